@@ -1,0 +1,16 @@
+"""Names for the contents of full blocks."""
+
+import hashlib
+import struct
+
+
+def extend_keys(keys: list[bytes], tokens: list[int], block_size: int, root: bytes) -> None:
+    """Appends the keys of the full blocks that `keys` does not cover yet.
+
+    A key hashes its parent's, so it stands for the whole prefix and for `root`, which names
+    everything beside the tokens that the contents depend on.
+    """
+    for index in range(len(keys), len(tokens) // block_size):
+        block = tokens[index * block_size : (index + 1) * block_size]
+        parent = keys[-1] if keys else root
+        keys.append(hashlib.sha256(parent + struct.pack(f"<{block_size}i", *block)).digest())

@@ -1,0 +1,61 @@
+"""Reads tensors from a checkpoint's safetensors files."""
+
+import hashlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from splitserve.common.errors import StartupError
+
+_FLOAT_DTYPES = {"F32", "BF16", "F16"}
+_SAMPLED_VALUES = 1024
+
+
+class Weights:
+    def __init__(self, files: list[Path], on_read: Callable[[int], object] | None = None) -> None:
+        self._on_read = on_read
+        self._files: dict[str, Any] = {}
+        self._samples: dict[str, bytes] = {}
+        for path in files:
+            try:
+                handle: Any = safe_open(path, framework="pt")
+            except (SafetensorError, OSError) as error:
+                raise StartupError(
+                    f"{path} is truncated or damaged ({error}). Delete it and download it again."
+                ) from None
+            self._files |= dict.fromkeys(handle.keys(), handle)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._files
+
+    def read(self, name: str, *shape: int) -> Tensor:
+        """The tensor as stored. It may be a view of the file."""
+        if name not in self._files:
+            raise StartupError(f"the weights lack {name}. Use the config.json they came with.")
+        stored = self._files[name].get_slice(name)
+        if tuple(stored.get_shape()) != shape:
+            raise StartupError(
+                f"{name} has shape {stored.get_shape()}, and the config implies {list(shape)}. "
+                "Use the config.json that the weights came with."
+            )
+        if stored.get_dtype() not in _FLOAT_DTYPES:
+            raise StartupError(
+                f"{name} is stored as {stored.get_dtype()}. Use an unquantised checkpoint."
+            )
+        tensor: Tensor = self._files[name].get_tensor(name)
+        sample = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]
+        self._samples[name] = sample.to(torch.float32).contiguous().numpy().tobytes()
+        if self._on_read:
+            self._on_read(tensor.nbytes)
+        return tensor
+
+    def digest(self) -> bytes:
+        """Of values spread over every tensor read, which tells fine-tunes of one model apart."""
+        digest = hashlib.sha256()
+        for name, sample in sorted(self._samples.items()):
+            digest.update(name.encode() + sample)
+        return digest.digest()

@@ -1,0 +1,1 @@
+"""Continuous batching, the same for prefill, decode and aggregated serving."""

@@ -1,0 +1,78 @@
+"""Drives an engine from asyncio.
+
+All scheduling state lives on the event loop, so it needs no lock. Only a step's arithmetic goes
+to another thread, where it runs without the GIL while the loop serves the network.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import NoReturn
+
+from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.sequence import Sequence
+
+Until = Callable[[Callable[[], object]], Awaitable[None]]
+
+
+class EngineLoop:
+    def __init__(self, engine: Engine, step_timeout: float) -> None:
+        self.engine = engine
+        self._step_timeout = step_timeout
+        self._work = asyncio.Event()
+        self._watchers: dict[Sequence, asyncio.Event] = {}
+
+    async def run(self) -> NoReturn:
+        """Raises if a step fails or hangs. The process then exits, so its peers find out."""
+        scheduler, runner = self.engine.scheduler, self.engine.runner
+        compute = ThreadPoolExecutor(1, "compute")
+        while True:
+            self._work.clear()
+            step = scheduler.next_step()
+            self._notify(step.admitted)
+            if not step.chunks:
+                await self._work.wait()
+                continue
+            running = asyncio.wrap_future(compute.submit(runner.run, list(step.chunks.values())))
+            done, _ = await asyncio.wait([running], timeout=self._step_timeout)
+            if not done:
+                raise TimeoutError(f"a step took over {self._step_timeout:g} s (--step-timeout)")
+            scheduler.commit(step, running.result())
+            self._notify(step.chunks)
+
+    @contextmanager
+    def scheduled(self, sequence: Sequence) -> Iterator[Until]:
+        """Runs the sequence while the block lasts. Yields a way to wait for a condition on it."""
+        self.engine.add(sequence)
+        changed = self._watchers[sequence] = asyncio.Event()
+
+        async def until(condition: Callable[[], object]) -> None:
+            while not condition():
+                changed.clear()
+                await changed.wait()
+
+        self.wake()
+        try:
+            yield until
+        finally:
+            del self._watchers[sequence]
+            self.engine.scheduler.release(sequence)
+            self.wake()
+
+    @contextmanager
+    def pinned(self, blocks: list[int]) -> Iterator[None]:
+        try:
+            with self.engine.scheduler.pool.pinned(blocks):
+                yield
+        finally:
+            self.wake()
+
+    def wake(self) -> None:
+        """Something may have become schedulable."""
+        self._work.set()
+
+    def _notify(self, sequences: Iterable[Sequence]) -> None:
+        for sequence in sequences:
+            if changed := self._watchers.get(sequence):
+                changed.set()

@@ -1,0 +1,168 @@
+"""Decides what each step computes and who holds which blocks. It touches no tensor.
+
+Oldest first, throughout: in admission, in the token budget, and in who keeps blocks when they
+run out. A sequence gets blocks for all its tokens when it is admitted, so only a generating one
+ever needs more.
+"""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from splitserve.common.cache.keys import extend_keys
+from splitserve.common.cache.layout import blocks_for
+from splitserve.common.cache.pool import BlockPool
+from splitserve.common.engine.sequence import Sequence, State
+from splitserve.common.engine.step import Chunk, Outcome
+from splitserve.common.errors import OverloadedError
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    block_size: int
+    max_batch_tokens: int
+    max_running: int
+    max_queue: int
+    root_key: bytes = b""
+
+
+@dataclass(slots=True)
+class Step:
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    admitted: list[Sequence] = field(default_factory=list)
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
+        self.config = config
+        self.pool = pool
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        accepted = len(self.running) + len(self.waiting)
+        if accepted >= self.config.max_running + self.config.max_queue:
+            raise OverloadedError(f"the worker already has {accepted} requests (--max-queue)")
+        self.waiting.append(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """The one way out, however a sequence ends. Safe to repeat, and in the midst of a step."""
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.state is not State.RELEASED:
+            self.running.remove(sequence)
+        sequence.state = State.RELEASED
+        if not sequence.in_step:
+            self._drop_blocks(sequence)
+
+    def next_step(self) -> Step:
+        step = Step()
+        self._grow_running()
+        budget = self.config.max_batch_tokens
+        ready = [sequence for sequence in self.running if sequence.state is State.RUNNING]
+        # Generating sequences come first, so that a long prompt cannot stall their streams.
+        for sequence in sorted(ready, key=lambda s: len(s.tokens) - s.computed > 1):
+            if budget:
+                budget -= self._schedule(step, sequence, budget)
+        while budget and self.waiting and self._admit(sequence := self.waiting[0]):
+            step.admitted.append(sequence)
+            if sequence.state is State.RUNNING:
+                budget -= self._schedule(step, sequence, budget)
+        return step
+
+    def commit(self, step: Step, outcomes: list[Outcome]) -> None:
+        """Takes one outcome for each last chunk."""
+        remaining = iter(outcomes)
+        for sequence, chunk in step.chunks.items():
+            sequence.in_step = False
+            self._advance(sequence, chunk.stop)
+            outcome = next(remaining) if chunk.is_last else None
+            if chunk.is_last and sequence.state is State.RUNNING:
+                if isinstance(outcome, bytes):
+                    sequence.logits, sequence.state = outcome, State.EXPORTING
+                else:
+                    sequence.append(outcome)
+            if sequence.finished or sequence.state is State.RELEASED:
+                self.release(sequence)
+
+    def complete_handoff(self, sequence: Sequence) -> None:
+        """The owner has confirmed its lease, so what was read counts as computed."""
+        self._advance(sequence, sequence.prompt_length)
+        sequence.state = State.RUNNING
+        if sequence.finished:
+            self.release(sequence)
+
+    def abandon_handoff(self, sequence: Sequence) -> None:
+        """Computes the prompt here instead, in other blocks: a read may still land in these."""
+        if sequence.finished:
+            self.release(sequence)
+        else:
+            self._requeue(sequence)
+            sequence.cached_tokens = None
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if len(self.running) >= self.config.max_running:
+            return False
+        size, length = self.config.block_size, len(sequence.tokens)
+        extend_keys(sequence.keys, sequence.tokens, size, self.config.root_key)
+        # The last token is always computed, since its logits are not cached.
+        hits = self.pool.find(sequence.keys[: (length - 1) // size])
+        missing = blocks_for(length, size) - len(hits)
+        # A spare block for each sequence that may grow, or it would preempt this one at once.
+        spare = sum(other.sampling is not None for other in self.running)
+        if missing + spare > self.pool.available(keeping=hits):
+            return False
+
+        self.running.append(self.waiting.popleft())
+        self.pool.hold(hits)
+        sequence.blocks = hits + self.pool.allocate(missing)
+        sequence.computed = len(hits) * size
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+        nearly_cached = bool(hits) and missing == 1
+        receives = sequence.handoff == "always" or (
+            sequence.handoff == "unless_cached" and not nearly_cached
+        )
+        sequence.state = State.RECEIVING if receives else State.RUNNING
+        sequence.handoff = "never"
+        return True
+
+    def _grow_running(self) -> None:
+        for sequence in list(self.running):
+            capacity = len(sequence.blocks) * self.config.block_size
+            while sequence.state is State.RUNNING and capacity < len(sequence.tokens):
+                if self.pool.available():
+                    sequence.blocks = sequence.blocks + self.pool.allocate(1)
+                    break
+                youngest = next(s for s in reversed(self.running) if _can_be_preempted(s))
+                youngest.preemptions += 1
+                self._requeue(youngest)
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._drop_blocks(sequence)
+        sequence.state, sequence.computed = State.WAITING, 0
+        self.waiting.appendleft(sequence)
+
+    def _schedule(self, step: Step, sequence: Sequence, budget: int) -> int:
+        start = sequence.computed
+        tokens = sequence.tokens[start : start + budget]
+        is_last = start + len(tokens) == len(sequence.tokens)
+        step.chunks[sequence] = Chunk(tokens, start, sequence.blocks, is_last, sequence.sampling)
+        sequence.in_step = True
+        return len(tokens)
+
+    def _advance(self, sequence: Sequence, computed: int) -> None:
+        size = self.config.block_size
+        extend_keys(sequence.keys, sequence.tokens, size, self.config.root_key)
+        for index in range(sequence.computed // size, computed // size):
+            self.pool.publish(sequence.blocks[index], sequence.keys[index])
+        sequence.computed = computed
+
+    def _drop_blocks(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+
+
+def _can_be_preempted(sequence: Sequence) -> bool:
+    """Not while a transfer may be reading or writing its blocks."""
+    return sequence.state is State.RUNNING and sequence.sampling is not None

@@ -1,0 +1,59 @@
+"""A request, as the engine sees it: a token list and a count of tokens already computed."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from splitserve.common.errors import RequestError
+from splitserve.common.sampling.params import Sample, SamplingParams
+
+
+class State(Enum):
+    WAITING = auto()  # holds no blocks
+    RUNNING = auto()
+    RECEIVING = auto()  # has its blocks, and another worker's state is being read into them
+    EXPORTING = auto()  # computed to the end, and kept for a reader
+    RELEASED = auto()
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    tokens: list[int]
+    # None computes the prompt for export, and samples nothing.
+    sampling: SamplingParams | None
+    # Whether to expect the prompt's state from another worker.
+    handoff: Literal["never", "unless_cached", "always"] = "never"
+
+    state: State = State.WAITING
+    computed: int = 0
+    blocks: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)
+    in_step: bool = False
+
+    prompt_length: int = field(init=False)
+    cached_tokens: int | None = None  # known once it has been admitted
+    preemptions: int = 0
+    samples: list[Sample] = field(default_factory=list)
+    logits: bytes = b""  # of an export's last position, as float32
+    finish_reason: Literal["stop", "length"] | None = None
+    error: RequestError | None = None
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.tokens)
+        self.prompt_length = len(self.tokens)
+
+    @property
+    def finished(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def append(self, sample: Sample | None) -> None:
+        assert self.sampling is not None
+        if sample is None:
+            self.error = RequestError("the model's logits are NaN or infinite")
+            return
+        self.tokens.append(sample.token)
+        self.samples.append(sample)
+        if sample.token in self.sampling.stop_token_ids:
+            self.finish_reason = "stop"
+        elif len(self.samples) == self.sampling.max_tokens:
+            self.finish_reason = "length"

@@ -1,0 +1,24 @@
+"""One step's work, as plain values: a runner needs nothing else, and shares nothing."""
+
+from dataclasses import dataclass
+
+from splitserve.common.sampling.params import Sample, SamplingParams
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """The next tokens of one sequence."""
+
+    tokens: list[int]
+    start: int
+    blocks: list[int]
+    is_last: bool  # it reaches the end of the sequence, so its last row needs logits
+    sampling: SamplingParams | None
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.tokens)
+
+
+# What a last chunk yields: a sample (None if the logits were broken), or an export's logits.
+Outcome = Sample | bytes | None

@@ -1,0 +1,1 @@
+"""One module per model family: each turns a config into a `ModelSpec`."""

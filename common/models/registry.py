@@ -1,0 +1,35 @@
+"""Which family reads which `model_type`."""
+
+from typing import Any
+
+from splitserve.common.checkpoint.config import parse_config
+from splitserve.common.errors import StartupError
+from splitserve.common.models.families.base import DecoderConfig
+from splitserve.common.models.families.llama import LlamaConfig
+from splitserve.common.models.families.mistral import MistralConfig
+from splitserve.common.models.families.qwen2 import Qwen2Config
+from splitserve.common.models.families.qwen3 import Qwen3Config
+from splitserve.common.models.spec import ModelSpec
+
+FAMILIES: dict[str, type[DecoderConfig]] = {
+    "llama": LlamaConfig,
+    "mistral": MistralConfig,
+    "qwen2": Qwen2Config,
+    "qwen3": Qwen3Config,
+}
+
+
+def read_spec(config: dict[str, Any]) -> ModelSpec:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise StartupError(
+            f"the architecture {model_type!r} (model_type in config.json) is not supported. "
+            f"Use one of: {', '.join(FAMILIES)}."
+        )
+    architectures = config.get("architectures")
+    if architectures and "ForCausalLM" not in str(architectures):
+        raise StartupError(
+            f"the architecture {architectures} does not generate text. "
+            "Use a ...ForCausalLM checkpoint."
+        )
+    return parse_config(FAMILIES[model_type], config, "config.json").spec()

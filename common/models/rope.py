@@ -1,0 +1,109 @@
+"""Rotary position embeddings: each scaling is a config schema that yields its frequencies."""
+
+import math
+from typing import Annotated, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+Frequencies = NDArray[np.float64]
+
+
+class _Unscaled(BaseModel):
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    rope_theta: Annotated[float, Field(gt=1)]
+    partial_rotary_factor: Literal[1] = 1
+
+    def frequencies(self, head_dim: int) -> Frequencies:
+        """Radians per position, for each pair of a head's elements."""
+        plain = np.power(self.rope_theta, -np.arange(0, head_dim, 2) / head_dim)
+        return self._rescale(plain)
+
+    def _rescale(self, plain: Frequencies) -> Frequencies:
+        return plain
+
+    def amplitude(self) -> float:
+        return 1.0
+
+    def context(self, configured: int) -> int:
+        return configured
+
+
+class DefaultRope(_Unscaled):
+    # Dynamic scaling sets in only past the configured context, which is never exceeded here: it
+    # would change the rotation of keys that are already cached.
+    rope_type: Literal["default", "dynamic"]
+
+
+class LinearRope(_Unscaled):
+    rope_type: Literal["linear"]
+    factor: PositiveFloat
+
+    def _rescale(self, plain: Frequencies) -> Frequencies:
+        return plain / self.factor
+
+
+class Llama3Rope(_Unscaled):
+    rope_type: Literal["llama3"]
+    factor: PositiveFloat
+    low_freq_factor: PositiveFloat
+    high_freq_factor: PositiveFloat
+    original_max_position_embeddings: PositiveInt
+
+    def _rescale(self, plain: Frequencies) -> Frequencies:
+        turns = plain * self.original_max_position_embeddings / math.tau
+        kept = np.interp(turns, [self.low_freq_factor, self.high_freq_factor], [0, 1])
+        return _blend(plain, kept, self.factor)
+
+
+class YarnRope(_Unscaled):
+    rope_type: Literal["yarn"]
+    factor: Annotated[float, Field(ge=1)]
+    original_max_position_embeddings: PositiveInt
+    beta_fast: PositiveFloat = 32
+    beta_slow: PositiveFloat = 1
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    def _rescale(self, plain: Frequencies) -> Frequencies:
+        pairs = len(plain)
+        fast, slow = (
+            pairs * math.log(self.original_max_position_embeddings / math.tau / n, self.rope_theta)
+            for n in (self.beta_fast, self.beta_slow)
+        )  # the pairs that turn that many times in the original context
+        if self.truncate:
+            fast, slow = math.floor(fast), math.ceil(slow)
+        fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+        kept = np.interp(np.arange(pairs), [fast, max(slow, fast + 1e-3)], [1, 0])
+        return _blend(plain, kept, self.factor)
+
+    def amplitude(self) -> float:
+        if self.attention_factor is not None:
+            return self.attention_factor
+        growth = 0.1 * math.log(self.factor)
+        if self.mscale and self.mscale_all_dim:
+            return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
+        return 1 + growth
+
+    def context(self, configured: int) -> int:
+        # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
+        return max(configured, int(self.original_max_position_embeddings * self.factor))
+
+
+Rope = Annotated[DefaultRope | LinearRope | Llama3Rope | YarnRope, Field(discriminator="rope_type")]
+
+
+def _blend(plain: Frequencies, kept: Frequencies, factor: float) -> Frequencies:
+    return plain * (kept + (1 - kept) / factor)
+
+
+def rotation_table(rope: Rope, head_dim: int, positions: int) -> NDArray[np.float32]:
+    """[positions, head_dim]: each position's cosines, then its sines."""
+    # The angles are rounded to float32, as they were in training.
+    frequencies = rope.frequencies(head_dim).astype(np.float32)
+    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
+    return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * rope.amplitude(), np.float32)

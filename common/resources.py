@@ -1,0 +1,41 @@
+"""The cores and memory that this process may use, a container's limits included."""
+
+import os
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def available_cores() -> int:
+    """Physical cores: a second thread on one core adds no arithmetic, only waiting."""
+    cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        cores = min(cores, len(os.sched_getaffinity(0)))
+    match _cgroup_numbers("cpu.max"):
+        case [quota, period]:
+            cores = min(cores, max(1, quota // period))
+    return cores
+
+
+def free_memory() -> int:
+    free: int = psutil.virtual_memory().available
+    match _cgroup_numbers("memory.max"):
+        case [limit]:
+            free = min(free, max(0, limit - _cgroup_anonymous_bytes()))
+    return free
+
+
+def _cgroup_numbers(name: str) -> list[int]:
+    """Empty where there is no such limit."""
+    try:
+        return [int(word) for word in (_CGROUP / name).read_text().split()]
+    except (OSError, ValueError):
+        return []
+
+
+def _cgroup_anonymous_bytes() -> int:
+    """The usage without the file cache, which just-read weights fill and the kernel can drop."""
+    words = (_CGROUP / "memory.stat").read_text().split()
+    return int(words[words.index("anon") + 1])

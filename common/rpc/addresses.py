@@ -1,0 +1,47 @@
+"""Listening addresses."""
+
+import errno
+import ipaddress
+import socket
+from dataclasses import dataclass
+
+from splitserve.common.errors import StartupError
+
+
+@dataclass(frozen=True, slots=True)
+class Endpoints:
+    """Where a running service can be reached from this machine."""
+
+    grpc: str
+    http: str | None = None
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def reachable_host(host: str) -> str:
+    """Where a client on this machine finds a server that listens on `host`."""
+    return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        return socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            problem = f"port {port} on {host} is in use. Free it, or pick another with {flag}."
+        else:
+            problem = (
+                f"cannot listen on {join_address(host, port)} ({error.strerror}). "
+                f"Change --host or {flag}."
+            )
+        raise StartupError(problem) from None

@@ -1,0 +1,49 @@
+"""Request errors as gRPC statuses, and back."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import grpc
+
+from splitserve.common.errors import (
+    HandoffError,
+    InvalidRequestError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
+
+Context = grpc.aio.ServicerContext[Any, Any]
+
+_CODES: dict[type[RequestError], grpc.StatusCode] = {
+    InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    UnknownModelError: grpc.StatusCode.NOT_FOUND,
+    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    HandoffError: grpc.StatusCode.ABORTED,
+}
+_MAX_DETAILS = 600  # details travel in a header, and a client drops one that is too large
+
+
+@asynccontextmanager
+async def errors_as_status(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        code = _CODES.get(type(error), grpc.StatusCode.INTERNAL)
+        await context.abort(code, str(error)[:_MAX_DETAILS])
+
+
+def error_from_status(status: grpc.aio.AioRpcError, peer: str) -> RequestError:
+    details = status.details() or status.code().name
+    match status.code():
+        case grpc.StatusCode.INVALID_ARGUMENT:
+            return InvalidRequestError(None, details)
+        case grpc.StatusCode.RESOURCE_EXHAUSTED:
+            return OverloadedError(details)
+        case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
+            return UnavailableError(f"lost {peer}: {details}")
+        case _:
+            return RequestError(f"{peer} failed: {details}")

@@ -1,0 +1,1 @@
+"""Moving cached state: an owner exports it under a lease, a reader plans and pulls it."""

@@ -1,0 +1,133 @@
+"""Moves blocks with one-sided NIXL reads, over whatever UCX finds: shared memory, RDMA or TCP.
+
+NIXL cannot cancel a read. Its bytes still land after the request is released and the peer
+invalidated, so a read that is no longer wanted is polled until it completes or its peer is gone.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import numpy as np
+
+from splitserve.common.cache.storage import KvStorage
+from splitserve.common.errors import HandoffError
+from splitserve.common.transfer.planner import Offsets, Plan
+from splitserve.common.transfer.transport import Source
+from splitserve.protos.v1 import transfer_pb2
+
+T = TypeVar("T")
+
+_IDLE_PROGRESS_MICROSECONDS = 100_000
+_SHORTEST_POLL_SECONDS = 0.001
+_LONGEST_POLL_SECONDS = 0.1
+
+
+class NixlTransport:
+    name = "nixl"
+
+    def __init__(self, worker_id: str, storage: KvStorage, loopback_only: bool) -> None:
+        if loopback_only:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        # The bindings, because NIXL's Python wrapper makes the progress thread spin when idle.
+        from nixl import _bindings as nixl
+
+        config = nixl.nixlAgentConfig()
+        config.useProgThread = True
+        config.useListenThread = False
+        config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
+        config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
+        self._nixl = nixl
+        self._agent = nixl.nixlAgent(worker_id, config)
+        self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
+        self._base = storage.memory.data_ptr()
+        pool = nixl.nixlRegDList(nixl.DRAM_SEG, [(self._base, storage.memory.nbytes, 0, "")])
+        self._agent.registerMem(pool, self._backends)
+        self._metadata = self._agent.getLocalMD()
+
+        # Over shared memory, posting a read does the copy, so it stays off the event loop.
+        self._thread = ThreadPoolExecutor(1, "nixl")
+        self._remote_names: dict[str, bytes] = {}  # touched on that thread only
+        self._reads: Counter[str] = Counter()
+        self._to_forget: set[str] = set()
+
+    def advertise(self, shard: transfer_pb2.Shard) -> None:
+        shard.nixl.metadata = self._metadata
+        shard.nixl.base_address = self._base
+
+    def reaches(self, shard: transfer_pb2.Shard) -> bool:
+        return shard.HasField("nixl")
+
+    async def read(self, source: Source, plan: Plan) -> None:
+        landing = asyncio.create_task(self._read_to_the_end(source, plan))
+        try:
+            await asyncio.shield(landing)
+        except asyncio.CancelledError:
+            with contextlib.suppress(HandoffError):
+                await landing
+            raise
+
+    def forget(self, owner_id: str) -> None:
+        # Invalidating a peer would hide the state of its reads, and not stop them.
+        if self._reads[owner_id]:
+            self._to_forget.add(owner_id)
+        else:
+            self._to_forget.discard(owner_id)
+            self._thread.submit(self._invalidate, owner_id)
+
+    async def _read_to_the_end(self, source: Source, plan: Plan) -> None:
+        owner_id = source.lease.owner_id
+        self._reads[owner_id] += 1
+        try:
+            request = await self._call(self._create_request, source, plan)
+            try:
+                await self._post_and_poll(request)
+            finally:
+                self._thread.submit(self._agent.releaseXferReq, request)
+        finally:
+            self._reads -= Counter([owner_id])
+            if owner_id in self._to_forget:
+                self.forget(owner_id)
+
+    async def _post_and_poll(self, request: int) -> None:
+        status = await self._call(self._agent.postXferReq, request, "")
+        started = (clock := asyncio.get_running_loop().time)()
+        while status == self._nixl.NIXL_IN_PROG:
+            pause = (clock() - started) / 10
+            await asyncio.sleep(min(max(pause, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS))
+            status = await self._call(self._agent.getXferStatus, request)
+        if status != self._nixl.NIXL_SUCCESS:
+            raise HandoffError(f"a NIXL read ended with {status}")
+
+    async def _call(self, function: Callable[..., T], *args: object) -> T:
+        try:
+            return await asyncio.wrap_future(self._thread.submit(function, *args))
+        except Exception as error:  # NIXL's exceptions share no other base
+            raise HandoffError(f"a NIXL read failed: {error}") from None
+
+    def _create_request(self, source: Source, plan: Plan) -> Any:
+        owner_id, endpoint = source.lease.owner_id, source.shard.nixl
+        if owner_id not in self._remote_names:
+            self._remote_names[owner_id] = self._agent.loadRemoteMD(endpoint.metadata)
+        return self._agent.createXferReq(
+            self._nixl.NIXL_READ,
+            self._descriptors(self._base + plan.target, plan.lengths),
+            self._descriptors(endpoint.base_address + plan.source, plan.lengths),
+            self._remote_names[owner_id],
+            "",
+            self._backends,
+        )
+
+    def _descriptors(self, addresses: Offsets, lengths: Offsets) -> Any:
+        table = np.stack([addresses, lengths, np.zeros_like(lengths)], axis=1)
+        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, table.astype(np.uint64))
+
+    def _invalidate(self, owner_id: str) -> None:
+        if name := self._remote_names.pop(owner_id, None):
+            # NIXL drops a peer by itself when it sees it disconnect.
+            with contextlib.suppress(self._nixl.nixlNotFoundError):
+                self._agent.invalidateRemoteMD(name)

@@ -1,0 +1,31 @@
+"""Chooses the transports that a worker offers and uses."""
+
+import logging
+
+from splitserve.common.cache.storage import KvStorage
+from splitserve.common.errors import StartupError
+from splitserve.common.rpc.addresses import is_loopback
+from splitserve.common.settings import WorkerSettings
+from splitserve.common.transfer.grpc_transport import GrpcTransport
+from splitserve.common.transfer.nixl_transport import NixlTransport
+from splitserve.common.transfer.transport import Transport
+
+logger = logging.getLogger(__name__)
+
+
+def open_transports(
+    settings: WorkerSettings, worker_id: str, storage: KvStorage
+) -> list[Transport]:
+    """Best first. gRPC is always last, so any two workers have one in common."""
+    fallback = GrpcTransport(storage)
+    if settings.transport == "grpc":
+        return [fallback]
+    try:
+        return [NixlTransport(worker_id, storage, is_loopback(settings.host)), fallback]
+    except Exception as error:  # not installed, or any of NIXL's unrelated exception types
+        if settings.transport == "nixl":
+            raise StartupError(
+                f"NIXL did not start ({error}). Install the nixl package, or use --transport grpc."
+            ) from None
+        logger.warning("NIXL did not start (%s), so KV blocks will move over gRPC", error)
+        return [fallback]

@@ -1,0 +1,1 @@
+"""Obtains a prompt's state and generates from it."""

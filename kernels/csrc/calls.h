@@ -1,0 +1,125 @@
+// The library's interface: a program is an array of calls, each an op and its arguments.
+//
+// Every field is eight bytes wide, and kernels/native.py lists the same fields in the same order.
+// Activations are float32. Strides count elements.
+#pragma once
+
+#include <stdint.h>
+
+typedef enum { FLOAT32, BFLOAT16, FLOAT16 } dtype;
+
+// A packed weight is a row of panels, each holding PANEL outputs for every input:
+//   float32, float16   [panels][inputs][PANEL]
+//   bfloat16           [panels][inputs / 2][PANEL][2], the pairs that dot-product instructions take
+// Inputs are padded to an even count, and panels to a multiple of PANEL_GROUP.
+#define PANEL 16
+#define PANEL_GROUP 4
+#define MAX_HEAD_DIM 256
+
+typedef struct {
+    const void *data;
+    int64_t dtype, inputs, panels;
+} packed_weight;
+
+// One layer's pages. A page is [block_size][head_dim]; the values' page follows the keys'.
+typedef struct {
+    void *data;
+    int64_t dtype, block_stride, head_stride, heads, block_size, head_dim;
+} kv_pages;
+
+typedef struct {
+    packed_weight table;
+    const int32_t *ids;
+    float *out;
+    int64_t rows;
+} embed_args;
+
+typedef struct {
+    packed_weight weight;
+    const float *bias; // may be null
+    const float *x;
+    int64_t x_stride, rows;
+    float *out; // [rows][panels * PANEL]
+} linear_args;
+
+typedef struct {
+    const float *x; // may be null
+    int64_t x_stride;
+    float *residual;
+    const float *weight;
+    double eps;
+    float *out;
+    int64_t rows, width;
+} add_norm_args;
+
+typedef struct {
+    const float *x; // the gate, then the value
+    int64_t x_stride;
+    float *out;
+    int64_t rows, width;
+} gated_silu_args;
+
+typedef struct {
+    const float *x;
+    int64_t x_stride;
+    const int32_t *indices;
+    float *out;
+    int64_t rows, width;
+} take_rows_args;
+
+typedef struct {
+    kv_pages pages;
+    const float *qkv;
+    int64_t qkv_stride, rows, query_heads;
+    const int32_t *positions, *slots;
+    const float *rotations;             // [positions][cosines, then sines]
+    const float *query_norm, *key_norm; // may be null
+    double eps;
+    float *queries;
+} rope_append_args;
+
+typedef struct {
+    kv_pages pages;
+    const float *queries;
+    int64_t query_heads, sequences;
+    const int32_t *row_starts, *positions, *table_starts, *block_table;
+    double scale;
+    int64_t window; // 0 for none
+    float *out;
+} attention_args;
+
+typedef struct {
+    const float *logits;
+    int64_t stride, rows, vocab;
+    const float *temperature, *top_p;
+    const int32_t *top_k;
+    const uint64_t *keys;
+    float *weights; // scratch, [rows][vocab rounded up to PANEL]
+    int32_t *out;
+} sample_args;
+
+typedef struct {
+    const float *logits;
+    int64_t stride, rows, vocab;
+    float *out;
+} log_sum_exp_args;
+
+#define FOR_EACH_OP(X)                                                                             \
+    X(embed) X(linear) X(add_norm) X(gated_silu) X(take_rows) X(rope_append) X(attention)          \
+    X(sample) X(log_sum_exp)
+
+#define OP_ID(name) OP_##name,
+enum { FOR_EACH_OP(OP_ID) OP_COUNT };
+
+typedef void (*op_function)(const void *args);
+
+typedef struct {
+    int64_t op;
+    const void *args;
+} call;
+
+// The name of the index-th instruction set that this CPU can run, best first; null past the last.
+const char *splitserve_isa_name(int64_t index);
+// The id of the named op, or -1 if there is none whose arguments take that many bytes.
+int64_t splitserve_op_id(const char *name, int64_t args_size);
+void splitserve_run(int64_t isa, int64_t threads, const call *calls, int64_t count);

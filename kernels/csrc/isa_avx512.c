@@ -1,0 +1,9 @@
+#include "isa.h"
+
+#if defined(__x86_64__)
+#include "avx512.h"
+#define OPS_TABLE ops_avx512
+BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,fma,f16c")
+#include "ops.h"
+END_TARGET
+#endif

@@ -1,0 +1,26 @@
+// All the ops, written once over vectors and compiled once per instruction set.
+//
+// The including file defines:
+//   OPS_TABLE       the name of the table at the end of this file
+//   LANES           floats in a vector: 4, 8 or 16
+//   ACCUMULATORS    vector registers that a matmul tile may fill with sums
+// and, where the hardware has them:
+//   VEC_FMA(a, b, c)           a * b + c, rounded once
+//   VEC_FMA_IN_PLACE(c, a, b)  the same, into the register of c
+//   VEC_LOAD_F16(pointer)      LANES float16 values, widened
+//   VEC_DOT_BF16(sum, a, b)    sum + the dot product of each lane's bfloat16 pair
+//
+// The rule that every op keeps: an output is summed in one fixed order. Threads, tiles and
+// batches divide the outputs, never a sum.
+#include "vector.h"
+
+#include "tile.h"
+
+#include "attention.h"
+#include "linear.h"
+#include "rope.h"
+#include "rows.h"
+#include "sampling.h"
+
+#define OP_ENTRY(name) [OP_##name] = name,
+const op_function OPS_TABLE[OP_COUNT] = {FOR_EACH_OP(OP_ENTRY)};

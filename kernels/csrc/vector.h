@@ -1,0 +1,192 @@
+// Vectors of LANES floats, and conversions between float32 and the stored dtypes.
+
+#define INLINE static inline __attribute__((always_inline))
+#if defined(__clang__)
+#define UNROLL PRAGMA(clang loop unroll(full))
+#else
+#define UNROLL PRAGMA(GCC unroll 16)
+#endif
+
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
+
+typedef float vec __attribute__((vector_size(LANES * 4)));
+typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
+typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));
+typedef uint16_t __attribute__((may_alias)) half_bits;
+
+// {F(0, x), F(1, x), ...}, one entry per lane.
+#define FOUR_LANES(F, x, i) F(i, x), F(i + 1, x), F(i + 2, x), F(i + 3, x)
+#if LANES == 4
+#define EACH_LANE(F, x) FOUR_LANES(F, x, 0)
+#elif LANES == 8
+#define EACH_LANE(F, x) FOUR_LANES(F, x, 0), FOUR_LANES(F, x, 4)
+#else
+#define EACH_LANE(F, x)                                                                            \
+    FOUR_LANES(F, x, 0), FOUR_LANES(F, x, 4), FOUR_LANES(F, x, 8), FOUR_LANES(F, x, 12)
+#endif
+#define SAME(lane, x) (x)
+#define COUNTING(lane, x) ((x) + (lane))
+
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ivec){__VA_ARGS__})
+#endif
+
+INLINE vec splat(float x) { return (vec){EACH_LANE(SAME, x)}; }
+
+INLINE vec load(const void *source) {
+    vec v;
+    memcpy(&v, source, sizeof v);
+    return v;
+}
+
+INLINE void store(void *target, vec v) { memcpy(target, &v, sizeof v); }
+
+// Up to `count` floats, with `fill` in the lanes beyond them. A row's tail takes the same
+// arithmetic as its body this way.
+INLINE vec load_some(const float *source, int64_t count, float fill) {
+    if (count >= LANES) return load(source);
+    float lanes[LANES];
+    for (int i = 0; i < LANES; i++) lanes[i] = i < count ? source[i] : fill;
+    return load(lanes);
+}
+
+INLINE void store_some(float *target, int64_t count, vec v) {
+    if (count >= LANES) return store(target, v);
+    float lanes[LANES];
+    store(lanes, v);
+    memcpy(target, lanes, count * sizeof(float));
+}
+
+INLINE vec multiply_add(vec a, vec b, vec c) {
+#ifdef VEC_FMA
+    return VEC_FMA(a, b, c);
+#else
+    return a * b + c;
+#endif
+}
+
+INLINE vec choose(ivec mask, vec yes, vec no) {
+    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
+}
+
+// Keeps `best` where `candidate` is NaN.
+INLINE vec larger(vec best, vec candidate) { return choose(candidate > best, candidate, best); }
+
+#define PARTNER(lane, distance) (((lane) ^ (distance)) % LANES)
+#define FOLD(v, combine, distance)                                                                 \
+    if (distance < LANES) v = combine(v, SHUFFLE(v, v, EACH_LANE(PARTNER, distance)))
+#define PLUS(a, b) ((a) + (b))
+
+INLINE float sum_of_lanes(vec v) {
+    FOLD(v, PLUS, 8); FOLD(v, PLUS, 4); FOLD(v, PLUS, 2); FOLD(v, PLUS, 1);
+    return v[0];
+}
+
+INLINE float largest_lane(vec v) {
+    FOLD(v, larger, 8); FOLD(v, larger, 4); FOLD(v, larger, 2); FOLD(v, larger, 1);
+    return v[0];
+}
+
+// Transposes LANES vectors by swapping the off-diagonal blocks of each size in turn.
+#define UPPER_ROW(lane, size) (((lane) & (size)) ? LANES + (lane) - (size) : (lane))
+#define LOWER_ROW(lane, size) (((lane) & (size)) ? LANES + (lane) : ((lane) + (size)) % LANES)
+#define SWAP_BLOCKS(rows, size)                                                                    \
+    UNROLL for (int i = 0; i < LANES - size; i++) if (!(i & size)) {                               \
+        vec upper = rows[i], lower = rows[i + size];                                               \
+        rows[i] = SHUFFLE(upper, lower, EACH_LANE(UPPER_ROW, size));                               \
+        rows[i + size] = SHUFFLE(upper, lower, EACH_LANE(LOWER_ROW, size));                        \
+    }
+
+INLINE void transpose(vec rows[LANES]) {
+    SWAP_BLOCKS(rows, 1) SWAP_BLOCKS(rows, 2) SWAP_BLOCKS(rows, 4) SWAP_BLOCKS(rows, 8)
+}
+
+// e^x to about one unit in the last place, for x <= 0. Exactly 1 at 0, and 0 below -87.
+INLINE vec exponential(vec x) {
+    const vec rounder = splat(0x1.8p23f); // adding it leaves an integer in the low bits
+    vec shifted = multiply_add(x, splat(1.44269504f), rounder), n = shifted - rounder;
+    vec r = multiply_add(n, splat(-0x1.62e4p-1f), x); // ln 2 in two parts
+    r = multiply_add(n, splat(-0x1.7f7d1cp-20f), r);
+    const float taylor[] = {1 / 720.f, 1 / 120.f, 1 / 24.f, 1 / 6.f, 1 / 2.f, 1, 1};
+    vec series = splat(1 / 5040.f);
+    UNROLL for (int i = 0; i < 7; i++) series = multiply_add(series, r, splat(taylor[i]));
+    vec power = (vec)(((uvec)shifted + 127) << 23);
+    return choose(x < splat(-87), splat(0), series * power);
+}
+
+INLINE uint32_t bits_of(float x) {
+    uint32_t bits;
+    memcpy(&bits, &x, sizeof bits);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits) {
+    float x;
+    memcpy(&x, &bits, sizeof x);
+    return x;
+}
+
+INLINE uint16_t to_bfloat16(float x) {
+    uint32_t bits = bits_of(x);
+    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+INLINE uint16_t to_float16(float x) {
+    uint16_t sign = bits_of(x) >> 16 & 0x8000;
+    float size = fabsf(x);
+    if (!(size < 65520)) return sign | (x != x ? 0x7e00 : 0x7c00);
+    if (size < 0x1p-14f) return sign | (uint16_t)rintf(size * 0x1p24f);
+    uint32_t bits = bits_of(size) - (112u << 23);
+    return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
+}
+
+INLINE int64_t size_of(dtype type) { return type == FLOAT32 ? 4 : 2; }
+
+// LANES stored values as float32.
+INLINE vec widen(const void *source, dtype type) {
+    if (type == FLOAT32) return load(source);
+#ifdef VEC_LOAD_F16
+    if (type == FLOAT16) return VEC_LOAD_F16((const half_bits *)source);
+#endif
+    const half_bits *halves = source;
+#define ELEMENT(lane, array) array[lane]
+    uvec bits = {EACH_LANE(ELEMENT, halves)};
+    if (type == BFLOAT16) return (vec)(bits << 16);
+    uvec magnitude = (bits & 0x7fff) << 13;
+    uvec rebased = (uvec)((vec)magnitude * splat(0x1p112f));
+    uvec not_finite = (uvec)((ivec)magnitude >= 0x7c00 << 13) & 0x7f800000;
+    return (vec)(rebased | not_finite | (bits & 0x8000) << 16);
+}
+
+// Widens `count` values and pads them with zeros to a whole number of vectors.
+INLINE void widen_row(float *target, const void *source, int64_t count, dtype type) {
+    int64_t i = 0, size = size_of(type);
+    for (; i + LANES <= count; i += LANES)
+        store(target + i, widen((const char *)source + i * size, type));
+    if (i == count) return;
+    float tail[LANES] = {0};
+    memcpy(tail, (const char *)source + i * size, (count - i) * size);
+    store(target + i, widen(tail, type));
+}
+
+INLINE void narrow_row(void *target, const float *source, int64_t count, dtype type) {
+    half_bits *halves = target;
+    if (type == FLOAT32) memcpy(target, source, count * sizeof(float));
+    else if (type == BFLOAT16) for (int64_t i = 0; i < count; i++) halves[i] = to_bfloat16(source[i]);
+    else for (int64_t i = 0; i < count; i++) halves[i] = to_float16(source[i]);
+}
+
+INLINE void rms_norm(float *out, const float *x, const float *weight, int64_t width, float eps) {
+    vec squares = splat(0);
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec v = load_some(x + i, width - i, 0);
+        squares = multiply_add(v, v, squares);
+    }
+    float scale = 1 / sqrtf(sum_of_lanes(squares) / width + eps);
+    for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
+}

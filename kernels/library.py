@@ -1,0 +1,68 @@
+"""Loads the C library and speaks its calling convention (csrc/calls.h)."""
+
+import ctypes
+import importlib.util
+import itertools
+import struct
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from torch import Tensor
+
+Field = Tensor | int | float | None
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    op: int
+    args: bytes
+
+
+def library_path() -> str | None:
+    """None if the package was installed without a C compiler."""
+    spec = importlib.util.find_spec("splitserve.kernels._native")
+    return spec.origin if spec else None
+
+
+class Library:
+    """A plain shared library, so it needs no Python headers, and ctypes releases the GIL."""
+
+    def __init__(self, path: str, threads: int, isa: str | None = None) -> None:
+        self._c = ctypes.CDLL(path)
+        self._c.splitserve_isa_name.argtypes = [ctypes.c_int64]
+        self._c.splitserve_isa_name.restype = ctypes.c_char_p
+        self._c.splitserve_op_id.argtypes = [ctypes.c_char_p, ctypes.c_int64]
+        self._c.splitserve_op_id.restype = ctypes.c_int64
+        self._c.splitserve_run.argtypes = [
+            ctypes.c_int64,
+            ctypes.c_int64,
+            ctypes.c_void_p,
+            ctypes.c_int64,
+        ]
+        self._c.splitserve_run.restype = None
+        names = itertools.takewhile(bool, map(self._c.splitserve_isa_name, itertools.count()))
+        self.supported_isas: list[str] = [name.decode() for name in names]
+        self.isa = isa or self.supported_isas[0]
+        self._run = partial(self._c.splitserve_run, self.supported_isas.index(self.isa), threads)
+
+    def encode(self, op: str, fields: Iterable[Field]) -> Call:
+        """A tensor becomes its address, so the caller keeps it alive while the call is used."""
+        values = [f.data_ptr() if isinstance(f, Tensor) else 0 if f is None else f for f in fields]
+        args = struct.pack("".join("d" if type(v) is float else "q" for v in values), *values)
+        op_id = self._c.splitserve_op_id(op.encode(), len(args))
+        if op_id < 0:
+            raise RuntimeError(f"the C kernels are out of date ({op}). Reinstall splitserve.")
+        return Call(op_id, args)
+
+    def link(self, calls: Sequence[Call]) -> Callable[[], None]:
+        """A function that runs all the calls in order, in one trip into C."""
+        table_words = 2 * len(calls)
+        args = b"".join(call.args for call in calls)
+        program = (ctypes.c_int64 * (table_words + len(args) // 8))()
+        address = ctypes.addressof(program) + 8 * table_words
+        ctypes.memmove(address, args, len(args))
+        for index, call in enumerate(calls):
+            program[2 * index : 2 * index + 2] = [call.op, address]
+            address += len(call.args)
+        return partial(self._run, program, len(calls))

@@ -1,0 +1,1 @@
+"""Client APIs, text in and out, and the choice of workers. Never imports torch."""

@@ -1,0 +1,72 @@
+"""The workers behind a router, and the choice between them."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NoReturn
+
+from splitserve.common.errors import UnavailableError
+from splitserve.common.settings import RouterSettings
+from splitserve.router.workers import RemoteWorker
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 1
+
+
+class Fleet:
+    def __init__(self, settings: RouterSettings) -> None:
+        timeout = settings.peer_timeout
+        self._prefill = [RemoteWorker("prefill", at, timeout) for at in settings.prefill_workers]
+        self._decode = [RemoteWorker("decode", at, timeout) for at in settings.decode_workers]
+        self.workers = self._prefill + self._decode
+        self._refreshes: dict[RemoteWorker, asyncio.Task[None]] = {}
+        self._mismatches: set[tuple[str, str]] = set()
+
+    @property
+    def can_serve(self) -> bool:
+        return bool(_ready(self._decode))
+
+    def choose_decode(self) -> RemoteWorker:
+        if worker := _least_loaded(_ready(self._decode)):
+            return worker
+        states = ", ".join(f"{worker.address} is {worker.state}" for worker in self._decode)
+        raise UnavailableError(f"no decode worker is ready: {states}")
+
+    def choose_prefill(self, decode: RemoteWorker) -> RemoteWorker | None:
+        return _least_loaded(w for w in _ready(self._prefill) if self._same_model(w, decode))
+
+    async def refresh(self) -> None:
+        """Asks every worker, but waits only briefly: one that hangs must not hide the others."""
+        for worker in self.workers:
+            if worker not in self._refreshes or self._refreshes[worker].done():
+                self._refreshes[worker] = asyncio.create_task(worker.refresh())
+        done, _ = await asyncio.wait(self._refreshes.values(), timeout=_POLL_SECONDS)
+        for task in done:
+            task.result()
+
+    async def watch(self, report_health: Callable[[bool], Awaitable[None]]) -> NoReturn:
+        while True:
+            await report_health(self.can_serve)
+            await asyncio.sleep(_POLL_SECONDS)
+            await self.refresh()
+
+    async def aclose(self) -> None:
+        for worker in self.workers:
+            await worker.close()
+
+    def _same_model(self, prefill: RemoteWorker, decode: RemoteWorker) -> bool:
+        same = prefill.info.model.fingerprint == decode.info.model.fingerprint
+        if not same and (pair := (prefill.address, decode.address)) not in self._mismatches:
+            self._mismatches.add(pair)
+            logger.warning("%s and %s have different models, so they are not paired", *pair)
+        return same
+
+
+def _ready(workers: list[RemoteWorker]) -> list[RemoteWorker]:
+    return [worker for worker in workers if worker.state == "ready"]
+
+
+def _least_loaded(workers: Iterable[RemoteWorker]) -> RemoteWorker | None:
+    """Ties go to the first, so a quiet fleet keeps a conversation on one worker's cache."""
+    return min(workers, key=lambda worker: worker.load, default=None)

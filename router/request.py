@@ -1,0 +1,80 @@
+"""A request as either client API hands it over, and its checking and tokenising."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Any
+
+from splitserve.common.errors import InvalidRequestError
+from splitserve.common.sampling.params import Limits, SamplingParams
+from splitserve.router.served_model import ServedModel
+from splitserve.router.text.chat_template import Message
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 256
+# Normalisation can join several characters into one before they are tokenised.
+_MOST_CHARACTERS_JOINED = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    messages: list[Message]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    model: str | None
+    input: str | list[int] | Conversation
+    # Fields of `SamplingParams` that the client set, beside the stop tokens.
+    sampling: dict[str, Any] = field(default_factory=dict)
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+
+
+def prepare(
+    request: Request, model: ServedModel, limits: Limits
+) -> tuple[list[int], SamplingParams]:
+    """The prompt's tokens, and sampling parameters with every default filled in."""
+    if len(request.stop) > MAX_STOP_STRINGS:
+        raise InvalidRequestError("stop", f"at most {MAX_STOP_STRINGS} strings are allowed")
+    if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in request.stop):
+        raise InvalidRequestError("stop", f"each must have 1 to {MAX_STOP_LENGTH} characters")
+
+    prompt = _tokenise(request.input, model, limits)
+    eos_ids = [] if request.ignore_eos else [i for i in model.eos_ids if 0 <= i < limits.vocab_size]
+    defaults = {"max_tokens": limits.max_length - len(prompt), "seed": secrets.randbits(63)}
+    params = SamplingParams(
+        **(defaults | model.sampling_defaults | request.sampling),
+        stop_token_ids=frozenset(request.stop_token_ids + eos_ids),
+    )
+    limits.check_sampling(prompt, params)
+    return prompt, params
+
+
+def _tokenise(
+    given: str | list[int] | Conversation, model: ServedModel, limits: Limits
+) -> list[int]:
+    is_chat = isinstance(given, Conversation)
+    name = "messages" if is_chat else "prompt"
+    prompt = _render(given, model) if isinstance(given, Conversation) else given
+    if isinstance(prompt, str):
+        # Tokenising takes far more memory than the text, so a hopeless one is refused first.
+        if (
+            len(prompt)
+            > limits.max_length * model.tokenizer.longest_token * _MOST_CHARACTERS_JOINED
+        ):
+            raise limits.too_long(name, f"{len(prompt)} characters do not fit")
+        # A template writes its own special tokens.
+        prompt = model.tokenizer.encode(prompt, add_special_tokens=not is_chat) if prompt else []
+    limits.check_prompt(prompt, name)
+    return prompt
+
+
+def _render(conversation: Conversation, model: ServedModel) -> str:
+    if not conversation.messages:
+        raise InvalidRequestError("messages", "must not be empty")
+    if model.chat_template is None:
+        raise InvalidRequestError(
+            "messages", "this model has no chat template. Start the server with --chat-template."
+        )
+    return model.chat_template.render(conversation.messages)

@@ -1,0 +1,67 @@
+"""What the router knows of a model: its name, how it reads text, and its defaults."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+from splitserve.common.checkpoint.config import parse_config
+from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.settings import FrontendSettings
+from splitserve.router.text.chat_template import ChatTemplate, find_template
+from splitserve.router.text.tokenizer import Tokenizer
+
+
+class _EndOfSequence(BaseModel):
+    eos_token_id: int | list[int] | None = None
+
+    def ids(self) -> list[int]:
+        ids = self.eos_token_id
+        return [ids] if isinstance(ids, int) else ids or []
+
+
+class _GenerationConfig(_EndOfSequence):
+    temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+    top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ServedModel:
+    name: str
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate | None
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]
+
+    @classmethod
+    def load(cls, settings: FrontendSettings) -> "ServedModel":
+        checkpoint = Checkpoint.locate(settings.model, settings.revision)
+        tokenizer = Tokenizer.load(checkpoint)
+        special_tokens = _special_tokens(checkpoint)
+        template = find_template(checkpoint, settings.chat_template)
+        config = parse_config(_EndOfSequence, checkpoint.read_json("config.json"), "config.json")
+        file = "generation_config.json"
+        generation = parse_config(_GenerationConfig, checkpoint.read_json(file), file)
+        # Checkpoints disagree about where the end of a turn is declared, so every place counts.
+        eos_ids = {*config.ids(), *generation.ids()}
+        if (eos := tokenizer.token_id(special_tokens.get("eos_token", ""))) is not None:
+            eos_ids.add(eos)
+        return cls(
+            name=settings.served_model_name or settings.model,
+            tokenizer=tokenizer,
+            chat_template=None if template is None else ChatTemplate(template, special_tokens),
+            eos_ids=frozenset(eos_ids),
+            sampling_defaults=generation.model_dump(exclude={"eos_token_id"}, exclude_none=True),
+        )
+
+
+def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:
+    """Such as {"bos_token": "<s>"}. Older checkpoints store each as an object."""
+    tokens = {}
+    for file in ("special_tokens_map.json", "tokenizer_config.json"):
+        for name, value in checkpoint.read_json(file).items():
+            content = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(content, str):
+                tokens[name] = content
+    return tokens

@@ -1,0 +1,77 @@
+"""Text to token ids, and each token's bytes."""
+
+import json
+import re
+from functools import cache
+
+import tokenizers
+
+from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.errors import StartupError
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_level_alphabet() -> dict[str, int]:
+    """Byte-level BPE spells printable bytes as themselves, and the rest from U+0100 up."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
+
+
+_BYTE_OF_CHARACTER = _byte_level_alphabet()
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer) -> None:
+        # Some checkpoints were saved with the settings of their training runs.
+        backend.no_truncation()
+        backend.no_padding()
+        self._backend = backend
+        self._added = backend.get_added_tokens_decoder()
+        decoder = json.dumps(json.loads(backend.to_str())["decoder"])
+        self._is_byte_level = '"ByteLevel"' in decoder
+        self._has_byte_fallback = '"ByteFallback"' in decoder
+        self._anchor = backend.encode("a", add_special_tokens=False).ids
+        self.longest_token = max(map(len, backend.get_vocab()), default=1)
+        self.token_bytes = cache(self._token_bytes)
+
+    @classmethod
+    def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
+        path = checkpoint.folder / "tokenizer.json"
+        try:
+            return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
+        except Exception as error:  # the only type that `tokenizers` raises
+            raise StartupError(
+                f"cannot load {path} ({error}). Save the model's fast tokenizer into that folder."
+            ) from None
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch methods release the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._added and bool(self._added[token_id].special)
+
+    def _token_bytes(self, token_id: int) -> bytes:
+        """What the token adds in the middle of a text. It may be part of a character."""
+        if token_id in self._added and (self._is_byte_level or self.is_special(token_id)):
+            return str(self._added[token_id].content).encode()
+        token = self._backend.id_to_token(token_id)
+        if token is None:  # a model's vocabulary may be padded beyond its tokenizer's
+            return b""
+        if self._is_byte_level and set(token) <= _BYTE_OF_CHARACTER.keys():
+            return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+        if self._has_byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(byte[1])
+        # Decoded alone, it would lose a leading space.
+        before, after = (
+            self._backend.decode(ids, skip_special_tokens=False)
+            for ids in (self._anchor, [*self._anchor, token_id])
+        )
+        return str(after).removeprefix(before).encode()

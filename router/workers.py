@@ -1,0 +1,93 @@
+"""The router's view of each worker."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import grpc
+
+from splitserve.common.errors import UnavailableError
+from splitserve.common.rpc.channels import connect
+from splitserve.common.rpc.messages import limits_from_proto, role_to_proto
+from splitserve.common.rpc.status import error_from_status
+from splitserve.common.sampling.params import Limits
+from splitserve.common.settings import Role
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
+from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
+from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
+
+logger = logging.getLogger(__name__)
+
+
+class RemoteWorker:
+    def __init__(self, role: Role, address: str, timeout: float) -> None:
+        self.role = role
+        self.address = address
+        self.state: Literal["starting", "ready", "dead"] = "starting"
+        self.info = DescribeResponse()
+        self.load = 0
+        self._timeout = timeout
+        self._channel = connect(address)
+        self._describe = WorkerStub(self._channel).Describe
+        self._decode = DecodeStub(self._channel).Decode
+        self._calls: set[grpc.aio.UnaryStreamCall[Any, Any]] = set()
+        self._last_problem: str | None = None
+
+    @property
+    def limits(self) -> Limits:
+        return limits_from_proto(self.info.model)
+
+    @contextmanager
+    def loaded(self) -> Iterator[None]:
+        """Load is the number of these blocks that are open, so no error can leave it wrong."""
+        self.load += 1
+        try:
+            yield
+        finally:
+            self.load -= 1
+
+    async def refresh(self) -> None:
+        try:
+            info = await self._describe(DescribeRequest(), timeout=self._timeout)
+        except grpc.aio.AioRpcError as error:
+            self._mark_down(f"does not answer ({error.code().name})")
+            return
+        if info.role != role_to_proto(self.role):
+            self._mark_down(f"is not a {self.role} worker")
+            return
+        if self.state != "ready" or info.id != self.info.id:
+            logger.info("%s at %s is ready", info.id, self.address)
+        self.info, self.state, self._last_problem = info, "ready", None
+
+    async def decode(self, request: DecodeRequest) -> AsyncGenerator[DecodeResponse, None]:
+        """Closing the generator cancels the work."""
+        call = self._decode(request)
+        self._calls.add(call)
+        try:
+            async for response in call:
+                yield response
+        except grpc.aio.AioRpcError as error:
+            raise error_from_status(error, self.info.id) from None
+        except asyncio.CancelledError:
+            # gRPC raises this for a cancelled call too, and not only for a cancelled task.
+            if call in self._calls:
+                raise
+            raise UnavailableError(f"lost {self.info.id}: it stopped answering") from None
+        finally:
+            self._calls.discard(call)
+            call.cancel()
+
+    async def close(self) -> None:
+        await self._channel.close()
+
+    def _mark_down(self, problem: str) -> None:
+        if problem != self._last_problem:
+            logger.warning("The %s worker at %s %s", self.role, self.address, problem)
+        self._last_problem = problem
+        if self.state == "ready":
+            self.state = "dead"
+        while self._calls:
+            self._calls.pop().cancel()

@@ -1,0 +1,1 @@
+"""An LLM server that runs prefill and decode as separate services."""

@@ -1,0 +1,1 @@
+"""Benchmarks. Each measures a peer in the same run, and reports a ratio."""

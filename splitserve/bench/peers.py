@@ -1,0 +1,142 @@
+"""`splitserve bench peers`: aggregated serving over HTTP against `transformers`' `generate`.
+
+Both get the same cores and the same fresh random prompts, and take turns, because a machine's
+speed drifts. The HTTP client and the router run on those cores too.
+"""
+
+import asyncio
+import logging
+import random
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import psutil
+import torch
+
+from splitserve.bench.settings import PeersSettings
+from splitserve.common.errors import RequestError, StartupError
+from splitserve.common.resources import available_cores
+from splitserve.common.settings import StackSettings
+from splitserve.http_stream import stream_chunks
+from splitserve.supervisor.stack import running_stack
+
+logger = logging.getLogger(__name__)
+
+Prompts = list[list[int]]
+Generate = Callable[[Prompts, int], None]
+
+_PEER_DTYPES = ("float32", "bfloat16")
+_CLEARLY_SLOWER = 1.5
+_IDLE_SECONDS = 10
+
+
+async def compare(settings: PeersSettings) -> None:
+    model: dict[str, Any] = {"model": settings.model, "revision": settings.revision}
+    peers, vocab_size = await asyncio.to_thread(_load_transformers, settings)
+    async with running_stack(StackSettings(**model, prefill=0, http_port=0, grpc_port=0)) as stack:
+        ours = partial(_generate_over_http, f"{stack.endpoints.http}/v1/completions")
+        rows = [
+            await asyncio.to_thread(_race, settings, streams, ours, peers, vocab_size)
+            for streams in (1, settings.streams)
+        ]
+    async with running_stack(StackSettings(**model, http_port=0, grpc_port=0)) as stack:
+        url = f"{stack.endpoints.http}/v1/completions"
+        await asyncio.to_thread(_generate_over_http, url, [[1] * settings.prompt_tokens], 2)
+        idle = await _cpu_share([psutil.Process(), *psutil.Process().children()])
+
+    print(
+        f"\n{settings.model}, {settings.prompt_tokens} tokens in and {settings.output_tokens} out, "
+        f"{available_cores()} cores. Output tokens/s: median (range) of {settings.rounds} rounds.\n"
+    )
+    print("| Streams | splitserve | transformers | Its faster dtype | Ratio |")
+    print("|---|---|---|---|---|", *rows, sep="\n")
+    print(f"\nAn idle stack of one prefill and one decode worker uses {idle:.1%} of a core.")
+
+
+def _race(
+    settings: PeersSettings, streams: int, ours: Generate, peers: dict[str, Generate], vocab: int
+) -> str:
+    rng = random.Random(streams)
+
+    def fresh_prompts() -> Prompts:
+        return [rng.choices(range(vocab), k=settings.prompt_tokens) for _ in range(streams)]
+
+    engines = {"splitserve": ours, **peers}
+    for generate in engines.values():
+        generate([fresh_prompts()[0][:16]] * streams, 2)  # warms up
+    speeds: dict[str, list[float]] = {name: [] for name in engines}
+    for round_number in range(1, settings.rounds + 1):
+        prompts = fresh_prompts()
+        for name in speeds:
+            started = time.perf_counter()
+            engines[name](prompts, settings.output_tokens)
+            speeds[name].append(streams * settings.output_tokens / (time.perf_counter() - started))
+        latest = ", ".join(f"{name} {values[-1]:.1f}" for name, values in speeds.items())
+        logger.info("Streams: %d, round %d, tokens/s: %s", streams, round_number, latest)
+        medians = {name: statistics.median(speeds[name]) for name in peers if name in speeds}
+        best = max(medians, key=medians.__getitem__)
+        for name, median in medians.items():
+            if median * _CLEARLY_SLOWER < medians[best]:
+                del speeds[name]
+
+    ratios = [a / b for a, b in zip(speeds["splitserve"], speeds[best], strict=True)]
+    cells = [_spread(speeds["splitserve"], 0), _spread(speeds[best], 0), best, _spread(ratios, 2)]
+    return f"| {streams} | {' | '.join(cells)} |"
+
+
+def _spread(values: list[float], digits: int) -> str:
+    median, low, high = statistics.median(values), min(values), max(values)
+    return f"{median:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
+
+
+def _generate_over_http(url: str, prompts: Prompts, tokens: int) -> None:
+    def one(prompt: list[int]) -> None:
+        body = {"prompt": prompt, "max_tokens": tokens, "temperature": 0, "ignore_eos": True}
+        *_, last = stream_chunks(url, body | {"stream_options": {"include_usage": True}})
+        if last["usage"]["completion_tokens"] != tokens:
+            raise RequestError(f"a request for {tokens} tokens ended early: {last}")
+
+    with ThreadPoolExecutor(len(prompts)) as clients:
+        list(clients.map(one, prompts))
+
+
+def _load_transformers(settings: PeersSettings) -> tuple[dict[str, Generate], int]:
+    try:
+        from transformers import AutoModelForCausalLM
+    except ImportError:
+        raise StartupError("this needs transformers: pip install 'splitserve[bench]'") from None
+
+    torch.set_num_threads(available_cores())
+    load = partial(AutoModelForCausalLM.from_pretrained, settings.model, revision=settings.revision)
+    try:
+        models = {dtype: load(dtype=dtype) for dtype in _PEER_DTYPES}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"transformers cannot load {settings.model}: {error}") from None
+    peers: dict[str, Generate] = {k: partial(_generate_in_process, m) for k, m in models.items()}
+    return peers, models["float32"].config.vocab_size
+
+
+def _generate_in_process(model: Any, prompts: Prompts, tokens: int) -> None:
+    ids = torch.tensor(prompts)
+    with torch.inference_mode():
+        model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            min_new_tokens=tokens,
+            max_new_tokens=tokens,
+            pad_token_id=0,
+        )
+
+
+async def _cpu_share(processes: list[psutil.Process]) -> float:
+    def used() -> float:
+        return sum(times.user + times.system for times in map(psutil.Process.cpu_times, processes))
+
+    before = used()
+    await asyncio.sleep(_IDLE_SECONDS)
+    return (used() - before) / _IDLE_SECONDS

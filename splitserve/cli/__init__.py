@@ -1,0 +1,90 @@
+"""The `splitserve` command."""
+
+import argparse
+import logging
+import os
+import signal
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any, NoReturn
+
+from splitserve.bench.settings import PeersSettings
+from splitserve.chat import ChatSettings, chat
+from splitserve.cli import commands
+from splitserve.cli.flags import add_flags, read_settings
+from splitserve.common.errors import RequestError, StartupError
+from splitserve.common.settings import RouterSettings, Settings, StackSettings, WorkerSettings
+from splitserve.supervisor.lifeline import lifeline
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Command:
+    help: str
+    schema: type[Settings]
+    run: Callable[[Any], None]
+
+
+COMMANDS = {
+    "up": Command("Start a router and its workers on this machine.", StackSettings, commands.up),
+    "router": Command("Start a router.", RouterSettings, commands.router),
+    "prefill": Command("Start a prefill worker.", WorkerSettings, commands.prefill),
+    "decode": Command("Start a decode worker.", WorkerSettings, commands.decode),
+    "chat": Command("Chat with a running server in the terminal.", ChatSettings, chat),
+}
+BENCHMARKS = {
+    "peers": Command("Compare throughput with transformers.", PeersSettings, commands.bench_peers),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation that works today would break when a similar flag is added.
+        super().__init__(allow_abbrev=False, **options)
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="splitserve", description="An LLM server that splits prefill and decode.")
+    parser.add_argument("--version", action="version", version=version("splitserve"))
+    subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
+    _add_commands(subcommands, COMMANDS)
+    bench = subcommands.add_parser("bench", help="Measure speed.")
+    _add_commands(bench.add_subparsers(required=True, metavar="BENCHMARK"), BENCHMARKS)
+    return parser
+
+
+def _add_commands(subcommands: Any, table: dict[str, Command]) -> None:
+    for name, command in table.items():
+        parser = subcommands.add_parser(
+            name,
+            help=command.help,
+            description=command.help,
+            epilog="Each flag can also be set as SPLITSERVE_<FLAG>, such as SPLITSERVE_HOST.",
+        )
+        add_flags(parser, command.schema)
+        parser.set_defaults(command=command)
+
+
+def main() -> NoReturn:
+    lifeline.watch()
+    args = build_parser().parse_args()
+    try:
+        args.command.run(read_settings(args.command.schema, args, os.environ))
+        status = 0
+    except (StartupError, RequestError) as error:
+        lifeline.report_error(" ".join(str(error).split()))
+        status = 1
+    except KeyboardInterrupt:
+        status = 128 + signal.SIGINT
+    except Exception:
+        logger.exception("Exiting after an unexpected error")
+        status = 1
+    sys.stdout.flush()
+    # A normal exit would wait for threads, and one may be in a long load or a hung step.
+    os._exit(status)

@@ -1,0 +1,1 @@
+"""Runs a router and its workers as child processes."""

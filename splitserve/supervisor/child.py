@@ -1,0 +1,87 @@
+"""One service as a child process."""
+
+import asyncio
+import contextlib
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+
+from splitserve.common.errors import StartupError
+from splitserve.common.rpc.addresses import Endpoints
+from splitserve.common.settings import ENV_PREFIX, ModelSettings, flag_name
+from splitserve.supervisor.lifeline import LIFELINE_VARIABLE
+
+_STOP_SECONDS = 5
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Child:
+    role: str
+    process: asyncio.subprocess.Process
+    _reports: asyncio.StreamReader
+
+    async def ready(self) -> Endpoints:
+        line = await self._reports.readline()
+        if not line:
+            raise StartupError(f"{await self.exited()} while starting.")
+        report = json.loads(line)
+        if "error" in report:
+            raise StartupError(report["error"])
+        return Endpoints(**report["endpoints"])
+
+    async def exited(self) -> str:
+        status = await self.process.wait()
+        how = f"exited with status {status}"
+        if status < 0:
+            how = f"was ended by signal {-status} ({signal.strsignal(-status)})"
+        return f"the {self.role} process {self.process.pid} {how}"
+
+    def send_signal(self, number: int) -> None:
+        with contextlib.suppress(ProcessLookupError):
+            self.process.send_signal(number)
+
+
+@contextlib.asynccontextmanager
+async def spawn(role: str, settings: ModelSettings) -> AsyncIterator[Child]:
+    """The process is gone when the block has ended."""
+    ours, theirs = socket.socketpair()
+    # Our variables have been read already, and some mean another thing to a single service.
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
+    reports, writer = await asyncio.open_connection(sock=ours)
+    with contextlib.closing(writer):
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "splitserve", role, *_arguments(settings)),
+                env=environment | {LIFELINE_VARIABLE: str(theirs.fileno())},
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C reaches the supervisor, which stops us in order
+            )
+        child = Child(role, process, reports)
+        try:
+            yield child
+        finally:
+            await _stop(child)
+
+
+async def _stop(child: Child) -> None:
+    child.send_signal(signal.SIGTERM)
+    try:
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(child.process.wait(), _STOP_SECONDS)
+    finally:
+        child.send_signal(signal.SIGKILL)
+        await child.process.wait()
+
+
+def _arguments(settings: ModelSettings) -> list[str]:
+    values = settings.model_dump(mode="json", exclude_defaults=True, exclude={"model"})
+    flags = [
+        f"{flag_name(name)}={','.join(value) if isinstance(value, list) else value}"
+        for name, value in values.items()
+    ]
+    return [*flags, "--", settings.model]

@@ -1,0 +1,53 @@
+"""Derives each process's settings from the stack's."""
+
+from typing import Any, TypeVar
+
+from splitserve.common.settings import RouterSettings, Settings, StackSettings, WorkerSettings
+
+S = TypeVar("S", bound=Settings)
+
+
+def share_cores(cores: int, workers: int) -> list[int]:
+    """As evenly as can be, larger shares first, and at least one each."""
+    return [max(1, cores // workers + (index < cores % workers)) for index in range(workers)]
+
+
+def plan_workers(stack: StackSettings, folder: str, cores: int) -> list[tuple[str, WorkerSettings]]:
+    # Prefill comes first, for the spare cores: it is bound by arithmetic, and decode by memory.
+    roles = ["prefill"] * stack.prefill + ["decode"] * stack.decode
+    block_sizes = {"prefill": stack.prefill_block_size, "decode": stack.decode_block_size}
+    return [
+        (
+            role,
+            _derive(
+                WorkerSettings,
+                stack,
+                folder,
+                host="127.0.0.1",
+                grpc_port=0,
+                threads=stack.threads or min(threads, 256),
+                block_size=block_sizes[role] or stack.block_size,
+                cpu_memory_utilization=stack.cpu_memory_utilization / len(roles),
+                transport=stack.transport if stack.prefill else "grpc",
+            ),
+        )
+        for role, threads in zip(roles, share_cores(cores, len(roles)), strict=True)
+    ]
+
+
+def plan_router(stack: StackSettings, folder: str, addresses: list[str]) -> RouterSettings:
+    """Takes the workers' addresses in the order of `plan_workers`."""
+    return _derive(
+        RouterSettings,
+        stack,
+        folder,
+        served_model_name=stack.served_model_name or stack.model,
+        prefill_workers=addresses[: stack.prefill],
+        decode_workers=addresses[stack.prefill :],
+    )
+
+
+def _derive(schema: type[S], stack: StackSettings, folder: str, **changes: Any) -> S:
+    # The folder and not the hub id, so that every process gets the same commit.
+    inherited = stack.model_dump(include=set(schema.model_fields))
+    return schema.model_validate(inherited | {"model": folder, "revision": None} | changes)

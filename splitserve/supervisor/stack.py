@@ -1,0 +1,77 @@
+"""Starts and stops a whole stack."""
+
+import asyncio
+import logging
+import signal
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+
+from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.engine.sizing import context_length
+from splitserve.common.errors import StartupError
+from splitserve.common.models.registry import read_spec
+from splitserve.common.resources import available_cores
+from splitserve.common.rpc.addresses import Endpoints, listen
+from splitserve.common.settings import StackSettings
+from splitserve.router.served_model import ServedModel
+from splitserve.supervisor.child import Child, spawn
+from splitserve.supervisor.plan import plan_router, plan_workers
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    endpoints: Endpoints
+    model_name: str
+    can_chat: bool
+    children: list[Child]
+
+    async def failure(self) -> str:
+        """Returns, with the reason, once the stack can no longer serve."""
+        exits = {asyncio.create_task(child.exited()): child for child in self.children}
+        while True:
+            done, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                del exits[task]
+                if not {"router", "decode"} <= {child.role for child in exits.values()}:
+                    return task.result()
+                logger.warning("Serving on, though %s", task.result())
+
+
+@asynccontextmanager
+async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
+    folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
+    async with AsyncExitStack() as processes:
+        plans = plan_workers(settings, folder, available_cores())
+        logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
+        workers = [await processes.enter_async_context(spawn(*plan)) for plan in plans]
+        processes.callback(_ask_all_to_stop, workers)
+        addresses = [ready.grpc for ready in await asyncio.gather(*map(Child.ready, workers))]
+        plan = plan_router(settings, folder, addresses)
+        router = await processes.enter_async_context(spawn("router", plan))
+        name = settings.served_model_name or settings.model
+        yield Stack(await router.ready(), name, can_chat, [router, *workers])
+
+
+def _check_and_download(settings: StackSettings) -> tuple[str, bool]:
+    """Finds what it can of the reasons not to start, before the slow parts."""
+    if settings.http_port == settings.grpc_port != 0:
+        raise StartupError(
+            f"--http-port and --grpc-port are both {settings.http_port}. Change one."
+        )
+    listen(settings.host, settings.http_port, "--http-port").close()
+    listen(settings.host, settings.grpc_port, "--grpc-port").close()
+    checkpoint = Checkpoint.locate(settings.model, settings.revision)
+    context_length(settings, read_spec(checkpoint.read_json("config.json")))
+    folder = str(checkpoint.folder)
+    model = ServedModel.load(settings.model_copy(update={"model": folder, "revision": None}))
+    checkpoint.weight_files()
+    return folder, model.chat_template is not None
+
+
+def _ask_all_to_stop(children: list[Child]) -> None:
+    """So that they stop side by side, and not each in its turn."""
+    for child in children:
+        child.send_signal(signal.SIGTERM)
