@@ -13,10 +13,11 @@ from splitserve.common.errors import StartupError
 
 _FLOAT_DTYPES = {"F32", "BF16", "F16"}
 _SAMPLED_VALUES = 1024
+_DERIVED_BUFFER = "rotary_emb.inv_freq"  # older checkpoints saved it
 
 
 class Weights:
-    def __init__(self, files: list[Path], on_read: Callable[[int], object] | None = None) -> None:
+    def __init__(self, files: list[Path], on_read: Callable[[int], None]) -> None:
         self._on_read = on_read
         self._files: dict[str, Any] = {}
         self._samples: dict[str, bytes] = {}
@@ -47,11 +48,20 @@ class Weights:
                 f"{name} is stored as {stored.get_dtype()}. Use an unquantised checkpoint."
             )
         tensor: Tensor = self._files[name].get_tensor(name)
-        sample = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]
-        self._samples[name] = sample.to(torch.float32).contiguous().numpy().tobytes()
-        if self._on_read:
+        if name not in self._samples:
+            sample = tensor.flatten()[:: tensor.numel() // _SAMPLED_VALUES | 1]
+            self._samples[name] = sample.to(torch.float32).contiguous().numpy().tobytes()
             self._on_read(tensor.nbytes)
         return tensor
+
+    def check_all_read(self, prefix: str) -> None:
+        """A layer or a bias that the config leaves out would give fluent, wrong text."""
+        for name in sorted(self._files.keys() - self._samples.keys()):
+            if name.startswith(prefix) and not name.endswith(_DERIVED_BUFFER):
+                raise StartupError(
+                    f"the weights hold {name}, which the config has no use for. "
+                    "Use the config.json that they came with."
+                )
 
     def digest(self) -> bytes:
         """Of values spread over every tensor read, which tells fine-tunes of one model apart."""

@@ -8,7 +8,7 @@ from splitserve.common.models.layers import Attention, GatedMlp
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.rope import rotation_table
 from splitserve.common.models.spec import LayerSpec, ModelSpec
-from splitserve.kernels.ops import MAX_HEAD_DIM, Batch
+from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, PackedWeight
 
 
 class Layer:
@@ -29,18 +29,13 @@ class Decoder:
         rotations = torch.from_numpy(rotation_table(spec.rope, head_dim, positions))
         self._ops = load.ops
         self._eps = spec.norm_eps
-        table = "model.embed_tokens"
-        if spec.tied_embeddings and f"{table}.weight" not in load.weights:
-            table = "lm_head"  # a tied pair may be saved under either name
-        self._embedding = load.matrix({table: spec.vocab_size}, spec.hidden_size)
+        self._embedding, self._head = _embedding_and_head(load, spec)
         self._layers = [
             Layer(load.under(f"model.layers.{index}"), layer, spec, rotations)
             for index, layer in enumerate(spec.layers)
         ]
         self._final_norm = load.norm("model.norm", spec.hidden_size)
-        self._head = self._embedding
-        if not spec.tied_embeddings:
-            self._head = load.matrix({"lm_head": spec.vocab_size}, spec.hidden_size)
+        load.weights.check_all_read("model.layers.")
 
     def __call__(
         self, tokens: Tensor, pages: list[Tensor], batch: Batch, logit_rows: Tensor
@@ -57,3 +52,15 @@ class Decoder:
                 x, residual = ops.take_rows(x, logit_rows), ops.take_rows(residual, logit_rows)
             x = layer.mlp(ops.add_norm(x, residual, layer.mlp_norm, self._eps))
         return ops.linear(ops.add_norm(x, residual, self._final_norm, self._eps), self._head)
+
+
+def _embedding_and_head(load: Loader, spec: ModelSpec) -> tuple[PackedWeight, PackedWeight]:
+    names = ["model.embed_tokens", "lm_head"]
+    if spec.tied_embeddings:
+        # A tied pair is saved under either name or both. Two that differ were trained apart.
+        names = [name for name in names if f"{name}.weight" in load.weights] or names
+        saved = [load.weights.read(f"{n}.weight", spec.vocab_size, spec.hidden_size) for n in names]
+        if len(saved) == 2 and torch.equal(*saved):
+            names.pop()
+    tables = [load.matrix({name: spec.vocab_size}, spec.hidden_size) for name in names]
+    return tables[0], tables[-1]

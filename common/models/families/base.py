@@ -27,6 +27,8 @@ class DecoderConfig(BaseModel):
     hidden_act: Literal["silu", "swish"] = "silu"
     quantization_config: None = None
     rope_interleaved: Literal[False] = False
+    is_causal: Literal[True] = True
+    dual_chunk_attention_config: None = None
 
     @abstractmethod
     def layer(self, index: int) -> LayerSpec: ...

@@ -1,0 +1,145 @@
+"""Reading configs and checkpoints, and refusing those that cannot run."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.errors import StartupError
+from splitserve.common.models.registry import FAMILIES, read_spec
+from splitserve.common.models.rope import rotation_table
+from tests.support.checkpoints import copy_with, save_tiny_checkpoint
+from tests.support.engines import make_engine
+from tests.support.strategies import JSON_VALUES
+
+SIZES = {
+    "vocab_size": 100,
+    "hidden_size": 4096,
+    "intermediate_size": 8,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 64,
+}
+LLAMA = {"model_type": "llama", **SIZES}
+YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_defaults_are_those_of_transformers(family):
+    spec, theirs = (
+        read_spec(SIZES | {"model_type": family}),
+        transformers.AutoConfig.for_model(family, **SIZES),
+    )
+    attention = spec.layers[-1].mixer
+    assert attention.kv_heads == theirs.num_key_value_heads
+    assert attention.head_dim == getattr(theirs, "head_dim", 64)
+    assert attention.window == getattr(theirs, "sliding_window", None)
+    assert spec.context == theirs.max_position_embeddings
+    assert spec.norm_eps == theirs.rms_norm_eps
+    assert spec.tied_embeddings == theirs.tie_word_embeddings
+    assert spec.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+
+
+@pytest.mark.parametrize(
+    ("theta", "scaling"),
+    [
+        (1e6, YARN),
+        (1e4, YARN | {"beta_fast": 16, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.7}),
+        (1e4, YARN | {"attention_factor": 1.0}),
+        (5e5, {"rope_type": "llama3", "factor": 32.0, "low_freq_factor": 1.0,
+               "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}),
+    ],
+)  # fmt: skip
+def test_rotations_at_published_sizes_match_transformers(theta, scaling):
+    options = {"rope_theta": theta, "head_dim": 128, "max_position_embeddings": 131072}
+    rope = read_spec(LLAMA | options | {"rope_scaling": scaling}).rope
+    theirs = LlamaRotaryEmbedding(transformers.LlamaConfig(rope_scaling=dict(scaling), **options))
+    assert_close(
+        torch.from_numpy(rope.frequencies(128)).float(), theirs.inv_freq, atol=0, rtol=2e-6
+    )
+    cos, sin = theirs(torch.zeros(1), torch.arange(1000)[None])
+    expected = torch.cat([cos[0, :, :64], sin[0, :, :64]], dim=1)
+    assert_close(torch.from_numpy(rotation_table(rope, 128, 1000)), expected, atol=2e-4, rtol=0)
+
+
+def test_yarn_extends_the_context():
+    config = SIZES | {"model_type": "qwen2", "max_position_embeddings": 32768, "rope_scaling": YARN}
+    assert read_spec(config).context == 131072
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral, qwen2, qwen3"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "linear"}}, "lacks .*factor"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_key_value_heads": 5}, "num_key_value_heads"),
+        ({"head_dim": 7}, "head_dim"),
+        ({"hidden_size": None}, "hidden_size"),
+        ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
+        ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+    ],
+)
+def test_an_unsupported_option_is_refused_by_name(changes, named):
+    with pytest.raises(StartupError, match=named):
+        read_spec(LLAMA | changes)
+
+
+@given(family=st.sampled_from(list(FAMILIES)), data=st.data(), value=JSON_VALUES)
+def test_any_value_in_a_config_is_read_or_refused_in_one_line(family, data, value):
+    key = data.draw(st.sampled_from([*FAMILIES[family].model_fields, "rope_scaling", "rope_theta"]))
+    try:
+        outcome = str(len(read_spec(SIZES | {"model_type": family, key: value}).layers))
+    except StartupError as error:
+        outcome = str(error)
+    assert "\n" not in outcome
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA, indent=1), encoding, newline="\r\n")
+    assert Checkpoint.locate(str(tmp_path)).read_json("config.json") == LLAMA
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"num_hidden_layers": 4}, r"lack model\.layers\.3"),
+        ({"num_hidden_layers": 2}, r"model\.layers\.2"),
+        ({"intermediate_size": 100}, r"gate_proj.*\[101, 72\].*\[100, 72\]"),
+    ],
+)
+def test_weights_that_do_not_fit_the_config_are_refused(tiny, tmp_path, changes, named):
+    with pytest.raises(StartupError, match=named):
+        make_engine(copy_with(tiny, tmp_path / "model", **changes))
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    folder = save_tiny_checkpoint(tmp_path, "llama", max_shard_size="100KB")
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(StartupError, match=shard.name):
+        make_engine(folder)
+
+
+def test_the_fingerprint_follows_the_model_and_not_its_files_or_layout(tiny, tmp_path):
+    def fingerprint(folder, **settings):
+        return make_engine(folder, **settings).fingerprint
+
+    sharded = save_tiny_checkpoint(tmp_path / "sharded", "llama", max_shard_size="100KB")
+    assert fingerprint(shutil.copytree(tiny, tmp_path / "copy"), block_size=4) == fingerprint(tiny)
+    assert fingerprint(sharded) == fingerprint(tiny)
+    assert fingerprint(save_tiny_checkpoint(tmp_path / "other", "llama", seed=1)) != fingerprint(
+        tiny
+    )
+    assert fingerprint(copy_with(tiny, tmp_path / "eps", rms_norm_eps=0.1)) != fingerprint(tiny)

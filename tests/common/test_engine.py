@@ -1,0 +1,117 @@
+"""Output is a function of the request, whatever else the engine is doing."""
+
+import asyncio
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+from splitserve.common.cache.layout import KvLayout, Span
+from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.engine.sequence import Sequence
+from splitserve.common.engine.sizing import pool_blocks
+from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.settings import EngineSettings
+from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.engines import generate, make_engine, random_prompt
+
+WAYS = [{"temperature": 0}, {}, {"temperature": 0.8, "top_k": 20}, {"top_p": 0.7}]
+REQUESTS = [
+    (random_prompt(i, 1 + 9 * i), SamplingParams(max_tokens=40, seed=i, logprobs=3, **WAYS[i % 4]))
+    for i in range(16)
+]
+
+
+@pytest.fixture(scope="module", params=["float32", "bfloat16", "float16"])
+def engine_with(request, tmp_path_factory):
+    sliding = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 2}
+    folder = save_tiny_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3", head_dim=16, **sliding)
+    return lambda **settings: make_engine(folder, dtype=request.param, **settings)
+
+
+@pytest.fixture(scope="module")
+def alone(engine_with):
+    engine = engine_with()
+    return [generate(engine, [request])[0].samples for request in REQUESTS]
+
+
+def samples(sequences):
+    return [sequence.samples for sequence in sequences]
+
+
+def test_a_batch_of_16_is_bit_identical(engine_with, alone):
+    assert samples(generate(engine_with(max_batch_tokens=4096), REQUESTS)) == alone
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 64, 65])
+def test_any_chunk_size_is_bit_identical(engine_with, alone, chunk):
+    assert samples(generate(engine_with(max_batch_tokens=chunk), REQUESTS)) == alone
+
+
+@pytest.mark.parametrize(("block_size", "threads"), [(1, 1), (24, 3)])
+def test_any_block_size_and_thread_count_is_bit_identical(engine_with, alone, block_size, threads):
+    assert samples(generate(engine_with(block_size=block_size, threads=threads), REQUESTS)) == alone
+
+
+def test_a_warm_cache_is_bit_identical(engine_with, alone):
+    engine = engine_with()
+    generate(engine, REQUESTS)
+    warm = generate(engine, REQUESTS)
+    assert [s.cached_tokens for s in warm] == [(len(p) - 1) // 16 * 16 for p, _ in REQUESTS]
+    assert samples(warm) == alone
+
+
+def test_preemption_is_bit_identical(engine_with, alone):
+    block_bytes = engine_with().storage.layout.block_bytes
+    sequences = generate(engine_with(kv_cache_gb=14 * block_bytes / 2**30), REQUESTS)
+    assert sum(sequence.preemptions for sequence in sequences) >= 3
+    assert samples(sequences) == alone
+
+
+def test_prefilling_a_reply_continues_it_exactly(engine_with, alone):
+    prompt, params = REQUESTS[5]
+    resumed = prompt + [sample.token for sample in alone[5][:25]], replace(params, max_tokens=15)
+    assert generate(engine_with(), [resumed])[0].samples == alone[5][25:]
+
+
+def test_another_seed_gives_other_tokens(tiny):
+    requests = [([5, 6], SamplingParams(max_tokens=20, seed=seed)) for seed in (1, 2, 1)]
+    first, second, again = samples(generate(make_engine(tiny), requests))
+    assert first == again != second
+
+
+def test_a_stop_token_ends_the_reply_and_is_part_of_it(tiny):
+    engine, params = make_engine(tiny), SamplingParams(max_tokens=20, seed=3)
+    [free] = generate(engine, [([5, 6], params)])
+    stop = free.samples[7].token
+    [stopped] = generate(engine, [([5, 6], replace(params, stop_token_ids=frozenset([stop])))])
+    assert (free.finish_reason, stopped.finish_reason) == ("length", "stop")
+    assert stopped.tokens == free.tokens[: free.tokens.index(stop, 2) + 1]
+
+
+def test_nan_logits_fail_their_request_alone(tiny):
+    engine, params = make_engine(tiny), SamplingParams(max_tokens=4)
+    poisoned = random_prompt(0, 20)
+    generate(engine, [(poisoned, params)])
+    engine.storage.pages[0][0] = torch.nan
+    bad, good = generate(engine, [(poisoned, params), (random_prompt(1, 20), params)])
+    assert "NaN" in str(bad.error)
+    assert (good.error, good.finish_reason) == (None, "length")
+
+
+def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
+    layout = KvLayout(Span(0, 1), Span(0, 1), block_size=16, head_dim=8, dtype="float32")
+    settings = EngineSettings(model="m", cpu_memory_utilization=0.5, max_running=2)
+    assert pool_blocks(settings, layout, context=1600, free_bytes=100 * 1024) == 50
+    assert pool_blocks(settings, layout, context=1600, free_bytes=2**40) == 200
+
+
+@pytest.mark.anyio
+async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
+    engine, release = make_engine(tiny), threading.Event()
+    monkeypatch.setattr(engine.runner, "run", lambda chunks: release.wait(60))
+    loop = EngineLoop(engine, step_timeout=0.05)
+    with loop.scheduled(Sequence([1], None)), pytest.raises(TimeoutError, match="--step-timeout"):
+        await asyncio.wait_for(loop.run(), 30)
+    release.set()

@@ -1,0 +1,40 @@
+import pytest
+from hypothesis import HealthCheck, settings
+
+from splitserve.common.checkpoint.files import Checkpoint
+from tests.support.checkpoints import SMOLLM, save_tiny_checkpoint
+from tests.support.processes import TINY_STACK_FLAGS, up
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def anyio_backend():
+    return "asyncio"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """The folder of a small random Llama."""
+    return save_tiny_checkpoint(tmp_path_factory.mktemp("tiny"), "llama")
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    checkpoint = Checkpoint.locate(SMOLLM)
+    checkpoint.weight_files()
+    return checkpoint.folder
+
+
+@pytest.fixture(scope="session")
+def stack(tiny):
+    """Disaggregated over NIXL, with small chunks and pools so that ordinary loads strain both."""
+    with up(tiny, "--disagg", "always", "--served-model-name", "tiny", *TINY_STACK_FLAGS) as server:
+        yield server

@@ -1,0 +1,164 @@
+"""The reader's side, against a real prefill process, with the test deciding when reads happen."""
+
+import asyncio
+import contextlib
+import signal
+import sys
+
+import pytest
+
+from splitserve.common.errors import StartupError
+from splitserve.common.rpc.channels import connect
+from splitserve.common.rpc.messages import sampling_to_proto
+from splitserve.common.sampling.params import SamplingParams
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
+from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.processes import Process
+from tests.support.services import blocks_held, local_worker, soon
+
+pytestmark = pytest.mark.anyio
+PROMPT, PARAMS = random_prompt(0, 100), SamplingParams(max_tokens=20, seed=4)
+# Over shared memory a read needs nothing of its owner, and so could not be made to stall.
+OVER_TCP = {"UCX_TLS": "tcp"}
+
+
+@pytest.fixture(scope="module")
+def owner(tiny):
+    flags = ["--grpc-port=0", "--kv-cache-gb=0.01", "--peer-timeout=2"]
+    with Process("prefill", tiny, *flags, env=OVER_TCP) as process:
+        process.worker_address()
+        yield process
+
+
+@pytest.fixture(scope="module")
+def expected(tiny):
+    return generate(make_engine(tiny), [(PROMPT, PARAMS)])[0].tokens[len(PROMPT) :]
+
+
+class Decoder:
+    def __init__(self, worker, channel, owner):
+        self.worker, self._channel, self._owner = worker, channel, owner
+        self.transport = worker.transports[0]
+
+    def around_reads(self, wrapper):
+        read = self.transport.read
+
+        async def wrapped(*arguments):
+            async with contextlib.asynccontextmanager(wrapper)():
+                await read(*arguments)
+
+        self.transport.read = wrapped
+
+    def call(self, prompt=PROMPT, handoff=True):
+        request = DecodeRequest(prompt_token_ids=prompt, sampling=sampling_to_proto(PARAMS))
+        if handoff:
+            request.prefill.address, request.prefill.always = self._owner.worker_address(), True
+        return DecodeStub(self._channel).Decode(request)
+
+
+async def collect(call):
+    whole = DecodeResponse()
+    while not whole.finish_reason:
+        part = await call.read()
+        if part.HasField("route"):
+            whole.ClearField("route")
+        whole.MergeFrom(part)
+    return whole
+
+
+@pytest.fixture(params=["nixl", "grpc"])
+async def decoder(request, tiny, owner, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", OVER_TCP["UCX_TLS"])
+    async with (
+        local_worker("decode", tiny, transport=request.param) as (worker, address),
+        connect(address) as channel,
+    ):
+        yield Decoder(worker, channel, owner)
+        owner.popen.send_signal(signal.SIGCONT)
+        await soon(lambda: blocks_held(worker) == 0)
+
+
+async def test_the_first_token_does_not_wait_for_the_reads(decoder, expected):
+    allowed = asyncio.Event()
+
+    async def held_back():
+        await allowed.wait()
+        yield
+
+    decoder.around_reads(held_back)
+    call = decoder.call()
+    assert (await call.read()).token_ids == expected[:1]
+    allowed.set()
+    rest = await collect(call)
+    assert (rest.token_ids, rest.route.transport) == (expected[1:], decoder.transport.name)
+
+
+async def test_the_output_really_comes_from_the_transferred_bytes(decoder, expected):
+    async def then_erase():
+        yield
+        decoder.worker.loop.engine.storage.memory.zero_()
+
+    decoder.around_reads(then_erase)
+    assert (await collect(decoder.call())).token_ids != expected
+
+
+async def test_what_was_read_is_discarded_without_the_owners_confirmation(decoder, owner, expected):
+    async def then_erase_and_stop_the_owner():
+        yield
+        decoder.worker.loop.engine.storage.memory.zero_()
+        owner.popen.send_signal(signal.SIGSTOP)
+
+    decoder.around_reads(then_erase_and_stop_the_owner)
+    reply = await collect(decoder.call())
+    assert (reply.token_ids, reply.route.HasField("prefill_worker")) == (expected, False)
+
+
+@pytest.mark.parametrize("cancel", [False, True])
+async def test_blocks_stay_in_quarantine_while_a_read_can_still_land(
+    decoder, owner, expected, cancel
+):
+    async def with_the_owner_stopped():
+        owner.popen.send_signal(signal.SIGSTOP)
+        yield
+
+    assert (await collect(decoder.call([5, 6]))).route.transport  # connects while the owner runs
+    decoder.around_reads(with_the_owner_stopped)
+    scheduler, call = decoder.worker.loop.engine.scheduler, decoder.call()
+    if cancel:
+        await call.read()
+        call.cancel()
+    else:
+        assert (await collect(call)).token_ids == expected
+    await soon(lambda: not scheduler.running)
+    assert (await collect(decoder.call(handoff=False))).token_ids == expected
+
+    # A gRPC read is written by the reader itself, so cancelling it is enough.
+    await soon(
+        lambda: blocks_held(decoder.worker) == (7 if decoder.transport.name == "nixl" else 0)
+    )
+    owner.popen.send_signal(signal.SIGCONT)
+    await soon(lambda: blocks_held(decoder.worker) == 0)
+    assert (await collect(decoder.call(handoff=False))).token_ids == expected
+
+
+async def test_an_owner_of_another_dtype_is_not_read_from(tiny, owner, caplog):
+    async with (
+        local_worker("decode", tiny, dtype="bfloat16", transport="grpc") as (worker, address),
+        connect(address) as channel,
+    ):
+        reply = await collect(Decoder(worker, channel, owner).call())
+    assert (len(reply.token_ids), reply.route.transferred_bytes) == (20, 0)
+    assert "one --dtype" in caplog.text
+
+
+async def test_without_nixl_the_default_is_grpc_and_asking_for_it_is_refused(
+    tiny, monkeypatch, caplog
+):
+    monkeypatch.setitem(sys.modules, "nixl", None)
+    async with local_worker("decode", tiny) as (worker, _):
+        assert [transport.name for transport in worker.transports] == ["grpc"]
+    assert "will move over gRPC" in caplog.text
+    with pytest.raises(StartupError, match="--transport grpc"):
+        async with local_worker("decode", tiny, transport="nixl"):
+            pass

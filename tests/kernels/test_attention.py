@@ -1,0 +1,121 @@
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from splitserve.kernels.backends import load_ops
+from splitserve.kernels.host_memory import map_bytes
+from splitserve.kernels.ops import Batch, HeadNorms
+from splitserve.kernels.reference import TorchOps
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+reference = TorchOps()
+
+
+class Cache:
+    """Two layers of pages, NaN until written, whose blocks are dealt out in a random order."""
+
+    def __init__(self, lengths, kv_heads, head_dim, block_size, dtype):
+        counts = [-(-length // block_size) for length in lengths]
+        shape = (sum(counts) + 1, kv_heads, 2, 2, block_size, head_dim)
+        self.pages = torch.full(shape, torch.nan, dtype=dtype)[:, :, 1]
+        self.tables = [t.tolist() for t in torch.randperm(sum(counts)).split(counts)]
+
+    def batch(self, spans):
+        """From (sequence, start, stop) triples."""
+        size = self.pages.shape[3]
+        rows = [(self.tables[s], at) for s, start, stop in spans for at in range(start, stop)]
+        parts = [
+            [at for _, at in rows],
+            [table[at // size] * size + at % size for table, at in rows],
+            [0, *itertools.accumulate(stop - start for _, start, stop in spans)],
+            [0, *itertools.accumulate(len(self.tables[s]) for s, _, _ in spans[:-1])],
+            [block for s, _, _ in spans for block in self.tables[s]],
+        ]
+        return Batch(*(torch.tensor(part, dtype=torch.int32) for part in parts))
+
+
+def rotations(positions, head_dim):
+    angles = torch.rand(positions, head_dim // 2) * 7
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("with_norms", [False, True])
+def test_rope_append_matches_the_reference(ops, dtype, with_norms):
+    cache = Cache([9, 30], kv_heads=2, head_dim=20, block_size=7, dtype=dtype)
+    batch, expected_pages = cache.batch([(0, 8, 9), (1, 3, 30)]), cache.pages.clone()
+    qkv, table = torch.randn(28, 230)[:, :200], rotations(30, 20)
+    norms = HeadNorms(torch.randn(20), torch.randn(20), 1e-3) if with_norms else None
+    expected = reference.rope_append(qkv, expected_pages, batch, table, norms)
+    assert_close(ops.rope_append(qkv, cache.pages, batch, table, norms), expected)
+    assert_close(cache.pages, expected_pages, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_values_are_rounded_into_the_cache_as_torch_rounds_them(ops, dtype):
+    exact = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()
+    ties = (exact + exact.roll(1)) / 2
+    values = torch.cat([ties, ties * 1.0001, torch.tensor([65519.9, 65520, 1e30, 1e-30] * 64)])
+    values = values.view(-1, 256)
+    cache = Cache([len(values)], 1, 256, block_size=len(values), dtype=dtype)
+    batch = cache.batch([(0, 0, len(values))])
+    ops.rope_append(values.repeat(1, 3), cache.pages, batch, rotations(len(values), 256), None)
+    assert_close(cache.pages[0, 0, 1], values.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("query_heads", "kv_heads", "head_dim", "block_size", "window"),
+    [(9, 3, 64, 16, None), (2, 2, 10, 1, 5), (7, 1, 80, 24, 70), (4, 2, 256, 100, 64)],
+)
+def test_attention_matches_the_reference(
+    ops, dtype, query_heads, kv_heads, head_dim, block_size, window
+):
+    lengths = [1, 64, 65, 201, 130]
+    cache = Cache(lengths, kv_heads, head_dim, block_size, dtype)
+    everything = cache.batch([(s, 0, length) for s, length in enumerate(lengths)])
+    qkv = torch.randn(sum(lengths), (query_heads + 2 * kv_heads) * head_dim)
+    reference.rope_append(qkv, cache.pages, everything, rotations(201, head_dim), None)
+
+    batch = cache.batch([(3, 200, 201), (0, 0, 1), (2, 0, 65), (1, 63, 64), (4, 60, 130)])
+    queries = 2 * torch.randn(len(batch.positions), query_heads * head_dim)
+    arguments = queries, cache.pages, batch, head_dim**-0.5, window
+    assert_close(ops.attention(*arguments), reference.attention(*arguments), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("window", [None, 50])
+def test_attention_is_bit_identical_for_any_chunks_and_block_size(ops, dtype, window):
+    qkv, table = torch.randn(150, 10 * 24), rotations(150, 24)
+
+    def attend(block_size, stops):
+        cache, outputs = Cache([150], 2, 24, block_size, dtype), []
+        for start, stop in itertools.pairwise([0, *stops]):
+            batch = cache.batch([(0, start, stop)])
+            queries = ops.rope_append(qkv[start:stop], cache.pages, batch, table, None)
+            outputs.append(ops.attention(queries, cache.pages, batch, 0.3, window))
+        return torch.cat(outputs)
+
+    whole = attend(16, [150])
+    assert torch.equal(attend(5, [1, 2, 63, 64, 65, 127, 149, 150]), whole)
+    assert torch.equal(attend(256, [37, 129, 150]), whole)
+
+
+def test_a_batch_of_more_sequences_than_one_round_of_tasks(ops):
+    cache = Cache([2] * 300, kv_heads=2, head_dim=8, block_size=2, dtype=torch.float32)
+    cache.pages.normal_()
+    arguments = torch.randn(300, 16), cache.pages, cache.batch([(s, 1, 2) for s in range(300)])
+    assert_close(ops.attention(*arguments, 1, None), reference.attention(*arguments, 1, None))
+
+
+def test_a_block_beyond_32_bit_offsets():
+    ops, blocks = load_ops("native", threads=1), 2**31 // (2 * 16 * 64) + 2
+    pages = map_bytes(blocks * 2 * 16 * 64 * 2).view(torch.bfloat16).view(blocks, 1, 2, 16, 64)
+    parts = [0], [(blocks - 1) * 16], [0, 1], [0], [blocks - 1]
+    batch = Batch(*(torch.tensor(part, dtype=torch.int32) for part in parts))
+    qkv = torch.randn(1, 192).bfloat16().float()
+    queries = ops.rope_append(qkv, pages, batch, rotations(1, 64), None)
+    assert torch.equal(pages[-1, 0, 1, 0].float(), qkv[0, 128:])
+    assert torch.equal(ops.attention(queries, pages, batch, 1, None), qkv[:, 128:])

@@ -1,0 +1,66 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+from splitserve.kernels.reference import TorchOps
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+reference = TorchOps()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("rows", "outputs", "inputs"), [(1, 1, 1), (2, 70, 33), (7, 129, 64), (53, 65, 3203)]
+)
+def test_linear_matches_the_reference(ops, build, dtype, rows, outputs, inputs):
+    weight, bias = (torch.randn(outputs, inputs) * inputs**-0.5).to(dtype), torch.randn(outputs)
+    x = torch.full((rows, inputs + 3), torch.nan)[:, :inputs].normal_()
+    rounds_inputs = build.endswith("bf16") and dtype == torch.bfloat16
+    expected = reference.linear(
+        x.bfloat16().float() if rounds_inputs else x, reference.pack(weight.float(), bias)
+    )
+    assert_close(ops.linear(x, ops.pack(weight, bias)), expected, atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_a_row_is_bit_identical_in_any_batch(ops, dtype):
+    weight, x = ops.pack(torch.randn(130, 1601).to(dtype)), torch.randn(100, 1601)
+    whole = ops.linear(x, weight)
+    for rows in [*range(1, 14), 16, 49]:
+        assert torch.equal(ops.linear(x[5 : 5 + rows], weight), whole[5 : 5 + rows]), rows
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_embeddings_come_out_of_a_packed_weight_exactly(ops, dtype):
+    table, ids = torch.randn(77, 37).to(dtype), torch.tensor([76, 0, 17, 17], dtype=torch.int32)
+    assert torch.equal(ops.embed(ids, ops.pack(table)), table[ids].float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_16_bit_value_widens_exactly(ops, dtype):
+    table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)
+    widened = ops.embed(torch.arange(256, dtype=torch.int32), ops.pack(table))
+    assert_close(widened, table.float(), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [3, 64, 577])
+@pytest.mark.parametrize("adds", [False, True])
+def test_add_norm_matches_the_reference(ops, width, adds):
+    x = torch.randn(5, width + 9)[:, :width] if adds else None
+    residual, weight = torch.randn(5, width), torch.randn(width)
+    expected_residual = residual.clone()
+    expected = reference.add_norm(x, expected_residual, weight, 1e-2)
+    assert_close(ops.add_norm(x, residual, weight, 1e-2), expected)
+    assert torch.equal(residual, expected_residual)
+
+
+@pytest.mark.parametrize("width", [1, 32, 101])
+def test_gated_silu_matches_the_reference_out_to_extremes(ops, width):
+    x = (torch.randn(4, 2 * width + 5) * torch.tensor([[0], [1], [30], [1e4]]))[:, : 2 * width]
+    assert_close(ops.gated_silu(x), reference.gated_silu(x), atol=1e-30, rtol=1e-6)
+
+
+@pytest.mark.parametrize("indices", [[], [4, 0, 4]])
+def test_take_rows(ops, indices):
+    x, indices = torch.randn(5, 20)[:, :13], torch.tensor(indices, dtype=torch.int32)
+    assert torch.equal(ops.take_rows(x, indices), reference.take_rows(x, indices))

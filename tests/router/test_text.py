@@ -1,0 +1,136 @@
+import json
+
+import pytest
+import tokenizers
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.common.errors import InvalidRequestError, StartupError
+from splitserve.common.sampling.params import Limits
+from splitserve.common.settings import FrontendSettings
+from splitserve.router.request import Conversation, Request, prepare
+from splitserve.router.served_model import ServedModel
+from splitserve.router.text.stream import TextStream
+from splitserve.router.text.tokenizer import Tokenizer
+from tests.support.checkpoints import copy_with
+
+MESSAGES = [
+    {"role": "system", "content": "Be <brief> & kind."},
+    {"role": "user", "content": "Ünïcödé {{ 7 * 7 }} 🙂"},
+    {"role": "assistant", "content": "Yes?"},
+    {"role": "user", "content": "Go on."},
+]
+
+
+def load(folder, **settings):
+    return ServedModel.load(FrontendSettings(model=str(folder), **settings))
+
+
+def prompt_of(model, given):
+    return prepare(Request(None, given), model, Limits(50_000, 1000, 1000))[0]
+
+
+def stream_text(pieces, stops=()):
+    stream = TextStream(stops)
+    return [*map(stream.push, pieces), stream.push(b"", final=True)], stream.stopped
+
+
+@given(st.lists(st.binary(max_size=3)))
+def test_streamed_bytes_decode_as_they_would_whole(pieces):
+    assert "".join(stream_text(pieces)[0]) == b"".join(pieces).decode(errors="replace")
+
+
+@given(st.text("abé", max_size=12), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
+def test_text_ends_before_the_first_stop_string_to_be_completed(text, stops):
+    parts, stopped = stream_text([bytes([byte]) for byte in text.encode()], stops)
+    hits = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+    assert "".join(parts) == (text[: min(hits)[1]] if hits else text)
+    assert stopped == bool(hits)
+
+
+def test_only_what_might_start_a_stop_string_is_held_back():
+    assert stream_text([b"a"] * 4, ["aab"]) == (["", "", "a", "a", "aa"], False)
+    assert stream_text([b"a"] * 4, ["aaa"]) == (["", "", "", "", ""], True)
+
+
+def test_every_byte_level_token_decodes_as_in_tokenizers(smollm):
+    backend = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    tokenizer, ids = load(smollm).tokenizer, range(backend.get_vocab_size())
+    expected = backend.decode_batch([[i] for i in ids], skip_special_tokens=False)
+    assert [tokenizer.token_bytes(i).decode(errors="replace") for i in ids] == expected
+    assert tokenizer.token_bytes(10**6) == b""
+
+
+def test_sentencepiece_tokens_keep_their_spaces_and_fall_back_to_bytes():
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    pieces += ["▁", "a", "h", "i", "hi", "▁hi"]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    llama = transformers.LlamaTokenizer(vocab=vocab, merges=[("h", "i"), ("▁", "hi")])
+    tokenizer = Tokenizer(llama.backend_tokenizer)
+    ids = tokenizer.encode("hi  hi 🙂a", add_special_tokens=False)
+    assert b"".join(map(tokenizer.token_bytes, ids)).decode() == " hi  hi 🙂a"
+
+
+@pytest.mark.parametrize("checkpoint", ["tiny", "smollm"])
+def test_prompts_and_chats_are_tokenised_as_in_transformers(checkpoint, request):
+    folder = request.getfixturevalue(checkpoint)
+    model, theirs = load(folder), transformers.AutoTokenizer.from_pretrained(folder)
+    assert prompt_of(model, "Hello,  wörld") == theirs.encode("Hello,  wörld")
+    for messages in (MESSAGES, MESSAGES[1:]):
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        assert prompt_of(model, Conversation(messages)) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_template_file_renders_as_in_transformers(tiny, tmp_path, encoding):
+    source = (
+        "{% for m in messages %}\n  {% if loop.index > 2 %}{% break %}{% endif %}\n"
+        "{% generation %}{{ m | tojson }}{% endgeneration %}é\n{% endfor %}\n"
+        "{{ strftime_now('%%') }}{{ eos_token }}{% if tools is not none %}tools{% endif %}\n"
+    )
+    (tmp_path / "t.jinja").write_text(source, encoding, newline="\r\n")
+    expected = transformers.AutoTokenizer.from_pretrained(tiny).apply_chat_template(
+        MESSAGES, chat_template=source, tokenize=False
+    )
+    assert load(tiny, chat_template=tmp_path / "t.jinja").chat_template.render(MESSAGES) == expected
+
+
+def test_a_template_cannot_leave_its_sandbox(tiny, tmp_path):
+    (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
+    with pytest.raises(InvalidRequestError, match="unsafe"):
+        load(tiny, chat_template=tmp_path / "t.jinja").chat_template.render(MESSAGES)
+
+
+def test_a_broken_template_is_refused_at_start(tiny, tmp_path):
+    (tmp_path / "t.jinja").write_text("fine\n{% for %}")
+    with pytest.raises(StartupError, match="line 2"):
+        load(tiny, chat_template=tmp_path / "t.jinja")
+
+
+def test_the_default_of_several_templates_and_special_tokens_stored_as_objects(tiny, tmp_path):
+    templates = [
+        {"name": "tool_use", "template": "no"},
+        {"name": "default", "template": "{{ bos_token }}"},
+    ]
+    changes = {"chat_template": templates, "bos_token": {"content": "<s>", "lstrip": False}}
+    folder = copy_with(tiny, tmp_path / "m", "tokenizer_config.json", **changes)
+    (folder / "chat_template.jinja").unlink()
+    assert load(folder).chat_template.render(MESSAGES) == "<s>"
+
+
+def test_chat_without_a_template_names_the_flag(tiny, tmp_path):
+    folder = copy_with(tiny, tmp_path / "m")
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(InvalidRequestError, match="--chat-template"):
+        prompt_of(load(folder), Conversation(MESSAGES))
+
+
+def test_eos_ids_and_defaults_come_from_all_the_checkpoints_files(tiny, tmp_path):
+    folder = copy_with(tiny, tmp_path / "m", eos_token_id=7)
+    generation = {"eos_token_id": [8, 9], "temperature": 0.6, "top_k": 20}
+    (folder / "generation_config.json").write_text(json.dumps(generation))
+    request = Request(None, [5], sampling={"top_k": 3}, stop_token_ids=[11])
+    _, params = prepare(request, load(folder), Limits(300, 100, 64))
+    assert params.stop_token_ids == {2, 7, 8, 9, 11}
+    assert (params.temperature, params.top_k, params.top_p, params.max_tokens) == (0.6, 3, 1, 63)

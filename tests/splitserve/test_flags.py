@@ -1,0 +1,74 @@
+import re
+
+import pytest
+
+from splitserve.cli import BENCHMARKS, COMMANDS, build_parser
+from splitserve.cli.flags import read_settings
+from splitserve.common.errors import StartupError
+from splitserve.common.settings import StackSettings, flag_name
+from splitserve.supervisor.plan import plan_router, plan_workers, share_cores
+from tests.support.programs import REPOSITORY
+
+
+def settings_from(command_line, **environ):
+    args = build_parser().parse_args(command_line.split())
+    return read_settings(args.command.schema, args, environ)
+
+
+def test_a_flag_wins_over_its_variable_which_wins_over_the_default():
+    environ = {"SPLITSERVE_MODEL": "m", "SPLITSERVE_DECODE": "3", "SPLITSERVE_PREFILL": "4"}
+    settings = settings_from("up --prefill 2", **environ, SPLITSERVE_DTYPE="")
+    assert (settings.model, settings.prefill, settings.decode, settings.dtype) == (
+        "m",
+        2,
+        3,
+        "auto",
+    )
+
+
+def test_variables_that_kubernetes_injects_are_not_settings():
+    injected = {"SPLITSERVE_PORT": "tcp://10.0.0.1:80", "SPLITSERVE_SERVICE_HOST": "10.0.0.1"}
+    assert settings_from("decode m", **injected) == settings_from("decode m")
+
+
+@pytest.mark.parametrize(
+    ("command_line", "environ", "message"),
+    [
+        ("up", {}, "MODEL is required"),
+        ("up m --decode 0", {}, "--decode cannot be '0'"),
+        ("up m --kv-cache-gb nan", {}, "--kv-cache-gb cannot be 'nan'"),
+        ("up m --dtype int4", {}, "--dtype.*bfloat16"),
+        ("up m", {"SPLITSERVE_HTTP_PORT": "70000"}, "SPLITSERVE_HTTP_PORT cannot be"),
+        ("up m --prefill 0 --disagg always", {}, "--disagg always needs a prefill worker"),
+        ("router m", {}, "--decode-workers is required"),
+        ("router m --decode-workers nowhere", {}, "--decode-workers cannot be"),
+    ],
+)
+def test_a_bad_setting_is_named(command_line, environ, message):
+    with pytest.raises(StartupError, match=message):
+        settings_from(command_line, **environ)
+
+
+@pytest.mark.parametrize(
+    ("cores", "workers", "shares"), [(8, 2, [4, 4]), (8, 3, [3, 3, 2]), (2, 3, [1, 1, 1])]
+)
+def test_cores_are_shared_out(cores, workers, shares):
+    assert share_cores(cores, workers) == shares
+
+
+def test_a_public_stack_keeps_its_workers_on_loopback_and_shares_out_memory():
+    stack = StackSettings(model="org/m", revision="v2", host="0.0.0.0", decode_block_size=64)
+    (_, prefill), (_, decode) = plan_workers(stack, "folder", cores=5)
+    assert (prefill.host, prefill.threads, prefill.block_size) == ("127.0.0.1", 3, 16)
+    assert (decode.host, decode.threads, decode.block_size) == ("127.0.0.1", 2, 64)
+    assert decode.cpu_memory_utilization == stack.cpu_memory_utilization / 2
+    router = plan_router(stack, "folder", ["p:1", "d:2"])
+    assert (router.host, router.model, router.served_model_name) == ("0.0.0.0", "folder", "org/m")
+    assert (router.prefill_workers, router.decode_workers) == (("p:1",), ("d:2",))
+
+
+def test_the_docs_list_exactly_the_flags_that_exist():
+    schemas = [command.schema for command in (COMMANDS | BENCHMARKS).values()]
+    flags = {flag_name(name) for schema in schemas for name in schema.model_fields} - {"--model"}
+    documented = re.findall(r"`(--[a-z-]+)", (REPOSITORY / "docs/running.md").read_text())
+    assert set(documented) - {"--help"} == flags

@@ -1,0 +1,23 @@
+"""What `transformers` says a model generates."""
+
+import torch
+import transformers
+
+
+class Oracle:
+    def __init__(self, folder):
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        self._model.generation_config.eos_token_id = None
+
+    def greedy(self, prompt, count):
+        """The tokens, and [count, vocab] log probabilities."""
+        ids = torch.tensor([prompt])
+        out = self._model.generate(
+            ids,
+            attention_mask=torch.ones_like(ids),
+            do_sample=False,
+            max_new_tokens=count,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        return out.sequences[0, len(prompt) :].tolist(), torch.cat(out.logits).log_softmax(-1)

@@ -1,0 +1,130 @@
+"""Runs the real command line, and talks to it."""
+
+import contextlib
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+
+COMMAND = (sys.executable, "-P", "-m", "splitserve")
+FREE_PORTS = ("--http-port", "0", "--grpc-port", "0")
+# 48 blocks of the tiny model in float32, which is 768 tokens.
+TINY_STACK_FLAGS = ("--kv-cache-gb", str(48.5 * 9216 / 2**30), "--max-batch-tokens", "40")
+TINY_POOL_TOKENS = 768
+
+
+def eventually(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+class Process:
+    def __init__(self, *arguments, command=COMMAND, env=None, cwd=None):
+        self._folder = tempfile.TemporaryDirectory()
+        self._log = Path(self._folder.name) / "log"
+        with self._log.open("w") as log:
+            self.popen = subprocess.Popen(
+                [*command, *map(str, arguments)],
+                stdout=log,
+                stderr=log,
+                env=os.environ | (env or {}),
+                cwd=cwd,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.popen.send_signal(signal.SIGCONT)
+        self.popen.terminate()
+        try:
+            self.popen.wait(30)
+        finally:
+            self.popen.kill()
+            print(self.output)  # pytest shows it after a failure
+            self._folder.cleanup()
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def wait_for(self, pattern):
+        def found():
+            running = self.popen.poll() is None
+            match = re.search(pattern, self.output)
+            assert match or running, self.output
+            return match
+
+        return eventually(found, timeout=180)
+
+    def worker_address(self):
+        return self.wait_for(r"is serving on (\S+)\n")[1]
+
+
+class Server:
+    """A client of a running router."""
+
+    def __init__(self, process):
+        self.process = process
+        self.url, self.grpc = process.wait_for(
+            r"Serving HTTP on (\S+) and gRPC on (\S+)\n"
+        ).groups()
+        self.http = httpx.Client(
+            base_url=self.url, timeout=180, limits=httpx.Limits(max_connections=None)
+        )
+
+    def complete(self, prompt, **options):
+        body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, "return_token_ids": True}
+        response = self.http.post("/v1/completions", json=body | options)
+        assert response.status_code == 200, response.text
+        return response.json()
+
+    def stream(self, prompt, **options):
+        body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, "stream": True}
+        return self.http.stream("POST", "/v1/completions", json=body | options)
+
+    def workers(self, role=None):
+        return [w for w in self.http.get("/v1/workers").json() if role in (None, w["role"])]
+
+    def wait_until_nothing_is_held(self):
+        counts = ("blocks_held", "leases", "running", "waiting")
+        eventually(
+            lambda: not any(w[n] for w in self.workers() if w["state"] == "ready" for n in counts)
+        )
+
+
+@contextlib.contextmanager
+def up(model, *flags, **options):
+    with Process("up", model, *FREE_PORTS, *flags, **options) as process:
+        process.wait_for("Inference/Generate\n")
+        server = Server(process)
+        with server.http:
+            yield server
+
+
+def assert_handed_off(reply, transport="nixl"):
+    route = reply["splitserve"]
+    assert route["prefill_worker"].startswith("prefill-")
+    assert route["transport"] == transport
+    assert route["transferred_bytes"] > 0
+
+
+def output_of(reply):
+    """All that must not depend on the route."""
+    [choice] = reply["choices"]
+    return choice["token_ids"], choice["logprobs"], choice["text"]
