@@ -1,6 +1,5 @@
 """Serves a worker over gRPC."""
 
-import gc
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -28,8 +27,6 @@ async def serve_worker(
         "splitserve.v1.Worker": partial(add_WorkerServicer_to_server, WorkerService(worker)),
         "splitserve.v1.Transfer": partial(add_TransferServicer_to_server, transfers),
     }
-    # Importing torch leaves enough objects to make each full collection a visible pause.
-    gc.freeze()
     settings = worker.settings
     async with grpc_server(settings.host, settings.grpc_port, services) as server:
         await server.set_serving(True)

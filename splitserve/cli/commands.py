@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import signal
 from collections.abc import Coroutine
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import uvloop
 
 from splitserve.bench.settings import PeersSettings
-from splitserve.common.rpc.addresses import listen
+from splitserve.common.rpc.addresses import Endpoints, listen
 from splitserve.common.settings import RouterSettings, StackSettings, WorkerSettings
 from splitserve.common.telemetry.logs import configure_logging
 from splitserve.supervisor.lifeline import lifeline
@@ -26,21 +27,21 @@ def router(settings: RouterSettings) -> None:
     from splitserve.router.service import serve
 
     configure_logging("router", settings.log_level)
-    _run_until_signalled(serve(settings, lifeline.report_ready))
+    _run_until_signalled(serve(settings, _on_ready))
 
 
 def prefill(settings: WorkerSettings) -> None:
     _prepare_worker("prefill", settings)
     from splitserve.prefill_service.service import serve
 
-    _run_until_signalled(serve(settings, lifeline.report_ready))
+    _run_until_signalled(serve(settings, _on_ready))
 
 
 def decode(settings: WorkerSettings) -> None:
     _prepare_worker("decode", settings)
     from splitserve.decode_service.service import serve
 
-    _run_until_signalled(serve(settings, lifeline.report_ready))
+    _run_until_signalled(serve(settings, _on_ready))
 
 
 def bench_peers(settings: PeersSettings) -> None:
@@ -53,6 +54,12 @@ def bench_peers(settings: PeersSettings) -> None:
 def _prepare_worker(role: str, settings: WorkerSettings) -> None:
     configure_logging(role, settings.log_level)
     listen(settings.host, settings.grpc_port, "--grpc-port").close()  # before the long load
+
+
+def _on_ready(endpoints: Endpoints) -> None:
+    # Imports leave enough objects to make each full collection a pause in every stream.
+    gc.freeze()
+    lifeline.report_ready(endpoints)
 
 
 def _run_until_signalled(service: Coroutine[Any, Any, None]) -> None:

@@ -16,7 +16,8 @@ SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers"
 CASES = {
     "llama": ("llama", {}),
     "llama-tied-sharded": ("llama", {"tie_word_embeddings": True, "max_shard_size": "100KB"}),
-    "llama-biases-mha": ("llama", {"attention_bias": True, "mlp_bias": True, "num_key_value_heads": 6}),
+    "llama-biases": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "llama-ungrouped-heads": ("llama", {"num_key_value_heads": 6}),
     "llama3-rope": ("llama", {"rope_parameters": LLAMA3 | SHORT}),
     "linear-rope": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 4.0}}),
     "dynamic-rope": ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),

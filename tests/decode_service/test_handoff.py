@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import signal
 import sys
 
@@ -18,7 +19,7 @@ from tests.support.processes import Process
 from tests.support.services import blocks_held, local_worker, soon
 
 pytestmark = pytest.mark.anyio
-PROMPT, PARAMS = random_prompt(0, 100), SamplingParams(max_tokens=20, seed=4)
+PARAMS = SamplingParams(max_tokens=20, seed=4)
 # Over shared memory a read needs nothing of its owner, and so could not be made to stall.
 OVER_TCP = {"UCX_TLS": "tcp"}
 
@@ -31,14 +32,20 @@ def owner(tiny):
         yield process
 
 
-@pytest.fixture(scope="module")
-def expected(tiny):
-    return generate(make_engine(tiny), [(PROMPT, PARAMS)])[0].tokens[len(PROMPT) :]
+@pytest.fixture
+def prompt(request):
+    """New to the owner, which therefore announces it in one piece."""
+    return random_prompt(request.node.name, 100)
+
+
+@pytest.fixture
+def expected(tiny, prompt):
+    return generate(make_engine(tiny), [(prompt, PARAMS)])[0].tokens[len(prompt) :]
 
 
 class Decoder:
-    def __init__(self, worker, channel, owner):
-        self.worker, self._channel, self._owner = worker, channel, owner
+    def __init__(self, worker, channel, owner, prompt):
+        self.worker, self._channel, self._owner, self._prompt = worker, channel, owner, prompt
         self.transport = worker.transports[0]
 
     def around_reads(self, wrapper):
@@ -50,11 +57,18 @@ class Decoder:
 
         self.transport.read = wrapped
 
-    def call(self, prompt=PROMPT, handoff=True):
-        request = DecodeRequest(prompt_token_ids=prompt, sampling=sampling_to_proto(PARAMS))
+    def call(self, prompt=None, handoff=True):
+        request = DecodeRequest(
+            prompt_token_ids=prompt or self._prompt, sampling=sampling_to_proto(PARAMS)
+        )
         if handoff:
             request.prefill.address, request.prefill.always = self._owner.worker_address(), True
         return DecodeStub(self._channel).Decode(request)
+
+
+async def stop(owner):
+    owner.popen.send_signal(signal.SIGSTOP)
+    await asyncio.to_thread(os.waitpid, owner.popen.pid, os.WUNTRACED)
 
 
 async def collect(call):
@@ -68,13 +82,13 @@ async def collect(call):
 
 
 @pytest.fixture(params=["nixl", "grpc"])
-async def decoder(request, tiny, owner, monkeypatch):
+async def decoder(request, tiny, owner, prompt, monkeypatch):
     monkeypatch.setenv("UCX_TLS", OVER_TCP["UCX_TLS"])
     async with (
         local_worker("decode", tiny, transport=request.param) as (worker, address),
         connect(address) as channel,
     ):
-        yield Decoder(worker, channel, owner)
+        yield Decoder(worker, channel, owner, prompt)
         owner.popen.send_signal(signal.SIGCONT)
         await soon(lambda: blocks_held(worker) == 0)
 
@@ -107,7 +121,7 @@ async def test_what_was_read_is_discarded_without_the_owners_confirmation(decode
     async def then_erase_and_stop_the_owner():
         yield
         decoder.worker.loop.engine.storage.memory.zero_()
-        owner.popen.send_signal(signal.SIGSTOP)
+        await stop(owner)
 
     decoder.around_reads(then_erase_and_stop_the_owner)
     reply = await collect(decoder.call())
@@ -119,7 +133,7 @@ async def test_blocks_stay_in_quarantine_while_a_read_can_still_land(
     decoder, owner, expected, cancel
 ):
     async def with_the_owner_stopped():
-        owner.popen.send_signal(signal.SIGSTOP)
+        await stop(owner)
         yield
 
     assert (await collect(decoder.call([5, 6]))).route.transport  # connects while the owner runs
@@ -134,20 +148,18 @@ async def test_blocks_stay_in_quarantine_while_a_read_can_still_land(
     assert (await collect(decoder.call(handoff=False))).token_ids == expected
 
     # A gRPC read is written by the reader itself, so cancelling it is enough.
-    await soon(
-        lambda: blocks_held(decoder.worker) == (7 if decoder.transport.name == "nixl" else 0)
-    )
+    assert blocks_held(decoder.worker) == (7 if decoder.transport.name == "nixl" else 0)
     owner.popen.send_signal(signal.SIGCONT)
     await soon(lambda: blocks_held(decoder.worker) == 0)
     assert (await collect(decoder.call(handoff=False))).token_ids == expected
 
 
-async def test_an_owner_of_another_dtype_is_not_read_from(tiny, owner, caplog):
+async def test_an_owner_of_another_dtype_is_not_read_from(tiny, owner, prompt, caplog):
     async with (
         local_worker("decode", tiny, dtype="bfloat16", transport="grpc") as (worker, address),
         connect(address) as channel,
     ):
-        reply = await collect(Decoder(worker, channel, owner).call())
+        reply = await collect(Decoder(worker, channel, owner, prompt).call())
     assert (len(reply.token_ids), reply.route.transferred_bytes) == (20, 0)
     assert "one --dtype" in caplog.text
 

@@ -18,6 +18,9 @@ from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.checkpoints import CONTEXT, VOCAB_SIZE
 from tests.support.processes import COMMAND, TINY_POOL_TOKENS
 
+# The package marks the completions route as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+
 MESSAGES = [{"role": "user", "content": "the quick brown fox"}]
 OPTIONS = {"model": "tiny", "seed": 5, "max_tokens": 60, "extra_body": {"ignore_eos": True}}
 

@@ -121,7 +121,8 @@ async def mixed_load(server, count, seed):
                     reply = json.loads(line.removeprefix("data: "))
                     return reply["usage"]["completion_tokens"], reply["splitserve"]["transport"]
                 if (messages := messages - bool(line)) == 0:
-                    return None
+                    break
+        return None
 
     async def one(index, api, prompt, tokens, patience, messages):
         async with gate:
