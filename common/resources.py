@@ -1,11 +1,14 @@
-"""The cores and memory that this process may use, a container's limits included."""
+"""The cores, memory and files that this process may use, a container's limits included."""
 
+import contextlib
 import os
+import resource
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OPEN_FILES = 65536
 
 
 def available_cores() -> int:
@@ -25,6 +28,15 @@ def free_memory() -> int:
         case [limit]:
             free = min(free, max(0, limit - _cgroup_anonymous_bytes()))
     return free
+
+
+def raise_open_file_limit() -> None:
+    """Each client takes a descriptor, and the usual soft limits are below the queue's size."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _OPEN_FILES)
+    if 0 <= soft < wanted:
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _cgroup_numbers(name: str) -> list[int]:

@@ -1,7 +1,5 @@
 """Obtains a prompt's state from a prefill worker."""
 
-from collections.abc import Awaitable, Callable
-
 import torch
 
 from splitserve.common.cache.layout import Span
@@ -22,17 +20,10 @@ from splitserve.protos.v1.transfer_pb2 import Lease
 class Handoff:
     """Fills the blocks of a receiving sequence, samples its first token, and records the route."""
 
-    def __init__(
-        self,
-        worker: Worker,
-        sequence: Sequence,
-        route: Route,
-        send_first_token: Callable[[], Awaitable[None]],
-    ) -> None:
+    def __init__(self, worker: Worker, sequence: Sequence, route: Route) -> None:
         self._worker = worker
         self._sequence = sequence
         self._route = route
-        self._send_first_token = send_first_token
 
     async def run(self, address: str, request_id: str) -> None:
         """Returns once the owner has confirmed its lease. Otherwise raises `HandoffError`."""
@@ -49,41 +40,41 @@ class Handoff:
             try:
                 async with link.alive():
                     await link.send(PrefillRequest(open=request))
-                    await self._read_prompt(link, await self._accept_lease(link, peer))
+                    with await self._accept_lease(link, peer) as pull:
+                        await self._read_prompt(link, pull)
                     await link.send(PrefillRequest(read_complete=ReadComplete()))
                     await link.receive("confirmed")
             finally:
                 call.cancel()
 
-    async def _accept_lease(self, link: Link[PrefillRequest], peer: Peer) -> Source:
+    async def _accept_lease(self, link: Link[PrefillRequest], peer: Peer) -> Pull:
         lease: Lease = await link.receive("lease")
         if len(lease.shards) != 1:
             raise HandoffError(f"cannot read from a worker of {len(lease.shards)} ranks")
         peer.identify(lease.owner_id)
-        return Source(peer.channel, lease, lease.shards[0])
+        source = Source(peer.channel, lease, lease.shards[0])
+        return Pull(self._worker.loop, peer.usable_transports, source, self._sequence.blocks)
 
-    async def _read_prompt(self, link: Link[PrefillRequest], source: Source) -> None:
+    async def _read_prompt(self, link: Link[PrefillRequest], pull: Pull) -> None:
         worker, sequence, route = self._worker, self._sequence, self._route
-        with Pull(worker.loop, worker.transports, source, sequence.blocks) as pull:
-            start = sequence.computed
-            while start < sequence.prompt_length:
-                pages: Pages = await link.receive("pages")
-                if pages.stop > sequence.prompt_length:
-                    raise HandoffError(
-                        f"the owner announced {pages.stop} tokens, beyond the prompt"
-                    )
-                pull.start(Span(start, pages.stop), list(pages.blocks))
-                start = pages.stop
+        start = sequence.computed
+        while start < sequence.prompt_length:
+            pages: Pages = await link.receive("pages")
+            if pages.stop > sequence.prompt_length:
+                raise HandoffError(f"the owner announced {pages.stop} tokens, beyond the prompt")
+            pull.start(Span(start, pages.stop), list(pages.blocks))
+            start = pages.stop
 
-            sequence.cached_tokens = min(pages.cached_tokens, sequence.prompt_length)
-            route.prefill_worker = source.lease.owner_id
-            route.transport = pull.transport.name
-            route.transferred_bytes = pull.total_bytes
-            # The logits came in the message, so the first token need not wait for the reads.
-            self._sample_first_token(pages.logits)
-            await self._send_first_token()
-            await pull.finish(worker.settings.peer_timeout)
-            route.timings.transfer_ms = 1000 * pull.seconds
+        sequence.cached_tokens = min(pages.cached_tokens, sequence.prompt_length)
+        route.prefill_worker = pull.source.lease.owner_id
+        route.transport = pull.transport.name
+        route.transferred_bytes = pull.total_bytes
+        # The logits came in the message, so the first token need not wait for the reads.
+        self._sample_first_token(pages.logits)
+        worker.loop.wake(sequence)
+        await pull.finish(worker.settings.peer_timeout)
+        route.transport = pull.transport.name  # it may have fallen back
+        route.timings.transfer_ms = 1000 * pull.seconds
 
     def _sample_first_token(self, logits: bytes) -> None:
         engine, sequence = self._worker.loop.engine, self._sequence

@@ -14,6 +14,7 @@ from splitserve.common.rpc.addresses import Endpoints
 from splitserve.common.rpc.messages import sampling_from_proto
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.settings import WorkerSettings
+from splitserve.common.tasks import alongside
 from splitserve.common.worker.server import serve_worker
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.handoff import Handoff
@@ -39,17 +40,19 @@ class DecodeService(DecodeServicer):
             with self._worker.loop.scheduled(sequence) as until:
                 await until(lambda: sequence.state is not State.WAITING)
                 reply.mark_admitted()
-                if sequence.state is State.RECEIVING:
-                    await self._receive_prompt(request, sequence, reply)
-                while not reply.ended:
-                    await until(reply.has_news)
-                    await reply.flush()
+                # In its own task, so that its failure never interrupts a write to the router.
+                async with alongside(self._receive_prompt(request, sequence, reply)):
+                    while not reply.ended:
+                        await until(reply.has_news)
+                        await reply.flush()
 
     async def _receive_prompt(
         self, request: DecodeRequest, sequence: Sequence, reply: Reply
     ) -> None:
+        if sequence.state is not State.RECEIVING:
+            return
         loop, address = self._worker.loop, request.prefill.address
-        handoff = Handoff(self._worker, sequence, reply.route, reply.flush)
+        handoff = Handoff(self._worker, sequence, reply.route)
         try:
             await handoff.run(address, request.request_id)
         except HandoffError as error:
@@ -63,7 +66,7 @@ class DecodeService(DecodeServicer):
             loop.engine.scheduler.abandon_handoff(sequence)
         else:
             loop.engine.scheduler.complete_handoff(sequence)
-        loop.wake()
+        loop.wake(sequence)
 
 
 async def serve(settings: WorkerSettings, on_ready: Callable[[Endpoints], None]) -> None:

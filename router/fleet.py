@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import NoReturn
 
 from splitserve.common.errors import UnavailableError
@@ -15,10 +16,11 @@ _POLL_SECONDS = 1
 
 
 class Fleet:
-    def __init__(self, settings: RouterSettings) -> None:
-        timeout = settings.peer_timeout
-        self._prefill = [RemoteWorker("prefill", at, timeout) for at in settings.prefill_workers]
-        self._decode = [RemoteWorker("decode", at, timeout) for at in settings.decode_workers]
+    def __init__(self, settings: RouterSettings, config_digest: bytes) -> None:
+        worker = partial(RemoteWorker, config_digest=config_digest, timeout=settings.peer_timeout)
+        self._prefill = [worker("prefill", address) for address in settings.prefill_workers]
+        self._decode = [worker("decode", address) for address in settings.decode_workers]
+        self._closed = False
         self.workers = self._prefill + self._decode
         self._refreshes: dict[RemoteWorker, asyncio.Task[None]] = {}
         self._mismatches: set[tuple[str, str]] = set()
@@ -38,12 +40,15 @@ class Fleet:
 
     async def refresh(self) -> None:
         """Asks every worker, but waits only briefly: one that hangs must not hide the others."""
+        if self._closed:
+            return
         for worker in self.workers:
             if worker not in self._refreshes or self._refreshes[worker].done():
                 self._refreshes[worker] = asyncio.create_task(worker.refresh())
         done, _ = await asyncio.wait(self._refreshes.values(), timeout=_POLL_SECONDS)
         for task in done:
-            task.result()
+            if not task.cancelled():
+                task.result()
 
     async def watch(self, report_health: Callable[[bool], Awaitable[None]]) -> NoReturn:
         while True:
@@ -51,9 +56,12 @@ class Fleet:
             await asyncio.sleep(_POLL_SECONDS)
             await self.refresh()
 
-    async def aclose(self) -> None:
+    def close(self) -> None:
+        self._closed = True
+        for refresh in self._refreshes.values():
+            refresh.cancel()
         for worker in self.workers:
-            await worker.close()
+            worker.disconnect("is out of reach, as the router is shutting down")
 
     def _same_model(self, prefill: RemoteWorker, decode: RemoteWorker) -> bool:
         same = prefill.info.model.fingerprint == decode.info.model.fingerprint

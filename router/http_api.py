@@ -32,6 +32,7 @@ class HttpApi:
             Route("/v1/completions", self._completions, methods=["POST"]),
             Route("/v1/chat/completions", self._chat_completions, methods=["POST"]),
             Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
             Route("/v1/workers", self._workers),
             Route("/health", self._health),
         ]
@@ -50,13 +51,15 @@ class HttpApi:
         return GenerationResponse(self._router.generate(request), reply, bool(body.stream))
 
     async def _models(self, request: Request) -> Response:
-        model = {
-            "id": self._router.model.name,
-            "object": "model",
-            "created": self._started,
-            "owned_by": "splitserve",
-        }
-        return JSONResponse({"object": "list", "data": [model]})
+        return JSONResponse({"object": "list", "data": [self._model_card()]})
+
+    async def _model(self, request: Request) -> Response:
+        self._router.check_model(request.path_params["name"])
+        return JSONResponse(self._model_card())
+
+    def _model_card(self) -> dict[str, Any]:
+        name = self._router.model.name
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "splitserve"}
 
     async def _workers(self, request: Request) -> Response:
         await self._router.fleet.refresh()

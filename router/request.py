@@ -11,8 +11,8 @@ from splitserve.router.text.chat_template import Message
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
-# Normalisation can join several characters into one before they are tokenised.
-_MOST_CHARACTERS_JOINED = 4
+_CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, so that it is tokenised only once
+_TOKENS_CHANGED_BY_A_CUT = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,16 +58,21 @@ def _tokenise(
     name = "messages" if is_chat else "prompt"
     prompt = _render(given, model) if isinstance(given, Conversation) else given
     if isinstance(prompt, str):
-        # Tokenising takes far more memory than the text, so a hopeless one is refused first.
-        if (
-            len(prompt)
-            > limits.max_length * model.tokenizer.longest_token * _MOST_CHARACTERS_JOINED
-        ):
-            raise limits.too_long(name, f"{len(prompt)} characters do not fit")
+        _refuse_hopeless_text(prompt, name, model, limits)
         # A template writes its own special tokens.
         prompt = model.tokenizer.encode(prompt, add_special_tokens=not is_chat) if prompt else []
     limits.check_prompt(prompt, name)
     return prompt
+
+
+def _refuse_hopeless_text(text: str, name: str, model: ServedModel, limits: Limits) -> None:
+    """Tries ever longer prefixes, so that the work follows the limit and not the text."""
+    too_many = limits.max_length + _TOKENS_CHANGED_BY_A_CUT
+    size = too_many * _CHARACTERS_PER_TOKEN
+    while size < len(text):
+        if len(model.tokenizer.encode(text[:size], add_special_tokens=False)) > too_many:
+            raise limits.too_long(name, f"{len(text)} characters do not fit")
+        size *= 2
 
 
 def _render(conversation: Conversation, model: ServedModel) -> str:

@@ -27,13 +27,16 @@ class Router:
     fleet: Fleet
     disagg: str
 
+    def check_model(self, name: str | None) -> None:
+        if name and name != self.model.name:
+            raise UnknownModelError(
+                f"model: {name!r:.200} is not served here. Use {self.model.name!r}."
+            )
+
     async def generate(self, request: Request) -> AsyncGenerator[GenerateResponse, None]:
         """Ends with a finish reason or raises. Closing the generator cancels the work."""
         received_at, request_id = time.perf_counter(), secrets.token_hex(12)
-        if request.model and request.model != self.model.name:
-            raise UnknownModelError(
-                f"model: {request.model!r:.200} is not served here. Use {self.model.name!r}."
-            )
+        self.check_model(request.model)
         with ExitStack() as decoding, ExitStack() as prefilling:
             decode = self.fleet.choose_decode()
             decoding.enter_context(decode.loaded())

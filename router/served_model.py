@@ -29,6 +29,7 @@ class _GenerationConfig(_EndOfSequence):
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     name: str
+    config_digest: bytes
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     eos_ids: frozenset[int]
@@ -42,13 +43,17 @@ class ServedModel:
         template = find_template(checkpoint, settings.chat_template)
         config = parse_config(_EndOfSequence, checkpoint.read_json("config.json"), "config.json")
         file = "generation_config.json"
-        generation = parse_config(_GenerationConfig, checkpoint.read_json(file), file)
+        values = checkpoint.read_json(file)
+        # Without sampling, the sampling values were never in use and may be anything.
+        schema = _EndOfSequence if values.get("do_sample") is False else _GenerationConfig
+        generation = parse_config(schema, values, file)
         # Checkpoints disagree about where the end of a turn is declared, so every place counts.
         eos_ids = {*config.ids(), *generation.ids()}
         if (eos := tokenizer.token_id(special_tokens.get("eos_token", ""))) is not None:
             eos_ids.add(eos)
         return cls(
             name=settings.served_model_name or settings.model,
+            config_digest=checkpoint.config_digest(),
             tokenizer=tokenizer,
             chat_template=None if template is None else ChatTemplate(template, special_tokens),
             eos_ids=frozenset(eos_ids),

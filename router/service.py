@@ -4,7 +4,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager
 from functools import partial
 
 import uvicorn
@@ -29,10 +29,9 @@ _KEEP_ALIVE_SECONDS = 120
 async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
     listener = listen(settings.host, settings.http_port, "--http-port")
     model = await asyncio.to_thread(ServedModel.load, settings)
-    router = Router(model, Fleet(settings), settings.disagg)
+    router = Router(model, Fleet(settings, model.config_digest), settings.disagg)
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
     async with (
-        aclosing(router.fleet),
         grpc_server(settings.host, settings.grpc_port, {"splitserve.v1.Inference": add}) as server,
         _http_server(HttpApi(router).app(), listener),
     ):
@@ -45,7 +44,9 @@ async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None])
         )
         logger.info("Serving HTTP on %s and gRPC on %s", endpoints.http, endpoints.grpc)
         on_ready(endpoints)
-        await router.fleet.watch(server.set_serving)
+        # Closed before the servers, so that open requests end with a proper error.
+        with closing(router.fleet):
+            await router.fleet.watch(server.set_serving)
 
 
 @asynccontextmanager

@@ -23,12 +23,13 @@ logger = logging.getLogger(__name__)
 
 
 class RemoteWorker:
-    def __init__(self, role: Role, address: str, timeout: float) -> None:
+    def __init__(self, role: Role, address: str, config_digest: bytes, timeout: float) -> None:
         self.role = role
         self.address = address
         self.state: Literal["starting", "ready", "dead"] = "starting"
         self.info = DescribeResponse()
         self.load = 0
+        self._config_digest = config_digest
         self._timeout = timeout
         self._channel = connect(address)
         self._describe = WorkerStub(self._channel).Describe
@@ -58,12 +59,17 @@ class RemoteWorker:
         if info.role != role_to_proto(self.role):
             self._mark_down(f"is not a {self.role} worker")
             return
+        if info.model.config_digest != self._config_digest:
+            self._mark_down("serves another model: its config.json differs from the router's")
+            return
         if self.state != "ready" or info.id != self.info.id:
             logger.info("%s at %s is ready", info.id, self.address)
         self.info, self.state, self._last_problem = info, "ready", None
 
     async def decode(self, request: DecodeRequest) -> AsyncGenerator[DecodeResponse, None]:
         """Closing the generator cancels the work."""
+        if self.state != "ready":
+            raise self._lost()
         call = self._decode(request)
         self._calls.add(call)
         try:
@@ -75,19 +81,23 @@ class RemoteWorker:
             # gRPC raises this for a cancelled call too, and not only for a cancelled task.
             if call in self._calls:
                 raise
-            raise UnavailableError(f"lost {self.info.id}: it stopped answering") from None
+            raise self._lost() from None
         finally:
             self._calls.discard(call)
             call.cancel()
 
-    async def close(self) -> None:
-        await self._channel.close()
-
-    def _mark_down(self, problem: str) -> None:
-        if problem != self._last_problem:
-            logger.warning("The %s worker at %s %s", self.role, self.address, problem)
+    def disconnect(self, problem: str) -> None:
+        """Ends its open streams with an error."""
         self._last_problem = problem
         if self.state == "ready":
             self.state = "dead"
         while self._calls:
             self._calls.pop().cancel()
+
+    def _mark_down(self, problem: str) -> None:
+        if problem != self._last_problem:
+            logger.warning("The %s worker at %s %s", self.role, self.address, problem)
+        self.disconnect(problem)
+
+    def _lost(self) -> UnavailableError:
+        return UnavailableError(f"{self.info.id} {self._last_problem}")

@@ -1,3 +1,15 @@
-from splitserve.cli import main
+"""The entry point, kept free of imports that take time."""
 
-main()
+import signal
+
+
+def main() -> None:
+    # Until a command sets up its own handling, Ctrl-C ends the process without a traceback.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    from splitserve import cli
+
+    cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -2,8 +2,11 @@
 
 import contextlib
 import importlib
+import io
 import re
+import signal
 import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -12,12 +15,13 @@ from splitserve.common.errors import RequestError, UnavailableError
 from splitserve.common.settings import Count, Settings
 from splitserve.http_stream import stream_chunks
 
+_HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D leaves."
 # A model's output must not drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class ChatSettings(Settings):
-    url: Annotated[str, Field(pattern=r"^https?://\S+$")] = "http://127.0.0.1:8000"
+    url: Annotated[str, Field(pattern=r"^(https?://)?[^\s/]+(/\S*)?$")] = "http://127.0.0.1:8000"
     """The router's HTTP address."""
     system: str | None = None
     """A system prompt."""
@@ -28,37 +32,55 @@ class ChatSettings(Settings):
 
 
 def chat(settings: ChatSettings) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
     interactive = sys.stdin.isatty()
     if interactive:
         with contextlib.suppress(ImportError):
             importlib.import_module("readline")  # gives `input` line editing and history
-        print("/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D leaves.")
+        print(_HELP)
     opening = [{"role": "system", "content": settings.system}] if settings.system else []
     history = opening
-    while True:
-        try:
-            line = input("> " if interactive else "").strip()
-        except EOFError:
-            return
-        if line == "/clear":
+    for line in _typed_lines() if interactive else map(str.strip, sys.stdin):
+        if line == "/help":
+            print(_HELP)
+        elif line == "/clear":
             history = opening
         elif line:
             asked = [*history, {"role": "user", "content": line}]
             try:
-                history = [*asked, {"role": "assistant", "content": _print_reply(settings, asked)}]
+                reply = _print_reply(settings, asked, interactive)
             except RequestError as error:
                 if isinstance(error, UnavailableError) or not interactive:
                     raise
-                print(f"error: {error}", file=sys.stderr)
+                print(f"error: {error}. /clear starts afresh.", file=sys.stderr)
+            else:
+                history = [*asked, {"role": "assistant", "content": reply}]
 
 
-def _print_reply(settings: ChatSettings, messages: list[dict[str, Any]]) -> str:
+def _typed_lines() -> Iterator[str]:
+    while True:
+        try:
+            yield input("> ").strip()
+        except KeyboardInterrupt:
+            print()
+        except EOFError:
+            print()
+            return
+
+
+def _print_reply(settings: ChatSettings, messages: list[dict[str, Any]], interactive: bool) -> str:
     url = settings.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
     body = {"messages": messages, **settings.model_dump(include={"temperature", "max_tokens"})}
     reply = ""
     with contextlib.suppress(KeyboardInterrupt):
-        for chunk in stream_chunks(url, body):
-            reply += (text := chunk["choices"][0]["delta"].get("content") or "")
+        for chunk in stream_chunks(url if "://" in url else f"http://{url}", body):
+            [choice] = chunk["choices"]
+            reply += (text := choice["delta"].get("content") or "")
             print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)
-    print()
+            if interactive and choice["finish_reason"] == "length":
+                print(" [cut off]", end="")
+    print(flush=True)
     return reply

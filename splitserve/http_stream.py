@@ -28,6 +28,10 @@ def stream_chunks(url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
                     yield chunk
     except urllib.error.HTTPError as error:
         raise RequestError(_error_message(error)) from None
+    except http.client.BadStatusLine:
+        raise UnavailableError(
+            f"{url} does not speak HTTP/1. Use the router's HTTP port."
+        ) from None
     except (OSError, http.client.HTTPException) as error:
         cause = getattr(error, "reason", error)
         raise UnavailableError(

@@ -19,10 +19,15 @@ def parse_config(schema: type[Config], values: dict[str, Any], file: str) -> Con
         reason = first["msg"].removeprefix("Value error, ")
         if first["type"] == "missing":
             problem = f"lacks {name}"
+        elif first["type"] == "none_required":
+            problem = f"sets {name}, which is not supported"
+        elif first["type"] == "union_tag_invalid":
+            known = first["ctx"]
+            problem = f"has {name} of type {known['tag']!r}, not one of {known['expected_tags']}"
         elif name:
             problem = f"has an unsupported {name}, {first['input']!r:.80}: {reason}"
         else:
             problem = f"is not supported: {reason}"
         raise StartupError(
-            f"{file} {problem}. Correct the file, or use a checkpoint that docs/models.md covers."
+            f"{file} {problem}. Use a checkpoint that docs/models.md covers."
         ) from None

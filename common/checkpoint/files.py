@@ -1,10 +1,14 @@
 """Finds a checkpoint's files, in a folder or on the hub."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError, safe_open
+
+from splitserve.common.checkpoint import hub
 from splitserve.common.errors import StartupError
 
 _TEXT_FILES = [
@@ -18,6 +22,7 @@ _TEXT_FILES = [
     "model.safetensors.index.json",
 ]
 _SINGLE_WEIGHTS_FILE = "model.safetensors"
+_LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +41,7 @@ class Checkpoint:
         elif path.exists() or model.startswith((".", "/", "~")):
             raise StartupError(f"{model} is not a folder. Give a checkpoint's folder or a hub id.")
         else:
-            checkpoint = cls(_download(model, revision, _TEXT_FILES), model)
+            checkpoint = cls(hub.download_snapshot(model, revision, _TEXT_FILES), model)
         if not (checkpoint.folder / "config.json").is_file():
             raise StartupError(f"{model} has no config.json. Use a Hugging Face checkpoint.")
         return checkpoint
@@ -55,46 +60,38 @@ class Checkpoint:
             raise StartupError(f"{path} does not hold a JSON object. Repair the file.")
         return content
 
+    def config_digest(self) -> bytes:
+        """Equal for one architecture, whichever release saved or reads its config."""
+        config = self.read_json("config.json")
+        for key in ("transformers_version", "_name_or_path"):
+            config.pop(key, None)
+        return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).digest()
+
     def weight_files(self) -> list[Path]:
         """Downloads them if need be. Other copies of the weights in a repository stay there."""
+        names = [_SINGLE_WEIGHTS_FILE]
         index = self.read_json("model.safetensors.index.json").get("weight_map")
-        names = sorted(set(map(str, index.values()))) if isinstance(index, dict) else []
-        paths = [self.folder / name for name in names or [_SINGLE_WEIGHTS_FILE]]
-        if self.hub_id and not all(path.is_file() for path in paths):
-            commit = self.folder.name
-            _download(self.hub_id, commit, names or [_SINGLE_WEIGHTS_FILE], show_progress=True)
-        for path in paths:
-            if not path.is_file():
-                raise StartupError(
-                    f"{self.hub_id or self.folder} has no {path.name}. "
-                    "Use a complete checkpoint in the safetensors format."
-                )
-        return paths
+        if isinstance(index, dict) and index and not (self.folder / names[0]).is_file():
+            names = sorted(set(map(str, index.values())))
+        for name in names:
+            if self.hub_id and not (self.folder / name).is_file():
+                hub.download_file(self.hub_id, self.folder.name, name)
+            _check_weights_file(self.folder / name)
+        return [self.folder / name for name in names]
 
 
-def _download(
-    hub_id: str, revision: str | None, files: list[str], show_progress: bool = False
-) -> Path:
-    # Imported late: it is slow to import, and a folder does not need it.
-    from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars, enable_progress_bars
-
-    if not show_progress:
-        disable_progress_bars()
+def _check_weights_file(path: Path) -> None:
+    if not path.is_file():
+        raise StartupError(
+            f"{path} is missing. Use a complete checkpoint in the safetensors format."
+        )
     try:
-        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=files))
-    except errors.GatedRepoError:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise StartupError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
+        safe_open(path, framework="numpy")
+    except (SafetensorError, OSError) as error:
+        # In the hub's cache the path is a link, and deleting that would bring the same bytes back.
         raise StartupError(
-            f"{hub_id} is gated. Accept its terms on huggingface.co, then set HF_TOKEN."
+            f"{path.resolve()} is truncated or damaged ({error}). Delete it and download it again."
         ) from None
-    except Exception as error:
-        # The hub's client raises its own errors, its HTTP library's and the file system's.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
-        at = f" at revision {revision}" if revision else ""
-        raise StartupError(
-            f"{hub_id} is not a folder, and the hub did not supply it{at} ({cause}). "
-            "Check the name and the network, and set HF_TOKEN for a private model."
-        ) from None
-    finally:
-        if not show_progress:
-            enable_progress_bars()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
 from splitserve.common.errors import StartupError
@@ -22,12 +22,7 @@ class Weights:
         self._files: dict[str, Any] = {}
         self._samples: dict[str, bytes] = {}
         for path in files:
-            try:
-                handle: Any = safe_open(path, framework="pt")
-            except (SafetensorError, OSError) as error:
-                raise StartupError(
-                    f"{path} is truncated or damaged ({error}). Delete it and download it again."
-                ) from None
+            handle: Any = safe_open(path, framework="pt")
             self._files |= dict.fromkeys(handle.keys(), handle)
 
     def __contains__(self, name: str) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from splitserve.common.cache.layout import KvLayout, blocks_for
+from splitserve.common.cache.layout import blocks_for
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.cache.storage import KvStorage
 from splitserve.common.checkpoint.files import Checkpoint
@@ -15,7 +15,7 @@ from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.engine.runner import Runner
 from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig, Step
 from splitserve.common.engine.sequence import Sequence
-from splitserve.common.engine.sizing import GIB, check_cache_size, context_length, pool_blocks
+from splitserve.common.engine.sizing import GIB, cache_layout, context_length, pool_blocks
 from splitserve.common.errors import StartupError
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.loader import Loader
@@ -37,6 +37,7 @@ class Engine:
     ops: Ops
     storage: KvStorage
     limits: Limits
+    config_digest: bytes
     fingerprint: bytes
 
     @property
@@ -62,10 +63,8 @@ def load_engine(settings: EngineSettings) -> Engine:
     started = time.monotonic()
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
     spec = read_spec(checkpoint.read_json("config.json"))
-    dtype = spec.dtype if settings.dtype == "auto" else settings.dtype
-    layout = KvLayout.whole(spec, settings.block_size, dtype)
+    layout = cache_layout(settings, spec)
     context = context_length(settings, spec)
-    check_cache_size(settings, layout)
     threads = settings.threads or available_cores()
     try:
         ops = load_ops(settings.kernels, threads)
@@ -75,16 +74,16 @@ def load_engine(settings: EngineSettings) -> Engine:
     files = checkpoint.weight_files()
     progress = Progress("Loading weights", sum(path.stat().st_size for path in files))
     weights = Weights(files, progress.advance)
-    model = Decoder(Loader(weights, ops, getattr(torch, dtype)), spec, context)
-    fingerprint = hashlib.sha256(repr(spec).encode() + weights.digest()).digest()
+    model = Decoder(Loader(weights, ops, getattr(torch, layout.dtype)), spec, context)
+    config_digest = checkpoint.config_digest()
+    fingerprint = hashlib.sha256(config_digest + weights.digest()).digest()
 
     blocks = pool_blocks(settings, layout, context, free_memory())
     try:
         storage = KvStorage(layout, blocks)
     except (OSError, OverflowError):
         raise StartupError(
-            f"cannot reserve {blocks * layout.block_bytes / GIB:.1f} GiB for the KV cache. "
-            "Lower --kv-cache-gb."
+            "the system cannot reserve that much memory for the KV cache. Lower --kv-cache-gb."
         ) from None
     config = SchedulerConfig(
         block_size=settings.block_size,
@@ -101,6 +100,7 @@ def load_engine(settings: EngineSettings) -> Engine:
         ops=ops,
         storage=storage,
         limits=Limits(spec.vocab_size, context, blocks * layout.block_size),
+        config_digest=config_digest,
         fingerprint=fingerprint,
     )
     logger.info(

@@ -12,14 +12,16 @@ from typing import NoReturn
 
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.sequence import Sequence
+from splitserve.common.errors import UnavailableError
 
 Until = Callable[[Callable[[], object]], Awaitable[None]]
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, step_timeout: float) -> None:
+    def __init__(self, engine: Engine, step_timeout: float, quarantine_timeout: float) -> None:
         self.engine = engine
         self._step_timeout = step_timeout
+        self._quarantine_timeout = quarantine_timeout
         self._work = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}
 
@@ -32,7 +34,7 @@ class EngineLoop:
             step = scheduler.next_step()
             self._notify(step.admitted)
             if not step.chunks:
-                await self._work.wait()
+                await self._idle()
                 continue
             running = asyncio.wrap_future(compute.submit(runner.run, list(step.chunks.values())))
             done, _ = await asyncio.wait([running], timeout=self._step_timeout)
@@ -68,9 +70,26 @@ class EngineLoop:
         finally:
             self.wake()
 
-    def wake(self) -> None:
-        """Something may have become schedulable."""
+    def wake(self, *changed: Sequence) -> None:
+        """Something may have become schedulable, or these sequences changed outside a step."""
         self._work.set()
+        self._notify(changed)
+
+    async def _idle(self) -> None:
+        scheduler = self.engine.scheduler
+        if (stuck := scheduler.stuck) is None:
+            await self._work.wait()
+            return
+        # Quarantine lasts as long as an owner stays stopped, and the whole queue waits behind it.
+        if stuck.deadline is None:
+            stuck.deadline = asyncio.get_running_loop().time() + self._quarantine_timeout
+        try:
+            async with asyncio.timeout_at(stuck.deadline):
+                await self._work.wait()
+        except TimeoutError:
+            stuck.error = UnavailableError("the KV pool is held by reads from a stalled worker")
+            scheduler.release(stuck)
+            self._notify([stuck])
 
     def _notify(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:

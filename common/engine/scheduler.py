@@ -38,10 +38,17 @@ class Scheduler:
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
+    @property
+    def stuck(self) -> Sequence | None:
+        """After an empty step: the sequence, if any, that only quarantined blocks keep out."""
+        return self.waiting[0] if self.waiting and not self.running else None
+
     def add(self, sequence: Sequence) -> None:
         accepted = len(self.running) + len(self.waiting)
         if accepted >= self.config.max_running + self.config.max_queue:
-            raise OverloadedError(f"the worker already has {accepted} requests (--max-queue)")
+            raise OverloadedError(
+                f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
+            )
         self.waiting.append(sequence)
 
     def release(self, sequence: Sequence) -> None:
@@ -55,6 +62,7 @@ class Scheduler:
             self._drop_blocks(sequence)
 
     def next_step(self) -> Step:
+        """The previous step has been committed."""
         step = Step()
         self._grow_running()
         budget = self.config.max_batch_tokens
@@ -123,7 +131,7 @@ class Scheduler:
             sequence.handoff == "unless_cached" and not nearly_cached
         )
         sequence.state = State.RECEIVING if receives else State.RUNNING
-        sequence.handoff = "never"
+        sequence.handoff, sequence.deadline = "never", None
         return True
 
     def _grow_running(self) -> None:

@@ -29,6 +29,7 @@ class Sequence:
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
     in_step: bool = False
+    deadline: float | None = None  # for quarantined blocks to come free
 
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # known once it has been admitted

@@ -18,13 +18,15 @@ def context_length(settings: EngineSettings, spec: ModelSpec) -> int:
     return settings.max_model_len or spec.context
 
 
-def check_cache_size(settings: EngineSettings, layout: KvLayout) -> None:
-    """What can be said before the weights are loaded."""
+def cache_layout(settings: EngineSettings, spec: ModelSpec) -> KvLayout:
+    dtype = spec.dtype if settings.dtype == "auto" else settings.dtype
+    layout = KvLayout.whole(spec, settings.block_size, dtype)
     if settings.kv_cache_gb is not None and settings.kv_cache_gb * GIB < layout.block_bytes:
         raise StartupError(
             f"--kv-cache-gb {settings.kv_cache_gb:g} is too small for one block of "
             f"{layout.block_bytes} bytes. Use {layout.block_bytes * 1.01 / GIB:.3g} or more."
         )
+    return layout
 
 
 def pool_blocks(settings: EngineSettings, layout: KvLayout, context: int, free_bytes: int) -> int:

@@ -9,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 Frequencies = NDArray[np.float64]
 
+_POSITIONS_AT_ONCE = 512  # bounds the float64 temporaries of a long context
+
 
 class _Unscaled(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
@@ -105,5 +107,9 @@ def rotation_table(rope: Rope, head_dim: int, positions: int) -> NDArray[np.floa
     """[positions, head_dim]: each position's cosines, then its sines."""
     # The angles are rounded to float32, as they were in training.
     frequencies = rope.frequencies(head_dim).astype(np.float32)
-    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies).astype(np.float64)
-    return np.asarray(np.hstack([np.cos(angles), np.sin(angles)]) * rope.amplitude(), np.float32)
+    table = np.empty((positions, head_dim), np.float32)
+    for start in range(0, positions, _POSITIONS_AT_ONCE):
+        rows = np.arange(start, min(start + _POSITIONS_AT_ONCE, positions))
+        angles = np.outer(rows.astype(np.float32), frequencies).astype(np.float64)
+        table[rows] = np.hstack([np.cos(angles), np.sin(angles)]) * rope.amplitude()
+    return table

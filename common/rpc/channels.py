@@ -10,7 +10,7 @@ from grpc_reflection.v1alpha import reflection
 
 from splitserve.common.rpc.addresses import join_address, listen
 
-MAX_MESSAGE_BYTES = 32 << 20
+MAX_MESSAGE_BYTES = 16 << 20
 SHUTDOWN_GRACE_SECONDS = 1
 
 _CHANNEL_OPTIONS = {

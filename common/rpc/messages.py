@@ -45,9 +45,12 @@ def role_to_proto(role: Role) -> worker_pb2.Role.ValueType:
     return {"prefill": worker_pb2.ROLE_PREFILL, "decode": worker_pb2.ROLE_DECODE}[role]
 
 
-def model_to_proto(limits: Limits, fingerprint: bytes) -> worker_pb2.ServedModel:
+def model_to_proto(
+    limits: Limits, fingerprint: bytes, config_digest: bytes
+) -> worker_pb2.ServedModel:
     return worker_pb2.ServedModel(
         fingerprint=fingerprint,
+        config_digest=config_digest,
         vocab_size=limits.vocab_size,
         max_model_len=limits.max_model_len,
         pool_tokens=limits.pool_tokens,

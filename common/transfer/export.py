@@ -20,7 +20,9 @@ async def export(
 
     announced = start
     while announced < length:
-        await until(lambda: readable() > announced)  # noqa: B023
+        await until(lambda: readable() > announced or sequence.error)  # noqa: B023
+        if sequence.error:
+            raise sequence.error
         tokens = Span(announced, readable())
         pages = Pages(
             stop=tokens.stop,

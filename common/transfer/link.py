@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import grpc
 
 from splitserve.common.errors import HandoffError
+from splitserve.common.tasks import alongside
 from splitserve.protos.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 
 HEARTBEAT_SECONDS = 1
@@ -35,15 +36,9 @@ class Link(Generic[Outgoing]):
     @contextlib.asynccontextmanager
     async def alive(self) -> AsyncIterator[None]:
         """Interrupts the block with `HandoffError` if the stream breaks or falls silent."""
-        try:
-            async with asyncio.TaskGroup() as group:
-                background = [group.create_task(self._listen()), group.create_task(self._beat())]
-                yield
-                async with self._writing:  # cancelling a write would fail the whole stream
-                    for task in background:
-                        task.cancel()
-        except ExceptionGroup as errors:
-            raise errors.exceptions[0] from None
+        async with alongside(self._listen(), self._beat()):
+            yield
+            await self._writing.acquire()  # cancelling a heartbeat's write would fail the stream
 
     async def send(self, message: Outgoing) -> None:
         # A write fails when the stream has ended, and the listener reports why it did.

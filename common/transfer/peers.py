@@ -16,6 +16,7 @@ class Peer:
         self.channel = connect(address)
         self.users = 0
         self.last_used = time.monotonic()
+        self.usable_transports = list(transports)
         self._transports = transports
         self._owner_id: str | None = None
 
@@ -24,6 +25,7 @@ class Peer:
         if self._owner_id not in (None, owner_id):
             for transport in self._transports:
                 transport.forget(self._owner_id)
+            self.usable_transports = list(self._transports)
         self._owner_id = owner_id
 
     async def close(self) -> None:

@@ -1,6 +1,7 @@
 """The reader's side of a lease: plans each announced range and reads it into its own blocks."""
 
 import asyncio
+import logging
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,6 +14,8 @@ from splitserve.common.errors import HandoffError
 from splitserve.common.rpc.messages import layout_from_proto
 from splitserve.common.transfer.planner import Placement, Plan, plan_reads
 from splitserve.common.transfer.transport import Source, Transport
+
+logger = logging.getLogger(__name__)
 
 # A link slower than this counts as broken.
 _SLOWEST_BYTES_PER_SECOND = 10e6
@@ -28,17 +31,22 @@ class Pull:
     def __init__(
         self, loop: EngineLoop, transports: list[Transport], source: Source, blocks: list[int]
     ) -> None:
-        self.transport = next(t for t in transports if t.reaches(source.shard))
+        """A transport that fails is removed from `transports`, unless it is the last."""
+        self._transports = transports
         self.total_bytes = 0
         self.seconds = 0.0
         self._loop = loop
-        self._source = source
+        self.source = source
         self._blocks = blocks
         self._layout = loop.engine.storage.layout
         self._source_layout = layout_from_proto(source.shard.layout)
         self._reads: list[asyncio.Task[None]] = []
         self._one_at_a_time = asyncio.Lock()
         _check_compatible(self._source_layout, self._layout)
+
+    @property
+    def transport(self) -> Transport:
+        return next(t for t in self._transports if t.reaches(self.source.shard))
 
     def __enter__(self) -> Self:
         return self
@@ -79,8 +87,22 @@ class Pull:
         # A stalled owner then holds one range in quarantine, and not the whole prompt.
         async with self._one_at_a_time:
             started = time.perf_counter()
-            await self.transport.read(self._source, plan)
+            while not await self._try_read(self.transport, plan):
+                pass
             self.seconds += time.perf_counter() - started
+
+    async def _try_read(self, transport: Transport, plan: Plan) -> bool:
+        try:
+            await transport.read(self.source, plan)
+        except HandoffError as error:
+            if transport is self._transports[-1]:
+                raise
+            if transport in self._transports:
+                self._transports.remove(transport)
+                owner, fallback = self.source.lease.owner_id, self.transport.name
+                logger.warning("Reading from %r over %s from now on: %s", owner, fallback, error)
+            return False
+        return True
 
 
 def _check_compatible(source: KvLayout, target: KvLayout) -> None:

@@ -33,7 +33,7 @@ class Worker:
         # In a thread, so that a signal is answered during a long load.
         engine = await asyncio.to_thread(load_engine, settings)
         transports = open_transports(settings, worker_id, engine.storage)
-        loop = EngineLoop(engine, settings.step_timeout)
+        loop = EngineLoop(engine, settings.step_timeout, quarantine_timeout=settings.peer_timeout)
         return cls(worker_id, role, settings, loop, transports, Leases(), Peers(transports))
 
     def describe_lease(self, lease_id: str) -> transfer_pb2.Lease:
@@ -55,7 +55,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             id=worker.id,
             role=role_to_proto(worker.role),
             pids=[os.getpid()],
-            model=model_to_proto(engine.limits, engine.fingerprint),
+            model=model_to_proto(engine.limits, engine.fingerprint, engine.config_digest),
             running=len(engine.scheduler.running),
             waiting=len(engine.scheduler.waiting),
             blocks_total=engine.scheduler.pool.total,

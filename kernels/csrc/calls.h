@@ -6,6 +6,11 @@
 
 #include <stdint.h>
 
+// Older compilers cannot build this instruction set, and should still build the others.
+#if defined(__x86_64__) && (__GNUC__ >= 10 || __clang_major__ >= 12)
+#define WITH_AVX512_BF16
+#endif
+
 typedef enum { FLOAT32, BFLOAT16, FLOAT16 } dtype;
 
 // A packed weight is a row of panels, each holding PANEL outputs for every input:

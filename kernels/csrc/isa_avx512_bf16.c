@@ -1,6 +1,6 @@
 #include "isa.h"
 
-#if defined(__x86_64__)
+#ifdef WITH_AVX512_BF16
 #include "avx512.h"
 #define OPS_TABLE ops_avx512_bf16
 #define VEC_DOT_BF16(sum, a, b) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))

@@ -27,8 +27,10 @@ __attribute__((constructor)) static void find_isas(void) {
     int avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     int avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#ifdef WITH_AVX512_BF16
     if (avx512 && __builtin_cpu_supports("avx512bf16"))
         found[count++] = (isa){"avx512_bf16", ops_avx512_bf16};
+#endif
     if (avx512) found[count++] = (isa){"avx512", ops_avx512};
     if (avx2) found[count++] = (isa){"avx2", ops_avx2};
 #elif defined(__aarch64__)

@@ -13,6 +13,13 @@ INLINE void rotate_head(float *restrict out, const float *head, const float *nor
     for (int64_t i = 0; i < half; i++) out[half + i] = head[half + i] * cosines[i] + head[i] * sines[i];
 }
 
+INLINE bool all_storable(const float *row, int64_t count, dtype type) {
+    const float limit = type == FLOAT16 ? 65520 : 0x1.fep127f;
+    int storable = 1;
+    for (int64_t i = 0; i < count; i++) storable &= fabsf(row[i]) < limit;
+    return storable;
+}
+
 static void rope_append_task(const void *args, int64_t row) {
     const rope_append_args *a = args;
     const kv_pages *pages = &a->pages;
@@ -28,9 +35,16 @@ static void rope_append_task(const void *args, int64_t row) {
     for (int64_t head = 0; head < pages->heads; head++) {
         float key[MAX_HEAD_DIM];
         rotate_head(key, keys + head * dim, a->key_norm, rotation, dim, a->eps);
+        // Attention multiplies a hidden value by 0, so one that is not finite would spoil the
+        // tokens before it, and their cached blocks. A key can be hidden, so it takes the fault.
+        const float *value = values + head * dim;
+        if (!all_storable(value, dim, pages->dtype)) {
+            static const float zeros[MAX_HEAD_DIM];
+            value = zeros, key[0] = NAN;
+        }
         char *target = key_row(pages, slot / pages->block_size, head, slot % pages->block_size);
         narrow_row(target, key, dim, pages->dtype);
-        narrow_row(target + page_bytes(pages), values + head * dim, dim, pages->dtype);
+        narrow_row(target + page_bytes(pages), value, dim, pages->dtype);
     }
 }
 

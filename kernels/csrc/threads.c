@@ -31,6 +31,7 @@ static pthread_mutex_t ownership = PTHREAD_MUTEX_INITIALIZER;
 static pthread_mutex_t sleep_lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
 static _Thread_local bool owns_team;
+static _Thread_local int64_t threads_wanted;
 
 static void relax(unsigned *spins) {
     if (++*spins > SPINS_BEFORE_YIELD) {
@@ -78,8 +79,10 @@ static void *helper(void *argument) {
     return NULL;
 }
 
-void team_begin(int64_t threads) {
-    owns_team = threads > 1 && pthread_mutex_trylock(&ownership) == 0;
+void team_begin(int64_t threads) { threads_wanted = threads; }
+
+static void try_to_take_team(int64_t threads) {
+    owns_team = pthread_mutex_trylock(&ownership) == 0;
     if (!owns_team) return;
     for (pthread_t thread; started < threads && started < MAX_THREADS; started++) {
         if (pthread_create(&thread, NULL, helper, (void *)(intptr_t)started) != 0) break;
@@ -98,11 +101,14 @@ void team_end(void) {
     pthread_mutex_unlock(&ownership);
 }
 
-int64_t team_size(void) { return owns_team ? atomic_load(&members) : 1; }
+int64_t team_size(void) {
+    if (!owns_team && threads_wanted > 1) try_to_take_team(threads_wanted);
+    return owns_team ? atomic_load(&members) : 1;
+}
 
 void parallel_for(int64_t count, task_function function, const void *context) {
-    int64_t size = team_size();
-    if (size == 1 || count <= 1) {
+    int64_t size = count > 1 ? team_size() : 1;
+    if (size == 1) {
         for (int64_t task = 0; task < count; task++) function(context, task);
         return;
     }

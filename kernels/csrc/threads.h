@@ -6,8 +6,8 @@
 
 typedef void (*task_function)(const void *context, int64_t task);
 
-// Takes the team for this thread. If another thread has it, this one works alone, which gives
-// the same results.
+// Between these calls, this thread takes the team as soon as it has work to share. While another
+// thread has it, this one works alone, which gives the same results.
 void team_begin(int64_t threads);
 void team_end(void);
 int64_t team_size(void);

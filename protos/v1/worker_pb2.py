@@ -24,21 +24,21 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xe9\x01\n\x10\x44\x65scribeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x04role\x18\x02 \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x0c\n\x04pids\x18\x03 \x03(\r\x12)\n\x05model\x18\x04 \x01(\x0b\x32\x1a.splitserve.v1.ServedModel\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x07 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\x08 \x01(\r\x12\x0e\n\x06leases\x18\t \x01(\r\x12\x10\n\x08numerics\x18\n \x01(\t\"b\n\x0bServedModel\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x13\n\x0bpool_tokens\x18\x04 \x01(\x04*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32U\n\x06Worker\x12K\n\x08\x44\x65scribe\x12\x1e.splitserve.v1.DescribeRequest\x1a\x1f.splitserve.v1.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\"\x11\n\x0f\x44\x65scribeRequest\"\xe9\x01\n\x10\x44\x65scribeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x04role\x18\x02 \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x0c\n\x04pids\x18\x03 \x03(\r\x12)\n\x05model\x18\x04 \x01(\x0b\x32\x1a.splitserve.v1.ServedModel\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x07 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\x08 \x01(\r\x12\x0e\n\x06leases\x18\t \x01(\r\x12\x10\n\x08numerics\x18\n \x01(\t\"y\n\x0bServedModel\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x13\n\x0bpool_tokens\x18\x04 \x01(\x04\x12\x15\n\rconfig_digest\x18\x05 \x01(\x0c*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32U\n\x06Worker\x12K\n\x08\x44\x65scribe\x12\x1e.splitserve.v1.DescribeRequest\x1a\x1f.splitserve.v1.DescribeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.protos.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=400
-  _globals['_ROLE']._serialized_end=463
+  _globals['_ROLE']._serialized_start=423
+  _globals['_ROLE']._serialized_end=486
   _globals['_DESCRIBEREQUEST']._serialized_start=45
   _globals['_DESCRIBEREQUEST']._serialized_end=62
   _globals['_DESCRIBERESPONSE']._serialized_start=65
   _globals['_DESCRIBERESPONSE']._serialized_end=298
   _globals['_SERVEDMODEL']._serialized_start=300
-  _globals['_SERVEDMODEL']._serialized_end=398
-  _globals['_WORKER']._serialized_start=465
-  _globals['_WORKER']._serialized_end=550
+  _globals['_SERVEDMODEL']._serialized_end=421
+  _globals['_WORKER']._serialized_start=488
+  _globals['_WORKER']._serialized_end=573
 # @@protoc_insertion_point(module_scope)

@@ -3,13 +3,14 @@
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from splitserve.common.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_LOGPROBS
 from splitserve.router.request import Conversation, Request
 
 _COMPLETION_DEFAULT_MAX_TOKENS = 16
+_MAX_MESSAGES = 16384
 
 # Parameters that would change the output and are not implemented, with the values that ask for
 # nothing. Any other value is refused, where an unknown parameter is ignored.
@@ -36,6 +37,14 @@ _UNSUPPORTED: dict[str, list[object]] = {
 }
 
 
+def _whole_float_as_int(value: object) -> object:
+    """JSON has one number type, and some encoders write 8 as 8.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Integer = Annotated[int, BeforeValidator(_whole_float_as_int)]
+
+
 class _Json(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow")
 
@@ -48,12 +57,13 @@ class Body(_Json):
     """In every field, null means unset."""
 
     model: str | None = None
-    max_tokens: int | None = None
+    max_tokens: Integer | None = None
+    max_completion_tokens: Annotated[Integer, Field(ge=1)] | None = None
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: Integer | None = None
     top_p: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
+    seed: Integer | None = None
+    stop: Annotated[list[str], Field(fail_fast=True)] | str | None = None
     stop_token_ids: Annotated[list[int], Field(fail_fast=True)] | None = None
     ignore_eos: bool | None = None
     stream: bool | None = None
@@ -90,11 +100,11 @@ class Body(_Json):
 
 class CompletionBody(Body):
     prompt: str | list[Any]
-    logprobs: int | None = None
+    logprobs: Integer | None = None
 
     def request(self) -> Request:
-        unset = self.max_tokens is None
-        max_tokens = _COMPLETION_DEFAULT_MAX_TOKENS if unset else self.max_tokens
+        given = self.max_completion_tokens or self.max_tokens
+        max_tokens = _COMPLETION_DEFAULT_MAX_TOKENS if given is None else given
         return self._request(self._single_prompt(), max_tokens=max_tokens, logprobs=self.logprobs)
 
     def _single_prompt(self) -> str | list[int]:
@@ -122,10 +132,9 @@ class ChatMessage(_Json):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[ChatMessage], Field(fail_fast=True)]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    messages: Annotated[list[ChatMessage], Field(fail_fast=True, max_length=_MAX_MESSAGES)]
     logprobs: bool | None = None
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None = None
+    top_logprobs: Annotated[Integer, Field(ge=0, le=MAX_LOGPROBS)] | None = None
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -143,7 +152,9 @@ def _invalid_request(error: ValidationError) -> InvalidRequestError:
         return InvalidRequestError(None, f"the body must be a JSON object: {first['msg']}")
     field, *inside = first["loc"]
     # Pydantic also lists the members of a union, such as "str" and "list[int]".
-    path = [str(part) for part in inside if part != "str" and "[" not in str(part)]
-    return InvalidRequestError(
-        str(field), f"{first['msg']} (at {'.'.join(path)})" if path else first["msg"]
-    )
+    members = [part for part in inside if part == "str" or "[" in str(part)]
+    path = ".".join(str(part) for part in inside if part not in members)
+    problem = first["msg"]
+    if inside and inside[-1] in members:
+        problem = "must be a string or a list"
+    return InvalidRequestError(str(field), f"{problem} (at {path})" if path else problem)

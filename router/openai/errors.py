@@ -35,6 +35,8 @@ def error_json(error: Exception) -> dict[str, Any]:
 def error_response(error: Exception) -> JSONResponse:
     status = _status(error)
     headers = {"Retry-After": "1"} if status in (429, 503) else None
+    if isinstance(error, HTTPException) and error.headers:
+        headers = dict(error.headers)
     return JSONResponse(error_json(error), status, headers)
 
 

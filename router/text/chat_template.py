@@ -60,13 +60,20 @@ def find_template(checkpoint: Checkpoint, override: Path | None) -> str | None:
 
 
 def _read_template(path: Path) -> str:
+    if not path.is_file():  # a pipe could not be read by each process that needs it
+        raise StartupError(f"{path} is not a regular file. Give --chat-template a Jinja file.")
     try:
         data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
+        source = data.decode(json.detect_encoding(data))
     except (OSError, UnicodeError) as error:
         raise StartupError(
             f"cannot read the chat template {path} ({error}). Give --chat-template a UTF-8 file."
         ) from None
+    if "messages" not in source or source.lstrip().startswith(('{"', "{\n", "{\r")):
+        raise StartupError(
+            f"{path} is not a template over `messages`. Give --chat-template a Jinja file."
+        )
+    return source
 
 
 class _GenerationTag(Extension):

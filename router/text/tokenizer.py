@@ -33,7 +33,6 @@ class Tokenizer:
         self._is_byte_level = '"ByteLevel"' in decoder
         self._has_byte_fallback = '"ByteFallback"' in decoder
         self._anchor = backend.encode("a", add_special_tokens=False).ids
-        self.longest_token = max(map(len, backend.get_vocab()), default=1)
         self.token_bytes = cache(self._token_bytes)
 
     @classmethod

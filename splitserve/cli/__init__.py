@@ -15,6 +15,7 @@ from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
 from splitserve.cli.flags import add_flags, read_settings
 from splitserve.common.errors import RequestError, StartupError
+from splitserve.common.resources import raise_open_file_limit
 from splitserve.common.settings import RouterSettings, Settings, StackSettings, WorkerSettings
 from splitserve.supervisor.lifeline import lifeline
 
@@ -73,6 +74,7 @@ def _add_commands(subcommands: Any, table: dict[str, Command]) -> None:
 
 def main() -> NoReturn:
     lifeline.watch()
+    raise_open_file_limit()
     args = build_parser().parse_args()
     try:
         args.command.run(read_settings(args.command.schema, args, os.environ))
@@ -82,6 +84,8 @@ def main() -> NoReturn:
         status = 1
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `splitserve chat | head`
+        os._exit(128 + signal.SIGPIPE)
     except Exception:
         logger.exception("Exiting after an unexpected error")
         status = 1

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.engine.sizing import context_length
+from splitserve.common.engine.sizing import cache_layout, context_length
 from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
 from splitserve.common.resources import available_cores
@@ -64,8 +64,10 @@ def _check_and_download(settings: StackSettings) -> tuple[str, bool]:
     listen(settings.host, settings.http_port, "--http-port").close()
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
-    context_length(settings, read_spec(checkpoint.read_json("config.json")))
-    folder = str(checkpoint.folder)
+    spec, folder = read_spec(checkpoint.read_json("config.json")), str(checkpoint.folder)
+    context_length(settings, spec)
+    for _, worker in plan_workers(settings, folder, available_cores()):
+        cache_layout(worker, spec)
     model = ServedModel.load(settings.model_copy(update={"model": folder, "revision": None}))
     checkpoint.weight_files()
     return folder, model.chat_template is not None

@@ -15,18 +15,20 @@ async def up(settings: StackSettings) -> None:
 
 
 def _ready_message(stack: Stack) -> str:
+    # Two prompts, so that the second call is not answered from the cache and shows a handoff too.
     http_body: dict[str, object] = {"prompt": "Three planets are"}
-    route, grpc_body = "completions", http_body
+    route, grpc_body = "completions", {"prompt": "Once upon a time"}
     if stack.can_chat:
         http_body = {"messages": [{"role": "user", "content": "Name three planets."}]}
-        route, grpc_body = "chat/completions", {"chat": http_body}
+        route = "chat/completions"
     limit = {"max_tokens": 32}
     http, grpc = stack.endpoints.http, stack.endpoints.grpc
     curl = ["curl", f"{http}/v1/{route}", "-H", "Content-Type: application/json"]
     curl += ["-d", json.dumps({**http_body, **limit})]
     grpcurl = ["grpcurl", "-plaintext", "-d", json.dumps({**grpc_body, "sampling": limit})]
     grpcurl += [grpc, "splitserve.v1.Inference/Generate"]
+    chat = f"  splitserve chat --url {http}\n\n" if stack.can_chat else ""
     return (
         f"\nsplitserve is ready: {stack.model_name} on {http} and gRPC {grpc}\n\n"
-        f"  {shlex.join(curl)}\n\n  {shlex.join(grpcurl)}\n"
+        f"{chat}  {shlex.join(curl)}\n\n  {shlex.join(grpcurl)}\n"
     )

@@ -132,6 +132,15 @@ def test_a_missing_shard_is_named(tmp_path):
         make_engine(folder)
 
 
+def test_a_single_file_wins_over_a_stale_index_and_a_pointer_is_recognised(tiny, tmp_path):
+    checkpoint = Checkpoint(copy_with(tiny, tmp_path / "m"))
+    (checkpoint.folder / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone"}}')
+    [weights] = checkpoint.weight_files()
+    weights.write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(StartupError, match="git lfs pull"):
+        checkpoint.weight_files()
+
+
 def test_the_fingerprint_follows_the_model_and_not_its_files_or_layout(tiny, tmp_path):
     def fingerprint(folder, **settings):
         return make_engine(folder, **settings).fingerprint

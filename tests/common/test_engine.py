@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 
 import pytest
+import safetensors.torch
 import torch
 
 from splitserve.common.cache.layout import KvLayout, Span
@@ -13,7 +14,7 @@ from splitserve.common.engine.sequence import Sequence
 from splitserve.common.engine.sizing import pool_blocks
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.settings import EngineSettings
-from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 
 WAYS = [{"temperature": 0}, {}, {"temperature": 0.8, "top_k": 20}, {"top_p": 0.7}]
@@ -100,6 +101,19 @@ def test_nan_logits_fail_their_request_alone(tiny):
     assert (good.error, good.finish_reason) == (None, "length")
 
 
+def test_a_broken_token_does_not_spoil_the_cached_prefix_before_it(tiny, tmp_path):
+    weights = copy_with(tiny, tmp_path / "m") / "model.safetensors"
+    tensors = safetensors.torch.load(weights.read_bytes())
+    tensors["model.embed_tokens.weight"][0] = torch.nan
+    safetensors.torch.save_file(tensors, weights)
+    prompt, params = random_prompt(0, 20), SamplingParams(max_tokens=1, logprobs=0)
+    engine = make_engine(weights.parent)
+    [bad], [good] = (generate(engine, [(p, params)]) for p in ([*prompt, 0, 5], prompt))
+    assert "NaN" in str(bad.error)
+    assert good.cached_tokens == 16
+    assert [good.samples] == samples(generate(make_engine(tiny), [(prompt, params)]))
+
+
 def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
     layout = KvLayout(Span(0, 1), Span(0, 1), block_size=16, head_dim=8, dtype="float32")
     settings = EngineSettings(model="m", cpu_memory_utilization=0.5, max_running=2)
@@ -111,7 +125,7 @@ def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
 async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
     engine, release = make_engine(tiny), threading.Event()
     monkeypatch.setattr(engine.runner, "run", lambda chunks: release.wait(60))
-    loop = EngineLoop(engine, step_timeout=0.05)
+    loop = EngineLoop(engine, step_timeout=0.05, quarantine_timeout=1)
     with loop.scheduled(Sequence([1], None)), pytest.raises(TimeoutError, match="--step-timeout"):
         await asyncio.wait_for(loop.run(), 30)
     release.set()

@@ -6,12 +6,15 @@ import os
 import signal
 import sys
 
+import grpc
+import psutil
 import pytest
 
-from splitserve.common.errors import StartupError
+from splitserve.common.errors import HandoffError, StartupError
 from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.decode_service.reply import Reply
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from tests.support.engines import generate, make_engine, random_prompt
@@ -152,6 +155,61 @@ async def test_blocks_stay_in_quarantine_while_a_read_can_still_land(
     owner.popen.send_signal(signal.SIGCONT)
     await soon(lambda: blocks_held(decoder.worker) == 0)
     assert (await collect(decoder.call(handoff=False))).token_ids == expected
+
+
+@pytest.mark.parametrize("decoder", ["nixl"], indirect=True)
+async def test_a_quarantine_that_fills_the_pool_fails_one_request_and_not_the_queue(decoder, owner):
+    async def with_the_owner_stopped():
+        await stop(owner)
+        yield
+
+    await collect(decoder.call([5, 6]))
+    decoder.around_reads(with_the_owner_stopped)
+    pool = decoder.worker.loop.engine.scheduler.pool
+    taken = pool.allocate(pool.total - 10)  # leaves room for the prompt once, and not twice
+    with pytest.raises(grpc.aio.AioRpcError, match="stalled worker"):
+        await collect(decoder.call())
+    assert len((await collect(decoder.call([7], handoff=False))).token_ids) == 20
+    pool.release(taken)
+
+
+@pytest.mark.parametrize("decoder", ["nixl"], indirect=True)
+async def test_where_nixl_reads_fail_grpc_takes_over_for_good(decoder, expected):
+    attempts = []
+
+    async def failing(*arguments):
+        attempts.append(arguments)
+        raise HandoffError("no route")
+
+    decoder.transport.read = failing
+    for _ in range(2):
+        reply = await collect(decoder.call())
+        assert (reply.token_ids, reply.route.transport) == (expected, "grpc")
+    assert len(attempts) == 1
+
+
+@pytest.mark.parametrize("decoder", ["grpc"], indirect=True)
+async def test_a_handoff_that_fails_during_a_write_does_not_interrupt_it(
+    decoder, owner, expected, monkeypatch
+):
+    flush, interrupted = Reply.flush, []
+
+    async def flush_while_the_owner_falls_silent(reply):
+        monkeypatch.setattr(Reply, "flush", flush)
+        interrupted.append(True)
+        await stop(owner)
+        await soon(lambda: not reply.route.HasField("prefill_worker"))
+        await flush(reply)
+        interrupted.clear()
+
+    async def once_the_owner_is_stopped():
+        await soon(lambda: psutil.Process(owner.popen.pid).status() == psutil.STATUS_STOPPED)
+        yield
+
+    decoder.around_reads(once_the_owner_is_stopped)
+    monkeypatch.setattr(Reply, "flush", flush_while_the_owner_falls_silent)
+    assert (await collect(decoder.call())).token_ids == expected
+    assert not interrupted
 
 
 async def test_an_owner_of_another_dtype_is_not_read_from(tiny, owner, prompt, caplog):

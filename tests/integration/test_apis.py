@@ -217,6 +217,7 @@ def test_an_unknown_model_is_told_the_served_name(client, channel):
         client.completions.create(model="other", prompt="a")
     assert grpc_error(channel, model="other" * 10_000, prompt="a")[0] == grpc.StatusCode.NOT_FOUND
     assert [model.id for model in client.models.list()] == ["tiny"]
+    assert client.models.retrieve("tiny").id == "tiny"
 
 
 def test_health_and_workers(stack):

@@ -146,3 +146,10 @@ def test_workers_with_different_weights_are_not_paired(fleet, calm, tmp_path):
     assert (output_of(reply), reply["splitserve"]["prefill_worker"]) == (calm, None)
     assert "different models" in fleet.server.process.output
     fleet.restart("prefill")
+
+
+def test_a_router_for_another_model_does_not_use_the_workers(fleet, tiny):
+    workers = f"--decode-workers=127.0.0.1:{fleet.ports['decode']}"
+    with Process("router", tiny, *FREE_PORTS, workers) as process:
+        assert Server(process).http.get("/health").status_code == 503
+        assert "serves another model" in process.output

@@ -4,6 +4,7 @@ import os
 import signal
 import socket
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
@@ -18,7 +19,7 @@ def assert_one_line_error(arguments, *expected, env=None):
         capture_output=True,
         text=True,
         timeout=180,
-        env=os.environ | {"SPLITSERVE_LOG_LEVEL": "warning"} | (env or {}),
+        env=os.environ | (env or {}),
     )
     assert result.returncode != 0
     [line] = (result.stdout + result.stderr).splitlines()
@@ -28,6 +29,7 @@ def assert_one_line_error(arguments, *expected, env=None):
 
 def test_an_unknown_model(tmp_path):
     hub = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}", "HF_HOME": str(tmp_path)}
+    hub["SPLITSERVE_LOG_LEVEL"] = "warning"  # a hub that is slow to fail earns a progress line
     assert_one_line_error(["up", "no/such-model", *FREE_PORTS], "no/such-model", "name", env=hub)
     assert_one_line_error(["up", tmp_path / "gone", *FREE_PORTS], "gone is not a folder")
     assert_one_line_error(["up", tmp_path, *FREE_PORTS], "no config.json")
@@ -72,6 +74,11 @@ def test_a_setting_that_cannot_work(tiny, flags, expected):
     assert_one_line_error(["up", tiny, *FREE_PORTS, *flags.split()], *expected)
 
 
+def test_an_error_that_every_worker_finds_is_printed_once(tiny, tmp_path):
+    model = copy_with(tiny, tmp_path / "m", num_hidden_layers=4)
+    assert_one_line_error(["up", model, *FREE_PORTS, "--log-level=warning"], "model.layers.3")
+
+
 def test_chat_without_a_server():
     command = [*COMMAND, "chat", "--url", f"http://127.0.0.1:{free_port()}"]
     result = subprocess.run(command, input="hi\n", capture_output=True, text=True)
@@ -110,6 +117,21 @@ def test_nor_when_it_is_stopped_while_they_start(tiny, number):
         supervisor.send_signal(number)
         eventually(lambda: not any(map(is_running, children)))
         assert "Traceback" not in process.output
+
+
+def test_stopping_ends_open_requests_with_proper_errors(tiny, tmp_path):
+    model = copy_with(tiny, tmp_path / "long", max_position_embeddings=200_000)
+    body = {"prompt": "a", "max_tokens": 150_000, "ignore_eos": True}
+    with up(model, "--prefill=0", "--kv-cache-gb=0.2") as server, ThreadPoolExecutor() as pool:
+        whole = pool.submit(server.http.post, "/v1/completions", json=body)
+        with server.stream(**body) as response:
+            eventually(lambda: server.workers()[0]["running"] == 2)
+            server.process.popen.send_signal(signal.SIGINT)
+            *_, error, _ = filter(None, response.iter_lines())
+        assert "shutting down" in error
+        assert whole.result().json()["error"]["code"] == 503
+        assert server.process.popen.wait(60) == 0
+        assert "Traceback" not in server.process.output
 
 
 def test_a_stack_serves_on_without_prefill_and_stops_without_decode(tiny):

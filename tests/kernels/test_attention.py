@@ -57,12 +57,23 @@ def test_rope_append_matches_the_reference(ops, dtype, with_norms):
 def test_values_are_rounded_into_the_cache_as_torch_rounds_them(ops, dtype):
     exact = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()
     ties = (exact + exact.roll(1)) / 2
-    values = torch.cat([ties, ties * 1.0001, torch.tensor([65519.9, 65520, 1e30, 1e-30] * 64)])
-    values = values.view(-1, 256)
+    values = torch.cat([ties, ties * 1.0001, torch.tensor([65519.9, 1e-30] * 128)])
+    values = values.where(values.to(dtype).float().abs() < 3e38, 0).view(-1, 256)
     cache = Cache([len(values)], 1, 256, block_size=len(values), dtype=dtype)
     batch = cache.batch([(0, 0, len(values))])
     ops.rope_append(values.repeat(1, 3), cache.pages, batch, rotations(len(values), 256), None)
-    assert_close(cache.pages[0, 0, 1], values.to(dtype), atol=0, rtol=0, equal_nan=True)
+    assert_close(cache.pages[0, 0, 1], values.to(dtype), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("column", [8, 23], ids=["key", "value"])
+def test_an_overflow_spoils_its_own_token_and_later_ones_only(ops, dtype, column):
+    cache, qkv = Cache([10], 1, 8, block_size=4, dtype=dtype), torch.randn(10, 24)
+    qkv[6, column] = torch.nan if column == 8 else 65520 if dtype == torch.float16 else torch.inf
+    batch = cache.batch([(0, 0, 10)])
+    queries = ops.rope_append(qkv, cache.pages, batch, rotations(10, 8), None)
+    finite = ops.attention(queries, cache.pages, batch, 1, None).isfinite().all(dim=1)
+    assert finite.tolist() == [True] * 6 + [False] * 4
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

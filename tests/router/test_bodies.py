@@ -53,6 +53,12 @@ def test_neutral_values_of_unsupported_parameters_and_unknown_ones_pass():
     assert parse(CompletionBody, **extras) == parse(CompletionBody)
 
 
+@pytest.mark.parametrize("schema", VALID)
+@pytest.mark.parametrize("field", ["max_tokens", "max_completion_tokens"])
+def test_either_name_limits_the_reply_and_a_whole_float_is_an_integer(schema, field):
+    assert repr(parse(schema, **{field: 8.0}).sampling["max_tokens"]) == "8"
+
+
 def test_content_parts_are_joined():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     request = parse(ChatBody, messages=[{"role": "user", "content": parts, "name": "n"}])

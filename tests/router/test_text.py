@@ -102,9 +102,17 @@ def test_a_template_cannot_leave_its_sandbox(tiny, tmp_path):
         load(tiny, chat_template=tmp_path / "t.jinja").chat_template.render(MESSAGES)
 
 
-def test_a_broken_template_is_refused_at_start(tiny, tmp_path):
-    (tmp_path / "t.jinja").write_text("fine\n{% for %}")
-    with pytest.raises(StartupError, match="line 2"):
+@pytest.mark.parametrize(
+    ("source", "reason"),
+    [
+        ("{{ messages }}\n{% for %}", "line 2"),
+        ("", "not a template"),
+        ('{\n  "chat_template": "{{ messages }}"\n}', "not a template"),
+    ],
+)
+def test_a_broken_template_is_refused_at_start(tiny, tmp_path, source, reason):
+    (tmp_path / "t.jinja").write_text(source)
+    with pytest.raises(StartupError, match=reason):
         load(tiny, chat_template=tmp_path / "t.jinja")
 
 

@@ -1,0 +1,63 @@
+"""Downloads from the Hugging Face hub."""
+
+import io
+import logging
+import threading
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from tqdm import tqdm
+
+from splitserve.common.errors import StartupError
+from splitserve.common.telemetry.progress import SECONDS_BETWEEN_LINES, log_progress
+
+logger = logging.getLogger(__name__)
+
+
+def download_snapshot(hub_id: str, revision: str | None, files: list[str]) -> Path:
+    """Those of the files that exist. The folder is named for its commit."""
+    disable_progress_bars()
+    # Usually this is over at once, and a refusal should then be the only line.
+    notice = threading.Timer(SECONDS_BETWEEN_LINES, logger.info, ["Fetching %s", hub_id])
+    notice.start()
+    try:
+        return Path(snapshot_download(hub_id, revision=revision, allow_patterns=files))
+    except HFValidationError:
+        raise StartupError(f"{hub_id} is neither a folder nor a hub id. Check the name.") from None
+    except Exception as error:
+        at = f" at revision {revision}" if revision else ""
+        problem = f"{hub_id} is not a folder, and the hub did not supply it{at}"
+        raise _explain(error, hub_id, problem) from None
+    finally:
+        notice.cancel()
+
+
+def download_file(hub_id: str, commit: str, name: str) -> None:
+    try:
+        hf_hub_download(hub_id, name, revision=commit, tqdm_class=_LoggedBar)
+    except Exception as error:
+        raise _explain(error, hub_id, f"cannot download {name} of {hub_id}") from None
+
+
+def _explain(error: Exception, hub_id: str, problem: str) -> StartupError:
+    """The hub's client raises its own errors, its HTTP library's and the file system's."""
+    if isinstance(error, GatedRepoError):
+        return StartupError(f"{hub_id} is gated. Accept its terms on the hub, and set HF_TOKEN.")
+    cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
+    return StartupError(
+        f"{problem} ({cause}). Check the name and the network, set HF_TOKEN for a private model, "
+        "and use a checkpoint in the safetensors format."
+    )
+
+
+class _LoggedBar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.update(file=io.StringIO(), disable=False, mininterval=SECONDS_BETWEEN_LINES)
+        super().__init__(*args, **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None and self.total:
+            log_progress(f"Downloading {self.desc.rpartition('/')[2]}", self.n, self.total)
