@@ -26,11 +26,13 @@ static void linear_task(const void *context, int64_t task) {
     part.rows = MIN(BLOCK_ROWS, whole->rows - row);
     part.panels = PANEL_GROUP;
     part.out += row * part.out_stride + panel * PANEL;
-    for (int64_t input = 0; input < whole->depth; input += BLOCK_DEPTH) {
+    // With few rows the whole input stays cached, and each panel is best read straight through.
+    const int64_t depth = BLOCK_ROWS / part.rows * BLOCK_DEPTH;
+    for (int64_t input = 0; input < whole->depth; input += depth) {
         part.x = whole->x + row * whole->x_stride + input;
         part.weight = whole->weight + panel * whole->panel_bytes +
                       input / inputs_per_step * whole->step_bytes;
-        part.depth = MIN(BLOCK_DEPTH, whole->depth - input);
+        part.depth = MIN(depth, whole->depth - input);
         part.resume = input > 0;
         multiply(&part, job->format);
     }
