@@ -12,8 +12,8 @@ INLINE int64_t page_bytes(const kv_pages *pages) {
 }
 
 INLINE char *key_row(const kv_pages *pages, int64_t block, int64_t head, int64_t token) {
-    int64_t offset = block * pages->block_stride + head * pages->head_stride + token * pages->head_dim;
-    return (char *)pages->data + offset * size_of(pages->dtype);
+    int64_t page = block * pages->block_stride + head * pages->head_stride;
+    return (char *)pages->data + (page + token * pages->head_dim) * size_of(pages->dtype);
 }
 
 // A run of the queries that share one sequence and one KV head. Query i belongs to token
@@ -56,7 +56,8 @@ INLINE void gather_span(float *keys, float *values, const char *rows[SPAN], cons
                 __builtin_prefetch(upcoming + line, 0, 2);
                 __builtin_prefetch(upcoming + value_offset + line, 0, 2);
             }
-            widen_row(values + (first + i) * padded, row ? row + value_offset : (const char *)zeros, dim, type);
+            const void *value = row ? (const void *)(row + value_offset) : zeros;
+            widen_row(values + (first + i) * padded, value, dim, type);
             sources[i] = row ? (const void *)row : zeros;
             if (row && (type == FLOAT16 || words % LANES)) {
                 widen_row(staged[i], row, words, type == FLOAT16 ? FLOAT16 : FLOAT32);
@@ -65,9 +66,11 @@ INLINE void gather_span(float *keys, float *values, const char *rows[SPAN], cons
         }
         for (int64_t word = 0; word < words; word += LANES) {
             vec square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = load((const float *)sources[i] + word);
+            UNROLL for (int i = 0; i < LANES; i++)
+                square[i] = load((const float *)sources[i] + word);
             transpose(square);
-            UNROLL for (int i = 0; i < LANES; i++) store(keys + (word + i) * SPAN + first, square[i]);
+            UNROLL for (int i = 0; i < LANES; i++)
+                store(keys + (word + i) * SPAN + first, square[i]);
         }
     }
 }
@@ -112,7 +115,8 @@ static void attention_task(const void *context, int64_t task) {
     const int32_t *blocks = a->block_table + a->table_starts[run.sequence];
     const float scale = a->scale;
 
-    float *keys = thread_scratch(((2 * SPAN + 2 * run.count) * padded + run.count * SPAN) * sizeof(float));
+    const int64_t floats = 2 * (SPAN + run.count) * padded + run.count * SPAN;
+    float *keys = thread_scratch(floats * sizeof(float));
     float *values = keys + SPAN * padded, *queries = values + SPAN * padded;
     float *sums = queries + run.count * padded, *scores = sums + run.count * padded;
     if (padded != dim) memset(values, 0, SPAN * padded * sizeof(float));
@@ -136,9 +140,11 @@ static void attention_task(const void *context, int64_t task) {
     for (int64_t start = first / SPAN * SPAN; start <= last; start += SPAN, current ^= 1) {
         const char **rows = located[current], **next = located[current ^ 1];
         locate_span(next, pages, blocks, run.head, start + SPAN, first, last);
-        if (pages->dtype == BFLOAT16) gather_span(keys, values, rows, next, pages, padded, BFLOAT16);
-        else if (pages->dtype == FLOAT16) gather_span(keys, values, rows, next, pages, padded, FLOAT16);
-        else gather_span(keys, values, rows, next, pages, padded, FLOAT32);
+        switch (pages->dtype) { // a constant in each copy
+        case BFLOAT16: gather_span(keys, values, rows, next, pages, padded, BFLOAT16); break;
+        case FLOAT16: gather_span(keys, values, rows, next, pages, padded, FLOAT16); break;
+        default: gather_span(keys, values, rows, next, pages, padded, FLOAT32);
+        }
 
         multiply(&(product){.x = queries, .x_stride = dim, .rows = run.count, .depth = dim,
                             .weight = (const char *)keys, .panels = PANEL_GROUP,

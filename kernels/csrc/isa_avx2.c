@@ -5,7 +5,8 @@
 #define LANES 8
 #define ACCUMULATORS 12
 // Given the choice of three FMA forms and only 16 registers, GCC spills a tile's sums.
-#define VEC_FMA_IN_PLACE(sum, a, b) __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#define VEC_FMA_IN_PLACE(sum, a, b)                                                                \
+    __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define VEC_FMA _mm256_fmadd_ps
 #define VEC_LOAD_F16(pointer) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(pointer)))
 BEGIN_TARGET("avx2,fma,f16c")

@@ -87,7 +87,8 @@ static void embed_task(const void *args, int64_t row) {
     for (int64_t first = 0; first < width; first += LANES) {
         float stored[LANES] = {0};
         for (int64_t i = first; i < MIN(first + LANES, width); i++) {
-            int64_t at = type == BFLOAT16 ? (i / 2 * PANEL + column) * 2 + i % 2 : i * PANEL + column;
+            int64_t at =
+                type == BFLOAT16 ? (i / 2 * PANEL + column) * 2 + i % 2 : i * PANEL + column;
             if (type == FLOAT32) memcpy(stored + i - first, panel + at * 4, 4);
             else memcpy((char *)stored + (i - first) * 2, panel + at * 2, 2);
         }

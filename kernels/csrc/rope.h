@@ -10,7 +10,8 @@ INLINE void rotate_head(float *restrict out, const float *head, const float *nor
     int64_t half = head_dim / 2;
     const float *cosines = rotation, *sines = rotation + half;
     for (int64_t i = 0; i < half; i++) out[i] = head[i] * cosines[i] - head[half + i] * sines[i];
-    for (int64_t i = 0; i < half; i++) out[half + i] = head[half + i] * cosines[i] + head[i] * sines[i];
+    for (int64_t i = 0; i < half; i++)
+        out[half + i] = head[half + i] * cosines[i] + head[i] * sines[i];
 }
 
 INLINE bool all_storable(const float *row, int64_t count, dtype type) {

@@ -34,5 +34,6 @@ static void gated_silu(const void *args) {
 static void take_rows(const void *args) {
     const take_rows_args *a = args;
     for (int64_t row = 0; row < a->rows; row++)
-        memcpy(a->out + row * a->width, a->x + a->indices[row] * a->x_stride, a->width * sizeof(float));
+        memcpy(a->out + row * a->width, a->x + a->indices[row] * a->x_stride,
+               a->width * sizeof(float));
 }

@@ -25,7 +25,8 @@ INLINE float measure_from(const float *weights, int64_t padded, float floor, boo
 
 // The highest floor, `floor` or above, that keeps the wanted measure. Positive floats order as
 // their bits do, so bisection finds it exactly and nothing is sorted.
-INLINE float raise_floor(const float *weights, int64_t padded, float floor, float wanted, bool count) {
+INLINE float raise_floor(const float *weights, int64_t padded, float floor, float wanted,
+                         bool count) {
     uint32_t low = bits_of(floor), high = bits_of(1);
     while (low < high) {
         uint32_t middle = low + (high - low + 1) / 2;
@@ -56,8 +57,10 @@ static int32_t draw(const sample_args *a, int64_t row) {
     }
 
     float *weights = a->weights + row * padded;
-    for (int64_t i = 0; i < padded; i += LANES)
-        store(weights + i, exponential((load_some(logits + i, vocab - i, -INFINITY) - peak) / temperature));
+    for (int64_t i = 0; i < padded; i += LANES) {
+        vec logit = load_some(logits + i, vocab - i, -INFINITY);
+        store(weights + i, exponential((logit - peak) / temperature));
+    }
     float floor = 0;
     if (a->top_k[row] > 0) floor = raise_floor(weights, padded, floor, a->top_k[row], true);
     if (a->top_p[row] < 1) {

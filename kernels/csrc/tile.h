@@ -82,7 +82,8 @@ INLINE void tile(const product *p, int rows, int panels, int format, int64_t row
             sums[r][v] = p->resume ? load(out + r * p->out_stride + v * LANES) : splat(0);
 
     for (; x < end; x += inputs_per_step, weight += step_bytes, prefetch += prefetch_step) {
-        UNROLL for (int i = 0; i < panels; i++) __builtin_prefetch(prefetch + i * panel_bytes, 0, 2);
+        UNROLL for (int i = 0; i < panels; i++)
+            __builtin_prefetch(prefetch + i * panel_bytes, 0, 2);
         tile_step(sums, x, x_stride, weight, panel_bytes, rows, vectors, format, 0);
         if (format != BFLOAT16) continue;
         // Reloading the pair costs less than the registers that keeping it would take.
@@ -93,7 +94,8 @@ INLINE void tile(const product *p, int rows, int panels, int format, int64_t row
         tile_step(sums, x, x_stride, weight, panel_bytes, rows, vectors, format, 0);
 
     UNROLL for (int r = 0; r < rows; r++)
-        UNROLL for (int v = 0; v < vectors; v++) store(out + r * p->out_stride + v * LANES, sums[r][v]);
+        UNROLL for (int v = 0; v < vectors; v++)
+            store(out + r * p->out_stride + v * LANES, sums[r][v]);
 }
 
 // The most panels that fit in registers beside `rows` rows.

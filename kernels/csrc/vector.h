@@ -177,8 +177,10 @@ INLINE void widen_row(float *target, const void *source, int64_t count, dtype ty
 INLINE void narrow_row(void *target, const float *source, int64_t count, dtype type) {
     half_bits *halves = target;
     if (type == FLOAT32) memcpy(target, source, count * sizeof(float));
-    else if (type == BFLOAT16) for (int64_t i = 0; i < count; i++) halves[i] = to_bfloat16(source[i]);
-    else for (int64_t i = 0; i < count; i++) halves[i] = to_float16(source[i]);
+    else if (type == BFLOAT16)
+        for (int64_t i = 0; i < count; i++) halves[i] = to_bfloat16(source[i]);
+    else
+        for (int64_t i = 0; i < count; i++) halves[i] = to_float16(source[i]);
 }
 
 INLINE void rms_norm(float *out, const float *x, const float *weight, int64_t width, float eps) {

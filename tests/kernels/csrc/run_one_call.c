@@ -11,7 +11,8 @@
 int main(int count, char **arguments) {
     if (count != 3 || strcmp(splitserve_isa_name(0), arguments[1]) != 0) return 1;
     int file = open(arguments[2], O_RDWR);
-    int64_t *words = mmap(NULL, lseek(file, 0, SEEK_END), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    off_t size = lseek(file, 0, SEEK_END);
+    int64_t *words = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (words == MAP_FAILED) return 2;
     int64_t fields[64];
     for (int64_t i = 0; i < words[1]; i++)
