@@ -158,7 +158,8 @@ def test_cancelling_a_third_of_a_mixed_load_leaves_no_block_or_lease(stack, coun
     assert outcomes == [True] * (count * 2 // 3)
     stack.wait_until_nothing_is_held()
     assert [worker["state"] for worker in stack.workers()] == ["ready", "ready"]
-    assert not re.search("WARNING|ERROR|Traceback", stack.process.output)
+    complaint = re.search("(?s)(WARNING|ERROR|Traceback).{0,3000}", stack.process.output)
+    assert not complaint, complaint[0]
 
 
 @pytest.mark.slow

@@ -123,8 +123,10 @@ def test_an_http_client_that_leaves_cancels_its_generation(server, stream):
 def test_in_bfloat16_every_route_is_bit_identical():
     def outputs(server, clients):
         def one(index):
-            way = {"temperature": index % 2, "seed": index, "logprobs": 2, "max_tokens": 40}
-            return server.complete(PROMPTS[index], **way)
+            # The short prompts get replies that together need twice the small pool below.
+            max_tokens = 100 if len(PROMPTS[index]) < 200 else 20
+            way = {"temperature": index % 2, "seed": index, "logprobs": 2}
+            return server.complete(PROMPTS[index], max_tokens=max_tokens, **way)
 
         with ThreadPoolExecutor(clients) as pool:
             return list(pool.map(one, range(len(PROMPTS))))
