@@ -8,7 +8,6 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from splitserve.common.checkpoint import hub
 from splitserve.common.errors import StartupError
 
 _TEXT_FILES = [
@@ -41,6 +40,9 @@ class Checkpoint:
         elif path.exists() or model.startswith((".", "/", "~")):
             raise StartupError(f"{model} is not a folder. Give a checkpoint's folder or a hub id.")
         else:
+            # Imported late: it is slow to import, and the children of `up` are given a folder.
+            from splitserve.common.checkpoint import hub
+
             checkpoint = cls(hub.download_snapshot(model, revision, _TEXT_FILES), model)
         if not (checkpoint.folder / "config.json").is_file():
             raise StartupError(f"{model} has no config.json. Use a Hugging Face checkpoint.")
@@ -75,6 +77,8 @@ class Checkpoint:
             names = sorted(set(map(str, index.values())))
         for name in names:
             if self.hub_id and not (self.folder / name).is_file():
+                from splitserve.common.checkpoint import hub
+
                 hub.download_file(self.hub_id, self.folder.name, name)
             _check_weights_file(self.folder / name)
         return [self.folder / name for name in names]

@@ -84,6 +84,10 @@ class Body(_Json):
     @abstractmethod
     def request(self) -> Request: ...
 
+    def _max_tokens(self, default: int | None) -> int | None:
+        given = self.max_completion_tokens or self.max_tokens
+        return default if given is None else given
+
     def _request(self, given: str | list[int] | Conversation, **sampling: int | None) -> Request:
         shared = self.model_dump(include={"temperature", "top_k", "top_p", "seed"})
         return Request(
@@ -103,8 +107,7 @@ class CompletionBody(Body):
     logprobs: Integer | None = None
 
     def request(self) -> Request:
-        given = self.max_completion_tokens or self.max_tokens
-        max_tokens = _COMPLETION_DEFAULT_MAX_TOKENS if given is None else given
+        max_tokens = self._max_tokens(default=_COMPLETION_DEFAULT_MAX_TOKENS)
         return self._request(self._single_prompt(), max_tokens=max_tokens, logprobs=self.logprobs)
 
     def _single_prompt(self) -> str | list[int]:
@@ -141,7 +144,7 @@ class ChatBody(Body):
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
         return self._request(
             Conversation([message.for_template() for message in self.messages]),
-            max_tokens=self.max_completion_tokens or self.max_tokens,
+            max_tokens=self._max_tokens(default=None),
             logprobs=(self.top_logprobs or 0) if self.logprobs else None,
         )
 
