@@ -1,6 +1,7 @@
 """Host memory for weights, pages and the activations of captured programs."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -22,6 +23,15 @@ def map_bytes(size: int) -> Tensor:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory, shape and strides, without keeping `tensor` alive."""
+    if not tensor.numel():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    memory = (ctypes.c_char * ((last + 1) * tensor.itemsize)).from_address(tensor.data_ptr())
+    return torch.frombuffer(memory, dtype=tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
 
 class Slabs:
@@ -57,8 +67,8 @@ class ActivationPool:
                 buffer = self._slabs.zeros((size,), torch.float32).numpy()
                 self._buffers[size].append(buffer)
             # The array outlives the tensor and all its views, and nothing else.
-            array = buffer[: rows * width].reshape(rows, width)
+            array = buffer[: rows * width]
             weakref.finalize(array, free[size].append, buffer)
-            return torch.from_numpy(array)
+            return torch.from_numpy(array).as_strided((rows, width), (width, 1))
 
         return allocate

@@ -3,35 +3,50 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.host_memory import ActivationPool, Slabs
+from splitserve.kernels.host_memory import ActivationPool, Slabs, alias
 from splitserve.kernels.library import Call, Field, Library
-from splitserve.kernels.ops import Batch, Draws, HeadNorms, PackedWeight
+from splitserve.kernels.ops import Batch, Draws, HeadNorms, PackedWeight, Pages
 
 # As in csrc/calls.h.
 _PANEL = 16
 _PANEL_GROUP = 4
-_DTYPE_IDS = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_DTYPE_IDS = {
+    torch.float32: 0,
+    torch.bfloat16: 1,
+    torch.float16: 2,
+    torch.float8_e4m3fn: 3,
+    torch.float8_e5m2: 4,
+    torch.int8: 5,
+}
 
 
 @dataclass(slots=True)
 class _Recording:
     allocate: Callable[[int, int], Tensor]
-    calls: list[Call] = field(default_factory=list)
+    steps: list[Callable[[], None]] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)  # since the last step
+
+    def end_segment(self, library: Library) -> None:
+        if self.calls:
+            self.steps.append(library.link(self.calls))
+            self.calls = []
 
 
 @dataclass(frozen=True, slots=True)
 class _Replay:
-    run: Callable[[], None]
+    steps: list[Callable[[], None]]
     result: Tensor
     compute: Callable[[], Tensor]  # holds the tensors whose addresses were recorded
 
     def __call__(self) -> Tensor:
-        self.run()
+        for step in self.steps:
+            step()
         return self.result
 
 
@@ -59,13 +74,21 @@ class NativeOps:
             bias = functional.pad(bias.float(), (0, extra_outputs))
         return PackedWeight(data, bias, outputs, inputs)
 
-    def embed(self, ids: Tensor, table: PackedWeight) -> Tensor:
-        out = self._empty(len(ids), table.inputs)
-        self._call("embed", **_weight_fields(table), ids=ids, out=out, rows=len(ids))
+    def embed(self, ids: Tensor, table: PackedWeight, first: int = 0) -> Tensor:
+        out = self.empty(len(ids), table.inputs)
+        self._call(
+            "embed",
+            **_weight_fields(table),
+            first=first,
+            count=table.outputs,
+            ids=ids,
+            out=out,
+            rows=len(ids),
+        )
         return out
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
-        out = self._empty(len(x), len(weight.data) * _PANEL)
+        out = self.empty(len(x), len(weight.data) * _PANEL)
         self._call(
             "linear",
             **_weight_fields(weight),
@@ -79,7 +102,7 @@ class NativeOps:
 
     def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, width = residual.shape
-        out = self._empty(rows, width)
+        out = self.empty(rows, width)
         self._call(
             "add_norm",
             x=x,
@@ -95,24 +118,24 @@ class NativeOps:
 
     def gated_silu(self, x: Tensor) -> Tensor:
         rows, width = len(x), x.shape[1] // 2
-        out = self._empty(rows, width)
+        out = self.empty(rows, width)
         self._call("gated_silu", x=x, x_stride=x.stride(0), out=out, rows=rows, width=width)
         return out
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         rows, width = len(indices), x.shape[1]
-        out = self._empty(rows, width)
+        out = self.empty(rows, width)
         self._call(
             "take_rows", x=x, x_stride=x.stride(0), indices=indices, out=out, rows=rows, width=width
         )
         return out
 
     def rope_append(
-        self, qkv: Tensor, pages: Tensor, batch: Batch, rotations: Tensor, norms: HeadNorms | None
+        self, qkv: Tensor, pages: Pages, batch: Batch, rotations: Tensor, norms: HeadNorms | None
     ) -> Tensor:
-        _, kv_heads, _, _, head_dim = pages.shape
+        _, kv_heads, _, _, head_dim = pages.data.shape
         query_heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        queries = self._empty(len(qkv), query_heads * head_dim)
+        queries = self.empty(len(qkv), query_heads * head_dim)
         self._call(
             "rope_append",
             **_page_fields(pages),
@@ -131,14 +154,14 @@ class NativeOps:
         return queries
 
     def attention(
-        self, queries: Tensor, pages: Tensor, batch: Batch, scale: float, window: int | None
+        self, queries: Tensor, pages: Pages, batch: Batch, scale: float, window: int | None
     ) -> Tensor:
-        out = self._empty(*queries.shape)
+        out = self.empty(*queries.shape)
         self._call(
             "attention",
             **_page_fields(pages),
             queries=queries,
-            query_heads=queries.shape[1] // pages.shape[-1],
+            query_heads=queries.shape[1] // pages.data.shape[-1],
             sequences=len(batch.table_starts),
             row_starts=batch.row_starts,
             positions=batch.positions,
@@ -150,10 +173,25 @@ class NativeOps:
         )
         return out
 
+    def copy_tokens(
+        self, source: Pages, source_slots: Tensor, target: Pages, target_slots: Tensor
+    ) -> None:
+        sizes = [(*side.data.shape[1:3], side.data.shape[4]) for side in (source, target)]
+        if sizes[0] != sizes[1] or len(source_slots) != len(target_slots):
+            raise ValueError("both sides of a copy need the same tokens, heads, planes and width")
+        self._call(
+            "copy_tokens",
+            **_page_fields(source, "source_"),
+            **_page_fields(target, "target_"),
+            source_slots=source_slots,
+            target_slots=target_slots,
+            tokens=len(source_slots),
+        )
+
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         rows, vocab = logits.shape
-        weights = self._empty(rows, vocab + -vocab % _PANEL)
-        out = self._empty(1, rows).view(torch.int32)[0]
+        weights = self.empty(rows, vocab + -vocab % _PANEL)
+        out = self.empty(rows, 1).view(torch.int32)[:, 0]
         self._call(
             "sample",
             **_logit_fields(logits),
@@ -167,9 +205,16 @@ class NativeOps:
         return out
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
-        out = self._empty(1, len(logits))[0]
+        out = self.empty(1, len(logits))[0]
         self._call("log_sum_exp", **_logit_fields(logits), out=out)
         return out
+
+    def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        if recording := self._thread.recording:
+            recording.end_segment(self._library)
+            recording.steps.append(partial(function, *map(alias, tensors)))
+        else:
+            function(*tensors)
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         self._thread.recording = recording = _Recording(self._activations.allocator())
@@ -177,9 +222,10 @@ class NativeOps:
             result = compute()
         finally:
             self._thread.recording = None
-        return _Replay(self._library.link(recording.calls), result, compute)
+        recording.end_segment(self._library)
+        return _Replay(recording.steps, result, compute)
 
-    def _empty(self, rows: int, width: int) -> Tensor:
+    def empty(self, rows: int, width: int) -> Tensor:
         if recording := self._thread.recording:
             return recording.allocate(rows, width)
         return torch.empty(rows, width, dtype=torch.float32)
@@ -202,17 +248,23 @@ def _weight_fields(weight: PackedWeight) -> dict[str, Field]:
     }
 
 
-def _page_fields(pages: Tensor) -> dict[str, Field]:
-    _, heads, _, block_size, head_dim = pages.shape
-    return {
-        "data": pages,
-        "dtype": _DTYPE_IDS[pages.dtype],
-        "block_stride": pages.stride(0),
-        "head_stride": pages.stride(1),
+def _page_fields(pages: Pages, prefix: str = "") -> dict[str, Field]:
+    data, scales = pages.data, pages.scales
+    if (scales is not None) != (data.itemsize == 1):
+        raise ValueError(f"pages of {data.dtype} {'need' if scales is None else 'take no'} scales")
+    _, heads, planes, block_size, width = data.shape
+    fields: dict[str, Field] = {
+        "data": data,
+        **{f"stride_{dim}": data.stride(dim) for dim in range(3)},
+        "scales": scales,
+        **{f"scale_stride_{dim}": 0 if scales is None else scales.stride(dim) for dim in range(3)},
+        "dtype": _DTYPE_IDS[data.dtype],
         "heads": heads,
+        "planes": planes,
         "block_size": block_size,
-        "head_dim": head_dim,
+        "width": width,
     }
+    return {prefix + name: value for name, value in fields.items()}
 
 
 def _logit_fields(logits: Tensor) -> dict[str, Field]:

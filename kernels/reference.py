@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.ops import Batch, Draws, HeadNorms, PackedWeight
+from splitserve.kernels.ops import Batch, Draws, HeadNorms, PackedWeight, Pages
 
 
 class TorchOps:
@@ -19,8 +19,14 @@ class TorchOps:
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
         return PackedWeight(weight, None if bias is None else bias.float(), *weight.shape)
 
-    def embed(self, ids: Tensor, table: PackedWeight) -> Tensor:
-        return table.data[ids].float()
+    def empty(self, rows: int, width: int) -> Tensor:
+        return torch.empty(rows, width, dtype=torch.float32)
+
+    def embed(self, ids: Tensor, table: PackedWeight, first: int = 0) -> Tensor:
+        held = (ids >= first) & (ids < first + table.outputs)
+        out = torch.zeros(len(ids), table.inputs, dtype=torch.float32)
+        out[held] = table.data[ids[held] - first].float()
+        return out
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         out = functional.linear(x.to(weight.data.dtype), weight.data).float()
@@ -39,9 +45,9 @@ class TorchOps:
         return x[indices]
 
     def rope_append(
-        self, qkv: Tensor, pages: Tensor, batch: Batch, rotations: Tensor, norms: HeadNorms | None
+        self, qkv: Tensor, pages: Pages, batch: Batch, rotations: Tensor, norms: HeadNorms | None
     ) -> Tensor:
-        _, kv_heads, _, block_size, head_dim = pages.shape
+        _, kv_heads, _, _, head_dim = pages.data.shape
         heads = torch.unflatten(qkv, 1, (-1, head_dim))  # [rows, heads, head_dim]
         queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
         if norms is not None:
@@ -49,33 +55,46 @@ class TorchOps:
             keys = functional.rms_norm(keys, [head_dim], norms.key, norms.eps)
         rotation = rotations[batch.positions].unsqueeze(1)
         entries = torch.stack([_rotate(keys, rotation), values], dim=2)
-        pages[batch.slots // block_size, :, :, batch.slots % block_size] = entries.to(pages.dtype)
+        stored = batch.slots >= 0
+        _write(pages, batch.slots[stored], entries[stored])
         return _rotate(queries, rotation).flatten(1)
 
     def attention(
-        self, queries: Tensor, pages: Tensor, batch: Batch, scale: float, window: int | None
+        self, queries: Tensor, pages: Pages, batch: Batch, scale: float, window: int | None
     ) -> Tensor:
-        block_size, head_dim = pages.shape[-2:]
+        _, kv_heads, _, block_size, head_dim = pages.data.shape
         out = torch.empty_like(queries)
         starts = batch.row_starts.tolist()
         for sequence, table_start in enumerate(batch.table_starts.tolist()):
             rows = slice(starts[sequence], starts[sequence + 1])
             positions = batch.positions[rows]
+            if not len(positions):
+                continue
             context = torch.arange(int(positions[-1]) + 1)
             blocks = batch.block_table[table_start + context // block_size]
-            entries = pages[blocks, :, :, context % block_size].float()
+            entries = _read(pages, blocks * block_size + context % block_size)
             keys, values = entries.permute(2, 1, 0, 3)  # [kv_heads, context, head_dim]
+            grouped = torch.unflatten(queries[rows], 1, (kv_heads, -1, head_dim))
+            scores = torch.einsum("rhgd,hcd->hgrc", grouped * scale, keys)
+            # A hidden score does no harm, but a hidden value would still be multiplied by 0.
+            faulty = ~values.isfinite().all(dim=-1)
+            scores.masked_fill_(faulty[:, None, None], torch.nan)
+            values = values.masked_fill(faulty[..., None], 0)
             age = positions[:, None] - context
-            attended = functional.scaled_dot_product_attention(
-                torch.unflatten(queries[rows], 1, (-1, head_dim)).transpose(0, 1),
-                keys,
-                values,
-                attn_mask=(age >= 0) & (age < (window or len(context))),
-                scale=scale,
-                enable_gqa=True,
-            )
-            out[rows] = attended.transpose(0, 1).flatten(1)
+            scores.masked_fill_((age < 0) | (age >= (window or len(context))), -torch.inf)
+            out[rows] = torch.einsum("hgrc,hcd->rhgd", scores.softmax(dim=-1), values).flatten(1)
         return out
+
+    def copy_tokens(
+        self, source: Pages, source_slots: Tensor, target: Pages, target_slots: Tensor
+    ) -> None:
+        if source.data.dtype != target.data.dtype:
+            _write(target, target_slots, _read(source, source_slots))
+            return
+        origin, destination = _index(source, source_slots), _index(target, target_slots)
+        target.data[destination] = source.data[origin]
+        if source.scales is not None and target.scales is not None:
+            target.scales[destination] = source.scales[origin]
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         tokens = [_draw(logits[row], draws, row) for row in range(len(logits))]
@@ -84,8 +103,36 @@ class TorchOps:
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(dim=-1)
 
+    def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        function(*tensors)
+
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         return compute
+
+
+def _index(pages: Pages, slots: Tensor) -> tuple[Tensor, slice, slice, Tensor]:
+    block_size = pages.data.shape[3]
+    return slots // block_size, slice(None), slice(None), slots % block_size
+
+
+def _read(pages: Pages, slots: Tensor) -> Tensor:
+    """[tokens, heads, planes, width] float32."""
+    index = _index(pages, slots)
+    rows = pages.data[index].float()
+    return rows if pages.scales is None else rows * pages.scales[index][..., None]
+
+
+def _write(pages: Pages, slots: Tensor, rows: Tensor) -> None:
+    index, dtype = _index(pages, slots), pages.data.dtype
+    if pages.scales is not None:
+        largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+        peaks = rows.abs().amax(dim=-1, keepdim=True)
+        scales = torch.where(peaks.isfinite(), peaks / largest, torch.nan)
+        pages.scales[index] = scales[..., 0]
+        rows = torch.where(scales > 0, rows / scales, 0).clamp(-largest, largest)
+        if dtype == torch.int8:
+            rows = rows.round()
+    pages.data[index] = rows.to(dtype)
 
 
 def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:

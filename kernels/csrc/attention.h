@@ -7,15 +7,6 @@
 #define SPAN (PANEL * PANEL_GROUP)
 #define TASK_QUERIES 96
 
-INLINE int64_t page_bytes(const kv_pages *pages) {
-    return pages->block_size * pages->head_dim * size_of(pages->dtype);
-}
-
-INLINE char *key_row(const kv_pages *pages, int64_t block, int64_t head, int64_t token) {
-    int64_t page = block * pages->block_stride + head * pages->head_stride;
-    return (char *)pages->data + (page + token * pages->head_dim) * size_of(pages->dtype);
-}
-
 // A run of the queries that share one sequence and one KV head. Query i belongs to token
 // i / group and to query head i % group of that KV head.
 typedef struct {
@@ -29,50 +20,80 @@ typedef struct {
 
 // The key rows of the span at `start`. Positions outside first..last may hold anything, NaN
 // included, and are left null.
-INLINE void locate_span(const char *rows[SPAN], const kv_pages *pages, const int32_t *blocks,
+INLINE void locate_span(page_row rows[SPAN], const kv_pages *pages, const int32_t *blocks,
                         int64_t head, int64_t start, int64_t first, int64_t last) {
     memset(rows, 0, SPAN * sizeof *rows);
     int64_t position = MAX(start, first), stop = MIN(start + SPAN, last + 1);
     int64_t block = position / pages->block_size, token = position % pages->block_size;
-    for (; position < stop; position++) {
-        rows[position - start] = key_row(pages, blocks[block], head, token);
-        if (++token == pages->block_size) token = 0, block++;
+    for (; position < stop; block++, token = 0) {
+        page_row row = row_at(pages, blocks[block], head, 0, token);
+        for (; token < pages->block_size && position < stop; token++, row = next_row(pages, row))
+            rows[position++ - start] = row;
     }
 }
 
+// How a span's keys are laid out for `multiply`: bfloat16 pairs as stored, or else float32.
+INLINE dtype key_format(const kv_pages *pages) {
+    return pages->dtype == BFLOAT16 && pages->width % 2 == 0 ? BFLOAT16 : FLOAT32;
+}
+
 // Lays a span out for `multiply`: keys as [words][SPAN], values as float32 [SPAN][padded].
-// A key word is a bfloat16 pair as stored, or else a float32.
-INLINE void gather_span(float *keys, float *values, const char *rows[SPAN], const char *next[SPAN],
-                        const kv_pages *pages, int64_t padded, dtype type) {
-    const int64_t dim = pages->head_dim, words = type == BFLOAT16 ? dim / 2 : dim;
-    const int64_t value_offset = page_bytes(pages), row_bytes = dim * size_of(type);
+// `staged` is room for LANES keys.
+INLINE void gather_span(float *keys, float *values, float *staged, const page_row rows[SPAN],
+                        const page_row next[SPAN], const kv_pages *pages, int64_t padded,
+                        dtype type) {
+    const bool pairs = type == BFLOAT16 && key_format(pages) == BFLOAT16;
+    const int64_t dim = pages->width, words = pairs ? dim / 2 : dim;
+    const int64_t row_bytes = dim * size_of(type);
+    const int64_t to_value = pages->strides.plane * size_of(type);
+    const int64_t to_value_scale = pages->scale_strides.plane;
     static const float zeros[MAX_HEAD_DIM];
     for (int first = 0; first < SPAN; first += LANES) {
-        float staged[LANES][MAX_HEAD_DIM];
-        const void *sources[LANES];
+        const float *sources[LANES];
         for (int i = 0; i < LANES; i++) {
-            const char *row = rows[first + i], *upcoming = next[first + i];
+            const page_row row = rows[first + i];
+            const char *upcoming = next[first + i].data;
             for (int64_t line = 0; upcoming && line < row_bytes; line += 64) {
                 __builtin_prefetch(upcoming + line, 0, 2);
-                __builtin_prefetch(upcoming + value_offset + line, 0, 2);
+                __builtin_prefetch(upcoming + to_value + line, 0, 2);
             }
-            const void *value = row ? (const void *)(row + value_offset) : zeros;
-            widen_row(values + (first + i) * padded, value, dim, type);
-            sources[i] = row ? (const void *)row : zeros;
-            if (row && (type == FLOAT16 || words % LANES)) {
-                widen_row(staged[i], row, words, type == FLOAT16 ? FLOAT16 : FLOAT32);
-                sources[i] = staged[i];
+            float *value = values + (first + i) * padded, *key = staged + i * padded;
+            if (!row.data) {
+                widen_row(value, zeros, dim, FLOAT32, 1);
+                sources[i] = zeros;
+                continue;
             }
+            widen_row(value, row.data + to_value, dim, type,
+                      is_scaled(type) ? row.scale[to_value_scale] : 1);
+            const bool stored_as_words = pairs || type == FLOAT32;
+            sources[i] = key;
+            if (!stored_as_words)
+                widen_row(key, row.data, dim, type, is_scaled(type) ? *row.scale : 1);
+            else if (words % LANES) widen_row(key, row.data, words, FLOAT32, 1);
+            else sources[i] = (const float *)row.data;
         }
         for (int64_t word = 0; word < words; word += LANES) {
             vec square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++)
-                square[i] = load((const float *)sources[i] + word);
+            UNROLL for (int i = 0; i < LANES; i++) square[i] = load(sources[i] + word);
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++)
                 store(keys + (word + i) * SPAN + first, square[i]);
         }
     }
+}
+
+INLINE bool all_finite(const float *row, int64_t count) {
+    int finite = 1;
+    for (int64_t i = 0; i < count; i++) finite &= (bits_of(row[i]) & 0x7fffffff) < 0x7f800000;
+    return finite;
+}
+
+// A hidden value is multiplied by 0, so one that is not finite would spoil the tokens before it,
+// and their cached blocks. A score can be hidden, so the value's scores take the fault.
+static void move_fault_to_scores(float *value, int64_t dim, float *scores, int64_t queries) {
+    if (all_finite(value, dim)) return;
+    memset(value, 0, dim * sizeof(float));
+    for (int64_t q = 0; q < queries; q++) scores[q * SPAN] = NAN;
 }
 
 // Turns one query's scores into weights, and rescales what it has summed so far to match.
@@ -110,15 +131,16 @@ static void attention_task(const void *context, int64_t task) {
     const attention_args *a = job->args;
     const kv_pages *pages = &a->pages;
     const query_run run = job->runs[task];
-    const int64_t dim = pages->head_dim, padded = ROUND_UP(dim, SPAN);
+    const int64_t dim = pages->width, padded = ROUND_UP(dim, SPAN);
     const int64_t group = a->query_heads / pages->heads;
     const int32_t *blocks = a->block_table + a->table_starts[run.sequence];
     const float scale = a->scale;
 
-    const int64_t floats = 2 * (SPAN + run.count) * padded + run.count * SPAN;
+    const int64_t floats = (2 * (SPAN + run.count) + LANES) * padded + run.count * SPAN;
     float *keys = thread_scratch(floats * sizeof(float));
     float *values = keys + SPAN * padded, *queries = values + SPAN * padded;
     float *sums = queries + run.count * padded, *scores = sums + run.count * padded;
+    float *staged = scores + run.count * SPAN;
     if (padded != dim) memset(values, 0, SPAN * padded * sizeof(float));
     memset(sums, 0, run.count * padded * sizeof(float));
 
@@ -134,23 +156,24 @@ static void attention_task(const void *context, int64_t task) {
     }
 
     const int64_t first = oldest[0], last = newest[run.count - 1];
-    const char *located[2][SPAN];
+    page_row located[2][SPAN];
     int current = 0;
     locate_span(located[current], pages, blocks, run.head, first / SPAN * SPAN, first, last);
     for (int64_t start = first / SPAN * SPAN; start <= last; start += SPAN, current ^= 1) {
-        const char **rows = located[current], **next = located[current ^ 1];
+        page_row *rows = located[current], *next = located[current ^ 1];
         locate_span(next, pages, blocks, run.head, start + SPAN, first, last);
-        switch (pages->dtype) { // a constant in each copy
-        case BFLOAT16: gather_span(keys, values, rows, next, pages, padded, BFLOAT16); break;
-        case FLOAT16: gather_span(keys, values, rows, next, pages, padded, FLOAT16); break;
-        default: gather_span(keys, values, rows, next, pages, padded, FLOAT32);
-        }
+        WITH_CONSTANT_DTYPE(pages->dtype, type,
+                            gather_span(keys, values, staged, rows, next, pages, padded, type))
 
         multiply(&(product){.x = queries, .x_stride = dim, .rows = run.count, .depth = dim,
                             .weight = (const char *)keys, .panels = PANEL_GROUP,
                             .panel_bytes = PANEL * 4, .step_bytes = SPAN * 4,
                             .out = scores, .out_stride = SPAN},
-                 pages->dtype == BFLOAT16 ? BFLOAT16 : FLOAT32);
+                 key_format(pages));
+        for (int64_t at = MAX(start, first); at < MIN(start + SPAN, last + 1); at++)
+            if (at > newest[0] || at < oldest[run.count - 1])
+                move_fault_to_scores(values + (at - start) * padded, dim, scores + (at - start),
+                                     run.count);
         for (int q = 0; q < run.count; q++)
             update_softmax(scores + q * SPAN, oldest[q] - start, newest[q] - start, &peaks[q],
                            &totals[q], sums + q * padded, dim);
@@ -162,8 +185,11 @@ static void attention_task(const void *context, int64_t task) {
                  FLOAT32);
     }
 
-    for (int q = 0; q < run.count; q++)
-        for (int64_t i = 0; i < dim; i++) a->out[offsets[q] + i] = sums[q * padded + i] / totals[q];
+    for (int q = 0; q < run.count; q++) {
+        // A fault fills the head with NaN, whether it came through a score or through a value.
+        const float *sum = sums + q * padded, total = all_finite(sum, dim) ? totals[q] : NAN;
+        for (int64_t i = 0; i < dim; i++) a->out[offsets[q] + i] = sum[i] / total;
+    }
 }
 
 static void attention(const void *args) {

@@ -11,7 +11,7 @@
 #define WITH_AVX512_BF16
 #endif
 
-typedef enum { FLOAT32, BFLOAT16, FLOAT16 } dtype;
+typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8 } dtype;
 
 // A packed weight is a row of panels, each holding PANEL outputs for every input:
 //   float32, float16   [panels][inputs][PANEL]
@@ -19,21 +19,29 @@ typedef enum { FLOAT32, BFLOAT16, FLOAT16 } dtype;
 // Inputs are padded to an even count, and panels to a multiple of PANEL_GROUP.
 #define PANEL 16
 #define PANEL_GROUP 4
-#define MAX_HEAD_DIM 256
+#define MAX_HEAD_DIM 1024
 
 typedef struct {
     const void *data;
     int64_t dtype, inputs, panels;
 } packed_weight;
 
-// One layer's pages. A page is [block_size][head_dim]; the values' page follows the keys'.
+typedef struct {
+    int64_t block, head, plane;
+} page_strides;
+
+// A page is [block_size][width], with a scale for each row if the dtype takes one byte.
 typedef struct {
     void *data;
-    int64_t dtype, block_stride, head_stride, heads, block_size, head_dim;
+    page_strides strides;
+    float *scales;
+    page_strides scale_strides;
+    int64_t dtype, heads, planes, block_size, width;
 } kv_pages;
 
 typedef struct {
     packed_weight table;
+    int64_t first, count; // the ids that the table holds
     const int32_t *ids;
     float *out;
     int64_t rows;
@@ -94,6 +102,12 @@ typedef struct {
 } attention_args;
 
 typedef struct {
+    kv_pages source, target;
+    const int32_t *source_slots, *target_slots;
+    int64_t tokens;
+} copy_tokens_args;
+
+typedef struct {
     const float *logits;
     int64_t stride, rows, vocab;
     const float *temperature, *top_p;
@@ -111,7 +125,7 @@ typedef struct {
 
 #define FOR_EACH_OP(X)                                                                             \
     X(embed) X(linear) X(add_norm) X(gated_silu) X(take_rows) X(rope_append) X(attention)          \
-    X(sample) X(log_sum_exp)
+    X(copy_tokens) X(sample) X(log_sum_exp)
 
 #define OP_ID(name) OP_##name,
 enum { FOR_EACH_OP(OP_ID) OP_COUNT };

@@ -82,7 +82,11 @@ static void linear(const void *args) {
 static void embed_task(const void *args, int64_t row) {
     const embed_args *a = args;
     dtype type = a->table.dtype;
-    int64_t id = a->ids[row], width = a->table.inputs, column = id % PANEL;
+    int64_t id = a->ids[row] - a->first, width = a->table.inputs, column = id % PANEL;
+    if (id < 0 || id >= a->count) {
+        memset(a->out + row * width, 0, width * sizeof(float));
+        return;
+    }
     const char *panel = (const char *)a->table.data + id / PANEL * panel_bytes_of(&a->table);
     for (int64_t first = 0; first < width; first += LANES) {
         float stored[LANES] = {0};

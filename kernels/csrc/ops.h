@@ -14,6 +14,9 @@
 // batches divide the outputs, never a sum.
 #include "vector.h"
 
+#include "dtypes.h"
+
+#include "pages.h"
 #include "tile.h"
 
 #include "attention.h"

@@ -14,17 +14,10 @@ INLINE void rotate_head(float *restrict out, const float *head, const float *nor
         out[half + i] = head[half + i] * cosines[i] + head[i] * sines[i];
 }
 
-INLINE bool all_storable(const float *row, int64_t count, dtype type) {
-    const float limit = type == FLOAT16 ? 65520 : 0x1.fep127f;
-    int storable = 1;
-    for (int64_t i = 0; i < count; i++) storable &= fabsf(row[i]) < limit;
-    return storable;
-}
-
 static void rope_append_task(const void *args, int64_t row) {
     const rope_append_args *a = args;
     const kv_pages *pages = &a->pages;
-    const int64_t dim = pages->head_dim, slot = a->slots[row];
+    const int64_t dim = pages->width, slot = a->slots[row];
     const float *queries = a->qkv + row * a->qkv_stride;
     const float *keys = queries + a->query_heads * dim, *values = keys + pages->heads * dim;
     const float *rotation = a->rotations + a->positions[row] * dim;
@@ -33,19 +26,11 @@ static void rope_append_task(const void *args, int64_t row) {
         rotate_head(a->queries + (row * a->query_heads + head) * dim, queries + head * dim,
                     a->query_norm, rotation, dim, a->eps);
 
-    for (int64_t head = 0; head < pages->heads; head++) {
+    for (int64_t head = 0; slot >= 0 && head < pages->heads; head++) {
         float key[MAX_HEAD_DIM];
         rotate_head(key, keys + head * dim, a->key_norm, rotation, dim, a->eps);
-        // Attention multiplies a hidden value by 0, so one that is not finite would spoil the
-        // tokens before it, and their cached blocks. A key can be hidden, so it takes the fault.
-        const float *value = values + head * dim;
-        if (!all_storable(value, dim, pages->dtype)) {
-            static const float zeros[MAX_HEAD_DIM];
-            value = zeros, key[0] = NAN;
-        }
-        char *target = key_row(pages, slot / pages->block_size, head, slot % pages->block_size);
-        narrow_row(target, key, dim, pages->dtype);
-        narrow_row(target + page_bytes(pages), value, dim, pages->dtype);
+        write_row(pages, row_in_slot(pages, slot, head, 0), key);
+        write_row(pages, row_in_slot(pages, slot, head, 1), values + head * dim);
     }
 }
 

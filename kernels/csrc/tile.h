@@ -7,7 +7,7 @@
 #define TILE_ROWS MIN(6, ACCUMULATORS / PANEL_VECTORS)
 
 // A weight format beside the dtypes: bfloat16 pairs against inputs that are bfloat16 pairs too.
-enum { BFLOAT16_DOT = FLOAT16 + 1 };
+enum { BFLOAT16_DOT = INT8 + 1 };
 
 // out[rows][panels * PANEL] (+)= x[rows][depth] . weight
 typedef struct {

@@ -1,4 +1,4 @@
-// Vectors of LANES floats, and conversions between float32 and the stored dtypes.
+// Vectors of LANES floats, and the arithmetic that several ops share.
 
 #define INLINE static inline __attribute__((always_inline))
 #if defined(__clang__)
@@ -129,58 +129,6 @@ INLINE float float_of(uint32_t bits) {
     float x;
     memcpy(&x, &bits, sizeof x);
     return x;
-}
-
-INLINE uint16_t to_bfloat16(float x) {
-    uint32_t bits = bits_of(x);
-    return x != x ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-}
-
-INLINE uint16_t to_float16(float x) {
-    uint16_t sign = bits_of(x) >> 16 & 0x8000;
-    float size = fabsf(x);
-    if (!(size < 65520)) return sign | (x != x ? 0x7e00 : 0x7c00);
-    if (size < 0x1p-14f) return sign | (uint16_t)rintf(size * 0x1p24f);
-    uint32_t bits = bits_of(size) - (112u << 23);
-    return sign | (bits + 0xfff + (bits >> 13 & 1)) >> 13;
-}
-
-INLINE int64_t size_of(dtype type) { return type == FLOAT32 ? 4 : 2; }
-
-// LANES stored values as float32.
-INLINE vec widen(const void *source, dtype type) {
-    if (type == FLOAT32) return load(source);
-#ifdef VEC_LOAD_F16
-    if (type == FLOAT16) return VEC_LOAD_F16((const half_bits *)source);
-#endif
-    const half_bits *halves = source;
-#define ELEMENT(lane, array) array[lane]
-    uvec bits = {EACH_LANE(ELEMENT, halves)};
-    if (type == BFLOAT16) return (vec)(bits << 16);
-    uvec magnitude = (bits & 0x7fff) << 13;
-    uvec rebased = (uvec)((vec)magnitude * splat(0x1p112f));
-    uvec not_finite = (uvec)((ivec)magnitude >= 0x7c00 << 13) & 0x7f800000;
-    return (vec)(rebased | not_finite | (bits & 0x8000) << 16);
-}
-
-// Widens `count` values and pads them with zeros to a whole number of vectors.
-INLINE void widen_row(float *target, const void *source, int64_t count, dtype type) {
-    int64_t i = 0, size = size_of(type);
-    for (; i + LANES <= count; i += LANES)
-        store(target + i, widen((const char *)source + i * size, type));
-    if (i == count) return;
-    float tail[LANES] = {0};
-    memcpy(tail, (const char *)source + i * size, (count - i) * size);
-    store(target + i, widen(tail, type));
-}
-
-INLINE void narrow_row(void *target, const float *source, int64_t count, dtype type) {
-    half_bits *halves = target;
-    if (type == FLOAT32) memcpy(target, source, count * sizeof(float));
-    else if (type == BFLOAT16)
-        for (int64_t i = 0; i < count; i++) halves[i] = to_bfloat16(source[i]);
-    else
-        for (int64_t i = 0; i < count; i++) halves[i] = to_float16(source[i]);
 }
 
 INLINE void rms_norm(float *out, const float *x, const float *weight, int64_t width, float eps) {

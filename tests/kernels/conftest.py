@@ -1,11 +1,13 @@
 """`ops` is every build of the C kernels that can run here, really or emulated."""
 
+import ctypes
 import struct
 import subprocess
 
 import pytest
 import torch
 
+from splitserve.kernels.host_memory import alias
 from splitserve.kernels.library import Library, library_path
 from splitserve.kernels.native import NativeOps
 from tests.support.programs import REPOSITORY, require_program
@@ -33,25 +35,38 @@ class EmulatedLibrary(Library):
 
     def _run_elsewhere(self, call, fields):
         words, memory, placed = [call.op, len(fields)], bytearray(HEADER_BYTES), []
+        for start, stop in regions_spanned_by(f for f in fields if has_elements(f)):
+            placed.append((start, stop, len(memory)))
+            memory += ctypes.string_at(start, stop - start) + bytes((start - stop) % 64)
         for field, (value,) in zip(fields, struct.iter_unpack("q", call.args), strict=True):
-            if isinstance(field, torch.Tensor):
-                storage = bytes_spanned_by(field)
-                words += [len(memory), True]
-                placed.append((len(memory), storage))
-                memory += storage.tobytes() + bytes(-len(storage) % 64)
-            else:
-                words += [value, False]
+            if has_elements(field):
+                [value] = [
+                    at + value - start for start, stop, at in placed if start <= value < stop
+                ]
+            words += [value, has_elements(field)]
         struct.pack_into(f"{len(words)}q", memory, 0, *words)
         self._file.write_bytes(memory)
         subprocess.run([*self._command, self._file], check=True)
-        memory = memoryview(self._file.read_bytes())
-        for offset, storage in placed:
-            storage[:] = memory[offset : offset + len(storage)]
+        memory = self._file.read_bytes()
+        for start, stop, at in placed:
+            ctypes.memmove(start, memory[at : at + stop - start], stop - start)
 
 
-def bytes_spanned_by(tensor):
-    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.as_strided([last + 1 if tensor.numel() else 0], [1]).view(torch.uint8).numpy()
+def has_elements(field):
+    return isinstance(field, torch.Tensor) and field.numel() > 0
+
+
+def regions_spanned_by(tensors):
+    """Address ranges, merged where tensors interleave, as a page's data and scales do."""
+    regions = []
+    for tensor in sorted(tensors, key=torch.Tensor.data_ptr):
+        start = tensor.data_ptr()
+        stop = start + alias(tensor).untyped_storage().nbytes()
+        if regions and start < regions[-1][1]:
+            regions[-1][1] = max(regions[-1][1], stop)
+        else:
+            regions.append([start, stop])
+    return regions
 
 
 def sixteen_lanes(folder):

@@ -6,51 +6,33 @@ from torch.testing import assert_close
 
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.host_memory import map_bytes
-from splitserve.kernels.ops import Batch, HeadNorms
+from splitserve.kernels.ops import Batch, HeadNorms, Pages
 from splitserve.kernels.reference import TorchOps
+from tests.kernels.paging import DTYPES, Cache, int32, rotations
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 reference = TorchOps()
 
 
-class Cache:
-    """Two layers of pages, NaN until written, whose blocks are dealt out in a random order."""
-
-    def __init__(self, lengths, kv_heads, head_dim, block_size, dtype):
-        counts = [-(-length // block_size) for length in lengths]
-        shape = (sum(counts) + 1, kv_heads, 2, 2, block_size, head_dim)
-        self.pages = torch.full(shape, torch.nan, dtype=dtype)[:, :, 1]
-        self.tables = [t.tolist() for t in torch.randperm(sum(counts)).split(counts)]
-
-    def batch(self, spans):
-        """From (sequence, start, stop) triples."""
-        size = self.pages.shape[3]
-        rows = [(self.tables[s], at) for s, start, stop in spans for at in range(start, stop)]
-        parts = [
-            [at for _, at in rows],
-            [table[at // size] * size + at % size for table, at in rows],
-            [0, *itertools.accumulate(stop - start for _, start, stop in spans)],
-            [0, *itertools.accumulate(len(self.tables[s]) for s, _, _ in spans[:-1])],
-            [block for s, _, _ in spans for block in self.tables[s]],
-        ]
-        return Batch(*(torch.tensor(part, dtype=torch.int32) for part in parts))
-
-
-def rotations(positions, head_dim):
-    angles = torch.rand(positions, head_dim // 2) * 7
-    return torch.cat([angles.cos(), angles.sin()], dim=1)
-
-
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("with_norms", [False, True])
-def test_rope_append_matches_the_reference(ops, dtype, with_norms):
-    cache = Cache([9, 30], kv_heads=2, head_dim=20, block_size=7, dtype=dtype)
-    batch, expected_pages = cache.batch([(0, 8, 9), (1, 3, 30)]), cache.pages.clone()
+@pytest.mark.parametrize("head_dim", [2, 22, 64])
+def test_rope_append_stores_the_same_bytes_as_the_reference(ops, dtype, head_dim):
+    cache = Cache([9, 30], kv_heads=2, head_dim=head_dim, block_size=7, dtype=dtype)
+    batch, twin = cache.batch([(0, 8, 9), (1, 3, 30)]), cache.twin()
+    batch.slots[5] = -1
+    qkv, table = torch.randn(28, 700)[:, : 10 * head_dim], rotations(30, head_dim)
+    expected = reference.rope_append(qkv, twin.pages, batch, table, None)
+    assert torch.equal(ops.rope_append(qkv, cache.pages, batch, table, None), expected)
+    assert torch.equal(cache.memory, twin.memory)
+
+
+def test_rope_append_norms_each_head_as_the_reference_does(ops):
+    cache = Cache([9, 30], kv_heads=2, head_dim=20, block_size=7, dtype=torch.float32)
+    batch, twin = cache.batch([(0, 8, 9), (1, 3, 30)]), cache.twin()
     qkv, table = torch.randn(28, 230)[:, :200], rotations(30, 20)
-    norms = HeadNorms(torch.randn(20), torch.randn(20), 1e-3) if with_norms else None
-    expected = reference.rope_append(qkv, expected_pages, batch, table, norms)
+    norms = HeadNorms(torch.randn(20), torch.randn(20), 1e-3)
+    expected = reference.rope_append(qkv, twin.pages, batch, table, norms)
     assert_close(ops.rope_append(qkv, cache.pages, batch, table, norms), expected)
-    assert_close(cache.pages, expected_pages, equal_nan=True)
+    assert_close(cache.pages.data, twin.pages.data, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -62,18 +44,21 @@ def test_values_are_rounded_into_the_cache_as_torch_rounds_them(ops, dtype):
     cache = Cache([len(values)], 1, 256, block_size=len(values), dtype=dtype)
     batch = cache.batch([(0, 0, len(values))])
     ops.rope_append(values.repeat(1, 3), cache.pages, batch, rotations(len(values), 256), None)
-    assert_close(cache.pages[0, 0, 1], values.to(dtype), atol=0, rtol=0)
+    assert_close(cache.pages.data[0, 0, 1], values.to(dtype), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("column", [8, 23], ids=["key", "value"])
-def test_an_overflow_spoils_its_own_token_and_later_ones_only(ops, dtype, column):
+@pytest.mark.parametrize(("window", "spoiled"), [(None, [6, 7, 8, 9]), (2, [6, 7])])
+def test_an_overflow_spoils_only_the_tokens_that_see_it(ops, dtype, column, window, spoiled):
     cache, qkv = Cache([10], 1, 8, block_size=4, dtype=dtype), torch.randn(10, 24)
     qkv[6, column] = torch.nan if column == 8 else 65520 if dtype == torch.float16 else torch.inf
     batch = cache.batch([(0, 0, 10)])
-    queries = ops.rope_append(qkv, cache.pages, batch, rotations(10, 8), None)
-    finite = ops.attention(queries, cache.pages, batch, 1, None).isfinite().all(dim=1)
-    assert finite.tolist() == [True] * 6 + [False] * 4
+    for backend in (ops, reference):
+        queries = backend.rope_append(qkv, cache.pages, batch, rotations(10, 8), None)
+        out = backend.attention(queries, cache.pages, batch, 1, window)
+        assert (~out.isfinite()).any(dim=1).nonzero().flatten().tolist() == spoiled
+        assert out[spoiled].isnan().all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -116,17 +101,17 @@ def test_attention_is_bit_identical_for_any_chunks_and_block_size(ops, dtype, wi
 
 def test_a_batch_of_more_sequences_than_one_round_of_tasks(ops):
     cache = Cache([2] * 300, kv_heads=2, head_dim=8, block_size=2, dtype=torch.float32)
-    cache.pages.normal_()
+    cache.pages.data.normal_()
     arguments = torch.randn(300, 16), cache.pages, cache.batch([(s, 1, 2) for s in range(300)])
     assert_close(ops.attention(*arguments, 1, None), reference.attention(*arguments, 1, None))
 
 
 def test_a_block_beyond_32_bit_offsets():
     ops, blocks = load_ops("native", threads=1), 2**31 // (2 * 16 * 64) + 2
-    pages = map_bytes(blocks * 2 * 16 * 64 * 2).view(torch.bfloat16).view(blocks, 1, 2, 16, 64)
+    data = map_bytes(blocks * 2 * 16 * 64 * 2).view(torch.bfloat16).view(blocks, 1, 2, 16, 64)
     parts = [0], [(blocks - 1) * 16], [0, 1], [0], [blocks - 1]
-    batch = Batch(*(torch.tensor(part, dtype=torch.int32) for part in parts))
+    pages, batch = Pages(data), Batch(*map(int32, parts))
     qkv = torch.randn(1, 192).bfloat16().float()
     queries = ops.rope_append(qkv, pages, batch, rotations(1, 64), None)
-    assert torch.equal(pages[-1, 0, 1, 0].float(), qkv[0, 128:])
+    assert torch.equal(data[-1, 0, 1, 0].float(), qkv[0, 128:])
     assert torch.equal(ops.attention(queries, pages, batch, 1, None), qkv[:, 128:])

@@ -36,6 +36,14 @@ def test_embeddings_come_out_of_a_packed_weight_exactly(ops, dtype):
     assert torch.equal(ops.embed(ids, ops.pack(table)), table[ids].float())
 
 
+def test_ids_outside_a_slice_of_the_vocabulary_embed_as_zeros(ops):
+    table, ids = torch.randn(7, 19), torch.tensor([0, 99, 100, 106, 107, 5000], dtype=torch.int32)
+    expected = torch.zeros(6, 19)
+    expected[2], expected[3] = table[0], table[6]
+    for backend in (ops, reference):
+        assert torch.equal(backend.embed(ids, backend.pack(table), first=100), expected)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_16_bit_value_widens_exactly(ops, dtype):
     table = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).view(256, 256)

@@ -8,6 +8,9 @@ import torch
 from splitserve.kernels import backends
 from splitserve.kernels.library import Library, library_path
 from splitserve.kernels.native import NativeOps
+from splitserve.kernels.ops import Draws
+from splitserve.kernels.reference import TorchOps
+from tests.kernels.paging import Cache, int32, rotations
 
 
 def native(threads):
@@ -61,12 +64,58 @@ def test_a_capture_reuses_the_memory_of_dropped_activations(problem):
         y = x
         for _ in range(50):
             y = layers(ops, y, weight, depth=1)
+            ops.call_out(lambda _: None, y)
             addresses.add(y.data_ptr())
         return y
 
     ops.capture(compute)
     ops.capture(compute)
     assert len(addresses) == 2
+
+
+def test_a_call_out_runs_in_its_place_at_every_replay_and_not_while_recording(problem):
+    x, weight, _ = problem
+    ops, seen = native(2), []
+
+    def negate(source, target):
+        seen.append((source.shape, source.stride(), source.dtype))
+        torch.neg(source, out=target)
+
+    def compute():
+        negated = ops.empty(70, 256)
+        ops.call_out(negate, ops.linear(x, weight)[:, 3:259], negated)
+        return ops.linear(negated, weight)
+
+    replay = ops.capture(compute)
+    assert not seen
+    for _ in range(2):
+        x.normal_()
+        assert torch.equal(replay(), ops.linear(-ops.linear(x, weight)[:, 3:259], weight))
+    assert torch.equal(compute(), replay())
+    assert seen == [((70, 256), (512, 1), torch.float32)] * 4
+
+
+@pytest.mark.parametrize("backend", [TorchOps, lambda: native(2)], ids=["torch", "native"])
+@pytest.mark.parametrize("captured", [False, True])
+def test_a_step_may_have_no_rows(backend, captured):
+    ops, none, shapes = backend(), int32([]), []
+    cache, table = Cache([4], 1, 8, block_size=4, dtype=torch.int8), rotations(4, 8)
+    batch, untouched = cache.batch([]), cache.memory.clone()
+    weight, norm = ops.pack(torch.randn(32, 8)), torch.ones(8)
+    draws = Draws(torch.empty(0), none, torch.empty(0), none.long())
+
+    def compute():
+        x = ops.add_norm(ops.empty(0, 8), ops.embed(none, weight), norm, 1e-5)
+        x = ops.rope_append(ops.linear(x, weight), cache.pages, batch, table, None)
+        x = ops.take_rows(ops.gated_silu(ops.attention(x, cache.pages, batch, 1, None)), none)
+        ops.copy_tokens(cache.pages, none, cache.pages, none)
+        results = x, ops.log_sum_exp(x), ops.sample(x, draws)
+        ops.call_out(lambda *tensors: shapes.extend(t.shape for t in tensors), *results)
+        return x
+
+    (ops.capture(compute) if captured else compute)()
+    assert shapes == [(0, 8), (0,), (0,)]
+    assert torch.equal(cache.memory, untouched)
 
 
 def test_a_library_from_other_sources_is_refused():

@@ -1,0 +1,58 @@
+"""Pages laid out as a worker's pool lays them out, and batches over them."""
+
+import copy
+import itertools
+
+import torch
+
+from splitserve.kernels.ops import Batch, Pages
+
+SCALED_DTYPES = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, *SCALED_DTYPES]
+
+
+def int32(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def rotations(positions, head_dim):
+    angles = torch.rand(positions, head_dim // 2) * 7
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+class Cache:
+    """The second of two layers, NaN until written, whose blocks are dealt in a random order."""
+
+    def __init__(self, lengths, kv_heads, head_dim, block_size, dtype, planes=2):
+        counts = [-(-length // block_size) for length in lengths]
+        self.tables = [t.tolist() for t in torch.randperm(sum(counts)).split(counts)]
+        self._dtype, self._page_shape = dtype, (block_size, head_dim)
+        self._data_bytes = block_size * head_dim * dtype.itemsize
+        self._scale_bytes = 4 * block_size * (dtype in SCALED_DTYPES)
+        page_bytes = self._data_bytes + -self._data_bytes % 4 + self._scale_bytes
+        shape = (sum(counts) + 1, kv_heads, 2, planes, page_bytes)
+        self.memory = torch.full(shape, 0xFF, dtype=torch.uint8)
+
+    @property
+    def pages(self):
+        layer = self.memory[:, :, 1]
+        data = layer[..., : self._data_bytes].view(self._dtype).unflatten(-1, self._page_shape)
+        if not self._scale_bytes:
+            return Pages(data)
+        return Pages(data, layer[..., -self._scale_bytes :].view(torch.float32))
+
+    def twin(self):
+        return copy.deepcopy(self)
+
+    def batch(self, spans):
+        """From (sequence, start, stop) triples."""
+        size = self._page_shape[0]
+        rows = [(self.tables[s], at) for s, start, stop in spans for at in range(start, stop)]
+        parts = [
+            [at for _, at in rows],
+            [table[at // size] * size + at % size for table, at in rows],
+            [0, *itertools.accumulate(stop - start for _, start, stop in spans)],
+            [0, *itertools.accumulate(len(self.tables[s]) for s, _, _ in spans)][:-1],
+            [block for s, _, _ in spans for block in self.tables[s]],
+        ]
+        return Batch(*map(int32, parts))

@@ -1,0 +1,81 @@
+"""Quantisation, and copies between pages."""
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from splitserve.kernels.backends import load_ops
+from splitserve.kernels.ops import Pages
+from splitserve.kernels.reference import TorchOps
+from tests.kernels.paging import DTYPES, SCALED_DTYPES, Cache, int32
+
+reference = TorchOps()
+
+
+def store(backend, rows, dtype):
+    """The stored rows, their scales, and what reading them gives."""
+    slots = torch.arange(len(rows), dtype=torch.int32)
+    pages = Cache([len(rows)], 1, rows.shape[1], len(rows), dtype, planes=1).pages
+    backend.copy_tokens(Pages(rows[None, None, None]), slots, pages, slots)
+    read = torch.empty_like(rows)
+    backend.copy_tokens(pages, slots, Pages(read[None, None, None]), slots)
+    return pages.data[0, 0, 0], pages.scales[0, 0, 0], read
+
+
+@pytest.mark.parametrize("dtype", SCALED_DTYPES)
+def test_every_tie_is_quantised_to_the_even_neighbour(ops, dtype):
+    exact = torch.arange(-127, 128, dtype=torch.int8).view(dtype).float()
+    exact = exact[exact.isfinite()].sort().values
+    ties = (exact[1:] + exact[:-1]) / 2
+    values = torch.cat([exact, ties, ties * 1.00001, ties * 0.99999])[None]
+    expected = (values.round() if dtype == torch.int8 else values).to(dtype).float()
+    for backend in (ops, reference):
+        stored, scales, read = store(backend, values / 8, dtype)
+        assert scales.tolist() == [1 / 8]
+        assert torch.equal(stored.float(), expected)
+        assert torch.equal(read, expected / 8)
+
+
+@pytest.mark.parametrize("dtype", SCALED_DTYPES)
+def test_zero_tiny_huge_and_broken_rows(ops, dtype):
+    sizes = [0, 1e-45, 1e-43, 3e-42, 1e-40, 1e-30, 1e37, 1, 1]
+    rows = torch.randn(9, 21) * torch.tensor(sizes)[:, None]
+    rows[7, 20], rows[8, 3] = -torch.inf, torch.nan
+    stored, scales, read = store(ops, rows, dtype)
+    expected_stored, expected_scales, expected_read = store(reference, rows, dtype)
+    assert torch.equal(stored.view(torch.uint8), expected_stored.view(torch.uint8))
+    assert_close(scales, expected_scales, atol=0, rtol=0, equal_nan=True)
+    assert_close(read, expected_read, atol=0, rtol=0, equal_nan=True)
+    assert not read[0].any()
+    assert read[:7].isfinite().all()
+    assert read[7:].isnan().all()
+
+
+@pytest.mark.parametrize("source_dtype", DTYPES)
+@pytest.mark.parametrize("target_dtype", DTYPES)
+def test_a_copy_writes_the_same_bytes_as_the_reference(ops, source_dtype, target_dtype):
+    source = Cache([150], 2, 37, block_size=24, dtype=source_dtype, planes=3)
+    target = Cache([160], 2, 37, block_size=7, dtype=target_dtype, planes=3)
+    source_slots, target_slots = (
+        source.batch([(0, 0, 150)]).slots,
+        target.batch([(0, 5, 155)]).slots,
+    )
+    rows = Pages(torch.randn(1, 2, 3, 150, 37) * torch.logspace(-6, 3, 150)[:, None])
+    reference.copy_tokens(rows, int32(range(150)), source.pages, source_slots)
+    source_slots[100:120] = source_slots[100:120].flip(0)
+    target_slots[130:140] = target_slots[130:140].flip(0)
+
+    twin, before = target.twin(), target.memory.clone()
+    reference.copy_tokens(source.pages, source_slots, twin.pages, target_slots)
+    ops.copy_tokens(source.pages, source_slots, target.pages, target_slots)
+    assert torch.equal(target.memory, twin.memory)
+    assert not torch.equal(target.memory, before)
+
+
+def test_pages_that_do_not_match_are_refused():
+    ops, slots = load_ops("native", threads=1), int32([0])
+    pages = Cache([4], 1, 8, block_size=4, dtype=torch.int8).pages
+    with pytest.raises(ValueError, match="need scales"):
+        ops.copy_tokens(pages, slots, Pages(pages.data), slots)
+    with pytest.raises(ValueError, match="the same tokens, heads, planes and width"):
+        ops.copy_tokens(pages, slots, Pages(torch.zeros(1, 1, 2, 4, 7)), slots)
