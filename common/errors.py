@@ -1,8 +1,16 @@
 """Errors that are meant for people."""
 
 
-class StartupError(Exception):
-    """Why a process cannot start: one line with the cause and the fix."""
+class FatalError(Exception):
+    """Ends the process, with one line and no traceback."""
+
+
+class StartupError(FatalError):
+    """Why a process cannot start: the cause and the fix."""
+
+
+class RankError(FatalError):
+    """A rank has died or hangs, so its worker fails as a whole."""
 
 
 class RequestError(Exception):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import psutil
 
+from splitserve.common.spans import Span
+
 _CGROUP = Path("/sys/fs/cgroup")
 _OPEN_FILES = 65536
 
@@ -20,6 +22,12 @@ def available_cores() -> int:
         case [quota, period]:
             cores = min(cores, max(1, quota // period))
     return cores
+
+
+def share_cores(cores: int, ranks: list[int]) -> list[int]:
+    """Between groups of that many ranks: larger shares first, and at least one for each rank."""
+    each = iter(Span(0, cores).split(sum(ranks)))
+    return [sum(max(1, len(next(each))) for _ in range(count)) for count in ranks]
 
 
 def free_memory() -> int:

@@ -5,12 +5,19 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from splitserve.common.parallel.topology import Topology
+from splitserve.common.rpc.addresses import is_wildcard, split_address
+
 ENV_PREFIX = "SPLITSERVE_"
 
 Role = Literal["prefill", "decode"]
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 BlockSize = Annotated[int, Field(ge=1, le=1024)]
+Degree = Annotated[int, Field(ge=1, le=256)]
+WeightDtype = Literal["auto", "float32", "bfloat16", "float16"]
+KvDtype = Literal[WeightDtype, "fp8", "fp8_e4m3", "fp8_e5m2", "int8"]
+Address = Annotated[str, Field(pattern=r"^\S+:\d{1,5}$")]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
@@ -24,9 +31,7 @@ def _split_commas(value: object) -> object:
     return value
 
 
-Addresses = Annotated[
-    tuple[Annotated[str, Field(pattern=r"^\S+:\d{1,5}$")], ...], BeforeValidator(_split_commas)
-]
+Addresses = Annotated[tuple[Address, ...], BeforeValidator(_split_commas)]
 
 
 class Settings(BaseModel):
@@ -40,23 +45,69 @@ class ModelSettings(Settings):
     """The hub branch, tag or commit."""
 
 
-class EngineSettings(ModelSettings):
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    """How weights and KV pages are stored. auto follows the checkpoint."""
+class LayoutSettings(ModelSettings):
+    dtype: WeightDtype = "auto"
+    """How weights are stored. auto follows the checkpoint."""
+    kv_dtype: KvDtype = "auto"
+    """How KV pages are stored. auto follows --dtype, and fp8 is fp8_e4m3."""
+    block_size: BlockSize = 16
+    """Tokens in a KV block."""
+    tp: Degree = 1
+    """Tensor parallelism: the ranks that share each layer."""
+    pp: Degree = 1
+    """Pipeline parallelism: the stages that the layers are dealt to."""
+
+    @property
+    def topology(self) -> Topology:
+        return Topology(self.tp, self.pp)
+
+
+class SideSettings(LayoutSettings):
+    prefill_tp: Degree | None = None
+    """--tp for prefill alone."""
+    prefill_pp: Degree | None = None
+    """--pp for prefill alone."""
+    prefill_block_size: BlockSize | None = None
+    """--block-size for prefill alone."""
+    prefill_kv_dtype: KvDtype | None = None
+    """--kv-dtype for prefill alone."""
+    decode_tp: Degree | None = None
+    """--tp for decode alone."""
+    decode_pp: Degree | None = None
+    """--pp for decode alone."""
+    decode_block_size: BlockSize | None = None
+    """--block-size for decode alone."""
+    decode_kv_dtype: KvDtype | None = None
+    """--kv-dtype for decode alone."""
+
+    def overrides(self, role: Role) -> dict[str, object]:
+        given = {
+            name: getattr(self, f"{role}_{name}", None) for name in LayoutSettings.model_fields
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
+    def side(self, role: Role) -> LayoutSettings:
+        return self.model_copy(update=self.overrides(role))
+
+    def flag(self, role: Role, name: str) -> str:
+        """The one that a side's setting came from, or else the one to set it with."""
+        shared = name in self.model_fields_set and name not in self.overrides(role)
+        return flag_name(name if shared else f"{role}_{name}")
+
+
+class EngineSettings(LayoutSettings):
     device: Literal["auto", "cpu"] = "auto"
     """Where the model runs."""
     kernels: Literal["auto", "native", "torch"] = "auto"
     """native is the C kernels. auto falls back to torch where they were not built."""
     threads: Annotated[int, Field(ge=1, le=256)] | None = None
-    """Compute threads per worker. Default: the available cores, shared between the workers."""
+    """Compute threads per worker and node. Default: the cores, shared between the workers."""
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens of prompt and output in a request. Default: the model's context."""
     kv_cache_gb: Amount | None = None
     """GiB of KV cache per worker. Default: from --cpu-memory-utilization."""
     cpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.4
     """The share of free memory that the workers' KV caches may grow into."""
-    block_size: BlockSize = 16
-    """Tokens in a KV block."""
     max_batch_tokens: Count = 512
     """The most tokens in one step. Longer prompts are computed in chunks."""
     max_running: Count = 128
@@ -76,11 +127,48 @@ class ServiceSettings(Settings):
     """The least severe messages to log."""
 
 
-class WorkerSettings(ServiceSettings, EngineSettings):
+class WorkerOptions(ServiceSettings, EngineSettings):
     transport: Literal["auto", "nixl", "grpc"] = "auto"
     """What carries KV blocks. auto is NIXL where it is installed, and gRPC elsewhere."""
     step_timeout: Amount = 300
     """Seconds after which a step counts as hung, and the worker exits."""
+    verify_transfers: bool = False
+    """Checks every transferred page against its owner's checksum."""
+
+
+class WorkerSettings(WorkerOptions):
+    nnodes: Degree = 1
+    """The hosts that the worker's ranks are dealt to."""
+    node_rank: Annotated[int, Field(ge=0)] = 0
+    """Which of them this is. Node 0 leads, and serves gRPC."""
+    leader: Address | None = None
+    """host:port on node 0, where the nodes meet."""
+    join_timeout: Amount = 1800
+    """Seconds to wait for the other ranks to start, and to load their weights."""
+
+    @model_validator(mode="after")
+    def _nodes_can_meet(self) -> Self:
+        if self.node_rank >= self.nnodes:
+            raise ValueError(f"--node-rank {self.node_rank} needs --nnodes {self.node_rank + 1}.")
+        if self.nnodes > self.topology.size:
+            raise ValueError(
+                f"--nnodes {self.nnodes} needs {self.nnodes} ranks, and this layout has "
+                f"{self.topology.size}. Raise --tp or --pp."
+            )
+        if self.nnodes > 1 and self.leader is None:
+            raise ValueError("--nnodes needs --leader, a host:port on node 0.")
+        if self.leader is not None:
+            host, port = split_address(self.leader)
+            if is_wildcard(host) or not 0 < port < 2**16:
+                raise ValueError("--leader must be an address and a port that all nodes can reach.")
+        return self
+
+
+class RankSettings(WorkerSettings):
+    role: Role
+    """The worker's role."""
+    rank: Count
+    """Which rank of the worker to run."""
 
 
 class FrontendSettings(ServiceSettings, ModelSettings):
@@ -107,15 +195,11 @@ class RouterSettings(FrontendSettings):
         return self
 
 
-class StackSettings(FrontendSettings, WorkerSettings):
+class StackSettings(FrontendSettings, WorkerOptions, SideSettings):
     prefill: Annotated[int, Field(ge=0, le=64)] = 1
     """Prefill workers. 0 serves aggregated."""
     decode: Annotated[int, Field(ge=1, le=64)] = 1
     """Decode workers."""
-    prefill_block_size: BlockSize | None = None
-    """--block-size for the prefill workers alone."""
-    decode_block_size: BlockSize | None = None
-    """--block-size for the decode workers alone."""
 
     @model_validator(mode="after")
     def _has_someone_to_hand_off_to(self) -> Self:

@@ -1,19 +1,57 @@
 """Background work that cannot outlive its owner or fail unseen."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @asynccontextmanager
 async def alongside(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Runs the work while the block lasts. An error in it interrupts the block."""
+    async with _task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in work]
+        yield
+        for task in tasks:
+            task.cancel()
+
+
+async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """An error cancels the rest of the work, and is raised once all of it has ended."""
+    async with _task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in work]
+    return [task.result() for task in tasks]
+
+
+async def to_the_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambda: None) -> T:
+    """For work that cannot be interrupted. A cancellation takes effect when it is over."""
+    future, cancellation = asyncio.ensure_future(work), None
+    while not future.done():
+        try:
+            await asyncio.wait([future])
+        except asyncio.CancelledError as error:
+            cancellation = error
+            on_cancel()
+    if cancellation is not None:
+        mark_error_as_seen(future)
+        raise cancellation
+    return future.result()
+
+
+def mark_error_as_seen(future: asyncio.Future[Any]) -> None:
+    if not future.cancelled():
+        future.exception()
+
+
+@asynccontextmanager
+async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in work]
-            yield
-            for task in tasks:
-                task.cancel()
+            yield group
     except ExceptionGroup as errors:
-        raise errors.exceptions[0] from None
+        first: Exception = errors
+        while isinstance(first, ExceptionGroup):
+            first = first.exceptions[0]
+        raise first from None

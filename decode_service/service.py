@@ -5,17 +5,14 @@ nobody can take. It then has its prompt handed over, or computes it, and streams
 """
 
 import logging
-from collections.abc import Callable
 from functools import partial
 
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.errors import HandoffError
-from splitserve.common.rpc.addresses import Endpoints
+from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.messages import sampling_from_proto
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.settings import WorkerSettings
 from splitserve.common.tasks import alongside
-from splitserve.common.worker.server import serve_worker
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.handoff import Handoff
 from splitserve.decode_service.reply import Reply
@@ -41,7 +38,9 @@ class DecodeService(DecodeServicer):
                 await until(lambda: sequence.state is not State.WAITING)
                 reply.mark_admitted()
                 # In its own task, so that its failure never interrupts a write to the router.
-                async with alongside(self._receive_prompt(request, sequence, reply)):
+                receiving = sequence.state is State.RECEIVING
+                work = [self._receive_prompt(request, sequence, reply)] if receiving else []
+                async with alongside(*work):
                     while not reply.ended:
                         await until(reply.has_news)
                         await reply.flush()
@@ -49,12 +48,10 @@ class DecodeService(DecodeServicer):
     async def _receive_prompt(
         self, request: DecodeRequest, sequence: Sequence, reply: Reply
     ) -> None:
-        if sequence.state is not State.RECEIVING:
-            return
         loop, address = self._worker.loop, request.prefill.address
         handoff = Handoff(self._worker, sequence, reply.route)
         try:
-            await handoff.run(address, request.request_id)
+            exact = await handoff.run(address, request.request_id)
         except HandoffError as error:
             logger.warning(
                 "Prefilling %r here, as the handoff from %r failed: %s",
@@ -65,11 +62,9 @@ class DecodeService(DecodeServicer):
             reply.mark_prefilled_locally()
             loop.engine.scheduler.abandon_handoff(sequence)
         else:
-            loop.engine.scheduler.complete_handoff(sequence)
+            loop.engine.scheduler.complete_handoff(sequence, exact)
         loop.wake(sequence)
 
 
-async def serve(settings: WorkerSettings, on_ready: Callable[[Endpoints], None]) -> None:
-    worker = await Worker.load("decode", settings)
-    add = partial(add_DecodeServicer_to_server, DecodeService(worker))
-    await serve_worker(worker, {"splitserve.v1.Decode": add}, on_ready)
+def services(worker: Worker) -> dict[str, AddService]:
+    return {"splitserve.v1.Decode": partial(add_DecodeServicer_to_server, DecodeService(worker))}

@@ -1,17 +1,15 @@
 """The prefill service: computes a prompt, and lends its blocks for as long as the stream lasts."""
 
 import logging
-from collections.abc import Callable
 from functools import partial
 
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError, InvalidRequestError
-from splitserve.common.rpc.addresses import Endpoints
+from splitserve.common.rpc.channels import AddService
+from splitserve.common.rpc.messages import credentials_from_proto
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.settings import WorkerSettings
-from splitserve.common.transfer.export import export
 from splitserve.common.transfer.link import Link
-from splitserve.common.worker.server import serve_worker
+from splitserve.common.worker.export import export
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.prefill_pb2 import Heartbeat, Open, PrefillResponse
 from splitserve.protos.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
@@ -28,22 +26,23 @@ class PrefillService(PrefillServicer):
         link = Link(context, PrefillResponse(heartbeat=Heartbeat()), worker.settings.peer_timeout)
         async with errors_as_status(context), link.alive():
             request: Open = await link.receive("open")
-            self._check(request)
+            version = self._shake_hands(request)
+            if request.first_missing >= len(request.prompt_token_ids):
+                raise InvalidRequestError("first_missing", "must lie inside the prompt")
             logger.debug("Prefilling %r", request.request_id)
             sequence = Sequence(list(request.prompt_token_ids), sampling=None)
-            with worker.loop.scheduled(sequence) as until, worker.leases.grant(sequence) as lease:
-                await link.send(PrefillResponse(lease=worker.describe_lease(lease)))
-                block_size = worker.settings.block_size
-                await export(link, sequence, until, request.first_missing, block_size)
+            with worker.loop.scheduled(sequence) as until, worker.lease(version) as lease:
+                await export(worker, link, lease, sequence, until, request.first_missing)
 
-    def _check(self, request: Open) -> None:
-        if request.fingerprint != self._worker.loop.engine.fingerprint:
-            raise HandoffError(f"{self._worker.id} has another model's config or weights")
-        if request.first_missing >= len(request.prompt_token_ids):
-            raise InvalidRequestError("first_missing", "must lie inside the prompt")
+    def _shake_hands(self, request: Open) -> int:
+        theirs = credentials_from_proto(request.versions, request.fingerprint, request.identity)
+        try:
+            return self._worker.credentials.agree(theirs)
+        except HandoffError as error:
+            refusal = f"{self._worker.id} cannot serve its reader, as {error}"
+            logger.warning("%s", refusal)
+            raise HandoffError(refusal) from None
 
 
-async def serve(settings: WorkerSettings, on_ready: Callable[[Endpoints], None]) -> None:
-    worker = await Worker.load("prefill", settings)
-    add = partial(add_PrefillServicer_to_server, PrefillService(worker))
-    await serve_worker(worker, {"splitserve.v1.Prefill": add}, on_ready)
+def services(worker: Worker) -> dict[str, AddService]:
+    return {"splitserve.v1.Prefill": partial(add_PrefillServicer_to_server, PrefillService(worker))}

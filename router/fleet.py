@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import NoReturn
 
-from splitserve.common.errors import UnavailableError
+from splitserve.common.errors import HandoffError, UnavailableError
 from splitserve.common.settings import RouterSettings
+from splitserve.router.served_model import ServedModel
 from splitserve.router.workers import RemoteWorker
 
 logger = logging.getLogger(__name__)
@@ -16,14 +17,14 @@ _POLL_SECONDS = 1
 
 
 class Fleet:
-    def __init__(self, settings: RouterSettings, config_digest: bytes) -> None:
-        worker = partial(RemoteWorker, config_digest=config_digest, timeout=settings.peer_timeout)
+    def __init__(self, settings: RouterSettings, model: ServedModel) -> None:
+        worker = partial(RemoteWorker, model=model, timeout=settings.peer_timeout)
         self._prefill = [worker("prefill", address) for address in settings.prefill_workers]
         self._decode = [worker("decode", address) for address in settings.decode_workers]
         self._closed = False
         self.workers = self._prefill + self._decode
         self._refreshes: dict[RemoteWorker, asyncio.Task[None]] = {}
-        self._mismatches: set[tuple[str, str]] = set()
+        self._mismatches: dict[tuple[str, str], str] = {}
 
     @property
     def can_serve(self) -> bool:
@@ -36,7 +37,7 @@ class Fleet:
         raise UnavailableError(f"no decode worker is ready: {states}")
 
     def choose_prefill(self, decode: RemoteWorker) -> RemoteWorker | None:
-        return _least_loaded(w for w in _ready(self._prefill) if self._same_model(w, decode))
+        return _least_loaded(w for w in _ready(self._prefill) if self._can_pair(w, decode))
 
     async def refresh(self) -> None:
         """Asks every worker, but waits only briefly: one that hangs must not hide the others."""
@@ -63,12 +64,16 @@ class Fleet:
         for worker in self.workers:
             worker.disconnect("is out of reach, as the router is shutting down")
 
-    def _same_model(self, prefill: RemoteWorker, decode: RemoteWorker) -> bool:
-        same = prefill.info.model.fingerprint == decode.info.model.fingerprint
-        if not same and (pair := (prefill.address, decode.address)) not in self._mismatches:
-            self._mismatches.add(pair)
-            logger.warning("%s and %s have different models, so they are not paired", *pair)
-        return same
+    def _can_pair(self, prefill: RemoteWorker, decode: RemoteWorker) -> bool:
+        pair = prefill.address, decode.address
+        try:
+            prefill.credentials.agree(decode.credentials)
+        except HandoffError as error:
+            if self._mismatches.get(pair) != str(error):
+                logger.warning("%s and %s are not paired, as %s", *pair, error)
+            self._mismatches[pair] = str(error)
+            return False
+        return True
 
 
 def _ready(workers: list[RemoteWorker]) -> list[RemoteWorker]:

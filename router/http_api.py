@@ -101,4 +101,6 @@ def _describe(worker: RemoteWorker) -> dict[str, Any]:
         "blocks_held": info.blocks_held,
         "leases": info.leases,
         "numerics": info.numerics or None,
+        "layout": {field.name: value for field, value in info.layout.ListFields()} or None,
+        "checksum_mismatches": info.checksum_mismatches,
     }

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
 from splitserve.common.settings import FrontendSettings
 from splitserve.router.text.chat_template import ChatTemplate, find_template
 from splitserve.router.text.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ class _GenerationConfig(_EndOfSequence):
 class ServedModel:
     name: str
     config_digest: bytes
+    tokenizer_digest: bytes
     tokenizer: Tokenizer
     chat_template: ChatTemplate | None
     eos_ids: frozenset[int]
@@ -53,7 +55,8 @@ class ServedModel:
             eos_ids.add(eos)
         return cls(
             name=settings.served_model_name or settings.model,
-            config_digest=checkpoint.config_digest(),
+            config_digest=config_digest(checkpoint),
+            tokenizer_digest=tokenizer_digest(checkpoint),
             tokenizer=tokenizer,
             chat_template=None if template is None else ChatTemplate(template, special_tokens),
             eos_ids=frozenset(eos_ids),

@@ -29,7 +29,7 @@ _KEEP_ALIVE_SECONDS = 120
 async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
     listener = listen(settings.host, settings.http_port, "--http-port")
     model = await asyncio.to_thread(ServedModel.load, settings)
-    router = Router(model, Fleet(settings, model.config_digest), settings.disagg)
+    router = Router(model, Fleet(settings, model), settings.disagg)
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
     async with (
         grpc_server(settings.host, settings.grpc_port, {"splitserve.v1.Inference": add}) as server,

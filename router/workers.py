@@ -10,26 +10,28 @@ import grpc
 
 from splitserve.common.errors import UnavailableError
 from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import limits_from_proto, role_to_proto
+from splitserve.common.rpc.messages import credentials_from_proto, limits_from_proto, role_to_proto
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.sampling.params import Limits
 from splitserve.common.settings import Role
+from splitserve.common.transfer.handshake import Credentials
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
+from splitserve.router.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
 
 class RemoteWorker:
-    def __init__(self, role: Role, address: str, config_digest: bytes, timeout: float) -> None:
+    def __init__(self, role: Role, address: str, model: ServedModel, timeout: float) -> None:
         self.role = role
         self.address = address
         self.state: Literal["starting", "ready", "dead"] = "starting"
         self.info = DescribeResponse()
         self.load = 0
-        self._config_digest = config_digest
+        self._model = model
         self._timeout = timeout
         self._channel = connect(address)
         self._describe = WorkerStub(self._channel).Describe
@@ -40,6 +42,11 @@ class RemoteWorker:
     @property
     def limits(self) -> Limits:
         return limits_from_proto(self.info.model)
+
+    @property
+    def credentials(self) -> Credentials:
+        model = self.info.model
+        return credentials_from_proto(self.info.versions, model.fingerprint, model.identity)
 
     @contextmanager
     def loaded(self) -> Iterator[None]:
@@ -59,9 +66,13 @@ class RemoteWorker:
         if info.role != role_to_proto(self.role):
             self._mark_down(f"is not a {self.role} worker")
             return
-        if info.model.config_digest != self._config_digest:
-            self._mark_down("serves another model: its config.json differs from the router's")
-            return
+        for file, theirs, ours in [
+            ("config.json", info.model.config_digest, self._model.config_digest),
+            ("tokenizer.json", info.model.identity.tokenizer, self._model.tokenizer_digest),
+        ]:
+            if theirs and theirs != ours:
+                self._mark_down(f"serves another model: its {file} differs from the router's")
+                return
         if self.state != "ready" or info.id != self.info.id:
             logger.info("%s at %s is ready", info.id, self.address)
         self.info, self.state, self._last_problem = info, "ready", None

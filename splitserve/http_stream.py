@@ -28,6 +28,8 @@ def stream_chunks(url: str, body: dict[str, Any]) -> Iterator[dict[str, Any]]:
                     yield chunk
     except urllib.error.HTTPError as error:
         raise RequestError(_error_message(error)) from None
+    except http.client.RemoteDisconnected:
+        raise UnavailableError(f"{url} closed the connection without an answer.") from None
     except http.client.BadStatusLine:
         raise UnavailableError(
             f"{url} does not speak HTTP/1. Use the router's HTTP port."

@@ -1,57 +1,56 @@
-"""Which part of a model's KV a pool holds, and where each byte of it lies."""
+"""Which part of a model's state a pool holds, and where each byte of it lies."""
 
 from dataclasses import dataclass
 
-from splitserve.common.dtypes import DTYPE_BYTES
+from splitserve.common.dtypes import DTYPES
 from splitserve.common.models.spec import ModelSpec
+from splitserve.common.parallel.topology import Partition
+from splitserve.common.spans import Span
+
+SCALE_BYTES = 4
 
 
 @dataclass(frozen=True, slots=True)
-class Span:
-    """A half-open range along one axis of the whole, unsharded model."""
+class PoolLayout:
+    """An array of pages, [block][head][layer][plane]. The planes are keys and values.
 
-    start: int
-    stop: int
-
-    def __len__(self) -> int:
-        return max(0, self.stop - self.start)
-
-    def __and__(self, other: "Span") -> "Span":
-        return Span(max(self.start, other.start), min(self.stop, other.stop))
-
-
-@dataclass(frozen=True, slots=True)
-class KvLayout:
-    """Head-major, with all layers side by side: a block, or any heads of it, is one read."""
+    With a head's layers side by side, a block, or any heads of it, is one read. A page is
+    [token][width], followed in a scaled dtype by one scale for each token.
+    """
 
     layers: Span
     heads: Span
     block_size: int
-    head_dim: int
+    width: int
     dtype: str
-
-    @classmethod
-    def whole(cls, model: ModelSpec, block_size: int, dtype: str) -> "KvLayout":
-        attention = model.layers[0].mixer
-        layers, heads = Span(0, len(model.layers)), Span(0, attention.kv_heads)
-        return cls(layers, heads, block_size, attention.head_dim, dtype)
+    planes: int = 2
 
     @property
-    def block_shape(self) -> tuple[int, int, int, int, int]:
-        return len(self.heads), len(self.layers), 2, self.block_size, self.head_dim
-
-    @property
-    def token_bytes(self) -> int:
-        """Of one key or one value."""
-        return self.head_dim * DTYPE_BYTES[self.dtype]
+    def element_bytes(self) -> int:
+        """Of a page, without its scales."""
+        return self.block_size * self.width * DTYPES[self.dtype].bytes
 
     @property
     def page_bytes(self) -> int:
-        return self.block_size * self.token_bytes
+        if DTYPES[self.dtype].is_scaled:
+            return (blocks_for(self.element_bytes, SCALE_BYTES) + self.block_size) * SCALE_BYTES
+        return self.element_bytes
+
+    @property
+    def layer_bytes(self) -> int:
+        """Of one head in one block."""
+        return self.planes * self.page_bytes
 
     @property
     def block_bytes(self) -> int:
-        return len(self.heads) * len(self.layers) * 2 * self.page_bytes
+        return len(self.heads) * len(self.layers) * self.layer_bytes
+
+
+def kv_layout(model: ModelSpec, partition: Partition, block_size: int, dtype: str) -> PoolLayout:
+    attention = model.layers[0].mixer
+    _, heads = partition.heads(attention.query_heads, attention.kv_heads)
+    layers = partition.layers(len(model.layers))
+    return PoolLayout(layers, heads.span, block_size, attention.head_dim, dtype)
 
 
 def blocks_covering(tokens: Span, block_size: int) -> slice:

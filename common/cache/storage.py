@@ -1,17 +1,64 @@
-"""The memory behind a pool of blocks."""
+"""The memory behind a rank's blocks."""
+
+from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
-from splitserve.common.cache.layout import KvLayout
+from splitserve.common.cache.layout import SCALE_BYTES, PoolLayout
+from splitserve.common.dtypes import DTYPES
+from splitserve.common.spans import Span
+from splitserve.common.transfer.planner import STAGING_BYTES
 from splitserve.kernels.host_memory import map_bytes
+from splitserve.kernels.ops import Pages
+
+_STAGING_BUFFERS = 4
+_ALIGNMENT = 4096
 
 
-class KvStorage:
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """Blocks of one layout, somewhere in a rank's memory."""
+
+    layout: PoolLayout
+    blocks: int
+    memory: Tensor  # all the rank's bytes
+    offset: int
+
+    @property
+    def stop(self) -> int:
+        return self.offset + self.blocks * self.layout.block_bytes
+
+    def bytes(self, heads: Span, layers: Span) -> Tensor:
+        """[blocks, heads, layers * planes, page bytes]"""
+        layout = self.layout
+        shape = self.blocks, len(layout.heads), len(layout.layers) * layout.planes
+        whole = self.memory[self.offset : self.stop].view(*shape, layout.page_bytes)
+        planes = (layers * layout.planes).within(layout.layers * layout.planes)
+        return whole[:, heads.within(layout.heads), planes]
+
+    def pages(self, heads: Span, layers: Span) -> Pages:
+        layout, raw, dtype = self.layout, self.bytes(heads, layers), DTYPES[self.layout.dtype]
+        data = raw[..., : layout.element_bytes].view(getattr(torch, dtype.torch_name))
+        scales = raw[..., -layout.block_size * SCALE_BYTES :]
+        return Pages(
+            torch.unflatten(data, -1, (layout.block_size, layout.width)),
+            scales.view(torch.float32) if dtype.is_scaled else None,
+        )
+
+    def pages_by_layer(self) -> list[Pages]:
+        return [self.pages(self.layout.heads, layer) for layer in self.layout.layers.pieces(1)]
+
+
+class Storage:
     """One allocation, so that a transport registers it once."""
 
-    def __init__(self, layout: KvLayout, blocks: int) -> None:
-        self.layout = layout
-        self.blocks = blocks
-        self.memory = map_bytes(blocks * layout.block_bytes)
-        typed = self.memory.view(getattr(torch, layout.dtype)).view(blocks, *layout.block_shape)
-        self.pages = list(typed.unbind(2))  # per layer: [blocks, heads, 2, block_size, head_dim]
+    def __init__(self, layout: PoolLayout, blocks: int) -> None:
+        staging = _aligned(blocks * layout.block_bytes)
+        self.memory = map_bytes(staging + _STAGING_BUFFERS * STAGING_BYTES)
+        self.kv = Pool(layout, blocks, self.memory, 0)
+        self.staging_offsets = [staging + n * STAGING_BYTES for n in range(_STAGING_BUFFERS)]
+
+
+def _aligned(offset: int) -> int:
+    return offset + -offset % _ALIGNMENT

@@ -1,6 +1,5 @@
 """Finds a checkpoint's files, in a folder or on the hub."""
 
-import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,13 +60,6 @@ class Checkpoint:
         if not isinstance(content, dict):
             raise StartupError(f"{path} does not hold a JSON object. Repair the file.")
         return content
-
-    def config_digest(self) -> bytes:
-        """Equal for one architecture, whichever release saved or reads its config."""
-        config = self.read_json("config.json")
-        for key in ("transformers_version", "_name_or_path"):
-            config.pop(key, None)
-        return hashlib.sha256(json.dumps(config, sort_keys=True).encode()).digest()
 
     def weight_files(self) -> list[Path]:
         """Downloads them if need be. Other copies of the weights in a repository stay there."""

@@ -5,42 +5,58 @@ to another thread, where it runs without the GIL while the loop serves the netwo
 """
 
 import asyncio
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import NoReturn
 
 from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.scheduler import Step
 from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import UnavailableError
+from splitserve.common.engine.step import Chunk, Outcome
+from splitserve.common.errors import RankError, UnavailableError
 
 Until = Callable[[Callable[[], object]], Awaitable[None]]
 
 
 class EngineLoop:
-    def __init__(self, engine: Engine, step_timeout: float, quarantine_timeout: float) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        step_timeout: float,
+        quarantine_timeout: float,
+        broadcast: Callable[[list[Chunk]], None] = lambda _: None,
+    ) -> None:
+        """`broadcast` gives each step to the other ranks."""
         self.engine = engine
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
+        self._broadcast = broadcast
+        self._compute = ThreadPoolExecutor(1, "compute")
+        self._in_flight: deque[tuple[Step, asyncio.Future[list[Outcome]]]] = deque()
         self._work = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}
 
     async def run(self) -> NoReturn:
         """Raises if a step fails or hangs. The process then exits, so its peers find out."""
-        scheduler, runner = self.engine.scheduler, self.engine.runner
-        compute = ThreadPoolExecutor(1, "compute")
         while True:
-            self._work.clear()
-            step = scheduler.next_step()
-            self._notify(step.admitted)
-            if not step.chunks:
+            self._fill_pipeline()
+            if not self._in_flight:
                 await self._idle()
                 continue
-            running = asyncio.wrap_future(compute.submit(runner.run, list(step.chunks.values())))
-            done, _ = await asyncio.wait([running], timeout=self._step_timeout)
-            if not done:
-                raise TimeoutError(f"a step took over {self._step_timeout:g} s (--step-timeout)")
-            scheduler.commit(step, running.result())
+            step, running = self._in_flight[0]
+            try:
+                async with asyncio.timeout(self._step_timeout):
+                    while not running.done():
+                        self._fill_pipeline()
+                        await self._work.wait()
+            except TimeoutError:
+                raise RankError(
+                    f"a step took over {self._step_timeout:g} s (--step-timeout)."
+                ) from None
+            self._in_flight.popleft()
+            self.engine.scheduler.commit(step, running.result())
             self._notify(step.chunks)
 
     @contextmanager
@@ -74,6 +90,19 @@ class EngineLoop:
         """Something may have become schedulable, or these sequences changed outside a step."""
         self._work.set()
         self._notify(changed)
+
+    def _fill_pipeline(self) -> None:
+        self._work.clear()
+        while len(self._in_flight) < self.engine.scheduler.config.stages:
+            step = self.engine.scheduler.next_step()
+            self._notify(step.admitted)
+            if not step.chunks:
+                return
+            chunks = list(step.chunks.values())
+            self._broadcast(chunks)
+            running = asyncio.wrap_future(self._compute.submit(self.engine.runner.run, chunks))
+            running.add_done_callback(lambda _: self._work.set())
+            self._in_flight.append((step, running))
 
     async def _idle(self) -> None:
         scheduler = self.engine.scheduler

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.cache.layout import blocks_for
-from splitserve.common.cache.storage import KvStorage
+from splitserve.common.cache.storage import Storage
 from splitserve.common.engine.step import Chunk, Outcome
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.sampling.sampler import sample
@@ -22,17 +22,18 @@ class Runner:
     """A step's inputs always lie in the same buffer, so each shape is captured only once."""
 
     def __init__(
-        self, ops: Ops, model: Decoder, storage: KvStorage, max_rows: int, max_table_entries: int
+        self, ops: Ops, model: Decoder, storage: Storage, max_rows: int, max_table_entries: int
     ) -> None:
         self._ops = ops
         self._model = model
-        self._storage = storage
+        self._block_size = storage.kv.layout.block_size
+        self._pages = storage.kv.pages_by_layer()
         self._inputs = map_bytes(4 * (6 * max_rows + 1 + max_table_entries)).view(torch.int32)
         self._forward_for = lru_cache(_CAPTURED_SHAPES)(self._capture)
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
-        """One outcome for each last chunk."""
-        logits = self._forward(chunks)  # [last chunks, vocab]
+        """One outcome for each last chunk. For rank 0; the others only call `forward`."""
+        logits = self.forward(chunks)  # [last chunks, vocab]
         last = [chunk for chunk in chunks if chunk.is_last]
         sampled = {row: (c.sampling, c.stop) for row, c in enumerate(last) if c.sampling}
         rows = logits if len(sampled) == len(last) else logits[list(sampled)]
@@ -42,8 +43,8 @@ class Runner:
             for row in range(len(last))
         ]
 
-    def _forward(self, chunks: list[Chunk]) -> Tensor:
-        size = self._storage.layout.block_size
+    def forward(self, chunks: list[Chunk]) -> Tensor:
+        size = self._block_size
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
@@ -67,5 +68,5 @@ class Runner:
 
     def _capture(self, lengths: tuple[int, ...]) -> Callable[[], Tensor]:
         tokens, logit_rows, *batch = self._inputs.tensor_split(list(itertools.accumulate(lengths)))
-        forward = partial(self._model, tokens, self._storage.pages, Batch(*batch), logit_rows)
+        forward = partial(self._model, tokens, self._pages, Batch(*batch), logit_rows)
         return self._ops.capture(forward)

@@ -3,6 +3,9 @@
 Oldest first, throughout: in admission, in the token budget, and in who keeps blocks when they
 run out. A sequence gets blocks for all its tokens when it is admitted, so only a generating one
 ever needs more.
+
+With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
+in each of them, while a generating sequence must wait for its token.
 """
 
 from collections import deque
@@ -23,6 +26,7 @@ class SchedulerConfig:
     max_running: int
     max_queue: int
     root_key: bytes = b""
+    stages: int = 1
 
 
 @dataclass(slots=True)
@@ -40,7 +44,7 @@ class Scheduler:
 
     @property
     def stuck(self) -> Sequence | None:
-        """After an empty step: the sequence, if any, that only quarantined blocks keep out."""
+        """With no step to run: the sequence, if any, that only quarantined blocks keep out."""
         return self.waiting[0] if self.waiting and not self.running else None
 
     def add(self, sequence: Sequence) -> None:
@@ -58,30 +62,28 @@ class Scheduler:
         elif sequence.state is not State.RELEASED:
             self.running.remove(sequence)
         sequence.state = State.RELEASED
-        if not sequence.in_step:
+        if not sequence.in_flight:
             self._drop_blocks(sequence)
 
     def next_step(self) -> Step:
-        """The previous step has been committed."""
         step = Step()
-        self._grow_running()
+        starved = self._grow_running()
         budget = self.config.max_batch_tokens
-        ready = [sequence for sequence in self.running if sequence.state is State.RUNNING]
         # Generating sequences come first, so that a long prompt cannot stall their streams.
-        for sequence in sorted(ready, key=lambda s: len(s.tokens) - s.computed > 1):
+        generating, prompts = self._ready(without=starved)
+        for sequence in generating + prompts:
             if budget:
                 budget -= self._schedule(step, sequence, budget)
-        while budget and self.waiting and self._admit(sequence := self.waiting[0]):
+        while budget and not starved and self.waiting and self._admit(sequence := self.waiting[0]):
             step.admitted.append(sequence)
             if sequence.state is State.RUNNING:
                 budget -= self._schedule(step, sequence, budget)
         return step
 
     def commit(self, step: Step, outcomes: list[Outcome]) -> None:
-        """Takes one outcome for each last chunk."""
+        """Retires the oldest step in flight. Takes one outcome for each last chunk."""
         remaining = iter(outcomes)
         for sequence, chunk in step.chunks.items():
-            sequence.in_step = False
             self._advance(sequence, chunk.stop)
             outcome = next(remaining) if chunk.is_last else None
             if chunk.is_last and sequence.state is State.RUNNING:
@@ -92,8 +94,9 @@ class Scheduler:
             if sequence.finished or sequence.state is State.RELEASED:
                 self.release(sequence)
 
-    def complete_handoff(self, sequence: Sequence) -> None:
+    def complete_handoff(self, sequence: Sequence, exact: bool = True) -> None:
         """The owner has confirmed its lease, so what was read counts as computed."""
+        sequence.scheduled, sequence.exact = sequence.prompt_length, exact
         self._advance(sequence, sequence.prompt_length)
         sequence.state = State.RUNNING
         if sequence.finished:
@@ -123,7 +126,8 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         self.pool.hold(hits)
         sequence.blocks = hits + self.pool.allocate(missing)
-        sequence.computed = len(hits) * size
+        sequence.scheduled = sequence.computed = len(hits) * size
+        sequence.exact = True
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
         nearly_cached = bool(hits) and missing == 1
@@ -134,7 +138,9 @@ class Scheduler:
         sequence.handoff, sequence.deadline = "never", None
         return True
 
-    def _grow_running(self) -> None:
+    def _grow_running(self) -> list[Sequence]:
+        """Returns those that must wait for a block, as its holder is in flight."""
+        starved = []
         for sequence in list(self.running):
             capacity = len(sequence.blocks) * self.config.block_size
             while sequence.state is State.RUNNING and capacity < len(sequence.tokens):
@@ -142,28 +148,48 @@ class Scheduler:
                     sequence.blocks = sequence.blocks + self.pool.allocate(1)
                     break
                 youngest = next(s for s in reversed(self.running) if _can_be_preempted(s))
+                if youngest.in_flight:
+                    starved.append(sequence)
+                    break
                 youngest.preemptions += 1
                 self._requeue(youngest)
+        return starved
+
+    def _ready(self, without: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """One stage's share of the generating sequences, and the unfinished prompts."""
+        generating, prompts, in_flight = [], [], 0
+        for sequence in self.running:
+            if sequence.state is not State.RUNNING or sequence in without:
+                continue
+            match len(sequence.tokens) - sequence.scheduled:
+                case 0:
+                    in_flight += 1
+                case 1:
+                    generating.append(sequence)
+                case _:
+                    prompts.append(sequence)
+        return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
 
     def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._drop_blocks(sequence)
-        sequence.state, sequence.computed = State.WAITING, 0
+        sequence.state, sequence.computed, sequence.scheduled = State.WAITING, 0, 0
         self.waiting.appendleft(sequence)
 
     def _schedule(self, step: Step, sequence: Sequence, budget: int) -> int:
-        start = sequence.computed
+        start = sequence.scheduled
         tokens = sequence.tokens[start : start + budget]
         is_last = start + len(tokens) == len(sequence.tokens)
         step.chunks[sequence] = Chunk(tokens, start, sequence.blocks, is_last, sequence.sampling)
-        sequence.in_step = True
+        sequence.scheduled += len(tokens)
         return len(tokens)
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         size = self.config.block_size
         extend_keys(sequence.keys, sequence.tokens, size, self.config.root_key)
         for index in range(sequence.computed // size, computed // size):
-            self.pool.publish(sequence.blocks[index], sequence.keys[index])
+            if sequence.exact:
+                self.pool.publish(sequence.blocks[index], sequence.keys[index])
         sequence.computed = computed
 
     def _drop_blocks(self, sequence: Sequence) -> None:

@@ -26,9 +26,10 @@ class Sequence:
 
     state: State = State.WAITING
     computed: int = 0
+    scheduled: int = 0  # computed, or in a step in flight
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
-    in_step: bool = False
+    exact: bool = True  # if not, its pages came through a narrower dtype and are not shared
     deadline: float | None = None  # for quarantined blocks to come free
 
     prompt_length: int = field(init=False)
@@ -42,6 +43,10 @@ class Sequence:
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
         self.prompt_length = len(self.tokens)
+
+    @property
+    def in_flight(self) -> bool:
+        return self.scheduled > self.computed
 
     @property
     def finished(self) -> bool:

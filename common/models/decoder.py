@@ -1,4 +1,6 @@
-"""The forward pass of any `ModelSpec`, on any kernel back end."""
+"""One rank's part of the forward pass of any `ModelSpec`, on any kernel back end."""
+
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -8,7 +10,7 @@ from splitserve.common.models.layers import Attention, GatedMlp
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.rope import rotation_table
 from splitserve.common.models.spec import LayerSpec, ModelSpec
-from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, PackedWeight
+from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, PackedWeight, Pages
 
 
 class Layer:
@@ -28,39 +30,59 @@ class Decoder:
             )
         rotations = torch.from_numpy(rotation_table(spec.rope, head_dim, positions))
         self._ops = load.ops
-        self._eps = spec.norm_eps
-        self._embedding, self._head = _embedding_and_head(load, spec)
-        self._layers = [
-            Layer(load.under(f"model.layers.{index}"), layer, spec, rotations)
-            for index, layer in enumerate(spec.layers)
-        ]
+        self._collectives = load.collectives
+        self._spec = spec
+        self._vocabularies = load.partition.shares(spec.vocab_size)
+        self._first_id = load.partition.share(spec.vocab_size).span.start
+        own = load.partition.layers(len(spec.layers))
+        names = [f"model.layers.{index}" for index in range(len(spec.layers))]
+        self._layers = [Layer(load.under(names[n]), spec.layers[n], spec, rotations) for n in own]
+
+        embedding, head = _embedding_and_head_names(load, spec)
+        table = cache(partial(_load_table, load, spec))
+        self._embedding = table(embedding) if own.start == 0 else None
+        self._head = table(head) if own.stop == len(spec.layers) else None
         self._final_norm = load.norm("model.norm", spec.hidden_size)
-        load.weights.check_all_read("model.layers.")
+        elsewhere = tuple(f"{name}." for index, name in enumerate(names) if index not in own)
+        load.weights.check_all_read("model.layers.", elsewhere)
 
     def __call__(
-        self, tokens: Tensor, pages: list[Tensor], batch: Batch, logit_rows: Tensor
+        self, tokens: Tensor, pages: list[Pages], batch: Batch, logit_rows: Tensor
     ) -> Tensor:
-        """Appends every row to each layer's pages, and returns [len(logit_rows), vocab]."""
-        ops = self._ops
-        residual = ops.embed(tokens, self._embedding)  # [rows, hidden]
+        """Appends every row to each layer's pages. Rank 0 gets [len(logit_rows), vocab]."""
+        ops, collectives, spec = self._ops, self._collectives, self._spec
+        if self._embedding is None:
+            residual = collectives.receive(len(tokens), spec.hidden_size)  # [rows, hidden]
+        else:
+            residual = collectives.sum(ops.embed(tokens, self._embedding, self._first_id))
         x = None
         for layer, layer_pages in zip(self._layers, pages, strict=True):
-            x = ops.add_norm(x, residual, layer.mixer_norm, self._eps)
+            x = ops.add_norm(x, residual, layer.mixer_norm, spec.norm_eps)
             x = layer.mixer(x, layer_pages, batch)
-            if layer is self._layers[-1]:
+            if layer is self._layers[-1] and self._head is not None:
                 # Nothing from here on is cached, so only the rows that need logits go on.
                 x, residual = ops.take_rows(x, logit_rows), ops.take_rows(residual, logit_rows)
-            x = layer.mlp(ops.add_norm(x, residual, layer.mlp_norm, self._eps))
-        return ops.linear(ops.add_norm(x, residual, self._final_norm, self._eps), self._head)
+            x = layer.mlp(ops.add_norm(x, residual, layer.mlp_norm, spec.norm_eps))
+        if self._head is None:
+            assert x is not None
+            collectives.send_onward(residual, x)
+            return ops.empty(0, spec.vocab_size)
+        logits = ops.linear(ops.add_norm(x, residual, self._final_norm, spec.norm_eps), self._head)
+        return collectives.join(logits, self._vocabularies)
 
 
-def _embedding_and_head(load: Loader, spec: ModelSpec) -> tuple[PackedWeight, PackedWeight]:
+def _embedding_and_head_names(load: Loader, spec: ModelSpec) -> tuple[str, str]:
     names = ["model.embed_tokens", "lm_head"]
     if spec.tied_embeddings:
         # A tied pair is saved under either name or both. Two that differ were trained apart.
         names = [name for name in names if f"{name}.weight" in load.weights] or names
-        saved = [load.weights.read(f"{n}.weight", spec.vocab_size, spec.hidden_size) for n in names]
-        if len(saved) == 2 and torch.equal(*saved):
+        shape = load.partition.share(spec.vocab_size), spec.hidden_size
+        if len(names) == 2 and torch.equal(
+            *(load.weights.read(f"{n}.weight", *shape) for n in names)
+        ):
             names.pop()
-    tables = [load.matrix({name: spec.vocab_size}, spec.hidden_size) for name in names]
-    return tables[0], tables[-1]
+    return names[0], names[-1]
+
+
+def _load_table(load: Loader, spec: ModelSpec, name: str) -> PackedWeight:
+    return load.matrix({name: load.partition.share(spec.vocab_size)}, spec.hidden_size)

@@ -40,3 +40,9 @@ class ModelSpec:
     tied_embeddings: bool
     context: int
     dtype: str
+
+    def splittable(self) -> list[tuple[str, int]]:
+        """The axes that tensor parallelism splits, and their lengths."""
+        axes = [("query heads", layer.mixer.query_heads) for layer in self.layers]
+        axes += [("MLP units", layer.mlp.width) for layer in self.layers]
+        return [*axes, ("tokens in its vocabulary", self.vocab_size)]

@@ -20,9 +20,18 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def split_address(address: str) -> tuple[str, int]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), int(port)
+
+
 def reachable_host(host: str) -> str:
     """Where a client on this machine finds a server that listens on `host`."""
     return {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+
+
+def is_wildcard(host: str) -> bool:
+    return reachable_host(host) != host
 
 
 def is_loopback(host: str) -> bool:
@@ -32,7 +41,7 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def listen(host: str, port: int, flag: str) -> socket.socket:
+def listen(host: str, port: int, flag: str, host_flag: str = "--host") -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
         return socket.create_server((host, port), family=family, backlog=2048)
@@ -42,6 +51,6 @@ def listen(host: str, port: int, flag: str) -> socket.socket:
         else:
             problem = (
                 f"cannot listen on {join_address(host, port)} ({error.strerror}). "
-                f"Change --host or {flag}."
+                f"Change {' or '.join(dict.fromkeys([host_flag, flag]))}."
             )
         raise StartupError(problem) from None

@@ -10,6 +10,8 @@ from grpc_reflection.v1alpha import reflection
 
 from splitserve.common.rpc.addresses import join_address, listen
 
+AddService = Callable[[grpc.aio.Server], None]
+
 MAX_MESSAGE_BYTES = 16 << 20
 SHUTDOWN_GRACE_SECONDS = 1
 
@@ -51,7 +53,7 @@ class RunningServer:
 
 @asynccontextmanager
 async def grpc_server(
-    host: str, port: int, services: dict[str, Callable[[grpc.aio.Server], None]]
+    host: str, port: int, services: dict[str, AddService]
 ) -> AsyncIterator[RunningServer]:
     """Serves the named services, with standard health and reflection. It starts not serving."""
     server = grpc.aio.server(options=list(_SERVER_OPTIONS.items()))

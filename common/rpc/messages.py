@@ -1,8 +1,13 @@
 """Our own types as wire messages, and back."""
 
-from splitserve.common.cache.layout import KvLayout, Span
+from dataclasses import asdict
+
+from splitserve.common.cache.layout import PoolLayout
+from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.sampling.params import Limits, Sample, SamplingParams
 from splitserve.common.settings import Role
+from splitserve.common.spans import Span
+from splitserve.common.transfer.handshake import Credentials, Versions
 from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
 
 
@@ -45,12 +50,11 @@ def role_to_proto(role: Role) -> worker_pb2.Role.ValueType:
     return {"prefill": worker_pb2.ROLE_PREFILL, "decode": worker_pb2.ROLE_DECODE}[role]
 
 
-def model_to_proto(
-    limits: Limits, fingerprint: bytes, config_digest: bytes
-) -> worker_pb2.ServedModel:
+def model_to_proto(limits: Limits, identity: Identity) -> worker_pb2.ServedModel:
     return worker_pb2.ServedModel(
-        fingerprint=fingerprint,
-        config_digest=config_digest,
+        fingerprint=identity.fingerprint,
+        config_digest=identity.config,
+        identity=identity_to_proto(identity),
         vocab_size=limits.vocab_size,
         max_model_len=limits.max_model_len,
         pool_tokens=limits.pool_tokens,
@@ -61,21 +65,48 @@ def limits_from_proto(message: worker_pb2.ServedModel) -> Limits:
     return Limits(message.vocab_size, message.max_model_len, message.pool_tokens)
 
 
-def layout_to_proto(layout: KvLayout) -> transfer_pb2.KvLayout:
+def identity_to_proto(identity: Identity) -> transfer_pb2.ModelIdentity:
+    return transfer_pb2.ModelIdentity(**asdict(identity))
+
+
+def versions_to_proto(versions: Versions) -> transfer_pb2.Versions:
+    return transfer_pb2.Versions(**asdict(versions))
+
+
+def credentials_from_proto(
+    versions: transfer_pb2.Versions, fingerprint: bytes, identity: transfer_pb2.ModelIdentity
+) -> Credentials:
+    parts = Identity(identity.config, identity.weights, identity.tokenizer)
+    return Credentials(
+        Versions(versions.oldest or 1, versions.newest or 1),
+        fingerprint,
+        parts if identity.config else None,
+    )
+
+
+def span_to_proto(span: Span) -> transfer_pb2.Span:
+    return transfer_pb2.Span(start=span.start, stop=span.stop)
+
+
+def span_from_proto(message: transfer_pb2.Span) -> Span:
+    return Span(message.start, message.stop)
+
+
+def layout_to_proto(layout: PoolLayout) -> transfer_pb2.KvLayout:
     return transfer_pb2.KvLayout(
-        layers=transfer_pb2.Span(start=layout.layers.start, stop=layout.layers.stop),
-        heads=transfer_pb2.Span(start=layout.heads.start, stop=layout.heads.stop),
+        layers=span_to_proto(layout.layers),
+        heads=span_to_proto(layout.heads),
         block_size=layout.block_size,
-        head_dim=layout.head_dim,
+        head_dim=layout.width,
         dtype=layout.dtype,
     )
 
 
-def layout_from_proto(message: transfer_pb2.KvLayout) -> KvLayout:
-    return KvLayout(
-        layers=Span(message.layers.start, message.layers.stop),
-        heads=Span(message.heads.start, message.heads.stop),
+def layout_from_proto(message: transfer_pb2.KvLayout) -> PoolLayout:
+    return PoolLayout(
+        layers=span_from_proto(message.layers),
+        heads=span_from_proto(message.heads),
         block_size=message.block_size,
-        head_dim=message.head_dim,
+        width=message.head_dim,
         dtype=message.dtype,
     )

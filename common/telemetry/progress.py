@@ -9,7 +9,7 @@ SECONDS_BETWEEN_LINES = 2
 
 
 def log_progress(task: str, done_bytes: float, total_bytes: float) -> None:
-    share = 100 * done_bytes / max(total_bytes, 1)
+    share = min(100, 100 * done_bytes / max(total_bytes, 1))
     logger.info("%s: %d%% of %.0f MB", task, share, total_bytes / 1e6)
 
 

@@ -1,31 +1,24 @@
-"""The exports that a worker has open."""
+"""The blocks that readers may take from one rank."""
 
-import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
 
 
 class Leases:
+    """A sequence holds the blocks. A lease only names them to readers."""
+
     def __init__(self) -> None:
-        self._sequences: dict[str, Sequence] = {}
+        self._blocks: dict[str, set[int]] = {}
 
     def __len__(self) -> int:
-        return len(self._sequences)
+        return len(self._blocks)
 
-    @contextmanager
-    def grant(self, sequence: Sequence) -> Iterator[str]:
-        """The sequence holds the blocks; the lease only names them to readers."""
-        lease_id = secrets.token_hex(16)
-        self._sequences[lease_id] = sequence
-        try:
-            yield lease_id
-        finally:
-            del self._sequences[lease_id]
+    def grant(self, lease_id: str, blocks: list[int]) -> None:
+        self._blocks.setdefault(lease_id, set()).update(blocks)
 
-    def blocks(self, lease_id: str) -> list[int]:
-        if lease_id not in self._sequences:
+    def revoke(self, lease_id: str) -> None:
+        self._blocks.pop(lease_id, None)
+
+    def blocks(self, lease_id: str) -> set[int]:
+        if lease_id not in self._blocks:
             raise HandoffError("the lease has ended")
-        return self._sequences[lease_id].blocks
+        return self._blocks[lease_id]

@@ -14,9 +14,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from splitserve.common.cache.storage import KvStorage
+from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import HandoffError
-from splitserve.common.transfer.planner import Offsets, Plan
+from splitserve.common.tasks import to_the_end
+from splitserve.common.transfer.planner import Offsets, Ranges
 from splitserve.common.transfer.transport import Source
 from splitserve.protos.v1 import transfer_pb2
 
@@ -30,7 +31,7 @@ _LONGEST_POLL_SECONDS = 0.1
 class NixlTransport:
     name = "nixl"
 
-    def __init__(self, worker_id: str, storage: KvStorage, loopback_only: bool) -> None:
+    def __init__(self, agent_name: str, storage: Storage, loopback_only: bool) -> None:
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
         # The bindings, because NIXL's Python wrapper makes the progress thread spin when idle.
@@ -42,7 +43,7 @@ class NixlTransport:
         config.pthrDelay = _IDLE_PROGRESS_MICROSECONDS
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._nixl = nixl
-        self._agent = nixl.nixlAgent(worker_id, config)
+        self._agent = nixl.nixlAgent(agent_name, config)
         self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
         self._base = storage.memory.data_ptr()
         pool = nixl.nixlRegDList(nixl.DRAM_SEG, [(self._base, storage.memory.nbytes, 0, "")])
@@ -51,7 +52,7 @@ class NixlTransport:
 
         # Over shared memory, posting a read does the copy, so it stays off the event loop.
         self._thread = ThreadPoolExecutor(1, "nixl")
-        self._remote_names: dict[str, bytes] = {}  # touched on that thread only
+        self._remote_names: dict[str, dict[int, bytes]] = {}  # touched on that thread only
         self._reads: Counter[str] = Counter()
         self._to_forget: set[str] = set()
 
@@ -62,14 +63,8 @@ class NixlTransport:
     def reaches(self, shard: transfer_pb2.Shard) -> bool:
         return shard.HasField("nixl")
 
-    async def read(self, source: Source, plan: Plan) -> None:
-        landing = asyncio.create_task(self._read_to_the_end(source, plan))
-        try:
-            await asyncio.shield(landing)
-        except asyncio.CancelledError:
-            with contextlib.suppress(HandoffError):
-                await landing
-            raise
+    async def read(self, source: Source, ranges: Ranges) -> None:
+        await to_the_end(self._read_to_the_end(source, ranges))
 
     def forget(self, owner_id: str) -> None:
         # Invalidating a peer would hide the state of its reads, and not stop them.
@@ -79,11 +74,11 @@ class NixlTransport:
             self._to_forget.discard(owner_id)
             self._thread.submit(self._invalidate, owner_id)
 
-    async def _read_to_the_end(self, source: Source, plan: Plan) -> None:
+    async def _read_to_the_end(self, source: Source, ranges: Ranges) -> None:
         owner_id = source.lease.owner_id
         self._reads[owner_id] += 1
         try:
-            request = await self._call(self._create_request, source, plan)
+            request = await self._call(self._create_request, source, ranges)
             try:
                 await self._post_and_poll(request)
             finally:
@@ -109,15 +104,18 @@ class NixlTransport:
         except Exception as error:  # NIXL's exceptions share no other base
             raise HandoffError(f"a NIXL read failed: {error}") from None
 
-    def _create_request(self, source: Source, plan: Plan) -> Any:
-        owner_id, endpoint = source.lease.owner_id, source.shard.nixl
-        if owner_id not in self._remote_names:
-            self._remote_names[owner_id] = self._agent.loadRemoteMD(endpoint.metadata)
+    def _create_request(self, source: Source, ranges: Ranges) -> Any:
+        names, endpoint = (
+            self._remote_names.setdefault(source.lease.owner_id, {}),
+            source.shard.nixl,
+        )
+        if source.rank not in names:
+            names[source.rank] = self._agent.loadRemoteMD(endpoint.metadata)
         return self._agent.createXferReq(
             self._nixl.NIXL_READ,
-            self._descriptors(self._base + plan.target, plan.lengths),
-            self._descriptors(endpoint.base_address + plan.source, plan.lengths),
-            self._remote_names[owner_id],
+            self._descriptors(self._base + ranges.target, ranges.lengths),
+            self._descriptors(endpoint.base_address + ranges.source, ranges.lengths),
+            names[source.rank],
             "",
             self._backends,
         )
@@ -127,7 +125,7 @@ class NixlTransport:
         return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, table.astype(np.uint64))
 
     def _invalidate(self, owner_id: str) -> None:
-        if name := self._remote_names.pop(owner_id, None):
+        for name in self._remote_names.pop(owner_id, {}).values():
             # NIXL drops a peer by itself when it sees it disconnect.
             with contextlib.suppress(self._nixl.nixlNotFoundError):
                 self._agent.invalidateRemoteMD(name)

@@ -1,24 +1,33 @@
 """Connections to the workers that this one reads from, kept only while they are of use."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
+import grpc
+
 from splitserve.common.errors import HandoffError
+from splitserve.common.rpc.addresses import is_wildcard
 from splitserve.common.rpc.channels import connect
 from splitserve.common.transfer.transport import Transport
+from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
 _IDLE_SECONDS = 600
 
 
 class Peer:
     def __init__(self, address: str, transports: list[Transport]) -> None:
+        self.address = address
         self.channel = connect(address)
         self.users = 0
         self.last_used = time.monotonic()
-        self.usable_transports = list(transports)
+        self.usable_transports = list(transports)  # one that fails is removed, unless it is last
+        self.staging_turn = asyncio.Lock()
         self._transports = transports
         self._owner_id: str | None = None
+        self._rank_channels: dict[str, grpc.aio.Channel] = {}
+        self._retired: list[grpc.aio.Channel] = []
 
     def identify(self, owner_id: str | None) -> None:
         """Another id at this address is another process, with other memory."""
@@ -26,11 +35,33 @@ class Peer:
             for transport in self._transports:
                 transport.forget(self._owner_id)
             self.usable_transports = list(self._transports)
+            self._retired += self._rank_channels.values()
+            self._rank_channels.clear()
         self._owner_id = owner_id
+
+    def transport_for(self, lease: Lease) -> Transport:
+        return next(t for t in self.usable_transports if all(map(t.reaches, lease.shards)))
+
+    def channel_to(self, shard: Shard) -> grpc.aio.Channel:
+        if not shard.address:
+            return self.channel
+        if shard.address not in self._rank_channels:
+            host, _, port = shard.address.rpartition(":")
+            if is_wildcard(host.strip("[]")):
+                host = self.address.rpartition(":")[0]
+            self._rank_channels[shard.address] = connect(f"{host}:{port}")
+        return self._rank_channels[shard.address]
+
+    async def rest(self) -> None:
+        """For when it has no users."""
+        retired, self._retired = self._retired, []
+        for channel in retired:
+            await channel.close()
 
     async def close(self) -> None:
         self.identify(None)
-        await self.channel.close()
+        self._retired.append(self.channel)
+        await self.rest()
 
 
 class Peers:
@@ -54,8 +85,8 @@ class Peers:
         finally:
             peer.users -= 1
             peer.last_used = time.monotonic()
-            if not peer.users and self._by_address.get(address) is not peer:
-                await peer.close()
+            if not peer.users:
+                await (peer.rest() if self._by_address.get(address) is peer else peer.close())
 
     async def _close_idle(self) -> None:
         cutoff = time.monotonic() - _IDLE_SECONDS

@@ -1,26 +1,30 @@
-"""Plans the reads that copy a token range from one pool to another. A pure function of layouts."""
+"""Plans the reads that bring a token range into one rank's pool. A pure function of layouts.
 
-from dataclasses import dataclass
+Only whole pages are read. Where the two sides' pages are alike, they land in their place.
+Otherwise they land in a staging buffer, in the source's block size and dtype, and a kernel
+scatters and converts them from there.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.common.cache.layout import KvLayout, Span, blocks_for
+from splitserve.common.cache.layout import PoolLayout, blocks_for
+from splitserve.common.dtypes import DTYPES
+from splitserve.common.errors import HandoffError
+from splitserve.common.spans import Span
+
+STAGING_BYTES = 8 << 20
 
 Offsets = NDArray[np.int64]
 
 
 @dataclass(frozen=True, slots=True)
-class Placement:
-    """Where a token range lies: the blocks that cover it, from the one that holds its start."""
-
-    layout: KvLayout
-    blocks: list[int]
-
-
-@dataclass(frozen=True, slots=True)
-class Plan:
-    """Byte ranges, as offsets into the two pools."""
+class Ranges:
+    """Byte ranges to copy, as offsets at the two ends."""
 
     source: Offsets
     target: Offsets
@@ -31,48 +35,124 @@ class Plan:
         return int(self.lengths.sum())
 
 
-def plan_reads(source: Placement, target: Placement, tokens: Span) -> Plan:
-    """Covers the layers and heads that both pools hold. Their dtypes and head sizes are equal.
+@dataclass(frozen=True, slots=True)
+class Read:
+    """All the pages of some blocks, heads and layers of one source rank."""
 
-    A last, partial block is read to its end if that makes it one piece.
-    """
-    sizes = source.layout.block_size, target.layout.block_size
-    heads = source.layout.heads & target.layout.heads
-    layers = source.layout.layers & target.layout.layers
-    stop = blocks_for(tokens.stop, sizes[0]) * sizes[0] if sizes[0] == sizes[1] else tokens.stop
-
-    # Runs of tokens that stay within one block on both sides.
-    edges = [np.arange(blocks_for(tokens.start, size) * size, stop, size) for size in sizes]
-    starts = np.unique(np.concatenate([[tokens.start], *edges]))
-    counts = np.diff(starts, append=stop)
-
-    # Where a run fills its pages on both sides, a head's pages are one piece.
-    whole_pages = sizes[0] == sizes[1] and tokens.start % sizes[0] == 0
-    pages_per_piece = 2 * len(layers) if whole_pages else 1
-    pages = np.arange(0, 2 * len(layers), max(pages_per_piece, 1))
-
-    def offsets(side: Placement) -> Offsets:  # [runs, heads, pages]
-        layout = side.layout
-        blocks = np.array(side.blocks, np.int64)
-        block = blocks[starts // layout.block_size - tokens.start // layout.block_size]
-        head = np.arange(heads.start, heads.stop) - layout.heads.start
-        page = pages + 2 * (layers.start - layout.layers.start)
-        run_offset = block * layout.block_bytes + starts % layout.block_size * layout.token_bytes
-        page_index = head[:, None] * 2 * len(layout.layers) + page
-        placed: Offsets = run_offset[:, None, None] + page_index * layout.page_bytes
-        return placed.ravel()
-
-    lengths = np.repeat(
-        counts * source.layout.token_bytes * pages_per_piece, len(heads) * len(pages)
-    )
-    return _merge_neighbours(Plan(offsets(source), offsets(target), lengths))
+    rank: int
+    heads: Span
+    layers: Span
+    source_blocks: Sequence[int]
+    landing_blocks: Sequence[int]
+    ranges: Ranges
 
 
-def _merge_neighbours(plan: Plan) -> Plan:
-    if not len(plan.lengths):
-        return plan
-    order = np.argsort(plan.source, kind="stable")
-    source, target, lengths = plan.source[order], plan.target[order], plan.lengths[order]
-    continues = (np.diff(source) == lengths[:-1]) & (np.diff(target) == lengths[:-1])
-    firsts = np.flatnonzero(np.concatenate([[True], ~continues]))
-    return Plan(source[firsts], target[firsts], np.add.reduceat(lengths, firsts))
+@dataclass(frozen=True, slots=True)
+class Round:
+    """Reads that may run side by side."""
+
+    reads: list[Read]
+    tokens: Span
+    staging: PoolLayout | None  # None if they land in the target itself
+
+
+def plan_pull(
+    sources: Sequence[PoolLayout],
+    source_blocks: Sequence[int],
+    target: PoolLayout,
+    target_blocks: Sequence[int],
+    tokens: Span,
+    target_rank: int = 0,
+    staging_bytes: int = STAGING_BYTES,
+) -> list[Round]:
+    """Each list of blocks covers `tokens`, from the block that holds its start."""
+    if not target.block_bytes:
+        return []
+    check_readable(sources, target)
+    size, dtype = sources[0].block_size, sources[0].dtype
+    first = tokens.start // size
+    if (size, dtype) == (target.block_size, target.dtype) and tokens.start % size == 0:
+        reads = _reads(sources, source_blocks, target, target_blocks, first + target_rank)
+        return [Round(list(reads), tokens, None)]
+
+    rounds: list[Round] = []
+    alike = replace(target, block_size=size, dtype=dtype)
+    whole = Span(first, blocks_for(tokens.stop, size))
+    for blocks, staging in _tiles(whole, alike, staging_bytes):
+        turn = len(rounds) + first + target_rank
+        landing = range(len(blocks))
+        reads = _reads(sources, source_blocks[blocks.within(whole)], staging, landing, turn)
+        rounds.append(Round(list(reads), blocks * size & tokens, staging))
+    return rounds
+
+
+def check_readable(sources: Sequence[PoolLayout], target: PoolLayout) -> None:
+    formats = {(source.block_size, source.dtype) for source in sources}
+    if len(formats) != 1 or not all(size >= 1 and dtype in DTYPES for size, dtype in formats):
+        raise HandoffError(f"cannot read pages of block size and dtype {sorted(formats)}")
+    if any((source.planes, source.width) != (target.planes, target.width) for source in sources):
+        raise HandoffError(f"cannot read {sources[0]} into {target}")
+
+
+def _tiles(blocks: Span, layout: PoolLayout, budget: int) -> Iterator[tuple[Span, PoolLayout]]:
+    """Parts that fit a staging buffer: whole blocks if they do, else heads, else layers."""
+    fit = budget // layout.layer_bytes
+    if not fit:
+        raise HandoffError(f"blocks of {layout.block_size} tokens do not fit a staging buffer")
+    pieces = []
+    for axis in (layout.layers, layout.heads, blocks):
+        pieces.append(axis.pieces(fit))
+        fit //= len(pieces[-1][0])
+    for part, heads, layers in itertools.product(*reversed(pieces)):
+        yield part, replace(layout, heads=heads, layers=layers)
+
+
+def _reads(
+    sources: Sequence[PoolLayout],
+    source_blocks: Sequence[int],
+    landing: PoolLayout,
+    landing_blocks: Sequence[int],
+    turn: int,
+) -> Iterator[Read]:
+    """Replicas share the blocks out. `turn` varies who gets the odd ones."""
+    for heads in _cut(landing.heads, (source.heads for source in sources)):
+        for layers in _cut(landing.layers, (source.layers for source in sources)):
+            holders = [
+                rank
+                for rank, source in enumerate(sources)
+                if heads.start in source.heads and layers.start in source.layers
+            ]
+            if not holders:
+                raise HandoffError(f"no source rank holds heads {heads} of layers {layers}")
+            for index, part in enumerate(Span(0, len(source_blocks)).split(len(holders))):
+                if not part:
+                    break
+                rank = holders[(index + turn) % len(holders)]
+                origins = source_blocks[part.start : part.stop]
+                ends = landing_blocks[part.start : part.stop]
+                ranges = _merge_neighbours(
+                    _offsets(sources[rank], origins, heads, layers),
+                    _offsets(landing, ends, heads, layers),
+                    len(layers) * landing.layer_bytes,
+                )
+                yield Read(rank, heads, layers, origins, ends, ranges)
+
+
+def _cut(whole: Span, by: Iterable[Span]) -> list[Span]:
+    """Into parts that each of the other spans holds entirely or not at all."""
+    inner = {edge for span in by for edge in (span.start, span.stop) if edge in whole}
+    edges = sorted(inner | {whole.start, whole.stop})
+    return list(map(Span, edges, edges[1:]))
+
+
+def _offsets(layout: PoolLayout, blocks: Sequence[int], heads: Span, layers: Span) -> Offsets:
+    """Where the layers begin, for each block and head."""
+    head = np.arange(heads.start, heads.stop) - layout.heads.start
+    in_block = (head * len(layout.layers) + layers.start - layout.layers.start) * layout.layer_bytes
+    return np.add.outer(np.array(blocks, np.int64) * layout.block_bytes, in_block).ravel()
+
+
+def _merge_neighbours(source: Offsets, target: Offsets, length: int) -> Ranges:
+    continues = (np.diff(source) == length) & (np.diff(target) == length)
+    edges = np.flatnonzero(np.concatenate([[True], ~continues, [True]]))
+    return Ranges(source[edges[:-1]], target[edges[:-1]], np.diff(edges) * length)

@@ -1,10 +1,9 @@
-"""Chooses the transports that a worker offers and uses."""
+"""Chooses the transports that a rank offers and uses."""
 
 import logging
 
-from splitserve.common.cache.storage import KvStorage
+from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import StartupError
-from splitserve.common.rpc.addresses import is_loopback
 from splitserve.common.settings import WorkerSettings
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.nixl_transport import NixlTransport
@@ -14,14 +13,14 @@ logger = logging.getLogger(__name__)
 
 
 def open_transports(
-    settings: WorkerSettings, worker_id: str, storage: KvStorage
+    settings: WorkerSettings, name: str, storage: Storage, loopback_only: bool
 ) -> list[Transport]:
     """Best first. gRPC is always last, so any two workers have one in common."""
     fallback = GrpcTransport(storage)
     if settings.transport == "grpc":
         return [fallback]
     try:
-        return [NixlTransport(worker_id, storage, is_loopback(settings.host)), fallback]
+        return [NixlTransport(name, storage, loopback_only), fallback]
     except Exception as error:  # not installed, or any of NIXL's unrelated exception types
         if settings.transport == "nixl":
             raise StartupError(

@@ -1,33 +1,37 @@
-"""What a way of moving bytes between pools must offer."""
+"""What a way of moving bytes between ranks must offer."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 import grpc
 
-from splitserve.common.transfer.planner import Plan
+from splitserve.common.transfer.planner import Ranges
 from splitserve.protos.v1 import transfer_pb2
 
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """One pool of an owner, under a lease."""
+    """One rank of an owner, under a lease."""
 
     channel: grpc.aio.Channel
     lease: transfer_pb2.Lease
-    shard: transfer_pb2.Shard
+    rank: int
+
+    @property
+    def shard(self) -> transfer_pb2.Shard:
+        return self.lease.shards[self.rank]
 
 
 class Transport(Protocol):
     name: str
 
     def advertise(self, shard: transfer_pb2.Shard) -> None:
-        """Adds what a peer needs in order to read this worker's pool."""
+        """Adds what a peer needs in order to read this rank's memory."""
 
     def reaches(self, shard: transfer_pb2.Shard) -> bool: ...
 
-    async def read(self, source: Source, plan: Plan) -> None:
-        """Copies into this worker's pool, or raises `HandoffError`.
+    async def read(self, source: Source, ranges: Ranges) -> None:
+        """Copies into this rank's memory, or raises `HandoffError`.
 
         However it ends, even cancelled, it ends only once no more bytes can land.
         """

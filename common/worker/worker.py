@@ -1,65 +1,75 @@
-"""A worker's parts, and the service that describes it."""
+"""A worker, as its leader sees it: one scheduler, and ranks that follow it."""
 
-import asyncio
-import os
 import secrets
-from dataclasses import dataclass
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
-from splitserve.common.engine.engine import load_engine
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.rpc.messages import layout_to_proto, model_to_proto, role_to_proto
-from splitserve.common.rpc.status import Context
+from splitserve.common.engine.step import Chunk
 from splitserve.common.settings import Role, WorkerSettings
-from splitserve.common.transfer.leases import Leases
-from splitserve.common.transfer.peers import Peers
-from splitserve.common.transfer.selection import open_transports
-from splitserve.common.transfer.transport import Transport
-from splitserve.protos.v1 import transfer_pb2, worker_pb2, worker_pb2_grpc
+from splitserve.common.tasks import together
+from splitserve.common.transfer.handshake import VERSIONS, Credentials
+from splitserve.common.transfer.reader import Receipt
+from splitserve.common.worker.commands import Fetch, Grant, Revoke, RunStep
+from splitserve.common.worker.rank import Rank, running_rank
+from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
 
-@dataclass(frozen=True, slots=True)
 class Worker:
-    id: str
-    role: Role
-    settings: WorkerSettings
-    loop: EngineLoop
-    transports: list[Transport]
-    leases: Leases
-    peers: Peers
+    def __init__(
+        self, role: Role, settings: WorkerSettings, rank: Rank, shards: list[Shard]
+    ) -> None:
+        self.id = rank.worker_id
+        self.role = role
+        self.settings = settings
+        self.rank = rank
+        self.engine = engine = rank.engine
+        self.loop = EngineLoop(engine, settings.step_timeout, settings.peer_timeout, self._share)
+        self.credentials = Credentials(VERSIONS, engine.identity.fingerprint, engine.identity)
+        self.checksum_mismatches = 0
+        self._shards = shards
+        self._followers = range(1, len(shards))
 
-    @classmethod
-    async def load(cls, role: Role, settings: WorkerSettings) -> "Worker":
-        worker_id = f"{role}-{secrets.token_hex(6)}"
-        # In a thread, so that a signal is answered during a long load.
-        engine = await asyncio.to_thread(load_engine, settings)
-        transports = open_transports(settings, worker_id, engine.storage)
-        loop = EngineLoop(engine, settings.step_timeout, quarantine_timeout=settings.peer_timeout)
-        return cls(worker_id, role, settings, loop, transports, Leases(), Peers(transports))
+    @contextmanager
+    def lease(self, protocol_version: int) -> Iterator[Lease]:
+        """It covers no block until `grant` adds some."""
+        lease_id = secrets.token_hex(16)
+        self.rank.leases.grant(lease_id, [])
+        try:
+            yield Lease(
+                id=lease_id,
+                owner_id=self.id,
+                shards=self._shards,
+                protocol_version=protocol_version,
+                verify=self.settings.verify_transfers,
+            )
+        finally:
+            self.rank.leases.revoke(lease_id)
+            self.rank.channel.tell(self._followers, Revoke(lease_id))
 
-    def describe_lease(self, lease_id: str) -> transfer_pb2.Lease:
-        shard = transfer_pb2.Shard(layout=layout_to_proto(self.loop.engine.storage.layout))
-        for transport in self.transports:
-            transport.advertise(shard)
-        return transfer_pb2.Lease(id=lease_id, owner_id=self.id, shards=[shard])
+    async def grant(self, lease: Lease, blocks: list[int]) -> None:
+        await self._ask_every_rank(Grant(lease.id, blocks))
+
+    async def fetch(self, command: Fetch) -> list[Receipt]:
+        """However it ends, it ends only once no rank can write any more."""
+        receipts = [receipt for receipt in await self._ask_every_rank(command) if receipt]
+        self.checksum_mismatches += sum(receipt.mismatches for receipt in receipts)
+        return receipts
+
+    async def _ask_every_rank(self, command: Grant | Fetch) -> list[Receipt | None]:
+        calls = [self.rank.channel.call(n, command, Receipt | None) for n in self._followers]
+        return await together([*calls, self.rank.answer(command)])
+
+    def _share(self, chunks: list[Chunk]) -> None:
+        if self._followers:
+            self.rank.channel.tell(self._followers, RunStep(chunks))
 
 
-class WorkerService(worker_pb2_grpc.WorkerServicer):
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-
-    async def Describe(
-        self, request: worker_pb2.DescribeRequest, context: Context
-    ) -> worker_pb2.DescribeResponse:
-        worker, engine = self._worker, self._worker.loop.engine
-        return worker_pb2.DescribeResponse(
-            id=worker.id,
-            role=role_to_proto(worker.role),
-            pids=[os.getpid()],
-            model=model_to_proto(engine.limits, engine.fingerprint, engine.config_digest),
-            running=len(engine.scheduler.running),
-            waiting=len(engine.scheduler.waiting),
-            blocks_total=engine.scheduler.pool.total,
-            blocks_held=engine.scheduler.pool.held,
-            leases=len(worker.leases),
-            numerics=engine.numerics,
-        )
+@asynccontextmanager
+async def running_worker(
+    role: Role, settings: WorkerSettings, listener: socket.socket | None = None
+) -> AsyncIterator[Worker]:
+    """`listener` is where the other ranks, if there are any, will look for this one."""
+    async with running_rank(role, settings, 0, listener) as rank:
+        yield Worker(role, settings, rank, await rank.exchange_shards())

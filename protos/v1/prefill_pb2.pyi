@@ -111,6 +111,8 @@ class Open(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FIRST_MISSING_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for the request, used in logs only."""
     fingerprint: _builtins.bytes
@@ -121,6 +123,14 @@ class Open(_message.Message):
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The whole prompt."""
 
+    @_builtins.property
+    def versions(self) -> _transfer_pb2.Versions:
+        """The owner refuses a reader with which it has no version in common."""
+
+    @_builtins.property
+    def identity(self) -> _transfer_pb2.ModelIdentity:
+        """The parts of the fingerprint."""
+
     def __init__(
         self,
         *,
@@ -128,10 +138,12 @@ class Open(_message.Message):
         fingerprint: _builtins.bytes = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         first_missing: _builtins.int = ...,
+        versions: _transfer_pb2.Versions | None = ...,
+        identity: _transfer_pb2.ModelIdentity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "first_missing", b"first_missing", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

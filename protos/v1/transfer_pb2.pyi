@@ -19,6 +19,124 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class ChecksumRequest(_message.Message):
+    """Some of a rank's pages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    HEADS_FIELD_NUMBER: _builtins.int
+    LAYERS_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    """The lease that covers them."""
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The owner's blocks."""
+
+    @_builtins.property
+    def heads(self) -> Global___Span:
+        """Heads that the rank holds."""
+
+    @_builtins.property
+    def layers(self) -> Global___Span:
+        """Layers that the rank holds."""
+
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        heads: Global___Span | None = ...,
+        layers: Global___Span | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "heads", b"heads", "layers", b"layers", "lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChecksumRequest: _TypeAlias = ChecksumRequest  # noqa: Y015
+
+@_typing.final
+class ChecksumResponse(_message.Message):
+    """The checksum of those pages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHECKSUM_FIELD_NUMBER: _builtins.int
+    checksum: _builtins.int
+    """XXH3-64 of the pages, ordered by block, head, layer and plane."""
+    def __init__(
+        self,
+        *,
+        checksum: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checksum", b"checksum"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ChecksumResponse: _TypeAlias = ChecksumResponse  # noqa: Y015
+
+@_typing.final
+class Versions(_message.Message):
+    """The versions of the handoff protocol that a worker speaks. Unset means version 1 alone."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OLDEST_FIELD_NUMBER: _builtins.int
+    NEWEST_FIELD_NUMBER: _builtins.int
+    oldest: _builtins.int
+    """The first."""
+    newest: _builtins.int
+    """The last."""
+    def __init__(
+        self,
+        *,
+        oldest: _builtins.int = ...,
+        newest: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["newest", b"newest", "oldest", b"oldest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Versions: _TypeAlias = Versions  # noqa: Y015
+
+@_typing.final
+class ModelIdentity(_message.Message):
+    """The digests that make up a fingerprint. They say what differs between two models."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIG_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    TOKENIZER_FIELD_NUMBER: _builtins.int
+    config: _builtins.bytes
+    """Of config.json."""
+    weights: _builtins.bytes
+    """Of every tensor."""
+    tokenizer: _builtins.bytes
+    """Of tokenizer.json. Empty if there is none."""
+    def __init__(
+        self,
+        *,
+        config: _builtins.bytes = ...,
+        weights: _builtins.bytes = ...,
+        tokenizer: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "tokenizer", b"tokenizer", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ModelIdentity: _TypeAlias = ModelIdentity  # noqa: Y015
+
+@_typing.final
 class ReadRequest(_message.Message):
     """Byte ranges of the owner's pool."""
 
@@ -83,10 +201,16 @@ class Lease(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     OWNER_ID_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
+    VERIFY_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unguessable."""
     owner_id: _builtins.str
     """New with every process start, so a reader never trusts what it knew of an old process."""
+    protocol_version: _builtins.int
+    """The newest version that both sides speak."""
+    verify: _builtins.bool
+    """The owner asks the reader to compare checksums."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
         """The owner's pools: one for each of its ranks."""
@@ -97,10 +221,12 @@ class Lease(_message.Message):
         id: _builtins.str = ...,
         owner_id: _builtins.str = ...,
         shards: _abc.Iterable[Global___Shard] | None = ...,
+        protocol_version: _builtins.int = ...,
+        verify: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "owner_id", b"owner_id", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "owner_id", b"owner_id", "protocol_version", b"protocol_version", "shards", b"shards", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -108,12 +234,17 @@ Global___Lease: _TypeAlias = Lease  # noqa: Y015
 
 @_typing.final
 class Shard(_message.Message):
-    """One rank's pool, and the ways to reach it beside the Transfer service."""
+    """One rank's pool, and the ways to reach it. A block has the same id on every rank."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     LAYOUT_FIELD_NUMBER: _builtins.int
     NIXL_FIELD_NUMBER: _builtins.int
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """host:port of its Transfer service. Empty if that is where the lease came from. A wildcard host
+    stands for the host that the lease came from.
+    """
     @_builtins.property
     def layout(self) -> Global___KvLayout:
         """Which part of the model it holds, and how."""
@@ -127,10 +258,11 @@ class Shard(_message.Message):
         *,
         layout: Global___KvLayout | None = ...,
         nixl: Global___NixlEndpoint | None = ...,
+        address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "nixl", b"nixl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "layout", b"layout", "nixl", b"nixl"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -138,7 +270,10 @@ Global___Shard: _TypeAlias = Shard  # noqa: Y015
 
 @_typing.final
 class KvLayout(_message.Message):
-    """A pool is an array of [block][head][layer][key, value][token][head_dim]."""
+    """A pool is an array of pages, [block][head][layer][key, value]. A page is [token][head_dim]. In
+    an 8-bit dtype it is then padded to a multiple of 4 bytes, and ends with a float32 scale for each
+    token.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -152,7 +287,7 @@ class KvLayout(_message.Message):
     head_dim: _builtins.int
     """Elements in one token of one head."""
     dtype: _builtins.str
-    """"float32", "bfloat16" or "float16"."""
+    """"float32", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2" or "int8"."""
     @_builtins.property
     def layers(self) -> Global___Span:
         """The model's layers that it holds."""

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class TransferStub:
-    """The gRPC transport, served by every worker that exports state.
+    """Served by every rank of a worker that exports state.
     """
 
     def __init__(self, channel):
@@ -40,14 +40,27 @@ class TransferStub:
                 request_serializer=splitserve_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_transfer__pb2.ReadResponse.FromString,
                 _registered_method=True)
+        self.Checksum = channel.unary_unary(
+                '/splitserve.v1.Transfer/Checksum',
+                request_serializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumResponse.FromString,
+                _registered_method=True)
 
 
 class TransferServicer:
-    """The gRPC transport, served by every worker that exports state.
+    """Served by every rank of a worker that exports state.
     """
 
     def Read(self, request, context):
-        """Streams byte ranges of the owner's pool, end to end. They must lie in the lease's blocks.
+        """The gRPC transport. Streams byte ranges of the rank's memory, end to end. They must lie in the
+        lease's blocks.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Checksum(self, request, context):
+        """Lets a reader check what it has read, by whichever transport.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +74,11 @@ def add_TransferServicer_to_server(servicer, server):
                     request_deserializer=splitserve_dot_v1_dot_transfer__pb2.ReadRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_transfer__pb2.ReadResponse.SerializeToString,
             ),
+            'Checksum': grpc.unary_unary_rpc_method_handler(
+                    servicer.Checksum,
+                    request_deserializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'splitserve.v1.Transfer', rpc_method_handlers)
@@ -70,7 +88,7 @@ def add_TransferServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Transfer:
-    """The gRPC transport, served by every worker that exports state.
+    """Served by every rank of a worker that exports state.
     """
 
     @staticmethod
@@ -90,6 +108,33 @@ class Transfer:
             '/splitserve.v1.Transfer/Read',
             splitserve_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
             splitserve_dot_v1_dot_transfer__pb2.ReadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Checksum(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Transfer/Checksum',
+            splitserve_dot_v1_dot_transfer__pb2.ChecksumRequest.SerializeToString,
+            splitserve_dot_v1_dot_transfer__pb2.ChecksumResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,25 +27,33 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TransferStub:
-    """The gRPC transport, served by every worker that exports state."""
+    """Served by every rank of a worker that exports state."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TransferAsyncStub: ...
     Read: _grpc.UnaryStreamMultiCallable[_transfer_pb2.ReadRequest, _transfer_pb2.ReadResponse]
-    """Streams byte ranges of the owner's pool, end to end. They must lie in the lease's blocks."""
+    """The gRPC transport. Streams byte ranges of the rank's memory, end to end. They must lie in the
+    lease's blocks.
+    """
+    Checksum: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ChecksumRequest, _transfer_pb2.ChecksumResponse]
+    """Lets a reader check what it has read, by whichever transport."""
 
 @_typing.type_check_only
 class TransferAsyncStub(TransferStub):
-    """The gRPC transport, served by every worker that exports state."""
+    """Served by every rank of a worker that exports state."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Read: _aio.UnaryStreamMultiCallable[_transfer_pb2.ReadRequest, _transfer_pb2.ReadResponse]  # type: ignore[assignment]
-    """Streams byte ranges of the owner's pool, end to end. They must lie in the lease's blocks."""
+    """The gRPC transport. Streams byte ranges of the rank's memory, end to end. They must lie in the
+    lease's blocks.
+    """
+    Checksum: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ChecksumRequest, _transfer_pb2.ChecksumResponse]  # type: ignore[assignment]
+    """Lets a reader check what it has read, by whichever transport."""
 
 class TransferServicer(metaclass=_abc_1.ABCMeta):
-    """The gRPC transport, served by every worker that exports state."""
+    """Served by every rank of a worker that exports state."""
 
     @_abc_1.abstractmethod
     def Read(
@@ -53,6 +61,16 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
         request: _transfer_pb2.ReadRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_transfer_pb2.ReadResponse], _abc.AsyncIterator[_transfer_pb2.ReadResponse]]:
-        """Streams byte ranges of the owner's pool, end to end. They must lie in the lease's blocks."""
+        """The gRPC transport. Streams byte ranges of the rank's memory, end to end. They must lie in the
+        lease's blocks.
+        """
+
+    @_abc_1.abstractmethod
+    def Checksum(
+        self,
+        request: _transfer_pb2.ChecksumRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.ChecksumResponse, _abc.Awaitable[_transfer_pb2.ChecksumResponse]]:
+        """Lets a reader check what it has read, by whichever transport."""
 
 def add_TransferServicer_to_server(servicer: TransferServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

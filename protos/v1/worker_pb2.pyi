@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from splitserve.protos.v1 import transfer_pb2 as _transfer_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -76,6 +77,9 @@ class DescribeResponse(_message.Message):
     BLOCKS_HELD_FIELD_NUMBER: _builtins.int
     LEASES_FIELD_NUMBER: _builtins.int
     NUMERICS_FIELD_NUMBER: _builtins.int
+    VERSIONS_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    CHECKSUM_MISMATCHES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -91,14 +95,24 @@ class DescribeResponse(_message.Message):
     leases: _builtins.int
     """Exports that a reader has not finished with."""
     numerics: _builtins.str
-    """Workers of one class give bit-identical results: kernels, instruction set and dtype."""
+    """Workers of one class give bit-identical results: kernels, instruction set, dtypes and TP."""
+    checksum_mismatches: _builtins.int
+    """Reads that failed verification since it started."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Its processes."""
+        """Its processes, by rank. Each is an id on the node that the rank runs on."""
 
     @_builtins.property
     def model(self) -> Global___ServedModel:
         """What it serves."""
+
+    @_builtins.property
+    def versions(self) -> _transfer_pb2.Versions:
+        """Of the handoff protocol."""
+
+    @_builtins.property
+    def layout(self) -> Global___WorkerLayout:
+        """How it splits the model and stores its cache."""
 
     def __init__(
         self,
@@ -113,14 +127,51 @@ class DescribeResponse(_message.Message):
         blocks_held: _builtins.int = ...,
         leases: _builtins.int = ...,
         numerics: _builtins.str = ...,
+        versions: _transfer_pb2.Versions | None = ...,
+        layout: Global___WorkerLayout | None = ...,
+        checksum_mismatches: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "id", b"id", "leases", b"leases", "model", b"model", "numerics", b"numerics", "pids", b"pids", "role", b"role", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "id", b"id", "layout", b"layout", "leases", b"leases", "model", b"model", "numerics", b"numerics", "pids", b"pids", "role", b"role", "running", b"running", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class WorkerLayout(_message.Message):
+    """Any two layouts can exchange state."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TP_FIELD_NUMBER: _builtins.int
+    PP_FIELD_NUMBER: _builtins.int
+    BLOCK_SIZE_FIELD_NUMBER: _builtins.int
+    KV_DTYPE_FIELD_NUMBER: _builtins.int
+    tp: _builtins.int
+    """The ranks that share each layer."""
+    pp: _builtins.int
+    """Pipeline stages."""
+    block_size: _builtins.int
+    """Tokens in a KV block."""
+    kv_dtype: _builtins.str
+    """As in KvLayout."""
+    def __init__(
+        self,
+        *,
+        tp: _builtins.int = ...,
+        pp: _builtins.int = ...,
+        block_size: _builtins.int = ...,
+        kv_dtype: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "kv_dtype", b"kv_dtype", "pp", b"pp", "tp", b"tp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WorkerLayout: _TypeAlias = WorkerLayout  # noqa: Y015
 
 @_typing.final
 class ServedModel(_message.Message):
@@ -133,6 +184,7 @@ class ServedModel(_message.Message):
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     POOL_TOKENS_FIELD_NUMBER: _builtins.int
     CONFIG_DIGEST_FIELD_NUMBER: _builtins.int
+    IDENTITY_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
     """Equal between workers that may exchange state."""
     vocab_size: _builtins.int
@@ -143,6 +195,10 @@ class ServedModel(_message.Message):
     """The tokens that the worker's whole KV pool holds."""
     config_digest: _builtins.bytes
     """Of config.json alone, which a router can compare with its own without the weights."""
+    @_builtins.property
+    def identity(self) -> _transfer_pb2.ModelIdentity:
+        """The parts of the fingerprint."""
+
     def __init__(
         self,
         *,
@@ -151,10 +207,11 @@ class ServedModel(_message.Message):
         max_model_len: _builtins.int = ...,
         pool_tokens: _builtins.int = ...,
         config_digest: _builtins.bytes = ...,
+        identity: _transfer_pb2.ModelIdentity | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "fingerprint", b"fingerprint", "max_model_len", b"max_model_len", "pool_tokens", b"pool_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "fingerprint", b"fingerprint", "identity", b"identity", "max_model_len", b"max_model_len", "pool_tokens", b"pool_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

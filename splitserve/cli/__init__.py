@@ -7,6 +7,7 @@ import signal
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
@@ -14,9 +15,16 @@ from splitserve.bench.settings import PeersSettings
 from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
 from splitserve.cli.flags import add_flags, read_settings
-from splitserve.common.errors import RequestError, StartupError
+from splitserve.common.errors import FatalError, RequestError
 from splitserve.common.resources import raise_open_file_limit
-from splitserve.common.settings import RouterSettings, Settings, StackSettings, WorkerSettings
+from splitserve.common.settings import (
+    RankSettings,
+    RouterSettings,
+    Settings,
+    StackSettings,
+    WorkerSettings,
+)
+from splitserve.plan import PlanSettings
 from splitserve.supervisor.lifeline import lifeline
 
 logger = logging.getLogger(__name__)
@@ -32,10 +40,14 @@ class Command:
 COMMANDS = {
     "up": Command("Start a router and its workers on this machine.", StackSettings, commands.up),
     "router": Command("Start a router.", RouterSettings, commands.router),
-    "prefill": Command("Start a prefill worker.", WorkerSettings, commands.prefill),
-    "decode": Command("Start a decode worker.", WorkerSettings, commands.decode),
+    "prefill": Command(
+        "Start a prefill worker.", WorkerSettings, partial(commands.worker, "prefill")
+    ),
+    "decode": Command("Start a decode worker.", WorkerSettings, partial(commands.worker, "decode")),
     "chat": Command("Chat with a running server in the terminal.", ChatSettings, chat),
+    "plan": Command("Show who reads what in a handoff.", PlanSettings, commands.plan),
 }
+_RANK = Command("One rank of a worker. Its node starts it.", RankSettings, commands.rank)
 BENCHMARKS = {
     "peers": Command("Compare throughput with transformers.", PeersSettings, commands.bench_peers),
 }
@@ -55,6 +67,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("splitserve"))
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_commands(subcommands, COMMANDS)
+    _define(subcommands.add_parser("rank", description=_RANK.help), _RANK)  # not in the help
     bench = subcommands.add_parser("bench", help="Measure speed.")
     _add_commands(bench.add_subparsers(required=True, metavar="BENCHMARK"), BENCHMARKS)
     return parser
@@ -68,8 +81,12 @@ def _add_commands(subcommands: Any, table: dict[str, Command]) -> None:
             description=command.help,
             epilog="Each flag can also be set as SPLITSERVE_<FLAG>, such as SPLITSERVE_HOST.",
         )
-        add_flags(parser, command.schema)
-        parser.set_defaults(command=command)
+        _define(parser, command)
+
+
+def _define(parser: argparse.ArgumentParser, command: Command) -> None:
+    add_flags(parser, command.schema)
+    parser.set_defaults(command=command)
 
 
 def main() -> NoReturn:
@@ -79,7 +96,7 @@ def main() -> NoReturn:
     try:
         args.command.run(read_settings(args.command.schema, args, os.environ))
         status = 0
-    except (StartupError, RequestError) as error:
+    except (FatalError, RequestError) as error:
         lifeline.report_error(" ".join(str(error).split()))
         status = 1
     except KeyboardInterrupt:

@@ -11,9 +11,17 @@ import uvloop
 
 from splitserve.bench.settings import PeersSettings
 from splitserve.common.rpc.addresses import Endpoints, listen
-from splitserve.common.settings import RouterSettings, StackSettings, WorkerSettings
+from splitserve.common.settings import (
+    RankSettings,
+    Role,
+    RouterSettings,
+    StackSettings,
+    WorkerSettings,
+)
 from splitserve.common.telemetry.logs import configure_logging
+from splitserve.plan import PlanSettings, describe_handoff
 from splitserve.supervisor.lifeline import lifeline
+from splitserve.supervisor.node import running_node
 
 
 def up(settings: StackSettings) -> None:
@@ -30,18 +38,22 @@ def router(settings: RouterSettings) -> None:
     _run_until_signalled(serve(settings, _on_ready))
 
 
-def prefill(settings: WorkerSettings) -> None:
-    _prepare_worker("prefill", settings)
-    from splitserve.prefill_service.service import serve
+def worker(role: Role, settings: WorkerSettings) -> None:
+    configure_logging(role, settings.log_level)
+    if settings.node_rank == 0:
+        listen(settings.host, settings.grpc_port, "--grpc-port").close()  # before the long load
+    _run_until_signalled(_run_node(role, settings))
 
-    _run_until_signalled(serve(settings, _on_ready))
+
+def rank(settings: RankSettings) -> None:
+    configure_logging(f"{settings.role}.{settings.rank}", settings.log_level)
+    from splitserve.common.worker.follower import follow
+
+    _run_until_signalled(follow(settings))
 
 
-def decode(settings: WorkerSettings) -> None:
-    _prepare_worker("decode", settings)
-    from splitserve.decode_service.service import serve
-
-    _run_until_signalled(serve(settings, _on_ready))
+def plan(settings: PlanSettings) -> None:
+    print(describe_handoff(settings))
 
 
 def bench_peers(settings: PeersSettings) -> None:
@@ -51,9 +63,21 @@ def bench_peers(settings: PeersSettings) -> None:
     _run_until_signalled(compare(settings))
 
 
-def _prepare_worker(role: str, settings: WorkerSettings) -> None:
-    configure_logging(role, settings.log_level)
-    listen(settings.host, settings.grpc_port, "--grpc-port").close()  # before the long load
+async def _run_node(role: Role, settings: WorkerSettings) -> None:
+    async with running_node(role, settings) as node:
+        # Only now, so that all the ranks import torch side by side.
+        from splitserve.common.worker.follower import follow
+        from splitserve.common.worker.server import serve_worker
+        from splitserve.common.worker.worker import running_worker
+        from splitserve.decode_service import service as decode
+        from splitserve.prefill_service import service as prefill
+
+        if node.follower is not None:
+            await follow(node.follower)
+            return
+        async with running_worker(role, node.settings, node.listener) as worker:
+            services = prefill.services if role == "prefill" else decode.services
+            await serve_worker(worker, services(worker), _on_ready)
 
 
 def _on_ready(endpoints: Endpoints) -> None:

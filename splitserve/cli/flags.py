@@ -17,10 +17,17 @@ _POSITIONAL = "model"
 def add_flags(parser: argparse.ArgumentParser, schema: type[Settings]) -> None:
     for name, field in schema.model_fields.items():
         description = field.description or ""
-        if not field.is_required() and field.default not in (None, ()):
+        if (
+            not field.is_required()
+            and field.default not in (None, ())
+            and field.annotation is not bool
+        ):
             description += f" Default: {field.default}."
         if name == _POSITIONAL:
             parser.add_argument(name, nargs="?", metavar="MODEL", help=description)
+            continue
+        if field.annotation is bool:
+            parser.add_argument(flag_name(name), action="store_const", const=True, help=description)
             continue
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         metavar = "|".join(choices) or name.rpartition("_")[2].upper()

@@ -33,6 +33,12 @@ class Child:
             raise StartupError(report["error"])
         return Endpoints(**report["endpoints"])
 
+    async def last_words(self) -> str | None:
+        """For a process that never reports being ready: once it has exited, the reason it gave."""
+        line = await self._reports.readline()
+        await self.process.wait()
+        return json.loads(line)["error"] if line else None
+
     async def exited(self) -> str:
         status = await self.process.wait()
         how = f"exited with status {status}"
@@ -68,6 +74,12 @@ async def spawn(role: str, settings: ModelSettings) -> AsyncIterator[Child]:
             await _stop(child)
 
 
+def ask_all_to_stop(children: list[Child]) -> None:
+    """So that they stop side by side, and not each in its turn."""
+    for child in children:
+        child.send_signal(signal.SIGTERM)
+
+
 async def _stop(child: Child) -> None:
     child.send_signal(signal.SIGTERM)
     try:
@@ -80,8 +92,11 @@ async def _stop(child: Child) -> None:
 
 def _arguments(settings: ModelSettings) -> list[str]:
     values = settings.model_dump(mode="json", exclude_defaults=True, exclude={"model"})
-    flags = [
-        f"{flag_name(name)}={','.join(value) if isinstance(value, list) else value}"
-        for name, value in values.items()
-    ]
+    flags = [_flag(name, value) for name, value in values.items()]
     return [*flags, "--", settings.model]
+
+
+def _flag(name: str, value: object) -> str:
+    if value is True:
+        return flag_name(name)
+    return f"{flag_name(name)}={','.join(value) if isinstance(value, list) else value}"

@@ -18,6 +18,7 @@ LIFELINE_VARIABLE = "_SPLITSERVE_LIFELINE_FD"
 
 class Lifeline:
     _socket: socket.socket | None = None
+    _ready = False
 
     def watch(self) -> None:
         """Does nothing in a process that has no supervisor."""
@@ -27,10 +28,11 @@ class Lifeline:
 
     def report_ready(self, endpoints: Endpoints) -> None:
         self._send({"endpoints": asdict(endpoints)})
+        self._ready = True
 
     def report_error(self, message: str) -> None:
-        # Every worker fails alike, and the supervisor prints the reason once.
-        if not self._send({"error": message}):
+        # At start every worker fails alike, and the supervisor prints the reason once.
+        if self._ready or not self._send({"error": message}):
             print(f"error: {message}", file=sys.stderr)
 
     def _send(self, report: dict[str, object]) -> bool:

@@ -2,20 +2,19 @@
 
 from typing import Any, TypeVar
 
-from splitserve.common.settings import RouterSettings, Settings, StackSettings, WorkerSettings
+from splitserve.common.resources import share_cores
+from splitserve.common.settings import Role, RouterSettings, Settings, StackSettings, WorkerSettings
 
 S = TypeVar("S", bound=Settings)
 
 
-def share_cores(cores: int, workers: int) -> list[int]:
-    """As evenly as can be, larger shares first, and at least one each."""
-    return [max(1, cores // workers + (index < cores % workers)) for index in range(workers)]
-
-
-def plan_workers(stack: StackSettings, folder: str, cores: int) -> list[tuple[str, WorkerSettings]]:
+def plan_workers(
+    stack: StackSettings, folder: str, cores: int
+) -> list[tuple[Role, WorkerSettings]]:
     # Prefill comes first, for the spare cores: it is bound by arithmetic, and decode by memory.
-    roles = ["prefill"] * stack.prefill + ["decode"] * stack.decode
-    block_sizes = {"prefill": stack.prefill_block_size, "decode": stack.decode_block_size}
+    roles: list[Role] = ["prefill" for _ in range(stack.prefill)]
+    roles += ["decode" for _ in range(stack.decode)]
+    ranks = [stack.side(role).topology.size for role in roles]
     return [
         (
             role,
@@ -26,12 +25,12 @@ def plan_workers(stack: StackSettings, folder: str, cores: int) -> list[tuple[st
                 host="127.0.0.1",
                 grpc_port=0,
                 threads=stack.threads or min(threads, 256),
-                block_size=block_sizes[role] or stack.block_size,
                 cpu_memory_utilization=stack.cpu_memory_utilization / len(roles),
                 transport=stack.transport if stack.prefill else "grpc",
+                **stack.overrides(role),
             ),
         )
-        for role, threads in zip(roles, share_cores(cores, len(roles)), strict=True)
+        for role, threads in zip(roles, share_cores(cores, ranks), strict=True)
     ]
 
 

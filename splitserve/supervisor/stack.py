@@ -2,20 +2,25 @@
 
 import asyncio
 import logging
-import signal
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.engine.sizing import cache_layout, context_length
+from splitserve.common.checkpoint.identity import weights_digest
+from splitserve.common.engine.sizing import (
+    cache_layouts,
+    check_cache_fits,
+    check_side,
+    context_length,
+)
 from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
 from splitserve.common.resources import available_cores
 from splitserve.common.rpc.addresses import Endpoints, listen
 from splitserve.common.settings import StackSettings
 from splitserve.router.served_model import ServedModel
-from splitserve.supervisor.child import Child, spawn
+from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
 from splitserve.supervisor.plan import plan_router, plan_workers
 
 logger = logging.getLogger(__name__)
@@ -47,7 +52,7 @@ async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
         plans = plan_workers(settings, folder, available_cores())
         logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
         workers = [await processes.enter_async_context(spawn(*plan)) for plan in plans]
-        processes.callback(_ask_all_to_stop, workers)
+        processes.callback(ask_all_to_stop, workers)
         addresses = [ready.grpc for ready in await asyncio.gather(*map(Child.ready, workers))]
         plan = plan_router(settings, folder, addresses)
         router = await processes.enter_async_context(spawn("router", plan))
@@ -66,14 +71,9 @@ def _check_and_download(settings: StackSettings) -> tuple[str, bool]:
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
     spec, folder = read_spec(checkpoint.read_json("config.json")), str(checkpoint.folder)
     context_length(settings, spec)
-    for _, worker in plan_workers(settings, folder, available_cores()):
-        cache_layout(worker, spec)
+    for role, worker in plan_workers(settings, folder, available_cores()):
+        check_side(settings, role, spec)
+        check_cache_fits(worker, cache_layouts(worker, spec))
     model = ServedModel.load(settings.model_copy(update={"model": folder, "revision": None}))
-    checkpoint.weight_files()
+    weights_digest(checkpoint.weight_files())  # once here, so that the workers find it remembered
     return folder, model.chat_template is not None
-
-
-def _ask_all_to_stop(children: list[Child]) -> None:
-    """So that they stop side by side, and not each in its turn."""
-    for child in children:
-        child.send_signal(signal.SIGTERM)

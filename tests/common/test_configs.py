@@ -1,7 +1,6 @@
 """Reading configs and checkpoints, and refusing those that cannot run."""
 
 import json
-import shutil
 
 import pytest
 import torch
@@ -139,16 +138,3 @@ def test_a_single_file_wins_over_a_stale_index_and_a_pointer_is_recognised(tiny,
     weights.write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(StartupError, match="git lfs pull"):
         checkpoint.weight_files()
-
-
-def test_the_fingerprint_follows_the_model_and_not_its_files_or_layout(tiny, tmp_path):
-    def fingerprint(folder, **settings):
-        return make_engine(folder, **settings).fingerprint
-
-    sharded = save_tiny_checkpoint(tmp_path / "sharded", "llama", max_shard_size="100KB")
-    assert fingerprint(shutil.copytree(tiny, tmp_path / "copy"), block_size=4) == fingerprint(tiny)
-    assert fingerprint(sharded) == fingerprint(tiny)
-    assert fingerprint(save_tiny_checkpoint(tmp_path / "other", "llama", seed=1)) != fingerprint(
-        tiny
-    )
-    assert fingerprint(copy_with(tiny, tmp_path / "eps", rms_norm_eps=0.1)) != fingerprint(tiny)

@@ -8,12 +8,14 @@ import pytest
 import safetensors.torch
 import torch
 
-from splitserve.common.cache.layout import KvLayout, Span
+from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.engine.sizing import pool_blocks
+from splitserve.common.errors import RankError
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.settings import EngineSettings
+from splitserve.common.spans import Span
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 
@@ -24,11 +26,15 @@ REQUESTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["float32", "bfloat16", "float16"])
+DTYPES = ["float32/auto", "bfloat16/auto", "float16/auto", "bfloat16/int8", "float32/fp8"]
+
+
+@pytest.fixture(scope="module", params=DTYPES)
 def engine_with(request, tmp_path_factory):
     sliding = {"use_sliding_window": True, "sliding_window": 70, "max_window_layers": 2}
     folder = save_tiny_checkpoint(tmp_path_factory.mktemp("qwen3"), "qwen3", head_dim=16, **sliding)
-    return lambda **settings: make_engine(folder, dtype=request.param, **settings)
+    dtype, kv_dtype = request.param.split("/")
+    return lambda **settings: make_engine(folder, dtype=dtype, kv_dtype=kv_dtype, **settings)
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +70,7 @@ def test_a_warm_cache_is_bit_identical(engine_with, alone):
 
 
 def test_preemption_is_bit_identical(engine_with, alone):
-    block_bytes = engine_with().storage.layout.block_bytes
+    block_bytes = engine_with().storage.kv.layout.block_bytes
     sequences = generate(engine_with(kv_cache_gb=14 * block_bytes / 2**30), REQUESTS)
     assert sum(sequence.preemptions for sequence in sequences) >= 3
     assert samples(sequences) == alone
@@ -95,7 +101,7 @@ def test_nan_logits_fail_their_request_alone(tiny):
     engine, params = make_engine(tiny), SamplingParams(max_tokens=4)
     poisoned = random_prompt(0, 20)
     generate(engine, [(poisoned, params)])
-    engine.storage.pages[0][0] = torch.nan
+    engine.storage.kv.pages_by_layer()[0].data[0] = torch.nan
     bad, good = generate(engine, [(poisoned, params), (random_prompt(1, 20), params)])
     assert "NaN" in str(bad.error)
     assert (good.error, good.finish_reason) == (None, "length")
@@ -115,10 +121,11 @@ def test_a_broken_token_does_not_spoil_the_cached_prefix_before_it(tiny, tmp_pat
 
 
 def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
-    layout = KvLayout(Span(0, 1), Span(0, 1), block_size=16, head_dim=8, dtype="float32")
+    layouts = [PoolLayout(Span(0, 1), Span(0, n), 16, width=8, dtype="float32") for n in (1, 3)]
     settings = EngineSettings(model="m", cpu_memory_utilization=0.5, max_running=2)
-    assert pool_blocks(settings, layout, context=1600, free_bytes=100 * 1024) == 50
-    assert pool_blocks(settings, layout, context=1600, free_bytes=2**40) == 200
+    assert pool_blocks(settings, layouts, Span(0, 1), context=1600, free_bytes=200 * 1024) == 100
+    assert pool_blocks(settings, layouts, Span(0, 2), context=1600, free_bytes=200 * 1024) == 25
+    assert pool_blocks(settings, layouts, Span(0, 2), context=1600, free_bytes=2**40) == 200
 
 
 @pytest.mark.anyio
@@ -126,6 +133,6 @@ async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
     engine, release = make_engine(tiny), threading.Event()
     monkeypatch.setattr(engine.runner, "run", lambda chunks: release.wait(60))
     loop = EngineLoop(engine, step_timeout=0.05, quarantine_timeout=1)
-    with loop.scheduled(Sequence([1], None)), pytest.raises(TimeoutError, match="--step-timeout"):
+    with loop.scheduled(Sequence([1], None)), pytest.raises(RankError, match="--step-timeout"):
         await asyncio.wait_for(loop.run(), 30)
     release.set()

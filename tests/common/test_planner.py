@@ -1,72 +1,194 @@
+"""Plans are run on labelled pools, and compared with gathering the model's KV and splitting it."""
+
+import random
+from dataclasses import replace
+
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.common.cache.layout import KvLayout, Span, blocks_covering
-from splitserve.common.transfer.planner import Placement, plan_reads
+from splitserve.common.cache.layout import PoolLayout, blocks_covering, kv_layout
+from splitserve.common.errors import HandoffError
+from splitserve.common.models.registry import read_spec
+from splitserve.common.parallel.topology import Topology
+from splitserve.common.spans import Span
+from splitserve.common.transfer.planner import plan_pull
 
 EMPTY = -1
+WIDTH = 2
+SPARE_BLOCKS = 2
+BLOCK_SIZES = st.integers(1, 256) | st.sampled_from([1, 2, 16, 24, 64])
 
 
-def spans(limit):
-    return st.builds(lambda a, n: Span(a, a + n), st.integers(0, limit), st.integers(1, limit))
+def model(layers, kv_heads, group, head_dim=WIDTH):
+    sizes = {"vocab_size": 8, "hidden_size": 8, "intermediate_size": 8, "head_dim": head_dim}
+    heads = {"num_attention_heads": kv_heads * group, "num_key_value_heads": kv_heads}
+    return read_spec({"model_type": "llama", "num_hidden_layers": layers} | sizes | heads)
 
 
-def layouts():
-    sizes = st.sampled_from([1, 3, 4, 4, 8])
-    return st.builds(KvLayout, spans(3), spans(3), sizes, st.just(2), st.just("float32"))
+def layouts(spec, tp, pp, block_size, dtype="float32"):
+    return [kv_layout(spec, part, block_size, dtype) for part in Topology(tp, pp).partitions]
 
 
-def place(data, layout, tokens):
-    covered = blocks_covering(tokens, layout.block_size)
-    blocks = list(range(covered.stop - covered.start + 2))
-    if data.draw(st.booleans()):
-        blocks = data.draw(st.permutations(blocks))
-    return Placement(layout, blocks[:-2])
+class Pool:
+    """float32 pages, whose bits are used as int32 labels."""
+
+    def __init__(self, layout, blocks):
+        self.layout, self.blocks = layout, np.array(blocks)
+        shape = len(layout.heads), len(layout.layers), 2, layout.block_size, WIDTH
+        self.array = np.full((len(blocks) + SPARE_BLOCKS, *shape), EMPTY, np.int32)
+
+    def place(self, tokens, start, heads, layers):
+        """The index of [tokens, heads, layers, 2, WIDTH], if the first block holds `start`."""
+        size, at = self.layout.block_size, np.arange(tokens.start, tokens.stop)
+        blocks = self.blocks[at // size - start // size]
+        own = heads.within(self.layout.heads), layers.within(self.layout.layers)
+        return blocks, *own, slice(None), at % size
+
+    def whole(self, tokens):
+        return self.place(tokens, tokens.start, self.layout.heads, self.layout.layers)
 
 
-def labelled_pool(placement, tokens, heads, layers):
-    """Each element of those heads, layers and tokens says where in the model it belongs."""
-    layout = placement.layout
-    pool = np.full((len(placement.blocks) + 2, *layout.block_shape), EMPTY, np.int32)
-    for token in range(tokens.start, tokens.stop):
-        block = placement.blocks[token // layout.block_size - tokens.start // layout.block_size]
-        for head in range(heads.start, heads.stop):
-            for layer in range(layers.start, layers.stop):
-                page = pool[block, head - layout.heads.start, layer - layout.layers.start]
-                label = ((token * 10 + head) * 10 + layer) * 10
-                page[:, token % layout.block_size] = label + np.arange(4).reshape(2, 2)
-    return pool
+def part_of(kv, layout):
+    return kv[:, layout.heads.start : layout.heads.stop, layout.layers.start : layout.layers.stop]
 
 
-@settings(max_examples=500)
-@given(data=st.data(), source_layout=layouts(), target_layout=layouts(), tokens=spans(20))
-def test_a_plan_puts_every_shared_element_in_its_place_once(
-    data, source_layout, target_layout, tokens
-):
-    source, target = place(data, source_layout, tokens), place(data, target_layout, tokens)
-    source_pool = labelled_pool(source, tokens, source_layout.heads, source_layout.layers)
-    shared = source_layout.heads & target_layout.heads, source_layout.layers & target_layout.layers
-    expected = labelled_pool(target, tokens, *shared)
+def run(rounds, sources, target, tokens):
+    """Returns how often each element of each source was read."""
+    counts = [np.zeros(source.array.size, int) for source in sources]
+    for round_ in rounds:
+        landing = target
+        if round_.staging:
+            covered = blocks_covering(round_.tokens, round_.staging.block_size)
+            landing = Pool(round_.staging, range(covered.stop - covered.start))
+        for read in round_.reads:
+            ranges, flat = read.ranges, sources[read.rank].array.reshape(-1)
+            for start, to, size in zip(
+                ranges.source // 4, ranges.target // 4, ranges.lengths // 4, strict=True
+            ):
+                landing.array.reshape(-1)[to : to + size] = flat[start : start + size]
+                counts[read.rank][start : start + size] += 1
+            follows = [np.diff(at) == ranges.lengths[:-1] for at in (ranges.source, ranges.target)]
+            assert not (follows[0] & follows[1]).any(), "neighbours were not merged"
+        if staging := round_.staging:
+            place = target.place(round_.tokens, tokens.start, staging.heads, staging.layers)
+            target.array[place] = landing.array[landing.whole(round_.tokens)]
+    return [c.reshape(source.array.shape) for c, source in zip(counts, sources, strict=True)]
 
-    plan = plan_reads(source, target, tokens)
-    pool, writes = np.full(expected.size, EMPTY, np.int32), np.zeros(expected.size, int)
-    for start, to, length in zip(
-        plan.source // 4, plan.target // 4, plan.lengths // 4, strict=True
-    ):
-        pool[to : to + length] = source_pool.ravel()[start : start + length]
-        writes[to : to + length] += 1
 
-    assert np.array_equal(pool.reshape(expected.shape), expected)
-    assert writes.max() <= 1
-    writes = writes.reshape(expected.shape)
-    assert not np.delete(writes, target.blocks, axis=0).any()
-    assert not writes[target.blocks[0], :, :, :, : tokens.start % target_layout.block_size].any()
+@st.composite
+def handoffs(draw):
+    layers, kv_heads, group = (
+        draw(st.integers(1, 7)),
+        draw(st.integers(1, 9)),
+        draw(st.integers(1, 4)),
+    )
+    spec, sides, sizes = model(layers, kv_heads, group), [], [draw(BLOCK_SIZES), draw(BLOCK_SIZES)]
+    start, length = draw(st.integers(0, 300)), draw(st.integers(1, 2 * min(sizes) + 40))
+    if draw(st.booleans()):  # so that pages land in place
+        sizes[1], start = sizes[0], start - start % sizes[0]
+    tokens = Span(start, start + length)
+    for size in sizes:
+        tp, pp = (
+            draw(st.integers(1, min(8, kv_heads * group))),
+            draw(st.integers(1, min(4, layers))),
+        )
+        covered = blocks_covering(tokens, size)
+        blocks = list(range(covered.stop - covered.start + SPARE_BLOCKS))
+        if draw(st.booleans()):
+            draw(st.integers(0, 2**16).map(random.Random)).shuffle(blocks)
+        sides.append(
+            [Pool(layout, blocks[:-SPARE_BLOCKS]) for layout in layouts(spec, tp, pp, size)]
+        )
+    staging_bytes = sides[0][0].layout.layer_bytes * draw(st.sampled_from([3, 20, 1000]))
+    return *sides, tokens, (len(tokens), kv_heads, layers, 2, WIDTH), staging_bytes
+
+
+@settings(max_examples=3000)
+@given(handoffs())
+def test_every_rank_gets_its_part_of_the_gathered_kv_and_reads_each_byte_once(handoff):
+    sources, targets, tokens, shape, staging_bytes = handoff
+    kv = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+    for source in sources:
+        source.array[source.whole(tokens)] = part_of(kv, source.layout)
+
+    for rank, target in enumerate(targets):
+        source_layouts, source_blocks = [s.layout for s in sources], sources[0].blocks.tolist()
+        rounds = plan_pull(
+            source_layouts,
+            source_blocks,
+            target.layout,
+            target.blocks.tolist(),
+            tokens,
+            rank,
+            staging_bytes,
+        )
+        counts = run(rounds, sources, target, tokens)
+
+        expected = Pool(target.layout, target.blocks)
+        expected.array[expected.whole(tokens)] = part_of(kv, target.layout)
+        assert np.array_equal(target.array, expected.array)
+        times_read = np.zeros(shape, int)
+        for source, count in zip(sources, counts, strict=True):
+            part_of(times_read, source.layout)[:] += count[source.whole(tokens)]
+            assert not np.delete(count, source.blocks, axis=0).any()
+        assert (part_of(times_read, target.layout) == 1).all()
+        assert times_read.sum() == part_of(kv, target.layout).size
+        for round_ in rounds:
+            if round_.staging:
+                assert sum(read.ranges.total_bytes for read in round_.reads) <= staging_bytes
+
+
+@given(st.integers(1, 9), st.integers(1, 8), st.data())
+def test_columns_share_out_the_query_heads_and_hold_the_kv_heads_those_need(groups, size, data):
+    heads = groups * size
+    tp = data.draw(st.integers(1, heads))
+    cuts = [part.heads(heads, groups) for part in Topology(tp).partitions]
+    assert [head for queries, _ in cuts for head in queries.span] == list(range(heads))
+    for queries, kv in cuts:
+        assert len(queries) % len(kv) == 0
+        assert list(kv.span) == sorted({head // size for head in queries.span})
+
+
+@given(st.integers(1, 8), st.integers(8, 9000))
+def test_columns_share_out_a_width_and_none_is_left_empty(tp, width):
+    shares = [part.share(width).span for part in Topology(tp).partitions]
+    assert [index for share in shares for index in share] == list(range(width))
+    assert min(map(len, shares)) >= width / tp / 2
 
 
 def test_between_equal_layouts_a_run_of_blocks_is_one_read():
-    layout = KvLayout(Span(0, 30), Span(0, 3), 16, 64, "bfloat16")
-    source, target = Placement(layout, [4, 5, 6, 9]), Placement(layout, [0, 1, 2, 3])
-    plan = plan_reads(source, target, Span(32, 85))
-    in_blocks = np.array([plan.source, plan.target, plan.lengths]).T / layout.block_bytes
-    assert in_blocks.tolist() == [[4, 0, 3], [9, 3, 1]]
+    layout = PoolLayout(Span(0, 30), Span(0, 3), 16, 64, "bfloat16")
+    [round_] = plan_pull([layout], [4, 5, 6, 9], layout, [0, 1, 2, 3], Span(32, 85))
+    [ranges] = [read.ranges for read in round_.reads]
+    in_blocks = np.array([ranges.source, ranges.target, ranges.lengths]).T / layout.block_bytes
+    assert (round_.staging, in_blocks.tolist()) == (None, [[4, 0, 3], [9, 3, 1]])
+
+
+@pytest.mark.parametrize(("blocks", "dtype"), [(64, "float32"), (1, "float32"), (64, "int8")])
+def test_replicas_share_the_load(blocks, dtype):
+    spec, served = model(layers=2, kv_heads=1, group=8), [0] * 4
+    sources = layouts(spec, 4, 1, 16)
+    for rank, target in enumerate(layouts(spec, 4, 1, 16, dtype)):
+        ids, tokens = range(blocks), Span(0, 16 * blocks)
+        for round_ in plan_pull(sources, ids, target, ids, tokens, rank):
+            for read in round_.reads:
+                served[read.rank] += read.ranges.total_bytes
+    assert served == [blocks * sources[0].block_bytes] * 4
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        ({"heads": Span(0, 1)}, "no source rank holds"),
+        ({"width": 4}, "cannot read"),
+        ({"dtype": "int3"}, "int3"),
+        ({"block_size": 0}, "block size"),
+        ({"block_size": 2**30}, "staging buffer"),
+    ],
+)
+def test_a_source_that_cannot_fill_the_target_is_refused(change, reason):
+    [target] = layouts(model(2, 2, 1), 1, 1, 16)
+    with pytest.raises(HandoffError, match=reason):
+        plan_pull([replace(target, **change)], [0], target, [0], Span(0, 5))

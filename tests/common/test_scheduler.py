@@ -1,9 +1,11 @@
+import itertools
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.common.cache.pool import BlockPool
-from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
+from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig, Step
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.errors import OverloadedError
 from splitserve.common.sampling.params import Sample, SamplingParams
@@ -23,8 +25,9 @@ def expected_tokens(sequence):
 class Simulation:
     """A model whose cache entry is the whole prefix, so any misplaced block shows."""
 
-    def __init__(self, blocks=16, block_size=4, budget=64, max_running=8, max_queue=100):
-        config = SchedulerConfig(block_size, budget, max_running, max_queue)
+    def __init__(self, blocks=16, block_size=4, budget=64, max_running=8, max_queue=100, stages=1):
+        config = SchedulerConfig(block_size, budget, max_running, max_queue, stages=stages)
+        self.in_flight = []
         self.scheduler = Scheduler(config, BlockPool(blocks))
         self.pool = self.scheduler.pool
         self.memory = {}
@@ -42,11 +45,16 @@ class Simulation:
         for position in range(start, stop):
             self.memory[self.slot(blocks, position)] = tokens[: position + 1]
 
-    def step(self, meanwhile=lambda: None):
-        step, outcomes = self.scheduler.next_step(), []
+    def fill_pipeline(self):
         config = self.scheduler.config
-        assert sum(len(chunk.tokens) for chunk in step.chunks.values()) <= config.max_batch_tokens
-        assert len(self.scheduler.running) <= config.max_running
+        while len(self.in_flight) < config.stages and (step := self.scheduler.next_step()).chunks:
+            assert sum(len(c.tokens) for c in step.chunks.values()) <= config.max_batch_tokens
+            assert len(self.scheduler.running) <= config.max_running
+            self.in_flight.append(step)
+
+    def step(self, meanwhile=lambda: None):
+        self.fill_pipeline()
+        step, outcomes = self.in_flight.pop(0) if self.in_flight else Step(), []
         meanwhile()
         for sequence, chunk in step.chunks.items():
             assert chunk.tokens
@@ -58,12 +66,13 @@ class Simulation:
             if chunk.is_last:
                 outcomes.append(Sample(next_token(sequence.tokens)) if chunk.sampling else b"x")
         self.scheduler.commit(step, outcomes)
-        held = {block for sequence in self.scheduler.running for block in sequence.blocks}
+        holders = itertools.chain(self.scheduler.running, *(s.chunks for s in self.in_flight))
+        held = {block for sequence in holders for block in sequence.blocks}
         assert self.pool.held == len(held)
         assert self.pool.free + self.pool.cached + self.pool.held == self.pool.total
         return step
 
-    def end_transfers(self, succeed):
+    def end_transfers(self, succeed, exact=True):
         for sequence in list(self.scheduler.running):
             if sequence.state is State.EXPORTING:
                 self.scheduler.release(sequence)
@@ -72,12 +81,14 @@ class Simulation:
                 source = sequence.tokens if succeed else [-1] * length
                 self.write(sequence.blocks, source, sequence.computed, length)
                 sequence.append(Sample(next_token(sequence.tokens)))
-                end = self.scheduler.complete_handoff if succeed else self.scheduler.abandon_handoff
-                end(sequence)
+                if succeed:
+                    self.scheduler.complete_handoff(sequence, exact)
+                else:
+                    self.scheduler.abandon_handoff(sequence)
 
     def drain(self):
         for _ in range(5000):
-            if not self.scheduler.running and not self.scheduler.waiting:
+            if not (self.scheduler.running or self.scheduler.waiting or self.in_flight):
                 return
             self.step()
             self.end_transfers(succeed=True)
@@ -97,18 +108,21 @@ EVENTS = st.one_of(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(
     block_size=st.integers(1, 5),
     extra_blocks=st.integers(0, 8),
     budget=st.integers(1, 20),
     max_running=st.integers(1, 6),
+    stages=st.integers(1, 4),
     events=st.lists(EVENTS, min_size=10, max_size=50),
 )
 def test_every_request_gets_its_own_tokens_and_no_block_leaks(
-    block_size, extra_blocks, budget, max_running, events
+    block_size, extra_blocks, budget, max_running, stages, events
 ):
-    simulation = Simulation(-(-24 // block_size) + extra_blocks, block_size, budget, max_running)
+    simulation = Simulation(
+        -(-24 // block_size) + extra_blocks, block_size, budget, max_running, stages=stages
+    )
     sequences, cancelled = [], set()
     for event in events:
         match event:
@@ -133,6 +147,30 @@ def test_every_request_gets_its_own_tokens_and_no_block_leaks(
             assert sequence.tokens == expected_tokens(sequence)
         else:
             assert sequence.logits
+
+
+def test_a_pipeline_gets_even_micro_batches_and_several_chunks_of_one_prompt():
+    simulation = Simulation(blocks=64, budget=8, stages=3)
+    prompt = simulation.add([0] * 30)
+    simulation.fill_pipeline()
+    assert [step.chunks[prompt].start for step in simulation.in_flight] == [0, 8, 16]
+    simulation.drain()
+
+    for index in range(6):
+        simulation.add([index], max_tokens=20)
+    for _ in range(4):
+        simulation.step()
+    simulation.fill_pipeline()
+    assert [len(step.chunks) for step in simulation.in_flight] == [2, 2, 2]
+
+
+def test_pages_from_a_narrower_dtype_and_all_that_follow_stay_out_of_the_prefix_cache():
+    simulation = Simulation()
+    sequence = simulation.add([1] * 9, max_tokens=9, handoff="always")
+    simulation.step()
+    simulation.end_transfers(succeed=True, exact=False)
+    simulation.drain()
+    assert (len(sequence.keys), simulation.pool.cached) == (4, 0)
 
 
 def test_a_generating_request_goes_before_an_older_prompt():

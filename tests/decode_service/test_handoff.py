@@ -49,7 +49,7 @@ def expected(tiny, prompt):
 class Decoder:
     def __init__(self, worker, channel, owner, prompt):
         self.worker, self._channel, self._owner, self._prompt = worker, channel, owner, prompt
-        self.transport = worker.transports[0]
+        self.transport = worker.rank.transports[0]
 
     def around_reads(self, wrapper):
         read = self.transport.read
@@ -212,22 +212,12 @@ async def test_a_handoff_that_fails_during_a_write_does_not_interrupt_it(
     assert not interrupted
 
 
-async def test_an_owner_of_another_dtype_is_not_read_from(tiny, owner, prompt, caplog):
-    async with (
-        local_worker("decode", tiny, dtype="bfloat16", transport="grpc") as (worker, address),
-        connect(address) as channel,
-    ):
-        reply = await collect(Decoder(worker, channel, owner, prompt).call())
-    assert (len(reply.token_ids), reply.route.transferred_bytes) == (20, 0)
-    assert "one --dtype" in caplog.text
-
-
 async def test_without_nixl_the_default_is_grpc_and_asking_for_it_is_refused(
     tiny, monkeypatch, caplog
 ):
     monkeypatch.setitem(sys.modules, "nixl", None)
     async with local_worker("decode", tiny) as (worker, _):
-        assert [transport.name for transport in worker.transports] == ["grpc"]
+        assert [transport.name for transport in worker.rank.transports] == ["grpc"]
     assert "will move over gRPC" in caplog.text
     with pytest.raises(StartupError, match="--transport grpc"):
         async with local_worker("decode", tiny, transport="nixl"):

@@ -23,7 +23,7 @@ class Reader:
         self.call = PrefillStub(channel).Prefill()
 
     async def open(self, **changes):
-        fields = {"fingerprint": self.worker.loop.engine.fingerprint, "prompt_token_ids": PROMPT}
+        fields = {"fingerprint": self.worker.credentials.fingerprint, "prompt_token_ids": PROMPT}
         await self.call.write(PrefillRequest(open=fields | changes))
 
     async def next(self):
@@ -43,7 +43,7 @@ class Reader:
         return b"".join([part.data async for part in TransferStub(self.channel).Read(request)])
 
     async def nothing_is_held(self):
-        await soon(lambda: blocks_held(self.worker) == len(self.worker.leases) == 0)
+        await soon(lambda: blocks_held(self.worker) == len(self.worker.rank.leases) == 0)
 
 
 @pytest.fixture
@@ -71,7 +71,7 @@ async def test_heartbeats_keep_a_lease_and_silence_ends_it(reader):
     for _ in range(7):
         await reader.call.write(PrefillRequest(heartbeat={}))
         await asyncio.sleep(0.5)
-    assert (len(reader.worker.leases), blocks_held(reader.worker)) == (1, 7)
+    assert (len(reader.worker.rank.leases), blocks_held(reader.worker)) == (1, 7)
     with pytest.raises(grpc.aio.AioRpcError, match="silent"):
         await reader.next()
     await reader.nothing_is_held()
@@ -80,7 +80,7 @@ async def test_heartbeats_keep_a_lease_and_silence_ends_it(reader):
 async def test_a_lease_covers_its_own_blocks_and_ends_with_its_stream(reader):
     lease, _ = await reader.announcements()
     storage = reader.worker.loop.engine.storage
-    size = 7 * storage.layout.block_bytes
+    size = 7 * storage.kv.layout.block_bytes
     assert await reader.read(lease, 0, size) == storage.memory[:size].numpy().tobytes()
     for offset, length in [(0, size + 1), (size, 1), (0, 2**63)]:
         with pytest.raises(grpc.aio.AioRpcError, match="outside the lease"):

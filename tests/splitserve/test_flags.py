@@ -5,8 +5,9 @@ import pytest
 from splitserve.cli import BENCHMARKS, COMMANDS, build_parser
 from splitserve.cli.flags import read_settings
 from splitserve.common.errors import StartupError
+from splitserve.common.resources import share_cores
 from splitserve.common.settings import StackSettings, flag_name
-from splitserve.supervisor.plan import plan_router, plan_workers, share_cores
+from splitserve.supervisor.plan import plan_router, plan_workers
 from tests.support.programs import REPOSITORY
 
 
@@ -40,6 +41,12 @@ def test_variables_that_kubernetes_injects_are_not_settings():
         ("up m --dtype int4", {}, "--dtype.*bfloat16"),
         ("up m", {"SPLITSERVE_HTTP_PORT": "70000"}, "SPLITSERVE_HTTP_PORT cannot be"),
         ("up m --prefill 0 --disagg always", {}, "--disagg always needs a prefill worker"),
+        ("up m --decode-tp 0", {}, "--decode-tp cannot be '0'"),
+        ("decode m --kv-dtype int4", {}, "--kv-dtype.*fp8_e5m2"),
+        ("decode m --tp 2 --nnodes 2", {}, "--nnodes needs --leader"),
+        ("decode m --nnodes 2 --leader a:1", {}, "--nnodes 2 needs 2 ranks"),
+        ("decode m --tp 2 --node-rank 1", {}, "--node-rank 1 needs --nnodes 2"),
+        ("decode m --tp 2 --nnodes 2 --leader 0.0.0.0:1", {}, "--leader must be an address"),
         ("router m", {}, "--decode-workers is required"),
         ("router m --decode-workers nowhere", {}, "--decode-workers cannot be"),
     ],
@@ -50,10 +57,16 @@ def test_a_bad_setting_is_named(command_line, environ, message):
 
 
 @pytest.mark.parametrize(
-    ("cores", "workers", "shares"), [(8, 2, [4, 4]), (8, 3, [3, 3, 2]), (2, 3, [1, 1, 1])]
+    ("cores", "ranks", "shares"),
+    [
+        (8, [1, 1], [4, 4]),
+        (8, [1, 1, 1], [3, 3, 2]),
+        (2, [1, 1, 1], [1, 1, 1]),
+        (9, [2, 1], [6, 3]),
+    ],
 )
-def test_cores_are_shared_out(cores, workers, shares):
-    assert share_cores(cores, workers) == shares
+def test_cores_are_shared_out(cores, ranks, shares):
+    assert share_cores(cores, ranks) == shares
 
 
 def test_a_public_stack_keeps_its_workers_on_loopback_and_shares_out_memory():
@@ -65,6 +78,15 @@ def test_a_public_stack_keeps_its_workers_on_loopback_and_shares_out_memory():
     router = plan_router(stack, "folder", ["p:1", "d:2"])
     assert (router.host, router.model, router.served_model_name) == ("0.0.0.0", "folder", "org/m")
     assert (router.prefill_workers, router.decode_workers) == (("p:1",), ("d:2",))
+
+
+def test_a_side_takes_its_own_layout_flags_over_the_shared_ones():
+    stack = settings_from("up m --tp 2 --decode-tp 3 --prefill-kv-dtype int8 --verify-transfers")
+    (_, prefill), (_, decode) = plan_workers(stack, "folder", cores=10)
+    assert (prefill.tp, prefill.kv_dtype, prefill.threads) == (2, "int8", 4)
+    assert (decode.tp, decode.kv_dtype, decode.threads) == (3, "auto", 6)
+    assert prefill.verify_transfers
+    assert not settings_from("up m", SPLITSERVE_VERIFY_TRANSFERS="false").verify_transfers
 
 
 def test_the_docs_list_exactly_the_flags_that_exist():

@@ -1,6 +1,7 @@
 """Small random checkpoints, saved by `transformers`."""
 
 import json
+import os
 import shutil
 
 import tokenizers
@@ -72,3 +73,12 @@ def copy_with(source, target, file="config.json", **changes):
     path = target / file
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
     return target
+
+
+def flip_one_bit(folder):
+    with (folder / "model.safetensors").open("r+b") as file:
+        file.seek(-400, os.SEEK_END)
+        [byte] = file.read(1)
+        file.seek(-400, os.SEEK_END)
+        file.write(bytes([byte ^ 1]))
+    return folder

@@ -2,32 +2,26 @@
 
 import asyncio
 import contextlib
-from functools import partial
 
 from splitserve.common.settings import WorkerSettings
 from splitserve.common.worker.server import serve_worker
-from splitserve.common.worker.worker import Worker
-from splitserve.decode_service.service import DecodeService
-from splitserve.prefill_service.service import PrefillService
-from splitserve.protos.v1.decode_pb2_grpc import add_DecodeServicer_to_server
-from splitserve.protos.v1.prefill_pb2_grpc import add_PrefillServicer_to_server
+from splitserve.common.worker.worker import running_worker
+from splitserve.decode_service import service as decode
+from splitserve.prefill_service import service as prefill
 
-SERVICES = {
-    "prefill": (add_PrefillServicer_to_server, PrefillService),
-    "decode": (add_DecodeServicer_to_server, DecodeService),
-}
+SERVICES = {"prefill": prefill.services, "decode": decode.services}
 
 
 @contextlib.asynccontextmanager
 async def local_worker(role, model, **settings):
     """Yields the worker and its address."""
     defaults = {"model": str(model), "grpc_port": 0, "kv_cache_gb": 0.01, "peer_timeout": 2}
-    worker = await Worker.load(role, WorkerSettings(**defaults | settings))
-    add, service = SERVICES[role]
     ready = asyncio.get_running_loop().create_future()
-    async with asyncio.TaskGroup() as group:
-        services = {role: partial(add, service(worker))}
-        serving = group.create_task(serve_worker(worker, services, ready.set_result))
+    async with (
+        running_worker(role, WorkerSettings(**defaults | settings)) as worker,
+        asyncio.TaskGroup() as group,
+    ):
+        serving = group.create_task(serve_worker(worker, SERVICES[role](worker), ready.set_result))
         try:
             yield worker, (await ready).grpc
         finally:

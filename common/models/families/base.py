@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from splitserve.common.dtypes import DTYPE_BYTES
+from splitserve.common.dtypes import WEIGHT_DTYPES
 from splitserve.common.models.rope import Rope
 from splitserve.common.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
@@ -50,7 +50,7 @@ class DecoderConfig(BaseModel):
             rope=self.rope_parameters,
             tied_embeddings=self.tie_word_embeddings,
             context=self.rope_parameters.context(self.max_position_embeddings),
-            dtype=self.dtype if self.dtype in DTYPE_BYTES else "float32",
+            dtype=self.dtype if self.dtype in WEIGHT_DTYPES else "float32",
         )
 
     @model_validator(mode="before")

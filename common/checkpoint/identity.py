@@ -1,0 +1,117 @@
+"""Tells models apart, however they are split into files or between ranks."""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import struct
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.telemetry.progress import Progress
+
+logger = logging.getLogger(__name__)
+
+_CACHE_VERSION = 1
+_READ_BYTES = 1 << 20
+_THREADS = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Digests. Workers exchange state only if all three are equal."""
+
+    config: bytes
+    weights: bytes
+    tokenizer: bytes
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Identity":
+        weights = weights_digest(checkpoint.weight_files())
+        return cls(config_digest(checkpoint), weights, tokenizer_digest(checkpoint))
+
+    @property
+    def fingerprint(self) -> bytes:
+        return hashlib.sha256(b"".join(astuple(self))).digest()
+
+    def differences(self, other: "Identity") -> str:
+        """Such as "config and weights"."""
+        names = [field.name for field in fields(self)]
+        return " and ".join(name for name in names if getattr(self, name) != getattr(other, name))
+
+
+def config_digest(checkpoint: Checkpoint) -> bytes:
+    """Equal for one architecture, whichever release saved or reads its config."""
+    return _json_digest(
+        checkpoint.read_json("config.json"), "transformers_version", "_name_or_path"
+    )
+
+
+def tokenizer_digest(checkpoint: Checkpoint) -> bytes:
+    """Empty if there is no tokenizer."""
+    tokenizer = checkpoint.read_json("tokenizer.json")
+    model = tokenizer.get("model")
+    if isinstance(model, dict) and isinstance(merges := model.get("merges"), list):
+        # Older releases of `tokenizers` save a merge as one string.
+        model["merges"] = [m.split(" ") if isinstance(m, str) else m for m in merges]
+    return _json_digest(tokenizer, "version", "padding", "truncation") if tokenizer else b""
+
+
+def weights_digest(files: list[Path]) -> bytes:
+    """Of every byte of every tensor. A file that has not changed is read only once."""
+    progress = Progress("Fingerprinting weights", sum(path.stat().st_size for path in files))
+    tensors: dict[str, str] = {}
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for digests in threads.map(lambda path: _remembered(path, progress), files):
+            tensors |= digests
+    return _json_digest(tensors)
+
+
+def _remembered(path: Path, progress: Progress) -> dict[str, str]:
+    status = path.stat()
+    # No program can set the time of the last change, unlike that of the last modification.
+    stamp = [_CACHE_VERSION, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    note = Path(home, "splitserve", "fingerprints", f"{name}.json")
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        if (saved := json.loads(note.read_bytes()))["stamp"] == stamp:
+            return dict(saved["tensors"])
+
+    tensors = _tensor_digests(path, progress)
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        draft = note.with_suffix(f".{os.getpid()}")
+        draft.write_text(json.dumps({"stamp": stamp, "tensors": tensors}))
+        draft.replace(note)
+    except OSError as error:
+        logger.info("Every start will read %s again (%s). Set XDG_CACHE_HOME.", path.name, error)
+    return tensors
+
+
+def _tensor_digests(path: Path, progress: Progress) -> dict[str, str]:
+    digests, buffer = {}, memoryview(bytearray(_READ_BYTES))
+    with path.open("rb") as file:
+        (header_bytes,) = struct.unpack("<Q", file.read(8))
+        header = json.loads(file.read(header_bytes))
+        header.pop("__metadata__", None)
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            start, stop = entry["data_offsets"]
+            digest = xxhash.xxh3_128(f"{entry['dtype']} {entry['shape']}".encode())
+            file.seek(8 + header_bytes + start)
+            for at in range(start, stop, _READ_BYTES):
+                digest.update(buffer[: file.readinto(buffer[: stop - at])])
+            digests[name] = digest.hexdigest()
+            progress.advance(stop - start)
+    return digests
+
+
+def _json_digest(values: dict[str, Any], *ignored: str) -> bytes:
+    kept = {key: value for key, value in values.items() if key not in ignored}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).digest()

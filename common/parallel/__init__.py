@@ -1,0 +1,1 @@
+"""One worker as several processes: who holds what, and how they stay in step."""

@@ -1,0 +1,193 @@
+"""Messages between the ranks of one worker: lossless, numbered, and with a limit on silence.
+
+Each rank has one ZMQ inbox. A rank that falls silent, leaves, or misses a message fails the others.
+"""
+
+import asyncio
+import itertools
+import logging
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from enum import IntEnum
+from typing import Any, NoReturn
+
+import msgspec
+import zmq
+import zmq.asyncio
+
+from splitserve.common.errors import HandoffError, RankError
+from splitserve.common.rpc.addresses import join_address
+from splitserve.common.tasks import alongside, to_the_end
+
+logger = logging.getLogger(__name__)
+
+# Takes an encoded message. For a call, it returns an awaitable of the answer.
+Handler = Callable[[msgspec.Raw], Awaitable[object] | None]
+
+_BEATS_PER_SECOND = 4
+_MOST_QUEUED = 100_000
+_MAX_MESSAGE_BYTES = 256 << 20
+_GOODBYE_MILLISECONDS = 200
+
+
+class Dismissed(Exception):  # noqa: N818
+    """The leader was asked to stop, so this rank's work is over."""
+
+
+class _Kind(IntEnum):
+    BEAT, MESSAGE, CANCEL, ANSWER, REFUSAL, GOODBYE = range(6)
+
+
+class _Frame(msgspec.Struct, array_like=True):
+    worker: str  # a rank of an earlier worker may still be sending to this port
+    sender: int
+    number: int
+    kind: _Kind
+    call: int
+    body: msgspec.Raw
+
+
+class Channel:
+    def __init__(self, rank: int, host: str) -> None:
+        self._rank = rank
+        self._context = zmq.asyncio.Context()
+        self._context.setsockopt(zmq.IPV6, ":" in host)
+        self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
+        self._inbox.bind(f"tcp://{join_address(host, 0)}")
+        self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.handler: Handler | None = None
+        self._worker = ""
+        self._addresses: list[str] = []
+        self._outboxes: dict[int, zmq.Socket[bytes]] = {}
+        self._sent: Counter[int] = Counter()
+        self._received: Counter[int] = Counter()
+        self._missed_beats: dict[int, int] = {}
+        self._call_ids = itertools.count(1)
+        self._calls: dict[int, asyncio.Future[msgspec.Raw]] = {}
+        self._answering: dict[tuple[int, int], asyncio.Task[object]] = {}
+
+    @asynccontextmanager
+    async def open(self, worker: str, addresses: list[str], silence: float) -> AsyncIterator[None]:
+        """Interrupts the block with `RankError` when the worker cannot go on."""
+        self._worker, self._addresses = worker, addresses
+        self._missed_beats = dict.fromkeys([0] if self._rank else range(1, len(addresses)), 0)
+        reason = "it was asked to stop." if self._rank else ""
+        try:
+            async with alongside(self._listen(), self._beat(silence)):
+                yield
+        except Exception as error:
+            reason = str(error) or repr(error)
+            raise
+        finally:
+            for rank in self._missed_beats:
+                self._outbox(rank).setsockopt(zmq.LINGER, _GOODBYE_MILLISECONDS)
+                self._send(rank, _Kind.GOODBYE, body=reason)
+            for outbox in self._outboxes.values():
+                outbox.close()
+            self._inbox.close(linger=0)
+            self._context.term()
+
+    def tell(self, ranks: Iterable[int], message: object) -> None:
+        encoded = msgspec.Raw(msgspec.msgpack.encode(message))
+        for rank in ranks:
+            self._send(rank, _Kind.MESSAGE, body=encoded)
+
+    async def call(self, rank: int, message: object, answer: Any) -> Any:
+        """Even cancelled, it ends only when the other rank has stopped working on it."""
+        call = next(self._call_ids)
+        self._calls[call] = answered = asyncio.get_running_loop().create_future()
+        try:
+            self._send(rank, _Kind.MESSAGE, call, message)
+            body = await to_the_end(answered, lambda: self._send(rank, _Kind.CANCEL, call))
+        finally:
+            del self._calls[call]
+        return msgspec.msgpack.decode(body, type=answer)
+
+    def _send(self, rank: int, kind: _Kind, call: int = 0, body: Any = None) -> None:
+        if self._inbox.closed:
+            return
+        frame = _Frame(self._worker, self._rank, self._sent[rank], kind, call, body)
+        self._sent[rank] += 1
+        try:
+            self._outbox(rank).send(msgspec.msgpack.encode(frame), zmq.DONTWAIT)
+        except zmq.Again:
+            # It will miss a number, or its silence will be noticed.
+            logger.warning("Rank %d is not taking messages", rank)
+
+    def _outbox(self, rank: int) -> zmq.Socket[bytes]:
+        if rank not in self._outboxes:
+            outbox = self._outboxes[rank] = zmq.Socket(self._context, zmq.PUSH)
+            outbox.setsockopt(zmq.IPV6, "[" in self._addresses[rank])
+            outbox.setsockopt(zmq.SNDHWM, _MOST_QUEUED)
+            outbox.setsockopt(zmq.LINGER, 0)
+            outbox.connect(self._addresses[rank])
+        return self._outboxes[rank]
+
+    async def _beat(self, silence: float) -> NoReturn:
+        # Beats are counted, not timed, so that a pause of our own is not blamed on the others.
+        while True:
+            for rank, missed in self._missed_beats.items():
+                if missed > silence * _BEATS_PER_SECOND:
+                    raise RankError(f"rank {rank} was silent for {silence:g} s (--peer-timeout).")
+                self._missed_beats[rank] += 1
+                self._send(rank, _Kind.BEAT)
+            await asyncio.sleep(1 / _BEATS_PER_SECOND)
+
+    async def _listen(self) -> None:
+        decoder = msgspec.msgpack.Decoder(_Frame)
+        async with asyncio.TaskGroup() as answering:
+            while True:
+                try:
+                    frame = decoder.decode(await self._inbox.recv())
+                except msgspec.DecodeError:
+                    continue
+                if frame.worker == self._worker:
+                    self._take(frame, answering)
+
+    def _take(self, frame: _Frame, answering: asyncio.TaskGroup) -> None:
+        sender, key = frame.sender, (frame.sender, frame.call)
+        if frame.number != self._received[sender]:
+            raise RankError(f"a message from rank {sender} was lost.")
+        self._received[sender] += 1
+        if sender in self._missed_beats:
+            self._missed_beats[sender] = 0
+        match frame.kind:
+            case _Kind.MESSAGE:
+                assert self.handler is not None
+                if (work := self.handler(frame.body)) is not None:
+                    self._answering[key] = task = answering.create_task(_awaited(work))
+                    task.add_done_callback(lambda done: self._answer(key, done))
+            case _Kind.CANCEL if key in self._answering:
+                self._answering[key].cancel()
+            case _Kind.ANSWER:
+                self._calls[frame.call].set_result(frame.body)
+            case _Kind.REFUSAL:
+                self._calls[frame.call].set_exception(HandoffError(_text(frame.body)))
+            case _Kind.GOODBYE if reason := _text(frame.body):
+                raise RankError(f"rank {sender} has stopped: {reason}")
+            case _Kind.GOODBYE:
+                raise Dismissed
+
+    def _answer(self, key: tuple[int, int], done: asyncio.Task[object]) -> None:
+        del self._answering[key]
+        result = (
+            HandoffError("cancelled") if done.cancelled() else done.exception() or done.result()
+        )
+        if isinstance(result, BaseException):
+            self._send(key[0], _Kind.REFUSAL, key[1], f"rank {self._rank}: {result}")
+        else:
+            self._send(key[0], _Kind.ANSWER, key[1], result)
+
+
+async def _awaited(work: Awaitable[object]) -> object:
+    """A `HandoffError` is an answer. Any other error fails the rank."""
+    try:
+        return await work
+    except HandoffError as error:
+        return error
+
+
+def _text(body: msgspec.Raw) -> str:
+    return msgspec.msgpack.decode(body, type=str)

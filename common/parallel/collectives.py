@@ -1,0 +1,91 @@
+"""What ranks send each other within a step. For a rank that is alone, it is all free."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+from splitserve.common.errors import RankError
+from splitserve.common.parallel.mesh import Mesh
+from splitserve.common.spans import Span
+from splitserve.kernels.ops import Ops
+
+
+class Collectives:
+    def __init__(self, ops: Ops, mesh: Mesh) -> None:
+        self._ops = ops
+        self._partition = partition = mesh.partition
+        tp, size = partition.topology.tp, partition.topology.size
+        first = mesh.rank - partition.column
+        self._columns = mesh.group(range(first, first + tp))
+        self._stages = mesh.group(range(partition.column, size, tp))
+        self._sending: Any = None
+
+    def sum(self, x: Tensor) -> Tensor:
+        """Of every column's `x`, on every column."""
+        if self._columns is None:
+            return x
+        out = self._ops.empty(*x.shape)
+        self._call(self._sum, x, out)
+        return out
+
+    def join(self, x: Tensor, shares: list[Span]) -> Tensor:
+        """The columns' `x` side by side, on column 0. The others get no rows."""
+        if self._columns is None:
+            return x
+        out = self._ops.empty(0 if self._partition.column else len(x), shares[-1].stop)
+        self._call(partial(self._join, shares), x, out)
+        return out
+
+    def send_onward(self, residual: Tensor, x: Tensor) -> None:
+        """Their sum, to the next stage."""
+        self._call(self._send, residual, x)
+
+    def receive(self, rows: int, width: int) -> Tensor:
+        out = self._ops.empty(rows, width)
+        self._call(self._receive, out)
+        return out
+
+    def _call(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        if len(tensors[0]):
+            self._ops.call_out(partial(_failing_as_a_rank, function), *tensors)
+
+    def _sum(self, x: Tensor, out: Tensor) -> None:
+        assert self._columns is not None
+        parts = torch.empty(self._partition.topology.tp, *x.shape).unbind()
+        self._columns.allgather([list(parts)], [x.contiguous()]).wait()
+        # In rank order. A ring all-reduce's order would depend on a row's place in the batch.
+        torch.add(parts[0], parts[1], out=out)
+        for part in parts[2:]:
+            out += part
+
+    def _join(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
+        assert self._columns is not None
+        if self._partition.column:
+            self._columns.send([x.contiguous()], 0, 0).wait()
+            return
+        parts = [x, *(torch.empty(len(x), len(share)) for share in shares[1:])]
+        for work in [self._columns.recv([parts[n]], n, 0) for n in range(1, len(parts))]:
+            work.wait()
+        torch.cat(parts, dim=1, out=out)
+
+    def _send(self, residual: Tensor, x: Tensor) -> None:
+        assert self._stages is not None
+        # Waited for a step later, so that this stage can go on while the next is still busy.
+        if self._sending is not None:
+            self._sending.wait()
+        self._sending = self._stages.send([residual + x], self._stages.rank() - 1, 0)
+
+    def _receive(self, out: Tensor) -> None:
+        assert self._stages is not None
+        self._stages.recv([out], self._stages.rank() + 1, 0).wait()
+
+
+def _failing_as_a_rank(function: Callable[..., None], *tensors: Tensor) -> None:
+    try:
+        function(*tensors)
+    except (RuntimeError, distributed.DistError) as error:
+        cause = str(error).partition("] ")[2].partition(". ")[0] or error
+        raise RankError(f"another rank died or hung during a step ({cause}).") from None

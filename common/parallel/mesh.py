@@ -1,0 +1,150 @@
+"""How the ranks of a worker find each other, and their `torch.distributed` groups."""
+
+import logging
+import socket
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib.metadata import version
+from typing import Any, TypeVar
+
+import msgspec
+import torch.distributed
+
+from splitserve.common.errors import RankError, StartupError
+from splitserve.common.parallel.topology import Partition
+from splitserve.common.rpc.addresses import split_address
+from splitserve.common.settings import Role, WorkerSettings, flag_name
+from splitserve.common.spans import Span
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+# torch's stubs lack the stores and the back ends.
+distributed: Any = torch.distributed
+Group = Any
+Store = Any
+
+_POLL_SECONDS = 0.02
+_SHARED_SETTINGS = (
+    "nnodes", "tp", "pp", "dtype", "kv_dtype", "kernels",
+    "block_size", "max_model_len", "max_batch_tokens", "max_running",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Mesh:
+    """The default is a worker of one rank, which needs no network. Its methods block."""
+
+    partition: Partition = Partition()
+    neighbours: Span = Span(0, 1)  # the ranks on this node
+    host: str = "127.0.0.1"  # where the other ranks reach this one
+    store: Store | None = None
+    join_timeout: float = 0
+    step_timeout: float = 0
+
+    @property
+    def rank(self) -> int:
+        return self.partition.rank
+
+    def exchange(self, topic: str, value: T, kind: Any) -> list[T]:
+        """Every rank's value, once all have given theirs. For start-up only."""
+        if self.store is None:
+            return [value]
+        keys = [f"{topic}/{rank}" for rank in range(self.partition.topology.size)]
+        deadline = time.monotonic() + self.join_timeout
+        try:
+            self.store.set(keys[self.rank], msgspec.json.encode(value).decode())
+            while not self.store.check(keys):
+                if time.monotonic() > deadline:
+                    late = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
+                    raise StartupError(
+                        f"ranks {late} were not there after {self.join_timeout:g} s. "
+                        "Start every node with the same --leader, or raise --join-timeout."
+                    )
+                time.sleep(_POLL_SECONDS)
+            return [msgspec.json.decode(self.store.get(key), type=kind) for key in keys]
+        except distributed.DistError:
+            raise RankError("the leader went away while the worker was starting.") from None
+
+    def group(self, ranks: range) -> Group | None:
+        """All of those ranks must ask at once. None if this one is the only member."""
+        if self.store is None or len(ranks) == 1:
+            return None
+        gloo = distributed.ProcessGroupGloo
+        # Left to itself, gloo listens on whatever the host name resolves to.
+        options = gloo._Options()
+        options._devices = [gloo.create_device(hostname=self.host)]
+        options._timeout = timedelta(seconds=self.step_timeout)
+        store = distributed.PrefixStore(f"group/{ranks}", self.store)
+        try:
+            return gloo(store, ranks.index(self.rank), len(ranks), options)
+        except RuntimeError as error:
+            raise RankError(f"ranks {list(ranks)} could not connect: {error}") from None
+
+
+def rendezvous(
+    role: Role, settings: WorkerSettings, rank: int, listener: socket.socket | None
+) -> Mesh:
+    """Rank 0 serves the rendezvous on `listener`, and the others find it at `--leader`."""
+    topology = settings.topology
+    if topology.size == 1:
+        return Mesh()
+    patience = timedelta(seconds=settings.join_timeout)
+    ours = {flag_name(name): getattr(settings, name) for name in _SHARED_SETTINGS}
+    ours |= {"the role": role, "splitserve's version": version("splitserve")}
+    if listener is not None:
+        host, port = listener.getsockname()[:2]
+        # Without a socket of ours, the store would listen on every interface.
+        store = distributed.TCPStore(
+            host, port, is_master=True, timeout=patience, master_listen_fd=listener.detach()
+        )
+        store.set("settings", msgspec.json.encode(ours).decode())
+    else:
+        assert settings.leader is not None
+        leader, port = split_address(settings.leader)
+        host = _wait_for_route(leader, port, settings.join_timeout)
+        try:
+            store = distributed.TCPStore(leader, port, timeout=patience)
+            _check_same(ours, msgspec.json.decode(store.get("settings")))
+            taken = store.add(f"joined/{rank}", 1) > 1
+        except distributed.DistError:
+            raise StartupError(
+                f"{settings.leader} is no worker's leader. Check --leader."
+            ) from None
+        if taken:
+            raise StartupError(
+                f"the worker at {settings.leader} already has a node {settings.node_rank}. "
+                "Give each node its own --node-rank, and restart them together."
+            )
+    neighbours = topology.ranks_on(settings.node_rank, settings.nnodes)
+    partition = Partition(topology, rank)
+    return Mesh(partition, neighbours, host, store, settings.join_timeout, settings.step_timeout)
+
+
+def _wait_for_route(leader: str, port: int, timeout: float) -> str:
+    """Our own address on the way to the leader, once that listens. Nodes start in any order."""
+    deadline, told = time.monotonic() + timeout, False
+    while True:
+        try:
+            with socket.create_connection((leader, port), timeout=min(timeout, 5)) as probe:
+                return str(probe.getsockname()[0])
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise StartupError(
+                    f"cannot reach the leader at {leader}:{port} after {timeout:g} s ({error}). "
+                    "Start node 0, check --leader, or raise --join-timeout."
+                ) from None
+            if not told:
+                logger.info("Waiting for the leader at %s:%d", leader, port)
+            told = True
+            time.sleep(0.2)
+
+
+def _check_same(ours: dict[str, Any], leaders: dict[str, Any]) -> None:
+    for name, value in ours.items():
+        if leaders.get(name) != value:
+            raise StartupError(
+                f"{name} is {value} here and {leaders.get(name)} on the leader. "
+                "Start every node of a worker alike."
+            )

@@ -1,0 +1,17 @@
+"""Checksums of pages by their place in the model, so that any two layouts give the same one."""
+
+from collections.abc import Iterable
+
+import xxhash
+
+from splitserve.common.cache.storage import Pool
+from splitserve.common.spans import Span
+
+
+def checksum(pool: Pool, blocks: Iterable[int], heads: Span, layers: Span) -> int:
+    """It finds the pages without the planner's offsets, and so checks those too."""
+    pages, digest = pool.bytes(heads, layers).numpy(), xxhash.xxh3_64()
+    for block in blocks:
+        for head in pages[block]:
+            digest.update(head)
+    return digest.intdigest()

@@ -1,0 +1,44 @@
+"""What two workers must agree on before any byte moves between them."""
+
+from dataclasses import dataclass
+
+from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.errors import HandoffError
+
+
+@dataclass(frozen=True, slots=True)
+class Versions:
+    """Of the handoff protocol. Adding a field or a kind of message needs no new version.
+
+    A release keeps speaking the newest version of the one before it, so that a fleet can be
+    upgraded a worker at a time.
+    """
+
+    oldest: int
+    newest: int
+
+    def __str__(self) -> str:
+        return f"{self.oldest} to {self.newest}"
+
+
+VERSIONS = Versions(1, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    versions: Versions
+    fingerprint: bytes
+    identity: Identity | None  # only explains a difference in the fingerprint
+
+    def agree(self, other: "Credentials") -> int:
+        """The protocol version to use. Raises with what differs."""
+        version = min(self.versions.newest, other.versions.newest)
+        if version < max(self.versions.oldest, other.versions.oldest):
+            raise HandoffError(
+                f"one speaks protocol versions {self.versions} and the other {other.versions}. "
+                "Upgrade one release at a time."
+            )
+        if self.fingerprint != other.fingerprint:
+            known = self.identity and other.identity and self.identity.differences(other.identity)
+            raise HandoffError(f"one has another model: they differ in {known or 'fingerprint'}.")
+        return version

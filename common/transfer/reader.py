@@ -1,0 +1,145 @@
+"""One rank's part of a pull: it plans its own reads, and reads from the source ranks directly."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import grpc
+import torch
+from torch import Tensor
+
+from splitserve.common.cache.storage import Pool, Storage
+from splitserve.common.errors import HandoffError
+from splitserve.common.rpc.messages import layout_from_proto, span_to_proto
+from splitserve.common.spans import Span
+from splitserve.common.tasks import to_the_end, together
+from splitserve.common.transfer.checksums import checksum
+from splitserve.common.transfer.peers import Peer
+from splitserve.common.transfer.planner import Ranges, Read, Round, plan_pull
+from splitserve.common.transfer.transport import Source
+from splitserve.kernels.ops import Ops
+from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, Lease
+from splitserve.protos.v1.transfer_pb2_grpc import TransferStub
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Wanted:
+    """A token range, and the blocks that cover it on each side."""
+
+    tokens: Span
+    source_blocks: list[int]
+    target_blocks: list[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    transport: str
+    mismatches: int  # reads whose checksum was not the owner's
+
+
+class Reader:
+    def __init__(self, rank: int, storage: Storage, ops: Ops, verify: bool) -> None:
+        self._rank = rank
+        self._storage = storage
+        self._ops = ops
+        self._verify = verify
+        self._staging: asyncio.LifoQueue[int] = asyncio.LifoQueue(len(storage.staging_offsets))
+        for offset in storage.staging_offsets:
+            self._staging.put_nowait(offset)
+
+    async def read(self, peer: Peer, lease: Lease, wanted: Wanted) -> Receipt:
+        """However it ends, even cancelled, it ends only once nothing more can be written."""
+        peer.identify(lease.owner_id)
+        target, mismatches = self._storage.kv, 0
+        sources = [layout_from_proto(shard.layout) for shard in lease.shards]
+        for round_ in plan_pull(
+            sources,
+            wanted.source_blocks,
+            target.layout,
+            wanted.target_blocks,
+            wanted.tokens,
+            self._rank,
+        ):
+            if round_.staging is None:
+                mismatches += await self._land(peer, lease, round_, target)
+            else:
+                mismatches += await self._stage(peer, lease, round_, target, wanted)
+        return Receipt(peer.transport_for(lease).name, mismatches)
+
+    async def _stage(
+        self, peer: Peer, lease: Lease, round_: Round, target: Pool, wanted: Wanted
+    ) -> int:
+        layout, tokens = round_.staging, round_.tokens
+        assert layout is not None
+        blocks = 1 + max(read.landing_blocks[-1] for read in round_.reads)
+        size = target.layout.block_size
+        skipped = tokens.start // size - wanted.tokens.start // size
+        # One buffer for each owner, so that one that has stalled cannot tie up the others' reads.
+        async with peer.staging_turn:
+            offset = await self._staging.get()
+            try:
+                staging = Pool(layout, blocks, target.memory, offset)
+                mismatches = await self._land(peer, lease, round_, staging)
+                scatter = asyncio.to_thread(
+                    self._ops.copy_tokens,
+                    staging.pages(layout.heads, layout.layers),
+                    _slots(range(blocks), layout.block_size, tokens),
+                    target.pages(layout.heads, layout.layers),
+                    _slots(wanted.target_blocks[skipped:], size, tokens),
+                )
+                await to_the_end(scatter)
+            finally:
+                self._staging.put_nowait(offset)
+        return mismatches
+
+    async def _land(self, peer: Peer, lease: Lease, round_: Round, landing: Pool) -> int:
+        async def one(read: Read) -> bool:
+            source = Source(peer.channel_to(lease.shards[read.rank]), lease, read.rank)
+            ranges = replace(read.ranges, target=read.ranges.target + landing.offset)
+            await _copy(peer, source, ranges)
+            return (self._verify or lease.verify) and await _differs(source, read, landing)
+
+        return sum(await together(map(one, round_.reads)))
+
+
+async def _copy(peer: Peer, source: Source, ranges: Ranges) -> None:
+    while True:
+        transport = peer.transport_for(source.lease)
+        try:
+            return await transport.read(source, ranges)
+        except HandoffError as error:
+            if transport is peer.usable_transports[-1]:
+                raise
+            if transport in peer.usable_transports:
+                peer.usable_transports.remove(transport)
+                owner, fallback = source.lease.owner_id, peer.transport_for(source.lease).name
+                logger.warning("Reading from %r over %s from now on: %s", owner, fallback, error)
+
+
+async def _differs(source: Source, read: Read, landing: Pool) -> bool:
+    request = ChecksumRequest(
+        lease_id=source.lease.id,
+        blocks=read.source_blocks,
+        heads=span_to_proto(read.heads),
+        layers=span_to_proto(read.layers),
+    )
+    call = TransferStub(source.channel).Checksum(request)
+    try:
+        ours = await asyncio.to_thread(
+            checksum, landing, read.landing_blocks, read.heads, read.layers
+        )
+        return ours != (await call).checksum
+    except grpc.aio.AioRpcError as error:
+        raise HandoffError(f"the owner gave no checksum: {error.details()}") from None
+    finally:
+        call.cancel()
+
+
+def _slots(blocks: Sequence[int], block_size: int, tokens: Span) -> Tensor:
+    """Of those tokens, in blocks that begin with the one that holds the first."""
+    at = torch.arange(len(tokens), dtype=torch.int32) + tokens.start % block_size
+    table = torch.tensor(blocks[: len(tokens) // block_size + 2], dtype=torch.int32)
+    return table[at // block_size] * block_size + at % block_size

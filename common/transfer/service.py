@@ -1,0 +1,54 @@
+"""What each rank of an owner serves to readers over gRPC."""
+
+import asyncio
+from collections.abc import AsyncIterator
+
+from splitserve.common.cache.storage import Storage
+from splitserve.common.errors import InvalidRequestError
+from splitserve.common.rpc.messages import span_from_proto
+from splitserve.common.rpc.status import Context, errors_as_status
+from splitserve.common.transfer.checksums import checksum
+from splitserve.common.transfer.grpc_transport import ByteRanges
+from splitserve.common.transfer.leases import Leases
+from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
+
+_MESSAGE_BYTES = 1 << 20
+
+
+class TransferService(transfer_pb2_grpc.TransferServicer):
+    def __init__(self, storage: Storage, leases: Leases) -> None:
+        self._storage = storage
+        self._leases = leases
+
+    async def Read(
+        self, request: transfer_pb2.ReadRequest, context: Context
+    ) -> AsyncIterator[transfer_pb2.ReadResponse]:
+        async with errors_as_status(context):
+            self._check_ranges(request)
+            memory = self._storage.memory.numpy().data
+            sources = ByteRanges(memory, request.offsets, request.lengths)
+            while data := b"".join(sources.take(_MESSAGE_BYTES)):
+                self._leases.blocks(request.lease_id)  # it may have ended since the last message
+                yield transfer_pb2.ReadResponse(data=data)
+
+    async def Checksum(
+        self, request: transfer_pb2.ChecksumRequest, context: Context
+    ) -> transfer_pb2.ChecksumResponse:
+        async with errors_as_status(context):
+            pool, blocks = self._storage.kv, set(request.blocks)
+            if len(blocks) < len(request.blocks) or blocks - self._leases.blocks(request.lease_id):
+                raise InvalidRequestError("blocks", "must be distinct, and not outside the lease")
+            heads, layers = span_from_proto(request.heads), span_from_proto(request.layers)
+            if (heads & pool.layout.heads, layers & pool.layout.layers) != (heads, layers):
+                raise InvalidRequestError("heads", "and layers must be ones that this rank holds")
+            value = await asyncio.to_thread(checksum, pool, request.blocks, heads, layers)
+        return transfer_pb2.ChecksumResponse(checksum=value)
+
+    def _check_ranges(self, request: transfer_pb2.ReadRequest) -> None:
+        if len(request.offsets) != len(request.lengths):
+            raise InvalidRequestError("lengths", "must have one entry per offset")
+        leased, size = self._leases.blocks(request.lease_id), self._storage.kv.layout.block_bytes
+        for offset, length in zip(request.offsets, request.lengths, strict=True):
+            touched = range(offset // size, (offset + length - 1) // size + 1)
+            if not all(block in leased for block in touched):
+                raise InvalidRequestError("offsets", f"{offset}+{length} is outside the lease")

@@ -1,0 +1,36 @@
+"""What a worker's leader asks of its ranks. Only the leader decides, so ranks stay in lockstep."""
+
+import msgspec
+
+from splitserve.common.engine.step import Chunk
+from splitserve.common.transfer.reader import Wanted
+
+
+class _Command(msgspec.Struct, tag=True, frozen=True):
+    pass
+
+
+class RunStep(_Command, frozen=True):
+    chunks: list[Chunk]
+
+
+class Grant(_Command, frozen=True):
+    """Answered once readers may take the blocks."""
+
+    lease_id: str
+    blocks: list[int]
+
+
+class Revoke(_Command, frozen=True):
+    lease_id: str
+
+
+class Fetch(_Command, frozen=True):
+    """Answered with a `Receipt`, once the rank has its part."""
+
+    address: str
+    lease: bytes  # the protobuf message
+    wanted: Wanted
+
+
+Command = RunStep | Grant | Revoke | Fetch

@@ -1,0 +1,102 @@
+"""The reader's side of a lease: has every rank read its part of each announced range."""
+
+import asyncio
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from types import TracebackType
+from typing import Self
+
+from splitserve.common.cache.layout import blocks_covering
+from splitserve.common.dtypes import DTYPES
+from splitserve.common.errors import HandoffError
+from splitserve.common.rpc.messages import layout_from_proto
+from splitserve.common.spans import Span
+from splitserve.common.tasks import mark_error_as_seen
+from splitserve.common.transfer.peers import Peer
+from splitserve.common.transfer.planner import check_readable
+from splitserve.common.transfer.reader import Wanted
+from splitserve.common.worker.commands import Fetch
+from splitserve.common.worker.worker import Worker
+from splitserve.protos.v1.transfer_pb2 import Lease
+
+# A link slower than this counts as broken.
+_SLOWEST_BYTES_PER_SECOND = 10e6
+
+
+class Pull:
+    """Reads run in the background, and each pins the blocks that it writes.
+
+    So the blocks of a read that was given up stay in quarantine until it really is over, whatever
+    has become of their request.
+    """
+
+    def __init__(self, worker: Worker, peer: Peer, lease: Lease, blocks: list[int]) -> None:
+        self._worker = worker
+        self._address = peer.address
+        self._lease = lease
+        self._blocks = blocks
+        self._reads: list[asyncio.Task[None]] = []
+        self._one_at_a_time = asyncio.Lock()
+
+        sources, targets = (
+            [layout_from_proto(s.layout) for s in lease.shards],
+            worker.engine.layouts,
+        )
+        check_readable(sources, targets[0])
+        size, dtype = sources[0].block_size, sources[0].dtype
+        self._source_block_size = size
+        self._bytes_per_block = sum(
+            replace(target, block_size=size, dtype=dtype).block_bytes for target in targets
+        )
+        peer.identify(lease.owner_id)
+        self.owner_id = lease.owner_id
+        self.transport = peer.transport_for(lease).name
+        self.exact = DTYPES[dtype].precision >= DTYPES[targets[0].dtype].precision
+        self.total_bytes = 0
+        self.seconds = 0.0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
+    ) -> None:
+        for read in self._reads:
+            read.cancel()
+
+    def start(self, tokens: Span, source_blocks: list[int]) -> None:
+        expected = blocks_covering(tokens, self._source_block_size)
+        if not tokens or len(source_blocks) != expected.stop - expected.start:
+            raise HandoffError(f"the owner announced {len(source_blocks)} blocks for {tokens}")
+        targets = self._blocks[blocks_covering(tokens, self._worker.settings.block_size)]
+        self.total_bytes += len(source_blocks) * self._bytes_per_block
+        pin = ExitStack()
+        pin.enter_context(self._worker.loop.pinned(targets))
+        read = asyncio.create_task(self._read(Wanted(tokens, source_blocks, targets)))
+        read.add_done_callback(lambda _: pin.close())
+        # Nobody awaits a read whose handoff has already failed for another reason.
+        read.add_done_callback(mark_error_as_seen)
+        self._reads.append(read)
+
+    async def finish(self, patience: float) -> None:
+        timeout = patience + self.total_bytes / _SLOWEST_BYTES_PER_SECOND
+        done, pending = await asyncio.wait(
+            self._reads, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION
+        )
+        for read in done:
+            read.result()
+        if pending:
+            raise HandoffError(f"a {self.transport} read took over {timeout:.0f} s")
+
+    async def _read(self, wanted: Wanted) -> None:
+        # A stalled owner then holds one range in quarantine, and not the whole prompt.
+        async with self._one_at_a_time:
+            started = time.perf_counter()
+            command = Fetch(self._address, self._lease.SerializeToString(), wanted)
+            receipts = await self._worker.fetch(command)
+            self.seconds += time.perf_counter() - started
+        if any(receipt.mismatches for receipt in receipts):
+            raise HandoffError("the pages that arrived do not match the owner's checksums")
+        # If any rank had to fall back, that is the one to report.
+        self.transport = min({r.transport for r in receipts}, key=self.transport.__eq__)

@@ -1,0 +1,86 @@
+"""Worker processes, called as a router would call them, so that any two can be paired."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+
+from splitserve.common.rpc.messages import sampling_to_proto
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
+from splitserve.protos.v1.worker_pb2 import DescribeRequest
+from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
+from tests.support.processes import Process, eventually
+
+DEFAULT_FLAGS = ["--grpc-port=0", "--kv-cache-gb=0.02", "--threads=1", "--max-batch-tokens=50"]
+
+
+class WorkerProcess(Process):
+    def __init__(self, role, model, flags="", **options):
+        super().__init__(role, model, *DEFAULT_FLAGS, *flags.split(), **options)
+
+    def describe(self):
+        with grpc.insecure_channel(self.worker_address()) as channel:
+            return WorkerStub(channel).Describe(DescribeRequest(), timeout=60)
+
+    def generate(self, requests, prefill=None, at_once=1):
+        """Takes (prompt, sampling parameters) pairs. Each reply is merged into one message."""
+
+        def one(request):
+            message = DecodeRequest(
+                prompt_token_ids=request[0], sampling=sampling_to_proto(request[1])
+            )
+            if prefill is not None:
+                message.prefill.address, message.prefill.always = prefill.worker_address(), True
+            whole = DecodeResponse()
+            for part in DecodeStub(channel).Decode(message, timeout=240):
+                if part.HasField("route"):
+                    whole.ClearField("route")
+                whole.MergeFrom(part)
+            return whole
+
+        with (
+            grpc.insecure_channel(self.worker_address()) as channel,
+            ThreadPoolExecutor(at_once) as clients,
+        ):
+            return list(clients.map(one, requests))
+
+    def wait_until_nothing_is_held(self):
+        eventually(lambda: not ((info := self.describe()).blocks_held or info.leases))
+
+
+class Workers(contextlib.ExitStack):
+    """Starts each distinct worker of one model once."""
+
+    def __init__(self, model, flags=""):
+        super().__init__()
+        self._model, self._flags, self._started = model, flags, {}
+
+    def __call__(self, role, flags=""):
+        if (role, flags) not in self._started:
+            worker = WorkerProcess(role, self._model, f"{self._flags} {flags}")
+            self._started[role, flags] = self.enter_context(worker)
+        return self._started[role, flags]
+
+
+def outputs(replies):
+    return [(list(r.token_ids), [entry.logprob for entry in r.logprobs]) for r in replies]
+
+
+def outputs_of_sequences(sequences):
+    return [([s.token for s in q.samples], [s.logprob for s in q.samples]) for q in sequences]
+
+
+def assert_close_outputs(actual, expected, tolerance=1e-3):
+    for (tokens, logprobs), (expected_tokens, expected_logprobs) in zip(
+        actual, expected, strict=True
+    ):
+        assert tokens == expected_tokens
+        assert max(abs(a - b) for a, b in zip(logprobs, expected_logprobs, strict=True)) < tolerance
+
+
+def assert_all_handed_off(replies, transport="nixl"):
+    for reply in replies:
+        assert reply.route.prefill_worker.startswith("prefill-")
+        assert reply.route.transport == transport
+        assert reply.route.transferred_bytes > 0
