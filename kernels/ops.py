@@ -2,11 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Literal, Protocol
 
+import torch
 from torch import Tensor
 
-MAX_HEAD_DIM = 1024
+MAX_HEAD_DIM = 1024  # the widest page that attention takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,6 +16,16 @@ class PackedWeight:
 
     data: Tensor
     bias: Tensor | None
+    outputs: int
+    inputs: int
+
+
+@dataclass(frozen=True, slots=True)
+class PackedStack:
+    """`count` [outputs, inputs] matrices, one for each expert or head."""
+
+    data: Tensor
+    count: int
     outputs: int
     inputs: int
 
@@ -34,14 +45,47 @@ class Pages:
 
 
 @dataclass(frozen=True, slots=True)
+class MambaState:
+    """One layer's slots: float32, with any strides but a contiguous last dimension.
+
+    That dimension crosses the wire, so its order is the same on every back end: `ssm` is
+    [state_size, head_dim], and a conv band is its last inputs, oldest first, [taps - 1, channels].
+    Head h reads the B and C of group h // (heads // groups).
+    """
+
+    ssm: Tensor  # [slots, heads, state_size * head_dim]
+    conv_x: Tensor  # [slots, heads, (taps - 1) * head_dim]
+    conv_bc: Tensor  # [slots, groups, 2, (taps - 1) * state_size], B before C
+    head_dim: int
+
+    @property
+    def heads(self) -> int:
+        return self.ssm.shape[1]
+
+    @property
+    def groups(self) -> int:
+        return self.conv_bc.shape[1]
+
+    @property
+    def state_size(self) -> int:
+        return self.ssm.shape[2] // self.head_dim
+
+
+@dataclass(frozen=True, slots=True)
 class Batch:
-    """Where each row of a step belongs. All int32; a sequence's rows are adjacent and in order."""
+    """Where each row of a step belongs. All int32; a sequence's rows are adjacent and in order.
+
+    Sequences may share a state source, which is read as it was before the op, and is left alone
+    unless it is also a target. No two sequences share a target.
+    """
 
     positions: Tensor  # [rows]
     slots: Tensor  # [rows], block * block_size + offset in the block; -1 stores nothing
     row_starts: Tensor  # [sequences + 1]
     table_starts: Tensor  # [sequences], where each sequence's blocks begin in block_table
     block_table: Tensor  # the sequences' block ids, end to end
+    state_sources: Tensor  # [sequences], the slot of the state before the first row; -1 for zeros
+    state_targets: Tensor  # [rows], the slot that takes the state after this row; -1 for none
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +95,33 @@ class HeadNorms:
     query: Tensor  # [head_dim]
     key: Tensor  # [head_dim]
     eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class ScanWeights:
+    dt_bias: Tensor  # [heads]
+    a: Tensor  # [heads], -exp(A_log)
+    d: Tensor  # [heads]
+    dt_limits: tuple[float, float]
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a row picks its experts. Every tie goes to the lower index.
+
+    Experts are ranked by their logit under "softmax", and by score + `bias` under "sigmoid". They
+    form `groups` equal runs, and only the `top_groups` with the largest sum of their best two
+    compete. The winners' weights are their scores, divided by their sum + 1e-20 if `normalize`,
+    times `scale`. A softmax of the top k logits, as in Granite, is "softmax" with `normalize`.
+    """
+
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"]
+    normalize: bool
+    scale: float = 1.0
+    bias: Tensor | None = None  # [experts]
+    groups: int = 1
+    top_groups: int = 1
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,45 +140,97 @@ class Draws:
 
 
 class Ops(Protocol):
-    """Activations and norm weights are float32; matrices and pages keep their stored dtype.
+    """Matrices and pages keep their stored dtype. Activations and other weights are float32.
 
-    A layer's pages have two planes: keys, then values. Every op accepts zero rows.
+    An activation is [rows, width], and may be a slice of another's columns. Other weights are
+    contiguous. Every op accepts zero rows.
     """
 
     name: str
 
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight: ...
 
+    def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
+        """Room for matrices, so that a loader need hold only one at a time."""
+
+    def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
+        """Stores an [outputs, inputs] matrix, of any strides, in the stack's dtype."""
+
     def empty(self, rows: int, width: int) -> Tensor:
         """An uninitialised activation, such as `call_out` can fill."""
 
-    def embed(self, ids: Tensor, table: PackedWeight, first: int = 0) -> Tensor:
-        """The table holds the ids from `first` on. Any other id gives a row of zeros."""
+    def embed(self, ids: Tensor, table: PackedWeight, first: int = 0, scale: float = 1.0) -> Tensor:
+        """The table's rows times `scale`. It holds the ids from `first` on; others give zeros."""
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor: ...
 
-    def add_norm(self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Adds `x` into `residual`, in place, and returns the RMS norm of the sum."""
+    def head_linear(self, x: Tensor, stack: PackedStack) -> Tensor:
+        """Multiplies each head by its own matrix, giving [rows, stack.count * stack.outputs].
+
+        `x` holds `stack.count` equal heads, of which only the first `stack.inputs` columns count.
+        """
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, x_scale: float = 1.0
+    ) -> Tensor:
+        """Adds `x * x_scale` into `residual`, in place, and returns the RMS norm of the sum.
+
+        Without `x` it is a plain norm. A multiplier on the logits belongs in the last `weight`.
+        """
 
     def gated_silu(self, x: Tensor) -> Tensor:
         """silu(first half) * second half."""
 
+    def relu_squared(self, x: Tensor) -> Tensor: ...
+
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor: ...
 
     def rope_append(
-        self, qkv: Tensor, pages: Pages, batch: Batch, rotations: Tensor, norms: HeadNorms | None
+        self,
+        qkv: Tensor,
+        pages: Pages,
+        batch: Batch,
+        rotations: Tensor | None,
+        norms: HeadNorms | None,
     ) -> Tensor:
-        """Stores the rotated keys and the values in their slots; returns the rotated queries.
+        """Stores the rotated keys in plane 0 and the values in plane 1; returns rotated queries.
 
-        `rotations` is [positions, head_dim]: each position's cosines, then its sines.
+        `rotations` is [positions, head_dim]: each position's cosines, then its sines. It pairs a
+        head's first half with its second. With None, nothing is rotated.
+        """
+
+    def latent_append(
+        self,
+        queries: Tensor,  # [rows, heads * (nope + rope)]; only each head's rope part is read
+        absorbed: Tensor,  # [rows, heads * rank], from `head_linear` of `queries` by W_UK
+        latent: Tensor,  # [rows, rank + rope]
+        pages: Pages,  # 1 head and 1 plane, rank + rope wide
+        batch: Batch,
+        rotations: Tensor,  # [positions, rope], as for `rope_append`
+        norm: Tensor,  # [rank]
+        eps: float,
+    ) -> Tensor:
+        """Stores each latent with its first part RMS-normed and its rope part rotated.
+
+        Returns queries to match, [rows, heads * (rank + rope)]: each head's absorbed part, then its
+        rotated rope part. They go to `attention` with `value_width=rank`, then to W_UV.
         """
 
     def attention(
-        self, queries: Tensor, pages: Pages, batch: Batch, scale: float, window: int | None
+        self,
+        queries: Tensor,
+        pages: Pages,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        value_width: int | None = None,
     ) -> Tensor:
         """Causal attention over the pages, which already hold this step's keys and values.
 
-        A key or value that is not finite spoils only the rows that may see it.
+        Keys are the first plane. Values are the last, which may be the same one, cut to
+        `value_width`. A key or value that is not finite spoils only the rows that may see it.
         """
 
     def copy_tokens(
@@ -118,6 +241,61 @@ class Ops(Protocol):
         Slots are int32, and no target slot comes twice. Equal dtypes copy exactly; others pass
         through float32 and are stored as `rope_append` stores them.
         """
+
+    def causal_conv(
+        self, xbc: Tensor, state: MambaState, batch: Batch, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        """SiLU of a depthwise convolution along each sequence. Advances the conv bands.
+
+        The channels are every head's x, every group's B, then every group's C. `weight` is
+        [taps, channels], and its last tap meets the current row.
+        """
+
+    def scan(
+        self,
+        xbc: Tensor,  # from `causal_conv`
+        dt: Tensor,  # [rows, heads]
+        gate: Tensor,  # [rows, heads * head_dim]
+        state: MambaState,
+        batch: Batch,
+        weights: ScanWeights,
+    ) -> tuple[Tensor, Tensor]:
+        """The Mamba-2 recurrence, one row after another. Advances `state.ssm`. For each head:
+
+            step = clamp(softplus(dt + dt_bias), *dt_limits)
+            ssm = ssm * exp(step * a) + outer(B, step * x)
+            y = (C @ ssm + d * x) * silu(gate)
+
+        Returns y, [rows, heads * head_dim], and each head's sum of squares, [rows, heads].
+        """
+
+    def span_norm(
+        self, y: Tensor, squares: Tensor, weight: Tensor, eps: float, span: int, first: int = 0
+    ) -> Tensor:
+        """The RMS norm of `scan`'s y over each run of `span` heads, added in head order.
+
+        `weight` is [heads, head_dim]. `squares` holds whole runs, and so may have been gathered
+        from several ranks: y's first head is its column `first`.
+        """
+
+    def route(
+        self, logits: Tensor, routing: Routing, slots: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's int32 expert ids, ascending, and their weights. Both are [rows, top_k].
+
+        A row whose entry in `slots` is -1 is padding, and gets ids of -1 and weights of 0. A row
+        with a logit that is not finite gets the first experts and weights of NaN.
+        """
+
+    def expert_linear(self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0) -> Tensor:
+        """One row for each of `ids` [rows, k], times that expert: [rows * k, stack.outputs].
+
+        `x` has a row for each row of `ids`, or one for each id. The stack holds the experts from
+        `first` on. Any other id costs nothing, and gives zeros without reading `x`.
+        """
+
+    def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
+        """Adds each row's k `outputs` times its `weights` [rows, k], in order, then `shared`."""
 
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         """Each row's token id, or -1 where its largest logit is NaN or infinite."""

@@ -40,13 +40,14 @@ INLINE dtype key_format(const kv_pages *pages) {
 // Lays a span out for `multiply`: keys as [words][SPAN], values as float32 [SPAN][padded].
 // `staged` is room for LANES keys.
 INLINE void gather_span(float *keys, float *values, float *staged, const page_row rows[SPAN],
-                        const page_row next[SPAN], const kv_pages *pages, int64_t padded,
-                        dtype type) {
+                        const page_row next[SPAN], const attention_args *a, dtype type) {
+    const kv_pages *pages = &a->pages;
     const bool pairs = type == BFLOAT16 && key_format(pages) == BFLOAT16;
     const int64_t dim = pages->width, words = pairs ? dim / 2 : dim;
+    const int64_t value_dim = a->value_width, padded = ROUND_UP(value_dim, SPAN);
     const int64_t row_bytes = dim * size_of(type);
-    const int64_t to_value = pages->strides.plane * size_of(type);
-    const int64_t to_value_scale = pages->scale_strides.plane;
+    const int64_t to_value = (pages->planes - 1) * pages->strides.plane * size_of(type);
+    const int64_t to_value_scale = (pages->planes - 1) * pages->scale_strides.plane;
     static const float zeros[MAX_HEAD_DIM];
     for (int first = 0; first < SPAN; first += LANES) {
         const float *sources[LANES];
@@ -57,13 +58,13 @@ INLINE void gather_span(float *keys, float *values, float *staged, const page_ro
                 __builtin_prefetch(upcoming + line, 0, 2);
                 __builtin_prefetch(upcoming + to_value + line, 0, 2);
             }
-            float *value = values + (first + i) * padded, *key = staged + i * padded;
+            float *value = values + (first + i) * padded, *key = staged + i * ROUND_UP(dim, LANES);
             if (!row.data) {
-                widen_row(value, zeros, dim, FLOAT32, 1);
+                widen_row(value, zeros, value_dim, FLOAT32, 1);
                 sources[i] = zeros;
                 continue;
             }
-            widen_row(value, row.data + to_value, dim, type,
+            widen_row(value, row.data + to_value, value_dim, type,
                       is_scaled(type) ? row.scale[to_value_scale] : 1);
             const bool stored_as_words = pairs || type == FLOAT32;
             sources[i] = key;
@@ -80,12 +81,6 @@ INLINE void gather_span(float *keys, float *values, float *staged, const page_ro
                 store(keys + (word + i) * SPAN + first, square[i]);
         }
     }
-}
-
-INLINE bool all_finite(const float *row, int64_t count) {
-    int finite = 1;
-    for (int64_t i = 0; i < count; i++) finite &= (bits_of(row[i]) & 0x7fffffff) < 0x7f800000;
-    return finite;
 }
 
 // A hidden value is multiplied by 0, so one that is not finite would spoil the tokens before it,
@@ -131,28 +126,31 @@ static void attention_task(const void *context, int64_t task) {
     const attention_args *a = job->args;
     const kv_pages *pages = &a->pages;
     const query_run run = job->runs[task];
-    const int64_t dim = pages->width, padded = ROUND_UP(dim, SPAN);
+    const int64_t dim = pages->width, key_floats = ROUND_UP(dim, LANES);
+    const int64_t value_dim = a->value_width, padded = ROUND_UP(value_dim, SPAN);
     const int64_t group = a->query_heads / pages->heads;
     const int32_t *blocks = a->block_table + a->table_starts[run.sequence];
     const float scale = a->scale;
 
-    const int64_t floats = (2 * (SPAN + run.count) + LANES) * padded + run.count * SPAN;
-    float *keys = thread_scratch(floats * sizeof(float));
-    float *values = keys + SPAN * padded, *queries = values + SPAN * padded;
-    float *sums = queries + run.count * padded, *scores = sums + run.count * padded;
+    const int64_t floats = (SPAN + run.count) * (key_floats + padded) + LANES * key_floats;
+    float *keys = thread_scratch((floats + run.count * SPAN) * sizeof(float));
+    float *values = keys + SPAN * key_floats, *queries = values + SPAN * padded;
+    float *sums = queries + run.count * key_floats, *scores = sums + run.count * padded;
     float *staged = scores + run.count * SPAN;
-    if (padded != dim) memset(values, 0, SPAN * padded * sizeof(float));
+    if (padded != value_dim) memset(values, 0, SPAN * padded * sizeof(float));
     memset(sums, 0, run.count * padded * sizeof(float));
 
     float peaks[TASK_QUERIES], totals[TASK_QUERIES];
     int64_t offsets[TASK_QUERIES], oldest[TASK_QUERIES], newest[TASK_QUERIES];
     for (int q = 0; q < run.count; q++) {
         int64_t row = a->row_starts[run.sequence] + (run.first + q) / group;
-        offsets[q] = (row * a->query_heads + run.head * group + (run.first + q) % group) * dim;
+        int64_t head = run.head * group + (run.first + q) % group;
+        const float *query = row_of(a->queries, row) + head * dim;
+        offsets[q] = (row * a->query_heads + head) * value_dim;
         newest[q] = a->positions[row];
         oldest[q] = a->window ? MAX(0, newest[q] - a->window + 1) : 0;
         peaks[q] = -1e30f, totals[q] = 0;
-        for (int64_t i = 0; i < dim; i++) queries[q * dim + i] = a->queries[offsets[q] + i] * scale;
+        for (int64_t i = 0; i < dim; i++) queries[q * dim + i] = query[i] * scale;
     }
 
     const int64_t first = oldest[0], last = newest[run.count - 1];
@@ -163,7 +161,7 @@ static void attention_task(const void *context, int64_t task) {
         page_row *rows = located[current], *next = located[current ^ 1];
         locate_span(next, pages, blocks, run.head, start + SPAN, first, last);
         WITH_CONSTANT_DTYPE(pages->dtype, type,
-                            gather_span(keys, values, staged, rows, next, pages, padded, type))
+                            gather_span(keys, values, staged, rows, next, a, type))
 
         multiply(&(product){.x = queries, .x_stride = dim, .rows = run.count, .depth = dim,
                             .weight = (const char *)keys, .panels = PANEL_GROUP,
@@ -172,11 +170,11 @@ static void attention_task(const void *context, int64_t task) {
                  key_format(pages));
         for (int64_t at = MAX(start, first); at < MIN(start + SPAN, last + 1); at++)
             if (at > newest[0] || at < oldest[run.count - 1])
-                move_fault_to_scores(values + (at - start) * padded, dim, scores + (at - start),
-                                     run.count);
+                move_fault_to_scores(values + (at - start) * padded, value_dim,
+                                     scores + (at - start), run.count);
         for (int q = 0; q < run.count; q++)
             update_softmax(scores + q * SPAN, oldest[q] - start, newest[q] - start, &peaks[q],
-                           &totals[q], sums + q * padded, dim);
+                           &totals[q], sums + q * padded, value_dim);
         multiply(&(product){.x = scores, .x_stride = SPAN, .rows = run.count,
                             .depth = MIN(SPAN, last + 1 - start),
                             .weight = (const char *)values, .panels = padded / PANEL,
@@ -187,8 +185,8 @@ static void attention_task(const void *context, int64_t task) {
 
     for (int q = 0; q < run.count; q++) {
         // A fault fills the head with NaN, whether it came through a score or through a value.
-        const float *sum = sums + q * padded, total = all_finite(sum, dim) ? totals[q] : NAN;
-        for (int64_t i = 0; i < dim; i++) a->out[offsets[q] + i] = sum[i] / total;
+        const float *sum = sums + q * padded, total = all_finite(sum, value_dim) ? totals[q] : NAN;
+        for (int64_t i = 0; i < value_dim; i++) a->out[offsets[q] + i] = sum[i] / total;
     }
 }
 

@@ -1,6 +1,6 @@
 // The library's interface: a program is an array of calls, each an op and its arguments.
 //
-// Every field is eight bytes wide, and kernels/native.py lists the same fields in the same order.
+// Every field is eight bytes wide, and kernels/native/ lists the same fields in the same order.
 // Activations are float32. Strides count elements.
 #pragma once
 
@@ -27,6 +27,11 @@ typedef struct {
 } packed_weight;
 
 typedef struct {
+    float *data; // null if the op can do without
+    int64_t stride;
+} strided_rows;
+
+typedef struct {
     int64_t block, head, plane;
 } page_strides;
 
@@ -39,9 +44,22 @@ typedef struct {
     int64_t dtype, heads, planes, block_size, width;
 } kv_pages;
 
+// One kind of Mamba state, [slots][heads][planes][width]. A slot takes the place of a block.
+typedef struct {
+    float *data;
+    page_strides strides;
+    int64_t heads, planes, width;
+} state_band;
+
+typedef struct {
+    int64_t heads, head_dim, groups, state_size, sequences;
+    const int32_t *row_starts, *sources, *targets;
+} mamba_step;
+
 typedef struct {
     packed_weight table;
     int64_t first, count; // the ids that the table holds
+    double scale;
     const int32_t *ids;
     float *out;
     int64_t rows;
@@ -50,15 +68,24 @@ typedef struct {
 typedef struct {
     packed_weight weight;
     const float *bias; // may be null
-    const float *x;
-    int64_t x_stride, rows;
+    strided_rows x;
+    int64_t rows;
     float *out; // [rows][panels * PANEL]
 } linear_args;
 
 typedef struct {
-    const float *x; // may be null
-    int64_t x_stride;
-    float *residual;
+    packed_weight weight;          // the first of the stack; the others follow it
+    int64_t first, count, outputs; // the ids that the stack holds, and each one's width
+    strided_rows x;
+    int64_t choice_stride;
+    const int32_t *ids; // if null, each row's ids count from 0
+    int64_t ids_stride, rows, choices;
+    float *out; // [rows][choices][outputs]
+} stack_linear_args;
+
+typedef struct {
+    strided_rows x, residual;
+    double x_scale;
     const float *weight;
     double eps;
     float *out;
@@ -66,15 +93,13 @@ typedef struct {
 } add_norm_args;
 
 typedef struct {
-    const float *x; // the gate, then the value
-    int64_t x_stride;
+    strided_rows x;
     float *out;
     int64_t rows, width;
-} gated_silu_args;
+} gated_silu_args, relu_squared_args;
 
 typedef struct {
-    const float *x;
-    int64_t x_stride;
+    strided_rows x;
     const int32_t *indices;
     float *out;
     int64_t rows, width;
@@ -82,19 +107,28 @@ typedef struct {
 
 typedef struct {
     kv_pages pages;
-    const float *qkv;
-    int64_t qkv_stride, rows, query_heads;
+    strided_rows qkv;
+    int64_t rows, query_heads;
     const int32_t *positions, *slots;
-    const float *rotations;             // [positions][cosines, then sines]
-    const float *query_norm, *key_norm; // may be null
+    const float *rotations, *query_norm, *key_norm; // may be null
     double eps;
     float *queries;
 } rope_append_args;
 
 typedef struct {
     kv_pages pages;
-    const float *queries;
-    int64_t query_heads, sequences;
+    strided_rows queries, absorbed, latent;
+    int64_t rows, query_heads, query_width, rank;
+    const int32_t *positions, *slots;
+    const float *rotations, *norm;
+    double eps;
+    float *out;
+} latent_append_args;
+
+typedef struct {
+    kv_pages pages;
+    strided_rows queries;
+    int64_t query_heads, value_width, sequences;
     const int32_t *row_starts, *positions, *table_starts, *block_table;
     double scale;
     int64_t window; // 0 for none
@@ -106,6 +140,48 @@ typedef struct {
     const int32_t *source_slots, *target_slots;
     int64_t tokens;
 } copy_tokens_args;
+
+typedef struct {
+    mamba_step step;
+    state_band x_band, bc_band;
+    strided_rows xbc;
+    const float *weight, *bias; // the bias may be null
+    int64_t taps;
+    float *out;
+} causal_conv_args;
+
+typedef struct {
+    mamba_step step;
+    state_band ssm;
+    strided_rows xbc, dt, gate;
+    const float *dt_bias, *a, *d;
+    double dt_min, dt_max;
+    float *out, *squares;
+} scan_args;
+
+typedef struct {
+    strided_rows y, squares;
+    const float *weight;
+    double eps;
+    int64_t span, first, rows, heads, head_dim;
+    float *out;
+} span_norm_args;
+
+typedef struct {
+    strided_rows logits;
+    int64_t rows, experts, top_k, sigmoid, normalize, groups, top_groups;
+    double scale;
+    const float *bias;    // may be null
+    const int32_t *slots; // may be null
+    int32_t *ids;
+    float *weights;
+} route_args;
+
+typedef struct {
+    strided_rows outputs, weights, shared; // without weights, each is 1
+    int64_t rows, top_k, width;
+    float *out;
+} combine_args;
 
 typedef struct {
     const float *logits;
@@ -124,8 +200,9 @@ typedef struct {
 } log_sum_exp_args;
 
 #define FOR_EACH_OP(X)                                                                             \
-    X(embed) X(linear) X(add_norm) X(gated_silu) X(take_rows) X(rope_append) X(attention)          \
-    X(copy_tokens) X(sample) X(log_sum_exp)
+    X(embed) X(linear) X(stack_linear) X(add_norm) X(gated_silu) X(relu_squared) X(take_rows)      \
+    X(rope_append) X(latent_append) X(attention) X(copy_tokens) X(causal_conv) X(scan)             \
+    X(span_norm) X(route) X(combine) X(sample) X(log_sum_exp)
 
 #define OP_ID(name) OP_##name,
 enum { FOR_EACH_OP(OP_ID) OP_COUNT };

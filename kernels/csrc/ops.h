@@ -19,11 +19,15 @@
 #include "pages.h"
 #include "tile.h"
 
-#include "attention.h"
 #include "linear.h"
+
+#include "attention.h"
+#include "experts.h"
+#include "mamba.h"
 #include "rope.h"
 #include "rows.h"
 #include "sampling.h"
+#include "stack.h"
 
 #define OP_ENTRY(name) [OP_##name] = name,
 const op_function OPS_TABLE[OP_COUNT] = {FOR_EACH_OP(OP_ENTRY)};

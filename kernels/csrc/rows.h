@@ -2,10 +2,10 @@
 
 static void add_norm_task(const void *args, int64_t row) {
     const add_norm_args *a = args;
-    float *residual = a->residual + row * a->width;
-    if (a->x) {
-        const float *x = a->x + row * a->x_stride;
-        for (int64_t i = 0; i < a->width; i++) residual[i] += x[i];
+    float *residual = row_of(a->residual, row);
+    if (a->x.data) {
+        const float *x = row_of(a->x, row), scale = a->x_scale;
+        for (int64_t i = 0; i < a->width; i++) residual[i] += x[i] * scale;
     }
     rms_norm(a->out + row * a->width, residual, a->weight, a->width, a->eps);
 }
@@ -17,13 +17,11 @@ static void add_norm(const void *args) {
 static void gated_silu_task(const void *args, int64_t row) {
     const gated_silu_args *a = args;
     const int64_t width = a->width;
-    const float *gates = a->x + row * a->x_stride, *values = gates + width;
+    const float *gates = row_of(a->x, row), *values = gates + width;
     float *out = a->out + row * width;
     for (int64_t i = 0; i < width; i += LANES) {
-        vec gate = load_some(gates + i, width - i, 0);
-        vec decay = exponential((vec)((uvec)gate | 0x80000000)); // e^-|gate| cannot overflow
-        vec sigmoid = choose(gate < splat(0), decay, splat(1)) / (splat(1) + decay);
-        store_some(out + i, width - i, gate * sigmoid * load_some(values + i, width - i, 0));
+        vec gate = load_some(gates + i, width - i, 0), value = load_some(values + i, width - i, 0);
+        store_some(out + i, width - i, silu(gate) * value);
     }
 }
 
@@ -31,9 +29,21 @@ static void gated_silu(const void *args) {
     parallel_for(((const gated_silu_args *)args)->rows, gated_silu_task, args);
 }
 
+static void relu_squared_task(const void *args, int64_t row) {
+    const relu_squared_args *a = args;
+    const int64_t width = a->width;
+    for (int64_t i = 0; i < width; i += LANES) {
+        vec x = load_some(row_of(a->x, row) + i, width - i, 0);
+        store_some(a->out + row * width + i, width - i, choose(x < splat(0), splat(0), x * x));
+    }
+}
+
+static void relu_squared(const void *args) {
+    parallel_for(((const relu_squared_args *)args)->rows, relu_squared_task, args);
+}
+
 static void take_rows(const void *args) {
     const take_rows_args *a = args;
     for (int64_t row = 0; row < a->rows; row++)
-        memcpy(a->out + row * a->width, a->x + a->indices[row] * a->x_stride,
-               a->width * sizeof(float));
+        memcpy(a->out + row * a->width, row_of(a->x, a->indices[row]), a->width * sizeof(float));
 }

@@ -1,16 +1,5 @@
 // From a row of logits to a token. kernels/ops.py defines the draw.
 
-// NaN if the row holds one.
-INLINE float largest_logit(const float *logits, int64_t vocab) {
-    vec best = splat(-INFINITY), broken = splat(0);
-    for (int64_t i = 0; i < vocab; i += LANES) {
-        vec v = load_some(logits + i, vocab - i, -INFINITY);
-        best = larger(best, v);
-        broken = choose(v != v, v, broken);
-    }
-    return largest_lane(best) + sum_of_lanes(broken);
-}
-
 // The total of the weights that reach `floor`, or their count.
 INLINE float measure_from(const float *weights, int64_t padded, float floor, bool count) {
     vec totals[PANEL_VECTORS] = {0};
@@ -47,7 +36,7 @@ INLINE double uniform(uint64_t key, uint64_t token) {
 static int32_t draw(const sample_args *a, int64_t row) {
     const int64_t vocab = a->vocab, padded = ROUND_UP(vocab, PANEL);
     const float *logits = a->logits + row * a->stride;
-    const float peak = largest_logit(logits, vocab), temperature = a->temperature[row];
+    const float peak = largest_of(logits, vocab), temperature = a->temperature[row];
     if (!isfinite(peak)) return -1;
     if (temperature == 0) {
         int32_t token = 0;
@@ -91,7 +80,7 @@ static void sample(const void *args) {
 static void log_sum_exp_task(const void *args, int64_t row) {
     const log_sum_exp_args *a = args;
     const float *logits = a->logits + row * a->stride;
-    const float peak = largest_logit(logits, a->vocab);
+    const float peak = largest_of(logits, a->vocab);
     vec total = splat(0);
     for (int64_t i = 0; i < a->vocab; i += LANES)
         total += exponential(load_some(logits + i, a->vocab - i, -INFINITY) - peak);

@@ -119,6 +119,13 @@ INLINE vec exponential(vec x) {
     return choose(x < splat(-87), splat(0), series * power);
 }
 
+INLINE vec sigmoid(vec x) {
+    vec decay = exponential((vec)((uvec)x | 0x80000000)); // e^-|x| cannot overflow
+    return choose(x < splat(0), decay, splat(1)) / (splat(1) + decay);
+}
+
+INLINE vec silu(vec x) { return x * sigmoid(x); }
+
 INLINE uint32_t bits_of(float x) {
     uint32_t bits;
     memcpy(&bits, &x, sizeof bits);
@@ -129,6 +136,25 @@ INLINE float float_of(uint32_t bits) {
     float x;
     memcpy(&x, &bits, sizeof x);
     return x;
+}
+
+INLINE float *row_of(strided_rows rows, int64_t row) { return rows.data + row * rows.stride; }
+
+INLINE bool all_finite(const float *row, int64_t count) {
+    int finite = 1;
+    for (int64_t i = 0; i < count; i++) finite &= (bits_of(row[i]) & 0x7fffffff) < 0x7f800000;
+    return finite;
+}
+
+// NaN if the row holds one.
+INLINE float largest_of(const float *row, int64_t count) {
+    vec best = splat(-INFINITY), broken = splat(0);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec v = load_some(row + i, count - i, -INFINITY);
+        best = larger(best, v);
+        broken = choose(v != v, v, broken);
+    }
+    return largest_lane(best) + sum_of_lanes(broken);
 }
 
 INLINE void rms_norm(float *out, const float *x, const float *weight, int64_t width, float eps) {

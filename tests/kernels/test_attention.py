@@ -8,18 +8,21 @@ from splitserve.kernels.backends import load_ops
 from splitserve.kernels.host_memory import map_bytes
 from splitserve.kernels.ops import Batch, HeadNorms, Pages
 from splitserve.kernels.reference import TorchOps
-from tests.kernels.paging import DTYPES, Cache, int32, rotations
+from tests.kernels.operands import DTYPES, Cache, int32, rotations
 
 reference = TorchOps()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("head_dim", [2, 22, 64])
-def test_rope_append_stores_the_same_bytes_as_the_reference(ops, dtype, head_dim):
+@pytest.mark.parametrize(("head_dim", "rotates"), [(2, True), (22, True), (64, True), (7, False)])
+def test_rope_append_stores_the_same_bytes_as_the_reference(ops, dtype, head_dim, rotates):
     cache = Cache([9, 30], kv_heads=2, head_dim=head_dim, block_size=7, dtype=dtype)
     batch, twin = cache.batch([(0, 8, 9), (1, 3, 30)]), cache.twin()
     batch.slots[5] = -1
-    qkv, table = torch.randn(28, 700)[:, : 10 * head_dim], rotations(30, head_dim)
+    qkv, table = (
+        torch.randn(28, 700)[:, : 10 * head_dim],
+        rotations(30, head_dim) if rotates else None,
+    )
     expected = reference.rope_append(qkv, twin.pages, batch, table, None)
     assert torch.equal(ops.rope_append(qkv, cache.pages, batch, table, None), expected)
     assert torch.equal(cache.memory, twin.memory)
@@ -64,7 +67,13 @@ def test_an_overflow_spoils_only_the_tokens_that_see_it(ops, dtype, column, wind
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("query_heads", "kv_heads", "head_dim", "block_size", "window"),
-    [(9, 3, 64, 16, None), (2, 2, 10, 1, 5), (7, 1, 80, 24, 70), (4, 2, 256, 100, 64)],
+    [
+        (9, 3, 64, 16, None),
+        (2, 2, 10, 1, 5),
+        (7, 1, 80, 24, 70),
+        (4, 2, 256, 100, 64),
+        (2, 1, 7, 3, None),
+    ],
 )
 def test_attention_matches_the_reference(
     ops, dtype, query_heads, kv_heads, head_dim, block_size, window
@@ -73,7 +82,7 @@ def test_attention_matches_the_reference(
     cache = Cache(lengths, kv_heads, head_dim, block_size, dtype)
     everything = cache.batch([(s, 0, length) for s, length in enumerate(lengths)])
     qkv = torch.randn(sum(lengths), (query_heads + 2 * kv_heads) * head_dim)
-    reference.rope_append(qkv, cache.pages, everything, rotations(201, head_dim), None)
+    reference.rope_append(qkv, cache.pages, everything, None, None)
 
     batch = cache.batch([(3, 200, 201), (0, 0, 1), (2, 0, 65), (1, 63, 64), (4, 60, 130)])
     queries = 2 * torch.randn(len(batch.positions), query_heads * head_dim)
@@ -109,7 +118,7 @@ def test_a_batch_of_more_sequences_than_one_round_of_tasks(ops):
 def test_a_block_beyond_32_bit_offsets():
     ops, blocks = load_ops("native", threads=1), 2**31 // (2 * 16 * 64) + 2
     data = map_bytes(blocks * 2 * 16 * 64 * 2).view(torch.bfloat16).view(blocks, 1, 2, 16, 64)
-    parts = [0], [(blocks - 1) * 16], [0, 1], [0], [blocks - 1]
+    parts = [0], [(blocks - 1) * 16], [0, 1], [0], [blocks - 1], [-1], [-1]
     pages, batch = Pages(data), Batch(*map(int32, parts))
     qkv = torch.randn(1, 192).bfloat16().float()
     queries = ops.rope_append(qkv, pages, batch, rotations(1, 64), None)

@@ -3,6 +3,7 @@ import torch
 from torch.testing import assert_close
 
 from splitserve.kernels.reference import TorchOps
+from tests.kernels.operands import strided
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 reference = TorchOps()
@@ -39,9 +40,9 @@ def test_embeddings_come_out_of_a_packed_weight_exactly(ops, dtype):
 def test_ids_outside_a_slice_of_the_vocabulary_embed_as_zeros(ops):
     table, ids = torch.randn(7, 19), torch.tensor([0, 99, 100, 106, 107, 5000], dtype=torch.int32)
     expected = torch.zeros(6, 19)
-    expected[2], expected[3] = table[0], table[6]
+    expected[2], expected[3] = 12 * table[0], 12 * table[6]
     for backend in (ops, reference):
-        assert torch.equal(backend.embed(ids, backend.pack(table), first=100), expected)
+        assert torch.equal(backend.embed(ids, backend.pack(table), first=100, scale=12), expected)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -54,11 +55,11 @@ def test_every_16_bit_value_widens_exactly(ops, dtype):
 @pytest.mark.parametrize("width", [3, 64, 577])
 @pytest.mark.parametrize("adds", [False, True])
 def test_add_norm_matches_the_reference(ops, width, adds):
-    x = torch.randn(5, width + 9)[:, :width] if adds else None
-    residual, weight = torch.randn(5, width), torch.randn(width)
+    x = strided(5, width) if adds else None
+    residual, weight = strided(5, width), torch.randn(width)
     expected_residual = residual.clone()
-    expected = reference.add_norm(x, expected_residual, weight, 1e-2)
-    assert_close(ops.add_norm(x, residual, weight, 1e-2), expected)
+    expected = reference.add_norm(x, expected_residual, weight, 1e-2, x_scale=0.22)
+    assert_close(ops.add_norm(x, residual, weight, 1e-2, x_scale=0.22), expected)
     assert torch.equal(residual, expected_residual)
 
 
@@ -66,6 +67,14 @@ def test_add_norm_matches_the_reference(ops, width, adds):
 def test_gated_silu_matches_the_reference_out_to_extremes(ops, width):
     x = (torch.randn(4, 2 * width + 5) * torch.tensor([[0], [1], [30], [1e4]]))[:, : 2 * width]
     assert_close(ops.gated_silu(x), reference.gated_silu(x), atol=1e-30, rtol=1e-6)
+
+
+@pytest.mark.parametrize("rows", [0, 4])
+def test_relu_squared_and_add_are_exact_and_keep_nan(ops, rows):
+    x, y = strided(rows, 37), strided(rows, 37)
+    x[:, 36] = torch.nan
+    assert_close(ops.relu_squared(x), reference.relu_squared(x), atol=0, rtol=0, equal_nan=True)
+    assert_close(ops.add(x, y), reference.add(x, y), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("indices", [[], [4, 0, 4]])

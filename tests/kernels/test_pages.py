@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.ops import Pages
 from splitserve.kernels.reference import TorchOps
-from tests.kernels.paging import DTYPES, SCALED_DTYPES, Cache, int32
+from tests.kernels.operands import DTYPES, SCALED_DTYPES, Cache, int32
 
 reference = TorchOps()
 

@@ -4,13 +4,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 from splitserve.kernels import backends
 from splitserve.kernels.library import Library, library_path
 from splitserve.kernels.native import NativeOps
-from splitserve.kernels.ops import Draws
+from splitserve.kernels.ops import Draws, MambaState, Routing, ScanWeights
 from splitserve.kernels.reference import TorchOps
-from tests.kernels.paging import Cache, int32, rotations
+from tests.kernels.operands import Cache, int32, rotations, stack_of
 
 
 def native(threads):
@@ -21,6 +22,29 @@ def layers(ops, x, weight, depth=6):
     for _ in range(depth):
         x = ops.gated_silu(ops.linear(x, weight))
     return x
+
+
+def hybrid_step(ops, x, cache, batch):
+    """A function that takes 16 columns through a Mamba mixer, latent attention and experts."""
+    torch.manual_seed(1)
+    state = MambaState(torch.zeros(1, 2, 24), torch.zeros(1, 2, 24), torch.zeros(1, 1, 2, 9), 8)
+    wide, taps = ops.pack(torch.randn(40, 16) / 4), torch.randn(4, 22)
+    scan = ScanWeights(torch.randn(2), -torch.rand(2), torch.randn(2), (0, torch.inf))
+    norm, table, routing = torch.randn(2, 8), rotations(70, 8), Routing(2, "softmax", True)
+    heads, experts = stack_of(ops, torch.randn(2, 8, 4)), stack_of(ops, torch.randn(6, 16, 16))
+
+    def compute():
+        gate, xbc, dt = ops.linear(x, wide).split([16, 22, 2], dim=1)
+        xbc = ops.causal_conv(xbc, state, batch, taps, None)
+        y = ops.span_norm(*ops.scan(xbc, dt, gate, state, batch, scan), norm, 1e-5, span=2)
+        absorbed = ops.head_linear(y, heads)
+        queries = ops.latent_append(y, absorbed, gate, cache.pages, batch, table, norm[0], 1e-5)
+        y = ops.attention(queries, cache.pages, batch, 0.1, None, value_width=8)
+        ids, weights = ops.route(y[:, :6], routing)
+        outputs = ops.relu_squared(ops.expert_linear(y, experts, ids))
+        return ops.add(ops.combine(ops.expert_linear(outputs, experts, ids), weights, y), x)
+
+    return compute
 
 
 @pytest.fixture
@@ -54,6 +78,19 @@ def test_a_captured_program_reads_its_inputs_anew(problem):
     buffer.copy_(x)
     assert torch.equal(first_row(), expected[:1])
     assert torch.equal(whole(), expected)
+
+
+@pytest.mark.parametrize("spans", [[], [(0, 0, 70), (1, 0, 1)]], ids=["empty", "ragged"])
+def test_a_captured_hybrid_on_several_threads_equals_a_plain_one_on_one(spans):
+    cache = Cache([70, 1], 1, 16, block_size=4, dtype=torch.float32, planes=1)
+    batch, ops = cache.batch(spans), native(3)
+    x = torch.zeros(len(batch.slots), 16)
+    replay = ops.capture(hybrid_step(ops, x, cache, batch))
+    plain, in_torch = (hybrid_step(other, x, cache, batch) for other in (native(1), TorchOps()))
+    for _ in range(2):
+        x.normal_()
+        assert torch.equal(replay(), plain())
+        assert_close(replay(), in_torch(), atol=1e-2, rtol=1e-4)
 
 
 def test_a_capture_reuses_the_memory_of_dropped_activations(problem):

@@ -1,4 +1,4 @@
-"""Pages laid out as a worker's pool lays them out, and batches over them."""
+"""The ops' inputs, laid out as a worker lays them out."""
 
 import copy
 import itertools
@@ -13,6 +13,18 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, *SCALED_DTYPES]
 
 def int32(values):
     return torch.tensor(values, dtype=torch.int32)
+
+
+def strided(rows, width):
+    """Random activations, cut from wider ones that are NaN elsewhere."""
+    return torch.full([rows, width + 5], torch.nan)[:, 2:-3].normal_()
+
+
+def stack_of(backend, matrices):
+    stack = backend.empty_stack(*matrices.shape, matrices.dtype)
+    for index, matrix in enumerate(matrices):
+        backend.pack_into(stack, index, matrix.T.contiguous().T)
+    return stack
 
 
 def rotations(positions, head_dim):
@@ -54,5 +66,7 @@ class Cache:
             [0, *itertools.accumulate(stop - start for _, start, stop in spans)],
             [0, *itertools.accumulate(len(self.tables[s]) for s, _, _ in spans)][:-1],
             [block for s, _, _ in spans for block in self.tables[s]],
+            [-1] * len(spans),
+            [-1] * len(rows),
         ]
         return Batch(*map(int32, parts))

@@ -1,0 +1,11 @@
+"""The ops on the C kernels: batch-invariant, threaded, and free of the GIL."""
+
+from splitserve.kernels.native.attention import AttentionOps
+from splitserve.kernels.native.dense import DenseOps
+from splitserve.kernels.native.experts import ExpertOps
+from splitserve.kernels.native.mamba import MambaOps
+from splitserve.kernels.native.sampling import SamplingOps
+
+
+class NativeOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps):
+    pass

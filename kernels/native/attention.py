@@ -1,0 +1,131 @@
+"""The ops that read and write pages."""
+
+from torch import Tensor
+
+from splitserve.kernels.library import DTYPE_IDS, Field
+from splitserve.kernels.native.program import Caller, row_fields
+from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, HeadNorms, Pages
+
+
+class AttentionOps(Caller):
+    def rope_append(
+        self,
+        qkv: Tensor,
+        pages: Pages,
+        batch: Batch,
+        rotations: Tensor | None,
+        norms: HeadNorms | None,
+    ) -> Tensor:
+        _, kv_heads, _, _, head_dim = pages.data.shape
+        query_heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        queries = self.empty(len(qkv), query_heads * head_dim)
+        self._call(
+            "rope_append",
+            **_page_fields(pages),
+            **row_fields(qkv=qkv),
+            rows=len(qkv),
+            query_heads=query_heads,
+            positions=batch.positions,
+            slots=batch.slots,
+            rotations=rotations,
+            query_norm=norms.query if norms else None,
+            key_norm=norms.key if norms else None,
+            eps=float(norms.eps if norms else 0),
+            queries=queries,
+        )
+        return queries
+
+    def latent_append(
+        self,
+        queries: Tensor,
+        absorbed: Tensor,
+        latent: Tensor,
+        pages: Pages,
+        batch: Batch,
+        rotations: Tensor,
+        norm: Tensor,
+        eps: float,
+    ) -> Tensor:
+        heads = absorbed.shape[1] // len(norm)
+        out = self.empty(len(latent), heads * pages.data.shape[-1])
+        self._call(
+            "latent_append",
+            **_page_fields(pages),
+            **row_fields(queries=queries, absorbed=absorbed, latent=latent),
+            rows=len(latent),
+            query_heads=heads,
+            query_width=queries.shape[1] // heads,
+            rank=len(norm),
+            positions=batch.positions,
+            slots=batch.slots,
+            rotations=rotations,
+            norm=norm,
+            eps=float(eps),
+            out=out,
+        )
+        return out
+
+    def attention(
+        self,
+        queries: Tensor,
+        pages: Pages,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        value_width: int | None = None,
+    ) -> Tensor:
+        width = pages.data.shape[-1]
+        if width > MAX_HEAD_DIM:
+            raise ValueError(f"attention takes pages up to {MAX_HEAD_DIM} wide, not {width}")
+        heads, value_width = queries.shape[1] // width, value_width or width
+        out = self.empty(len(queries), heads * value_width)
+        self._call(
+            "attention",
+            **_page_fields(pages),
+            **row_fields(queries=queries),
+            query_heads=heads,
+            value_width=value_width,
+            sequences=len(batch.table_starts),
+            row_starts=batch.row_starts,
+            positions=batch.positions,
+            table_starts=batch.table_starts,
+            block_table=batch.block_table,
+            scale=float(scale),
+            window=window or 0,
+            out=out,
+        )
+        return out
+
+    def copy_tokens(
+        self, source: Pages, source_slots: Tensor, target: Pages, target_slots: Tensor
+    ) -> None:
+        sizes = [(*side.data.shape[1:3], side.data.shape[4]) for side in (source, target)]
+        if sizes[0] != sizes[1] or len(source_slots) != len(target_slots):
+            raise ValueError("both sides of a copy need the same tokens, heads, planes and width")
+        self._call(
+            "copy_tokens",
+            **_page_fields(source, "source_"),
+            **_page_fields(target, "target_"),
+            source_slots=source_slots,
+            target_slots=target_slots,
+            tokens=len(source_slots),
+        )
+
+
+def _page_fields(pages: Pages, prefix: str = "") -> dict[str, Field]:
+    data, scales = pages.data, pages.scales
+    if (scales is not None) != (data.itemsize == 1):
+        raise ValueError(f"pages of {data.dtype} {'need' if scales is None else 'take no'} scales")
+    _, heads, planes, block_size, width = data.shape
+    fields: dict[str, Field] = {
+        "data": data,
+        **{f"stride_{dim}": data.stride(dim) for dim in range(3)},
+        "scales": scales,
+        **{f"scale_stride_{dim}": 0 if scales is None else scales.stride(dim) for dim in range(3)},
+        "dtype": DTYPE_IDS[data.dtype],
+        "heads": heads,
+        "planes": planes,
+        "block_size": block_size,
+        "width": width,
+    }
+    return {prefix + name: value for name, value in fields.items()}

@@ -1,0 +1,102 @@
+"""Matrices, norms and activations."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from splitserve.kernels.library import DTYPE_IDS, PANEL, PANEL_GROUP, Field
+from splitserve.kernels.native.program import Caller, row_fields
+from splitserve.kernels.ops import PackedStack, PackedWeight
+
+
+class DenseOps(Caller):
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
+        stack = self.empty_stack(1, len(weight), weight.shape[1], weight.dtype)
+        self.pack_into(stack, 0, weight)
+        if bias is not None:
+            bias = functional.pad(bias.float(), (0, -len(bias) % (PANEL * PANEL_GROUP)))
+        return PackedWeight(stack.data[0], bias, stack.outputs, stack.inputs)
+
+    def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
+        panels = -(-outputs // (PANEL * PANEL_GROUP)) * PANEL_GROUP
+        together = 2 if dtype == torch.bfloat16 else 1
+        shape = (count, panels, (inputs + inputs % 2) // together, PANEL, together)
+        return PackedStack(self._weights.zeros(shape, dtype), count, outputs, inputs)
+
+    def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
+        if weight.shape != (stack.outputs, stack.inputs):
+            raise ValueError(f"expected a {stack.outputs} x {stack.inputs} matrix: {weight.shape}")
+        target = stack.data[index].transpose(1, 2)  # [panels, PANEL, steps, together]
+        padding = (0, stack.inputs % 2, 0, len(target) * PANEL - stack.outputs)
+        if any(padding):
+            weight = functional.pad(weight, padding)
+        target.copy_(weight.reshape(target.shape))
+
+    def embed(self, ids: Tensor, table: PackedWeight, first: int = 0, scale: float = 1.0) -> Tensor:
+        out = self.empty(len(ids), table.inputs)
+        self._call(
+            "embed",
+            **weight_fields(table),
+            first=first,
+            count=table.outputs,
+            scale=float(scale),
+            ids=ids,
+            out=out,
+            rows=len(ids),
+        )
+        return out
+
+    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        out = self.empty(len(x), len(weight.data) * PANEL)
+        self._call(
+            "linear",
+            **weight_fields(weight),
+            bias=weight.bias,
+            **row_fields(x=x),
+            rows=len(x),
+            out=out,
+        )
+        return out[:, : weight.outputs]
+
+    def add_norm(
+        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, x_scale: float = 1.0
+    ) -> Tensor:
+        rows, width = residual.shape
+        out = self.empty(rows, width)
+        self._call(
+            "add_norm",
+            **row_fields(x=x, residual=residual),
+            x_scale=float(x_scale),
+            weight=weight,
+            eps=float(eps),
+            out=out,
+            rows=rows,
+            width=width,
+        )
+        return out
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        return self._activate("gated_silu", x, x.shape[1] // 2)
+
+    def relu_squared(self, x: Tensor) -> Tensor:
+        return self._activate("relu_squared", x, x.shape[1])
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        rows, width = len(indices), x.shape[1]
+        out = self.empty(rows, width)
+        self._call("take_rows", **row_fields(x=x), indices=indices, out=out, rows=rows, width=width)
+        return out
+
+    def _activate(self, op: str, x: Tensor, width: int) -> Tensor:
+        out = self.empty(len(x), width)
+        self._call(op, **row_fields(x=x), out=out, rows=len(x), width=width)
+        return out
+
+
+def weight_fields(weight: PackedWeight | PackedStack) -> dict[str, Field]:
+    return {
+        "data": weight.data,
+        "dtype": DTYPE_IDS[weight.data.dtype],
+        "inputs": weight.inputs,
+        "panels": weight.data.shape[-4],
+    }

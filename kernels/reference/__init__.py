@@ -1,0 +1,24 @@
+"""Every op in plain torch: the tests' reference, and the fallback where no compiler exists.
+
+Torch picks its summation order by shape, so these ops are not batch-invariant.
+"""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from splitserve.kernels.reference.attention import AttentionOps
+from splitserve.kernels.reference.dense import DenseOps
+from splitserve.kernels.reference.experts import ExpertOps
+from splitserve.kernels.reference.mamba import MambaOps
+from splitserve.kernels.reference.sampling import SamplingOps
+
+
+class TorchOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps):
+    name = "torch"
+
+    def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        function(*tensors)
+
+    def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        return compute

@@ -1,0 +1,126 @@
+"""The ops that read and write pages."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from splitserve.kernels.ops import Batch, HeadNorms, Pages
+
+
+class AttentionOps:
+    def rope_append(
+        self,
+        qkv: Tensor,
+        pages: Pages,
+        batch: Batch,
+        rotations: Tensor | None,
+        norms: HeadNorms | None,
+    ) -> Tensor:
+        _, kv_heads, _, _, head_dim = pages.data.shape
+        heads = torch.unflatten(qkv, 1, (-1, head_dim))  # [rows, heads, head_dim]
+        queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
+        if norms is not None:
+            queries = functional.rms_norm(queries, [head_dim], norms.query, norms.eps)
+            keys = functional.rms_norm(keys, [head_dim], norms.key, norms.eps)
+        if rotations is not None:
+            rotation = rotations[batch.positions].unsqueeze(1)
+            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
+        _write(pages, batch.slots, torch.stack([keys, values], dim=2))
+        return queries.flatten(1)
+
+    def latent_append(
+        self,
+        queries: Tensor,
+        absorbed: Tensor,
+        latent: Tensor,
+        pages: Pages,
+        batch: Batch,
+        rotations: Tensor,
+        norm: Tensor,
+        eps: float,
+    ) -> Tensor:
+        rank, rope, rotation = len(norm), rotations.shape[1], rotations[batch.positions]
+        normed = functional.rms_norm(latent[:, :rank], [rank], norm, eps)
+        keys = torch.cat([normed, _rotate(latent[:, rank:], rotation)], dim=1)
+        _write(pages, batch.slots, keys[:, None, None])
+        heads = torch.unflatten(absorbed, 1, (-1, rank))  # [rows, heads, rank]
+        rope_parts = torch.unflatten(queries, 1, (heads.shape[1], -1))[..., -rope:]
+        return torch.cat([heads, _rotate(rope_parts, rotation[:, None])], dim=2).flatten(1)
+
+    def attention(
+        self,
+        queries: Tensor,
+        pages: Pages,
+        batch: Batch,
+        scale: float,
+        window: int | None,
+        value_width: int | None = None,
+    ) -> Tensor:
+        _, kv_heads, _, block_size, head_dim = pages.data.shape
+        out = queries.new_empty(
+            len(queries), queries.shape[1] // head_dim * (value_width or head_dim)
+        )
+        starts = batch.row_starts.tolist()
+        for sequence, table_start in enumerate(batch.table_starts.tolist()):
+            rows = slice(starts[sequence], starts[sequence + 1])
+            positions = batch.positions[rows]
+            if not len(positions):
+                continue
+            context = torch.arange(int(positions[-1]) + 1)
+            blocks = batch.block_table[table_start + context // block_size]
+            entries = _read(pages, blocks * block_size + context % block_size)
+            planes = entries.permute(2, 1, 0, 3)  # [planes, kv_heads, context, head_dim]
+            keys, values = planes[0], planes[-1, ..., :value_width]
+            grouped = torch.unflatten(queries[rows], 1, (kv_heads, -1, head_dim))
+            scores = torch.einsum("rhgd,hcd->hgrc", grouped * scale, keys)
+            # A hidden score does no harm, but a hidden value would still be multiplied by 0.
+            faulty = ~values.isfinite().all(dim=-1)
+            scores.masked_fill_(faulty[:, None, None], torch.nan)
+            values = values.masked_fill(faulty[..., None], 0)
+            age = positions[:, None] - context
+            scores.masked_fill_((age < 0) | (age >= (window or len(context))), -torch.inf)
+            out[rows] = torch.einsum("hgrc,hcd->rhgd", scores.softmax(dim=-1), values).flatten(1)
+        return out
+
+    def copy_tokens(
+        self, source: Pages, source_slots: Tensor, target: Pages, target_slots: Tensor
+    ) -> None:
+        if source.data.dtype != target.data.dtype:
+            _write(target, target_slots, _read(source, source_slots))
+            return
+        origin, destination = _index(source, source_slots), _index(target, target_slots)
+        target.data[destination] = source.data[origin]
+        if source.scales is not None and target.scales is not None:
+            target.scales[destination] = source.scales[origin]
+
+
+def _index(pages: Pages, slots: Tensor) -> tuple[Tensor, slice, slice, Tensor]:
+    block_size = pages.data.shape[3]
+    return slots // block_size, slice(None), slice(None), slots % block_size
+
+
+def _read(pages: Pages, slots: Tensor) -> Tensor:
+    """[tokens, heads, planes, width] float32."""
+    index = _index(pages, slots)
+    rows = pages.data[index].float()
+    return rows if pages.scales is None else rows * pages.scales[index][..., None]
+
+
+def _write(pages: Pages, slots: Tensor, rows: Tensor) -> None:
+    slots, rows = slots[slots >= 0], rows[slots >= 0]
+    index, dtype = _index(pages, slots), pages.data.dtype
+    if pages.scales is not None:
+        largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+        peaks = rows.abs().amax(dim=-1, keepdim=True)
+        scales = torch.where(peaks.isfinite(), peaks / largest, torch.nan)
+        pages.scales[index] = scales[..., 0]
+        rows = torch.where(scales > 0, rows / scales, 0).clamp(-largest, largest)
+        if dtype == torch.int8:
+            rows = rows.round()
+    pages.data[index] = rows.to(dtype)
+
+
+def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation.chunk(2, dim=-1)
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)

@@ -1,0 +1,83 @@
+"""The parts of a Mamba-2 mixer."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from splitserve.kernels.ops import Batch, MambaState, ScanWeights
+
+
+class MambaOps:
+    def causal_conv(
+        self, xbc: Tensor, state: MambaState, batch: Batch, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
+        kept, out = len(weight) - 1, xbc.new_empty(xbc.shape)
+        bands = [
+            torch.unflatten(state.conv_x, 2, (kept, state.head_dim)),
+            *torch.unflatten(state.conv_bc, 3, (kept, state.state_size)).unbind(2),
+        ]  # x, B and C, each [slots, heads or groups, kept, channels]
+        histories = torch.cat(
+            [_sources(band, batch).transpose(1, 2).flatten(2) for band in bands], dim=2
+        )
+        for history, rows in zip(histories, _sequences(batch), strict=True):
+            for row in rows:
+                window = torch.cat([history, xbc[row, None]])  # [taps, channels]
+                out[row], history = (window * weight).sum(dim=0), window[1:]
+                if (target := int(batch.state_targets[row])) >= 0:
+                    for band, part in zip(bands, _split_bands(history, state), strict=True):
+                        band[target] = part.transpose(0, 1)
+        return functional.silu(out if bias is None else out + bias)
+
+    def scan(
+        self,
+        xbc: Tensor,
+        dt: Tensor,
+        gate: Tensor,
+        state: MambaState,
+        batch: Batch,
+        weights: ScanWeights,
+    ) -> tuple[Tensor, Tensor]:
+        x, *grouped = _split_bands(xbc, state)
+        b, c = (band.repeat_interleave(state.heads // state.groups, dim=1) for band in grouped)
+        steps = functional.softplus(dt + weights.dt_bias).clamp(*weights.dt_limits)[..., None]
+        decays, inputs = (steps * weights.a[:, None]).exp(), steps * x
+        slots = torch.unflatten(state.ssm, 2, (state.state_size, state.head_dim))
+        y = x * weights.d[:, None]  # [rows, heads, head_dim]
+        for ssm, rows in zip(_sources(slots, batch), _sequences(batch), strict=True):
+            for row in rows:
+                ssm = ssm * decays[row, ..., None] + b[row, ..., None] * inputs[row, :, None]
+                y[row] += (c[row, ..., None] * ssm).sum(dim=1)
+                if (target := int(batch.state_targets[row])) >= 0:
+                    slots[target] = ssm
+        y *= torch.unflatten(functional.silu(gate), 1, y.shape[1:])
+        return y.flatten(1), y.square().sum(dim=2)
+
+    def span_norm(
+        self, y: Tensor, squares: Tensor, weight: Tensor, eps: float, span: int, first: int = 0
+    ) -> Tensor:
+        heads, head_dim = weight.shape
+        means = torch.unflatten(squares, 1, (-1, span)).sum(dim=2) / (span * head_dim)
+        scales = (means + eps).rsqrt()[:, torch.arange(first, first + heads) // span, None]
+        return (torch.unflatten(y, 1, (heads, head_dim)) * scales * weight).flatten(1)
+
+
+def _sequences(batch: Batch) -> Iterator[range]:
+    return itertools.starmap(range, itertools.pairwise(batch.row_starts.tolist()))
+
+
+def _sources(slots: Tensor, batch: Batch) -> Tensor:
+    """A copy of each sequence's starting state."""
+    resumed = batch.state_sources >= 0
+    states = slots.new_zeros(len(resumed), *slots.shape[1:])
+    states[resumed] = slots[batch.state_sources[resumed]]
+    return states
+
+
+def _split_bands(xbc: Tensor, state: MambaState) -> list[Tensor]:
+    """x as [rows, heads, head_dim]; B and C as [rows, groups, state_size]."""
+    x, bc = xbc.tensor_split([state.heads * state.head_dim], dim=1)
+    b, c = torch.unflatten(bc, 1, (2, state.groups, state.state_size)).unbind(1)
+    return [torch.unflatten(x, 1, (state.heads, state.head_dim)), b, c]
