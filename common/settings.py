@@ -57,9 +57,14 @@ class LayoutSettings(ModelSettings):
     pp: Degree = 1
     """Pipeline parallelism: the stages that the layers are dealt to."""
 
+    dp: Degree = 1
+    """Data parallelism: replicas of those ranks, each with its own requests and cache."""
+    ep: bool = False
+    """Expert parallelism: deals the experts out to the --dp replicas."""
+
     @property
     def topology(self) -> Topology:
-        return Topology(self.tp, self.pp)
+        return Topology(self.tp, self.pp, self.dp, self.ep)
 
 
 class SideSettings(LayoutSettings):
@@ -67,6 +72,8 @@ class SideSettings(LayoutSettings):
     """--tp for prefill alone."""
     prefill_pp: Degree | None = None
     """--pp for prefill alone."""
+    prefill_dp: Degree | None = None
+    """--dp for prefill alone."""
     prefill_block_size: BlockSize | None = None
     """--block-size for prefill alone."""
     prefill_kv_dtype: KvDtype | None = None
@@ -75,6 +82,8 @@ class SideSettings(LayoutSettings):
     """--tp for decode alone."""
     decode_pp: Degree | None = None
     """--pp for decode alone."""
+    decode_dp: Degree | None = None
+    """--dp for decode alone."""
     decode_block_size: BlockSize | None = None
     """--block-size for decode alone."""
     decode_kv_dtype: KvDtype | None = None
@@ -84,6 +93,10 @@ class SideSettings(LayoutSettings):
         given = {
             name: getattr(self, f"{role}_{name}", None) for name in LayoutSettings.model_fields
         }
+        # --ep is for the sides that have replicas. If neither has, it stays on and is refused.
+        replicas = {"prefill": self.prefill_dp or self.dp, "decode": self.decode_dp or self.dp}
+        if replicas[role] == 1 < max(replicas.values()):
+            given["ep"] = False
         return {name: value for name, value in given.items() if value is not None}
 
     def side(self, role: Role) -> LayoutSettings:
@@ -92,7 +105,7 @@ class SideSettings(LayoutSettings):
     def flag(self, role: Role, name: str) -> str:
         """The one that a side's setting came from, or else the one to set it with."""
         shared = name in self.model_fields_set and name not in self.overrides(role)
-        return flag_name(name if shared else f"{role}_{name}")
+        return flag_name(name if shared or name == "ep" else f"{role}_{name}")
 
 
 class EngineSettings(LayoutSettings):
@@ -106,6 +119,8 @@ class EngineSettings(LayoutSettings):
     """The most tokens of prompt and output in a request. Default: the model's context."""
     kv_cache_gb: Amount | None = None
     """GiB of KV cache per worker. Default: from --cpu-memory-utilization."""
+    state_cache_gb: Amount | None = None
+    """GiB per worker for Mamba states and their checkpoints. Default: up to half of the cache."""
     cpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.4
     """The share of free memory that the workers' KV caches may grow into."""
     max_batch_tokens: Count = 512

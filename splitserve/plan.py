@@ -39,7 +39,9 @@ def describe_handoff(settings: PlanSettings) -> str:
     spec = read_spec(checkpoint.read_json("config.json"))
     for role in _ROLES:
         check_side(settings, role, spec)
-    sources, targets = (cache_layouts(settings.side(role), spec) for role in _ROLES)
+    sources, targets = (
+        [r["kv"] for r in cache_layouts(settings.side(role), spec)] for role in _ROLES
+    )
     traffic = _tally(sources, targets, Span(0, settings.tokens))
 
     rows = [["decode rank", "prefill rank", "layers", "heads", "bytes", "descriptors"]]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from splitserve.common.dtypes import DTYPES
-from splitserve.common.models.spec import ModelSpec
+from splitserve.common.models.spec import KV, ModelSpec
 from splitserve.common.parallel.topology import Partition
 from splitserve.common.spans import Span
 
@@ -12,7 +12,7 @@ SCALE_BYTES = 4
 
 @dataclass(frozen=True, slots=True)
 class PoolLayout:
-    """An array of pages, [block][head][layer][plane]. The planes are keys and values.
+    """An array of pages, [block][head][layer][plane]. Planes are such as keys and values.
 
     With a head's layers side by side, a block, or any heads of it, is one read. A page is
     [token][width], followed in a scaled dtype by one scale for each token.
@@ -46,11 +46,28 @@ class PoolLayout:
         return len(self.heads) * len(self.layers) * self.layer_bytes
 
 
-def kv_layout(model: ModelSpec, partition: Partition, block_size: int, dtype: str) -> PoolLayout:
-    attention = model.layers[0].mixer
-    _, heads = partition.heads(attention.query_heads, attention.kv_heads)
-    layers = partition.layers(len(model.layers))
-    return PoolLayout(layers, heads.span, block_size, attention.head_dim, dtype)
+# A rank's pools, by the name of their state. There is always one for KV, though it may be empty.
+CacheLayout = dict[str, PoolLayout]
+
+
+def cache_layout(
+    model: ModelSpec, partition: Partition, block_size: int, dtype: str
+) -> CacheLayout:
+    """A pool numbers only the layers that keep its state. A slot is a block of one token."""
+    own = partition.layers(len(model.layers))
+    pools = {KV: PoolLayout(Span(0, 0), Span(0, 0), block_size, 0, dtype)}
+    for name, state in {n: s for layer in model.layers for n, s in layer.states.items()}.items():
+        keeps = [name in layer.states for layer in model.layers]
+        layers = Span(sum(keeps[: own.start]), sum(keeps[: own.stop]))
+        heads, groups = partition.heads(state.heads, state.groups)
+        size, kind = (block_size, dtype) if name == KV else (1, "float32")
+        units = groups if state.per_group else heads
+        pools[name] = PoolLayout(layers, units.span, size, state.width, kind, state.planes)
+    return pools
+
+
+def slot_bytes(layout: CacheLayout) -> int:
+    return sum(pool.block_bytes for name, pool in layout.items() if name != KV)
 
 
 def blocks_covering(tokens: Span, block_size: int) -> slice:

@@ -75,9 +75,17 @@ class BlockPool:
             self.release(blocks)
 
     def publish(self, block: int, key: bytes) -> None:
-        """Makes a full, held block findable, unless another already has its contents."""
+        """Makes a full, held block findable, unless another held one already has its contents."""
+        self.discard(key)
         if self._block_by_key.setdefault(key, block) == block:
             self._key_by_block[block] = key
+
+    def discard(self, key: bytes) -> None:
+        """Frees the block with those contents, if it is only cached."""
+        if (block := self._block_by_key.get(key)) in self._cached:
+            assert block is not None
+            del self._cached[block], self._block_by_key[key], self._key_by_block[block]
+            heapq.heappush(self._free, block)
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)

@@ -1,12 +1,14 @@
-"""The memory behind a rank's blocks."""
+"""The memory behind a rank's blocks and state slots."""
 
+import itertools
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from splitserve.common.cache.layout import SCALE_BYTES, PoolLayout
+from splitserve.common.cache.layout import SCALE_BYTES, CacheLayout, PoolLayout
 from splitserve.common.dtypes import DTYPES
+from splitserve.common.models.spec import KV
 from splitserve.common.spans import Span
 from splitserve.common.transfer.planner import STAGING_BYTES
 from splitserve.kernels.host_memory import map_bytes
@@ -53,10 +55,16 @@ class Pool:
 class Storage:
     """One allocation, so that a transport registers it once."""
 
-    def __init__(self, layout: PoolLayout, blocks: int) -> None:
-        staging = _aligned(blocks * layout.block_bytes)
+    def __init__(self, layout: CacheLayout, blocks: int, slots: int = 0) -> None:
+        counts = {name: blocks if name == KV else slots for name in layout}
+        sizes = [_aligned(counts[name] * pool.block_bytes) for name, pool in layout.items()]
+        *offsets, staging = itertools.accumulate(sizes, initial=0)
         self.memory = map_bytes(staging + _STAGING_BUFFERS * STAGING_BYTES)
-        self.kv = Pool(layout, blocks, self.memory, 0)
+        self.pools = {
+            name: Pool(pool, counts[name], self.memory, offset)
+            for (name, pool), offset in zip(layout.items(), offsets, strict=True)
+        }
+        self.kv = self.pools[KV]
         self.staging_offsets = [staging + n * STAGING_BYTES for n in range(_STAGING_BUFFERS)]
 
 

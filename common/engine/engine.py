@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from splitserve.common.cache.layout import PoolLayout, blocks_for
+from splitserve.common.cache.layout import CacheLayout, blocks_for, slot_bytes
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.files import Checkpoint
@@ -20,13 +20,15 @@ from splitserve.common.engine.sizing import (
     cache_layouts,
     check_cache_fits,
     context_length,
-    pool_blocks,
+    pool_sizes,
     weight_dtype,
 )
+from splitserve.common.engine.states import StateSlots
 from splitserve.common.errors import StartupError
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.registry import read_spec
+from splitserve.common.models.spec import KV
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.resources import available_cores, free_memory, share_cores
@@ -45,7 +47,7 @@ class Engine:
     runner: Runner
     ops: Ops
     storage: Storage
-    layouts: list[PoolLayout]  # of every rank
+    layouts: list[CacheLayout]  # of every rank of a replica
     limits: Limits
     identity: Identity
     numerics: str  # engines that agree on this give bit-identical results
@@ -65,7 +67,7 @@ class Engine:
 
 
 def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
-    """Every rank of a worker calls this at once. Only rank 0 goes on to use the scheduler."""
+    """Every rank of a worker calls this at once. Only leaders go on to use the scheduler."""
     started, mesh = time.monotonic(), mesh or Mesh()
     assert mesh.partition.topology == settings.topology
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
@@ -87,10 +89,10 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     dtype = weight_dtype(settings, spec)
     model = Decoder(_loader(mesh, checkpoint, ops, dtype), spec, context)
     mesh.exchange("loaded", None, None)  # free memory is known once all have their weights
-    blocks = pool_blocks(settings, layouts, mesh.neighbours, context, free_memory())
-    blocks = min(mesh.exchange("blocks", blocks, int))
+    affordable = pool_sizes(settings, layouts, mesh.neighbours, context, free_memory())
+    blocks, slots = map(min, zip(*mesh.exchange("sizes", affordable, tuple[int, int]), strict=True))
     try:
-        storage = Storage(layouts[mesh.rank], blocks)
+        storage = Storage(layouts[mesh.partition.rank_in_replica], blocks, slots)
     except (OSError, OverflowError):
         raise StartupError(
             "the system cannot reserve that much memory for the KV cache. Lower --kv-cache-gb."
@@ -106,24 +108,28 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     max_rows = min(settings.max_batch_tokens, settings.max_running * context)
     max_table_entries = min(settings.max_running, blocks) * blocks_for(context, settings.block_size)
     engine = Engine(
-        scheduler=Scheduler(config, BlockPool(blocks)),
+        scheduler=Scheduler(
+            config, BlockPool(blocks), StateSlots(slots, settings.block_size) if slots else None
+        ),
         runner=Runner(ops, model, storage, max_rows, max_table_entries),
         ops=ops,
         storage=storage,
         layouts=layouts,
         limits=Limits(spec.vocab_size, context, blocks * settings.block_size),
         identity=identity,
-        numerics=_numerics(ops, dtype, layouts[0].dtype, settings.tp),
+        numerics=_numerics(ops, dtype, storage.kv.layout.dtype, settings.tp),
     )
     if mesh.rank == 0:
         logger.info(
-            "Loaded in %.1f s: %s, ranks: %d, threads: %d, KV cache: %d tokens (%.2f GiB)",
+            "Loaded in %.1f s: %s, ranks: %d, threads: %d, KV cache: %d tokens (%.2f GiB)%s",
             time.monotonic() - started,
             engine.numerics,
-            len(layouts),
+            settings.topology.size,
             threads,
             engine.limits.pool_tokens,
-            blocks * sum(layout.block_bytes for layout in layouts) / GIB,
+            blocks * sum(layout[KV].block_bytes for layout in layouts) / GIB,
+            f", states: {slots} ({slots * sum(map(slot_bytes, layouts)) / GIB:.2f} GiB)"
+            * bool(slots),
         )
     return engine
 

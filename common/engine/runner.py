@@ -9,7 +9,7 @@ from torch import Tensor
 
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.cache.storage import Storage
-from splitserve.common.engine.step import Chunk, Outcome
+from splitserve.common.engine.step import NO_SLOT, Chunk, Outcome
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.sampling.sampler import sample
 from splitserve.kernels.host_memory import map_bytes
@@ -27,8 +27,8 @@ class Runner:
         self._ops = ops
         self._model = model
         self._block_size = storage.kv.layout.block_size
-        self._pages = storage.kv.pages_by_layer()
-        self._inputs = map_bytes(4 * (6 * max_rows + 1 + max_table_entries)).view(torch.int32)
+        self._pages = {name: pool.pages_by_layer() for name, pool in storage.pools.items()}
+        self._inputs = map_bytes(4 * (8 * max_rows + 1 + max_table_entries)).view(torch.int32)
         self._forward_for = lru_cache(_CAPTURED_SHAPES)(self._capture)
 
     def run(self, chunks: list[Chunk]) -> list[Outcome]:
@@ -49,24 +49,42 @@ class Runner:
         positions: list[int] = []
         slots: list[int] = []
         table: list[int] = []
+        state_targets: list[int] = []
         row_starts, table_starts, logit_rows = [0], [], []
         for chunk in chunks:
             span = range(chunk.start, chunk.stop)
             tokens += chunk.tokens
             positions += span
             slots += [chunk.blocks[at // size] * size + at % size for at in span]
+            state_targets += [NO_SLOT] * len(span)
+            for position, slot in chunk.state_targets:
+                state_targets[position - chunk.stop - 1] = slot
             row_starts.append(len(tokens))
             table_starts.append(len(table))
             table += chunk.blocks[: blocks_for(chunk.stop, size)]
             if chunk.is_last:
                 logit_rows.append(len(tokens) - 1)
 
-        parts = [tokens, logit_rows, positions, slots, row_starts, table_starts]
+        state_sources = [chunk.state_source for chunk in chunks]
+        parts = [
+            tokens,
+            logit_rows,
+            state_sources,
+            state_targets,
+            positions,
+            slots,
+            row_starts,
+            table_starts,
+        ]
         flat = list(itertools.chain(*parts, table))
         self._inputs.numpy()[: len(flat)] = flat
         return self._forward_for(tuple(map(len, parts)))()
 
     def _capture(self, lengths: tuple[int, ...]) -> Callable[[], Tensor]:
-        tokens, logit_rows, *batch = self._inputs.tensor_split(list(itertools.accumulate(lengths)))
-        forward = partial(self._model, tokens, self._pages, Batch(*batch), logit_rows)
+        parts = self._inputs.tensor_split(list(itertools.accumulate(lengths)))
+        tokens, logit_rows, sources, targets, positions, slots, row_starts, table_starts, table = (
+            parts
+        )
+        batch = Batch(positions, slots, row_starts, table_starts, table, sources, targets)
+        forward = partial(self._model, tokens, self._pages, batch, logit_rows)
         return self._ops.capture(forward)

@@ -15,7 +15,8 @@ from splitserve.common.cache.keys import extend_keys
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.step import Chunk, Outcome
+from splitserve.common.engine.states import StateSlots
+from splitserve.common.engine.step import NO_SLOT, Chunk, Outcome
 from splitserve.common.errors import OverloadedError
 
 
@@ -36,9 +37,13 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, pool: BlockPool) -> None:
+    def __init__(
+        self, config: SchedulerConfig, pool: BlockPool, states: StateSlots | None = None
+    ) -> None:
+        """`states` is for models with recurrent layers."""
         self.config = config
         self.pool = pool
+        self.states = states
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
 
@@ -116,26 +121,36 @@ class Scheduler:
         size, length = self.config.block_size, len(sequence.tokens)
         extend_keys(sequence.keys, sequence.tokens, size, self.config.root_key)
         # The last token is always computed, since its logits are not cached.
-        hits = self.pool.find(sequence.keys[: (length - 1) // size])
+        cached = self.pool.find(sequence.keys[: (length - 1) // size])
+        usable = (
+            self.states.restorable(sequence.keys[: len(cached)]) if self.states else len(cached)
+        )
+        nearly_cached = 0 < usable == blocks_for(length, size) - 1
+        receives = sequence.handoff == "always" or (
+            sequence.handoff == "unless_cached" and not nearly_cached
+        )
+        # A handoff brings the recurrent state, so all the cached blocks are of use to it.
+        hits = cached if receives else cached[:usable]
         missing = blocks_for(length, size) - len(hits)
         # A spare block for each sequence that may grow, or it would preempt this one at once.
         spare = sum(other.sampling is not None for other in self.running)
         if missing + spare > self.pool.available(keeping=hits):
+            return False
+        if self.states and not (
+            self.states.admit_receiver(sequence)
+            if receives
+            else self.states.admit(sequence, usable, len(cached))
+        ):
             return False
 
         self.running.append(self.waiting.popleft())
         self.pool.hold(hits)
         sequence.blocks = hits + self.pool.allocate(missing)
         sequence.scheduled = sequence.computed = len(hits) * size
-        sequence.exact = True
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        nearly_cached = bool(hits) and missing == 1
-        receives = sequence.handoff == "always" or (
-            sequence.handoff == "unless_cached" and not nearly_cached
-        )
         sequence.state = State.RECEIVING if receives else State.RUNNING
-        sequence.handoff, sequence.deadline = "never", None
+        sequence.handoff, sequence.deadline, sequence.exact = "never", None, True
         return True
 
     def _grow_running(self) -> list[Sequence]:
@@ -180,7 +195,12 @@ class Scheduler:
         start = sequence.scheduled
         tokens = sequence.tokens[start : start + budget]
         is_last = start + len(tokens) == len(sequence.tokens)
-        step.chunks[sequence] = Chunk(tokens, start, sequence.blocks, is_last, sequence.sampling)
+        slots = (
+            self.states.schedule(sequence, start + len(tokens)) if self.states else (NO_SLOT, ())
+        )
+        step.chunks[sequence] = Chunk(
+            tokens, start, sequence.blocks, is_last, sequence.sampling, *slots
+        )
         sequence.scheduled += len(tokens)
         return len(tokens)
 
@@ -190,11 +210,15 @@ class Scheduler:
         for index in range(sequence.computed // size, computed // size):
             if sequence.exact:
                 self.pool.publish(sequence.blocks[index], sequence.keys[index])
+        if self.states:
+            self.states.advance(sequence, computed)
         sequence.computed = computed
 
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
         sequence.blocks = []
+        if self.states:
+            self.states.release(sequence)
 
 
 def _can_be_preempted(sequence: Sequence) -> bool:

@@ -16,6 +16,17 @@ class State(Enum):
     RELEASED = auto()
 
 
+@dataclass(slots=True)
+class Slots:
+    """The state slots that a sequence of a recurrent model holds. See `StateSlots`."""
+
+    live: int  # its own, and overwritten by each step
+    current: int  # has the state after the last scheduled token: `live`, a checkpoint, or NO_SLOT
+    checkpoints: dict[int, int]  # by the count of tokens that they stand for
+    planned: set[int]  # where in the prompt to take more
+    reply_key: bytes = b""  # of the reply's latest checkpoint
+
+
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]
@@ -23,12 +34,15 @@ class Sequence:
     sampling: SamplingParams | None
     # Whether to expect the prompt's state from another worker.
     handoff: Literal["never", "unless_cached", "always"] = "never"
+    # For an export: after how many tokens its reader would like a checkpoint of the state.
+    readers_checkpoint: int = 0
 
     state: State = State.WAITING
     computed: int = 0
     scheduled: int = 0  # computed, or in a step in flight
     blocks: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)
+    slots: Slots | None = None
     exact: bool = True  # if not, its pages came through a narrower dtype and are not shared
     deadline: float | None = None  # for quarantined blocks to come free
 

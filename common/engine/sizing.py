@@ -1,12 +1,18 @@
-"""How long a request may be and how many blocks a pool gets."""
+"""How long a request may be and how many blocks and state slots a worker gets."""
 
-from splitserve.common.cache.layout import PoolLayout, blocks_for, kv_layout
+import sys
+from functools import partial
+
+from splitserve.common.cache.layout import CacheLayout, blocks_for, cache_layout, slot_bytes
+from splitserve.common.engine.states import FEWEST_SLOTS
 from splitserve.common.errors import StartupError
-from splitserve.common.models.spec import ModelSpec
+from splitserve.common.models.spec import KV, ModelSpec
+from splitserve.common.parallel.topology import Topology
 from splitserve.common.settings import EngineSettings, LayoutSettings, Role, SideSettings
 from splitserve.common.spans import Span
 
 GIB = 1 << 30
+_SLOTS_PER_REQUEST = 4  # its live state, and checkpoints of past turns
 _MAX_SLOTS = 2**31 - 1  # the kernels number token slots with int32
 
 
@@ -23,41 +29,74 @@ def weight_dtype(settings: LayoutSettings, spec: ModelSpec) -> str:
     return spec.dtype if settings.dtype == "auto" else settings.dtype
 
 
-def cache_layouts(settings: LayoutSettings, spec: ModelSpec) -> list[PoolLayout]:
-    """Of each rank."""
+def cache_layouts(settings: LayoutSettings, spec: ModelSpec) -> list[CacheLayout]:
+    """Of each rank of one replica."""
     aliases = {"auto": weight_dtype(settings, spec), "fp8": "fp8_e4m3"}
     dtype = aliases.get(settings.kv_dtype, settings.kv_dtype)
-    return [kv_layout(spec, p, settings.block_size, dtype) for p in settings.topology.partitions]
+    replica = Topology(settings.tp, settings.pp)
+    return [cache_layout(spec, part, settings.block_size, dtype) for part in replica.partitions]
 
 
 def check_side(settings: SideSettings, role: Role, spec: ModelSpec) -> None:
     topology = settings.side(role).topology
-    topology.check(spec, settings.flag(role, "tp"), settings.flag(role, "pp"))
+    topology.check(spec, partial(settings.flag, role))
 
 
-def check_cache_fits(settings: EngineSettings, layouts: list[PoolLayout]) -> None:
-    block_bytes = sum(layout.block_bytes for layout in layouts)
-    if settings.kv_cache_gb is not None and settings.kv_cache_gb * GIB < block_bytes:
-        raise StartupError(
-            f"--kv-cache-gb {settings.kv_cache_gb:g} is too small for one block of "
-            f"{block_bytes} bytes. Use {block_bytes * 1.01 / GIB:.3g} or more."
-        )
+def check_cache_fits(settings: EngineSettings, layouts: list[CacheLayout]) -> None:
+    """Refuses a budget that the flags set too low, which is known before anything is loaded."""
+    pool_sizes(settings, layouts, Span(0, 1), context=1, free_bytes=sys.maxsize)
 
 
-def pool_blocks(
-    settings: EngineSettings, layouts: list[PoolLayout], here: Span, context: int, free_bytes: int
-) -> int:
-    """What the node with the ranks `here` can afford. A block has a part on every rank."""
-    sizes = [layout.block_bytes for layout in layouts]
+def pool_sizes(
+    settings: EngineSettings, layouts: list[CacheLayout], here: Span, context: int, free_bytes: int
+) -> tuple[int, int]:
+    """The blocks and the state slots of each replica, as far as the ranks `here` can afford them.
+
+    A block or a slot has a part on every rank of its replica.
+    """
+
+    def cost(ranks: Span) -> tuple[int, int]:
+        parts = [layouts[rank % len(layouts)] for rank in ranks]
+        return sum(part[KV].block_bytes for part in parts), sum(map(slot_bytes, parts))
+
+    everywhere = Span(0, settings.topology.size)
     if settings.kv_cache_gb is not None:
-        blocks = int(settings.kv_cache_gb * GIB) // sum(sizes)
+        budget, (block, slot) = int(settings.kv_cache_gb * GIB), cost(everywhere)
     else:
-        budget = int(free_bytes * settings.cpu_memory_utilization)
-        affordable = budget // sum(sizes[here.start : here.stop])
-        blocks = min(affordable, settings.max_running * blocks_for(context, settings.block_size))
-    if blocks < 1:
-        raise StartupError(
-            f"{free_bytes / GIB:.2f} GiB of free memory leave no room for one KV block. "
-            "Free some memory, or raise --cpu-memory-utilization."
-        )
-    return min(blocks, _MAX_SLOTS // settings.block_size)
+        budget, (block, slot) = int(free_bytes * settings.cpu_memory_utilization), cost(here)
+
+    slots, whole_slot = 0, cost(everywhere)[1]
+    if whole_slot and settings.state_cache_gb is not None:
+        slots = int(settings.state_cache_gb * GIB) // whole_slot
+        if slots < FEWEST_SLOTS:
+            raise _too_small(
+                "--state-cache-gb", f"{FEWEST_SLOTS} states", FEWEST_SLOTS * whole_slot
+            )
+    elif whole_slot:
+        share = budget // 2 if block else budget
+        most = _SLOTS_PER_REQUEST * settings.max_running
+        slots = max(FEWEST_SLOTS, min(most, share // slot if slot else most))
+    if settings.kv_cache_gb is None or settings.state_cache_gb is None:
+        budget -= slots * slot
+    else:
+        slot = 0
+
+    useful = settings.max_running * blocks_for(context, settings.block_size)
+    blocks = budget // block if block else useful
+    if settings.kv_cache_gb is None:
+        blocks = min(blocks, useful)
+    if blocks >= 1 and budget >= 0:
+        return min(blocks, _MAX_SLOTS // settings.block_size), slots
+    what = f"one block and {FEWEST_SLOTS} states" if slot else "one block"
+    if settings.kv_cache_gb is not None:
+        raise _too_small("--kv-cache-gb", what, block + FEWEST_SLOTS * slot)
+    raise StartupError(
+        f"{free_bytes / GIB:.2f} GiB of free memory leave no room for {what} of cache. "
+        "Free some memory, or raise --cpu-memory-utilization."
+    )
+
+
+def _too_small(flag: str, what: str, size: int) -> StartupError:
+    return StartupError(
+        f"{flag} is too small for {what} of {size} bytes. Use {size * 1.01 / GIB:.3g} or more."
+    )

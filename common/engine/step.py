@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from splitserve.common.sampling.params import Sample, SamplingParams
 
+NO_SLOT = -1
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -14,6 +16,8 @@ class Chunk:
     blocks: list[int]
     is_last: bool  # it reaches the end of the sequence, so its last row needs logits
     sampling: SamplingParams | None
+    state_source: int = NO_SLOT  # the slot with the recurrent state at `start`
+    state_targets: tuple[tuple[int, int], ...] = ()  # (tokens computed, the slot for that state)
 
     @property
     def stop(self) -> int:

@@ -9,7 +9,7 @@ from splitserve.common.errors import StartupError
 from splitserve.common.models.layers import Attention, GatedMlp
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.rope import rotation_table
-from splitserve.common.models.spec import LayerSpec, ModelSpec
+from splitserve.common.models.spec import KV, LayerSpec, ModelSpec
 from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, PackedWeight, Pages
 
 
@@ -47,16 +47,19 @@ class Decoder:
         load.weights.check_all_read("model.layers.", elsewhere)
 
     def __call__(
-        self, tokens: Tensor, pages: list[Pages], batch: Batch, logit_rows: Tensor
+        self, tokens: Tensor, pages: dict[str, list[Pages]], batch: Batch, logit_rows: Tensor
     ) -> Tensor:
-        """Appends every row to each layer's pages. Rank 0 gets [len(logit_rows), vocab]."""
+        """Advances every layer's state by its rows. Rank 0 gets [len(logit_rows), vocab].
+
+        `pages` has, for each state, an entry for each of this rank's layers that keep it.
+        """
         ops, collectives, spec = self._ops, self._collectives, self._spec
         if self._embedding is None:
             residual = collectives.receive(len(tokens), spec.hidden_size)  # [rows, hidden]
         else:
             residual = collectives.sum(ops.embed(tokens, self._embedding, self._first_id))
         x = None
-        for layer, layer_pages in zip(self._layers, pages, strict=True):
+        for layer, layer_pages in zip(self._layers, pages[KV], strict=True):
             x = ops.add_norm(x, residual, layer.mixer_norm, spec.norm_eps)
             x = layer.mixer(x, layer_pages, batch)
             if layer is self._layers[-1] and self._head is not None:

@@ -4,6 +4,23 @@ from dataclasses import dataclass
 
 from splitserve.common.models.rope import Rope
 
+KV = "kv"
+
+
+@dataclass(frozen=True, slots=True)
+class StateSpec:
+    """Something that a mixer keeps: [heads or groups, planes, width].
+
+    The state named `KV` has that for every token, in blocks. Any other has it once for a sequence,
+    in a float32 slot. All the layers that keep a state of one name keep it in one shape.
+    """
+
+    heads: int
+    groups: int
+    per_group: bool  # which ranks replicate, where they outnumber the groups
+    planes: int
+    width: int
+
 
 @dataclass(frozen=True, slots=True)
 class AttentionSpec:
@@ -14,6 +31,10 @@ class AttentionSpec:
     qkv_bias: bool = False
     output_bias: bool = False
     head_norms: bool = False
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        return {KV: StateSpec(self.query_heads, self.kv_heads, True, 2, self.head_dim)}
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +50,10 @@ class LayerSpec:
     mixer: AttentionSpec
     mlp: MlpSpec
 
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        return self.mixer.states
+
 
 @dataclass(frozen=True, slots=True)
 class ModelSpec:
@@ -40,6 +65,11 @@ class ModelSpec:
     tied_embeddings: bool
     context: int
     dtype: str
+
+    @property
+    def experts(self) -> int:
+        """In each mixture-of-experts layer. 0 if there is none."""
+        return 0
 
     def splittable(self) -> list[tuple[str, int]]:
         """The axes that tensor parallelism splits, and their lengths."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed
+from torch.nn import functional
 
 from splitserve.common.errors import RankError
 from splitserve.common.parallel.mesh import Mesh
@@ -17,10 +18,10 @@ class Collectives:
     def __init__(self, ops: Ops, mesh: Mesh) -> None:
         self._ops = ops
         self._partition = partition = mesh.partition
-        tp, size = partition.topology.tp, partition.topology.size
+        tp = partition.topology.tp
         first = mesh.rank - partition.column
         self._columns = mesh.group(range(first, first + tp))
-        self._stages = mesh.group(range(partition.column, size, tp))
+        self._stages = mesh.group(partition.replica_ranks[partition.column :: tp])
         self._sending: Any = None
 
     def sum(self, x: Tensor) -> Tensor:
@@ -38,6 +39,23 @@ class Collectives:
         out = self._ops.empty(0 if self._partition.column else len(x), shares[-1].stop)
         self._call(partial(self._join, shares), x, out)
         return out
+
+    def gather(self, x: Tensor, shares: list[Span]) -> Tensor:
+        """The columns' `x` side by side, on every column."""
+        if self._columns is None:
+            return x
+        out = self._ops.empty(len(x), shares[-1].stop)
+        self._call(partial(self._gather, shares), x, out)
+        return out
+
+    def with_experts(
+        self, x: Tensor, ids: Tensor, experts: int, run: Callable[[Tensor, Tensor], Tensor]
+    ) -> Tensor:
+        """`run(x, ids)` as if this rank held all the experts: a row for each of `ids` [rows, k].
+
+        `run` is given any rows and ids, and must skip the ids of -1.
+        """
+        return run(x, ids)
 
     def send_onward(self, residual: Tensor, x: Tensor) -> None:
         """Their sum, to the next stage."""
@@ -70,6 +88,13 @@ class Collectives:
         for work in [self._columns.recv([parts[n]], n, 0) for n in range(1, len(parts))]:
             work.wait()
         torch.cat(parts, dim=1, out=out)
+
+    def _gather(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
+        assert self._columns is not None
+        parts = torch.empty(len(shares), len(x), max(map(len, shares))).unbind()
+        padded = functional.pad(x, (0, parts[0].shape[1] - x.shape[1])).contiguous()
+        self._columns.allgather([list(parts)], [padded]).wait()
+        torch.cat([p[:, : len(s)] for p, s in zip(parts, shares, strict=True)], dim=1, out=out)
 
     def _send(self, residual: Tensor, x: Tensor) -> None:
         assert self._stages is not None

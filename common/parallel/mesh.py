@@ -27,7 +27,7 @@ Store = Any
 
 _POLL_SECONDS = 0.02
 _SHARED_SETTINGS = (
-    "nnodes", "tp", "pp", "dtype", "kv_dtype", "kernels",
+    "nnodes", "tp", "pp", "dp", "ep", "dtype", "kv_dtype", "kernels",
     "block_size", "max_model_len", "max_batch_tokens", "max_running",
 )  # fmt: skip
 

@@ -1,5 +1,6 @@
 """Which part of a model each rank of a worker holds. No size has to divide another."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from splitserve.common.errors import StartupError
@@ -13,10 +14,16 @@ _TILE = 64  # matrices are packed in tiles, so other widths waste arithmetic on 
 class Topology:
     tp: int = 1
     pp: int = 1
+    dp: int = 1
+    ep: bool = False
+
+    @property
+    def replica_size(self) -> int:
+        return self.tp * self.pp
 
     @property
     def size(self) -> int:
-        return self.tp * self.pp
+        return self.replica_size * self.dp
 
     @property
     def partitions(self) -> list["Partition"]:
@@ -25,17 +32,23 @@ class Topology:
     def ranks_on(self, node: int, nodes: int) -> Span:
         return Span(0, self.size).split(nodes)[node]
 
-    def check(self, model: ModelSpec, tp_flag: str = "--tp", pp_flag: str = "--pp") -> None:
-        layers = len(model.layers)
-        what, most = min(model.splittable(), key=lambda axis: axis[1])
-        options = f"Use {tp_flag} {most} or less and {pp_flag} {layers} or less."
-        for flag, wanted, unit, count in [
-            (pp_flag, self.pp, "layers", layers),
-            (tp_flag, self.tp, what, most),
-        ]:
-            if wanted > count:
+    def check(self, model: ModelSpec, flag: Callable[[str], str] = "--{}".format) -> None:
+        if self.ep and not model.experts:
+            raise StartupError("--ep needs a model with experts, and this has none. Drop --ep.")
+        if self.ep and self.dp == 1:
+            raise StartupError(f"--ep deals experts out to replicas. Use {flag('dp')} 2 or more.")
+        limits = {"tp": min(model.splittable(), key=lambda axis: axis[1])}
+        limits["pp"] = "layers", len(model.layers)
+        if self.ep:
+            limits["dp"] = "experts with --ep", model.experts
+        for name, (unit, count) in limits.items():
+            if (wanted := getattr(self, name)) > count:
+                options = " and ".join(
+                    f"{flag(n)} {most} or less" for n, (_, most) in limits.items()
+                )
                 raise StartupError(
-                    f"{flag} {wanted} needs {wanted} {unit}, and this model has {count}. {options}"
+                    f"{flag(name)} {wanted} needs {wanted} {unit}, and this model has {count}. "
+                    f"Use {options}."
                 )
 
 
@@ -43,8 +56,8 @@ class Topology:
 class Partition:
     """One rank's share: a stage is a run of layers, and a column a slice of each of them.
 
-    Rank 0 is in the last stage. It thus has the logits, and when it has finished a step, every
-    rank has written that step's pages.
+    A replica's first rank leads it, and is in the last stage. It thus has the logits, and when it
+    has finished a step, every rank of the replica has written that step's state.
     """
 
     topology: Topology = Topology()
@@ -56,7 +69,25 @@ class Partition:
 
     @property
     def stage(self) -> int:
-        return self.topology.pp - 1 - self.rank // self.topology.tp
+        return self.topology.pp - 1 - self.rank_in_replica // self.topology.tp
+
+    @property
+    def replica(self) -> int:
+        return self.rank // self.topology.replica_size
+
+    @property
+    def rank_in_replica(self) -> int:
+        return self.rank % self.topology.replica_size
+
+    @property
+    def replica_ranks(self) -> range:
+        first = self.rank - self.rank_in_replica
+        return range(first, first + self.topology.replica_size)
+
+    def experts(self, count: int) -> Span:
+        """Those that this rank holds its column's slice of."""
+        every = Span(0, count)
+        return every.split(self.topology.dp)[self.replica] if self.topology.ep else every
 
     def layers(self, count: int) -> Span:
         return Span(0, count).split(self.topology.pp)[self.stage]

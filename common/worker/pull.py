@@ -10,6 +10,7 @@ from typing import Self
 from splitserve.common.cache.layout import blocks_covering
 from splitserve.common.dtypes import DTYPES
 from splitserve.common.errors import HandoffError
+from splitserve.common.models.spec import KV
 from splitserve.common.rpc.messages import layout_from_proto
 from splitserve.common.spans import Span
 from splitserve.common.tasks import mark_error_as_seen
@@ -41,7 +42,7 @@ class Pull:
 
         sources, targets = (
             [layout_from_proto(s.layout) for s in lease.shards],
-            worker.engine.layouts,
+            [layout[KV] for layout in worker.engine.layouts],
         )
         check_readable(sources, targets[0])
         size, dtype = sources[0].block_size, sources[0].dtype

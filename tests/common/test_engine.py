@@ -11,7 +11,7 @@ import torch
 from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.sequence import Sequence
-from splitserve.common.engine.sizing import pool_blocks
+from splitserve.common.engine.sizing import pool_sizes
 from splitserve.common.errors import RankError
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.settings import EngineSettings
@@ -121,11 +121,14 @@ def test_a_broken_token_does_not_spoil_the_cached_prefix_before_it(tiny, tmp_pat
 
 
 def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
-    layouts = [PoolLayout(Span(0, 1), Span(0, n), 16, width=8, dtype="float32") for n in (1, 3)]
-    settings = EngineSettings(model="m", cpu_memory_utilization=0.5, max_running=2)
-    assert pool_blocks(settings, layouts, Span(0, 1), context=1600, free_bytes=200 * 1024) == 100
-    assert pool_blocks(settings, layouts, Span(0, 2), context=1600, free_bytes=200 * 1024) == 25
-    assert pool_blocks(settings, layouts, Span(0, 2), context=1600, free_bytes=2**40) == 200
+    layouts = [{"kv": PoolLayout(Span(0, 1), Span(0, n), 16, 8, "float32")} for n in (1, 3)]
+    settings = EngineSettings(model="m", cpu_memory_utilization=0.5, max_running=2, tp=2)
+    assert pool_sizes(settings, layouts, Span(0, 1), context=1600, free_bytes=200 * 1024) == (
+        100,
+        0,
+    )
+    assert pool_sizes(settings, layouts, Span(0, 2), context=1600, free_bytes=200 * 1024) == (25, 0)
+    assert pool_sizes(settings, layouts, Span(0, 2), context=1600, free_bytes=2**40) == (200, 0)
 
 
 @pytest.mark.anyio

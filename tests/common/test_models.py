@@ -75,7 +75,12 @@ def test_tied_embeddings_saved_in_other_ways(tmp_path, saved):
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.15), ("float16", 0.02)])
 def test_narrow_dtypes_differ_only_by_rounding(tiny, dtype, tolerance):
     params = SamplingParams(max_tokens=1, temperature=0, logprobs=20)
-    [sequence] = generate(make_engine(tiny, dtype=dtype), [(PROMPTS[-1], params)])
+    engine = make_engine(tiny, dtype=dtype)
+    [sequence] = generate(engine, [(PROMPTS[-1], params)])
     ids, values = zip(*sequence.samples[0].top, strict=True)
     _, [expected] = Oracle(tiny).greedy(PROMPTS[-1], 1)
+    if engine.numerics == "native-avx512_bf16/bfloat16":
+        # These kernels round a product's inputs too, as `transformers` does in that dtype.
+        _, [rounded] = Oracle(tiny, torch.bfloat16).greedy(PROMPTS[-1], 1)
+        tolerance = (rounded - expected)[list(ids)].abs().max().item()
     assert_close(torch.tensor(values), expected[list(ids)], atol=tolerance, rtol=0)

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.common.cache.layout import PoolLayout, blocks_covering, kv_layout
+from splitserve.common.cache.layout import PoolLayout, blocks_covering, cache_layout
 from splitserve.common.errors import HandoffError
 from splitserve.common.models.registry import read_spec
 from splitserve.common.parallel.topology import Topology
@@ -28,7 +28,9 @@ def model(layers, kv_heads, group, head_dim=WIDTH):
 
 
 def layouts(spec, tp, pp, block_size, dtype="float32"):
-    return [kv_layout(spec, part, block_size, dtype) for part in Topology(tp, pp).partitions]
+    return [
+        cache_layout(spec, part, block_size, dtype)["kv"] for part in Topology(tp, pp).partitions
+    ]
 
 
 class Pool:

@@ -5,8 +5,8 @@ import transformers
 
 
 class Oracle:
-    def __init__(self, folder):
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    def __init__(self, folder, dtype=torch.float32):
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
         self._model.generation_config.eos_token_id = None
 
     def greedy(self, prompt, count):
