@@ -38,6 +38,7 @@ class Handoff:
             identity=identity_to_proto(worker.engine.identity),
             prompt_token_ids=sequence.tokens,
             first_missing=sequence.computed,
+            checkpoint=sequence.wanted_checkpoint,
         )
         async with worker.rank.peers.use(address) as peer:
             call = PrefillStub(peer.channel).Prefill()
@@ -58,7 +59,7 @@ class Handoff:
         versions, chosen = self._worker.credentials.versions, lease.protocol_version or 1
         if not versions.oldest <= chosen <= versions.newest:
             raise HandoffError(f"the owner chose protocol version {chosen}, outside {versions}")
-        return Pull(self._worker, peer, lease, self._sequence.blocks)
+        return Pull(self._worker, peer, lease, self._sequence)
 
     async def _read_prompt(self, link: Link[PrefillRequest], pull: Pull) -> None:
         worker, sequence, route = self._worker, self._sequence, self._route
@@ -67,11 +68,12 @@ class Handoff:
             pages: Pages = await link.receive("pages")
             if pages.stop > sequence.prompt_length:
                 raise HandoffError(f"the owner announced {pages.stop} tokens, beyond the prompt")
-            pull.start(Span(start, pages.stop), list(pages.blocks))
+            pull.start(Span(start, pages.stop), list(pages.blocks), list(pages.slots))
             start = pages.stop
 
         sequence.cached_tokens = min(pages.cached_tokens, sequence.prompt_length)
-        route.prefill_worker = pull.owner_id
+        route.prefill_worker = pull.lease.owner_id
+        route.prefill_dp_rank = pull.lease.dp_rank
         route.transport = pull.transport
         route.transferred_bytes = pull.total_bytes
         # The logits came in the message, so the first token need not wait for the reads.

@@ -14,8 +14,8 @@ _FINISH_REASONS = {"stop": FINISH_REASON_STOP, "length": FINISH_REASON_LENGTH}
 class Reply:
     """There is no queue: a reader that lags gets all that it has missed in one message."""
 
-    def __init__(self, context: Context, sequence: Sequence, worker_id: str) -> None:
-        self.route = Route(decode_worker=worker_id)
+    def __init__(self, context: Context, sequence: Sequence, worker_id: str, dp_rank: int) -> None:
+        self.route = Route(decode_worker=worker_id, decode_dp_rank=dp_rank)
         self.ended = False
         self._context = context
         self._sequence = sequence
@@ -27,7 +27,7 @@ class Reply:
         self.route.timings.queue_ms = self._end_phase()
 
     def mark_prefilled_locally(self) -> None:
-        for field in ("prefill_worker", "transport", "transferred_bytes"):
+        for field in ("prefill_worker", "prefill_dp_rank", "transport", "transferred_bytes"):
             self.route.ClearField(field)
 
     def has_news(self) -> bool:

@@ -33,7 +33,7 @@ class DecodeService(DecodeServicer):
             )
             if request.prefill.address:
                 sequence.handoff = "always" if request.prefill.always else "unless_cached"
-            reply = Reply(context, sequence, self._worker.id)
+            reply = Reply(context, sequence, self._worker.id, self._worker.dp_rank)
             with self._worker.loop.scheduled(sequence) as until:
                 await until(lambda: sequence.state is not State.WAITING)
                 reply.mark_admitted()

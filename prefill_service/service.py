@@ -30,7 +30,9 @@ class PrefillService(PrefillServicer):
             if request.first_missing >= len(request.prompt_token_ids):
                 raise InvalidRequestError("first_missing", "must lie inside the prompt")
             logger.debug("Prefilling %r", request.request_id)
-            sequence = Sequence(list(request.prompt_token_ids), sampling=None)
+            sequence = Sequence(
+                list(request.prompt_token_ids), sampling=None, wanted_checkpoint=request.checkpoint
+            )
             with worker.loop.scheduled(sequence) as until, worker.lease(version) as lease:
                 await export(worker, link, lease, sequence, until, request.first_missing)
 

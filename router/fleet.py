@@ -77,7 +77,9 @@ class Fleet:
 
 
 def _ready(workers: list[RemoteWorker]) -> list[RemoteWorker]:
-    return [worker for worker in workers if worker.state == "ready"]
+    return [
+        replica for worker in workers for replica in worker.replicas if replica.state == "ready"
+    ]
 
 
 def _least_loaded(workers: Iterable[RemoteWorker]) -> RemoteWorker | None:

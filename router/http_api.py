@@ -20,6 +20,11 @@ from splitserve.router.router import Router
 from splitserve.router.workers import RemoteWorker
 
 _BODY_SECONDS = 60
+_LAYOUT = ("tp", "pp", "dp", "ep", "block_size", "kv_dtype")
+_COUNTS = (
+    "running", "waiting", "blocks_total", "blocks_held", "leases",
+    "state_slots_total", "state_slots_held", "checksum_mismatches",
+)  # fmt: skip
 
 
 class HttpApi:
@@ -88,19 +93,16 @@ async def _read_body(request: Request) -> bytes:
 
 
 def _describe(worker: RemoteWorker) -> dict[str, Any]:
-    info = worker.info
+    info, layout = worker.info, worker.info.layout
+    replicas = [{name: getattr(r.info, name) for name in _COUNTS} for r in worker.replicas]
     return {
         "id": info.id or None,
         "role": worker.role,
         "address": worker.address,
         "pids": list(info.pids),
         "state": worker.state,
-        "running": info.running,
-        "waiting": info.waiting,
-        "blocks_total": info.blocks_total,
-        "blocks_held": info.blocks_held,
-        "leases": info.leases,
+        **{name: sum(replica[name] for replica in replicas) for name in _COUNTS},
         "numerics": info.numerics or None,
-        "layout": {field.name: value for field, value in info.layout.ListFields()} or None,
-        "checksum_mismatches": info.checksum_mismatches,
+        "layout": {name: getattr(layout, name) for name in _LAYOUT} if layout.tp else None,
+        "replicas": replicas,
     }

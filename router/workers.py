@@ -9,6 +9,7 @@ from typing import Any, Literal
 import grpc
 
 from splitserve.common.errors import UnavailableError
+from splitserve.common.rpc.addresses import as_seen_from
 from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.messages import credentials_from_proto, limits_from_proto, role_to_proto
 from splitserve.common.rpc.status import error_from_status
@@ -38,6 +39,12 @@ class RemoteWorker:
         self._decode = DecodeStub(self._channel).Decode
         self._calls: set[grpc.aio.UnaryStreamCall[Any, Any]] = set()
         self._last_problem: str | None = None
+        self._other_replicas: list[RemoteWorker] = []
+
+    @property
+    def replicas(self) -> list["RemoteWorker"]:
+        """Each has its own requests and cache, and is routed to by itself."""
+        return [self, *self._other_replicas]
 
     @property
     def limits(self) -> Limits:
@@ -73,7 +80,10 @@ class RemoteWorker:
             if theirs and theirs != ours:
                 self._mark_down(f"serves another model: its {file} differs from the router's")
                 return
-        if self.state != "ready" or info.id != self.info.id:
+        if info.id != self.info.id:
+            await self._replace_replicas(info)
+        await asyncio.gather(*(replica.refresh() for replica in self._other_replicas))
+        if not info.dp_rank and (self.state != "ready" or info.id != self.info.id):
             logger.info("%s at %s is ready", info.id, self.address)
         self.info, self.state, self._last_problem = info, "ready", None
 
@@ -104,6 +114,20 @@ class RemoteWorker:
             self.state = "dead"
         while self._calls:
             self._calls.pop().cancel()
+        for replica in self._other_replicas:
+            replica.disconnect(problem)
+
+    async def _replace_replicas(self, info: DescribeResponse) -> None:
+        old, self._other_replicas = (
+            self._other_replicas,
+            [
+                RemoteWorker(self.role, as_seen_from(at, self.address), self._model, self._timeout)
+                for at in info.replica_addresses
+            ],
+        )
+        for replica in old:
+            replica.disconnect("has restarted")
+            await replica._channel.close()
 
     def _mark_down(self, problem: str) -> None:
         if problem != self._last_problem:

@@ -7,15 +7,17 @@ from typing import Annotated
 
 from pydantic import Field
 
-from splitserve.common.cache.layout import PoolLayout, blocks_for
+from splitserve.common.cache.layout import CacheLayout, PoolLayout, blocks_for
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.engine.sizing import cache_layouts, check_side
 from splitserve.common.models.registry import read_spec
+from splitserve.common.models.spec import KV
 from splitserve.common.settings import Role, SideSettings
 from splitserve.common.spans import Span
 from splitserve.common.transfer.planner import Read, plan_pull
 
 _ROLES: tuple[Role, Role] = ("prefill", "decode")
+_COLUMNS = ["state", "decode rank", "prefill rank", "layers", "heads", "bytes", "descriptors"]
 
 
 class PlanSettings(SideSettings):
@@ -25,7 +27,7 @@ class PlanSettings(SideSettings):
 
 @dataclass(slots=True)
 class _Traffic:
-    """From one source rank to one target rank."""
+    """Of one state, from one source rank to one target rank."""
 
     heads: set[int] = field(default_factory=set)
     layers: set[int] = field(default_factory=set)
@@ -39,47 +41,48 @@ def describe_handoff(settings: PlanSettings) -> str:
     spec = read_spec(checkpoint.read_json("config.json"))
     for role in _ROLES:
         check_side(settings, role, spec)
-    sources, targets = (
-        [r["kv"] for r in cache_layouts(settings.side(role), spec)] for role in _ROLES
-    )
-    traffic = _tally(sources, targets, Span(0, settings.tokens))
+    sources, targets = (cache_layouts(settings.side(role), spec) for role in _ROLES)
+    traffic = _tally(sources, targets, settings.tokens)
 
-    rows = [["decode rank", "prefill rank", "layers", "heads", "bytes", "descriptors"]]
-    for (target, source), one in sorted(traffic.items()):
-        cells = [target, source, _extent(one.layers), _extent(one.heads), f"{one.bytes:,}"]
-        rows.append([*map(str, cells), _range(one.fewest_descriptors, one.most_descriptors)])
-    every = traffic.values()
-    descriptors = _range(
-        sum(one.fewest_descriptors for one in every), sum(one.most_descriptors for one in every)
-    )
-    rows.append(["total", "", "", "", f"{sum(one.bytes for one in every):,}", descriptors])
-    alike = (sources[0].block_size, sources[0].dtype) == (targets[0].block_size, targets[0].dtype)
+    rows = [_COLUMNS]
+    for pair, one in sorted(traffic.items()):
+        rows.append([*map(str, pair), _extent(one.layers), _extent(one.heads), *_totals([one])])
+    rows.append(["total", "", "", "", "", *_totals(list(traffic.values()))])
+    source, target = sources[0][KV], targets[0][KV]
+    alike = (source.block_size, source.dtype) == (target.block_size, target.dtype)
     lines = [
         f"A prompt of {settings.tokens:,} tokens of {settings.model}",
-        _describe_side(settings, "prefill", sources[0]),
-        _describe_side(settings, "decode", targets[0]),
+        _describe_side(settings, "prefill", source),
+        _describe_side(settings, "decode", target),
         "",
         *_table(rows),
         "",
         "Descriptors range from pools with no gaps to pools with no two blocks in a row.",
-        "Pages land in place." if alike else "Pages land in a staging buffer, and are converted.",
+        "Pages land in place."
+        if alike
+        else "KV pages land in a staging buffer, and are converted.",
     ]
+    if len(sources[0]) > 1:
+        lines.append("Each state counts its own layers. A checkpoint is as much again, KV aside.")
     return "\n".join(lines)
 
 
 def _tally(
-    sources: list[PoolLayout], targets: list[PoolLayout], tokens: Span
-) -> dict[tuple[int, int], _Traffic]:
-    traffic: defaultdict[tuple[int, int], _Traffic] = defaultdict(_Traffic)
-    for rank, target in enumerate(targets):
-        for read in _reads(sources, target, rank, tokens, spacing=1):
-            one = traffic[rank, read.rank]
-            one.heads.update(read.heads)
-            one.layers.update(read.layers)
-            one.bytes += read.ranges.total_bytes
-            one.fewest_descriptors += len(read.ranges.lengths)
-        for read in _reads(sources, target, rank, tokens, spacing=2):
-            traffic[rank, read.rank].most_descriptors += len(read.ranges.lengths)
+    sources: list[CacheLayout], targets: list[CacheLayout], prompt_tokens: int
+) -> dict[tuple[str, int, int], _Traffic]:
+    traffic: defaultdict[tuple[str, int, int], _Traffic] = defaultdict(_Traffic)
+    for rank, pools in enumerate(targets):
+        for name, target in pools.items():
+            origins = [source[name] for source in sources]
+            tokens = Span(0, prompt_tokens if name == KV else 1)
+            for read in _reads(origins, target, rank, tokens, spacing=1):
+                one = traffic[name, rank, read.rank]
+                one.heads.update(read.heads)
+                one.layers.update(read.layers)
+                one.bytes += read.ranges.total_bytes
+                one.fewest_descriptors += len(read.ranges.lengths)
+            for read in _reads(origins, target, rank, tokens, spacing=2):
+                traffic[name, rank, read.rank].most_descriptors += len(read.ranges.lengths)
     return traffic
 
 
@@ -93,11 +96,17 @@ def _reads(
         yield from round_.reads
 
 
-def _describe_side(settings: PlanSettings, role: Role, layout: PoolLayout) -> str:
+def _describe_side(settings: PlanSettings, role: Role, kv: PoolLayout) -> str:
     side = settings.side(role)
-    return (
-        f"  {role + ':':<8} TP {side.tp}, PP {side.pp}, {layout.dtype}, blocks of {side.block_size}"
-    )
+    replicas = f", in each of {side.dp} replicas" * (side.dp > 1)
+    cache = f"{kv.dtype}, blocks of {kv.block_size}"
+    return f"  {role + ':':<8} TP {side.tp}, PP {side.pp}, {cache}{replicas}"
+
+
+def _totals(traffic: list[_Traffic]) -> list[str]:
+    fewest = sum(one.fewest_descriptors for one in traffic)
+    most = sum(one.most_descriptors for one in traffic)
+    return [f"{sum(one.bytes for one in traffic):,}", _range(fewest, most)]
 
 
 def _table(rows: list[list[str]]) -> list[str]:

@@ -87,7 +87,8 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
 
     identity = _agree_on_model(mesh, checkpoint, ops)
     dtype = weight_dtype(settings, spec)
-    model = Decoder(_loader(mesh, checkpoint, ops, dtype), spec, context)
+    loader = _loader(mesh, checkpoint, ops, dtype)
+    model = Decoder(loader, spec, context)
     mesh.exchange("loaded", None, None)  # free memory is known once all have their weights
     affordable = pool_sizes(settings, layouts, mesh.neighbours, context, free_memory())
     blocks, slots = map(min, zip(*mesh.exchange("sizes", affordable, tuple[int, int]), strict=True))
@@ -111,7 +112,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         scheduler=Scheduler(
             config, BlockPool(blocks), StateSlots(slots, settings.block_size) if slots else None
         ),
-        runner=Runner(ops, model, storage, max_rows, max_table_entries),
+        runner=Runner(ops, model, loader.collectives, storage, max_rows, max_table_entries),
         ops=ops,
         storage=storage,
         layouts=layouts,
@@ -156,7 +157,7 @@ def _agree_on_model(mesh: Mesh, checkpoint: Checkpoint, ops: Ops) -> Identity:
 
 def _loader(mesh: Mesh, checkpoint: Checkpoint, ops: Ops, dtype: str) -> Loader:
     files = checkpoint.weight_files()
-    share = sum(path.stat().st_size for path in files) // mesh.partition.topology.size
+    share = sum(path.stat().st_size for path in files) // mesh.partition.topology.replica_size
     progress = Progress("Loading weights", share)
     weights = Weights(files, progress.advance if mesh.rank == 0 else lambda _: None)
     return Loader(weights, ops, getattr(torch, dtype), mesh.partition, Collectives(ops, mesh))

@@ -7,15 +7,19 @@ to another thread, where it runs without the GIL while the loop serves the netwo
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NoReturn
 
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.scheduler import Step
 from splitserve.common.engine.sequence import Sequence
-from splitserve.common.engine.step import Chunk, Outcome
+from splitserve.common.engine.step import Chunk, Outcome, StepSize
 from splitserve.common.errors import RankError, UnavailableError
+from splitserve.common.parallel.lockstep import Lockstep
+
+_TIMER_SLACK_SECONDS = 0.01
 
 Until = Callable[[Callable[[], object]], Awaitable[None]]
 
@@ -26,12 +30,14 @@ class EngineLoop:
         engine: Engine,
         step_timeout: float,
         quarantine_timeout: float,
-        broadcast: Callable[[list[Chunk]], None] = lambda _: None,
+        lockstep: Lockstep | None = None,
+        broadcast: Callable[[list[Chunk], StepSize], None] = lambda *_: None,
     ) -> None:
-        """`broadcast` gives each step to the other ranks."""
+        """`broadcast` gives each step to the replica's other ranks."""
         self.engine = engine
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
+        self._lockstep = lockstep or Lockstep()
         self._broadcast = broadcast
         self._compute = ThreadPoolExecutor(1, "compute")
         self._in_flight: deque[tuple[Step, asyncio.Future[list[Outcome]]]] = deque()
@@ -43,7 +49,7 @@ class EngineLoop:
         while True:
             self._fill_pipeline()
             if not self._in_flight:
-                await self._idle()
+                await self._work.wait()
                 continue
             step, running = self._in_flight[0]
             try:
@@ -79,12 +85,14 @@ class EngineLoop:
             self.wake()
 
     @contextmanager
-    def pinned(self, blocks: list[int]) -> Iterator[None]:
-        try:
-            with self.engine.scheduler.pool.pinned(blocks):
-                yield
-        finally:
-            self.wake()
+    def pinned(self, blocks: list[int], slots: list[int]) -> Iterator[None]:
+        scheduler = self.engine.scheduler
+        with ExitStack() as pins:
+            pins.callback(self.wake)
+            pins.enter_context(scheduler.pool.pinned(blocks))
+            if scheduler.states:
+                pins.enter_context(scheduler.states.pool.pinned(slots))
+            yield
 
     def wake(self, *changed: Sequence) -> None:
         """Something may have become schedulable, or these sequences changed outside a step."""
@@ -97,28 +105,39 @@ class EngineLoop:
             step = self.engine.scheduler.next_step()
             self._notify(step.admitted)
             if not step.chunks:
-                return
-            chunks = list(step.chunks.values())
-            self._broadcast(chunks)
-            running = asyncio.wrap_future(self._compute.submit(self.engine.runner.run, chunks))
+                self._limit_quarantine()
+                if not self._lockstep.is_awaited:
+                    return
+            chunks, outcomes = list(step.chunks.values()), Future[list[Outcome]]()
+            running = asyncio.wrap_future(outcomes)
             running.add_done_callback(lambda _: self._work.set())
             self._in_flight.append((step, running))
+            self._lockstep.propose(StepSize.of(chunks), partial(self._start, chunks, outcomes))
 
-    async def _idle(self) -> None:
-        scheduler = self.engine.scheduler
-        if (stuck := scheduler.stuck) is None:
-            await self._work.wait()
+    def _start(
+        self, chunks: list[Chunk], outcomes: Future[list[Outcome]], padded: StepSize
+    ) -> None:
+        def run() -> None:
+            try:
+                outcomes.set_result(self.engine.runner.run(chunks, padded))
+            except Exception as error:
+                outcomes.set_exception(error)
+
+        self._broadcast(chunks, padded)
+        self._compute.submit(run)
+
+    def _limit_quarantine(self) -> None:
+        """It lasts as long as an owner stays stopped, and the whole queue waits behind it."""
+        stuck, loop = self.engine.scheduler.stuck, asyncio.get_running_loop()
+        if stuck is None or any(step.chunks for step, _ in self._in_flight):
             return
-        # Quarantine lasts as long as an owner stays stopped, and the whole queue waits behind it.
         if stuck.deadline is None:
-            stuck.deadline = asyncio.get_running_loop().time() + self._quarantine_timeout
-        try:
-            async with asyncio.timeout_at(stuck.deadline):
-                await self._work.wait()
-        except TimeoutError:
+            stuck.deadline = loop.time() + self._quarantine_timeout
+            loop.call_at(stuck.deadline + _TIMER_SLACK_SECONDS, self.wake)
+        elif loop.time() >= stuck.deadline:
             stuck.error = UnavailableError("the KV pool is held by reads from a stalled worker")
-            scheduler.release(stuck)
-            self._notify([stuck])
+            self.engine.scheduler.release(stuck)
+            self.wake(stuck)
 
     def _notify(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:

@@ -34,8 +34,8 @@ class Sequence:
     sampling: SamplingParams | None
     # Whether to expect the prompt's state from another worker.
     handoff: Literal["never", "unless_cached", "always"] = "never"
-    # For an export: after how many tokens its reader would like a checkpoint of the state.
-    readers_checkpoint: int = 0
+    # After how many tokens the reader of a handoff would like a checkpoint of the state.
+    wanted_checkpoint: int = 0
 
     state: State = State.WAITING
     computed: int = 0
@@ -61,6 +61,14 @@ class Sequence:
     @property
     def in_flight(self) -> bool:
         return self.scheduled > self.computed
+
+    @property
+    def handoff_slots(self) -> list[int]:
+        """Of the state after the prompt, and of the wanted checkpoint if it has one."""
+        if self.slots is None:
+            return []
+        checkpoint = self.slots.checkpoints.get(self.wanted_checkpoint)
+        return [self.slots.current] if checkpoint is None else [self.slots.current, checkpoint]
 
     @property
     def finished(self) -> bool:

@@ -35,19 +35,25 @@ class StateSlots:
             live=self.pool.allocate(1)[0],
             current=source[0] if source else NO_SLOT,
             checkpoints={restored * size: source[0]} if source else {},
-            planned={cached * size, self._prompt_boundary(sequence), sequence.readers_checkpoint},
+            planned={cached * size, self._prompt_boundary(sequence), sequence.wanted_checkpoint},
         )
         return True
 
     def admit_receiver(self, sequence: Sequence) -> bool:
-        """Its state will be read into its live slot, and a checkpoint into another."""
+        """Its state will be read into its current slot, and a checkpoint into another."""
         if not self.admit(sequence, restored=0, cached=0):
             return False
         assert sequence.slots is not None
-        sequence.slots.current = sequence.slots.live
-        boundary = self._prompt_boundary(sequence)
+        slots, boundary, length = (
+            sequence.slots,
+            self._prompt_boundary(sequence),
+            len(sequence.tokens),
+        )
         if boundary and not self.pool.find([self._key(sequence, boundary)]):
-            self._reserve(sequence.slots, boundary)
+            sequence.wanted_checkpoint = boundary * self._reserve(slots, boundary)
+        if length % self._block_size == 0:
+            self._reserve(slots, length)
+        slots.current = slots.checkpoints.get(length, slots.live)
         return True
 
     def schedule(self, sequence: Sequence, stop: int) -> tuple[int, tuple[tuple[int, int], ...]]:
@@ -75,7 +81,8 @@ class StateSlots:
                     # Or one long reply would push every other conversation's checkpoint out.
                     self.pool.discard(slots.reply_key)
                     slots.reply_key = key
-            if position < computed and position != sequence.readers_checkpoint:
+            exported = sequence.sampling is None and position == sequence.wanted_checkpoint
+            if position < computed and not exported:
                 self.give_up(sequence, position)
 
     def give_up(self, sequence: Sequence, position: int) -> None:

@@ -24,5 +24,17 @@ class Chunk:
         return self.start + len(self.tokens)
 
 
+@dataclass(frozen=True, slots=True)
+class StepSize:
+    tokens: int = 0
+    prefills: int = 0  # chunks of several tokens
+    decodes: int = 0  # chunks of one
+
+    @classmethod
+    def of(cls, chunks: list[Chunk]) -> "StepSize":
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        return cls(sum(lengths), len(lengths) - lengths.count(1), lengths.count(1))
+
+
 # What a last chunk yields: a sample (None if the logits were broken), or an export's logits.
 Outcome = Sample | bytes | None

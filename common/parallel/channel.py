@@ -7,7 +7,7 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from enum import IntEnum
 from typing import Any, NoReturn
@@ -89,7 +89,9 @@ class Channel:
             self._inbox.close(linger=0)
             self._context.term()
 
-    def tell(self, ranks: Iterable[int], message: object) -> None:
+    def tell(self, ranks: Sequence[int], message: object) -> None:
+        if not ranks:
+            return
         encoded = msgspec.Raw(msgspec.msgpack.encode(message))
         for rank in ranks:
             self._send(rank, _Kind.MESSAGE, body=encoded)

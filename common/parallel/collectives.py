@@ -8,7 +8,9 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from splitserve.common.engine.step import StepSize
 from splitserve.common.errors import RankError
+from splitserve.common.parallel.experts import ExpertExchange
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.spans import Span
 from splitserve.kernels.ops import Ops
@@ -23,6 +25,15 @@ class Collectives:
         self._columns = mesh.group(range(first, first + tp))
         self._stages = mesh.group(partition.replica_ranks[partition.column :: tp])
         self._sending: Any = None
+        topology = partition.topology
+        alike = range(partition.rank_in_replica, topology.size, topology.replica_size)
+        self._experts = ExpertExchange(mesh.group(alike)) if topology.ep else None
+        self._padded_rows = 0
+
+    def pad_to(self, size: StepSize | None) -> int:
+        """Takes the next step's agreed size, and returns what of it shapes the program."""
+        self._padded_rows = size.tokens if size and self._experts else 0
+        return self._padded_rows
 
     def sum(self, x: Tensor) -> Tensor:
         """Of every column's `x`, on every column."""
@@ -55,7 +66,17 @@ class Collectives:
 
         `run` is given any rows and ids, and must skip the ids of -1.
         """
-        return run(x, ids)
+        if self._experts is None:
+            return run(x, ids)
+        ops, room = self._ops, self._experts.replicas * self._padded_rows
+        guests, out = ops.empty(room, x.shape[1]), ops.empty(ids.numel(), x.shape[1])
+        guest_ids = ops.empty(room, ids.shape[1]).view(torch.int32)
+        # Even with no rows of our own, as the others need our experts.
+        dispatch = partial(_failing_as_a_rank, partial(self._experts.dispatch, experts))
+        ops.call_out(dispatch, x, ids, guests, guest_ids)
+        results = run(guests, guest_ids)
+        ops.call_out(partial(_failing_as_a_rank, self._experts.collect), results, guest_ids, out)
+        return out
 
     def send_onward(self, residual: Tensor, x: Tensor) -> None:
         """Their sum, to the next stage."""

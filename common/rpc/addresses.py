@@ -34,6 +34,12 @@ def is_wildcard(host: str) -> bool:
     return reachable_host(host) != host
 
 
+def as_seen_from(address: str, known: str) -> str:
+    """A wildcard in an address that a service gave us means the host at which we reached it."""
+    host, _, port = address.rpartition(":")
+    return f"{known.rpartition(':')[0]}:{port}" if is_wildcard(host.strip("[]")) else address
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -1,6 +1,6 @@
 """gRPC channels and servers, with settings that match at both ends."""
 
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -53,9 +53,15 @@ class RunningServer:
 
 @asynccontextmanager
 async def grpc_server(
-    host: str, port: int, services: dict[str, AddService]
+    host: str,
+    port: int,
+    services: dict[str, AddService],
+    prepare: Callable[[int], Awaitable[object]] | None = None,
 ) -> AsyncIterator[RunningServer]:
-    """Serves the named services, with standard health and reflection. It starts not serving."""
+    """Serves the named services, with standard health and reflection. It starts not serving.
+
+    `prepare` is given the port, and no call is answered until it is done.
+    """
     server = grpc.aio.server(options=list(_SERVER_OPTIONS.items()))
     for add in services.values():
         add(server)
@@ -68,6 +74,8 @@ async def grpc_server(
     port = server.add_insecure_port(join_address(host, port))
     running = RunningServer(port, list(services), health_service)
     await running.set_serving(False)
+    if prepare is not None:
+        await prepare(port)
     await server.start()
     try:
         yield running

@@ -4,6 +4,8 @@ from dataclasses import asdict
 
 from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.errors import HandoffError
+from splitserve.common.models.spec import KV
 from splitserve.common.sampling.params import Limits, Sample, SamplingParams
 from splitserve.common.settings import Role
 from splitserve.common.spans import Span
@@ -99,6 +101,7 @@ def layout_to_proto(layout: PoolLayout) -> transfer_pb2.KvLayout:
         block_size=layout.block_size,
         head_dim=layout.width,
         dtype=layout.dtype,
+        planes=layout.planes,
     )
 
 
@@ -109,4 +112,13 @@ def layout_from_proto(message: transfer_pb2.KvLayout) -> PoolLayout:
         block_size=message.block_size,
         width=message.head_dim,
         dtype=message.dtype,
+        planes=message.planes or 2,
     )
+
+
+def pool_of(shard: transfer_pb2.Shard, name: str) -> transfer_pb2.Pool:
+    if name == KV:
+        return transfer_pb2.Pool(layout=shard.layout)
+    if name not in shard.states:
+        raise HandoffError(f"the owner keeps no {name} state")
+    return shard.states[name]

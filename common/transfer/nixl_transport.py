@@ -18,7 +18,7 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import HandoffError
 from splitserve.common.tasks import to_the_end
 from splitserve.common.transfer.planner import Offsets, Ranges
-from splitserve.common.transfer.transport import Source
+from splitserve.common.transfer.transport import Source, owner_of
 from splitserve.protos.v1 import transfer_pb2
 
 T = TypeVar("T")
@@ -75,7 +75,7 @@ class NixlTransport:
             self._thread.submit(self._invalidate, owner_id)
 
     async def _read_to_the_end(self, source: Source, ranges: Ranges) -> None:
-        owner_id = source.lease.owner_id
+        owner_id = owner_of(source.lease)
         self._reads[owner_id] += 1
         try:
             request = await self._call(self._create_request, source, ranges)
@@ -106,7 +106,7 @@ class NixlTransport:
 
     def _create_request(self, source: Source, ranges: Ranges) -> Any:
         names, endpoint = (
-            self._remote_names.setdefault(source.lease.owner_id, {}),
+            self._remote_names.setdefault(owner_of(source.lease), {}),
             source.shard.nixl,
         )
         if source.rank not in names:

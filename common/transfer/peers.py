@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 import grpc
 
 from splitserve.common.errors import HandoffError
-from splitserve.common.rpc.addresses import is_wildcard
+from splitserve.common.rpc.addresses import as_seen_from
 from splitserve.common.rpc.channels import connect
-from splitserve.common.transfer.transport import Transport
+from splitserve.common.transfer.transport import Transport, owner_of
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
 _IDLE_SECONDS = 600
@@ -29,8 +29,9 @@ class Peer:
         self._rank_channels: dict[str, grpc.aio.Channel] = {}
         self._retired: list[grpc.aio.Channel] = []
 
-    def identify(self, owner_id: str | None) -> None:
+    def identify(self, lease: Lease | None) -> None:
         """Another id at this address is another process, with other memory."""
+        owner_id = None if lease is None else owner_of(lease)
         if self._owner_id not in (None, owner_id):
             for transport in self._transports:
                 transport.forget(self._owner_id)
@@ -46,10 +47,7 @@ class Peer:
         if not shard.address:
             return self.channel
         if shard.address not in self._rank_channels:
-            host, _, port = shard.address.rpartition(":")
-            if is_wildcard(host.strip("[]")):
-                host = self.address.rpartition(":")[0]
-            self._rank_channels[shard.address] = connect(f"{host}:{port}")
+            self._rank_channels[shard.address] = connect(as_seen_from(shard.address, self.address))
         return self._rank_channels[shard.address]
 
     async def rest(self) -> None:

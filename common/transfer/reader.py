@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import grpc
 import torch
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.errors import HandoffError
-from splitserve.common.rpc.messages import layout_from_proto, span_to_proto
+from splitserve.common.models.spec import KV
+from splitserve.common.rpc.messages import layout_from_proto, pool_of, span_to_proto
 from splitserve.common.spans import Span
 from splitserve.common.tasks import to_the_end, together
 from splitserve.common.transfer.checksums import checksum
@@ -27,11 +28,12 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Wanted:
-    """A token range, and the blocks that cover it on each side."""
+    """A token range of one pool, and the blocks that cover it on each side."""
 
     tokens: Span
     source_blocks: list[int]
     target_blocks: list[int]
+    pool: str = KV
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,29 +52,31 @@ class Reader:
         for offset in storage.staging_offsets:
             self._staging.put_nowait(offset)
 
-    async def read(self, peer: Peer, lease: Lease, wanted: Wanted) -> Receipt:
+    async def read(self, peer: Peer, lease: Lease, everything: list[Wanted]) -> Receipt:
         """However it ends, even cancelled, it ends only once nothing more can be written."""
-        peer.identify(lease.owner_id)
-        target, mismatches = self._storage.kv, 0
-        sources = [layout_from_proto(shard.layout) for shard in lease.shards]
-        for round_ in plan_pull(
-            sources,
+        peer.identify(lease)
+        mismatches = 0
+        for wanted in everything:
+            target = self._storage.pools[wanted.pool]
+            for round_ in self.plan(lease, wanted):
+                if round_.staging is None:
+                    mismatches += await self._land(peer, lease, wanted.pool, round_, target)
+                else:
+                    mismatches += await self._stage(peer, lease, wanted, round_)
+        return Receipt(peer.transport_for(lease).name, mismatches)
+
+    def plan(self, lease: Lease, wanted: Wanted) -> list[Round]:
+        return plan_pull(
+            [layout_from_proto(pool_of(shard, wanted.pool).layout) for shard in lease.shards],
             wanted.source_blocks,
-            target.layout,
+            self._storage.pools[wanted.pool].layout,
             wanted.target_blocks,
             wanted.tokens,
             self._rank,
-        ):
-            if round_.staging is None:
-                mismatches += await self._land(peer, lease, round_, target)
-            else:
-                mismatches += await self._stage(peer, lease, round_, target, wanted)
-        return Receipt(peer.transport_for(lease).name, mismatches)
+        )
 
-    async def _stage(
-        self, peer: Peer, lease: Lease, round_: Round, target: Pool, wanted: Wanted
-    ) -> int:
-        layout, tokens = round_.staging, round_.tokens
+    async def _stage(self, peer: Peer, lease: Lease, wanted: Wanted, round_: Round) -> int:
+        layout, tokens, target = round_.staging, round_.tokens, self._storage.pools[wanted.pool]
         assert layout is not None
         blocks = 1 + max(read.landing_blocks[-1] for read in round_.reads)
         size = target.layout.block_size
@@ -82,7 +86,7 @@ class Reader:
             offset = await self._staging.get()
             try:
                 staging = Pool(layout, blocks, target.memory, offset)
-                mismatches = await self._land(peer, lease, round_, staging)
+                mismatches = await self._land(peer, lease, wanted.pool, round_, staging)
                 scatter = asyncio.to_thread(
                     self._ops.copy_tokens,
                     staging.pages(layout.heads, layout.layers),
@@ -95,12 +99,15 @@ class Reader:
                 self._staging.put_nowait(offset)
         return mismatches
 
-    async def _land(self, peer: Peer, lease: Lease, round_: Round, landing: Pool) -> int:
+    async def _land(self, peer: Peer, lease: Lease, pool: str, round_: Round, landing: Pool) -> int:
         async def one(read: Read) -> bool:
-            source = Source(peer.channel_to(lease.shards[read.rank]), lease, read.rank)
-            ranges = replace(read.ranges, target=read.ranges.target + landing.offset)
-            await _copy(peer, source, ranges)
-            return (self._verify or lease.verify) and await _differs(source, read, landing)
+            shard, ranges = lease.shards[read.rank], read.ranges
+            source = Source(peer.channel_to(shard), lease, read.rank)
+            origins = ranges.source + pool_of(shard, pool).offset
+            await _copy(
+                peer, source, Ranges(origins, ranges.target + landing.offset, ranges.lengths)
+            )
+            return (self._verify or lease.verify) and await _differs(source, pool, read, landing)
 
         return sum(await together(map(one, round_.reads)))
 
@@ -119,12 +126,13 @@ async def _copy(peer: Peer, source: Source, ranges: Ranges) -> None:
                 logger.warning("Reading from %r over %s from now on: %s", owner, fallback, error)
 
 
-async def _differs(source: Source, read: Read, landing: Pool) -> bool:
+async def _differs(source: Source, pool: str, read: Read, landing: Pool) -> bool:
     request = ChecksumRequest(
         lease_id=source.lease.id,
         blocks=read.source_blocks,
         heads=span_to_proto(read.heads),
         layers=span_to_proto(read.layers),
+        state="" if pool == KV else pool,
     )
     call = TransferStub(source.channel).Checksum(request)
     try:

@@ -3,8 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from splitserve.common.cache.storage import Storage
+from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.errors import InvalidRequestError
+from splitserve.common.models.spec import KV
 from splitserve.common.rpc.messages import span_from_proto
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.transfer.checksums import checksum
@@ -28,15 +29,18 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
             memory = self._storage.memory.numpy().data
             sources = ByteRanges(memory, request.offsets, request.lengths)
             while data := b"".join(sources.take(_MESSAGE_BYTES)):
-                self._leases.blocks(request.lease_id)  # it may have ended since the last message
+                self._leases.covered(request.lease_id)  # it may have ended since the last message
                 yield transfer_pb2.ReadResponse(data=data)
 
     async def Checksum(
         self, request: transfer_pb2.ChecksumRequest, context: Context
     ) -> transfer_pb2.ChecksumResponse:
         async with errors_as_status(context):
-            pool, blocks = self._storage.kv, set(request.blocks)
-            if len(blocks) < len(request.blocks) or blocks - self._leases.blocks(request.lease_id):
+            name, blocks = request.state or KV, set(request.blocks)
+            if (pool := self._storage.pools.get(name)) is None:
+                raise InvalidRequestError("state", "is none that this model keeps")
+            covered = self._leases.covered(request.lease_id, name)
+            if len(blocks) < len(request.blocks) or blocks - covered:
                 raise InvalidRequestError("blocks", "must be distinct, and not outside the lease")
             heads, layers = span_from_proto(request.heads), span_from_proto(request.layers)
             if (heads & pool.layout.heads, layers & pool.layout.layers) != (heads, layers):
@@ -47,8 +51,16 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
     def _check_ranges(self, request: transfer_pb2.ReadRequest) -> None:
         if len(request.offsets) != len(request.lengths):
             raise InvalidRequestError("lengths", "must have one entry per offset")
-        leased, size = self._leases.blocks(request.lease_id), self._storage.kv.layout.block_bytes
+        pools = [
+            (pool, self._leases.covered(request.lease_id, name))
+            for name, pool in self._storage.pools.items()
+            if pool.layout.block_bytes
+        ]
         for offset, length in zip(request.offsets, request.lengths, strict=True):
-            touched = range(offset // size, (offset + length - 1) // size + 1)
-            if not all(block in leased for block in touched):
+            if not any(_lies_in(pool, blocks, offset, length) for pool, blocks in pools):
                 raise InvalidRequestError("offsets", f"{offset}+{length} is outside the lease")
+
+
+def _lies_in(pool: Pool, blocks: set[int], offset: int, length: int) -> bool:
+    start, size = offset - pool.offset, pool.layout.block_bytes
+    return all(block in blocks for block in range(start // size, (start + length - 1) // size + 1))

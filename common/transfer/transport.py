@@ -9,6 +9,11 @@ from splitserve.common.transfer.planner import Ranges
 from splitserve.protos.v1 import transfer_pb2
 
 
+def owner_of(lease: transfer_pb2.Lease) -> str:
+    """Names one replica of one start of a worker."""
+    return f"{lease.owner_id}/{lease.dp_rank}"
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
     """One rank of an owner, under a lease."""

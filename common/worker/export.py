@@ -37,9 +37,10 @@ async def export(
             stop=tokens.stop,
             blocks=sequence.blocks[blocks_covering(tokens, block_size)],
             logits=sequence.logits,
+            slots=sequence.handoff_slots if tokens.stop == length else [],
             cached_tokens=sequence.cached_tokens or 0,
         )
-        await worker.grant(lease, list(pages.blocks))
+        await worker.grant(lease, list(pages.blocks), list(pages.slots))
         await link.send(PrefillResponse(pages=pages))
         announced = tokens.stop
     await link.receive("read_complete")

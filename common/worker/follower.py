@@ -1,37 +1,23 @@
-"""A rank other than the leader. It decides nothing, and does as it is told, in order."""
+"""A rank other than its replica's leader. It decides nothing, and does as it is told, in order."""
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import msgspec
 
-from splitserve.common.parallel.channel import Dismissed
-from splitserve.common.rpc.addresses import is_loopback, is_wildcard, join_address
 from splitserve.common.rpc.channels import grpc_server
-from splitserve.common.settings import RankSettings
 from splitserve.common.worker.commands import Command, Revoke, RunStep
-from splitserve.common.worker.rank import Rank, running_rank
+from splitserve.common.worker.rank import Rank
 
 
-async def follow(settings: RankSettings) -> None:
-    """Until the leader stops."""
-    with contextlib.suppress(Dismissed):
-        async with running_rank(settings.role, settings, settings.rank) as rank:
-            follower = _Follower(rank)
-            rank.channel.handler = follower.obey
-            host = _serving_host(settings, rank)
-            async with grpc_server(host, 0, rank.services) as server:
-                await server.set_serving(True)
-                await rank.exchange_shards(join_address(host, server.port))
-                await follower.failure
-
-
-def _serving_host(settings: RankSettings, rank: Rank) -> str:
-    """Readers take a wildcard to mean the leader's host, which it is only on the leader's node."""
-    unhelpful = is_wildcard(settings.host) or is_loopback(settings.host)
-    return rank.mesh.host if settings.node_rank and unhelpful else settings.host
+async def follow(rank: Rank) -> None:
+    """Until it is cancelled or a step fails."""
+    follower = _Follower(rank)
+    rank.channel.handler = follower.obey
+    async with grpc_server(rank.host, 0, rank.services, rank.exchange_shards) as server:
+        await server.set_serving(True)
+        await follower.failure
 
 
 class _Follower:
@@ -56,6 +42,6 @@ class _Follower:
     def _run(self, step: RunStep) -> None:
         try:
             if not self._failure.done():
-                self._rank.engine.runner.forward(step.chunks)
+                self._rank.engine.runner.forward(step.chunks, step.padded)
         except Exception as error:
             self._failure.set_exception(error)

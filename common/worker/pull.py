@@ -7,8 +7,9 @@ from dataclasses import replace
 from types import TracebackType
 from typing import Self
 
-from splitserve.common.cache.layout import blocks_covering
+from splitserve.common.cache.layout import blocks_covering, slot_bytes
 from splitserve.common.dtypes import DTYPES
+from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
 from splitserve.common.models.spec import KV
 from splitserve.common.rpc.messages import layout_from_proto
@@ -26,34 +27,33 @@ _SLOWEST_BYTES_PER_SECOND = 10e6
 
 
 class Pull:
-    """Reads run in the background, and each pins the blocks that it writes.
+    """Reads run in the background, and each pins the blocks and slots that it writes.
 
     So the blocks of a read that was given up stay in quarantine until it really is over, whatever
     has become of their request.
     """
 
-    def __init__(self, worker: Worker, peer: Peer, lease: Lease, blocks: list[int]) -> None:
+    def __init__(self, worker: Worker, peer: Peer, lease: Lease, sequence: Sequence) -> None:
         self._worker = worker
         self._address = peer.address
-        self._lease = lease
-        self._blocks = blocks
+        self._sequence = sequence
         self._reads: list[asyncio.Task[None]] = []
         self._one_at_a_time = asyncio.Lock()
 
-        sources, targets = (
-            [layout_from_proto(s.layout) for s in lease.shards],
-            [layout[KV] for layout in worker.engine.layouts],
-        )
+        sources = [layout_from_proto(shard.layout) for shard in lease.shards]
+        targets = [layout[KV] for layout in worker.engine.layouts]
         check_readable(sources, targets[0])
         size, dtype = sources[0].block_size, sources[0].dtype
         self._source_block_size = size
         self._bytes_per_block = sum(
             replace(target, block_size=size, dtype=dtype).block_bytes for target in targets
         )
-        peer.identify(lease.owner_id)
-        self.owner_id = lease.owner_id
+        self._bytes_per_slot = sum(map(slot_bytes, worker.engine.layouts))
+        peer.identify(lease)
+        self.lease = lease
         self.transport = peer.transport_for(lease).name
-        self.exact = DTYPES[dtype].precision >= DTYPES[targets[0].dtype].precision
+        narrower = DTYPES[dtype].precision < DTYPES[targets[0].dtype].precision
+        self.exact = not (narrower and self._bytes_per_block)
         self.total_bytes = 0
         self.seconds = 0.0
 
@@ -66,15 +66,21 @@ class Pull:
         for read in self._reads:
             read.cancel()
 
-    def start(self, tokens: Span, source_blocks: list[int]) -> None:
+    def start(self, tokens: Span, source_blocks: list[int], source_slots: list[int]) -> None:
         expected = blocks_covering(tokens, self._source_block_size)
         if not tokens or len(source_blocks) != expected.stop - expected.start:
             raise HandoffError(f"the owner announced {len(source_blocks)} blocks for {tokens}")
-        targets = self._blocks[blocks_covering(tokens, self._worker.settings.block_size)]
+        blocks = self._sequence.blocks[blocks_covering(tokens, self._worker.settings.block_size)]
+        slots = self._slots_for(source_slots) if tokens.stop == self._sequence.prompt_length else []
+        wanted = [Wanted(tokens, source_blocks, blocks)]
+        for name in self._worker.engine.storage.pools:
+            if slots and name != KV:
+                wanted.append(Wanted(Span(0, len(slots)), source_slots[: len(slots)], slots, name))
         self.total_bytes += len(source_blocks) * self._bytes_per_block
+        self.total_bytes += len(slots) * self._bytes_per_slot
         pin = ExitStack()
-        pin.enter_context(self._worker.loop.pinned(targets))
-        read = asyncio.create_task(self._read(Wanted(tokens, source_blocks, targets)))
+        pin.enter_context(self._worker.loop.pinned(blocks, slots))
+        read = asyncio.create_task(self._read(wanted))
         read.add_done_callback(lambda _: pin.close())
         # Nobody awaits a read whose handoff has already failed for another reason.
         read.add_done_callback(mark_error_as_seen)
@@ -90,11 +96,21 @@ class Pull:
         if pending:
             raise HandoffError(f"a {self.transport} read took over {timeout:.0f} s")
 
-    async def _read(self, wanted: Wanted) -> None:
+    def _slots_for(self, source_slots: list[int]) -> list[int]:
+        sequence, states = self._sequence, self._worker.engine.scheduler.states
+        if states is None:
+            return []
+        if not source_slots:
+            raise HandoffError("the owner announced no recurrent state")
+        if len(source_slots) < len(sequence.handoff_slots):
+            states.give_up(sequence, sequence.wanted_checkpoint)
+        return sequence.handoff_slots
+
+    async def _read(self, wanted: list[Wanted]) -> None:
         # A stalled owner then holds one range in quarantine, and not the whole prompt.
         async with self._one_at_a_time:
             started = time.perf_counter()
-            command = Fetch(self._address, self._lease.SerializeToString(), wanted)
+            command = Fetch(self._address, self.lease.SerializeToString(), wanted)
             receipts = await self._worker.fetch(command)
             self.seconds += time.perf_counter() - started
         if any(receipt.mismatches for receipt in receipts):

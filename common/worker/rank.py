@@ -11,9 +11,10 @@ from functools import partial
 from typing import Any
 
 from splitserve.common.engine.engine import Engine, load_engine
+from splitserve.common.models.spec import KV
 from splitserve.common.parallel.channel import Channel
 from splitserve.common.parallel.mesh import Mesh, rendezvous
-from splitserve.common.rpc.addresses import is_loopback
+from splitserve.common.rpc.addresses import is_loopback, is_wildcard, join_address
 from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.messages import layout_to_proto
 from splitserve.common.settings import Role, WorkerSettings
@@ -24,13 +25,15 @@ from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
 from splitserve.common.worker.commands import Fetch, Grant
-from splitserve.protos.v1.transfer_pb2 import Lease, Shard
+from splitserve.protos.v1.transfer_pb2 import Lease, Pool, Shard
 from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 
 
 @dataclass(frozen=True, slots=True)
 class Rank:
     worker_id: str
+    role: Role
+    settings: WorkerSettings
     mesh: Mesh
     channel: Channel
     pids: list[int]  # of all the worker's ranks
@@ -45,9 +48,21 @@ class Rank:
         transfers = TransferService(self.engine.storage, self.leases)
         return {"splitserve.v1.Transfer": partial(add_TransferServicer_to_server, transfers)}
 
-    async def exchange_shards(self, address: str = "") -> list[Shard]:
+    @property
+    def host(self) -> str:
+        """Where it serves gRPC. To peers a wildcard means the host of node 0."""
+        host = self.settings.host
+        unhelpful = is_wildcard(host) or is_loopback(host)
+        return self.mesh.host if self.settings.node_rank and unhelpful else host
+
+    async def exchange_shards(self, port: int) -> list[Shard]:
         """The last step of start-up: every rank says how it can be read."""
-        shard = Shard(layout=layout_to_proto(self.engine.storage.kv.layout), address=address)
+        states = {
+            name: Pool(layout=layout_to_proto(pool.layout), offset=pool.offset)
+            for name, pool in self.engine.storage.pools.items()
+        }
+        kv = states.pop(KV).layout
+        shard = Shard(layout=kv, states=states, address=join_address(self.host, port))
         for transport in self.transports:
             transport.advertise(shard)
         every = await asyncio.to_thread(
@@ -59,7 +74,7 @@ class Rank:
         if isinstance(command, Fetch):
             return self._fetch(command)
         # At once, so that it cannot come after the lease's end.
-        self.leases.grant(command.lease_id, command.blocks)
+        self.leases.grant(command.lease_id, command.blocks, command.slots)
         return asyncio.sleep(0)
 
     async def _fetch(self, command: Fetch) -> Receipt:
@@ -87,5 +102,15 @@ async def running_rank(
         )
         reader = Reader(number, engine.storage, engine.ops, settings.verify_transfers)
         yield Rank(
-            worker_id, mesh, channel, pids, engine, transports, Leases(), Peers(transports), reader
+            worker_id,
+            role,
+            settings,
+            mesh,
+            channel,
+            pids,
+            engine,
+            transports,
+            Leases(),
+            Peers(transports),
+            reader,
         )

@@ -397,6 +397,8 @@ class Route(_message.Message):
     COMPUTED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
     TIMINGS_FIELD_NUMBER: _builtins.int
+    PREFILL_DP_RANK_FIELD_NUMBER: _builtins.int
+    DECODE_DP_RANK_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """The id of the worker that computed the prompt. Unset after a local prefill."""
     decode_worker: _builtins.str
@@ -404,11 +406,15 @@ class Route(_message.Message):
     transport: _builtins.str
     """What carried the KV blocks: "nixl" or "grpc". Unset after a local prefill."""
     transferred_bytes: _builtins.int
-    """KV bytes that crossed it."""
+    """Bytes of KV and recurrent state that crossed it."""
     computed_prompt_tokens: _builtins.int
     """Prompt tokens that were not found in a cache."""
     preemptions: _builtins.int
     """How often the request gave up its blocks to older ones and was computed again."""
+    prefill_dp_rank: _builtins.int
+    """Which data-parallel replica of the prefill worker it was."""
+    decode_dp_rank: _builtins.int
+    """Which replica of the decode worker."""
     @_builtins.property
     def timings(self) -> Global___Timings:
         """Where the time went."""
@@ -423,10 +429,12 @@ class Route(_message.Message):
         computed_prompt_tokens: _builtins.int = ...,
         preemptions: _builtins.int = ...,
         timings: Global___Timings | None = ...,
+        prefill_dp_rank: _builtins.int = ...,
+        decode_dp_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "prefill_worker", b"prefill_worker", "timings", b"timings", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_worker", b"decode_worker", "preemptions", b"preemptions", "prefill_worker", b"prefill_worker", "timings", b"timings", "transferred_bytes", b"transferred_bytes", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "preemptions", b"preemptions", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "timings", b"timings", "transferred_bytes", b"transferred_bytes", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015

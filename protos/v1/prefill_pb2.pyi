@@ -113,12 +113,15 @@ class Open(_message.Message):
     FIRST_MISSING_FIELD_NUMBER: _builtins.int
     VERSIONS_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for the request, used in logs only."""
     fingerprint: _builtins.bytes
     """The owner refuses a reader whose model differs from its own."""
     first_missing: _builtins.int
     """The reader already has the positions before this one."""
+    checkpoint: _builtins.int
+    """Asks for the recurrent state after this many tokens too, for the reader's prefix cache."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The whole prompt."""
@@ -140,10 +143,11 @@ class Open(_message.Message):
         first_missing: _builtins.int = ...,
         versions: _transfer_pb2.Versions | None = ...,
         identity: _transfer_pb2.ModelIdentity | None = ...,
+        checkpoint: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -159,6 +163,7 @@ class Pages(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    SLOTS_FIELD_NUMBER: _builtins.int
     stop: _builtins.int
     """One past the last position that is ready."""
     logits: _builtins.bytes
@@ -169,6 +174,12 @@ class Pages(_message.Message):
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The owner's blocks that hold those positions, in order."""
 
+    @_builtins.property
+    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With the last position of a recurrent model: the slot of the state after it, and then, if the
+        owner has it, the slot of the checkpoint.
+        """
+
     def __init__(
         self,
         *,
@@ -176,10 +187,11 @@ class Pages(_message.Message):
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         logits: _builtins.bytes = ...,
         cached_tokens: _builtins.int = ...,
+        slots: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_tokens", b"cached_tokens", "logits", b"logits", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_tokens", b"cached_tokens", "logits", b"logits", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

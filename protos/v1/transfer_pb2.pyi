@@ -28,8 +28,11 @@ class ChecksumRequest(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     HEADS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
+    STATE_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The lease that covers them."""
+    state: _builtins.str
+    """The name of a state, whose slots `blocks` then are. Empty for KV."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The owner's blocks."""
@@ -49,10 +52,11 @@ class ChecksumRequest(_message.Message):
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         heads: Global___Span | None = ...,
         layers: Global___Span | None = ...,
+        state: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "heads", b"heads", "layers", b"layers", "lease_id", b"lease_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "heads", b"heads", "layers", b"layers", "lease_id", b"lease_id", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -203,6 +207,7 @@ class Lease(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     VERIFY_FIELD_NUMBER: _builtins.int
+    DP_RANK_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unguessable."""
     owner_id: _builtins.str
@@ -211,9 +216,11 @@ class Lease(_message.Message):
     """The newest version that both sides speak."""
     verify: _builtins.bool
     """The owner asks the reader to compare checksums."""
+    dp_rank: _builtins.int
+    """Which of the owner's data-parallel replicas this is."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
-        """The owner's pools: one for each of its ranks."""
+        """The owner's pools: one for each rank of the replica."""
 
     def __init__(
         self,
@@ -223,10 +230,11 @@ class Lease(_message.Message):
         shards: _abc.Iterable[Global___Shard] | None = ...,
         protocol_version: _builtins.int = ...,
         verify: _builtins.bool = ...,
+        dp_rank: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "owner_id", b"owner_id", "protocol_version", b"protocol_version", "shards", b"shards", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dp_rank", b"dp_rank", "id", b"id", "owner_id", b"owner_id", "protocol_version", b"protocol_version", "shards", b"shards", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -238,9 +246,31 @@ class Shard(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class StatesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Pool: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Pool | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     LAYOUT_FIELD_NUMBER: _builtins.int
     NIXL_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    STATES_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """host:port of its Transfer service. Empty if that is where the lease came from. A wildcard host
     stands for the host that the lease came from.
@@ -253,24 +283,57 @@ class Shard(_message.Message):
     def nixl(self) -> Global___NixlEndpoint:
         """Set if NIXL can read it."""
 
+    @_builtins.property
+    def states(self) -> _containers.MessageMap[_builtins.str, Global___Pool]:
+        """The pools of recurrent state, by name. A slot has the same id in all of them."""
+
     def __init__(
         self,
         *,
         layout: Global___KvLayout | None = ...,
         nixl: Global___NixlEndpoint | None = ...,
         address: _builtins.str = ...,
+        states: _abc.Mapping[_builtins.str, Global___Pool] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "layout", b"layout", "nixl", b"nixl"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "layout", b"layout", "nixl", b"nixl", "states", b"states"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Shard: _TypeAlias = Shard  # noqa: Y015
 
 @_typing.final
+class Pool(_message.Message):
+    """A pool beside the KV pool, which is at offset 0."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    OFFSET_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    """Where it starts in the rank's memory."""
+    @_builtins.property
+    def layout(self) -> Global___KvLayout:
+        """A slot is a block of one token."""
+
+    def __init__(
+        self,
+        *,
+        layout: Global___KvLayout | None = ...,
+        offset: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Pool: _TypeAlias = Pool  # noqa: Y015
+
+@_typing.final
 class KvLayout(_message.Message):
-    """A pool is an array of pages, [block][head][layer][key, value]. A page is [token][head_dim]. In
+    """A pool is an array of pages, [block][head][layer][plane]. A page is [token][head_dim]. In
     an 8-bit dtype it is then padded to a multiple of 4 bytes, and ends with a float32 scale for each
     token.
     """
@@ -282,15 +345,18 @@ class KvLayout(_message.Message):
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     HEAD_DIM_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
+    PLANES_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in a block."""
     head_dim: _builtins.int
     """Elements in one token of one head."""
     dtype: _builtins.str
     """"float32", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2" or "int8"."""
+    planes: _builtins.int
+    """Pages for each head and layer. Unset means 2: keys and values."""
     @_builtins.property
     def layers(self) -> Global___Span:
-        """The model's layers that it holds."""
+        """The layers that it holds, counting only those that keep this kind of state."""
 
     @_builtins.property
     def heads(self) -> Global___Span:
@@ -304,10 +370,11 @@ class KvLayout(_message.Message):
         block_size: _builtins.int = ...,
         head_dim: _builtins.int = ...,
         dtype: _builtins.str = ...,
+        planes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dtype", b"dtype", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dtype", b"dtype", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers", "planes", b"planes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -350,7 +417,7 @@ class NixlEndpoint(_message.Message):
     metadata: _builtins.bytes
     """The owner agent's metadata."""
     base_address: _builtins.int
-    """The pool's address in the owner's process."""
+    """The address of the rank's memory in its process."""
     def __init__(
         self,
         *,

@@ -80,6 +80,10 @@ class DescribeResponse(_message.Message):
     VERSIONS_FIELD_NUMBER: _builtins.int
     LAYOUT_FIELD_NUMBER: _builtins.int
     CHECKSUM_MISMATCHES_FIELD_NUMBER: _builtins.int
+    STATE_SLOTS_TOTAL_FIELD_NUMBER: _builtins.int
+    STATE_SLOTS_HELD_FIELD_NUMBER: _builtins.int
+    DP_RANK_FIELD_NUMBER: _builtins.int
+    REPLICA_ADDRESSES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -98,6 +102,12 @@ class DescribeResponse(_message.Message):
     """Workers of one class give bit-identical results: kernels, instruction set, dtypes and TP."""
     checksum_mismatches: _builtins.int
     """Reads that failed verification since it started."""
+    state_slots_total: _builtins.int
+    """Its slots for recurrent state. 0 for a model that has none."""
+    state_slots_held: _builtins.int
+    """Slots in use or in quarantine. Checkpoints that could be evicted are left out."""
+    dp_rank: _builtins.int
+    """Which data-parallel replica answers. The counts above are that replica's alone."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -113,6 +123,12 @@ class DescribeResponse(_message.Message):
     @_builtins.property
     def layout(self) -> Global___WorkerLayout:
         """How it splits the model and stores its cache."""
+
+    @_builtins.property
+    def replica_addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """host:port of replica 1, 2 and so on, each of which serves what this one does. A wildcard host
+        stands for the host that was asked.
+        """
 
     def __init__(
         self,
@@ -130,10 +146,14 @@ class DescribeResponse(_message.Message):
         versions: _transfer_pb2.Versions | None = ...,
         layout: Global___WorkerLayout | None = ...,
         checksum_mismatches: _builtins.int = ...,
+        state_slots_total: _builtins.int = ...,
+        state_slots_held: _builtins.int = ...,
+        dp_rank: _builtins.int = ...,
+        replica_addresses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "id", b"id", "layout", b"layout", "leases", b"leases", "model", b"model", "numerics", b"numerics", "pids", b"pids", "role", b"role", "running", b"running", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "id", b"id", "layout", b"layout", "leases", b"leases", "model", b"model", "numerics", b"numerics", "pids", b"pids", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -149,6 +169,8 @@ class WorkerLayout(_message.Message):
     PP_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
     KV_DTYPE_FIELD_NUMBER: _builtins.int
+    DP_FIELD_NUMBER: _builtins.int
+    EP_FIELD_NUMBER: _builtins.int
     tp: _builtins.int
     """The ranks that share each layer."""
     pp: _builtins.int
@@ -157,6 +179,10 @@ class WorkerLayout(_message.Message):
     """Tokens in a KV block."""
     kv_dtype: _builtins.str
     """As in KvLayout."""
+    dp: _builtins.int
+    """Data-parallel replicas."""
+    ep: _builtins.bool
+    """Whether the experts are dealt out to the replicas."""
     def __init__(
         self,
         *,
@@ -164,10 +190,12 @@ class WorkerLayout(_message.Message):
         pp: _builtins.int = ...,
         block_size: _builtins.int = ...,
         kv_dtype: _builtins.str = ...,
+        dp: _builtins.int = ...,
+        ep: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "kv_dtype", b"kv_dtype", "pp", b"pp", "tp", b"tp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dp", b"dp", "ep", b"ep", "kv_dtype", b"kv_dtype", "pp", b"pp", "tp", b"tp"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -163,6 +163,8 @@ def _route(route: Route) -> Json:
     return {
         "prefill_worker": route.prefill_worker or None,
         "decode_worker": route.decode_worker,
+        "prefill_dp_rank": route.prefill_dp_rank if route.prefill_worker else None,
+        "decode_dp_rank": route.decode_dp_rank,
         "transport": route.transport or None,
         "transferred_bytes": route.transferred_bytes,
         "computed_prompt_tokens": route.computed_prompt_tokens,

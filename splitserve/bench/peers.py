@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 import torch
 
+from splitserve.bench.figures import spread, table
 from splitserve.bench.settings import PeersSettings
 from splitserve.common.errors import RequestError, StartupError
 from splitserve.common.resources import available_cores
@@ -52,14 +53,13 @@ async def compare(settings: PeersSettings) -> None:
         f"\n{settings.model}, {settings.prompt_tokens} tokens in and {settings.output_tokens} out, "
         f"{available_cores()} cores. Output tokens/s: median (range) of {settings.rounds} rounds.\n"
     )
-    print("| Streams | splitserve | transformers | Its faster dtype | Ratio |")
-    print("|---|---|---|---|---|", *rows, sep="\n")
+    print(table(["Streams", "splitserve", "transformers", "Its faster dtype", "Ratio"], rows))
     print(f"\nAn idle stack of one prefill and one decode worker uses {idle:.1%} of a core.")
 
 
 def _race(
     settings: PeersSettings, streams: int, ours: Generate, peers: dict[str, Generate], vocab: int
-) -> str:
+) -> list[object]:
     rng = random.Random(streams)
 
     def fresh_prompts() -> Prompts:
@@ -84,13 +84,13 @@ def _race(
                 del speeds[name]
 
     ratios = [a / b for a, b in zip(speeds["splitserve"], speeds[best], strict=True)]
-    cells = [_spread(speeds["splitserve"], 0), _spread(speeds[best], 0), best, _spread(ratios, 2)]
-    return f"| {streams} | {' | '.join(cells)} |"
-
-
-def _spread(values: list[float], digits: int) -> str:
-    median, low, high = statistics.median(values), min(values), max(values)
-    return f"{median:.{digits}f} ({low:.{digits}f}-{high:.{digits}f})"
+    return [
+        streams,
+        spread(speeds["splitserve"], ".0f"),
+        spread(speeds[best], ".0f"),
+        best,
+        spread(ratios, ".2f"),
+    ]
 
 
 def _generate_over_http(url: str, prompts: Prompts, tokens: int) -> None:

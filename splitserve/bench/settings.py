@@ -1,6 +1,11 @@
 """The benchmarks' settings, apart from the code that needs torch."""
 
-from splitserve.common.settings import Count, ModelSettings
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from splitserve.common.settings import Count, ModelSettings, Settings
 
 
 class PeersSettings(ModelSettings):
@@ -12,3 +17,19 @@ class PeersSettings(ModelSettings):
     """Requests at once in the second workload. The first has one."""
     rounds: Count = 5
     """How often to measure each engine on each workload."""
+
+
+class TransferSettings(Settings):
+    tokens: Count = 4096
+    """The length of the prompt whose cache is moved."""
+    rounds: Count = 9
+    """How often to measure each handoff."""
+
+
+class PerplexitySettings(ModelSettings):
+    text: Path | None = None
+    """A UTF-8 file. Default: the language reference that comes with Python."""
+    windows: Count = 32
+    """How many stretches of the text to score."""
+    tokens: Annotated[int, Field(ge=2)] = 512
+    """The length of each."""

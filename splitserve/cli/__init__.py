@@ -11,7 +11,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from splitserve.bench.settings import PeersSettings
+from splitserve.bench.settings import PeersSettings, PerplexitySettings, TransferSettings
 from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
 from splitserve.cli.flags import add_flags, read_settings
@@ -50,6 +50,10 @@ COMMANDS = {
 _RANK = Command("One rank of a worker. Its node starts it.", RankSettings, commands.rank)
 BENCHMARKS = {
     "peers": Command("Compare throughput with transformers.", PeersSettings, commands.bench_peers),
+    "transfer": Command(
+        "Compare resharding with a raw read.", TransferSettings, commands.bench_transfer
+    ),
+    "perplexity": Command("Compare the KV dtypes.", PerplexitySettings, commands.bench_perplexity),
 }
 
 
@@ -68,7 +72,7 @@ def build_parser() -> argparse.ArgumentParser:
     subcommands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_commands(subcommands, COMMANDS)
     _define(subcommands.add_parser("rank", description=_RANK.help), _RANK)  # not in the help
-    bench = subcommands.add_parser("bench", help="Measure speed.")
+    bench = subcommands.add_parser("bench", help="Measure speed and accuracy.")
     _add_commands(bench.add_subparsers(required=True, metavar="BENCHMARK"), BENCHMARKS)
     return parser
 

@@ -3,13 +3,15 @@
 import asyncio
 import contextlib
 import gc
+import os
 import signal
+import socket
 from collections.abc import Coroutine
 from typing import Any
 
 import uvloop
 
-from splitserve.bench.settings import PeersSettings
+from splitserve.bench.settings import PeersSettings, PerplexitySettings, TransferSettings
 from splitserve.common.rpc.addresses import Endpoints, listen
 from splitserve.common.settings import (
     RankSettings,
@@ -47,9 +49,7 @@ def worker(role: Role, settings: WorkerSettings) -> None:
 
 def rank(settings: RankSettings) -> None:
     configure_logging(f"{settings.role}.{settings.rank}", settings.log_level)
-    from splitserve.common.worker.follower import follow
-
-    _run_until_signalled(follow(settings))
+    _run_until_signalled(_run_rank(settings.role, settings, settings.rank))
 
 
 def plan(settings: PlanSettings) -> None:
@@ -63,21 +63,37 @@ def bench_peers(settings: PeersSettings) -> None:
     _run_until_signalled(compare(settings))
 
 
+def bench_transfer(settings: TransferSettings) -> None:
+    from splitserve.bench.transfer import measure_transfers
+
+    configure_logging("bench", "info")
+    _run_until_signalled(measure_transfers(settings))
+
+
+def bench_perplexity(settings: PerplexitySettings) -> None:
+    from splitserve.bench.perplexity import measure_perplexity
+
+    configure_logging("bench", "info")
+    measure_perplexity(settings)
+
+
 async def _run_node(role: Role, settings: WorkerSettings) -> None:
     async with running_node(role, settings) as node:
-        # Only now, so that all the ranks import torch side by side.
-        from splitserve.common.worker.follower import follow
-        from splitserve.common.worker.server import serve_worker
-        from splitserve.common.worker.worker import running_worker
-        from splitserve.decode_service import service as decode
-        from splitserve.prefill_service import service as prefill
+        await _run_rank(role, node.settings, node.first_rank, node.listener)
 
-        if node.follower is not None:
-            await follow(node.follower)
-            return
-        async with running_worker(role, node.settings, node.listener) as worker:
-            services = prefill.services if role == "prefill" else decode.services
-            await serve_worker(worker, services(worker), _on_ready)
+
+async def _run_rank(
+    role: Role, settings: WorkerSettings, rank: int, listener: socket.socket | None = None
+) -> None:
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or it warns of hosts without names
+    # Only now, so that all the ranks of a node import torch side by side.
+    from splitserve.common.worker.server import run_rank
+    from splitserve.decode_service import service as decode
+    from splitserve.prefill_service import service as prefill
+
+    gc.freeze()
+    services = prefill.services if role == "prefill" else decode.services
+    await run_rank(role, settings, rank, listener, services, _on_ready)
 
 
 def _on_ready(endpoints: Endpoints) -> None:

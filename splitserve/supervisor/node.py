@@ -18,8 +18,8 @@ from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
 @dataclass(frozen=True, slots=True)
 class Node:
     settings: WorkerSettings
-    listener: socket.socket | None = None  # for the leader's rendezvous
-    follower: RankSettings | None = None  # what to run, on any node but the leader's
+    first_rank: int = 0
+    listener: socket.socket | None = None  # for the rendezvous, on node 0
 
 
 @asynccontextmanager
@@ -48,7 +48,7 @@ async def running_node(role: Role, settings: WorkerSettings) -> AsyncIterator[No
         children = [await stack.enter_async_context(spawn("rank", for_rank(n))) for n in others]
         stack.callback(ask_all_to_stop, children)
         async with alongside(*map(_watch, others, children)):
-            yield Node(settings, listener, for_rank(first) if first else None)
+            yield Node(settings, first, listener)
 
 
 async def _watch(rank: int, child: Child) -> None:

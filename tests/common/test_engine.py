@@ -134,7 +134,7 @@ def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
 @pytest.mark.anyio
 async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
     engine, release = make_engine(tiny), threading.Event()
-    monkeypatch.setattr(engine.runner, "run", lambda chunks: release.wait(60))
+    monkeypatch.setattr(engine.runner, "run", lambda *_: release.wait(60))
     loop = EngineLoop(engine, step_timeout=0.05, quarantine_timeout=1)
     with loop.scheduled(Sequence([1], None)), pytest.raises(RankError, match="--step-timeout"):
         await asyncio.wait_for(loop.run(), 30)

@@ -120,6 +120,31 @@ async def test_the_output_really_comes_from_the_transferred_bytes(decoder, expec
     assert (await collect(decoder.call())).token_ids != expected
 
 
+@pytest.mark.parametrize("block_size", [16, 24], ids=["in place", "staged"])
+async def test_with_verification_one_wrong_bit_discards_the_blocks_and_is_counted(
+    tiny, owner, prompt, expected, monkeypatch, block_size
+):
+    monkeypatch.setenv("UCX_TLS", OVER_TCP["UCX_TLS"])
+    async with (
+        local_worker("decode", tiny, verify_transfers=True, block_size=block_size) as (worker, at),
+        connect(at) as channel,
+    ):
+        decoder = Decoder(worker, channel, owner, prompt)
+        assert (await collect(decoder.call([5, 6]))).route.transport == "nixl"
+        assert worker.checksum_mismatches == 0
+        read = decoder.transport.read
+
+        async def read_and_flip_a_bit(source, ranges):
+            await read(source, ranges)
+            worker.engine.storage.memory[ranges.target[0] + 3] ^= 64
+
+        decoder.transport.read = read_and_flip_a_bit
+        reply = await collect(decoder.call())
+        assert (reply.token_ids, reply.route.HasField("prefill_worker")) == (expected, False)
+        assert worker.checksum_mismatches == 1
+        await soon(lambda: blocks_held(worker) == 0)
+
+
 async def test_what_was_read_is_discarded_without_the_owners_confirmation(decoder, owner, expected):
     async def then_erase_and_stop_the_owner():
         yield

@@ -142,7 +142,18 @@ def test_up_gives_each_side_its_layout(tmp_path):
     [choice] = reply["choices"]
     output = choice["token_ids"], choice["logprobs"]["token_logprobs"]
     assert_close_outputs([output], single_process(folder, requests))
-    assert prefill["layout"] == {"tp": 2, "pp": 1, "block_size": 16, "kv_dtype": "float32"}
-    assert decode["layout"] == {"tp": 1, "pp": 2, "block_size": 9, "kv_dtype": "float32"}
+    one_replica = {"dp": 1, "ep": False}
+    assert prefill["layout"] == one_replica | {
+        "tp": 2,
+        "pp": 1,
+        "block_size": 16,
+        "kv_dtype": "float32",
+    }
+    assert decode["layout"] == one_replica | {
+        "tp": 1,
+        "pp": 2,
+        "block_size": 9,
+        "kv_dtype": "float32",
+    }
     assert len({*prefill["pids"], *decode["pids"]}) == 4
     assert prefill["numerics"] == decode["numerics"] + "/tp2"

@@ -6,9 +6,10 @@ import grpc
 import pytest
 
 from splitserve.common.rpc.channels import connect
-from splitserve.protos.v1.prefill_pb2 import PrefillRequest
+from splitserve.common.transfer.handshake import VERSIONS
+from splitserve.protos.v1.prefill_pb2 import PrefillRequest, ReadComplete
 from splitserve.protos.v1.prefill_pb2_grpc import PrefillStub
-from splitserve.protos.v1.transfer_pb2 import ReadRequest
+from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, ReadRequest
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub
 from tests.support.engines import random_prompt
 from tests.support.services import blocks_held, local_worker, soon
@@ -66,6 +67,28 @@ async def test_whole_blocks_are_announced_chunk_by_chunk_from_what_the_reader_la
     await reader.nothing_is_held()
 
 
+async def test_a_reader_of_the_next_release_is_served_in_the_version_that_both_speak(reader):
+    unknown_field = bytes([0xFA, 0x07, 2, 8, 1])
+    await reader.call.write(PrefillRequest.FromString(unknown_field))
+    versions = {"oldest": VERSIONS.newest, "newest": VERSIONS.newest + 1}
+    lease, _ = await reader.announcements(versions=versions)
+    await reader.call.write(PrefillRequest(read_complete=ReadComplete.FromString(unknown_field)))
+    assert (await reader.next()).HasField("confirmed")
+    assert lease.protocol_version == VERSIONS.newest
+
+
+async def test_a_checksum_is_given_only_for_leased_pages(reader):
+    lease, _ = await reader.announcements()
+    checksum = TransferStub(reader.channel).Checksum
+    good = {"lease_id": lease.id, "blocks": [0], "heads": {"stop": 1}, "layers": {"stop": 3}}
+    assert await checksum(ChecksumRequest(**good)) != await checksum(
+        ChecksumRequest(**good | {"blocks": [1]})
+    )
+    for field, value in {"blocks": [7], "heads": {"stop": 3}, "state": "ssm"}.items():
+        with pytest.raises(grpc.aio.AioRpcError, match=field):
+            await checksum(ChecksumRequest(**good | {field: value}))
+
+
 async def test_heartbeats_keep_a_lease_and_silence_ends_it(reader):
     await reader.announcements()
     for _ in range(7):
@@ -96,6 +119,7 @@ async def test_a_lease_covers_its_own_blocks_and_ends_with_its_stream(reader):
     ("changes", "reason"),
     [
         ({"fingerprint": b"other"}, "another model"),
+        ({"versions": {"oldest": VERSIONS.newest + 1, "newest": 99}}, "protocol versions"),
         ({"prompt_token_ids": [10**6]}, "vocabulary"),
         ({"first_missing": len(PROMPT)}, "first_missing"),
     ],

@@ -102,7 +102,7 @@ class Server:
         return [w for w in self.http.get("/v1/workers").json() if role in (None, w["role"])]
 
     def wait_until_nothing_is_held(self):
-        counts = ("blocks_held", "leases", "running", "waiting")
+        counts = ("blocks_held", "state_slots_held", "leases", "running", "waiting")
         eventually(
             lambda: not any(w[n] for w in self.workers() if w["state"] == "ready" for n in counts)
         )

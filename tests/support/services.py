@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 
 from splitserve.common.settings import WorkerSettings
+from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.server import serve_worker
-from splitserve.common.worker.worker import running_worker
+from splitserve.common.worker.worker import Worker
 from splitserve.decode_service import service as decode
 from splitserve.prefill_service import service as prefill
 
@@ -18,9 +19,10 @@ async def local_worker(role, model, **settings):
     defaults = {"model": str(model), "grpc_port": 0, "kv_cache_gb": 0.01, "peer_timeout": 2}
     ready = asyncio.get_running_loop().create_future()
     async with (
-        running_worker(role, WorkerSettings(**defaults | settings)) as worker,
+        running_rank(role, WorkerSettings(**defaults | settings), 0) as rank,
         asyncio.TaskGroup() as group,
     ):
+        worker = Worker(rank)
         serving = group.create_task(serve_worker(worker, SERVICES[role](worker), ready.set_result))
         try:
             yield worker, (await ready).grpc

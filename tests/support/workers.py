@@ -46,7 +46,11 @@ class WorkerProcess(Process):
             return list(clients.map(one, requests))
 
     def wait_until_nothing_is_held(self):
-        eventually(lambda: not ((info := self.describe()).blocks_held or info.leases))
+        eventually(
+            lambda: (
+                not ((info := self.describe()).blocks_held or info.leases or info.state_slots_held)
+            )
+        )
 
 
 class Workers(contextlib.ExitStack):
