@@ -7,7 +7,7 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
-MAX_HEAD_DIM = 1024  # the widest page that attention takes
+MAX_HEAD_DIM = 1024  # the widest page that every back end must take
 
 
 @dataclass(frozen=True, slots=True)

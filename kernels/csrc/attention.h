@@ -4,7 +4,6 @@
 // chunk, with a running softmax. A position that a query may not see gets weight 0, which leaves
 // every sum as it was, so a query's result does not depend on the queries beside it.
 
-#define SPAN (PANEL * PANEL_GROUP)
 #define TASK_QUERIES 96
 
 // A run of the queries that share one sequence and one KV head. Query i belongs to token
@@ -16,79 +15,47 @@ typedef struct {
 typedef struct {
     const attention_args *args;
     const query_run *runs;
+    int64_t count;
 } attention_job;
 
-// The key rows of the span at `start`. Positions outside first..last may hold anything, NaN
-// included, and are left null.
-INLINE void locate_span(page_row rows[SPAN], const kv_pages *pages, const int32_t *blocks,
-                        int64_t head, int64_t start, int64_t first, int64_t last) {
-    memset(rows, 0, SPAN * sizeof *rows);
-    int64_t position = MAX(start, first), stop = MIN(start + SPAN, last + 1);
-    int64_t block = position / pages->block_size, token = position % pages->block_size;
-    for (; position < stop; block++, token = 0) {
-        page_row row = row_at(pages, blocks[block], head, 0, token);
-        for (; token < pages->block_size && position < stop; token++, row = next_row(pages, row))
-            rows[position++ - start] = row;
-    }
+// The positions that a query may see.
+typedef struct {
+    int64_t oldest, newest;
+} sight;
+
+INLINE sight sight_of(const attention_args *a, int64_t row) {
+    const int64_t position = a->positions[row];
+    return (sight){a->window ? MAX(0, position - a->window + 1) : 0, position};
 }
 
-// How a span's keys are laid out for `multiply`: bfloat16 pairs as stored, or else float32.
-INLINE dtype key_format(const kv_pages *pages) {
-    return pages->dtype == BFLOAT16 && pages->width % 2 == 0 ? BFLOAT16 : FLOAT32;
+// The positions that any query of the run may see.
+INLINE sight sight_of_run(const attention_args *a, query_run run) {
+    const int32_t row = a->row_starts[run.sequence], group = a->query_heads / a->pages.heads;
+    return (sight){sight_of(a, row + run.first / group).oldest,
+                   sight_of(a, row + (run.first + run.count - 1) / group).newest};
 }
 
-// Lays a span out for `multiply`: keys as [words][SPAN], values as float32 [SPAN][padded].
-// `staged` is room for LANES keys.
-INLINE void gather_span(float *keys, float *values, float *staged, const page_row rows[SPAN],
-                        const page_row next[SPAN], const attention_args *a, dtype type) {
-    const kv_pages *pages = &a->pages;
-    const bool pairs = type == BFLOAT16 && key_format(pages) == BFLOAT16;
-    const int64_t dim = pages->width, words = pairs ? dim / 2 : dim;
-    const int64_t value_dim = a->value_width, padded = ROUND_UP(value_dim, SPAN);
-    const int64_t row_bytes = dim * size_of(type);
-    const int64_t to_value = (pages->planes - 1) * pages->strides.plane * size_of(type);
-    const int64_t to_value_scale = (pages->planes - 1) * pages->scale_strides.plane;
-    static const float zeros[MAX_HEAD_DIM];
-    for (int first = 0; first < SPAN; first += LANES) {
-        const float *sources[LANES];
-        for (int i = 0; i < LANES; i++) {
-            const page_row row = rows[first + i];
-            const char *upcoming = next[first + i].data;
-            for (int64_t line = 0; upcoming && line < row_bytes; line += 64) {
-                __builtin_prefetch(upcoming + line, 0, 2);
-                __builtin_prefetch(upcoming + to_value + line, 0, 2);
-            }
-            float *value = values + (first + i) * padded, *key = staged + i * ROUND_UP(dim, LANES);
-            if (!row.data) {
-                widen_row(value, zeros, value_dim, FLOAT32, 1);
-                sources[i] = zeros;
-                continue;
-            }
-            widen_row(value, row.data + to_value, value_dim, type,
-                      is_scaled(type) ? row.scale[to_value_scale] : 1);
-            const bool stored_as_words = pairs || type == FLOAT32;
-            sources[i] = key;
-            if (!stored_as_words)
-                widen_row(key, row.data, dim, type, is_scaled(type) ? *row.scale : 1);
-            else if (words % LANES) widen_row(key, row.data, words, FLOAT32, 1);
-            else sources[i] = (const float *)row.data;
-        }
-        for (int64_t word = 0; word < words; word += LANES) {
-            vec square[LANES];
-            UNROLL for (int i = 0; i < LANES; i++) square[i] = load(sources[i] + word);
-            transpose(square);
-            UNROLL for (int i = 0; i < LANES; i++)
-                store(keys + (word + i) * SPAN + first, square[i]);
-        }
-    }
+INLINE void locate_run(span *s, fetch_list *list, const attention_args *a, query_run run, sight all,
+                       int64_t start) {
+    const int32_t *blocks = a->block_table + a->table_starts[run.sequence];
+    locate_span(s, list, a, blocks, run.head, start / SPAN * SPAN, all.oldest, all.newest);
 }
 
 // A hidden value is multiplied by 0, so one that is not finite would spoil the tokens before it,
-// and their cached blocks. A score can be hidden, so the value's scores take the fault.
-static void move_fault_to_scores(float *value, int64_t dim, float *scores, int64_t queries) {
-    if (all_finite(value, dim)) return;
-    memset(value, 0, dim * sizeof(float));
-    for (int64_t q = 0; q < queries; q++) scores[q * SPAN] = NAN;
+// and their cached blocks. A score can be hidden, so the value's scores take the fault. Returns
+// the faulty positions, among those outside the `common` sight of the queries.
+static uint64_t move_faults_to_scores(float *scores, int64_t rows, const attention_args *a,
+                                      const span *s, sight common, float *value) {
+    uint64_t faulty = 0;
+    if (common.oldest <= s->first && common.newest >= s->stop - 1) return faulty;
+    for (int at = s->first; at < s->stop; at++) {
+        if (at >= common.oldest && at <= common.newest) continue;
+        read_row(value, &a->pages, value_at(&a->pages, s, at));
+        if (all_finite(value, a->value_width)) continue;
+        faulty |= 1ull << at;
+        for (int64_t q = 0; q < rows; q++) scores[q * SPAN + at] = NAN;
+    }
+    return faulty;
 }
 
 // Turns one query's scores into weights, and rescales what it has summed so far to match.
@@ -124,69 +91,59 @@ INLINE void update_softmax(float *scores, int first, int last, float *peak, floa
 static void attention_task(const void *context, int64_t task) {
     const attention_job *job = context;
     const attention_args *a = job->args;
-    const kv_pages *pages = &a->pages;
     const query_run run = job->runs[task];
-    const int64_t dim = pages->width, key_floats = ROUND_UP(dim, LANES);
-    const int64_t value_dim = a->value_width, padded = ROUND_UP(value_dim, SPAN);
-    const int64_t group = a->query_heads / pages->heads;
-    const int32_t *blocks = a->block_table + a->table_starts[run.sequence];
+    const int64_t dim = a->pages.width, value_dim = a->value_width;
+    const int32_t group = a->query_heads / a->pages.heads;
     const float scale = a->scale;
 
-    const int64_t floats = (SPAN + run.count) * (key_floats + padded) + LANES * key_floats;
-    float *keys = thread_scratch((floats + run.count * SPAN) * sizeof(float));
-    float *values = keys + SPAN * key_floats, *queries = values + SPAN * padded;
-    float *sums = queries + run.count * key_floats, *scores = sums + run.count * padded;
-    float *staged = scores + run.count * SPAN;
-    if (padded != value_dim) memset(values, 0, SPAN * padded * sizeof(float));
-    memset(sums, 0, run.count * padded * sizeof(float));
+    strided_rows queries = {.stride = ROUND_UP(dim, LANES)};
+    strided_rows sums = {.stride = ROUND_UP(value_dim, SPAN)};
+    const int64_t floats = run.count * (SPAN + sums.stride + queries.stride) + queries.stride;
+    strip *gathered = thread_scratch(sizeof(strip) + floats * sizeof(float) +
+                                     fetch_list_capacity(&a->pages) * sizeof(char *));
+    float *scores = (float *)(gathered + 1);
+    sums.data = scores + run.count * SPAN, queries.data = row_of(sums, run.count);
+    float *spare_row = row_of(queries, run.count);
+    fetch_list ahead = {.lines = (const char **)(scores + floats)};
+    memset(sums.data, 0, run.count * sums.stride * sizeof(float));
 
-    float peaks[TASK_QUERIES], totals[TASK_QUERIES];
-    int64_t offsets[TASK_QUERIES], oldest[TASK_QUERIES], newest[TASK_QUERIES];
+    float peaks[TASK_QUERIES], totals[TASK_QUERIES], *outs[TASK_QUERIES];
+    sight sights[TASK_QUERIES];
     for (int q = 0; q < run.count; q++) {
         int64_t row = a->row_starts[run.sequence] + (run.first + q) / group;
         int64_t head = run.head * group + (run.first + q) % group;
         const float *query = row_of(a->queries, row) + head * dim;
-        offsets[q] = (row * a->query_heads + head) * value_dim;
-        newest[q] = a->positions[row];
-        oldest[q] = a->window ? MAX(0, newest[q] - a->window + 1) : 0;
-        peaks[q] = -1e30f, totals[q] = 0;
-        for (int64_t i = 0; i < dim; i++) queries[q * dim + i] = query[i] * scale;
+        outs[q] = a->out + (row * a->query_heads + head) * value_dim;
+        sights[q] = sight_of(a, row), peaks[q] = -1e30f, totals[q] = 0;
+        for (int64_t i = 0; i < dim; i++) row_of(queries, q)[i] = query[i] * scale;
     }
 
-    const int64_t first = oldest[0], last = newest[run.count - 1];
-    page_row located[2][SPAN];
-    int current = 0;
-    locate_span(located[current], pages, blocks, run.head, first / SPAN * SPAN, first, last);
-    for (int64_t start = first / SPAN * SPAN; start <= last; start += SPAN, current ^= 1) {
-        page_row *rows = located[current], *next = located[current ^ 1];
-        locate_span(next, pages, blocks, run.head, start + SPAN, first, last);
-        WITH_CONSTANT_DTYPE(pages->dtype, type,
-                            gather_span(keys, values, staged, rows, next, a, type))
+    const sight all = sight_of_run(a, run);
+    span spans[2];
+    locate_run(&spans[0], &ahead, a, run, all, all.oldest);
+    for (int64_t start = all.oldest / SPAN * SPAN, i = 0; start <= all.newest; start += SPAN, i++) {
+        span *s = &spans[i % 2], *next = &spans[1 - i % 2];
+        if (start + SPAN <= all.newest) locate_run(next, &ahead, a, run, all, start + SPAN);
+        else { // this thread is likely to take the next task too
+            const query_run following = job->runs[MIN(task + 1, job->count - 1)];
+            const sight theirs = sight_of_run(a, following);
+            locate_run(next, &ahead, a, following, theirs, theirs.oldest);
+        }
 
-        multiply(&(product){.x = queries, .x_stride = dim, .rows = run.count, .depth = dim,
-                            .weight = (const char *)keys, .panels = PANEL_GROUP,
-                            .panel_bytes = PANEL * 4, .step_bytes = SPAN * 4,
-                            .out = scores, .out_stride = SPAN},
-                 key_format(pages));
-        for (int64_t at = MAX(start, first); at < MIN(start + SPAN, last + 1); at++)
-            if (at > newest[0] || at < oldest[run.count - 1])
-                move_fault_to_scores(values + (at - start) * padded, value_dim,
-                                     scores + (at - start), run.count);
+        score_span(scores, queries, run.count, &a->pages, s, &ahead, *gathered);
+        const sight common = {sights[run.count - 1].oldest - start, sights[0].newest - start};
+        const uint64_t faulty = move_faults_to_scores(scores, run.count, a, s, common, spare_row);
         for (int q = 0; q < run.count; q++)
-            update_softmax(scores + q * SPAN, oldest[q] - start, newest[q] - start, &peaks[q],
-                           &totals[q], sums + q * padded, value_dim);
-        multiply(&(product){.x = scores, .x_stride = SPAN, .rows = run.count,
-                            .depth = MIN(SPAN, last + 1 - start),
-                            .weight = (const char *)values, .panels = padded / PANEL,
-                            .panel_bytes = PANEL * 4, .step_bytes = padded * 4,
-                            .out = sums, .out_stride = padded, .resume = true},
-                 FLOAT32);
+            update_softmax(scores + q * SPAN, sights[q].oldest - start, sights[q].newest - start,
+                           &peaks[q], &totals[q], row_of(sums, q), value_dim);
+        add_values(sums, scores, run.count, value_dim, &a->pages, s, &ahead, faulty, *gathered);
+        while (ahead.fetched < ahead.count) prefetch_line(*take_lines(&ahead, 1));
     }
 
     for (int q = 0; q < run.count; q++) {
         // A fault fills the head with NaN, whether it came through a score or through a value.
-        const float *sum = sums + q * padded, total = all_finite(sum, value_dim) ? totals[q] : NAN;
-        for (int64_t i = 0; i < value_dim; i++) a->out[offsets[q] + i] = sum[i] / total;
+        const float *sum = row_of(sums, q), total = all_finite(sum, value_dim) ? totals[q] : NAN;
+        for (int64_t i = 0; i < value_dim; i++) outs[q][i] = sum[i] / total;
     }
 }
 
@@ -198,17 +155,17 @@ static void attention(const void *args) {
     int64_t longest = MIN(TASK_QUERIES, CEIL_DIV(all_queries, team_size()));
 
     query_run batch[512];
-    attention_job job = {a, batch};
-    int64_t count = 0;
+    attention_job job = {a, batch, 0};
     for (int64_t head = 0; head < heads; head++)
         for (int64_t sequence = 0; sequence < a->sequences; sequence++) {
             int64_t queries = (a->row_starts[sequence + 1] - a->row_starts[sequence]) * group;
             for (int64_t first = 0; first < queries; first += longest) {
-                batch[count++] = (query_run){sequence, head, first, MIN(longest, queries - first)};
-                if (count < (int64_t)(sizeof batch / sizeof *batch)) continue;
-                parallel_for(count, attention_task, &job);
-                count = 0;
+                int64_t count = MIN(longest, queries - first);
+                batch[job.count++] = (query_run){sequence, head, first, count};
+                if (job.count < (int64_t)(sizeof batch / sizeof *batch)) continue;
+                parallel_for(job.count, attention_task, &job);
+                job.count = 0;
             }
         }
-    parallel_for(count, attention_task, &job);
+    parallel_for(job.count, attention_task, &job);
 }

@@ -19,7 +19,6 @@ typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8 } dtyp
 // Inputs are padded to an even count, and panels to a multiple of PANEL_GROUP.
 #define PANEL 16
 #define PANEL_GROUP 4
-#define MAX_HEAD_DIM 1024
 
 typedef struct {
     const void *data;

@@ -50,17 +50,23 @@ INLINE vec widen(const void *source, dtype type) {
     return type == FLOAT8_E5M2 ? widen_float16(staged) : widen_float16(staged) * 256;
 }
 
+NOINLINE vec widen_tail(const void *source, int64_t count, dtype type) {
+    float tail[LANES] = {0};
+    memcpy(tail, source, count * size_of(type));
+    return widen(tail, type);
+}
+
+// Up to `count` values, then zeros.
+INLINE vec widen_some(const void *source, int64_t count, dtype type) {
+    return count >= LANES ? widen(source, type) : widen_tail(source, count, type);
+}
+
 // Widens `count` values and pads them to a whole number of vectors.
 INLINE void widen_row(float *target, const void *source, int64_t count, dtype type, float scale) {
-    int64_t i = 0, size = size_of(type);
-    for (; i + LANES <= count; i += LANES) {
-        vec v = widen((const char *)source + i * size, type);
+    for (int64_t i = 0; i < count; i += LANES) {
+        vec v = widen_some((const char *)source + i * size_of(type), count - i, type);
         store(target + i, is_scaled(type) ? v * scale : v);
     }
-    if (i == count) return;
-    float tail[LANES] = {0};
-    memcpy(tail, (const char *)source + i * size, (count - i) * size);
-    store(target + i, is_scaled(type) ? widen(tail, type) * scale : widen(tail, type));
 }
 
 INLINE uvec shift_to_nearest_even(uvec bits, int shift) {

@@ -8,6 +8,7 @@
 #define VEC_FMA_IN_PLACE(sum, a, b)                                                                \
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define VEC_FMA _mm256_fmadd_ps
+#define VEC_MAX _mm256_max_ps
 #define VEC_LOAD_F16(pointer) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(pointer)))
 BEGIN_TARGET("avx2,fma,f16c")
 #include "ops.h"

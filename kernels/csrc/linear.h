@@ -27,13 +27,13 @@ static void stage_input(float *target, const float *x, const packed_weight *weig
     else narrow_row(target, x, weight->inputs, FLOAT32);
 }
 
-// Up to BLOCK_ROWS rows times one group of panels.
+// Up to BLOCK_ROWS rows times one group of panels. Prefetches the group that comes `next`.
 static void multiply_group(strided_rows out, strided_rows x, int64_t rows,
-                           const packed_weight *weight, int64_t group) {
+                           const packed_weight *weight, int64_t group, int64_t next) {
     const int format = format_of(weight);
     const int64_t words = input_words(weight), words_per_step = format == BFLOAT16 ? 2 : 1;
     product part = {.x_stride = x.stride, .rows = rows, .panels = PANEL_GROUP,
-                    .panel_bytes = panel_bytes_of(weight), .ahead_bytes = panel_bytes_of(weight),
+                    .panel_bytes = panel_bytes_of(weight),
                     .step_bytes = PANEL * (format == FLOAT16 ? 2 : 4),
                     .out = out.data, .out_stride = out.stride};
     const char *panels = (const char *)weight->data + group * PANEL_GROUP * part.panel_bytes;
@@ -42,6 +42,7 @@ static void multiply_group(strided_rows out, strided_rows x, int64_t rows,
     for (int64_t word = 0; word < words; word += depth) {
         part.x = x.data + word;
         part.weight = panels + word / words_per_step * part.step_bytes;
+        part.following = part.weight + (next - group) * PANEL_GROUP * part.panel_bytes;
         part.depth = MIN(depth, words - word);
         part.resume = word > 0;
         multiply(&part, format);
@@ -66,7 +67,7 @@ static void linear_task(const void *context, int64_t task) {
     const strided_rows out = {a->out + (row * groups + group) * GROUP_OUTPUTS,
                               groups * GROUP_OUTPUTS};
     multiply_group(out, (strided_rows){row_of(job->x, row), job->x.stride}, rows, &a->weight,
-                   group);
+                   group, group + 1);
     for (int64_t r = 0; a->bias && r < rows; r++)
         for (int i = 0; i < GROUP_OUTPUTS; i++)
             row_of(out, r)[i] += a->bias[group * GROUP_OUTPUTS + i];

@@ -122,7 +122,7 @@ INLINE void advance_strip(const recurrence *r, int64_t column, int vectors, int6
     for (int64_t n = 0; n < state_size; n++, from += head_dim, to += head_dim, ahead += head_dim) {
         const vec b_n = splat(b[n]), c_n = splat(c[n]);
         UNROLL for (int v = 0; v < vectors; v++) {
-            if (r->ahead && v * LANES % 16 == 0) __builtin_prefetch(ahead + v * LANES, 0, 2);
+            if (r->ahead && v * LANES % 16 == 0) prefetch_line(ahead + v * LANES);
             vec state = multiply_add(b_n, inputs[v], load_some(from + v * LANES, lanes, 0) * decay);
             store_some(to + v * LANES, lanes, state);
             sums[v] = multiply_add(c_n, state, sums[v]);

@@ -7,6 +7,7 @@
 // and, where the hardware has them:
 //   VEC_FMA(a, b, c)           a * b + c, rounded once
 //   VEC_FMA_IN_PLACE(c, a, b)  the same, into the register of c
+//   VEC_MAX(a, b)              a > b ? a : b
 //   VEC_LOAD_F16(pointer)      LANES float16 values, widened
 //   VEC_DOT_BF16(sum, a, b)    sum + the dot product of each lane's bfloat16 pair
 //
@@ -20,6 +21,7 @@
 #include "tile.h"
 
 #include "linear.h"
+#include "span.h"
 
 #include "attention.h"
 #include "experts.h"

@@ -13,6 +13,7 @@ typedef struct {
     int32_t *places; // each pair's place in the sorted order, or -1 if it is skipped
     int32_t *pairs;  // the pair at each place
     pair_block *blocks;
+    int64_t block_count;
 } stack_job;
 
 INLINE int64_t matrix_of(const stack_linear_args *a, int64_t row, int64_t choice) {
@@ -64,11 +65,13 @@ static void stack_task(const void *context, int64_t task) {
     const int64_t groups = a->weight.panels / PANEL_GROUP, group = task % groups;
     const int64_t column = group * GROUP_OUTPUTS, columns = a->outputs - column;
     const pair_block block = job->blocks[task / groups];
+    const int64_t next = MIN(task + 1, job->block_count * groups - 1);
 
     _Alignas(64) float products[BLOCK_ROWS][GROUP_OUTPUTS];
     multiply_group((strided_rows){products[0], GROUP_OUTPUTS},
                    (strided_rows){row_of(job->sorted_x, block.start), job->sorted_x.stride},
-                   block.count, &a->weight, block.matrix * groups + group);
+                   block.count, &a->weight, block.matrix * groups + group,
+                   job->blocks[next / groups].matrix * groups + next % groups);
     for (int r = 0; r < block.count; r++) {
         float *out = a->out + job->pairs[block.start + r] * a->outputs + column;
         for (int i = 0; i < MIN(GROUP_OUTPUTS, columns); i += LANES)
@@ -84,8 +87,8 @@ static void stack_linear(const void *args) {
                                     pairs * sizeof(pair_block));
     int32_t *places = (int32_t *)(scratch + pairs * words), *cursors = places + 2 * pairs;
     stack_job job = {a, {scratch, words}, places, places + pairs,
-                     (pair_block *)(cursors + a->count)};
-    const int64_t blocks = sort_pairs(&job, cursors);
+                     (pair_block *)(cursors + a->count), 0};
+    job.block_count = sort_pairs(&job, cursors);
     parallel_for(a->rows, stack_stage_task, &job);
-    parallel_for(blocks * a->weight.panels / PANEL_GROUP, stack_task, &job);
+    parallel_for(job.block_count * a->weight.panels / PANEL_GROUP, stack_task, &job);
 }

@@ -18,8 +18,10 @@ typedef struct {
     float *out;
     int64_t out_stride;
     int64_t rows, panels, depth;
-    bool resume;          // add to `out`
-    int64_t ahead_bytes;  // how far ahead in memory the next weights lie; 0 if they are cached
+    bool resume; // add to `out`
+    // What to prefetch: the same weights of the next panels, which after the last are those at
+    // `following`; or else a line for each input, from a list.
+    const char *following, *const *upcoming;
 } product;
 
 // The v-th vector of one input's weights. `half` picks a member of a bfloat16 pair.
@@ -69,12 +71,13 @@ INLINE void tile_step(vec sums[TILE_ROWS][ACCUMULATORS], const float *x, int64_t
 // A block of outputs small enough to stay in registers. `rows`, `panels` and `format` are
 // constants wherever this is inlined.
 INLINE void tile(const product *p, int rows, int panels, int format, int64_t row, int64_t panel,
-                 const char *prefetch, int64_t prefetch_step) {
+                 const char *prefetch, int64_t prefetch_step, bool listed) {
     const int vectors = panels * PANEL_VECTORS, inputs_per_step = format == BFLOAT16 ? 2 : 1;
     const int64_t x_stride = p->x_stride, panel_bytes = p->panel_bytes, step_bytes = p->step_bytes;
     const float *x = p->x + row * x_stride, *end = x + p->depth - (inputs_per_step - 1);
     const char *weight = p->weight + panel * panel_bytes;
     float *out = p->out + row * p->out_stride + panel * PANEL;
+    const char *const *upcoming = p->upcoming;
 
     vec sums[TILE_ROWS][ACCUMULATORS];
     UNROLL for (int r = 0; r < rows; r++)
@@ -82,8 +85,10 @@ INLINE void tile(const product *p, int rows, int panels, int format, int64_t row
             sums[r][v] = p->resume ? load(out + r * p->out_stride + v * LANES) : splat(0);
 
     for (; x < end; x += inputs_per_step, weight += step_bytes, prefetch += prefetch_step) {
-        UNROLL for (int i = 0; i < panels; i++)
-            __builtin_prefetch(prefetch + i * panel_bytes, 0, 2);
+        if (listed)
+            UNROLL for (int i = 0; i < inputs_per_step; i++) prefetch_line(*upcoming++);
+        else
+            UNROLL for (int i = 0; i < panels; i++) prefetch_line(prefetch + i * panel_bytes);
         tile_step(sums, x, x_stride, weight, panel_bytes, rows, vectors, format, 0);
         if (format != BFLOAT16) continue;
         // Reloading the pair costs less than the registers that keeping it would take.
@@ -104,17 +109,25 @@ INLINE int tile_panels(int rows) {
     return fit >= 4 ? 4 : fit >= 2 ? 2 : 1;
 }
 
-// A function per shape, so that each loop has all the registers to itself. A short tile beside
-// taller ones takes their width.
+// A short tile beside taller ones takes their width.
+INLINE void tile_of_width(const product *p, int rows, int panels, int format, int64_t row,
+                          int64_t panel, const char *prefetch, int64_t step, bool listed) {
+    const int own = tile_panels(rows), taller = tile_panels(MIN(rows + 1, TILE_ROWS));
+    if (own == taller || panels == own)
+        tile(p, rows, own, format, row, panel, prefetch, step, listed);
+    else tile(p, rows, taller, format, row, panel, prefetch, step, listed);
+}
+
+// A function per shape, so that each loop has all the registers to itself.
 typedef void tile_function(const product *p, int64_t row, int64_t panel, int panels,
                            const char *prefetch, int64_t prefetch_step);
 #define DEFINE_TILE(format, rows)                                                                  \
     static void tile_##format##_##rows(const product *p, int64_t row, int64_t panel, int panels,   \
                                        const char *prefetch, int64_t step) {                       \
         if (rows > TILE_ROWS) __builtin_trap();                                                    \
-        const int own = tile_panels(rows), taller = tile_panels(MIN(rows + 1, TILE_ROWS));         \
-        if (own == taller || panels == own) tile(p, rows, own, format, row, panel, prefetch, step);\
-        else tile(p, rows, taller, format, row, panel, prefetch, step);                            \
+        if ((int)format <= BFLOAT16 && p->upcoming)                                                \
+            tile_of_width(p, rows, panels, format, row, panel, prefetch, step, true);              \
+        else tile_of_width(p, rows, panels, format, row, panel, prefetch, step, false);            \
     }
 #define TILE_ENTRY(format, rows) [format][rows] = tile_##format##_##rows,
 #define EACH_HEIGHT(X, format)                                                                     \
@@ -136,10 +149,11 @@ static void multiply(const product *p, int format) {
     int width = tile_panels(even + (extra > 0));
     int64_t steps = format == BFLOAT16 ? p->depth / 2 : p->depth;
     // Each tile fetches its share of the next weights, so memory stays busy throughout.
-    int64_t prefetch_step = p->ahead_bytes ? CEIL_DIV(p->step_bytes, tiles) : 0;
+    int64_t prefetch_step = CEIL_DIV(p->step_bytes, tiles);
 
     for (int64_t panel = 0; panel < p->panels; panel += width) {
-        const char *prefetch = p->weight + panel * p->panel_bytes + width * p->ahead_bytes;
+        const char *prefetch = p->weight + (panel + width) * p->panel_bytes;
+        if (panel + width == p->panels && p->following) prefetch = p->following;
         for (int t = 0, row = 0; t < tiles; t++, prefetch += steps * prefetch_step) {
             int rows = even + (t < extra);
             tile_functions[format][rows](p, row, panel, width, prefetch, prefetch_step);

@@ -1,6 +1,7 @@
 // Vectors of LANES floats, and the arithmetic that several ops share.
 
 #define INLINE static inline __attribute__((always_inline))
+#define NOINLINE static __attribute__((noinline))
 #if defined(__clang__)
 #define UNROLL PRAGMA(clang loop unroll(full))
 #else
@@ -46,6 +47,11 @@ INLINE vec load(const void *source) {
 
 INLINE void store(void *target, vec v) { memcpy(target, &v, sizeof v); }
 
+INLINE void prefetch_line(const void *address) {
+    __builtin_prefetch(address, 0, 2);
+    __asm__ volatile(""); // or GCC may delete a loop that does nothing else
+}
+
 // Up to `count` floats, with `fill` in the lanes beyond them. A row's tail takes the same
 // arithmetic as its body this way.
 INLINE vec load_some(const float *source, int64_t count, float fill) {
@@ -75,7 +81,13 @@ INLINE vec choose(ivec mask, vec yes, vec no) {
 }
 
 // Keeps `best` where `candidate` is NaN.
-INLINE vec larger(vec best, vec candidate) { return choose(candidate > best, candidate, best); }
+INLINE vec larger(vec best, vec candidate) {
+#ifdef VEC_MAX
+    return VEC_MAX(candidate, best);
+#else
+    return choose(candidate > best, candidate, best);
+#endif
+}
 
 #define PARTNER(lane, distance) (((lane) ^ (distance)) % LANES)
 #define FOLD(v, combine, distance)                                                                 \

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from splitserve.kernels.library import DTYPE_IDS, Field
 from splitserve.kernels.native.program import Caller, row_fields
-from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, HeadNorms, Pages
+from splitserve.kernels.ops import Batch, HeadNorms, Pages
 
 
 class AttentionOps(Caller):
@@ -75,8 +75,6 @@ class AttentionOps(Caller):
         value_width: int | None = None,
     ) -> Tensor:
         width = pages.data.shape[-1]
-        if width > MAX_HEAD_DIM:
-            raise ValueError(f"attention takes pages up to {MAX_HEAD_DIM} wide, not {width}")
         heads, value_width = queries.shape[1] // width, value_width or width
         out = self.empty(len(queries), heads * value_width)
         self._call(

@@ -91,7 +91,7 @@ def test_an_expert_gives_the_bits_of_a_linear_layer_on_any_rank(ops, dtype):
     assert torch.equal(ops.expert_linear(x, stack_of(ops, matrices), ids), expected)
     ranks = [
         ops.expert_linear(x[:3], stack_of(ops, matrices[first:stop]), ids[:3], first)
-        for first, stop in [(0, 1), (1, 3)]
+        for first, stop in [(0, 1), (1, 1), (1, 3)]
     ]
     assert torch.equal(sum(ranks), expected[:6])
 

@@ -44,7 +44,7 @@ def test_the_absorbed_form_equals_attention_over_expanded_keys_and_values(ops):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("heads", "rank", "rope"), [(5, 21, 6), (4, 512, 64)])
+@pytest.mark.parametrize(("heads", "rank", "rope"), [(5, 21, 6), (4, 512, 64), (1, 960, 64)])
 def test_latent_attention_matches_the_reference(ops, dtype, heads, rank, rope):
     cache = latent_cache([70, 1, 131], rank + rope, 24, dtype)
     batch = cache.batch([(0, 0, 70), (1, 0, 1), (2, 0, 131)])
