@@ -1,58 +1,100 @@
 """Reads tensors from a checkpoint's safetensors files."""
 
-from collections.abc import Callable
+import itertools
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from splitserve.common.errors import StartupError
-from splitserve.common.spans import Cut
+from splitserve.common.spans import Cut, Span
 
 _FLOAT_DTYPES = {"F32", "BF16", "F16"}
+_FP8_DTYPE = "F8_E4M3"
+_SCALES_SUFFIX = "_scale_inv"  # despite the name, stored values are multiplied by them
 _DERIVED_BUFFER = "rotary_emb.inv_freq"  # older checkpoints saved it
+# `transformers` can save stacked experts as bare parameters, where all else has a ".weight".
+_BARE_STACK = r"(\.experts\.[a-z_]+_proj)(_scale_inv)?$", r"\1.weight\2"
 
 
 class Weights:
     def __init__(self, files: list[Path], on_read: Callable[[int], None]) -> None:
         self._on_read = on_read
-        self._files: dict[str, Any] = {}
-        self._read: set[str] = set()
+        self._stored: dict[str, tuple[Any, str]] = {}  # a tensor's file, and its name there
+        self._accounted_for: set[str] = set()  # tensors, and whole modules
+        self._fp8_block: tuple[int, int] | None = None
         for path in files:
             handle: Any = safe_open(path, framework="pt")
-            self._files |= dict.fromkeys(handle.keys(), handle)
+            names = handle.keys()
+            self._stored |= {name: (handle, name) for name in names}
+
+    def set_format(
+        self, aliases: Iterable[tuple[str, str]], fp8_block: tuple[int, int] | None
+    ) -> None:
+        """Renames tensors by each pattern and its replacement in turn, and allows FP8 or not."""
+        self._fp8_block = fp8_block
+        for pattern, replacement in (_BARE_STACK, *aliases):
+            self._stored = {re.sub(pattern, replacement, n): at for n, at in self._stored.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._files
+        return name in self._stored
 
     def read(self, name: str, *axes: int | Cut) -> Tensor:
-        """A part of the tensor, as stored. It may be a view of the file."""
-        if name not in self._files:
+        """A part of the tensor: as stored, perhaps a view of the file, or dequantised."""
+        if name not in self._stored:
             raise StartupError(f"the weights lack {name}. Use the config.json they came with.")
-        stored = self._files[name].get_slice(name)
-        shape = [axis.of if isinstance(axis, Cut) else axis for axis in axes]
-        if stored.get_shape() != shape:
+        file, stored_name = self._stored[name]
+        stored = file.get_slice(stored_name)
+        cuts = [axis if isinstance(axis, Cut) else Cut(Span(0, axis), axis) for axis in axes]
+        if stored.get_shape() != (shape := [cut.of for cut in cuts]):
             raise StartupError(
-                f"{name} has shape {stored.get_shape()}, and the config implies {shape}. "
+                f"{stored_name} has shape {stored.get_shape()}, and the config implies {shape}. "
                 "Use the config.json that the weights came with."
             )
-        if stored.get_dtype() not in _FLOAT_DTYPES:
+        block = self._fp8_block if stored.get_dtype() == _FP8_DTYPE and len(cuts) > 1 else None
+        if stored.get_dtype() not in _FLOAT_DTYPES and not block:
             raise StartupError(
-                f"{name} is stored as {stored.get_dtype()}. Use an unquantised checkpoint."
+                f"{stored_name} is stored as {stored.get_dtype()}. Use an unquantised checkpoint, "
+                "or block-scaled FP8 with its quantization_config."
             )
-        part = [slice(a.span.start, a.span.stop) if isinstance(a, Cut) else slice(a) for a in axes]
-        tensor: Tensor = stored[tuple(part)]
-        self._read.add(name)
+        tensor: Tensor = stored[tuple(slice(cut.span.start, cut.span.stop) for cut in cuts)]
+        self._accounted_for.add(name)
         self._on_read(tensor.nbytes)
-        return tensor
+        return tensor.float().mul_(self._scales(name, cuts, block)) if block else tensor
 
-    def check_all_read(self, prefix: str, elsewhere: tuple[str, ...]) -> None:
+    def leave(self, module: str) -> None:
+        """Lets its tensors go unread: they are another rank's, or serve no purpose here."""
+        self._accounted_for.add(module)
+
+    def check_all_read(self, prefix: str) -> None:
         """A layer or a bias that the config leaves out would give fluent, wrong text."""
-        for name in sorted(self._files.keys() - self._read):
-            expected = name.startswith(elsewhere) or name.endswith(_DERIVED_BUFFER)
-            if name.startswith(prefix) and not expected:
+        for name in sorted(self._stored):
+            if not name.startswith(prefix) or name.endswith(_DERIVED_BUFFER):
+                continue
+            if self._accounted_for.isdisjoint(
+                itertools.accumulate(name.split("."), "{}.{}".format)
+            ):
                 raise StartupError(
-                    f"the weights hold {name}, which the config has no use for. "
+                    f"the weights hold {self._stored[name][1]}, which the config has no use for. "
                     "Use the config.json that they came with."
                 )
+
+    def _scales(self, name: str, cuts: list[Cut], block: tuple[int, int]) -> Tensor:
+        """One for each element of a part, which may begin and end inside a block."""
+        sizes = [*[1] * (len(cuts) - 2), *block]
+        blocks = [
+            torch.arange(cut.span.start, cut.span.stop) // size
+            for cut, size in zip(cuts, sizes, strict=True)
+        ]
+        covering = [
+            Cut(Span(int(indices[0]), int(indices[-1]) + 1), -(-cut.of // size))
+            for indices, cut, size in zip(blocks, cuts, sizes, strict=True)
+        ]
+        scales = self.read(name + _SCALES_SUFFIX, *covering).float()
+        for dim, indices in reversed(list(enumerate(blocks))):
+            scales = scales.index_select(dim, indices - indices[0])
+        return scales

@@ -1,50 +1,78 @@
 """One rank's part of the forward pass of any `ModelSpec`, on any kernel back end."""
 
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from splitserve.common.errors import StartupError
-from splitserve.common.models.layers import Attention, GatedMlp
-from splitserve.common.models.loader import Loader
-from splitserve.common.models.rope import rotation_table
-from splitserve.common.models.spec import KV, LayerSpec, ModelSpec
+from splitserve.common.models.layers.attention import Attention
+from splitserve.common.models.layers.latent_attention import LatentAttention
+from splitserve.common.models.layers.mamba import Mamba
+from splitserve.common.models.layers.mlp import Mlp
+from splitserve.common.models.layers.moe import Moe
+from splitserve.common.models.loader import Loader, Rotations
+from splitserve.common.models.rope import Rope, rotation_table
+from splitserve.common.models.spec import (
+    KV,
+    AttentionSpec,
+    LatentAttentionSpec,
+    LayerSpec,
+    MambaSpec,
+    MixerSpec,
+    ModelSpec,
+    MoeSpec,
+)
 from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, PackedWeight, Pages
 
+Mixer = Callable[[Tensor, dict[str, Pages], Batch], Tensor]
 
-class Layer:
-    def __init__(self, load: Loader, spec: LayerSpec, model: ModelSpec, rotations: Tensor) -> None:
-        self.mixer_norm = load.norm("input_layernorm", model.hidden_size)
-        self.mixer = Attention(load.under("self_attn"), spec.mixer, model, rotations)
-        self.mlp_norm = load.norm("post_attention_layernorm", model.hidden_size)
-        self.mlp = GatedMlp(load.under("mlp"), spec.mlp, model)
+
+@dataclass(frozen=True, slots=True)
+class _Branch:
+    """A mixer or an MLP: it reads the normed residual stream, and its output is added to that."""
+
+    norm: Tensor
+    compute: Mixer
+    states: tuple[str, ...] = ()
 
 
 class Decoder:
     def __init__(self, load: Loader, spec: ModelSpec, positions: int) -> None:
-        head_dim = spec.layers[0].mixer.head_dim
-        if head_dim > MAX_HEAD_DIM:
-            raise StartupError(
-                f"head_dim {head_dim} is not supported. Use a model with {MAX_HEAD_DIM} or less."
-            )
-        rotations = torch.from_numpy(rotation_table(spec.rope, head_dim, positions))
+        _check_page_width(spec)
+        names = spec.names
+        load.weights.set_format(names.aliases, spec.fp8_block)
         self._ops = load.ops
         self._collectives = load.collectives
         self._spec = spec
         self._vocabularies = load.partition.shares(spec.vocab_size)
         self._first_id = load.partition.share(spec.vocab_size).span.start
-        own = load.partition.layers(len(spec.layers))
-        names = [f"model.layers.{index}" for index in range(len(spec.layers))]
-        self._layers = [Layer(load.under(names[n]), spec.layers[n], spec, rotations) for n in own]
+
+        own, layers = load.partition.layers(len(spec.layers)), load.under(names.layers)
+        rotations = cache(partial(_rotations, positions))
+        branches: list[_Branch] = []
+        for index, layer in enumerate(spec.layers):
+            if index in own:
+                branches += _load_branches(layers.under(str(index)), layer, spec, rotations)
+            else:
+                layers.leave(str(index))
+        for index in itertools.count(len(spec.layers)):
+            if not (names.draft_marker and layers.has(f"{index}.{names.draft_marker}")):
+                break
+            layers.leave(str(index))
+        load.weights.check_all_read(layers.prefix)
+        tail = max((n + 1 for n, branch in enumerate(branches) if branch.states), default=0)
+        self._up_to_last_mixer, self._after_last_mixer = branches[:tail], branches[tail:]
 
         embedding, head = _embedding_and_head_names(load, spec)
         table = cache(partial(_load_table, load, spec))
         self._embedding = table(embedding) if own.start == 0 else None
         self._head = table(head) if own.stop == len(spec.layers) else None
-        self._final_norm = load.norm("model.norm", spec.hidden_size)
-        elsewhere = tuple(f"{name}." for index, name in enumerate(names) if index not in own)
-        load.weights.check_all_read("model.layers.", elsewhere)
+        self._final_norm = load.norm(names.final_norm, spec.hidden_size) * spec.logit_scale
+        self._zero = torch.zeros(1)
 
     def __call__(
         self, tokens: Tensor, pages: dict[str, list[Pages]], batch: Batch, logit_rows: Tensor
@@ -57,28 +85,69 @@ class Decoder:
         if self._embedding is None:
             residual = collectives.receive(len(tokens), spec.hidden_size)  # [rows, hidden]
         else:
-            residual = collectives.sum(ops.embed(tokens, self._embedding, self._first_id))
-        x = None
-        for layer, layer_pages in zip(self._layers, pages[KV], strict=True):
-            x = ops.add_norm(x, residual, layer.mixer_norm, spec.norm_eps)
-            x = layer.mixer(x, layer_pages, batch)
-            if layer is self._layers[-1] and self._head is not None:
-                # Nothing from here on is cached, so only the rows that need logits go on.
-                x, residual = ops.take_rows(x, logit_rows), ops.take_rows(residual, logit_rows)
-            x = layer.mlp(ops.add_norm(x, residual, layer.mlp_norm, spec.norm_eps))
+            own = ops.embed(tokens, self._embedding, self._first_id, spec.embedding_scale)
+            residual = collectives.sum(own)
+        x, unused = None, {name: iter(layers) for name, layers in pages.items()}
+        for branch in self._up_to_last_mixer:
+            states = {name: next(unused[name]) for name in branch.states}
+            x = branch.compute(self._add_norm(x, residual, branch.norm), states, batch)
+        if self._head is not None:
+            # Nothing from here on is cached, so only the rows that need logits go on.
+            x = None if x is None else ops.take_rows(x, logit_rows)
+            residual = ops.take_rows(residual, logit_rows)
+        for branch in self._after_last_mixer:
+            x = branch.compute(self._add_norm(x, residual, branch.norm), {}, batch)
+        # Every stage adds its last output by this op, so that stages change no rounding.
+        normed = self._add_norm(x, residual, self._final_norm)
         if self._head is None:
-            assert x is not None
-            collectives.send_onward(residual, x)
+            collectives.send_onward(residual, self._zero)
             return ops.empty(0, spec.vocab_size)
-        logits = ops.linear(ops.add_norm(x, residual, self._final_norm, spec.norm_eps), self._head)
-        return collectives.join(logits, self._vocabularies)
+        return collectives.join(ops.linear(normed, self._head), self._vocabularies)
+
+    def _add_norm(self, x: Tensor | None, residual: Tensor, norm: Tensor) -> Tensor:
+        return self._ops.add_norm(x, residual, norm, self._spec.norm_eps, self._spec.branch_scale)
+
+
+def _load_branches(
+    load: Loader, spec: LayerSpec, model: ModelSpec, rotations: Rotations
+) -> Iterator[_Branch]:
+    if spec.mixer:
+        norm = load.norm(spec.mixer_norm, model.hidden_size)
+        yield _Branch(norm, _load_mixer(load, spec.mixer, model, rotations), tuple(spec.states))
+    if part := spec.mlp:
+        norm = load.norm(spec.mlp_norm, model.hidden_size)
+        mlp = Moe(load, part, model) if isinstance(part, MoeSpec) else Mlp(load, part, model)
+        yield _Branch(norm, lambda x, _states, _batch: mlp(x))
+
+
+def _load_mixer(load: Loader, spec: MixerSpec, model: ModelSpec, rotations: Rotations) -> Mixer:
+    match spec:
+        case AttentionSpec():
+            return Attention(load, spec, model, rotations)
+        case LatentAttentionSpec():
+            return LatentAttention(load, spec, model, rotations)
+        case MambaSpec():
+            return Mamba(load, spec, model)
+
+
+def _rotations(positions: int, rope: Rope, width: int) -> Tensor:
+    return torch.from_numpy(rotation_table(rope, width, positions))
+
+
+def _check_page_width(spec: ModelSpec) -> None:
+    width = max((layer.states[KV].width for layer in spec.layers if KV in layer.states), default=0)
+    if width > MAX_HEAD_DIM:
+        raise StartupError(
+            f"a head_dim or a latent of {width} is not supported. "
+            f"Use a model with {MAX_HEAD_DIM} or less."
+        )
 
 
 def _embedding_and_head_names(load: Loader, spec: ModelSpec) -> tuple[str, str]:
-    names = ["model.embed_tokens", "lm_head"]
+    names = [spec.names.embedding, spec.names.head]
     if spec.tied_embeddings:
         # A tied pair is saved under either name or both. Two that differ were trained apart.
-        names = [name for name in names if f"{name}.weight" in load.weights] or names
+        names = [name for name in names if load.has(f"{name}.weight")] or names
         shape = load.partition.share(spec.vocab_size), spec.hidden_size
         if len(names) == 2 and torch.equal(
             *(load.weights.read(f"{n}.weight", *shape) for n in names)

@@ -1,15 +1,30 @@
 """Turns one rank's part of a checkpoint's tensors into what the ops take."""
 
+import itertools
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from splitserve.common.checkpoint.weights import Weights
+from splitserve.common.models.rope import Rope
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.topology import Partition
-from splitserve.common.spans import Cut
+from splitserve.common.spans import Cut, Span
 from splitserve.kernels.ops import Ops, PackedWeight
+
+Rows = int | Cut | list[Cut]  # a list is several parts of one axis, to be put end to end
+Rotations = Callable[[Rope, int], Tensor]  # the table for a width, which layers share
+
+
+def bands(*parts: Cut) -> list[Cut]:
+    """Where each part lies in a tensor that has the parts' whole axes end to end."""
+    *starts, total = itertools.accumulate((part.of for part in parts), initial=0)
+    return [
+        Cut(Span(start + part.span.start, start + part.span.stop), total)
+        for start, part in zip(starts, parts, strict=True)
+    ]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,25 +39,49 @@ class Loader:
     def under(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
 
-    def norm(self, name: str, width: int) -> Tensor:
-        return self.weights.read(f"{self.prefix}{name}.weight", width).to(torch.float32, copy=True)
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.weights
+
+    def leave(self, module: str) -> None:
+        """Declares that this rank is right not to read the module's weights."""
+        self.weights.leave(self.prefix + module)
+
+    def read(
+        self, rows: Mapping[str, Rows], kind: str, *columns: int | Cut, layer: Cut | None = None
+    ) -> Tensor:
+        """Those rows of each module's tensor of one `kind`, end to end.
+
+        With `layer`, each tensor is a stack, and that is the one layer of it to read.
+        """
+        leading = [layer] if layer else []
+        parts = [
+            self.weights.read(f"{self.prefix}{module}.{kind}", *leading, band, *columns)
+            for module, cuts in rows.items()
+            for band in (cuts if isinstance(cuts, list) else [cuts])
+        ]
+        whole = torch.cat(parts, dim=len(leading)) if len(parts) > 1 else parts[0]
+        return whole[0] if layer else whole
+
+    def vector(self, name: str, width: int | Cut) -> Tensor:
+        return self.weights.read(self.prefix + name, width).to(torch.float32, copy=True)
+
+    def norm(self, name: str, width: int | Cut) -> Tensor:
+        return self.vector(f"{name}.weight", width)
 
     def matrix(
-        self, outputs: dict[str, int | Cut], inputs: int | Cut, bias: bool = False
+        self,
+        outputs: Mapping[str, Rows],
+        inputs: int | Cut,
+        bias: bool = False,
+        order: Tensor | None = None,
     ) -> PackedWeight:
-        """The named matrices, stacked so that one product computes them all.
+        """The named matrices, stacked so that one product computes them all, in `order` if given.
 
         With its inputs cut, a product is a partial sum, and only column 0 adds the bias.
         """
-
-        def stack(kind: str, *width: int | Cut) -> Tensor:
-            parts = [
-                self.weights.read(f"{self.prefix}{name}.{kind}", height, *width)
-                for name, height in outputs.items()
-            ]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        biases = stack("bias") if bias else None
+        rows = slice(None) if order is None else order
+        biases = self.read(outputs, "bias")[rows] if bias else None
         if isinstance(inputs, Cut) and self.partition.column:
             biases = None
-        return self.ops.pack(stack("weight", inputs).to(self.dtype).contiguous(), biases)
+        weight = self.read(outputs, "weight", inputs)[rows]
+        return self.ops.pack(weight.to(self.dtype).contiguous(), biases)

@@ -4,18 +4,30 @@ from typing import Any
 
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.errors import StartupError
-from splitserve.common.models.families.base import DecoderConfig
+from splitserve.common.models.families.base import ModelConfig
+from splitserve.common.models.families.deepseek_v3 import DeepseekV3Config
+from splitserve.common.models.families.granitemoehybrid import GraniteMoeHybridConfig
 from splitserve.common.models.families.llama import LlamaConfig
+from splitserve.common.models.families.mamba2 import Mamba2Config
 from splitserve.common.models.families.mistral import MistralConfig
+from splitserve.common.models.families.mixtral import MixtralConfig
+from splitserve.common.models.families.nemotron_h import NemotronHConfig
 from splitserve.common.models.families.qwen2 import Qwen2Config
 from splitserve.common.models.families.qwen3 import Qwen3Config
+from splitserve.common.models.families.qwen3_moe import Qwen3MoeConfig
 from splitserve.common.models.spec import ModelSpec
 
-FAMILIES: dict[str, type[DecoderConfig]] = {
+FAMILIES: dict[str, type[ModelConfig]] = {
     "llama": LlamaConfig,
     "mistral": MistralConfig,
     "qwen2": Qwen2Config,
     "qwen3": Qwen3Config,
+    "deepseek_v3": DeepseekV3Config,
+    "granitemoehybrid": GraniteMoeHybridConfig,
+    "mamba2": Mamba2Config,
+    "mixtral": MixtralConfig,
+    "nemotron_h": NemotronHConfig,
+    "qwen3_moe": Qwen3MoeConfig,
 }
 
 

@@ -29,6 +29,10 @@ class _Unscaled(BaseModel):
     def amplitude(self) -> float:
         return 1.0
 
+    def whole_head_amplitude(self) -> float:
+        """What DeepSeek multiplies queries and keys by, their unrotated parts included."""
+        return 1.0
+
     def context(self, configured: int) -> int:
         return configured
 
@@ -90,6 +94,9 @@ class YarnRope(_Unscaled):
         if self.mscale and self.mscale_all_dim:
             return (1 + growth * self.mscale) / (1 + growth * self.mscale_all_dim)
         return 1 + growth
+
+    def whole_head_amplitude(self) -> float:
+        return 1 + 0.1 * math.log(self.factor) * (self.mscale_all_dim or 0)
 
     def context(self, configured: int) -> int:
         # Qwen's instructions add the scaling and leave max_position_embeddings as it was.

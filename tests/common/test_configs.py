@@ -42,7 +42,7 @@ def test_defaults_are_those_of_transformers(family):
     assert spec.context == theirs.max_position_embeddings
     assert spec.norm_eps == theirs.rms_norm_eps
     assert spec.tied_embeddings == theirs.tie_word_embeddings
-    assert spec.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+    assert attention.rope.rope_theta == theirs.rope_parameters["rope_theta"]
 
 
 @pytest.mark.parametrize(
@@ -57,7 +57,7 @@ def test_defaults_are_those_of_transformers(family):
 )  # fmt: skip
 def test_rotations_at_published_sizes_match_transformers(theta, scaling):
     options = {"rope_theta": theta, "head_dim": 128, "max_position_embeddings": 131072}
-    rope = read_spec(LLAMA | options | {"rope_scaling": scaling}).rope
+    rope = read_spec(LLAMA | options | {"rope_scaling": scaling}).layers[0].mixer.rope
     theirs = LlamaRotaryEmbedding(transformers.LlamaConfig(rope_scaling=dict(scaling), **options))
     assert_close(
         torch.from_numpy(rope.frequencies(128)).float(), theirs.inv_freq, atol=0, rtol=2e-6

@@ -28,6 +28,12 @@ CASES = {
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SHORT}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
     "qwen3-sliding-biases": ("qwen3", {"head_dim": 16, "attention_bias": True} | SLIDING),
+    "deepseek_v3": ("deepseek_v3", {}),
+    "granitemoehybrid": ("granitemoehybrid", {}),
+    "mamba2": ("mamba2", {}),
+    "mixtral": ("mixtral", {}),
+    "nemotron_h": ("nemotron_h", {}),
+    "qwen3_moe": ("qwen3_moe", {}),
 }  # fmt: skip
 PROMPTS = [random_prompt(length, length) for length in (1, 17, 150)]
 

@@ -1,5 +1,6 @@
 """Small random checkpoints, saved by `transformers`."""
 
+import copy
 import json
 import os
 import shutil
@@ -19,6 +20,51 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 _CORPUS = ["the quick brown fox jumps over the lazy dog, and the user thanks the assistant"] * 4
+
+_EVERY_FAMILY = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 72,
+    "max_position_embeddings": CONTEXT,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_ATTENTION = {"intermediate_size": 101, "num_attention_heads": 6, "num_key_value_heads": 2}
+_DENSE = _ATTENTION | {"num_hidden_layers": 3}
+TINY = {
+    "llama": _DENSE,
+    "mistral": _DENSE,
+    "qwen2": _DENSE,
+    "qwen3": _DENSE,
+    "mixtral": _DENSE | {"num_local_experts": 5, "num_experts_per_tok": 2},
+    "qwen3_moe": _DENSE | {
+        "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 37,
+        "norm_topk_prob": True,
+    },
+    "deepseek_v3": _DENSE | {
+        "num_key_value_heads": 6, "q_lora_rank": 40, "kv_lora_rank": 28, "qk_nope_head_dim": 14,
+        "qk_rope_head_dim": 8, "v_head_dim": 10, "first_k_dense_replace": 1,
+        "n_routed_experts": 6, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2,
+        "moe_intermediate_size": 37,
+    },
+    "mamba2": {
+        "num_hidden_layers": 3, "num_heads": 6, "head_dim": 24, "n_groups": 2, "state_size": 16,
+        "chunk_size": 32, "pad_token_id": 0,
+    },
+    # Of three stages, the first has no attention layer and the second no Mamba layer.
+    "nemotron_h": _ATTENTION | {
+        "hybrid_override_pattern": "M-M*E*M*E", "head_dim": 12, "mamba_num_heads": 6,
+        "mamba_head_dim": 20, "n_groups": 2, "ssm_state_size": 16, "chunk_size": 32,
+        "n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37,
+        "moe_shared_expert_intermediate_size": 53, "routed_scaling_factor": 1.5,
+    },
+    "granitemoehybrid": _DENSE | {
+        "layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "nope",
+        "mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 32, "intermediate_size": 37,
+        "shared_intermediate_size": 53, "num_local_experts": 5, "num_experts_per_tok": 2,
+        "embedding_multiplier": 3.0, "attention_multiplier": 0.2, "residual_multiplier": 0.7,
+        "logits_scaling": 0.8,
+    },
+}  # fmt: skip
 
 
 def tiny_tokenizer():
@@ -40,32 +86,38 @@ def tiny_tokenizer():
     )
 
 
-def save_tiny_checkpoint(folder, family, seed=0, max_shard_size="1GB", **overrides):
-    options = {
-        "vocab_size": VOCAB_SIZE,
-        "hidden_size": 72,
-        "intermediate_size": 101,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-    }
-    config = transformers.AutoConfig.for_model(family, **(options | overrides))
+def save_tiny_checkpoint(
+    folder, family, seed=0, max_shard_size="1GB", published_names=True, **overrides
+):
+    """`overrides` are config keys. Without `published_names`, tensors are saved as held."""
+    options = copy.deepcopy(_EVERY_FAMILY | TINY[family] | overrides)
+    config = transformers.AutoConfig.for_model(family, **options)
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(config)
-    # The default weights are so small that the output hardly depends on the context, and the
-    # default biases and norms would hide a loader that skips them.
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if "norm" in name:
-                parameter.uniform_(0.5, 1.5)
-            else:
-                parameter.normal_(std=1.5 * parameter.shape[-1] ** -0.5)
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
+            _randomise(name, parameter)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(std=0.2)
+    model.save_pretrained(
+        folder, max_shard_size=max_shard_size, save_original_format=published_names
+    )
     tiny_tokenizer().save_pretrained(folder)
     return folder
+
+
+def _randomise(name, parameter):
+    """With the default weights the output hardly depends on the context, and the default biases
+    and norms would hide a loader that skips them.
+    """
+    if "norm" in name:
+        parameter.uniform_(0.5, 1.5)
+    elif name.endswith("A_log"):
+        # With steps near 1, a state lasts for 7 to 400 tokens.
+        parameter.uniform_(-6, -2)
+    else:
+        parameter.normal_(std=1.5 * parameter.shape[-1] ** -0.5)
 
 
 def copy_with(source, target, file="config.json", **changes):

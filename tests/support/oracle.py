@@ -6,7 +6,10 @@ import transformers
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        # Its grouped matmul refuses experts of an odd width.
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=dtype, experts_implementation="eager"
+        )
         self._model.generation_config.eos_token_id = None
 
     def greedy(self, prompt, count):
@@ -21,3 +24,8 @@ class Oracle:
             return_dict_in_generate=True,
         )
         return out.sequences[0, len(prompt) :].tolist(), torch.cat(out.logits).log_softmax(-1)
+
+    def logprobs(self, tokens):
+        """[len(tokens), vocab]: after each token, from one pass with no cache."""
+        with torch.no_grad():
+            return self._model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)

@@ -1,20 +1,21 @@
-"""The parts of a decoder layer. Each computes its column's part, and sums over the columns."""
+"""Attention with grouped queries."""
 
 from torch import Tensor
 
-from splitserve.common.models.loader import Loader
-from splitserve.common.models.spec import AttentionSpec, MlpSpec, ModelSpec
+from splitserve.common.models.loader import Loader, Rotations
+from splitserve.common.models.spec import KV, AttentionSpec, ModelSpec
 from splitserve.kernels.ops import Batch, HeadNorms, Pages
 
 
 class Attention:
     def __init__(
-        self, load: Loader, spec: AttentionSpec, model: ModelSpec, rotations: Tensor
+        self, load: Loader, spec: AttentionSpec, model: ModelSpec, rotations: Rotations
     ) -> None:
+        load = load.under(spec.module)
         self._ops = load.ops
         self._collectives = load.collectives
-        self._rotations = rotations
-        self._scale = spec.head_dim**-0.5
+        self._rotations = rotations(spec.rope, spec.head_dim) if spec.rope else None
+        self._scale = spec.scale or spec.head_dim**-0.5
         self._window = spec.window
         query_heads, kv_heads = load.partition.heads(spec.query_heads, spec.kv_heads)
         query_width, kv_width = query_heads * spec.head_dim, kv_heads * spec.head_dim
@@ -29,25 +30,9 @@ class Attention:
             query, key = (load.norm(name, spec.head_dim) for name in ("q_norm", "k_norm"))
             self._norms = HeadNorms(query, key, model.norm_eps)
 
-    def __call__(self, x: Tensor, pages: Pages, batch: Batch) -> Tensor:
-        ops = self._ops
+    def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
+        ops, pages = self._ops, states[KV]
         qkv = ops.linear(x, self._qkv)  # [rows, (query_heads + 2 * kv_heads) * head_dim]
         queries = ops.rope_append(qkv, pages, batch, self._rotations, self._norms)
         attended = ops.attention(queries, pages, batch, self._scale, self._window)
         return self._collectives.sum(ops.linear(attended, self._output))
-
-
-class GatedMlp:
-    def __init__(self, load: Loader, spec: MlpSpec, model: ModelSpec) -> None:
-        self._ops = load.ops
-        self._collectives = load.collectives
-        width = load.partition.share(spec.width)
-        self._gate_and_up = load.matrix(
-            {"gate_proj": width, "up_proj": width}, model.hidden_size, spec.bias
-        )
-        self._down = load.matrix({"down_proj": model.hidden_size}, width, spec.bias)
-
-    def __call__(self, x: Tensor) -> Tensor:
-        ops = self._ops
-        activated = ops.gated_silu(ops.linear(x, self._gate_and_up))
-        return self._collectives.sum(ops.linear(activated, self._down))

@@ -1,0 +1,89 @@
+"""Multi-head latent attention, in the absorbed form: queries meet the cached latents directly."""
+
+import torch
+from torch import Tensor
+
+from splitserve.common.models.loader import Loader, Rotations
+from splitserve.common.models.spec import KV, LatentAttentionSpec, ModelSpec
+from splitserve.kernels.ops import Batch, PackedStack, Pages
+
+
+class LatentAttention:
+    """Columns split the heads, and each computes and caches the whole latent."""
+
+    def __init__(
+        self, load: Loader, spec: LatentAttentionSpec, model: ModelSpec, rotations: Rotations
+    ) -> None:
+        load = load.under(spec.module)
+        self._ops = load.ops
+        self._collectives = load.collectives
+        self._spec = spec
+        self._rotations = rotations(spec.rope, spec.rotated_dim)
+        hidden, rank = model.hidden_size, spec.latent_rank
+        heads, _ = load.partition.heads(spec.query_heads, 1)
+
+        self._query_bottleneck = None
+        if spec.query_rank:
+            self._query_bottleneck = (
+                load.matrix({"q_a_proj": spec.query_rank}, hidden, spec.bias),
+                load.norm("q_a_layernorm", spec.query_rank),
+            )
+        query_width = heads * (spec.unrotated_dim + spec.rotated_dim)
+        self._query = load.matrix(
+            {"q_b_proj" if spec.query_rank else "q_proj": query_width},
+            spec.query_rank or hidden,
+            order=_halves_order(spec, len(heads), spec.unrotated_dim),
+        )
+        self._latent = load.matrix(
+            {"kv_a_proj_with_mqa": rank + spec.rotated_dim},
+            hidden,
+            spec.bias,
+            order=_halves_order(spec, 1, rank),
+        )
+        self._latent_norm = load.norm("kv_a_layernorm", rank)
+
+        widths = [spec.unrotated_dim, spec.value_dim]
+        expansion = load.read({"kv_b_proj": heads * sum(widths)}, "weight", rank)
+        keys, values = expansion.reshape(len(heads), -1, rank).split_with_sizes(widths, dim=1)
+        self._into_latent = _stack(load, keys.transpose(1, 2))
+        self._out_of_latent = _stack(load, values)
+        self._output = load.matrix({"o_proj": hidden}, heads * spec.value_dim, spec.bias)
+
+    def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
+        ops, spec, pages = self._ops, self._spec, states[KV]
+        latent = ops.linear(x, self._latent)  # [rows, latent_rank + rotated_dim]
+        if self._query_bottleneck:
+            down, norm = self._query_bottleneck
+            x = ops.add_norm(None, ops.linear(x, down), norm, spec.norm_eps)
+        queries = ops.linear(x, self._query)  # [rows, heads * (unrotated_dim + rotated_dim)]
+        absorbed = ops.head_linear(queries, self._into_latent)  # [rows, heads * latent_rank]
+        queries = ops.latent_append(
+            queries,
+            absorbed,
+            latent,
+            pages,
+            batch,
+            self._rotations,
+            self._latent_norm,
+            spec.norm_eps,
+        )
+        attended = ops.attention(queries, pages, batch, spec.scale, None, spec.latent_rank)
+        values = ops.head_linear(attended, self._out_of_latent)  # [rows, heads * value_dim]
+        return self._collectives.sum(ops.linear(values, self._output))
+
+
+def _halves_order(spec: LatentAttentionSpec, heads: int, unrotated: int) -> Tensor | None:
+    """The kernels pair the halves of a rotated part. Reordered alike, q and k score the same."""
+    if not spec.interleaved:
+        return None
+    rows = torch.arange(heads * (unrotated + spec.rotated_dim)).view(heads, -1)
+    parts = rows[:, :unrotated], rows[:, unrotated::2], rows[:, unrotated + 1 :: 2]
+    return torch.cat(parts, dim=1).flatten()
+
+
+def _stack(load: Loader, matrices: Tensor) -> PackedStack:
+    count, outputs, inputs = matrices.shape
+    stack = load.ops.empty_stack(count, outputs, inputs, load.dtype)
+    for index, matrix in enumerate(matrices):
+        load.ops.pack_into(stack, index, matrix)
+    return stack

@@ -1,0 +1,63 @@
+"""The Mamba-2 mixer."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from splitserve.common.models.loader import Loader, bands
+from splitserve.common.models.spec import CONV_BC, CONV_X, SSM, MambaSpec, ModelSpec
+from splitserve.kernels.ops import Batch, MambaState, Pages, ScanWeights
+
+
+class Mamba:
+    def __init__(self, load: Loader, spec: MambaSpec, model: ModelSpec) -> None:
+        load = load.under(spec.module)
+        self._ops = load.ops
+        self._collectives = load.collectives
+        self._spec = spec
+        self._norm_eps = model.norm_eps
+        partition = load.partition
+        heads, groups = partition.heads(spec.heads, spec.groups)
+        x, b = heads * spec.head_dim, groups * spec.state_size
+        gate, c, dt = x, b, heads
+
+        self._input = load.matrix(
+            {"in_proj": bands(gate, x, b, c, dt)}, model.hidden_size, spec.projection_bias
+        )
+        self._input_widths = [len(gate), len(x) + len(b) + len(c), len(dt)]
+        channels = {"conv1d": bands(x, b, c)}
+        self._taps = load.read(channels, "weight", 1, spec.taps)[:, 0].T.float().contiguous()
+        self._conv_bias = load.read(channels, "bias").float() if spec.conv_bias else None
+        self._scan = ScanWeights(
+            dt_bias=load.vector("dt_bias", heads),
+            a=-torch.exp(load.vector("A_log", heads)),
+            d=load.vector("D", heads),
+            dt_limits=spec.step_limits,
+        )
+        self._norm = load.norm("norm", x).view(len(heads), spec.head_dim)
+        self._output = load.matrix({"out_proj": model.hidden_size}, x, spec.projection_bias)
+
+        # With more columns than groups, a group's norm spans several columns' heads.
+        tp = partition.topology.tp
+        columns = [replace(partition, rank=column) for column in range(tp)]
+        shares = [column.heads(spec.heads, spec.groups)[0].span for column in columns]
+        self._shares = shares if tp > spec.groups else None
+        self._first_square = heads.span.start if self._shares else 0
+
+    def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
+        ops, spec = self._ops, self._spec
+        state = MambaState(
+            ssm=states[SSM].data[:, :, 0, 0],
+            conv_x=states[CONV_X].data[:, :, 0, 0],
+            conv_bc=states[CONV_BC].data[:, :, :, 0],
+            head_dim=spec.head_dim,
+        )
+        gate, xbc, dt = ops.linear(x, self._input).split_with_sizes(self._input_widths, dim=1)
+        xbc = ops.causal_conv(xbc, state, batch, self._taps, self._conv_bias)
+        y, squares = ops.scan(xbc, dt, gate, state, batch, self._scan)
+        if self._shares:
+            squares = self._collectives.gather(squares, self._shares)
+        span = spec.heads // spec.groups
+        y = ops.span_norm(y, squares, self._norm, self._norm_eps, span, self._first_square)
+        return self._collectives.sum(ops.linear(y, self._output))

@@ -1,0 +1,37 @@
+"""The dense MLP."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from splitserve.common.models.loader import Loader, Rows, bands
+from splitserve.common.models.spec import MlpSpec, ModelSpec
+from splitserve.common.spans import Cut
+from splitserve.kernels.ops import Ops
+
+
+class Mlp:
+    def __init__(self, load: Loader, spec: MlpSpec, model: ModelSpec) -> None:
+        load = load.under(spec.module)
+        self._ops = load.ops
+        self._collectives = load.collectives
+        self._activate = activation(load.ops, spec)
+        width = load.partition.share(spec.width)
+        self._input = load.matrix(input_rows(spec, width), model.hidden_size, spec.bias)
+        self._output = load.matrix({spec.output: model.hidden_size}, width, spec.bias)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self._collectives.sum(self.partial_sum(x))
+
+    def partial_sum(self, x: Tensor) -> Tensor:
+        ops = self._ops
+        return ops.linear(self._activate(ops.linear(x, self._input)), self._output)
+
+
+def activation(ops: Ops, spec: MlpSpec) -> Callable[[Tensor], Tensor]:
+    return ops.gated_silu if spec.gated else ops.relu_squared
+
+
+def input_rows(spec: MlpSpec, width: Cut) -> dict[str, Rows]:
+    fused = spec.gated and len(spec.inputs) == 1
+    return dict.fromkeys(spec.inputs, bands(width, width) if fused else width)
