@@ -23,7 +23,7 @@ _BODY_SECONDS = 60
 _LAYOUT = ("tp", "pp", "dp", "ep", "block_size", "kv_dtype")
 _COUNTS = (
     "running", "waiting", "blocks_total", "blocks_held", "leases",
-    "state_slots_total", "state_slots_held", "checksum_mismatches",
+    "state_slots_total", "state_slots_held", "checksum_mismatches", "steps",
 )  # fmt: skip
 
 

@@ -35,6 +35,7 @@ class EngineLoop:
     ) -> None:
         """`broadcast` gives each step to the replica's other ranks."""
         self.engine = engine
+        self.steps = 0
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
         self._lockstep = lockstep or Lockstep()
@@ -62,6 +63,7 @@ class EngineLoop:
                     f"a step took over {self._step_timeout:g} s (--step-timeout)."
                 ) from None
             self._in_flight.popleft()
+            self.steps += 1
             self.engine.scheduler.commit(step, running.result())
             self._notify(step.chunks)
 

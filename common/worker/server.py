@@ -85,6 +85,7 @@ class WorkerService(WorkerServicer):
             checksum_mismatches=worker.checksum_mismatches,
             state_slots_total=states.pool.total if states else 0,
             state_slots_held=states.pool.held if states else 0,
+            steps=worker.loop.steps,
             dp_rank=worker.dp_rank,
             replica_addresses=worker.replica_addresses * (worker.dp_rank == 0),
         )

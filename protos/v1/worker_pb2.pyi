@@ -84,6 +84,7 @@ class DescribeResponse(_message.Message):
     STATE_SLOTS_HELD_FIELD_NUMBER: _builtins.int
     DP_RANK_FIELD_NUMBER: _builtins.int
     REPLICA_ADDRESSES_FIELD_NUMBER: _builtins.int
+    STEPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -108,6 +109,8 @@ class DescribeResponse(_message.Message):
     """Slots in use or in quarantine. Checkpoints that could be evicted are left out."""
     dp_rank: _builtins.int
     """Which data-parallel replica answers. The counts above are that replica's alone."""
+    steps: _builtins.int
+    """Steps run since it started, the empty ones that serve other replicas' experts included."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -150,10 +153,11 @@ class DescribeResponse(_message.Message):
         state_slots_held: _builtins.int = ...,
         dp_rank: _builtins.int = ...,
         replica_addresses: _abc.Iterable[_builtins.str] | None = ...,
+        steps: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "id", b"id", "layout", b"layout", "leases", b"leases", "model", b"model", "numerics", b"numerics", "pids", b"pids", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "id", b"id", "layout", b"layout", "leases", b"leases", "model", b"model", "numerics", b"numerics", "pids", b"pids", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -19,8 +19,11 @@ class WorkerProcess(Process):
     def __init__(self, role, model, flags="", **options):
         super().__init__(role, model, *DEFAULT_FLAGS, *flags.split(), **options)
 
-    def describe(self):
-        with grpc.insecure_channel(self.worker_address()) as channel:
+    def steps_of_each_replica(self):
+        return [self.describe(at).steps for at in [None, *self.describe().replica_addresses]]
+
+    def describe(self, replica_address=None):
+        with grpc.insecure_channel(replica_address or self.worker_address()) as channel:
             return WorkerStub(channel).Describe(DescribeRequest(), timeout=60)
 
     def generate(self, requests, prefill=None, at_once=1):

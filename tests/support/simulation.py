@@ -1,0 +1,157 @@
+"""The scheduler, run on a model whose every result can be worked out by hand."""
+
+import itertools
+
+import pytest
+from hypothesis import strategies as st
+
+from splitserve.common.cache.pool import BlockPool
+from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig, Step
+from splitserve.common.engine.sequence import Sequence, State
+from splitserve.common.engine.states import StateSlots
+from splitserve.common.engine.step import NO_SLOT
+from splitserve.common.sampling.params import Sample, SamplingParams
+
+
+def next_token(context):
+    return (sum(context) + len(context)) % 3
+
+
+def expected_tokens(sequence):
+    tokens = sequence.tokens[: sequence.prompt_length]
+    for _ in range(sequence.sampling.max_tokens):
+        tokens.append(next_token(tokens))
+    return tokens
+
+
+class Simulation:
+    """A model whose cache entry is the whole prefix, so any misplaced block shows."""
+
+    def __init__(
+        self, blocks=16, block_size=4, budget=64, max_running=8, max_queue=100, stages=1, slots=0
+    ):
+        config = SchedulerConfig(block_size, budget, max_running, max_queue, stages=stages)
+        self.in_flight = []
+        self.scheduler = Scheduler(
+            config, BlockPool(blocks), StateSlots(slots, block_size) if slots else None
+        )
+        self.states = {NO_SLOT: []}
+        self.pool = self.scheduler.pool
+        self.memory = {}
+
+    def add(self, prompt, max_tokens=1, handoff="never"):
+        sampling = SamplingParams(max_tokens) if max_tokens else None
+        checkpoint = 0 if sampling else len(prompt) // 2
+        self.scheduler.add(sequence := Sequence(prompt, sampling, handoff, checkpoint))
+        return sequence
+
+    def slot(self, blocks, position):
+        block, offset = divmod(position, self.scheduler.config.block_size)
+        return blocks[block], offset
+
+    def write(self, blocks, tokens, start, stop):
+        for position in range(start, stop):
+            self.memory[self.slot(blocks, position)] = tokens[: position + 1]
+
+    def fill_pipeline(self):
+        config = self.scheduler.config
+        while len(self.in_flight) < config.stages and (step := self.scheduler.next_step()).chunks:
+            assert sum(len(c.tokens) for c in step.chunks.values()) <= config.max_batch_tokens
+            assert len(self.scheduler.running) <= config.max_running
+            self.in_flight.append(step)
+
+    def step(self, meanwhile=lambda: None):
+        self.fill_pipeline()
+        step, outcomes = self.in_flight.pop(0) if self.in_flight else Step(), []
+        meanwhile()
+        for sequence, chunk in step.chunks.items():
+            assert chunk.tokens
+            assert sequence.blocks == chunk.blocks, "blocks were freed under a running step"
+            self.write(chunk.blocks, sequence.tokens, chunk.start, chunk.stop)
+            for position in range(chunk.stop):
+                entry = self.memory[self.slot(chunk.blocks, position)]
+                assert entry == sequence.tokens[: position + 1]
+            if self.scheduler.states:
+                assert self.states[chunk.state_source] == sequence.tokens[: chunk.start]
+                for position, slot in chunk.state_targets:
+                    self.states[slot] = sequence.tokens[:position]
+            if chunk.is_last:
+                outcomes.append(Sample(next_token(sequence.tokens)) if chunk.sampling else b"x")
+        self.scheduler.commit(step, outcomes)
+        holders = itertools.chain(self.scheduler.running, *(s.chunks for s in self.in_flight))
+        held = {block for sequence in holders for block in sequence.blocks}
+        assert self.pool.held == len(held)
+        assert self.pool.free + self.pool.cached + self.pool.held == self.pool.total
+        return step
+
+    def end_transfers(self, succeed, exact=True):
+        for sequence in list(self.scheduler.running):
+            if sequence.state is State.EXPORTING:
+                for slot, stop in zip(
+                    sequence.handoff_slots, [None, sequence.wanted_checkpoint], strict=False
+                ):
+                    assert self.states[slot] == sequence.tokens[:stop]
+                self.scheduler.release(sequence)
+            elif sequence.state is State.RECEIVING:
+                length = sequence.prompt_length
+                source = sequence.tokens if succeed else [-1] * length
+                self.write(sequence.blocks, source, sequence.computed, length)
+                for slot, stop in zip(
+                    sequence.handoff_slots, [length, sequence.wanted_checkpoint], strict=False
+                ):
+                    self.states[slot] = source[:stop]
+                sequence.append(Sample(next_token(sequence.tokens)))
+                if succeed:
+                    self.scheduler.complete_handoff(sequence, exact)
+                else:
+                    self.scheduler.abandon_handoff(sequence)
+
+    def drain(self):
+        for _ in range(5000):
+            if not (self.scheduler.running or self.scheduler.waiting or self.in_flight):
+                return
+            self.step()
+            self.end_transfers(succeed=True)
+        pytest.fail("the scheduler stopped making progress")
+
+
+EVENTS = st.one_of(
+    st.tuples(
+        st.just("add"),
+        st.lists(st.integers(0, 1), min_size=1, max_size=14),
+        st.integers(0, 10),
+        st.sampled_from(["never", "never", "unless_cached", "always"]),
+    ),
+    st.tuples(st.just("step")),
+    st.tuples(st.just("cancel"), st.integers(0, 50), st.booleans()),
+    st.tuples(st.just("end_transfers"), st.booleans()),
+)
+
+
+def play(simulation, events):
+    """Asserts that every request gets its own tokens, and that nothing leaks."""
+    sequences, cancelled = [], set()
+    for event in events:
+        match event:
+            case "add", prompt, max_tokens, handoff:
+                sequences.append(
+                    simulation.add(prompt, max_tokens, handoff if max_tokens else "never")
+                )
+            case ("step",):
+                simulation.step()
+            case "cancel", index, mid_step if sequences:
+                cancelled.add(victim := sequences[index % len(sequences)])
+                if mid_step:
+                    simulation.step(lambda: simulation.scheduler.release(victim))
+                simulation.scheduler.release(victim)
+            case "end_transfers", succeed:
+                simulation.end_transfers(succeed)
+    simulation.drain()
+
+    assert simulation.pool.held == 0
+    assert not (simulation.scheduler.states and simulation.scheduler.states.pool.held)
+    for sequence in set(sequences) - cancelled:
+        if sequence.sampling:
+            assert sequence.tokens == expected_tokens(sequence)
+        else:
+            assert sequence.logits
