@@ -53,14 +53,14 @@ class Loader:
 
         With `layer`, each tensor is a stack, and that is the one layer of it to read.
         """
-        leading = [layer] if layer else []
+        leading = [] if layer is None else [layer]
         parts = [
             self.weights.read(f"{self.prefix}{module}.{kind}", *leading, band, *columns)
             for module, cuts in rows.items()
             for band in (cuts if isinstance(cuts, list) else [cuts])
         ]
         whole = torch.cat(parts, dim=len(leading)) if len(parts) > 1 else parts[0]
-        return whole[0] if layer else whole
+        return whole if layer is None else whole[0]
 
     def vector(self, name: str, width: int | Cut) -> Tensor:
         return self.weights.read(self.prefix + name, width).to(torch.float32, copy=True)

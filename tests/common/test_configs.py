@@ -26,23 +26,35 @@ SIZES = {
     "num_attention_heads": 64,
 }
 LLAMA = {"model_type": "llama", **SIZES}
+GRANITE_WITH_ATTENTION = {"layer_types": ["attention"] * 30, "position_embedding_type": "rope"}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_defaults_are_those_of_transformers(family):
+@pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
+def test_attention_defaults_are_those_of_transformers(family):
     spec, theirs = (
         read_spec(SIZES | {"model_type": family}),
         transformers.AutoConfig.for_model(family, **SIZES),
     )
     attention = spec.layers[-1].mixer
     assert attention.kv_heads == theirs.num_key_value_heads
-    assert attention.head_dim == getattr(theirs, "head_dim", 64)
+    assert attention.head_dim == (getattr(theirs, "head_dim", None) or 64)
     assert attention.window == getattr(theirs, "sliding_window", None)
     assert spec.context == theirs.max_position_embeddings
     assert spec.norm_eps == theirs.rms_norm_eps
     assert spec.tied_embeddings == theirs.tie_word_embeddings
     assert attention.rope.rope_theta == theirs.rope_parameters["rope_theta"]
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*((family, {}) for family in FAMILIES), ("granitemoehybrid", GRANITE_WITH_ATTENTION)],
+)
+def test_a_config_reads_the_same_once_transformers_has_filled_in_its_defaults(family, options):
+    sparse = SIZES | options
+    filled = transformers.AutoConfig.for_model(family, **sparse).to_json_string(use_diff=False)
+    assert read_spec(json.loads(filled)) == read_spec(sparse | {"model_type": family})
 
 
 @pytest.mark.parametrize(
@@ -78,7 +90,10 @@ def test_yarn_extends_the_context():
         ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral, qwen2, qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*'awq'"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "lacks .*weight_block_size"),
+        ({"quantization_config": FP8 | {"activation_scheme": "static"}}, "activation_scheme"),
+        ({"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt"),
         ({"rope_scaling": {"type": "longrope"}}, "longrope"),
         ({"rope_scaling": {"type": "linear"}}, "lacks .*factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -87,6 +102,31 @@ def test_yarn_extends_the_context():
         ({"hidden_size": None}, "hidden_size"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
         ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+        ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok .* 1 to 8"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "deepseek_v3", "topk_method": "greedy"}, "topk_method"),
+        ({"model_type": "deepseek_v3", "moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"model_type": "deepseek_v3", "n_group": 7}, "n_group must divide"),
+        ({"model_type": "deepseek_v3", "topk_group": 9}, "topk_group"),
+        ({"model_type": "deepseek_v3", "num_experts_per_tok": 129}, "num_experts_per_tok"),
+        ({"model_type": "deepseek_v3", "qk_rope_head_dim": 7}, "qk_rope_head_dim"),
+        ({"model_type": "mamba2", "rms_norm": False}, "rms_norm"),
+        ({"model_type": "mamba2", "n_groups": 3}, "n_groups must divide num_heads"),
+        ({"model_type": "mamba2", "expand": 3}, "expand"),
+        ({"model_type": "mamba2", "conv_kernel": 1}, "conv_kernel"),
+        ({"model_type": "mamba2", "time_step_limit": [1, 0]}, "time_step_limit"),
+        ({"model_type": "mamba2", "time_step_limit": [0, float("nan")]}, "time_step_limit"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "MX"}, "hybrid_override_pattern"),
+        ({"model_type": "nemotron_h", "layers_block_type": []}, "layers_block_type"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "-E"}, "Mamba or attention"),
+        ({"model_type": "nemotron_h", "mlp_hidden_act": "silu"}, "mlp_hidden_act"),
+        ({"model_type": "nemotron_h", "sliding_window": 64}, "sliding_window"),
+        ({"model_type": "nemotron_h", "attention_bias": True}, "attention_bias"),
+        ({"model_type": "nemotron_h", "mamba_proj_bias": True}, "mamba_proj_bias"),
+        ({"model_type": "granitemoehybrid", "position_embedding_type": "alibi"}, "position_emb"),
+        ({"model_type": "granitemoehybrid", "normalization_function": "layernorm"}, "normaliz"),
+        ({"model_type": "granitemoehybrid", "mamba_d_head": 32}, "mamba_d_head"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba"]}, "layer_types"),
     ],
 )
 def test_an_unsupported_option_is_refused_by_name(changes, named):
@@ -121,6 +161,23 @@ def test_a_config_saved_on_windows_reads_the_same(tmp_path, encoding):
 def test_weights_that_do_not_fit_the_config_are_refused(tiny, tmp_path, changes, named):
     with pytest.raises(StartupError, match=named):
         make_engine(copy_with(tiny, tmp_path / "model", **changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("mamba2", {"use_conv_bias": False}, r"hold backbone\.layers\.0\.mixer\.conv1d\.bias"),
+        ("mamba2", {"n_groups": 1}, r"in_proj.*\[358, 72\].*\[326, 72\]"),
+        ("deepseek_v3", {"n_shared_experts": 0}, r"hold model\.layers\.1\.mlp\.shared_experts"),
+        ("deepseek_v3", {"kv_lora_rank": 1024}, "latent of 1032"),
+        ("granitemoehybrid", {"num_local_experts": 0}, r"hold .*block_sparse_moe\.input_linear"),
+        ("nemotron_h", {"layers_block_type": ["mamba", "mlp"]}, r"hold backbone\.layers\.2"),
+    ],
+)
+def test_other_parts_that_do_not_fit_the_config_are_refused(tmp_path, family, changes, named):
+    saved = save_tiny_checkpoint(tmp_path / "saved", family)
+    with pytest.raises(StartupError, match=named):
+        make_engine(copy_with(saved, tmp_path / "model", **changes))
 
 
 def test_a_missing_shard_is_named(tmp_path):

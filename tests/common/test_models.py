@@ -1,18 +1,23 @@
 """Every family against `transformers`."""
 
+import re
+
 import pytest
-import safetensors.torch
 import torch
 from torch.testing import assert_close
 
+from splitserve.common.engine.sequence import Sequence
+from splitserve.common.errors import StartupError
+from splitserve.common.models.spec import CONV_BC, CONV_X, SSM
 from splitserve.common.sampling.params import SamplingParams
-from tests.support.checkpoints import copy_with, save_tiny_checkpoint
+from tests.support.checkpoints import copy_with, edited_weights, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.oracle import Oracle
 
 SHORT = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+MSCALED_YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 0.7}
 CASES = {
     "llama": ("llama", {}),
     "llama-tied-sharded": ("llama", {"tie_word_embeddings": True, "max_shard_size": "100KB"}),
@@ -28,14 +33,37 @@ CASES = {
     "qwen2-yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SHORT}),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
     "qwen3-sliding-biases": ("qwen3", {"head_dim": 16, "attention_bias": True} | SLIDING),
-    "deepseek_v3": ("deepseek_v3", {}),
-    "granitemoehybrid": ("granitemoehybrid", {}),
-    "mamba2": ("mamba2", {}),
     "mixtral": ("mixtral", {}),
-    "nemotron_h": ("nemotron_h", {}),
+    "mixtral-sliding-one-expert": ("mixtral", {"sliding_window": 24, "num_experts_per_tok": 1}),
     "qwen3_moe": ("qwen3_moe", {}),
+    "qwen3_moe-unnormalised-sliding": ("qwen3_moe", {"norm_topk_prob": False} | SLIDING),
+    "qwen3_moe-some-dense": ("qwen3_moe", {
+        "num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3],
+        "attention_bias": True, "tie_word_embeddings": True}),
+    "deepseek_v3": ("deepseek_v3", {}),
+    "deepseek_v3-yarn-biases": ("deepseek_v3", {
+        "rope_parameters": MSCALED_YARN | SHORT, "attention_bias": True, "rms_norm_eps": 0.1,
+        "n_shared_experts": 2}),
+    "deepseek_v3-plain": ("deepseek_v3", {
+        "q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 0, "n_group": 1,
+        "topk_group": 1, "norm_topk_prob": False, "tie_word_embeddings": True}),
+    "mamba2": ("mamba2", {}),
+    "mamba2-one-group-tied": ("mamba2", {
+        "n_groups": 1, "conv_kernel": 2, "use_bias": True, "use_conv_bias": False,
+        "tie_word_embeddings": True}),
+    "nemotron_h": ("nemotron_h", {}),
+    "nemotron_h-bottleneck-biases": ("nemotron_h", {
+        "hybrid_override_pattern": "ME*-E", "moe_latent_size": 30, "mlp_bias": True,
+        "use_bias": True, "n_groups": 3, "conv_kernel": 5, "layer_norm_epsilon": 0.1,
+        "n_routed_experts": 6, "n_group": 2, "topk_group": 1}),
+    "granite": ("granitemoehybrid", {}),
+    "granite-dense-rope-biases": ("granitemoehybrid", {
+        "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope",
+        "attention_bias": True, "mamba_proj_bias": True, "mamba_conv_bias": False,
+        "mamba_n_groups": 2, "tie_word_embeddings": True}),
 }  # fmt: skip
-PROMPTS = [random_prompt(length, length) for length in (1, 17, 150)]
+PROMPTS = [random_prompt(length, length) for length in (1, 2, 17, 150)]  # 2 is under a conv's taps
+MAMBA_FAMILIES = ["mamba2", "nemotron_h", "granitemoehybrid"]
 
 
 def assert_matches_transformers(folder, **settings):
@@ -69,12 +97,11 @@ def test_a_config_in_the_older_spelling(tiny, tmp_path):
 @pytest.mark.parametrize("saved", ["head only", "both", "both, and different"])
 def test_tied_embeddings_saved_in_other_ways(tmp_path, saved):
     folder = save_tiny_checkpoint(tmp_path, "llama", tie_word_embeddings=True)
-    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
-    table = tensors["model.embed_tokens.weight"]
-    tensors["lm_head.weight"] = table.flip(0) if "different" in saved else table.clone()
-    if saved == "head only":
-        del tensors["model.embed_tokens.weight"]
-    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    with edited_weights(folder) as tensors:
+        table = tensors["model.embed_tokens.weight"]
+        tensors["lm_head.weight"] = table.flip(0) if "different" in saved else table.clone()
+        if saved == "head only":
+            del tensors["model.embed_tokens.weight"]
     assert_matches_transformers(folder)
 
 
@@ -90,3 +117,77 @@ def test_narrow_dtypes_differ_only_by_rounding(tiny, dtype, tolerance):
         _, [rounded] = Oracle(tiny, torch.bfloat16).greedy(PROMPTS[-1], 1)
         tolerance = (rounded - expected)[list(ids)].abs().max().item()
     assert_close(torch.tensor(values), expected[list(ids)], atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "stack"),
+    [
+        ("mixtral", "model.layers.0.mlp.experts.gate_up_proj"),
+        ("deepseek_v3", "model.layers.1.mlp.experts.gate_up_proj"),
+        ("nemotron_h", "model.layers.4.mixer.experts.up_proj"),
+        ("granitemoehybrid", "model.layers.0.block_sparse_moe.experts.gate_up_proj"),
+    ],
+)
+def test_weights_saved_as_transformers_holds_them(tmp_path, family, stack):
+    folder = save_tiny_checkpoint(tmp_path, family, published_names=False)
+    with edited_weights(folder) as tensors:
+        assert tensors[stack].ndim == 3
+    assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_time_step_limits_apply_to_every_token(tmp_path, kernels):
+    """`transformers` leaves them out of its single-token update, so it gets one whole pass."""
+    folder = save_tiny_checkpoint(tmp_path, "mamba2", time_step_limit=[0.3, 0.9])
+    prompt, params = PROMPTS[2], SamplingParams(max_tokens=12, temperature=0, logprobs=0)
+    [sequence] = generate(make_engine(folder, kernels=kernels), [(prompt, params)])
+    tokens = [sample.token for sample in sequence.samples]
+    expected = Oracle(folder).logprobs(prompt + tokens)[len(prompt) - 1 : -1].max(dim=1)
+    assert tokens == expected.indices.tolist()
+    logprobs = torch.tensor([sample.logprob for sample in sequence.samples])
+    assert_close(logprobs, expected.values, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("family", MAMBA_FAMILIES)
+def test_the_test_models_depend_on_every_part_of_their_state(tmp_path, family):
+    """Otherwise a state that was lost, or sliced wrongly, could pass every comparison."""
+    folder = save_tiny_checkpoint(tmp_path, family)
+
+    def last_logprobs(prompt, wiped):
+        engine = make_engine(folder, max_batch_tokens=64)
+        sequence = Sequence(prompt, SamplingParams(max_tokens=1, temperature=0, logprobs=20))
+        engine.add(sequence)
+        assert [c.stop for c in engine.step().chunks.values()] == [64]
+        for pages in engine.storage.pools[wiped].pages_by_layer() if wiped else []:
+            pages.data.zero_()
+        while engine.step().chunks:
+            pass
+        return torch.tensor([logprob for _, logprob in sequence.samples[0].top])
+
+    for state, tokens_later in [(SSM, 60), (CONV_X, 1), (CONV_BC, 1)]:
+        prompt = random_prompt(0, 64 + tokens_later)
+        change = last_logprobs(prompt, state) - last_logprobs(prompt, None)
+        assert change.abs().max() > 0.05, state
+
+
+def test_multi_token_prediction_layers_are_left_unread_but_no_others(tmp_path):
+    whole = save_tiny_checkpoint(tmp_path / "whole", "deepseek_v3")
+    shorter = copy_with(whole, tmp_path / "shorter", num_hidden_layers=2)
+    with pytest.raises(StartupError, match=re.escape("model.layers.2.")):
+        make_engine(shorter)
+    with edited_weights(shorter) as tensors:
+        tensors["model.layers.2.eh_proj.weight"] = torch.zeros(72, 144)
+    assert_matches_transformers(shorter)
+
+    hybrid = save_tiny_checkpoint(tmp_path / "hybrid", "nemotron_h")
+    with edited_weights(hybrid) as tensors:
+        tensors["mtp.layers.0.eh_proj.weight"] = torch.zeros(72, 144)
+    assert_matches_transformers(hybrid)
+
+
+@pytest.mark.parametrize("family", ["nemotron_h", "deepseek_v3"])
+def test_weights_stored_in_bfloat16(tmp_path, family):
+    folder = save_tiny_checkpoint(tmp_path, family)
+    with edited_weights(folder) as tensors:
+        tensors |= {name: tensor.bfloat16() for name, tensor in tensors.items()}
+    assert_matches_transformers(folder)

@@ -67,9 +67,16 @@ class NemotronHConfig(AttentionConfig, SigmoidRouterConfig):
     block_configs: None = None  # sizes that differ from layer to layer
 
     def spec(self) -> ModelSpec:
-        types = self.layers_block_type or [_SYMBOLS[s] for s in self.hybrid_override_pattern]
+        types = self.layers_block_type
+        if types is None:
+            types = [_SYMBOLS[symbol] for symbol in self.hybrid_override_pattern]
+        layers = tuple(map(self._layer, types))
+        if not any(layer.mixer for layer in layers):
+            raise ValueError(
+                "layers_block_type or hybrid_override_pattern needs a Mamba or attention layer"
+            )
         return self.model(
-            layers=tuple(map(self._layer, types)),
+            layers=layers,
             norm_eps=self.layer_norm_epsilon,
             context=self.context(),
             names=BACKBONE,
