@@ -7,7 +7,7 @@ import torch
 
 from splitserve.kernels.library import Library, library_path
 from splitserve.kernels.native import NativeOps
-from splitserve.kernels.ops import Ops
+from splitserve.kernels.ops import CPU, Ops
 from splitserve.kernels.reference import TorchOps
 
 logger = logging.getLogger(__name__)
@@ -17,7 +17,18 @@ class KernelsMissingError(Exception):
     pass
 
 
-def load_ops(kernels: Literal["auto", "native", "torch"], threads: int) -> Ops:
+def load_ops(
+    kernels: Literal["auto", "native", "triton", "torch"],
+    threads: int,
+    device: torch.device = CPU,
+    deterministic: bool = False,
+    dtype: torch.dtype = torch.float32,
+) -> Ops:
+    """`dtype` is the weights'. On a GPU, the Triton kernels' activations follow it."""
+    if device.type != "cpu" and kernels == "native":
+        raise KernelsMissingError("the C kernels run only on a CPU. Use --kernels triton.")
+    if kernels == "triton" or (kernels == "auto" and device.type != "cpu"):
+        raise KernelsMissingError("the Triton kernels are not written yet. Use --kernels torch.")
     if kernels != "torch":
         if path := library_path():
             # Torch's own threads would spin on the cores that the C kernels need.
@@ -28,4 +39,4 @@ def load_ops(kernels: Literal["auto", "native", "torch"], threads: int) -> Ops:
             raise KernelsMissingError(missing)
         logger.warning("Using torch kernels, which are slower and not batch-invariant: %s", missing)
     torch.set_num_threads(threads)
-    return TorchOps()
+    return TorchOps(device)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_HEAD_DIM = 1024  # the widest page that every back end must take
+CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,15 +78,19 @@ class Batch:
 
     Sequences may share a state source, which is read as it was before the op, and is left alone
     unless it is also a target. No two sequences share a target.
+
+    Padding sequences come last, have no rows and have state source -1. Padding rows come after
+    `row_starts[-1]`, with position 0, slot -1 and state target -1. An op may give them any value.
     """
 
     positions: Tensor  # [rows]
     slots: Tensor  # [rows], block * block_size + offset in the block; -1 stores nothing
     row_starts: Tensor  # [sequences + 1]
     table_starts: Tensor  # [sequences], where each sequence's blocks begin in block_table
-    block_table: Tensor  # the sequences' block ids, end to end
+    block_table: Tensor  # the sequences' block ids, end to end; it may run on past them
     state_sources: Tensor  # [sequences], the slot of the state before the first row; -1 for zeros
     state_targets: Tensor  # [rows], the slot that takes the state after this row; -1 for none
+    decode_only: bool = False  # a promise that no sequence has more than one row
 
 
 @dataclass(frozen=True, slots=True)
@@ -123,6 +128,14 @@ class Routing:
     groups: int = 1
     top_groups: int = 1
 
+    def check(self, experts: int) -> None:
+        open_experts = experts // self.groups * self.top_groups
+        if experts % self.groups or not self.top_k <= open_experts <= experts:
+            raise ValueError(
+                f"cannot pick {self.top_k} of {experts} experts "
+                f"from {self.top_groups} of {self.groups} equal groups"
+            )
+
 
 @dataclass(frozen=True, slots=True)
 class Draws:
@@ -140,15 +153,19 @@ class Draws:
 
 
 class Ops(Protocol):
-    """Matrices and pages keep their stored dtype. Activations and other weights are float32.
+    """Matrices and pages keep their stored dtype. Other weights are float32 and contiguous.
 
-    An activation is [rows, width], and may be a slice of another's columns. Other weights are
-    contiguous. Every op accepts zero rows.
+    An activation is [rows, width], and may be a slice of another's columns. Ops take activations
+    of any float dtype that they give, and give `activation_dtype` unless they say otherwise. Every
+    op accepts zero rows. Every tensor is on `device`, but for those that are being packed.
     """
 
-    name: str
+    name: str  # equal names give equal bits
+    device: torch.device
+    activation_dtype: torch.dtype  # float32 on a CPU
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight: ...
+    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
+        """Moves a matrix from the CPU to the device."""
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
         """Room for matrices, so that a loader need hold only one at a time."""
@@ -156,13 +173,17 @@ class Ops(Protocol):
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
         """Stores an [outputs, inputs] matrix, of any strides, in the stack's dtype."""
 
-    def empty(self, rows: int, width: int) -> Tensor:
+    def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """An uninitialised activation, such as `call_out` can fill."""
 
     def embed(self, ids: Tensor, table: PackedWeight, first: int = 0, scale: float = 1.0) -> Tensor:
-        """The table's rows times `scale`. It holds the ids from `first` on; others give zeros."""
+        """The table's rows times `scale`, in float32, to start the residual.
 
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor: ...
+        The table holds the ids from `first` on. Others give zeros.
+        """
+
+    def linear(self, x: Tensor, weight: PackedWeight, wide: bool = False) -> Tensor:
+        """With `wide` the result is float32, as logits must be."""
 
     def head_linear(self, x: Tensor, stack: PackedStack) -> Tensor:
         """Multiplies each head by its own matrix, giving [rows, stack.count * stack.outputs].
@@ -185,7 +206,8 @@ class Ops(Protocol):
 
     def relu_squared(self, x: Tensor) -> Tensor: ...
 
-    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor: ...
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        """In the dtype of `x`."""
 
     def rope_append(
         self,
@@ -266,7 +288,7 @@ class Ops(Protocol):
             ssm = ssm * exp(step * a) + outer(B, step * x)
             y = (C @ ssm + d * x) * silu(gate)
 
-        Returns y, [rows, heads * head_dim], and each head's sum of squares, [rows, heads].
+        Returns y, [rows, heads * head_dim], and each head's float32 sum of squares, [rows, heads].
         """
 
     def span_norm(
@@ -281,7 +303,7 @@ class Ops(Protocol):
     def route(
         self, logits: Tensor, routing: Routing, slots: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each row's int32 expert ids, ascending, and their weights. Both are [rows, top_k].
+        """Each row's int32 expert ids, ascending, and their float32 weights, both [rows, top_k].
 
         A row whose entry in `slots` is -1 is padding, and gets ids of -1 and weights of 0. A row
         with a logit that is not finite gets the first experts and weights of NaN.
@@ -312,5 +334,5 @@ class Ops(Protocol):
         """A cheaper way to call `compute` again and again, on new contents of the same tensors.
 
         `compute` may only call these ops and take views. A result is valid until the next call
-        of anything captured.
+        of anything captured. On a GPU, capturing also runs `compute`, call-outs included.
         """

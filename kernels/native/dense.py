@@ -46,7 +46,7 @@ class DenseOps(Caller):
         )
         return out
 
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+    def linear(self, x: Tensor, weight: PackedWeight, wide: bool = False) -> Tensor:
         out = self.empty(len(x), len(weight.data) * PANEL)
         self._call(
             "linear",

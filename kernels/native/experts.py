@@ -13,13 +13,8 @@ class ExpertOps(Caller):
         self, logits: Tensor, routing: Routing, slots: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
         rows, experts = logits.shape
-        open_experts = experts // routing.groups * routing.top_groups
-        if experts % routing.groups or not routing.top_k <= open_experts <= experts:
-            raise ValueError(
-                f"cannot pick {routing.top_k} of {experts} experts "
-                f"from {routing.top_groups} of {routing.groups} equal groups"
-            )
-        ids = self.empty(rows, routing.top_k).view(torch.int32)
+        routing.check(experts)
+        ids = self.empty(rows, routing.top_k, torch.int32)
         weights = self.empty(rows, routing.top_k)
         self._call(
             "route",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from splitserve.kernels.host_memory import ActivationPool, Slabs, alias
 from splitserve.kernels.library import Call, Field, Library
+from splitserve.kernels.ops import CPU
 
 
 @dataclass(slots=True)
@@ -41,6 +42,9 @@ class _ThreadState(threading.local):
 
 
 class Caller:
+    device = CPU
+    activation_dtype = torch.float32
+
     def __init__(self, library: Library) -> None:
         self.name = f"native-{library.isa}"
         self._library = library
@@ -48,10 +52,12 @@ class Caller:
         self._activations = ActivationPool()
         self._thread = _ThreadState()
 
-    def empty(self, rows: int, width: int) -> Tensor:
-        if recording := self._thread.recording:
-            return recording.allocate(rows, width)
-        return torch.empty(rows, width, dtype=torch.float32)
+    def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        dtype, recording = dtype or torch.float32, self._thread.recording
+        if recording is None or not rows * width:
+            return torch.empty(rows, width, dtype=dtype)
+        words = recording.allocate(1, 2 * -(-rows * width * dtype.itemsize // 8))
+        return words.view(dtype)[0, : rows * width].view(rows, width)
 
     def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
         if recording := self._thread.recording:

@@ -12,7 +12,7 @@ class SamplingOps(Caller):
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         rows, vocab = logits.shape
         weights = self.empty(rows, vocab + -vocab % PANEL)
-        out = self.empty(rows, 1).view(torch.int32)[:, 0]
+        out = self.empty(rows, 1, torch.int32)[:, 0]
         self._call(
             "sample",
             **_logit_fields(logits),

@@ -1,6 +1,7 @@
 """Every op in plain torch: the tests' reference, and the fallback where no compiler exists.
 
-Torch picks its summation order by shape, so these ops are not batch-invariant.
+Torch picks its summation order by shape, so these ops are not batch-invariant. On a GPU they
+wait for the device, and so cannot be captured.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,6 @@ from splitserve.kernels.reference.sampling import SamplingOps
 
 
 class TorchOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps):
-    name = "torch"
-
     def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
         function(*tensors)
 

@@ -66,7 +66,7 @@ class AttentionOps:
             positions = batch.positions[rows]
             if not len(positions):
                 continue
-            context = torch.arange(int(positions[-1]) + 1)
+            context = torch.arange(int(positions[-1]) + 1, device=positions.device)
             blocks = batch.block_table[table_start + context // block_size]
             entries = _read(pages, blocks * block_size + context % block_size)
             planes = entries.permute(2, 1, 0, 3)  # [planes, kv_heads, context, head_dim]

@@ -4,29 +4,37 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.ops import PackedStack, PackedWeight
+from splitserve.kernels.ops import CPU, PackedStack, PackedWeight
 
 
 class DenseOps:
+    activation_dtype = torch.float32
+
+    def __init__(self, device: torch.device = CPU) -> None:
+        self.name = "torch" if device.type == "cpu" else f"torch-{device.type}"
+        self.device = device
+
     def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
-        return PackedWeight(weight, None if bias is None else bias.float(), *weight.shape)
+        bias = None if bias is None else bias.to(self.device, torch.float32)
+        return PackedWeight(weight.to(self.device), bias, *weight.shape)
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
-        return PackedStack(torch.zeros(count, outputs, inputs, dtype=dtype), count, outputs, inputs)
+        data = torch.zeros(count, outputs, inputs, dtype=dtype, device=self.device)
+        return PackedStack(data, count, outputs, inputs)
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
-        stack.data[index] = weight
+        stack.data[index].copy_(weight)
 
-    def empty(self, rows: int, width: int) -> Tensor:
-        return torch.empty(rows, width, dtype=torch.float32)
+    def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(rows, width, dtype=dtype or torch.float32, device=self.device)
 
     def embed(self, ids: Tensor, table: PackedWeight, first: int = 0, scale: float = 1.0) -> Tensor:
         held = (ids >= first) & (ids < first + table.outputs)
-        out = torch.zeros(len(ids), table.inputs, dtype=torch.float32)
+        out = ids.new_zeros(len(ids), table.inputs, dtype=torch.float32)
         out[held] = table.data[ids[held] - first].float() * scale
         return out
 
-    def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+    def linear(self, x: Tensor, weight: PackedWeight, wide: bool = False) -> Tensor:
         out = functional.linear(x.to(weight.data.dtype), weight.data).float()
         return out if weight.bias is None else out + weight.bias
 

@@ -25,7 +25,7 @@ class ExpertOps:
         if routing.normalize:
             weights /= weights.sum(dim=1, keepdim=True) + 1e-20
         broken = ~logits.isfinite().all(dim=1)
-        ids[broken], weights[broken] = torch.arange(routing.top_k), torch.nan
+        ids[broken], weights[broken] = torch.arange(routing.top_k, device=ids.device), torch.nan
         if slots is not None:
             ids[slots < 0], weights[slots < 0] = -1, 0
         return ids.int(), weights * routing.scale

@@ -60,7 +60,8 @@ class MambaOps:
     ) -> Tensor:
         heads, head_dim = weight.shape
         means = torch.unflatten(squares, 1, (-1, span)).sum(dim=2) / (span * head_dim)
-        scales = (means + eps).rsqrt()[:, torch.arange(first, first + heads) // span, None]
+        spans = torch.arange(first, first + heads, device=y.device) // span
+        scales = (means + eps).rsqrt()[:, spans, None]
         return (torch.unflatten(y, 1, (heads, head_dim)) * scales * weight).flatten(1)
 
 

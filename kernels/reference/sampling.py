@@ -10,7 +10,7 @@ from splitserve.kernels.ops import Draws
 class SamplingOps:
     def sample(self, logits: Tensor, draws: Draws) -> Tensor:
         tokens = [_draw(logits[row], draws, row) for row in range(len(logits))]
-        return torch.tensor(tokens, dtype=torch.int32)
+        return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
     def log_sum_exp(self, logits: Tensor) -> Tensor:
         return logits.logsumexp(dim=-1)
@@ -30,7 +30,8 @@ def _draw(logits: Tensor, draws: Draws, row: int) -> int:
         mass = ranked.cumsum(0)
         ranked = ranked[: int(torch.searchsorted(mass, draws.top_p[row] * mass[-1])) + 1]
     weights[weights < ranked[-1]] = 0
-    return int((weights / _exponential_variates(int(draws.keys[row]), len(weights))).argmax())
+    variates = _exponential_variates(int(draws.keys[row]), len(weights)).to(weights.device)
+    return int((weights / variates).argmax())
 
 
 def _exponential_variates(key: int, count: int) -> Tensor:
