@@ -1,6 +1,5 @@
-"""Every setting, declared once. The command line derives its flags and variables from these."""
+"""Settings are declared once. The command line derives its flags and variables from them."""
 
-from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -152,6 +151,10 @@ class WorkerOptions(ServiceSettings, EngineSettings):
 
 
 class WorkerSettings(WorkerOptions):
+    kv_events_port: Port = 0
+    """The port that publishes KV events. Replica n adds n to it. 0 picks a free one."""
+    kv_events_topic: str = ""
+    """The topic of those events."""
     nnodes: Degree = 1
     """The hosts that the worker's ranks are dealt to."""
     node_rank: Annotated[int, Field(ge=0)] = 0
@@ -184,40 +187,3 @@ class RankSettings(WorkerSettings):
     """The worker's role."""
     rank: Count
     """Which rank of the worker to run."""
-
-
-class FrontendSettings(ServiceSettings, ModelSettings):
-    http_port: Port = 8000
-    """The HTTP port. 0 picks a free one."""
-    served_model_name: str | None = None
-    """The name that clients use. Default: MODEL."""
-    chat_template: Path | None = None
-    """A Jinja file to use in place of the checkpoint's chat template."""
-    disagg: Literal["auto", "always", "never"] = "auto"
-    """When a prefill worker computes the prompt. auto: unless decode has nearly all of it."""
-
-
-class RouterSettings(FrontendSettings):
-    prefill_workers: Addresses = ()
-    """host:port of each prefill worker, separated by commas."""
-    decode_workers: Annotated[Addresses, Field(min_length=1)]
-    """host:port of each decode worker, separated by commas."""
-
-    @model_validator(mode="after")
-    def _has_someone_to_hand_off_to(self) -> Self:
-        if self.disagg == "always" and not self.prefill_workers:
-            raise ValueError("--disagg always needs a prefill worker. Add --prefill-workers.")
-        return self
-
-
-class StackSettings(FrontendSettings, WorkerOptions, SideSettings):
-    prefill: Annotated[int, Field(ge=0, le=64)] = 1
-    """Prefill workers. 0 serves aggregated."""
-    decode: Annotated[int, Field(ge=1, le=64)] = 1
-    """Decode workers."""
-
-    @model_validator(mode="after")
-    def _has_someone_to_hand_off_to(self) -> Self:
-        if self.disagg == "always" and not self.prefill:
-            raise ValueError("--disagg always needs a prefill worker. Use --prefill 1 or more.")
-        return self

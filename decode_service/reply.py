@@ -50,6 +50,7 @@ class Reply:
             self.ended = True
 
         self.route.computed_prompt_tokens = sequence.prompt_length - (sequence.cached_tokens or 0)
+        self.route.borrowed_prompt_tokens = sequence.borrowed_tokens
         self.route.preemptions = sequence.preemptions
         if self.route != self._sent_route:
             self._sent_route.CopyFrom(self.route)

@@ -13,8 +13,9 @@ from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.messages import sampling_from_proto
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.tasks import alongside
+from splitserve.common.worker.borrow import borrow_prefix
 from splitserve.common.worker.worker import Worker
-from splitserve.decode_service.handoff import Handoff
+from splitserve.decode_service.handoff import hand_off
 from splitserve.decode_service.reply import Reply
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
@@ -29,7 +30,11 @@ class DecodeService(DecodeServicer):
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
             sequence = Sequence(
-                list(request.prompt_token_ids), sampling_from_proto(request.sampling)
+                list(request.prompt_token_ids),
+                sampling_from_proto(request.sampling),
+                lendable=request.lender.tokens,
+                cache_salt=request.cache_salt,
+                priority=request.priority,
             )
             if request.prefill.address:
                 sequence.handoff = "always" if request.prefill.always else "unless_cached"
@@ -37,6 +42,9 @@ class DecodeService(DecodeServicer):
             with self._worker.loop.scheduled(sequence) as until:
                 await until(lambda: sequence.state is not State.WAITING)
                 reply.mark_admitted()
+                if sequence.state is State.BORROWING:
+                    lender = request.lender.address
+                    await borrow_prefix(self._worker, sequence, lender, request.request_id)
                 # In its own task, so that its failure never interrupts a write to the router.
                 receiving = sequence.state is State.RECEIVING
                 work = [self._receive_prompt(request, sequence, reply)] if receiving else []
@@ -49,9 +57,8 @@ class DecodeService(DecodeServicer):
         self, request: DecodeRequest, sequence: Sequence, reply: Reply
     ) -> None:
         loop, address = self._worker.loop, request.prefill.address
-        handoff = Handoff(self._worker, sequence, reply.route)
         try:
-            exact = await handoff.run(address, request.request_id)
+            await hand_off(self._worker, sequence, request, reply.route)
         except HandoffError as error:
             logger.warning(
                 "Prefilling %r here, as the handoff from %r failed: %s",
@@ -61,8 +68,6 @@ class DecodeService(DecodeServicer):
             )
             reply.mark_prefilled_locally()
             loop.engine.scheduler.abandon_handoff(sequence)
-        else:
-            loop.engine.scheduler.complete_handoff(sequence, exact)
         loop.wake(sequence)
 
 

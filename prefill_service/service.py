@@ -3,15 +3,16 @@
 import logging
 from functools import partial
 
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import HandoffError, InvalidRequestError
+from splitserve.common.cache.layout import blocks_covering
+from splitserve.common.engine.loop import Until
+from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.rpc.channels import AddService
-from splitserve.common.rpc.messages import credentials_from_proto
-from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.transfer.link import Link
-from splitserve.common.worker.export import export
+from splitserve.common.rpc.status import Context
+from splitserve.common.spans import Span
+from splitserve.common.worker.borrow import borrow_prefix
+from splitserve.common.worker.export import Export, exporting
 from splitserve.common.worker.worker import Worker
-from splitserve.protos.v1.prefill_pb2 import Heartbeat, Open, PrefillResponse
+from splitserve.protos.v1.prefill_pb2 import Pages
 from splitserve.protos.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
 
 logger = logging.getLogger(__name__)
@@ -23,27 +24,51 @@ class PrefillService(PrefillServicer):
 
     async def Prefill(self, requests: object, context: Context) -> None:  # type: ignore[override]
         worker = self._worker
-        link = Link(context, PrefillResponse(heartbeat=Heartbeat()), worker.settings.peer_timeout)
-        async with errors_as_status(context), link.alive():
-            request: Open = await link.receive("open")
-            version = self._shake_hands(request)
-            if request.first_missing >= len(request.prompt_token_ids):
-                raise InvalidRequestError("first_missing", "must lie inside the prompt")
+        async with exporting(worker, context) as export:
+            request = export.request
             logger.debug("Prefilling %r", request.request_id)
             sequence = Sequence(
-                list(request.prompt_token_ids), sampling=None, wanted_checkpoint=request.checkpoint
+                list(request.prompt_token_ids),
+                sampling=None,
+                wanted_checkpoint=request.checkpoint,
+                lendable=request.lender.tokens,
+                cache_salt=request.cache_salt,
+                priority=request.priority,
             )
-            with worker.loop.scheduled(sequence) as until, worker.lease(version) as lease:
-                await export(worker, link, lease, sequence, until, request.first_missing)
+            with worker.loop.scheduled(sequence) as until:
+                await until(lambda: sequence.state is not State.WAITING)
+                # Before anything is announced: if it fails, the sequence moves to other blocks.
+                if sequence.state is State.BORROWING:
+                    await borrow_prefix(
+                        worker, sequence, request.lender.address, request.request_id
+                    )
+                await self._announce_as_computed(export, sequence, until)
+                await export.confirm()
 
-    def _shake_hands(self, request: Open) -> int:
-        theirs = credentials_from_proto(request.versions, request.fingerprint, request.identity)
-        try:
-            return self._worker.credentials.agree(theirs)
-        except HandoffError as error:
-            refusal = f"{self._worker.id} cannot serve its reader, as {error}"
-            logger.warning("%s", refusal)
-            raise HandoffError(refusal) from None
+    async def _announce_as_computed(self, export: Export, sequence: Sequence, until: Until) -> None:
+        length, block_size = len(sequence.tokens), self._worker.settings.block_size
+
+        def readable() -> int:
+            """Whole blocks, until the last: no block is read while it is being written."""
+            computed = sequence.computed
+            return computed if computed == length else computed - computed % block_size
+
+        announced = export.request.first_missing
+        while announced < length:
+            await until(lambda: readable() > announced or sequence.error)  # noqa: B023
+            if sequence.error:
+                raise sequence.error
+            tokens = Span(announced, readable())
+            pages = Pages(
+                stop=tokens.stop,
+                blocks=sequence.blocks[blocks_covering(tokens, block_size)],
+                logits=sequence.logits,
+                slots=sequence.export_slots if tokens.stop == length else [],
+                cached_tokens=sequence.cached_tokens or 0,
+                borrowed_tokens=sequence.borrowed_tokens,
+            )
+            await export.announce(pages)
+            announced = tokens.stop
 
 
 def services(worker: Worker) -> dict[str, AddService]:

@@ -7,8 +7,8 @@ from functools import partial
 from typing import NoReturn
 
 from splitserve.common.errors import HandoffError, UnavailableError
-from splitserve.common.settings import RouterSettings
 from splitserve.router.served_model import ServedModel
+from splitserve.router.settings import RouterSettings
 from splitserve.router.workers import RemoteWorker
 
 logger = logging.getLogger(__name__)

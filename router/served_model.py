@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
-from splitserve.common.settings import FrontendSettings
+from splitserve.router.settings import FrontendSettings
 from splitserve.router.text.chat_template import ChatTemplate, find_template
 from splitserve.router.text.tokenizer import Tokenizer
 

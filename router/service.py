@@ -12,13 +12,13 @@ from starlette.applications import Starlette
 
 from splitserve.common.rpc.addresses import Endpoints, join_address, listen, reachable_host
 from splitserve.common.rpc.channels import SHUTDOWN_GRACE_SECONDS, grpc_server
-from splitserve.common.settings import RouterSettings
 from splitserve.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from splitserve.router.fleet import Fleet
 from splitserve.router.grpc_api import InferenceService
 from splitserve.router.http_api import HttpApi
 from splitserve.router.router import Router
 from splitserve.router.served_model import ServedModel
+from splitserve.router.settings import RouterSettings
 
 logger = logging.getLogger(__name__)
 

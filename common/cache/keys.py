@@ -14,3 +14,13 @@ def extend_keys(keys: list[bytes], tokens: list[int], block_size: int, root: byt
         block = tokens[index * block_size : (index + 1) * block_size]
         parent = keys[-1] if keys else root
         keys.append(hashlib.sha256(parent + struct.pack(f"<{block_size}i", *block)).digest())
+
+
+def root_key(fingerprint: bytes, cache_salt: str) -> bytes:
+    """Prompts with different salts share no block."""
+    return hashlib.sha256(b"salt" + fingerprint + cache_salt.encode()).digest()
+
+
+def event_hash(key: bytes) -> int:
+    """Enough of a key to route by. A collision costs a cache miss, never a wrong block."""
+    return int.from_bytes(key[:8])

@@ -2,12 +2,14 @@
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 
 class BlockPool:
-    def __init__(self, total: int) -> None:
+    def __init__(self, total: int, on_removed: Callable[[bytes], None] = lambda _: None) -> None:
+        """`on_removed` hears of each key that can no longer be found."""
+        self._on_removed = on_removed
         self.total = total
         self._free = list(range(total))  # a heap: lowest first gives runs, and touches least memory
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -39,6 +41,9 @@ class BlockPool:
                 break
             blocks.append(self._block_by_key[key])
         return blocks
+
+    def findable(self) -> list[bytes]:
+        return list(self._block_by_key)
 
     def allocate(self, count: int) -> list[int]:
         """In ascending order, so that neighbours merge into one read."""
@@ -74,20 +79,30 @@ class BlockPool:
         finally:
             self.release(blocks)
 
-    def publish(self, block: int, key: bytes) -> None:
-        """Makes a full, held block findable, unless another held one already has its contents."""
-        self.discard(key)
+    def publish(self, block: int, key: bytes) -> bool:
+        """Makes a full, held block findable, unless another held one already has its contents.
+
+        Returns whether the key is new.
+        """
+        is_new = not self._free_if_only_cached(key) and key not in self._block_by_key
         if self._block_by_key.setdefault(key, block) == block:
             self._key_by_block[block] = key
+        return is_new
 
     def discard(self, key: bytes) -> None:
-        """Frees the block with those contents, if it is only cached."""
-        if (block := self._block_by_key.get(key)) in self._cached:
-            assert block is not None
-            del self._cached[block], self._block_by_key[key], self._key_by_block[block]
-            heapq.heappush(self._free, block)
+        if self._free_if_only_cached(key):
+            self._on_removed(key)
+
+    def _free_if_only_cached(self, key: bytes) -> bool:
+        block = self._block_by_key.get(key)
+        if block is None or block not in self._cached:
+            return False
+        del self._cached[block], self._block_by_key[key], self._key_by_block[block]
+        heapq.heappush(self._free, block)
+        return True
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._block_by_key[self._key_by_block.pop(block)]
+        del self._block_by_key[key := self._key_by_block.pop(block)]
+        self._on_removed(key)
         return block

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import torch
 
 from splitserve.common.cache.layout import CacheLayout, blocks_for, slot_bytes
-from splitserve.common.cache.pool import BlockPool
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import Identity
@@ -23,7 +22,6 @@ from splitserve.common.engine.sizing import (
     pool_sizes,
     weight_dtype,
 )
-from splitserve.common.engine.states import StateSlots
 from splitserve.common.errors import StartupError
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.loader import Loader
@@ -103,15 +101,13 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         max_batch_tokens=settings.max_batch_tokens,
         max_running=settings.max_running,
         max_queue=settings.max_queue,
-        root_key=identity.fingerprint,
+        fingerprint=identity.fingerprint,
         stages=settings.pp,
     )
     max_rows = min(settings.max_batch_tokens, settings.max_running * context)
     max_table_entries = min(settings.max_running, blocks) * blocks_for(context, settings.block_size)
     engine = Engine(
-        scheduler=Scheduler(
-            config, BlockPool(blocks), StateSlots(slots, settings.block_size) if slots else None
-        ),
+        scheduler=Scheduler(config, blocks, slots),
         runner=Runner(ops, model, loader.collectives, storage, max_rows, max_table_entries),
         ops=ops,
         storage=storage,

@@ -5,6 +5,7 @@ to another thread, where it runs without the GIL while the loop serves the netwo
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,7 @@ from splitserve.common.engine.sequence import Sequence
 from splitserve.common.engine.step import Chunk, Outcome, StepSize
 from splitserve.common.errors import RankError, UnavailableError
 from splitserve.common.parallel.lockstep import Lockstep
+from splitserve.common.telemetry.rates import Rate
 
 _TIMER_SLACK_SECONDS = 0.01
 
@@ -36,6 +38,7 @@ class EngineLoop:
         """`broadcast` gives each step to the replica's other ranks."""
         self.engine = engine
         self.steps = 0
+        self.prefill_rate = Rate()
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
         self._lockstep = lockstep or Lockstep()
@@ -52,7 +55,7 @@ class EngineLoop:
             if not self._in_flight:
                 await self._work.wait()
                 continue
-            step, running = self._in_flight[0]
+            (step, running), started = self._in_flight[0], time.perf_counter()
             try:
                 async with asyncio.timeout(self._step_timeout):
                     while not running.done():
@@ -64,6 +67,8 @@ class EngineLoop:
                 ) from None
             self._in_flight.popleft()
             self.steps += 1
+            if (size := StepSize.of(list(step.chunks.values()))).prefills:
+                self.prefill_rate.add(size.tokens, time.perf_counter() - started)
             self.engine.scheduler.commit(step, running.result())
             self._notify(step.chunks)
 

@@ -1,17 +1,20 @@
 """Decides what each step computes and who holds which blocks. It touches no tensor.
 
-Oldest first, throughout: in admission, in the token budget, and in who keeps blocks when they
-run out. A sequence gets blocks for all its tokens when it is admitted, so only a generating one
-ever needs more.
+By priority and then oldest first, throughout: in admission, in the token budget, and in who keeps
+blocks when they run out. A sequence gets blocks for all its tokens when it is admitted, so only a
+generating one ever needs more.
 
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
 in each of them, while a generating sequence must wait for its token.
 """
 
-from collections import deque
+import itertools
+from bisect import insort
 from dataclasses import dataclass, field
+from functools import partial
 
-from splitserve.common.cache.keys import extend_keys
+from splitserve.common.cache.events import KV_GROUP, Journal
+from splitserve.common.cache.keys import extend_keys, root_key
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.engine.sequence import Sequence, State
@@ -26,7 +29,7 @@ class SchedulerConfig:
     max_batch_tokens: int
     max_running: int
     max_queue: int
-    root_key: bytes = b""
+    fingerprint: bytes = b""
     stages: int = 1
 
 
@@ -37,15 +40,22 @@ class Step:
 
 
 class Scheduler:
-    def __init__(
-        self, config: SchedulerConfig, pool: BlockPool, states: StateSlots | None = None
-    ) -> None:
-        """`states` is for models with recurrent layers."""
+    def __init__(self, config: SchedulerConfig, blocks: int, state_slots: int = 0) -> None:
+        """A model with recurrent layers has state slots."""
         self.config = config
-        self.pool = pool
-        self.states = states
-        self.waiting: deque[Sequence] = deque()
+        self.journal = journal = Journal(config.block_size)
+        self.pool = BlockPool(blocks, partial(journal.removed, KV_GROUP))
+        self.states = StateSlots(state_slots, config.block_size, journal) if state_slots else None
+        self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        self._arrivals = itertools.count()
+
+    @property
+    def queued_tokens(self) -> int:
+        """Of the prompts that will be computed here, as far as is known before their admission."""
+        waiting = (s.prompt_length for s in self.waiting if s.handoff == "never")
+        running = (s.prompt_length - s.computed for s in self.running if s.state is State.RUNNING)
+        return sum(waiting) + sum(max(0, tokens) for tokens in running)
 
     @property
     def stuck(self) -> Sequence | None:
@@ -58,7 +68,15 @@ class Scheduler:
             raise OverloadedError(
                 f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
             )
-        self.waiting.append(sequence)
+        sequence.arrival = next(self._arrivals)
+        insort(self.waiting, sequence, key=_precedence)
+
+    def cached_prefix(self, tokens: list[int], cache_salt: str) -> tuple[list[int], list[int]]:
+        """The blocks that a prompt could start from, and the slot of the checkpoint after them."""
+        sequence = Sequence(tokens, None, cache_salt=cache_salt)
+        cached, usable = self._look_up(sequence)
+        slots = self.states.pool.find(sequence.keys[:usable][-1:]) if self.states else []
+        return cached[:usable], slots
 
     def release(self, sequence: Sequence) -> None:
         """The one way out, however a sequence ends. Safe to repeat, and in the midst of a step."""
@@ -99,10 +117,10 @@ class Scheduler:
             if sequence.finished or sequence.state is State.RELEASED:
                 self.release(sequence)
 
-    def complete_handoff(self, sequence: Sequence, exact: bool = True) -> None:
+    def complete_handoff(self, sequence: Sequence, stop: int, exact: bool = True) -> None:
         """The owner has confirmed its lease, so what was read counts as computed."""
-        sequence.scheduled, sequence.exact = sequence.prompt_length, exact
-        self._advance(sequence, sequence.prompt_length)
+        sequence.scheduled, sequence.exact = stop, exact
+        self._advance(sequence, stop)
         sequence.state = State.RUNNING
         if sequence.finished:
             self.release(sequence)
@@ -113,45 +131,50 @@ class Scheduler:
             self.release(sequence)
         else:
             self._requeue(sequence)
-            sequence.cached_tokens = None
+            sequence.cached_tokens, sequence.borrowed_tokens = None, 0
 
     def _admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self.config.max_running:
             return False
         size, length = self.config.block_size, len(sequence.tokens)
-        extend_keys(sequence.keys, sequence.tokens, size, self.config.root_key)
-        # The last token is always computed, since its logits are not cached.
-        cached = self.pool.find(sequence.keys[: (length - 1) // size])
-        usable = (
-            self.states.restorable(sequence.keys[: len(cached)]) if self.states else len(cached)
-        )
-        nearly_cached = 0 < usable == blocks_for(length, size) - 1
-        receives = sequence.handoff == "always" or (
-            sequence.handoff == "unless_cached" and not nearly_cached
-        )
+        cached, usable = self._look_up(sequence)
+        state = _first_state(sequence, usable * size, size)
         # A handoff brings the recurrent state, so all the cached blocks are of use to it.
-        hits = cached if receives else cached[:usable]
+        hits = cached if state is State.RECEIVING else cached[:usable]
         missing = blocks_for(length, size) - len(hits)
         # A spare block for each sequence that may grow, or it would preempt this one at once.
         spare = sum(other.sampling is not None for other in self.running)
         if missing + spare > self.pool.available(keeping=hits):
             return False
-        if self.states and not (
-            self.states.admit_receiver(sequence)
-            if receives
-            else self.states.admit(sequence, usable, len(cached))
-        ):
-            return False
+        if self.states:
+            if not self.states.admit(
+                sequence, usable if state is State.RUNNING else 0, len(cached)
+            ):
+                return False
+            if state is State.RECEIVING:
+                sequence.wanted_checkpoint = self.states.missing_checkpoint(sequence)
 
-        self.running.append(self.waiting.popleft())
+        insort(self.running, self.waiting.pop(0), key=_precedence)
         self.pool.hold(hits)
         sequence.blocks = hits + self.pool.allocate(missing)
         sequence.scheduled = sequence.computed = len(hits) * size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        sequence.state = State.RECEIVING if receives else State.RUNNING
-        sequence.handoff, sequence.deadline, sequence.exact = "never", None, True
+        sequence.state, sequence.deadline, sequence.exact = state, None, True
+        sequence.handoff, sequence.lendable = "never", 0
         return True
+
+    def _look_up(self, sequence: Sequence) -> tuple[list[int], int]:
+        """Its cached blocks, and how many of them it could go on from."""
+        # The last token is always computed, since its logits are not cached.
+        keys = self._keys(sequence)[: (len(sequence.tokens) - 1) // self.config.block_size]
+        cached = self.pool.find(keys)
+        return cached, self.states.restorable(keys[: len(cached)]) if self.states else len(cached)
+
+    def _keys(self, sequence: Sequence) -> list[bytes]:
+        root = b"" if sequence.keys else root_key(self.config.fingerprint, sequence.cache_salt)
+        extend_keys(sequence.keys, sequence.tokens, self.config.block_size, root)
+        return sequence.keys
 
     def _grow_running(self) -> list[Sequence]:
         """Returns those that must wait for a block, as its holder is in flight."""
@@ -189,7 +212,7 @@ class Scheduler:
         self.running.remove(sequence)
         self._drop_blocks(sequence)
         sequence.state, sequence.computed, sequence.scheduled = State.WAITING, 0, 0
-        self.waiting.appendleft(sequence)
+        insort(self.waiting, sequence, key=_precedence)
 
     def _schedule(self, step: Step, sequence: Sequence, budget: int) -> int:
         start = sequence.scheduled
@@ -206,10 +229,10 @@ class Scheduler:
 
     def _advance(self, sequence: Sequence, computed: int) -> None:
         size = self.config.block_size
-        extend_keys(sequence.keys, sequence.tokens, size, self.config.root_key)
         for index in range(sequence.computed // size, computed // size):
-            if sequence.exact:
-                self.pool.publish(sequence.blocks[index], sequence.keys[index])
+            keys = self._keys(sequence)
+            if sequence.exact and self.pool.publish(sequence.blocks[index], keys[index]):
+                self.journal.stored(KV_GROUP, keys, sequence.tokens, index)
         if self.states:
             self.states.advance(sequence, computed)
         sequence.computed = computed
@@ -219,6 +242,18 @@ class Scheduler:
         sequence.blocks = []
         if self.states:
             self.states.release(sequence)
+
+
+def _first_state(sequence: Sequence, cached_tokens: int, block_size: int) -> State:
+    nearly_cached = cached_tokens > 0 and len(sequence.tokens) - cached_tokens <= block_size
+    if sequence.handoff == "always" or (sequence.handoff == "unless_cached" and not nearly_cached):
+        return State.RECEIVING
+    lendable = min(sequence.lendable, len(sequence.tokens) - 1)
+    return State.BORROWING if lendable > cached_tokens else State.RUNNING
+
+
+def _precedence(sequence: Sequence) -> tuple[int, int]:
+    return sequence.priority, sequence.arrival
 
 
 def _can_be_preempted(sequence: Sequence) -> bool:

@@ -12,6 +12,7 @@ class State(Enum):
     WAITING = auto()  # holds no blocks
     RUNNING = auto()
     RECEIVING = auto()  # has its blocks, and another worker's state is being read into them
+    BORROWING = auto()  # the same, for only the start of its prompt
     EXPORTING = auto()  # computed to the end, and kept for a reader
     RELEASED = auto()
 
@@ -36,6 +37,9 @@ class Sequence:
     handoff: Literal["never", "unless_cached", "always"] = "never"
     # After how many tokens the reader of a handoff would like a checkpoint of the state.
     wanted_checkpoint: int = 0
+    lendable: int = 0  # how many of its tokens another worker is thought to have cached
+    cache_salt: str = ""
+    priority: int = 0  # lower goes first
 
     state: State = State.WAITING
     computed: int = 0
@@ -48,6 +52,8 @@ class Sequence:
 
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # known once it has been admitted
+    borrowed_tokens: int = 0
+    arrival: int = 0
     preemptions: int = 0
     samples: list[Sample] = field(default_factory=list)
     logits: bytes = b""  # of an export's last position, as float32
@@ -63,7 +69,7 @@ class Sequence:
         return self.scheduled > self.computed
 
     @property
-    def handoff_slots(self) -> list[int]:
+    def export_slots(self) -> list[int]:
         """Of the state after the prompt, and of the wanted checkpoint if it has one."""
         if self.slots is None:
             return []

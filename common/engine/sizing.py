@@ -17,7 +17,11 @@ _MAX_SLOTS = 2**31 - 1  # the kernels number token slots with int32
 
 
 def context_length(settings: EngineSettings, spec: ModelSpec) -> int:
-    if settings.max_model_len is not None and settings.max_model_len > spec.context:
+    if (
+        settings.max_model_len is not None
+        and settings.max_model_len > spec.context
+        and spec.context_is_limit
+    ):
         raise StartupError(
             f"--max-model-len {settings.max_model_len} exceeds the model's context. "
             f"Use {spec.context} or less."

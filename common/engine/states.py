@@ -8,6 +8,9 @@ Checkpoints are taken at the prompt's last block boundary, where a prompt leaves
 that had none, and at the reply's latest boundary. Each is skipped if no slot can be spared.
 """
 
+from functools import partial
+
+from splitserve.common.cache.events import CHECKPOINT_GROUP, Journal
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.engine.sequence import Sequence, Slots
 from splitserve.common.engine.step import NO_SLOT
@@ -16,8 +19,9 @@ FEWEST_SLOTS = 3  # a live state, the checkpoint that it started from, and a new
 
 
 class StateSlots:
-    def __init__(self, slots: int, block_size: int) -> None:
-        self.pool = BlockPool(slots)
+    def __init__(self, slots: int, block_size: int, journal: Journal) -> None:
+        self.pool = BlockPool(slots, partial(journal.removed, CHECKPOINT_GROUP))
+        self._journal = journal
         self._block_size = block_size
 
     def restorable(self, keys: list[bytes]) -> int:
@@ -39,22 +43,21 @@ class StateSlots:
         )
         return True
 
-    def admit_receiver(self, sequence: Sequence) -> bool:
-        """Its state will be read into its current slot, and a checkpoint into another."""
-        if not self.admit(sequence, restored=0, cached=0):
-            return False
-        assert sequence.slots is not None
-        slots, boundary, length = (
-            sequence.slots,
-            self._prompt_boundary(sequence),
-            len(sequence.tokens),
-        )
-        if boundary and not self.pool.find([self._key(sequence, boundary)]):
-            sequence.wanted_checkpoint = boundary * self._reserve(slots, boundary)
-        if length % self._block_size == 0:
-            self._reserve(slots, length)
-        slots.current = slots.checkpoints.get(length, slots.live)
-        return True
+    def missing_checkpoint(self, sequence: Sequence) -> int:
+        """The one to ask a prefill worker for, or 0."""
+        boundary = self._prompt_boundary(sequence)
+        return 0 if boundary and self.pool.find([self._key(sequence, boundary)]) else boundary
+
+    def receive(self, sequence: Sequence, stop: int, with_checkpoint: bool) -> list[int]:
+        """The slots into which to read the state after `stop` tokens, and the wanted checkpoint."""
+        slots, wanted = sequence.slots, sequence.wanted_checkpoint
+        assert slots is not None
+        if stop % self._block_size == 0 or stop == wanted:
+            self._reserve(slots, stop)
+        slots.current = slots.checkpoints.get(stop, slots.live)
+        if with_checkpoint and 0 < wanted < stop and self._reserve(slots, wanted):
+            return [slots.current, slots.checkpoints[wanted]]
+        return [slots.current]
 
     def schedule(self, sequence: Sequence, stop: int) -> tuple[int, tuple[tuple[int, int], ...]]:
         """The source and the targets of the chunk that ends there."""
@@ -76,18 +79,16 @@ class StateSlots:
         for position, slot in sorted(slots.checkpoints.items()):
             if position <= computed and sequence.exact and position % self._block_size == 0:
                 key = self._key(sequence, position)
-                self.pool.publish(slot, key)
+                if self.pool.publish(slot, key):
+                    index = position // self._block_size - 1
+                    self._journal.stored(CHECKPOINT_GROUP, sequence.keys, sequence.tokens, index)
                 if position >= sequence.prompt_length and key != slots.reply_key:
                     # Or one long reply would push every other conversation's checkpoint out.
                     self.pool.discard(slots.reply_key)
                     slots.reply_key = key
             exported = sequence.sampling is None and position == sequence.wanted_checkpoint
             if position < computed and not exported:
-                self.give_up(sequence, position)
-
-    def give_up(self, sequence: Sequence, position: int) -> None:
-        assert sequence.slots is not None
-        self.pool.release([sequence.slots.checkpoints.pop(position)])
+                self.pool.release([slots.checkpoints.pop(position)])
 
     def release(self, sequence: Sequence) -> None:
         if slots := sequence.slots:
@@ -95,7 +96,7 @@ class StateSlots:
         sequence.slots = None
 
     def _reserve(self, slots: Slots, position: int) -> bool:
-        if self.pool.available():
+        if position not in slots.checkpoints and self.pool.available():
             [slots.checkpoints[position]] = self.pool.allocate(1)
         return position in slots.checkpoints
 

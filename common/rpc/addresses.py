@@ -40,6 +40,12 @@ def as_seen_from(address: str, known: str) -> str:
     return f"{known.rpartition(':')[0]}:{port}" if is_wildcard(host.strip("[]")) else address
 
 
+def numeric_host(host: str) -> str:
+    """For ZMQ, which binds to no name."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    return str(socket.getaddrinfo(host, None, family)[0][4][0])
+
+
 def is_loopback(host: str) -> bool:
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -43,6 +43,13 @@ def sample(
     return samples
 
 
+def sample_exported(
+    ops: Ops, logits: bytes, params: SamplingParams, position: int
+) -> Sample | None:
+    row = torch.frombuffer(bytearray(logits), dtype=torch.float32)[None]
+    return sample(ops, row, [(params, position)])[0]
+
+
 def _with_logprobs(ops: Ops, logits: Tensor, token: int, top: int) -> Sample:
     logprobs = logits - ops.log_sum_exp(logits[None])
     values, ids = logprobs.topk(min(top, len(logprobs)))

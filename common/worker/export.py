@@ -1,47 +1,60 @@
-"""The owner's side of a lease: announces a sequence's blocks as they are computed."""
+"""The owner's side of a lease."""
 
-from splitserve.common.cache.layout import blocks_covering
-from splitserve.common.engine.loop import Until
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.spans import Span
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+
+from splitserve.common.errors import HandoffError, InvalidRequestError
+from splitserve.common.rpc.messages import credentials_from_proto
+from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.transfer.link import Link
 from splitserve.common.worker.worker import Worker
-from splitserve.protos.v1.prefill_pb2 import Confirmed, Pages, PrefillResponse
+from splitserve.protos.v1.prefill_pb2 import Confirmed, Heartbeat, Open, Pages, PrefillResponse
 from splitserve.protos.v1.transfer_pb2 import Lease
 
+logger = logging.getLogger(__name__)
 
-async def export(
-    worker: Worker,
-    link: Link[PrefillResponse],
-    lease: Lease,
-    sequence: Sequence,
-    until: Until,
-    start: int,
-) -> None:
-    """Returns once the reader has everything from `start` on, and has been told that it holds."""
-    length, block_size = len(sequence.tokens), worker.settings.block_size
 
-    def readable() -> int:
-        """Whole blocks, until the last: no block is read while it is being written."""
-        computed = sequence.computed
-        return computed if computed == length else computed - computed % block_size
+@dataclass(frozen=True, slots=True)
+class Export:
+    """Whatever is announced must stay held until `confirm` has returned."""
 
-    await link.send(PrefillResponse(lease=lease))
-    announced = start
-    while announced < length:
-        await until(lambda: readable() > announced or sequence.error)  # noqa: B023
-        if sequence.error:
-            raise sequence.error
-        tokens = Span(announced, readable())
-        pages = Pages(
-            stop=tokens.stop,
-            blocks=sequence.blocks[blocks_covering(tokens, block_size)],
-            logits=sequence.logits,
-            slots=sequence.handoff_slots if tokens.stop == length else [],
-            cached_tokens=sequence.cached_tokens or 0,
-        )
-        await worker.grant(lease, list(pages.blocks), list(pages.slots))
-        await link.send(PrefillResponse(pages=pages))
-        announced = tokens.stop
-    await link.receive("read_complete")
-    await link.send(PrefillResponse(confirmed=Confirmed()))
+    request: Open
+    _worker: Worker
+    _link: Link[PrefillResponse]
+    _lease: Lease
+
+    async def announce(self, pages: Pages) -> None:
+        await self._worker.grant(self._lease, list(pages.blocks), list(pages.slots))
+        await self._link.send(PrefillResponse(pages=pages))
+
+    async def confirm(self) -> None:
+        """Returns once the reader has everything, and has been told that the lease held."""
+        await self._link.receive("read_complete")
+        await self._link.send(PrefillResponse(confirmed=Confirmed()))
+
+
+@asynccontextmanager
+async def exporting(worker: Worker, context: Context) -> AsyncIterator[Export]:
+    """Shakes hands and opens a lease. The block is interrupted if the reader goes away."""
+    link = Link(context, PrefillResponse(heartbeat=Heartbeat()), worker.settings.peer_timeout)
+    async with errors_as_status(context), link.alive():
+        request: Open = await link.receive("open")
+        version = _shake_hands(worker, request)
+        worker.engine.limits.check_prompt(list(request.prompt_token_ids))
+        if request.first_missing >= len(request.prompt_token_ids):
+            raise InvalidRequestError("first_missing", "must lie inside the prompt")
+        with worker.lease(version) as lease:
+            await link.send(PrefillResponse(lease=lease))
+            yield Export(request, worker, link, lease)
+
+
+def _shake_hands(worker: Worker, request: Open) -> int:
+    theirs = credentials_from_proto(request.versions, request.fingerprint, request.identity)
+    try:
+        return worker.credentials.agree(theirs)
+    except HandoffError as error:
+        refusal = f"{worker.id} cannot serve its reader, as {error}"
+        logger.warning("%s", refusal)
+        raise HandoffError(refusal) from None

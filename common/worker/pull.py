@@ -2,24 +2,29 @@
 
 import asyncio
 import time
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import replace
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
+
+import grpc
 
 from splitserve.common.cache.layout import blocks_covering, slot_bytes
 from splitserve.common.dtypes import DTYPES
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
 from splitserve.common.models.spec import KV
-from splitserve.common.rpc.messages import layout_from_proto
+from splitserve.common.rpc.messages import identity_to_proto, layout_from_proto, versions_to_proto
 from splitserve.common.spans import Span
 from splitserve.common.tasks import mark_error_as_seen
+from splitserve.common.transfer.link import Link
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import check_readable
 from splitserve.common.transfer.reader import Wanted
 from splitserve.common.worker.commands import Fetch
 from splitserve.common.worker.worker import Worker
+from splitserve.protos.v1.prefill_pb2 import Heartbeat, Open, Pages, PrefillRequest, ReadComplete
 from splitserve.protos.v1.transfer_pb2 import Lease
 
 # A link slower than this counts as broken.
@@ -33,9 +38,17 @@ class Pull:
     has become of their request.
     """
 
-    def __init__(self, worker: Worker, peer: Peer, lease: Lease, sequence: Sequence) -> None:
+    def __init__(
+        self,
+        worker: Worker,
+        peer: Peer,
+        link: Link[PrefillRequest],
+        lease: Lease,
+        sequence: Sequence,
+    ) -> None:
         self._worker = worker
         self._address = peer.address
+        self._link = link
         self._sequence = sequence
         self._reads: list[asyncio.Task[None]] = []
         self._one_at_a_time = asyncio.Lock()
@@ -66,12 +79,20 @@ class Pull:
         for read in self._reads:
             read.cancel()
 
-    def start(self, tokens: Span, source_blocks: list[int], source_slots: list[int]) -> None:
+    async def next_pages(self, up_to: int) -> Pages:
+        pages: Pages = await self._link.receive("pages")
+        if pages.stop > up_to:
+            raise HandoffError(f"the owner announced {pages.stop} tokens, of at most {up_to}")
+        return pages
+
+    def start(self, tokens: Span, pages: Pages, is_last: bool) -> None:
+        """The last announcement has the recurrent state."""
+        source_blocks, source_slots = list(pages.blocks), list(pages.slots)
         expected = blocks_covering(tokens, self._source_block_size)
         if not tokens or len(source_blocks) != expected.stop - expected.start:
             raise HandoffError(f"the owner announced {len(source_blocks)} blocks for {tokens}")
         blocks = self._sequence.blocks[blocks_covering(tokens, self._worker.settings.block_size)]
-        slots = self._slots_for(source_slots) if tokens.stop == self._sequence.prompt_length else []
+        slots = self._slots_for(tokens.stop, source_slots) if is_last else []
         wanted = [Wanted(tokens, source_blocks, blocks)]
         for name in self._worker.engine.storage.pools:
             if slots and name != KV:
@@ -86,8 +107,8 @@ class Pull:
         read.add_done_callback(mark_error_as_seen)
         self._reads.append(read)
 
-    async def finish(self, patience: float) -> None:
-        timeout = patience + self.total_bytes / _SLOWEST_BYTES_PER_SECOND
+    async def finish(self) -> None:
+        timeout = self._worker.settings.peer_timeout + self.total_bytes / _SLOWEST_BYTES_PER_SECOND
         done, pending = await asyncio.wait(
             self._reads, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION
         )
@@ -95,16 +116,16 @@ class Pull:
             read.result()
         if pending:
             raise HandoffError(f"a {self.transport} read took over {timeout:.0f} s")
+        self._worker.read_rate.add(self.total_bytes, self.seconds)
 
-    def _slots_for(self, source_slots: list[int]) -> list[int]:
+    def _slots_for(self, stop: int, source_slots: list[int]) -> list[int]:
         sequence, states = self._sequence, self._worker.engine.scheduler.states
         if states is None:
             return []
         if not source_slots:
             raise HandoffError("the owner announced no recurrent state")
-        if len(source_slots) < len(sequence.handoff_slots):
-            states.give_up(sequence, sequence.wanted_checkpoint)
-        return sequence.handoff_slots
+        in_full = stop == sequence.prompt_length
+        return states.receive(sequence, stop, with_checkpoint=in_full and len(source_slots) > 1)
 
     async def _read(self, wanted: list[Wanted]) -> None:
         # A stalled owner then holds one range in quarantine, and not the whole prompt.
@@ -117,3 +138,43 @@ class Pull:
             raise HandoffError("the pages that arrived do not match the owner's checksums")
         # If any rank had to fall back, that is the one to report.
         self.transport = min({r.transport for r in receipts}, key=self.transport.__eq__)
+
+
+@asynccontextmanager
+async def pulling(
+    worker: Worker,
+    sequence: Sequence,
+    address: str,
+    method: Callable[[grpc.aio.Channel], Any],
+    request: Open,
+) -> AsyncIterator[Pull]:
+    """Opens a lease on what the sequence lacks. The block is to finish the pull.
+
+    It is left only once the owner has confirmed its lease, or else with `HandoffError`.
+    """
+    ours = worker.credentials.versions
+    request.MergeFrom(
+        Open(
+            versions=versions_to_proto(ours),
+            fingerprint=worker.credentials.fingerprint,
+            identity=identity_to_proto(worker.engine.identity),
+            prompt_token_ids=sequence.tokens,
+            first_missing=sequence.computed,
+            cache_salt=sequence.cache_salt,
+        )
+    )
+    async with worker.rank.peers.use(address) as peer:
+        call = method(peer.channel)()
+        link = Link(call, PrefillRequest(heartbeat=Heartbeat()), worker.settings.peer_timeout)
+        try:
+            async with link.alive():
+                await link.send(PrefillRequest(open=request))
+                lease: Lease = await link.receive("lease")
+                if not ours.oldest <= (chosen := lease.protocol_version or 1) <= ours.newest:
+                    raise HandoffError(f"the owner chose protocol version {chosen}, outside {ours}")
+                with Pull(worker, peer, link, lease, sequence) as pull:
+                    yield pull
+                await link.send(PrefillRequest(read_complete=ReadComplete()))
+                await link.receive("confirmed")
+        finally:
+            call.cancel()

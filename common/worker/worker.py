@@ -10,6 +10,7 @@ from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.step import Chunk, StepSize
 from splitserve.common.parallel.lockstep import Lockstep
 from splitserve.common.tasks import together
+from splitserve.common.telemetry.rates import Rate
 from splitserve.common.transfer.handshake import VERSIONS, Credentials
 from splitserve.common.transfer.reader import Receipt
 from splitserve.common.worker.commands import Fetch, Grant, Propose, Revoke, RunStep
@@ -26,6 +27,7 @@ class Worker:
         self.dp_rank = rank.mesh.partition.replica
         self.credentials = Credentials(VERSIONS, engine.identity.fingerprint, engine.identity)
         self.checksum_mismatches = 0
+        self.read_rate = Rate()
         self.replica_addresses: list[str] = []
         self._shards: list[Shard] = []
         self._followers = rank.mesh.partition.replica_ranks[1:]

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from splitserve.protos.v1 import inference_pb2 as _inference_pb2
+from splitserve.protos.v1 import prefill_pb2 as _prefill_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -29,8 +30,15 @@ class DecodeRequest(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SAMPLING_FIELD_NUMBER: _builtins.int
     PREFILL_FIELD_NUMBER: _builtins.int
+    LENDER_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for it, used in logs only."""
+    cache_salt: _builtins.str
+    """Only prompts with the same salt share cached blocks."""
+    priority: _builtins.int
+    """Lower goes first, and keeps its blocks longer when they run out."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -43,6 +51,10 @@ class DecodeRequest(_message.Message):
     def prefill(self) -> Global___PrefillTarget:
         """Where to have the prompt computed. If it is unset or fails, the decode worker does it."""
 
+    @_builtins.property
+    def lender(self) -> _prefill_pb2.Lender:
+        """For whichever worker computes the prompt."""
+
     def __init__(
         self,
         *,
@@ -50,10 +62,13 @@ class DecodeRequest(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         sampling: _inference_pb2.SamplingParams | None = ...,
         prefill: Global___PrefillTarget | None = ...,
+        lender: _prefill_pb2.Lender | None = ...,
+        cache_salt: _builtins.str = ...,
+        priority: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["lender", b"lender", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "lender", b"lender", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

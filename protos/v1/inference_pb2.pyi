@@ -399,6 +399,7 @@ class Route(_message.Message):
     TIMINGS_FIELD_NUMBER: _builtins.int
     PREFILL_DP_RANK_FIELD_NUMBER: _builtins.int
     DECODE_DP_RANK_FIELD_NUMBER: _builtins.int
+    BORROWED_PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """The id of the worker that computed the prompt. Unset after a local prefill."""
     decode_worker: _builtins.str
@@ -415,6 +416,8 @@ class Route(_message.Message):
     """Which data-parallel replica of the prefill worker it was."""
     decode_dp_rank: _builtins.int
     """Which replica of the decode worker."""
+    borrowed_prompt_tokens: _builtins.int
+    """Prompt tokens that were fetched from another worker's cache, and so not computed."""
     @_builtins.property
     def timings(self) -> Global___Timings:
         """Where the time went."""
@@ -431,10 +434,11 @@ class Route(_message.Message):
         timings: Global___Timings | None = ...,
         prefill_dp_rank: _builtins.int = ...,
         decode_dp_rank: _builtins.int = ...,
+        borrowed_prompt_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "prefill_worker", b"prefill_worker", "timings", b"timings", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "preemptions", b"preemptions", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "timings", b"timings", "transferred_bytes", b"transferred_bytes", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "borrowed_prompt_tokens", b"borrowed_prompt_tokens", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "preemptions", b"preemptions", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "timings", b"timings", "transferred_bytes", b"transferred_bytes", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015

@@ -114,6 +114,9 @@ class Open(_message.Message):
     VERSIONS_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
     CHECKPOINT_FIELD_NUMBER: _builtins.int
+    CACHE_SALT_FIELD_NUMBER: _builtins.int
+    PRIORITY_FIELD_NUMBER: _builtins.int
+    LENDER_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for the request, used in logs only."""
     fingerprint: _builtins.bytes
@@ -122,6 +125,10 @@ class Open(_message.Message):
     """The reader already has the positions before this one."""
     checkpoint: _builtins.int
     """Asks for the recurrent state after this many tokens too, for the reader's prefix cache."""
+    cache_salt: _builtins.str
+    """Only prompts with the same salt share cached blocks."""
+    priority: _builtins.int
+    """Lower goes first."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The whole prompt."""
@@ -134,6 +141,10 @@ class Open(_message.Message):
     def identity(self) -> _transfer_pb2.ModelIdentity:
         """The parts of the fingerprint."""
 
+    @_builtins.property
+    def lender(self) -> Global___Lender:
+        """Where the owner can fetch the start of the prompt."""
+
     def __init__(
         self,
         *,
@@ -144,14 +155,43 @@ class Open(_message.Message):
         versions: _transfer_pb2.Versions | None = ...,
         identity: _transfer_pb2.ModelIdentity | None = ...,
         checkpoint: _builtins.int = ...,
+        cache_salt: _builtins.str = ...,
+        priority: _builtins.int = ...,
+        lender: Global___Lender | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "lender", b"lender", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Open: _TypeAlias = Open  # noqa: Y015
+
+@_typing.final
+class Lender(_message.Message):
+    """A worker that has the start of a prompt cached, as the router discovered it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """host:port of its Cache service."""
+    tokens: _builtins.int
+    """How many tokens it is thought to have. A worker that has as many itself does not ask."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Lender: _TypeAlias = Lender  # noqa: Y015
 
 @_typing.final
 class Pages(_message.Message):
@@ -164,12 +204,15 @@ class Pages(_message.Message):
     LOGITS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
+    BORROWED_TOKENS_FIELD_NUMBER: _builtins.int
     stop: _builtins.int
     """One past the last position that is ready."""
     logits: _builtins.bytes
     """With the last position: its logits, as little-endian float32. Only the reader samples."""
     cached_tokens: _builtins.int
     """Prompt tokens that the owner found in its cache."""
+    borrowed_tokens: _builtins.int
+    """Those of the cached tokens that the owner fetched from a lender."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The owner's blocks that hold those positions, in order."""
@@ -188,10 +231,11 @@ class Pages(_message.Message):
         logits: _builtins.bytes = ...,
         cached_tokens: _builtins.int = ...,
         slots: _abc.Iterable[_builtins.int] | None = ...,
+        borrowed_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "cached_tokens", b"cached_tokens", "logits", b"logits", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "logits", b"logits", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -54,6 +54,7 @@ class PrefillServicer:
         owner:        lease  pages ... pages+logits                 confirmed
 
         Both ends also send a heartbeat every second, and end the stream after too long a silence.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

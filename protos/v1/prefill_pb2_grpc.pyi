@@ -41,6 +41,7 @@ class PrefillStub:
       owner:        lease  pages ... pages+logits                 confirmed
 
     Both ends also send a heartbeat every second, and end the stream after too long a silence.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
 
 @_typing.type_check_only
@@ -56,6 +57,7 @@ class PrefillAsyncStub(PrefillStub):
       owner:        lease  pages ... pages+logits                 confirmed
 
     Both ends also send a heartbeat every second, and end the stream after too long a silence.
+    buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     """
 
 class PrefillServicer(metaclass=_abc_1.ABCMeta):
@@ -74,6 +76,7 @@ class PrefillServicer(metaclass=_abc_1.ABCMeta):
           owner:        lease  pages ... pages+logits                 confirmed
 
         Both ends also send a heartbeat every second, and end the stream after too long a silence.
+        buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         """
 
 def add_PrefillServicer_to_server(servicer: PrefillServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

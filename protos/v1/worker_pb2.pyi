@@ -85,6 +85,14 @@ class DescribeResponse(_message.Message):
     DP_RANK_FIELD_NUMBER: _builtins.int
     REPLICA_ADDRESSES_FIELD_NUMBER: _builtins.int
     STEPS_FIELD_NUMBER: _builtins.int
+    EVENTS_ADDRESS_FIELD_NUMBER: _builtins.int
+    NEXT_EVENT_FIELD_NUMBER: _builtins.int
+    QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_REQUESTS_FIELD_NUMBER: _builtins.int
+    TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    STATE_BYTES_FIELD_NUMBER: _builtins.int
+    PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    READ_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -111,6 +119,22 @@ class DescribeResponse(_message.Message):
     """Which data-parallel replica answers. The counts above are that replica's alone."""
     steps: _builtins.int
     """Steps run since it started, the empty ones that serve other replicas' experts included."""
+    events_address: _builtins.str
+    """host:port of the ZMQ socket that publishes its KV events. A wildcard host is as above."""
+    next_event: _builtins.int
+    """The sequence number that its next batch of events will have."""
+    queued_tokens: _builtins.int
+    """Prompt tokens that it has accepted and has yet to compute itself."""
+    max_requests: _builtins.int
+    """The most requests that it accepts, running and waiting together."""
+    token_bytes: _builtins.int
+    """The bytes of one token's KV, over all the ranks of a replica."""
+    state_bytes: _builtins.int
+    """The bytes of one recurrent state."""
+    prefill_tokens_per_second: _builtins.float
+    """The prompt tokens that it computes in a second, as last measured. 0 until it has computed some."""
+    read_bytes_per_second: _builtins.float
+    """The bytes that it reads from other workers in a second, as last measured, or 0."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -154,10 +178,18 @@ class DescribeResponse(_message.Message):
         dp_rank: _builtins.int = ...,
         replica_addresses: _abc.Iterable[_builtins.str] | None = ...,
         steps: _builtins.int = ...,
+        events_address: _builtins.str = ...,
+        next_event: _builtins.int = ...,
+        queued_tokens: _builtins.int = ...,
+        max_requests: _builtins.int = ...,
+        token_bytes: _builtins.int = ...,
+        state_bytes: _builtins.int = ...,
+        prefill_tokens_per_second: _builtins.float = ...,
+        read_bytes_per_second: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "id", b"id", "layout", b"layout", "leases", b"leases", "model", b"model", "numerics", b"numerics", "pids", b"pids", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "events_address", b"events_address", "id", b"id", "layout", b"layout", "leases", b"leases", "max_requests", b"max_requests", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -168,6 +168,7 @@ def _route(route: Route) -> Json:
         "transport": route.transport or None,
         "transferred_bytes": route.transferred_bytes,
         "computed_prompt_tokens": route.computed_prompt_tokens,
+        "borrowed_prompt_tokens": route.borrowed_prompt_tokens,
         "preemptions": route.preemptions,
         "timings": {f.name: round(getattr(timings, f.name), 2) for f in timings.DESCRIPTOR.fields},
     }

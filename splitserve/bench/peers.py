@@ -21,8 +21,8 @@ from splitserve.bench.figures import spread, table
 from splitserve.bench.settings import PeersSettings
 from splitserve.common.errors import RequestError, StartupError
 from splitserve.common.resources import available_cores
-from splitserve.common.settings import StackSettings
 from splitserve.http_stream import stream_chunks
+from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import running_stack
 
 logger = logging.getLogger(__name__)

@@ -17,15 +17,11 @@ from splitserve.cli import commands
 from splitserve.cli.flags import add_flags, read_settings
 from splitserve.common.errors import FatalError, RequestError
 from splitserve.common.resources import raise_open_file_limit
-from splitserve.common.settings import (
-    RankSettings,
-    RouterSettings,
-    Settings,
-    StackSettings,
-    WorkerSettings,
-)
+from splitserve.common.settings import RankSettings, Settings, WorkerSettings
 from splitserve.plan import PlanSettings
+from splitserve.router.settings import RouterSettings
 from splitserve.supervisor.lifeline import lifeline
+from splitserve.supervisor.settings import StackSettings
 
 logger = logging.getLogger(__name__)
 

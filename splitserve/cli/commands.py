@@ -13,17 +13,13 @@ import uvloop
 
 from splitserve.bench.settings import PeersSettings, PerplexitySettings, TransferSettings
 from splitserve.common.rpc.addresses import Endpoints, listen
-from splitserve.common.settings import (
-    RankSettings,
-    Role,
-    RouterSettings,
-    StackSettings,
-    WorkerSettings,
-)
+from splitserve.common.settings import RankSettings, Role, WorkerSettings
 from splitserve.common.telemetry.logs import configure_logging
 from splitserve.plan import PlanSettings, describe_handoff
+from splitserve.router.settings import RouterSettings
 from splitserve.supervisor.lifeline import lifeline
 from splitserve.supervisor.node import running_node
+from splitserve.supervisor.settings import StackSettings
 
 
 def up(settings: StackSettings) -> None:

@@ -3,7 +3,9 @@
 from typing import Any, TypeVar
 
 from splitserve.common.resources import share_cores
-from splitserve.common.settings import Role, RouterSettings, Settings, StackSettings, WorkerSettings
+from splitserve.common.settings import Role, Settings, WorkerSettings
+from splitserve.router.settings import RouterSettings
+from splitserve.supervisor.settings import StackSettings
 
 S = TypeVar("S", bound=Settings)
 

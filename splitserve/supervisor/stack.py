@@ -18,10 +18,10 @@ from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
 from splitserve.common.resources import available_cores
 from splitserve.common.rpc.addresses import Endpoints, listen
-from splitserve.common.settings import StackSettings
 from splitserve.router.served_model import ServedModel
 from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
 from splitserve.supervisor.plan import plan_router, plan_workers
+from splitserve.supervisor.settings import StackSettings
 
 logger = logging.getLogger(__name__)
 

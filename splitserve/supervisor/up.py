@@ -4,7 +4,7 @@ import json
 import shlex
 
 from splitserve.common.errors import StartupError
-from splitserve.common.settings import StackSettings
+from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import Stack, running_stack
 
 

@@ -97,6 +97,29 @@ def test_received_blocks_enter_the_prefix_cache_only_once_confirmed():
     assert len(simulation.pool.find(sequence.keys)) == 2
 
 
+def test_priority_decides_who_is_admitted_and_who_is_preempted():
+    simulation = Simulation(max_running=1)
+    sequences = [simulation.add([n], 2, priority=p) for n, p in enumerate([0, 5, -1, 0])]
+    order = [sequences.index(s) for _ in range(8) for s in simulation.step().chunks]
+    assert order == [2, 2, 0, 0, 3, 3, 1, 1]
+
+    simulation = Simulation(blocks=6)
+    old = simulation.add([1] * 4, 16, priority=1)
+    simulation.step()
+    young = simulation.add([2] * 4, 16)
+    simulation.drain()
+    assert (old.preemptions, young.preemptions) == (1, 0)
+
+
+def test_prompts_share_blocks_only_with_the_same_salt():
+    simulation, cached = Simulation(), []
+    for salt in ["", "a", "b", "a", ""]:
+        sequence = simulation.add([1] * 9, salt=salt)
+        simulation.drain()
+        cached.append(sequence.cached_tokens)
+    assert cached == [0, 0, 0, 8, 8]
+
+
 def test_a_full_queue_refuses():
     simulation = Simulation(max_running=2, max_queue=1)
     for _ in range(3):

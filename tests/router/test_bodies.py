@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from splitserve.common.errors import InvalidRequestError
 from splitserve.common.rpc.messages import sampling_from_proto, sampling_to_proto
 from splitserve.common.sampling.params import Limits
-from splitserve.common.settings import FrontendSettings
 from splitserve.router.openai.bodies import ChatBody, CompletionBody
 from splitserve.router.request import prepare
 from splitserve.router.served_model import ServedModel
+from splitserve.router.settings import FrontendSettings
 from tests.support.strategies import JSON_VALUES
 
 VALID = {

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from splitserve.common.errors import InvalidRequestError, StartupError
 from splitserve.common.sampling.params import Limits
-from splitserve.common.settings import FrontendSettings
 from splitserve.router.request import Conversation, Request, prepare
 from splitserve.router.served_model import ServedModel
+from splitserve.router.settings import FrontendSettings
 from splitserve.router.text.stream import TextStream
 from splitserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import copy_with

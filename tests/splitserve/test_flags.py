@@ -6,8 +6,9 @@ from splitserve.cli import BENCHMARKS, COMMANDS, build_parser
 from splitserve.cli.flags import read_settings
 from splitserve.common.errors import StartupError
 from splitserve.common.resources import share_cores
-from splitserve.common.settings import StackSettings, flag_name
+from splitserve.common.settings import flag_name
 from splitserve.supervisor.plan import plan_router, plan_workers
+from splitserve.supervisor.settings import StackSettings
 from tests.support.programs import REPOSITORY
 
 

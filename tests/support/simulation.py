@@ -5,10 +5,10 @@ import itertools
 import pytest
 from hypothesis import strategies as st
 
-from splitserve.common.cache.pool import BlockPool
+from splitserve.common.cache.events import CHECKPOINT_GROUP, KV_GROUP, BlockStored
+from splitserve.common.cache.keys import event_hash
 from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig, Step
 from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.states import StateSlots
 from splitserve.common.engine.step import NO_SLOT
 from splitserve.common.sampling.params import Sample, SamplingParams
 
@@ -32,18 +32,30 @@ class Simulation:
     ):
         config = SchedulerConfig(block_size, budget, max_running, max_queue, stages=stages)
         self.in_flight = []
-        self.scheduler = Scheduler(
-            config, BlockPool(blocks), StateSlots(slots, block_size) if slots else None
-        )
+        self.scheduler = Scheduler(config, blocks, slots)
+        self.scheduler.journal.on_news = lambda: None
+        self.published = {KV_GROUP: set(), CHECKPOINT_GROUP: set()}
         self.states = {NO_SLOT: []}
         self.pool = self.scheduler.pool
-        self.memory = {}
+        self.memory, self.lendable = {}, {}
 
-    def add(self, prompt, max_tokens=1, handoff="never"):
+    def add(self, prompt, max_tokens=1, handoff="never", lendable=0, priority=0, salt=""):
         sampling = SamplingParams(max_tokens) if max_tokens else None
         checkpoint = 0 if sampling else len(prompt) // 2
-        self.scheduler.add(sequence := Sequence(prompt, sampling, handoff, checkpoint))
+        sequence = Sequence(prompt, sampling, handoff, checkpoint, lendable, salt, priority)
+        self.lendable[sequence] = min(lendable, len(prompt) - 1)
+        self.scheduler.add(sequence)
         return sequence
+
+    def check_events(self):
+        """A subscriber that follows them knows exactly what is cached."""
+        for event in self.scheduler.journal.take():
+            known, hashes = self.published[event.group_idx], set(event.block_hashes)
+            assert known.isdisjoint(hashes) if isinstance(event, BlockStored) else hashes <= known
+            known ^= hashes
+        states = self.scheduler.states
+        keys = [self.pool.findable(), states.pool.findable() if states else []]
+        assert list(self.published.values()) == [set(map(event_hash, group)) for group in keys]
 
     def slot(self, blocks, position):
         block, offset = divmod(position, self.scheduler.config.block_size)
@@ -82,27 +94,30 @@ class Simulation:
         held = {block for sequence in holders for block in sequence.blocks}
         assert self.pool.held == len(held)
         assert self.pool.free + self.pool.cached + self.pool.held == self.pool.total
+        self.check_events()
         return step
 
     def end_transfers(self, succeed, exact=True):
         for sequence in list(self.scheduler.running):
             if sequence.state is State.EXPORTING:
                 for slot, stop in zip(
-                    sequence.handoff_slots, [None, sequence.wanted_checkpoint], strict=False
+                    sequence.export_slots, [None, sequence.wanted_checkpoint], strict=False
                 ):
                     assert self.states[slot] == sequence.tokens[:stop]
                 self.scheduler.release(sequence)
-            elif sequence.state is State.RECEIVING:
-                length = sequence.prompt_length
-                source = sequence.tokens if succeed else [-1] * length
-                self.write(sequence.blocks, source, sequence.computed, length)
-                for slot, stop in zip(
-                    sequence.handoff_slots, [length, sequence.wanted_checkpoint], strict=False
-                ):
-                    self.states[slot] = source[:stop]
-                sequence.append(Sample(next_token(sequence.tokens)))
+            elif sequence.state in (State.RECEIVING, State.BORROWING):
+                whole = sequence.state is State.RECEIVING
+                stop = sequence.prompt_length if whole else self.lendable[sequence]
+                source = sequence.tokens if succeed else [-1] * stop
+                self.write(sequence.blocks, source, sequence.computed, stop)
+                if states := self.scheduler.states:
+                    slots = states.receive(sequence, stop, with_checkpoint=whole)
+                    for slot, at in zip(slots, [stop, sequence.wanted_checkpoint], strict=False):
+                        self.states[slot] = source[:at]
+                if whole:
+                    sequence.append(Sample(next_token(sequence.tokens)))
                 if succeed:
-                    self.scheduler.complete_handoff(sequence, exact)
+                    self.scheduler.complete_handoff(sequence, stop, exact)
                 else:
                     self.scheduler.abandon_handoff(sequence)
 
@@ -121,6 +136,8 @@ EVENTS = st.one_of(
         st.lists(st.integers(0, 1), min_size=1, max_size=14),
         st.integers(0, 10),
         st.sampled_from(["never", "never", "unless_cached", "always"]),
+        st.sampled_from([0, 0, 3, 4, 20]),
+        st.integers(-1, 1),
     ),
     st.tuples(st.just("step")),
     st.tuples(st.just("cancel"), st.integers(0, 50), st.booleans()),
@@ -133,9 +150,9 @@ def play(simulation, events):
     sequences, cancelled = [], set()
     for event in events:
         match event:
-            case "add", prompt, max_tokens, handoff:
+            case "add", prompt, max_tokens, handoff, *options:
                 sequences.append(
-                    simulation.add(prompt, max_tokens, handoff if max_tokens else "never")
+                    simulation.add(prompt, max_tokens, handoff if max_tokens else "never", *options)
                 )
             case ("step",):
                 simulation.step()

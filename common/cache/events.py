@@ -1,0 +1,100 @@
+"""Changes to what a replica has cached, in vLLM's format, which Dynamo and llm-d read too.
+
+A message is three ZMQ frames: a topic, an 8-byte big-endian sequence number, and a `Batch` in
+msgpack. Checkpoints of recurrent state are a cache group of their own, of the kind "mamba".
+"""
+
+from collections.abc import Callable
+
+import msgspec
+
+from splitserve.common.cache.keys import event_hash
+
+KV_GROUP, CHECKPOINT_GROUP = 0, 1
+_KINDS = {KV_GROUP: "full_attention", CHECKPOINT_GROUP: "mamba"}
+_MEDIUM = "GPU"  # what readers call an engine's own pool, on any device
+
+
+class _Event(msgspec.Struct, array_like=True, tag=True, gc=False):
+    pass
+
+
+class BlockStored(_Event):
+    block_hashes: list[int]
+    parent_block_hash: int | None
+    token_ids: list[int]
+    block_size: int
+    lora_id: int | None = None
+    medium: str | None = _MEDIUM
+    lora_name: str | None = None
+    extra_keys: list[list[str] | None] | None = None
+    group_idx: int | None = KV_GROUP
+    kv_cache_spec_kind: str | None = None
+
+
+class BlockRemoved(_Event):
+    block_hashes: list[int]
+    medium: str | None = _MEDIUM
+    group_idx: int | None = KV_GROUP
+
+
+class AllBlocksCleared(_Event):
+    pass
+
+
+Event = BlockStored | BlockRemoved | AllBlocksCleared
+
+
+class Batch(msgspec.Struct, array_like=True, gc=False):
+    timestamp: float
+    events: list[Event]
+    dp_rank: int | None = None
+
+
+class Journal:
+    """Collects events, merging neighbours. It records nothing until somebody listens."""
+
+    def __init__(self, block_size: int) -> None:
+        self.on_news: Callable[[], object] | None = None
+        self._block_size = block_size
+        self._events: list[Event] = []
+
+    def take(self) -> list[Event]:
+        events, self._events = self._events, []
+        return events
+
+    def stored(self, group: int, keys: list[bytes], tokens: list[int], index: int) -> None:
+        """Block `index` of a sequence with those keys and tokens."""
+        if self.on_news is None:
+            return
+        size, last = self._block_size, self._last(BlockStored, group)
+        parent = event_hash(keys[index - 1]) if index else None
+        if not (isinstance(last, BlockStored) and last.block_hashes[-1] == parent):
+            last = BlockStored(
+                [], parent, [], size, group_idx=group, kv_cache_spec_kind=_KINDS[group]
+            )
+            self._add(last)
+        last.block_hashes.append(event_hash(keys[index]))
+        last.token_ids += tokens[index * size : (index + 1) * size]
+
+    def removed(self, group: int, key: bytes) -> None:
+        if self.on_news is None:
+            return
+        if (last := self._last(BlockRemoved, group)) is None:
+            self._add(last := BlockRemoved([], group_idx=group))
+        last.block_hashes.append(event_hash(key))
+
+    def cleared(self) -> None:
+        self._add(AllBlocksCleared())
+
+    def _last(
+        self, kind: type[BlockStored | BlockRemoved], group: int
+    ) -> BlockStored | BlockRemoved | None:
+        last = self._events[-1] if self._events else None
+        return last if isinstance(last, kind) and last.group_idx == group else None
+
+    def _add(self, event: Event) -> None:
+        if self.on_news is not None:
+            self._events.append(event)
+            if len(self._events) == 1:
+                self.on_news()

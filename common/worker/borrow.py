@@ -1,0 +1,33 @@
+"""Fetches the start of a prompt from the worker that has it cached, in place of computing it."""
+
+import logging
+
+from splitserve.common.engine.sequence import Sequence
+from splitserve.common.errors import HandoffError
+from splitserve.common.spans import Span
+from splitserve.common.worker.pull import pulling
+from splitserve.common.worker.worker import Worker
+from splitserve.protos.v1.cache_pb2_grpc import CacheStub
+from splitserve.protos.v1.prefill_pb2 import Open
+
+logger = logging.getLogger(__name__)
+
+
+async def borrow_prefix(worker: Worker, sequence: Sequence, address: str, request_id: str) -> None:
+    """It only saves work, so whatever goes wrong, the sequence goes on to be computed."""
+    start, scheduler = sequence.computed, worker.engine.scheduler
+    request = Open(request_id=request_id)
+    try:
+        async with pulling(worker, sequence, address, lambda c: CacheStub(c).Lend, request) as pull:
+            if not pull.exact:
+                raise HandoffError("its pages are less precise than ours")
+            pages = await pull.next_pages(up_to=sequence.prompt_length - 1)
+            pull.start(Span(start, pages.stop), pages, is_last=True)
+            await pull.finish()
+    except HandoffError as error:
+        logger.info("Computing all of %r, as %r lent nothing: %s", request_id, address, error)
+        scheduler.abandon_handoff(sequence)
+    else:
+        sequence.cached_tokens, sequence.borrowed_tokens = pages.stop, pages.stop - start
+        scheduler.complete_handoff(sequence, pages.stop)
+    worker.loop.wake(sequence)

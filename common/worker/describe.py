@@ -1,0 +1,55 @@
+"""Tells routers what a replica serves and how busy it is."""
+
+from splitserve.common.cache.layout import slot_bytes
+from splitserve.common.models.spec import KV
+from splitserve.common.rpc.messages import model_to_proto, role_to_proto, versions_to_proto
+from splitserve.common.rpc.status import Context
+from splitserve.common.worker.publisher import Publisher
+from splitserve.common.worker.worker import Worker
+from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse, WorkerLayout
+from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer
+
+
+class WorkerService(WorkerServicer):
+    def __init__(self, worker: Worker, publisher: Publisher) -> None:
+        self._worker = worker
+        self._publisher = publisher
+
+    async def Describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
+        worker, engine, settings = self._worker, self._worker.engine, self._worker.settings
+        states = engine.scheduler.states
+        return DescribeResponse(
+            id=worker.id,
+            role=role_to_proto(worker.rank.role),
+            pids=worker.rank.pids,
+            model=model_to_proto(engine.limits, engine.identity),
+            running=len(engine.scheduler.running),
+            waiting=len(engine.scheduler.waiting),
+            blocks_total=engine.scheduler.pool.total,
+            blocks_held=engine.scheduler.pool.held,
+            leases=len(worker.rank.leases),
+            numerics=engine.numerics,
+            versions=versions_to_proto(worker.credentials.versions),
+            layout=WorkerLayout(
+                tp=settings.tp,
+                pp=settings.pp,
+                dp=settings.dp,
+                ep=settings.ep,
+                block_size=settings.block_size,
+                kv_dtype=engine.storage.kv.layout.dtype,
+            ),
+            checksum_mismatches=worker.checksum_mismatches,
+            state_slots_total=states.pool.total if states else 0,
+            state_slots_held=states.pool.held if states else 0,
+            steps=worker.loop.steps,
+            dp_rank=worker.dp_rank,
+            replica_addresses=worker.replica_addresses * (worker.dp_rank == 0),
+            events_address=self._publisher.address,
+            next_event=self._publisher.next_number,
+            queued_tokens=engine.scheduler.queued_tokens,
+            max_requests=settings.max_running + settings.max_queue,
+            token_bytes=sum(part[KV].block_bytes for part in engine.layouts) // settings.block_size,
+            state_bytes=sum(map(slot_bytes, engine.layouts)),
+            prefill_tokens_per_second=worker.loop.prefill_rate.per_second,
+            read_bytes_per_second=worker.read_rate.per_second,
+        )
