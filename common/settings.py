@@ -108,20 +108,34 @@ class SideSettings(LayoutSettings):
 
 
 class EngineSettings(LayoutSettings):
-    device: Literal["auto", "cpu"] = "auto"
-    """Where the model runs."""
-    kernels: Literal["auto", "native", "torch"] = "auto"
-    """native is the C kernels. auto falls back to torch where they were not built."""
+    load_format: Literal["auto", "random"] = "auto"
+    """random makes the weights up, to measure speed from a config alone."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where the model runs. auto is CUDA where there is a GPU."""
+    first_gpu: Annotated[int, Field(ge=0)] = 0
+    """The GPU of a node's first rank. The others take the next ones."""
+    kernels: Literal["auto", "native", "triton", "torch"] = "auto"
+    """auto is triton on a GPU, and on a CPU the native C kernels if they were built."""
+    deterministic: bool = False
+    """Batch-invariant kernels and sums on a GPU, as a CPU always has."""
+    no_cuda_graphs: bool = False
+    """Launches every kernel from Python."""
+    pad_steps: bool = False
+    """Pads steps to the size buckets of CUDA graphs, even where there are none."""
+    overlap_steps: Literal["auto", "on", "off"] = "auto"
+    """Schedules a step while the one before it runs. auto: on a GPU, without --pp."""
     threads: Annotated[int, Field(ge=1, le=256)] | None = None
     """Compute threads per worker and node. Default: the cores, shared between the workers."""
     max_model_len: Annotated[int, Field(ge=2)] | None = None
     """The most tokens of prompt and output in a request. Default: the model's context."""
     kv_cache_gb: Amount | None = None
-    """GiB of KV cache per worker. Default: from --cpu-memory-utilization."""
+    """GiB of KV cache per worker. Default: from the device's memory utilization."""
     state_cache_gb: Amount | None = None
     """GiB per worker for Mamba states and their checkpoints. Default: up to half of the cache."""
     cpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.4
     """The share of free memory that the workers' KV caches may grow into."""
+    gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
+    """The share of each GPU's memory for weights, steps and cache together."""
     max_batch_tokens: Count = 512
     """The most tokens in one step. Longer prompts are computed in chunks."""
     max_running: Count = 128

@@ -45,7 +45,8 @@ async def hand_off(
         if len(pages.logits) != 4 * worker.engine.limits.vocab_size:
             raise HandoffError(f"the owner sent {len(pages.logits)} bytes of logits")
         assert sequence.sampling is not None
-        sequence.append(sample_exported(worker.engine.ops, pages.logits, sequence.sampling, length))
+        ops, device = worker.engine.ops, worker.engine.storage.device
+        sequence.append(sample_exported(ops, device, pages.logits, sequence.sampling, length))
         worker.loop.wake(sequence)
         await pull.finish()
         route.transport = pull.transport  # it may have fallen back

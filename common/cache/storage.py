@@ -3,15 +3,16 @@
 import itertools
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from splitserve.common.cache.layout import SCALE_BYTES, CacheLayout, PoolLayout
+from splitserve.common.devices import Device
 from splitserve.common.dtypes import DTYPES
 from splitserve.common.models.spec import KV
 from splitserve.common.spans import Span
 from splitserve.common.transfer.planner import STAGING_BYTES
-from splitserve.kernels.host_memory import map_bytes
 from splitserve.kernels.ops import Pages
 
 _STAGING_BUFFERS = 4
@@ -55,17 +56,36 @@ class Pool:
 class Storage:
     """One allocation, so that a transport registers it once."""
 
-    def __init__(self, layout: CacheLayout, blocks: int, slots: int = 0) -> None:
+    def __init__(
+        self, layout: CacheLayout, blocks: int, slots: int = 0, device: Device | None = None
+    ) -> None:
+        self.device = device = device or Device()
         counts = {name: blocks if name == KV else slots for name in layout}
         sizes = [_aligned(counts[name] * pool.block_bytes) for name, pool in layout.items()]
         *offsets, staging = itertools.accumulate(sizes, initial=0)
-        self.memory = map_bytes(staging + _STAGING_BUFFERS * STAGING_BYTES)
+        self.memory = device.allocate(staging + _STAGING_BUFFERS * STAGING_BYTES)
         self.pools = {
             name: Pool(pool, counts[name], self.memory, offset)
             for (name, pool), offset in zip(layout.items(), offsets, strict=True)
         }
         self.kv = self.pools[KV]
         self.staging_offsets = [staging + n * STAGING_BYTES for n in range(_STAGING_BUFFERS)]
+
+    def read(self, ranges: list[slice]) -> bytes:
+        """Those bytes of the memory, end to end."""
+        if not self.device.is_gpu:
+            memory = self.memory.numpy().data
+            return b"".join(memory[part] for part in ranges)
+        with self.device.aside():
+            gathered = self.device.download(torch.cat([self.memory[part] for part in ranges]))
+        return gathered.numpy().tobytes()
+
+    def write(self, ranges: list[slice], data: bytes) -> None:
+        with self.device.aside():
+            source = self.device.upload(np.frombuffer(bytearray(data), np.uint8))
+            pieces = source.split_with_sizes([part.stop - part.start for part in ranges])
+            for part, piece in zip(ranges, pieces, strict=True):
+                self.memory[part] = piece
 
 
 def _aligned(offset: int) -> int:

@@ -32,8 +32,8 @@ class Identity:
     tokenizer: bytes
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Identity":
-        weights = weights_digest(checkpoint.weight_files())
+    def of(cls, checkpoint: Checkpoint, with_weights: bool = True) -> "Identity":
+        weights = weights_digest(checkpoint.weight_files() if with_weights else [])
         return cls(config_digest(checkpoint), weights, tokenizer_digest(checkpoint))
 
     @property

@@ -43,7 +43,8 @@ class EngineLoop:
         self._quarantine_timeout = quarantine_timeout
         self._lockstep = lockstep or Lockstep()
         self._broadcast = broadcast
-        self._compute = ThreadPoolExecutor(1, "compute")
+        self._compute = ThreadPoolExecutor(1, "compute", engine.runner.device.activate)
+        self._waiter = ThreadPoolExecutor(1, "waiter")
         self._in_flight: deque[tuple[Step, asyncio.Future[list[Outcome]]]] = deque()
         self._work = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}
@@ -108,7 +109,7 @@ class EngineLoop:
 
     def _fill_pipeline(self) -> None:
         self._work.clear()
-        while len(self._in_flight) < self.engine.scheduler.config.stages:
+        while len(self._in_flight) < self.engine.scheduler.config.depth:
             step = self.engine.scheduler.next_step()
             self._notify(step.admitted)
             if not step.chunks:
@@ -124,14 +125,22 @@ class EngineLoop:
     def _start(
         self, chunks: list[Chunk], outcomes: Future[list[Outcome]], padded: StepSize
     ) -> None:
-        def run() -> None:
-            try:
-                outcomes.set_result(self.engine.runner.run(chunks, padded))
-            except Exception as error:
-                outcomes.set_exception(error)
+        runner = self.engine.runner
+
+        def launch() -> None:
+            with _reporting_to(outcomes):
+                wait = runner.launch(chunks, padded)
+                if runner.device.is_gpu:  # this thread is then free to launch the next step
+                    self._waiter.submit(finish, wait)
+                else:
+                    finish(wait)
+
+        def finish(wait: Callable[[], list[Outcome]]) -> None:
+            with _reporting_to(outcomes):
+                outcomes.set_result(wait())
 
         self._broadcast(chunks, padded)
-        self._compute.submit(run)
+        self._compute.submit(launch)
 
     def _limit_quarantine(self) -> None:
         """It lasts as long as an owner stays stopped, and the whole queue waits behind it."""
@@ -150,3 +159,11 @@ class EngineLoop:
         for sequence in sequences:
             if changed := self._watchers.get(sequence):
                 changed.set()
+
+
+@contextmanager
+def _reporting_to(outcomes: Future[list[Outcome]]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        outcomes.set_exception(error)

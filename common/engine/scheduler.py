@@ -5,7 +5,8 @@ blocks when they run out. A sequence gets blocks for all its tokens when it is a
 generating one ever needs more.
 
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
-in each of them, while a generating sequence must wait for its token.
+in each of them, while a generating sequence must wait for its token. With overlap there are two
+steps in flight, and the later one names a token by its row in the earlier.
 """
 
 import itertools
@@ -31,12 +32,19 @@ class SchedulerConfig:
     max_queue: int
     fingerprint: bytes = b""
     stages: int = 1
+    overlapped: bool = False
+
+    @property
+    def depth(self) -> int:
+        """How many steps may be in flight."""
+        return 2 if self.overlapped else self.stages
 
 
 @dataclass(slots=True)
 class Step:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     admitted: list[Sequence] = field(default_factory=list)
+    last_chunks: int = 0
 
 
 class Scheduler:
@@ -107,7 +115,10 @@ class Scheduler:
         """Retires the oldest step in flight. Takes one outcome for each last chunk."""
         remaining = iter(outcomes)
         for sequence, chunk in step.chunks.items():
-            self._advance(sequence, chunk.stop)
+            if chunk.stop <= len(sequence.tokens):
+                self._advance(sequence, chunk.stop)
+            else:  # it ran on a token that the sequence ended without
+                sequence.computed = chunk.stop
             outcome = next(remaining) if chunk.is_last else None
             if chunk.is_last and sequence.state is State.RUNNING:
                 if isinstance(outcome, bytes):
@@ -177,17 +188,17 @@ class Scheduler:
         return sequence.keys
 
     def _grow_running(self) -> list[Sequence]:
-        """Returns those that must wait for a block, as its holder is in flight."""
+        """Returns those that must wait for a block, and the holders that must land to give one."""
         starved = []
         for sequence in list(self.running):
             capacity = len(sequence.blocks) * self.config.block_size
-            while sequence.state is State.RUNNING and capacity < len(sequence.tokens):
+            while sequence.state is State.RUNNING and capacity < self._length(sequence):
                 if self.pool.available():
                     sequence.blocks = sequence.blocks + self.pool.allocate(1)
                     break
                 youngest = next(s for s in reversed(self.running) if _can_be_preempted(s))
                 if youngest.in_flight:
-                    starved.append(sequence)
+                    starved += [sequence, youngest]
                     break
                 youngest.preemptions += 1
                 self._requeue(youngest)
@@ -199,14 +210,21 @@ class Scheduler:
         for sequence in self.running:
             if sequence.state is not State.RUNNING or sequence in without:
                 continue
-            match len(sequence.tokens) - sequence.scheduled:
-                case 0:
+            match self._length(sequence) - sequence.scheduled:
+                case 0 | -1:
                     in_flight += 1
                 case 1:
                     generating.append(sequence)
                 case _:
                     prompts.append(sequence)
         return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
+
+    def _length(self, sequence: Sequence) -> int:
+        """With overlap it counts the token that is being sampled, unless that will be the last."""
+        length, sampling = len(sequence.tokens), sequence.sampling
+        if self.config.overlapped and sampling and sequence.scheduled == length:
+            return length + (len(sequence.samples) + 1 < sampling.max_tokens)
+        return length
 
     def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -216,8 +234,10 @@ class Scheduler:
 
     def _schedule(self, step: Step, sequence: Sequence, budget: int) -> int:
         start = sequence.scheduled
-        tokens = sequence.tokens[start : start + budget]
-        is_last = start + len(tokens) == len(sequence.tokens)
+        tokens = sequence.tokens[start : start + budget] or [-1 - sequence.sample_row]
+        if is_last := start + len(tokens) >= len(sequence.tokens):
+            sequence.sample_row = step.last_chunks
+            step.last_chunks += 1
         slots = (
             self.states.schedule(sequence, start + len(tokens)) if self.states else (NO_SLOT, ())
         )

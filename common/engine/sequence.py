@@ -53,6 +53,7 @@ class Sequence:
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # known once it has been admitted
     borrowed_tokens: int = 0
+    sample_row: int = 0  # among the last chunks of its latest step
     arrival: int = 0
     preemptions: int = 0
     samples: list[Sample] = field(default_factory=list)

@@ -48,15 +48,16 @@ def check_side(settings: SideSettings, role: Role, spec: ModelSpec) -> None:
 
 def check_cache_fits(settings: EngineSettings, layouts: list[CacheLayout]) -> None:
     """Refuses a budget that the flags set too low, which is known before anything is loaded."""
-    pool_sizes(settings, layouts, Span(0, 1), context=1, free_bytes=sys.maxsize)
+    pool_sizes(settings, layouts, Span(0, 1), context=1, budget=sys.maxsize)
 
 
 def pool_sizes(
-    settings: EngineSettings, layouts: list[CacheLayout], here: Span, context: int, free_bytes: int
+    settings: EngineSettings, layouts: list[CacheLayout], here: Span, context: int, budget: int
 ) -> tuple[int, int]:
     """The blocks and the state slots of each replica, as far as the ranks `here` can afford them.
 
-    A block or a slot has a part on every rank of its replica.
+    They share `budget` bytes, unless a flag sets the size. A block or a slot has a part on every
+    rank of its replica.
     """
 
     def cost(ranks: Span) -> tuple[int, int]:
@@ -67,7 +68,7 @@ def pool_sizes(
     if settings.kv_cache_gb is not None:
         budget, (block, slot) = int(settings.kv_cache_gb * GIB), cost(everywhere)
     else:
-        budget, (block, slot) = int(free_bytes * settings.cpu_memory_utilization), cost(here)
+        block, slot = cost(here)
 
     slots, whole_slot = 0, cost(everywhere)[1]
     if whole_slot and settings.state_cache_gb is not None:
@@ -95,8 +96,8 @@ def pool_sizes(
     if settings.kv_cache_gb is not None:
         raise _too_small("--kv-cache-gb", what, block + FEWEST_SLOTS * slot)
     raise StartupError(
-        f"{free_bytes / GIB:.2f} GiB of free memory leave no room for {what} of cache. "
-        "Free some memory, or raise --cpu-memory-utilization."
+        f"the {(budget + slots * slot) / GIB:.2f} GiB left for the cache cannot hold {what}. "
+        "Free some memory, or raise --cpu-memory-utilization or --gpu-memory-utilization."
     )
 
 

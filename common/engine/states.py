@@ -61,7 +61,7 @@ class StateSlots:
 
     def schedule(self, sequence: Sequence, stop: int) -> tuple[int, tuple[tuple[int, int], ...]]:
         """The source and the targets of the chunk that ends there."""
-        slots, length = sequence.slots, len(sequence.tokens)
+        slots, length = sequence.slots, max(stop, len(sequence.tokens))
         assert slots is not None
         latest = {length - length % self._block_size} if sequence.sampling else set()
         targets = {

@@ -11,7 +11,7 @@ NO_SLOT = -1
 class Chunk:
     """The next tokens of one sequence."""
 
-    tokens: list[int]
+    tokens: list[int]  # or [-1 - n] for the n-th token that the step before it samples
     start: int
     blocks: list[int]
     is_last: bool  # it reaches the end of the sequence, so its last row needs logits

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import torch
@@ -45,14 +45,14 @@ class Decoder:
         _check_page_width(spec)
         names = spec.names
         load.weights.set_format(names.aliases, spec.fp8_block)
-        self._ops = load.ops
-        self._collectives = load.collectives
+        self.ops = load.ops
+        self.collectives = load.collectives
         self._spec = spec
         self._vocabularies = load.partition.shares(spec.vocab_size)
         self._first_id = load.partition.share(spec.vocab_size).span.start
 
         own, layers = load.partition.layers(len(spec.layers)), load.under(names.layers)
-        rotations = cache(partial(_rotations, positions))
+        rotations = cache(partial(_rotations, load, positions))
         branches: list[_Branch] = []
         for index, layer in enumerate(spec.layers):
             if index in own:
@@ -72,16 +72,21 @@ class Decoder:
         self._embedding = table(embedding) if own.start == 0 else None
         self._head = table(head) if own.stop == len(spec.layers) else None
         self._final_norm = load.norm(names.final_norm, spec.hidden_size) * spec.logit_scale
-        self._zero = torch.zeros(1)
 
     def __call__(
-        self, tokens: Tensor, pages: dict[str, list[Pages]], batch: Batch, logit_rows: Tensor
+        self,
+        tokens: Tensor,
+        pages: dict[str, list[Pages]],
+        batch: Batch,
+        logit_rows: Tensor,
+        logit_slots: Tensor,
     ) -> Tensor:
         """Advances every layer's state by its rows. Rank 0 gets [len(logit_rows), vocab].
 
         `pages` has, for each state, an entry for each of this rank's layers that keep it.
+        `logit_slots` is `batch.slots` for the `logit_rows`, and so says which of them are padding.
         """
-        ops, collectives, spec = self._ops, self._collectives, self._spec
+        ops, collectives, spec = self.ops, self.collectives, self._spec
         if self._embedding is None:
             residual = collectives.receive(len(tokens), spec.hidden_size)  # [rows, hidden]
         else:
@@ -95,17 +100,18 @@ class Decoder:
             # Nothing from here on is cached, so only the rows that need logits go on.
             x = None if x is None else ops.take_rows(x, logit_rows)
             residual = ops.take_rows(residual, logit_rows)
+            batch = replace(batch, slots=logit_slots)
         for branch in self._after_last_mixer:
             x = branch.compute(self._add_norm(x, residual, branch.norm), {}, batch)
         # Every stage adds its last output by this op, so that stages change no rounding.
         normed = self._add_norm(x, residual, self._final_norm)
         if self._head is None:
-            collectives.send_onward(residual, self._zero)
-            return ops.empty(0, spec.vocab_size)
-        return collectives.join(ops.linear(normed, self._head), self._vocabularies)
+            collectives.send_onward(residual)
+            return ops.empty(0, spec.vocab_size, torch.float32)
+        return collectives.join(ops.linear(normed, self._head, wide=True), self._vocabularies)
 
     def _add_norm(self, x: Tensor | None, residual: Tensor, norm: Tensor) -> Tensor:
-        return self._ops.add_norm(x, residual, norm, self._spec.norm_eps, self._spec.branch_scale)
+        return self.ops.add_norm(x, residual, norm, self._spec.norm_eps, self._spec.branch_scale)
 
 
 def _load_branches(
@@ -117,7 +123,7 @@ def _load_branches(
     if part := spec.mlp:
         norm = load.norm(spec.mlp_norm, model.hidden_size)
         mlp = Moe(load, part, model) if isinstance(part, MoeSpec) else Mlp(load, part, model)
-        yield _Branch(norm, lambda x, _states, _batch: mlp(x))
+        yield _Branch(norm, lambda x, _states, batch: mlp(x, batch))
 
 
 def _load_mixer(load: Loader, spec: MixerSpec, model: ModelSpec, rotations: Rotations) -> Mixer:
@@ -130,8 +136,8 @@ def _load_mixer(load: Loader, spec: MixerSpec, model: ModelSpec, rotations: Rota
             return Mamba(load, spec, model)
 
 
-def _rotations(positions: int, rope: Rope, width: int) -> Tensor:
-    return torch.from_numpy(rotation_table(rope, width, positions))
+def _rotations(load: Loader, positions: int, rope: Rope, width: int) -> Tensor:
+    return load.place(torch.from_numpy(rotation_table(rope, width, positions)))
 
 
 def _check_page_width(spec: ModelSpec) -> None:

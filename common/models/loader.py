@@ -63,7 +63,11 @@ class Loader:
         return whole if layer is None else whole[0]
 
     def vector(self, name: str, width: int | Cut) -> Tensor:
-        return self.weights.read(self.prefix + name, width).to(torch.float32, copy=True)
+        return self.place(self.weights.read(self.prefix + name, width))
+
+    def place(self, small: Tensor) -> Tensor:
+        """As the ops take any weight but a matrix."""
+        return small.to(self.ops.device, torch.float32, copy=True).contiguous()
 
     def norm(self, name: str, width: int | Cut) -> Tensor:
         return self.vector(f"{name}.weight", width)

@@ -1,6 +1,7 @@
 """How the ranks of a worker find each other, and their `torch.distributed` groups."""
 
 import logging
+import os
 import socket
 import time
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from importlib.metadata import version
 from typing import Any, TypeVar
 
 import msgspec
+import psutil
 import torch.distributed
 
 from splitserve.common.errors import RankError, StartupError
@@ -27,7 +29,8 @@ Store = Any
 
 _POLL_SECONDS = 0.02
 _SHARED_SETTINGS = (
-    "nnodes", "tp", "pp", "dp", "ep", "dtype", "kv_dtype", "kernels",
+    "nnodes", "tp", "pp", "dp", "ep", "dtype", "kv_dtype", "kernels", "deterministic",
+    "no_cuda_graphs", "pad_steps", "overlap_steps",
     "block_size", "max_model_len", "max_batch_tokens", "max_running",
 )  # fmt: skip
 
@@ -67,18 +70,23 @@ class Mesh:
         except distributed.DistError:
             raise RankError("the leader went away while the worker was starting.") from None
 
-    def group(self, ranks: range) -> Group | None:
+    def group(self, ranks: range, device: torch.device) -> Group | None:
         """All of those ranks must ask at once. None if this one is the only member."""
         if self.store is None or len(ranks) == 1:
             return None
-        gloo = distributed.ProcessGroupGloo
-        # Left to itself, gloo listens on whatever the host name resolves to.
-        options = gloo._Options()
-        options._devices = [gloo.create_device(hostname=self.host)]
+        if device.type == "cuda":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={_interface_of(self.host)}")
+            backend = distributed.ProcessGroupNCCL
+            options = backend.Options()
+        else:
+            backend = distributed.ProcessGroupGloo
+            # Left to itself, gloo listens on whatever the host name resolves to.
+            options = backend._Options()
+            options._devices = [backend.create_device(hostname=self.host)]
         options._timeout = timedelta(seconds=self.step_timeout)
         store = distributed.PrefixStore(f"group/{ranks}", self.store)
         try:
-            return gloo(store, ranks.index(self.rank), len(ranks), options)
+            return backend(store, ranks.index(self.rank), len(ranks), options)
         except RuntimeError as error:
             raise RankError(f"ranks {list(ranks)} could not connect: {error}") from None
 
@@ -139,6 +147,11 @@ def _wait_for_route(leader: str, port: int, timeout: float) -> str:
                 logger.info("Waiting for the leader at %s:%d", leader, port)
             told = True
             time.sleep(0.2)
+
+
+def _interface_of(host: str) -> str:
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, all_ in interfaces if any(a.address == host for a in all_)), "lo")
 
 
 def _check_same(ours: dict[str, Any], leaders: dict[str, Any]) -> None:

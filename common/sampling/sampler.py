@@ -4,13 +4,17 @@ import hashlib
 import struct
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.common.sampling.params import Sample, SamplingParams
+from splitserve.common.devices import Device
+from splitserve.common.sampling.params import MAX_LOGPROBS, Sample, SamplingParams
 from splitserve.kernels.ops import Draws, Ops
 
 _LARGEST_TEMPERATURE = torch.finfo(torch.float32).max
+
+Rows = Sequence[tuple[SamplingParams, int]]  # each row's parameters, and the position it fills
 
 
 def random_key(seed: int, position: int, choice: int = 0) -> int:
@@ -19,39 +23,59 @@ def random_key(seed: int, position: int, choice: int = 0) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def sample(
-    ops: Ops, logits: Tensor, rows: Sequence[tuple[SamplingParams, int]]
-) -> list[Sample | None]:
-    """Takes each row's parameters and the position it fills. None marks logits that are broken."""
-    draws = Draws(
-        temperature=torch.tensor(
-            [min(p.temperature, _LARGEST_TEMPERATURE) for p, _ in rows]
-        ).float(),
-        top_k=torch.tensor([max(p.top_k, 0) for p, _ in rows], dtype=torch.int32),
-        top_p=torch.tensor([p.top_p for p, _ in rows], dtype=torch.float32),
-        keys=torch.tensor([random_key(p.seed, position) for p, position in rows]),
-    )
-    samples: list[Sample | None] = []
-    for row, token in enumerate(ops.sample(logits, draws).tolist()):
-        top = rows[row][0].logprobs
-        if token < 0:
-            samples.append(None)
-        elif top is None:
-            samples.append(Sample(token))
-        else:
-            samples.append(_with_logprobs(ops, logits[row], token, top))
-    return samples
+class Samples:
+    """Making one issues the work. `read` is for when the device has done it."""
+
+    def __init__(self, ops: Ops, device: Device, logits: Tensor, rows: Rows) -> None:
+        self.tokens = ops.sample(logits, _draws(device, rows))
+        self._on_host = device.download(self.tokens)
+        self._tops = {n: p.logprobs for n, (p, _) in enumerate(rows) if p.logprobs is not None}
+        self._logprobs: list[Tensor] = []
+        if self._tops:
+            asked = device.upload(np.array(list(self._tops), np.int64))
+            logits, tokens = logits.index_select(0, asked), self.tokens.index_select(0, asked)
+            logprobs = logits - ops.log_sum_exp(logits)[:, None]
+            chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
+            # Always as many, or the order of ties would depend on what other rows asked for.
+            best = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]))
+            self._logprobs = list(map(device.download, [chosen, best.indices, best.values]))
+
+    def read(self) -> list[Sample | None]:
+        """None marks logits that are broken."""
+        tokens = self._on_host.tolist()
+        samples = [Sample(token) if token >= 0 else None for token in tokens]
+        columns = (column.tolist() for column in self._logprobs)
+        for (row, top), logprob, ids, values in zip(self._tops.items(), *columns, strict=True):
+            if tokens[row] >= 0:
+                samples[row] = Sample(
+                    tokens[row], logprob, tuple(zip(ids, values, strict=True))[:top]
+                )
+        return samples
 
 
 def sample_exported(
-    ops: Ops, logits: bytes, params: SamplingParams, position: int
+    ops: Ops, device: Device, logits: bytes, params: SamplingParams, position: int
 ) -> Sample | None:
-    row = torch.frombuffer(bytearray(logits), dtype=torch.float32)[None]
-    return sample(ops, row, [(params, position)])[0]
+    with device.aside():
+        row = device.upload(np.frombuffer(bytearray(logits), np.float32))[None]
+        samples = Samples(ops, device, row, [(params, position)])
+    return samples.read()[0]
 
 
-def _with_logprobs(ops: Ops, logits: Tensor, token: int, top: int) -> Sample:
-    logprobs = logits - ops.log_sum_exp(logits[None])
-    values, ids = logprobs.topk(min(top, len(logprobs)))
-    best = tuple(zip(ids.tolist(), values.tolist(), strict=True))
-    return Sample(token, logprobs[token].item(), best)
+def _draws(device: Device, rows: Rows) -> Draws:
+    """In one upload."""
+    keys = np.array([random_key(p.seed, position) for p, position in rows], np.int64)
+    reals = [
+        [min(p.temperature, _LARGEST_TEMPERATURE) for p, _ in rows],
+        [p.top_p for p, _ in rows],
+    ]
+    top_k = np.array([max(p.top_k, 0) for p, _ in rows], np.int32)
+    words = [keys.view(np.int32), np.array(reals, np.float32).view(np.int32).ravel(), top_k]
+    count, uploaded = len(rows), device.upload(np.concatenate(words))
+    parts = uploaded.split_with_sizes([2 * count, count, count, count])
+    return Draws(
+        keys=parts[0].view(torch.int64),
+        temperature=parts[1].view(torch.float32),
+        top_p=parts[2].view(torch.float32),
+        top_k=parts[3],
+    )

@@ -5,13 +5,16 @@ from collections.abc import Iterable
 import xxhash
 
 from splitserve.common.cache.storage import Pool
+from splitserve.common.devices import Device
 from splitserve.common.spans import Span
 
 
-def checksum(pool: Pool, blocks: Iterable[int], heads: Span, layers: Span) -> int:
+def checksum(device: Device, pool: Pool, blocks: Iterable[int], heads: Span, layers: Span) -> int:
     """It finds the pages without the planner's offsets, and so checks those too."""
-    pages, digest = pool.bytes(heads, layers).numpy(), xxhash.xxh3_64()
+    pages, digest = pool.bytes(heads, layers), xxhash.xxh3_64()
     for block in blocks:
-        for head in pages[block]:
+        with device.aside():
+            on_host = pages[block].cpu()
+        for head in on_host.numpy():
             digest.update(head)
     return digest.intdigest()

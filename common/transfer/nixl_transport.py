@@ -34,6 +34,11 @@ class NixlTransport:
     def __init__(self, agent_name: str, storage: Storage, loopback_only: bool) -> None:
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        self._gpu = storage.memory.device.index
+        if self._gpu is not None:
+            # UCX's cache of memory types misses what was allocated before it was loaded.
+            os.environ.setdefault("UCX_MEMTYPE_CACHE", "n")
+        storage.device.activate()
         # The bindings, because NIXL's Python wrapper makes the progress thread spin when idle.
         from nixl import _bindings as nixl
 
@@ -46,12 +51,13 @@ class NixlTransport:
         self._agent = nixl.nixlAgent(agent_name, config)
         self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
         self._base = storage.memory.data_ptr()
-        pool = nixl.nixlRegDList(nixl.DRAM_SEG, [(self._base, storage.memory.nbytes, 0, "")])
+        region = self._base, storage.memory.nbytes, self._gpu or 0, ""
+        pool = nixl.nixlRegDList(self._segment(self._gpu), [region])
         self._agent.registerMem(pool, self._backends)
         self._metadata = self._agent.getLocalMD()
 
         # Over shared memory, posting a read does the copy, so it stays off the event loop.
-        self._thread = ThreadPoolExecutor(1, "nixl")
+        self._thread = ThreadPoolExecutor(1, "nixl", storage.device.activate)
         self._remote_names: dict[str, dict[int, bytes]] = {}  # touched on that thread only
         self._reads: Counter[str] = Counter()
         self._to_forget: set[str] = set()
@@ -59,6 +65,8 @@ class NixlTransport:
     def advertise(self, shard: transfer_pb2.Shard) -> None:
         shard.nixl.metadata = self._metadata
         shard.nixl.base_address = self._base
+        if self._gpu is not None:
+            shard.nixl.gpu = self._gpu
 
     def reaches(self, shard: transfer_pb2.Shard) -> bool:
         return shard.HasField("nixl")
@@ -111,18 +119,22 @@ class NixlTransport:
         )
         if source.rank not in names:
             names[source.rank] = self._agent.loadRemoteMD(endpoint.metadata)
+        their_gpu = endpoint.gpu if endpoint.HasField("gpu") else None
         return self._agent.createXferReq(
             self._nixl.NIXL_READ,
-            self._descriptors(self._base + ranges.target, ranges.lengths),
-            self._descriptors(endpoint.base_address + ranges.source, ranges.lengths),
+            self._descriptors(self._base + ranges.target, ranges.lengths, self._gpu),
+            self._descriptors(endpoint.base_address + ranges.source, ranges.lengths, their_gpu),
             names[source.rank],
             "",
             self._backends,
         )
 
-    def _descriptors(self, addresses: Offsets, lengths: Offsets) -> Any:
-        table = np.stack([addresses, lengths, np.zeros_like(lengths)], axis=1)
-        return self._nixl.nixlXferDList(self._nixl.DRAM_SEG, table.astype(np.uint64))
+    def _descriptors(self, addresses: Offsets, lengths: Offsets, gpu: int | None) -> Any:
+        table = np.stack([addresses, lengths, np.full_like(lengths, gpu or 0)], axis=1)
+        return self._nixl.nixlXferDList(self._segment(gpu), table.astype(np.uint64))
+
+    def _segment(self, gpu: int | None) -> Any:
+        return self._nixl.DRAM_SEG if gpu is None else self._nixl.VRAM_SEG
 
     def _invalidate(self, owner_id: str) -> None:
         for name in self._remote_names.pop(owner_id, {}).values():

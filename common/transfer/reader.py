@@ -4,12 +4,14 @@ import asyncio
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from splitserve.common.cache.storage import Pool, Storage
+from splitserve.common.devices import Device
 from splitserve.common.errors import HandoffError
 from splitserve.common.models.spec import KV
 from splitserve.common.rpc.messages import layout_from_proto, pool_of, span_to_proto
@@ -19,11 +21,13 @@ from splitserve.common.transfer.checksums import checksum
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges, Read, Round, plan_pull
 from splitserve.common.transfer.transport import Source
-from splitserve.kernels.ops import Ops
+from splitserve.kernels.ops import Ops, Pages
 from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, Lease
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub
 
 logger = logging.getLogger(__name__)
+
+Slots = NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,17 +91,22 @@ class Reader:
             try:
                 staging = Pool(layout, blocks, target.memory, offset)
                 mismatches = await self._land(peer, lease, wanted.pool, round_, staging)
-                scatter = asyncio.to_thread(
-                    self._ops.copy_tokens,
+                scatter = partial(
+                    self._scatter,
                     staging.pages(layout.heads, layout.layers),
                     _slots(range(blocks), layout.block_size, tokens),
                     target.pages(layout.heads, layout.layers),
                     _slots(wanted.target_blocks[skipped:], size, tokens),
                 )
-                await to_the_end(scatter)
+                await to_the_end(asyncio.to_thread(scatter))
             finally:
                 self._staging.put_nowait(offset)
         return mismatches
+
+    def _scatter(self, source: Pages, origins: Slots, target: Pages, ends: Slots) -> None:
+        device = self._storage.device
+        with device.aside():
+            self._ops.copy_tokens(source, device.upload(origins), target, device.upload(ends))
 
     async def _land(self, peer: Peer, lease: Lease, pool: str, round_: Round, landing: Pool) -> int:
         async def one(read: Read) -> bool:
@@ -107,7 +116,9 @@ class Reader:
             await _copy(
                 peer, source, Ranges(origins, ranges.target + landing.offset, ranges.lengths)
             )
-            return (self._verify or lease.verify) and await _differs(source, pool, read, landing)
+            return (self._verify or lease.verify) and await _differs(
+                self._storage.device, source, pool, read, landing
+            )
 
         return sum(await together(map(one, round_.reads)))
 
@@ -126,7 +137,7 @@ async def _copy(peer: Peer, source: Source, ranges: Ranges) -> None:
                 logger.warning("Reading from %r over %s from now on: %s", owner, fallback, error)
 
 
-async def _differs(source: Source, pool: str, read: Read, landing: Pool) -> bool:
+async def _differs(device: Device, source: Source, pool: str, read: Read, landing: Pool) -> bool:
     request = ChecksumRequest(
         lease_id=source.lease.id,
         blocks=read.source_blocks,
@@ -137,7 +148,7 @@ async def _differs(source: Source, pool: str, read: Read, landing: Pool) -> bool
     call = TransferStub(source.channel).Checksum(request)
     try:
         ours = await asyncio.to_thread(
-            checksum, landing, read.landing_blocks, read.heads, read.layers
+            checksum, device, landing, read.landing_blocks, read.heads, read.layers
         )
         return ours != (await call).checksum
     except grpc.aio.AioRpcError as error:
@@ -146,8 +157,8 @@ async def _differs(source: Source, pool: str, read: Read, landing: Pool) -> bool
         call.cancel()
 
 
-def _slots(blocks: Sequence[int], block_size: int, tokens: Span) -> Tensor:
+def _slots(blocks: Sequence[int], block_size: int, tokens: Span) -> Slots:
     """Of those tokens, in blocks that begin with the one that holds the first."""
-    at = torch.arange(len(tokens), dtype=torch.int32) + tokens.start % block_size
-    table = torch.tensor(blocks[: len(tokens) // block_size + 2], dtype=torch.int32)
+    at = np.arange(len(tokens), dtype=np.int32) + tokens.start % block_size
+    table = np.array(blocks[: len(tokens) // block_size + 2], np.int32)
     return table[at // block_size] * block_size + at % block_size

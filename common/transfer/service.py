@@ -26,11 +26,10 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
     ) -> AsyncIterator[transfer_pb2.ReadResponse]:
         async with errors_as_status(context):
             self._check_ranges(request)
-            memory = self._storage.memory.numpy().data
-            sources = ByteRanges(memory, request.offsets, request.lengths)
-            while data := b"".join(sources.take(_MESSAGE_BYTES)):
+            sources = ByteRanges(request.offsets, request.lengths)
+            while ranges := sources.take(_MESSAGE_BYTES):
                 self._leases.covered(request.lease_id)  # it may have ended since the last message
-                yield transfer_pb2.ReadResponse(data=data)
+                yield transfer_pb2.ReadResponse(data=self._storage.read(ranges))
 
     async def Checksum(
         self, request: transfer_pb2.ChecksumRequest, context: Context
@@ -45,7 +44,9 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
             heads, layers = span_from_proto(request.heads), span_from_proto(request.layers)
             if (heads & pool.layout.heads, layers & pool.layout.layers) != (heads, layers):
                 raise InvalidRequestError("heads", "and layers must be ones that this rank holds")
-            value = await asyncio.to_thread(checksum, pool, request.blocks, heads, layers)
+            value = await asyncio.to_thread(
+                checksum, self._storage.device, pool, request.blocks, heads, layers
+            )
         return transfer_pb2.ChecksumResponse(checksum=value)
 
     def _check_ranges(self, request: transfer_pb2.ReadRequest) -> None:

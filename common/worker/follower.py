@@ -23,7 +23,7 @@ async def follow(rank: Rank) -> None:
 class _Follower:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._compute = ThreadPoolExecutor(1, "compute")
+        self._compute = ThreadPoolExecutor(1, "compute", rank.engine.runner.device.activate)
         self._decoder = msgspec.msgpack.Decoder(Command)
         self._failure: Future[None] = Future()
         self.failure = asyncio.wrap_future(self._failure)
@@ -42,6 +42,6 @@ class _Follower:
     def _run(self, step: RunStep) -> None:
         try:
             if not self._failure.done():
-                self._rank.engine.runner.forward(step.chunks, step.padded)
+                self._rank.engine.runner.follow(step.chunks, step.padded)
         except Exception as error:
             self._failure.set_exception(error)

@@ -32,7 +32,7 @@ class Publisher:
             raise StartupError(
                 f"cannot publish on port {port} of {host} ({error}). Change --kv-events-port."
             ) from None
-        bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+        bound: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
         self.address = join_address(host, int(bound.rpartition(":")[2]))
         journal.on_news = lambda: asyncio.get_running_loop().call_soon(self.flush)
         journal.cleared()  # for a subscriber that knew an earlier process at this address

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from splitserve.common.engine.engine import Engine, load_engine
+from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.loading import load_engine
 from splitserve.common.models.spec import KV
 from splitserve.common.parallel.channel import Channel
 from splitserve.common.parallel.mesh import Mesh, rendezvous

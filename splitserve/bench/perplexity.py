@@ -10,7 +10,7 @@ from splitserve.bench.figures import table
 from splitserve.bench.settings import PerplexitySettings
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.engine.engine import load_engine
+from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.step import Chunk
 from splitserve.common.errors import StartupError
 from splitserve.common.settings import EngineSettings, KvDtype

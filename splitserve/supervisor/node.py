@@ -35,7 +35,8 @@ async def running_node(role: Role, settings: WorkerSettings) -> AsyncIterator[No
         host, port = split_address(leader) if leader else ("127.0.0.1", 0)
         listener = listen(host, port, "--leader", host_flag="--leader")
         leader = join_address(*listener.getsockname()[:2])
-    await asyncio.to_thread(checkpoint.weight_files)
+    if settings.load_format != "random":
+        await asyncio.to_thread(checkpoint.weight_files)
     # The folder and not the hub id, so that every rank gets the same commit.
     shared = {"model": str(checkpoint.folder), "revision": None, "leader": leader}
     settings = settings.model_copy(update=shared)

@@ -20,6 +20,7 @@ from splitserve.common.resources import available_cores
 from splitserve.common.rpc.addresses import Endpoints, listen
 from splitserve.router.served_model import ServedModel
 from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
+from splitserve.supervisor.gpus import count_gpus, deal_gpus
 from splitserve.supervisor.plan import plan_router, plan_workers
 from splitserve.supervisor.settings import StackSettings
 
@@ -49,7 +50,8 @@ class Stack:
 async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
     folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
     async with AsyncExitStack() as processes:
-        plans = plan_workers(settings, folder, available_cores())
+        gpus = 0 if settings.device == "cpu" else count_gpus()
+        plans = deal_gpus(plan_workers(settings, folder, available_cores()), gpus)
         logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
         workers = [await processes.enter_async_context(spawn(*plan)) for plan in plans]
         processes.callback(ask_all_to_stop, workers)
@@ -75,5 +77,6 @@ def _check_and_download(settings: StackSettings) -> tuple[str, bool]:
         check_side(settings, role, spec)
         check_cache_fits(worker, cache_layouts(worker, spec))
     model = ServedModel.load(settings.model_copy(update={"model": folder, "revision": None}))
-    weights_digest(checkpoint.weight_files())  # once here, so that the workers find it remembered
+    if settings.load_format != "random":
+        weights_digest(checkpoint.weight_files())  # once here, and remembered for the workers
     return folder, model.chat_template is not None

@@ -122,19 +122,19 @@ def test_a_broken_token_does_not_spoil_the_cached_prefix_before_it(tiny, tmp_pat
 
 def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
     layouts = [{"kv": PoolLayout(Span(0, 1), Span(0, n), 16, 8, "float32")} for n in (1, 3)]
-    settings = EngineSettings(model="m", cpu_memory_utilization=0.5, max_running=2, tp=2)
-    assert pool_sizes(settings, layouts, Span(0, 1), context=1600, free_bytes=200 * 1024) == (
+    settings = EngineSettings(model="m", max_running=2, tp=2)
+    assert pool_sizes(settings, layouts, Span(0, 1), context=1600, budget=100 * 1024) == (
         100,
         0,
     )
-    assert pool_sizes(settings, layouts, Span(0, 2), context=1600, free_bytes=200 * 1024) == (25, 0)
-    assert pool_sizes(settings, layouts, Span(0, 2), context=1600, free_bytes=2**40) == (200, 0)
+    assert pool_sizes(settings, layouts, Span(0, 2), context=1600, budget=100 * 1024) == (25, 0)
+    assert pool_sizes(settings, layouts, Span(0, 2), context=1600, budget=2**40) == (200, 0)
 
 
 @pytest.mark.anyio
 async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
     engine, release = make_engine(tiny), threading.Event()
-    monkeypatch.setattr(engine.runner, "run", lambda *_: release.wait(60))
+    monkeypatch.setattr(engine.runner, "launch", lambda *_: release.wait(60))
     loop = EngineLoop(engine, step_timeout=0.05, quarantine_timeout=1)
     with loop.scheduled(Sequence([1], None)), pytest.raises(RankError, match="--step-timeout"):
         await asyncio.wait_for(loop.run(), 30)

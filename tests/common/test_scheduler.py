@@ -7,13 +7,13 @@ from splitserve.common.errors import OverloadedError
 from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
 
 
-@settings(max_examples=600)
+@settings(max_examples=800)
 @given(
     block_size=st.integers(1, 5),
     extra_blocks=st.integers(0, 8),
     budget=st.integers(1, 20),
     max_running=st.integers(1, 6),
-    stages=st.integers(1, 4),
+    stages=st.integers(0, 3),
     events=st.lists(EVENTS, min_size=10, max_size=50),
 )
 def test_every_request_gets_its_own_tokens_and_no_block_leaks(

@@ -9,7 +9,7 @@ from torch import distributed
 from torch.testing import assert_close
 
 from splitserve.common.checkpoint.weights import Weights
-from splitserve.common.engine.engine import load_engine
+from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.step import NO_SLOT, Chunk, StepSize
 from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec

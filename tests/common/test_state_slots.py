@@ -13,7 +13,7 @@ from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
     extra_blocks=st.integers(0, 12),
     slots=st.integers(3, 12),
     budget=st.integers(1, 20),
-    stages=st.integers(1, 3),
+    stages=st.integers(0, 2),
     events=st.lists(EVENTS, min_size=10, max_size=50),
 )
 def test_every_chunk_starts_from_its_own_state_and_no_slot_leaks(

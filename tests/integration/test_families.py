@@ -181,6 +181,8 @@ def complete_all(server, requests, clients):
     ("family", "flags"),
     [
         ("nemotron_h", "--decode-dp 2 --ep"),
+        ("qwen3_moe", "--decode-dp 2 --decode-tp 2 --ep --pad-steps --overlap-steps on"),
+        pytest.param("nemotron_h", "--decode-dp 3 --decode-pp 2 --ep --pad-steps", marks=slow),
         pytest.param("mixtral", "--dp 2", marks=slow),
         pytest.param("qwen3_moe", "--prefill-dp 2 --decode-dp 3 --ep", marks=slow),
         pytest.param("deepseek_v3", "--decode-dp 2 --decode-pp 2 --ep", marks=slow),

@@ -2,7 +2,7 @@
 
 import random
 
-from splitserve.common.engine.engine import load_engine
+from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.settings import EngineSettings
 from tests.support.checkpoints import VOCAB_SIZE

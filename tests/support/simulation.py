@@ -30,7 +30,11 @@ class Simulation:
     def __init__(
         self, blocks=16, block_size=4, budget=64, max_running=8, max_queue=100, stages=1, slots=0
     ):
-        config = SchedulerConfig(block_size, budget, max_running, max_queue, stages=stages)
+        """0 stages stands for one stage with overlapped steps."""
+        config = SchedulerConfig(
+            block_size, budget, max_running, max_queue, b"", stages or 1, not stages
+        )
+        self.sampled = []
         self.in_flight = []
         self.scheduler = Scheduler(config, blocks, slots)
         self.scheduler.journal.on_news = lambda: None
@@ -67,7 +71,7 @@ class Simulation:
 
     def fill_pipeline(self):
         config = self.scheduler.config
-        while len(self.in_flight) < config.stages and (step := self.scheduler.next_step()).chunks:
+        while len(self.in_flight) < config.depth and (step := self.scheduler.next_step()).chunks:
             assert sum(len(c.tokens) for c in step.chunks.values()) <= config.max_batch_tokens
             assert len(self.scheduler.running) <= config.max_running
             self.in_flight.append(step)
@@ -77,18 +81,20 @@ class Simulation:
         step, outcomes = self.in_flight.pop(0) if self.in_flight else Step(), []
         meanwhile()
         for sequence, chunk in step.chunks.items():
-            assert chunk.tokens
-            assert sequence.blocks == chunk.blocks, "blocks were freed under a running step"
-            self.write(chunk.blocks, sequence.tokens, chunk.start, chunk.stop)
+            own = [self.sampled[-1 - token] if token < 0 else token for token in chunk.tokens]
+            tokens = sequence.tokens[: chunk.start] + own
+            assert own
+            assert sequence.blocks[: len(chunk.blocks)] == chunk.blocks, "freed under a step"
+            self.write(chunk.blocks, tokens, chunk.start, chunk.stop)
             for position in range(chunk.stop):
-                entry = self.memory[self.slot(chunk.blocks, position)]
-                assert entry == sequence.tokens[: position + 1]
+                assert self.memory[self.slot(chunk.blocks, position)] == tokens[: position + 1]
             if self.scheduler.states:
-                assert self.states[chunk.state_source] == sequence.tokens[: chunk.start]
+                assert self.states[chunk.state_source] == tokens[: chunk.start]
                 for position, slot in chunk.state_targets:
-                    self.states[slot] = sequence.tokens[:position]
+                    self.states[slot] = tokens[:position]
             if chunk.is_last:
-                outcomes.append(Sample(next_token(sequence.tokens)) if chunk.sampling else b"x")
+                outcomes.append(Sample(next_token(tokens)) if chunk.sampling else b"x")
+        self.sampled = [getattr(outcome, "token", None) for outcome in outcomes]
         self.scheduler.commit(step, outcomes)
         holders = itertools.chain(self.scheduler.running, *(s.chunks for s in self.in_flight))
         held = {block for sequence in holders for block in sequence.blocks}

@@ -27,8 +27,8 @@ class Mamba:
         )
         self._input_widths = [len(gate), len(x) + len(b) + len(c), len(dt)]
         channels = {"conv1d": bands(x, b, c)}
-        self._taps = load.read(channels, "weight", 1, spec.taps)[:, 0].T.float().contiguous()
-        self._conv_bias = load.read(channels, "bias").float() if spec.conv_bias else None
+        self._taps = load.place(load.read(channels, "weight", 1, spec.taps)[:, 0].T)
+        self._conv_bias = load.place(load.read(channels, "bias")) if spec.conv_bias else None
         self._scan = ScanWeights(
             dt_bias=load.vector("dt_bias", heads),
             a=-torch.exp(load.vector("A_log", heads)),

@@ -7,7 +7,7 @@ from torch import Tensor
 from splitserve.common.models.loader import Loader, Rows, bands
 from splitserve.common.models.spec import MlpSpec, ModelSpec
 from splitserve.common.spans import Cut
-from splitserve.kernels.ops import Ops
+from splitserve.kernels.ops import Batch, Ops
 
 
 class Mlp:
@@ -20,7 +20,7 @@ class Mlp:
         self._input = load.matrix(input_rows(spec, width), model.hidden_size, spec.bias)
         self._output = load.matrix({spec.output: model.hidden_size}, width, spec.bias)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._collectives.sum(self.partial_sum(x))
 
     def partial_sum(self, x: Tensor) -> Tensor:

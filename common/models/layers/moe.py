@@ -9,7 +9,7 @@ from splitserve.common.models.layers.mlp import Mlp, activation, input_rows
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.spec import MlpSpec, ModelSpec, MoeSpec, RouterSpec
 from splitserve.common.spans import Cut, Span
-from splitserve.kernels.ops import Routing
+from splitserve.kernels.ops import Batch, Routing
 
 
 class Moe:
@@ -33,9 +33,10 @@ class Moe:
             self._up = load.matrix({neck.up: hidden}, Cut(Span(0, width), width), neck.bias)
         self._experts = _Experts(load, spec.expert, self._count, width)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         ops, collectives = self._ops, self._collectives
-        ids, weights = ops.route(ops.linear(x, self._router), self._routing)  # [rows, top_k]
+        logits = ops.linear(x, self._router, wide=True)
+        ids, weights = ops.route(logits, self._routing, batch.slots)  # [rows, top_k]
         shared = self._shared.partial_sum(x) if self._shared else None
         inputs = ops.linear(x, self._down) if self._down else x
         outputs = collectives.with_experts(inputs, ids, self._count, self._experts)

@@ -1,0 +1,30 @@
+"""Made-up weights, to measure a model's speed from its config alone."""
+
+import torch
+from torch import Tensor
+
+from splitserve.common.checkpoint.weights import Weights
+from splitserve.common.spans import Cut, Span
+
+_STRIDES = (1009, 7, 1)
+
+
+class RandomWeights(Weights):
+    """A tensor is a view that slides along one vector of noise.
+
+    So it costs nothing until it is packed, and its values do not depend on how ranks cut it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__([], lambda _: None)
+
+    def read(self, name: str, *axes: int | Cut) -> Tensor:
+        cuts = [axis if isinstance(axis, Cut) else Cut(Span(0, axis), axis) for axis in axes]
+        if len(cuts) == 1:
+            return torch.full([len(cuts[0])], float(name.endswith(".weight")))
+        strides = _STRIDES[-len(cuts) :]
+        length = sum(cut.of * stride for cut, stride in zip(cuts, strides, strict=True))
+        noise = torch.randn(length, generator=torch.Generator().manual_seed(0))
+        first = sum(cut.span.start * stride for cut, stride in zip(cuts, strides, strict=True))
+        scaled: Tensor = (noise * cuts[-1].of ** -0.5).bfloat16()
+        return scaled.as_strided(list(map(len, cuts)), strides, first)

@@ -1,0 +1,232 @@
+"""Builds an engine from settings."""
+
+import logging
+import time
+from dataclasses import replace
+
+import torch
+
+from splitserve.common.cache.layout import CacheLayout, blocks_for, slot_bytes
+from splitserve.common.cache.storage import Storage
+from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.checkpoint.random_weights import RandomWeights
+from splitserve.common.checkpoint.weights import Weights
+from splitserve.common.devices import Device, choose_device
+from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.gpu_memory import cache_budget, explaining_exhaustion
+from splitserve.common.engine.runner import Runner, RunnerConfig
+from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
+from splitserve.common.engine.sizing import (
+    GIB,
+    cache_layouts,
+    check_cache_fits,
+    context_length,
+    pool_sizes,
+    weight_dtype,
+)
+from splitserve.common.errors import StartupError
+from splitserve.common.models.decoder import Decoder
+from splitserve.common.models.loader import Loader
+from splitserve.common.models.registry import read_spec
+from splitserve.common.models.spec import KV, ModelSpec
+from splitserve.common.parallel.collectives import Collectives
+from splitserve.common.parallel.mesh import Mesh
+from splitserve.common.resources import available_cores, free_memory, share_cores
+from splitserve.common.sampling.params import MAX_LOGPROBS, Limits, SamplingParams
+from splitserve.common.sampling.sampler import Samples
+from splitserve.common.settings import EngineSettings
+from splitserve.common.spans import Span
+from splitserve.common.telemetry.progress import SECONDS_BETWEEN_LINES, Progress
+from splitserve.kernels.backends import KernelsMissingError, load_ops
+from splitserve.kernels.ops import Ops
+
+logger = logging.getLogger(__name__)
+
+_DEAREST_DRAW = SamplingParams(max_tokens=1, top_k=2, top_p=0.5, logprobs=MAX_LOGPROBS)
+
+
+def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
+    """Every rank of a worker calls this at once. Only leaders go on to use the scheduler."""
+    started, mesh = time.monotonic(), mesh or Mesh()
+    assert mesh.partition.topology == settings.topology
+    checkpoint = Checkpoint.locate(settings.model, settings.revision)
+    spec = read_spec(checkpoint.read_json("config.json"))
+    settings.topology.check(spec)
+    layouts = cache_layouts(settings, spec)
+    check_cache_fits(settings, layouts)
+    context = context_length(settings, spec)
+    device = choose_device(settings, mesh.rank, mesh.neighbours)
+    device.activate()
+    ops = _load_ops(settings, mesh, device, spec)
+    identity = _agree_on_model(settings, mesh, checkpoint, ops)
+
+    config = _runner_config(settings, device, context)
+    collectives = Collectives(ops, mesh, settings.deterministic, config.padded or device.is_gpu)
+    model = _load_model(settings, mesh, checkpoint, spec, ops, collectives)
+    layout = layouts[mesh.partition.rank_in_replica]
+    mesh.exchange("loaded", None, None)  # free memory is known once all have their weights
+    if device.is_gpu:
+        trial = Runner(
+            replace(config, padded=True, captured=False), model, Storage(layout, 1, 1, device)
+        )
+        with explaining_exhaustion(device.where, "a step", "Lower --max-batch-tokens."):
+            budget = cache_budget(
+                device.where, settings.gpu_memory_utilization, lambda: _rehearse(trial, ops, 1)
+            )
+        sharers = Span(mesh.rank, mesh.rank + 1)
+    else:
+        budget, sharers = int(free_memory() * settings.cpu_memory_utilization), mesh.neighbours
+    affordable = pool_sizes(settings, layouts, sharers, context, budget)
+    blocks, slots = map(min, zip(*mesh.exchange("sizes", affordable, tuple[int, int]), strict=True))
+
+    storage = _allocate(layout, blocks, slots, device)
+    runner = Runner(config, model, storage)
+    if device.is_gpu:
+        with explaining_exhaustion(device.where, "the graphs", "Lower --gpu-memory-utilization."):
+            _rehearse(runner, ops, None if config.captured else 1, report=mesh.rank == 0)
+    engine = Engine(
+        scheduler=Scheduler(_scheduler_config(settings, identity, config), blocks, slots),
+        runner=runner,
+        ops=ops,
+        storage=storage,
+        layouts=layouts,
+        limits=Limits(spec.vocab_size, context, blocks * settings.block_size),
+        identity=identity,
+        numerics=_numerics(ops, weight_dtype(settings, spec), layout[KV].dtype, settings.tp),
+    )
+    if mesh.rank == 0:
+        _report(engine, settings, slots, time.monotonic() - started)
+    return engine
+
+
+def _load_ops(settings: EngineSettings, mesh: Mesh, device: Device, spec: ModelSpec) -> Ops:
+    if settings.deterministic and settings.kernels == "torch":
+        raise StartupError("--kernels torch is not batch-invariant. Drop it, or --deterministic.")
+    shares = share_cores(settings.threads or available_cores(), [1] * len(mesh.neighbours))
+    threads, dtype = shares[mesh.rank - mesh.neighbours.start], weight_dtype(settings, spec)
+    try:
+        return load_ops(
+            settings.kernels, threads, device.where, settings.deterministic, getattr(torch, dtype)
+        )
+    except KernelsMissingError as error:
+        raise StartupError(f"--kernels {settings.kernels}: {error}") from None
+
+
+def _agree_on_model(
+    settings: EngineSettings, mesh: Mesh, checkpoint: Checkpoint, ops: Ops
+) -> Identity:
+    """Each node has its own files and its own processors, and its first rank speaks for it."""
+    own = None
+    if mesh.rank == mesh.neighbours.start:
+        own = Identity.of(checkpoint, with_weights=settings.load_format != "random")
+    all_ranks = mesh.exchange("model", (own, ops.name), tuple[Identity | None, str])
+    leaders, kernels = all_ranks[0]
+    assert leaders is not None
+    for rank, (identity, name) in enumerate(all_ranks):
+        if identity is not None and identity != leaders:
+            raise StartupError(
+                f"ranks 0 and {rank} differ in their {identity.differences(leaders)}. "
+                "Give every node the same checkpoint."
+            )
+        if name != kernels:
+            raise StartupError(
+                f"rank 0 has the {kernels} kernels and rank {rank} has {name}. "
+                "Run a worker on nodes of one kind."
+            )
+    return leaders
+
+
+def _load_model(
+    settings: EngineSettings,
+    mesh: Mesh,
+    checkpoint: Checkpoint,
+    spec: ModelSpec,
+    ops: Ops,
+    collectives: Collectives,
+) -> Decoder:
+    weights: Weights = RandomWeights()
+    what = "its part of the weights"
+    if settings.load_format != "random":
+        files = checkpoint.weight_files()
+        share = sum(path.stat().st_size for path in files) // settings.topology.replica_size
+        progress = Progress("Loading weights", share)
+        weights = Weights(files, progress.advance if mesh.rank == 0 else lambda _: None)
+        what += f", {share / GIB:.1f} GiB on disk"
+    dtype = getattr(torch, weight_dtype(settings, spec))
+    loader = Loader(weights, ops, dtype, mesh.partition, collectives)
+    with explaining_exhaustion(ops.device, what, "Raise --tp or --pp."):
+        return Decoder(loader, spec, context_length(settings, spec))
+
+
+def _runner_config(settings: EngineSettings, device: Device, context: int) -> RunnerConfig:
+    if settings.overlap_steps == "on" and settings.pp > 1:
+        raise StartupError("a pipeline's steps overlap already. Drop --overlap-steps on, or --pp.")
+    graphs = device.is_gpu and not settings.no_cuda_graphs and settings.kernels != "torch"
+    overlap = {"auto": device.is_gpu and settings.pp == 1, "on": True, "off": False}
+    return RunnerConfig(
+        max_rows=min(settings.max_batch_tokens, settings.max_running * context),
+        max_sequences=settings.max_running,
+        max_table_entries=settings.max_running * blocks_for(context, settings.block_size),
+        padded=graphs or settings.pad_steps,
+        captured=graphs or not device.is_gpu,
+        overlapped=overlap[settings.overlap_steps],
+        shares_experts=settings.ep,
+    )
+
+
+def _scheduler_config(
+    settings: EngineSettings, identity: Identity, runner: RunnerConfig
+) -> SchedulerConfig:
+    return SchedulerConfig(
+        block_size=settings.block_size,
+        max_batch_tokens=settings.max_batch_tokens,
+        max_running=settings.max_running,
+        max_queue=settings.max_queue,
+        fingerprint=identity.fingerprint,
+        stages=settings.pp,
+        overlapped=runner.overlapped,
+    )
+
+
+def _allocate(layout: CacheLayout, blocks: int, slots: int, device: Device) -> Storage:
+    size = (blocks * layout[KV].block_bytes + slots * slot_bytes(layout)) / GIB
+    what, fix = f"a cache of {size:.1f} GiB", "Lower --kv-cache-gb."
+    try:
+        with explaining_exhaustion(device.where, what, fix):
+            return Storage(layout, blocks, slots, device)
+    except (OSError, OverflowError):
+        raise StartupError(f"the system cannot reserve {what}. {fix}") from None
+
+
+def _rehearse(runner: Runner, ops: Ops, count: int | None, report: bool = False) -> None:
+    """Runs the largest buckets on padding alone, which compiles and captures what they need."""
+    shapes, next_line = runner.buckets.all[:count], 0.0
+    for done, shape in enumerate(shapes):
+        if report and time.monotonic() >= next_line:
+            logger.info("Capturing CUDA graphs: %d of %d", done, len(shapes))
+            next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+        logits = runner.run_at(shape, [])
+        Samples(ops, runner.device, logits, [(_DEAREST_DRAW, 0)] * len(logits))
+    runner.device.fence()()
+
+
+def _numerics(ops: Ops, dtype: str, kv_dtype: str, tp: int) -> str:
+    """Stages, replicas and blocks change no sum, so they are not part of it."""
+    parts = [ops.name, dtype, f"kv-{kv_dtype}" * (kv_dtype != dtype), f"tp{tp}" * (tp > 1)]
+    return "/".join(filter(None, parts))
+
+
+def _report(engine: Engine, settings: EngineSettings, slots: int, seconds: float) -> None:
+    kv_bytes = engine.scheduler.pool.total * sum(part[KV].block_bytes for part in engine.layouts)
+    state_bytes = slots * sum(map(slot_bytes, engine.layouts))
+    logger.info(
+        "Loaded in %.1f s: %s, ranks: %d, threads: %d, KV cache: %d tokens (%.2f GiB)%s",
+        seconds,
+        engine.numerics,
+        settings.topology.size,
+        settings.threads or available_cores(),
+        engine.limits.pool_tokens,
+        kv_bytes / GIB,
+        f", states: {slots} ({state_bytes / GIB:.2f} GiB)" if slots else "",
+    )
