@@ -1,5 +1,6 @@
 """Chooses the kernel back end."""
 
+import importlib.util
 import logging
 from typing import Literal
 
@@ -28,7 +29,7 @@ def load_ops(
     if device.type != "cpu" and kernels == "native":
         raise KernelsMissingError("the C kernels run only on a CPU. Use --kernels triton.")
     if kernels == "triton" or (kernels == "auto" and device.type != "cpu"):
-        raise KernelsMissingError("the Triton kernels are not written yet. Use --kernels torch.")
+        return _load_triton(threads, device, deterministic, dtype)
     if kernels != "torch":
         if path := library_path():
             # Torch's own threads would spin on the cores that the C kernels need.
@@ -40,3 +41,16 @@ def load_ops(
         logger.warning("Using torch kernels, which are slower and not batch-invariant: %s", missing)
     torch.set_num_threads(threads)
     return TorchOps(device)
+
+
+def _load_triton(
+    threads: int, device: torch.device, deterministic: bool, dtype: torch.dtype
+) -> Ops:
+    if importlib.util.find_spec("triton") is None:
+        raise KernelsMissingError(
+            "Triton is not installed. Run `pip install triton`, or use --kernels torch."
+        )
+    from splitserve.kernels.triton_ops import TritonOps
+
+    torch.set_num_threads(threads)
+    return TritonOps(device, torch.float32 if device.type == "cpu" else dtype, deterministic)

@@ -30,6 +30,10 @@ class PackedStack:
     outputs: int
     inputs: int
 
+    def check(self, weight: Tensor) -> None:
+        if weight.shape != (self.outputs, self.inputs):
+            raise ValueError(f"expected a {self.outputs} x {self.inputs} matrix: {weight.shape}")
+
 
 @dataclass(frozen=True, slots=True)
 class Pages:
@@ -43,6 +47,16 @@ class Pages:
 
     data: Tensor  # [blocks, heads, planes, block_size, width]
     scales: Tensor | None = None  # [blocks, heads, planes, block_size] float32
+
+    def check(self) -> None:
+        if (self.scales is not None) != (self.data.itemsize == 1):
+            verb = "need" if self.scales is None else "take no"
+            raise ValueError(f"pages of {self.data.dtype} {verb} scales")
+
+    def check_copy(self, slots: Tensor, target: "Pages", target_slots: Tensor) -> None:
+        sizes = [(*side.data.shape[1:3], side.data.shape[4]) for side in (self, target)]
+        if sizes[0] != sizes[1] or len(slots) != len(target_slots):
+            raise ValueError("both sides of a copy need the same tokens, heads, planes and width")
 
 
 @dataclass(frozen=True, slots=True)
@@ -294,7 +308,7 @@ class Ops(Protocol):
     def span_norm(
         self, y: Tensor, squares: Tensor, weight: Tensor, eps: float, span: int, first: int = 0
     ) -> Tensor:
-        """The RMS norm of `scan`'s y over each run of `span` heads, added in head order.
+        """The RMS norm of `scan`'s y over each run of `span` heads, added in a fixed order.
 
         `weight` is [heads, head_dim]. `squares` holds whole runs, and so may have been gathered
         from several ranks: y's first head is its column `first`.

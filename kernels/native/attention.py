@@ -97,9 +97,7 @@ class AttentionOps(Caller):
     def copy_tokens(
         self, source: Pages, source_slots: Tensor, target: Pages, target_slots: Tensor
     ) -> None:
-        sizes = [(*side.data.shape[1:3], side.data.shape[4]) for side in (source, target)]
-        if sizes[0] != sizes[1] or len(source_slots) != len(target_slots):
-            raise ValueError("both sides of a copy need the same tokens, heads, planes and width")
+        source.check_copy(source_slots, target, target_slots)
         self._call(
             "copy_tokens",
             **_page_fields(source, "source_"),
@@ -111,9 +109,8 @@ class AttentionOps(Caller):
 
 
 def _page_fields(pages: Pages, prefix: str = "") -> dict[str, Field]:
+    pages.check()
     data, scales = pages.data, pages.scales
-    if (scales is not None) != (data.itemsize == 1):
-        raise ValueError(f"pages of {data.dtype} {'need' if scales is None else 'take no'} scales")
     _, heads, planes, block_size, width = data.shape
     fields: dict[str, Field] = {
         "data": data,

@@ -24,8 +24,7 @@ class DenseOps(Caller):
         return PackedStack(self._weights.zeros(shape, dtype), count, outputs, inputs)
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
-        if weight.shape != (stack.outputs, stack.inputs):
-            raise ValueError(f"expected a {stack.outputs} x {stack.inputs} matrix: {weight.shape}")
+        stack.check(weight)
         target = stack.data[index].transpose(1, 2)  # [panels, PANEL, steps, together]
         padding = (0, stack.inputs % 2, 0, len(target) * PANEL - stack.outputs)
         if any(padding):

@@ -1,0 +1,33 @@
+"""The ops on Triton kernels: compiled for a CUDA device, or interpreted on a CPU.
+
+Grids and workspaces depend on shapes alone and nothing waits for the device, so any op can be
+recorded in a CUDA graph.
+"""
+
+from splitserve.kernels.triton_ops.append import AppendOps
+from splitserve.kernels.triton_ops.attention import AttentionOps
+from splitserve.kernels.triton_ops.conv import ConvOps
+from splitserve.kernels.triton_ops.experts import ExpertOps
+from splitserve.kernels.triton_ops.matmul import MatmulOps
+from splitserve.kernels.triton_ops.norms import NormOps
+from splitserve.kernels.triton_ops.pages import PageOps
+from splitserve.kernels.triton_ops.pointwise import PointwiseOps
+from splitserve.kernels.triton_ops.routing import RoutingOps
+from splitserve.kernels.triton_ops.sampling import SamplingOps
+from splitserve.kernels.triton_ops.scan import ScanOps
+
+
+class TritonOps(
+    AppendOps,
+    AttentionOps,
+    ConvOps,
+    ExpertOps,
+    MatmulOps,
+    NormOps,
+    PageOps,
+    PointwiseOps,
+    RoutingOps,
+    SamplingOps,
+    ScanOps,
+):
+    pass

@@ -1,0 +1,171 @@
+"""The grouped product of (row, expert) pairs with their experts' matrices.
+
+Pairs are sorted by expert, and each expert's run is padded to whole tiles. Pairs whose expert is
+not in the stack form one more run, whose tiles only write zeros.
+"""
+
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from splitserve.kernels.ops import PackedStack
+from splitserve.kernels.triton_ops.language import (
+    Rows,
+    ceil_div,
+    cells,
+    device_function,
+    kernel,
+    power_of_two,
+    rows_of,
+)
+from splitserve.kernels.triton_ops.launcher import Launcher
+from splitserve.kernels.triton_ops.matmul import (
+    multiply_tile,
+    needs_float32,
+    own_tile,
+    tile_arguments,
+)
+
+_PAIRS_AT_ONCE = tl.constexpr(2048)
+# With this many experts for each pair, few pairs share one, and sorting costs more than it saves.
+_SPARSE = 4
+
+
+class ExpertOps(Launcher):
+    def expert_linear(self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0) -> Tensor:
+        pairs, top_k, experts = ids.numel(), ids.shape[1], stack.count
+        out = self.empty(pairs, stack.outputs)
+        if not pairs or not experts:
+            return out.zero_()
+        wide = needs_float32(x, stack.data)
+        tile = self._gpu.matmul_tile(ceil_div(pairs, experts), wide, self._deterministic)
+        routed = rows_of(ids), pairs, first, top_k, experts
+        order, tile_experts, tiles = None, None, pairs
+        if len(ids) > 1 and pairs * _SPARSE > experts:
+            runs = experts + 1
+            tiles = min(pairs, (pairs + runs * (tile.m - 1)) // tile.m)
+            counts, order, tile_experts = (
+                self._workspace(size, dtype=torch.int32) for size in (runs, tiles * tile.m, tiles)
+            )
+            self._launch(count_pairs, (runs,), *routed, counts, warps=8)
+            sizes = tiles, tile.m, power_of_two(runs)
+            self._launch(sort_pairs, (runs,), *routed, counts, order, tile_experts, *sizes, warps=8)
+        self._launch(
+            multiply_experts,
+            (tiles * ceil_div(stack.outputs, tile.n),),
+            *routed,
+            order=order,
+            tile_experts=tile_experts,
+            out=rows_of(out),
+            x=rows_of(x),
+            stack=stack.data,
+            tiles=tiles,
+            pairs_per_row=pairs // len(x),
+            outputs=stack.outputs,
+            inputs=stack.inputs,
+            **tile_arguments(tile),
+        )
+        return out
+
+
+@device_function
+def _run_of(
+    pair: tl.tensor,
+    ids: Rows,
+    pairs: tl.tensor,
+    first: tl.tensor,
+    top_k: tl.constexpr,
+    experts: tl.constexpr,
+) -> tl.tensor:
+    """The pair's index in the stack; `experts` if it is elsewhere; -1 if there is no such pair."""
+    index = tl.load(ids.data + pair // top_k * ids.stride + pair % top_k, pair < pairs) - first
+    return tl.where(pair < pairs, tl.where((index >= 0) & (index < experts), index, experts), -1)
+
+
+@kernel("pairs", "first")
+def count_pairs(
+    ids: Rows,
+    pairs: tl.tensor,
+    first: tl.tensor,
+    top_k: tl.constexpr,
+    experts: tl.constexpr,
+    counts: tl.tensor,
+) -> None:
+    run, found = tl.program_id(0), tl.zeros([_PAIRS_AT_ONCE], tl.int32)
+    for start in range(0, pairs, _PAIRS_AT_ONCE):
+        pair = start + tl.arange(0, _PAIRS_AT_ONCE)
+        found += (_run_of(pair, ids, pairs, first, top_k, experts) == run).to(tl.int32)
+    tl.store(counts + run, tl.sum(found))
+
+
+@kernel("pairs", "first", "tiles")
+def sort_pairs(
+    ids: Rows,
+    pairs: tl.tensor,
+    first: tl.tensor,
+    top_k: tl.constexpr,
+    experts: tl.constexpr,
+    counts: tl.tensor,
+    order: tl.tensor,
+    tile_experts: tl.tensor,
+    tiles: tl.tensor,
+    tile_rows: tl.constexpr,
+    padded_runs: tl.constexpr,
+) -> None:
+    """Each program places one run. Padding, and the experts of unused tiles, are -1."""
+    run, other = tl.program_id(0), tl.arange(0, padded_runs)
+    first_tile = tl.sum(tl.cdiv(tl.load(counts + other, other < run, other=0), tile_rows))
+    count = tl.load(counts + run)
+    stop_tile = first_tile + tl.cdiv(count, tile_rows)
+    last = tl.where(run == experts, tiles, stop_tile)
+    for start in range(first_tile, last, tile_rows):
+        tile = start + tl.arange(0, tile_rows)
+        tl.store(tile_experts + tile, tl.where(tile < stop_tile, run, -1), tile < last)
+    if count == 0:
+        return
+    place = first_tile * tile_rows
+    for start in range(0, pairs, _PAIRS_AT_ONCE):
+        pair = start + tl.arange(0, _PAIRS_AT_ONCE)
+        own = (_run_of(pair, ids, pairs, first, top_k, experts) == run).to(tl.int32)
+        tl.store(order + place + tl.cumsum(own, 0) - 1, pair, own > 0)
+        place += tl.sum(own)
+    padding = place + tl.arange(0, tile_rows)
+    tl.store(order + padding, -1, padding < stop_tile * tile_rows)
+
+
+@kernel("pairs", "first", "tiles")
+def multiply_experts(
+    ids: Rows,
+    pairs: tl.tensor,
+    first: tl.tensor,
+    top_k: tl.constexpr,
+    experts: tl.constexpr,
+    order: tl.tensor,
+    tile_experts: tl.tensor,
+    out: Rows,
+    x: Rows,
+    stack: tl.tensor,
+    tiles: tl.tensor,
+    pairs_per_row: tl.constexpr,
+    outputs: tl.constexpr,
+    inputs: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_outputs: tl.constexpr,
+    tile_inputs: tl.constexpr,
+) -> None:
+    tile, output = own_tile(tiles, outputs, tile_outputs)
+    if order is None:
+        expert = _run_of(tile, ids, pairs, first, top_k, experts)
+        pair = tl.where(tl.arange(0, tile_rows) == 0, tile, -1)
+    else:
+        expert = tl.load(tile_experts + tile)
+        pair = tl.load(order + tile * tile_rows + tl.arange(0, tile_rows))
+    if expert < 0:
+        return
+    mask = (pair >= 0)[:, None] & (output < outputs)[None, :]
+    if expert == experts:
+        tl.store(cells(out, pair, output), 0.0, mask)
+        return
+    x_rows = x.data + (pair // pairs_per_row).to(tl.int64) * x.stride
+    sums = multiply_tile(x_rows, pair >= 0, stack, expert, output, outputs, inputs, tile_inputs)
+    tl.store(cells(out, pair, output), sums, mask)

@@ -1,0 +1,125 @@
+"""The ops that compute each element on its own."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from splitserve.kernels.ops import PackedWeight
+from splitserve.kernels.triton_ops.language import (
+    Rows,
+    cells,
+    device_function,
+    kernel,
+    load_wide,
+    rows_of,
+    silu,
+)
+from splitserve.kernels.triton_ops.launcher import Launcher
+from splitserve.kernels.triton_ops.tuning import RowTile
+
+
+class PointwiseOps(Launcher):
+    def embed(self, ids: Tensor, table: PackedWeight, first: int = 0, scale: float = 1.0) -> Tensor:
+        out = self.empty(len(ids), table.inputs, torch.float32)
+        return self._fill(
+            gather_rows, out, rows_of(table.data), ids, first, table.outputs, float(scale)
+        )
+
+    def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        out = self.empty(len(indices), x.shape[1], x.dtype)
+        return self._fill(gather_rows, out, rows_of(x), indices, 0, len(x), 1.0)
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        return self._fill(activate, self.empty(len(x), x.shape[1] // 2), rows_of(x), True)
+
+    def relu_squared(self, x: Tensor) -> Tensor:
+        return self._fill(activate, self.empty(*x.shape), rows_of(x), False)
+
+    def add(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._fill(add_rows, self.empty(*x.shape), rows_of(x), None, rows_of(y), 1)
+
+    def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
+        rows, top_k = weights.shape
+        out = self.empty(rows, outputs.shape[1])
+        return self._fill(add_rows, out, *map(rows_of, (outputs, weights, shared)), top_k)
+
+    def _fill(self, function: triton.JITFunction, out: Tensor, *arguments: object) -> Tensor:
+        rows, width = out.shape
+        tile = RowTile.split(width)
+        sizes = rows, width, tile.rows, tile.columns
+        self._launch(function, tile.grid(rows, width), rows_of(out), *arguments, *sizes)
+        return out
+
+
+@device_function
+def own_cells(
+    rows: tl.tensor, width: tl.constexpr, tile_rows: tl.constexpr, tile_columns: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's rows and columns of a `RowTile.grid`, and which cells exist."""
+    row = tl.program_id(0) * tile_rows + tl.arange(0, tile_rows)
+    column = tl.program_id(1) * tile_columns + tl.arange(0, tile_columns)
+    return row, column, (row < rows)[:, None] & (column < width)[None, :]
+
+
+@kernel("indices", "first", "count", "rows")
+def gather_rows(
+    out: Rows,
+    table: Rows,
+    indices: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column, mask = own_cells(rows, width, tile_rows, tile_columns)
+    index = tl.load(indices + row, row < rows, other=0) - first
+    held = (index >= 0) & (index < count)
+    values = load_wide(cells(table, index, column), mask & held[:, None])
+    tl.store(cells(out, row, column), values * scale, mask)
+
+
+@kernel("rows")
+def activate(
+    out: Rows,
+    x: Rows,
+    gated: tl.constexpr,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column, mask = own_cells(rows, width, tile_rows, tile_columns)
+    values = load_wide(cells(x, row, column), mask)
+    if gated:
+        values = silu(values) * load_wide(cells(x, row, width + column), mask)
+    else:
+        values = tl.where(values < 0, 0.0, values * values)
+    tl.store(cells(out, row, column), values, mask)
+
+
+@kernel("rows")
+def add_rows(
+    out: Rows,
+    terms: Rows,
+    weights: Rows,
+    extra: Rows,
+    terms_per_row: tl.constexpr,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column, mask = own_cells(rows, width, tile_rows, tile_columns)
+    total = tl.zeros([tile_rows, tile_columns], tl.float32)
+    for index in tl.static_range(terms_per_row):
+        term = load_wide(cells(terms, row * terms_per_row + index, column), mask)
+        if weights is not None:
+            term *= load_wide(weights.data + row * weights.stride + index, row < rows)[:, None]
+        total += term
+    if extra is not None:
+        total += load_wide(cells(extra, row, column), mask)
+    tl.store(cells(out, row, column), total, mask)
