@@ -17,9 +17,10 @@ settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_fingerprint_cache(tmp_path_factory):
-    """The hub's cache stays where it is."""
+def environment(tmp_path_factory):
+    """Only tests that ask for a GPU use one. Of the user's caches, only the hub's is used."""
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SPLITSERVE_DEVICE", "cpu")
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

@@ -84,7 +84,9 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     runner = Runner(config, model, storage)
     if device.is_gpu:
         with explaining_exhaustion(device.where, "the graphs", "Lower --gpu-memory-utilization."):
-            _rehearse(runner, ops, None if config.captured else 1, report=mesh.rank == 0)
+            _rehearse(
+                runner, ops, None if config.captured else 1, config.captured and mesh.rank == 0
+            )
     engine = Engine(
         scheduler=Scheduler(_scheduler_config(settings, identity, config), blocks, slots),
         runner=runner,

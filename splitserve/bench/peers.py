@@ -18,7 +18,7 @@ import psutil
 import torch
 
 from splitserve.bench.figures import spread, table
-from splitserve.bench.settings import PeersSettings
+from splitserve.bench.settings import PeersSettings, WorkloadSettings
 from splitserve.common.errors import RequestError, StartupError
 from splitserve.common.resources import available_cores
 from splitserve.http_stream import stream_chunks
@@ -33,28 +33,50 @@ Generate = Callable[[Prompts, int], None]
 _PEER_DTYPES = ("float32", "bfloat16")
 _CLEARLY_SLOWER = 1.5
 _IDLE_SECONDS = 10
+COLUMNS = ["Streams", "splitserve", "transformers", "Its faster dtype", "Ratio"]
 
 
 async def compare(settings: PeersSettings) -> None:
-    model: dict[str, Any] = {"model": settings.model, "revision": settings.revision}
-    peers, vocab_size = await asyncio.to_thread(_load_transformers, settings)
-    async with running_stack(StackSettings(**model, prefill=0, http_port=0, grpc_port=0)) as stack:
-        ours = partial(_generate_over_http, f"{stack.endpoints.http}/v1/completions")
-        rows = [
-            await asyncio.to_thread(_race, settings, streams, ours, peers, vocab_size)
-            for streams in (1, settings.streams)
-        ]
-    async with running_stack(StackSettings(**model, http_port=0, grpc_port=0)) as stack:
+    rows = await race(settings, [1, settings.streams])
+    async with running_stack(_stack(settings, prefill=1)) as stack:
         url = f"{stack.endpoints.http}/v1/completions"
         await asyncio.to_thread(_generate_over_http, url, [[1] * settings.prompt_tokens], 2)
         idle = await _cpu_share([psutil.Process(), *psutil.Process().children()])
 
-    print(
-        f"\n{settings.model}, {settings.prompt_tokens} tokens in and {settings.output_tokens} out, "
-        f"{available_cores()} cores. Output tokens/s: median (range) of {settings.rounds} rounds.\n"
-    )
-    print(table(["Streams", "splitserve", "transformers", "Its faster dtype", "Ratio"], rows))
+    print(f"\n{settings.model}, {describe_workload(settings)}\n")
+    print(table(COLUMNS, rows))
     print(f"\nAn idle stack of one prefill and one decode worker uses {idle:.1%} of a core.")
+
+
+async def race(settings: PeersSettings, stream_counts: list[int]) -> list[list[object]]:
+    peers, vocab_size = await asyncio.to_thread(_load_transformers, settings)
+    async with running_stack(_stack(settings, prefill=0)) as stack:
+        ours = partial(_generate_over_http, f"{stack.endpoints.http}/v1/completions")
+        return [
+            await asyncio.to_thread(_race, settings, streams, ours, peers, vocab_size)
+            for streams in stream_counts
+        ]
+
+
+def describe_workload(settings: WorkloadSettings) -> str:
+    return (
+        f"{settings.prompt_tokens} tokens in and {settings.output_tokens} out, "
+        f"{available_cores()} cores. Output tokens/s: median (range) of {settings.rounds} rounds."
+    )
+
+
+def import_transformers() -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise StartupError("this needs transformers: pip install 'splitserve[bench]'") from None
+    return transformers
+
+
+def _stack(settings: PeersSettings, prefill: int) -> StackSettings:
+    """On the CPU, where the peer runs."""
+    model: dict[str, Any] = {"model": settings.model, "revision": settings.revision}
+    return StackSettings(**model, prefill=prefill, device="cpu", http_port=0, grpc_port=0)
 
 
 def _race(
@@ -105,13 +127,12 @@ def _generate_over_http(url: str, prompts: Prompts, tokens: int) -> None:
 
 
 def _load_transformers(settings: PeersSettings) -> tuple[dict[str, Generate], int]:
-    try:
-        from transformers import AutoModelForCausalLM
-    except ImportError:
-        raise StartupError("this needs transformers: pip install 'splitserve[bench]'") from None
-
     torch.set_num_threads(available_cores())
-    load = partial(AutoModelForCausalLM.from_pretrained, settings.model, revision=settings.revision)
+    load = partial(
+        import_transformers().AutoModelForCausalLM.from_pretrained,
+        settings.model,
+        revision=settings.revision,
+    )
     try:
         models = {dtype: load(dtype=dtype) for dtype in _PEER_DTYPES}
     except (OSError, ValueError) as error:

@@ -7,16 +7,30 @@ from pydantic import Field
 
 from splitserve.common.settings import Count, ModelSettings, Settings
 
+LLAMA_8B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
 
-class PeersSettings(ModelSettings):
+
+class WorkloadSettings(Settings):
     prompt_tokens: Count = 128
     """Tokens in each prompt."""
     output_tokens: Count = 128
     """Tokens to generate from each prompt."""
     streams: Count = 16
-    """Requests at once in the second workload. The first has one."""
+    """Requests at once."""
     rounds: Count = 5
     """How often to measure each engine on each workload."""
+
+
+class PeersSettings(WorkloadSettings, ModelSettings):
+    pass
 
 
 class TransferSettings(Settings):

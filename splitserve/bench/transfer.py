@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from splitserve.bench.figures import spread, table
-from splitserve.bench.settings import TransferSettings
+from splitserve.bench.settings import LLAMA_8B, TransferSettings
 from splitserve.common.cache.layout import CacheLayout, blocks_for, cache_layout
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.cache.storage import Storage
@@ -36,15 +36,6 @@ from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
 logger = logging.getLogger(__name__)
 
-_LLAMA_8B = {
-    "model_type": "llama",
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-}
 _POOL_PROMPTS = 2  # a pool holds this many prompts
 _START_SECONDS = 300
 
@@ -57,7 +48,7 @@ class _Side:
     dtype: str = "bfloat16"
 
     def layouts(self) -> list[CacheLayout]:
-        spec, ranks = read_spec(_LLAMA_8B), Topology(self.tp, self.pp).partitions
+        spec, ranks = read_spec(LLAMA_8B), Topology(self.tp, self.pp).partitions
         return [cache_layout(spec, rank, self.block_size, self.dtype) for rank in ranks]
 
 

@@ -57,7 +57,7 @@ def saved(tmp_path_factory):
 def logits_at_stops(folder, kernels="native", **degrees):
     """[len(STOPS), vocab], from the first replica. Any other has steps with no rows."""
     settings = EngineSettings(
-        model=str(folder), kv_cache_gb=0.01, threads=1, kernels=kernels, **degrees
+        device="cpu", model=str(folder), kv_cache_gb=0.01, threads=1, kernels=kernels, **degrees
     )
     topology, store = settings.topology, distributed.HashStore()
 

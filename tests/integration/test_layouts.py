@@ -1,6 +1,7 @@
 """Any layout hands off to any other: real ranks, gloo and NIXL, against a single process."""
 
 import pytest
+import tokenizers
 
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import save_tiny_checkpoint
@@ -126,6 +127,17 @@ def test_pages_are_converted_on_the_way_and_a_wider_cache_does_not_share_them(mo
         assert_close_outputs(outputs(replies), exact, tolerance=0.1)
         [again] = decode.generate(requests)
         assert again.route.computed_prompt_tokens == (4 if shared else 100)
+
+
+def test_smollm_with_its_three_kv_heads_crosses_from_tp_2_to_pp_2(smollm):
+    tokenizer = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
+    texts = ["The capital of France is", "The river bends past the old mill, and then " * 8]
+    requests = [(tokenizer.encode(text).ids, GREEDY) for text in texts]
+    with Workers(smollm, "--dtype float32 --peer-timeout 60") as start:
+        prefill, decode = start("prefill", "--tp 2"), start("decode", "--pp 2 --block-size 24")
+        replies = decode.generate(requests, prefill)
+    assert_all_handed_off(replies)
+    assert_close_outputs(outputs(replies), single_process(smollm, requests, dtype="float32"))
 
 
 def test_up_gives_each_side_its_layout(tmp_path):

@@ -2,7 +2,10 @@ import re
 import subprocess
 
 import pytest
+import torch
+import transformers
 
+from tests.support.checkpoints import tiny_tokenizer
 from tests.support.processes import COMMAND
 
 
@@ -19,3 +22,26 @@ def test_the_peer_benchmark_reports_both_workloads_and_the_idle_load(tiny):
     for _, ours, theirs, ratio in rows:
         assert float(ratio) == pytest.approx(int(ours) / int(theirs), rel=0.1)
     assert re.search(r"idle stack .* uses [\d.]+% of a core", result.stdout)
+
+
+def table_of(*arguments):
+    result = subprocess.run([*COMMAND, "bench", *arguments], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if " | " in line]
+    return {name: cells for name, *cells in rows[1:]}
+
+
+def test_the_transfer_benchmark_reads_from_fragmented_pools():
+    rows = table_of("transfer", "--tokens=256", "--rounds=1")
+    assert rows["TP 2→1"][-1] == rows["TP 1→2"][-1] == "32 (32-32)"
+    assert 1 < int(rows["Equal layouts"][-1].split()[0]) <= 16
+
+
+def test_the_perplexity_benchmark_agrees_with_transformers(tiny, tmp_path):
+    text = "the quick brown fox thanks the lazy assistant, and jumps over the dog " * 3
+    (tmp_path / "text").write_text(text, "utf-8-sig")
+    rows = table_of("perplexity", tiny, f"--text={tmp_path / 'text'}", "--windows=1", "--tokens=30")
+    ids = torch.tensor([tiny_tokenizer().encode(text, add_special_tokens=False)[:30]])
+    loss = transformers.AutoModelForCausalLM.from_pretrained(tiny)(ids, labels=ids).loss
+    assert float(rows["float32"][0]) == pytest.approx(loss.exp().item(), rel=1e-4)
+    assert len({perplexity for perplexity, _ in rows.values()}) == len(rows) == 5

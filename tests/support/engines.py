@@ -9,7 +9,9 @@ from tests.support.checkpoints import VOCAB_SIZE
 
 
 def make_engine(folder, **settings):
-    return load_engine(EngineSettings(**{"model": str(folder), "kv_cache_gb": 0.01} | settings))
+    return load_engine(
+        EngineSettings(**{"model": str(folder), "kv_cache_gb": 0.01, "device": "cpu"} | settings)
+    )
 
 
 def generate(engine, requests):

@@ -16,7 +16,13 @@ SERVICES = {"prefill": prefill.services, "decode": decode.services}
 @contextlib.asynccontextmanager
 async def local_worker(role, model, **settings):
     """Yields the worker and its address."""
-    defaults = {"model": str(model), "grpc_port": 0, "kv_cache_gb": 0.01, "peer_timeout": 2}
+    defaults = {
+        "model": str(model),
+        "grpc_port": 0,
+        "kv_cache_gb": 0.01,
+        "peer_timeout": 2,
+        "device": "cpu",
+    }
     ready = asyncio.get_running_loop().create_future()
     async with (
         running_rank(role, WorkerSettings(**defaults | settings), 0) as rank,

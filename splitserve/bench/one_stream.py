@@ -1,0 +1,53 @@
+"""A whole model decoding one stream, against the speed at which its weights can be read."""
+
+import asyncio
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.loading import load_engine
+from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.engine.sequence import Sequence
+from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.settings import EngineSettings
+from splitserve.common.tasks import alongside
+
+_PROMPT_TOKENS = 128
+_WARM_UP_TOKENS = 8
+_TIMEOUT_SECONDS = 600
+
+
+def weight_bytes_per_token(llama: dict[str, Any]) -> int:
+    """In bfloat16. Of the embedding, only one row is read."""
+    hidden, heads = llama["hidden_size"], llama["num_attention_heads"]
+    attention = 2 * hidden + 2 * hidden * llama["num_key_value_heads"] // heads
+    layers = llama["num_hidden_layers"] * (attention + 3 * llama["intermediate_size"])
+    return int(2 * hidden * (layers + llama["vocab_size"]))
+
+
+def tokens_per_second(llama: dict[str, Any], device: str, tokens: int) -> float:
+    """Through the engine loop that a worker runs, with random weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(llama))
+        options = {"load_format": "random", "dtype": "bfloat16", "max_running": 1}
+        settings = {"model": folder, "device": device, "max_batch_tokens": _PROMPT_TOKENS}
+        engine = load_engine(EngineSettings.model_validate(options | settings))
+    return asyncio.run(_decode(engine, tokens))
+
+
+async def _decode(engine: Engine, tokens: int) -> float:
+    loop = EngineLoop(engine, _TIMEOUT_SECONDS, _TIMEOUT_SECONDS)
+    params = SamplingParams(max_tokens=_WARM_UP_TOKENS + tokens, temperature=0)
+    sequence = Sequence(list(range(_PROMPT_TOKENS)), params)
+    async with alongside(loop.run()):
+        with loop.scheduled(sequence) as until:
+            await until(lambda: len(sequence.samples) >= _WARM_UP_TOKENS or sequence.finished)
+            started, before = time.perf_counter(), len(sequence.samples)
+            await until(lambda: sequence.finished)
+            seconds = time.perf_counter() - started
+    if sequence.error:
+        raise sequence.error
+    return (len(sequence.samples) - before) / seconds

@@ -1,0 +1,126 @@
+"""A worker's start and its steps on fake CUDA tensors, which need no GPU and hold no data.
+
+Mixing devices raises, and so does anything that would have to wait for a tensor's contents.
+"""
+
+import contextlib
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from splitserve.common.engine.loading import load_engine
+from splitserve.common.engine.sequence import Sequence
+from splitserve.common.engine.step import StepSize
+from splitserve.common.parallel.mesh import Mesh
+from splitserve.common.parallel.topology import Partition
+from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.settings import EngineSettings
+from tests.support.checkpoints import save_tiny_checkpoint
+from tests.support.engines import random_prompt
+
+GIB = 1 << 30
+aten = torch.ops.aten
+
+
+class HostWatch(TorchDispatchMode):
+    """Lists the ops that touch host memory, but for copies that nothing waits for."""
+
+    def __init__(self):
+        super().__init__()
+        self.ops, self.faults = 0, []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        tensors = [t for t in tree_leaves([args, kwargs, result]) if isinstance(t, torch.Tensor)]
+        in_passing = op is aten._to_copy.default and kwargs.get("non_blocking")
+        self.ops += 1
+        on_host = op.namespace == "aten" and any(t.device.type == "cpu" for t in tensors)
+        if on_host and not (in_passing or op is aten.lift_fresh.default):
+            self.faults.append(op)
+        return result
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    """Stands in for the calls that need a driver."""
+    calls = MagicMock()
+    answers = {
+        "device_count": 8,
+        "mem_get_info": (60 * GIB, 80 * GIB),
+        "memory_allocated": GIB,
+        "memory_reserved": GIB,
+        "max_memory_allocated": 2 * GIB,
+    }
+    others = "set_device synchronize empty_cache reset_peak_memory_stats current_stream Event"
+    for name in [*answers, *others.split()]:
+        getattr(calls, name).return_value = answers.get(name, MagicMock())
+        monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    return calls
+
+
+class FakeMesh(Mesh):
+    """Its groups move nothing."""
+
+    def group(self, ranks, device):
+        return MagicMock(size=lambda: len(ranks), rank=lambda: 0) if len(ranks) > 1 else None
+
+
+@contextlib.contextmanager
+def fake_engine(folder, **options):
+    settings = EngineSettings(
+        model=str(folder),
+        load_format="random",
+        dtype="bfloat16",
+        max_running=4,
+        max_batch_tokens=32,
+        **options,
+    )
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        yield load_engine(settings, FakeMesh(Partition(settings.topology)))
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen3", {"kv_dtype": "fp8"}),
+        ("llama", {"no_cuda_graphs": True, "tp": 2}),
+        ("nemotron_h", {"tp": 3, "deterministic": True}),
+        ("qwen3_moe", {"dp": 2, "ep": True}),
+        ("deepseek_v3", {"pp": 2}),
+    ],
+)
+def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog, family, options):
+    caplog.set_level("INFO")
+    with fake_engine(save_tiny_checkpoint(tmp_path, family), **options) as engine:
+        assert (engine.storage.memory.device.type, engine.ops.name[:11]) == ("cuda", "triton-sm90")
+        assert ("Capturing CUDA graphs" in caplog.text) != ("no_cuda_graphs" in options)
+        engine.add(Sequence(random_prompt(0, 9), SamplingParams(9, top_p=0.5, logprobs=2)))
+        engine.add(Sequence(random_prompt(1, 20), None))
+        cuda.reset_mock()
+        with HostWatch() as watch:
+            # Where steps overlap, the second is a decode on a token that the host has not seen.
+            for _ in range(2):
+                if chunks := list(engine.scheduler.next_step().chunks.values()):
+                    engine.runner.launch(chunks, StepSize.of(chunks))
+    assert chunks[0].tokens == [-1] if "pp" not in options else not chunks
+    assert (watch.ops > 50, watch.faults) == (True, [])
+    assert not any("synchronize" in name for name, *_ in cuda.mock_calls)
+
+
+def test_the_watch_sees_both_faults():
+    with FakeTensorMode(), HostWatch() as watch:
+        tensor = torch.ones(3, device="cuda")
+        assert not watch.faults
+        tensor.cpu()
+        torch.ones(3)
+    assert len(watch.faults) == 2
+
+
+def test_the_pool_is_what_the_profiling_step_leaves_of_the_gpu(tiny, cuda):
+    with fake_engine(tiny, gpu_memory_utilization=(3.5 + 2**-10) / 80) as engine:
+        assert engine.scheduler.pool.total == 2**20 // engine.storage.kv.layout.block_bytes
