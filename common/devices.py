@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -69,12 +70,20 @@ class Gpu(Device):
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        stream = torch.cuda.Stream(self.where, priority=-1)  # type: ignore[no-untyped-call]
-        with torch.cuda.device(self.where), torch.cuda.stream(stream):
+        with torch.cuda.device(self.where), torch.cuda.stream(self._side_stream):
             try:
                 yield
             finally:
-                stream.synchronize()
+                self._side_stream.synchronize()
+
+    @cached_property
+    def _side_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream(self.where, priority=-1)  # type: ignore[no-untyped-call]
+
+
+def _driver_works() -> bool:
+    """GPUs are counted through NVML, which works with a driver of any age."""
+    return torch.cuda.is_available()
 
 
 def choose_device(settings: EngineSettings, rank: int, neighbours: Span) -> Device:
@@ -91,6 +100,11 @@ def choose_device(settings: EngineSettings, rank: int, neighbours: Span) -> Devi
         raise StartupError(
             f"--device cuda needs a GPU, and torch {torch.__version__} {cause}. Check the driver "
             "and CUDA_VISIBLE_DEVICES, or use --device cpu."
+        )
+    if not _driver_works():
+        raise StartupError(
+            f"the driver lists {count} GPUs, and cannot run CUDA {torch.version.cuda}, which torch "
+            "was built for. Upgrade it, install a torch to match, or use --device cpu."
         )
     if len(neighbours) > count:
         raise StartupError(

@@ -16,6 +16,7 @@ from splitserve.common.transfer.planner import STAGING_BYTES
 from splitserve.kernels.ops import Pages
 
 _STAGING_BUFFERS = 4
+_GPU_STAGING_BYTES = 64 << 20  # there each round costs a poll and a sync, and no cache is missed
 _ALIGNMENT = 4096
 
 
@@ -63,13 +64,14 @@ class Storage:
         counts = {name: blocks if name == KV else slots for name in layout}
         sizes = [_aligned(counts[name] * pool.block_bytes) for name, pool in layout.items()]
         *offsets, staging = itertools.accumulate(sizes, initial=0)
-        self.memory = device.allocate(staging + _STAGING_BUFFERS * STAGING_BYTES)
+        self.staging_bytes = size = _GPU_STAGING_BYTES if device.is_gpu else STAGING_BYTES
+        self.memory = device.allocate(staging + _STAGING_BUFFERS * size)
         self.pools = {
             name: Pool(pool, counts[name], self.memory, offset)
             for (name, pool), offset in zip(layout.items(), offsets, strict=True)
         }
         self.kv = self.pools[KV]
-        self.staging_offsets = [staging + n * STAGING_BYTES for n in range(_STAGING_BUFFERS)]
+        self.staging_offsets = [staging + n * size for n in range(_STAGING_BUFFERS)]
 
     def read(self, ranges: list[slice]) -> bytes:
         """Those bytes of the memory, end to end."""

@@ -1,5 +1,6 @@
 """How much of a GPU is left for the cache."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -20,6 +21,11 @@ def cache_budget(gpu: torch.device, utilization: float, largest_step: Callable[[
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(gpu)
     return budget_from(free, total, torch.cuda.memory_reserved(gpu), activations, utilization)
+
+
+def release_unused() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def budget_from(free: int, total: int, weights: int, activations: int, utilization: float) -> int:

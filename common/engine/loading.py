@@ -1,8 +1,10 @@
 """Builds an engine from settings."""
 
+import gc
 import logging
 import time
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -14,9 +16,10 @@ from splitserve.common.checkpoint.random_weights import RandomWeights
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.devices import Device, choose_device
 from splitserve.common.engine.engine import Engine
-from splitserve.common.engine.gpu_memory import cache_budget, explaining_exhaustion
+from splitserve.common.engine.gpu_memory import cache_budget, explaining_exhaustion, release_unused
 from splitserve.common.engine.runner import Runner, RunnerConfig
 from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
+from splitserve.common.engine.shapes import Shape
 from splitserve.common.engine.sizing import (
     GIB,
     cache_layouts,
@@ -61,19 +64,14 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     ops = _load_ops(settings, mesh, device, spec)
     identity = _agree_on_model(settings, mesh, checkpoint, ops)
 
-    config = _runner_config(settings, device, context)
+    config = _runner_config(settings, device, context, spec.vocab_size)
     collectives = Collectives(ops, mesh, settings.deterministic, config.padded or device.is_gpu)
     model = _load_model(settings, mesh, checkpoint, spec, ops, collectives)
     layout = layouts[mesh.partition.rank_in_replica]
     mesh.exchange("loaded", None, None)  # free memory is known once all have their weights
     if device.is_gpu:
-        trial = Runner(
-            replace(config, padded=True, captured=False), model, Storage(layout, 1, 1, device)
-        )
-        with explaining_exhaustion(device.where, "a step", "Lower --max-batch-tokens."):
-            budget = cache_budget(
-                device.where, settings.gpu_memory_utilization, lambda: _rehearse(trial, ops, 1)
-            )
+        budget = _gpu_budget(settings, config, model, layout, device)
+        release_unused()
         sharers = Span(mesh.rank, mesh.rank + 1)
     else:
         budget, sharers = int(free_memory() * settings.cpu_memory_utilization), mesh.neighbours
@@ -84,9 +82,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     runner = Runner(config, model, storage)
     if device.is_gpu:
         with explaining_exhaustion(device.where, "the graphs", "Lower --gpu-memory-utilization."):
-            _rehearse(
-                runner, ops, None if config.captured else 1, config.captured and mesh.rank == 0
-            )
+            _rehearse(runner, ops, runner.buckets.all, report=mesh.rank == 0)
     engine = Engine(
         scheduler=Scheduler(_scheduler_config(settings, identity, config), blocks, slots),
         runner=runner,
@@ -161,7 +157,9 @@ def _load_model(
         return Decoder(loader, spec, context_length(settings, spec))
 
 
-def _runner_config(settings: EngineSettings, device: Device, context: int) -> RunnerConfig:
+def _runner_config(
+    settings: EngineSettings, device: Device, context: int, vocab_size: int
+) -> RunnerConfig:
     if settings.overlap_steps == "on" and settings.pp > 1:
         raise StartupError("a pipeline's steps overlap already. Drop --overlap-steps on, or --pp.")
     graphs = device.is_gpu and not settings.no_cuda_graphs and settings.kernels != "torch"
@@ -170,6 +168,7 @@ def _runner_config(settings: EngineSettings, device: Device, context: int) -> Ru
         max_rows=min(settings.max_batch_tokens, settings.max_running * context),
         max_sequences=settings.max_running,
         max_table_entries=settings.max_running * blocks_for(context, settings.block_size),
+        vocab_size=vocab_size,
         padded=graphs or settings.pad_steps,
         captured=graphs or not device.is_gpu,
         overlapped=overlap[settings.overlap_steps],
@@ -201,15 +200,29 @@ def _allocate(layout: CacheLayout, blocks: int, slots: int, device: Device) -> S
         raise StartupError(f"the system cannot reserve {what}. {fix}") from None
 
 
-def _rehearse(runner: Runner, ops: Ops, count: int | None, report: bool = False) -> None:
-    """Runs the largest buckets on padding alone, which compiles and captures what they need."""
-    shapes, next_line = runner.buckets.all[:count], 0.0
-    for done, shape in enumerate(shapes):
-        if report and time.monotonic() >= next_line:
-            logger.info("Capturing CUDA graphs: %d of %d", done, len(shapes))
-            next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-        logits = runner.run_at(shape, [])
-        Samples(ops, runner.device, logits, [(_DEAREST_DRAW, 0)] * len(logits))
+def _gpu_budget(
+    settings: EngineSettings, config: RunnerConfig, model: Decoder, layout: CacheLayout, gpu: Device
+) -> int:
+    with explaining_exhaustion(gpu.where, "a step", "Lower --max-batch-tokens."):
+        # Its storage is nearly all staging buffers, which are thus counted too.
+        trial = Runner(replace(config, captured=False), model, Storage(layout, 1, 1, gpu))
+        largest_step = partial(_rehearse, trial, model.ops, trial.buckets.all[:1])
+        return cache_budget(gpu.where, settings.gpu_memory_utilization, largest_step)
+
+
+def _rehearse(runner: Runner, ops: Ops, shapes: list[Shape], report: bool = False) -> None:
+    """Runs them on padding alone, which compiles and captures what they need."""
+    task, next_line = "Capturing CUDA graphs" if runner.config.captured else "Compiling", 0.0
+    gc.disable()  # a graph that is destroyed during a capture would break it
+    try:
+        for done, shape in enumerate(shapes):
+            if report and time.monotonic() >= next_line:
+                logger.info("%s: %d of %d", task, done, len(shapes))
+                next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+            if rows := len(logits := runner.run_at(shape, [])):  # only a leader has any
+                Samples(ops, runner.device, logits, [(_DEAREST_DRAW, 0)] * rows)
+    finally:
+        gc.enable()
     runner.device.fence()()
 
 

@@ -44,7 +44,7 @@ class EngineLoop:
         self._lockstep = lockstep or Lockstep()
         self._broadcast = broadcast
         self._compute = ThreadPoolExecutor(1, "compute", engine.runner.device.activate)
-        self._waiter = ThreadPoolExecutor(1, "waiter")
+        self._waiter = ThreadPoolExecutor(1, "waiter", engine.runner.device.activate)
         self._in_flight: deque[tuple[Step, asyncio.Future[list[Outcome]]]] = deque()
         self._work = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}

@@ -24,6 +24,7 @@ class RunnerConfig:
     max_rows: int
     max_sequences: int
     max_table_entries: int
+    vocab_size: int
     padded: bool = False  # to buckets
     captured: bool = True
     overlapped: bool = False  # a step may take tokens from the one before it
@@ -33,12 +34,15 @@ class RunnerConfig:
 class Runner:
     def __init__(self, config: RunnerConfig, model: Decoder, storage: Storage) -> None:
         self.device = device = storage.device
-        self._config = config
+        self.config = config
         self._model = model
         self._pages = {name: pool.pages_by_layer() for name, pool in storage.pools.items()}
         block_size = storage.kv.layout.block_size
         self._inputs = Inputs(device, block_size, config.max_rows, config.max_table_entries)
         self._sampled = device.allocate(4 * config.max_sequences).view(torch.int32)
+        # Or each CUDA graph would keep logits of its own.
+        size = 4 * config.max_sequences * config.vocab_size * device.is_gpu
+        self._logits = device.allocate(size).view(torch.float32) if size else None
         self.buckets = Buckets(config.max_rows, config.max_sequences)
         self._shapes = self.buckets if config.padded else ExactShapes()
         self._program = lru_cache(None if config.padded else _CAPTURED_SHAPES)(self._capture)
@@ -54,7 +58,7 @@ class Runner:
         rows = [(chunk.sampling or _EXPORT, chunk.stop) for chunk in last]
         samples = Samples(self._model.ops, self.device, logits, rows)
         exports = {n: self.device.download(logits[n]) for n, c in enumerate(last) if not c.sampling}
-        if self._config.overlapped:
+        if self.config.overlapped:
             self._model.collectives.broadcast(self._sampled[: len(last)].copy_(samples.tokens))
 
         def outcomes() -> list[Outcome]:
@@ -68,7 +72,7 @@ class Runner:
     def follow(self, chunks: list[Chunk], agreed: StepSize | None = None) -> None:
         """For the other ranks."""
         self.forward(chunks, agreed)
-        if self._config.overlapped and (last := sum(chunk.is_last for chunk in chunks)):
+        if self.config.overlapped and (last := sum(chunk.is_last for chunk in chunks)):
             self._model.collectives.broadcast(self._sampled[:last])
 
     def forward(self, chunks: list[Chunk], agreed: StepSize | None = None) -> Tensor:
@@ -76,7 +80,7 @@ class Runner:
 
         `agreed` is the size of this step among the replicas that share experts.
         """
-        shape = self._shapes.fit(chunks, agreed if self._config.shares_experts else None)
+        shape = self._shapes.fit(chunks, agreed if self.config.shares_experts else None)
         return self.run_at(shape, chunks)
 
     def run_at(self, shape: Shape, chunks: list[Chunk]) -> Tensor:
@@ -90,7 +94,14 @@ class Runner:
         forward = partial(
             self._model, views.tokens, self._pages, views.batch, views.logit_rows, views.logit_slots
         )
-        return self._model.ops.capture(forward) if self._config.captured else forward
+        if not self.config.captured:
+            return forward
+        return self._model.ops.capture(lambda: self._kept(forward()))
+
+    def _kept(self, logits: Tensor) -> Tensor:
+        if self._logits is None:
+            return logits
+        return self._logits[: logits.numel()].view(logits.shape).copy_(logits)
 
 
 def _after(wait: Callable[[], None], read: Callable[[], list[Outcome]]) -> list[Outcome]:

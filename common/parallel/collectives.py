@@ -1,5 +1,6 @@
 """What ranks send each other within a step. For a rank that is alone, it is all free."""
 
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -13,6 +14,8 @@ from splitserve.common.parallel.experts import CompactExchange, PaddedExchange
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.spans import Span
 from splitserve.kernels.ops import Ops
+
+logger = logging.getLogger(__name__)
 
 
 class Collectives:
@@ -35,8 +38,11 @@ class Collectives:
         self._experts = exchange(group(alike)) if topology.ep else None
 
     def sum(self, x: Tensor) -> Tensor:
-        """Of every column's `x`, on every column."""
+        """Of every column's `x`, which it may overwrite, on every column."""
         if self._columns is None:
+            return x
+        if not self._in_rank_order:
+            self._call(self._sum_in_place, x := x.contiguous())
             return x
         out = self._ops.empty(len(x), x.shape[1], x.dtype)
         self._call(self._sum, x, out)
@@ -97,11 +103,11 @@ class Collectives:
         if len(tensors[0]):
             self._ops.call_out(partial(_failing_as_a_rank, function), *tensors)
 
-    def _sum(self, x: Tensor, out: Tensor) -> None:
+    def _sum_in_place(self, x: Tensor) -> None:
         assert self._columns is not None
-        if not self._in_rank_order:
-            self._columns.allreduce([out.copy_(x)]).wait()
-            return
+        self._columns.allreduce([x]).wait()
+
+    def _sum(self, x: Tensor, out: Tensor) -> None:
         # A ring all-reduce's order would depend on a row's place in the batch.
         first, *others = self._from_every_column(x)
         total = first.float()
@@ -155,5 +161,6 @@ def _failing_as_a_rank(function: Callable[..., None], *tensors: Tensor) -> None:
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, distributed.DistError) as error:
+        logger.debug("A collective failed", exc_info=True)
         cause = str(error).partition("] ")[2].partition(". ")[0] or error
-        raise RankError(f"another rank died or hung during a step ({cause}).") from None
+        raise RankError(f"a collective failed, as when another rank dies ({cause}).") from None

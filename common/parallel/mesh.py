@@ -85,8 +85,10 @@ class Mesh:
             options._devices = [backend.create_device(hostname=self.host)]
         options._timeout = timedelta(seconds=self.step_timeout)
         store = distributed.PrefixStore(f"group/{ranks}", self.store)
+        # Newer releases of torch connect at once, and would guess the GPU from the rank.
+        bound = [device] if backend is getattr(distributed, "ProcessGroupNCCL2", None) else []
         try:
-            return backend(store, ranks.index(self.rank), len(ranks), options)
+            return backend(store, ranks.index(self.rank), len(ranks), options, *bound)
         except RuntimeError as error:
             raise RankError(f"ranks {list(ranks)} could not connect: {error}") from None
 

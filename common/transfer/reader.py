@@ -77,6 +77,7 @@ class Reader:
             wanted.target_blocks,
             wanted.tokens,
             self._rank,
+            self._storage.staging_bytes,
         )
 
     async def _stage(self, peer: Peer, lease: Lease, wanted: Wanted, round_: Round) -> int:

@@ -1,6 +1,7 @@
 """Chooses the transports that a rank offers and uses."""
 
 import logging
+import os
 
 from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import StartupError
@@ -11,6 +12,8 @@ from splitserve.common.transfer.transport import Transport
 
 logger = logging.getLogger(__name__)
 
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
+
 
 def open_transports(
     settings: WorkerSettings, name: str, storage: Storage, loopback_only: bool
@@ -19,6 +22,12 @@ def open_transports(
     fallback = GrpcTransport(storage)
     if settings.transport == "grpc":
         return [fallback]
+    allocator = "".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
+    if storage.device.is_gpu and "expandable_segments:True" in allocator.replace(" ", ""):
+        raise StartupError(
+            "NIXL cannot read expandable segments from device to device. Drop expandable_segments "
+            f"from {' and '.join(_ALLOCATOR_VARIABLES)}, or use --transport grpc."
+        )
     try:
         return [NixlTransport(name, storage, loopback_only), fallback]
     except Exception as error:  # not installed, or any of NIXL's unrelated exception types

@@ -18,7 +18,8 @@ GIB = 1 << 30
 
 @pytest.fixture
 def choose(monkeypatch):
-    def with_gpus(count, ranks=Span(0, 1), **settings):
+    def with_gpus(count, ranks=Span(0, 1), driver_works=True, **settings):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: driver_works)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
         options = EngineSettings(model="m", **settings)
         return [str(choose_device(options, rank, ranks).where) for rank in ranks]
@@ -36,6 +37,8 @@ def test_too_few_gpus_are_refused_with_the_numbers(choose):
         choose(0, device="cuda")
     with pytest.raises(StartupError, match="4 ranks on this node need a GPU each, and there are 2"):
         choose(2, Span(0, 4))
+    with pytest.raises(StartupError, match="lists 2 GPUs, and cannot run CUDA"):
+        choose(2, driver_works=False)
     with pytest.raises(StartupError, match="--first-gpu 2"):
         choose(2, first_gpu=2)
 

@@ -12,13 +12,17 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from splitserve.common import devices
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.sequence import Sequence
-from splitserve.common.engine.step import StepSize
+from splitserve.common.engine.step import Chunk, StepSize
+from splitserve.common.errors import StartupError
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.parallel.topology import Partition
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import EngineSettings
+from splitserve.common.settings import EngineSettings, WorkerSettings
+from splitserve.common.spans import Span
+from splitserve.common.transfer.selection import open_transports
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import random_prompt
 
@@ -59,6 +63,7 @@ def cuda(monkeypatch):
     for name in [*answers, *others.split()]:
         getattr(calls, name).return_value = answers.get(name, MagicMock())
         monkeypatch.setattr(torch.cuda, name, getattr(calls, name))
+    monkeypatch.setattr(devices, "_driver_works", lambda: True)
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
     return calls
 
@@ -71,7 +76,7 @@ class FakeMesh(Mesh):
 
 
 @contextlib.contextmanager
-def fake_engine(folder, **options):
+def fake_engine(folder, rank=0, **options):
     settings = EngineSettings(
         model=str(folder),
         load_format="random",
@@ -81,7 +86,9 @@ def fake_engine(folder, **options):
         **options,
     )
     with FakeTensorMode(allow_non_fake_inputs=True):
-        yield load_engine(settings, FakeMesh(Partition(settings.topology)))
+        yield load_engine(
+            settings, FakeMesh(Partition(settings.topology, rank), Span(rank, rank + 1))
+        )
 
 
 @pytest.mark.parametrize(
@@ -110,6 +117,27 @@ def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog,
     assert chunks[0].tokens == [-1] if "pp" not in options else not chunks
     assert (watch.ops > 50, watch.faults) == (True, [])
     assert not any("synchronize" in name for name, *_ in cuda.mock_calls)
+
+
+@pytest.mark.parametrize("layout", ["tp", "pp"])
+def test_a_follower_starts_and_steps_too(tiny, cuda, layout):
+    with fake_engine(tiny, rank=1, **{layout: 2}) as engine, HostWatch() as watch:
+        engine.runner.follow([Chunk([5, 6], 0, [0], True, SamplingParams(9))])
+    assert (watch.ops > 20, watch.faults) == (True, [])
+
+
+def test_all_graphs_leave_their_logits_in_one_buffer(tiny, cuda):
+    with fake_engine(tiny) as engine:
+        results = [engine.runner.run_at(shape, []) for shape in engine.runner.buckets.all]
+    assert len({id(logits._base) for logits in results}) == 1 < len(results)
+    assert results[0]._base is not None
+
+
+def test_nixl_refuses_expandable_segments(tiny, cuda, monkeypatch):
+    with fake_engine(tiny) as engine:
+        monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
+        with pytest.raises(StartupError, match="--transport grpc"):
+            open_transports(WorkerSettings(model="m"), "name", engine.storage, True)
 
 
 def test_the_watch_sees_both_faults():

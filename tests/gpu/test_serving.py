@@ -35,6 +35,21 @@ def test_each_family_gives_the_tokens_of_the_cpu(tmp_path, family, no_cuda_graph
     assert_close_outputs(on_gpu, run(folder, device="cpu", kernels="torch"))
 
 
+@pytest.mark.parametrize("family", ["qwen3", "nemotron_h", "deepseek_v3"])
+@pytest.mark.parametrize("kv_dtype", ["auto", "fp8", "int8"])
+def test_bfloat16_is_about_as_close_to_float32_as_on_the_cpu(tmp_path, family, kv_dtype):
+    folder = save_tiny_checkpoint(tmp_path, family)
+    params = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
+    requests = [(random_prompt(n, 40), params) for n in range(32)]
+
+    def best_logprobs(**settings):
+        return torch.tensor([logprobs for _, logprobs in run(folder, requests, **settings)])
+
+    exact, narrow = best_logprobs(kernels="torch"), {"dtype": "bfloat16", "kv_dtype": kv_dtype}
+    cpu_error = (best_logprobs(kernels="torch", **narrow) - exact).abs().mean()
+    assert (best_logprobs(device="cuda", **narrow) - exact).abs().mean() < 2 * cpu_error
+
+
 @pytest.mark.parametrize("family", ["llama", "nemotron_h", "deepseek_v3"])
 def test_deterministic_output_does_not_depend_on_the_batch_or_the_chunks(tmp_path, family):
     folder = save_tiny_checkpoint(tmp_path, family)
@@ -50,7 +65,7 @@ def test_deterministic_output_does_not_depend_on_the_batch_or_the_chunks(tmp_pat
         (1, "--device cuda", "--device cuda --verify-transfers", "nixl"),
         (1, "--device cuda --block-size 24", "--device cuda --transport grpc", "grpc"),
         (1, "--device cuda", "--device cpu", "nixl"),
-        (2, "--device cuda --tp 2", "--device cuda --pp 2", "nixl"),
+        (2, "--device cuda --tp 2 --first-gpu 1", "--device cuda --pp 2", "nixl"),
         (2, "--device cuda", "--device cuda --dp 2 --ep", "nixl"),
     ],
 )
