@@ -46,6 +46,7 @@ class EngineLoop:
         self._compute = ThreadPoolExecutor(1, "compute", engine.runner.device.activate)
         self._waiter = ThreadPoolExecutor(1, "waiter", engine.runner.device.activate)
         self._in_flight: deque[tuple[Step, asyncio.Future[list[Outcome]]]] = deque()
+        self._stuck: tuple[Sequence, float] | None = None  # and its deadline
         self._work = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}
 
@@ -112,6 +113,8 @@ class EngineLoop:
         while len(self._in_flight) < self.engine.scheduler.config.depth:
             step = self.engine.scheduler.next_step()
             self._notify(step.admitted)
+            if step.admitted:
+                self._stuck = None
             if not step.chunks:
                 self._limit_quarantine()
                 if not self._lockstep.is_awaited:
@@ -147,10 +150,10 @@ class EngineLoop:
         stuck, loop = self.engine.scheduler.stuck, asyncio.get_running_loop()
         if stuck is None or any(step.chunks for step, _ in self._in_flight):
             return
-        if stuck.deadline is None:
-            stuck.deadline = loop.time() + self._quarantine_timeout
-            loop.call_at(stuck.deadline + _TIMER_SLACK_SECONDS, self.wake)
-        elif loop.time() >= stuck.deadline:
+        if self._stuck is None or self._stuck[0] is not stuck:
+            self._stuck = stuck, loop.time() + self._quarantine_timeout
+            loop.call_later(self._quarantine_timeout + _TIMER_SLACK_SECONDS, self.wake)
+        elif loop.time() >= self._stuck[1]:
             stuck.error = UnavailableError("the KV pool is held by reads from a stalled worker")
             self.engine.scheduler.release(stuck)
             self.wake(stuck)

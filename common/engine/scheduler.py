@@ -171,7 +171,7 @@ class Scheduler:
         sequence.scheduled = sequence.computed = len(hits) * size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        sequence.state, sequence.deadline, sequence.exact = state, None, True
+        sequence.state, sequence.exact = state, True
         sequence.handoff, sequence.lendable = "never", 0
         return True
 

@@ -48,7 +48,6 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)
     slots: Slots | None = None
     exact: bool = True  # if not, its pages came through a narrower dtype and are not shared
-    deadline: float | None = None  # for quarantined blocks to come free
 
     prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # known once it has been admitted

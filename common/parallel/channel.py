@@ -7,7 +7,7 @@ import asyncio
 import itertools
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
 from enum import IntEnum
 from typing import Any, NoReturn
@@ -22,8 +22,8 @@ from splitserve.common.tasks import alongside, to_the_end
 
 logger = logging.getLogger(__name__)
 
-# Takes an encoded message. For a call, it returns an awaitable of the answer.
-Handler = Callable[[msgspec.Raw], Awaitable[object] | None]
+# Takes an encoded message. For a call, it returns the work that gives the answer.
+Handler = Callable[[msgspec.Raw], Coroutine[Any, Any, object] | None]
 
 _BEATS_PER_SECOND = 4
 _MOST_QUEUED = 100_000
@@ -64,6 +64,7 @@ class Channel:
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
         self._missed_beats: dict[int, int] = {}
+        self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._call_ids = itertools.count(1)
         self._calls: dict[int, asyncio.Future[msgspec.Raw]] = {}
         self._answering: dict[tuple[int, int], asyncio.Task[object]] = {}
@@ -75,7 +76,7 @@ class Channel:
         self._missed_beats = dict.fromkeys([0] if self._rank else range(1, len(addresses)), 0)
         reason = "it was asked to stop." if self._rank else ""
         try:
-            async with alongside(self._listen(), self._beat(silence)):
+            async with alongside(self._listen(), self._beat(silence), self._raise_faults()):
                 yield
         except Exception as error:
             reason = str(error) or repr(error)
@@ -139,16 +140,19 @@ class Channel:
 
     async def _listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(_Frame)
-        async with asyncio.TaskGroup() as answering:
-            while True:
-                try:
-                    frame = decoder.decode(await self._inbox.recv())
-                except msgspec.DecodeError:
-                    continue
-                if frame.worker == self._worker:
-                    self._take(frame, answering)
+        while True:
+            try:
+                frame = decoder.decode(await self._inbox.recv())
+            except msgspec.DecodeError:
+                continue
+            if frame.worker == self._worker:
+                self._take(frame)
 
-    def _take(self, frame: _Frame, answering: asyncio.TaskGroup) -> None:
+    async def _raise_faults(self) -> None:
+        """Of the answers. Nothing waits for those at the end, as a read may never be over."""
+        await self._fault
+
+    def _take(self, frame: _Frame) -> None:
         sender, key = frame.sender, (frame.sender, frame.call)
         if frame.number != self._received[sender]:
             raise RankError(f"a message from rank {sender} was lost.")
@@ -159,7 +163,7 @@ class Channel:
             case _Kind.MESSAGE:
                 assert self.handler is not None
                 if (work := self.handler(frame.body)) is not None:
-                    self._answering[key] = task = answering.create_task(_awaited(work))
+                    self._answering[key] = task = asyncio.create_task(work)
                     task.add_done_callback(lambda done: self._answer(key, done))
             case _Kind.CANCEL if key in self._answering:
                 self._answering[key].cancel()
@@ -174,21 +178,13 @@ class Channel:
 
     def _answer(self, key: tuple[int, int], done: asyncio.Task[object]) -> None:
         del self._answering[key]
-        result = (
-            HandoffError("cancelled") if done.cancelled() else done.exception() or done.result()
-        )
-        if isinstance(result, BaseException):
-            self._send(key[0], _Kind.REFUSAL, key[1], f"rank {self._rank}: {result}")
-        else:
-            self._send(key[0], _Kind.ANSWER, key[1], result)
-
-
-async def _awaited(work: Awaitable[object]) -> object:
-    """A `HandoffError` is an answer. Any other error fails the rank."""
-    try:
-        return await work
-    except HandoffError as error:
-        return error
+        match error := HandoffError("cancelled") if done.cancelled() else done.exception():
+            case None:
+                self._send(key[0], _Kind.ANSWER, key[1], done.result())
+            case HandoffError():
+                self._send(key[0], _Kind.REFUSAL, key[1], f"rank {self._rank}: {error}")
+            case _ if not self._fault.done():
+                self._fault.set_exception(error)
 
 
 def _text(body: msgspec.Raw) -> str:

@@ -34,6 +34,8 @@ class NixlTransport:
     def __init__(self, agent_name: str, storage: Storage, loopback_only: bool) -> None:
         if loopback_only:
             os.environ.setdefault("UCX_NET_DEVICES", "lo")
+        # Or connecting to a peer behind a firewall would hold up the reads from all the others.
+        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
         self._gpu = storage.memory.device.index
         if self._gpu is not None:
             # UCX's cache of memory types misses what was allocated before it was loaded.

@@ -1,54 +1,118 @@
-"""Connections to the workers that this one reads from, kept only while they are of use."""
+"""Connections to the workers that this rank reads from, kept only while they are of use."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 
 import grpc
 
 from splitserve.common.errors import HandoffError
 from splitserve.common.rpc.addresses import as_seen_from
 from splitserve.common.rpc.channels import connect
-from splitserve.common.transfer.transport import Transport, owner_of
+from splitserve.common.transfer.planner import Ranges
+from splitserve.common.transfer.transport import Source, Transport, owner_of
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
+logger = logging.getLogger(__name__)
+
+# A link slower than this counts as broken.
+SLOWEST_BYTES_PER_SECOND = 10e6
 _IDLE_SECONDS = 600
 
 
-class Peer:
-    def __init__(self, address: str, transports: list[Transport]) -> None:
-        self.address = address
-        self.channel = connect(address)
-        self.users = 0
-        self.last_used = time.monotonic()
-        self.usable_transports = list(transports)  # one that fails is removed, unless it is last
-        self.staging_turn = asyncio.Lock()
-        self._transports = transports
-        self._owner_id: str | None = None
-        self._rank_channels: dict[str, grpc.aio.Channel] = {}
-        self._retired: list[grpc.aio.Channel] = []
+class Owner:
+    """How to read from one start of one replica.
 
-    def identify(self, lease: Lease | None) -> None:
-        """Another id at this address is another process, with other memory."""
-        owner_id = None if lease is None else owner_of(lease)
-        if self._owner_id not in (None, owner_id):
-            for transport in self._transports:
-                transport.forget(self._owner_id)
-            self.usable_transports = list(self._transports)
-            self._retired += self._rank_channels.values()
-            self._rank_channels.clear()
-        self._owner_id = owner_id
+    The last transport works wherever the services can talk. Another is given up only once it has
+    failed or stalled and the last has then worked, which shows that the owner is not to blame.
+    """
+
+    def __init__(self, name: str, transports: list[Transport], patience: float) -> None:
+        self.name = name
+        self._staging_turns = {transport: asyncio.Lock() for transport in transports}
+        *self._preferred, self._fallback = transports
+        self._patience = patience
+        self._overdue: list[Transport] = []
 
     def transport_for(self, lease: Lease) -> Transport:
-        return next(t for t in self.usable_transports if all(map(t.reaches, lease.shards)))
+        usable = (t for t in self._preferred if t not in self._overdue)
+        return next((t for t in usable if all(map(t.reaches, lease.shards))), self._fallback)
+
+    def staging_turn(self, lease: Lease) -> asyncio.Lock:
+        """One buffer at a time, so that a stalled read cannot lead to all of them being held."""
+        return self._staging_turns[self.transport_for(lease)]
+
+    async def read(self, source: Source, ranges: Ranges) -> None:
+        transport, problems = self.transport_for(source.lease), {}
+        if transport is not self._fallback:
+            try:
+                with self._watching(transport, ranges):
+                    return await transport.read(source, ranges)
+            except HandoffError as error:
+                problems[transport] = str(error)
+                transport.forget(self.name)
+        await self._fallback.read(source, ranges)
+        problems |= {stalled: f"a {stalled.name} read has stalled" for stalled in self._overdue}
+        for failed, problem in problems.items():
+            if failed in self._preferred:
+                self._preferred.remove(failed)
+                instead = self.transport_for(source.lease).name
+                logger.warning(
+                    "Reading from %r over %s from now on: %s", self.name, instead, problem
+                )
+        return None
+
+    @contextmanager
+    def _watching(self, transport: Transport, ranges: Ranges) -> Iterator[None]:
+        def mark() -> None:
+            marked.append(transport)
+            self._overdue.append(transport)
+
+        marked: list[Transport] = []
+        seconds = self._patience + ranges.total_bytes / SLOWEST_BYTES_PER_SECOND
+        timer = asyncio.get_running_loop().call_later(seconds, mark)
+        try:
+            yield
+        finally:
+            timer.cancel()
+            if marked:
+                self._overdue.remove(transport)
+
+
+class Peer:
+    def __init__(self, address: str, transports: list[Transport], patience: float) -> None:
+        self.address = address
+        self.users = 0
+        self.last_used = time.monotonic()
+        self._transports = transports
+        self._patience = patience
+        self._owner: Owner | None = None
+        self._channels: dict[str, grpc.aio.Channel] = {}
+        self._retired: list[grpc.aio.Channel] = []
+
+    @property
+    def channel(self) -> grpc.aio.Channel:
+        return self.channel_to(Shard())
 
     def channel_to(self, shard: Shard) -> grpc.aio.Channel:
-        if not shard.address:
-            return self.channel
-        if shard.address not in self._rank_channels:
-            self._rank_channels[shard.address] = connect(as_seen_from(shard.address, self.address))
-        return self._rank_channels[shard.address]
+        address = as_seen_from(shard.address or self.address, self.address)
+        if address not in self._channels:
+            self._channels[address] = connect(address)
+        return self._channels[address]
+
+    def identify(self, lease: Lease) -> Owner:
+        """Another id at this address is another process, with other memory."""
+        if self._owner is None or self._owner.name != owner_of(lease):
+            self._forget()
+            self._owner = Owner(owner_of(lease), self._transports, self._patience)
+        return self._owner
+
+    def reconnect(self) -> None:
+        """The next calls get new connections, and the old ones are closed when nobody uses them."""
+        self._retired += self._channels.values()
+        self._channels.clear()
 
     async def rest(self) -> None:
         """For when it has no users."""
@@ -57,34 +121,40 @@ class Peer:
             await channel.close()
 
     async def close(self) -> None:
-        self.identify(None)
-        self._retired.append(self.channel)
+        self._forget()
+        self.reconnect()
         await self.rest()
+
+    def _forget(self) -> None:
+        if self._owner is not None:
+            self.reconnect()
+            for transport in self._transports:
+                transport.forget(self._owner.name)
 
 
 class Peers:
-    def __init__(self, transports: list[Transport]) -> None:
+    def __init__(self, transports: list[Transport], patience: float) -> None:
         self._transports = transports
+        self._patience = patience
         self._by_address: dict[str, Peer] = {}
 
     @asynccontextmanager
     async def use(self, address: str) -> AsyncIterator[Peer]:
         await self._close_idle()
         if address not in self._by_address:
-            self._by_address[address] = Peer(address, self._transports)
+            self._by_address[address] = Peer(address, self._transports, self._patience)
         peer = self._by_address[address]
         peer.users += 1
         try:
             yield peer
         except HandoffError:
-            if self._by_address.get(address) is peer:
-                del self._by_address[address]  # the next handoff starts afresh
+            peer.reconnect()  # a connection may be dead without knowing it
             raise
         finally:
             peer.users -= 1
             peer.last_used = time.monotonic()
             if not peer.users:
-                await (peer.rest() if self._by_address.get(address) is peer else peer.close())
+                await peer.rest()
 
     async def _close_idle(self) -> None:
         cutoff = time.monotonic() - _IDLE_SECONDS

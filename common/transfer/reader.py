@@ -1,7 +1,6 @@
 """One rank's part of a pull: it plans its own reads, and reads from the source ranks directly."""
 
 import asyncio
-import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +17,12 @@ from splitserve.common.rpc.messages import layout_from_proto, pool_of, span_to_p
 from splitserve.common.spans import Span
 from splitserve.common.tasks import to_the_end, together
 from splitserve.common.transfer.checksums import checksum
-from splitserve.common.transfer.peers import Peer
+from splitserve.common.transfer.peers import Owner, Peer
 from splitserve.common.transfer.planner import Ranges, Read, Round, plan_pull
 from splitserve.common.transfer.transport import Source
 from splitserve.kernels.ops import Ops, Pages
 from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, Lease
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub
-
-logger = logging.getLogger(__name__)
 
 Slots = NDArray[np.int32]
 
@@ -46,6 +43,13 @@ class Receipt:
     mismatches: int  # reads whose checksum was not the owner's
 
 
+@dataclass(frozen=True, slots=True)
+class _Origin:
+    peer: Peer
+    owner: Owner
+    lease: Lease
+
+
 class Reader:
     def __init__(self, rank: int, storage: Storage, ops: Ops, verify: bool) -> None:
         self._rank = rank
@@ -58,16 +62,15 @@ class Reader:
 
     async def read(self, peer: Peer, lease: Lease, everything: list[Wanted]) -> Receipt:
         """However it ends, even cancelled, it ends only once nothing more can be written."""
-        peer.identify(lease)
-        mismatches = 0
+        origin, mismatches = _Origin(peer, peer.identify(lease), lease), 0
         for wanted in everything:
             target = self._storage.pools[wanted.pool]
             for round_ in self.plan(lease, wanted):
                 if round_.staging is None:
-                    mismatches += await self._land(peer, lease, wanted.pool, round_, target)
+                    mismatches += await self._land(origin, wanted.pool, round_, target)
                 else:
-                    mismatches += await self._stage(peer, lease, wanted, round_)
-        return Receipt(peer.transport_for(lease).name, mismatches)
+                    mismatches += await self._stage(origin, wanted, round_)
+        return Receipt(origin.owner.transport_for(lease).name, mismatches)
 
     def plan(self, lease: Lease, wanted: Wanted) -> list[Round]:
         return plan_pull(
@@ -80,18 +83,17 @@ class Reader:
             self._storage.staging_bytes,
         )
 
-    async def _stage(self, peer: Peer, lease: Lease, wanted: Wanted, round_: Round) -> int:
+    async def _stage(self, origin: _Origin, wanted: Wanted, round_: Round) -> int:
         layout, tokens, target = round_.staging, round_.tokens, self._storage.pools[wanted.pool]
         assert layout is not None
         blocks = 1 + max(read.landing_blocks[-1] for read in round_.reads)
         size = target.layout.block_size
         skipped = tokens.start // size - wanted.tokens.start // size
-        # One buffer for each owner, so that one that has stalled cannot tie up the others' reads.
-        async with peer.staging_turn:
+        async with origin.owner.staging_turn(origin.lease):
             offset = await self._staging.get()
             try:
                 staging = Pool(layout, blocks, target.memory, offset)
-                mismatches = await self._land(peer, lease, wanted.pool, round_, staging)
+                mismatches = await self._land(origin, wanted.pool, round_, staging)
                 scatter = partial(
                     self._scatter,
                     staging.pages(layout.heads, layout.layers),
@@ -109,33 +111,21 @@ class Reader:
         with device.aside():
             self._ops.copy_tokens(source, device.upload(origins), target, device.upload(ends))
 
-    async def _land(self, peer: Peer, lease: Lease, pool: str, round_: Round, landing: Pool) -> int:
+    async def _land(self, origin: _Origin, pool: str, round_: Round, landing: Pool) -> int:
+        lease = origin.lease
+
         async def one(read: Read) -> bool:
             shard, ranges = lease.shards[read.rank], read.ranges
-            source = Source(peer.channel_to(shard), lease, read.rank)
+            source = Source(origin.peer.channel_to(shard), lease, read.rank)
             origins = ranges.source + pool_of(shard, pool).offset
-            await _copy(
-                peer, source, Ranges(origins, ranges.target + landing.offset, ranges.lengths)
+            await origin.owner.read(
+                source, Ranges(origins, ranges.target + landing.offset, ranges.lengths)
             )
             return (self._verify or lease.verify) and await _differs(
                 self._storage.device, source, pool, read, landing
             )
 
         return sum(await together(map(one, round_.reads)))
-
-
-async def _copy(peer: Peer, source: Source, ranges: Ranges) -> None:
-    while True:
-        transport = peer.transport_for(source.lease)
-        try:
-            return await transport.read(source, ranges)
-        except HandoffError as error:
-            if transport is peer.usable_transports[-1]:
-                raise
-            if transport in peer.usable_transports:
-                peer.usable_transports.remove(transport)
-                owner, fallback = source.lease.owner_id, peer.transport_for(source.lease).name
-                logger.warning("Reading from %r over %s from now on: %s", owner, fallback, error)
 
 
 async def _differs(device: Device, source: Source, pool: str, read: Read, landing: Pool) -> bool:

@@ -1,8 +1,9 @@
 """A rank other than its replica's leader. It decides nothing, and does as it is told, in order."""
 
 import asyncio
-from collections.abc import Awaitable
+from collections.abc import Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import msgspec
 
@@ -28,7 +29,7 @@ class _Follower:
         self._failure: Future[None] = Future()
         self.failure = asyncio.wrap_future(self._failure)
 
-    def obey(self, message: msgspec.Raw) -> Awaitable[object] | None:
+    def obey(self, message: msgspec.Raw) -> Coroutine[Any, Any, object] | None:
         command: Command = self._decoder.decode(message)
         match command:
             case RunStep():

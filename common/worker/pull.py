@@ -18,17 +18,15 @@ from splitserve.common.models.spec import KV
 from splitserve.common.rpc.messages import identity_to_proto, layout_from_proto, versions_to_proto
 from splitserve.common.spans import Span
 from splitserve.common.tasks import mark_error_as_seen
+from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.link import Link
-from splitserve.common.transfer.peers import Peer
+from splitserve.common.transfer.peers import SLOWEST_BYTES_PER_SECOND, Peer
 from splitserve.common.transfer.planner import check_readable
 from splitserve.common.transfer.reader import Wanted
 from splitserve.common.worker.commands import Fetch
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.prefill_pb2 import Heartbeat, Open, Pages, PrefillRequest, ReadComplete
 from splitserve.protos.v1.transfer_pb2 import Lease
-
-# A link slower than this counts as broken.
-_SLOWEST_BYTES_PER_SECOND = 10e6
 
 
 class Pull:
@@ -62,9 +60,8 @@ class Pull:
             replace(target, block_size=size, dtype=dtype).block_bytes for target in targets
         )
         self._bytes_per_slot = sum(map(slot_bytes, worker.engine.layouts))
-        peer.identify(lease)
         self.lease = lease
-        self.transport = peer.transport_for(lease).name
+        self.transport = peer.identify(lease).transport_for(lease).name
         narrower = DTYPES[dtype].precision < DTYPES[targets[0].dtype].precision
         self.exact = not (narrower and self._bytes_per_block)
         self.total_bytes = 0
@@ -108,7 +105,7 @@ class Pull:
         self._reads.append(read)
 
     async def finish(self) -> None:
-        timeout = self._worker.settings.peer_timeout + self.total_bytes / _SLOWEST_BYTES_PER_SECOND
+        timeout = self._worker.settings.peer_timeout + self.total_bytes / SLOWEST_BYTES_PER_SECOND
         done, pending = await asyncio.wait(
             self._reads, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION
         )
@@ -136,8 +133,8 @@ class Pull:
             self.seconds += time.perf_counter() - started
         if any(receipt.mismatches for receipt in receipts):
             raise HandoffError("the pages that arrived do not match the owner's checksums")
-        # If any rank had to fall back, that is the one to report.
-        self.transport = min({r.transport for r in receipts}, key=self.transport.__eq__)
+        if any(receipt.transport == GrpcTransport.name for receipt in receipts):
+            self.transport = GrpcTransport.name  # a fallback on any rank is the one to report
 
 
 @asynccontextmanager

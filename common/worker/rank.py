@@ -112,6 +112,6 @@ async def running_rank(
             engine,
             transports,
             Leases(),
-            Peers(transports),
+            Peers(transports, settings.peer_timeout),
             reader,
         )

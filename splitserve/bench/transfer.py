@@ -23,6 +23,7 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
 from splitserve.common.parallel.topology import Topology
+from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.messages import layout_to_proto
 from splitserve.common.spans import Span
 from splitserve.common.tasks import together
@@ -86,7 +87,7 @@ class _Readers(_Ranks):
 
     async def read(self, lease: Lease, wanted: Wanted) -> tuple[float, float, int]:
         """The seconds in all, the seconds of those spent planning, and the descriptors."""
-        peers = [Peer("127.0.0.1:0", [transport]) for transport in self.transports]
+        peers = [Peer("127.0.0.1:0", [transport], _START_SECONDS) for transport in self.transports]
         started = time.perf_counter()
         await together(r.read(p, lease, [wanted]) for r, p in zip(self.readers, peers, strict=True))
         read = time.perf_counter()
@@ -96,7 +97,7 @@ class _Readers(_Ranks):
         return read - started, planned - read, sum(len(one.ranges.lengths) for one in reads)
 
     async def read_raw(self, lease: Lease, size: int) -> float:
-        source = Source(Peer("127.0.0.1:0", []).channel, lease, 0)
+        source = Source(connect("127.0.0.1:0"), lease, 0)
         started = time.perf_counter()
         await self.transports[0].read(source, Ranges(*np.array([[0], [0], [size]])))
         return time.perf_counter() - started

@@ -16,6 +16,7 @@ from splitserve.common.settings import ENV_PREFIX, ModelSettings, flag_name
 from splitserve.supervisor.lifeline import LIFELINE_VARIABLE
 
 _STOP_SECONDS = 5
+_RANK_STOP_SECONDS = 2  # or a worker would be killed before it had killed a rank that is stopped
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -81,10 +82,11 @@ def ask_all_to_stop(children: list[Child]) -> None:
 
 
 async def _stop(child: Child) -> None:
+    patience = _RANK_STOP_SECONDS if child.role == "rank" else _STOP_SECONDS
     child.send_signal(signal.SIGTERM)
     try:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(child.process.wait(), _STOP_SECONDS)
+            await asyncio.wait_for(child.process.wait(), patience)
     finally:
         child.send_signal(signal.SIGKILL)
         await child.process.wait()

@@ -14,6 +14,7 @@ from splitserve.common.errors import HandoffError, StartupError
 from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.tasks import to_the_end
 from splitserve.decode_service.reply import Reply
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
@@ -160,15 +161,18 @@ async def test_what_was_read_is_discarded_without_the_owners_confirmation(decode
 async def test_blocks_stay_in_quarantine_while_a_read_can_still_land(
     decoder, owner, expected, cancel
 ):
+    reading = asyncio.Event()
+
     async def with_the_owner_stopped():
         await stop(owner)
+        reading.set()
         yield
 
     assert (await collect(decoder.call([5, 6]))).route.transport  # connects while the owner runs
     decoder.around_reads(with_the_owner_stopped)
     scheduler, call = decoder.worker.loop.engine.scheduler, decoder.call()
     if cancel:
-        await call.read()
+        await reading.wait()
         call.cancel()
     else:
         assert (await collect(call)).token_ids == expected
@@ -211,6 +215,31 @@ async def test_where_nixl_reads_fail_grpc_takes_over_for_good(decoder, expected)
         reply = await collect(decoder.call())
         assert (reply.token_ids, reply.route.transport) == (expected, "grpc")
     assert len(attempts) == 1
+
+
+@pytest.mark.parametrize("block_size", [16, 24], ids=["in place", "staged"])
+async def test_where_a_nixl_read_hangs_the_owner_ties_up_no_more_than_it_has(
+    tiny, owner, prompt, expected, block_size
+):
+    landed, attempts = asyncio.Event(), []
+
+    async def hanging(*arguments):
+        attempts.append(arguments)
+        await to_the_end(landed.wait())
+
+    async with (
+        local_worker("decode", tiny, block_size=block_size) as (worker, at),
+        connect(at) as channel,
+    ):
+        decoder = Decoder(worker, channel, owner, prompt)
+        decoder.transport.read = hanging
+        replies = [await collect(decoder.call()) for _ in range(3)]
+        assert [reply.token_ids for reply in replies] == [expected] * 3
+        assert [reply.route.transport for reply in replies] == ["", "grpc", "grpc"]
+        assert len(attempts) == 1
+        assert worker.rank.reader._staging.qsize() == (4 if block_size == 16 else 3)
+        landed.set()
+        await soon(lambda: blocks_held(worker) == 0)
 
 
 @pytest.mark.parametrize("decoder", ["grpc"], indirect=True)

@@ -13,7 +13,7 @@ import pytest
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import flip_one_bit
 from tests.support.engines import generate, make_engine, random_prompt
-from tests.support.processes import COMMAND, Process, assert_handed_off, eventually, free_port
+from tests.support.processes import COMMAND, Process, assert_handed_off, eventually, free_port, up
 from tests.support.programs import require_program
 from tests.support.workers import (
     WorkerProcess,
@@ -69,6 +69,13 @@ def test_a_layout_that_the_model_cannot_take_is_refused_with_those_that_work(
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
+
+
+def test_up_leaves_no_rank_behind_even_one_that_is_stopped(tiny):
+    with up(tiny, "--prefill", "0", "--pp", "2", "--kv-cache-gb", "0.01") as server:
+        pids = server.workers()[0]["pids"]
+        os.kill(pids[1], signal.SIGSTOP)
+    assert all(map(is_gone, pids))
 
 
 def node(model, number, leader, flags="", **options):
