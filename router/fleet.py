@@ -1,61 +1,96 @@
-"""The workers behind a router, and the choice between them."""
+"""The workers of one model, as they come and go."""
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
-from typing import NoReturn
+import secrets
+from collections.abc import Iterable
 
-from splitserve.common.errors import HandoffError, UnavailableError
+from splitserve.common.errors import UnavailableError
+from splitserve.common.settings import Role
+from splitserve.router.discovery import Source
+from splitserve.router.roster import Roster
+from splitserve.router.routing.dispatcher import Dispatcher
+from splitserve.router.routing.facts import Rules
 from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import RouterSettings
-from splitserve.router.workers import RemoteWorker
+from splitserve.router.settings import FleetSettings
+from splitserve.router.workers import RemoteWorker, Surroundings
 
 logger = logging.getLogger(__name__)
 
-_POLL_SECONDS = 1
+_PATIENCE_SECONDS = 1
+_MOST_REASONS = 8
 
 
 class Fleet:
-    def __init__(self, settings: RouterSettings, model: ServedModel) -> None:
-        worker = partial(RemoteWorker, model=model, timeout=settings.peer_timeout)
-        self._prefill = [worker("prefill", address) for address in settings.prefill_workers]
-        self._decode = [worker("decode", address) for address in settings.decode_workers]
+    def __init__(self, settings: FleetSettings, model: ServedModel, timeout: float) -> None:
+        self.model = model
+        # Routers that start together must not all take the same turns.
+        rules = Rules(settings.router_policy, settings.disagg)
+        self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
+        self._surroundings = Surroundings(model, self.dispatcher, timeout, self._outdate_roster)
+        self._sources: dict[Role, list[Source]] = {
+            "prefill": [Source(entry) for entry in settings.prefill_workers],
+            "decode": [Source(entry) for entry in settings.decode_workers],
+        }
+        self._workers: dict[tuple[Role, str], RemoteWorker] = {}
+        self._refreshes: dict[Source | RemoteWorker, asyncio.Task[None]] = {}
+        self._roster, self._roster_is_current = Roster(), False
         self._closed = False
-        self.workers = self._prefill + self._decode
-        self._refreshes: dict[RemoteWorker, asyncio.Task[None]] = {}
-        self._mismatches: dict[tuple[str, str], str] = {}
+
+    @property
+    def workers(self) -> list[RemoteWorker]:
+        return list(self._workers.values())
+
+    @property
+    def roster(self) -> Roster:
+        if not self._roster_is_current:
+            before, self._roster = self._roster, Roster.of(self.workers)
+            self._roster_is_current = True
+            for worker, reason in self._roster.left_out.items() - before.left_out.items():
+                logger.warning(
+                    "%s at %s is not used: it %s", worker.info.id, worker.address, reason
+                )
+        return self._roster
 
     @property
     def can_serve(self) -> bool:
-        return bool(_ready(self._decode))
+        return self.roster.limits is not None
 
-    def choose_decode(self) -> RemoteWorker:
-        if worker := _least_loaded(_ready(self._decode)):
-            return worker
-        states = ", ".join(f"{worker.address} is {worker.state}" for worker in self._decode)
-        raise UnavailableError(f"no decode worker is ready: {states}")
+    def unavailable(self) -> UnavailableError:
+        reasons = [f"{s.entry} {s.problem}" for s in self._sources["decode"] if s.problem]
+        reasons += [
+            f"{w.address} is {w.state}" + (f" and {w.problem}" if w.problem else "")
+            for w in self.workers
+            if w.role == "decode"
+        ]
+        said = "; ".join(reasons[:_MOST_REASONS]) or "none has been found yet"
+        return UnavailableError(f"no decode worker is ready for {self.model.name}: {said}")
 
-    def choose_prefill(self, decode: RemoteWorker) -> RemoteWorker | None:
-        return _least_loaded(w for w in _ready(self._prefill) if self._can_pair(w, decode))
-
-    async def refresh(self) -> None:
-        """Asks every worker, but waits only briefly: one that hangs must not hide the others."""
+    async def discover(self) -> None:
+        """Resolves the names again. A worker that they no longer list finishes its requests."""
+        await self._refresh(s for pool in self._sources.values() for s in pool if s.is_name)
         if self._closed:
             return
-        for worker in self.workers:
-            if worker not in self._refreshes or self._refreshes[worker].done():
-                self._refreshes[worker] = asyncio.create_task(worker.refresh())
-        done, _ = await asyncio.wait(self._refreshes.values(), timeout=_POLL_SECONDS)
-        for task in done:
-            if not task.cancelled():
-                task.result()
+        listed = {
+            (role, address): self._workers.get((role, address))
+            or RemoteWorker(role, address, self._surroundings)
+            for role, sources in self._sources.items()
+            for source in sources
+            for address in source.addresses
+        }
+        for key, worker in self._workers.items():
+            worker.is_listed = key in listed
+        gone = [w for w in self.workers if not w.is_listed and not w.is_busy]
+        self._workers = listed | {k: w for k, w in self._workers.items() if w not in gone}
+        self._outdate_roster()
+        for worker in gone:
+            logger.info("The %s worker at %s has left", worker.role, worker.address)
+            if refresh := self._refreshes.pop(worker, None):
+                refresh.cancel()
+            await worker.close("has left")
 
-    async def watch(self, report_health: Callable[[bool], Awaitable[None]]) -> NoReturn:
-        while True:
-            await report_health(self.can_serve)
-            await asyncio.sleep(_POLL_SECONDS)
-            await self.refresh()
+    async def refresh(self) -> None:
+        await self._refresh(self.workers)
 
     def close(self) -> None:
         self._closed = True
@@ -64,24 +99,18 @@ class Fleet:
         for worker in self.workers:
             worker.disconnect("is out of reach, as the router is shutting down")
 
-    def _can_pair(self, prefill: RemoteWorker, decode: RemoteWorker) -> bool:
-        pair = prefill.address, decode.address
-        try:
-            prefill.credentials.agree(decode.credentials)
-        except HandoffError as error:
-            if self._mismatches.get(pair) != str(error):
-                logger.warning("%s and %s are not paired, as %s", *pair, error)
-            self._mismatches[pair] = str(error)
-            return False
-        return True
+    async def _refresh(self, subjects: Iterable[Source | RemoteWorker]) -> None:
+        """Asks them all, but waits only briefly: one that hangs must not hide the others."""
+        tasks = []
+        for subject in () if self._closed else subjects:
+            task = self._refreshes.get(subject)
+            if task is not None and task.done() and not task.cancelled():
+                task.result()  # a bug there ends the process
+            if task is None or task.done():
+                task = self._refreshes[subject] = asyncio.create_task(subject.refresh())
+            tasks.append(task)
+        if tasks:
+            await asyncio.wait(tasks, timeout=_PATIENCE_SECONDS)
 
-
-def _ready(workers: list[RemoteWorker]) -> list[RemoteWorker]:
-    return [
-        replica for worker in workers for replica in worker.replicas if replica.state == "ready"
-    ]
-
-
-def _least_loaded(workers: Iterable[RemoteWorker]) -> RemoteWorker | None:
-    """Ties go to the first, so a quiet fleet keeps a conversation on one worker's cache."""
-    return min(workers, key=lambda worker: worker.load, default=None)
+    def _outdate_roster(self) -> None:
+        self._roster_is_current = False

@@ -32,6 +32,8 @@ def _read(message: GenerateRequest) -> Request:
         stop_token_ids=list(sampling.pop("stop_token_ids", ())),
         ignore_eos=sampling.pop("ignore_eos", False),
         sampling=sampling,
+        cache_salt=message.cache_salt,
+        priority=message.priority,
     )
 
 

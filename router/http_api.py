@@ -10,21 +10,18 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from splitserve.common.errors import RequestError
+from splitserve.common.errors import RequestError, UnavailableError
 from splitserve.common.rpc.channels import MAX_MESSAGE_BYTES
+from splitserve.common.tasks import together
+from splitserve.router.fleet import Fleet
 from splitserve.router.openai.bodies import Body, ChatBody, CompletionBody
 from splitserve.router.openai.errors import error_response
 from splitserve.router.openai.replies import ChatReply, CompletionReply, Reply
 from splitserve.router.openai.response import GenerationResponse
 from splitserve.router.router import Router
-from splitserve.router.workers import RemoteWorker
+from splitserve.router.status import describe_worker
 
 _BODY_SECONDS = 60
-_LAYOUT = ("tp", "pp", "dp", "ep", "block_size", "kv_dtype")
-_COUNTS = (
-    "running", "waiting", "blocks_total", "blocks_held", "leases",
-    "state_slots_total", "state_slots_held", "checksum_mismatches", "steps",
-)  # fmt: skip
 
 
 class HttpApi:
@@ -52,27 +49,36 @@ class HttpApi:
 
     def _generate(self, body: Body, reply_type: type[Reply]) -> Response:
         request = body.request()
-        reply = reply_type(body, self._router.model, with_logprobs="logprobs" in request.sampling)
+        model = self._router.fleet(request.model).model
+        reply = reply_type(body, model, with_logprobs="logprobs" in request.sampling)
         return GenerationResponse(self._router.generate(request), reply, bool(body.stream))
 
     async def _models(self, request: Request) -> Response:
-        return JSONResponse({"object": "list", "data": [self._model_card()]})
+        cards = [self._model_card(fleet) for fleet in self._router.fleets]
+        return JSONResponse({"object": "list", "data": cards})
 
     async def _model(self, request: Request) -> Response:
-        self._router.check_model(request.path_params["name"])
-        return JSONResponse(self._model_card())
+        return JSONResponse(self._model_card(self._router.fleet(request.path_params["name"])))
 
-    def _model_card(self) -> dict[str, Any]:
-        name = self._router.model.name
+    def _model_card(self, fleet: Fleet) -> dict[str, Any]:
+        name = fleet.model.name
         return {"id": name, "object": "model", "created": self._started, "owned_by": "splitserve"}
 
     async def _workers(self, request: Request) -> Response:
-        await self._router.fleet.refresh()
-        return JSONResponse([_describe(worker) for worker in self._router.fleet.workers])
+        fleets = self._router.fleets
+        await together(fleet.refresh() for fleet in fleets)
+        return JSONResponse([describe_worker(w, fleet) for fleet in fleets for w in fleet.workers])
 
     async def _health(self, request: Request) -> Response:
-        self._router.fleet.choose_decode()  # raises with the reason
-        return JSONResponse({"status": "ok"})
+        """One model's trouble must not take the router, and so the others, out of service."""
+        name = request.query_params.get("model")
+        fleets = [self._router.fleet(name)] if name else self._router.fleets
+        down = {f.model.name: str(f.unavailable()) for f in fleets if not f.can_serve}
+        if len(down) == len(fleets):
+            raise UnavailableError(". ".join(down.values()))
+        return JSONResponse(
+            {"status": "degraded", "unavailable": down} if down else {"status": "ok"}
+        )
 
 
 async def _handle_error(request: Request, error: Exception) -> Response:
@@ -90,19 +96,3 @@ async def _read_body(request: Request) -> bytes:
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
     return bytes(body)
-
-
-def _describe(worker: RemoteWorker) -> dict[str, Any]:
-    info, layout = worker.info, worker.info.layout
-    replicas = [{name: getattr(r.info, name) for name in _COUNTS} for r in worker.replicas]
-    return {
-        "id": info.id or None,
-        "role": worker.role,
-        "address": worker.address,
-        "pids": list(info.pids),
-        "state": worker.state,
-        **{name: sum(replica[name] for replica in replicas) for name in _COUNTS},
-        "numerics": info.numerics or None,
-        "layout": {name: getattr(layout, name) for name in _LAYOUT} if layout.tp else None,
-        "replicas": replicas,
-    }

@@ -11,6 +11,8 @@ from splitserve.router.text.chat_template import Message
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
+MAX_SALT_LENGTH = 256
+MAX_TIMEOUT_SECONDS = 86_400
 _CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, so that it is tokenised only once
 _TOKENS_CHANGED_BY_A_CUT = 256
 
@@ -29,17 +31,31 @@ class Request:
     stop: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
     ignore_eos: bool = False
+    cache_salt: str = ""
+    priority: int = 0
+    timeout: float | None = None
+
+    def __post_init__(self) -> None:
+        if len(self.stop) > MAX_STOP_STRINGS:
+            raise InvalidRequestError("stop", f"at most {MAX_STOP_STRINGS} strings are allowed")
+        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
+            raise InvalidRequestError("stop", f"each must have 1 to {MAX_STOP_LENGTH} characters")
+        if len(self.cache_salt) > MAX_SALT_LENGTH:
+            raise InvalidRequestError(
+                "cache_salt", f"may have {MAX_SALT_LENGTH} characters at most"
+            )
+        if not -(2**31) <= self.priority < 2**31:
+            raise InvalidRequestError("priority", "must be a signed 32-bit integer")
+        if self.timeout is not None and not 0 < self.timeout <= MAX_TIMEOUT_SECONDS:
+            raise InvalidRequestError(
+                "timeout", f"must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds"
+            )
 
 
 def prepare(
     request: Request, model: ServedModel, limits: Limits
 ) -> tuple[list[int], SamplingParams]:
     """The prompt's tokens, and sampling parameters with every default filled in."""
-    if len(request.stop) > MAX_STOP_STRINGS:
-        raise InvalidRequestError("stop", f"at most {MAX_STOP_STRINGS} strings are allowed")
-    if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in request.stop):
-        raise InvalidRequestError("stop", f"each must have 1 to {MAX_STOP_LENGTH} characters")
-
     prompt = _tokenise(request.input, model, limits)
     eos_ids = [] if request.ignore_eos else [i for i in model.eos_ids if 0 <= i < limits.vocab_size]
     defaults = {"max_tokens": limits.max_length - len(prompt), "seed": secrets.randbits(63)}

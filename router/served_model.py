@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
-from splitserve.router.settings import FrontendSettings
+from splitserve.router.settings import ServingSettings
 from splitserve.router.text.chat_template import ChatTemplate, find_template
 from splitserve.router.text.tokenizer import Tokenizer
 
@@ -38,7 +38,7 @@ class ServedModel:
     sampling_defaults: dict[str, Any]
 
     @classmethod
-    def load(cls, settings: FrontendSettings) -> "ServedModel":
+    def load(cls, settings: ServingSettings) -> "ServedModel":
         checkpoint = Checkpoint.locate(settings.model, settings.revision)
         tokenizer = Tokenizer.load(checkpoint)
         special_tokens = _special_tokens(checkpoint)
@@ -54,7 +54,7 @@ class ServedModel:
         if (eos := tokenizer.token_id(special_tokens.get("eos_token", ""))) is not None:
             eos_ids.add(eos)
         return cls(
-            name=settings.served_model_name or settings.model,
+            name=settings.name,
             config_digest=config_digest(checkpoint),
             tokenizer_digest=tokenizer_digest(checkpoint),
             tokenizer=tokenizer,

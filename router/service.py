@@ -4,15 +4,17 @@ import asyncio
 import logging
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import uvicorn
 from starlette.applications import Starlette
 
 from splitserve.common.rpc.addresses import Endpoints, join_address, listen, reachable_host
-from splitserve.common.rpc.channels import SHUTDOWN_GRACE_SECONDS, grpc_server
+from splitserve.common.rpc.channels import SHUTDOWN_GRACE_SECONDS, RunningServer, grpc_server
+from splitserve.common.tasks import together
 from splitserve.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from splitserve.router.catalog import read_catalog
 from splitserve.router.fleet import Fleet
 from splitserve.router.grpc_api import InferenceService
 from splitserve.router.http_api import HttpApi
@@ -24,19 +26,23 @@ logger = logging.getLogger(__name__)
 
 # Longer than clients keep an idle connection, so they never reuse one that is being closed.
 _KEEP_ALIVE_SECONDS = 120
+_POLL_SECONDS = 1
 
 
 async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
     listener = listen(settings.host, settings.http_port, "--http-port")
-    model = await asyncio.to_thread(ServedModel.load, settings)
-    router = Router(model, Fleet(settings, model), settings.disagg)
+    fleets = [
+        Fleet(entry, await asyncio.to_thread(ServedModel.load, entry), settings.peer_timeout)
+        for entry in read_catalog(settings)
+    ]
+    router = Router(fleets, settings.max_requests)
+    await together(map(_survey, fleets))
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
     async with (
         grpc_server(settings.host, settings.grpc_port, {"splitserve.v1.Inference": add}) as server,
         _http_server(HttpApi(router).app(), listener),
     ):
-        await router.fleet.refresh()
-        await server.set_serving(router.fleet.can_serve)
+        await _report_health(server, fleets)
         host = reachable_host(settings.host)
         endpoints = Endpoints(
             grpc=join_address(host, server.port),
@@ -44,9 +50,24 @@ async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None])
         )
         logger.info("Serving HTTP on %s and gRPC on %s", endpoints.http, endpoints.grpc)
         on_ready(endpoints)
-        # Closed before the servers, so that open requests end with a proper error.
-        with closing(router.fleet):
-            await router.fleet.watch(server.set_serving)
+        try:
+            while True:
+                await asyncio.sleep(_POLL_SECONDS)
+                await together(map(_survey, fleets))
+                await _report_health(server, fleets)
+        finally:
+            # Before the servers, so that open requests end with a proper error.
+            for fleet in fleets:
+                fleet.close()
+
+
+async def _survey(fleet: Fleet) -> None:
+    await fleet.discover()
+    await fleet.refresh()
+
+
+async def _report_health(server: RunningServer, fleets: list[Fleet]) -> None:
+    await server.set_serving(any(fleet.can_serve for fleet in fleets))
 
 
 @asynccontextmanager

@@ -2,8 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import grpc
@@ -11,34 +11,48 @@ import grpc
 from splitserve.common.errors import UnavailableError
 from splitserve.common.rpc.addresses import as_seen_from
 from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import credentials_from_proto, limits_from_proto, role_to_proto
+from splitserve.common.rpc.messages import role_to_proto
 from splitserve.common.rpc.status import error_from_status
-from splitserve.common.sampling.params import Limits
 from splitserve.common.settings import Role
-from splitserve.common.transfer.handshake import Credentials
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
+from splitserve.router.cache_feed import CacheFeed
+from splitserve.router.errors import DeadlineError
+from splitserve.router.reports import load_of, profile_of
+from splitserve.router.routing.dispatcher import Dispatcher, Member
+from splitserve.router.routing.mirror import Mirror
 from splitserve.router.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, slots=True)
+class Surroundings:
+    """What the workers of one model have in common."""
+
+    model: ServedModel
+    dispatcher: Dispatcher
+    timeout: float
+    on_change: Callable[[], None]
+
+
 class RemoteWorker:
-    def __init__(self, role: Role, address: str, model: ServedModel, timeout: float) -> None:
+    def __init__(self, role: Role, address: str, surroundings: Surroundings) -> None:
         self.role = role
         self.address = address
-        self.state: Literal["starting", "ready", "dead"] = "starting"
         self.info = DescribeResponse()
-        self.load = 0
-        self._model = model
-        self._timeout = timeout
+        self.problem: str | None = None
+        self.is_listed = True
+        # Both last for as long as one process keeps answering.
+        self.member: Member | None = None
+        self.feed: CacheFeed | None = None
+        self._surroundings = surroundings
         self._channel = connect(address)
         self._describe = WorkerStub(self._channel).Describe
         self._decode = DecodeStub(self._channel).Decode
         self._calls: set[grpc.aio.UnaryStreamCall[Any, Any]] = set()
-        self._last_problem: str | None = None
         self._other_replicas: list[RemoteWorker] = []
 
     @property
@@ -47,56 +61,54 @@ class RemoteWorker:
         return [self, *self._other_replicas]
 
     @property
-    def limits(self) -> Limits:
-        return limits_from_proto(self.info.model)
+    def state(self) -> Literal["starting", "ready", "draining", "dead"]:
+        if self.member is None:
+            return "dead" if self.info.id else "starting"
+        return "ready" if self.is_listed else "draining"
 
     @property
-    def credentials(self) -> Credentials:
-        model = self.info.model
-        return credentials_from_proto(self.info.versions, model.fingerprint, model.identity)
-
-    @contextmanager
-    def loaded(self) -> Iterator[None]:
-        """Load is the number of these blocks that are open, so no error can leave it wrong."""
-        self.load += 1
-        try:
-            yield
-        finally:
-            self.load -= 1
+    def is_busy(self) -> bool:
+        """With requests of this router."""
+        return any(r._calls or (r.member and r.member.ours.requests) for r in self.replicas)
 
     async def refresh(self) -> None:
+        if self.member is not None:
+            self.member.await_report()
         try:
-            info = await self._describe(DescribeRequest(), timeout=self._timeout)
+            info = await self._describe(DescribeRequest(), timeout=self._surroundings.timeout)
         except grpc.aio.AioRpcError as error:
             self._mark_down(f"does not answer ({error.code().name})")
             return
-        if info.role != role_to_proto(self.role):
-            self._mark_down(f"is not a {self.role} worker")
+        if problem := self._objection(info):
+            self._mark_down(problem)
             return
-        for file, theirs, ours in [
-            ("config.json", info.model.config_digest, self._model.config_digest),
-            ("tokenizer.json", info.model.identity.tokenizer, self._model.tokenizer_digest),
-        ]:
-            if theirs and theirs != ours:
-                self._mark_down(f"serves another model: its {file} differs from the router's")
-                return
         if info.id != self.info.id:
             await self._replace_replicas(info)
+        if self.member is None or info.id != self.info.id:
+            self._join(info)
+        assert self.member is not None
+        assert self.feed is not None
+        self.member.report(load_of(info))
+        self.feed.announce(info.next_event)
+        self.info, self.problem = info, None
+        self._surroundings.on_change()
         await asyncio.gather(*(replica.refresh() for replica in self._other_replicas))
-        if not info.dp_rank and (self.state != "ready" or info.id != self.info.id):
-            logger.info("%s at %s is ready", info.id, self.address)
-        self.info, self.state, self._last_problem = info, "ready", None
 
-    async def decode(self, request: DecodeRequest) -> AsyncGenerator[DecodeResponse, None]:
-        """Closing the generator cancels the work."""
-        if self.state != "ready":
+    async def decode(
+        self, request: DecodeRequest, seconds: float | None
+    ) -> AsyncGenerator[DecodeResponse, None]:
+        """Closing the generator cancels the work, and so does the end of that many seconds."""
+        if self.member is None:
             raise self._lost()
-        call = self._decode(request)
+        call = self._decode(request, timeout=seconds)
         self._calls.add(call)
         try:
             async for response in call:
                 yield response
         except grpc.aio.AioRpcError as error:
+            # The worker's own timer may be the first to end the call, with another status.
+            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED or call.time_remaining() == 0:
+                raise DeadlineError from None
             raise error_from_status(error, self.info.id) from None
         except asyncio.CancelledError:
             # gRPC raises this for a cancelled call too, and not only for a cancelled task.
@@ -108,31 +120,61 @@ class RemoteWorker:
             call.cancel()
 
     def disconnect(self, problem: str) -> None:
-        """Ends its open streams with an error."""
-        self._last_problem = problem
-        if self.state == "ready":
-            self.state = "dead"
+        """Ends its open streams with an error, and forgets its cache."""
+        self.problem = problem
+        self._leave()
         while self._calls:
             self._calls.pop().cancel()
         for replica in self._other_replicas:
             replica.disconnect(problem)
 
-    async def _replace_replicas(self, info: DescribeResponse) -> None:
-        old, self._other_replicas = (
-            self._other_replicas,
-            [
-                RemoteWorker(self.role, as_seen_from(at, self.address), self._model, self._timeout)
-                for at in info.replica_addresses
-            ],
-        )
-        for replica in old:
-            replica.disconnect("has restarted")
+    async def close(self, reason: str) -> None:
+        self.disconnect(reason)
+        for replica in self.replicas:
             await replica._channel.close()
 
+    def _objection(self, info: DescribeResponse) -> str | None:
+        if info.role != role_to_proto(self.role):
+            return f"is not a {self.role} worker"
+        model = self._surroundings.model
+        for file, theirs, ours in [
+            ("config.json", info.model.config_digest, model.config_digest),
+            ("tokenizer.json", info.model.identity.tokenizer, model.tokenizer_digest),
+        ]:
+            if theirs and theirs != ours:
+                return f"serves another model: its {file} differs from the router's"
+        return None
+
+    def _join(self, info: DescribeResponse) -> None:
+        self._leave()
+        around = self._surroundings
+        self.member = around.dispatcher.join(self.address, profile_of(info, self.role))
+        events = as_seen_from(info.events_address, self.address)
+        mirror = Mirror(self.member.cache)
+        self.feed = CacheFeed(mirror, info.id, self._channel, events, around.timeout)
+        if not info.dp_rank:
+            logger.info("%s at %s is ready", info.id, self.address)
+
+    def _leave(self) -> None:
+        if self.member is not None and self.feed is not None:
+            self.feed.close()
+            self._surroundings.dispatcher.leave(self.member)
+            self.member = self.feed = None
+            self._surroundings.on_change()
+
+    async def _replace_replicas(self, info: DescribeResponse) -> None:
+        old = self._other_replicas
+        self._other_replicas = [
+            RemoteWorker(self.role, as_seen_from(address, self.address), self._surroundings)
+            for address in info.replica_addresses
+        ]
+        for replica in old:
+            await replica.close("has restarted")
+
     def _mark_down(self, problem: str) -> None:
-        if problem != self._last_problem:
+        if problem != self.problem:
             logger.warning("The %s worker at %s %s", self.role, self.address, problem)
         self.disconnect(problem)
 
     def _lost(self) -> UnavailableError:
-        return UnavailableError(f"{self.info.id} {self._last_problem}")
+        return UnavailableError(f"{self.info.id} {self.problem}")

@@ -24,37 +24,37 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsplitserve/v1/inference.proto\x12\rsplitserve.v1\"\xd4\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x33\n\x10prompt_token_ids\x18\x03 \x01(\x0b\x32\x17.splitserve.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.ChatH\x00\x12/\n\x08sampling\x18\x05 \x01(\x0b\x32\x1d.splitserve.v1.SamplingParams\x12\x0c\n\x04stop\x18\x06 \x03(\tB\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"4\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.splitserve.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x8a\x02\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x05\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xf5\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12.\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\x12\x32\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12#\n\x05usage\x18\x06 \x01(\x0b\x32\x14.splitserve.v1.Usage\x12#\n\x05route\x18\x07 \x01(\x0b\x32\x14.splitserve.v1.Route\"G\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12%\n\x03top\x18\x02 \x03(\x0b\x32\x18.splitserve.v1.Candidate\".\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xbe\x02\n\x05Route\x12\x1b\n\x0eprefill_worker\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\x16\n\ttransport\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x11transferred_bytes\x18\x04 \x01(\x04\x12\x1e\n\x16\x63omputed_prompt_tokens\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12\'\n\x07timings\x18\x07 \x01(\x0b\x32\x16.splitserve.v1.Timings\x12\x17\n\x0fprefill_dp_rank\x18\x08 \x01(\r\x12\x16\n\x0e\x64\x65\x63ode_dp_rank\x18\t \x01(\r\x12\x1e\n\x16\x62orrowed_prompt_tokens\x18\n \x01(\rB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"n\n\x07Timings\x12\x10\n\x08queue_ms\x18\x01 \x01(\x01\x12\x12\n\nprefill_ms\x18\x02 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x03 \x01(\x01\x12\x16\n\x0e\x66irst_token_ms\x18\x04 \x01(\x01\x12\x10\n\x08total_ms\x18\x05 \x01(\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32Z\n\tInference\x12M\n\x08Generate\x12\x1e.splitserve.v1.GenerateRequest\x1a\x1f.splitserve.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsplitserve/v1/inference.proto\x12\rsplitserve.v1\"\xfa\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x33\n\x10prompt_token_ids\x18\x03 \x01(\x0b\x32\x17.splitserve.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.ChatH\x00\x12/\n\x08sampling\x18\x05 \x01(\x0b\x32\x1d.splitserve.v1.SamplingParams\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x05\x42\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"4\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.splitserve.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x8a\x02\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x05\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xf5\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12.\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\x12\x32\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12#\n\x05usage\x18\x06 \x01(\x0b\x32\x14.splitserve.v1.Usage\x12#\n\x05route\x18\x07 \x01(\x0b\x32\x14.splitserve.v1.Route\"G\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12%\n\x03top\x18\x02 \x03(\x0b\x32\x18.splitserve.v1.Candidate\".\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xbe\x02\n\x05Route\x12\x1b\n\x0eprefill_worker\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\x16\n\ttransport\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x11transferred_bytes\x18\x04 \x01(\x04\x12\x1e\n\x16\x63omputed_prompt_tokens\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12\'\n\x07timings\x18\x07 \x01(\x0b\x32\x16.splitserve.v1.Timings\x12\x17\n\x0fprefill_dp_rank\x18\x08 \x01(\r\x12\x16\n\x0e\x64\x65\x63ode_dp_rank\x18\t \x01(\r\x12\x1e\n\x16\x62orrowed_prompt_tokens\x18\n \x01(\rB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"n\n\x07Timings\x12\x10\n\x08queue_ms\x18\x01 \x01(\x01\x12\x12\n\nprefill_ms\x18\x02 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x03 \x01(\x01\x12\x16\n\x0e\x66irst_token_ms\x18\x04 \x01(\x01\x12\x10\n\x08total_ms\x18\x05 \x01(\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32Z\n\tInference\x12M\n\x08Generate\x12\x1e.splitserve.v1.GenerateRequest\x1a\x1f.splitserve.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.protos.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1541
-  _globals['_FINISHREASON']._serialized_end=1636
+  _globals['_FINISHREASON']._serialized_start=1579
+  _globals['_FINISHREASON']._serialized_end=1674
   _globals['_GENERATEREQUEST']._serialized_start=49
-  _globals['_GENERATEREQUEST']._serialized_end=261
-  _globals['_TOKENIDS']._serialized_start=263
-  _globals['_TOKENIDS']._serialized_end=286
-  _globals['_CHAT']._serialized_start=288
-  _globals['_CHAT']._serialized_end=340
-  _globals['_CHATMESSAGE']._serialized_start=342
-  _globals['_CHATMESSAGE']._serialized_end=386
-  _globals['_SAMPLINGPARAMS']._serialized_start=389
-  _globals['_SAMPLINGPARAMS']._serialized_end=655
-  _globals['_GENERATERESPONSE']._serialized_start=658
-  _globals['_GENERATERESPONSE']._serialized_end=903
-  _globals['_TOKENLOGPROBS']._serialized_start=905
-  _globals['_TOKENLOGPROBS']._serialized_end=976
-  _globals['_CANDIDATE']._serialized_start=978
-  _globals['_CANDIDATE']._serialized_end=1024
-  _globals['_USAGE']._serialized_start=1026
-  _globals['_USAGE']._serialized_end=1106
-  _globals['_ROUTE']._serialized_start=1109
-  _globals['_ROUTE']._serialized_end=1427
-  _globals['_TIMINGS']._serialized_start=1429
-  _globals['_TIMINGS']._serialized_end=1539
-  _globals['_INFERENCE']._serialized_start=1638
-  _globals['_INFERENCE']._serialized_end=1728
+  _globals['_GENERATEREQUEST']._serialized_end=299
+  _globals['_TOKENIDS']._serialized_start=301
+  _globals['_TOKENIDS']._serialized_end=324
+  _globals['_CHAT']._serialized_start=326
+  _globals['_CHAT']._serialized_end=378
+  _globals['_CHATMESSAGE']._serialized_start=380
+  _globals['_CHATMESSAGE']._serialized_end=424
+  _globals['_SAMPLINGPARAMS']._serialized_start=427
+  _globals['_SAMPLINGPARAMS']._serialized_end=693
+  _globals['_GENERATERESPONSE']._serialized_start=696
+  _globals['_GENERATERESPONSE']._serialized_end=941
+  _globals['_TOKENLOGPROBS']._serialized_start=943
+  _globals['_TOKENLOGPROBS']._serialized_end=1014
+  _globals['_CANDIDATE']._serialized_start=1016
+  _globals['_CANDIDATE']._serialized_end=1062
+  _globals['_USAGE']._serialized_start=1064
+  _globals['_USAGE']._serialized_end=1144
+  _globals['_ROUTE']._serialized_start=1147
+  _globals['_ROUTE']._serialized_end=1465
+  _globals['_TIMINGS']._serialized_start=1467
+  _globals['_TIMINGS']._serialized_end=1577
+  _globals['_INFERENCE']._serialized_start=1676
+  _globals['_INFERENCE']._serialized_end=1766
 # @@protoc_insertion_point(module_scope)

@@ -47,7 +47,7 @@ class InferenceServicer:
     """
 
     def Generate(self, request, context):
-        """Streams the continuation of a prompt. Cancelling the call cancels the work.
+        """Streams the continuation of a prompt. Cancelling the call, or its deadline, ends the work.
 
         Bad input ends the call with INVALID_ARGUMENT and a message that names the field, an unknown
         model with NOT_FOUND, a full queue with RESOURCE_EXHAUSTED, and a lost worker with UNAVAILABLE.

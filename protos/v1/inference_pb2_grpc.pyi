@@ -34,7 +34,7 @@ class InferenceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> InferenceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
-    """Streams the continuation of a prompt. Cancelling the call cancels the work.
+    """Streams the continuation of a prompt. Cancelling the call, or its deadline, ends the work.
 
     Bad input ends the call with INVALID_ARGUMENT and a message that names the field, an unknown
     model with NOT_FOUND, a full queue with RESOURCE_EXHAUSTED, and a lost worker with UNAVAILABLE.
@@ -46,7 +46,7 @@ class InferenceAsyncStub(InferenceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
-    """Streams the continuation of a prompt. Cancelling the call cancels the work.
+    """Streams the continuation of a prompt. Cancelling the call, or its deadline, ends the work.
 
     Bad input ends the call with INVALID_ARGUMENT and a message that names the field, an unknown
     model with NOT_FOUND, a full queue with RESOURCE_EXHAUSTED, and a lost worker with UNAVAILABLE.
@@ -61,7 +61,7 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.GenerateRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.GenerateResponse], _abc.AsyncIterator[_inference_pb2.GenerateResponse]]:
-        """Streams the continuation of a prompt. Cancelling the call cancels the work.
+        """Streams the continuation of a prompt. Cancelling the call, or its deadline, ends the work.
 
         Bad input ends the call with INVALID_ARGUMENT and a message that names the field, an unknown
         model with NOT_FOUND, a full queue with RESOURCE_EXHAUSTED, and a lost worker with UNAVAILABLE.

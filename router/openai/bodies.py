@@ -33,7 +33,6 @@ _UNSUPPORTED: dict[str, list[object]] = {
     "functions": [[]],
     "function_call": ["none", "auto"],
     "chat_template_kwargs": [{}],
-    "cache_salt": [],
 }
 
 
@@ -69,6 +68,10 @@ class Body(_Json):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
+    # An empty salt is most likely an unset variable, and would share the cache with everybody.
+    cache_salt: Annotated[str, Field(min_length=1)] | None = None
+    priority: Integer | None = None
+    timeout: float | None = None
 
     @classmethod
     def parse(cls, data: bytes) -> Self:
@@ -99,6 +102,9 @@ class Body(_Json):
             stop=[self.stop] if isinstance(self.stop, str) and self.stop else list(self.stop or ()),
             stop_token_ids=self.stop_token_ids or [],
             ignore_eos=bool(self.ignore_eos),
+            cache_salt=self.cache_salt or "",
+            priority=self.priority or 0,
+            timeout=self.timeout,
         )
 
 

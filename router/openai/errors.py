@@ -11,12 +11,14 @@ from splitserve.common.errors import (
     UnavailableError,
     UnknownModelError,
 )
+from splitserve.router.errors import DeadlineError
 
 _STATUSES: dict[type[Exception], int] = {
     InvalidRequestError: 400,
     UnknownModelError: 404,
     OverloadedError: 429,
     UnavailableError: 503,
+    DeadlineError: 504,
 }
 
 

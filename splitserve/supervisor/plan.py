@@ -42,7 +42,7 @@ def plan_router(stack: StackSettings, folder: str, addresses: list[str]) -> Rout
         RouterSettings,
         stack,
         folder,
-        served_model_name=stack.served_model_name or stack.model,
+        served_model_name=stack.name,
         prefill_workers=addresses[: stack.prefill],
         decode_workers=addresses[stack.prefill :],
     )

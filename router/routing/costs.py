@@ -1,0 +1,57 @@
+"""Predicts, in seconds, what each part of a request would cost on a worker."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+
+from splitserve.router.routing.facts import Candidate, Job, Profile, Speed
+
+# What it takes to open and confirm a lease, however little is read.
+LEASE_SECONDS = 0.002
+_UNMEASURED = Speed(prompt_tokens=1000, read_bytes=1e9)
+# Small reads measure latency. Taken for bandwidth, they would rule out the reads that correct them.
+_SLOWEST = Speed(prompt_tokens=1, read_bytes=125e6)
+_TYPICAL_REPLY_TOKENS = 256
+# Attending to this many tokens takes about as long as the rest of one token's arithmetic.
+_CONTEXT_PER_TOKEN = 1000
+
+
+def pooled_speeds(workers: Sequence[tuple[Profile, Speed]]) -> list[Speed]:
+    """Gives workers of one role and numerics class the median of their measurements.
+
+    By its own figure, a worker that was slow once would get no work with which to correct it.
+    """
+    kinds: dict[tuple[str, str], list[Speed]] = defaultdict(list)
+    for profile, speed in workers:
+        kinds[profile.role, profile.numerics].append(speed)
+    overall = _median([speed for _, speed in workers], _UNMEASURED)
+    pooled = {kind: _median(speeds, overall) for kind, speeds in kinds.items()}
+    return [pooled[profile.role, profile.numerics] for profile, _ in workers]
+
+
+def _median(speeds: list[Speed], fallback: Speed) -> Speed:
+    def of(field: int) -> float:
+        measured = [speed[field] for speed in speeds if speed[field] > 0]
+        return max(_SLOWEST[field], statistics.median(measured or [fallback[field]]))
+
+    return Speed(of(0), of(1))
+
+
+def computing(worker: Candidate, tokens: int) -> float:
+    return tokens / worker.speed.prompt_tokens
+
+
+def queueing(worker: Candidate) -> float:
+    return computing(worker, worker.load.queued_tokens)
+
+
+def reading(reader: Candidate, owner: Candidate, tokens: int) -> float:
+    size = tokens * owner.profile.token_bytes + owner.profile.state_bytes
+    return size / reader.speed.read_bytes
+
+
+def sharing_steps(worker: Candidate, job: Job) -> float:
+    """What a decode worker's other requests add to the steps of this one."""
+    steps = min(job.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)
+    others = worker.load.requests + worker.load.active_tokens / _CONTEXT_PER_TOKEN
+    return others * computing(worker, steps)

@@ -1,0 +1,153 @@
+"""What a router remembers between choices: each worker's cache and load, and what it has sent."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from splitserve.router.routing.facts import Candidate, Choice, Job, Load, Profile, Rules, Speed
+from splitserve.router.routing.hashes import BlockHashes
+from splitserve.router.routing.index import Claim, IndexedCache, PrefixIndex
+from splitserve.router.routing.policy import FAIR_SHARE, choose
+
+# Computed blocks that no event has confirmed by then were not kept.
+CLAIM_SECONDS = 2
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    """One life of one replica."""
+
+    name: str
+    profile: Profile
+    cache: IndexedCache
+    speed: Speed = field(default_factory=Speed)
+    ours: Load = field(default_factory=Load)
+    others: Load = field(default_factory=Load)  # from other routers
+    recent: float = 0
+    _our_peak: Load = field(default_factory=Load)
+
+    def charge(self, load: Load, times: int = 1) -> None:
+        self.ours = self.ours.plus(load, times)
+        if load.requests * times > 0:
+            self._our_peak = Load(*map(max, self._our_peak, self.ours))
+
+    def await_report(self) -> None:
+        """Any of our requests that is open from now until `report` may be part of it."""
+        self._our_peak = self.ours
+
+    def report(self, total: Load) -> None:
+        """Takes the worker's own account of its load. What is not ours is other routers'."""
+        rest = Load(*(max(0, amount) for amount in total.plus(self._our_peak, -1)))
+        self.others = rest if rest.requests else Load()
+
+    def report_full(self) -> None:
+        missing = max(0, self.profile.max_requests - self.ours.requests)
+        self.others = self.others._replace(requests=missing)
+
+
+class Dispatcher:
+    def __init__(self, rules: Rules, first_turn: int = 0) -> None:
+        self.rules = rules
+        self.index = PrefixIndex()
+        self._turn = first_turn
+        self._expiring: deque[tuple[float, IndexedCache, Claim]] = deque()
+
+    def join(self, name: str, profile: Profile) -> Member:
+        return Member(name, profile, self.index.open(profile.block_size, profile.state_bytes > 0))
+
+    def leave(self, member: Member) -> None:
+        self.index.close(member.cache)
+
+    def dispatch(
+        self, job: Job, prompt: BlockHashes, members: Sequence[Member], now: float
+    ) -> "Ticket | None":
+        """The request counts from this moment until its ticket is closed."""
+        self._expire_claims(now)
+        hits = self.index.look_up(prompt, [member.cache for member in members])
+        candidates = {
+            Candidate(m.name, m.profile, m.speed, m.ours.plus(m.others), hit, m.recent): m
+            for m, hit in zip(members, hits, strict=True)
+        }
+        if (choice := choose(job, list(candidates), self.rules, self._turn)) is None:
+            return None
+        self._turn += 1
+        computer = candidates[choice.computer]
+        pool = [member for member in members if member.profile.role == computer.profile.role]
+        kept = 1 - 1 / (FAIR_SHARE * len(pool))
+        for member in pool:
+            member.recent *= kept
+        computer.recent += 1
+        return Ticket(self, choice, candidates[choice.decode], computer, prompt)
+
+    def presume(self, cache: IndexedCache, claim: Claim, now: float) -> None:
+        """The claim's blocks have been computed, and their events are on the way."""
+        self._expire_claims(now)
+        claim.computed = True
+        if claim in cache.claims:
+            self._expiring.append((now + CLAIM_SECONDS, cache, claim))
+
+    def _expire_claims(self, now: float) -> None:
+        while self._expiring and self._expiring[0][0] <= now:
+            _, cache, claim = self._expiring.popleft()
+            cache.claims.discard(claim)
+
+
+class Ticket:
+    """A request's part in its workers' load and caches. Closing it takes back all of its load."""
+
+    def __init__(
+        self,
+        dispatcher: Dispatcher,
+        choice: Choice,
+        decode: Member,
+        computer: Member,
+        blocks: BlockHashes,
+    ) -> None:
+        self.choice = choice
+        self.decode = decode
+        self._dispatcher = dispatcher
+        self._blocks = blocks
+        self._computer = computer
+        # Pages that passed through a narrower dtype stay out of a cache.
+        self._decode_keeps = computer.profile.precision >= decode.profile.precision
+
+        length = blocks.prompt_length
+        cached = max(choice.computer.hit.expected, choice.lender.hit.usable if choice.lender else 0)
+        handed_off = computer is not decode
+        self._prefill_load = Load(int(handed_off), length - cached, length * handed_off)
+        self._decode_load = Load(requests=1, active_tokens=length)
+        computer.charge(self._prefill_load)
+        decode.charge(self._decode_load)
+        keepers = {computer, decode} if self._decode_keeps else {computer}
+        self._claims = {member.cache: self._claim(member) for member in keepers}
+
+    @property
+    def has_begun(self) -> bool:
+        return len(self._blocks.tokens) > self._blocks.prompt_length
+
+    def advance(self, tokens: Sequence[int], now: float) -> None:
+        """Takes the reply's next tokens. The first shows that the prompt has been computed."""
+        if tokens and not self.has_begun:
+            for cache, claim in self._claims.items():
+                self._dispatcher.presume(cache, claim, now)
+            self._end_prefill()
+        self._blocks.tokens += tokens
+        grown = Load(active_tokens=len(tokens))
+        self._decode_load = self._decode_load.plus(grown)
+        self.decode.charge(grown)
+
+    def close(self, now: float) -> None:
+        # The next turn of a conversation may arrive before the events of this reply.
+        if self.has_begun and self._decode_keeps:
+            self._dispatcher.presume(self.decode.cache, self._claim(self.decode), now)
+        for cache, claim in self._claims.items():
+            cache.claims.discard(claim)
+        self._end_prefill()
+        self.decode.charge(self._decode_load, -1)
+
+    def _claim(self, member: Member) -> Claim:
+        return member.cache.claim(self._blocks.reusable(member.profile.block_size))
+
+    def _end_prefill(self) -> None:
+        self._computer.charge(self._prefill_load, -1)
+        self._prefill_load, self._claims = Load(), {}

@@ -1,0 +1,97 @@
+"""The plain values that a choice is made from, and the choice."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from splitserve.common.settings import Role
+from splitserve.common.transfer.handshake import VERSIONS, Versions
+
+Policy = Literal["kv", "least-loaded", "round-robin", "random"]
+Disagg = Literal["auto", "always", "never"]
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    policy: Policy = "kv"
+    disagg: Disagg = "auto"
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    prompt_tokens: int
+    # None for as many as the worker has room for.
+    max_tokens: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Profile:
+    """What a worker is, whatever it is doing."""
+
+    role: Role
+    block_size: int
+    max_length: int
+    pool_tokens: int
+    max_requests: int
+    token_bytes: int
+    state_bytes: int = 0  # above 0 for a model with recurrent layers
+    precision: int = 0  # of its KV dtype
+    numerics: str = ""
+    versions: Versions = VERSIONS
+
+    def speaks_with(self, other: "Profile") -> bool:
+        ours, theirs = self.versions, other.versions
+        return max(ours.oldest, theirs.oldest) <= min(ours.newest, theirs.newest)
+
+
+class Speed(NamedTuple):
+    """Per second. 0 stands for not measured."""
+
+    prompt_tokens: float = 0
+    read_bytes: float = 0
+
+
+class Load(NamedTuple):
+    requests: int = 0
+    queued_tokens: int = 0  # of prompts that it has yet to compute
+    active_tokens: int = 0  # in the blocks of its requests
+
+    def plus(self, other: "Load", times: int = 1) -> "Load":
+        return Load(
+            self.requests + times * other.requests,
+            self.queued_tokens + times * other.queued_tokens,
+            self.active_tokens + times * other.active_tokens,
+        )
+
+
+class Hit(NamedTuple):
+    """How many tokens at the start of one prompt a worker has."""
+
+    usable: int = 0  # it could go on from here now, or lend this much
+    expected: int = 0  # it could once the prompts just sent to it are computed
+    stored: int = 0  # it has their KV, with or without a checkpoint of recurrent state
+
+
+@dataclass(slots=True, eq=False)
+class Candidate:
+    """A worker, or one data-parallel replica of it, as it stands towards one prompt."""
+
+    name: str
+    profile: Profile
+    speed: Speed
+    load: Load
+    hit: Hit
+    recent: float = 0  # how many of the last few prompts it computed
+
+
+@dataclass(frozen=True, slots=True)
+class Choice:
+    decode: Candidate
+    prefill: Candidate | None = None
+    # Decode should not need the prefill worker, and uses it only if its cache has lost the prompt.
+    prefill_on_standby: bool = False
+    lender: Candidate | None = None
+
+    @property
+    def computer(self) -> Candidate:
+        """Who is expected to compute the prompt."""
+        return self.decode if self.prefill is None or self.prefill_on_standby else self.prefill

@@ -1,0 +1,177 @@
+"""The choice of workers for a request, as a pure function."""
+
+import random
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from splitserve.router.routing import costs
+from splitserve.router.routing.facts import Candidate, Choice, Job, Profile, Rules
+
+# In a pool that shares its work evenly, each worker's `recent` settles at this.
+FAIR_SHARE = 8
+_MOST_SHARES = 1.35
+# Predictions this close count as equal when a numerics class is at stake.
+_NEAR_ENOUGH = 1.05
+
+
+def choose(job: Job, workers: Sequence[Candidate], rules: Rules, turn: int) -> Choice | None:
+    """None if no decode worker has room for a request of that length.
+
+    The workers hold one model. `turn` counts requests, and seeds the random policy.
+    """
+    length = job.prompt_tokens + (job.max_tokens or 1)
+    decoders = [w for w in workers if w.profile.role == "decode" and length <= w.profile.max_length]
+    if not decoders:
+        return None
+    # A full worker is still asked when all are: its load may have fallen, and it refuses cheaply.
+    decoders = [w for w in decoders if not _is_full(w)] or decoders
+    prefillers = [
+        w
+        for w in (workers if rules.disagg != "never" else ())
+        if w.profile.role == "prefill" and job.prompt_tokens < w.profile.max_length
+    ]
+    prefillers = [w for w in prefillers if not _is_full(w)] or prefillers
+    if rules.policy == "kv":
+        return _ByCost(job, workers, prefillers, rules).choose(decoders)
+    decode = _blindly(decoders, rules, turn)
+    partners = [w for w in prefillers if w.profile.speaks_with(decode.profile)]
+    return Choice(decode, _blindly(partners, rules, turn) if partners else None)
+
+
+def _is_full(worker: Candidate) -> bool:
+    return worker.load.requests >= worker.profile.max_requests
+
+
+def _blindly(pool: list[Candidate], rules: Rules, turn: int) -> Candidate:
+    if rules.policy == "least-loaded":
+        return min(pool, key=lambda worker: worker.load.requests)
+    if rules.policy == "round-robin":
+        return pool[turn % len(pool)]
+    return random.Random(f"{pool[0].profile.role} {turn}").choice(pool)
+
+
+class _Offer(NamedTuple):
+    """What it would take for a worker to come by the whole prompt."""
+
+    worker: Candidate
+    seconds: float
+    lender: Candidate | None
+
+
+class _ByCost:
+    """Partners are found once for each kind of worker, so the work is linear in the fleet."""
+
+    def __init__(
+        self, job: Job, workers: Sequence[Candidate], prefillers: list[Candidate], rules: Rules
+    ) -> None:
+        self._job = job
+        self._rules = rules
+        self._holders = [worker for worker in workers if worker.hit.usable]
+        self._lenders: dict[object, Candidate | None] = {}
+        self._partners: dict[object, _Offer | None] = {}
+        self._prefill_offers = [self._prefill_offer(worker) for worker in prefillers]
+
+    def choose(self, decoders: list[Candidate]) -> Choice:
+        decoders = [worker for worker in decoders if self._has_blocks(worker)] or decoders
+        plans = {worker: self._plan(worker) for worker in decoders}
+        offers = [
+            _Offer(worker, seconds + costs.sharing_steps(worker, self._job), None)
+            for worker, (seconds, _) in plans.items()
+        ]
+        if self._prefill_offers:
+            best = min(offers, key=lambda offer: offer.seconds)
+        else:
+            best = _cheapest_within_its_share(offers)
+        return plans[best.worker][1]
+
+    def _has_blocks(self, worker: Candidate) -> bool:
+        missing = self._job.prompt_tokens - worker.hit.stored
+        return worker.load.active_tokens + missing <= worker.profile.pool_tokens
+
+    def _plan(self, decode: Candidate) -> tuple[float, Choice]:
+        """The best way to get the prompt to this decode worker."""
+        local, remote = self._offer(decode, decode.hit.expected), self._partner(decode.profile)
+        if remote is None:
+            return local.seconds, Choice(decode, lender=local.lender)
+        if self._rules.disagg == "auto":
+            # A prompt that is still on its way would be computed a second time.
+            local = self._offer(decode, decode.hit.usable)
+            uncached = self._job.prompt_tokens - decode.hit.usable
+            if decode.hit.usable and uncached <= decode.profile.block_size:
+                return local.seconds, Choice(decode, remote.worker, prefill_on_standby=True)
+            # A local prefill holds up every stream on the worker for as long as it takes.
+            disruption = local.seconds * (1 + decode.load.requests)
+            if costs.queueing(remote.worker) > disruption:
+                return disruption, Choice(decode, lender=local.lender)
+        handoff = costs.reading(decode, remote.worker, self._job.prompt_tokens - decode.hit.stored)
+        seconds = remote.seconds + costs.LEASE_SECONDS + handoff
+        return seconds, Choice(decode, remote.worker, lender=remote.lender)
+
+    def _partner(self, decode: Profile) -> _Offer | None:
+        kind = decode.versions, decode.numerics
+        if kind not in self._partners:
+            offers = [o for o in self._prefill_offers if o.worker.profile.speaks_with(decode)]
+            alike = [o for o in offers if o.worker.profile.numerics == decode.numerics]
+            if alike and _least_seconds(alike) <= _NEAR_ENOUGH * _least_seconds(offers):
+                offers = alike
+            self._partners[kind] = _cheapest_within_its_share(offers) if offers else None
+        return self._partners[kind]
+
+    def _prefill_offer(self, worker: Candidate) -> _Offer:
+        _, seconds, lender = self._offer(worker, worker.hit.expected)
+        return _Offer(worker, seconds + worker.load.requests * costs.LEASE_SECONDS, lender)
+
+    def _offer(self, worker: Candidate, cached: int) -> _Offer:
+        length, lender = self._job.prompt_tokens, self._lender(worker)
+        seconds = costs.computing(worker, length - cached)
+        if lender is not None and lender.hit.usable > cached:
+            borrowing = costs.reading(worker, lender, lender.hit.usable - cached)
+            seconds = costs.LEASE_SECONDS + borrowing
+            seconds += costs.computing(worker, length - lender.hit.usable)
+        return _Offer(worker, costs.queueing(worker) + seconds, lender)
+
+    def _lender(self, borrower: Candidate) -> Candidate | None:
+        profile = borrower.profile
+        kind = profile.versions, profile.numerics, profile.precision
+        if kind not in self._lenders:
+            able = [
+                holder
+                for holder in self._holders
+                if holder.profile.precision >= profile.precision
+                and holder.profile.speaks_with(profile)
+            ]
+            self._lenders[kind] = max(
+                able,
+                key=lambda w: (
+                    w.hit.usable,
+                    w.profile.numerics == profile.numerics,
+                    -w.load.requests,
+                ),
+                default=None,
+            )
+        lender = self._lenders[kind]
+        if lender is None or (gain := lender.hit.usable - borrower.hit.usable) <= 0:
+            return None
+        # A close call goes to the read, which leaves the borrower's cores to other requests.
+        worth = costs.computing(borrower, gain) + costs.LEASE_SECONDS
+        return lender if costs.reading(borrower, lender, gain) <= worth else None
+
+
+def _least_seconds(offers: list[_Offer]) -> float:
+    return min(offer.seconds for offer in offers)
+
+
+def _cheapest_within_its_share(offers: list[_Offer]) -> _Offer:
+    """By cost alone, a prefix that all prompts share would draw them all to one worker's cache."""
+
+    def rank(offer: _Offer) -> tuple[float, float]:
+        return offer.seconds, offer.worker.recent
+
+    best = min(offers, key=rank)
+    peers = [o for o in offers if o.worker.profile.numerics == best.worker.profile.numerics]
+    limit = _MOST_SHARES * max(FAIR_SHARE, sum(o.worker.recent for o in peers) / len(peers))
+    if best.worker.recent <= limit:
+        return best
+    wait = costs.queueing(best.worker)
+    idler = [o for o in peers if o.worker.recent <= limit and costs.queueing(o.worker) <= wait]
+    return min(idler, key=rank, default=best)
