@@ -9,8 +9,10 @@ import grpc
 import zmq
 import zmq.asyncio
 
+from splitserve.common.rpc.addresses import as_seen_from
 from splitserve.protos.v1.cache_pb2 import SnapshotRequest
 from splitserve.protos.v1.cache_pb2_grpc import CacheStub
+from splitserve.protos.v1.worker_pb2 import DescribeResponse
 from splitserve.router.routing.mirror import Mirror
 
 logger = logging.getLogger(__name__)
@@ -25,15 +27,20 @@ _LARGEST_BATCH_BYTES = 64 << 20
 
 class CacheFeed:
     def __init__(
-        self, mirror: Mirror, worker_id: str, channel: grpc.aio.Channel, events: str, timeout: float
+        self,
+        mirror: Mirror,
+        info: DescribeResponse,
+        address: str,
+        channel: grpc.aio.Channel,
+        timeout: float,
     ) -> None:
         self.mirror = mirror
-        self._worker_id = worker_id
+        self._worker_id = info.id
         self._snapshot = CacheStub(channel).Snapshot
         self._timeout = timeout
         self._announced = 0
         self._complaint: str | None = None
-        self._socket = _subscribe(events)
+        self._socket = _subscribe(info.events_address, address)
         self._task = asyncio.create_task(self._follow())
 
     @property
@@ -97,9 +104,11 @@ def _context() -> zmq.asyncio.Context:
     return context
 
 
-def _subscribe(address: str) -> zmq.asyncio.Socket:
+def _subscribe(advertised: str, worker_address: str) -> zmq.asyncio.Socket:
+    address = as_seen_from(advertised, worker_address)
     socket = _context().socket(zmq.SUB)
-    socket.setsockopt(zmq.IPV6, address.startswith("["))
+    # Not always: of a name with both kinds of address, ZMQ would try only the IPv6 one.
+    socket.setsockopt(zmq.IPV6, "[" in advertised + address)
     socket.setsockopt(zmq.RCVHWM, _MOST_QUEUED)
     socket.setsockopt(zmq.MAXMSGSIZE, _LARGEST_BATCH_BYTES)
     socket.setsockopt(zmq.LINGER, 0)

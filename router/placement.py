@@ -52,14 +52,14 @@ async def place(order: Order, fleet: Fleet) -> AsyncGenerator[DecodeResponse, No
                         return
             raise UnavailableError(f"lost {worker.info.id}: its stream ended early")
         except (OverloadedError, UnavailableError) as error:
-            failures[ticket.decode] = error
-            if isinstance(error, OverloadedError):
-                ticket.decode.report_full()
-            losses = sum(isinstance(failure, UnavailableError) for failure in failures.values())
-            if ticket.has_begun or len(failures) == _MOST_ATTEMPTS or losses == _MOST_LOSSES:
-                raise
+            failure = failures[ticket.decode] = error
         finally:
             ticket.close(time.monotonic())
+        if isinstance(failure, OverloadedError):
+            ticket.decode.report_full()
+        losses = sum(isinstance(earlier, UnavailableError) for earlier in failures.values())
+        if ticket.has_begun or len(failures) == _MOST_ATTEMPTS or losses == _MOST_LOSSES:
+            raise failure
 
 
 def _dispatch(

@@ -149,9 +149,8 @@ class RemoteWorker:
         self._leave()
         around = self._surroundings
         self.member = around.dispatcher.join(self.address, profile_of(info, self.role))
-        events = as_seen_from(info.events_address, self.address)
         mirror = Mirror(self.member.cache)
-        self.feed = CacheFeed(mirror, info.id, self._channel, events, around.timeout)
+        self.feed = CacheFeed(mirror, info, self.address, self._channel, around.timeout)
         if not info.dp_rank:
             logger.info("%s at %s is ready", info.id, self.address)
 

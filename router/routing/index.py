@@ -18,23 +18,24 @@ class Shelf:
     """One worker's hashes of one kind, entered in a table that it shares with the others."""
 
     def __init__(self, table: Holders, bit: int) -> None:
-        self.hashes: set[int] = set()
+        # Not a set, which the garbage collector would walk: a tenth of a second for a million.
+        self.hashes: dict[int, None] = {}
         self.checksum = 0  # their XOR, by which two indexes can be compared
         self._table = table
         self._bit = bit
 
     def add(self, hashes: Iterable[int]) -> None:
         table, bit = self._table, self._bit
-        for block in set(hashes) - self.hashes:
-            self.hashes.add(block)
+        for block in set(hashes).difference(self.hashes):
+            self.hashes[block] = None
             self.checksum ^= block
             # Most blocks have one holder, and then share its integer.
             table[block] = table[block] | bit if block in table else bit
 
     def remove(self, hashes: Iterable[int]) -> None:
         table = self._table
-        for block in self.hashes.intersection(hashes):
-            self.hashes.remove(block)
+        for block in self.hashes.keys() & hashes:
+            del self.hashes[block]
             self.checksum ^= block
             if holders := table[block] ^ self._bit:
                 table[block] = holders
@@ -43,7 +44,7 @@ class Shelf:
 
     def replace(self, hashes: Iterable[int]) -> None:
         wanted = set(hashes)
-        self.remove(self.hashes - wanted)
+        self.remove(self.hashes.keys() - wanted)
         self.add(wanted)
 
 

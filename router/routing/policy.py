@@ -9,7 +9,7 @@ from splitserve.router.routing.facts import Candidate, Choice, Job, Profile, Rul
 
 # In a pool that shares its work evenly, each worker's `recent` settles at this.
 FAIR_SHARE = 8
-_MOST_SHARES = 1.35
+_LONGEST_LEAD = 6
 # Predictions this close count as equal when a numerics class is at stake.
 _NEAR_ENOUGH = 1.05
 
@@ -23,23 +23,22 @@ def choose(job: Job, workers: Sequence[Candidate], rules: Rules, turn: int) -> C
     decoders = [w for w in workers if w.profile.role == "decode" and length <= w.profile.max_length]
     if not decoders:
         return None
-    # A full worker is still asked when all are: its load may have fallen, and it refuses cheaply.
-    decoders = [w for w in decoders if not _is_full(w)] or decoders
+    decoders = _not_full(decoders)
     prefillers = [
         w
         for w in (workers if rules.disagg != "never" else ())
         if w.profile.role == "prefill" and job.prompt_tokens < w.profile.max_length
     ]
-    prefillers = [w for w in prefillers if not _is_full(w)] or prefillers
     if rules.policy == "kv":
         return _ByCost(job, workers, prefillers, rules).choose(decoders)
     decode = _blindly(decoders, rules, turn)
-    partners = [w for w in prefillers if w.profile.speaks_with(decode.profile)]
+    partners = _not_full([w for w in prefillers if w.profile.speaks_with(decode.profile)])
     return Choice(decode, _blindly(partners, rules, turn) if partners else None)
 
 
-def _is_full(worker: Candidate) -> bool:
-    return worker.load.requests >= worker.profile.max_requests
+def _not_full(pool: list[Candidate]) -> list[Candidate]:
+    """If all are full, one is asked anyway: its load may have fallen, and it refuses cheaply."""
+    return [w for w in pool if w.load.requests < w.profile.max_requests] or pool
 
 
 def _blindly(pool: list[Candidate], rules: Rules, turn: int) -> Candidate:
@@ -69,7 +68,7 @@ class _ByCost:
         self._holders = [worker for worker in workers if worker.hit.usable]
         self._lenders: dict[object, Candidate | None] = {}
         self._partners: dict[object, _Offer | None] = {}
-        self._prefill_offers = [self._prefill_offer(worker) for worker in prefillers]
+        self._prefill_offers = {worker: self._prefill_offer(worker) for worker in prefillers}
 
     def choose(self, decoders: list[Candidate]) -> Choice:
         decoders = [worker for worker in decoders if self._has_blocks(worker)] or decoders
@@ -81,7 +80,7 @@ class _ByCost:
         if self._prefill_offers:
             best = min(offers, key=lambda offer: offer.seconds)
         else:
-            best = _cheapest_within_its_share(offers)
+            best = _cheapest_within_its_share(offers, self._job)
         return plans[best.worker][1]
 
     def _has_blocks(self, worker: Candidate) -> bool:
@@ -110,11 +109,12 @@ class _ByCost:
     def _partner(self, decode: Profile) -> _Offer | None:
         kind = decode.versions, decode.numerics
         if kind not in self._partners:
-            offers = [o for o in self._prefill_offers if o.worker.profile.speaks_with(decode)]
+            able = _not_full([w for w in self._prefill_offers if w.profile.speaks_with(decode)])
+            offers = [self._prefill_offers[worker] for worker in able]
             alike = [o for o in offers if o.worker.profile.numerics == decode.numerics]
             if alike and _least_seconds(alike) <= _NEAR_ENOUGH * _least_seconds(offers):
                 offers = alike
-            self._partners[kind] = _cheapest_within_its_share(offers) if offers else None
+            self._partners[kind] = _cheapest_within_its_share(offers, self._job) if offers else None
         return self._partners[kind]
 
     def _prefill_offer(self, worker: Candidate) -> _Offer:
@@ -161,17 +161,20 @@ def _least_seconds(offers: list[_Offer]) -> float:
     return min(offer.seconds for offer in offers)
 
 
-def _cheapest_within_its_share(offers: list[_Offer]) -> _Offer:
+def _cheapest_within_its_share(offers: list[_Offer], job: Job) -> _Offer:
     """By cost alone, a prefix that all prompts share would draw them all to one worker's cache."""
 
     def rank(offer: _Offer) -> tuple[float, float]:
         return offer.seconds, offer.worker.recent
 
     best = min(offers, key=rank)
-    peers = [o for o in offers if o.worker.profile.numerics == best.worker.profile.numerics]
-    limit = _MOST_SHARES * max(FAIR_SHARE, sum(o.worker.recent for o in peers) / len(peers))
-    if best.worker.recent <= limit:
-        return best
-    wait = costs.queueing(best.worker)
-    idler = [o for o in peers if o.worker.recent <= limit and costs.queueing(o.worker) <= wait]
-    return min(idler, key=rank, default=best)
+    favourite = best.worker
+    longest_wait = costs.queueing(favourite) + costs.computing(favourite, job.prompt_tokens)
+    neglected = [
+        offer
+        for offer in offers
+        if offer.worker.recent < favourite.recent - _LONGEST_LEAD
+        and offer.worker.profile.numerics == favourite.profile.numerics
+        and costs.queueing(offer.worker) <= longest_wait
+    ]
+    return min(neglected, key=rank, default=best)

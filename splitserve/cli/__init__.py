@@ -11,6 +11,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
+from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import PeersSettings, PerplexitySettings, TransferSettings
 from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
@@ -50,6 +51,12 @@ BENCHMARKS = {
         "Compare resharding with a raw read.", TransferSettings, commands.bench_transfer
     ),
     "perplexity": Command("Compare the KV dtypes.", PerplexitySettings, commands.bench_perplexity),
+    "routing": Command(
+        "Compare the routing policies on a trace.", RoutingSettings, commands.bench_routing
+    ),
+    "decisions": Command(
+        "Time the router's choice in a large fleet.", DecisionsSettings, commands.bench_decisions
+    ),
 }
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import uvloop
 
+from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import PeersSettings, PerplexitySettings, TransferSettings
 from splitserve.common.rpc.addresses import Endpoints, listen
 from splitserve.common.settings import RankSettings, Role, WorkerSettings
@@ -71,6 +72,19 @@ def bench_perplexity(settings: PerplexitySettings) -> None:
 
     configure_logging("bench", "info")
     measure_perplexity(settings)
+
+
+def bench_routing(settings: RoutingSettings) -> None:
+    from splitserve.bench.routing import compare_policies
+
+    configure_logging("bench", "info")
+    _run_until_signalled(compare_policies(settings))
+
+
+def bench_decisions(settings: DecisionsSettings) -> None:
+    from splitserve.bench.routing_decisions import measure_decisions
+
+    measure_decisions(settings)
 
 
 async def _run_node(role: Role, settings: WorkerSettings) -> None:

@@ -141,6 +141,13 @@ BAD_HTTP_ONLY = [
     ("temperature", "hot"),
     ("seed", 2**64),
     ("stop", [""]),
+    ("cache_salt", ""),
+    ("cache_salt", 7),
+    ("priority", 2**31),
+    ("priority", 0.5),
+    ("timeout", 0),
+    ("timeout", math.nan),
+    ("timeout", 1e9),
     ("n", 2),
     ("logit_bias", {"5": 100}),
 ]
@@ -181,6 +188,13 @@ def test_a_bad_parameter_is_refused(stack, channel, field, value):
 @pytest.mark.parametrize(("field", "value"), BAD_HTTP_ONLY, ids=lambda value: str(value)[:16])
 def test_a_bad_json_value_is_refused(stack, field, value):
     assert_refused(stack, "/v1/completions", {"prompt": "a", field: value}, field)
+
+
+def test_a_cache_salt_has_a_longest_length(stack, channel):
+    assert stack.complete("a", max_tokens=1, cache_salt="é" * 256)["usage"]["total_tokens"] == 3
+    assert_refused(stack, "/v1/completions", {"prompt": "a", "cache_salt": "s" * 257}, "cache_salt")
+    code, details = grpc_error(channel, prompt="a", cache_salt="s" * 257)
+    assert (code, details.partition(":")[0]) == (grpc.StatusCode.INVALID_ARGUMENT, "cache_salt")
 
 
 @pytest.mark.parametrize(

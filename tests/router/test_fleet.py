@@ -1,0 +1,179 @@
+"""The request path and the fleet, over workers whose answers are dictated."""
+
+import asyncio
+import contextlib
+import socket
+
+import grpc
+import pytest
+
+from splitserve.common.errors import OverloadedError, UnavailableError
+from splitserve.router.discovery import Source
+from splitserve.router.fleet import Fleet
+from splitserve.router.request import Request
+from splitserve.router.router import Router
+from splitserve.router.routing.facts import Load
+from splitserve.router.served_model import ServedModel
+from splitserve.router.settings import FleetSettings
+from splitserve.router.status import describe_worker
+from tests.support.fake_workers import fake_worker
+from tests.support.services import soon
+
+pytestmark = pytest.mark.anyio
+
+FULL, LOST = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE
+
+
+class Scene:
+    def __init__(self, folder, stack):
+        self._folder, self._stack = str(folder), stack
+
+    async def worker(self, name, **options):
+        role = "prefill" if name.startswith("p") else "decode"
+        return await self._stack.enter_async_context(fake_worker(role, name, **options))
+
+    async def route_to(self, decode, prefill=()):
+        settings = FleetSettings(
+            model=self._folder,
+            decode_workers=[worker.address for worker in decode],
+            prefill_workers=[worker.address for worker in prefill],
+        )
+        self.fleet = Fleet(settings, ServedModel.load(settings), timeout=30)
+        self._stack.callback(self.fleet.close)
+        await self.fleet.discover()
+        await self.refresh()
+
+    async def refresh(self):
+        for worker in self.fleet.workers:
+            await worker.refresh()
+
+    async def generate(self, **fields):
+        """Returns the decode worker's name."""
+        stream = Router([self.fleet], 1).generate(Request(None, [5] * 10, **fields))
+        return [response async for response in stream][-1].route.decode_worker
+
+    def status(self, field):
+        return [describe_worker(worker, self.fleet)[field] for worker in self.fleet.workers]
+
+
+@pytest.fixture
+async def scene(tiny):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Scene(tiny, stack)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "error", "attempts"), [(FULL, OverloadedError, 4), (LOST, UnavailableError, 2)]
+)
+async def test_a_refused_request_goes_to_another_worker_but_not_to_all(
+    scene, refusal, error, attempts
+):
+    workers = [await scene.worker(f"d{number}") for number in range(6)]
+    await scene.route_to(workers)
+    workers[0].refusal = refusal
+    assert await scene.generate() == "d1"
+    for worker in workers:
+        worker.refusal, worker.requests = refusal, []
+    with pytest.raises(error):
+        await scene.generate()
+    assert (
+        sorted(len(worker.requests) for worker in workers) == [0] * (6 - attempts) + [1] * attempts
+    )
+    assert {worker.member.ours for worker in scene.fleet.workers} == {Load()}
+
+
+async def test_a_worker_that_was_full_comes_last_until_it_reports_again(scene):
+    small, busy = await scene.worker("d1"), await scene.worker("d2")
+    small.info.max_requests, small.refusal, busy.info.running = 1, FULL, 50
+    await scene.route_to([small, busy])
+    assert [await scene.generate() for _ in range(3)] == ["d2"] * 3
+    assert len(small.requests) == 1
+    small.refusal = None
+    await scene.refresh()
+    assert await scene.generate() == "d1"
+
+
+async def test_a_stream_that_has_begun_is_not_started_again(scene):
+    workers = [await scene.worker(name) for name in ("d1", "d2")]
+    await scene.route_to(workers)
+    workers[0].breaks_off = True
+    with pytest.raises(UnavailableError, match="lost d1"):
+        await scene.generate()
+    assert not workers[1].requests
+
+
+async def test_load_from_other_routers_steers_requests(scene):
+    workers = [await scene.worker(name) for name in ("d1", "d2")]
+    await scene.route_to(workers)
+    for busy, expected in [(0, "d2"), (1, "d1")]:
+        workers[busy].info.running, workers[1 - busy].info.running = 3, 0
+        await scene.refresh()
+        assert [await scene.generate() for _ in range(3)] == [expected] * 3
+
+
+async def test_a_request_goes_where_it_fits_and_a_default_length_fits_anywhere(scene):
+    small, large = await scene.worker("d1", length=50), await scene.worker("d2", length=500)
+    await scene.route_to([small, large])
+    assert await scene.generate() == "d1"
+    assert small.requests[0].sampling.max_tokens == 40
+    assert await scene.generate(sampling={"max_tokens": 41}) == "d2"
+
+
+async def test_of_two_sets_of_weights_that_of_the_most_decode_workers_serves(scene, caplog):
+    odd, second, third = [await scene.worker(name) for name in ("d1", "d2", "d3")]
+    odd.info.model.fingerprint = b"odd"
+    prefill = await scene.worker("p", weights=b"odd")
+    await scene.route_to([odd, second, third], [prefill])
+    assert {await scene.generate() for _ in range(4)} == {"d2", "d3"}
+    assert not any(request.prefill.address for request in second.requests + third.requests)
+    assert [bool(problem) for problem in scene.status("problem")] == [True, True, False, False]
+    assert caplog.text.count(f"d1 at {odd.address} is not used") == 1
+
+    # One against one: the prefill worker decides.
+    await scene.route_to([second, odd], [prefill])
+    assert await scene.generate() == "d1"
+    assert odd.requests[0].prefill.address == prefill.address
+
+
+async def test_workers_without_a_protocol_version_in_common_are_not_paired(scene):
+    decode, prefill = await scene.worker("d"), await scene.worker("p")
+    prefill.info.versions.oldest = prefill.info.versions.newest = 7
+    await scene.route_to([decode], [prefill])
+    await scene.generate()
+    assert not decode.requests[0].prefill.address
+    assert "protocol versions" in scene.status("problem")[0]
+
+
+async def test_one_process_at_two_addresses_is_one_worker(scene):
+    await scene.route_to([await scene.worker("d"), await scene.worker("d")])
+    assert len(scene.fleet.roster.replicas) == 1
+    assert "is the same process" in scene.status("problem")[1]
+
+
+async def test_snapshots_follow_a_worker_whose_events_never_arrive_and_then_its_successor(scene):
+    worker = await scene.worker("d1")
+    await scene.route_to([worker])
+    for name, next_event, blocks in [("d1", 5, [1, 2, 3]), ("d1", 6, [1, 2]), ("d2", 1, [9])]:
+        worker.info.id, worker.info.next_event, worker.blocks = name, next_event, blocks
+        await scene.refresh()
+        await soon(lambda: scene.status("index")[0]["in_sync"])
+        assert (
+            scene.status("index")[0]["blocks"] == len(scene.fleet.dispatcher.index) == len(blocks)
+        )
+
+
+async def test_a_failing_resolver_keeps_the_workers_and_a_vanished_name_does_not(monkeypatch):
+    async def look_up(host, port, **_):
+        if isinstance(answer, OSError):
+            raise answer
+        return [(0, 0, 0, "", (address, port)) for address in answer]
+
+    monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
+    source, both = Source("dns:///name:7"), ["127.0.0.2:7", "[::1]:7"]
+    for answer, expected in [  # noqa: B007
+        (["::1", "127.0.0.2", "::1"], both),
+        (socket.gaierror(socket.EAI_AGAIN, "try again"), both),
+        (socket.gaierror(socket.EAI_NONAME, "no such name"), []),
+    ]:
+        await source.refresh()
+        assert source.addresses == expected

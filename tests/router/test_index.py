@@ -1,0 +1,159 @@
+"""The index, and the events and snapshots that fill it."""
+
+import itertools
+from functools import reduce
+from operator import xor
+
+import msgspec
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from splitserve.common.cache.events import (
+    CHECKPOINT_GROUP,
+    KV_GROUP,
+    AllBlocksCleared,
+    Batch,
+    BlockRemoved,
+    BlockStored,
+)
+from splitserve.router.routing.facts import Hit
+from splitserve.router.routing.hashes import BlockHashes
+from splitserve.router.routing.index import PrefixIndex
+from splitserve.router.routing.mirror import Mirror, parse_message
+
+PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=9)
+HASHES = st.lists(st.integers(0, 9) | st.just(2**64 - 1), max_size=4)
+GROUPS = st.sampled_from([KV_GROUP, CHECKPOINT_GROUP])
+EVENTS = (
+    st.builds(lambda h, group: BlockStored(h, None, [], 16, group_idx=group), HASHES, GROUPS)
+    | st.builds(lambda h, group: BlockRemoved(h, group_idx=group), HASHES, GROUPS)
+    | st.just(AllBlocksCleared())
+)
+
+
+def blocks_of(tokens, salt="", fingerprint=b"model"):
+    return BlockHashes(tokens, fingerprint, salt)
+
+
+def message(number, *events):
+    return [b"", number.to_bytes(8), msgspec.msgpack.encode(Batch(0.0, list(events)))]
+
+
+def synced_mirror():
+    mirror = Mirror(PrefixIndex().open(16, recurrent=True))
+    mirror.restore(0, (), ())
+    return mirror
+
+
+@settings(max_examples=200)
+@given(st.data(), PROMPTS)
+def test_a_look_up_equals_a_search_of_each_cache_as_workers_come_and_go(data, prompt):
+    index, held = PrefixIndex(), {}
+    for _ in range(data.draw(st.integers(1, 6))):
+        if held and data.draw(st.booleans()):
+            index.close(cache := data.draw(st.sampled_from(list(held))))
+            del held[cache]
+        cache = index.open(data.draw(st.integers(1, 3)), recurrent=data.draw(st.booleans()))
+        known = [
+            block
+            for tokens in (prompt, data.draw(PROMPTS))
+            for block in blocks_of([*tokens, 0]).reusable(cache.block_size)
+        ]
+        some = st.sets(st.sampled_from(known or [0]), max_size=2)
+        lost, checkpoints = data.draw(some), data.draw(some)
+        cache.replace(known, checkpoints)
+        cache.blocks.remove(lost)
+        held[cache] = set(known) - lost, checkpoints
+
+    def search(cache):
+        (blocks, checkpoints), size = held[cache], cache.block_size
+        run = list(itertools.takewhile(blocks.__contains__, blocks_of(prompt).reusable(size)))
+        ends = [n for n, block in enumerate(run, 1) if block in checkpoints or not cache.recurrent]
+        return Hit(*[max(ends, default=0) * size] * 2, len(run) * size)
+
+    assert index.look_up(blocks_of(prompt), list(held)) == list(map(search, held))
+    for cache in held:
+        index.close(cache)
+    assert len(index) == 0
+
+
+def test_a_hit_needs_the_same_salt_and_model_and_leaves_the_last_token():
+    index, prompt = PrefixIndex(), list(range(32))
+    cache = index.open(16, recurrent=False)
+    cache.replace(blocks_of([*prompt, 0], "a").reusable(16))
+    asked = [blocks_of(prompt, "a"), blocks_of(prompt, "b"), blocks_of(prompt, "a", b"other")]
+    assert [index.look_up(blocks, [cache])[0].usable for blocks in asked] == [16, 0, 0]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.lists(EVENTS, max_size=3), st.sampled_from("-----lgrs")), max_size=12))
+def test_a_mirror_equals_the_cache_or_knows_that_it_does_not(history):
+    """Each batch arrives, is lost, garbled or repeated, or is overtaken by a snapshot."""
+    mirror, truth, garbled = synced_mirror(), [set(), set()], 0
+    for number, (events, fate) in enumerate(history):
+        for event in events:
+            if isinstance(event, AllBlocksCleared):
+                truth = [set(), set()]
+            elif isinstance(event, BlockStored):
+                truth[event.group_idx] |= set(event.block_hashes)
+            else:
+                truth[event.group_idx] -= set(event.block_hashes)
+        frames = message(number, *events)
+        if fate == "s":
+            mirror.restore(number + 1, *truth)
+        if fate == "g":
+            frames[2], garbled = frames[2][:-1], garbled + 1
+        for _ in range({"l": 0, "r": 2}.get(fate, 1)):
+            mirror.receive(frames)
+
+    mirror.expect(len(history))
+    since_snapshot = "".join(fate for _, fate in history).rpartition("s")[2]
+    assert mirror.needs_snapshot == bool({"l", "g"} & set(since_snapshot))
+    assert mirror.malformed_events == garbled
+    if not mirror.needs_snapshot:
+        for shelf, hashes in zip(
+            [mirror.cache.blocks, mirror.cache.checkpoints], truth, strict=True
+        ):
+            assert (set(shelf.hashes), shelf.checksum) == (hashes, reduce(xor, hashes, 0))
+
+
+def test_a_gap_is_noticed_at_the_next_batch_and_counted():
+    mirror = synced_mirror()
+    mirror.receive(message(3, BlockStored([1], None, [], 16)))
+    assert (mirror.needs_snapshot, mirror.dropped_events) == (True, 3)
+
+
+@given(st.integers(0, 2**64 - 1), st.lists(EVENTS, max_size=4))
+def test_a_message_is_read_as_it_was_written(number, events):
+    assert parse_message(message(number, *events)) == (number, events)
+
+
+@pytest.mark.parametrize(
+    "frames",
+    [
+        [],
+        message(0)[1:],
+        [*message(0), b""],
+        [b"", b"\0", message(0)[2]],
+        [b"", bytes(8), b"\xc1"],
+        [b"", bytes(8), msgspec.msgpack.encode([0.0, [["Unheard", [1]]]])],
+        [b"", bytes(8), msgspec.msgpack.encode([0.0, [["BlockRemoved", ["text"]]]])],
+        [b"", bytes(8), b"\x94\x00\x90\x00" + b"\x91" * 100_000 + b"\x00"],
+    ],
+    ids=["none", "two", "four", "number", "not msgpack", "kind", "hash", "deep"],
+)
+def test_a_malformed_message_is_dropped_and_counted(frames):
+    mirror = synced_mirror()
+    mirror.receive(frames)
+    assert (mirror.malformed_events, mirror.next_event) == (1, 0)
+
+
+@settings(max_examples=400)
+@given(st.lists(EVENTS, min_size=1, max_size=3), st.data())
+def test_any_damage_to_a_message_is_either_counted_or_applied(events, data):
+    mirror, payload = synced_mirror(), bytearray(message(0, *events)[2])
+    at = data.draw(st.integers(0, len(payload) - 1))
+    payload[at : at + 1] = data.draw(st.binary(max_size=3))
+    mirror.receive([b"", bytes(8), bytes(payload)])
+    assert mirror.malformed_events + mirror.next_event == 1

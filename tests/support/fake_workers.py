@@ -1,0 +1,58 @@
+"""Workers without a model, whose answers a test dictates."""
+
+import contextlib
+from functools import partial
+
+from splitserve.common.rpc.channels import grpc_server
+from splitserve.common.rpc.messages import role_to_proto
+from splitserve.protos.v1.cache_pb2 import SnapshotResponse
+from splitserve.protos.v1.cache_pb2_grpc import CacheServicer, add_CacheServicer_to_server
+from splitserve.protos.v1.decode_pb2 import DecodeResponse
+from splitserve.protos.v1.decode_pb2_grpc import add_DecodeServicer_to_server
+from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
+from splitserve.protos.v1.worker_pb2 import DescribeResponse
+from splitserve.protos.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+
+
+class FakeWorker(CacheServicer):
+    """It publishes no events, and replies with one token."""
+
+    def __init__(self, role, name, weights, length):
+        model = {"vocab_size": 300, "max_model_len": length, "pool_tokens": 10_000}
+        self.info = DescribeResponse(
+            id=name, role=role_to_proto(role), model=model | {"fingerprint": weights}
+        )
+        self.address = None
+        self.blocks = []
+        self.requests = []
+        self.refusal = None
+        self.breaks_off = False
+
+    async def Describe(self, request, context):
+        return self.info
+
+    async def Snapshot(self, request, context):
+        yield SnapshotResponse(
+            worker_id=self.info.id, next_event=self.info.next_event, blocks=self.blocks
+        )
+
+    async def Decode(self, request, context):
+        self.requests.append(request)
+        if self.refusal:
+            await context.abort(self.refusal, "refused")
+        yield DecodeResponse(token_ids=[5], route={"decode_worker": self.info.id})
+        if not self.breaks_off:
+            yield DecodeResponse(finish_reason=FINISH_REASON_LENGTH)
+
+
+@contextlib.asynccontextmanager
+async def fake_worker(role, name, weights=b"usual", length=1000):
+    worker = FakeWorker(role, name, weights, length)
+    services = {
+        "Worker": partial(add_WorkerServicer_to_server, worker),
+        "Cache": partial(add_CacheServicer_to_server, worker),
+        "Decode": partial(add_DecodeServicer_to_server, worker),
+    }
+    async with grpc_server("127.0.0.1", 0, services) as server:
+        worker.address = f"127.0.0.1:{server.port}"
+        yield worker
