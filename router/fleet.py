@@ -91,6 +91,7 @@ class Fleet:
 
     async def refresh(self) -> None:
         await self._refresh(self.workers)
+        self._outdate_roster()  # for the new speeds
 
     def close(self) -> None:
         self._closed = True

@@ -35,7 +35,7 @@ class Surroundings:
     model: ServedModel
     dispatcher: Dispatcher
     timeout: float
-    on_change: Callable[[], None]
+    on_join_or_leave: Callable[[], None]
 
 
 class RemoteWorker:
@@ -91,7 +91,6 @@ class RemoteWorker:
         self.member.report(load_of(info))
         self.feed.announce(info.next_event)
         self.info, self.problem = info, None
-        self._surroundings.on_change()
         await asyncio.gather(*(replica.refresh() for replica in self._other_replicas))
 
     async def decode(
@@ -151,6 +150,7 @@ class RemoteWorker:
         self.member = around.dispatcher.join(self.address, profile_of(info, self.role))
         mirror = Mirror(self.member.cache)
         self.feed = CacheFeed(mirror, info, self.address, self._channel, around.timeout)
+        around.on_join_or_leave()
         if not info.dp_rank:
             logger.info("%s at %s is ready", info.id, self.address)
 
@@ -159,7 +159,7 @@ class RemoteWorker:
             self.feed.close()
             self._surroundings.dispatcher.leave(self.member)
             self.member = self.feed = None
-            self._surroundings.on_change()
+            self._surroundings.on_join_or_leave()
 
     async def _replace_replicas(self, info: DescribeResponse) -> None:
         old = self._other_replicas

@@ -136,24 +136,25 @@ async def _replay(address: str, prompts: list[list[int]], name: str, streams: in
     results: list[Served] = []
     remaining = iter(prompts)
 
-    async def stream(stub: InferenceStub) -> None:
+    async def stream(channel: grpc.aio.Channel) -> None:
         for prompt in remaining:
             request = GenerateRequest(
                 prompt_token_ids=TokenIds(ids=prompt),
                 sampling=SamplingParams(max_tokens=1),
                 cache_salt=name,
             )
-            results.append(await _serve(stub, request))
+            results.append(await _serve(channel, request))
             progress.update()
 
     async with connect(address) as channel:
         with tqdm(total=len(prompts), desc=name, unit=" requests", disable=None) as progress:
-            await together(stream(InferenceStub(channel)) for _ in range(streams))
+            await together(stream(channel) for _ in range(streams))
     return results
 
 
-async def _serve(stub: InferenceStub, request: GenerateRequest) -> Served:
-    started, call = time.perf_counter(), stub.Generate(request, timeout=_REQUEST_SECONDS)
+async def _serve(channel: grpc.aio.Channel, request: GenerateRequest) -> Served:
+    started = time.perf_counter()
+    call = InferenceStub(channel).Generate(request, timeout=_REQUEST_SECONDS)
     try:
         arrivals = [(time.perf_counter(), response) async for response in call]
     except grpc.aio.AioRpcError as error:
