@@ -9,7 +9,7 @@ from torch import distributed
 from torch.testing import assert_close
 
 from splitserve.common.checkpoint.weights import Weights
-from splitserve.common.engine.engine import load_engine
+from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.step import NO_SLOT, Chunk, StepSize
 from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
@@ -57,7 +57,7 @@ def saved(tmp_path_factory):
 def logits_at_stops(folder, kernels="native", **degrees):
     """[len(STOPS), vocab], from the first replica. Any other has steps with no rows."""
     settings = EngineSettings(
-        model=str(folder), kv_cache_gb=0.01, threads=1, kernels=kernels, **degrees
+        device="cpu", model=str(folder), kv_cache_gb=0.01, threads=1, kernels=kernels, **degrees
     )
     topology, store = settings.topology, distributed.HashStore()
 

@@ -2,14 +2,16 @@
 
 import random
 
-from splitserve.common.engine.engine import load_engine
+from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.settings import EngineSettings
 from tests.support.checkpoints import VOCAB_SIZE
 
 
 def make_engine(folder, **settings):
-    return load_engine(EngineSettings(**{"model": str(folder), "kv_cache_gb": 0.01} | settings))
+    return load_engine(
+        EngineSettings(**{"model": str(folder), "kv_cache_gb": 0.01, "device": "cpu"} | settings)
+    )
 
 
 def generate(engine, requests):
