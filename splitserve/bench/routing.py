@@ -122,7 +122,12 @@ def _pool_sizes(
 
 def _worker(folder: str, spec: ModelSpec, blocks: int) -> WorkerSettings:
     worker = WorkerSettings(
-        model=folder, grpc_port=0, threads=1, block_size=TOKENS_PER_BLOCK, log_level="warning"
+        model=folder,
+        device="cpu",
+        grpc_port=0,
+        threads=1,
+        block_size=TOKENS_PER_BLOCK,
+        log_level="warning",
     )
     [layout] = cache_layouts(worker, spec)
     if set(layout) != {KV}:
