@@ -99,11 +99,9 @@ def locate_slots(
 def decode(stored: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
     """Without the scale. Every 8-bit value is exact in both 16-bit floats."""
     if stored.dtype == tl.uint8:
-        # In float16's fields, the same exponent and mantissa mean a 256th of the value.
-        bits = stored.to(tl.uint16)
-        stored = ((bits & 0x80) << 8 | (bits & 0x7F) << 7).to(tl.float16, bitcast=True) * 256
-    elif stored.dtype.is_fp8():
-        stored = stored.to(tl.float16)
+        # Moved into float32's fields, the exponent is 120 short, subnormals included.
+        bits = stored.to(tl.int8, bitcast=True).to(tl.int32) << 20 & ~0x78000000
+        stored = bits.to(tl.float32, bitcast=True) * 2.0**120
     return stored.to(dtype)
 
 

@@ -156,9 +156,10 @@ def _step(
             scores = nan_unless(is_finite(gains)[None, :], scores)
             gains = tl.where(is_finite(gains), gains, 0.0)
     elif masked and not shape.one_row:
-        sound = finite_rows(values)
-        scores = nan_unless(sound[None, :], scores)
-        values = tl.where(sound[:, None], values, tl.zeros_like(values))
+        # A value that is also the key has already left its mark on the scores.
+        sound = finite_rows(values)[None, :] if shape.value_plane else is_finite(scores)
+        scores = nan_unless(sound, scores)
+        values = tl.where(is_finite(values), values, tl.zeros_like(values))
     if masked:
         seen = stored[None, :]
         if not shape.one_row:

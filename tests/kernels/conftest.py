@@ -85,9 +85,15 @@ def emulated_neon(folder):
 
 
 EMULATED = {"emulated-avx512_bf16": sixteen_lanes, "emulated-neon": emulated_neon}
+# The Triton tests must load without the C library.
+ISAS = Library(path, 1).supported_isas if (path := library_path()) else []
 
 
-@pytest.fixture(scope="session", params=[*Library(library_path(), 1).supported_isas, *EMULATED])
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a CUDA device")
+
+
+@pytest.fixture(scope="session", params=[*ISAS, *EMULATED])
 def build(request):
     return request.param
 

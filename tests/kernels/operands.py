@@ -1,6 +1,7 @@
 """The ops' inputs, laid out as a worker lays them out."""
 
 import copy
+import dataclasses
 import itertools
 
 import torch
@@ -25,6 +26,28 @@ def stack_of(backend, matrices):
     for index, matrix in enumerate(matrices):
         backend.pack_into(stack, index, matrix.T.contiguous().T)
     return stack
+
+
+def padded(batch, rows, sequences):
+    """With that many more rows and sequences, and a block table that runs on into garbage."""
+
+    def longer(indices, count, value):
+        return torch.cat([indices, int32([value] * count)])
+
+    return dataclasses.replace(
+        batch,
+        positions=longer(batch.positions, rows, 0),
+        slots=longer(batch.slots, rows, -1),
+        state_targets=longer(batch.state_targets, rows, -1),
+        row_starts=longer(batch.row_starts, sequences, int(batch.row_starts[-1])),
+        table_starts=longer(batch.table_starts, sequences, 0),
+        state_sources=longer(batch.state_sources, sequences, -1),
+        block_table=longer(batch.block_table, 50, 2**30),
+    )
+
+
+def with_nan_rows(x, rows):
+    return torch.cat([x, x.new_full([rows, x.shape[1]], torch.nan)])
 
 
 def rotations(positions, head_dim):

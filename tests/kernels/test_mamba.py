@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from splitserve.kernels.ops import Batch, MambaState, ScanWeights
 from splitserve.kernels.reference import TorchOps
-from tests.kernels.operands import int32, strided
+from tests.kernels.operands import int32, padded, strided, with_nan_rows
 
 reference = TorchOps()
 # heads, head_dim, groups, state_size, taps
@@ -36,7 +36,7 @@ class Mixer:
         ssm, x, bc, _ = memory.split(sizes, dim=3)
         return memory, MambaState(ssm[:, :, 1], x[:, :, 1], bc[:, :groups], head_dim)
 
-    def run(self, backend, inputs, state, sequences):
+    def run(self, backend, inputs, state, sequences, padding=0, decode_only=False):
         """From a (source, each row's target) pair for each sequence."""
         sources, targets = zip(*sequences, strict=True) if sequences else ([], [])
         starts, unused = [0, *itertools.accumulate(map(len, targets))], int32([])
@@ -48,10 +48,14 @@ class Mixer:
             unused,
             int32(sources),
             int32([*itertools.chain(*targets)]),
+            decode_only,
         )
+        if padding:
+            batch, inputs = padded(batch, padding, 2), with_nan_rows(inputs, padding)
         gate, xbc, dt = inputs.split(self.widths, dim=1)
         mixed = backend.causal_conv(xbc, state, batch, *self.conv)
-        return mixed, *backend.scan(mixed, dt, gate, state, batch, self.scan)
+        outputs = mixed, *backend.scan(mixed, dt, gate, state, batch, self.scan)
+        return tuple(output[: starts[-1]] for output in outputs)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

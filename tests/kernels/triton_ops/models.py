@@ -1,0 +1,140 @@
+"""One layer of each of some real models, as calls to the ops. For fake tensors."""
+
+from dataclasses import dataclass
+
+import torch
+
+from splitserve.kernels.ops import (
+    Batch,
+    Draws,
+    HeadNorms,
+    MambaState,
+    Pages,
+    Routing,
+    ScanWeights,
+)
+
+BLOCK_SIZE = 16
+
+
+@dataclass
+class Step:
+    ops: object
+    rows: int
+    sequences: int
+    kv_dtype: torch.dtype = torch.bfloat16
+    offset: int = 0  # of the indices within their buffer
+
+    def tensor(self, *shape, dtype=torch.float32):
+        return torch.empty(shape, dtype=dtype, device=self.ops.device)
+
+    def indices(self, count):
+        return self.tensor(self.offset + count, dtype=torch.int32)[self.offset :]
+
+    def activation(self, width):
+        return self.ops.empty(self.rows, width)
+
+    def matrix(self, outputs, inputs, dtype=None):
+        return self.ops.pack(torch.empty(outputs, inputs, dtype=dtype or self.ops.activation_dtype))
+
+    def stack(self, *shape):
+        return self.ops.empty_stack(*shape, self.ops.activation_dtype)
+
+    def pages(self, heads, planes, width, dtype=None):
+        dtype = dtype or self.kv_dtype
+        size = BLOCK_SIZE * width * dtype.itemsize
+        scales = 4 * BLOCK_SIZE * (dtype.itemsize == 1)
+        layer = self.tensor(8192, heads, 32, planes, size + scales, dtype=torch.uint8)[:, :, 1]
+        data = layer[..., :size].view(dtype).unflatten(-1, (BLOCK_SIZE, width))
+        return Pages(data, layer[..., size:].view(torch.float32) if scales else None)
+
+    @property
+    def batch(self):
+        rows, sequences = self.rows, self.sequences
+        counts = rows, rows, sequences + 1, sequences, 8192, sequences, rows
+        return Batch(*map(self.indices, counts), decode_only=rows == sequences)
+
+
+def attention(step, heads, kv_heads, head_dim, window=None):
+    pages = step.pages(kv_heads, 2, head_dim)
+    step.ops.attention(step.activation(heads * head_dim), pages, step.batch, 0.1, window)
+
+
+def latent_attention(step, heads):
+    pages = step.pages(1, 1, 576)
+    step.ops.attention(step.activation(heads * 576), pages, step.batch, 0.1, None, 512)
+
+
+def rope_append(step, heads, kv_heads, norms=None):
+    qkv, pages = step.activation((heads + 2 * kv_heads) * 128), step.pages(kv_heads, 2, 128)
+    step.ops.rope_append(qkv, pages, step.batch, step.tensor(8192, 128), norms)
+
+
+def experts(step, routing, count, hidden, width):
+    ops, x = step.ops, step.activation(hidden)
+    logits = ops.linear(x, step.matrix(count, hidden, torch.float32), wide=True)
+    ids, weights = ops.route(logits, routing, step.batch.slots)
+    activated = ops.gated_silu(ops.expert_linear(x, step.stack(count, 2 * width, hidden), ids))
+    ops.combine(ops.expert_linear(activated, step.stack(count, hidden, width), ids), weights, x)
+
+
+def mamba(step, heads, head_dim, groups, state_size):
+    ops, batch, inner = step.ops, step.batch, heads * head_dim
+    channels = inner + 2 * groups * state_size
+    state = MambaState(
+        step.tensor(64, heads, 24, state_size * head_dim)[:, :, 1],
+        step.tensor(64, heads, 24, 3 * head_dim)[:, :, 1],
+        step.tensor(64, groups, 24, 2, 3 * state_size)[:, :, 1],
+        head_dim,
+    )
+    gate, xbc, dt = step.activation(inner + channels + heads).split([inner, channels, heads], 1)
+    xbc = ops.causal_conv(xbc, state, batch, step.tensor(4, channels), step.tensor(channels))
+    weights = ScanWeights(*(step.tensor(heads) for _ in range(3)), (0.0, float("inf")))
+    y, squares = ops.scan(xbc, dt, gate, state, batch, weights)
+    ops.span_norm(y, squares, step.tensor(heads, head_dim), 1e-5, heads // groups)
+
+
+def llama_8b(step):
+    ops, head, rows = step.ops, step.matrix(128256, 4096), step.sequences
+    residual = ops.embed(step.indices(step.rows), head)
+    x = ops.add_norm(step.activation(4096), residual, step.tensor(4096), 1e-5)
+    rope_append(step, 32, 8)
+    attention(step, 32, 8, 128)
+    x = ops.linear(
+        ops.gated_silu(ops.linear(x, step.matrix(28672, 4096))), step.matrix(4096, 14336)
+    )
+    logits = ops.linear(ops.take_rows(x, step.indices(rows)), head, wide=True)
+    keys = step.tensor(rows, dtype=torch.int64)
+    ops.sample(logits, Draws(step.tensor(rows), step.indices(rows), step.tensor(rows), keys))
+    ops.log_sum_exp(logits)
+    slots = step.indices(step.rows)
+    ops.copy_tokens(step.pages(8, 64, 128, torch.bfloat16), slots, step.pages(8, 64, 128), slots)
+
+
+def deepseek_v3(step, heads=128):
+    ops, queries = step.ops, step.activation(heads * 192)
+    ops.add_norm(step.activation(7168), step.tensor(step.rows, 7168), step.tensor(7168), 1e-6)
+    absorbed = ops.head_linear(queries, step.stack(heads, 512, 128))
+    weights = step.tensor(8192, 64), step.tensor(512), 1e-6
+    ops.latent_append(
+        queries, absorbed, step.activation(576), step.pages(1, 1, 576), step.batch, *weights
+    )
+    latent_attention(step, heads)
+    ops.head_linear(step.activation(heads * 512), step.stack(heads, 128, 512))
+    experts(step, Routing(8, "sigmoid", True, 2.5, step.tensor(256), 8, 4), 256, 7168, 2048)
+
+
+def nemotron_h_8b(step):
+    mamba(step, 128, 64, 8, 128)
+    step.ops.relu_squared(step.activation(21504))
+
+
+def nemotron_h_56b(step):
+    mamba(step, 256, 64, 8, 256)
+    attention(step, 64, 8, 128)
+
+
+def qwen3_30b_a3b(step):
+    rope_append(step, 32, 4, HeadNorms(step.tensor(128), step.tensor(128), 1e-6))
+    attention(step, 32, 4, 128)
+    experts(step, Routing(8, "softmax", True), 128, 2048, 768)

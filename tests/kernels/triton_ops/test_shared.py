@@ -1,0 +1,46 @@
+"""The tests of the C kernels that hold as they are for the Triton kernels."""
+
+# ruff: noqa: F401
+
+from tests.kernels.test_attention import (
+    test_an_overflow_spoils_only_the_tokens_that_see_it,
+    test_attention_matches_the_reference,
+    test_rope_append_norms_each_head_as_the_reference_does,
+    test_rope_append_stores_the_same_bytes_as_the_reference,
+)
+from tests.kernels.test_dense_ops import (
+    test_add_norm_matches_the_reference,
+    test_embeddings_come_out_of_a_packed_weight_exactly,
+    test_ids_outside_a_slice_of_the_vocabulary_embed_as_zeros,
+    test_relu_squared_and_add_are_exact_and_keep_nan,
+    test_take_rows,
+)
+from tests.kernels.test_experts import (
+    test_combine_adds_in_the_order_of_the_reference,
+    test_only_the_best_groups_compete_and_the_bias_changes_no_weight,
+    test_routing_matches_the_reference_alone_and_in_a_batch,
+    test_ties_broken_rows_and_padding,
+)
+from tests.kernels.test_latent_attention import (
+    test_the_absorbed_form_equals_attention_over_expanded_keys_and_values,
+)
+from tests.kernels.test_mamba import (
+    test_a_norm_split_across_ranks_gives_the_same_bits,
+    test_outputs_and_slots_match_the_reference,
+    test_the_state_is_stored_in_the_documented_order,
+)
+from tests.kernels.test_padding import (
+    test_padding_changes_no_bit_of_a_mamba_mixer,
+    test_padding_changes_no_bit_of_attention,
+    test_padding_reaches_no_expert,
+)
+from tests.kernels.test_pages import (
+    test_a_copy_writes_the_same_bytes_as_the_reference,
+    test_every_tie_is_quantised_to_the_even_neighbour,
+    test_zero_tiny_huge_and_broken_rows,
+)
+from tests.kernels.test_sampling import (
+    test_broken_logits_mark_their_row_alone,
+    test_greedy_takes_the_first_of_equal_logits,
+    test_log_sum_exp_matches_the_reference,
+)
