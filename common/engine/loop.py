@@ -5,6 +5,7 @@ to another thread, where it runs without the GIL while the loop serves the netwo
 """
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,6 +19,7 @@ from splitserve.common.engine.sequence import Sequence
 from splitserve.common.engine.step import Chunk, Outcome, StepSize
 from splitserve.common.errors import RankError, UnavailableError
 from splitserve.common.parallel.lockstep import Lockstep
+from splitserve.common.telemetry.rates import Rate
 
 _TIMER_SLACK_SECONDS = 0.01
 
@@ -35,11 +37,14 @@ class EngineLoop:
     ) -> None:
         """`broadcast` gives each step to the replica's other ranks."""
         self.engine = engine
+        self.steps = 0
+        self.prefill_rate = Rate()
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
         self._lockstep = lockstep or Lockstep()
         self._broadcast = broadcast
-        self._compute = ThreadPoolExecutor(1, "compute")
+        self._compute = ThreadPoolExecutor(1, "compute", engine.runner.device.activate)
+        self._waiter = ThreadPoolExecutor(1, "waiter")
         self._in_flight: deque[tuple[Step, asyncio.Future[list[Outcome]]]] = deque()
         self._work = asyncio.Event()
         self._watchers: dict[Sequence, asyncio.Event] = {}
@@ -51,7 +56,7 @@ class EngineLoop:
             if not self._in_flight:
                 await self._work.wait()
                 continue
-            step, running = self._in_flight[0]
+            (step, running), started = self._in_flight[0], time.perf_counter()
             try:
                 async with asyncio.timeout(self._step_timeout):
                     while not running.done():
@@ -62,6 +67,9 @@ class EngineLoop:
                     f"a step took over {self._step_timeout:g} s (--step-timeout)."
                 ) from None
             self._in_flight.popleft()
+            self.steps += 1
+            if (size := StepSize.of(list(step.chunks.values()))).prefills:
+                self.prefill_rate.add(size.tokens, time.perf_counter() - started)
             self.engine.scheduler.commit(step, running.result())
             self._notify(step.chunks)
 
@@ -101,7 +109,7 @@ class EngineLoop:
 
     def _fill_pipeline(self) -> None:
         self._work.clear()
-        while len(self._in_flight) < self.engine.scheduler.config.stages:
+        while len(self._in_flight) < self.engine.scheduler.config.depth:
             step = self.engine.scheduler.next_step()
             self._notify(step.admitted)
             if not step.chunks:
@@ -117,14 +125,22 @@ class EngineLoop:
     def _start(
         self, chunks: list[Chunk], outcomes: Future[list[Outcome]], padded: StepSize
     ) -> None:
-        def run() -> None:
-            try:
-                outcomes.set_result(self.engine.runner.run(chunks, padded))
-            except Exception as error:
-                outcomes.set_exception(error)
+        runner = self.engine.runner
+
+        def launch() -> None:
+            with _reporting_to(outcomes):
+                wait = runner.launch(chunks, padded)
+                if runner.device.is_gpu:  # this thread is then free to launch the next step
+                    self._waiter.submit(finish, wait)
+                else:
+                    finish(wait)
+
+        def finish(wait: Callable[[], list[Outcome]]) -> None:
+            with _reporting_to(outcomes):
+                outcomes.set_result(wait())
 
         self._broadcast(chunks, padded)
-        self._compute.submit(run)
+        self._compute.submit(launch)
 
     def _limit_quarantine(self) -> None:
         """It lasts as long as an owner stays stopped, and the whole queue waits behind it."""
@@ -143,3 +159,11 @@ class EngineLoop:
         for sequence in sequences:
             if changed := self._watchers.get(sequence):
                 changed.set()
+
+
+@contextmanager
+def _reporting_to(outcomes: Future[list[Outcome]]) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        outcomes.set_exception(error)
