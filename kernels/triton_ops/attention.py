@@ -7,7 +7,6 @@ kernel leaves the other's sequences alone.
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -36,9 +35,8 @@ from splitserve.kernels.triton_ops.softmax import (
     fold,
     no_result,
 )
-from splitserve.kernels.triton_ops.tuning import Tile
+from splitserve.kernels.triton_ops.tuning import dot_size
 
-_SMALLEST_DOT = 16
 _PROGRAMS_PER_PROCESSOR = 4
 # Even a full card has spare splits, so that one long sequence does not finish far behind the rest.
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 64
@@ -72,13 +70,8 @@ class AttentionOps(Launcher):
         if not rows or not sequences:
             return out
 
-        tiles, sizes = self._gpu.tiles, (width, value_width, max(pages.data.itemsize, out.itemsize))
-        if self._deterministic:
-            prefill = decode = self._gpu.attention_tile(tiles.invariant_attention, *sizes)
-        else:
-            prefill = self._gpu.attention_tile(tiles.prefill, *sizes)
-            decode = self._gpu.attention_tile(tiles.decode, *sizes)
-            decode = replace(decode, m=min(decode.m, _dot_size(group)))
+        itemsizes = out.itemsize, pages.data.itemsize
+        prefill, decode = self._gpu.attention_tiles(width, group, itemsizes, self._deterministic)
         programs = sequences * kv_heads * ceil_div(group, decode.m)
         wanted = ceil_div(_PROGRAMS_PER_PROCESSOR * self._gpu.processors, programs)
         splits = min(max(wanted, _FEWEST_SPLITS), _MOST_SPLITS)
@@ -91,15 +84,15 @@ class AttentionOps(Launcher):
             used=self._workspace(sequences, dtype=torch.int32),
         )
 
-        passes: list[tuple[tuple[int, ...], Tile, bool]] = [((programs, splits), decode, True)]
+        passes = [(True, decode, (programs, splits))]
         if not batch.decode_only:
-            grid = (kv_heads * ragged_tiles(rows * group, sequences, prefill.m),)
-            passes.append((grid, prefill, False))
-        for grid_, tile, one_row in passes:
-            shape = value_width, planes - 1, window or 0, tile.n, one_row
+            tiles = ragged_tiles(rows * group, sequences, prefill.m)
+            passes.append((False, prefill, (kv_heads * tiles, 1)))
+        for decoding, tile, grid in passes:
+            shape = value_width, planes - 1, window or 0, tile.n, decoding or group % tile.m == 0
             self._launch(
                 attend,
-                grid_,
+                grid,
                 out=out,
                 queries=rows_of(queries),
                 pages=table,
@@ -114,10 +107,11 @@ class AttentionOps(Launcher):
                 shape=Geometry._make(map(tl.constexpr, shape)),
                 kv_heads=kv_heads,
                 group=group,
+                decoding=decoding,
                 fixed_splits=self._deterministic,
                 tile_queries=tile.m,
-                front_columns=_dot_size(value_width),
-                back_columns=_dot_size(width - value_width),
+                front_columns=dot_size(value_width),
+                back_columns=dot_size(width - value_width),
                 warps=tile.warps,
                 stages=tile.stages,
             )
@@ -143,10 +137,6 @@ class AttentionOps(Launcher):
             tile_splits=tile_splits,
             tile_columns=tile_columns,
         )
-
-
-def _dot_size(size: int) -> int:
-    return max(power_of_two(size), _SMALLEST_DOT)
 
 
 @device_function
@@ -175,6 +165,7 @@ def attend(
     shape: Geometry,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
+    decoding: tl.constexpr,
     fixed_splits: tl.constexpr,
     tile_queries: tl.constexpr,
     front_columns: tl.constexpr,
@@ -182,7 +173,7 @@ def attend(
 ) -> None:
     kv_head, tile = tl.program_id(0) % kv_heads, tl.program_id(0) // kv_heads
     split, splits = tl.program_id(1), tl.num_programs(1)
-    if shape.one_row:
+    if decoding:
         tiles: tl.constexpr = (group + tile_queries - 1) // tile_queries
         sequence, first = tile // tiles, tile % tiles * tile_queries
     else:
@@ -191,7 +182,7 @@ def attend(
         sequence, first = locate_tile(tile, row_starts, sequences, group, tile_queries)
     first_row = tl.load(row_starts + sequence)
     rows = tl.load(row_starts + sequence + 1) - first_row
-    if (first >= rows * group) | (rows > 1 if shape.one_row else rows == 1):
+    if (first >= rows * group) | (rows > 1 if decoding else rows == 1):
         return
 
     index = first + tl.arange(0, tile_queries)
@@ -209,7 +200,7 @@ def attend(
     if fixed_splits:
         reached = tl.sum((_fixed_start(tl.arange(0, _FIXED_SPLITS)) < stop).to(tl.int32))
         used = tl.minimum(reached, splits)
-    elif shape.one_row:
+    elif decoding:
         origin = start // shape.tile_keys * shape.tile_keys
         length = tl.minimum(tl.cdiv(stop - origin, wanted_splits), _LONG_SPLIT)
         length = tl.maximum(tl.maximum(length, _SHORTEST_SPLIT), tl.cdiv(stop - origin, splits))
@@ -217,7 +208,7 @@ def attend(
         used = tl.cdiv(stop - origin, length)
         start = tl.maximum(start, origin + split * length)
         stop = tl.minimum(stop, origin + (split + 1) * length)
-    if shape.one_row:  # noqa: SIM102 (decided at compile time)
+    if decoding:  # noqa: SIM102 (decided at compile time)
         if split >= used:
             return
 
@@ -243,7 +234,7 @@ def attend(
         peak, total, sums = attend_range(own, pages, shape, start, stop)
 
     mask = live[:, None] & in_value
-    if shape.one_row:
+    if decoding:
         tl.store(partials.used + sequence, used)
         if used > 1:
             at = (sequence * kv_heads * group + head) * splits + split

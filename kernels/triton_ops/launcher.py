@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from weakref import WeakSet
 
 import torch
 import triton
@@ -45,6 +46,7 @@ class Launcher:
         self.activation_dtype = activation_dtype
         self._deterministic = deterministic
         self._gpu = gpu or gpu_of(device)
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # their pool lasts while one does
         machine = f"sm{self._gpu.capability}" if device.type == "cuda" else "interpreter"
         self.name = f"triton-{machine}" + "-deterministic" * deterministic
 
@@ -64,18 +66,16 @@ class Launcher:
             with torch.cuda.stream(stream):
                 compute()
             torch.cuda.current_stream().wait_stream(stream)
+            pool = next((other.pool() for other in self._graphs), None)
             # Transfers and NCCL's watchdog go on calling CUDA from other threads.
-            with torch.cuda.graph(graph, self._pool.id, stream, capture_error_mode="thread_local"):
+            with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 result = compute()
+        self._graphs.add(graph)
         return _Replay(graph, result, compute)
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:
         return torch.cuda.Stream(self.device)  # type: ignore[no-untyped-call]
-
-    @cached_property
-    def _pool(self) -> torch.cuda.MemPool:
-        return torch.cuda.MemPool()
 
     def _workspace(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.empty(shape, dtype=dtype, device=self.device)

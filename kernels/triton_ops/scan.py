@@ -21,11 +21,11 @@ from splitserve.kernels.triton_ops.language import (
     load_wide,
     log1p,
     nan_unless,
-    power_of_two,
     rows_of,
     silu,
 )
 from splitserve.kernels.triton_ops.launcher import Launcher
+from splitserve.kernels.triton_ops.tuning import dot_size
 
 _LONGEST_STEPWISE = 8
 _COPIERS = 8  # programs for each sequence
@@ -78,15 +78,15 @@ class ScanOps(Launcher):
 
         mixer = Mixer(weights.dt_bias, weights.a, weights.d, *map(float, weights.dt_limits))
         chunked = not (batch.decode_only or self._deterministic)
+        padded = dot_size(state.state_size), dot_size(state.head_dim)
         arguments = (
             *layout,
             *map(rows_of, (y, squares, xbc, dt, gate)),
             mixer,
             _LONGEST_STEPWISE if chunked else rows,
-            max(power_of_two(state.state_size), 16),
-            max(power_of_two(state.head_dim), 16),
+            *padded,
         )
-        grid, floats = (state.heads, sequences), arguments[-2] * arguments[-1]
+        grid, floats = (state.heads, sequences), padded[0] * padded[1]
         self._launch(scan_rows, grid, *arguments, warps=min(max(floats // 1024, 1), 16))
         if chunked:
             tile = self._gpu.scan_tile(floats, wide=xbc.dtype != torch.bfloat16)
@@ -248,7 +248,8 @@ def scan_chunks(
     # The state exists only between chunks, so a chunk ends at every row that has a target.
     while start < stop_row:
         stop = _through_next_target(targets, start, stop_row)
-        for first in range(start, stop, chunk):
+        # Hoisting addresses out of the loop would spill registers.
+        for first in tl.range(start, stop, chunk, disable_licm=True):
             row = first + at
             live, wide_row = row < stop, row.to(tl.int64)
             head_mask, state_mask = live[:, None] & in_head, live[:, None] & in_state[None, :]

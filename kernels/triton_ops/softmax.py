@@ -40,7 +40,7 @@ class Geometry(NamedTuple):
     value_plane: tl.constexpr
     window: tl.constexpr  # 0 for none
     tile_keys: tl.constexpr
-    one_row: tl.constexpr  # so all the queries see the same positions
+    one_row: tl.constexpr  # whether the queries are of one row, and so see the same positions
 
 
 @device_function
@@ -74,10 +74,11 @@ def attend_range(
     queries: Queries, pages: PageTable, shape: Geometry, start: tl.tensor, stop: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     size: tl.constexpr = shape.tile_keys
+    crowded: tl.constexpr = shape.value_width > 256  # no registers to hoist addresses into
     peak, total, sums = no_result(queries.front.shape[0], queries.front.shape[1])
     at = start // size * size
     if shape.one_row:
-        for first in range(at, stop, size):
+        for first in tl.range(at, stop, size, disable_licm=crowded):
             peak, total, sums = _step(
                 queries, pages, shape, first, start, stop, peak, total, sums, True
             )
@@ -92,7 +93,7 @@ def attend_range(
                 )
             at = tl.maximum(at, tl.cdiv(edge, size) * size)
         diagonal = tl.maximum(at, tl.minimum(tl.min(queries.newest) + 1, stop) // size * size)
-        for first in range(at, diagonal, size):
+        for first in tl.range(at, diagonal, size, disable_licm=crowded):
             peak, total, sums = _step(
                 queries, pages, shape, first, start, stop, peak, total, sums, False
             )

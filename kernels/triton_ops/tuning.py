@@ -3,16 +3,18 @@
 They were chosen from the compiler's reports of shared memory and registers, not from timings.
 """
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import torch
 
 from splitserve.kernels.triton_ops.language import ceil_div, power_of_two
 
+_WIDEST_HEAD, _WIDEST_LATENT = 256, 576
+
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """For attention, `m` counts queries and `n` keys."""
+    """For attention, `m` counts queries and `n` keys. For the scan, `m` counts a chunk's rows."""
 
     m: int
     n: int
@@ -23,50 +25,47 @@ class Tile:
 
 @dataclass(frozen=True, slots=True)
 class Tiles:
-    """A dict gives the tile for sizes up to each key, and its last tile for any larger size."""
+    """A dict gives the tile for sizes up to each key, and its last tile for any larger size.
 
-    # By the width of a value. Keys are found through the block table, and that lookup takes half
-    # of the stages: 3 keep one tile of keys in flight, and 5 keep two.
-    prefill: dict[int, Tile]
+    Attention finds keys through the block table, and that lookup takes half of the stages: 3 keep
+    one tile of keys in flight, and 5 keep two. Triton shares a tile among warps by its keys only if
+    it has more keys than queries. Otherwise a warp needs 16 queries, or it repeats another's work.
+    """
+
+    prefill: dict[int, Tile]  # by the width of a head
     decode: dict[int, Tile]
-    invariant_attention: dict[int, Tile]
-    # By the rows that meet one matrix.
-    matmul: dict[int, Tile]
-    # By the floats in a head's state; `m` counts a chunk's rows.
-    scan: dict[int, Tile] = field(
-        default_factory=lambda: {8192: Tile(64, 0, 8, 2), 16384: Tile(32, 0, 8, 2)}
-    )
+    latent_prefill: dict[int, Tile]  # by the queries that share a key
+    latent_decode: dict[int, Tile]
+    invariant_attention: dict[int, Tile]  # by the width of a head or latent
+    matmul: dict[int, Tile]  # by the rows that meet one matrix
+    scan: dict[int, Tile]  # by the floats in a head's state
     # For 32-bit operands, which need several times the room. None keeps the tiles above.
     wide_attention: Tile | None = Tile(16, 16, 4, 1)
     wide_matmul: Tile | None = Tile(32, 32, 4, 3, k=32)
+    wide_scan: Tile | None = Tile(16, 0, 8, 1)
 
 
 _AMPERE = Tiles(
-    prefill={
-        64: Tile(128, 64, 4, 3),
-        128: Tile(128, 64, 8, 3),
-        256: Tile(64, 32, 8, 3),
-        512: Tile(32, 32, 8, 3),
-    },
-    decode={128: Tile(64, 64, 4, 5), 256: Tile(32, 32, 4, 5), 512: Tile(32, 32, 8, 5)},
-    invariant_attention={128: Tile(64, 32, 4, 3), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 8, 3)},
+    prefill={128: Tile(128, 64, 8, 5), 256: Tile(32, 64, 8, 3)},
+    decode={128: Tile(32, 64, 4, 5), 256: Tile(16, 32, 4, 5)},
+    latent_prefill={32: Tile(32, 64, 8, 3)},
+    latent_decode={16: Tile(16, 32, 4, 5), 32: Tile(32, 64, 8, 3)},
+    invariant_attention={256: Tile(32, 64, 8, 3), 576: Tile(16, 64, 8, 3)},
     matmul={
         16: Tile(16, 64, 4, 4, k=128),
         32: Tile(32, 64, 4, 4, k=128),
         64: Tile(64, 64, 4, 5),
-        256: Tile(64, 128, 4, 4),
-        512: Tile(128, 128, 8, 3),
+        128: Tile(64, 128, 4, 4),
+        256: Tile(128, 128, 8, 4),
     },
+    scan={8192: Tile(64, 0, 8, 2), 16384: Tile(16, 0, 8, 2)},
 )
-_HOPPER = Tiles(
-    prefill={
-        64: Tile(128, 64, 4, 3),
-        128: Tile(128, 64, 8, 5),
-        256: Tile(64, 32, 8, 3),
-        512: Tile(64, 32, 8, 3),
-    },
-    decode={128: Tile(64, 64, 4, 5), 256: Tile(32, 32, 4, 5), 512: Tile(64, 32, 8, 5)},
-    invariant_attention={128: Tile(64, 32, 4, 3), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 8, 3)},
+_HOPPER = replace(
+    _AMPERE,
+    prefill={128: Tile(128, 128, 8, 3), 256: Tile(128, 32, 8, 5)},
+    latent_prefill={63: Tile(32, 64, 8, 5), 64: Tile(64, 32, 8, 5)},
+    latent_decode={16: Tile(16, 32, 4, 5), 32: Tile(32, 64, 8, 5), 64: Tile(64, 32, 8, 5)},
+    invariant_attention={128: Tile(64, 32, 4, 5), 576: Tile(16, 64, 8, 3)},
     matmul={
         16: Tile(16, 64, 4, 4, k=128),
         32: Tile(32, 64, 4, 4, k=128),
@@ -75,15 +74,16 @@ _HOPPER = Tiles(
         512: Tile(128, 256, 8, 4),
     },
 )
-_BLACKWELL = replace(_HOPPER)
-# Cards with 99 KiB of shared memory for a program, such as the A10, L4 and L40S.
+_BLACKWELL = replace(_HOPPER, prefill={128: Tile(128, 64, 8, 5), 256: Tile(128, 32, 8, 5)})
+# For any other card. The A10, L4 and L40S give a program 99 KiB of shared memory.
 _SMALL = replace(
     _AMPERE,
-    prefill={128: Tile(64, 64, 4, 3), 256: Tile(32, 32, 4, 3), 512: Tile(16, 32, 8, 3)},
-    decode={128: Tile(32, 64, 4, 3), 256: Tile(16, 32, 4, 3), 512: Tile(16, 32, 8, 3)},
+    prefill={128: Tile(128, 64, 8, 3), 256: Tile(32, 64, 8, 3)},
+    latent_prefill={16: Tile(16, 64, 8, 3)},
+    latent_decode={16: Tile(16, 32, 4, 5)},
+    matmul=_AMPERE.matmul | {256: Tile(128, 128, 8, 3)},
 )
 _TILES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
-_WIDEST_TILED_PAGE = 576
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,15 +100,25 @@ class Gpu:
     def converts_e4m3(self) -> bool:
         return self.capability >= 89
 
-    def attention_tile(
-        self, table: dict[int, Tile], width: int, value_width: int, itemsize: int
-    ) -> Tile:
-        if self.tiles.wide_attention and (itemsize > 2 or width > _WIDEST_TILED_PAGE):
-            return self.tiles.wide_attention
-        return _look_up(table, value_width)
+    def attention_tiles(
+        self, width: int, group: int, itemsizes: tuple[int, int], invariant: bool
+    ) -> tuple[Tile, Tile]:
+        """For prefill and for decode. `itemsizes` are those of the queries and the pages."""
+        tiles = self.tiles
+        if tiles.wide_attention and (max(itemsizes) > 2 or width > _WIDEST_LATENT):
+            return tiles.wide_attention, tiles.wide_attention
+        if invariant:
+            tile = _look_up(tiles.invariant_attention, width)
+            return tile, tile
+        if width > _WIDEST_HEAD:
+            return _look_up(tiles.latent_prefill, group), _look_up(tiles.latent_decode, group)
+        prefill, decode = _look_up(tiles.prefill, width), _look_up(tiles.decode, width)
+        if min(itemsizes) == 1:  # the keys then pass through registers, to be widened
+            prefill = replace(prefill, n=min(prefill.n, 64))
+        return prefill, replace(decode, m=min(decode.m, dot_size(group)))
 
     def scan_tile(self, floats: int, wide: bool) -> Tile:
-        return Tile(16, 0, 8, 1) if wide else _look_up(self.tiles.scan, floats)
+        return (wide and self.tiles.wide_scan) or _look_up(self.tiles.scan, floats)
 
     def matmul_tile(self, rows: int, wide: bool, invariant: bool) -> Tile:
         if wide and self.tiles.wide_matmul:
@@ -120,7 +130,7 @@ class Gpu:
 def gpu_of(device: torch.device) -> Gpu:
     if device.type != "cuda":
         # The interpreter runs one program at a time, and is quickest with a few large ones.
-        return Gpu(90, 2, replace(_HOPPER, wide_attention=None, wide_matmul=None))
+        return Gpu(90, 2, replace(_HOPPER, wide_attention=None, wide_matmul=None, wide_scan=None))
     if not torch.cuda.is_available():  # then the tensors are fake, and any card will do
         return Gpu.with_capability(90, 132)
     card = torch.cuda.get_device_properties(device)
@@ -146,6 +156,11 @@ class RowTile:
 
     def grid(self, rows: int, width: int) -> tuple[int, int]:
         return ceil_div(rows, self.rows), ceil_div(width, self.columns)
+
+
+def dot_size(size: int) -> int:
+    """Padded for tensor cores."""
+    return max(power_of_two(size), 16)
 
 
 def _look_up(table: dict[int, Tile], size: int) -> Tile:

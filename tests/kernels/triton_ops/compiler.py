@@ -109,7 +109,9 @@ def compile_launch(launch, capability):
         usage = subprocess.check_output(command, text=True)
         sass = ""
         if "STACK:0 " not in usage:  # slow, and wanted only for spills
-            sass = subprocess.check_output([tools.nvdisasm.path, "-c", file.name], text=True)
+            sass = subprocess.check_output(
+                [tools.nvdisasm.path, "-c", file.name], text=True, stderr=subprocess.DEVNULL
+            )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     name, ptx = launch.kernel.__name__, compiled.asm["ptx"]
     return Binary(name, compiled.metadata.shared, registers, stack, ptx, sass)

@@ -73,7 +73,7 @@ def test_the_last_fixed_split_has_no_end(make_ops):
 
 @pytest.mark.parametrize(
     ("dtype", "page_dtype", "heads", "rank", "rope"),
-    [(BF16, BF16, 40, 512, 64), (BF16, E4M3, 3, 512, 64), (FP32, torch.int8, 5, 21, 6)],
+    [(BF16, BF16, 64, 512, 64), (BF16, E4M3, 3, 512, 64), (FP32, torch.int8, 5, 21, 6)],
     ids=str,
 )
 def test_latent_attention_matches_the_reference(make_ops, dtype, page_dtype, heads, rank, rope):

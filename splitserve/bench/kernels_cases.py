@@ -1,0 +1,278 @@
+"""What the op benchmark times: layers of Llama-8B, DeepSeek-V3, Nemotron-H and Qwen3-30B-A3B."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from splitserve.kernels.ops import Batch, Draws, MambaState, Ops, Pages, Routing, ScanWeights
+
+_BLOCK_SIZE = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Sizes:
+    streams: int
+    context: int
+    prompt: int
+    experts: int
+    narrowing: int = 1  # divides the matrices' widths and the vocabulary
+
+
+@dataclass(frozen=True, slots=True)
+class Case:
+    op: str
+    shape: str
+    compute: Callable[[], Tensor]
+    bytes: int  # the fewest that must move; 0 where arithmetic is the limit
+    peer_name: str = ""
+    peer: Callable[[], Tensor] | None = None
+    target: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Operands:
+    """Both sides get the ops' activation dtype, for weights and pages too."""
+
+    ops: Ops
+    sizes: Sizes
+
+    def random(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return torch.randn(shape, dtype=dtype or self.ops.activation_dtype, device=self.ops.device)
+
+    def floats(self, *shape: int) -> Tensor:
+        return self.random(*shape, dtype=torch.float32)
+
+    def pages(
+        self, tokens: int, heads: int, planes: int, width: int, dtype: torch.dtype | None = None
+    ) -> Pages:
+        data = self.random(tokens // _BLOCK_SIZE, heads, planes, _BLOCK_SIZE, width)
+        return Pages(data.to(dtype), self.floats(*data.shape[:-1]).abs()) if dtype else Pages(data)
+
+    def batch(self, sequences: int, rows_each: int, context: int) -> Batch:
+        """Each sequence's last rows. Its blocks are scattered, and it has its own state slot."""
+        blocks, order = context // _BLOCK_SIZE, torch.arange(sequences)
+        table = torch.randperm(sequences * blocks)
+        positions = torch.arange(context - rows_each, context).repeat(sequences)
+        owners = order.repeat_interleave(rows_each)
+        slots = table[owners * blocks + positions // _BLOCK_SIZE] * _BLOCK_SIZE
+        parts = {
+            "positions": positions,
+            "slots": slots + positions % _BLOCK_SIZE,
+            "row_starts": torch.arange(sequences + 1) * rows_each,
+            "table_starts": order * blocks,
+            "block_table": table,
+            "state_sources": order,
+            "state_targets": torch.where(positions == context - 1, owners, -1),
+        }
+        moved = {name: part.to(self.ops.device, torch.int32) for name, part in parts.items()}
+        return Batch(**moved, decode_only=rows_each == 1)
+
+
+def all_cases(make: Operands) -> Iterator[Case]:
+    """One at a time, so that only one case's operands are in memory."""
+    sizes = make.sizes
+    yield _decode_attention(make, sizes.streams, target="80% of bandwidth")
+    yield _decode_attention(make, 1)
+    yield _decode_attention(make, sizes.streams, torch.float8_e4m3fn)
+    yield _prefill_attention(make)
+    yield _latent_attention(make)
+    for rows in (1, sizes.streams, sizes.prompt):
+        yield _linear(make, rows)
+    yield from _row_ops(make)
+    yield from _mamba(make, sizes.streams, 1)
+    yield from _mamba(make, 1, sizes.prompt)
+    for rows in (sizes.streams, sizes.prompt):
+        yield from _experts(make, rows)
+    yield from _sampling(make)
+
+
+def _decode_attention(
+    make: Operands, streams: int, dtype: torch.dtype | None = None, target: str = ""
+) -> Case:
+    context = make.sizes.context
+    pages, batch = make.pages(streams * context, 8, 2, 128, dtype), make.batch(streams, 1, context)
+    queries, (keys, values) = (
+        make.random(streams, 32 * 128),
+        make.random(2, streams, 8, context, 128),
+    )
+    grouped = queries.view(streams, 8, 4, 128)  # so that torch too reads each key once
+    return Case(
+        "attention, decode",
+        f"{streams} x {context} tokens, 32/8 heads" + (", fp8" if dtype else ""),
+        lambda: make.ops.attention(queries, pages, batch, 128**-0.5, None),
+        pages.data.nbytes + (0 if pages.scales is None else pages.scales.nbytes),
+        "SDPA, unpaged" + (" and unquantised" if dtype else ""),
+        lambda: functional.scaled_dot_product_attention(grouped, keys, values),
+        target,
+    )
+
+
+def _prefill_attention(make: Operands) -> Case:
+    rows = make.sizes.prompt
+    pages, batch = make.pages(rows, 8, 2, 128), make.batch(1, rows, rows)
+    queries, (keys, values) = make.random(rows, 32 * 128), make.random(2, 1, 8, rows, 128)
+    by_head = queries.view(1, rows, 32, 128).transpose(1, 2)
+    return Case(
+        "attention, prefill",
+        f"{rows} tokens, 32/8 heads",
+        lambda: make.ops.attention(queries, pages, batch, 128**-0.5, None),
+        0,
+        "SDPA, unpaged",
+        lambda: functional.scaled_dot_product_attention(
+            by_head, keys, values, is_causal=True, enable_gqa=True
+        ),
+        "0.9x of SDPA",
+    )
+
+
+def _latent_attention(make: Operands) -> Case:
+    streams, context = make.sizes.streams, make.sizes.context
+    pages, batch = make.pages(streams * context, 1, 1, 576), make.batch(streams, 1, context)
+    queries, keys = make.random(streams, 16 * 576), make.random(streams, context, 576)
+    return Case(
+        "attention, MLA decode",
+        f"{streams} x {context} tokens, 16 heads",
+        lambda: make.ops.attention(queries, pages, batch, 0.04, None, 512),
+        pages.data.nbytes,
+        "bmm and softmax",
+        lambda: (queries.view(streams, 16, 576) * 0.04 @ keys.mT).softmax(-1) @ keys[..., :512],
+    )
+
+
+def _linear(make: Operands, rows: int) -> Case:
+    outputs, inputs = 14336 // make.sizes.narrowing, 4096 // make.sizes.narrowing
+    x, matrix = make.random(rows, inputs), make.random(outputs, inputs)
+    packed = make.ops.pack(matrix.cpu())
+    return Case(
+        "linear",
+        f"{rows} x {inputs} to {outputs}",
+        lambda: make.ops.linear(x, packed),
+        matrix.nbytes if rows <= make.sizes.streams else 0,
+        "linear",
+        lambda: functional.linear(x, matrix),
+    )
+
+
+def _row_ops(make: Operands) -> Iterator[Case]:
+    ops, rows = make.ops, make.sizes.prompt
+    x, residual, gains = make.random(rows, 4096), make.floats(rows, 4096), make.floats(4096)
+    yield Case(
+        "add_norm",
+        f"{rows} x 4096",
+        lambda: ops.add_norm(x, residual, gains, 1e-5),
+        2 * (x.nbytes + residual.nbytes),
+        "add, rms_norm",
+        lambda: functional.rms_norm(residual.add_(x), [4096], gains, 1e-5).to(x.dtype),
+    )
+    both = make.random(rows, 2 * 14336)
+    yield Case(
+        "gated_silu",
+        f"{rows} x 14336",
+        lambda: ops.gated_silu(both),
+        both.nbytes * 3 // 2,
+        "silu, mul",
+        lambda: functional.silu(both[:, :14336]) * both[:, 14336:],
+    )
+    qkv, table = make.random(rows, 48 * 128), make.floats(rows, 128)
+    pages, batch = make.pages(rows, 8, 2, 128), make.batch(1, rows, rows)
+    yield Case(
+        "rope_append",
+        f"{rows} tokens, 32/8 heads",
+        lambda: ops.rope_append(qkv, pages, batch, table, None),
+        2 * qkv.nbytes + table.nbytes,
+    )
+    source, target = make.pages(rows, 8, 16, 128), make.pages(rows, 8, 16, 128, torch.float8_e4m3fn)
+
+    def copy() -> Tensor:
+        ops.copy_tokens(source, batch.slots, target, batch.slots)
+        return target.data
+
+    moved = source.data.nbytes + target.data.nbytes
+    yield Case("copy_tokens", f"{rows} tokens of 8 layers, to fp8", copy, moved)
+
+
+def _mamba(make: Operands, sequences: int, rows_each: int) -> Iterator[Case]:
+    ops, rows, shape = make.ops, sequences * rows_each, f"{sequences} x {rows_each} rows, 128 heads"
+    heads, head_dim, groups, state_size = 128, 64, 8, 128
+    channels = heads * head_dim + 2 * groups * state_size
+    state = MambaState(
+        make.floats(sequences, heads, state_size * head_dim),
+        make.floats(sequences, heads, 3 * head_dim),
+        make.floats(sequences, groups, 2, 3 * state_size),
+        head_dim,
+    )
+    batch = make.batch(sequences, rows_each, max(rows_each, _BLOCK_SIZE))
+    xbc, taps = make.random(rows, channels), make.floats(4, channels)
+    windows, filters = make.random(sequences, channels, rows_each + 3), make.random(channels, 1, 4)
+    yield Case(
+        "causal_conv",
+        shape,
+        lambda: ops.causal_conv(xbc, state, batch, taps, None),
+        2 * (xbc.nbytes + state.conv_x.nbytes + state.conv_bc.nbytes),
+        "conv1d, silu",
+        lambda: functional.silu(functional.conv1d(windows, filters, groups=channels)),
+    )
+    dt, gate = make.random(rows, heads), make.random(rows, heads * head_dim)
+    weights = ScanWeights(make.floats(heads), -make.floats(heads).abs(), make.floats(heads), (0, 9))
+    yield Case(
+        "scan",
+        shape,
+        lambda: ops.scan(xbc, dt, gate, state, batch, weights)[0],
+        2 * (state.ssm.nbytes + gate.nbytes) + xbc.nbytes,
+    )
+
+
+def _experts(make: Operands, rows: int) -> Iterator[Case]:
+    ops, count, top_k = make.ops, make.sizes.experts, 8
+    outputs, inputs = 1536 // make.sizes.narrowing, 2048 // make.sizes.narrowing
+    logits, routing = make.floats(rows, count), Routing(top_k, "softmax", normalize=True)
+    shape = f"{rows} rows, {top_k} of {count}"
+    yield Case(
+        "route",
+        shape,
+        lambda: ops.route(logits, routing)[1],
+        0,
+        "topk, softmax",
+        lambda: logits.topk(top_k).values.softmax(dim=1),
+    )
+    matrices = make.random(count, outputs, inputs)
+    stack = ops.empty_stack(count, outputs, inputs, matrices.dtype)
+    for index, matrix in enumerate(matrices):
+        ops.pack_into(stack, index, matrix.cpu())
+    x, ids = make.random(rows, inputs), ops.route(logits, routing)[0]
+    used = len(set(ids.flatten().tolist()))
+    even = make.random(count, rows * top_k // count, inputs)
+    yield Case(
+        "expert_linear",
+        f"{shape}, {inputs} to {outputs}",
+        lambda: ops.expert_linear(x, stack, ids),
+        used * matrices[0].nbytes if rows <= make.sizes.streams else 0,
+        "bmm, sorted and even",
+        lambda: even @ matrices.mT,
+    )
+
+
+def _sampling(make: Operands) -> Iterator[Case]:
+    ops, rows, vocabulary = make.ops, make.sizes.streams, 128256 // make.sizes.narrowing
+    logits, ones = 3 * make.floats(rows, vocabulary), torch.ones(rows, device=make.ops.device)
+    keys, no_top_k = torch.arange(rows, device=ops.device), (0 * ones).int()
+    greedy, nucleus = Draws(0 * ones, no_top_k, ones, keys), Draws(ones, no_top_k, 0.9 * ones, keys)
+
+    def by_sorting() -> Tensor:
+        ranked, tokens = logits.softmax(dim=1).sort(descending=True)
+        kept = ranked.masked_fill(ranked.cumsum(dim=1) - ranked >= 0.9, 0)
+        return tokens.gather(1, (kept / torch.empty_like(kept).exponential_()).argmax(1, True))
+
+    shape = f"{rows} x {vocabulary}"
+    yield Case(
+        "sample, greedy",
+        shape,
+        lambda: ops.sample(logits, greedy),
+        logits.nbytes,
+        "argmax",
+        lambda: logits.argmax(dim=1),
+    )
+    yield Case("sample, top-p", shape, lambda: ops.sample(logits, nucleus), 0, "sort", by_sorting)
