@@ -91,7 +91,7 @@ class Batch:
     """Where each row of a step belongs. All int32; a sequence's rows are adjacent and in order.
 
     Sequences may share a state source, which is read as it was before the op, and is left alone
-    unless it is also a target. No two sequences share a target.
+    unless it is also a target. No two rows share a target.
 
     Padding sequences come last, have no rows and have state source -1. Padding rows come after
     `row_starts[-1]`, with position 0, slot -1 and state target -1. An op may give them any value.

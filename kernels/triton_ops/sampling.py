@@ -180,7 +180,7 @@ def tally_digit(
         amounts = (weights > 0).to(tl.int64)
         reaching = tl.sum((peaks[None, :] >= peaks[:, None]).to(tl.int32), axis=1)
         kth_peak = tl.max(tl.where(reaching >= top_k, peaks, -INFINITY))
-        counted = weights >= _weights(kth_peak, peak, temperature)
+        counted = weights >= _weights(kth_peak, peak, temperature) * 0.999  # exp is approximate
         prefix = _leading_digits(histograms, False, top_k, digit)
     counted &= (amounts > 0) & (bits >> shift >> _DIGIT_BITS == prefix)
     tl.atomic_add(histogram + (bits >> shift & (_BINS - 1)), amounts, counted, sem="relaxed")
