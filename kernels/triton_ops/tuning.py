@@ -39,6 +39,7 @@ class Tiles:
     invariant_attention: dict[int, Tile]  # by the width of a head or latent
     matmul: dict[int, Tile]  # by the rows that meet one matrix
     scan: dict[int, Tile]  # by the floats in a head's state
+    byte_latents: Tile | None  # where widening 8-bit latents leaves too few registers
     # For 32-bit operands, which need several times the room. None keeps the tiles above.
     wide_attention: Tile | None = Tile(16, 16, 4, 1)
     wide_matmul: Tile | None = Tile(32, 32, 4, 3, k=32)
@@ -46,7 +47,7 @@ class Tiles:
 
 
 _AMPERE = Tiles(
-    prefill={128: Tile(128, 64, 8, 5), 256: Tile(32, 64, 8, 3)},
+    prefill={64: Tile(128, 64, 8, 5), 128: Tile(128, 32, 8, 5), 256: Tile(32, 64, 8, 3)},
     decode={128: Tile(32, 64, 4, 5), 256: Tile(16, 32, 4, 5)},
     latent_prefill={32: Tile(32, 64, 8, 3)},
     latent_decode={16: Tile(16, 32, 4, 5), 32: Tile(32, 64, 8, 3)},
@@ -59,6 +60,7 @@ _AMPERE = Tiles(
         256: Tile(128, 128, 8, 4),
     },
     scan={8192: Tile(64, 0, 8, 2), 16384: Tile(16, 0, 8, 2)},
+    byte_latents=Tile(16, 32, 8, 5),
 )
 _HOPPER = replace(
     _AMPERE,
@@ -73,12 +75,12 @@ _HOPPER = replace(
         256: Tile(128, 128, 8, 4),
         512: Tile(128, 256, 8, 4),
     },
+    byte_latents=None,
 )
 _BLACKWELL = replace(_HOPPER, prefill={128: Tile(128, 64, 8, 5), 256: Tile(128, 32, 8, 5)})
 # For any other card. The A10, L4 and L40S give a program 99 KiB of shared memory.
 _SMALL = replace(
     _AMPERE,
-    prefill={128: Tile(128, 64, 8, 3), 256: Tile(32, 64, 8, 3)},
     latent_prefill={16: Tile(16, 64, 8, 3)},
     latent_decode={16: Tile(16, 32, 4, 5)},
     matmul=_AMPERE.matmul | {256: Tile(128, 128, 8, 3)},
@@ -110,6 +112,8 @@ class Gpu:
         if invariant:
             tile = _look_up(tiles.invariant_attention, width)
             return tile, tile
+        if width > _WIDEST_HEAD and min(itemsizes) == 1 and tiles.byte_latents:
+            return tiles.byte_latents, tiles.byte_latents
         if width > _WIDEST_HEAD:
             return _look_up(tiles.latent_prefill, group), _look_up(tiles.latent_decode, group)
         prefill, decode = _look_up(tiles.prefill, width), _look_up(tiles.decode, width)

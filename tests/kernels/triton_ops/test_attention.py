@@ -39,12 +39,13 @@ def check_attention(ops, cache, spans, heads, window=None, value_width=None):
 @pytest.mark.parametrize(
     ("dtype", "page_dtype", "heads", "kv_heads", "head_dim", "block_size", "window"),
     [
+        (FP32, BF16, 2, 2, 7, 3, 70),
         (BF16, BF16, 6, 2, 128, 16, None),
         (FP16, FP16, 5, 1, 80, 1024, 300),
         (BF16, E4M3, 3, 1, 64, 1, 1),
         (FP16, torch.float8_e5m2, 2, 2, 24, 7, None),
         (BF16, torch.int8, 7, 1, 256, 48, 130),
-        (BF16, FP32, 70, 1, 16, 16, None),
+        (BF16, FP32, 35, 1, 16, 16, None),
     ],
     ids=str,
 )

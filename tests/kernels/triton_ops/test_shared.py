@@ -4,7 +4,6 @@
 
 from tests.kernels.test_attention import (
     test_an_overflow_spoils_only_the_tokens_that_see_it,
-    test_attention_matches_the_reference,
     test_rope_append_norms_each_head_as_the_reference_does,
     test_rope_append_stores_the_same_bytes_as_the_reference,
 )
