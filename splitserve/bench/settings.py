@@ -1,7 +1,7 @@
 """The benchmarks' settings, apart from the code that needs torch."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -31,6 +31,13 @@ class WorkloadSettings(Settings):
 
 class PeersSettings(WorkloadSettings, ModelSettings):
     pass
+
+
+class KernelsSettings(Settings):
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to measure."""
+    quick: bool = False
+    """Tiny shapes, to see that it runs."""
 
 
 class TransferSettings(Settings):

@@ -12,7 +12,13 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
-from splitserve.bench.settings import PeersSettings, PerplexitySettings, TransferSettings
+from splitserve.bench.settings import (
+    KernelsSettings,
+    PeersSettings,
+    PerplexitySettings,
+    TransferSettings,
+    WorkloadSettings,
+)
 from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
 from splitserve.cli.flags import add_flags, read_settings
@@ -47,6 +53,10 @@ COMMANDS = {
 _RANK = Command("One rank of a worker. Its node starts it.", RankSettings, commands.rank)
 BENCHMARKS = {
     "peers": Command("Compare throughput with transformers.", PeersSettings, commands.bench_peers),
+    "families": Command(
+        "Do so for a hybrid and a mixture of experts.", WorkloadSettings, commands.bench_families
+    ),
+    "kernels": Command("Time each op, and a whole model.", KernelsSettings, commands.bench_kernels),
     "transfer": Command(
         "Compare resharding with a raw read.", TransferSettings, commands.bench_transfer
     ),

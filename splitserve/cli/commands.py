@@ -12,7 +12,13 @@ from typing import Any
 import uvloop
 
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
-from splitserve.bench.settings import PeersSettings, PerplexitySettings, TransferSettings
+from splitserve.bench.settings import (
+    KernelsSettings,
+    PeersSettings,
+    PerplexitySettings,
+    TransferSettings,
+    WorkloadSettings,
+)
 from splitserve.common.rpc.addresses import Endpoints, listen
 from splitserve.common.settings import RankSettings, Role, WorkerSettings
 from splitserve.common.telemetry.logs import configure_logging
@@ -58,6 +64,20 @@ def bench_peers(settings: PeersSettings) -> None:
 
     configure_logging("bench", "info")
     _run_until_signalled(compare(settings))
+
+
+def bench_families(settings: WorkloadSettings) -> None:
+    from splitserve.bench.families import compare_families
+
+    configure_logging("bench", "info")
+    _run_until_signalled(compare_families(settings))
+
+
+def bench_kernels(settings: KernelsSettings) -> None:
+    from splitserve.bench.one_stream import measure_ops_and_model
+
+    configure_logging("bench", "info")
+    measure_ops_and_model(settings)
 
 
 def bench_transfer(settings: TransferSettings) -> None:

@@ -45,3 +45,16 @@ def test_the_perplexity_benchmark_agrees_with_transformers(tiny, tmp_path):
     loss = transformers.AutoModelForCausalLM.from_pretrained(tiny)(ids, labels=ids).loss
     assert float(rows["float32"][0]) == pytest.approx(loss.exp().item(), rel=1e-4)
     assert len({perplexity for perplexity, _ in rows.values()}) == len(rows) == 5
+
+
+def test_the_kernel_benchmark_ends_with_a_whole_model():
+    rows = table_of("kernels", "--quick")
+    assert float(rows["8B's shape, made small"][1]) > 0
+
+
+@pytest.mark.slow
+def test_the_family_benchmark_has_two_models_of_about_150m_parameters():
+    rows = table_of(
+        "families", "--rounds=1", "--streams=2", "--prompt-tokens=8", "--output-tokens=4"
+    )
+    assert [130 < int(cells[0].rstrip("M")) < 180 for cells in rows.values()] == [True, True]
