@@ -74,7 +74,8 @@ def attend_range(
     queries: Queries, pages: PageTable, shape: Geometry, start: tl.tensor, stop: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     size: tl.constexpr = shape.tile_keys
-    crowded: tl.constexpr = shape.value_width > 256  # no registers to hoist addresses into
+    # Sums of this size leave no registers to hoist addresses into.
+    crowded: tl.constexpr = queries.front.shape[0] * queries.front.shape[1] >= 64 * 512
     peak, total, sums = no_result(queries.front.shape[0], queries.front.shape[1])
     at = start // size * size
     if shape.one_row:
