@@ -97,3 +97,9 @@ def test_a_step_captured_on_padding_replays_on_other_contents(device):
         x.normal_()
         real = int(batch.row_starts[-1])
         assert_close(replay()[:real], plain()[:real], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu")])
+def test_these_tests_notice_a_kernel_that_leaves_its_buffers(ops):
+    with pytest.raises(Exception, match="left the memory that it was given"):
+        ops.add(torch.zeros(500, 8), torch.zeros(1, 8))
