@@ -206,7 +206,8 @@ def _gpu_budget(
     with explaining_exhaustion(gpu.where, "a step", "Lower --max-batch-tokens."):
         # Its storage is nearly all staging buffers, which are thus counted too.
         trial = Runner(replace(config, captured=False), model, Storage(layout, 1, 1, gpu))
-        largest_step = partial(_rehearse, trial, model.ops, trial.buckets.all[:1])
+        largest = {shape.decode_only: shape for shape in reversed(trial.buckets.all)}
+        largest_step = partial(_rehearse, trial, model.ops, list(largest.values()))
         return cache_budget(gpu.where, settings.gpu_memory_utilization, largest_step)
 
 

@@ -59,7 +59,8 @@ class _Stopwatch:
         return start.elapsed_time(stop) / 1e3
 
 
-def main(device: str = "auto", quick: bool = False) -> None:
+def main(device: str = "auto", quick: bool = False) -> float:
+    """Returns the bandwidth that it measured."""
     on_gpu = torch.cuda.is_available() if device == "auto" else device == "cuda"
     if on_gpu and not torch.cuda.is_available():
         sys.exit("error: --device cuda needs a GPU, and torch sees none. Use --device cpu.")
@@ -73,6 +74,7 @@ def main(device: str = "auto", quick: bool = False) -> None:
     sizes = _QUICK_SIZES if quick else _GPU_SIZES if on_gpu else _CPU_SIZES
     cases = all_cases(Operands(ops, sizes))
     print(table(_HEADER, (_measure(case, stopwatch, bandwidth) for case in cases)))
+    return bandwidth
 
 
 def _measure(case: Case, stopwatch: _Stopwatch, bandwidth: float) -> list[str]:
