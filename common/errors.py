@@ -37,3 +37,7 @@ class UnavailableError(RequestError):
 
 class HandoffError(RequestError):
     """State could not be moved between workers. The reader can still compute it."""
+
+
+class PeerLostError(HandoffError):
+    """The other worker did not refuse: it fell silent, or could not be reached."""

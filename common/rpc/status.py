@@ -10,6 +10,7 @@ from splitserve.common.errors import (
     HandoffError,
     InvalidRequestError,
     OverloadedError,
+    PeerLostError,
     RequestError,
     UnavailableError,
     UnknownModelError,
@@ -23,6 +24,7 @@ _CODES: dict[type[RequestError], grpc.StatusCode] = {
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
     HandoffError: grpc.StatusCode.ABORTED,
+    PeerLostError: grpc.StatusCode.ABORTED,
 }
 _MAX_DETAILS = 600  # details travel in a header, and a client drops one that is too large
 

@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
-from splitserve.common.errors import HandoffError
+from splitserve.common.errors import HandoffError, PeerLostError
 from splitserve.common.tasks import alongside
 from splitserve.protos.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 
@@ -63,9 +63,10 @@ class Link(Generic[Outgoing]):
                 if (kind := message.WhichOneof("message")) not in (None, "heartbeat"):
                     await self._inbox.put((kind, getattr(message, kind)))
         except TimeoutError:
-            raise HandoffError(f"the peer was silent for {self._silence_limit:g} s") from None
+            raise PeerLostError(f"the peer was silent for {self._silence_limit:g} s") from None
         except grpc.aio.AioRpcError as error:
-            raise HandoffError(f"{error.code().name}: {error.details()}") from None
+            failure = PeerLostError if error.code() == grpc.StatusCode.UNAVAILABLE else HandoffError
+            raise failure(f"{error.code().name}: {error.details()}") from None
 
     async def _beat(self) -> None:
         while True:

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager, contextmanager
 
 import grpc
 
-from splitserve.common.errors import HandoffError
+from splitserve.common.errors import HandoffError, PeerLostError
 from splitserve.common.rpc.addresses import as_seen_from
 from splitserve.common.rpc.channels import connect
 from splitserve.common.transfer.planner import Ranges
@@ -147,8 +147,8 @@ class Peers:
         peer.users += 1
         try:
             yield peer
-        except HandoffError:
-            peer.reconnect()  # a connection may be dead without knowing it
+        except PeerLostError:
+            peer.reconnect()  # the connection may be dead without knowing it, or backing off
             raise
         finally:
             peer.users -= 1

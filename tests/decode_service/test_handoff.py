@@ -49,7 +49,7 @@ def expected(tiny, prompt):
 
 class Decoder:
     def __init__(self, worker, channel, owner, prompt):
-        self.worker, self._channel, self._owner, self._prompt = worker, channel, owner, prompt
+        self.worker, self.channel, self._owner, self._prompt = worker, channel, owner, prompt
         self.transport = worker.rank.transports[0]
 
     def around_reads(self, wrapper):
@@ -67,7 +67,7 @@ class Decoder:
         )
         if handoff:
             request.prefill.address, request.prefill.always = self._owner.worker_address(), True
-        return DecodeStub(self._channel).Decode(request)
+        return DecodeStub(self.channel).Decode(request)
 
 
 async def stop(owner):
@@ -264,6 +264,17 @@ async def test_a_handoff_that_fails_during_a_write_does_not_interrupt_it(
     monkeypatch.setattr(Reply, "flush", flush_while_the_owner_falls_silent)
     assert (await collect(decoder.call())).token_ids == expected
     assert not interrupted
+
+
+@pytest.mark.parametrize("decoder", ["grpc"], indirect=True)
+async def test_a_lender_that_has_nothing_costs_no_connection(decoder, owner, prompt, expected):
+    request = DecodeRequest(prompt_token_ids=prompt, sampling=sampling_to_proto(PARAMS))
+    request.lender.address, request.lender.tokens = owner.worker_address(), 64
+    async with decoder.worker.rank.peers.use(request.lender.address) as peer:
+        channel = peer.channel
+        reply = await collect(DecodeStub(decoder.channel).Decode(request))
+        assert peer.channel is channel
+    assert (reply.token_ids, reply.route.computed_prompt_tokens) == (expected, len(prompt))
 
 
 async def test_without_nixl_the_default_is_grpc_and_asking_for_it_is_refused(
