@@ -11,6 +11,10 @@ MAX_HEAD_DIM = 1024  # the widest page that every back end must take
 CPU = torch.device("cpu")
 
 
+class UnsupportedError(Exception):
+    """The device cannot run an op at that shape and dtype. The message gives the way out."""
+
+
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
     """An [outputs, inputs] matrix, laid out as the back end that packed it likes."""

@@ -42,7 +42,7 @@ from splitserve.common.settings import EngineSettings
 from splitserve.common.spans import Span
 from splitserve.common.telemetry.progress import SECONDS_BETWEEN_LINES, Progress
 from splitserve.kernels.backends import KernelsMissingError, load_ops
-from splitserve.kernels.ops import Ops
+from splitserve.kernels.ops import Ops, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
@@ -222,6 +222,8 @@ def _rehearse(runner: Runner, ops: Ops, shapes: list[Shape], report: bool = Fals
                 next_line = time.monotonic() + SECONDS_BETWEEN_LINES
             if rows := len(logits := runner.run_at(shape, [])):  # only a leader has any
                 Samples(ops, runner.device, logits, [(_DEAREST_DRAW, 0)] * rows)
+    except UnsupportedError as error:
+        raise StartupError(str(error)) from None
     finally:
         gc.enable()
     runner.device.fence()()

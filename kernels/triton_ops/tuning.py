@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from splitserve.kernels.ops import UnsupportedError
 from splitserve.kernels.triton_ops.language import ceil_div, power_of_two
 
 _WIDEST_HEAD, _WIDEST_LATENT = 256, 576
@@ -44,6 +45,7 @@ class Tiles:
     wide_attention: Tile | None = Tile(16, 16, 4, 1)
     wide_matmul: Tile | None = Tile(32, 32, 4, 3, k=32)
     wide_scan: Tile | None = Tile(16, 0, 8, 1)
+    fits_wide_latents: bool = True
 
 
 _AMPERE = Tiles(
@@ -84,6 +86,7 @@ _SMALL = replace(
     latent_prefill={16: Tile(16, 64, 8, 3)},
     latent_decode={16: Tile(16, 32, 4, 5)},
     matmul=_AMPERE.matmul | {256: Tile(128, 128, 8, 3)},
+    fits_wide_latents=False,
 )
 _TILES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 
@@ -107,6 +110,11 @@ class Gpu:
     ) -> tuple[Tile, Tile]:
         """For prefill and for decode. `itemsizes` are those of the queries and the pages."""
         tiles = self.tiles
+        if max(itemsizes) > 2 and width >= _WIDEST_LATENT and not tiles.fits_wide_latents:
+            raise UnsupportedError(
+                f"sm_{self.capability} lacks the shared memory for float32 latents of {width}. "
+                "Use a 16-bit --dtype, and a --kv-dtype that is no wider."
+            )
         if tiles.wide_attention and (max(itemsizes) > 2 or width > _WIDEST_LATENT):
             return tiles.wide_attention, tiles.wide_attention
         if invariant:

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from splitserve.kernels import triton_ops
 from splitserve.kernels.backends import load_ops
+from splitserve.kernels.ops import UnsupportedError
 from tests.kernels.triton_ops import models
 from tests.kernels.triton_ops.compiler import CARDS, compile_launch, record, variant
 
@@ -121,6 +122,10 @@ def test_quantised_pages_compile_within_the_card(card, kv_dtype):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_other_dtypes_fit_in_shared_memory(card, dtype):
     for model in MODELS[:3]:
+        if (card, dtype, model) == (89, torch.float32, models.deepseek_v3):
+            with pytest.raises(UnsupportedError, match="16-bit --dtype"):
+                record(model, card, *PREFILL, dtype=dtype, kv_dtype=dtype)
+            continue
         launches = record(model, card, *PREFILL, dtype=dtype, kv_dtype=dtype)
         large = [launch for launch in launches if launch.kernel.__name__ in ON_TENSOR_CORES]
         check(large, card, spills_allowed=True)
