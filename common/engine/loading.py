@@ -236,8 +236,8 @@ def _numerics(ops: Ops, dtype: str, kv_dtype: str, tp: int) -> str:
 
 
 def _report(engine: Engine, settings: EngineSettings, slots: int, seconds: float) -> None:
-    kv_bytes = engine.scheduler.pool.total * sum(part[KV].block_bytes for part in engine.layouts)
-    state_bytes = slots * sum(map(slot_bytes, engine.layouts))
+    kv_bytes = engine.scheduler.pool.total * engine.block_bytes
+    state_bytes = slots * engine.slot_bytes
     logger.info(
         "Loaded in %.1f s: %s, ranks: %d, threads: %d, KV cache: %d tokens (%.2f GiB)%s",
         seconds,

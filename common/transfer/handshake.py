@@ -20,6 +20,10 @@ class Versions:
     def __str__(self) -> str:
         return f"{self.oldest} to {self.newest}"
 
+    def newest_shared(self, other: "Versions") -> int | None:
+        version = min(self.newest, other.newest)
+        return version if version >= max(self.oldest, other.oldest) else None
+
 
 VERSIONS = Versions(1, 1)
 
@@ -32,8 +36,7 @@ class Credentials:
 
     def agree(self, other: "Credentials") -> int:
         """The protocol version to use. Raises with what differs."""
-        version = min(self.versions.newest, other.versions.newest)
-        if version < max(self.versions.oldest, other.versions.oldest):
+        if (version := self.versions.newest_shared(other.versions)) is None:
             raise HandoffError(
                 f"one speaks protocol versions {self.versions} and the other {other.versions}. "
                 "Upgrade one release at a time."

@@ -18,8 +18,13 @@ from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 logger = logging.getLogger(__name__)
 
 # A link slower than this counts as broken.
-SLOWEST_BYTES_PER_SECOND = 10e6
+_SLOWEST_BYTES_PER_SECOND = 10e6
 _IDLE_SECONDS = 600
+
+
+def seconds_allowed(patience: float, size: int) -> float:
+    """For reading that many bytes."""
+    return patience + size / _SLOWEST_BYTES_PER_SECOND
 
 
 class Owner:
@@ -71,7 +76,7 @@ class Owner:
             self._overdue.append(transport)
 
         marked: list[Transport] = []
-        seconds = self._patience + ranges.total_bytes / SLOWEST_BYTES_PER_SECOND
+        seconds = seconds_allowed(self._patience, ranges.total_bytes)
         timer = asyncio.get_running_loop().call_later(seconds, mark)
         try:
             yield

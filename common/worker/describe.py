@@ -1,7 +1,5 @@
 """Tells routers what a replica serves and how busy it is."""
 
-from splitserve.common.cache.layout import slot_bytes
-from splitserve.common.models.spec import KV
 from splitserve.common.rpc.messages import model_to_proto, role_to_proto, versions_to_proto
 from splitserve.common.rpc.status import Context
 from splitserve.common.worker.publisher import Publisher
@@ -48,8 +46,8 @@ class WorkerService(WorkerServicer):
             next_event=self._publisher.next_number,
             queued_tokens=engine.scheduler.queued_tokens,
             max_requests=settings.max_running + settings.max_queue,
-            token_bytes=sum(part[KV].block_bytes for part in engine.layouts) // settings.block_size,
-            state_bytes=sum(map(slot_bytes, engine.layouts)),
+            token_bytes=engine.block_bytes // settings.block_size,
+            state_bytes=engine.slot_bytes,
             prefill_tokens_per_second=worker.loop.prefill_rate.per_second,
             read_bytes_per_second=worker.read_rate.per_second,
         )

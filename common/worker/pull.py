@@ -10,7 +10,7 @@ from typing import Any, Self
 
 import grpc
 
-from splitserve.common.cache.layout import blocks_covering, slot_bytes
+from splitserve.common.cache.layout import blocks_covering
 from splitserve.common.dtypes import DTYPES
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
@@ -20,7 +20,7 @@ from splitserve.common.spans import Span
 from splitserve.common.tasks import mark_error_as_seen
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.link import Link
-from splitserve.common.transfer.peers import SLOWEST_BYTES_PER_SECOND, Peer
+from splitserve.common.transfer.peers import Peer, seconds_allowed
 from splitserve.common.transfer.planner import check_readable
 from splitserve.common.transfer.reader import Wanted
 from splitserve.common.worker.commands import Fetch
@@ -59,7 +59,6 @@ class Pull:
         self._bytes_per_block = sum(
             replace(target, block_size=size, dtype=dtype).block_bytes for target in targets
         )
-        self._bytes_per_slot = sum(map(slot_bytes, worker.engine.layouts))
         self.lease = lease
         self.transport = peer.identify(lease).transport_for(lease).name
         narrower = DTYPES[dtype].precision < DTYPES[targets[0].dtype].precision
@@ -95,7 +94,7 @@ class Pull:
             if slots and name != KV:
                 wanted.append(Wanted(Span(0, len(slots)), source_slots[: len(slots)], slots, name))
         self.total_bytes += len(source_blocks) * self._bytes_per_block
-        self.total_bytes += len(slots) * self._bytes_per_slot
+        self.total_bytes += len(slots) * self._worker.engine.slot_bytes
         pin = ExitStack()
         pin.enter_context(self._worker.loop.pinned(blocks, slots))
         read = asyncio.create_task(self._read(wanted))
@@ -105,7 +104,7 @@ class Pull:
         self._reads.append(read)
 
     async def finish(self) -> None:
-        timeout = self._worker.settings.peer_timeout + self.total_bytes / SLOWEST_BYTES_PER_SECOND
+        timeout = seconds_allowed(self._worker.settings.peer_timeout, self.total_bytes)
         done, pending = await asyncio.wait(
             self._reads, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION
         )

@@ -39,8 +39,7 @@ class Profile:
     versions: Versions = VERSIONS
 
     def speaks_with(self, other: "Profile") -> bool:
-        ours, theirs = self.versions, other.versions
-        return max(ours.oldest, theirs.oldest) <= min(ours.newest, theirs.newest)
+        return self.versions.newest_shared(other.versions) is not None
 
 
 class Speed(NamedTuple):
