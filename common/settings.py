@@ -1,5 +1,6 @@
 """Settings are declared once. The command line derives its flags and variables from them."""
 
+from pathlib import Path
 from typing import Annotated, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
@@ -18,6 +19,7 @@ WeightDtype = Literal["auto", "float32", "bfloat16", "float16"]
 KvDtype = Literal[WeightDtype, "fp8", "fp8_e4m3", "fp8_e5m2", "int8"]
 Address = Annotated[str, Field(pattern=r"^\S+:\d{1,5}$")]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Secret = Annotated[str, Field(pattern=r"^[!-~]+$", repr=False)]
 
 
 def flag_name(setting: str) -> str:
@@ -132,6 +134,8 @@ class EngineSettings(LayoutSettings):
     """GiB of KV cache per worker. Default: from the device's memory utilization."""
     state_cache_gb: Amount | None = None
     """GiB per worker for Mamba states and their checkpoints. Default: up to half of the cache."""
+    host_cache_gb: Amount | None = None
+    """GiB of host memory per worker for what the cache evicts, and for paused requests."""
     cpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.4
     """The share of free memory that the workers' KV caches may grow into."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
@@ -151,6 +155,16 @@ class ServiceSettings(Settings):
     """The gRPC port. 0 picks a free one."""
     peer_timeout: Annotated[Amount, Field(ge=2)] = 10
     """Seconds of silence after which another service counts as gone."""
+    drain_timeout: Amount = 60
+    """Seconds that a service has, after SIGTERM, to finish or hand over its requests."""
+    service_token: Secret | None = None
+    """A secret that every gRPC call between the services must carry."""
+    service_tls_cert: Path | None = None
+    """This service's certificate, for mutual TLS between the services."""
+    service_tls_key: Path | None = None
+    """Its private key."""
+    service_tls_ca: Path | None = None
+    """The authority that the other services' certificates must come from."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
 

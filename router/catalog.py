@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from splitserve.common.errors import StartupError
 from splitserve.router.settings import FleetSettings, RouterSettings
 
-_INHERITED = {"disagg", "router_policy"}
+_INHERITED = {"disagg", "router_policy", "failover_timeout", "max_failovers"}
 
 
 def read_catalog(settings: RouterSettings) -> list[FleetSettings]:

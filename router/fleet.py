@@ -3,11 +3,15 @@
 import asyncio
 import logging
 import secrets
-from collections.abc import Iterable
+from collections.abc import AsyncGenerator, Iterable
 
 from splitserve.common.errors import UnavailableError
+from splitserve.common.sampling.params import Limits
 from splitserve.common.settings import Role
+from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.router.discovery import Source
+from splitserve.router.order import Order
+from splitserve.router.placement import place
 from splitserve.router.roster import Roster
 from splitserve.router.routing.dispatcher import Dispatcher
 from splitserve.router.routing.facts import Rules
@@ -55,6 +59,14 @@ class Fleet:
     @property
     def can_serve(self) -> bool:
         return self.roster.limits is not None
+
+    def limits(self) -> Limits:
+        if self.roster.limits is None:
+            raise self.unavailable()
+        return self.roster.limits
+
+    def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
+        return place(order, self)
 
     def unavailable(self) -> UnavailableError:
         reasons = [f"{s.entry} {s.problem}" for s in self._sources["decode"] if s.problem]

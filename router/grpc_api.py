@@ -6,12 +6,13 @@ from splitserve.common.errors import InvalidRequestError
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceServicer
+from splitserve.router.fleet import Fleet
 from splitserve.router.request import Conversation, Request
 from splitserve.router.router import Router
 
 
 class InferenceService(InferenceServicer):
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router[Fleet]) -> None:
         self._router = router
 
     async def Generate(self, request: GenerateRequest, context: Context) -> None:  # type: ignore[override]

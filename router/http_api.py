@@ -25,7 +25,7 @@ _BODY_SECONDS = 60
 
 
 class HttpApi:
-    def __init__(self, router: Router) -> None:
+    def __init__(self, router: Router[Fleet]) -> None:
         self._router = router
         self._started = int(time.time())
 

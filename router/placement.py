@@ -3,18 +3,18 @@
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from splitserve.common.errors import OverloadedError, RequestError, UnavailableError
-from splitserve.common.rpc.messages import sampling_to_proto
-from splitserve.common.sampling.params import SamplingParams
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
-from splitserve.router.fleet import Fleet
-from splitserve.router.request import Request
+from splitserve.router.order import Order
 from splitserve.router.routing.dispatcher import Member, Ticket
 from splitserve.router.routing.facts import Choice, Disagg, Job
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.workers import RemoteWorker
+
+if TYPE_CHECKING:
+    from splitserve.router.fleet import Fleet
 
 # Workers that look full come last, so after this many refusals the rest would refuse too.
 _MOST_ATTEMPTS = 4
@@ -22,21 +22,7 @@ _MOST_ATTEMPTS = 4
 _MOST_LOSSES = 2
 
 
-@dataclass(frozen=True, slots=True)
-class Order:
-    id: str
-    request: Request
-    prompt: list[int]
-    params: SamplingParams
-    blocks: BlockHashes
-    deadline: float | None  # by `time.monotonic`
-
-    @property
-    def job(self) -> Job:
-        return Job(len(self.prompt), self.request.sampling.get("max_tokens"))
-
-
-async def place(order: Order, fleet: Fleet) -> AsyncGenerator[DecodeResponse, None]:
+async def place(order: Order, fleet: "Fleet") -> AsyncGenerator[DecodeResponse, None]:
     """Ends with a finish reason or raises. Once a token has come, the request stays where it is."""
     failures: dict[Member, RequestError] = {}
     while True:
@@ -63,13 +49,13 @@ async def place(order: Order, fleet: Fleet) -> AsyncGenerator[DecodeResponse, No
 
 
 def _dispatch(
-    order: Order, fleet: Fleet, failures: dict[Member, RequestError]
+    order: Order, fleet: "Fleet", failures: dict[Member, RequestError]
 ) -> tuple[Ticket, RemoteWorker]:
-    roster, blocks = fleet.roster, order.blocks
-    if blocks.fingerprint != roster.fingerprint:
-        blocks = BlockHashes(order.prompt, roster.fingerprint, order.request.cache_salt)
+    roster = fleet.roster
+    blocks = BlockHashes(order.prompt, roster.fingerprint, order.cache_salt)
+    job = Job(len(order.prompt), None if order.open_ended else order.params.max_tokens)
     members = [member for member in roster.replicas if member not in failures]
-    if ticket := fleet.dispatcher.dispatch(order.job, blocks, members, time.monotonic()):
+    if ticket := fleet.dispatcher.dispatch(job, blocks, members, time.monotonic()):
         return ticket, roster.replicas[ticket.decode]
     if failures:
         # If any worker was merely full, the client should come back.
@@ -78,13 +64,7 @@ def _dispatch(
 
 
 def _decode_request(order: Order, choice: Choice, disagg: Disagg) -> DecodeRequest:
-    call = DecodeRequest(
-        request_id=order.id,
-        prompt_token_ids=order.prompt,
-        sampling=sampling_to_proto(order.params),
-        cache_salt=order.request.cache_salt,
-        priority=order.request.priority,
-    )
+    call = order.message()
     # The default is all that fits, and this worker may have less room than the roomiest.
     room = choice.decode.profile.max_length - len(order.prompt)
     call.sampling.max_tokens = min(order.params.max_tokens, room)

@@ -9,26 +9,26 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
+from typing import Generic, TypeVar
 
 from splitserve.common.errors import OverloadedError, UnknownModelError
-from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.protos.v1.inference_pb2 import GenerateResponse
 from splitserve.router.errors import DeadlineError
-from splitserve.router.fleet import Fleet
-from splitserve.router.placement import Order, place
+from splitserve.router.order import Backend, Order
 from splitserve.router.request import Request, prepare
-from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.transcript import Transcript
 
+B = TypeVar("B", bound=Backend)
 
-class Router:
-    def __init__(self, fleets: list[Fleet], max_requests: int) -> None:
+
+class Router(Generic[B]):
+    def __init__(self, fleets: list[B], max_requests: int) -> None:
         """The first fleet gets the requests that name no model."""
         self.fleets = fleets
         self._max_requests = max_requests
         self._open_requests = 0
 
-    def fleet(self, model: str | None) -> Fleet:
+    def fleet(self, model: str | None) -> B:
         for fleet in self.fleets:
             if not model or model == fleet.model.name:
                 return fleet
@@ -48,7 +48,7 @@ class Router:
                 request.stop,
                 received_at,
             )
-            async with aclosing(place(order, fleet)) as stream:
+            async with aclosing(fleet.generate(order)) as stream:
                 async for decoded in stream:
                     if (response := transcript.extend(decoded)).finish_reason:
                         break
@@ -69,22 +69,19 @@ class Router:
             self._open_requests -= 1
 
 
-async def _write_order(request: Request, fleet: Fleet) -> Order:
-    roster, started = fleet.roster, time.monotonic()
-    if roster.limits is None:
-        raise fleet.unavailable()
-
-    def work(limits: Limits) -> tuple[list[int], SamplingParams, BlockHashes]:
-        prompt, params = prepare(request, fleet.model, limits)
-        blocks = BlockHashes(prompt, roster.fingerprint, request.cache_salt)
-        for size in {member.profile.block_size for member in roster.replicas}:
-            blocks.reusable(size)  # here, where a long prompt holds up no stream
-        return prompt, params, blocks
-
+async def _write_order(request: Request, backend: Backend) -> Order:
+    limits, started = backend.limits(), time.monotonic()
     try:
         async with asyncio.timeout(request.timeout):
-            prompt, params, blocks = await asyncio.to_thread(work, roster.limits)
+            prompt, params = await asyncio.to_thread(prepare, request, backend.model, limits)
     except TimeoutError:
         raise DeadlineError from None
-    deadline = None if request.timeout is None else started + request.timeout
-    return Order(secrets.token_hex(12), request, prompt, params, blocks, deadline)
+    return Order(
+        secrets.token_hex(12),
+        prompt,
+        params,
+        cache_salt=request.cache_salt,
+        priority=request.priority,
+        deadline=None if request.timeout is None else started + request.timeout,
+        open_ended="max_tokens" not in request.sampling,
+    )

@@ -2,12 +2,19 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
 from splitserve.common.rpc.addresses import split_address
-from splitserve.common.settings import Addresses, Count, ModelSettings, Port, ServiceSettings
+from splitserve.common.settings import (
+    Addresses,
+    Count,
+    ModelSettings,
+    Port,
+    Secret,
+    ServiceSettings,
+)
 from splitserve.router.routing.facts import Disagg, Policy
 
 DNS_SCHEME = "dns:///"
@@ -36,6 +43,12 @@ class ServingSettings(ModelSettings):
     would be done before its turn came."""
     router_policy: Policy = "kv"
     """How workers are chosen. kv weighs their caches against their load."""
+    tool_format: Literal["auto", "hermes", "llama3", "mistral"] = "auto"
+    """How the model writes tool calls. auto follows the chat template."""
+    failover_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 60
+    """Seconds that a request waits for a decode worker, once none is left to go on with it."""
+    max_failovers: Annotated[int, Field(ge=0)] = 3
+    """How many decode workers a request may lose and still go on."""
 
     @property
     def name(self) -> str:
@@ -62,6 +75,14 @@ class FrontendSettings(ServiceSettings, ServingSettings):
     """The HTTP port. 0 picks a free one."""
     max_requests: Count = 16384
     """The most requests that the router has open at once. Beyond that, clients get 429."""
+    api_key: Secret | None = None
+    """A key that clients must send as a bearer token."""
+    admin_key: Secret | None = None
+    """The same for the admin routes. Without it they work only on loopback."""
+    tls_cert: Path | None = None
+    """A certificate chain, with which HTTP and gRPC serve clients over TLS."""
+    tls_key: Path | None = None
+    """Its private key."""
 
 
 class RouterSettings(FrontendSettings, FleetSettings):

@@ -1,6 +1,6 @@
 """Our own types as wire messages, and back."""
 
-from dataclasses import asdict
+from dataclasses import asdict, fields
 
 from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.checkpoint.identity import Identity
@@ -14,27 +14,16 @@ from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
-    return inference_pb2.SamplingParams(
-        max_tokens=params.max_tokens,
-        temperature=params.temperature,
-        top_k=params.top_k,
-        top_p=params.top_p,
-        seed=params.seed,
-        stop_token_ids=params.stop_token_ids,
-        logprobs=params.logprobs,
-    )
+    return inference_pb2.SamplingParams(**{f.name: getattr(params, f.name) for f in fields(params)})
 
 
 def sampling_from_proto(message: inference_pb2.SamplingParams) -> SamplingParams:
-    return SamplingParams(
-        max_tokens=message.max_tokens,
-        temperature=message.temperature,
-        top_k=message.top_k,
-        top_p=message.top_p,
-        seed=message.seed,
-        stop_token_ids=frozenset(message.stop_token_ids),
-        logprobs=message.logprobs if message.HasField("logprobs") else None,
-    )
+    given = {field.name: value for field, value in message.ListFields()}
+    given.pop("ignore_eos", None)  # the router has turned it into stop tokens
+    given["max_tokens"] = message.max_tokens
+    given["stop_token_ids"] = frozenset(message.stop_token_ids)
+    given["logit_bias"] = dict(message.logit_bias)
+    return SamplingParams(**given)
 
 
 def logprobs_to_proto(samples: list[Sample]) -> list[inference_pb2.TokenLogprobs]:

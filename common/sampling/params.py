@@ -1,13 +1,15 @@
 """How a request picks its tokens and when it stops."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 
 from splitserve.common.errors import InvalidRequestError
 
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 1024
+MAX_BIASED_TOKENS = 4096
+MAX_CHOICES = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,21 +21,43 @@ class SamplingParams:
     seed: int = 0
     stop_token_ids: frozenset[int] = frozenset()
     logprobs: int | None = None
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    min_tokens: int = 0
+    prompt_logprobs: int | None = None
 
     def __post_init__(self) -> None:
+        alternatives = f"from 0 to {MAX_LOGPROBS}"
         checks = {
-            "max_tokens": (self.max_tokens >= 1, "1 or more"),
+            "max_tokens": (self.max_tokens >= (self.prompt_logprobs is None), "1 or more"),
             "temperature": (0 <= self.temperature < math.inf, "a finite number, 0 or more"),
             "top_k": (-1 <= self.top_k < 2**31, "a count of tokens, or 0 or -1 for all"),
             "top_p": (0 < self.top_p <= 1, "above 0 and at most 1"),
             "seed": (-(2**63) <= self.seed < 2**63, "a signed 64-bit integer"),
-            "logprobs": (0 <= (self.logprobs or 0) <= MAX_LOGPROBS, f"from 0 to {MAX_LOGPROBS}"),
+            "logprobs": (0 <= (self.logprobs or 0) <= MAX_LOGPROBS, alternatives),
+            "prompt_logprobs": (0 <= (self.prompt_logprobs or 0) <= MAX_LOGPROBS, alternatives),
+            "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
+            "presence_penalty": (abs(self.presence_penalty) <= 2, "from -2 to 2"),
+            "frequency_penalty": (abs(self.frequency_penalty) <= 2, "from -2 to 2"),
+            "repetition_penalty": (0.01 <= self.repetition_penalty <= 100, "from 0.01 to 100"),
+            "min_tokens": (0 <= self.min_tokens <= self.max_tokens, "from 0 to max_tokens"),
         }
-        for field, (holds, rule) in checks.items():
+        for name, (holds, rule) in checks.items():
             if not holds:
-                raise InvalidRequestError(field, f"must be {rule}, not {getattr(self, field)}")
+                raise InvalidRequestError(name, f"must be {rule}, not {getattr(self, name)}")
         if len(self.stop_token_ids) > MAX_STOP_TOKENS:
             raise InvalidRequestError("stop_token_ids", f"at most {MAX_STOP_TOKENS} are allowed")
+        if len(self.logit_bias) > MAX_BIASED_TOKENS:
+            raise InvalidRequestError("logit_bias", f"may name {MAX_BIASED_TOKENS} tokens at most")
+        if not all(abs(bias) <= 100 for bias in self.logit_bias.values()):
+            raise InvalidRequestError("logit_bias", "each bias must be from -100 to 100")
+
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.presence_penalty or self.frequency_penalty or self.repetition_penalty != 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,6 +92,9 @@ class Limits:
             asked = f"{params.max_tokens} tokens after a prompt of {len(prompt)} do not fit"
             raise self.too_long("max_tokens", asked)
         self.check_ids("stop_token_ids", params.stop_token_ids)
+        self.check_ids("logit_bias", params.logit_bias)
+        if params.min_tokens and len(params.stop_token_ids) >= self.vocab_size:
+            raise InvalidRequestError("min_tokens", "needs a token that is not a stop token")
 
     def too_long(self, field: str, problem: str) -> InvalidRequestError:
         if self.pool_tokens < self.max_model_len:

@@ -33,12 +33,20 @@ class DecodeRequest(_message.Message):
     LENDER_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
+    CHOICES_FIELD_NUMBER: _builtins.int
+    GRAMMAR_FIELD_NUMBER: _builtins.int
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for it, used in logs only."""
     cache_salt: _builtins.str
     """Only prompts with the same salt share cached blocks."""
     priority: _builtins.int
     """Lower goes first, and keeps its blocks longer when they run out."""
+    call_id: _builtins.str
+    """Names this call to Steer. Unguessable."""
+    resumed: _builtins.bool
+    """Another worker had accepted it, so it goes ahead of the queue and its limit."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -55,6 +63,14 @@ class DecodeRequest(_message.Message):
     def lender(self) -> _prefill_pb2.Lender:
         """For whichever worker computes the prompt."""
 
+    @_builtins.property
+    def choices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Choice]:
+        """The choices to generate. None means choice 0 alone, from its start."""
+
+    @_builtins.property
+    def grammar(self) -> Global___Grammar:
+        """Every choice must follow it."""
+
     def __init__(
         self,
         *,
@@ -65,14 +81,127 @@ class DecodeRequest(_message.Message):
         lender: _prefill_pb2.Lender | None = ...,
         cache_salt: _builtins.str = ...,
         priority: _builtins.int = ...,
+        choices: _abc.Iterable[Global___Choice] | None = ...,
+        grammar: Global___Grammar | None = ...,
+        call_id: _builtins.str = ...,
+        resumed: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["lender", b"lender", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "lender", b"lender", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
+
+@_typing.final
+class Choice(_message.Message):
+    """One continuation of the prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: _builtins.int
+    OUTPUT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    index: _builtins.int
+    """Its random numbers depend on this."""
+    @_builtins.property
+    def output_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """What it has generated elsewhere."""
+
+    def __init__(
+        self,
+        *,
+        index: _builtins.int = ...,
+        output_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["index", b"index", "output_token_ids", b"output_token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Choice: _TypeAlias = Choice  # noqa: Y015
+
+@_typing.final
+class Grammar(_message.Message):
+    """A constraint on the output."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DEFINITION_FIELD_NUMBER: _builtins.int
+    END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    FIELD_FIELD_NUMBER: _builtins.int
+    definition: _builtins.str
+    """In llguidance's own format."""
+    field: _builtins.str
+    """The client's name for it, for errors."""
+    @_builtins.property
+    def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The tokens that may follow a complete output. There is at least one, and each is a stop token."""
+
+    def __init__(
+        self,
+        *,
+        definition: _builtins.str = ...,
+        end_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        field: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["definition", b"definition", "end_token_ids", b"end_token_ids", "field", b"field"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Grammar: _TypeAlias = Grammar  # noqa: Y015
+
+@_typing.final
+class SteerRequest(_message.Message):
+    """What to change."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALL_ID_FIELD_NUMBER: _builtins.int
+    DISMISSED_FIELD_NUMBER: _builtins.int
+    PAUSE_FIELD_NUMBER: _builtins.int
+    call_id: _builtins.str
+    """As in DecodeRequest."""
+    pause: _builtins.bool
+    """Stops generating, and lends the choices' state to whoever resumes them, until the call ends."""
+    @_builtins.property
+    def dismissed(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Choices of which the router wants no more, as after a stop string."""
+
+    def __init__(
+        self,
+        *,
+        call_id: _builtins.str = ...,
+        dismissed: _abc.Iterable[_builtins.int] | None = ...,
+        pause: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["call_id", b"call_id", "dismissed", b"dismissed", "pause", b"pause"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SteerRequest: _TypeAlias = SteerRequest  # noqa: Y015
+
+@_typing.final
+class SteerResponse(_message.Message):
+    """Has no fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SteerResponse: _TypeAlias = SteerResponse  # noqa: Y015
 
 @_typing.final
 class PrefillTarget(_message.Message):
@@ -82,19 +211,23 @@ class PrefillTarget(_message.Message):
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     ALWAYS_FIELD_NUMBER: _builtins.int
+    SPARE_ADDRESS_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """host:port"""
     always: _builtins.bool
     """Hand off even a prompt that the decode worker has almost all of in its cache."""
+    spare_address: _builtins.str
+    """host:port of the one to try if that one fails."""
     def __init__(
         self,
         *,
         address: _builtins.str = ...,
         always: _builtins.bool = ...,
+        spare_address: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "always", b"always"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "always", b"always", "spare_address", b"spare_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -102,7 +235,7 @@ Global___PrefillTarget: _TypeAlias = PrefillTarget  # noqa: Y015
 
 @_typing.final
 class DecodeResponse(_message.Message):
-    """What was generated since the previous message."""
+    """What one choice has gained since its previous message."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -110,8 +243,18 @@ class DecodeResponse(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_REASON_FIELD_NUMBER: _builtins.int
     ROUTE_FIELD_NUMBER: _builtins.int
+    CHOICE_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    LEAVING_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
     finish_reason: _inference_pb2.FinishReason.ValueType
-    """Set on the last message only."""
+    """Set on each choice's last message only."""
+    choice: _builtins.int
+    """The choice's index."""
+    leaving: _builtins.bool
+    """The worker would like the request to be moved. It goes on generating until it is paused."""
+    paused: _builtins.bool
+    """It has been paused, and every token has been sent."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """New tokens. Once sent they are final."""
@@ -124,6 +267,12 @@ class DecodeResponse(_message.Message):
     def route(self) -> _inference_pb2.Route:
         """Sent whenever it has changed, so the router has it even if it ends the stream early."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
+        """Of the prompt's next tokens, from the second on. They belong to all the choices, and come in
+        messages that hold nothing else, before any token.
+        """
+
     def __init__(
         self,
         *,
@@ -131,10 +280,14 @@ class DecodeResponse(_message.Message):
         logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
         finish_reason: _inference_pb2.FinishReason.ValueType = ...,
         route: _inference_pb2.Route | None = ...,
+        choice: _builtins.int = ...,
+        prompt_logprobs: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
+        leaving: _builtins.bool = ...,
+        paused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["route", b"route"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "route", b"route", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "finish_reason", b"finish_reason", "leaving", b"leaving", "logprobs", b"logprobs", "paused", b"paused", "prompt_logprobs", b"prompt_logprobs", "route", b"route", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

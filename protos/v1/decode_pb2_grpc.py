@@ -40,6 +40,11 @@ class DecodeStub:
                 request_serializer=splitserve_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
                 _registered_method=True)
+        self.Steer = channel.unary_unary(
+                '/splitserve.v1.Decode/Steer',
+                request_serializer=splitserve_dot_v1_dot_decode__pb2.SteerRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_decode__pb2.SteerResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
@@ -53,6 +58,13 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Steer(self, request, context):
+        """Changes the course of a call of Decode that has begun to answer. An unknown call is no error.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Decode,
                     request_deserializer=splitserve_dot_v1_dot_decode__pb2.DecodeRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_decode__pb2.DecodeResponse.SerializeToString,
+            ),
+            'Steer': grpc.unary_unary_rpc_method_handler(
+                    servicer.Steer,
+                    request_deserializer=splitserve_dot_v1_dot_decode__pb2.SteerRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_decode__pb2.SteerResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class Decode:
             '/splitserve.v1.Decode/Decode',
             splitserve_dot_v1_dot_decode__pb2.DecodeRequest.SerializeToString,
             splitserve_dot_v1_dot_decode__pb2.DecodeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Steer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Decode/Steer',
+            splitserve_dot_v1_dot_decode__pb2.SteerRequest.SerializeToString,
+            splitserve_dot_v1_dot_decode__pb2.SteerResponse.FromString,
             options,
             channel_credentials,
             insecure,

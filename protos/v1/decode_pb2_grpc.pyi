@@ -35,6 +35,8 @@ class DecodeStub:
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Decode: _grpc.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]
     """Obtains the prompt's state and streams token ids. Cancelling the call frees everything."""
+    Steer: _grpc.UnaryUnaryMultiCallable[_decode_pb2.SteerRequest, _decode_pb2.SteerResponse]
+    """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
@@ -43,6 +45,8 @@ class DecodeAsyncStub(DecodeStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Decode: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]  # type: ignore[assignment]
     """Obtains the prompt's state and streams token ids. Cancelling the call frees everything."""
+    Steer: _aio.UnaryUnaryMultiCallable[_decode_pb2.SteerRequest, _decode_pb2.SteerResponse]  # type: ignore[assignment]
+    """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
     """Served by decode workers, called by routers."""
@@ -54,5 +58,13 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeResponse], _abc.AsyncIterator[_decode_pb2.DecodeResponse]]:
         """Obtains the prompt's state and streams token ids. Cancelling the call frees everything."""
+
+    @_abc_1.abstractmethod
+    def Steer(
+        self,
+        request: _decode_pb2.SteerRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_decode_pb2.SteerResponse, _abc.Awaitable[_decode_pb2.SteerResponse]]:
+        """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

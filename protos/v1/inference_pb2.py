@@ -24,37 +24,63 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsplitserve/v1/inference.proto\x12\rsplitserve.v1\"\xfa\x01\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x33\n\x10prompt_token_ids\x18\x03 \x01(\x0b\x32\x17.splitserve.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.ChatH\x00\x12/\n\x08sampling\x18\x05 \x01(\x0b\x32\x1d.splitserve.v1.SamplingParams\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x05\x42\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"4\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.splitserve.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\x8a\x02\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x05\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobs\"\xf5\x01\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12.\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\x12\x32\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12#\n\x05usage\x18\x06 \x01(\x0b\x32\x14.splitserve.v1.Usage\x12#\n\x05route\x18\x07 \x01(\x0b\x32\x14.splitserve.v1.Route\"G\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12%\n\x03top\x18\x02 \x03(\x0b\x32\x18.splitserve.v1.Candidate\".\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\xbe\x02\n\x05Route\x12\x1b\n\x0eprefill_worker\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\x16\n\ttransport\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x11transferred_bytes\x18\x04 \x01(\x04\x12\x1e\n\x16\x63omputed_prompt_tokens\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12\'\n\x07timings\x18\x07 \x01(\x0b\x32\x16.splitserve.v1.Timings\x12\x17\n\x0fprefill_dp_rank\x18\x08 \x01(\r\x12\x16\n\x0e\x64\x65\x63ode_dp_rank\x18\t \x01(\r\x12\x1e\n\x16\x62orrowed_prompt_tokens\x18\n \x01(\rB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"n\n\x07Timings\x12\x10\n\x08queue_ms\x18\x01 \x01(\x01\x12\x12\n\nprefill_ms\x18\x02 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x03 \x01(\x01\x12\x16\n\x0e\x66irst_token_ms\x18\x04 \x01(\x01\x12\x10\n\x08total_ms\x18\x05 \x01(\x01*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32Z\n\tInference\x12M\n\x08Generate\x12\x1e.splitserve.v1.GenerateRequest\x1a\x1f.splitserve.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dsplitserve/v1/inference.proto\x12\rsplitserve.v1\"\x85\x03\n\x0fGenerateRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12\x33\n\x10prompt_token_ids\x18\x03 \x01(\x0b\x32\x17.splitserve.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.ChatH\x00\x12)\n\x07prompts\x18\t \x01(\x0b\x32\x16.splitserve.v1.PromptsH\x00\x12/\n\x08sampling\x18\x05 \x01(\x0b\x32\x1d.splitserve.v1.SamplingParams\x12\x0c\n\x04stop\x18\x06 \x03(\t\x12\x12\n\ncache_salt\x18\x07 \x01(\t\x12\x10\n\x08priority\x18\x08 \x01(\x05\x12\x0e\n\x01n\x18\n \x01(\x05H\x01\x88\x01\x01\x12\x0c\n\x04\x65\x63ho\x18\x0b \x01(\x08\x12:\n\x11structured_output\x18\x0c \x01(\x0b\x32\x1f.splitserve.v1.StructuredOutputB\x07\n\x05inputB\x04\n\x02_n\"1\n\x07Prompts\x12&\n\x07prompts\x18\x01 \x03(\x0b\x32\x15.splitserve.v1.Prompt\"O\n\x06Prompt\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.splitserve.v1.TokenIdsH\x00\x42\x07\n\x05input\"\x96\x01\n\x10StructuredOutput\x12\x15\n\x0bjson_object\x18\x01 \x01(\x08H\x00\x12\x15\n\x0bjson_schema\x18\x02 \x01(\tH\x00\x12\x0f\n\x05regex\x18\x03 \x01(\tH\x00\x12(\n\x06\x63hoice\x18\x04 \x01(\x0b\x32\x16.splitserve.v1.StringsH\x00\x12\x11\n\x07grammar\x18\x05 \x01(\tH\x00\x42\x06\n\x04\x66orm\"\x19\n\x07Strings\x12\x0e\n\x06values\x18\x01 \x03(\t\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\xdb\x01\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.splitserve.v1.ChatMessage\x12\"\n\x05tools\x18\x02 \x03(\x0b\x32\x13.splitserve.v1.Tool\x12.\n\x0btool_choice\x18\x03 \x01(\x0b\x32\x19.splitserve.v1.ToolChoice\x12 \n\x13parallel_tool_calls\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x17\n\x0ftemplate_kwargs\x18\x05 \x01(\tB\x16\n\x14_parallel_tool_calls\"=\n\x04Tool\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x12\n\nparameters\x18\x03 \x01(\t\"J\n\nToolChoice\x12\x0e\n\x04none\x18\x01 \x01(\x08H\x00\x12\x12\n\x08required\x18\x02 \x01(\x08H\x00\x12\x0e\n\x04name\x18\x03 \x01(\tH\x00\x42\x08\n\x06\x63hoice\"F\n\x08ToolCall\x12\r\n\x05index\x18\x01 \x01(\r\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x11\n\targuments\x18\x04 \x01(\t\"\x98\x01\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12+\n\ntool_calls\x18\x03 \x03(\x0b\x32\x17.splitserve.v1.ToolCall\x12\x14\n\x0ctool_call_id\x18\x04 \x01(\t\x12\x0c\n\x04name\x18\x05 \x01(\t\x12\x19\n\x11reasoning_content\x18\x06 \x01(\t\"\x98\x05\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x05H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x11\n\x04seed\x18\x05 \x01(\x03H\x04\x88\x01\x01\x12\x16\n\x0estop_token_ids\x18\x06 \x03(\x05\x12\x12\n\nignore_eos\x18\x07 \x01(\x08\x12\x15\n\x08logprobs\x18\x08 \x01(\x05H\x05\x88\x01\x01\x12\x12\n\x05min_p\x18\t \x01(\x01H\x06\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\x07\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\x08\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x0c \x01(\x01H\t\x88\x01\x01\x12@\n\nlogit_bias\x18\r \x03(\x0b\x32,.splitserve.v1.SamplingParams.LogitBiasEntry\x12\x17\n\nmin_tokens\x18\x0e \x01(\x05H\n\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x0f \x01(\x05H\x0b\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x07\n\x05_seedB\x0b\n\t_logprobsB\x08\n\x06_min_pB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\r\n\x0b_min_tokensB\x12\n\x10_prompt_logprobs\"\x9d\x03\n\x10GenerateResponse\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12.\n\x08logprobs\x18\x04 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\x12\x32\n\rfinish_reason\x18\x05 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12#\n\x05usage\x18\x06 \x01(\x0b\x32\x14.splitserve.v1.Usage\x12#\n\x05route\x18\x07 \x01(\x0b\x32\x14.splitserve.v1.Route\x12\r\n\x05index\x18\x08 \x01(\r\x12\x19\n\x11reasoning_content\x18\t \x01(\t\x12+\n\ntool_calls\x18\n \x03(\x0b\x32\x17.splitserve.v1.ToolCall\x12\x18\n\x10prompt_token_ids\x18\x0b \x03(\x05\x12\x35\n\x0fprompt_logprobs\x18\x0c \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\"\x98\x01\n\x0fTokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x10\n\x06prompt\x18\x02 \x01(\tH\x00\x12#\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x04 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"<\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x15\n\rmax_model_len\x18\x02 \x01(\r\"5\n\x11\x44\x65tokenizeRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"G\n\rTokenLogprobs\x12\x0f\n\x07logprob\x18\x01 \x01(\x02\x12%\n\x03top\x18\x02 \x03(\x0b\x32\x18.splitserve.v1.Candidate\".\n\tCandidate\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\x0f\n\x07logprob\x18\x02 \x01(\x02\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\r\x12\x15\n\rcached_tokens\x18\x03 \x01(\r\"\x80\x03\n\x05Route\x12\x1b\n\x0eprefill_worker\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x15\n\rdecode_worker\x18\x02 \x01(\t\x12\x16\n\ttransport\x18\x03 \x01(\tH\x01\x88\x01\x01\x12\x19\n\x11transferred_bytes\x18\x04 \x01(\x04\x12\x1e\n\x16\x63omputed_prompt_tokens\x18\x05 \x01(\r\x12\x13\n\x0bpreemptions\x18\x06 \x01(\r\x12\'\n\x07timings\x18\x07 \x01(\x0b\x32\x16.splitserve.v1.Timings\x12\x17\n\x0fprefill_dp_rank\x18\x08 \x01(\r\x12\x16\n\x0e\x64\x65\x63ode_dp_rank\x18\t \x01(\r\x12\x1e\n\x16\x62orrowed_prompt_tokens\x18\n \x01(\r\x12\x11\n\tfailovers\x18\x0b \x01(\r\x12\x12\n\nmigrations\x18\x0c \x01(\r\x12\x19\n\x11recomputed_tokens\x18\r \x01(\rB\x11\n\x0f_prefill_workerB\x0c\n\n_transport\"n\n\x07Timings\x12\x10\n\x08queue_ms\x18\x01 \x01(\x01\x12\x12\n\nprefill_ms\x18\x02 \x01(\x01\x12\x13\n\x0btransfer_ms\x18\x03 \x01(\x01\x12\x16\n\x0e\x66irst_token_ms\x18\x04 \x01(\x01\x12\x10\n\x08total_ms\x18\x05 \x01(\x01*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_TOOL_CALLS\x10\x03\x32\xfa\x01\n\tInference\x12M\n\x08Generate\x12\x1e.splitserve.v1.GenerateRequest\x1a\x1f.splitserve.v1.GenerateResponse0\x01\x12K\n\x08Tokenize\x12\x1e.splitserve.v1.TokenizeRequest\x1a\x1f.splitserve.v1.TokenizeResponse\x12Q\n\nDetokenize\x12 .splitserve.v1.DetokenizeRequest\x1a!.splitserve.v1.DetokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.protos.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1579
-  _globals['_FINISHREASON']._serialized_end=1674
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=3458
+  _globals['_FINISHREASON']._serialized_end=3583
   _globals['_GENERATEREQUEST']._serialized_start=49
-  _globals['_GENERATEREQUEST']._serialized_end=299
-  _globals['_TOKENIDS']._serialized_start=301
-  _globals['_TOKENIDS']._serialized_end=324
-  _globals['_CHAT']._serialized_start=326
-  _globals['_CHAT']._serialized_end=378
-  _globals['_CHATMESSAGE']._serialized_start=380
-  _globals['_CHATMESSAGE']._serialized_end=424
-  _globals['_SAMPLINGPARAMS']._serialized_start=427
-  _globals['_SAMPLINGPARAMS']._serialized_end=693
-  _globals['_GENERATERESPONSE']._serialized_start=696
-  _globals['_GENERATERESPONSE']._serialized_end=941
-  _globals['_TOKENLOGPROBS']._serialized_start=943
-  _globals['_TOKENLOGPROBS']._serialized_end=1014
-  _globals['_CANDIDATE']._serialized_start=1016
-  _globals['_CANDIDATE']._serialized_end=1062
-  _globals['_USAGE']._serialized_start=1064
-  _globals['_USAGE']._serialized_end=1144
-  _globals['_ROUTE']._serialized_start=1147
-  _globals['_ROUTE']._serialized_end=1465
-  _globals['_TIMINGS']._serialized_start=1467
-  _globals['_TIMINGS']._serialized_end=1577
-  _globals['_INFERENCE']._serialized_start=1676
-  _globals['_INFERENCE']._serialized_end=1766
+  _globals['_GENERATEREQUEST']._serialized_end=438
+  _globals['_PROMPTS']._serialized_start=440
+  _globals['_PROMPTS']._serialized_end=489
+  _globals['_PROMPT']._serialized_start=491
+  _globals['_PROMPT']._serialized_end=570
+  _globals['_STRUCTUREDOUTPUT']._serialized_start=573
+  _globals['_STRUCTUREDOUTPUT']._serialized_end=723
+  _globals['_STRINGS']._serialized_start=725
+  _globals['_STRINGS']._serialized_end=750
+  _globals['_TOKENIDS']._serialized_start=752
+  _globals['_TOKENIDS']._serialized_end=775
+  _globals['_CHAT']._serialized_start=778
+  _globals['_CHAT']._serialized_end=997
+  _globals['_TOOL']._serialized_start=999
+  _globals['_TOOL']._serialized_end=1060
+  _globals['_TOOLCHOICE']._serialized_start=1062
+  _globals['_TOOLCHOICE']._serialized_end=1136
+  _globals['_TOOLCALL']._serialized_start=1138
+  _globals['_TOOLCALL']._serialized_end=1208
+  _globals['_CHATMESSAGE']._serialized_start=1211
+  _globals['_CHATMESSAGE']._serialized_end=1363
+  _globals['_SAMPLINGPARAMS']._serialized_start=1366
+  _globals['_SAMPLINGPARAMS']._serialized_end=2030
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1798
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1846
+  _globals['_GENERATERESPONSE']._serialized_start=2033
+  _globals['_GENERATERESPONSE']._serialized_end=2446
+  _globals['_TOKENIZEREQUEST']._serialized_start=2449
+  _globals['_TOKENIZEREQUEST']._serialized_end=2601
+  _globals['_TOKENIZERESPONSE']._serialized_start=2603
+  _globals['_TOKENIZERESPONSE']._serialized_end=2663
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2665
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2718
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2720
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2754
+  _globals['_TOKENLOGPROBS']._serialized_start=2756
+  _globals['_TOKENLOGPROBS']._serialized_end=2827
+  _globals['_CANDIDATE']._serialized_start=2829
+  _globals['_CANDIDATE']._serialized_end=2875
+  _globals['_USAGE']._serialized_start=2877
+  _globals['_USAGE']._serialized_end=2957
+  _globals['_ROUTE']._serialized_start=2960
+  _globals['_ROUTE']._serialized_end=3344
+  _globals['_TIMINGS']._serialized_start=3346
+  _globals['_TIMINGS']._serialized_end=3456
+  _globals['_INFERENCE']._serialized_start=3586
+  _globals['_INFERENCE']._serialized_end=3836
 # @@protoc_insertion_point(module_scope)

@@ -39,6 +39,10 @@ class InferenceStub:
     Bad input ends the call with INVALID_ARGUMENT and a message that names the field, an unknown
     model with NOT_FOUND, a full queue with RESOURCE_EXHAUSTED, and a lost worker with UNAVAILABLE.
     """
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
+    """The tokens that Generate would make of a text or a conversation."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]
+    """The text of some tokens, special ones included."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -51,6 +55,10 @@ class InferenceAsyncStub(InferenceStub):
     Bad input ends the call with INVALID_ARGUMENT and a message that names the field, an unknown
     model with NOT_FOUND, a full queue with RESOURCE_EXHAUSTED, and a lost worker with UNAVAILABLE.
     """
+    Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """The tokens that Generate would make of a text or a conversation."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.DetokenizeRequest, _inference_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """The text of some tokens, special ones included."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """The client API, served by the router. This file is all that a client needs."""
@@ -66,5 +74,21 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         Bad input ends the call with INVALID_ARGUMENT and a message that names the field, an unknown
         model with NOT_FOUND, a full queue with RESOURCE_EXHAUSTED, and a lost worker with UNAVAILABLE.
         """
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _inference_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
+        """The tokens that Generate would make of a text or a conversation."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.DetokenizeResponse, _abc.Awaitable[_inference_pb2.DetokenizeResponse]]:
+        """The text of some tokens, special ones included."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from splitserve.protos.v1 import inference_pb2 as _inference_pb2
 from splitserve.protos.v1 import transfer_pb2 as _transfer_pb2
 import builtins as _builtins
 import sys
@@ -67,6 +68,7 @@ class PrefillResponse(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     CONFIRMED_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def lease(self) -> _transfer_pb2.Lease:
         """Comes before any pages."""
@@ -83,6 +85,10 @@ class PrefillResponse(_message.Message):
     def confirmed(self) -> Global___Confirmed:
         """The lease held throughout. Without this the reader discards what it read."""
 
+    @_builtins.property
+    def scores(self) -> Global___Scores:
+        """More of the prompt has been scored. All scores come before the last pages."""
+
     def __init__(
         self,
         *,
@@ -90,12 +96,13 @@ class PrefillResponse(_message.Message):
         heartbeat: Global___Heartbeat | None = ...,
         pages: Global___Pages | None = ...,
         confirmed: Global___Confirmed | None = ...,
+        scores: Global___Scores | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "heartbeat", b"heartbeat", "lease", b"lease", "message", b"message", "pages", b"pages"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "heartbeat", b"heartbeat", "lease", b"lease", "message", b"message", "pages", b"pages", "scores", b"scores"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "heartbeat", b"heartbeat", "lease", b"lease", "message", b"message", "pages", b"pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "heartbeat", b"heartbeat", "lease", b"lease", "message", b"message", "pages", b"pages", "scores", b"scores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["lease", "heartbeat", "pages", "confirmed"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["lease", "heartbeat", "pages", "confirmed", "scores"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -117,6 +124,7 @@ class Open(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     LENDER_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for the request, used in logs only."""
     fingerprint: _builtins.bytes
@@ -129,6 +137,8 @@ class Open(_message.Message):
     """Only prompts with the same salt share cached blocks."""
     priority: _builtins.int
     """Lower goes first."""
+    prompt_logprobs: _builtins.int
+    """Asks for the log probability of each of the prompt's tokens, and this many alternatives."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The whole prompt."""
@@ -158,14 +168,41 @@ class Open(_message.Message):
         cache_salt: _builtins.str = ...,
         priority: _builtins.int = ...,
         lender: Global___Lender | None = ...,
+        prompt_logprobs: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity", "lender", b"lender", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "lender", b"lender", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "versions", b"versions"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
+
+Global___Open: _TypeAlias = Open  # noqa: Y015
+
+@_typing.final
+class Scores(_message.Message):
+    """Of the prompt's next tokens, from the second on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenLogprobs]:
+        """One entry per token."""
+
+    def __init__(
+        self,
+        *,
+        entries: _abc.Iterable[_inference_pb2.TokenLogprobs] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Open: _TypeAlias = Open  # noqa: Y015
+Global___Scores: _TypeAlias = Scores  # noqa: Y015
 
 @_typing.final
 class Lender(_message.Message):
@@ -205,6 +242,7 @@ class Pages(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     SLOTS_FIELD_NUMBER: _builtins.int
     BORROWED_TOKENS_FIELD_NUMBER: _builtins.int
+    LOSSY_FIELD_NUMBER: _builtins.int
     stop: _builtins.int
     """One past the last position that is ready."""
     logits: _builtins.bytes
@@ -213,6 +251,8 @@ class Pages(_message.Message):
     """Prompt tokens that the owner found in its cache."""
     borrowed_tokens: _builtins.int
     """Those of the cached tokens that the owner fetched from a lender."""
+    lossy: _builtins.bool
+    """These pages have passed through a narrower dtype than the owner's."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The owner's blocks that hold those positions, in order."""
@@ -232,10 +272,11 @@ class Pages(_message.Message):
         cached_tokens: _builtins.int = ...,
         slots: _abc.Iterable[_builtins.int] | None = ...,
         borrowed_tokens: _builtins.int = ...,
+        lossy: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "logits", b"logits", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "logits", b"logits", "lossy", b"lossy", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
