@@ -1,9 +1,10 @@
 """Settings are declared once. The command line derives its flags and variables from them."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from splitserve.common.parallel.topology import Topology
 from splitserve.common.rpc.addresses import is_wildcard, split_address
@@ -19,11 +20,24 @@ WeightDtype = Literal["auto", "float32", "bfloat16", "float16"]
 KvDtype = Literal[WeightDtype, "fp8", "fp8_e4m3", "fp8_e5m2", "int8"]
 Address = Annotated[str, Field(pattern=r"^\S+:\d{1,5}$")]
 Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Secret = Annotated[str, Field(pattern=r"^[!-~]+$", repr=False)]
 
 
 def flag_name(setting: str) -> str:
     return "--" + setting.replace("_", "-")
+
+
+def variable_name(setting: str) -> str:
+    return ENV_PREFIX + setting.upper()
+
+
+def clean_secret(value: str | None) -> str | None:
+    """Secrets that come from files tend to end in a newline."""
+    if value is not None and not re.fullmatch(r"[!-~]+", value := value.strip()):
+        raise ValueError("it must be printable ASCII, without spaces")
+    return value
+
+
+Secret = Annotated[str | None, AfterValidator(clean_secret), Field(repr=False)]
 
 
 def _split_commas(value: object) -> object:
@@ -36,7 +50,19 @@ Addresses = Annotated[tuple[Address, ...], BeforeValidator(_split_commas)]
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", use_attribute_docstrings=True, hide_input_in_errors=True
+    )
+
+    @classmethod
+    def secret_names(cls) -> set[str]:
+        return {name for name, field in cls.model_fields.items() if not field.repr}
+
+    def _require_together(self, *names: str) -> None:
+        missing = [flag_name(name) for name in names if getattr(self, name) is None]
+        given = [flag for flag in map(flag_name, names) if flag not in missing]
+        if given and missing:
+            raise ValueError(f"{given[0]} needs {' and '.join(missing)} too.")
 
 
 class ModelSettings(Settings):
@@ -157,7 +183,7 @@ class ServiceSettings(Settings):
     """Seconds of silence after which another service counts as gone."""
     drain_timeout: Amount = 60
     """Seconds that a service has, after SIGTERM, to finish or hand over its requests."""
-    service_token: Secret | None = None
+    service_token: Secret = None
     """A secret that every gRPC call between the services must carry."""
     service_tls_cert: Path | None = None
     """This service's certificate, for mutual TLS between the services."""
@@ -167,6 +193,11 @@ class ServiceSettings(Settings):
     """The authority that the other services' certificates must come from."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
+
+    @model_validator(mode="after")
+    def _service_tls_is_whole(self) -> Self:
+        self._require_together("service_tls_cert", "service_tls_key", "service_tls_ca")
+        return self
 
 
 class WorkerOptions(ServiceSettings, EngineSettings):

@@ -8,12 +8,18 @@ from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 
 from splitserve.common.rpc.addresses import Endpoints, join_address, listen, reachable_host
-from splitserve.common.rpc.channels import SHUTDOWN_GRACE_SECONDS, RunningServer, grpc_server
+from splitserve.common.rpc.channels import (
+    SHUTDOWN_GRACE_SECONDS,
+    AddService,
+    RunningServer,
+    grpc_server,
+)
 from splitserve.common.tasks import together
 from splitserve.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from splitserve.router.access import KeyCheck, client_access
 from splitserve.router.catalog import read_catalog
 from splitserve.router.fleet import Fleet
 from splitserve.router.grpc_api import InferenceService
@@ -30,6 +36,7 @@ _POLL_SECONDS = 1
 
 
 async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
+    access = client_access(settings)
     listener = listen(settings.host, settings.http_port, "--http-port")
     fleets = [
         Fleet(entry, await asyncio.to_thread(ServedModel.load, entry), settings.peer_timeout)
@@ -38,15 +45,16 @@ async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None])
     router = Router(fleets, settings.max_requests)
     await together(map(_survey, fleets))
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
+    services: dict[str, AddService] = {"splitserve.v1.Inference": add}
     async with (
-        grpc_server(settings.host, settings.grpc_port, {"splitserve.v1.Inference": add}) as server,
-        _http_server(HttpApi(router).app(), listener),
+        grpc_server(settings.host, settings.grpc_port, services, access=access) as server,
+        _http_server(HttpApi(router).app(), listener, settings),
     ):
         await _report_health(server, fleets)
-        host = reachable_host(settings.host)
+        host, scheme = reachable_host(settings.host), "https" if access.tls else "http"
         endpoints = Endpoints(
             grpc=join_address(host, server.port),
-            http=f"http://{join_address(host, listener.getsockname()[1])}",
+            http=f"{scheme}://{join_address(host, listener.getsockname()[1])}",
         )
         logger.info("Serving HTTP on %s and gRPC on %s", endpoints.http, endpoints.grpc)
         on_ready(endpoints)
@@ -71,9 +79,13 @@ async def _report_health(server: RunningServer, fleets: list[Fleet]) -> None:
 
 
 @asynccontextmanager
-async def _http_server(app: Starlette, listener: socket.socket) -> AsyncIterator[None]:
+async def _http_server(
+    app: ASGIApp, listener: socket.socket, settings: RouterSettings
+) -> AsyncIterator[None]:
     config = uvicorn.Config(
-        app,
+        KeyCheck(app, settings),
+        ssl_certfile=settings.tls_cert,
+        ssl_keyfile=settings.tls_key,
         http="httptools",
         ws="none",
         lifespan="off",

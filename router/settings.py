@@ -75,14 +75,19 @@ class FrontendSettings(ServiceSettings, ServingSettings):
     """The HTTP port. 0 picks a free one."""
     max_requests: Count = 16384
     """The most requests that the router has open at once. Beyond that, clients get 429."""
-    api_key: Secret | None = None
+    api_key: Secret = None
     """A key that clients must send as a bearer token."""
-    admin_key: Secret | None = None
+    admin_key: Secret = None
     """The same for the admin routes. Without it they work only on loopback."""
     tls_cert: Path | None = None
     """A certificate chain, with which HTTP and gRPC serve clients over TLS."""
     tls_key: Path | None = None
     """Its private key."""
+
+    @model_validator(mode="after")
+    def _tls_is_whole(self) -> Self:
+        self._require_together("tls_cert", "tls_key")
+        return self
 
 
 class RouterSettings(FrontendSettings, FleetSettings):

@@ -7,12 +7,14 @@ import re
 import signal
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from splitserve.common.errors import RequestError, UnavailableError
-from splitserve.common.settings import Count, Settings
+from splitserve.common.rpc.tls import trusting
+from splitserve.common.settings import Count, Secret, Settings
 from splitserve.http_stream import stream_chunks
 
 _HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D leaves."
@@ -23,6 +25,10 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 class ChatSettings(Settings):
     url: Annotated[str, Field(pattern=r"^(https?://)?[^\s/]+(/\S*)?$")] = "http://127.0.0.1:8000"
     """The router's HTTP address."""
+    api_key: Secret = None
+    """The router's API key."""
+    tls_ca: Path | None = None
+    """The authority of the router's certificate, or that certificate. Default: the system's."""
     system: str | None = None
     """A system prompt."""
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
@@ -74,9 +80,12 @@ def _typed_lines() -> Iterator[str]:
 def _print_reply(settings: ChatSettings, messages: list[dict[str, Any]], interactive: bool) -> str:
     url = settings.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
     body = {"messages": messages, **settings.model_dump(include={"temperature", "max_tokens"})}
+    tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
+    if "://" not in url:
+        url = f"{'https' if tls else 'http'}://{url}"
     reply = ""
     with contextlib.suppress(KeyboardInterrupt):
-        for chunk in stream_chunks(url if "://" in url else f"http://{url}", body):
+        for chunk in stream_chunks(url, body, settings.api_key, tls):
             [choice] = chunk["choices"]
             reply += (text := choice["delta"].get("content") or "")
             print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)

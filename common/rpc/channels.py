@@ -2,13 +2,17 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from splitserve.common.errors import StartupError
 from splitserve.common.rpc.addresses import join_address, listen
+from splitserve.common.rpc.bearer import BearerCheck, with_bearer
+from splitserve.common.rpc.tls import SERVICE_NAME, Tls
+from splitserve.common.settings import ServiceSettings
 
 AddService = Callable[[grpc.aio.Server], None]
 
@@ -35,8 +39,48 @@ _SERVER_OPTIONS = {
 }
 
 
+@dataclass(frozen=True, slots=True)
+class Access:
+    """What a server asks of its callers, and what it tells those who lack the secret."""
+
+    secret: str | None = field(default=None, repr=False)
+    refusal: str = ""
+    tls: Tls | None = None
+
+
+_service_access = Access()
+
+
+def secure_services(settings: ServiceSettings) -> None:
+    """Sets the credentials of the channels and servers that this process opens from now on."""
+    global _service_access
+    cert, key, ca = settings.service_tls_cert, settings.service_tls_key, settings.service_tls_ca
+    _service_access = Access(
+        settings.service_token,
+        "the service token is missing or wrong. Give every service the same --service-token",
+        Tls.between_services(cert, key, ca) if cert and key and ca else None,
+    )
+
+
 def connect(address: str) -> grpc.aio.Channel:
-    return grpc.aio.insecure_channel(address, list(_CHANNEL_OPTIONS.items()))
+    """To another service."""
+    options = list(_CHANNEL_OPTIONS.items())
+    if tls := _service_access.tls:
+        credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.chain)
+        named = [*options, ("grpc.ssl_target_name_override", SERVICE_NAME)]
+        channel = grpc.aio.secure_channel(address, credentials, named)
+    else:
+        channel = grpc.aio.insecure_channel(address, options)
+    return with_bearer(channel, _service_access.secret) if _service_access.secret else channel
+
+
+def describe_failure(error: grpc.aio.AioRpcError) -> str:
+    """Completes "The worker ..." for a call that should have been answered."""
+    if error.code() == grpc.StatusCode.UNAUTHENTICATED:
+        return f"refuses calls: {error.details()}"
+    if any(word in (error.details() or "").lower() for word in ("ssl", "tls")):
+        return "fails the TLS handshake. Give every service --service-tls-* from one authority"
+    return f"does not answer ({error.code().name})"
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,12 +101,16 @@ async def grpc_server(
     port: int,
     services: dict[str, AddService],
     prepare: Callable[[int], Awaitable[object]] | None = None,
+    access: Access | None = None,
 ) -> AsyncIterator[RunningServer]:
     """Serves the named services, with standard health and reflection. It starts not serving.
 
-    `prepare` is given the port, and no call is answered until it is done.
+    `prepare` is given the port, and no call is answered until it is done. Without `access`, the
+    callers are other services.
     """
-    server = grpc.aio.server(options=list(_SERVER_OPTIONS.items()))
+    access = access or _service_access
+    checks = [BearerCheck(access.secret, access.refusal)] if access.secret else []
+    server = grpc.aio.server(interceptors=checks, options=list(_SERVER_OPTIONS.items()))
     for add in services.values():
         add(server)
     health_service = health.aio.HealthServicer()
@@ -71,7 +119,7 @@ async def grpc_server(
         [*services, health.SERVICE_NAME, reflection.SERVICE_NAME], server
     )
     listen(host, port, "--grpc-port").close()  # gRPC's own error does not name the cause
-    port = server.add_insecure_port(join_address(host, port))
+    port = _bind(server, join_address(host, port), access.tls)
     running = RunningServer(port, list(services), health_service)
     await running.set_serving(False)
     if prepare is not None:
@@ -82,3 +130,16 @@ async def grpc_server(
     finally:
         await health_service.enter_graceful_shutdown()
         await server.stop(SHUTDOWN_GRACE_SECONDS)
+
+
+def _bind(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:
+    if tls is None:
+        return server.add_insecure_port(address)
+    mutual = tls.authority is not None
+    credentials = grpc.ssl_server_credentials([(tls.key, tls.chain)], tls.authority, mutual)
+    try:
+        return server.add_secure_port(address, credentials)
+    except RuntimeError:
+        raise StartupError(
+            "gRPC cannot serve with this TLS certificate. Use one with an RSA or ECDSA key."
+        ) from None

@@ -21,7 +21,7 @@ from splitserve.bench.settings import (
 )
 from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
-from splitserve.cli.flags import add_flags, read_settings
+from splitserve.cli.flags import add_flags, read_settings, without_secrets
 from splitserve.common.errors import FatalError, RequestError
 from splitserve.common.resources import raise_open_file_limit
 from splitserve.common.settings import RankSettings, Settings, WorkerSettings
@@ -76,6 +76,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
+        message = without_secrets(message, sys.argv)
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 

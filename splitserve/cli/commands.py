@@ -20,7 +20,8 @@ from splitserve.bench.settings import (
     WorkloadSettings,
 )
 from splitserve.common.rpc.addresses import Endpoints, listen
-from splitserve.common.settings import RankSettings, Role, WorkerSettings
+from splitserve.common.rpc.channels import secure_services
+from splitserve.common.settings import RankSettings, Role, ServiceSettings, WorkerSettings
 from splitserve.common.telemetry.logs import configure_logging
 from splitserve.plan import PlanSettings, describe_handoff
 from splitserve.router.settings import RouterSettings
@@ -32,26 +33,26 @@ from splitserve.supervisor.settings import StackSettings
 def up(settings: StackSettings) -> None:
     from splitserve.supervisor.up import up
 
-    configure_logging("up", settings.log_level)
+    _begin("up", settings)
     _run_until_signalled(up(settings))
 
 
 def router(settings: RouterSettings) -> None:
     from splitserve.router.service import serve
 
-    configure_logging("router", settings.log_level)
+    _begin("router", settings)
     _run_until_signalled(serve(settings, _on_ready))
 
 
 def worker(role: Role, settings: WorkerSettings) -> None:
-    configure_logging(role, settings.log_level)
+    _begin(role, settings)
     if settings.node_rank == 0:
         listen(settings.host, settings.grpc_port, "--grpc-port").close()  # before the long load
     _run_until_signalled(_run_node(role, settings))
 
 
 def rank(settings: RankSettings) -> None:
-    configure_logging(f"{settings.role}.{settings.rank}", settings.log_level)
+    _begin(f"{settings.role}.{settings.rank}", settings)
     _run_until_signalled(_run_rank(settings.role, settings, settings.rank))
 
 
@@ -105,6 +106,11 @@ def bench_decisions(settings: DecisionsSettings) -> None:
     from splitserve.bench.routing_decisions import measure_decisions
 
     measure_decisions(settings)
+
+
+def _begin(process: str, settings: ServiceSettings) -> None:
+    configure_logging(process, settings.log_level)
+    secure_services(settings)
 
 
 async def _run_node(role: Role, settings: WorkerSettings) -> None:

@@ -1,13 +1,15 @@
 """Derives flags and SPLITSERVE_* variables from settings classes, and settings from them."""
 
 import argparse
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
 from splitserve.common.errors import StartupError
-from splitserve.common.settings import ENV_PREFIX, Settings, flag_name
+from splitserve.common.settings import Settings, flag_name, variable_name
 
 S = TypeVar("S", bound=Settings)
 
@@ -38,7 +40,7 @@ def read_settings(schema: type[S], args: argparse.Namespace, environ: Mapping[st
     """A flag wins over its variable. An empty variable is unset."""
     values, sources = {}, {}
     for name in schema.model_fields:
-        variable = ENV_PREFIX + name.upper()
+        variable = variable_name(name)
         sources[name] = "MODEL" if name == _POSITIONAL else flag_name(name)
         if (given := getattr(args, name)) is not None:
             values[name] = given
@@ -55,4 +57,14 @@ def read_settings(schema: type[S], args: argparse.Namespace, environ: Mapping[st
         if first["type"] == "missing":
             hint = schema.model_fields[name].description
             raise StartupError(f"{sources[name]} is required: {hint}") from None
-        raise StartupError(f"{sources[name]} cannot be {values[name]!r}: {reason}.") from None
+        shown = "used" if name in schema.secret_names() else repr(values[name])
+        raise StartupError(f"{sources[name]} cannot be {shown}: {reason}.") from None
+
+
+def without_secrets(message: str, arguments: Sequence[str]) -> str:
+    """argparse quotes what it cannot place, such as the value of a misspelt --api-key."""
+    for argument, following in pairwise([*arguments, ""]):
+        flag, _, value = argument.partition("=")
+        if re.fullmatch(r"-.*(key|token)", flag) and (secret := (value or following).strip()):
+            message = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", "***", message)
+    return message

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from splitserve.common.errors import StartupError
 from splitserve.common.rpc.addresses import Endpoints
-from splitserve.common.settings import ENV_PREFIX, ModelSettings, flag_name
+from splitserve.common.settings import ENV_PREFIX, ModelSettings, flag_name, variable_name
 from splitserve.supervisor.lifeline import LIFELINE_VARIABLE
 
 _STOP_SECONDS = 5
@@ -58,6 +58,9 @@ async def spawn(role: str, settings: ModelSettings) -> AsyncIterator[Child]:
     ours, theirs = socket.socketpair()
     # Our variables have been read already, and some mean another thing to a single service.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
+    # Any user of the machine can read a command line.
+    secrets = settings.model_dump(include=settings.secret_names(), exclude_none=True)
+    environment |= {variable_name(name): secret for name, secret in secrets.items()}
     reports, writer = await asyncio.open_connection(sock=ours)
     with contextlib.closing(writer):
         with theirs:
@@ -93,7 +96,8 @@ async def _stop(child: Child) -> None:
 
 
 def _arguments(settings: ModelSettings) -> list[str]:
-    values = settings.model_dump(mode="json", exclude_defaults=True, exclude={"model"})
+    elsewhere = {"model", *settings.secret_names()}
+    values = settings.model_dump(mode="json", exclude_defaults=True, exclude=elsewhere)
     flags = [_flag(name, value) for name, value in values.items()]
     return [*flags, "--", settings.model]
 

@@ -18,6 +18,7 @@ from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
 from splitserve.common.resources import available_cores
 from splitserve.common.rpc.addresses import Endpoints, listen
+from splitserve.router.access import client_access
 from splitserve.router.served_model import ServedModel
 from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
 from splitserve.supervisor.gpus import count_gpus, deal_gpus
@@ -68,6 +69,7 @@ def _check_and_download(settings: StackSettings) -> tuple[str, bool]:
         raise StartupError(
             f"--http-port and --grpc-port are both {settings.http_port}. Change one."
         )
+    client_access(settings)
     listen(settings.host, settings.http_port, "--http-port").close()
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
     checkpoint = Checkpoint.locate(settings.model, settings.revision)

@@ -2,19 +2,23 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 from splitserve.common.errors import StartupError
+from splitserve.common.rpc.addresses import Endpoints, join_address, split_address
+from splitserve.common.rpc.tls import certified_hosts
+from splitserve.common.settings import variable_name
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import Stack, running_stack
 
 
 async def up(settings: StackSettings) -> None:
     async with running_stack(settings) as stack:
-        print(_ready_message(stack), flush=True)
+        print(_ready_message(stack, settings), flush=True)
         raise StartupError(f"{await stack.failure()}, so the stack has stopped.")
 
 
-def _ready_message(stack: Stack) -> str:
+def _ready_message(stack: Stack, settings: StackSettings) -> str:
     # Two prompts, so that the second call is not answered from the cache and shows a handoff too.
     http_body: dict[str, object] = {"prompt": "Three planets are"}
     route, grpc_body = "completions", {"prompt": "Once upon a time"}
@@ -22,13 +26,35 @@ def _ready_message(stack: Stack) -> str:
         http_body = {"messages": [{"role": "user", "content": "Name three planets."}]}
         route = "chat/completions"
     limit = {"max_tokens": 32}
-    http, grpc = stack.endpoints.http, stack.endpoints.grpc
-    curl = ["curl", f"{http}/v1/{route}", "-H", "Content-Type: application/json"]
-    curl += ["-d", json.dumps({**http_body, **limit})]
-    grpcurl = ["grpcurl", "-plaintext", "-d", json.dumps({**grpc_body, "sampling": limit})]
-    grpcurl += [grpc, "splitserve.v1.Inference/Generate"]
-    chat = f"  splitserve chat --url {http}\n\n" if stack.can_chat else ""
+    endpoints = stack.endpoints
+    chat, curl, grpcurl, hint = "splitserve chat", "curl", "grpcurl -plaintext", ""
+    if settings.tls_cert and settings.tls_key:
+        endpoints = _as_certified(endpoints, certified_hosts(settings.tls_cert, settings.tls_key))
+        cert = shlex.quote(str(settings.tls_cert))
+        chat, curl = f"{chat} --tls-ca {cert}", f"curl --cacert {cert}"
+        grpcurl = f"grpcurl -cacert {cert}"
+    if settings.api_key:
+        header = f' -H "Authorization: Bearer ${variable_name("api_key")}"'
+        curl, grpcurl = curl + header, grpcurl + header
+        hint = f"With the API key exported as {variable_name('api_key')}:\n\n"
+    http, grpc = endpoints.http, endpoints.grpc
+    posted = [f"{http}/v1/{route}", "-H", "Content-Type: application/json"]
+    posted += ["-d", json.dumps({**http_body, **limit})]
+    called = ["-d", json.dumps({**grpc_body, "sampling": limit})]
+    called += [grpc, "splitserve.v1.Inference/Generate"]
+    chat = f"  {chat} --url {http}\n\n" if stack.can_chat else ""
     return (
-        f"\nsplitserve is ready: {stack.model_name} on {http} and gRPC {grpc}\n\n"
-        f"{chat}  {shlex.join(curl)}\n\n  {shlex.join(grpcurl)}\n"
+        f"\nsplitserve is ready: {stack.model_name} on {http} and gRPC {grpc}\n\n{hint}"
+        f"{chat}  {curl} {shlex.join(posted)}\n\n  {grpcurl} {shlex.join(called)}\n"
     )
+
+
+def _as_certified(endpoints: Endpoints, certified: list[str]) -> Endpoints:
+    """Clients refuse a host that the certificate does not name."""
+    host, grpc_port = split_address(endpoints.grpc)
+    names = [name for name in certified if "*" not in name]
+    if host in names or not names or endpoints.http is None:
+        return endpoints
+    name = "localhost" if "localhost" in names else names[0]
+    http = f"https://{join_address(name, split_address(endpoints.http)[1])}"
+    return replace(endpoints, grpc=join_address(name, grpc_port), http=http)

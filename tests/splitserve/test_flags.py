@@ -48,6 +48,9 @@ def test_variables_that_kubernetes_injects_are_not_settings():
         ("decode m --nnodes 2 --leader a:1", {}, "--nnodes 2 needs 2 ranks"),
         ("decode m --tp 2 --node-rank 1", {}, "--node-rank 1 needs --nnodes 2"),
         ("decode m --tp 2 --nnodes 2 --leader 0.0.0.0:1", {}, "--leader must be an address"),
+        ("up m --tls-key k", {}, "--tls-key needs --tls-cert"),
+        ("decode m --service-tls-ca c", {}, "needs --service-tls-cert and --service-tls-key"),
+        ("up m", {"SPLITSERVE_API_KEY": "\n"}, "SPLITSERVE_API_KEY cannot be used"),
         ("router m", {}, "--decode-workers is required"),
         ("router m --decode-workers nowhere", {}, "--decode-workers cannot be"),
     ],
@@ -88,6 +91,29 @@ def test_a_side_takes_its_own_layout_flags_over_the_shared_ones():
     assert (decode.tp, decode.kv_dtype, decode.threads) == (3, "auto", 6)
     assert prefill.verify_transfers
     assert not settings_from("up m", SPLITSERVE_VERIFY_TRANSFERS="false").verify_transfers
+
+
+@pytest.mark.parametrize("name", ["api_key", "admin_key", "service_token"])
+def test_a_secret_loses_its_newline_and_is_never_shown(name):
+    variable = f"SPLITSERVE_{name.upper()}"
+    settings = settings_from("up m", **{variable: "sesame\r\n"})
+    assert getattr(settings, name) == "sesame"
+    assert "sesame" not in repr(settings)
+    with pytest.raises(StartupError, match=variable) as refusal:
+        settings_from("up m", **{variable: "open sesame"})
+    assert "sesame" not in str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    "command_line", ["decode m --api-key sesame", "up m --apikey=sesame", "--api-key sesame up"]
+)
+def test_a_misplaced_secret_is_not_quoted(command_line, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["splitserve", *command_line.split()])
+    with pytest.raises(SystemExit):
+        build_parser().parse_args()
+    message = capsys.readouterr().err
+    assert "***" in message
+    assert "sesame" not in message
 
 
 def test_the_docs_list_exactly_the_flags_that_exist():
