@@ -12,7 +12,7 @@ from torch import Tensor
 from splitserve.common.errors import StartupError
 from splitserve.common.settings import EngineSettings
 from splitserve.common.spans import Span
-from splitserve.kernels.host_memory import map_bytes
+from splitserve.kernels.host_memory import drop_pages, map_bytes
 
 
 class Device:
@@ -26,6 +26,16 @@ class Device:
 
     def allocate(self, size: int) -> Tensor:
         return map_bytes(size)
+
+    def allocate_on_host(self, size: int) -> Tensor:
+        return map_bytes(size)
+
+    def give_back(self, memory: Tensor) -> None:
+        """Frees what `allocate` gave. Its views are of no use until `take_back`."""
+        drop_pages(memory)
+
+    def take_back(self, memory: Tensor) -> None:
+        """The contents are lost, and on a GPU the address changes."""
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
@@ -55,6 +65,22 @@ class Gpu(Device):
 
     def allocate(self, size: int) -> Tensor:
         return torch.zeros(size, dtype=torch.uint8, device=self.where)
+
+    def allocate_on_host(self, size: int) -> Tensor:
+        # Torch's own pinned allocator would round the size up to a power of two.
+        memory = map_bytes(size)
+        runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+        torch.cuda.check_error(runtime.cudaHostRegister(memory.data_ptr(), size, 0))
+        return memory
+
+    def give_back(self, memory: Tensor) -> None:
+        torch.cuda.synchronize(self.where)
+        memory.untyped_storage().resize_(0)
+        torch.cuda.empty_cache()
+
+    def take_back(self, memory: Tensor) -> None:
+        memory.untyped_storage().resize_(memory.nbytes)
+        memory.zero_()
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         # Torch reuses pinned memory only once the copy from it has finished.

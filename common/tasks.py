@@ -11,7 +11,7 @@ T = TypeVar("T")
 @asynccontextmanager
 async def alongside(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
     """Runs the work while the block lasts. An error in it interrupts the block."""
-    async with _task_group() as group:
+    async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in work]
         yield
         for task in tasks:
@@ -20,7 +20,7 @@ async def alongside(*work: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
 
 async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """An error cancels the rest of the work, and is raised once all of it has ended."""
-    async with _task_group() as group:
+    async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in work]
     return [task.result() for task in tasks]
 
@@ -46,7 +46,8 @@ def mark_error_as_seen(future: asyncio.Future[Any]) -> None:
 
 
 @asynccontextmanager
-async def _task_group() -> AsyncIterator[asyncio.TaskGroup]:
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """Raises the first error itself, and not a group of them."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group

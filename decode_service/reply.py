@@ -1,10 +1,10 @@
-"""Turns a sequence's progress into the messages of its stream."""
+"""Turns the progress of a request's choices into the messages of its stream."""
 
 import time
+from collections.abc import Iterator
 
 from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.rpc.messages import logprobs_to_proto
-from splitserve.common.rpc.status import Context
+from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE, logprobs_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Route
 
@@ -12,50 +12,81 @@ _FINISH_REASONS = {"stop": FINISH_REASON_STOP, "length": FINISH_REASON_LENGTH}
 
 
 class Reply:
-    """There is no queue: a reader that lags gets all that it has missed in one message."""
+    """There is no queue: a reader that lags gets what it has missed in larger messages."""
 
-    def __init__(self, context: Context, sequence: Sequence, worker_id: str, dp_rank: int) -> None:
-        self.route = Route(decode_worker=worker_id, decode_dp_rank=dp_rank)
-        self.ended = False
-        self._context = context
-        self._sequence = sequence
-        self._sent = 0
+    def __init__(self, choices: list[Sequence], first: Sequence, route: Route) -> None:
+        """`first` is the choice that obtains the prompt."""
+        self.route = route
+        self._choices = choices
+        self._first = first
+        self._given = [len(choice.tokens) for choice in choices]
+        self._sent = dict.fromkeys(choices, 0)  # for those that have not ended
+        self._scores_sent = 0
         self._sent_route = Route()
         self._phase_started = time.perf_counter()
+
+    @property
+    def ended(self) -> bool:
+        """Everything has been sent, and every choice has finished or paused."""
+        return not self._sent
 
     def mark_admitted(self) -> None:
         self.route.timings.queue_ms = self._end_phase()
 
-    def mark_prefilled_locally(self) -> None:
+    def mark_handoff_failed(self) -> None:
         for field in ("prefill_worker", "prefill_dp_rank", "transport", "transferred_bytes"):
             self.route.ClearField(field)
 
     def has_news(self) -> bool:
-        return len(self._sequence.samples) > self._sent or self._sequence.state is State.RELEASED
+        return len(self._first.scores) > self._scores_sent or any(
+            len(choice.samples) > sent or choice.state is State.RELEASED
+            for choice, sent in self._sent.items()
+        )
 
-    async def flush(self) -> None:
-        sequence = self._sequence
-        if sequence.error is not None:
-            raise sequence.error
-        if not self._sent:
-            self.route.timings.prefill_ms = self._end_phase()
-        samples = sequence.samples[self._sent :]
-        self._sent += len(samples)
+    def news(self) -> Iterator[DecodeResponse]:
+        scores = self._first.scores
+        for choice in list(self._sent):
+            if choice.error is not None:
+                raise choice.error
+            while part := scores[self._scores_sent : self._scores_sent + TOKENS_PER_MESSAGE]:
+                self._scores_sent += len(part)
+                yield DecodeResponse(prompt_logprobs=logprobs_to_proto(part))
+            response = self._progress(choice)
+            if response.token_ids or response.finish_reason:
+                self._add_route(response)
+                yield response
+
+    def _progress(self, choice: Sequence) -> DecodeResponse:
+        samples = choice.samples[self._sent[choice] : self._sent[choice] + TOKENS_PER_MESSAGE]
+        self._sent[choice] += len(samples)
         response = DecodeResponse(
-            token_ids=[sample.token for sample in samples], logprobs=logprobs_to_proto(samples)
+            choice=choice.choice,
+            token_ids=[sample.token for sample in samples],
+            logprobs=logprobs_to_proto(samples),
         )
         # A sequence that ends at its first token still sees its handoff through.
-        if sequence.finish_reason is not None and sequence.state is State.RELEASED:
-            response.finish_reason = _FINISH_REASONS[sequence.finish_reason]
-            self.ended = True
+        is_over = choice.state is State.RELEASED and choice.error is None
+        if is_over and self._sent[choice] == len(choice.samples):
+            del self._sent[choice]
+            if choice.finish_reason is not None:
+                response.finish_reason = _FINISH_REASONS[choice.finish_reason]
+        return response
 
-        self.route.computed_prompt_tokens = sequence.prompt_length - (sequence.cached_tokens or 0)
-        self.route.borrowed_prompt_tokens = sequence.borrowed_tokens
-        self.route.preemptions = sequence.preemptions
-        if self.route != self._sent_route:
-            self._sent_route.CopyFrom(self.route)
-            response.route.CopyFrom(self.route)
-        await self._context.write(response)
+    def _add_route(self, response: DecodeResponse) -> None:
+        route, first = self.route, self._first
+        if not route.timings.prefill_ms:
+            route.timings.prefill_ms = self._end_phase()
+        route.computed_prompt_tokens = max(0, first.prompt_length - (first.cached_tokens or 0))
+        route.borrowed_prompt_tokens = min(first.borrowed_tokens, first.prompt_length)
+        route.preemptions = sum(choice.preemptions for choice in self._choices)
+        route.recomputed_tokens = sum(
+            max(0, given - 1 - choice.cached_tokens)
+            for choice, given in zip(self._choices, self._given, strict=True)
+            if given > choice.prompt_length and choice.cached_tokens is not None
+        )
+        if route != self._sent_route:
+            self._sent_route.CopyFrom(route)
+            response.route.CopyFrom(route)
 
     def _end_phase(self) -> float:
         started, self._phase_started = self._phase_started, time.perf_counter()

@@ -25,6 +25,13 @@ def map_bytes(size: int) -> Tensor:
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
+def drop_pages(memory: Tensor) -> None:
+    """Gives the pages of a `map_bytes` back to the OS. Its addresses stay valid."""
+    start, size = ctypes.c_void_p(memory.data_ptr()), ctypes.c_size_t(memory.nbytes)
+    if ctypes.CDLL(None, use_errno=True).madvise(start, size, mmap.MADV_DONTNEED):
+        raise OSError(ctypes.get_errno(), "madvise failed")
+
+
 def alias(tensor: Tensor) -> Tensor:
     """The same memory, shape and strides, without keeping `tensor` alive."""
     if not tensor.numel():

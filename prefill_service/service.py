@@ -7,6 +7,7 @@ from splitserve.common.cache.layout import blocks_covering
 from splitserve.common.engine.loop import Until
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.rpc.channels import AddService
+from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE
 from splitserve.common.rpc.status import Context
 from splitserve.common.spans import Span
 from splitserve.common.worker.borrow import borrow_prefix
@@ -34,6 +35,7 @@ class PrefillService(PrefillServicer):
                 lendable=request.lender.tokens,
                 cache_salt=request.cache_salt,
                 priority=request.priority,
+                scoring=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
             )
             with worker.loop.scheduled(sequence) as until:
                 await until(lambda: sequence.state is not State.WAITING)
@@ -53,11 +55,18 @@ class PrefillService(PrefillServicer):
             computed = sequence.computed
             return computed if computed == length else computed - computed % block_size
 
-        announced = export.request.first_missing
-        while announced < length:
-            await until(lambda: readable() > announced or sequence.error)  # noqa: B023
+        def has_news() -> bool:
+            return readable() > announced or len(sequence.scores) > scored or sequence.finished
+
+        announced, scored = export.request.first_missing, 0
+        while announced < length or sequence.is_scoring or scored < len(sequence.scores):
+            await until(has_news)
             if sequence.error:
                 raise sequence.error
+            if scores := sequence.scores[scored : scored + TOKENS_PER_MESSAGE]:
+                scored += len(scores)
+                await export.send_scores(scores)
+                continue
             tokens = Span(announced, readable())
             pages = Pages(
                 stop=tokens.stop,

@@ -10,7 +10,7 @@ from splitserve.common.rpc.tls import Tls
 from splitserve.router.openai.errors import error_response
 from splitserve.router.settings import FrontendSettings
 
-_OPEN_PATHS = {"/health", "/metrics", "/docs", "/openapi.json"}
+_OPEN_PATHS = {"/health", "/livez", "/metrics", "/docs", "/openapi.json"}
 _NEEDS_API_KEY = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`"
 _NEEDS_ADMIN_KEY = "this route needs the --admin-key. Send it as `Authorization: Bearer KEY`"
 _NO_ADMIN = "admin routes are off, as the router listens beyond loopback. Start it with --admin-key"

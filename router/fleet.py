@@ -1,8 +1,10 @@
 """The workers of one model, as they come and go."""
 
 import asyncio
+import contextlib
 import logging
 import secrets
+import time
 from collections.abc import AsyncGenerator, Iterable
 
 from splitserve.common.errors import UnavailableError
@@ -11,7 +13,7 @@ from splitserve.common.settings import Role
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.router.discovery import Source
 from splitserve.router.order import Order
-from splitserve.router.placement import place
+from splitserve.router.placement import Placement
 from splitserve.router.roster import Roster
 from splitserve.router.routing.dispatcher import Dispatcher
 from splitserve.router.routing.facts import Rules
@@ -28,6 +30,9 @@ _MOST_REASONS = 8
 class Fleet:
     def __init__(self, settings: FleetSettings, model: ServedModel, timeout: float) -> None:
         self.model = model
+        self.settings = settings
+        self.is_closed = False
+        self.changing_roles = asyncio.Lock()
         # Routers that start together must not all take the same turns.
         rules = Rules(settings.router_policy, settings.disagg)
         self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
@@ -39,7 +44,8 @@ class Fleet:
         self._workers: dict[tuple[Role, str], RemoteWorker] = {}
         self._refreshes: dict[Source | RemoteWorker, asyncio.Task[None]] = {}
         self._roster, self._roster_is_current = Roster(), False
-        self._closed = False
+        self._last_served: tuple[Limits, float] | None = None
+        self._surveyed = asyncio.Event()
 
     @property
     def workers(self) -> list[RemoteWorker]:
@@ -61,12 +67,24 @@ class Fleet:
         return self.roster.limits is not None
 
     def limits(self) -> Limits:
-        if self.roster.limits is None:
-            raise self.unavailable()
-        return self.roster.limits
+        """Once it has served, requests wait a while for a decode worker to come back."""
+        if self.roster.limits is not None:
+            return self.roster.limits
+        if self._last_served is not None:
+            limits, when = self._last_served
+            if time.monotonic() < when + self.settings.failover_timeout:
+                return limits
+        raise self.unavailable()
 
     def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
-        return place(order, self)
+        return Placement(order, self).stream()
+
+    async def surveyed_within(self, seconds: float) -> bool:
+        """Waits for the workers' next reports."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self._surveyed.wait()
+        return False
 
     def unavailable(self) -> UnavailableError:
         reasons = [f"{s.entry} {s.problem}" for s in self._sources["decode"] if s.problem]
@@ -81,7 +99,7 @@ class Fleet:
     async def discover(self) -> None:
         """Resolves the names again. A worker that they no longer list finishes its requests."""
         await self._refresh(s for pool in self._sources.values() for s in pool if s.is_name)
-        if self._closed:
+        if self.is_closed:
             return
         listed = {
             (role, address): self._workers.get((role, address))
@@ -104,18 +122,22 @@ class Fleet:
     async def refresh(self) -> None:
         await self._refresh(self.workers)
         self._outdate_roster()  # for the new speeds
+        if (limits := self.roster.limits) is not None:
+            self._last_served = limits, time.monotonic()
+        self._announce_survey()
 
     def close(self) -> None:
-        self._closed = True
+        self.is_closed = True
         for refresh in self._refreshes.values():
             refresh.cancel()
         for worker in self.workers:
             worker.disconnect("is out of reach, as the router is shutting down")
+        self._announce_survey()
 
     async def _refresh(self, subjects: Iterable[Source | RemoteWorker]) -> None:
         """Asks them all, but waits only briefly: one that hangs must not hide the others."""
         tasks = []
-        for subject in () if self._closed else subjects:
+        for subject in () if self.is_closed else subjects:
             task = self._refreshes.get(subject)
             if task is not None and task.done() and not task.cancelled():
                 task.result()  # a bug there ends the process
@@ -124,6 +146,10 @@ class Fleet:
             tasks.append(task)
         if tasks:
             await asyncio.wait(tasks, timeout=_PATIENCE_SECONDS)
+
+    def _announce_survey(self) -> None:
+        self._surveyed.set()
+        self._surveyed.clear()
 
     def _outdate_roster(self) -> None:
         self._roster_is_current = False

@@ -1,75 +1,204 @@
-"""Sends a prepared request to the workers chosen for it, and to others if those refuse it."""
+"""Sends a request to the workers chosen for it, and to others when those refuse, die or leave."""
 
+import asyncio
+import logging
 import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from splitserve.common.errors import OverloadedError, RequestError, UnavailableError
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from splitserve.router.decode_call import DecodeCall
+from splitserve.router.errors import DeadlineError
+from splitserve.router.journey import Journey
 from splitserve.router.order import Order
 from splitserve.router.routing.dispatcher import Member, Ticket
-from splitserve.router.routing.facts import Choice, Disagg, Job
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.workers import RemoteWorker
 
 if TYPE_CHECKING:
     from splitserve.router.fleet import Fleet
 
+logger = logging.getLogger(__name__)
+
 # Workers that look full come last, so after this many refusals the rest would refuse too.
-_MOST_ATTEMPTS = 4
-# More, and a request that kills workers could take down the fleet.
-_MOST_LOSSES = 2
+_MOST_REFUSALS = 4
+_LONG_PROMPT = 2048  # tokens. Hashing more would hold up the streams
 
 
-async def place(order: Order, fleet: "Fleet") -> AsyncGenerator[DecodeResponse, None]:
-    """Ends with a finish reason or raises. Once a token has come, the request stays where it is."""
-    failures: dict[Member, RequestError] = {}
-    while True:
-        ticket, worker = _dispatch(order, fleet, failures)
-        call = _decode_request(order, ticket.choice, fleet.dispatcher.rules.disagg)
-        seconds = None if order.deadline is None else order.deadline - time.monotonic()
+@dataclass(slots=True)
+class _Donor:
+    """A leaving worker that has parked the request. It stays for as long as its call is open."""
+
+    call: DecodeCall
+    awaited: set[int]  # the choices that have yet to show that they have arrived
+
+
+class Placement:
+    def __init__(self, order: Order, fleet: "Fleet") -> None:
+        self._order = order
+        self._fleet = fleet
+        self._journey = Journey(order)
+        self._fingerprint = b""  # of the weights that it has begun on
+        self._failures: dict[Member, RequestError] = {}
+        self._give_up_at: float | None = None
+        self._donor: _Donor | None = None
+
+    async def stream(self) -> AsyncGenerator[DecodeResponse, None]:
+        journey = self._journey
         try:
-            async with aclosing(worker.decode(call, seconds)) as stream:
-                async for decoded in stream:
-                    ticket.advance(decoded.token_ids, time.monotonic())
-                    yield decoded
-                    if decoded.finish_reason:
-                        return
-            raise UnavailableError(f"lost {worker.info.id}: its stream ended early")
-        except (OverloadedError, UnavailableError) as error:
-            failure = failures[ticket.decode] = error
+            while journey.outputs:
+                ticket, worker = await self._find_workers()
+                try:
+                    async with aclosing(self._stay(ticket, worker)) as responses:
+                        async for response in responses:
+                            yield response
+                finally:
+                    ticket.close(time.monotonic())
         finally:
-            ticket.close(time.monotonic())
-        if isinstance(failure, OverloadedError):
-            ticket.decode.report_full()
-        losses = sum(isinstance(earlier, UnavailableError) for earlier in failures.values())
-        if ticket.has_begun or len(failures) == _MOST_ATTEMPTS or losses == _MOST_LOSSES:
-            raise failure
+            self._let_donor_go()
 
+    async def _stay(
+        self, ticket: Ticket, worker: RemoteWorker
+    ) -> AsyncGenerator[DecodeResponse, None]:
+        """Until the request has ended, or needs another worker."""
+        journey, lead, deadline = self._journey, self._journey.lead, self._order.deadline
+        seconds = None if deadline is None else deadline - time.monotonic()
+        call = worker.decode(self._request_for(ticket, worker), seconds)
+        try:
+            while journey.outputs:
+                decoded = await call.read()
+                if self._donor is not None:
+                    self._hear_from_successor(self._donor, worker, decoded)
+                if decoded.paused:
+                    self._leave(call)
+                    return
+                if decoded.leaving:
+                    if worker.role == "decode":
+                        worker.note_leaving()
+                    if self._has_somewhere_to_go():
+                        await call.steer(pause=True)
+                elif journey.take(decoded):
+                    if decoded.choice == lead:
+                        ticket.advance(decoded.token_ids, time.monotonic())
+                    yield decoded
+                    if (dismissed := journey.take_dismissals()) and journey.outputs:
+                        await call.steer(dismissed=dismissed)
+        except (OverloadedError, UnavailableError) as error:
+            self._note_failure(ticket.decode, error, await call.was_accepted())
+        finally:
+            if self._donor is None or self._donor.call is not call:
+                call.close()
 
-def _dispatch(
-    order: Order, fleet: "Fleet", failures: dict[Member, RequestError]
-) -> tuple[Ticket, RemoteWorker]:
-    roster = fleet.roster
-    blocks = BlockHashes(order.prompt, roster.fingerprint, order.cache_salt)
-    job = Job(len(order.prompt), None if order.open_ended else order.params.max_tokens)
-    members = [member for member in roster.replicas if member not in failures]
-    if ticket := fleet.dispatcher.dispatch(job, blocks, members, time.monotonic()):
-        return ticket, roster.replicas[ticket.decode]
-    if failures:
-        # If any worker was merely full, the client should come back.
-        raise max(failures.values(), key=lambda error: isinstance(error, OverloadedError))
-    raise fleet.unavailable()
+    def _leave(self, call: DecodeCall) -> None:
+        self._let_donor_go()
+        self._journey.migrations += 1
+        self._failures, self._give_up_at = {}, None
+        self._donor = _Donor(call, set(self._journey.outputs))
 
+    def _hear_from_successor(
+        self, donor: _Donor, successor: RemoteWorker, decoded: DecodeResponse
+    ) -> None:
+        if decoded.token_ids or decoded.finish_reason:
+            donor.awaited.discard(decoded.choice)
+        if successor is donor.call.worker or donor.awaited.isdisjoint(self._journey.outputs):
+            self._let_donor_go()
 
-def _decode_request(order: Order, choice: Choice, disagg: Disagg) -> DecodeRequest:
-    call = order.message()
-    # The default is all that fits, and this worker may have less room than the roomiest.
-    room = choice.decode.profile.max_length - len(order.prompt)
-    call.sampling.max_tokens = min(order.params.max_tokens, room)
-    if choice.prefill is not None:
-        call.prefill.address, call.prefill.always = choice.prefill.name, disagg == "always"
-    if choice.lender is not None:
-        call.lender.address, call.lender.tokens = choice.lender.name, choice.lender.hit.usable
-    return call
+    def _let_donor_go(self) -> None:
+        if self._donor is not None:
+            self._donor.call.close()
+        self._donor = None
+
+    def _note_failure(self, member: Member, error: RequestError, was_accepted: bool) -> None:
+        self._failures[member] = error
+        if isinstance(error, OverloadedError):
+            member.report_full()
+            refusals = sum(isinstance(e, OverloadedError) for e in self._failures.values())
+            if refusals == _MOST_REFUSALS:
+                raise error
+        elif was_accepted:
+            # Without a limit, a request that kills workers could take down the whole fleet.
+            if self._journey.failovers == self._fleet.settings.max_failovers:
+                raise UnavailableError(f"{error}. That was one too many (--max-failovers)")
+            self._journey.failovers += 1
+            self._give_up_at = None
+            logger.debug("Resuming %s elsewhere: %s", self._order.id, error)
+
+    async def _find_workers(self) -> tuple[Ticket, RemoteWorker]:
+        fleet = self._fleet
+        while not (found := await self._dispatch()):
+            errors = list(self._failures.values())
+            # If any worker was merely full, the client should come back.
+            if full := [error for error in errors if isinstance(error, OverloadedError)]:
+                raise full[0]
+            now, deadline = time.monotonic(), self._order.deadline or float("inf")
+            self._give_up_at = self._give_up_at or now + fleet.settings.failover_timeout
+            if now >= deadline:
+                raise DeadlineError
+            if now >= self._give_up_at or fleet.is_closed:
+                raise UnavailableError(". ".join(map(str, [*errors[-1:], fleet.unavailable()])))
+            if await fleet.surveyed_within(min(self._give_up_at, deadline) - now):
+                self._failures.clear()
+        return found
+
+    async def _dispatch(self) -> tuple[Ticket, RemoteWorker] | None:
+        journey, order = self._journey, self._order
+        fingerprint = self._fingerprint if journey.has_begun else self._fleet.roster.fingerprint
+        blocks = BlockHashes(
+            order.prompt + journey.outputs[journey.lead], fingerprint, order.cache_salt
+        )
+        if blocks.prompt_length > _LONG_PROMPT:
+            sizes = {member.profile.block_size for member in self._fleet.roster.replicas}
+            await asyncio.to_thread(lambda: list(map(blocks.reusable, sizes)))
+        dispatcher = self._fleet.dispatcher
+        # A request that moves needs neither a prefill worker nor a lender of the router's choosing.
+        rules = replace(dispatcher.rules, disagg="never") if self._is_moving else None
+        for replicas in self._candidates():
+            members = [member for member in replicas if member not in self._failures]
+            if ticket := dispatcher.dispatch(journey.job, blocks, members, time.monotonic(), rules):
+                worker = replicas[ticket.decode]
+                self._fingerprint = worker.info.model.fingerprint
+                return ticket, worker
+        return None
+
+    def _candidates(self) -> list[dict[Member, RemoteWorker]]:
+        """Best first: those that give the same bits, any that are ready, and the last resorts."""
+        roster, journey = self._fleet.roster, self._journey
+        if not journey.is_resumed:
+            return [roster.replicas]
+        if not journey.has_begun:
+            return [roster.replicas, roster.last_resorts(self._fingerprint)]
+        ready = roster.replicas if roster.fingerprint == self._fingerprint else {}
+        alike = {m: w for m, w in ready.items() if m.profile.numerics == journey.numerics}
+        return [alike, ready, roster.last_resorts(self._fingerprint)]
+
+    def _has_somewhere_to_go(self) -> bool:
+        roster, job = self._fleet.roster, self._journey.job
+        if self._journey.has_begun and roster.fingerprint != self._fingerprint:
+            return False
+        return any(member.profile.can_generate(job) for member in roster.replicas)
+
+    @property
+    def _is_moving(self) -> bool:
+        donor = self._donor
+        return donor is not None and self._journey.has_begun and donor.call.is_open
+
+    def _request_for(self, ticket: Ticket, worker: RemoteWorker) -> DecodeRequest:
+        choice = ticket.choice
+        call = self._journey.depart(choice.decode.profile)
+        if self._donor is not None and self._is_moving:
+            if self._donor.call.worker is not worker:
+                call.lender.address = self._donor.call.worker.address
+                call.lender.tokens = len(self._order.prompt) + call.sampling.max_tokens
+            return call
+        if choice.prefill is not None:
+            call.prefill.address = choice.prefill.name
+            call.prefill.always = self._fleet.dispatcher.rules.disagg == "always"
+            # One that has already lost a worker gets no more chances to kill others.
+            if choice.spare is not None and not self._journey.failovers:
+                call.prefill.spare_address = choice.spare.name
+        if choice.lender is not None:
+            call.lender.address, call.lender.tokens = choice.lender.name, choice.lender.hit.usable
+        return call

@@ -1,6 +1,7 @@
 """Which of a model's ready workers get requests."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from splitserve.common.errors import HandoffError
@@ -21,6 +22,12 @@ class Roster:
     # Why a ready worker gets no requests.
     left_out: dict[RemoteWorker, str] = field(default_factory=dict)
 
+    # Decode workers that answer and get no new requests, by the weights that they hold.
+    reserves: dict[bytes, dict[Member, RemoteWorker]] = field(default_factory=dict)
+
+    def last_resorts(self, fingerprint: bytes) -> dict[Member, RemoteWorker]:
+        return self.reserves.get(fingerprint, {})
+
     @classmethod
     def of(cls, workers: list[RemoteWorker]) -> "Roster":
         ready: dict[str, RemoteWorker] = {}
@@ -31,25 +38,42 @@ class Roster:
             # As when a name has both an IPv4 and an IPv6 address.
             if (first := ready.setdefault(worker.info.id, worker)) is not worker:
                 left_out[worker] = f"is the same process as {first.address}"
+        _pool_speeds(workers)
         if (leader := _leader(list(ready.values()))) is None:
-            return cls()
+            return cls(reserves=_reserves(workers, {}))
 
         fingerprint = leader.info.model.fingerprint
         decoders = [w for w in ready.values() if w.role == "decode" and _holds(w, fingerprint)]
         for worker in ready.values():
             if worker not in decoders and (problem := _mismatch(worker, decoders)):
                 left_out[worker] = problem
-        replicas = {
-            replica.member: replica
-            for worker in ready.values()
-            for replica in worker.replicas
-            if worker not in left_out and replica.member is not None
-        }
-        speeds = pooled_speeds([(m.profile, speed_of(r.info)) for m, r in replicas.items()])
-        for member, speed in zip(replicas, speeds, strict=True):
-            member.speed = speed
+        replicas = _members(worker for worker in ready.values() if worker not in left_out)
         limits = (limits_from_proto(worker.info.model) for worker in decoders)
-        return cls(replicas, fingerprint, max(limits, key=lambda one: one.max_length), left_out)
+        roomiest = max(limits, key=lambda one: one.max_length)
+        return cls(replicas, fingerprint, roomiest, left_out, _reserves(workers, replicas))
+
+
+def _members(workers: Iterable[RemoteWorker]) -> dict[Member, RemoteWorker]:
+    replicas = (replica for worker in workers for replica in worker.replicas)
+    return {replica.member: replica for replica in replicas if replica.member is not None}
+
+
+def _pool_speeds(workers: list[RemoteWorker]) -> None:
+    replicas = _members(workers)
+    speeds = pooled_speeds([(m.profile, speed_of(r.info)) for m, r in replicas.items()])
+    for member, speed in zip(replicas, speeds, strict=True):
+        member.speed = speed
+
+
+def _reserves(
+    workers: list[RemoteWorker], in_use: dict[Member, RemoteWorker]
+) -> dict[bytes, dict[Member, RemoteWorker]]:
+    reserves: dict[bytes, dict[Member, RemoteWorker]] = {}
+    awake = (w for w in workers if w.role == "decode" and w.state != "suspended")
+    for member, replica in _members(awake).items():
+        if member not in in_use:
+            reserves.setdefault(replica.info.model.fingerprint, {})[member] = replica
+    return reserves
 
 
 def _holds(worker: RemoteWorker, fingerprint: bytes) -> bool:

@@ -2,30 +2,37 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import grpc
 
 from splitserve.common.errors import UnavailableError
 from splitserve.common.rpc.addresses import as_seen_from
-from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import role_to_proto
-from splitserve.common.rpc.status import error_from_status
+from splitserve.common.rpc.channels import connect, describe_failure
+from splitserve.common.rpc.messages import role_from_proto, role_to_proto
 from splitserve.common.settings import Role
-from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
-from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
+from splitserve.protos.v1.worker_pb2 import (
+    PHASE_DRAINING,
+    PHASE_SUSPENDED,
+    ControlRequest,
+    DescribeRequest,
+    DescribeResponse,
+)
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from splitserve.router.cache_feed import CacheFeed
-from splitserve.router.errors import DeadlineError
+from splitserve.router.decode_call import DecodeCall
 from splitserve.router.reports import load_of, profile_of
 from splitserve.router.routing.dispatcher import Dispatcher, Member
 from splitserve.router.routing.mirror import Mirror
 from splitserve.router.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
+
+_CONTROL_SECONDS = 3600  # the worker limits each change by its own --drain-timeout
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,12 +42,18 @@ class Surroundings:
     model: ServedModel
     dispatcher: Dispatcher
     timeout: float
-    on_join_or_leave: Callable[[], None]
+    on_change: Callable[[], None]
 
 
 class RemoteWorker:
-    def __init__(self, role: Role, address: str, surroundings: Surroundings) -> None:
-        self.role = role
+    def __init__(
+        self,
+        role: Role,
+        address: str,
+        surroundings: Surroundings,
+        first_replica: "RemoteWorker | None" = None,
+    ) -> None:
+        self.role = self._listed_role = role
         self.address = address
         self.info = DescribeResponse()
         self.problem: str | None = None
@@ -50,9 +63,12 @@ class RemoteWorker:
         self.feed: CacheFeed | None = None
         self._surroundings = surroundings
         self._channel = connect(address)
-        self._describe = WorkerStub(self._channel).Describe
-        self._decode = DecodeStub(self._channel).Decode
-        self._calls: set[grpc.aio.UnaryStreamCall[Any, Any]] = set()
+        self._stub = WorkerStub(self._channel)
+        self.decode_stub = DecodeStub(self._channel)
+        self.calls: set[DecodeCall] = set()
+        self._is_leaving = False
+        self._one_refresh_at_a_time = asyncio.Lock()
+        self._first_replica = first_replica
         self._other_replicas: list[RemoteWorker] = []
 
     @property
@@ -61,69 +77,70 @@ class RemoteWorker:
         return [self, *self._other_replicas]
 
     @property
-    def state(self) -> Literal["starting", "ready", "draining", "dead"]:
+    def state(self) -> Literal["starting", "ready", "draining", "suspended", "dead"]:
         if self.member is None:
             return "dead" if self.info.id else "starting"
-        return "ready" if self.is_listed else "draining"
+        if self.info.phase == PHASE_SUSPENDED:
+            return "suspended"
+        return "ready" if self.is_listed and not self._is_leaving else "draining"
 
     @property
     def is_busy(self) -> bool:
         """With requests of this router."""
-        return any(r._calls or (r.member and r.member.ours.requests) for r in self.replicas)
+        return any(r.calls or (r.member and r.member.ours.requests) for r in self.replicas)
 
     async def refresh(self) -> None:
+        async with self._one_refresh_at_a_time:  # or an older report could overtake a newer
+            await self._refresh()
+
+    async def _refresh(self) -> None:
         if self.member is not None:
             self.member.await_report()
         try:
-            info = await self._describe(DescribeRequest(), timeout=self._surroundings.timeout)
+            info = await self._stub.Describe(DescribeRequest(), timeout=self._surroundings.timeout)
         except grpc.aio.AioRpcError as error:
-            self._mark_down(f"does not answer ({error.code().name})")
+            self._mark_down(describe_failure(error), expected=self._is_leaving)
             return
         if problem := self._objection(info):
             self._mark_down(problem)
             return
         if info.id != self.info.id:
             await self._replace_replicas(info)
-        if self.member is None or info.id != self.info.id:
+        if self.member is None or (info.id, info.role) != (self.info.id, self.info.role):
             self._join(info)
         assert self.member is not None
         assert self.feed is not None
         self.member.report(load_of(info))
         self.feed.announce(info.next_event)
-        self.info, self.problem = info, None
+        before = self.state
+        self.info, self.problem, self._is_leaving = info, None, info.phase == PHASE_DRAINING
+        if self.state != before:
+            self._surroundings.on_change()
         await asyncio.gather(*(replica.refresh() for replica in self._other_replicas))
 
-    async def decode(
-        self, request: DecodeRequest, seconds: float | None
-    ) -> AsyncGenerator[DecodeResponse, None]:
-        """Closing the generator cancels the work, and so does the end of that many seconds."""
-        if self.member is None:
-            raise self._lost()
-        call = self._decode(request, timeout=seconds)
-        self._calls.add(call)
+    def decode(self, request: DecodeRequest, seconds: float | None) -> DecodeCall:
+        return DecodeCall(self, request, seconds)
+
+    async def control(self, request: ControlRequest) -> None:
+        request.worker_id = self.info.id
         try:
-            async for response in call:
-                yield response
+            await self._stub.Control(request, timeout=_CONTROL_SECONDS)
         except grpc.aio.AioRpcError as error:
-            # The worker's own timer may be the first to end the call, with another status.
-            if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED or call.time_remaining() == 0:
-                raise DeadlineError from None
-            raise error_from_status(error, self.info.id) from None
-        except asyncio.CancelledError:
-            # gRPC raises this for a cancelled call too, and not only for a cancelled task.
-            if call in self._calls:
-                raise
-            raise self._lost() from None
-        finally:
-            self._calls.discard(call)
-            call.cancel()
+            raise UnavailableError(f"{self.info.id}: {error.details()}") from None
+
+    def note_leaving(self) -> None:
+        """It has said so on a stream, which its next report would tell us only later."""
+        worker = self._first_replica or self
+        if not worker._is_leaving:
+            worker._is_leaving = True
+            self._surroundings.on_change()
 
     def disconnect(self, problem: str) -> None:
         """Ends its open streams with an error, and forgets its cache."""
         self.problem = problem
         self._leave()
-        while self._calls:
-            self._calls.pop().cancel()
+        for call in list(self.calls):
+            call.close()
         for replica in self._other_replicas:
             replica.disconnect(problem)
 
@@ -133,8 +150,8 @@ class RemoteWorker:
             await replica._channel.close()
 
     def _objection(self, info: DescribeResponse) -> str | None:
-        if info.role != role_to_proto(self.role):
-            return f"is not a {self.role} worker"
+        if (info.first_role or info.role) != role_to_proto(self._listed_role):
+            return f"is not a {self._listed_role} worker"
         model = self._surroundings.model
         for file, theirs, ours in [
             ("config.json", info.model.config_digest, model.config_digest),
@@ -146,34 +163,34 @@ class RemoteWorker:
 
     def _join(self, info: DescribeResponse) -> None:
         self._leave()
-        around = self._surroundings
+        around, self.role = self._surroundings, role_from_proto(info.role)
         self.member = around.dispatcher.join(self.address, profile_of(info, self.role))
         mirror = Mirror(self.member.cache)
         self.feed = CacheFeed(mirror, info, self.address, self._channel, around.timeout)
-        around.on_join_or_leave()
+        around.on_change()
         if not info.dp_rank:
-            logger.info("%s at %s is ready", info.id, self.address)
+            logger.info("%s at %s is ready to %s", info.id, self.address, self.role)
 
     def _leave(self) -> None:
         if self.member is not None and self.feed is not None:
             self.feed.close()
             self._surroundings.dispatcher.leave(self.member)
             self.member = self.feed = None
-            self._surroundings.on_join_or_leave()
+            self._surroundings.on_change()
 
     async def _replace_replicas(self, info: DescribeResponse) -> None:
         old = self._other_replicas
         self._other_replicas = [
-            RemoteWorker(self.role, as_seen_from(address, self.address), self._surroundings)
+            RemoteWorker(
+                self._listed_role, as_seen_from(address, self.address), self._surroundings, self
+            )
             for address in info.replica_addresses
         ]
         for replica in old:
             await replica.close("has restarted")
 
-    def _mark_down(self, problem: str) -> None:
+    def _mark_down(self, problem: str, expected: bool = False) -> None:
         if problem != self.problem:
-            logger.warning("The %s worker at %s %s", self.role, self.address, problem)
+            level = logging.INFO if expected else logging.WARNING
+            logger.log(level, "The %s worker at %s %s", self.role, self.address, problem)
         self.disconnect(problem)
-
-    def _lost(self) -> UnavailableError:
-        return UnavailableError(f"{self.info.id} {self.problem}")

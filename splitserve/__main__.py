@@ -1,11 +1,13 @@
 """The entry point, kept free of imports that take time."""
 
+import faulthandler
 import signal
 
 
 def main() -> None:
     # Until a command sets up its own handling, Ctrl-C ends the process without a traceback.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    faulthandler.register(signal.SIGUSR1)
     from splitserve import cli
 
     cli.main()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from splitserve.common.cache.keys import event_hash
+from splitserve.common.cache.keys import event_hash, is_public
 
 KV_GROUP, CHECKPOINT_GROUP = 0, 1
 _KINDS = {KV_GROUP: "full_attention", CHECKPOINT_GROUP: "mamba"}
@@ -78,7 +78,7 @@ class Journal:
         last.token_ids += tokens[index * size : (index + 1) * size]
 
     def removed(self, group: int, key: bytes) -> None:
-        if self.on_news is None:
+        if self.on_news is None or not is_public(key):
             return
         if (last := self._last(BlockRemoved, group)) is None:
             self._add(last := BlockRemoved([], group_idx=group))

@@ -3,6 +3,8 @@
 import hashlib
 import struct
 
+_KEY_BYTES = 32
+
 
 def extend_keys(keys: list[bytes], tokens: list[int], block_size: int, root: bytes) -> None:
     """Appends the keys of the full blocks that `keys` does not cover yet.
@@ -24,3 +26,18 @@ def root_key(fingerprint: bytes, cache_salt: str) -> bytes:
 def event_hash(key: bytes) -> int:
     """Enough of a key to route by. A collision costs a cache miss, never a wrong block."""
     return int.from_bytes(key[:8])
+
+
+def tail_key(parent: bytes, tokens: list[int]) -> bytes:
+    """Of a block that is only partly filled."""
+    return b"tail" + hashlib.sha256(parent + struct.pack(f"<{len(tokens)}i", *tokens)).digest()
+
+
+def lossy_key(key: bytes) -> bytes:
+    """Of the same block, after it has passed through a narrower dtype."""
+    return b"lossy" + key
+
+
+def is_public(key: bytes) -> bool:
+    """The others serve only the request that was parked under them, and routers never see them."""
+    return len(key) == _KEY_BYTES

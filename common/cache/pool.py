@@ -1,16 +1,34 @@
-"""Who holds each block. Every block is free, cached (unheld, but still findable) or held."""
+"""Who holds each block. Every block is free, cached (unheld, but still findable) or held.
+
+A pool may have a second, in host memory, below it. What it evicts goes there, and comes back
+when it is claimed. A key is in one tier at a time.
+"""
 
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from typing import Literal
+
+Way = Literal["within", "to_host", "from_host"]
 
 
 class BlockPool:
-    def __init__(self, total: int, on_removed: Callable[[bytes], None] = lambda _: None) -> None:
-        """`on_removed` hears of each key that can no longer be found."""
-        self._on_removed = on_removed
+    def __init__(
+        self,
+        total: int,
+        on_removed: Callable[[bytes], None] = lambda _: None,
+        host_total: int = 0,
+        copy: Callable[[Way, int, int], None] = lambda *_: None,
+    ) -> None:
+        """`on_removed` hears of each key that can no longer be found.
+
+        `copy` is given a source and a target, and must be done before the next use of either.
+        """
         self.total = total
+        self.host = BlockPool(host_total, on_removed) if host_total else None
+        self._on_removed = on_removed
+        self._copy = copy
         self._free = list(range(total))  # a heap: lowest first gives runs, and touches least memory
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: Counter[int] = Counter()
@@ -29,21 +47,18 @@ class BlockPool:
     def held(self) -> int:
         return len(self._holders)
 
-    def available(self, keeping: Iterable[int] = ()) -> int:
-        """How many blocks could be allocated without evicting any of `keeping`."""
-        return self.free + self.cached - sum(block in self._cached for block in keeping)
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_by_key or (self.host is not None and key in self.host)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest run of keys, from the first, that the pool has."""
-        blocks = []
-        for key in keys:
-            if key not in self._block_by_key:
-                break
-            blocks.append(self._block_by_key[key])
-        return blocks
+    def is_held(self, key: bytes) -> bool:
+        return self._block_by_key.get(key) in self._holders
 
     def findable(self) -> list[bytes]:
-        return list(self._block_by_key)
+        return [*self._block_by_key, *(self.host.findable() if self.host else ())]
+
+    def available(self, claiming: Iterable[bytes] = ()) -> int:
+        """How many blocks could be allocated after claiming those. Negative if they do not fit."""
+        return self.free + self.cached - sum(not self.is_held(key) for key in claiming)
 
     def allocate(self, count: int) -> list[int]:
         """In ascending order, so that neighbours merge into one read."""
@@ -51,6 +66,24 @@ class BlockPool:
         blocks = [heapq.heappop(self._free) if self._free else self._evict() for _ in range(count)]
         self._holders.update(blocks)
         return sorted(blocks)
+
+    def duplicate(self, block: int) -> int:
+        [twin] = self.allocate(1)
+        self._copy("within", block, twin)
+        return twin
+
+    def claim(self, keys: list[bytes]) -> list[int]:
+        """Holds the blocks of those keys, which must all be in the pool."""
+        self.hold([self._block_by_key[key] for key in keys if key in self._block_by_key])
+        if away := [key for key in keys if key not in self._block_by_key]:
+            assert self.host is not None
+            for key, source in zip(away, self.host.claim(away), strict=True):
+                [block] = self.allocate(1)
+                self._copy("from_host", source, block)
+                self.host._unlink(key)
+                self.host.release([source])
+                self._link(block, key)
+        return [self._block_by_key[key] for key in keys]
 
     def hold(self, blocks: list[int]) -> None:
         for block in blocks:
@@ -80,29 +113,54 @@ class BlockPool:
             self.release(blocks)
 
     def publish(self, block: int, key: bytes) -> bool:
-        """Makes a full, held block findable, unless another held one already has its contents.
+        """Makes a held block findable, unless it is so already or another held one has the key.
 
         Returns whether the key is new.
         """
-        is_new = not self._free_if_only_cached(key) and key not in self._block_by_key
-        if self._block_by_key.setdefault(key, block) == block:
-            self._key_by_block[block] = key
+        if block in self._key_by_block or self.is_held(key):
+            return False
+        is_new = not self._free_if_only_cached(key)
+        self._link(block, key)
         return is_new
+
+    def withdraw(self, key: bytes) -> None:
+        """Makes a held block its holders' own again."""
+        self._unlink(key)
+        self._on_removed(key)
 
     def discard(self, key: bytes) -> None:
         if self._free_if_only_cached(key):
             self._on_removed(key)
 
+    def evict_all(self) -> None:
+        while self._cached:
+            heapq.heappush(self._free, self._evict())
+
+    def _link(self, block: int, key: bytes) -> None:
+        self._block_by_key[key], self._key_by_block[block] = block, key
+
+    def _unlink(self, key: bytes) -> None:
+        del self._key_by_block[self._block_by_key.pop(key)]
+
     def _free_if_only_cached(self, key: bytes) -> bool:
         block = self._block_by_key.get(key)
-        if block is None or block not in self._cached:
+        if block is None:
+            return self.host is not None and self.host._free_if_only_cached(key)
+        if block not in self._cached:
             return False
-        del self._cached[block], self._block_by_key[key], self._key_by_block[block]
+        del self._cached[block]
+        self._unlink(key)
         heapq.heappush(self._free, block)
         return True
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)
-        del self._block_by_key[key := self._key_by_block.pop(block)]
-        self._on_removed(key)
+        self._unlink(key := self._key_by_block[block])
+        if self.host is not None and self.host.available():
+            [target] = self.host.allocate(1)
+            self._copy("to_host", block, target)
+            self.host._link(target, key)
+            self.host.release([target])
+        else:
+            self._on_removed(key)
         return block

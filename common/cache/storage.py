@@ -1,12 +1,14 @@
 """The memory behind a rank's blocks and state slots."""
 
 import itertools
+import math
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from splitserve.common.cache.copies import Copy
 from splitserve.common.cache.layout import SCALE_BYTES, CacheLayout, PoolLayout
 from splitserve.common.devices import Device
 from splitserve.common.dtypes import DTYPES
@@ -72,6 +74,26 @@ class Storage:
         }
         self.kv = self.pools[KV]
         self.staging_offsets = [staging + n * size for n in range(_STAGING_BUFFERS)]
+        self._rows = {  # [blocks, bytes]
+            name: self.memory[pool.offset : pool.stop].view(pool.blocks, pool.layout.block_bytes)
+            for name, pool in self.pools.items()
+            if pool.stop > pool.offset
+        }
+        self._host_rows: dict[str, Tensor] = {}
+
+    def add_host_tier(self, blocks: int, slots: int) -> None:
+        for name, rows in self._rows.items():
+            shape = blocks if name == KV else slots, rows.shape[1]
+            self._host_rows[name] = self.device.allocate_on_host(math.prod(shape)).view(shape)
+
+    def copy(self, copies: list[Copy]) -> None:
+        """In order, as one may overwrite what an earlier one has read."""
+        for is_state, way, source, target in copies:
+            sources = self._host_rows if way == "from_host" else self._rows
+            targets = self._host_rows if way == "to_host" else self._rows
+            for name in self._rows:
+                if (name != KV) == is_state:
+                    targets[name][target].copy_(sources[name][source], non_blocking=True)
 
     def read(self, ranges: list[slice]) -> bytes:
         """Those bytes of the memory, end to end."""

@@ -5,20 +5,33 @@ from dataclasses import dataclass
 from splitserve.common.cache.layout import CacheLayout, slot_bytes
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.engine.compute import ComputeThread
+from splitserve.common.engine.gpu_memory import explaining_exhaustion
+from splitserve.common.engine.rehearsal import rehearse
 from splitserve.common.engine.runner import Runner
 from splitserve.common.engine.scheduler import Scheduler, Step
-from splitserve.common.engine.sequence import Sequence
+from splitserve.common.engine.sequence import Sequence, State
+from splitserve.common.errors import RequestError
 from splitserve.common.models.spec import KV
-from splitserve.common.sampling.params import Limits
+from splitserve.common.sampling.grammar import Vocabulary
+from splitserve.common.sampling.params import Limits, Sample
+from splitserve.common.sampling.sampler import sample_exported
+from splitserve.common.spans import Span
 from splitserve.kernels.ops import Ops
+
+_DRAWS_AT_ONCE = 16  # each takes a row of memory
+
+Drawn = list[Sample | None] | RequestError
 
 
 @dataclass(frozen=True, slots=True)
 class Engine:
     scheduler: Scheduler
     runner: Runner
+    compute: ComputeThread
     ops: Ops
     storage: Storage
+    vocabulary: Vocabulary
     layouts: list[CacheLayout]  # of every rank of a replica
     limits: Limits
     identity: Identity
@@ -34,14 +47,63 @@ class Engine:
         return sum(map(slot_bytes, self.layouts))
 
     def add(self, sequence: Sequence) -> None:
-        self.limits.check_prompt(sequence.tokens)
+        for choice in (sequence, *sequence.siblings):
+            if choice is sequence or choice.generated:
+                self.limits.check_prompt(choice.tokens)
         if sequence.sampling is not None:
-            self.limits.check_sampling(sequence.tokens, sequence.sampling)
+            self.limits.check_sampling(sequence.tokens[: sequence.prompt_length], sequence.sampling)
         self.scheduler.add(sequence)
 
     def step(self) -> Step:
         """One whole step, for callers with nothing else to do meanwhile."""
         step = self.scheduler.next_step()
+        self.storage.copy(self.scheduler.cache.take_copies())
         if step.chunks:
-            self.scheduler.commit(step, self.runner.launch(list(step.chunks.values()))())
+            self.scheduler.commit(step, self.runner.launch(list(step.chunks.values()), step.asks)())
+        for sequence in step.chunks:
+            if sequence.state is State.DRAWING:
+                drawers = sequence.drawers
+                give(drawers, self.draw_aside(drawers, sequence.logits))
+                self.scheduler.complete_draw(sequence)
         return step
+
+    def draw_aside(self, drawers: list[Sequence], logits: bytes) -> Drawn:
+        """A token for each from the same row, outside the steps. It blocks, and changes nothing."""
+        picker, known = drawers[0].picker, len(drawers[0].tokens)
+        assert picker is not None
+        if not picker.params.max_tokens:
+            return []
+        try:
+            mask = picker.guide.mask(known).result() if picker.guide else None
+        except RequestError as error:
+            return error
+        draw = picker.draw(known, mask=mask)
+        samples: list[Sample | None] = []
+        for part in Span(0, len(drawers)).pieces(_DRAWS_AT_ONCE):
+            draws = [draw._replace(choice=drawers[number].choice) for number in part]
+            samples += sample_exported(self.ops, self.storage.device, logits, draws)
+        return samples
+
+    def give_back_cache(self) -> None:
+        """On the compute thread, as is `take_back_cache`, and with no block held."""
+        self.storage.device.give_back(self.storage.memory)
+
+    def take_back_cache(self) -> None:
+        device = self.storage.device
+        with explaining_exhaustion(device.where, "the cache", "Free the GPU before resuming."):
+            device.take_back(self.storage.memory)
+            if device.is_gpu:
+                with self.runner.replacing_programs():
+                    rehearse(self.runner, self.ops, self.runner.buckets.all)
+
+
+def give(drawers: list[Sequence], drawn: Drawn) -> None:
+    if isinstance(drawn, RequestError):
+        drawers[0].error = drawn
+    elif not drawn:  # only the prompt's scores were asked for
+        for sequence in drawers:
+            sequence.finish_reason = "length"
+    else:
+        for sequence, sample in zip(drawers, drawn, strict=True):
+            if not sequence.finished:
+                sequence.append(sample)

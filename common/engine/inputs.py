@@ -54,7 +54,8 @@ class Inputs:
         slots: list[int] = []
         targets: list[int] = []
         table: list[int] = []
-        row_starts, table_starts, logit_rows = [0], [], []
+        logit_rows: list[int] = []
+        row_starts, table_starts = [0], []
         for chunk in chunks:
             span = range(chunk.start, chunk.stop)
             tokens += chunk.tokens
@@ -66,8 +67,7 @@ class Inputs:
             row_starts.append(len(tokens))
             table_starts.append(len(table))
             table += chunk.blocks[: blocks_for(span.stop, size)]
-            if chunk.is_last:
-                logit_rows.append(len(tokens) - 1)
+            logit_rows += range(len(tokens) - chunk.logit_rows, len(tokens))
 
         parts_and_padding = [
             (tokens, 0),

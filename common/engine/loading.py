@@ -1,6 +1,5 @@
 """Builds an engine from settings."""
 
-import gc
 import logging
 import time
 from dataclasses import replace
@@ -15,11 +14,13 @@ from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.checkpoint.random_weights import RandomWeights
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.devices import Device, choose_device
+from splitserve.common.engine.compute import ComputeThread
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.gpu_memory import cache_budget, explaining_exhaustion, release_unused
+from splitserve.common.engine.prefixes import Capacity
+from splitserve.common.engine.rehearsal import rehearse
 from splitserve.common.engine.runner import Runner, RunnerConfig
-from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
-from splitserve.common.engine.shapes import Shape
+from splitserve.common.engine.scheduler import SPARE_LOGIT_ROWS, Scheduler, SchedulerConfig
 from splitserve.common.engine.sizing import (
     GIB,
     cache_layouts,
@@ -27,6 +28,7 @@ from splitserve.common.engine.sizing import (
     context_length,
     pool_sizes,
     weight_dtype,
+    with_host_tier,
 )
 from splitserve.common.errors import StartupError
 from splitserve.common.models.decoder import Decoder
@@ -36,17 +38,15 @@ from splitserve.common.models.spec import KV, ModelSpec
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.resources import available_cores, free_memory, share_cores
-from splitserve.common.sampling.params import MAX_LOGPROBS, Limits, SamplingParams
-from splitserve.common.sampling.sampler import Samples
+from splitserve.common.sampling.grammar import Vocabulary
+from splitserve.common.sampling.params import Limits
 from splitserve.common.settings import EngineSettings
 from splitserve.common.spans import Span
-from splitserve.common.telemetry.progress import SECONDS_BETWEEN_LINES, Progress
+from splitserve.common.telemetry.progress import Progress
 from splitserve.kernels.backends import KernelsMissingError, load_ops
-from splitserve.kernels.ops import Ops, UnsupportedError
+from splitserve.kernels.ops import Ops
 
 logger = logging.getLogger(__name__)
-
-_DEAREST_DRAW = SamplingParams(max_tokens=1, top_k=2, top_p=0.5, logprobs=MAX_LOGPROBS)
 
 
 def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
@@ -78,16 +78,19 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     affordable = pool_sizes(settings, layouts, sharers, context, budget)
     blocks, slots = map(min, zip(*mesh.exchange("sizes", affordable, tuple[int, int]), strict=True))
 
-    storage = _allocate(layout, blocks, slots, device)
+    capacity = with_host_tier(settings, layouts, blocks, slots)
+    storage = _allocate(layout, capacity, device)
     runner = Runner(config, model, storage)
     if device.is_gpu:
         with explaining_exhaustion(device.where, "the graphs", "Lower --gpu-memory-utilization."):
-            _rehearse(runner, ops, runner.buckets.all, report=mesh.rank == 0)
+            rehearse(runner, ops, runner.buckets.all, report=mesh.rank == 0)
     engine = Engine(
-        scheduler=Scheduler(_scheduler_config(settings, identity, config), blocks, slots),
+        scheduler=Scheduler(_scheduler_config(settings, identity, config), capacity),
         runner=runner,
+        compute=ComputeThread(storage),
         ops=ops,
         storage=storage,
+        vocabulary=Vocabulary(checkpoint.folder, spec.vocab_size),
         layouts=layouts,
         limits=Limits(spec.vocab_size, context, blocks * settings.block_size),
         identity=identity,
@@ -167,6 +170,7 @@ def _runner_config(
     return RunnerConfig(
         max_rows=min(settings.max_batch_tokens, settings.max_running * context),
         max_sequences=settings.max_running,
+        max_logit_rows=settings.max_running + SPARE_LOGIT_ROWS,
         max_table_entries=settings.max_running * blocks_for(context, settings.block_size),
         vocab_size=vocab_size,
         padded=graphs or settings.pad_steps,
@@ -190,14 +194,19 @@ def _scheduler_config(
     )
 
 
-def _allocate(layout: CacheLayout, blocks: int, slots: int, device: Device) -> Storage:
+def _allocate(layout: CacheLayout, capacity: Capacity, device: Device) -> Storage:
+    blocks, slots, host_blocks, host_slots = capacity
     size = (blocks * layout[KV].block_bytes + slots * slot_bytes(layout)) / GIB
     what, fix = f"a cache of {size:.1f} GiB", "Lower --kv-cache-gb."
     try:
         with explaining_exhaustion(device.where, what, fix):
-            return Storage(layout, blocks, slots, device)
-    except (OSError, OverflowError):
+            storage = Storage(layout, blocks, slots, device)
+        if host_blocks:
+            what, fix = "the host tier", "Lower --host-cache-gb."
+            storage.add_host_tier(host_blocks, host_slots)
+    except (OSError, OverflowError, RuntimeError):
         raise StartupError(f"the system cannot reserve {what}. {fix}") from None
+    return storage
 
 
 def _gpu_budget(
@@ -207,26 +216,8 @@ def _gpu_budget(
         # Its storage is nearly all staging buffers, which are thus counted too.
         trial = Runner(replace(config, captured=False), model, Storage(layout, 1, 1, gpu))
         largest = {shape.decode_only: shape for shape in reversed(trial.buckets.all)}
-        largest_step = partial(_rehearse, trial, model.ops, list(largest.values()))
+        largest_step = partial(rehearse, trial, model.ops, list(largest.values()))
         return cache_budget(gpu.where, settings.gpu_memory_utilization, largest_step)
-
-
-def _rehearse(runner: Runner, ops: Ops, shapes: list[Shape], report: bool = False) -> None:
-    """Runs them on padding alone, which compiles and captures what they need."""
-    task, next_line = "Capturing CUDA graphs" if runner.config.captured else "Compiling", 0.0
-    gc.disable()  # a graph that is destroyed during a capture would break it
-    try:
-        for done, shape in enumerate(shapes):
-            if report and time.monotonic() >= next_line:
-                logger.info("%s: %d of %d", task, done, len(shapes))
-                next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-            if rows := len(logits := runner.run_at(shape, [])):  # only a leader has any
-                Samples(ops, runner.device, logits, [(_DEAREST_DRAW, 0)] * rows)
-    except UnsupportedError as error:
-        raise StartupError(str(error)) from None
-    finally:
-        gc.enable()
-    runner.device.fence()()
 
 
 def _numerics(ops: Ops, dtype: str, kv_dtype: str, tp: int) -> str:

@@ -1,6 +1,7 @@
 """Runs a step's chunks through the model. Nothing in a launch waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
 
@@ -9,20 +10,19 @@ from torch import Tensor
 
 from splitserve.common.cache.storage import Storage
 from splitserve.common.engine.inputs import Inputs
+from splitserve.common.engine.readout import Readout
 from splitserve.common.engine.shapes import Buckets, ExactShapes, Shape
-from splitserve.common.engine.step import Chunk, Outcome, StepSize
+from splitserve.common.engine.step import Ask, Chunk, Outcome, StepSize
 from splitserve.common.models.decoder import Decoder
-from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.sampling.sampler import Samples
 
 _CAPTURED_SHAPES = 256
-_EXPORT = SamplingParams(max_tokens=1, temperature=0)  # its sample goes unused
 
 
 @dataclass(frozen=True, slots=True)
 class RunnerConfig:
     max_rows: int
     max_sequences: int
+    max_logit_rows: int
     max_table_entries: int
     vocab_size: int
     padded: bool = False  # to buckets
@@ -39,44 +39,45 @@ class Runner:
         self._pages = {name: pool.pages_by_layer() for name, pool in storage.pools.items()}
         block_size = storage.kv.layout.block_size
         self._inputs = Inputs(device, block_size, config.max_rows, config.max_table_entries)
-        self._sampled = device.allocate(4 * config.max_sequences).view(torch.int32)
+        self._sampled = device.allocate(4 * config.max_logit_rows).view(torch.int32)
         # Or each CUDA graph would keep logits of its own.
-        size = 4 * config.max_sequences * config.vocab_size * device.is_gpu
+        size = 4 * config.max_logit_rows * config.vocab_size * device.is_gpu
         self._logits = device.allocate(size).view(torch.float32) if size else None
-        self.buckets = Buckets(config.max_rows, config.max_sequences)
+        self.buckets = Buckets(config.max_rows, config.max_sequences, config.max_logit_rows)
         self._shapes = self.buckets if config.padded else ExactShapes()
-        self._program = lru_cache(None if config.padded else _CAPTURED_SHAPES)(self._capture)
+        self._program = self._program_cache()
+        self._previous: Readout | None = None
 
     def launch(
-        self, chunks: list[Chunk], agreed: StepSize | None = None
+        self, chunks: list[Chunk], asks: list[Ask], agreed: StepSize | None = None
     ) -> Callable[[], list[Outcome]]:
-        """For a leader. The result waits for the step, and gives an outcome for each last chunk."""
-        last = [chunk for chunk in chunks if chunk.is_last]
-        logits = self.forward(chunks, agreed)[: len(last)]
-        if not last:
-            return partial(_after, self.device.fence(), list)
-        rows = [(chunk.sampling or _EXPORT, chunk.stop) for chunk in last]
-        samples = Samples(self._model.ops, self.device, logits, rows)
-        exports = {n: self.device.download(logits[n]) for n, c in enumerate(last) if not c.sampling}
+        """For a leader. The result waits for the step, and gives an outcome for each ask."""
+        readout = Readout(self._model.ops, self.device, asks)
+        tokens = readout.issue(self.forward(chunks, agreed), self._previous)
         if self.config.overlapped:
-            self._model.collectives.broadcast(self._sampled[: len(last)].copy_(samples.tokens))
-
-        def outcomes() -> list[Outcome]:
-            return [
-                exports[row].numpy().tobytes() if row in exports else sample
-                for row, sample in enumerate(samples.read())
-            ]
-
-        return partial(_after, self.device.fence(), outcomes)
+            self._previous = readout
+            if tokens is not None:
+                self._model.collectives.broadcast(self._sampled[: len(tokens)].copy_(tokens))
+        return partial(_after, self.device.fence(), readout.outcomes)
 
     def follow(self, chunks: list[Chunk], agreed: StepSize | None = None) -> None:
         """For the other ranks."""
         self.forward(chunks, agreed)
-        if self.config.overlapped and (last := sum(chunk.is_last for chunk in chunks)):
-            self._model.collectives.broadcast(self._sampled[:last])
+        if self.config.overlapped and (rows := sum(chunk.logit_rows for chunk in chunks)):
+            self._model.collectives.broadcast(self._sampled[:rows])
+
+    @contextmanager
+    def replacing_programs(self) -> Iterator[None]:
+        """For when the cache has moved. The old graphs keep their memory pool alive meanwhile."""
+        old, self._program = self._program, self._program_cache()
+        yield
+        del old
+
+    def _program_cache(self) -> Callable[[Shape], Callable[[], Tensor]]:
+        return lru_cache(None if self.config.padded else _CAPTURED_SHAPES)(self._capture)
 
     def forward(self, chunks: list[Chunk], agreed: StepSize | None = None) -> Tensor:
-        """A leader gets logits for the last chunks, and then for any padding.
+        """A leader gets the logits that the chunks need, and then those for any padding.
 
         `agreed` is the size of this step among the replicas that share experts.
         """

@@ -1,8 +1,8 @@
 """Decides what each step computes and who holds which blocks. It touches no tensor.
 
-By priority and then oldest first, throughout: in admission, in the token budget, and in who keeps
-blocks when they run out. A sequence gets blocks for all its tokens when it is admitted, so only a
-generating one ever needs more.
+Resumed requests, then by priority, and then oldest first, throughout: in admission, in the token
+budget, and in who keeps blocks when they run out. A sequence gets blocks for all its tokens when
+it is admitted, so only a generating one ever needs more.
 
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
 in each of them, while a generating sequence must wait for its token. With overlap there are two
@@ -12,16 +12,15 @@ steps in flight, and the later one names a token by its row in the earlier.
 import itertools
 from bisect import insort
 from dataclasses import dataclass, field
-from functools import partial
 
-from splitserve.common.cache.events import KV_GROUP, Journal
-from splitserve.common.cache.keys import extend_keys, root_key
 from splitserve.common.cache.layout import blocks_for
-from splitserve.common.cache.pool import BlockPool
+from splitserve.common.engine.prefixes import Capacity, Match, PrefixCache
 from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.states import StateSlots
-from splitserve.common.engine.step import NO_SLOT, Chunk, Outcome
+from splitserve.common.engine.step import NO_SLOT, Ask, Chunk, Outcome
 from splitserve.common.errors import OverloadedError
+
+# Rows of logits that a step may have beside one for each sequence. It bounds their memory.
+SPARE_LOGIT_ROWS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,19 +42,23 @@ class SchedulerConfig:
 @dataclass(slots=True)
 class Step:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    asks: list[Ask] = field(default_factory=list)  # one for each chunk that needs logits
     admitted: list[Sequence] = field(default_factory=list)
-    last_chunks: int = 0
+    paused: list[Sequence] = field(default_factory=list)
+    tokens: int = 0
+    logit_rows: int = 0
+    spare_rows: int = SPARE_LOGIT_ROWS
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, blocks: int, state_slots: int = 0) -> None:
-        """A model with recurrent layers has state slots."""
+    def __init__(self, config: SchedulerConfig, capacity: Capacity) -> None:
         self.config = config
-        self.journal = journal = Journal(config.block_size)
-        self.pool = BlockPool(blocks, partial(journal.removed, KV_GROUP))
-        self.states = StateSlots(state_slots, config.block_size, journal) if state_slots else None
+        self.cache = cache = PrefixCache(capacity, config.block_size, config.fingerprint)
+        self.pool, self.states, self.journal = cache.pool, cache.states, cache.journal
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
+        self.suspended = False  # nothing is admitted, and whatever generates is parked
+        self.preemptions = 0
         self._arrivals = itertools.count()
 
     @property
@@ -68,124 +71,167 @@ class Scheduler:
     @property
     def stuck(self) -> Sequence | None:
         """With no step to run: the sequence, if any, that only quarantined blocks keep out."""
-        return self.waiting[0] if self.waiting and not self.running else None
+        return self.waiting[0] if self.waiting and not (self.running or self.suspended) else None
 
     def add(self, sequence: Sequence) -> None:
+        """Its siblings follow once it has computed their prompt."""
         accepted = len(self.running) + len(self.waiting)
-        if accepted >= self.config.max_running + self.config.max_queue:
+        if accepted >= self.config.max_running + self.config.max_queue and not sequence.resumed:
             raise OverloadedError(
                 f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
             )
         sequence.arrival = next(self._arrivals)
+        for sibling in sequence.siblings:
+            sibling.state, sibling.arrival, sibling.scoring = State.UNBORN, sequence.arrival, None
         insort(self.waiting, sequence, key=_precedence)
-
-    def cached_prefix(self, tokens: list[int], cache_salt: str) -> tuple[list[int], list[int]]:
-        """The blocks that a prompt could start from, and the slot of the checkpoint after them."""
-        sequence = Sequence(tokens, None, cache_salt=cache_salt)
-        cached, usable = self._look_up(sequence)
-        slots = self.states.pool.find(sequence.keys[:usable][-1:]) if self.states else []
-        return cached[:usable], slots
 
     def release(self, sequence: Sequence) -> None:
         """The one way out, however a sequence ends. Safe to repeat, and in the midst of a step."""
+        self._branch(sequence)
         if sequence.state is State.WAITING:
             self.waiting.remove(sequence)
-        elif sequence.state is not State.RELEASED:
+        elif sequence.state not in (State.RELEASED, State.UNBORN):
             self.running.remove(sequence)
         sequence.state = State.RELEASED
         if not sequence.in_flight:
             self._drop_blocks(sequence)
 
     def next_step(self) -> Step:
-        step = Step()
+        step, budget = Step(), self.config.max_batch_tokens
+        self._set_aside(step)
         starved = self._grow_running()
-        budget = self.config.max_batch_tokens
         # Generating sequences come first, so that a long prompt cannot stall their streams.
         generating, prompts = self._ready(without=starved)
         for sequence in generating + prompts:
-            if budget:
-                budget -= self._schedule(step, sequence, budget)
-        while budget and not starved and self.waiting and self._admit(sequence := self.waiting[0]):
+            self._schedule(step, sequence)
+        while step.tokens < budget and not (starved or self.suspended) and self.waiting:
+            if not self._admit(sequence := self.waiting[0]):
+                break
             step.admitted.append(sequence)
             if sequence.state is State.RUNNING:
-                budget -= self._schedule(step, sequence, budget)
+                self._schedule(step, sequence)
         return step
 
     def commit(self, step: Step, outcomes: list[Outcome]) -> None:
-        """Retires the oldest step in flight. Takes one outcome for each last chunk."""
+        """Retires the oldest step in flight. Takes one outcome for each ask."""
         remaining = iter(outcomes)
         for sequence, chunk in step.chunks.items():
-            if chunk.stop <= len(sequence.tokens):
-                self._advance(sequence, chunk.stop)
-            else:  # it ran on a token that the sequence ended without
-                sequence.computed = chunk.stop
-            outcome = next(remaining) if chunk.is_last else None
-            if chunk.is_last and sequence.state is State.RUNNING:
-                if isinstance(outcome, bytes):
-                    sequence.logits, sequence.state = outcome, State.EXPORTING
-                else:
-                    sequence.append(outcome)
-            if sequence.finished or sequence.state is State.RELEASED:
-                self.release(sequence)
+            if chunk.stop <= len(sequence.tokens):  # or it ran on a token that it ended without
+                self.cache.publish(sequence, chunk.stop)
+            sequence.computed = chunk.stop
+            if chunk.logit_rows:
+                self._take(sequence, chunk, next(remaining))
+            self._settle(sequence)
+
+    def complete_draw(self, sequence: Sequence) -> None:
+        """Its `drawers` have their next tokens."""
+        sequence.logits = b""
+        if sequence.state is State.DRAWING:
+            sequence.state = State.RUNNING
+            self._settle(sequence)
 
     def complete_handoff(self, sequence: Sequence, stop: int, exact: bool = True) -> None:
         """The owner has confirmed its lease, so what was read counts as computed."""
-        sequence.scheduled, sequence.exact = stop, exact
-        self._advance(sequence, stop)
-        sequence.state = State.RUNNING
-        if sequence.finished:
-            self.release(sequence)
+        if sequence.state is not State.RELEASED:
+            sequence.exact &= exact
+            self.cache.publish(sequence, stop)
+            sequence.scheduled = sequence.computed = stop
+            sequence.state = State.RUNNING
+            self._settle(sequence)
 
     def abandon_handoff(self, sequence: Sequence) -> None:
-        """Computes the prompt here instead, in other blocks: a read may still land in these."""
-        if sequence.finished:
+        """Goes back to the queue, for other blocks: a read may still land in these."""
+        if sequence.finished or sequence.state is State.RELEASED:
             self.release(sequence)
         else:
             self._requeue(sequence)
             sequence.cached_tokens, sequence.borrowed_tokens = None, 0
 
+    def _take(self, sequence: Sequence, chunk: Chunk, outcome: Outcome) -> None:
+        if sequence.state is not State.RUNNING:
+            return
+        if outcome.scores:
+            sequence.score(chunk.stop - chunk.logit_rows, outcome.scores)
+        if outcome.logits and not sequence.finished:
+            sequence.logits = outcome.logits
+            sequence.state = State.DRAWING if sequence.sampling else State.EXPORTING
+        for sample in outcome.samples:
+            sequence.append(sample)
+
+    def _settle(self, sequence: Sequence) -> None:
+        if sequence.finished or sequence.state is State.RELEASED:
+            self.release(sequence)
+        elif sequence.state is State.RUNNING and sequence.computed >= sequence.prompt_length:
+            self._branch(sequence)
+
+    def _branch(self, first: Sequence) -> None:
+        """Its siblings share its blocks if they can, and otherwise look for them in the cache."""
+        while first.siblings:
+            sibling = first.siblings.pop(0)
+            if sibling.finished or sibling.state is State.RELEASED:
+                sibling.state = State.RELEASED
+            elif not self._fork(first, sibling):
+                sibling.state = State.WAITING
+                insort(self.waiting, sibling, key=_precedence)
+
+    def _fork(self, first: Sequence, sibling: Sequence) -> bool:
+        stop = first.prompt_length
+        full, rest = divmod(stop, self.config.block_size)
+        if not (first.blocks and first.computed == stop == len(sibling.tokens) - 1):
+            return False
+        if len(self.running) >= self.config.max_running or not self.pool.available():
+            return False
+        if self.states and not self.states.fork(first, sibling):
+            return False
+        self.pool.hold(shared := first.blocks[:full])
+        sibling.blocks = [*shared, self.pool.duplicate(first.blocks[full])] if rest else shared
+        sibling.keys = first.keys[:full]
+        sibling.scheduled = sibling.computed = sibling.cached_tokens = stop
+        sibling.state, sibling.exact, sibling.lendable = State.RUNNING, first.exact, 0
+        insort(self.running, sibling, key=_precedence)
+        return True
+
     def _admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self.config.max_running:
             return False
-        size, length = self.config.block_size, len(sequence.tokens)
-        cached, usable = self._look_up(sequence)
-        state = _first_state(sequence, usable * size, size)
+        size, match = self.config.block_size, self.cache.look_up(sequence)
+        state = _first_state(sequence, match, size)
         # A handoff brings the recurrent state, so all the cached blocks are of use to it.
-        hits = cached if state is State.RECEIVING else cached[:usable]
-        missing = blocks_for(length, size) - len(hits)
+        start = match.stored if state is State.RECEIVING else match.usable
+        hits = match.keys[: blocks_for(start, size)]
+        missing = blocks_for(len(sequence.tokens), size) - len(hits)
         # A spare block for each sequence that may grow, or it would preempt this one at once.
         spare = sum(other.sampling is not None for other in self.running)
-        if missing + spare > self.pool.available(keeping=hits):
+        if missing + spare > self.pool.available(claiming=hits):
             return False
         if self.states:
-            if not self.states.admit(
-                sequence, usable if state is State.RUNNING else 0, len(cached)
-            ):
+            source = match.state_key if state is State.RUNNING else b""
+            if not self.states.admit(sequence, source, start, match.stored):
                 return False
             if state is State.RECEIVING:
                 sequence.wanted_checkpoint = self.states.missing_checkpoint(sequence)
 
         insort(self.running, self.waiting.pop(0), key=_precedence)
-        self.pool.hold(hits)
-        sequence.blocks = hits + self.pool.allocate(missing)
-        sequence.scheduled = sequence.computed = len(hits) * size
+        sequence.blocks = self.cache.claim(hits) + self.pool.allocate(missing)
+        sequence.scheduled = sequence.computed = start
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
-        sequence.state, sequence.exact = state, True
-        sequence.handoff, sequence.lendable = "never", 0
+            sequence.cached_tokens = start
+        sequence.state, sequence.exact = state, match.exact
+        sequence.handoff, sequence.lendable, sequence.parked_at = "never", 0, 0
         return True
 
-    def _look_up(self, sequence: Sequence) -> tuple[list[int], int]:
-        """Its cached blocks, and how many of them it could go on from."""
-        # The last token is always computed, since its logits are not cached.
-        keys = self._keys(sequence)[: (len(sequence.tokens) - 1) // self.config.block_size]
-        cached = self.pool.find(keys)
-        return cached, self.states.restorable(keys[: len(cached)]) if self.states else len(cached)
-
-    def _keys(self, sequence: Sequence) -> list[bytes]:
-        root = b"" if sequence.keys else root_key(self.config.fingerprint, sequence.cache_salt)
-        extend_keys(sequence.keys, sequence.tokens, self.config.block_size, root)
-        return sequence.keys
+    def _set_aside(self, step: Step) -> None:
+        """Parks the sequences that are pausing or suspended, once they are between two steps."""
+        for sequence in list(self.running):
+            if sequence.in_flight or not _can_be_preempted(sequence):
+                continue
+            if sequence.pausing and sequence.generated and _is_generating(sequence):
+                self.cache.park(sequence)
+                self.release(sequence)
+                step.paused.append(sequence)
+            elif self.suspended:
+                self.cache.park(sequence)
+                self._requeue(sequence)
 
     def _grow_running(self) -> list[Sequence]:
         """Returns those that must wait for a block, and the holders that must land to give one."""
@@ -201,6 +247,8 @@ class Scheduler:
                     starved += [sequence, youngest]
                     break
                 youngest.preemptions += 1
+                self.preemptions += 1
+                self.cache.park(youngest)
                 self._requeue(youngest)
         return starved
 
@@ -209,6 +257,8 @@ class Scheduler:
         generating, prompts, in_flight = [], [], 0
         for sequence in self.running:
             if sequence.state is not State.RUNNING or sequence in without:
+                continue
+            if self.suspended and sequence.sampling:
                 continue
             match self._length(sequence) - sequence.scheduled:
                 case 0 | -1:
@@ -220,10 +270,11 @@ class Scheduler:
         return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
 
     def _length(self, sequence: Sequence) -> int:
-        """With overlap it counts the token that is being sampled, unless that will be the last."""
+        """With overlap it counts the token that is being drawn, if the step is sure to give one."""
         length, sampling = len(sequence.tokens), sequence.sampling
         if self.config.overlapped and sampling and sequence.scheduled == length:
-            return length + (len(sequence.samples) + 1 < sampling.max_tokens)
+            unsure = sequence.grammar or sequence.siblings or sequence.pausing
+            return length + (not unsure and sequence.generated + 1 < sampling.max_tokens)
         return length
 
     def _requeue(self, sequence: Sequence) -> None:
@@ -232,30 +283,27 @@ class Scheduler:
         sequence.state, sequence.computed, sequence.scheduled = State.WAITING, 0, 0
         insort(self.waiting, sequence, key=_precedence)
 
-    def _schedule(self, step: Step, sequence: Sequence, budget: int) -> int:
-        start = sequence.scheduled
-        tokens = sequence.tokens[start : start + budget] or [-1 - sequence.sample_row]
-        if is_last := start + len(tokens) >= len(sequence.tokens):
-            sequence.sample_row = step.last_chunks
-            step.last_chunks += 1
-        slots = (
-            self.states.schedule(sequence, start + len(tokens)) if self.states else (NO_SLOT, ())
-        )
-        step.chunks[sequence] = Chunk(
-            tokens, start, sequence.blocks, is_last, sequence.sampling, *slots
-        )
-        sequence.scheduled += len(tokens)
-        return len(tokens)
-
-    def _advance(self, sequence: Sequence, computed: int) -> None:
-        size = self.config.block_size
-        for index in range(sequence.computed // size, computed // size):
-            keys = self._keys(sequence)
-            if sequence.exact and self.pool.publish(sequence.blocks[index], keys[index]):
-                self.journal.stored(KV_GROUP, keys, sequence.tokens, index)
-        if self.states:
-            self.states.advance(sequence, computed)
-        sequence.computed = computed
+    def _schedule(self, step: Step, sequence: Sequence) -> None:
+        start, known = sequence.scheduled, len(sequence.tokens)
+        stop = min(start + self.config.max_batch_tokens - step.tokens, max(known, start + 1))
+        scored: tuple[int, ...] = ()
+        if sequence.is_scoring and start < known:
+            first = max(start, len(sequence.scores))
+            stop = min(stop, first + step.spare_rows)
+            scored = tuple(sequence.tokens[first + 1 : stop + 1])
+        if stop == start:
+            return
+        tokens = sequence.tokens[start:stop] or [-1 - sequence.sample_row]
+        rows = len(scored) + (stop >= known)
+        slots = self.states.schedule(sequence, stop) if self.states else (NO_SLOT, ())
+        chunk = step.chunks[sequence] = Chunk(tokens, start, sequence.blocks, rows, *slots)
+        if rows:
+            picker = sequence.picker if stop >= known and _draws_in_step(sequence) else None
+            step.asks.append(Ask(chunk, known, picker, scored, sequence.scoring or 0))
+        step.tokens += len(tokens)
+        step.logit_rows += rows
+        step.spare_rows -= len(scored)
+        sequence.scheduled, sequence.sample_row = stop, step.logit_rows - 1
 
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
@@ -264,18 +312,31 @@ class Scheduler:
             self.states.release(sequence)
 
 
-def _first_state(sequence: Sequence, cached_tokens: int, block_size: int) -> State:
-    nearly_cached = cached_tokens > 0 and len(sequence.tokens) - cached_tokens <= block_size
+def _first_state(sequence: Sequence, match: Match, block_size: int) -> State:
+    if match.usable and match.usable == sequence.parked_at:
+        return State.RUNNING
+    nearly_cached = match.usable > 0 and len(sequence.tokens) - match.usable <= block_size
     if sequence.handoff == "always" or (sequence.handoff == "unless_cached" and not nearly_cached):
         return State.RECEIVING
-    lendable = min(sequence.lendable, len(sequence.tokens) - 1)
-    return State.BORROWING if lendable > cached_tokens else State.RUNNING
+    lendable = 0 if sequence.is_scoring else min(sequence.lendable, len(sequence.tokens) - 1)
+    return State.BORROWING if lendable > match.usable else State.RUNNING
 
 
-def _precedence(sequence: Sequence) -> tuple[int, int]:
-    return sequence.priority, sequence.arrival
+def _precedence(sequence: Sequence) -> tuple[bool, int, int]:
+    return not sequence.resumed, sequence.priority, sequence.arrival
 
 
 def _can_be_preempted(sequence: Sequence) -> bool:
     """Not while a transfer may be reading or writing its blocks."""
     return sequence.state is State.RUNNING and sequence.sampling is not None
+
+
+def _is_generating(sequence: Sequence) -> bool:
+    return sequence.computed == len(sequence.tokens) - 1
+
+
+def _draws_in_step(sequence: Sequence) -> bool:
+    """Several choices' first tokens come from one row, and a step has no room to repeat it."""
+    if sequence.siblings and not sequence.generated:
+        return False
+    return sequence.sampling is not None and sequence.sampling.max_tokens > 0

@@ -1,18 +1,22 @@
-"""A request, as the engine sees it: a token list and a count of tokens already computed."""
+"""A choice of a request, as the engine sees it: a token list and a count of tokens computed."""
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
 from splitserve.common.errors import RequestError
+from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import Sample, SamplingParams
+from splitserve.common.sampling.picker import Picker
 
 
 class State(Enum):
+    UNBORN = auto()  # waits for the first choice of its request to compute their prompt
     WAITING = auto()  # holds no blocks
     RUNNING = auto()
     RECEIVING = auto()  # has its blocks, and another worker's state is being read into them
-    BORROWING = auto()  # the same, for only the start of its prompt
+    BORROWING = auto()  # the same, for only the start of its tokens
+    DRAWING = auto()  # computed to the end, and its next token is being drawn outside the steps
     EXPORTING = auto()  # computed to the end, and kept for a reader
     RELEASED = auto()
 
@@ -40,6 +44,12 @@ class Sequence:
     lendable: int = 0  # how many of its tokens another worker is thought to have cached
     cache_salt: str = ""
     priority: int = 0  # lower goes first
+    resumed: bool = False  # from another worker, which puts it ahead of any priority
+    prompt_length: int = 0  # default: all of `tokens`. The rest were generated
+    choice: int = 0
+    grammar: Grammar | None = None
+    scoring: int | None = None  # if set, the prompt is scored, with this many alternatives
+    siblings: list["Sequence"] = field(default_factory=list)  # the choices that are unborn
 
     state: State = State.WAITING
     computed: int = 0
@@ -48,25 +58,51 @@ class Sequence:
     keys: list[bytes] = field(default_factory=list)
     slots: Slots | None = None
     exact: bool = True  # if not, its pages came through a narrower dtype and are not shared
+    pausing: bool = False  # it is to be parked and released, for another worker to go on with
+    parked_at: int = 0  # the cache may have its state after this many tokens
 
-    prompt_length: int = field(init=False)
     cached_tokens: int | None = None  # known once it has been admitted
     borrowed_tokens: int = 0
-    sample_row: int = 0  # among the last chunks of its latest step
+    sample_row: int = 0  # among the logits of its latest step
     arrival: int = 0
     preemptions: int = 0
-    samples: list[Sample] = field(default_factory=list)
-    logits: bytes = b""  # of an export's last position, as float32
+    picker: Picker | None = field(init=False, default=None)
+    scores: list[Sample] = field(default_factory=list)  # of the prompt, from its second token
+    samples: list[Sample] = field(default_factory=list)  # that were drawn here
+    logits: bytes = b""  # of the last position while it is drawing or exporting, as float32
     finish_reason: Literal["stop", "length"] | None = None
     error: RequestError | None = None
 
     def __post_init__(self) -> None:
         self.tokens = list(self.tokens)
-        self.prompt_length = len(self.tokens)
+        self.prompt_length = self.prompt_length or len(self.tokens)
+        if self.sampling is None:
+            return
+        self.scoring = self.sampling.prompt_logprobs
+        self.picker = Picker(
+            self.sampling, self.tokens, self.prompt_length, self.choice, self.grammar
+        )
+        if self.generated:
+            self.parked_at = len(self.tokens) - 1
+            self._check_for_end(self.sampling)
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
 
     @property
     def in_flight(self) -> bool:
         return self.scheduled > self.computed
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scoring is not None and len(self.scores) < self.prompt_length - 1
+
+    @property
+    def drawers(self) -> list["Sequence"]:
+        """The choices whose next token comes from the logits after this one's tokens."""
+        same = (s for s in self.siblings if not s.generated and not self.generated)
+        return [self, *(sibling for sibling in same if sibling.state is State.UNBORN)]
 
     @property
     def export_slots(self) -> list[int]:
@@ -80,14 +116,29 @@ class Sequence:
     def finished(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
+    def score(self, first: int, scores: list[Sample | None]) -> None:
+        """Takes those of the tokens after position `first`. Some may be known already."""
+        for score in scores[len(self.scores) - first :]:
+            if score is None:
+                self.error = _broken_logits()
+                return
+            self.scores.append(score)
+
     def append(self, sample: Sample | None) -> None:
         assert self.sampling is not None
         if sample is None:
-            self.error = RequestError("the model's logits are NaN or infinite")
+            self.error = _broken_logits()
             return
         self.tokens.append(sample.token)
         self.samples.append(sample)
-        if sample.token in self.sampling.stop_token_ids:
+        self._check_for_end(self.sampling)
+
+    def _check_for_end(self, sampling: SamplingParams) -> None:
+        if self.tokens[-1] in sampling.stop_token_ids:
             self.finish_reason = "stop"
-        elif len(self.samples) == self.sampling.max_tokens:
+        elif self.generated >= sampling.max_tokens:
             self.finish_reason = "length"
+
+
+def _broken_logits() -> RequestError:
+    return RequestError("the model's logits are NaN or infinite")

@@ -25,16 +25,17 @@ class ExactShapes:
 
     def fit(self, chunks: list[Chunk], agreed: StepSize | None) -> Shape:
         size = StepSize.of(chunks)
-        last = sum(chunk.is_last for chunk in chunks)
+        logit_rows = sum(chunk.logit_rows for chunk in chunks)
         return Shape(
-            size.tokens, len(chunks), last, not size.prefills, agreed.tokens if agreed else 0
+            size.tokens, len(chunks), logit_rows, not size.prefills, agreed.tokens if agreed else 0
         )
 
 
 class Buckets:
     """A few shapes that every step fits into, so that all can be captured at start."""
 
-    def __init__(self, max_rows: int, max_sequences: int) -> None:
+    def __init__(self, max_rows: int, max_sequences: int, max_logit_rows: int) -> None:
+        self._max_logit_rows = max_logit_rows
         self._max_sequences = min(max_sequences, max_rows)
         self._decode = _sizes(1, self._max_sequences)
         self._mixed = _sizes(_FEWEST_MIXED_ROWS, max_rows)
@@ -54,7 +55,7 @@ class Buckets:
 
     def _shape(self, rows: int, decode_only: bool) -> Shape:
         sequences = min(rows, self._max_sequences)
-        return Shape(rows, sequences, sequences, decode_only, rows)
+        return Shape(rows, sequences, min(rows, self._max_logit_rows), decode_only, rows)
 
 
 def _sizes(size: int, largest: int) -> list[int]:

@@ -4,6 +4,7 @@ import sys
 from functools import partial
 
 from splitserve.common.cache.layout import CacheLayout, blocks_for, cache_layout, slot_bytes
+from splitserve.common.engine.prefixes import Capacity
 from splitserve.common.engine.states import FEWEST_SLOTS
 from splitserve.common.errors import StartupError
 from splitserve.common.models.spec import KV, ModelSpec
@@ -48,7 +49,8 @@ def check_side(settings: SideSettings, role: Role, spec: ModelSpec) -> None:
 
 def check_cache_fits(settings: EngineSettings, layouts: list[CacheLayout]) -> None:
     """Refuses a budget that the flags set too low, which is known before anything is loaded."""
-    pool_sizes(settings, layouts, Span(0, 1), context=1, budget=sys.maxsize)
+    sizes = pool_sizes(settings, layouts, Span(0, 1), context=1, budget=sys.maxsize)
+    with_host_tier(settings, layouts, *sizes)
 
 
 def pool_sizes(
@@ -99,6 +101,21 @@ def pool_sizes(
         f"the {(budget + slots * slot) / GIB:.2f} GiB left for the cache cannot hold {what}. "
         "Free some memory, or raise --cpu-memory-utilization or --gpu-memory-utilization."
     )
+
+
+def with_host_tier(
+    settings: EngineSettings, layouts: list[CacheLayout], blocks: int, slots: int
+) -> Capacity:
+    """The host tier has blocks and slots in the same proportion as the pools above it."""
+    if settings.host_cache_gb is None:
+        return Capacity(blocks, slots)
+    block = settings.dp * sum(part[KV].block_bytes for part in layouts)
+    slot = settings.dp * sum(map(slot_bytes, layouts))
+    size, least = int(settings.host_cache_gb * GIB), block + slot
+    if size < least:
+        raise _too_small("--host-cache-gb", "one block" + " and one state" * bool(slot), least)
+    scale = (size - least) / (blocks * block + slots * slot)
+    return Capacity(blocks, slots, 1 + int(blocks * scale), bool(slots) + int(slots * scale))
 
 
 def _too_small(flag: str, what: str, size: int) -> StartupError:

@@ -8,9 +8,8 @@ Checkpoints are taken at the prompt's last block boundary, where a prompt leaves
 that had none, and at the reply's latest boundary. Each is skipped if no slot can be spared.
 """
 
-from functools import partial
-
 from splitserve.common.cache.events import CHECKPOINT_GROUP, Journal
+from splitserve.common.cache.keys import is_public
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.engine.sequence import Sequence, Slots
 from splitserve.common.engine.step import NO_SLOT
@@ -19,40 +18,54 @@ FEWEST_SLOTS = 3  # a live state, the checkpoint that it started from, and a new
 
 
 class StateSlots:
-    def __init__(self, slots: int, block_size: int, journal: Journal) -> None:
-        self.pool = BlockPool(slots, partial(journal.removed, CHECKPOINT_GROUP))
+    def __init__(self, pool: BlockPool, block_size: int, journal: Journal) -> None:
+        self.pool = pool
         self._journal = journal
         self._block_size = block_size
 
     def restorable(self, keys: list[bytes]) -> int:
         """How many of those blocks lead up to a checkpoint."""
-        return next((n for n in range(len(keys), 0, -1) if self.pool.find([keys[n - 1]])), 0)
+        return next((n for n in range(len(keys), 0, -1) if keys[n - 1] in self.pool), 0)
 
-    def admit(self, sequence: Sequence, restored: int, cached: int) -> bool:
-        """To go on from the checkpoint after `restored` blocks, when KV is there for `cached`."""
-        source = self.pool.find([sequence.keys[restored - 1]]) if restored else []
-        if not self.pool.available(keeping=source):
+    def admit(self, sequence: Sequence, source_key: bytes, start: int, stored: int) -> bool:
+        """To go on from that checkpoint, if any, at `start`. KV is there for `stored` tokens."""
+        keys = [source_key] if source_key else []
+        if self.pool.available(claiming=keys) < 1:
             return False
-        self.pool.hold(source)
-        size = self._block_size
-        sequence.slots = Slots(
-            live=self.pool.allocate(1)[0],
-            current=source[0] if source else NO_SLOT,
-            checkpoints={restored * size: source[0]} if source else {},
-            planned={cached * size, self._prompt_boundary(sequence), sequence.wanted_checkpoint},
-        )
+        source = self.pool.claim(keys)
+        if keys and not is_public(source_key):
+            self.pool.withdraw(source_key)
+        planned = {stored, self._prompt_boundary(sequence), sequence.wanted_checkpoint}
+        if sequence.siblings:
+            planned.add(sequence.prompt_length)
+        self._begin(sequence, {start: source[0]} if source else {}, planned)
         return True
+
+    def fork(self, first: Sequence, sibling: Sequence) -> bool:
+        """Lets the sibling go on from the state after their prompt, if that was kept."""
+        assert first.slots is not None
+        slot = first.slots.checkpoints.get(first.prompt_length)
+        if slot is None or not self.pool.available():
+            return False
+        self.pool.hold([slot])
+        self._begin(sibling, {first.prompt_length: slot}, set())
+        return True
+
+    def park(self, sequence: Sequence, key: bytes) -> None:
+        assert sequence.slots is not None
+        if self.pool.publish(sequence.slots.current, key) and is_public(key):
+            self._record(sequence, sequence.computed)
 
     def missing_checkpoint(self, sequence: Sequence) -> int:
         """The one to ask a prefill worker for, or 0."""
         boundary = self._prompt_boundary(sequence)
-        return 0 if boundary and self.pool.find([self._key(sequence, boundary)]) else boundary
+        return 0 if boundary and self._key(sequence, boundary) in self.pool else boundary
 
     def receive(self, sequence: Sequence, stop: int, with_checkpoint: bool) -> list[int]:
         """The slots into which to read the state after `stop` tokens, and the wanted checkpoint."""
         slots, wanted = sequence.slots, sequence.wanted_checkpoint
         assert slots is not None
-        if stop % self._block_size == 0 or stop == wanted:
+        if stop % self._block_size == 0 or stop == wanted or sequence.siblings:
             self._reserve(slots, stop)
         slots.current = slots.checkpoints.get(stop, slots.live)
         if with_checkpoint and 0 < wanted < stop and self._reserve(slots, wanted):
@@ -80,8 +93,7 @@ class StateSlots:
             if position <= computed and sequence.exact and position % self._block_size == 0:
                 key = self._key(sequence, position)
                 if self.pool.publish(slot, key):
-                    index = position // self._block_size - 1
-                    self._journal.stored(CHECKPOINT_GROUP, sequence.keys, sequence.tokens, index)
+                    self._record(sequence, position)
                 if position >= sequence.prompt_length and key != slots.reply_key:
                     # Or one long reply would push every other conversation's checkpoint out.
                     self.pool.discard(slots.reply_key)
@@ -94,6 +106,14 @@ class StateSlots:
         if slots := sequence.slots:
             self.pool.release([slots.live, *slots.checkpoints.values()])
         sequence.slots = None
+
+    def _begin(self, sequence: Sequence, source: dict[int, int], planned: set[int]) -> None:
+        [live] = self.pool.allocate(1)
+        sequence.slots = Slots(live, next(iter(source.values()), NO_SLOT), source, planned)
+
+    def _record(self, sequence: Sequence, position: int) -> None:
+        index = position // self._block_size - 1
+        self._journal.stored(CHECKPOINT_GROUP, sequence.keys, sequence.tokens, index)
 
     def _reserve(self, slots: Slots, position: int) -> bool:
         if position not in slots.checkpoints and self.pool.available():

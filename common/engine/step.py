@@ -1,27 +1,46 @@
-"""One step's work, as plain values: a runner needs nothing else, and shares nothing."""
+"""One step's work, as plain values."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from splitserve.common.sampling.params import Sample, SamplingParams
+from splitserve.common.sampling.params import Sample
+from splitserve.common.sampling.picker import Picker
 
 NO_SLOT = -1
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """The next tokens of one sequence."""
+    """The next tokens of one sequence. A rank needs nothing else to compute them."""
 
-    tokens: list[int]  # or [-1 - n] for the n-th token that the step before it samples
+    tokens: list[int]  # or [-1 - n] for the token drawn from row n of the previous step's logits
     start: int
     blocks: list[int]
-    is_last: bool  # it reaches the end of the sequence, so its last row needs logits
-    sampling: SamplingParams | None
+    logit_rows: int  # how many of its last rows need logits
     state_source: int = NO_SLOT  # the slot with the recurrent state at `start`
     state_targets: tuple[tuple[int, int], ...] = ()  # (tokens computed, the slot for that state)
 
     @property
     def stop(self) -> int:
         return self.start + len(self.tokens)
+
+
+class Ask(NamedTuple):
+    """What the leader makes of a chunk's rows of logits."""
+
+    chunk: Chunk
+    known: int  # how many tokens the sequence had. Any later ones in the chunk are not yet certain
+    picker: Picker | None  # draws from the rows that score nothing. Without it they are exported
+    scored: tuple[int, ...] = ()  # the prompt tokens that the first rows predict
+    alternatives: int = 0  # to each of those
+
+
+class Outcome(NamedTuple):
+    """The answer to an `Ask`. None stands for broken logits."""
+
+    scores: list[Sample | None]
+    samples: list[Sample | None]
+    logits: bytes = b""  # as float32, of a row that was not drawn from
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,7 +53,3 @@ class StepSize:
     def of(cls, chunks: list[Chunk]) -> "StepSize":
         lengths = [len(chunk.tokens) for chunk in chunks]
         return cls(sum(lengths), len(lengths) - lengths.count(1), lengths.count(1))
-
-
-# What a last chunk yields: a sample (None if the logits were broken), or an export's logits.
-Outcome = Sample | bytes | None

@@ -18,6 +18,7 @@ AddService = Callable[[grpc.aio.Server], None]
 
 MAX_MESSAGE_BYTES = 16 << 20
 SHUTDOWN_GRACE_SECONDS = 1
+_READY = "ready"  # a service name for health checks
 
 _CHANNEL_OPTIONS = {
     "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
@@ -88,10 +89,23 @@ class RunningServer:
     port: int
     services: list[str]
     _health: health.aio.HealthServicer
+    _server: grpc.aio.Server
 
     async def set_serving(self, serving: bool) -> None:
+        await self._set(["", _READY, *self.services], serving)
+
+    async def set_ready(self, ready: bool) -> None:
+        """A service that drains is alive, and wants no new work."""
+        await self._set([_READY], ready)
+
+    async def finish_calls(self, seconds: float) -> None:
+        """Takes no new ones."""
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(seconds)
+
+    async def _set(self, services: list[str], serving: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
-        for service in ("", *self.services):
+        for service in services:
             await self._health.set(service, statuses.SERVING if serving else statuses.NOT_SERVING)
 
 
@@ -120,7 +134,7 @@ async def grpc_server(
     )
     listen(host, port, "--grpc-port").close()  # gRPC's own error does not name the cause
     port = _bind(server, join_address(host, port), access.tls)
-    running = RunningServer(port, list(services), health_service)
+    running = RunningServer(port, list(services), health_service, server)
     await running.set_serving(False)
     if prepare is not None:
         await prepare(port)
@@ -128,8 +142,7 @@ async def grpc_server(
     try:
         yield running
     finally:
-        await health_service.enter_graceful_shutdown()
-        await server.stop(SHUTDOWN_GRACE_SECONDS)
+        await running.finish_calls(SHUTDOWN_GRACE_SECONDS)
 
 
 def _bind(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:

@@ -12,6 +12,11 @@ from splitserve.common.spans import Span
 from splitserve.common.transfer.handshake import Credentials, Versions
 from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
 
+# With 20 alternatives each, this many tokens' logprobs stay far below any limit on a message.
+TOKENS_PER_MESSAGE = 1024
+# In the initial metadata of a call of Decode.
+ACCEPTED = "splitserve-accepted", "true"
+
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
     return inference_pb2.SamplingParams(**{f.name: getattr(params, f.name) for f in fields(params)})
@@ -35,6 +40,14 @@ def logprobs_to_proto(samples: list[Sample]) -> list[inference_pb2.TokenLogprobs
         for sample in samples
         if sample.logprob is not None
     ]
+
+
+def sample_from_proto(token: int, entry: inference_pb2.TokenLogprobs) -> Sample:
+    return Sample(token, entry.logprob, tuple((top.token_id, top.logprob) for top in entry.top))
+
+
+def role_from_proto(role: worker_pb2.Role.ValueType) -> Role:
+    return "prefill" if role == worker_pb2.ROLE_PREFILL else "decode"
 
 
 def role_to_proto(role: Role) -> worker_pb2.Role.ValueType:

@@ -10,7 +10,6 @@ from splitserve.common.errors import (
     HandoffError,
     InvalidRequestError,
     OverloadedError,
-    PeerLostError,
     RequestError,
     UnavailableError,
     UnknownModelError,
@@ -18,13 +17,13 @@ from splitserve.common.errors import (
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
-_CODES: dict[type[RequestError], grpc.StatusCode] = {
+_CODES: dict[type, grpc.StatusCode] = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     UnknownModelError: grpc.StatusCode.NOT_FOUND,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
     HandoffError: grpc.StatusCode.ABORTED,
-    PeerLostError: grpc.StatusCode.ABORTED,
+    RequestError: grpc.StatusCode.INTERNAL,
 }
 _MAX_DETAILS = 600  # details travel in a header, and a client drops one that is too large
 
@@ -34,7 +33,7 @@ async def errors_as_status(context: Context) -> AsyncIterator[None]:
     try:
         yield
     except RequestError as error:
-        code = _CODES.get(type(error), grpc.StatusCode.INTERNAL)
+        code = next(_CODES[kind] for kind in type(error).__mro__ if kind in _CODES)
         await context.abort(code, str(error)[:_MAX_DETAILS])
 
 
@@ -42,7 +41,11 @@ def error_from_status(status: grpc.aio.AioRpcError, peer: str) -> RequestError:
     details = status.details() or status.code().name
     match status.code():
         case grpc.StatusCode.INVALID_ARGUMENT:
-            return InvalidRequestError(None, details)
+            field, _, problem = details.partition(": ")
+            named = problem and " " not in field
+            return (
+                InvalidRequestError(field, problem) if named else InvalidRequestError(None, details)
+            )
         case grpc.StatusCode.RESOURCE_EXHAUSTED:
             return OverloadedError(details)
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:

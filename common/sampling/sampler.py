@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from splitserve.common.devices import Device
-from splitserve.common.sampling.params import MAX_LOGPROBS, Sample, SamplingParams
+from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
+from splitserve.common.sampling.picker import Draw
+from splitserve.common.sampling.shaping import shape_logits
 from splitserve.kernels.ops import Draws, Ops
 
 _LARGEST_TEMPERATURE = torch.finfo(torch.float32).max
-
-Rows = Sequence[tuple[SamplingParams, int]]  # each row's parameters, and the position it fills
 
 
 def random_key(seed: int, position: int, choice: int = 0) -> int:
@@ -26,10 +26,13 @@ def random_key(seed: int, position: int, choice: int = 0) -> int:
 class Samples:
     """Making one issues the work. `read` is for when the device has done it."""
 
-    def __init__(self, ops: Ops, device: Device, logits: Tensor, rows: Rows) -> None:
-        self.tokens = ops.sample(logits, _draws(device, rows))
+    def __init__(self, ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> None:
+        self.tokens = ops.sample(shape_logits(device, logits, draws), _uploaded(device, draws))
+        if any(draw.given >= 0 for draw in draws):
+            given = device.upload(np.array([draw.given for draw in draws], np.int32))
+            self.tokens = torch.where((given < 0) | (self.tokens < 0), self.tokens, given)
         self._on_host = device.download(self.tokens)
-        self._tops = {n: p.logprobs for n, (p, _) in enumerate(rows) if p.logprobs is not None}
+        self._tops = {n: p.logprobs for n, (p, *_) in enumerate(draws) if p.logprobs is not None}
         self._logprobs: list[Tensor] = []
         if self._tops:
             asked = device.upload(np.array(list(self._tops), np.int64))
@@ -37,7 +40,7 @@ class Samples:
             logprobs = logits - ops.log_sum_exp(logits)[:, None]
             chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
             # Always as many, or the order of ties would depend on what other rows asked for.
-            best = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]))
+            best = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]) * any(self._tops.values()))
             self._logprobs = list(map(device.download, [chosen, best.indices, best.values]))
 
     def read(self) -> list[Sample | None]:
@@ -54,22 +57,21 @@ class Samples:
 
 
 def sample_exported(
-    ops: Ops, device: Device, logits: bytes, params: SamplingParams, position: int
-) -> Sample | None:
+    ops: Ops, device: Device, logits: bytes, draws: Sequence[Draw]
+) -> list[Sample | None]:
+    """Makes every draw from that one row."""
     with device.aside():
-        row = device.upload(np.frombuffer(bytearray(logits), np.float32))[None]
-        samples = Samples(ops, device, row, [(params, position)])
-    return samples.read()[0]
+        row = device.upload(np.frombuffer(bytearray(logits), np.float32))
+        samples = Samples(ops, device, row.repeat(len(draws), 1), draws)
+    return samples.read()
 
 
-def _draws(device: Device, rows: Rows) -> Draws:
+def _uploaded(device: Device, draws: Sequence[Draw]) -> Draws:
     """In one upload."""
-    keys = np.array([random_key(p.seed, position) for p, position in rows], np.int64)
-    reals = [
-        [min(p.temperature, _LARGEST_TEMPERATURE) for p, _ in rows],
-        [p.top_p for p, _ in rows],
-    ]
-    top_k = np.array([max(p.top_k, 0) for p, _ in rows], np.int32)
+    rows = [draw.params for draw in draws]
+    keys = np.array([random_key(d.params.seed, d.position, d.choice) for d in draws], np.int64)
+    reals = [[min(p.temperature, _LARGEST_TEMPERATURE) for p in rows], [p.top_p for p in rows]]
+    top_k = np.array([max(p.top_k, 0) for p in rows], np.int32)
     words = [keys.view(np.int32), np.array(reals, np.float32).view(np.int32).ravel(), top_k]
     count, uploaded = len(rows), device.upload(np.concatenate(words))
     parts = uploaded.split_with_sizes([2 * count, count, count, count])

@@ -21,6 +21,9 @@ class GrpcTransport:
     def advertise(self, shard: transfer_pb2.Shard) -> None:
         pass
 
+    def withdraw(self) -> None:
+        pass
+
     def reaches(self, shard: transfer_pb2.Shard) -> bool:
         return True
 

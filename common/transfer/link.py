@@ -46,11 +46,11 @@ class Link(Generic[Outgoing]):
             async with self._writing:
                 await self._stream.write(message)
 
-    async def receive(self, expected: str) -> Any:
-        """The next message, which must be that member of the oneof."""
+    async def receive(self, *expected: str) -> Any:
+        """The next message, which must be one of those members of the oneof."""
         kind, message = await self._inbox.get()
-        if kind != expected:
-            raise HandoffError(f"the peer sent {kind} in place of {expected}")
+        if kind not in expected:
+            raise HandoffError(f"the peer sent {kind} in place of {expected[0]}")
         return message
 
     async def _listen(self) -> None:

@@ -52,11 +52,8 @@ class NixlTransport:
         self._nixl = nixl
         self._agent = nixl.nixlAgent(agent_name, config)
         self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
-        self._base = storage.memory.data_ptr()
-        region = self._base, storage.memory.nbytes, self._gpu or 0, ""
-        pool = nixl.nixlRegDList(self._segment(self._gpu), [region])
-        self._agent.registerMem(pool, self._backends)
-        self._metadata = self._agent.getLocalMD()
+        self._memory = storage.memory
+        self._region = self._register()
 
         # Over shared memory, posting a read does the copy, so it stays off the event loop.
         self._thread = ThreadPoolExecutor(1, "nixl", storage.device.activate)
@@ -65,10 +62,16 @@ class NixlTransport:
         self._to_forget: set[str] = set()
 
     def advertise(self, shard: transfer_pb2.Shard) -> None:
-        shard.nixl.metadata = self._metadata
+        if self._region is None:
+            self._region = self._register()
+        shard.nixl.metadata = self._agent.getLocalMD()
         shard.nixl.base_address = self._base
         if self._gpu is not None:
             shard.nixl.gpu = self._gpu
+
+    def withdraw(self) -> None:
+        self._agent.deregisterMem(self._region, self._backends)
+        self._region = None
 
     def reaches(self, shard: transfer_pb2.Shard) -> bool:
         return shard.HasField("nixl")
@@ -83,6 +86,13 @@ class NixlTransport:
         else:
             self._to_forget.discard(owner_id)
             self._thread.submit(self._invalidate, owner_id)
+
+    def _register(self) -> Any:
+        self._base = self._memory.data_ptr()
+        span = self._base, self._memory.nbytes, self._gpu or 0, ""
+        region = self._nixl.nixlRegDList(self._segment(self._gpu), [span])
+        self._agent.registerMem(region, self._backends)
+        return region
 
     async def _read_to_the_end(self, source: Source, ranges: Ranges) -> None:
         owner_id = owner_of(source.lease)

@@ -20,6 +20,7 @@ logger = logging.getLogger(__name__)
 # A link slower than this counts as broken.
 _SLOWEST_BYTES_PER_SECOND = 10e6
 _IDLE_SECONDS = 600
+_SWEEP_SECONDS = 2
 
 
 def seconds_allowed(patience: float, size: int) -> float:
@@ -101,6 +102,11 @@ class Peer:
     def channel(self) -> grpc.aio.Channel:
         return self.channel_to(Shard())
 
+    @property
+    def is_connected(self) -> bool:
+        states = (channel.get_state() for channel in self._channels.values())
+        return grpc.ChannelConnectivity.READY in states
+
     def channel_to(self, shard: Shard) -> grpc.aio.Channel:
         address = as_seen_from(shard.address or self.address, self.address)
         if address not in self._channels:
@@ -143,9 +149,11 @@ class Peers:
         self._patience = patience
         self._by_address: dict[str, Peer] = {}
 
+    def __len__(self) -> int:
+        return len(self._by_address)
+
     @asynccontextmanager
     async def use(self, address: str) -> AsyncIterator[Peer]:
-        await self._close_idle()
         if address not in self._by_address:
             self._by_address[address] = Peer(address, self._transports, self._patience)
         peer = self._by_address[address]
@@ -161,8 +169,15 @@ class Peers:
             if not peer.users:
                 await peer.rest()
 
-    async def _close_idle(self) -> None:
-        cutoff = time.monotonic() - _IDLE_SECONDS
-        idle = [at for at, p in self._by_address.items() if not p.users and p.last_used < cutoff]
-        for peer in [self._by_address.pop(address) for address in idle]:
-            await peer.close()
+    async def sweep(self) -> None:
+        """Until it is cancelled: drops what is kept about peers that are gone, or long unused."""
+        while True:
+            await asyncio.sleep(_SWEEP_SECONDS)
+            cutoff = time.monotonic() - _IDLE_SECONDS
+            gone = [
+                address
+                for address, peer in self._by_address.items()
+                if not peer.users and (peer.last_used < cutoff or not peer.is_connected)
+            ]
+            for peer in [self._by_address.pop(address) for address in gone]:
+                await peer.close()

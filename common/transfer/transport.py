@@ -10,8 +10,8 @@ from splitserve.protos.v1 import transfer_pb2
 
 
 def owner_of(lease: transfer_pb2.Lease) -> str:
-    """Names one replica of one start of a worker."""
-    return f"{lease.owner_id}/{lease.dp_rank}"
+    """Names one replica of one start of a worker, and one life of its memory."""
+    return f"{lease.owner_id}/{lease.dp_rank}" + f"#{lease.epoch}" * bool(lease.epoch)
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,9 @@ class Transport(Protocol):
 
     def advertise(self, shard: transfer_pb2.Shard) -> None:
         """Adds what a peer needs in order to read this rank's memory."""
+
+    def withdraw(self) -> None:
+        """Lets go of the memory, until the next `advertise`."""
 
     def reaches(self, shard: transfer_pb2.Shard) -> bool: ...
 

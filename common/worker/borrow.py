@@ -16,12 +16,13 @@ logger = logging.getLogger(__name__)
 async def borrow_prefix(worker: Worker, sequence: Sequence, address: str, request_id: str) -> None:
     """It only saves work, so whatever goes wrong, the sequence goes on to be computed."""
     start, scheduler = sequence.computed, worker.engine.scheduler
-    request = Open(request_id=request_id)
+    request = Open(request_id=request_id, resumed=bool(sequence.generated))
     try:
         async with pulling(worker, sequence, address, lambda c: CacheStub(c).Lend, request) as pull:
-            if not pull.exact:
+            pages = await pull.next_pages(up_to=len(sequence.tokens) - 1)
+            # A request that moves has been generating from those pages already.
+            if not pull.exact and not request.resumed:
                 raise HandoffError("its pages are less precise than ours")
-            pages = await pull.next_pages(up_to=sequence.prompt_length - 1)
             pull.start(Span(start, pages.stop), pages, is_last=True)
             await pull.finish()
     except HandoffError as error:
@@ -29,5 +30,5 @@ async def borrow_prefix(worker: Worker, sequence: Sequence, address: str, reques
         scheduler.abandon_handoff(sequence)
     else:
         sequence.cached_tokens, sequence.borrowed_tokens = pages.stop, pages.stop - start
-        scheduler.complete_handoff(sequence, pages.stop)
+        scheduler.complete_handoff(sequence, pages.stop, pull.exact)
     worker.loop.wake(sequence)

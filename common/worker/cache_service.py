@@ -2,8 +2,9 @@
 
 from collections.abc import AsyncIterator
 
-from splitserve.common.cache.keys import event_hash
-from splitserve.common.cache.layout import blocks_covering
+from splitserve.common.cache.keys import event_hash, is_public
+from splitserve.common.cache.pool import BlockPool
+from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
 from splitserve.common.rpc.status import Context
 from splitserve.common.spans import Span
@@ -23,16 +24,16 @@ class CacheService(CacheServicer):
         self._publisher = publisher
 
     async def Lend(self, requests: object, context: Context) -> None:  # type: ignore[override]
-        worker, size = self._worker, self._worker.settings.block_size
+        worker = self._worker
         async with exporting(worker, context) as export:
             request = export.request
-            prompt = list(request.prompt_token_ids)
-            blocks, slots = worker.engine.scheduler.cached_prefix(prompt, request.cache_salt)
-            if not (tokens := Span(request.first_missing, len(blocks) * size)):
-                raise HandoffError(f"{worker.id} has no more of the prompt than its reader")
-            blocks = blocks[blocks_covering(tokens, size)]
-            with worker.loop.pinned(blocks, slots):
-                await export.announce(Pages(stop=tokens.stop, blocks=blocks, slots=slots))
+            sequence = Sequence(list(request.prompt_token_ids), None, cache_salt=request.cache_salt)
+            sequence.parked_at = (len(sequence.tokens) - 1) * request.resumed
+            with worker.loop.lending(sequence, request.first_missing) as loan:
+                if loan is None:
+                    raise HandoffError(f"{worker.id} can lend no more than its reader has")
+                stop, blocks, slots, exact = loan
+                await export.announce(Pages(stop=stop, blocks=blocks, slots=slots, lossy=not exact))
                 await export.confirm()
 
     async def Snapshot(
@@ -40,8 +41,8 @@ class CacheService(CacheServicer):
     ) -> AsyncIterator[SnapshotResponse]:
         scheduler = self._worker.engine.scheduler
         self._publisher.flush()
-        next_event, blocks = self._publisher.next_number, scheduler.pool.findable()
-        checkpoints = scheduler.states.pool.findable() if scheduler.states else []
+        next_event, blocks = self._publisher.next_number, _public_keys(scheduler.pool)
+        checkpoints = _public_keys(scheduler.states.pool) if scheduler.states else []
         for part in Span(0, max(1, len(blocks), len(checkpoints))).pieces(_KEYS_PER_MESSAGE):
             yield SnapshotResponse(
                 worker_id=self._worker.id,
@@ -49,3 +50,7 @@ class CacheService(CacheServicer):
                 blocks=map(event_hash, blocks[part.start : part.stop]),
                 checkpoints=map(event_hash, checkpoints[part.start : part.stop]),
             )
+
+
+def _public_keys(pool: BlockPool) -> list[bytes]:
+    return list(filter(is_public, pool.findable()))

@@ -2,6 +2,7 @@
 
 import msgspec
 
+from splitserve.common.cache.copies import Copy
 from splitserve.common.engine.step import Chunk, StepSize
 from splitserve.common.transfer.reader import Wanted
 
@@ -35,6 +36,30 @@ class Fetch(_Command, frozen=True):
     wanted: list[Wanted]
 
 
+class MakeCopies(_Command, frozen=True):
+    copies: list[Copy]
+
+
+class GiveBack(_Command, frozen=True):
+    """Answered once the rank's cache takes no memory."""
+
+
+class TakeBack(_Command, frozen=True):
+    """Answered with the shard, as peers can read it from then on."""
+
+    shard: bytes  # the protobuf message
+
+
+class Control(_Command, frozen=True):
+    """From rank 0 to the other replicas' leaders. A drain is answered when it is over."""
+
+    request: bytes  # the protobuf message
+
+
+class AskToDrain(_Command, frozen=True):
+    """To rank 0, from a rank that got SIGTERM."""
+
+
 class Propose(_Command, frozen=True):
     """From one replica's leader to the others that it shares experts with."""
 
@@ -42,4 +67,6 @@ class Propose(_Command, frozen=True):
     size: StepSize
 
 
-Command = RunStep | Grant | Revoke | Fetch
+Call = Grant | Fetch | GiveBack | TakeBack
+Command = RunStep | MakeCopies | Revoke | Call
+LeaderCommand = Propose | Control | AskToDrain

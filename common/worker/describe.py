@@ -1,10 +1,17 @@
-"""Tells routers what a replica serves and how busy it is."""
+"""Tells routers what a replica serves and how busy it is, and takes their orders."""
 
+from splitserve.common.errors import InvalidRequestError
 from splitserve.common.rpc.messages import model_to_proto, role_to_proto, versions_to_proto
-from splitserve.common.rpc.status import Context
+from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.worker.publisher import Publisher
 from splitserve.common.worker.worker import Worker
-from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse, WorkerLayout
+from splitserve.protos.v1.worker_pb2 import (
+    ControlRequest,
+    ControlResponse,
+    DescribeRequest,
+    DescribeResponse,
+    WorkerLayout,
+)
 from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer
 
 
@@ -13,18 +20,29 @@ class WorkerService(WorkerServicer):
         self._worker = worker
         self._publisher = publisher
 
+    async def Control(self, request: ControlRequest, context: Context) -> ControlResponse:
+        async with errors_as_status(context):
+            if request.worker_id != self._worker.id or self._worker.dp_rank:
+                raise InvalidRequestError("worker_id", "is not that of the worker at this address")
+            await self._worker.lifecycle.control(request)
+        return ControlResponse()
+
     async def Describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
         worker, engine, settings = self._worker, self._worker.engine, self._worker.settings
-        states = engine.scheduler.states
+        states, host = engine.scheduler.states, engine.scheduler.pool.host
         return DescribeResponse(
             id=worker.id,
-            role=role_to_proto(worker.rank.role),
+            role=role_to_proto(worker.lifecycle.role),
+            first_role=role_to_proto(worker.rank.role),
+            phase=worker.lifecycle.phase,
             pids=worker.rank.pids,
             model=model_to_proto(engine.limits, engine.identity),
             running=len(engine.scheduler.running),
             waiting=len(engine.scheduler.waiting),
             blocks_total=engine.scheduler.pool.total,
             blocks_held=engine.scheduler.pool.held,
+            host_blocks_total=host.total if host else 0,
+            host_blocks_used=host.cached if host else 0,
             leases=len(worker.rank.leases),
             numerics=engine.numerics,
             versions=versions_to_proto(worker.credentials.versions),

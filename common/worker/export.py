@@ -6,11 +6,19 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from splitserve.common.errors import HandoffError, InvalidRequestError
-from splitserve.common.rpc.messages import credentials_from_proto
+from splitserve.common.rpc.messages import credentials_from_proto, logprobs_to_proto
 from splitserve.common.rpc.status import Context, errors_as_status
+from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
 from splitserve.common.transfer.link import Link
 from splitserve.common.worker.worker import Worker
-from splitserve.protos.v1.prefill_pb2 import Confirmed, Heartbeat, Open, Pages, PrefillResponse
+from splitserve.protos.v1.prefill_pb2 import (
+    Confirmed,
+    Heartbeat,
+    Open,
+    Pages,
+    PrefillResponse,
+    Scores,
+)
 from splitserve.protos.v1.transfer_pb2 import Lease
 
 logger = logging.getLogger(__name__)
@@ -29,6 +37,9 @@ class Export:
         await self._worker.grant(self._lease, list(pages.blocks), list(pages.slots))
         await self._link.send(PrefillResponse(pages=pages))
 
+    async def send_scores(self, scores: list[Sample]) -> None:
+        await self._link.send(PrefillResponse(scores=Scores(entries=logprobs_to_proto(scores))))
+
     async def confirm(self) -> None:
         """Returns once the reader has everything, and has been told that the lease held."""
         await self._link.receive("read_complete")
@@ -43,7 +54,12 @@ async def exporting(worker: Worker, context: Context) -> AsyncIterator[Export]:
         request: Open = await link.receive("open")
         version = _shake_hands(worker, request)
         worker.engine.limits.check_prompt(list(request.prompt_token_ids))
-        if request.first_missing >= len(request.prompt_token_ids):
+        if worker.lifecycle.is_suspended:
+            raise HandoffError(f"{worker.id} is suspended")
+        if request.prompt_logprobs > MAX_LOGPROBS:
+            raise InvalidRequestError("prompt_logprobs", f"must be at most {MAX_LOGPROBS}")
+        wants_pages = not request.HasField("prompt_logprobs")
+        if request.first_missing + wants_pages > len(request.prompt_token_ids):
             raise InvalidRequestError("first_missing", "must lie inside the prompt")
         with worker.lease(version) as lease:
             await link.send(PrefillResponse(lease=lease))

@@ -2,13 +2,15 @@
 
 import asyncio
 from collections.abc import Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 import msgspec
 
 from splitserve.common.rpc.channels import grpc_server
-from splitserve.common.worker.commands import Command, Revoke, RunStep
+from splitserve.common.signals import draining_on_sigterm
+from splitserve.common.worker.commands import Command, MakeCopies, Revoke, RunStep
 from splitserve.common.worker.rank import Rank
 
 
@@ -18,31 +20,32 @@ async def follow(rank: Rank) -> None:
     rank.channel.handler = follower.obey
     async with grpc_server(rank.host, 0, rank.services, rank.exchange_shards) as server:
         await server.set_serving(True)
-        await follower.failure
+        with draining_on_sigterm(rank.ask_to_drain):
+            await follower.failure
 
 
 class _Follower:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._compute = ThreadPoolExecutor(1, "compute", rank.engine.runner.device.activate)
         self._decoder = msgspec.msgpack.Decoder(Command)
         self._failure: Future[None] = Future()
         self.failure = asyncio.wrap_future(self._failure)
 
     def obey(self, message: msgspec.Raw) -> Coroutine[Any, Any, object] | None:
         command: Command = self._decoder.decode(message)
+        engine = self._rank.engine
         match command:
             case RunStep():
-                self._compute.submit(self._run, command)
+                step = partial(engine.runner.follow, command.chunks, command.padded)
+                engine.compute.submit(step).add_done_callback(self._check)
+            case MakeCopies():
+                engine.compute.copy(command.copies)
             case Revoke():
                 self._rank.leases.revoke(command.lease_id)
             case _:
                 return self._rank.answer(command)
         return None
 
-    def _run(self, step: RunStep) -> None:
-        try:
-            if not self._failure.done():
-                self._rank.engine.runner.follow(step.chunks, step.padded)
-        except Exception as error:
+    def _check(self, step: Future[None]) -> None:
+        if (error := step.exception()) and not self._failure.done():
             self._failure.set_exception(error)

@@ -15,7 +15,12 @@ from splitserve.common.dtypes import DTYPES
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
 from splitserve.common.models.spec import KV
-from splitserve.common.rpc.messages import identity_to_proto, layout_from_proto, versions_to_proto
+from splitserve.common.rpc.messages import (
+    identity_to_proto,
+    layout_from_proto,
+    sample_from_proto,
+    versions_to_proto,
+)
 from splitserve.common.spans import Span
 from splitserve.common.tasks import mark_error_as_seen
 from splitserve.common.transfer.grpc_transport import GrpcTransport
@@ -25,7 +30,14 @@ from splitserve.common.transfer.planner import check_readable
 from splitserve.common.transfer.reader import Wanted
 from splitserve.common.worker.commands import Fetch
 from splitserve.common.worker.worker import Worker
-from splitserve.protos.v1.prefill_pb2 import Heartbeat, Open, Pages, PrefillRequest, ReadComplete
+from splitserve.protos.v1.prefill_pb2 import (
+    Heartbeat,
+    Open,
+    Pages,
+    PrefillRequest,
+    ReadComplete,
+    Scores,
+)
 from splitserve.protos.v1.transfer_pb2 import Lease
 
 
@@ -48,6 +60,7 @@ class Pull:
         self._address = peer.address
         self._link = link
         self._sequence = sequence
+        self._scored = 0
         self._reads: list[asyncio.Task[None]] = []
         self._one_at_a_time = asyncio.Lock()
 
@@ -76,10 +89,18 @@ class Pull:
             read.cancel()
 
     async def next_pages(self, up_to: int) -> Pages:
-        pages: Pages = await self._link.receive("pages")
+        pages: Pages | Scores = await self._link.receive("pages", "scores")
+        while isinstance(pages, Scores):
+            self._take(pages)
+            pages = await self._link.receive("pages", "scores")
         if pages.stop > up_to:
             raise HandoffError(f"the owner announced {pages.stop} tokens, of at most {up_to}")
+        self.exact &= not pages.lossy
         return pages
+
+    async def remaining_scores(self) -> None:
+        while self._scored < self._sequence.prompt_length - 1:
+            self._take(await self._link.receive("scores"))
 
     def start(self, tokens: Span, pages: Pages, is_last: bool) -> None:
         """The last announcement has the recurrent state."""
@@ -114,14 +135,22 @@ class Pull:
             raise HandoffError(f"a {self.transport} read took over {timeout:.0f} s")
         self._worker.read_rate.add(self.total_bytes, self.seconds)
 
+    def _take(self, scores: Scores) -> None:
+        sequence, first = self._sequence, self._scored
+        self._scored += len(scores.entries)
+        if self._scored >= sequence.prompt_length:
+            raise HandoffError("the owner scored more tokens than the prompt has")
+        tokens = sequence.tokens[first + 1 : self._scored + 1]
+        sequence.score(first, list(map(sample_from_proto, tokens, scores.entries)))
+        self._worker.loop.wake(sequence)
+
     def _slots_for(self, stop: int, source_slots: list[int]) -> list[int]:
         sequence, states = self._sequence, self._worker.engine.scheduler.states
         if states is None:
             return []
         if not source_slots:
             raise HandoffError("the owner announced no recurrent state")
-        in_full = stop == sequence.prompt_length
-        return states.receive(sequence, stop, with_checkpoint=in_full and len(source_slots) > 1)
+        return states.receive(sequence, stop, with_checkpoint=len(source_slots) > 1)
 
     async def _read(self, wanted: list[Wanted]) -> None:
         # A stalled owner then holds one range in quarantine, and not the whole prompt.
@@ -155,7 +184,7 @@ async def pulling(
             fingerprint=worker.credentials.fingerprint,
             identity=identity_to_proto(worker.engine.identity),
             prompt_token_ids=sequence.tokens,
-            first_missing=sequence.computed,
+            first_missing=request.first_missing or sequence.computed,
             cache_salt=sequence.cache_salt,
         )
     )

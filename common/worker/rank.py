@@ -19,13 +19,14 @@ from splitserve.common.rpc.addresses import is_loopback, is_wildcard, join_addre
 from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.messages import layout_to_proto
 from splitserve.common.settings import Role, WorkerSettings
+from splitserve.common.tasks import alongside
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.peers import Peers
 from splitserve.common.transfer.reader import Reader, Receipt
 from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
-from splitserve.common.worker.commands import Fetch, Grant
+from splitserve.common.worker.commands import AskToDrain, Call, Fetch, GiveBack, TakeBack
 from splitserve.protos.v1.transfer_pb2 import Lease, Pool, Shard
 from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 
@@ -33,7 +34,7 @@ from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_serve
 @dataclass(frozen=True, slots=True)
 class Rank:
     worker_id: str
-    role: Role
+    role: Role  # that it started with
     settings: WorkerSettings
     mesh: Mesh
     channel: Channel
@@ -71,16 +72,43 @@ class Rank:
         )
         return list(map(Shard.FromString, every))
 
-    def answer(self, command: Grant | Fetch) -> Coroutine[Any, Any, Receipt | None]:
-        if isinstance(command, Fetch):
-            return self._fetch(command)
+    def ask_to_drain(self) -> None:
+        """For any rank but 0. A worker drains as a whole, whichever process got the signal."""
+        self.channel.tell([0], AskToDrain())
+
+    def answer(self, command: Call) -> Coroutine[Any, Any, Receipt | bytes | None]:
+        match command:
+            case Fetch():
+                return self._fetch(command)
+            case GiveBack():
+                return self._give_back()
+            case TakeBack():
+                return self._take_back(Shard.FromString(command.shard))
         # At once, so that it cannot come after the lease's end.
         self.leases.grant(command.lease_id, command.blocks, command.slots)
-        return asyncio.sleep(0)
+        return self.engine.compute.copied()
 
     async def _fetch(self, command: Fetch) -> Receipt:
+        await self.engine.compute.copied()
         async with self.peers.use(command.address) as peer:
             return await self.reader.read(peer, Lease.FromString(command.lease), command.wanted)
+
+    async def _give_back(self) -> None:
+        def work() -> None:
+            for transport in self.transports:
+                transport.withdraw()
+            self.engine.give_back_cache()
+
+        await asyncio.wrap_future(self.engine.compute.submit(work))
+
+    async def _take_back(self, shard: Shard) -> bytes:
+        def work() -> None:
+            self.engine.take_back_cache()
+            for transport in self.transports:
+                transport.advertise(shard)
+
+        await asyncio.wrap_future(self.engine.compute.submit(work))
+        return shard.SerializeToString()
 
 
 @asynccontextmanager
@@ -97,21 +125,25 @@ async def running_rank(
     [worker_id, *_], pids, addresses = map(list, zip(*everyone, strict=True))
     async with channel.open(worker_id, addresses, settings.peer_timeout):
         engine = await asyncio.to_thread(load_engine, settings, mesh)
+        if role == "decode" and not mesh.partition.rank_in_replica:
+            await asyncio.to_thread(engine.vocabulary.prepare)
         loopback_only = is_loopback(settings.host) and is_loopback(mesh.host)
         transports = await asyncio.to_thread(
             open_transports, settings, f"{worker_id}/{number}", engine.storage, loopback_only
         )
         reader = Reader(number, engine.storage, engine.ops, settings.verify_transfers)
-        yield Rank(
-            worker_id,
-            role,
-            settings,
-            mesh,
-            channel,
-            pids,
-            engine,
-            transports,
-            Leases(),
-            Peers(transports, settings.peer_timeout),
-            reader,
-        )
+        peers = Peers(transports, settings.peer_timeout)
+        async with alongside(peers.sweep()):
+            yield Rank(
+                worker_id,
+                role,
+                settings,
+                mesh,
+                channel,
+                pids,
+                engine,
+                transports,
+                Leases(),
+                peers,
+                reader,
+            )

@@ -1,5 +1,6 @@
 """Serves a worker over gRPC."""
 
+import asyncio
 import contextlib
 import logging
 import socket
@@ -10,6 +11,8 @@ from splitserve.common.parallel.channel import Dismissed
 from splitserve.common.rpc.addresses import Endpoints, join_address, reachable_host
 from splitserve.common.rpc.channels import AddService, grpc_server
 from splitserve.common.settings import Role, WorkerSettings
+from splitserve.common.signals import draining_on_sigterm
+from splitserve.common.tasks import alongside
 from splitserve.common.worker.cache_service import CacheService
 from splitserve.common.worker.describe import WorkerService
 from splitserve.common.worker.follower import follow
@@ -22,12 +25,15 @@ from splitserve.protos.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 logger = logging.getLogger(__name__)
 
 
+Services = Callable[[Worker], dict[str, AddService]]
+
+
 async def run_rank(
     role: Role,
     settings: WorkerSettings,
     number: int,
     listener: socket.socket | None,
-    services: Callable[[Worker], dict[str, AddService]],
+    services: list[Services],
     on_ready: Callable[[Endpoints], None],
 ) -> None:
     """Leads a replica or follows its leader, until rank 0 stops."""
@@ -36,20 +42,19 @@ async def run_rank(
             if rank.mesh.partition.rank_in_replica:
                 await follow(rank)
             else:
-                worker = Worker(rank)
-                await serve_worker(worker, services(worker), on_ready)
+                await serve_worker(Worker(rank), services, on_ready)
 
 
 async def serve_worker(
-    worker: Worker, own_services: dict[str, AddService], on_ready: Callable[[Endpoints], None]
+    worker: Worker, own_services: list[Services], on_ready: Callable[[Endpoints], None]
 ) -> None:
-    """Until it is cancelled or the engine fails, so health never outlives the engine loop."""
+    """Until it has drained or the engine fails, so health never outlives the engine loop."""
     host, settings, dp_rank = worker.rank.host, worker.settings, worker.dp_rank
     events_port = settings.kv_events_port and settings.kv_events_port + dp_rank
     journal = worker.engine.scheduler.journal
     publisher = Publisher(journal, host, events_port, settings.kv_events_topic, dp_rank)
     services = (
-        own_services
+        {name: add for of in own_services for name, add in of(worker).items()}
         | worker.rank.services
         | {
             "splitserve.v1.Worker": partial(
@@ -64,8 +69,16 @@ async def serve_worker(
         port = 0 if dp_rank else settings.grpc_port
         async with grpc_server(host, port, services, worker.meet) as server:
             await server.set_serving(True)
-            if dp_rank == 0:
-                address = join_address(reachable_host(host), server.port)
-                logger.info("%s is serving on %s", worker.id, address)
-                on_ready(Endpoints(address))
-            await worker.loop.run()
+            lifecycle = worker.lifecycle
+            with draining_on_sigterm(
+                lifecycle.ask_to_drain if dp_rank == 0 else worker.rank.ask_to_drain
+            ):
+                async with alongside(worker.loop.run(), lifecycle.raise_faults()):
+                    if dp_rank:
+                        await asyncio.Event().wait()  # for rank 0 to dismiss it
+                    address = join_address(reachable_host(host), server.port)
+                    logger.info("%s is serving on %s", worker.id, address)
+                    on_ready(Endpoints(address))
+                    await lifecycle.drain_requested()
+                    await server.set_ready(False)
+                    await lifecycle.drain()

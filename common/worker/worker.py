@@ -1,21 +1,51 @@
 """A replica of a worker, as its leader sees it: one scheduler, and ranks that follow it."""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from typing import Any
 
 import msgspec
 
-from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.cache.copies import Copy
+from splitserve.common.engine.loop import EngineLoop, Followers
 from splitserve.common.engine.step import Chunk, StepSize
 from splitserve.common.parallel.lockstep import Lockstep
 from splitserve.common.tasks import together
 from splitserve.common.telemetry.rates import Rate
 from splitserve.common.transfer.handshake import VERSIONS, Credentials
 from splitserve.common.transfer.reader import Receipt
-from splitserve.common.worker.commands import Fetch, Grant, Propose, Revoke, RunStep
+from splitserve.common.worker.commands import (
+    AskToDrain,
+    Call,
+    Control,
+    Fetch,
+    GiveBack,
+    Grant,
+    LeaderCommand,
+    MakeCopies,
+    Propose,
+    Revoke,
+    RunStep,
+    TakeBack,
+)
+from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.common.worker.rank import Rank
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
+from splitserve.protos.v1.worker_pb2 import ControlRequest
+
+
+class _Followers(Followers):
+    def __init__(self, rank: Rank) -> None:
+        self.ranks = rank.mesh.partition.replica_ranks[1:]
+        self._channel = rank.channel
+
+    def run(self, chunks: list[Chunk], padded: StepSize) -> None:
+        self._channel.tell(self.ranks, RunStep(chunks, padded))
+
+    def copy(self, copies: list[Copy]) -> None:
+        self._channel.tell(self.ranks, MakeCopies(copies))
 
 
 class Worker:
@@ -30,13 +60,15 @@ class Worker:
         self.read_rate = Rate()
         self.replica_addresses: list[str] = []
         self._shards: list[Shard] = []
-        self._followers = rank.mesh.partition.replica_ranks[1:]
+        self._epoch = 0
+        self._followers = _Followers(rank)
         self._leaders = range(0, settings.topology.size, settings.topology.replica_size)
         self._partners = [n for n in self._leaders if settings.ep and n != rank.mesh.rank]
         self._lockstep = Lockstep(self._partners, self._propose)
         self.loop = EngineLoop(
-            engine, settings.step_timeout, settings.peer_timeout, self._lockstep, self._share
+            engine, settings.step_timeout, settings.peer_timeout, self._lockstep, self._followers
         )
+        self.lifecycle = Lifecycle(rank, self.loop, self._give_back, self._take_back)
         rank.channel.handler = self._hear
 
     async def meet(self, port: int) -> None:
@@ -56,34 +88,53 @@ class Worker:
                 id=lease_id,
                 owner_id=self.id,
                 dp_rank=self.dp_rank,
+                epoch=self._epoch,
                 shards=self._shards,
                 protocol_version=protocol_version,
                 verify=self.settings.verify_transfers,
             )
         finally:
             self.rank.leases.revoke(lease_id)
-            self.rank.channel.tell(self._followers, Revoke(lease_id))
+            self.rank.channel.tell(self._followers.ranks, Revoke(lease_id))
 
     async def grant(self, lease: Lease, blocks: list[int], slots: list[int]) -> None:
-        await self._ask_every_rank(Grant(lease.id, blocks, slots))
+        await self._ask_every_rank(Grant(lease.id, blocks, slots), None)
 
     async def fetch(self, command: Fetch) -> list[Receipt]:
         """However it ends, it ends only once no rank can write any more."""
-        receipts = [receipt for receipt in await self._ask_every_rank(command) if receipt]
+        receipts: list[Receipt] = await self._ask_every_rank(command, Receipt)
         self.checksum_mismatches += sum(receipt.mismatches for receipt in receipts)
         return receipts
 
-    async def _ask_every_rank(self, command: Grant | Fetch) -> list[Receipt | None]:
-        calls = [self.rank.channel.call(n, command, Receipt | None) for n in self._followers]
-        return await together([*calls, self.rank.answer(command)])
+    async def _give_back(self) -> None:
+        await self._ask_every_rank(GiveBack(), None)
 
-    def _share(self, chunks: list[Chunk], padded: StepSize) -> None:
-        self.rank.channel.tell(self._followers, RunStep(chunks, padded))
+    async def _take_back(self) -> None:
+        shards = self._shards or [Shard()] * (1 + len(self._followers.ranks))
+        commands = [TakeBack(shard.SerializeToString()) for shard in shards]
+        self._shards = list(map(Shard.FromString, await self._ask_each_rank(commands, bytes)))
+        self._epoch += 1
+
+    async def _ask_every_rank(self, command: Call, answer: Any) -> list[Any]:
+        return await self._ask_each_rank([command] * (1 + len(self._followers.ranks)), answer)
+
+    async def _ask_each_rank(self, commands: Sequence[Call], answer: Any) -> list[Any]:
+        self.loop.issue_copies()
+        own, *theirs = commands
+        calls = map(partial(self.rank.channel.call, answer=answer), self._followers.ranks, theirs)
+        return await together([self.rank.answer(own), *calls])
 
     def _propose(self, size: StepSize) -> None:
         self.rank.channel.tell(self._partners, Propose(self.rank.mesh.rank, size))
 
-    def _hear(self, message: msgspec.Raw) -> None:
-        proposal = msgspec.msgpack.decode(message, type=Propose)
-        self._lockstep.receive(proposal.leader, proposal.size)
-        self.loop.wake()
+    def _hear(self, message: msgspec.Raw) -> Coroutine[Any, Any, None] | None:
+        command: LeaderCommand = msgspec.msgpack.decode(message, type=LeaderCommand)
+        match command:
+            case Propose():
+                self._lockstep.receive(command.leader, command.size)
+                self.loop.wake()
+            case AskToDrain():
+                self.lifecycle.ask_to_drain()
+            case Control():
+                return self.lifecycle.apply(ControlRequest.FromString(command.request))
+        return None

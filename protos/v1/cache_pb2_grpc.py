@@ -54,7 +54,8 @@ class CacheServicer:
 
     def Lend(self, request_iterator, context):
         """Exports as much of a prompt as is cached, short of its last token, in one announcement. It
-        computes nothing and never waits. The stream is a lease, as in Prefill.
+        computes nothing and never waits. The stream is a lease, as in Prefill. This is also how a
+        request moves off a worker that is leaving.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME

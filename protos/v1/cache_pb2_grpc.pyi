@@ -36,7 +36,8 @@ class CacheStub:
     def __new__(cls, channel: _aio.Channel) -> CacheAsyncStub: ...
     Lend: _grpc.StreamStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]
     """Exports as much of a prompt as is cached, short of its last token, in one announcement. It
-    computes nothing and never waits. The stream is a lease, as in Prefill.
+    computes nothing and never waits. The stream is a lease, as in Prefill. This is also how a
+    request moves off a worker that is leaving.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
@@ -51,7 +52,8 @@ class CacheAsyncStub(CacheStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Lend: _aio.StreamStreamMultiCallable[_prefill_pb2.PrefillRequest, _prefill_pb2.PrefillResponse]  # type: ignore[assignment]
     """Exports as much of a prompt as is cached, short of its last token, in one announcement. It
-    computes nothing and never waits. The stream is a lease, as in Prefill.
+    computes nothing and never waits. The stream is a lease, as in Prefill. This is also how a
+    request moves off a worker that is leaving.
     buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
     buf:lint:ignore RPC_REQUEST_STANDARD_NAME
     buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
@@ -69,7 +71,8 @@ class CacheServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_prefill_pb2.PrefillResponse], _abc.AsyncIterator[_prefill_pb2.PrefillResponse]]:
         """Exports as much of a prompt as is cached, short of its last token, in one announcement. It
-        computes nothing and never waits. The stream is a lease, as in Prefill.
+        computes nothing and never waits. The stream is a lease, as in Prefill. This is also how a
+        request moves off a worker that is leaving.
         buf:lint:ignore RPC_REQUEST_RESPONSE_UNIQUE
         buf:lint:ignore RPC_REQUEST_STANDARD_NAME
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME

@@ -125,12 +125,15 @@ class Open(_message.Message):
     PRIORITY_FIELD_NUMBER: _builtins.int
     LENDER_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    RESUMED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for the request, used in logs only."""
     fingerprint: _builtins.bytes
     """The owner refuses a reader whose model differs from its own."""
     first_missing: _builtins.int
-    """The reader already has the positions before this one."""
+    """The reader already has the positions before this one. With prompt_logprobs it may be the
+    prompt's length, which asks for no pages at all.
+    """
     checkpoint: _builtins.int
     """Asks for the recurrent state after this many tokens too, for the reader's prefix cache."""
     cache_salt: _builtins.str
@@ -139,6 +142,8 @@ class Open(_message.Message):
     """Lower goes first."""
     prompt_logprobs: _builtins.int
     """Asks for the log probability of each of the prompt's tokens, and this many alternatives."""
+    resumed: _builtins.bool
+    """The tokens end with some that were generated, and the owner may have parked their state."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The whole prompt."""
@@ -169,10 +174,11 @@ class Open(_message.Message):
         priority: _builtins.int = ...,
         lender: Global___Lender | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
+        resumed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "lender", b"lender", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/transfer.proto\x12\rsplitserve.v1\"\x8b\x01\n\x0f\x43hecksumRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\"\n\x05heads\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Span\x12#\n\x06layers\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\r\n\x05state\x18\x05 \x01(\t\"$\n\x10\x43hecksumResponse\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\r\x12\x0e\n\x06newest\x18\x02 \x01(\r\"C\n\rModelIdentity\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\x0c\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\x12\x11\n\ttokenizer\x18\x03 \x01(\x0c\"A\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x86\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\t\x12$\n\x06shards\x18\x03 \x03(\x0b\x32\x14.splitserve.v1.Shard\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06verify\x18\x05 \x01(\x08\x12\x0f\n\x07\x64p_rank\x18\x06 \x01(\r\"\xe2\x01\n\x05Shard\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12)\n\x04nixl\x18\x02 \x01(\x0b\x32\x1b.splitserve.v1.NixlEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x30\n\x06states\x18\x04 \x03(\x0b\x32 .splitserve.v1.Shard.StatesEntry\x1a\x42\n\x0bStatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Pool:\x02\x38\x01\"?\n\x04Pool\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x98\x01\n\x08KvLayout\x12#\n\x06layers\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\"\n\x05heads\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08head_dim\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0e\n\x06planes\x18\x06 \x01(\r\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"P\n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu2\x9a\x01\n\x08Transfer\x12\x41\n\x04Read\x12\x1a.splitserve.v1.ReadRequest\x1a\x1b.splitserve.v1.ReadResponse0\x01\x12K\n\x08\x43hecksum\x12\x1e.splitserve.v1.ChecksumRequest\x1a\x1f.splitserve.v1.ChecksumResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/transfer.proto\x12\rsplitserve.v1\"\x8b\x01\n\x0f\x43hecksumRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\"\n\x05heads\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Span\x12#\n\x06layers\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\r\n\x05state\x18\x05 \x01(\t\"$\n\x10\x43hecksumResponse\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\r\x12\x0e\n\x06newest\x18\x02 \x01(\r\"C\n\rModelIdentity\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\x0c\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\x12\x11\n\ttokenizer\x18\x03 \x01(\x0c\"A\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x95\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\t\x12$\n\x06shards\x18\x03 \x03(\x0b\x32\x14.splitserve.v1.Shard\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06verify\x18\x05 \x01(\x08\x12\x0f\n\x07\x64p_rank\x18\x06 \x01(\r\x12\r\n\x05\x65poch\x18\x07 \x01(\r\"\xe2\x01\n\x05Shard\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12)\n\x04nixl\x18\x02 \x01(\x0b\x32\x1b.splitserve.v1.NixlEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x30\n\x06states\x18\x04 \x03(\x0b\x32 .splitserve.v1.Shard.StatesEntry\x1a\x42\n\x0bStatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Pool:\x02\x38\x01\"?\n\x04Pool\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x98\x01\n\x08KvLayout\x12#\n\x06layers\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\"\n\x05heads\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08head_dim\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0e\n\x06planes\x18\x06 \x01(\r\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"P\n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu2\x9a\x01\n\x08Transfer\x12\x41\n\x04Read\x12\x1a.splitserve.v1.ReadRequest\x1a\x1b.splitserve.v1.ReadResponse0\x01\x12K\n\x08\x43hecksum\x12\x1e.splitserve.v1.ChecksumRequest\x1a\x1f.splitserve.v1.ChecksumResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -46,19 +46,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READRESPONSE']._serialized_start=407
   _globals['_READRESPONSE']._serialized_end=435
   _globals['_LEASE']._serialized_start=438
-  _globals['_LEASE']._serialized_end=572
-  _globals['_SHARD']._serialized_start=575
-  _globals['_SHARD']._serialized_end=801
-  _globals['_SHARD_STATESENTRY']._serialized_start=735
-  _globals['_SHARD_STATESENTRY']._serialized_end=801
-  _globals['_POOL']._serialized_start=803
-  _globals['_POOL']._serialized_end=866
-  _globals['_KVLAYOUT']._serialized_start=869
-  _globals['_KVLAYOUT']._serialized_end=1021
-  _globals['_SPAN']._serialized_start=1023
-  _globals['_SPAN']._serialized_end=1058
-  _globals['_NIXLENDPOINT']._serialized_start=1060
-  _globals['_NIXLENDPOINT']._serialized_end=1140
-  _globals['_TRANSFER']._serialized_start=1143
-  _globals['_TRANSFER']._serialized_end=1297
+  _globals['_LEASE']._serialized_end=587
+  _globals['_SHARD']._serialized_start=590
+  _globals['_SHARD']._serialized_end=816
+  _globals['_SHARD_STATESENTRY']._serialized_start=750
+  _globals['_SHARD_STATESENTRY']._serialized_end=816
+  _globals['_POOL']._serialized_start=818
+  _globals['_POOL']._serialized_end=881
+  _globals['_KVLAYOUT']._serialized_start=884
+  _globals['_KVLAYOUT']._serialized_end=1036
+  _globals['_SPAN']._serialized_start=1038
+  _globals['_SPAN']._serialized_end=1073
+  _globals['_NIXLENDPOINT']._serialized_start=1075
+  _globals['_NIXLENDPOINT']._serialized_end=1155
+  _globals['_TRANSFER']._serialized_start=1158
+  _globals['_TRANSFER']._serialized_end=1312
 # @@protoc_insertion_point(module_scope)

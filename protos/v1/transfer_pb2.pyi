@@ -208,6 +208,7 @@ class Lease(_message.Message):
     PROTOCOL_VERSION_FIELD_NUMBER: _builtins.int
     VERIFY_FIELD_NUMBER: _builtins.int
     DP_RANK_FIELD_NUMBER: _builtins.int
+    EPOCH_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unguessable."""
     owner_id: _builtins.str
@@ -218,6 +219,10 @@ class Lease(_message.Message):
     """The owner asks the reader to compare checksums."""
     dp_rank: _builtins.int
     """Which of the owner's data-parallel replicas this is."""
+    epoch: _builtins.int
+    """How often the owner has given its memory back and taken it anew. What a reader knew of an
+    earlier epoch is void.
+    """
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
         """The owner's pools: one for each rank of the replica."""
@@ -231,10 +236,11 @@ class Lease(_message.Message):
         protocol_version: _builtins.int = ...,
         verify: _builtins.bool = ...,
         dp_rank: _builtins.int = ...,
+        epoch: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dp_rank", b"dp_rank", "id", b"id", "owner_id", b"owner_id", "protocol_version", b"protocol_version", "shards", b"shards", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dp_rank", b"dp_rank", "epoch", b"epoch", "id", b"id", "owner_id", b"owner_id", "protocol_version", b"protocol_version", "shards", b"shards", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,23 +25,29 @@ _sym_db = _symbol_database.Default()
 from splitserve.protos.v1 import transfer_pb2 as splitserve_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1csplitserve/v1/transfer.proto\"\x11\n\x0f\x44\x65scribeRequest\"\x93\x05\n\x10\x44\x65scribeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x04role\x18\x02 \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x0c\n\x04pids\x18\x03 \x03(\r\x12)\n\x05model\x18\x04 \x01(\x0b\x32\x1a.splitserve.v1.ServedModel\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x07 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\x08 \x01(\r\x12\x0e\n\x06leases\x18\t \x01(\r\x12\x10\n\x08numerics\x18\n \x01(\t\x12)\n\x08versions\x18\x0b \x01(\x0b\x32\x17.splitserve.v1.Versions\x12+\n\x06layout\x18\x0c \x01(\x0b\x32\x1b.splitserve.v1.WorkerLayout\x12\x1b\n\x13\x63hecksum_mismatches\x18\r \x01(\x04\x12\x19\n\x11state_slots_total\x18\x0e \x01(\r\x12\x18\n\x10state_slots_held\x18\x0f \x01(\r\x12\x0f\n\x07\x64p_rank\x18\x10 \x01(\r\x12\x19\n\x11replica_addresses\x18\x11 \x03(\t\x12\r\n\x05steps\x18\x12 \x01(\x04\x12\x16\n\x0e\x65vents_address\x18\x13 \x01(\t\x12\x12\n\nnext_event\x18\x14 \x01(\x04\x12\x15\n\rqueued_tokens\x18\x15 \x01(\x04\x12\x14\n\x0cmax_requests\x18\x16 \x01(\r\x12\x13\n\x0btoken_bytes\x18\x17 \x01(\x04\x12\x13\n\x0bstate_bytes\x18\x18 \x01(\x04\x12!\n\x19prefill_tokens_per_second\x18\x19 \x01(\x01\x12\x1d\n\x15read_bytes_per_second\x18\x1a \x01(\x01\"d\n\x0cWorkerLayout\x12\n\n\x02tp\x18\x01 \x01(\r\x12\n\n\x02pp\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08kv_dtype\x18\x04 \x01(\t\x12\n\n\x02\x64p\x18\x05 \x01(\r\x12\n\n\x02\x65p\x18\x06 \x01(\x08\"\xa9\x01\n\x0bServedModel\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x13\n\x0bpool_tokens\x18\x04 \x01(\x04\x12\x15\n\rconfig_digest\x18\x05 \x01(\x0c\x12.\n\x08identity\x18\x06 \x01(\x0b\x32\x1c.splitserve.v1.ModelIdentity*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32U\n\x06Worker\x12K\n\x08\x44\x65scribe\x12\x1e.splitserve.v1.DescribeRequest\x1a\x1f.splitserve.v1.DescribeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1csplitserve/v1/transfer.proto\"\x88\x01\n\x0e\x43ontrolRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x05\x64rain\x18\x02 \x01(\x08H\x00\x12#\n\x04role\x18\x03 \x01(\x0e\x32\x13.splitserve.v1.RoleH\x00\x12\x11\n\x07suspend\x18\x04 \x01(\x08H\x00\x12\x10\n\x06resume\x18\x05 \x01(\x08H\x00\x42\x08\n\x06\x61\x63tion\"\x11\n\x0f\x43ontrolResponse\"\x11\n\x0f\x44\x65scribeRequest\"\x96\x06\n\x10\x44\x65scribeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x04role\x18\x02 \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x0c\n\x04pids\x18\x03 \x03(\r\x12)\n\x05model\x18\x04 \x01(\x0b\x32\x1a.splitserve.v1.ServedModel\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x07 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\x08 \x01(\r\x12\x0e\n\x06leases\x18\t \x01(\r\x12\x10\n\x08numerics\x18\n \x01(\t\x12)\n\x08versions\x18\x0b \x01(\x0b\x32\x17.splitserve.v1.Versions\x12+\n\x06layout\x18\x0c \x01(\x0b\x32\x1b.splitserve.v1.WorkerLayout\x12\x1b\n\x13\x63hecksum_mismatches\x18\r \x01(\x04\x12\x19\n\x11state_slots_total\x18\x0e \x01(\r\x12\x18\n\x10state_slots_held\x18\x0f \x01(\r\x12\x0f\n\x07\x64p_rank\x18\x10 \x01(\r\x12\x19\n\x11replica_addresses\x18\x11 \x03(\t\x12\r\n\x05steps\x18\x12 \x01(\x04\x12\x16\n\x0e\x65vents_address\x18\x13 \x01(\t\x12\x12\n\nnext_event\x18\x14 \x01(\x04\x12\x15\n\rqueued_tokens\x18\x15 \x01(\x04\x12\x14\n\x0cmax_requests\x18\x16 \x01(\r\x12\x13\n\x0btoken_bytes\x18\x17 \x01(\x04\x12\x13\n\x0bstate_bytes\x18\x18 \x01(\x04\x12!\n\x19prefill_tokens_per_second\x18\x19 \x01(\x01\x12\x1d\n\x15read_bytes_per_second\x18\x1a \x01(\x01\x12#\n\x05phase\x18\x1b \x01(\x0e\x32\x14.splitserve.v1.Phase\x12\'\n\nfirst_role\x18\x1c \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x19\n\x11host_blocks_total\x18\x1d \x01(\r\x12\x18\n\x10host_blocks_used\x18\x1e \x01(\r\"d\n\x0cWorkerLayout\x12\n\n\x02tp\x18\x01 \x01(\r\x12\n\n\x02pp\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08kv_dtype\x18\x04 \x01(\t\x12\n\n\x02\x64p\x18\x05 \x01(\r\x12\n\n\x02\x65p\x18\x06 \x01(\x08\"\xa9\x01\n\x0bServedModel\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x13\n\x0bpool_tokens\x18\x04 \x01(\x04\x12\x15\n\rconfig_digest\x18\x05 \x01(\x0c\x12.\n\x08identity\x18\x06 \x01(\x0b\x32\x1c.splitserve.v1.ModelIdentity*G\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_DRAINING\x10\x01\x12\x13\n\x0fPHASE_SUSPENDED\x10\x02*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\x9f\x01\n\x06Worker\x12K\n\x08\x44\x65scribe\x12\x1e.splitserve.v1.DescribeRequest\x1a\x1f.splitserve.v1.DescribeResponse\x12H\n\x07\x43ontrol\x12\x1d.splitserve.v1.ControlRequest\x1a\x1e.splitserve.v1.ControlResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.protos.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ROLE']._serialized_start=1030
-  _globals['_ROLE']._serialized_end=1093
-  _globals['_DESCRIBEREQUEST']._serialized_start=75
-  _globals['_DESCRIBEREQUEST']._serialized_end=92
-  _globals['_DESCRIBERESPONSE']._serialized_start=95
-  _globals['_DESCRIBERESPONSE']._serialized_end=754
-  _globals['_WORKERLAYOUT']._serialized_start=756
-  _globals['_WORKERLAYOUT']._serialized_end=856
-  _globals['_SERVEDMODEL']._serialized_start=859
-  _globals['_SERVEDMODEL']._serialized_end=1028
-  _globals['_WORKER']._serialized_start=1095
-  _globals['_WORKER']._serialized_end=1180
+  _globals['_PHASE']._serialized_start=1319
+  _globals['_PHASE']._serialized_end=1390
+  _globals['_ROLE']._serialized_start=1392
+  _globals['_ROLE']._serialized_end=1455
+  _globals['_CONTROLREQUEST']._serialized_start=76
+  _globals['_CONTROLREQUEST']._serialized_end=212
+  _globals['_CONTROLRESPONSE']._serialized_start=214
+  _globals['_CONTROLRESPONSE']._serialized_end=231
+  _globals['_DESCRIBEREQUEST']._serialized_start=233
+  _globals['_DESCRIBEREQUEST']._serialized_end=250
+  _globals['_DESCRIBERESPONSE']._serialized_start=253
+  _globals['_DESCRIBERESPONSE']._serialized_end=1043
+  _globals['_WORKERLAYOUT']._serialized_start=1045
+  _globals['_WORKERLAYOUT']._serialized_end=1145
+  _globals['_SERVEDMODEL']._serialized_start=1148
+  _globals['_SERVEDMODEL']._serialized_end=1317
+  _globals['_WORKER']._serialized_start=1458
+  _globals['_WORKER']._serialized_end=1617
 # @@protoc_insertion_point(module_scope)

@@ -20,6 +20,30 @@ else:
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class _Phase:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PhaseEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Phase.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PHASE_UNSPECIFIED: _Phase.ValueType  # 0
+    """It does."""
+    PHASE_DRAINING: _Phase.ValueType  # 1
+    """It is about to exit."""
+    PHASE_SUSPENDED: _Phase.ValueType  # 2
+    """It keeps its requests, and computes nothing."""
+
+class Phase(_Phase, metaclass=_PhaseEnumTypeWrapper):
+    """Whether a worker wants requests."""
+
+PHASE_UNSPECIFIED: Phase.ValueType  # 0
+"""It does."""
+PHASE_DRAINING: Phase.ValueType  # 1
+"""It is about to exit."""
+PHASE_SUSPENDED: Phase.ValueType  # 2
+"""It keeps its requests, and computes nothing."""
+Global___Phase: _TypeAlias = Phase  # noqa: Y015
+
 class _Role:
     ValueType = _typing.NewType("ValueType", _builtins.int)
     V: _TypeAlias = ValueType  # noqa: Y015
@@ -43,6 +67,63 @@ ROLE_PREFILL: Role.ValueType  # 1
 ROLE_DECODE: Role.ValueType  # 2
 """Generates."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
+
+@_typing.final
+class ControlRequest(_message.Message):
+    """Asking for what is so already is no error."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WORKER_ID_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
+    ROLE_FIELD_NUMBER: _builtins.int
+    SUSPEND_FIELD_NUMBER: _builtins.int
+    RESUME_FIELD_NUMBER: _builtins.int
+    worker_id: _builtins.str
+    """The call is refused if another process has taken the address."""
+    drain: _builtins.bool
+    """Hand over or finish every request, and exit. Answered at once."""
+    role: Global___Role.ValueType
+    """Take this role from now on. Answered at once."""
+    suspend: _builtins.bool
+    """Wait for the leases, park the requests, and give back the cache's memory."""
+    resume: _builtins.bool
+    """Undo that."""
+    def __init__(
+        self,
+        *,
+        worker_id: _builtins.str = ...,
+        drain: _builtins.bool = ...,
+        role: Global___Role.ValueType = ...,
+        suspend: _builtins.bool = ...,
+        resume: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "drain", b"drain", "resume", b"resume", "role", b"role", "suspend", b"suspend"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "drain", b"drain", "resume", b"resume", "role", b"role", "suspend", b"suspend", "worker_id", b"worker_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["drain", "role", "suspend", "resume"]  # noqa: Y015
+    _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
+
+Global___ControlRequest: _TypeAlias = ControlRequest  # noqa: Y015
+
+@_typing.final
+class ControlResponse(_message.Message):
+    """Has no fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ControlResponse: _TypeAlias = ControlResponse  # noqa: Y015
 
 @_typing.final
 class DescribeRequest(_message.Message):
@@ -93,10 +174,14 @@ class DescribeResponse(_message.Message):
     STATE_BYTES_FIELD_NUMBER: _builtins.int
     PREFILL_TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
     READ_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    PHASE_FIELD_NUMBER: _builtins.int
+    FIRST_ROLE_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    HOST_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
-    """Which service it runs."""
+    """What it does now."""
     running: _builtins.int
     """Requests that hold blocks."""
     waiting: _builtins.int
@@ -135,6 +220,14 @@ class DescribeResponse(_message.Message):
     """The prompt tokens that it computes in a second, as last measured. 0 until it has computed some."""
     read_bytes_per_second: _builtins.float
     """The bytes that it reads from other workers in a second, as last measured, or 0."""
+    phase: Global___Phase.ValueType
+    """Whether it wants requests."""
+    first_role: Global___Role.ValueType
+    """The role that it was started with, under which a router lists it."""
+    host_blocks_total: _builtins.int
+    """The blocks of its host tier."""
+    host_blocks_used: _builtins.int
+    """Those that are in use."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -186,10 +279,14 @@ class DescribeResponse(_message.Message):
         state_bytes: _builtins.int = ...,
         prefill_tokens_per_second: _builtins.float = ...,
         read_bytes_per_second: _builtins.float = ...,
+        phase: Global___Phase.ValueType = ...,
+        first_role: Global___Role.ValueType = ...,
+        host_blocks_total: _builtins.int = ...,
+        host_blocks_used: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "events_address", b"events_address", "id", b"id", "layout", b"layout", "leases", b"leases", "max_requests", b"max_requests", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "events_address", b"events_address", "first_role", b"first_role", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_requests", b"max_requests", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class WorkerStub:
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.Control = channel.unary_unary(
+                '/splitserve.v1.Worker/Control',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.ControlRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_worker__pb2.ControlResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -53,6 +58,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Control(self, request, context):
+        """Changes what the whole worker does. For replica 0, which tells the others.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -60,6 +72,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=splitserve_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_worker__pb2.DescribeResponse.SerializeToString,
+            ),
+            'Control': grpc.unary_unary_rpc_method_handler(
+                    servicer.Control,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.ControlRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_worker__pb2.ControlResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -90,6 +107,33 @@ class Worker:
             '/splitserve.v1.Worker/Describe',
             splitserve_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
             splitserve_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Control(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Worker/Control',
+            splitserve_dot_v1_dot_worker__pb2.ControlRequest.SerializeToString,
+            splitserve_dot_v1_dot_worker__pb2.ControlResponse.FromString,
             options,
             channel_credentials,
             insecure,

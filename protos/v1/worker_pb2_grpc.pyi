@@ -35,6 +35,8 @@ class WorkerStub:
     def __new__(cls, channel: _aio.Channel) -> WorkerAsyncStub: ...
     Describe: _grpc.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]
     """What the worker serves and how busy it is. The router asks every second."""
+    Control: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ControlRequest, _worker_pb2.ControlResponse]
+    """Changes what the whole worker does. For replica 0, which tells the others."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -43,6 +45,8 @@ class WorkerAsyncStub(WorkerStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]  # type: ignore[assignment]
     """What the worker serves and how busy it is. The router asks every second."""
+    Control: _aio.UnaryUnaryMultiCallable[_worker_pb2.ControlRequest, _worker_pb2.ControlResponse]  # type: ignore[assignment]
+    """Changes what the whole worker does. For replica 0, which tells the others."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Served by every prefill and decode worker."""
@@ -54,5 +58,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.DescribeResponse, _abc.Awaitable[_worker_pb2.DescribeResponse]]:
         """What the worker serves and how busy it is. The router asks every second."""
+
+    @_abc_1.abstractmethod
+    def Control(
+        self,
+        request: _worker_pb2.ControlRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ControlResponse, _abc.Awaitable[_worker_pb2.ControlResponse]]:
+        """Changes what the whole worker does. For replica 0, which tells the others."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -59,7 +59,12 @@ class Dispatcher:
         self.index.close(member.cache)
 
     def dispatch(
-        self, job: Job, prompt: BlockHashes, members: Sequence[Member], now: float
+        self,
+        job: Job,
+        prompt: BlockHashes,
+        members: Sequence[Member],
+        now: float,
+        rules: Rules | None = None,
     ) -> "Ticket | None":
         """The request counts from this moment until its ticket is closed."""
         self._expire_claims(now)
@@ -68,7 +73,7 @@ class Dispatcher:
             Candidate(m.name, m.profile, m.speed, m.ours.plus(m.others), hit, m.recent): m
             for m, hit in zip(members, hits, strict=True)
         }
-        if (choice := choose(job, list(candidates), self.rules, self._turn)) is None:
+        if (choice := choose(job, list(candidates), rules or self.rules, self._turn)) is None:
             return None
         self._turn += 1
         computer = candidates[choice.computer]

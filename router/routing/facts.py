@@ -38,6 +38,10 @@ class Profile:
     numerics: str = ""
     versions: Versions = VERSIONS
 
+    def can_generate(self, job: Job) -> bool:
+        length = job.prompt_tokens + (job.max_tokens or 1)
+        return self.role == "decode" and length <= self.max_length
+
     def speaks_with(self, other: "Profile") -> bool:
         return self.versions.newest_shared(other.versions) is not None
 
@@ -89,6 +93,7 @@ class Choice:
     # Decode should not need the prefill worker, and uses it only if its cache has lost the prompt.
     prefill_on_standby: bool = False
     lender: Candidate | None = None
+    spare: Candidate | None = None  # a second prefill worker, for if the first fails
 
     @property
     def computer(self) -> Candidate:

@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from splitserve.router.routing import costs
@@ -19,8 +20,7 @@ def choose(job: Job, workers: Sequence[Candidate], rules: Rules, turn: int) -> C
 
     The workers hold one model. `turn` counts requests, and seeds the random policy.
     """
-    length = job.prompt_tokens + (job.max_tokens or 1)
-    decoders = [w for w in workers if w.profile.role == "decode" and length <= w.profile.max_length]
+    decoders = [worker for worker in workers if worker.profile.can_generate(job)]
     if not decoders:
         return None
     decoders = _not_full(decoders)
@@ -30,10 +30,22 @@ def choose(job: Job, workers: Sequence[Candidate], rules: Rules, turn: int) -> C
         if w.profile.role == "prefill" and job.prompt_tokens < w.profile.max_length
     ]
     if rules.policy == "kv":
-        return _ByCost(job, workers, prefillers, rules).choose(decoders)
+        return _with_spare(_ByCost(job, workers, prefillers, rules).choose(decoders), prefillers)
     decode = _blindly(decoders, rules, turn)
     partners = _not_full([w for w in prefillers if w.profile.speaks_with(decode.profile)])
-    return Choice(decode, _blindly(partners, rules, turn) if partners else None)
+    choice = Choice(decode, _blindly(partners, rules, turn) if partners else None)
+    return _with_spare(choice, prefillers)
+
+
+def _with_spare(choice: Choice, prefillers: list[Candidate]) -> Choice:
+    if (first := choice.prefill) is None:
+        return choice
+    spare = min(
+        (w for w in prefillers if w is not first and w.profile.speaks_with(choice.decode.profile)),
+        key=lambda w: (w.profile.numerics != first.profile.numerics, w.load.queued_tokens),
+        default=None,
+    )
+    return replace(choice, spare=spare)
 
 
 def _not_full(pool: list[Candidate]) -> list[Candidate]:

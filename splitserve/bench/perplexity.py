@@ -69,7 +69,7 @@ def _perplexity(settings: PerplexitySettings, dtype: KvDtype, windows: list[list
         raise StartupError("the windows do not fit in memory. Lower --windows or --tokens.")
     tables = [scheduler.pool.allocate(count) for _ in windows]
     for at in range(settings.tokens - 1):
-        chunks = [Chunk([w[at]], at, b, True, None) for w, b in zip(windows, tables, strict=True)]
+        chunks = [Chunk([w[at]], at, b, 1) for w, b in zip(windows, tables, strict=True)]
         following = torch.tensor([window[at + 1] for window in windows])
         loss += torch.nn.functional.cross_entropy(engine.runner.forward(chunks), following).item()
     return math.exp(loss / (settings.tokens - 1))

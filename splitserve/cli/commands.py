@@ -1,15 +1,8 @@
 """What each command runs. Imports are late, so that a process loads only what it is."""
 
-import asyncio
-import contextlib
 import gc
 import os
-import signal
 import socket
-from collections.abc import Coroutine
-from typing import Any
-
-import uvloop
 
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
@@ -22,6 +15,7 @@ from splitserve.bench.settings import (
 from splitserve.common.rpc.addresses import Endpoints, listen
 from splitserve.common.rpc.channels import secure_services
 from splitserve.common.settings import RankSettings, Role, ServiceSettings, WorkerSettings
+from splitserve.common.signals import run_until_signalled
 from splitserve.common.telemetry.logs import configure_logging
 from splitserve.plan import PlanSettings, describe_handoff
 from splitserve.router.settings import RouterSettings
@@ -34,26 +28,26 @@ def up(settings: StackSettings) -> None:
     from splitserve.supervisor.up import up
 
     _begin("up", settings)
-    _run_until_signalled(up(settings))
+    run_until_signalled(up(settings))
 
 
 def router(settings: RouterSettings) -> None:
     from splitserve.router.service import serve
 
     _begin("router", settings)
-    _run_until_signalled(serve(settings, _on_ready))
+    run_until_signalled(serve(settings, _on_ready))
 
 
 def worker(role: Role, settings: WorkerSettings) -> None:
     _begin(role, settings)
     if settings.node_rank == 0:
         listen(settings.host, settings.grpc_port, "--grpc-port").close()  # before the long load
-    _run_until_signalled(_run_node(role, settings))
+    run_until_signalled(_run_node(role, settings))
 
 
 def rank(settings: RankSettings) -> None:
     _begin(f"{settings.role}.{settings.rank}", settings)
-    _run_until_signalled(_run_rank(settings.role, settings, settings.rank))
+    run_until_signalled(_run_rank(settings.role, settings, settings.rank))
 
 
 def plan(settings: PlanSettings) -> None:
@@ -64,14 +58,14 @@ def bench_peers(settings: PeersSettings) -> None:
     from splitserve.bench.peers import compare
 
     configure_logging("bench", "info")
-    _run_until_signalled(compare(settings))
+    run_until_signalled(compare(settings))
 
 
 def bench_families(settings: WorkloadSettings) -> None:
     from splitserve.bench.families import compare_families
 
     configure_logging("bench", "info")
-    _run_until_signalled(compare_families(settings))
+    run_until_signalled(compare_families(settings))
 
 
 def bench_kernels(settings: KernelsSettings) -> None:
@@ -85,7 +79,7 @@ def bench_transfer(settings: TransferSettings) -> None:
     from splitserve.bench.transfer import measure_transfers
 
     configure_logging("bench", "info")
-    _run_until_signalled(measure_transfers(settings))
+    run_until_signalled(measure_transfers(settings))
 
 
 def bench_perplexity(settings: PerplexitySettings) -> None:
@@ -99,7 +93,7 @@ def bench_routing(settings: RoutingSettings) -> None:
     from splitserve.bench.routing import compare_policies
 
     configure_logging("bench", "info")
-    _run_until_signalled(compare_policies(settings))
+    run_until_signalled(compare_policies(settings))
 
 
 def bench_decisions(settings: DecisionsSettings) -> None:
@@ -122,28 +116,19 @@ async def _run_rank(
     role: Role, settings: WorkerSettings, rank: int, listener: socket.socket | None = None
 ) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or it warns of hosts without names
+    gc.disable()  # collections would take a quarter of the time that importing torch does
     # Only now, so that all the ranks of a node import torch side by side.
     from splitserve.common.worker.server import run_rank
     from splitserve.decode_service import service as decode
     from splitserve.prefill_service import service as prefill
 
     gc.freeze()
-    services = prefill.services if role == "prefill" else decode.services
-    await run_rank(role, settings, rank, listener, services, _on_ready)
+    gc.enable()
+    # Every worker serves both, so that its role can change.
+    await run_rank(role, settings, rank, listener, [prefill.services, decode.services], _on_ready)
 
 
 def _on_ready(endpoints: Endpoints) -> None:
     # Imports leave enough objects to make each full collection a pause in every stream.
     gc.freeze()
     lifeline.report_ready(endpoints)
-
-
-def _run_until_signalled(service: Coroutine[Any, Any, None]) -> None:
-    # Not `uvloop.run`, whose clean-up waits for threads and for reads that cannot be cancelled.
-    loop = uvloop.new_event_loop()
-    asyncio.set_event_loop(loop)
-    task = loop.create_task(service)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, task.cancel)
-    with contextlib.suppress(asyncio.CancelledError):
-        loop.run_until_complete(task)

@@ -81,12 +81,12 @@ async def spawn(role: str, settings: ModelSettings) -> AsyncIterator[Child]:
 def ask_all_to_stop(children: list[Child]) -> None:
     """So that they stop side by side, and not each in its turn."""
     for child in children:
-        child.send_signal(signal.SIGTERM)
+        child.send_signal(signal.SIGINT)
 
 
 async def _stop(child: Child) -> None:
     patience = _RANK_STOP_SECONDS if child.role == "rank" else _STOP_SECONDS
-    child.send_signal(signal.SIGTERM)
+    child.send_signal(signal.SIGINT)
     try:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(child.process.wait(), patience)

@@ -17,6 +17,7 @@ def plan_workers(
     roles: list[Role] = ["prefill" for _ in range(stack.prefill)]
     roles += ["decode" for _ in range(stack.decode)]
     ranks = [stack.side(role).topology.size for role in roles]
+    has_peers = len(roles) > 1 or stack.side("decode").dp > 1
     return [
         (
             role,
@@ -28,7 +29,7 @@ def plan_workers(
                 grpc_port=0,
                 threads=stack.threads or min(threads, 256),
                 cpu_memory_utilization=stack.cpu_memory_utilization / len(roles),
-                transport=stack.transport if stack.prefill else "grpc",
+                transport=stack.transport if has_peers else "grpc",
                 **stack.overrides(role),
             ),
         )

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
 from splitserve.common.checkpoint.files import Checkpoint
@@ -18,10 +18,12 @@ from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
 from splitserve.common.resources import available_cores
 from splitserve.common.rpc.addresses import Endpoints, listen
+from splitserve.common.tasks import alongside
 from splitserve.router.access import client_access
 from splitserve.router.served_model import ServedModel
-from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
+from splitserve.supervisor.child import Child, spawn
 from splitserve.supervisor.gpus import count_gpus, deal_gpus
+from splitserve.supervisor.keeper import Keeper
 from splitserve.supervisor.plan import plan_router, plan_workers
 from splitserve.supervisor.settings import StackSettings
 
@@ -33,34 +35,22 @@ class Stack:
     endpoints: Endpoints
     model_name: str
     can_chat: bool
-    children: list[Child]
-
-    async def failure(self) -> str:
-        """Returns, with the reason, once the stack can no longer serve."""
-        exits = {asyncio.create_task(child.exited()): child for child in self.children}
-        while True:
-            done, _ = await asyncio.wait(exits, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                del exits[task]
-                if not {"router", "decode"} <= {child.role for child in exits.values()}:
-                    return task.result()
-                logger.warning("Serving on, though %s", task.result())
+    router: Child
 
 
 @asynccontextmanager
 async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
+    """Workers that exit are started again for as long as the block lasts."""
     folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
-    async with AsyncExitStack() as processes:
-        gpus = 0 if settings.device == "cpu" else count_gpus()
-        plans = deal_gpus(plan_workers(settings, folder, available_cores()), gpus)
-        logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
-        workers = [await processes.enter_async_context(spawn(*plan)) for plan in plans]
-        processes.callback(ask_all_to_stop, workers)
-        addresses = [ready.grpc for ready in await asyncio.gather(*map(Child.ready, workers))]
-        plan = plan_router(settings, folder, addresses)
-        router = await processes.enter_async_context(spawn("router", plan))
-        name = settings.served_model_name or settings.model
-        yield Stack(await router.ready(), name, can_chat, [router, *workers])
+    gpus = 0 if settings.device == "cpu" else count_gpus()
+    plans = deal_gpus(plan_workers(settings, folder, available_cores()), gpus)
+    logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
+    keepers = [Keeper(*plan) for plan in plans]
+    async with alongside(*(keeper.run() for keeper in keepers)):
+        addresses = [await keeper.address for keeper in keepers]
+        async with spawn("router", plan_router(settings, folder, addresses)) as router:
+            name = settings.served_model_name or settings.model
+            yield Stack(await router.ready(), name, can_chat, router)
 
 
 def _check_and_download(settings: StackSettings) -> tuple[str, bool]:

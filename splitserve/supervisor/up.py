@@ -2,20 +2,27 @@
 
 import json
 import shlex
+import signal
 from dataclasses import replace
+from functools import partial
 
 from splitserve.common.errors import StartupError
 from splitserve.common.rpc.addresses import Endpoints, join_address, split_address
 from splitserve.common.rpc.tls import certified_hosts
 from splitserve.common.settings import variable_name
+from splitserve.common.signals import draining_on_sigterm
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import Stack, running_stack
 
 
 async def up(settings: StackSettings) -> None:
     async with running_stack(settings) as stack:
-        print(_ready_message(stack, settings), flush=True)
-        raise StartupError(f"{await stack.failure()}, so the stack has stopped.")
+        # The router finishes its streams first, which leaves the workers nothing to hand over.
+        with draining_on_sigterm(partial(stack.router.send_signal, signal.SIGTERM)):
+            print(_ready_message(stack, settings), flush=True)
+            how = await stack.router.exited()
+        if stack.router.process.returncode:
+            raise StartupError(f"{how}, so the stack has stopped.")
 
 
 def _ready_message(stack: Stack, settings: StackSettings) -> str:

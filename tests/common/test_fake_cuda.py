@@ -68,6 +68,9 @@ def cuda(monkeypatch):
     return calls
 
 
+SHAPED = SamplingParams(9, top_p=0.5, logprobs=2, min_p=0.1, logit_bias={3: 1}, prompt_logprobs=1)
+
+
 class FakeMesh(Mesh):
     """Its groups move nothing."""
 
@@ -106,14 +109,15 @@ def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog,
     with fake_engine(save_tiny_checkpoint(tmp_path, family), **options) as engine:
         assert (engine.storage.memory.device.type, engine.ops.name[:11]) == ("cuda", "triton-sm90")
         assert ("Capturing CUDA graphs" in caplog.text) != ("no_cuda_graphs" in options)
-        engine.add(Sequence(random_prompt(0, 9), SamplingParams(9, top_p=0.5, logprobs=2)))
+        engine.add(Sequence(random_prompt(0, 9), SHAPED))
         engine.add(Sequence(random_prompt(1, 20), None))
         cuda.reset_mock()
         with HostWatch() as watch:
             # Where steps overlap, the second is a decode on a token that the host has not seen.
             for _ in range(2):
-                if chunks := list(engine.scheduler.next_step().chunks.values()):
-                    engine.runner.launch(chunks, StepSize.of(chunks))
+                step = engine.scheduler.next_step()
+                if chunks := list(step.chunks.values()):
+                    engine.runner.launch(chunks, step.asks, StepSize.of(chunks))
     assert chunks[0].tokens == [-1] if "pp" not in options else not chunks
     assert (watch.ops > 50, watch.faults) == (True, [])
     assert not any("synchronize" in name for name, *_ in cuda.mock_calls)
@@ -122,7 +126,7 @@ def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog,
 @pytest.mark.parametrize("layout", ["tp", "pp"])
 def test_a_follower_starts_and_steps_too(tiny, cuda, layout):
     with fake_engine(tiny, rank=1, **{layout: 2}) as engine, HostWatch() as watch:
-        engine.runner.follow([Chunk([5, 6], 0, [0], True, SamplingParams(9))])
+        engine.runner.follow([Chunk([5, 6], 0, [0], 1)])
     assert (watch.ops > 20, watch.faults) == (True, [])
 
 

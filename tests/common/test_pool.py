@@ -1,7 +1,7 @@
 from collections import Counter
 
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from splitserve.common.cache.keys import extend_keys
 from splitserve.common.cache.pool import BlockPool
@@ -10,11 +10,14 @@ KEYS = [bytes([n]) for n in range(6)]
 
 
 class PoolMachine(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        self.pool = BlockPool(8)
-        self.holdings = []
-        self.contents = {}
+    @initialize(host_total=st.sampled_from([0, 1, 3]))
+    def begin(self, host_total):
+        self.findable, self.holdings, self.contents, self.on_host = set(), [], {}, {}
+        self.pool = BlockPool(5, self.findable.remove, host_total, self.copy)
+
+    def copy(self, way, source, target):
+        sources = self.on_host if way == "from_host" else self.contents
+        (self.on_host if way == "to_host" else self.contents)[target] = sources[source]
 
     @rule(count=st.integers(1, 4))
     def allocate(self, count):
@@ -24,20 +27,26 @@ class PoolMachine(RuleBasedStateMachine):
             self.holdings.append(blocks)
             self.contents |= dict.fromkeys(blocks)
 
-    @precondition(lambda self: self.holdings)
+    @precondition(lambda self: self.holders())
     @rule(data=st.data(), key=st.sampled_from(KEYS))
     def fill(self, data, key):
         block = data.draw(st.sampled_from(sorted(self.holders())))
         if self.contents[block] is None:
             self.contents[block] = key
-            self.pool.publish(block, key)
-            assert self.pool.find([key])
+            assert self.pool.publish(block, key) == (key not in self.findable)
+            self.findable.add(key)
 
-    @rule(key=st.sampled_from(KEYS))
-    def share(self, key):
-        if blocks := self.pool.find([key]):
-            self.pool.hold(blocks)
-            self.holdings.append(blocks)
+    @rule(keys=st.lists(st.sampled_from(KEYS), unique=True))
+    def share(self, keys):
+        keys = [key for key in keys if key in self.pool]
+        if (left := self.pool.available(claiming=keys)) >= 0:
+            self.holdings.append(blocks := self.pool.claim(keys))
+            assert [self.contents[block] for block in blocks] == keys
+            assert self.pool.available() == left
+
+    @rule()
+    def evict_all(self):
+        self.pool.evict_all()
 
     @precondition(lambda self: self.holdings)
     @rule(data=st.data())
@@ -50,8 +59,8 @@ class PoolMachine(RuleBasedStateMachine):
         assert self.pool.free + self.pool.cached + self.pool.held == self.pool.total
 
     @invariant()
-    def a_key_finds_only_its_own_contents(self):
-        assert all(self.contents[block] == key for key in KEYS for block in self.pool.find([key]))
+    def every_loss_of_a_key_is_reported(self):
+        assert sorted(self.pool.findable()) == sorted(self.findable)
 
     def holders(self):
         return Counter(block for blocks in self.holdings for block in blocks)
@@ -68,12 +77,10 @@ def test_eviction_takes_the_least_recently_used_chain_from_its_end():
         for block, key in zip(blocks, keys[name], strict=True):
             pool.publish(block, key)
         pool.release(blocks)
-    with pool.pinned(pool.find(keys["a"])):
-        pass
+    pool.release(pool.claim(keys["a"]))
 
     assert pool.allocate(1) == chains["b"][1:]
-    assert pool.find(keys["b"]) == chains["b"][:1]
-    assert pool.find(keys["a"]) == chains["a"]
+    assert sorted(pool.findable()) == [b"a0", b"a1", b"b0"]
 
 
 def test_a_key_stands_for_the_whole_prefix_and_the_model():

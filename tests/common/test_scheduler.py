@@ -14,13 +14,19 @@ from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
     budget=st.integers(1, 20),
     max_running=st.integers(1, 6),
     stages=st.integers(0, 3),
+    host=st.sampled_from([0, 2, 50]),
     events=st.lists(EVENTS, min_size=10, max_size=50),
 )
 def test_every_request_gets_its_own_tokens_and_no_block_leaks(
-    block_size, extra_blocks, budget, max_running, stages, events
+    block_size, extra_blocks, budget, max_running, stages, host, events
 ):
     simulation = Simulation(
-        -(-24 // block_size) + extra_blocks, block_size, budget, max_running, stages=stages
+        -(-24 // block_size) + extra_blocks,
+        block_size,
+        budget,
+        max_running,
+        stages=stages,
+        host=host,
     )
     play(simulation, events)
 
@@ -92,9 +98,9 @@ def test_received_blocks_enter_the_prefix_cache_only_once_confirmed():
     simulation = Simulation()
     sequence = simulation.add([1] * 9, handoff="always")
     simulation.step()
-    assert simulation.pool.find(sequence.keys) == []
+    assert not any(key in simulation.pool for key in sequence.keys)
     simulation.end_transfers(succeed=True)
-    assert len(simulation.pool.find(sequence.keys)) == 2
+    assert sum(key in simulation.pool for key in sequence.keys) == 2
 
 
 def test_priority_decides_who_is_admitted_and_who_is_preempted():
@@ -126,3 +132,44 @@ def test_a_full_queue_refuses():
         simulation.add([1])
     with pytest.raises(OverloadedError, match="--max-queue"):
         simulation.add([1])
+
+
+@pytest.mark.parametrize("slots", [0, 8])
+@pytest.mark.parametrize("handoff", ["never", "always"])
+@pytest.mark.parametrize("length", [3, 8, 9])
+def test_choices_compute_their_prompt_once(slots, handoff, length):
+    simulation = Simulation(slots=slots)
+    first = simulation.add([1] * length, max_tokens=3, handoff=handoff, n=3)
+    choices = [first, *first.siblings]
+    simulation.drain()
+    assert [choice.tokens for choice in choices] == list(map(expected_tokens, choices))
+    assert simulation.computed_tokens == length * (handoff == "never") + 3 * 2
+
+
+@given(st.sampled_from([0, 12]), st.integers(0, 2), st.booleans())
+def test_with_a_host_tier_a_preempted_request_computes_nothing_twice(slots, stages, exact):
+    simulation = Simulation(blocks=8, slots=slots, stages=stages, host=100)
+    sequences = [simulation.add([n, 1, 2], 22, "always") for n in range(4)]
+    simulation.step()
+    simulation.end_transfers(succeed=True, exact=exact)
+    simulation.drain()
+    assert sum(sequence.preemptions for sequence in sequences) >= 3
+    assert simulation.computed_tokens == 4 * 21
+
+
+def test_an_evicted_prefix_comes_back_from_the_host_tier():
+    simulation = Simulation(blocks=4, host=8)
+    for prompt, cached in [([1] * 13, 0), ([2] * 13, 0), ([1] * 13, 12)]:
+        sequence = simulation.add(prompt)
+        simulation.drain()
+        assert sequence.cached_tokens == cached
+
+
+def test_a_resumed_request_goes_ahead_of_the_queue_and_its_limit():
+    simulation = Simulation(max_running=1, max_queue=1)
+    running, urgent = simulation.add([1], 9), simulation.add([2], priority=-5)
+    with pytest.raises(OverloadedError):
+        simulation.add([3])
+    resumed = simulation.resume(running)
+    assert simulation.scheduler.waiting == [resumed, urgent, running]
+    assert simulation.step().admitted == [resumed]

@@ -14,13 +14,14 @@ from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
     slots=st.integers(3, 12),
     budget=st.integers(1, 20),
     stages=st.integers(0, 2),
+    host=st.sampled_from([0, 2, 50]),
     events=st.lists(EVENTS, min_size=10, max_size=50),
 )
 def test_every_chunk_starts_from_its_own_state_and_no_slot_leaks(
-    block_size, extra_blocks, slots, budget, stages, events
+    block_size, extra_blocks, slots, budget, stages, host, events
 ):
     blocks = -(-24 // block_size) + extra_blocks
-    play(Simulation(blocks, block_size, budget, stages=stages, slots=slots), events)
+    play(Simulation(blocks, block_size, budget, stages=stages, slots=slots, host=host), events)
 
 
 def finish(simulation, prompt, max_tokens=1, handoff="never"):

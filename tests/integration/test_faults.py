@@ -29,7 +29,9 @@ class Fleet:
         self.workers = {}
         addresses = [f"--{role}-workers=127.0.0.1:{port}" for role, port in self.ports.items()]
         self.server = Server(
-            self._start("router", model, *FREE_PORTS, "--disagg=always", *addresses)
+            self._start(
+                "router", model, *FREE_PORTS, "--disagg=always", "--failover-timeout=1", *addresses
+            )
         )
 
     def start(self, role, model=None):
@@ -116,7 +118,7 @@ def test_a_silent_prefill_worker_does_not_show_in_the_output(fleet, calm):
 
 
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
-def test_a_lost_decode_worker_ends_its_stream_with_an_error(fleet, number):
+def test_a_stream_that_no_worker_can_continue_ends_with_an_error(fleet, number):
     with fleet.server.stream(PROMPT, max_tokens=LONG) as response:
         events = (line.removeprefix("data: ") for line in response.iter_lines() if line)
         next(events)

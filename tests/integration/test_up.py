@@ -134,7 +134,7 @@ def test_stopping_ends_open_requests_with_proper_errors(tiny, tmp_path):
         assert "Traceback" not in server.process.output
 
 
-def test_a_stack_serves_on_without_prefill_and_stops_without_decode(tiny):
+def test_workers_are_started_again_and_the_stack_stops_without_its_router(tiny):
     with up(tiny, "--kv-cache-gb", "0.01", env={"SPLITSERVE_MAX_MODEL_LEN": "64"}) as server:
         assert (
             "context of 64" in server.http.post("/v1/completions", json={"prompt": [5] * 64}).text
@@ -142,15 +142,20 @@ def test_a_stack_serves_on_without_prefill_and_stops_without_decode(tiny):
         first = server.complete("the quick brown fox", max_tokens=5)
         assert first["splitserve"]["transport"] == "nixl"
 
-        prefill, decode = server.workers()
-        os.kill(prefill["pids"][0], signal.SIGKILL)
+        before = server.workers()
+        for worker in before:
+            os.kill(worker["pids"][0], signal.SIGKILL)
         again = server.complete("the quick brown fox", max_tokens=5)
         assert again["choices"] == first["choices"]
-        assert again["splitserve"]["prefill_worker"] is None
+        eventually(lambda: {worker["state"] for worker in server.workers()} == {"ready"})
+        for old, new in zip(before, server.workers(), strict=True):
+            assert (old["address"], old["id"] == new["id"]) == (new["address"], False)
 
-        os.kill(decode["pids"][0], signal.SIGKILL)
+        processes = psutil.Process(server.process.popen.pid).children()
+        [router] = [process for process in processes if "router" in process.cmdline()]
+        router.kill()
         assert server.process.popen.wait(60) == 1
-        assert "error: the decode process" in server.process.output
+        assert "error: the router process" in server.process.output
 
 
 def test_everything_listens_on_loopback_and_only_workers_load_torch(stack):

@@ -35,6 +35,7 @@ class Scene:
     async def route_to(self, decode, prefill=()):
         settings = FleetSettings(
             model=self._folder,
+            failover_timeout=0,
             decode_workers=[worker.address for worker in decode],
             prefill_workers=[worker.address for worker in prefill],
         )
@@ -63,11 +64,9 @@ async def scene(tiny):
 
 
 @pytest.mark.parametrize(
-    ("refusal", "error", "attempts"), [(FULL, OverloadedError, 4), (LOST, UnavailableError, 2)]
+    ("refusal", "error", "attempts"), [(FULL, OverloadedError, 4), (LOST, UnavailableError, 6)]
 )
-async def test_a_refused_request_goes_to_another_worker_but_not_to_all(
-    scene, refusal, error, attempts
-):
+async def test_a_refused_request_goes_to_another_worker(scene, refusal, error, attempts):
     workers = [await scene.worker(f"d{number}") for number in range(6)]
     await scene.route_to(workers)
     workers[0].refusal = refusal
@@ -93,13 +92,35 @@ async def test_a_worker_that_was_full_comes_last_until_it_reports_again(scene):
     assert await scene.generate() == "d1"
 
 
-async def test_a_stream_that_has_begun_is_not_started_again(scene):
-    workers = [await scene.worker(name) for name in ("d1", "d2")]
+async def test_a_broken_stream_goes_on_from_the_tokens_already_sent(scene):
+    first, other_class, same_class = [await scene.worker(name) for name in ("d1", "d2", "d3")]
+    first.info.numerics = same_class.info.numerics = "ours"
+    await scene.route_to([first, other_class, same_class])
+    first.breaks_off = True
+    assert await scene.generate() == "d3"
+    [request] = same_class.requests
+    assert (request.resumed, request.choices[0].output_token_ids) == (True, [5])
+    assert request.sampling == first.requests[0].sampling
+
+
+async def test_a_request_that_kills_workers_stops_short_of_the_whole_fleet(scene):
+    workers = [await scene.worker(f"d{number}") for number in range(6)]
     await scene.route_to(workers)
-    workers[0].breaks_off = True
+    for worker in workers:
+        worker.breaks_off = True
+    with pytest.raises(UnavailableError, match="--max-failovers"):
+        await scene.generate()
+    assert sum(len(worker.requests) for worker in workers) == 4
+    assert {worker.member.ours for worker in scene.fleet.workers} == {Load()}
+
+
+async def test_a_stream_does_not_go_on_with_other_weights(scene):
+    first, other = await scene.worker("d1"), await scene.worker("d2", weights=b"other")
+    await scene.route_to([first, other])
+    first.breaks_off = True
     with pytest.raises(UnavailableError, match="lost d1"):
         await scene.generate()
-    assert not workers[1].requests
+    assert not other.requests
 
 
 async def test_load_from_other_routers_steers_requests(scene):

@@ -4,7 +4,7 @@ import contextlib
 from functools import partial
 
 from splitserve.common.rpc.channels import grpc_server
-from splitserve.common.rpc.messages import role_to_proto
+from splitserve.common.rpc.messages import ACCEPTED, role_to_proto
 from splitserve.protos.v1.cache_pb2 import SnapshotResponse
 from splitserve.protos.v1.cache_pb2_grpc import CacheServicer, add_CacheServicer_to_server
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
@@ -36,10 +36,16 @@ class FakeWorker(CacheServicer):
             worker_id=self.info.id, next_event=self.info.next_event, blocks=self.blocks
         )
 
+    async def Control(self, request, context):
+        raise NotImplementedError
+
+    Steer = Control
+
     async def Decode(self, request, context):
         self.requests.append(request)
         if self.refusal:
             await context.abort(self.refusal, "refused")
+        await context.send_initial_metadata([ACCEPTED])
         yield DecodeResponse(token_ids=[5], route={"decode_worker": self.info.id})
         if not self.breaks_off:
             yield DecodeResponse(finish_reason=FINISH_REASON_LENGTH)

@@ -10,7 +10,7 @@ from splitserve.common.worker.worker import Worker
 from splitserve.decode_service import service as decode
 from splitserve.prefill_service import service as prefill
 
-SERVICES = {"prefill": prefill.services, "decode": decode.services}
+SERVICES = [prefill.services, decode.services]
 
 
 @contextlib.asynccontextmanager
@@ -29,7 +29,7 @@ async def local_worker(role, model, **settings):
         asyncio.TaskGroup() as group,
     ):
         worker = Worker(rank)
-        serving = group.create_task(serve_worker(worker, SERVICES[role](worker), ready.set_result))
+        serving = group.create_task(serve_worker(worker, SERVICES, ready.set_result))
         try:
             yield worker, (await ready).grpc
         finally:

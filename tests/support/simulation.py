@@ -6,21 +6,22 @@ import pytest
 from hypothesis import strategies as st
 
 from splitserve.common.cache.events import CHECKPOINT_GROUP, KV_GROUP, BlockStored
-from splitserve.common.cache.keys import event_hash
+from splitserve.common.cache.keys import event_hash, is_public
+from splitserve.common.engine.prefixes import Capacity
 from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig, Step
 from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.step import NO_SLOT
+from splitserve.common.engine.step import NO_SLOT, Outcome
 from splitserve.common.sampling.params import Sample, SamplingParams
 
 
-def next_token(context):
-    return (sum(context) + len(context)) % 3
+def next_token(context, choice=0):
+    return (sum(context) + len(context) + choice) % 3
 
 
 def expected_tokens(sequence):
     tokens = sequence.tokens[: sequence.prompt_length]
     for _ in range(sequence.sampling.max_tokens):
-        tokens.append(next_token(tokens))
+        tokens.append(next_token(tokens, sequence.choice))
     return tokens
 
 
@@ -28,7 +29,15 @@ class Simulation:
     """A model whose cache entry is the whole prefix, so any misplaced block shows."""
 
     def __init__(
-        self, blocks=16, block_size=4, budget=64, max_running=8, max_queue=100, stages=1, slots=0
+        self,
+        blocks=16,
+        block_size=4,
+        budget=64,
+        max_running=8,
+        max_queue=100,
+        stages=1,
+        slots=0,
+        host=0,
     ):
         """0 stages stands for one stage with overlapped steps."""
         config = SchedulerConfig(
@@ -36,18 +45,48 @@ class Simulation:
         )
         self.sampled = []
         self.in_flight = []
-        self.scheduler = Scheduler(config, blocks, slots)
+        self.scheduler = Scheduler(config, Capacity(blocks, slots, host, host * bool(slots)))
         self.scheduler.journal.on_news = lambda: None
         self.published = {KV_GROUP: set(), CHECKPOINT_GROUP: set()}
-        self.states = {NO_SLOT: []}
         self.pool = self.scheduler.pool
-        self.memory, self.lendable = {}, {}
+        self.memory, self.states, self.host = {}, {NO_SLOT: []}, {}
+        self.lendable = {}
+        self.computed_tokens = 0
 
-    def add(self, prompt, max_tokens=1, handoff="never", lendable=0, priority=0, salt=""):
-        sampling = SamplingParams(max_tokens) if max_tokens else None
+    def add(
+        self,
+        prompt,
+        max_tokens=1,
+        handoff="never",
+        lendable=0,
+        priority=0,
+        n=1,
+        scored=False,
+        salt="",
+    ):
+        scoring = 0 if scored else None
+        sampling = SamplingParams(max_tokens, prompt_logprobs=scoring) if max_tokens else None
         checkpoint = 0 if sampling else len(prompt) // 2
         sequence = Sequence(prompt, sampling, handoff, checkpoint, lendable, salt, priority)
+        sequence.scoring = scoring
+        sequence.siblings = [
+            Sequence(prompt, sampling, cache_salt=salt, priority=priority, choice=choice)
+            for choice in range(1, n if sampling else 1)
+        ]
         self.lendable[sequence] = min(lendable, len(prompt) - 1)
+        self.scheduler.add(sequence)
+        return sequence
+
+    def resume(self, paused):
+        sequence = Sequence(
+            paused.tokens,
+            paused.sampling,
+            priority=paused.priority,
+            resumed=True,
+            prompt_length=paused.prompt_length,
+            choice=paused.choice,
+        )
+        sequence.scoring = None
         self.scheduler.add(sequence)
         return sequence
 
@@ -57,17 +96,28 @@ class Simulation:
             known, hashes = self.published[event.group_idx], set(event.block_hashes)
             assert known.isdisjoint(hashes) if isinstance(event, BlockStored) else hashes <= known
             known ^= hashes
-        states = self.scheduler.states
-        keys = [self.pool.findable(), states.pool.findable() if states else []]
-        assert list(self.published.values()) == [set(map(event_hash, group)) for group in keys]
+        for known, pool in zip(self.published.values(), self.scheduler.cache.pools, strict=False):
+            assert known == set(map(event_hash, filter(is_public, pool.findable())))
 
-    def slot(self, blocks, position):
+    def read(self, blocks, position):
         block, offset = divmod(position, self.scheduler.config.block_size)
-        return blocks[block], offset
+        return self.memory[blocks[block]][offset]
 
     def write(self, blocks, tokens, start, stop):
         for position in range(start, stop):
-            self.memory[self.slot(blocks, position)] = tokens[: position + 1]
+            block, offset = divmod(position, self.scheduler.config.block_size)
+            old = self.memory.get(blocks[block], {})
+            self.memory[blocks[block]] = old | {offset: tokens[: position + 1]}
+
+    def make_copies(self):
+        """At once, and so ahead of the steps in flight: the earliest that a rank could."""
+        for is_state, way, source, target in self.scheduler.cache.take_copies():
+            device, host = self.states if is_state else self.memory, self.host
+            value = host[is_state, source] if way == "from_host" else device[source]
+            if way == "to_host":
+                host[is_state, target] = value
+            else:
+                device[target] = value
 
     def fill_pipeline(self):
         config = self.scheduler.config
@@ -75,26 +125,21 @@ class Simulation:
             assert sum(len(c.tokens) for c in step.chunks.values()) <= config.max_batch_tokens
             assert len(self.scheduler.running) <= config.max_running
             self.in_flight.append(step)
+        self.make_copies()
 
     def step(self, meanwhile=lambda: None):
         self.fill_pipeline()
-        step, outcomes = self.in_flight.pop(0) if self.in_flight else Step(), []
+        step, outcomes, sampled = self.in_flight.pop(0) if self.in_flight else Step(), [], []
         meanwhile()
+        self.make_copies()
+        asks = iter(step.asks)
         for sequence, chunk in step.chunks.items():
-            own = [self.sampled[-1 - token] if token < 0 else token for token in chunk.tokens]
-            tokens = sequence.tokens[: chunk.start] + own
-            assert own
-            assert sequence.blocks[: len(chunk.blocks)] == chunk.blocks, "freed under a step"
-            self.write(chunk.blocks, tokens, chunk.start, chunk.stop)
-            for position in range(chunk.stop):
-                assert self.memory[self.slot(chunk.blocks, position)] == tokens[: position + 1]
-            if self.scheduler.states:
-                assert self.states[chunk.state_source] == tokens[: chunk.start]
-                for position, slot in chunk.state_targets:
-                    self.states[slot] = tokens[:position]
-            if chunk.is_last:
-                outcomes.append(Sample(next_token(tokens)) if chunk.sampling else b"x")
-        self.sampled = [getattr(outcome, "token", None) for outcome in outcomes]
+            tokens = self._forward(sequence, chunk)
+            if chunk.logit_rows:
+                outcomes.append(outcome := _answer(next(asks), tokens, sequence.choice))
+                sampled += [None] * len(outcome.scores) + [s.token for s in outcome.samples]
+                sampled += [None] * bool(outcome.logits)
+        self.sampled = sampled
         self.scheduler.commit(step, outcomes)
         holders = itertools.chain(self.scheduler.running, *(s.chunks for s in self.in_flight))
         held = {block for sequence in holders for block in sequence.blocks}
@@ -103,37 +148,81 @@ class Simulation:
         self.check_events()
         return step
 
+    def _forward(self, sequence, chunk):
+        own = [self.sampled[-1 - token] if token < 0 else token for token in chunk.tokens]
+        tokens = sequence.tokens[: chunk.start] + own
+        assert own
+        assert sequence.blocks[: len(chunk.blocks)] == chunk.blocks, "freed under a step"
+        self.computed_tokens += len(own)
+        self.write(chunk.blocks, tokens, chunk.start, chunk.stop)
+        for position in range(chunk.stop):
+            assert self.read(chunk.blocks, position) == tokens[: position + 1]
+        if self.scheduler.states:
+            assert self.states[chunk.state_source] == tokens[: chunk.start]
+            for position, slot in chunk.state_targets:
+                self.states[slot] = tokens[:position]
+        return tokens
+
     def end_transfers(self, succeed, exact=True):
+        """And draws, which also go on beside the steps."""
         for sequence in list(self.scheduler.running):
+            self.make_copies()
             if sequence.state is State.EXPORTING:
                 for slot, stop in zip(
                     sequence.export_slots, [None, sequence.wanted_checkpoint], strict=False
                 ):
                     assert self.states[slot] == sequence.tokens[:stop]
                 self.scheduler.release(sequence)
+            elif sequence.state is State.DRAWING:
+                _draw(sequence)
+                self.scheduler.complete_draw(sequence)
             elif sequence.state in (State.RECEIVING, State.BORROWING):
-                whole = sequence.state is State.RECEIVING
-                stop = sequence.prompt_length if whole else self.lendable[sequence]
-                source = sequence.tokens if succeed else [-1] * stop
-                self.write(sequence.blocks, source, sequence.computed, stop)
-                if states := self.scheduler.states:
-                    slots = states.receive(sequence, stop, with_checkpoint=whole)
-                    for slot, at in zip(slots, [stop, sequence.wanted_checkpoint], strict=False):
-                        self.states[slot] = source[:at]
-                if whole:
-                    sequence.append(Sample(next_token(sequence.tokens)))
-                if succeed:
-                    self.scheduler.complete_handoff(sequence, stop, exact)
-                else:
-                    self.scheduler.abandon_handoff(sequence)
+                self._receive(sequence, succeed, exact)
+
+    def _receive(self, sequence, succeed, exact):
+        whole = sequence.state is State.RECEIVING
+        stop = sequence.prompt_length if whole else self.lendable[sequence]
+        source = sequence.tokens if succeed else [-1] * stop
+        self.write(sequence.blocks, source, sequence.computed, stop)
+        if states := self.scheduler.states:
+            slots = states.receive(sequence, stop, with_checkpoint=whole)
+            self.make_copies()
+            for slot, at in zip(slots, [stop, sequence.wanted_checkpoint], strict=False):
+                self.states[slot] = source[:at]
+        if whole:
+            if sequence.is_scoring:
+                sequence.score(0, [Sample(t, n) for n, t in enumerate(sequence.tokens[1:], 1)])
+            _draw(sequence)
+        if succeed:
+            self.scheduler.complete_handoff(sequence, stop, exact)
+        else:
+            self.scheduler.abandon_handoff(sequence)
 
     def drain(self):
+        self.scheduler.suspended = False
         for _ in range(5000):
             if not (self.scheduler.running or self.scheduler.waiting or self.in_flight):
                 return
             self.step()
             self.end_transfers(succeed=True)
         pytest.fail("the scheduler stopped making progress")
+
+
+def _answer(ask, tokens, choice):
+    """A score's logprob is the position of its token."""
+    first = len(tokens) - ask.chunk.logit_rows + 1
+    scores = [Sample(token, position) for position, token in enumerate(ask.scored, first)]
+    if len(scores) == ask.chunk.logit_rows:
+        return Outcome(scores, [])
+    if ask.picker is None:
+        return Outcome(scores, [], b"x")
+    return Outcome(scores, [Sample(next_token(tokens, choice))])
+
+
+def _draw(sequence):
+    context = list(sequence.tokens)
+    for drawer in sequence.drawers:
+        drawer.append(Sample(next_token(context, drawer.choice)))
 
 
 EVENTS = st.one_of(
@@ -144,10 +233,15 @@ EVENTS = st.one_of(
         st.sampled_from(["never", "never", "unless_cached", "always"]),
         st.sampled_from([0, 0, 3, 4, 20]),
         st.integers(-1, 1),
+        st.sampled_from([1, 1, 3]),
+        st.booleans(),
     ),
     st.tuples(st.just("step")),
+    st.tuples(st.just("step")),
     st.tuples(st.just("cancel"), st.integers(0, 50), st.booleans()),
-    st.tuples(st.just("end_transfers"), st.booleans()),
+    st.tuples(st.just("pause"), st.integers(0, 50)),
+    st.tuples(st.just("suspend"), st.booleans()),
+    st.tuples(st.just("end_transfers"), st.booleans(), st.booleans()),
 )
 
 
@@ -157,9 +251,9 @@ def play(simulation, events):
     for event in events:
         match event:
             case "add", prompt, max_tokens, handoff, *options:
-                sequences.append(
-                    simulation.add(prompt, max_tokens, handoff if max_tokens else "never", *options)
-                )
+                handoff = handoff if max_tokens else "never"
+                first = simulation.add(prompt, max_tokens, handoff, *options)
+                sequences += [first, *first.siblings]
             case ("step",):
                 simulation.step()
             case "cancel", index, mid_step if sequences:
@@ -167,14 +261,27 @@ def play(simulation, events):
                 if mid_step:
                     simulation.step(lambda: simulation.scheduler.release(victim))
                 simulation.scheduler.release(victim)
-            case "end_transfers", succeed:
-                simulation.end_transfers(succeed)
+            case "pause", index if sequences:
+                sequences[index % len(sequences)].pausing = True
+            case "suspend", suspended:
+                simulation.scheduler.suspended = suspended
+                for pool in simulation.scheduler.cache.pools:
+                    pool.evict_all()
+            case "end_transfers", *outcome:
+                simulation.end_transfers(*outcome)
+    simulation.drain()
+    kept = [sequence for sequence in sequences if sequence not in cancelled]
+    paused = [sequence for sequence in kept if sequence.sampling and not sequence.finished]
+    assert all(sequence.pausing for sequence in paused)
+    resumed = list(map(simulation.resume, paused))
     simulation.drain()
 
-    assert simulation.pool.held == 0
-    assert not (simulation.scheduler.states and simulation.scheduler.states.pool.held)
-    for sequence in set(sequences) - cancelled:
-        if sequence.sampling:
-            assert sequence.tokens == expected_tokens(sequence)
-        else:
+    assert not any(pool.held for pool in simulation.scheduler.cache.pools)
+    for sequence in kept + resumed:
+        if sequence.scoring is not None:
+            prompt = sequence.tokens[1 : sequence.prompt_length]
+            assert sequence.scores == [Sample(t, at) for at, t in enumerate(prompt, 1)]
+        if sequence.sampling is None:
             assert sequence.logits
+        elif sequence not in paused:
+            assert sequence.tokens == expected_tokens(sequence)

@@ -1,0 +1,56 @@
+"""Applies penalties, biases, grammars and min_p to logits, with no wait for the device.
+
+Every operation is elementwise or a maximum, so a row's result does not depend on the batch.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from splitserve.common.devices import Device
+from splitserve.common.sampling.picker import Draw, Edit
+
+_LOWEST = torch.finfo(torch.float32).min
+
+
+def shape_logits(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """[rows, vocab]. It leaves `logits` as they are, for logprobs."""
+    penalties = {row: d.penalties for row, d in enumerate(draws) if d.penalties}
+    biases = {row: d.biases for row, d in enumerate(draws) if d.biases}
+    masks = {row: d.mask for row, d in enumerate(draws) if d.mask is not None}
+    margins = {
+        row: max(_LOWEST, params.temperature * math.log(params.min_p))
+        for row, (params, *_) in enumerate(draws)
+        if params.min_p and params.temperature
+    }
+    if not (penalties or biases or masks or margins):
+        return logits
+
+    logits = logits.clone(memory_format=torch.contiguous_format)
+    for edits in (penalties, biases):
+        if edits:
+            _apply(device, logits, edits)
+    if masks:
+        rows = device.upload(np.array(list(masks), np.int64))
+        banned = device.upload(~np.stack(list(masks.values())))
+        logits.index_copy_(0, rows, logits.index_select(0, rows).masked_fill_(banned, -math.inf))
+    if margins:
+        rows = device.upload(np.array(list(margins), np.int64))
+        below_best = device.upload(np.array(list(margins.values()), np.float32))[:, None]
+        chosen = logits.index_select(0, rows)
+        unlikely = chosen < chosen.amax(1, keepdim=True) + below_best
+        logits.index_copy_(0, rows, chosen.masked_fill_(unlikely, -math.inf))
+    return logits
+
+
+def _apply(device: Device, logits: Tensor, edits: dict[int, Edit]) -> None:
+    places = np.concatenate([row * logits.shape[1] + e.tokens for row, e in edits.items()])
+    factors = np.concatenate([np.full_like(e.offsets, e.factor) for e in edits.values()])
+    offsets = np.concatenate([edit.offsets for edit in edits.values()])
+    at, (factor, offset) = device.upload(places), device.upload(np.stack([factors, offsets]))
+    flat = logits.view(-1)
+    old = flat.index_select(0, at)
+    flat.index_copy_(0, at, torch.where(old > 0, old / factor, old * factor) + offset)

@@ -1,0 +1,186 @@
+"""What an operator can change in a running worker: its role, and whether it drains or sleeps.
+
+A worker that is leaving, by a drain or for the prefill role, refuses nothing. It asks the routers
+to move its requests, and goes on with those for which they find no other place.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+
+from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.errors import HandoffError, InvalidRequestError, UnavailableError
+from splitserve.common.rpc.messages import role_from_proto
+from splitserve.common.tasks import to_the_end, together
+from splitserve.common.worker.commands import Control
+from splitserve.common.worker.rank import Rank
+from splitserve.protos.v1.worker_pb2 import (
+    PHASE_DRAINING,
+    PHASE_SUSPENDED,
+    PHASE_UNSPECIFIED,
+    ControlRequest,
+    Phase,
+)
+
+logger = logging.getLogger(__name__)
+
+_POLL_SECONDS = 0.02
+
+
+class Lifecycle:
+    """Each replica has one, and that of replica 0 directs them all."""
+
+    def __init__(
+        self,
+        rank: Rank,
+        loop: EngineLoop,
+        give_back: Callable[[], Awaitable[None]],
+        take_back: Callable[[], Awaitable[None]],
+    ) -> None:
+        """The two functions act on the cache's memory, on every rank of the replica."""
+        self.role = rank.role
+        self.is_suspended = False
+        self._rank = rank
+        self._loop = loop
+        self._give_back = give_back
+        self._take_back = take_back
+        self._has_memory = True
+        self._draining = asyncio.Event()
+        self._one_change_at_a_time = asyncio.Lock()
+        self._generations: set[Callable[[], None]] = set()
+        self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def phase(self) -> Phase.ValueType:
+        if self.is_suspended:
+            return PHASE_SUSPENDED
+        return PHASE_DRAINING if self._draining.is_set() else PHASE_UNSPECIFIED
+
+    @property
+    def is_leaving(self) -> bool:
+        return self._draining.is_set() or self.role != "decode"
+
+    @contextmanager
+    def generating(self, on_leaving: Callable[[], None]) -> Iterator[None]:
+        """A drain waits for the end of the block."""
+        self._generations.add(on_leaving)
+        try:
+            yield
+        finally:
+            self._generations.remove(on_leaving)
+
+    def ask_to_drain(self) -> None:
+        self._draining.set()
+
+    async def drain_requested(self) -> None:
+        await self._draining.wait()
+
+    async def drain(self) -> None:
+        """For replica 0. Returns when no replica has work left, or the time is up."""
+        logger.info("%s is draining", self._rank.worker_id)
+        await self._apply_everywhere(ControlRequest(drain=True))
+
+    async def raise_faults(self) -> None:
+        """Ranks that disagree about their memory cannot go on."""
+        await self._fault
+
+    async def control(self, request: ControlRequest) -> None:
+        """For replica 0. A change that has begun is seen through, whoever still waits for it."""
+        if (action := request.WhichOneof("action")) is None:
+            raise InvalidRequestError("action", "must be set")
+        if action == "drain":
+            self.ask_to_drain()
+        else:
+            async with self._one_change_at_a_time:
+                await to_the_end(self._change(request))
+
+    async def apply(self, request: ControlRequest) -> None:
+        """To this replica alone."""
+        match request.WhichOneof("action"):
+            case "drain":
+                await self._drain()
+            case "role":
+                self.role = role_from_proto(request.role)
+                self._tell_generations()
+            case "suspend":
+                await self._suspend()
+            case "resume":
+                await self._resume()
+
+    async def _change(self, request: ControlRequest) -> None:
+        if self._draining.is_set() and not request.resume:
+            raise UnavailableError(f"{self._rank.worker_id} is draining")
+        try:
+            await self._apply_everywhere(request)
+        except HandoffError as error:
+            await self._apply_everywhere(ControlRequest(resume=True))
+            raise UnavailableError(f"{self._rank.worker_id} was not suspended: {error}") from None
+        state = "suspended" if self.is_suspended else f"a {self.role} worker"
+        logger.info("%s is now %s", self._rank.worker_id, state)
+
+    async def _apply_everywhere(self, request: ControlRequest) -> None:
+        """Every replica has got as far as it can, even if one has failed."""
+
+        async def on(leader: int) -> HandoffError | None:
+            try:
+                if leader:
+                    await self._rank.channel.call(leader, command, None)
+                else:
+                    await self.apply(request)
+            except HandoffError as error:
+                return error
+            return None
+
+        topology, command = self._rank.settings.topology, Control(request.SerializeToString())
+        for error in await together(map(on, range(0, topology.size, topology.replica_size))):
+            if error is not None:
+                raise error
+
+    async def _drain(self) -> None:
+        self._draining.set()
+        self._tell_generations()
+        if not await self._wait_for(lambda: not (self._generations or self._rank.leases)):
+            logger.warning(
+                "Leaving %d requests to fail over, as --drain-timeout has passed",
+                len(self._generations) + len(self._rank.leases),
+            )
+
+    async def _suspend(self) -> None:
+        scheduler = self._loop.engine.scheduler
+        self.is_suspended = True  # so it grants no new lease
+        if not await self._wait_for(lambda: not self._rank.leases):
+            raise HandoffError("its leases outlasted --drain-timeout")
+        scheduler.suspended = True
+        self._loop.wake()
+        if not await self._wait_for(lambda: not any(p.held for p in scheduler.cache.pools)):
+            raise HandoffError("its reads outlasted --drain-timeout")
+        if self._has_memory:
+            for pool in scheduler.cache.pools:
+                pool.evict_all()
+            await self._change_memory(self._give_back)
+
+    async def _resume(self) -> None:
+        if not self._has_memory:
+            await self._change_memory(self._take_back)
+        self.is_suspended = self._loop.engine.scheduler.suspended = False
+        self._loop.wake()
+
+    async def _change_memory(self, change: Callable[[], Awaitable[None]]) -> None:
+        try:
+            await change()
+        except Exception as error:
+            self._fault.set_exception(error)
+            raise
+        self._has_memory = not self._has_memory
+
+    def _tell_generations(self) -> None:
+        for on_leaving in self._generations:
+            on_leaving()
+
+    async def _wait_for(self, condition: Callable[[], bool]) -> bool:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._rank.settings.drain_timeout
+        while not condition() and clock() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(_POLL_SECONDS)
+        return condition()

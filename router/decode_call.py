@@ -1,0 +1,73 @@
+"""One request's stay on one decode worker."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+import grpc
+
+from splitserve.common.errors import UnavailableError
+from splitserve.common.rpc.messages import ACCEPTED
+from splitserve.common.rpc.status import error_from_status
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, SteerRequest
+from splitserve.router.errors import DeadlineError
+
+if TYPE_CHECKING:
+    from splitserve.router.workers import RemoteWorker
+
+_STEER_SECONDS = 2
+
+
+class DecodeCall:
+    """Closing it cancels the work, and so does the end of `seconds`."""
+
+    def __init__(
+        self, worker: "RemoteWorker", request: DecodeRequest, seconds: float | None
+    ) -> None:
+        self.worker = worker
+        self._worker_id = worker.info.id
+        self._id = request.call_id = secrets.token_hex(12)
+        self._call = worker.decode_stub.Decode(request, timeout=seconds)
+        self._has_answered = False
+        worker.calls.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return not self._call.done()
+
+    async def read(self) -> DecodeResponse:
+        """The caller knows from the messages when to stop, so an end is always an early one."""
+        try:
+            response = await self._call.read()
+        except grpc.aio.AioRpcError as error:
+            # The worker's own timer may be the first to end the call, with another status.
+            timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            if timed_out or self._call.time_remaining() == 0:
+                raise DeadlineError from None
+            raise error_from_status(error, self._worker_id) from None
+        except asyncio.CancelledError:
+            # gRPC raises this for a cancelled call too, and not only for a cancelled task.
+            task = asyncio.current_task()
+            if self in self.worker.calls or (task is not None and task.cancelling()):
+                raise
+            raise UnavailableError(f"{self._worker_id} {self.worker.problem}") from None
+        if not isinstance(response, DecodeResponse):
+            raise UnavailableError(f"lost {self._worker_id}: its stream ended early")
+        self._has_answered = True
+        return response
+
+    async def was_accepted(self) -> bool:
+        """Whether the worker began on it. Only for a call that has failed."""
+        return self._has_answered or bool((await self._call.initial_metadata()).get(ACCEPTED[0]))
+
+    async def steer(self, dismissed: Iterable[int] = (), pause: bool = False) -> None:
+        """If the worker does not hear it, the stream shows why."""
+        request = SteerRequest(call_id=self._id, dismissed=dismissed, pause=pause)
+        with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
+            await self.worker.decode_stub.Steer(request, timeout=_STEER_SECONDS)
+
+    def close(self) -> None:
+        self.worker.calls.discard(self)
+        self._call.cancel()
