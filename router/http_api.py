@@ -2,26 +2,41 @@
 
 import asyncio
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import cached_property
+from typing import TypeVar
 
+from msgspec.json import encode
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from splitserve.common.errors import RequestError, UnavailableError
 from splitserve.common.rpc.channels import MAX_MESSAGE_BYTES
 from splitserve.common.tasks import together
+from splitserve.router.errors import TooLargeError
 from splitserve.router.fleet import Fleet
-from splitserve.router.openai.bodies import Body, ChatBody, CompletionBody
+from splitserve.router.json_input import Json, ValueCounter
+from splitserve.router.lanes import off_the_loop
+from splitserve.router.openai import shapes
+from splitserve.router.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from splitserve.router.openai.errors import error_response
+from splitserve.router.openai.options import GenerationBody
+from splitserve.router.openai.page import render_page
 from splitserve.router.openai.replies import ChatReply, CompletionReply, Reply
 from splitserve.router.openai.response import GenerationResponse
+from splitserve.router.openai.schema import Body
+from splitserve.router.openai.spec import Operation, openapi
 from splitserve.router.router import Router
 from splitserve.router.status import describe_worker
 
+B = TypeVar("B", bound=Body)
+T = TypeVar("T")
+
 _BODY_SECONDS = 60
+_PAGE_HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
 
 
 class HttpApi:
@@ -30,28 +45,70 @@ class HttpApi:
         self._started = int(time.time())
 
     def app(self) -> Starlette:
-        routes = [
-            Route("/v1/completions", self._completions, methods=["POST"]),
-            Route("/v1/chat/completions", self._chat_completions, methods=["POST"]),
-            Route("/v1/models", self._models),
-            Route("/v1/models/{name:path}", self._model),
-            Route("/v1/workers", self._workers),
-            Route("/health", self._health),
-        ]
-        handlers = {RequestError: _handle_error, HTTPException: _handle_error}
+        routes = [Route(o.path, o.handler, methods=[o.method]) for o in self._operations()]
+        routes += [Route("/openapi.json", self._openapi), Route("/docs", self._docs)]
+        handlers = dict.fromkeys((RequestError, HTTPException, Exception), _handle_error)
         return Starlette(routes=routes, exception_handlers=handlers)
 
+    def _operations(self) -> list[Operation]:
+        text = {"prompt": "Three planets are"}
+        chat = {"messages": [{"role": "user", "content": "Name three planets."}], "max_tokens": 16}
+        return [
+            Operation("/v1/completions", self._completions, "Continues prompts.",
+                      shapes.Completion, CompletionBody, text),
+            Operation("/v1/chat/completions", self._chat_completions, "Answers a conversation.",
+                      shapes.ChatCompletion, ChatBody, chat),
+            Operation("/tokenize", self._tokenize, "Turns a text or a conversation into tokens.",
+                      shapes.Tokens, TokenizeBody, text),
+            Operation("/detokenize", self._detokenize, "Turns tokens into text.",
+                      shapes.Text, DetokenizeBody, {"tokens": [100, 200]}),
+            Operation("/v1/models", self._models, "Lists the served models.", shapes.Models),
+            Operation("/v1/models/{name:path}", self._model, "Describes one.", shapes.Model),
+            Operation("/v1/workers", self._workers, "Lists each worker's state and load."),
+            Operation("/health", self._health, "Says whether a request can be served.",
+                      shapes.Health, query=("model",)),
+        ]  # fmt: skip
+
     async def _completions(self, request: Request) -> Response:
-        return self._generate(CompletionBody.parse(await _read_body(request)), CompletionReply)
+        return await self._generate(request, CompletionBody, CompletionReply)
 
     async def _chat_completions(self, request: Request) -> Response:
-        return self._generate(ChatBody.parse(await _read_body(request)), ChatReply)
+        return await self._generate(request, ChatBody, ChatReply)
 
-    def _generate(self, body: Body, reply_type: type[Reply]) -> Response:
-        request = body.request()
-        model = self._router.fleet(request.model).model
-        reply = reply_type(body, model, with_logprobs="logprobs" in request.sampling)
+    async def _generate(
+        self, http: Request, schema: type[GenerationBody], reply_type: type[Reply]
+    ) -> Response:
+        body, request = await self._read(http, schema, lambda body: body.request())
+        reply = reply_type(body, request, self._router.fleet(request.model).model)
         return GenerationResponse(self._router.generate(request), reply, bool(body.stream))
+
+    async def _tokenize(self, request: Request) -> Response:
+        body, given = await self._read(request, TokenizeBody, TokenizeBody.given)
+        answer = await self._router.tokenize(body.model, given, body.add_special_tokens)
+        spell = self._router.fleet(body.model).model.tokenizer.vocabulary_entry
+
+        def write() -> bytes:
+            tokens = list(answer.token_ids)
+            spellings = [spell(token) for token in tokens] if body.return_token_strs else None
+            sizes = {"count": len(tokens), "max_model_len": answer.max_model_len}
+            return encode(sizes | {"tokens": tokens, "token_strs": spellings})
+
+        with self._router.admitted():
+            content = await off_the_loop(len(answer.token_ids), write)
+        return Response(content, media_type="application/json")
+
+    async def _detokenize(self, request: Request) -> Response:
+        body, tokens = await self._read(request, DetokenizeBody, lambda body: body.tokens)
+        return JSONResponse({"prompt": await self._router.detokenize(body.model, tokens, "tokens")})
+
+    async def _read(self, http: Request, schema: type[B], use: Callable[[B], T]) -> tuple[B, T]:
+        def parse() -> tuple[B, T]:
+            body = schema.parse(data)
+            return body, use(body)
+
+        data = await _receive_body(http)
+        with self._router.admitted():
+            return await off_the_loop(len(data), parse)
 
     async def _models(self, request: Request) -> Response:
         cards = [self._model_card(fleet) for fleet in self._router.fleets]
@@ -60,7 +117,7 @@ class HttpApi:
     async def _model(self, request: Request) -> Response:
         return JSONResponse(self._model_card(self._router.fleet(request.path_params["name"])))
 
-    def _model_card(self, fleet: Fleet) -> dict[str, Any]:
+    def _model_card(self, fleet: Fleet) -> Json:
         name = fleet.model.name
         return {"id": name, "object": "model", "created": self._started, "owned_by": "splitserve"}
 
@@ -80,19 +137,34 @@ class HttpApi:
             {"status": "degraded", "unavailable": down} if down else {"status": "ok"}
         )
 
+    async def _openapi(self, request: Request) -> Response:
+        return JSONResponse(self._document)
+
+    async def _docs(self, request: Request) -> Response:
+        return HTMLResponse(self._page, headers=_PAGE_HEADERS)
+
+    @cached_property
+    def _document(self) -> Json:
+        return openapi(self._operations())
+
+    @cached_property
+    def _page(self) -> str:
+        return render_page(self._document)
+
 
 async def _handle_error(request: Request, error: Exception) -> Response:
     return error_response(error)
 
 
-async def _read_body(request: Request) -> bytes:
-    body = bytearray()
+async def _receive_body(request: Request) -> bytes:
+    body, values = bytearray(), ValueCounter()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
                 if len(body) > MAX_MESSAGE_BYTES:
-                    raise HTTPException(413, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
+                    raise TooLargeError(None, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
+                values.feed(piece)
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
     return bytes(body)

@@ -1,31 +1,33 @@
-"""A request as either client API hands it over, and its checking and tokenising."""
+"""A request as either client API hands it over."""
 
-import secrets
 from dataclasses import dataclass, field
 from typing import Any
 
 from splitserve.common.errors import InvalidRequestError
-from splitserve.common.sampling.params import Limits, SamplingParams
-from splitserve.router.served_model import ServedModel
-from splitserve.router.text.chat_template import Message
+from splitserve.common.sampling.params import MAX_CHOICES
+from splitserve.router.conversation import Conversation
+from splitserve.router.grammar.forms import Form
 
+MAX_PROMPTS = 2048
+MAX_CHOICES_IN_ALL = 4096
+MAX_PROMPT_TOKENS_IN_ALL = 2**21
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_SALT_LENGTH = 256
 MAX_TIMEOUT_SECONDS = 86_400
-_CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, so that it is tokenised only once
-_TOKENS_CHANGED_BY_A_CUT = 256
+
+Prompt = str | list[int] | Conversation
 
 
 @dataclass(frozen=True, slots=True)
-class Conversation:
-    messages: list[Message]
+class Batch:
+    prompts: list[str | list[int]]
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     model: str | None
-    input: str | list[int] | Conversation
+    input: Prompt | Batch
     # Fields of `SamplingParams` that the client set, beside the stop tokens.
     sampling: dict[str, Any] = field(default_factory=dict)
     stop: list[str] = field(default_factory=list)
@@ -34,68 +36,61 @@ class Request:
     cache_salt: str = ""
     priority: int = 0
     timeout: float | None = None
+    n: int = 1
+    echo: bool = False
+    form: Form | None = None
+    add_special_tokens: bool | None = None  # by default to a text, and not to a conversation
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    usage_in_every_message: bool = False
 
     def __post_init__(self) -> None:
-        if len(self.stop) > MAX_STOP_STRINGS:
-            raise InvalidRequestError("stop", f"at most {MAX_STOP_STRINGS} strings are allowed")
-        if not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop):
-            raise InvalidRequestError("stop", f"each must have 1 to {MAX_STOP_LENGTH} characters")
-        if len(self.cache_salt) > MAX_SALT_LENGTH:
-            raise InvalidRequestError(
-                "cache_salt", f"may have {MAX_SALT_LENGTH} characters at most"
-            )
-        if not -(2**31) <= self.priority < 2**31:
-            raise InvalidRequestError("priority", "must be a signed 32-bit integer")
-        if self.timeout is not None and not 0 < self.timeout <= MAX_TIMEOUT_SECONDS:
-            raise InvalidRequestError(
-                "timeout", f"must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds"
-            )
+        prompts, seconds = len(self.prompts), MAX_TIMEOUT_SECONDS
+        checks = [
+            ("prompt", 0 < prompts <= MAX_PROMPTS, f"a batch must have 1 to {MAX_PROMPTS} prompts"),
+            ("n", 0 < self.n <= MAX_CHOICES, f"must be from 1 to {MAX_CHOICES}"),
+            (
+                "n",
+                prompts * self.n <= MAX_CHOICES_IN_ALL,
+                f"a batch may have {MAX_CHOICES_IN_ALL} choices in all",
+            ),
+            ("echo", not (self.echo and isinstance(self.input, Conversation)), "is not for chats"),
+            (
+                "stop",
+                len(self.stop) <= MAX_STOP_STRINGS
+                and all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop),
+                f"may be {MAX_STOP_STRINGS} strings at most, of 1 to {MAX_STOP_LENGTH} characters",
+            ),
+            (
+                "cache_salt",
+                len(self.cache_salt) <= MAX_SALT_LENGTH and _is_unicode(self.cache_salt),
+                f"may have {MAX_SALT_LENGTH} Unicode characters at most",
+            ),
+            ("priority", -(2**31) <= self.priority < 2**31, "must be a signed 32-bit integer"),
+            (
+                "timeout",
+                self.timeout is None or 0 < self.timeout <= seconds,
+                f"must be above 0 and at most {seconds} seconds",
+            ),
+        ]
+        for name, holds, rule in checks:
+            if not holds:
+                raise InvalidRequestError(name, rule)
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return list(self.input.prompts) if isinstance(self.input, Batch) else [self.input]
 
 
-def prepare(
-    request: Request, model: ServedModel, limits: Limits
-) -> tuple[list[int], SamplingParams]:
-    """The prompt's tokens, and sampling parameters with every default filled in."""
-    prompt = _tokenise(request.input, model, limits)
-    eos_ids = [] if request.ignore_eos else [i for i in model.eos_ids if 0 <= i < limits.vocab_size]
-    defaults = {"max_tokens": limits.max_length - len(prompt), "seed": secrets.randbits(63)}
-    params = SamplingParams(
-        **(defaults | model.sampling_defaults | request.sampling),
-        stop_token_ids=frozenset(request.stop_token_ids + eos_ids),
-    )
-    limits.check_sampling(prompt, params)
-    return prompt, params
+def size_of(prompt: Prompt) -> int:
+    """Roughly the characters or tokens that must be read."""
+    if not isinstance(prompt, Conversation):
+        return len(prompt)
+    per_item = 256
+    items = len(prompt.messages) + len(prompt.tools)
+    items += sum(len(message.get("tool_calls") or ()) for message in prompt.messages)
+    return per_item * items + sum(len(m.get("content") or "") for m in prompt.messages)
 
 
-def _tokenise(
-    given: str | list[int] | Conversation, model: ServedModel, limits: Limits
-) -> list[int]:
-    is_chat = isinstance(given, Conversation)
-    name = "messages" if is_chat else "prompt"
-    prompt = _render(given, model) if isinstance(given, Conversation) else given
-    if isinstance(prompt, str):
-        _refuse_hopeless_text(prompt, name, model, limits)
-        # A template writes its own special tokens.
-        prompt = model.tokenizer.encode(prompt, add_special_tokens=not is_chat) if prompt else []
-    limits.check_prompt(prompt, name)
-    return prompt
-
-
-def _refuse_hopeless_text(text: str, name: str, model: ServedModel, limits: Limits) -> None:
-    """Tries ever longer prefixes, so that the work follows the limit and not the text."""
-    too_many = limits.max_length + _TOKENS_CHANGED_BY_A_CUT
-    size = too_many * _CHARACTERS_PER_TOKEN
-    while size < len(text):
-        if len(model.tokenizer.encode(text[:size], add_special_tokens=False)) > too_many:
-            raise limits.too_long(name, f"{len(text)} characters do not fit")
-        size *= 2
-
-
-def _render(conversation: Conversation, model: ServedModel) -> str:
-    if not conversation.messages:
-        raise InvalidRequestError("messages", "must not be empty")
-    if model.chat_template is None:
-        raise InvalidRequestError(
-            "messages", "this model has no chat template. Start the server with --chat-template."
-        )
-    return model.chat_template.render(conversation.messages)
+def _is_unicode(text: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in text)

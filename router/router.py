@@ -1,24 +1,41 @@
 """The one path that every request takes, whichever API it came by.
 
-It is admitted, checked and tokenised, given a decode worker and perhaps a prefill worker and a
-lender, and sent to the decode worker alone. The tokens that come back are turned into text.
+It is admitted, checked and tokenised. Each of its prompts becomes an order for the model's
+workers, and the tokens that come back are turned into text, thinking and tool calls.
 """
 
 import asyncio
-import secrets
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from typing import Generic, TypeVar
 
-from splitserve.common.errors import OverloadedError, UnknownModelError
-from splitserve.protos.v1.inference_pb2 import GenerateResponse
+from splitserve.common.errors import (
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+    UnknownModelError,
+)
+from splitserve.common.sampling.params import Limits
+from splitserve.protos.v1.decode_pb2 import Grammar
+from splitserve.protos.v1.inference_pb2 import GenerateResponse, TokenizeResponse
+from splitserve.router import prompts
+from splitserve.router.conversation import Conversation
 from splitserve.router.errors import DeadlineError
+from splitserve.router.grammar.checker import GrammarChecker
+from splitserve.router.lanes import off_the_loop
+from splitserve.router.merge import merge
 from splitserve.router.order import Backend, Order
-from splitserve.router.request import Request, prepare
-from splitserve.router.transcript import Transcript
+from splitserve.router.preparation import Prepared, prepare
+from splitserve.router.request import Request, size_of
+from splitserve.router.transcript import Tally, Transcript
 
 B = TypeVar("B", bound=Backend)
+
+# How long a client may leave its stream unread before it loses it.
+UNREAD_SECONDS = 600
+# A batch must not fill the workers' queues, and so be refused for its own size.
+_PROMPTS_AT_ONCE = 64
 
 
 class Router(Generic[B]):
@@ -27,6 +44,7 @@ class Router(Generic[B]):
         self.fleets = fleets
         self._max_requests = max_requests
         self._open_requests = 0
+        self._grammars = GrammarChecker()
 
     def fleet(self, model: str | None) -> B:
         for fleet in self.fleets:
@@ -36,28 +54,45 @@ class Router(Generic[B]):
         raise UnknownModelError(f"model: {model!r:.200} is not served here. Use {names}.")
 
     async def generate(self, request: Request) -> AsyncGenerator[GenerateResponse, None]:
-        """Ends with a finish reason or raises. Closing the generator cancels the work."""
-        received_at, fleet = time.perf_counter(), self.fleet(request.model)
-        with self._admitted():
-            order = await _write_order(request, fleet)
-            transcript = Transcript(
-                order.id,
-                fleet.model.tokenizer,
-                len(order.prompt),
-                order.params,
-                request.stop,
-                received_at,
-            )
-            async with aclosing(fleet.generate(order)) as stream:
-                async for decoded in stream:
-                    if (response := transcript.extend(decoded)).finish_reason:
+        """Finishes every choice or raises. Closing the generator cancels the work."""
+        tally, fleet = Tally(len(request.prompts) * request.n), self.fleet(request.model)
+        with self.admitted():
+            streams = await self._streams(request, fleet, tally)
+            at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
+            async with aclosing(merge(streams, at_once) if at_once > 1 else next(streams)) as whole:
+                async for response in whole:
+                    if tally.count(response, request.usage_in_every_message):
                         break
                     yield response
         # Only now, so that a client's next request does not meet the load of this one.
         yield response
 
+    async def tokenize(
+        self, model: str | None, given: str | Conversation, add_special_tokens: bool | None
+    ) -> TokenizeResponse:
+        fleet = self.fleet(model)
+        with self.admitted():
+            ids = await off_the_loop(
+                size_of(given), lambda: prompts.tokenize(given, fleet.model, add_special_tokens)
+            )
+        return TokenizeResponse(token_ids=ids, max_model_len=_limits_if_any(fleet).max_length)
+
+    async def detokenize(self, model: str | None, ids: Sequence[int], field: str) -> str:
+        fleet = self.fleet(model)
+        limits = _limits_if_any(fleet)
+        if len(ids) > prompts.MAX_TOKENIZED:
+            raise InvalidRequestError(field, f"at most {prompts.MAX_TOKENIZED} are allowed")
+
+        def read() -> str:
+            limits.check_ids(field, tokens := list(ids))
+            return prompts.detokenize(tokens, fleet.model, field)
+
+        with self.admitted():
+            return await off_the_loop(len(ids), read)
+
     @contextmanager
-    def _admitted(self) -> Iterator[None]:
+    def admitted(self) -> Iterator[None]:
+        """Bounds whatever queues inside the block."""
         if self._open_requests >= self._max_requests:
             raise OverloadedError(
                 f"the router is full: {self._open_requests} requests (--max-requests)"
@@ -68,20 +103,47 @@ class Router(Generic[B]):
         finally:
             self._open_requests -= 1
 
+    async def _streams(
+        self, request: Request, fleet: B, tally: Tally
+    ) -> Iterator[AsyncGenerator[GenerateResponse, None]]:
+        """One for each prompt. None is placed before all of them have been checked."""
+        deadline = None if request.timeout is None else time.monotonic() + request.timeout
+        prepared, grammar = await self._prepare(request, fleet)
 
-async def _write_order(request: Request, backend: Backend) -> Order:
-    limits, started = backend.limits(), time.monotonic()
+        def stream(number: int) -> AsyncGenerator[GenerateResponse, None]:
+            prompt = prepared.prompts[number]
+            order = Order(
+                f"{tally.request_id}-{number}" if len(prepared.prompts) > 1 else tally.request_id,
+                prompt.tokens,
+                prompt.params,
+                request.n,
+                grammar,
+                request.cache_salt,
+                request.priority,
+                deadline,
+                open_ended="max_tokens" not in request.sampling,
+            )
+            transcript = Transcript(request, prepared, number, order, fleet.model.tokenizer, tally)
+            return transcript.follow(fleet.generate(order))
+
+        return map(stream, range(len(prepared.prompts)))
+
+    async def _prepare(self, request: Request, fleet: B) -> tuple[Prepared, Grammar | None]:
+        limits, size = fleet.limits(), sum(map(size_of, request.prompts))
+        try:
+            async with asyncio.timeout(request.timeout):
+                prepared = await off_the_loop(size, lambda: prepare(request, fleet.model, limits))
+                if (draft := prepared.grammar) is None:
+                    return prepared, None
+                definition = await self._grammars.define(draft)
+        except TimeoutError:
+            raise DeadlineError from None
+        ends = prepared.eos_ids
+        return prepared, Grammar(definition=definition, end_token_ids=ends, field=draft.field)
+
+
+def _limits_if_any(backend: Backend) -> Limits:
     try:
-        async with asyncio.timeout(request.timeout):
-            prompt, params = await asyncio.to_thread(prepare, request, backend.model, limits)
-    except TimeoutError:
-        raise DeadlineError from None
-    return Order(
-        secrets.token_hex(12),
-        prompt,
-        params,
-        cache_salt=request.cache_salt,
-        priority=request.priority,
-        deadline=None if request.timeout is None else started + request.timeout,
-        open_ended="max_tokens" not in request.sampling,
-    )
+        return backend.limits()
+    except UnavailableError:
+        return Limits(backend.model.tokenizer.size, max_model_len=0, pool_tokens=0)

@@ -9,7 +9,9 @@ from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
 from splitserve.router.settings import ServingSettings
-from splitserve.router.text.chat_template import ChatTemplate, find_template
+from splitserve.router.text.chat_template import ChatTemplate, load_template
+from splitserve.router.text.habits import find_tool_format, may_think
+from splitserve.router.text.markup import ToolFormat
 from splitserve.router.text.tokenizer import Tokenizer
 
 
@@ -21,10 +23,15 @@ class _EndOfSequence(BaseModel):
         return [ids] if isinstance(ids, int) else ids or []
 
 
-class _GenerationConfig(_EndOfSequence):
+class _GreedyConfig(_EndOfSequence):
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+
+
+class _GenerationConfig(_GreedyConfig):
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     top_k: Annotated[int, Field(ge=-1, lt=2**31)] | None = None
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,18 +43,20 @@ class ServedModel:
     chat_template: ChatTemplate | None
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]
+    tool_format: ToolFormat | None = None
+    thinks: bool = False
 
     @classmethod
     def load(cls, settings: ServingSettings) -> "ServedModel":
         checkpoint = Checkpoint.locate(settings.model, settings.revision)
         tokenizer = Tokenizer.load(checkpoint)
         special_tokens = _special_tokens(checkpoint)
-        template = find_template(checkpoint, settings.chat_template)
+        template = load_template(checkpoint, settings.chat_template, special_tokens)
         config = parse_config(_EndOfSequence, checkpoint.read_json("config.json"), "config.json")
         file = "generation_config.json"
         values = checkpoint.read_json(file)
         # Without sampling, the sampling values were never in use and may be anything.
-        schema = _EndOfSequence if values.get("do_sample") is False else _GenerationConfig
+        schema = _GreedyConfig if values.get("do_sample") is False else _GenerationConfig
         generation = parse_config(schema, values, file)
         # Checkpoints disagree about where the end of a turn is declared, so every place counts.
         eos_ids = {*config.ids(), *generation.ids()}
@@ -58,9 +67,11 @@ class ServedModel:
             config_digest=config_digest(checkpoint),
             tokenizer_digest=tokenizer_digest(checkpoint),
             tokenizer=tokenizer,
-            chat_template=None if template is None else ChatTemplate(template, special_tokens),
+            chat_template=template,
             eos_ids=frozenset(eos_ids),
             sampling_defaults=generation.model_dump(exclude={"eos_token_id"}, exclude_none=True),
+            tool_format=find_tool_format(settings.tool_format, template, tokenizer),
+            thinks=may_think(template, tokenizer),
         )
 
 

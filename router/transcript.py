@@ -1,69 +1,142 @@
-"""Turns a decode worker's tokens into the messages that a client gets."""
+"""Turns a back end's tokens into the messages that a client gets."""
 
+import asyncio
+import secrets
 import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
 
-from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.errors import RequestError
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
-from splitserve.protos.v1.inference_pb2 import FINISH_REASON_STOP, GenerateResponse, Route
-from splitserve.router.text.stream import TextStream
+from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, TokenLogprobs, Usage
+from splitserve.router.choice import Choice
+from splitserve.router.order import Order
+from splitserve.router.preparation import Prepared
+from splitserve.router.request import Request
 from splitserve.router.text.tokenizer import Tokenizer
 
+# These keep a message far below the 4 MiB that a gRPC client accepts, and quick to convert.
+_TOKENS_PER_MESSAGE = 64
+_CHARACTERS_PER_MESSAGE = 2**16
 
-class Transcript:
-    def __init__(
-        self,
-        request_id: str,
-        tokenizer: Tokenizer,
-        prompt_tokens: int,
-        params: SamplingParams,
-        stops: list[str],
-        received_at: float,
-    ) -> None:
-        self.tokens: list[int] = []
-        self._request_id = request_id
-        self._tokenizer = tokenizer
-        self._prompt_tokens = prompt_tokens
-        self._stop_token_ids = params.stop_token_ids
-        self._text = TextStream(stops)
-        self._route = Route()
-        self._received_at = received_at
+
+class Tally:
+    """What belongs to a request as a whole."""
+
+    def __init__(self, choices: int) -> None:
+        self.request_id = secrets.token_hex(12)
+        self.usage = Usage()
+        self.route = Route()
+        self._unfinished = choices
+        self._received_at = time.perf_counter()
         self._first_token_ms = 0.0
 
-    def extend(self, decoded: DecodeResponse) -> GenerateResponse:
-        if not self.tokens:
+    def count(self, response: GenerateResponse, with_usage: bool) -> bool:
+        """Completes the message, and says whether it is the last."""
+        response.request_id = self.request_id
+        self.usage.completion_tokens += len(response.token_ids)
+        self._unfinished -= bool(response.finish_reason)
+        if not self._first_token_ms and (response.token_ids or response.finish_reason):
             self._first_token_ms = self._elapsed_ms()
-        if decoded.HasField("route"):
-            self._route = decoded.route
-
-        text, tokens = "", []
-        for token in decoded.token_ids:
-            tokens.append(token)
-            if token not in self._stop_token_ids and not self._tokenizer.is_special(token):
-                text += self._text.push(self._tokenizer.token_bytes(token))
-            if self._text.stopped:
-                break
-        self.tokens += tokens
-        if decoded.finish_reason:
-            text += self._text.push(b"", final=True)
-
-        response = GenerateResponse(
-            request_id=self._request_id,
-            text=text,
-            token_ids=tokens,
-            logprobs=decoded.logprobs[: len(tokens)],
-            finish_reason=FINISH_REASON_STOP if self._text.stopped else decoded.finish_reason,
-        )
-        if response.finish_reason:
-            self._summarise(response)
-        return response
-
-    def _summarise(self, last: GenerateResponse) -> None:
-        last.usage.prompt_tokens = self._prompt_tokens
-        last.usage.completion_tokens = len(self.tokens)
-        last.usage.cached_tokens = self._prompt_tokens - self._route.computed_prompt_tokens
-        last.route.CopyFrom(self._route)
-        last.route.timings.first_token_ms = self._first_token_ms
-        last.route.timings.total_ms = self._elapsed_ms()
+        if with_usage or not self._unfinished:
+            response.usage.CopyFrom(self.usage)
+        if not self._unfinished:
+            response.route.CopyFrom(self.route)
+            response.route.timings.first_token_ms = self._first_token_ms
+            response.route.timings.total_ms = self._elapsed_ms()
+        return not self._unfinished
 
     def _elapsed_ms(self) -> float:
         return 1000 * (time.perf_counter() - self._received_at)
+
+
+class Transcript:
+    """Of one prompt and its choices."""
+
+    def __init__(
+        self,
+        request: Request,
+        prepared: Prepared,
+        number: int,
+        order: Order,
+        tokenizer: Tokenizer,
+        tally: Tally,
+    ) -> None:
+        self._order = order
+        self._tally = tally
+        self._indexes = range(number * order.n, (number + 1) * order.n)
+        self._open = {
+            choice: Choice(index, request, order.params, prepared.markup, tokenizer)
+            for choice, index in enumerate(self._indexes)
+        }
+        self._echo = prepared.prompts[number].text if request.echo else None
+        asked = request.sampling
+        self._scored = "prompt_logprobs" in asked or (request.echo and "logprobs" in asked)
+        self._prompt_sent = 0
+        self._begun = False
+        self._route = Route()
+
+    async def follow(
+        self, stream: AsyncGenerator[DecodeResponse, None]
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        self._tally.usage.prompt_tokens += len(self._order.prompt)
+        async with aclosing(stream):
+            async for decoded in stream:
+                for count, response in enumerate(self._extend(decoded)):
+                    if count:
+                        await asyncio.sleep(0)  # a backlog must not hold up other streams
+                    if self._open:
+                        yield response
+                if not self._open:
+                    break
+            else:
+                raise RequestError("the generation ended before its choices had finished")
+        computed = self._route.computed_prompt_tokens
+        self._tally.usage.cached_tokens += max(0, len(self._order.prompt) - computed)
+        self._tally.route = self._route
+        yield response
+
+    def _extend(self, decoded: DecodeResponse) -> Iterator[GenerateResponse]:
+        if decoded.HasField("route"):
+            self._route = decoded.route
+        if not self._begun:
+            self._begun = True
+            yield from self._begin()
+        if self._scored:
+            yield from self._prompt_part(len(decoded.prompt_logprobs), decoded.prompt_logprobs)
+        tokens, choice = decoded.token_ids, self._open.get(decoded.choice)
+        if choice is None or not (tokens or decoded.finish_reason):
+            return
+        for start in range(0, len(tokens) or 1, _TOKENS_PER_MESSAGE):
+            part = slice(start, start + _TOKENS_PER_MESSAGE)
+            ending = decoded.finish_reason if part.stop >= len(tokens) else None
+            response = choice.extend(tokens[part], decoded.logprobs[part], ending)
+            if response.finish_reason:
+                del self._open[decoded.choice]
+                if not decoded.finish_reason:
+                    self._order.dismissed.add(decoded.choice)
+                yield response
+                return
+            yield response
+
+    def _begin(self) -> Iterator[GenerateResponse]:
+        text = self._echo or ""
+        for start in range(0, len(text), _CHARACTERS_PER_MESSAGE):
+            part = text[start : start + _CHARACTERS_PER_MESSAGE]
+            yield from (GenerateResponse(index=index, text=part) for index in self._indexes)
+        if self._scored:
+            yield from self._prompt_part(1, [TokenLogprobs()])  # nothing predicts the first token
+        elif self._echo is not None:
+            yield from self._prompt_part(len(self._order.prompt), [])
+
+    def _prompt_part(
+        self, count: int, logprobs: Sequence[TokenLogprobs]
+    ) -> Iterator[GenerateResponse]:
+        tokens = self._order.prompt[self._prompt_sent : self._prompt_sent + count]
+        self._prompt_sent += count
+        for start in range(0, count, _TOKENS_PER_MESSAGE):
+            part = slice(start, start + _TOKENS_PER_MESSAGE)
+            for index in self._indexes:
+                yield GenerateResponse(
+                    index=index, prompt_token_ids=tokens[part], prompt_logprobs=logprobs[part]
+                )

@@ -8,14 +8,16 @@ from starlette.responses import JSONResponse
 from splitserve.common.errors import (
     InvalidRequestError,
     OverloadedError,
+    RequestError,
     UnavailableError,
     UnknownModelError,
 )
-from splitserve.router.errors import DeadlineError
+from splitserve.router.errors import DeadlineError, TooLargeError
 
-_STATUSES: dict[type[Exception], int] = {
+_STATUSES: dict[type, int] = {
     InvalidRequestError: 400,
     UnknownModelError: 404,
+    TooLargeError: 413,
     OverloadedError: 429,
     UnavailableError: 503,
     DeadlineError: 504,
@@ -26,7 +28,7 @@ def error_json(error: Exception) -> dict[str, Any]:
     status = _status(error)
     return {
         "error": {
-            "message": error.detail if isinstance(error, HTTPException) else str(error),
+            "message": _message(error),
             "type": "invalid_request_error" if status < 429 else "server_error",
             "param": error.field if isinstance(error, InvalidRequestError) else None,
             "code": status,
@@ -45,4 +47,10 @@ def error_response(error: Exception) -> JSONResponse:
 def _status(error: Exception) -> int:
     if isinstance(error, HTTPException):
         return error.status_code
-    return _STATUSES.get(type(error), 500)
+    return next((_STATUSES[kind] for kind in type(error).__mro__ if kind in _STATUSES), 500)
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, HTTPException):
+        return error.detail
+    return str(error) if isinstance(error, RequestError) else "internal error: see the router's log"

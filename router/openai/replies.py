@@ -1,23 +1,25 @@
-"""Generated output in OpenAI's shapes, whole or in chunks."""
+"""Generated output in OpenAI's shapes. A whole reply is its chunks, joined."""
 
 import time
 from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
-from splitserve.protos.v1.inference_pb2 import (
-    FINISH_REASON_LENGTH,
-    FINISH_REASON_STOP,
-    GenerateResponse,
-    Route,
-    Usage,
+from splitserve.protos.v1.inference_pb2 import FinishReason, GenerateResponse, Route, Usage
+from splitserve.router.json_input import Json
+from splitserve.router.openai.logprobs import (
+    CompletionLogprobs,
+    chat_logprobs,
+    prompt_logprobs,
+    scored_prompt,
 )
-from splitserve.router.openai.bodies import Body
+from splitserve.router.openai.options import GenerationBody
+from splitserve.router.request import Request
 from splitserve.router.served_model import ServedModel
 
-Json = dict[str, Any]
-
-_FINISH_REASONS = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
-_LOWEST_LOGPROB = -9999.0  # JSON has no -inf
+_ROUTE_COUNTS = (
+    "decode_dp_rank", "transferred_bytes", "computed_prompt_tokens", "borrowed_prompt_tokens",
+    "preemptions", "failovers", "migrations", "recomputed_tokens",
+)  # fmt: skip
 
 
 class Reply(ABC):
@@ -25,35 +27,36 @@ class Reply(ABC):
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
 
-    def __init__(self, body: Body, model: ServedModel, with_logprobs: bool) -> None:
+    def __init__(self, body: GenerationBody, request: Request, model: ServedModel) -> None:
         self._body = body
+        self._request = request
         self._model = model
-        self._with_logprobs = with_logprobs
         self._created = int(time.time())
-
-    def whole(self, response: GenerateResponse) -> Json:
-        choice = self._choice(response, self._whole_text(response.text))
-        return self._envelope(response, self.whole_kind, [choice]) | {
-            "usage": _usage(response.usage),
-            "splitserve": _route(response.route),
-        }
+        self._begun: set[int] = set()
+        self._scored: set[int] = set()
+        self._collected: dict[int, Json] = {}
 
     def chunks(self, response: GenerateResponse) -> list[Json]:
-        choice = self._choice(response, self._chunk_text(response.text))
-        chunks = [self._envelope(response, self.chunk_kind, [choice])]
-        if response.finish_reason:
-            if self._body.stream_options and self._body.stream_options.include_usage:
+        chunks = [self._envelope(response, self.chunk_kind, [self._choice(response)])]
+        is_last = response.HasField("route")
+        if self._body.includes_usage:
+            so_far = self._request.usage_in_every_message
+            chunks[0]["usage"] = _usage(response.usage) if so_far else None
+            if is_last:
                 usage = {"usage": _usage(response.usage)}
                 chunks.append(self._envelope(response, self.chunk_kind, []) | usage)
-            for chunk in chunks:
-                chunk["splitserve"] = _route(response.route)
-        return chunks
+        return [c | {"splitserve": _route(response.route)} for c in chunks] if is_last else chunks
+
+    def collect(self, response: GenerateResponse) -> None:
+        _join(self._collected.setdefault(response.index, {}), self._choice(response))
+
+    def whole(self, last: GenerateResponse) -> Json:
+        choices = [choice for _, choice in sorted(self._collected.items())]
+        summary = {"usage": _usage(last.usage), "splitserve": _route(last.route)}
+        return self._envelope(last, self.whole_kind, choices) | summary
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
-
-    @abstractmethod
-    def _chunk_text(self, text: str) -> Json: ...
+    def _content(self, response: GenerateResponse) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, response: GenerateResponse) -> Json: ...
@@ -67,86 +70,92 @@ class Reply(ABC):
             "choices": choices,
         }
 
-    def _choice(self, response: GenerateResponse, text: Json) -> Json:
+    def _choice(self, response: GenerateResponse) -> Json:
+        reason = FinishReason.Name(response.finish_reason).removeprefix("FINISH_REASON_").lower()
         choice = {
-            "index": 0,
-            **text,
-            "logprobs": self._logprobs(response) if self._with_logprobs else None,
-            "finish_reason": _FINISH_REASONS.get(response.finish_reason),
+            "index": response.index,
+            **self._content(response),
+            "logprobs": self._logprobs(response) if "logprobs" in self._request.sampling else None,
+            "finish_reason": reason if response.finish_reason else None,
         }
+        self._begun.add(response.index)
         if self._body.return_token_ids:
             choice["token_ids"] = list(response.token_ids)
+        if (alternatives := self._body.prompt_logprobs) is not None and response.prompt_logprobs:
+            scored = scored_prompt(response, first=response.index not in self._scored)
+            choice["prompt_logprobs"] = prompt_logprobs(self._model.tokenizer, scored, alternatives)
+            self._scored.add(response.index)
         return choice
 
 
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
-    _offset = 0
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
+    def __init__(self, body: GenerationBody, request: Request, model: ServedModel) -> None:
+        super().__init__(body, request, model)
+        self._scores: dict[int, CompletionLogprobs] = {}
 
-    _chunk_text = _whole_text
+    def _content(self, response: GenerateResponse) -> Json:
+        return {"text": response.text}
 
     def _logprobs(self, response: GenerateResponse) -> Json:
-        tokens, offsets, tops = [], [], []
-        for token, entry in zip(response.token_ids, response.logprobs, strict=True):
-            tokens.append(self._spell(token))
-            offsets.append(self._offset)
-            self._offset += self._characters_started(token)
-            top = {self._spell(c.token_id): max(c.logprob, _LOWEST_LOGPROB) for c in entry.top}
-            tops.append(top | {tokens[-1]: entry.logprob})
-        return {
-            "tokens": tokens,
-            "token_logprobs": [entry.logprob for entry in response.logprobs],
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
-
-    def _spell(self, token: int) -> str:
-        """Parts of characters are spelled in hex, so that they stay distinct as keys."""
-        data = self._model.tokenizer.token_bytes(token)
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
-
-    def _characters_started(self, token: int) -> int:
-        tokenizer = self._model.tokenizer
-        data = b"" if tokenizer.is_special(token) else tokenizer.token_bytes(token)
-        return sum(byte & 0xC0 != 0x80 for byte in data)
+        if response.index not in self._scores:
+            request = self._request
+            self._scores[response.index] = CompletionLogprobs(
+                self._model.tokenizer,
+                request.sampling["logprobs"],
+                request.echo,
+                specials=not request.skip_special_tokens,
+            )
+        return self._scores[response.index].describe(response)
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
-    _role_sent = False
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text}}
+    def whole(self, last: GenerateResponse) -> Json:
+        whole = super().whole(last)
+        for choice in whole["choices"]:
+            message = choice["message"] = choice.pop("delta")
+            calls: dict[int, Json] = {}
+            for part in message.get("tool_calls", ()):
+                _join(calls.setdefault(part.pop("index"), {}), part)
+            if calls:
+                message |= {"tool_calls": [*calls.values()], "content": message["content"] or None}
+            if "prompt_logprobs" in choice:  # vLLM gives a chat's once, beside the choices
+                whole["prompt_logprobs"] = choice.pop("prompt_logprobs")
+        return whole
 
-    def _chunk_text(self, text: str) -> Json:
-        role = {} if self._role_sent else {"role": "assistant"}
-        self._role_sent = True
-        return {"delta": {**role, "content": text}}
+    def _content(self, response: GenerateResponse) -> Json:
+        delta: Json = {} if response.index in self._begun else {"role": "assistant"}
+        delta["content"] = response.text
+        if response.reasoning_content:
+            delta["reasoning_content"] = response.reasoning_content
+        for call in response.tool_calls:
+            part: Json = {"index": call.index, "function": {"arguments": call.arguments}}
+            if call.name:
+                part |= {"id": call.id, "type": "function"}
+                part["function"]["name"] = call.name
+            delta.setdefault("tool_calls", []).append(part)
+        return {"delta": delta}
 
     def _logprobs(self, response: GenerateResponse) -> Json:
-        content = [
-            self._describe(token, entry.logprob)
-            | {"top_logprobs": [self._describe(c.token_id, c.logprob) for c in entry.top]}
-            for token, entry in zip(response.token_ids, response.logprobs, strict=True)
-        ]
-        return {"content": content}
+        return chat_logprobs(self._model.tokenizer, response)
 
-    def _describe(self, token: int, logprob: float) -> Json:
-        data = self._model.tokenizer.token_bytes(token)
-        return {
-            "token": data.decode(errors="replace"),
-            "logprob": max(logprob, _LOWEST_LOGPROB),
-            "bytes": list(data),
-        }
+
+def _join(whole: Json, part: Json) -> None:
+    """As a client joins chunks: texts and lists grow, and any other value is replaced."""
+    for name, value in part.items():
+        before: Any = whole.get(name)
+        if isinstance(before, dict):
+            _join(before, value)
+        elif isinstance(before, str | list):
+            whole[name] += value
+        else:
+            whole[name] = value
 
 
 def _usage(usage: Usage) -> Json:
@@ -163,12 +172,8 @@ def _route(route: Route) -> Json:
     return {
         "prefill_worker": route.prefill_worker or None,
         "decode_worker": route.decode_worker,
-        "prefill_dp_rank": route.prefill_dp_rank if route.prefill_worker else None,
-        "decode_dp_rank": route.decode_dp_rank,
         "transport": route.transport or None,
-        "transferred_bytes": route.transferred_bytes,
-        "computed_prompt_tokens": route.computed_prompt_tokens,
-        "borrowed_prompt_tokens": route.borrowed_prompt_tokens,
-        "preemptions": route.preemptions,
+        "prefill_dp_rank": route.prefill_dp_rank if route.prefill_worker else None,
+        **{name: getattr(route, name) for name in _ROUTE_COUNTS},
         "timings": {f.name: round(getattr(timings, f.name), 2) for f in timings.DESCRIPTOR.fields},
     }

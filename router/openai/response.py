@@ -2,16 +2,19 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
-from pydantic_core import to_json
+from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.common.errors import RequestError
+from splitserve.common.tasks import alongside
 from splitserve.protos.v1.inference_pb2 import GenerateResponse
+from splitserve.router.json_input import Json
 from splitserve.router.openai.errors import error_json, error_response
-from splitserve.router.openai.replies import Json, Reply
+from splitserve.router.openai.replies import Reply
+from splitserve.router.router import UNREAD_SECONDS
 
 _EVENT_STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -32,12 +35,12 @@ class GenerationResponse(Response):
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with asyncio.TaskGroup() as group:
-            responding = group.create_task(self._respond(scope, receive, send))
-            # The server also reports a disconnect once the response is complete.
-            while (await receive())["type"] != "http.disconnect":
-                pass
-            responding.cancel()
+        # Leaving an unread response unfinished makes the server close the connection.
+        with suppress(TimeoutError):
+            async with alongside(self._respond(scope, receive, send)):
+                # The server also reports a disconnect once the response is complete.
+                while (await receive())["type"] != "http.disconnect":
+                    pass
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self._generation):
@@ -46,30 +49,29 @@ class GenerationResponse(Response):
                 if self._stream:
                     await self._send_events(first, send)
                     return
-                whole = self._reply.whole(await self._collect(first))
-                response = Response(to_json(whole), media_type="application/json")
+                response = Response(await self._collect(first), media_type="application/json")
             except RequestError as error:
                 response = error_response(error)
         await response(scope, receive, send)
 
-    async def _collect(self, whole: GenerateResponse) -> GenerateResponse:
-        texts = [whole.text]
-        async for response in self._generation:
-            texts.append(response.text)
-            whole.MergeFrom(response)
-        whole.text = "".join(texts)
-        return whole
+    async def _collect(self, first: GenerateResponse) -> bytes:
+        self._reply.collect(last := first)
+        async for last in self._generation:
+            self._reply.collect(last)
+        return encode(self._reply.whole(last))
 
     async def _send_events(self, first: GenerateResponse, send: Send) -> None:
-        async def write(events: list[Json]) -> None:
-            body = b"".join(b"data: %b\n\n" % to_json(event) for event in events)
-            await send({"type": "http.response.body", "body": body, "more_body": True})
+        async def write(events: list[Json], end: bytes = b"") -> None:
+            body = b"".join(b"data: %b\n\n" % encode(event) for event in events) + end
+            async with asyncio.timeout(UNREAD_SECONDS):
+                await send({"type": "http.response.body", "body": body, "more_body": not end})
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
-        await write(self._reply.chunks(first))
+        errors = []
         try:
+            await write(self._reply.chunks(first))
             async for response in self._generation:
                 await write(self._reply.chunks(response))
         except RequestError as error:
-            await write([error_json(error)])
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            errors.append(error_json(error))
+        await write(errors, end=b"data: [DONE]\n\n")

@@ -1,6 +1,7 @@
 """Renders conversations with a checkpoint's Jinja template, as `transformers` does."""
 
 import json
+import secrets
 from datetime import datetime
 from pathlib import Path
 from typing import Any, ClassVar, NoReturn
@@ -13,12 +14,16 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.errors import InvalidRequestError, StartupError
+from splitserve.router.conversation import Conversation
+from splitserve.router.json_input import Json
 
-Message = dict[str, Any]
+_PROBE = "What does the probe say?"
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: dict[str, str], source_for_tools: str | None = None
+    ) -> None:
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
         )
@@ -29,34 +34,77 @@ class ChatTemplate:
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
         try:
-            self._template = environment.from_string(source)
+            self._template = self._template_for_tools = environment.from_string(source)
+            if source_for_tools is not None:
+                self._template_for_tools = environment.from_string(source_for_tools)
         except jinja2.TemplateSyntaxError as error:
-            raise StartupError(
-                f"the chat template has an error on line {error.lineno} ({error.message}). "
-                "Pass a correct one with --chat-template."
-            ) from None
+            raise _unusable(f"has an error on line {error.lineno} ({error.message})") from None
+        self._try_out()
 
-    def render(self, messages: list[Message]) -> str:
+    def render(self, chat: Conversation) -> str:
+        messages = chat.messages_for_template()
+        if not chat.continue_final_message:
+            return self._render(chat, messages, chat.add_generation_prompt is not False)
+        end = secrets.token_hex(16)
+        messages[-1]["content"] = (messages[-1].get("content") or "") + end
+        text, found, _ = self._render(chat, messages, False).rpartition(end)
+        if not found:
+            raise InvalidRequestError("continue_final_message", "the template leaves it out")
+        return text
+
+    def _render(self, chat: Conversation, messages: list[Json], add_prompt: bool) -> str:
+        template = self._template_for_tools if chat.tools else self._template
+        variables = {
+            "documents": None,
+            **chat.template_kwargs,
+            "messages": messages,
+            "tools": [tool.for_template() for tool in chat.tools] or None,
+            "add_generation_prompt": add_prompt,
+        }
         try:
-            return self._template.render(
-                messages=messages, add_generation_prompt=True, tools=None, documents=None
-            )
+            return template.render(variables)
         except Exception as error:  # a template is a program, and can fail in any way
-            raise InvalidRequestError("messages", f"the chat template refused: {error}") from None
+            problem = f"the chat template refused: {error!s:.500}"
+            raise InvalidRequestError("messages", problem) from None
+
+    def _try_out(self) -> None:
+        user, system = {"role": "user", "content": _PROBE}, {"role": "system", "content": "Hi."}
+        for messages in ([user], [system, user]):  # some insist on a system message
+            try:
+                text = self.render(Conversation(messages))
+            except InvalidRequestError as error:
+                problem = f"fails on a simple chat ({error})"
+                continue
+            if '"chat_template"' in text:
+                problem = "is not a template but a JSON file that holds one"
+            elif _PROBE not in text:
+                problem = "is not a template over `messages`: it leaves out what the user says"
+            else:
+                return
+        raise _unusable(problem)
 
 
-def find_template(checkpoint: Checkpoint, override: Path | None) -> str | None:
+def load_template(
+    checkpoint: Checkpoint, override: Path | None, special_tokens: dict[str, str]
+) -> ChatTemplate | None:
     own = checkpoint.folder / "chat_template.jinja"
     if override is not None or own.is_file():
-        return _read_template(override or own)
+        return ChatTemplate(_read_template(override or own), special_tokens)
     for name in ("chat_template.json", "tokenizer_config.json"):
-        template = checkpoint.read_json(name).get("chat_template")
-        if isinstance(template, list):
-            named = (entry for entry in template if isinstance(entry, dict))
-            template = next((e.get("template") for e in named if e.get("name") == "default"), None)
-        if isinstance(template, str):
-            return template
+        found = checkpoint.read_json(name).get("chat_template")
+        entries = found if isinstance(found, list) else [{"name": "default", "template": found}]
+        sources = {
+            str(entry.get("name")): entry["template"]
+            for entry in entries
+            if isinstance(entry, dict) and isinstance(entry.get("template"), str)
+        }
+        if "default" in sources:
+            return ChatTemplate(sources["default"], special_tokens, sources.get("tool_use"))
     return None
+
+
+def _unusable(problem: str) -> StartupError:
+    return StartupError(f"the chat template {problem}. Give --chat-template a correct Jinja file.")
 
 
 def _read_template(path: Path) -> str:
@@ -64,16 +112,11 @@ def _read_template(path: Path) -> str:
         raise StartupError(f"{path} is not a regular file. Give --chat-template a Jinja file.")
     try:
         data = path.read_bytes()
-        source = data.decode(json.detect_encoding(data))
+        return data.decode(json.detect_encoding(data))
     except (OSError, UnicodeError) as error:
         raise StartupError(
             f"cannot read the chat template {path} ({error}). Give --chat-template a UTF-8 file."
         ) from None
-    if "messages" not in source or source.lstrip().startswith(('{"', "{\n", "{\r")):
-        raise StartupError(
-            f"{path} is not a template over `messages`. Give --chat-template a Jinja file."
-        )
-    return source
 
 
 class _GenerationTag(Extension):

@@ -29,6 +29,8 @@ class Tokenizer:
         backend.no_padding()
         self._backend = backend
         self._added = backend.get_added_tokens_decoder()
+        self._added_ids = {str(token.content): id for id, token in self._added.items()}
+        self.size: int = backend.get_vocab_size()
         decoder = json.dumps(json.loads(backend.to_str())["decoder"])
         self._is_byte_level = '"ByteLevel"' in decoder
         self._has_byte_fallback = '"ByteFallback"' in decoder
@@ -46,16 +48,32 @@ class Tokenizer:
             ) from None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        # Only the batch methods release the GIL.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return list(self._encoding(text, add_special_tokens).ids)
+
+    def count(self, text: str) -> int:
+        return len(self._encoding(text, add_special_tokens=False))
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
+
+    def added_id(self, text: str) -> int | None:
+        """Of a token that was added to the vocabulary, as markers are."""
+        return self._added_ids.get(text)
 
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
         return token_id
 
+    def vocabulary_entry(self, token_id: int) -> str:
+        return str(self._backend.id_to_token(token_id))
+
     def is_special(self, token_id: int) -> bool:
         return token_id in self._added and bool(self._added[token_id].special)
+
+    def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
+        # Only the batch methods release the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return encoding
 
     def _token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""

@@ -136,7 +136,7 @@ BAD_HTTP_ONLY = [
     ("prompt", [2**70]),
     ("prompt", [1.5]),
     ("prompt", [True]),
-    ("prompt", ["two", "prompts"]),
+    ("prompt", ["a", []]),
     ("prompt", None),
     ("temperature", "hot"),
     ("seed", 2**64),
@@ -148,8 +148,11 @@ BAD_HTTP_ONLY = [
     ("timeout", 0),
     ("timeout", math.nan),
     ("timeout", 1e9),
-    ("n", 2),
-    ("logit_bias", {"5": 100}),
+    ("n", 0),
+    ("n", 129),
+    ("logit_bias", {"five": 100}),
+    ("best_of", 2),
+    ("suffix", "."),
 ]
 
 

@@ -8,7 +8,7 @@ from splitserve.common.errors import InvalidRequestError
 from splitserve.common.rpc.messages import sampling_from_proto, sampling_to_proto
 from splitserve.common.sampling.params import Limits
 from splitserve.router.openai.bodies import ChatBody, CompletionBody
-from splitserve.router.request import prepare
+from splitserve.router.preparation import prepare
 from splitserve.router.served_model import ServedModel
 from splitserve.router.settings import FrontendSettings
 from tests.support.strategies import JSON_VALUES
@@ -33,11 +33,11 @@ def parse(schema, **fields):
 def test_any_value_is_refused_by_name_or_fit_to_send_to_a_worker(model, schema, data, value):
     field = data.draw(st.sampled_from(list(schema.model_fields)))
     try:
-        _, params = prepare(parse(schema, **{field: value}), model, Limits(331, 100, 100))
+        prompts = prepare(parse(schema, **{field: value}), model, Limits(331, 100, 100)).prompts
     except InvalidRequestError as error:
         refusal = str(error)
     else:
-        assert sampling_from_proto(sampling_to_proto(params)) == params
+        assert all(sampling_from_proto(sampling_to_proto(p.params)) == p.params for p in prompts)
         return
     assert field.replace("completion_", "") in refusal.replace("completion_", "")
 
@@ -45,11 +45,11 @@ def test_any_value_is_refused_by_name_or_fit_to_send_to_a_worker(model, schema, 
 @pytest.mark.parametrize("schema", VALID)
 def test_null_means_unset(schema):
     optional = {name: None for name in schema.model_fields if name not in VALID[schema]}
-    assert parse(schema, **optional, n=None, tools=None) == parse(schema)
+    assert parse(schema, **optional, suffix=None, audio=None) == parse(schema)
 
 
 def test_neutral_values_of_unsupported_parameters_and_unknown_ones_pass():
-    extras = {"n": 1, "presence_penalty": 0.0, "logit_bias": {}, "echo": False, "user": "x"}
+    extras = {"best_of": 1, "suffix": "", "length_penalty": 1.0, "tools": [], "user": "x"}
     assert parse(CompletionBody, **extras) == parse(CompletionBody)
 
 

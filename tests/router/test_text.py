@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from splitserve.common.errors import InvalidRequestError, StartupError
 from splitserve.common.sampling.params import Limits
-from splitserve.router.request import Conversation, Request, prepare
+from splitserve.router.conversation import Conversation, Tool
+from splitserve.router.preparation import prepare
+from splitserve.router.request import Request
 from splitserve.router.served_model import ServedModel
 from splitserve.router.settings import FrontendSettings
 from splitserve.router.text.stream import TextStream
@@ -28,7 +30,7 @@ def load(folder, **settings):
 
 
 def prompt_of(model, given):
-    return prepare(Request(None, given), model, Limits(50_000, 1000, 1000))[0]
+    return prepare(Request(None, given), model, Limits(50_000, 1000, 1000)).prompts[0].tokens
 
 
 def stream_text(pieces, stops=()):
@@ -93,13 +95,16 @@ def test_a_template_file_renders_as_in_transformers(tiny, tmp_path, encoding):
     expected = transformers.AutoTokenizer.from_pretrained(tiny).apply_chat_template(
         MESSAGES, chat_template=source, tokenize=False
     )
-    assert load(tiny, chat_template=tmp_path / "t.jinja").chat_template.render(MESSAGES) == expected
+    assert (
+        load(tiny, chat_template=tmp_path / "t.jinja").chat_template.render(Conversation(MESSAGES))
+        == expected
+    )
 
 
 def test_a_template_cannot_leave_its_sandbox(tiny, tmp_path):
     (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(InvalidRequestError, match="unsafe"):
-        load(tiny, chat_template=tmp_path / "t.jinja").chat_template.render(MESSAGES)
+    with pytest.raises(StartupError, match="unsafe"):
+        load(tiny, chat_template=tmp_path / "t.jinja")
 
 
 @pytest.mark.parametrize(
@@ -107,6 +112,8 @@ def test_a_template_cannot_leave_its_sandbox(tiny, tmp_path):
     [
         ("{{ messages }}\n{% for %}", "line 2"),
         ("", "not a template"),
+        ("These messages are prose.", "not a template"),
+        ("{{ messages[0].content + 1 }}", "fails on a simple chat"),
         ('{\n  "chat_template": "{{ messages }}"\n}', "not a template"),
     ],
 )
@@ -118,13 +125,14 @@ def test_a_broken_template_is_refused_at_start(tiny, tmp_path, source, reason):
 
 def test_the_default_of_several_templates_and_special_tokens_stored_as_objects(tiny, tmp_path):
     templates = [
-        {"name": "tool_use", "template": "no"},
-        {"name": "default", "template": "{{ bos_token }}"},
+        {"name": "tool_use", "template": "{{ tools[0].function.name }}"},
+        {"name": "default", "template": "{{ bos_token }}{{ messages[-1].content }}"},
     ]
     changes = {"chat_template": templates, "bos_token": {"content": "<s>", "lstrip": False}}
     folder = copy_with(tiny, tmp_path / "m", "tokenizer_config.json", **changes)
     (folder / "chat_template.jinja").unlink()
-    assert load(folder).chat_template.render(MESSAGES) == "<s>"
+    assert load(folder).chat_template.render(Conversation(MESSAGES)) == "<s>Go on."
+    assert load(folder).chat_template.render(Conversation(MESSAGES, [Tool("f")])) == "f"
 
 
 def test_chat_without_a_template_names_the_flag(tiny, tmp_path):
@@ -137,8 +145,10 @@ def test_chat_without_a_template_names_the_flag(tiny, tmp_path):
 def test_eos_ids_and_defaults_come_from_all_the_checkpoints_files(tiny, tmp_path):
     folder = copy_with(tiny, tmp_path / "m", eos_token_id=7)
     generation = {"eos_token_id": [8, 9], "temperature": 0.6, "top_k": 20}
+    generation |= {"min_p": 0.1, "repetition_penalty": 1.05}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     request = Request(None, [5], sampling={"top_k": 3}, stop_token_ids=[11])
-    _, params = prepare(request, load(folder), Limits(300, 100, 64))
+    params = prepare(request, load(folder), Limits(300, 100, 64)).prompts[0].params
     assert params.stop_token_ids == {2, 7, 8, 9, 11}
     assert (params.temperature, params.top_k, params.top_p, params.max_tokens) == (0.6, 3, 1, 63)
+    assert (params.min_p, params.repetition_penalty) == (0.1, 1.05)

@@ -1,0 +1,99 @@
+"""Checks and tokenises a request, and fills in its defaults."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from splitserve.common.errors import InvalidRequestError
+from splitserve.common.sampling.params import Limits, SamplingParams
+from splitserve.router.conversation import Conversation
+from splitserve.router.grammar.assembly import Draft, draft_grammar
+from splitserve.router.prompts import detokenize, encode, field_of
+from splitserve.router.request import MAX_PROMPT_TOKENS_IN_ALL, Prompt, Request
+from splitserve.router.served_model import ServedModel
+from splitserve.router.text.markup import HERMES, THINK, UNTHINK, Markup, Thinking
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedPrompt:
+    tokens: list[int]
+    params: SamplingParams
+    text: str  # of token ids only if it is to be echoed
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    prompts: list[PreparedPrompt]
+    markup: Markup
+    grammar: Draft | None
+    eos_ids: list[int]
+
+
+def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
+    eos_ids = sorted(token for token in model.eos_ids if 0 <= token < limits.vocab_size)
+    stop_ids = frozenset(request.stop_token_ids + ([] if request.ignore_eos else eos_ids))
+    prompts, room = [], MAX_PROMPT_TOKENS_IN_ALL
+    for given in request.prompts:
+        text, tokens = _read_prompt(given, request, model, limits)
+        if (room := room - len(tokens)) < 0:
+            raise InvalidRequestError("prompt", f"at most {MAX_PROMPT_TOKENS_IN_ALL} tokens in all")
+        params = _sampling(request, model, limits.max_length - len(tokens), stop_ids)
+        limits.check_sampling(tokens, params)
+        prompts.append(PreparedPrompt(tokens, params, text))
+
+    chat = request.input if isinstance(request.input, Conversation) else None
+    markup = Markup() if chat is None else _markup(chat, prompts[0].text, model)
+    if grammar := draft_grammar(request.form, markup, model.tokenizer):
+        _check_that_it_can_end(grammar, request, eos_ids)
+    return Prepared(prompts, markup, grammar, eos_ids)
+
+
+def _read_prompt(
+    given: Prompt, request: Request, model: ServedModel, limits: Limits
+) -> tuple[str, list[int]]:
+    if isinstance(given, list):
+        limits.check_prompt(given)
+        return detokenize(given, model, "prompt") if request.echo else "", given
+    add_special = request.add_special_tokens
+    text, tokens = encode(given, model, add_special, limits.max_length, limits.too_long)
+    limits.check_prompt(tokens, field_of(given))
+    return text, tokens
+
+
+def _sampling(
+    request: Request, model: ServedModel, room: int, stop_ids: frozenset[int]
+) -> SamplingParams:
+    defaults = {"max_tokens": room, "seed": secrets.randbits(63)}
+    values: dict[str, Any] = defaults | model.sampling_defaults | request.sampling
+    # A worker takes max_tokens 0 only for a prompt that it is to score.
+    if request.echo and ("logprobs" in values or values["max_tokens"] == 0):
+        values.setdefault("prompt_logprobs", values.get("logprobs", 0))
+    return SamplingParams(**values, stop_token_ids=stop_ids)
+
+
+def _markup(chat: Conversation, prompt: str, model: ServedModel) -> Markup:
+    thinking: Thinking = "never"
+    if (end := prompt.rstrip()).endswith(THINK):
+        thinking = "begun"
+    elif model.thinks and not end.endswith(UNTHINK) and not chat.continue_final_message:
+        thinking = "optional"
+    if not (tools := chat.callable_tools):
+        return Markup(thinking)
+    if model.tool_format is None and not chat.must_call:
+        raise InvalidRequestError(
+            "tools",
+            "this model's chat template shows no known format of tool calls. Set tool_choice to "
+            "'required' or to a tool, or start the server with --tool-format.",
+        )
+    # A grammar can hold any model to any format.
+    tool_format = model.tool_format or HERMES
+    return Markup(thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several)
+
+
+def _check_that_it_can_end(grammar: Draft, request: Request, eos_ids: list[int]) -> None:
+    if not eos_ids:
+        raise InvalidRequestError(grammar.field, "needs a model with an end-of-sequence token")
+    asked = {"ignore_eos": request.ignore_eos, "min_tokens": request.sampling.get("min_tokens")}
+    for name, value in asked.items():
+        if value:
+            raise InvalidRequestError(name, f"cannot be combined with {grammar.field}")
