@@ -57,6 +57,8 @@ class Placement:
                             yield response
                 finally:
                     ticket.close(time.monotonic())
+                    if isinstance(self._failures.get(ticket.decode), OverloadedError):
+                        ticket.decode.report_full()
         finally:
             self._let_donor_go()
 
@@ -114,7 +116,6 @@ class Placement:
     def _note_failure(self, member: Member, error: RequestError, was_accepted: bool) -> None:
         self._failures[member] = error
         if isinstance(error, OverloadedError):
-            member.report_full()
             refusals = sum(isinstance(e, OverloadedError) for e in self._failures.values())
             if refusals == _MOST_REFUSALS:
                 raise error
