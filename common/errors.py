@@ -1,5 +1,7 @@
 """Errors that are meant for people."""
 
+from typing import Any
+
 
 class FatalError(Exception):
     """Ends the process, with one line and no traceback."""
@@ -15,6 +17,10 @@ class RankError(FatalError):
 
 class RequestError(Exception):
     """Fails one request and no other."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Results carry these, and must be copyable whatever a subclass's constructor takes."""
+        return Exception.__new__, (type(self), *self.args), self.__dict__
 
 
 class InvalidRequestError(RequestError):

@@ -12,7 +12,7 @@ from splitserve.common.errors import InvalidRequestError
 from splitserve.common.rpc.messages import role_to_proto
 from splitserve.protos.v1.worker_pb2 import ControlRequest
 from splitserve.router.fleet import Fleet
-from splitserve.router.http_api import _read_body as read_body
+from splitserve.router.http_api import _receive_body as read_body
 from splitserve.router.status import describe_worker
 from splitserve.router.workers import RemoteWorker
 
