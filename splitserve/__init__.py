@@ -1,1 +1,71 @@
-"""An LLM server that runs prefill and decode as separate services."""
+"""An LLM server that runs prefill and decode as separate services.
+
+`Client` and `AsyncClient` talk to a server. `LLM` and `AsyncLLM` run the engine in this process.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "AsyncLLM",
+    "AsyncStream",
+    "AuthenticationError",
+    "ChatOptions",
+    "Choice",
+    "Client",
+    "DeadlineError",
+    "Delta",
+    "Event",
+    "InvalidRequestError",
+    "Logprob",
+    "Options",
+    "OverloadedError",
+    "RequestError",
+    "Result",
+    "Route",
+    "StartupError",
+    "Stream",
+    "ToolCall",
+    "UnavailableError",
+    "UnknownModelError",
+    "Usage",
+]
+
+if TYPE_CHECKING:
+    from splitserve.client import (
+        AsyncClient,
+        AsyncStream,
+        AuthenticationError,
+        ChatOptions,
+        Choice,
+        Client,
+        DeadlineError,
+        Delta,
+        Event,
+        InvalidRequestError,
+        Logprob,
+        Options,
+        OverloadedError,
+        RequestError,
+        Result,
+        Route,
+        StartupError,
+        Stream,
+        ToolCall,
+        UnavailableError,
+        UnknownModelError,
+        Usage,
+    )
+    from splitserve.offline.llm import LLM, AsyncLLM
+else:
+    # Every process imports this package, and only the engine may cost it torch.
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'splitserve' has no attribute {name!r}")
+        module = "offline.llm" if name in ("LLM", "AsyncLLM") else "client"
+        return getattr(import_module(f"splitserve.{module}"), name)
+
+    def __dir__() -> list[str]:
+        return [*globals(), *__all__]

@@ -24,7 +24,12 @@ from splitserve.protos.v1.worker_pb2_grpc import (
     WorkerStub,
     add_WorkerServicer_to_server,
 )
+from splitserve.router.fleet import Fleet
+from splitserve.router.served_model import ServedModel
+from splitserve.router.settings import FleetSettings
+from splitserve.router.status import describe_worker
 from tests.support.certificates import issue
+from tests.support.fake_workers import fake_worker
 
 pytestmark = pytest.mark.anyio
 
@@ -91,6 +96,20 @@ async def test_without_the_token_only_health_answers(token, caplog):
         await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert caplog.text.count("--service-token") == 1
     assert "sesam" not in caplog.text
+
+
+async def test_a_router_with_the_wrong_token_shows_and_logs_the_problem(tiny, caplog):
+    secure_services(ServiceSettings(service_token="sesame"))
+    async with fake_worker("decode", "guarded") as guarded:
+        secure_services(ServiceSettings(service_token="guess"))
+        settings = FleetSettings(model=str(tiny), decode_workers=[guarded.address])
+        with contextlib.closing(Fleet(settings, ServedModel.load(settings), 60)) as fleet:
+            await fleet.discover()
+            [worker] = fleet.workers
+            await worker.refresh()
+            problem = describe_worker(worker, fleet)["problem"]
+    assert "--service-token" in problem
+    assert f"{guarded.address} {problem}" in caplog.text
 
 
 async def test_mutual_tls_refuses_strangers_in_both_directions(tmp_path):

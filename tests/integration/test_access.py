@@ -15,6 +15,7 @@ import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from splitserve import AsyncClient, AuthenticationError, Client, UnavailableError
 from splitserve.common.rpc.tls import SERVICE_NAME
 from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
@@ -91,6 +92,21 @@ def test_grpc_needs_tls_and_the_right_key(locked):
         assert health.status == health.SERVING
     with grpc.insecure_channel(locked.grpc) as channel:
         assert generate(channel, API_KEY) == grpc.StatusCode.UNAVAILABLE
+
+
+@pytest.mark.anyio
+async def test_the_python_clients_need_the_authority_and_the_key(locked, monkeypatch):
+    for options, error in [
+        ({"tls": locked.public.ca}, AuthenticationError),
+        ({"tls": True, "api_key": API_KEY}, UnavailableError),
+    ]:
+        with Client(locked.grpc, **options) as client, pytest.raises(error):
+            client.generate("a", max_tokens=1)
+    async with AsyncClient(locked.grpc, tls=locked.public.ca, api_key=API_KEY) as client:
+        assert (await client.generate("a", max_tokens=1)).token_ids
+    monkeypatch.setenv("SPLITSERVE_API_KEY", f"{API_KEY}\n")
+    with Client(locked.grpc, tls=locked.public.ca) as client:
+        assert client.tokenize("a")
 
 
 def test_workers_need_a_certificate_and_the_token(locked):

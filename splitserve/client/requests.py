@@ -1,0 +1,177 @@
+"""Prompts and options as wire messages. The router judges their values; only shapes fail here."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
+from splitserve.common.errors import InvalidRequestError
+from splitserve.protos.v1 import inference_pb2 as wire
+
+_FORMS = ("json_object", "json_schema", "regex", "choice", "grammar")
+_CHAT_ONLY = ChatOptions.__optional_keys__ - Options.__optional_keys__
+_CHAT_SWITCHES = {"parallel_tool_calls", "add_generation_prompt", "continue_final_message"}
+_MAX_TIMEOUT_SECONDS = 86_400
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    request: wire.GenerateRequest
+    timeout: float | None
+
+
+def completion_call(prompt: Prompt, options: Mapping[str, Any]) -> Call:
+    call = _call(_set_among(options, Options))
+    with _blaming("prompt"):
+        if isinstance(prompt, str):
+            call.request.prompt = prompt
+        else:
+            call.request.prompt_token_ids.CopyFrom(wire.TokenIds(ids=_listed(prompt)))
+    return call
+
+
+def chat_call(messages: Conversation, options: Mapping[str, Any]) -> Call:
+    given = _set_among(options, ChatOptions)
+    call = _call({name: value for name, value in given.items() if name not in _CHAT_ONLY})
+    call.request.chat.CopyFrom(_chat(messages, given))
+    return call
+
+
+def tokenize_request(text: Conversation, options: Mapping[str, Any]) -> wire.TokenizeRequest:
+    given = _set_among(options, TokenizeOptions)
+    with _blaming("add_special_tokens"):
+        request = wire.TokenizeRequest(add_special_tokens=given.pop("add_special_tokens", None))
+    if not isinstance(text, str):
+        request.chat.CopyFrom(_chat(text, given))
+    elif given:
+        raise InvalidRequestError(min(given), "needs messages, and not a text")
+    else:
+        with _blaming("prompt"):
+            request.prompt = text
+    return request
+
+
+def detokenize_request(token_ids: Sequence[int]) -> wire.DetokenizeRequest:
+    with _blaming("token_ids"):
+        return wire.DetokenizeRequest(token_ids=_listed(token_ids))
+
+
+def checked_timeout(seconds: float | None) -> float | None:
+    with _blaming("timeout"):
+        if seconds is not None and not 0 < seconds <= _MAX_TIMEOUT_SECONDS:
+            raise ValueError(f"must be above 0 and at most {_MAX_TIMEOUT_SECONDS} seconds")
+    return seconds
+
+
+def _set_among(options: Mapping[str, Any], known: Any) -> dict[str, Any]:
+    if unknown := options.keys() - known.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _call(given: dict[str, Any]) -> Call:
+    call = Call(wire.GenerateRequest(), checked_timeout(given.pop("timeout", None)))
+    if given.get("json_object") is False:
+        del given["json_object"]
+    if len(forms := [name for name in _FORMS if name in given]) > 1:
+        raise InvalidRequestError(forms[1], f"cannot be combined with {forms[0]}")
+    for name, value in given.items():
+        with _blaming(name):
+            call.request.MergeFrom(wire.GenerateRequest(**_fields_for(name, value)))
+    return call
+
+
+def _fields_for(option: str, value: Any) -> dict[str, Any]:
+    match option:
+        case "stop":
+            return {"stop": [value] if isinstance(value, str) else value}
+        case "choice":
+            return {"structured_output": {"choice": {"values": _listed(value)}}}
+        case "json_schema":
+            schema = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+            return {"structured_output": {"json_schema": _as_json(schema)}}
+        case _ if option in _FORMS:
+            return {"structured_output": {option: value}}
+        case _ if option in wire.SamplingParams.DESCRIPTOR.fields_by_name:
+            return {"sampling": {option: value}}
+        case _:
+            return {option: value}
+
+
+def _chat(messages: Conversation, given: dict[str, Any]) -> wire.Chat:
+    turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
+    with _blaming("messages"):
+        chat = wire.Chat(messages=[_message(turn) for turn in _listed(turns)])
+    with _blaming("tools"):
+        chat.tools.extend(_tool(tool) for tool in _listed(given.get("tools", ())))
+    with _blaming("tool_choice"):
+        if (choice := given.get("tool_choice", "auto")) in ("none", "required"):
+            setattr(chat.tool_choice, choice, True)
+        elif choice != "auto":
+            chat.tool_choice.name = choice if isinstance(choice, str) else _function(choice)["name"]
+    for switch in given.keys() & _CHAT_SWITCHES:
+        with _blaming(switch):
+            setattr(chat, switch, given[switch])
+    with _blaming("chat_template_kwargs"):
+        chat.template_kwargs = _as_json(given.get("chat_template_kwargs", ""))
+    return chat
+
+
+def _message(turn: Mapping[str, Any]) -> wire.ChatMessage:
+    if not isinstance(turn, Mapping):
+        raise TypeError("each must be a dict with a role and a content")
+    content: Any = turn.get("content")
+    if isinstance(content, list | tuple):
+        if not all(part["type"] == "text" for part in content):
+            raise ValueError("only parts of the type text are supported")
+        content = "\n".join(part["text"] for part in content)
+    return wire.ChatMessage(
+        role=turn["role"],
+        content=content,
+        tool_calls=[_tool_call(call) for call in turn.get("tool_calls") or ()],
+        **{key: turn[key] for key in ("tool_call_id", "name", "reasoning_content") if key in turn},
+    )
+
+
+def _tool_call(call: Mapping[str, Any]) -> wire.ToolCall:
+    function = _function(call)
+    arguments = _as_json(function.get("arguments", {}))
+    return wire.ToolCall(id=call.get("id", ""), name=function["name"], arguments=arguments)
+
+
+def _tool(tool: Mapping[str, Any]) -> wire.Tool:
+    function = _function(tool)
+    return wire.Tool(
+        name=function["name"],
+        description=function.get("description", ""),
+        parameters=_as_json(function.get("parameters") or ""),
+        strict=function.get("strict", False),
+    )
+
+
+def _function(wrapped_or_not: Mapping[str, Any]) -> Mapping[str, Any]:
+    function: Mapping[str, Any] = wrapped_or_not.get("function", wrapped_or_not)
+    return function
+
+
+def _as_json(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, allow_nan=False, default=dict)
+
+
+def _listed(items: Any) -> list[Any]:
+    """These would be taken apart into characters, bytes or keys."""
+    if isinstance(items, str | bytes | Mapping):
+        raise TypeError(f"must be a list, not a {type(items).__name__}")
+    return list(items.tolist() if hasattr(items, "tolist") else items)
+
+
+@contextmanager
+def _blaming(field: str) -> Iterator[None]:
+    try:
+        yield
+    except KeyError as error:
+        raise InvalidRequestError(field, f"{error} is missing") from None
+    except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+        raise InvalidRequestError(field, str(error)) from None

@@ -1,0 +1,71 @@
+"""Where a client's calls go, and what each of them carries."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from splitserve.client.requests import checked_timeout
+from splitserve.common.errors import UnavailableError
+from splitserve.common.rpc.addresses import is_loopback
+from splitserve.common.rpc.bearer import bearer_metadata
+from splitserve.common.settings import clean_secret, variable_name
+
+TlsOption = bool | str | os.PathLike[str]
+
+_CHANNEL_OPTIONS = {
+    "grpc.max_receive_message_length": -1,  # the logprobs of a long prompt are large
+    # So that a call without a timeout ends when its server has vanished.
+    "grpc.keepalive_time_ms": 30_000,
+    "grpc.http2.max_pings_without_data": 0,
+    # A router that restarts is found again within a second.
+    "grpc.initial_reconnect_backoff_ms": 200,
+    "grpc.max_reconnect_backoff_ms": 1000,
+    "grpc.use_local_subchannel_pool": 1,
+}
+
+
+class Target:
+    def __init__(
+        self,
+        address: str,
+        model: str | None,
+        api_key: str | None,
+        tls: TlsOption,
+        timeout: float | None,
+    ) -> None:
+        if address.startswith(("http://", "https://")):
+            raise ValueError("address: give the router's gRPC port as host:port, and not a URL")
+        try:
+            key = clean_secret(api_key or os.environ.get(variable_name("api_key")) or None)
+        except ValueError as error:
+            raise ValueError(f"api_key: {error}") from None
+        self.address = address
+        self.is_closed = False
+        self._model = model or ""
+        self._metadata = bearer_metadata(key) if key else ()
+        self._credentials = _credentials(tls)
+        self._timeout = checked_timeout(timeout)
+
+    def open_channel(self, flavour: Any) -> Any:
+        """`flavour` is `grpc` or `grpc.aio`."""
+        is_local = is_loopback(self.address.rpartition(":")[0].strip("[]"))
+        options = [*_CHANNEL_OPTIONS.items(), ("grpc.enable_http_proxy", int(not is_local))]
+        if self._credentials is None:
+            return flavour.insecure_channel(self.address, options)
+        return flavour.secure_channel(self.address, self._credentials, options)
+
+    def call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
+        if self.is_closed:
+            raise UnavailableError("the client is closed")
+        request.model = self._model
+        return method(request, timeout=timeout or self._timeout, metadata=self._metadata)
+
+
+def _credentials(tls: TlsOption) -> grpc.ChannelCredentials | None:
+    if isinstance(tls, bool):
+        return grpc.ssl_channel_credentials() if tls else None
+    if b"CERTIFICATE-----" not in (authority := Path(tls).read_bytes()):
+        raise ValueError(f"tls: {tls} holds no certificate in PEM")
+    return grpc.ssl_channel_credentials(authority)

@@ -1,0 +1,48 @@
+"""A worker in this process, as the router's `Backend`."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from splitserve.common.sampling.params import Limits
+from splitserve.common.worker.worker import Worker
+from splitserve.decode_service.service import DecodeService
+from splitserve.protos.v1.decode_pb2 import DecodeResponse, SteerRequest
+from splitserve.router.order import Order
+from splitserve.router.served_model import ServedModel
+
+
+class LocalBackend:
+    def __init__(self, model: ServedModel, worker: Worker) -> None:
+        self.model = model
+        self._limits = worker.engine.limits
+        self._service = DecodeService(worker)
+
+    def limits(self) -> Limits:
+        return self._limits
+
+    async def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
+        request, steered = order.message(), set[int]()
+        request.call_id = order.id
+        mailbox = asyncio.Queue[DecodeResponse | Exception | None](1)
+
+        async def decode() -> None:
+            try:
+                await self._service.decode(request, mailbox.put)
+            except Exception as error:
+                await mailbox.put(error)
+            else:
+                await mailbox.put(None)
+
+        decoding = asyncio.create_task(decode())
+        try:
+            while (response := await mailbox.get()) is not None:
+                if isinstance(response, Exception):
+                    raise response
+                if response.prompt_logprobs or response.choice not in order.dismissed:
+                    yield response
+                if fresh := order.dismissed - steered:
+                    steered |= fresh
+                    self._service.steer(SteerRequest(call_id=order.id, dismissed=fresh))
+        finally:
+            decoding.cancel()
+            await asyncio.wait([decoding])

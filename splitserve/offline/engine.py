@@ -1,0 +1,74 @@
+"""A router and its one worker, on one event loop."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager
+from typing import cast
+
+from splitserve.client.record import Record
+from splitserve.client.requests import Call
+from splitserve.common.settings import WorkerSettings
+from splitserve.common.tasks import alongside
+from splitserve.common.worker.rank import running_rank
+from splitserve.common.worker.worker import Worker
+from splitserve.offline.backend import LocalBackend
+from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, GenerateRequest, TokenizeRequest
+from splitserve.router.conversation import Conversation
+from splitserve.router.errors import DeadlineError
+from splitserve.router.grpc_api import read_request
+from splitserve.router.router import Router
+from splitserve.router.served_model import ServedModel
+from splitserve.router.settings import ServingSettings
+from splitserve.supervisor.node import running_node
+
+_NO_LIMIT = 2**31 - 1
+
+
+class LocalEngine:
+    def __init__(self, worker: Worker, model: ServedModel, places: int) -> None:
+        self.worker = worker
+        self._router = Router([LocalBackend(model, worker)], _NO_LIMIT)
+        self._places = asyncio.Semaphore(places)
+
+    async def generate(self, call: Call, record: Record) -> None:
+        request = read_request(call.request)
+        try:
+            async with asyncio.timeout(call.timeout), self._places:
+                record.mark("admitted")
+                async with aclosing(self._router.generate(request)) as responses:
+                    async for response in responses:
+                        record.add(response)
+        except TimeoutError:
+            raise DeadlineError from None
+
+    async def tokenize(self, request: TokenizeRequest) -> list[int]:
+        given: str | Conversation = request.prompt
+        if request.HasField("chat"):
+            given = cast(Conversation, read_request(GenerateRequest(chat=request.chat)).input)
+        special = request.add_special_tokens if request.HasField("add_special_tokens") else None
+        return list((await self._router.tokenize(None, given, special)).token_ids)
+
+    async def detokenize(self, request: DetokenizeRequest) -> str:
+        return await self._router.detokenize(None, request.token_ids, "token_ids")
+
+
+def places_of(settings: WorkerSettings) -> int:
+    return settings.max_running + settings.max_queue
+
+
+@asynccontextmanager
+async def running_engine(
+    settings: WorkerSettings, serving: ServingSettings
+) -> AsyncIterator[LocalEngine]:
+    """Interrupts the block if a step fails or a rank is lost."""
+    model = await asyncio.to_thread(ServedModel.load, serving)
+    # Where a server would refuse a request, it waits here for a place instead.
+    unlimited = settings.model_copy(update={"max_queue": _NO_LIMIT - settings.max_running})
+    async with (
+        running_node("decode", unlimited) as node,
+        running_rank("decode", node.settings, node.first_rank, node.listener) as rank,
+    ):
+        worker = Worker(rank)
+        await worker.meet(0)  # the other ranks wait for this one's port, and never dial it
+        async with alongside(worker.loop.run(), worker.lifecycle.raise_faults()):
+            yield LocalEngine(worker, model, places_of(settings))
