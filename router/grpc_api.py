@@ -5,7 +5,7 @@ from collections.abc import Sized
 from contextlib import aclosing
 from typing import Any
 
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.errors import InvalidRequestError, RequestError
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
 from splitserve.protos.v1 import inference_pb2 as pb
@@ -68,7 +68,7 @@ async def _write(context: Context, response: pb.GenerateResponse) -> None:
         async with asyncio.timeout(UNREAD_SECONDS):
             await context.write(response)
     except TimeoutError:
-        raise asyncio.CancelledError from None
+        raise RequestError(f"the stream was left unread for {UNREAD_SECONDS} s") from None
 
 
 def read_request(message: pb.GenerateRequest) -> Request:

@@ -74,7 +74,7 @@ class _Assembly:
             opened = f'" "? "[" {opened} "]"'
         if form.opener_is_optional:
             calls = f"({opener})? {opened}"
-            return rf"{calls} | /\s*[^{{<\s](?s:.*)/" if with_text else calls
+            return rf"{calls} | /[^{{\s](?s:.*)/" if with_text else calls
         if with_text:
             return f"TEXT | {self._text_through(form.opener)} {opened}"
         return f"{opener} {opened}"

@@ -5,17 +5,37 @@ caught in a thread. This file imports nothing of ours, so that it starts quickly
 """
 
 import json
-import os
+import re
 import resource
 import sys
 import threading
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from llguidance.gbnf_to_lark import any_to_lark
 
 _STACK_BYTES = 2**20  # far less than a worker's threads have, so what passes here is safe there
 _MEMORY_BYTES = 2**31
+_LARGEST_VOCABULARY = 2**19
+
+
+class _StandIn:
+    """Bytes, and every token that the grammar names. A real vocabulary takes seconds to load."""
+
+    bos_token_id = None
+
+    def __init__(self, lark: str) -> None:
+        names = sorted(set(re.findall(r"<[^<>\s]+>", lark)))
+        ids = re.findall(r"\d{1,9}", " ".join(name for name in names if name.startswith("<[")))
+        self.tokens = [bytes([byte]) for byte in range(256)]
+        self.tokens += [b"\xff" + name.encode() for name in names]  # how special tokens are marked
+        size = min(max(map(int, ids), default=0) + 1, _LARGEST_VOCABULARY)
+        self.tokens += [b""] * (size - len(self.tokens))
+        self.eos_token_id = len(self.tokens)
+        self.tokens.append(b"\xff<end of the grammar>")
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
 
 
 def _verdict(grammars: list[dict[str, Any]]) -> dict[str, str]:
@@ -27,15 +47,15 @@ def _verdict(grammars: list[dict[str, Any]]) -> dict[str, str]:
                 return {"problem": f"is neither Lark nor GBNF: {error}"}
     definition = json.dumps({"grammars": grammars}, ensure_ascii=False)
     limits = LLParserLimits(verbose_errors=False)
-    if problem := LLMatcher.validate_grammar(definition, limits=limits):
-        return {"problem": problem}
-    # Only to see that it returns. Errors that depend on the vocabulary are the worker's to find.
-    LLMatcher(LLTokenizer("byte"), definition, log_level=0, limits=limits).compute_bitmask()
-    return {"definition": definition}
+    vocabulary = _StandIn(" ".join(grammar.get("lark_grammar", "") for grammar in grammars))
+    matcher = LLMatcher(
+        LLTokenizer(TokenizerWrapper(vocabulary)), definition, log_level=0, limits=limits
+    )
+    matcher.compute_bitmask()
+    return {"problem": matcher.get_error()} if matcher.is_error() else {"definition": definition}
 
 
 def _main(cpu_seconds: int) -> None:
-    os.nice(5)
     limits = {
         resource.RLIMIT_CPU: cpu_seconds,
         resource.RLIMIT_DATA: _MEMORY_BYTES,

@@ -1,4 +1,5 @@
 import json
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -7,6 +8,8 @@ from hypothesis import strategies as st
 from splitserve.common.errors import InvalidRequestError
 from splitserve.common.rpc.messages import sampling_from_proto, sampling_to_proto
 from splitserve.common.sampling.params import Limits
+from splitserve.router import json_input
+from splitserve.router.errors import TooLargeError
 from splitserve.router.openai.bodies import ChatBody, CompletionBody
 from splitserve.router.preparation import prepare
 from splitserve.router.served_model import ServedModel
@@ -68,3 +71,75 @@ def test_content_parts_are_joined():
 @pytest.mark.parametrize(("given", "read"), [(["a"], "a"), ([[1, 2]], [1, 2]), ([1], [1])])
 def test_a_batch_of_one_prompt_is_that_prompt(given, read):
     assert parse(CompletionBody, prompt=given).input == read
+
+
+def tools(*names, **function):
+    return [{"type": "function", "function": {"name": name, **function}} for name in names]
+
+
+def said(**message):
+    return [{"role": "assistant", **message}]
+
+
+JSON_MODE = {"response_format": {"type": "json_object"}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "field", "value", "beside", "cause"),
+    [
+        (CompletionBody, "prompt", ["a"] * 2049, {}, "2048"),
+        (CompletionBody, "prompt", ["a", 1], {}, "valid"),
+        (CompletionBody, "n", 3, {"prompt": ["a"] * 2048}, "4096"),
+        (CompletionBody, "stop", ["a"] * 65, {}, "64"),
+        (CompletionBody, "logit_bias", dict.fromkeys(map(str, range(4097)), 1), {}, "4096"),
+        (CompletionBody, "logit_bias", {"331": 1}, {}, "vocabulary"),
+        (CompletionBody, "max_tokens", 0, {}, "1 or more"),
+        (CompletionBody, "min_tokens", 17, {}, "max_tokens"),
+        (CompletionBody, "guided_regex", "a" * (2**18 + 1), {}, "bytes"),
+        (CompletionBody, "guided_choice", [], {}, "a string"),
+        (CompletionBody, "guided_json", '{"const": "\\ud800"}', {}, "not valid JSON"),
+        (CompletionBody, "guided_regex", "a", JSON_MODE, "one form"),
+        (CompletionBody, "structured_outputs", {"schema": {}}, {}, "set one of"),
+        (CompletionBody, "structured_outputs", {"whitespace_pattern": " "}, {}, "not supported"),
+        (CompletionBody, "ignore_eos", True, JSON_MODE, "response_format"),
+        (CompletionBody, "min_tokens", 1, JSON_MODE, "response_format"),
+        (CompletionBody, "tools", tools("f"), {}, "not supported"),
+        (ChatBody, "echo", True, {}, "not supported"),
+        (ChatBody, "response_format", {"type": "json_schema"}, {}, "json_schema"),
+        (ChatBody, "tools", tools("f"), {}, "--tool-format"),
+        (ChatBody, "tools", tools("f", "f"), {}, "of its own"),
+        (ChatBody, "tools", tools('f"'), {}, "letters"),
+        (ChatBody, "tools", tools(*map(str, range(513))), {}, "512"),
+        (ChatBody, "tools", tools("f", parameters={"type": "string"}), {}, "object"),
+        (ChatBody, "tool_choice", "required", {}, "not in tools"),
+        (ChatBody, "tool_choice", tools("g")[0], {"tools": tools("f")}, "not in tools"),
+        (ChatBody, "messages", said(tool_calls=tools("f", arguments="{")), {}, "tool call"),
+        (ChatBody, "messages", said(content=[{"type": "image_url"}]), {}, "0.content.0.type"),
+        (ChatBody, "chat_template_kwargs", {"messages": []}, {}, "in the request"),
+        (ChatBody, "continue_final_message", True, {"add_generation_prompt": True}, "excludes"),
+    ],
+    ids=lambda value: value[:24] if isinstance(value, str) else "",
+)
+def test_a_refusal_names_the_field_and_the_cause(model, schema, field, value, beside, cause):
+    with pytest.raises(InvalidRequestError, match=cause) as raised:
+        prepare(parse(schema, **{field: value}, **beside), model, Limits(331, 100, 100))
+    assert raised.value.field == field
+
+
+def count_nodes(value):
+    if isinstance(value, dict):
+        return 1 + sum(1 + count_nodes(member) for member in value.values())
+    return 1 + sum(map(count_nodes, value)) if isinstance(value, list) else isinstance(value, str)
+
+
+@given(value=st.tuples(JSON_VALUES, st.lists(st.text('\\"[{,'))).map(list), step=st.integers(1, 5))
+def test_values_are_counted_exactly_however_the_body_is_cut(value, step):
+    def count(limit):
+        data, counter = json.dumps(value).encode(), json_input.ValueCounter()
+        with mock.patch.object(json_input, "MAX_NODES", limit):
+            for start in range(0, len(data), step):
+                counter.feed(data[start : start + step])
+
+    count(count_nodes(value))
+    with pytest.raises(TooLargeError):
+        count(count_nodes(value) - 1)

@@ -51,6 +51,13 @@ def test_text_ends_before_the_first_stop_string_to_be_completed(text, stops):
     assert stopped == bool(hits)
 
 
+def test_a_stop_string_counts_only_if_it_ends_once_stopping_is_allowed():
+    stream = TextStream(["ab"], keep_stop=True)
+    parts = [stream.push(b"ab", may_stop=False), stream.push(b"a", may_stop=False)]
+    assert ("".join(parts), stream.stopped) == ("ab", False)
+    assert (stream.push(b"bc"), stream.stopped) == ("ab", True)
+
+
 def test_only_what_might_start_a_stop_string_is_held_back():
     assert stream_text([b"a"] * 4, ["aab"]) == (["", "", "a", "a", "aa"], False)
     assert stream_text([b"a"] * 4, ["aaa"]) == (["", "", "", "", ""], True)
@@ -82,6 +89,9 @@ def test_prompts_and_chats_are_tokenised_as_in_transformers(checkpoint, request)
     for messages in (MESSAGES, MESSAGES[1:]):
         expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
         assert prompt_of(model, Conversation(messages)) == expected
+    for option in ({"add_generation_prompt": False}, {"continue_final_message": True}):
+        expected = theirs.apply_chat_template(MESSAGES[:3], **option)["input_ids"]
+        assert prompt_of(model, Conversation(MESSAGES[:3], **option)) == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

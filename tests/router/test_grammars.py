@@ -1,0 +1,161 @@
+"""The router's grammars, walked with llguidance as a worker would."""
+
+import asyncio
+import json
+import random
+
+import jsonschema
+import pytest
+from llguidance import LLMatcher, LLTokenizer
+
+from splitserve.common.errors import InvalidRequestError
+from splitserve.common.sampling.params import Limits
+from splitserve.router.conversation import Conversation, Named, Tool
+from splitserve.router.grammar import checker
+from splitserve.router.grammar.forms import Form
+from splitserve.router.preparation import prepare
+from splitserve.router.request import Request
+from splitserve.router.text.markup import HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS
+from splitserve.router.text.reply_parser import ReplyParser
+from tests.support.scripted import FAMILIES, family_model
+
+EOS = 2
+HELLO = [{"role": "user", "content": "hello"}]
+UNIT = {
+    "properties": {"unit": {"$ref": "#/$defs/unit"}},
+    "required": ["unit"],
+    "additionalProperties": False,
+    "$defs": {"unit": {"enum": ["C", "F"]}},
+}
+TOOLS = [Tool("get", parameters=UNIT, strict=True), Tool("get_all", strict=True)]
+CALLS = {
+    "hermes": '<tool_call>\n{"name": "get", "arguments": {"unit": "C"}}\n</tool_call>',
+    "llama3": '{"name": "get", "parameters": {"unit": "C"}}',
+    "mistral": '[TOOL_CALLS] [{"name": "get", "arguments": {"unit": "C"}}]',
+    "mistral with args": '[TOOL_CALLS]get[ARGS]{"unit": "C"}',
+}
+CALLS["hermes in plain text"] = CALLS["hermes"]
+
+
+class Family:
+    def __init__(self, tiny, folder, name):
+        self.name, self.model = name, family_model(tiny, folder, name)
+        self._vocabulary = LLTokenizer((folder / "tokenizer.json").read_text(), eos_token=EOS)
+
+    def prepare(self, form=None, **chat):
+        request = Request(None, Conversation(HELLO, **chat), form=form)
+        return prepare(request, self.model, Limits(400, 4000, 4000))
+
+    def matcher(self, prepared):
+        definition = asyncio.run(checker.GrammarChecker().define(prepared.grammar))
+        return LLMatcher(self._vocabulary, definition, log_level=0)
+
+    def accepted(self, prepared, *texts):
+        matcher, encode = self.matcher(prepared), self.model.tokenizer.encode
+        assert not matcher.is_error(), matcher.get_error()
+        tries = [(matcher.deep_copy(), encode(text, False)) for text in texts]
+        return [m.consume_tokens(tokens) and m.is_accepting() for m, tokens in tries]
+
+
+@pytest.fixture(scope="module")
+def families(tiny, tmp_path_factory):
+    return {name: Family(tiny, tmp_path_factory.mktemp("family") / "m", name) for name in FAMILIES}
+
+
+@pytest.fixture(params=FAMILIES)
+def family(families, request):
+    return families[request.param]
+
+
+def test_the_format_follows_the_template(families):
+    formats = [family.model.tool_format for family in families.values()]
+    assert formats == [HERMES, HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS]
+
+
+@pytest.mark.parametrize("choice", ["required", Named("get")])
+def test_whatever_a_forced_grammar_allows_is_parsed_as_valid_calls(family, choice):
+    closed = {"opening": "<think></think>"}
+    prepared = family.prepare(tools=TOOLS, tool_choice=choice, template_kwargs=closed)
+    start, chance, counts = family.matcher(prepared), random.Random(0), set()
+    for _ in range(30):
+        matcher, parser = start.deep_copy(), ReplyParser(prepared.markup)
+        while True:
+            allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
+            if (token := chance.choice(allowed)) == EOS:
+                break
+            assert matcher.consume_token(token)
+            parser.push(family.model.tokenizer.token_bytes(token).decode())
+        parser.push("", final=True)
+        parts = parser.take()
+        assert (parts.text, parser.has_called) == ("", True)
+        counts.add(len(parts.calls))
+        for call in parts.calls:
+            assert choice == "required" or call.name == "get"
+            schema = UNIT if call.name == "get" else {"const": {}}
+            jsonschema.validate(json.loads(call.arguments), schema)
+    assert min(counts) == 1
+    assert (max(counts) > 1) == (choice == "required")
+
+
+def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(family):
+    call = CALLS[family.name]
+    texts = ["No need.", call, f"<think>a</think>\n\n{call}", call.replace('"C"', '"K"')]
+    assert family.accepted(family.prepare(tools=TOOLS), *texts) == [True, True, True, False]
+
+
+def test_a_form_applies_to_the_answer_and_not_to_thinking_or_calls(family):
+    form, thought = Form.regex("f", r"\d/"), "so {x}\n</think>\n\n1/"
+    texts = ["1/", f"<think>{thought}", thought, CALLS[family.name], "12"]
+    prepared = family.prepare(form, tools=[Tool("get")])
+    assert family.accepted(prepared, *texts) == [True, True, False, True, False]
+    begun = family.prepare(form, template_kwargs={"opening": "<think>\n"})
+    assert family.accepted(begun, thought, "1/") == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("form", "good", "bad"),
+    [
+        (Form.json_object("f"), '{"a": [1,2], "b":{}}', '{"a":  1}'),
+        (Form.json_schema("f", {"x-guidance": {"whitespace_flexible": True}}), "[1]", "[\n1]"),
+        (Form.json_schema("f", json.dumps(UNIT)), '{"unit": "F"}', "{}"),
+        (Form.choice("f", ['é"\\\n\x7f🙂', "", "b"]), 'é"\\\n\x7f🙂', "bb"),
+        (Form.regex("f", "a\nb|/"), "a\nb", "a"),
+        (Form.lark_or_gbnf("f", 'root ::= "a" [0-9]+'), "a12", "a"),
+        (Form.lark_or_gbnf("f", 'start: "(" start ")" | "x"'), "((x))", "((x)"),
+    ],
+)
+def test_each_kind_of_form(families, form, good, bad):
+    family = families["hermes"]
+    assert family.accepted(family.prepare(form), good, bad) == [True, False]
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth > 1 else {"type": "null"}
+
+
+def test_the_deepest_schema_allowed_compiles(families):
+    prepared = families["hermes"].prepare(Form.json_schema("f", nested(64)))
+    assert families["hermes"].accepted(prepared, "[[]]") == [True]
+    with pytest.raises(InvalidRequestError, match="64 levels"):
+        Form.json_schema("f", nested(65))
+
+
+CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 'r9000: "b"'
+
+
+@pytest.mark.parametrize(
+    ("form", "cause"),
+    [
+        (Form.regex("mine", "("), "unclosed group"),
+        (Form.json_schema("mine", {"type": "array", "uniqueItems": True}), "uniqueItems"),
+        (Form.lark_or_gbnf("mine", "root ::= ("), "neither Lark nor GBNF"),
+        (Form.lark_or_gbnf("mine", CHAIN), "too deep"),
+        (Form.regex("mine", "a?" * 60_000), "to compile"),
+    ],
+    ids=["regex", "schema", "syntax", "overflows the stack", "takes minutes"],
+)
+def test_a_bad_grammar_is_refused_by_name(families, monkeypatch, form, cause):
+    monkeypatch.setattr(checker, "CPU_SECONDS", 1)
+    with pytest.raises(InvalidRequestError, match=cause) as raised:
+        families["hermes"].matcher(families["hermes"].prepare(form))
+    assert raised.value.field == "mine"

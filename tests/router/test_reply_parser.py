@@ -1,0 +1,140 @@
+import itertools
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from splitserve.router.conversation import Tool
+from splitserve.router.text.markup import HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS, Markup
+from splitserve.router.text.reply_parser import ReplyParser
+
+TOOLS = (Tool("get"), Tool("get_all"))
+FORMATS = [HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS]
+FRAGMENTS = [
+    "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]",
+    "<think>", "</think>", '{"name": "get", "arguments": ', '{"name": "get", "parameters": ',
+    '{"name": "get", "arguments": {}}', '{"a": "}"}', "get", "é", *'{}[]<",;\\ \n',
+]  # fmt: skip
+SOUP = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
+ARGUMENTS = st.dictionaries(
+    st.text(max_size=3), SOUP | st.integers() | st.lists(st.just({}), max_size=2), max_size=3
+).map(json.dumps)
+CALLS = st.lists(st.tuples(st.sampled_from(["get", "get_all"]), ARGUMENTS), min_size=1, max_size=3)
+CUTS = st.lists(st.integers(0, 200))
+
+
+def parse(markup, text, cuts=()):
+    """The thinking, the text, and each call's name and arguments."""
+    parser, reasoning, content, calls = ReplyParser(markup), "", "", []
+    for start, stop in itertools.pairwise([0, *sorted(cuts), None]):
+        parser.push(text[start:stop], final=stop is None)
+        parts = parser.take()
+        reasoning, content = reasoning + parts.reasoning, content + parts.text
+        for call in parts.calls:
+            calls += [(call.name, "")] if call.name else []
+            assert call.index == len(calls) - 1
+            calls[-1] = (calls[-1][0], calls[-1][1] + call.arguments)
+    return reasoning, content, calls
+
+
+def write(form, calls):
+    objects = [f'{{"name": "{name}", "{form.arguments_key}": {given}}}' for name, given in calls]
+    return {
+        HERMES: "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in objects),
+        LLAMA3: "<|python_tag|>" + "; ".join(objects),
+        MISTRAL: f"[TOOL_CALLS] [{', '.join(objects)}]",
+        MISTRAL_WITH_ARGS: "".join(f"[TOOL_CALLS]{name}[ARGS]{given}" for name, given in calls),
+    }[form]
+
+
+@settings(max_examples=500)
+@given(
+    markup=st.builds(
+        Markup,
+        st.sampled_from(["never", "optional", "begun"]),
+        st.sampled_from([None, *FORMATS]),
+        st.just(TOOLS),
+        st.booleans(),
+        st.booleans(),
+    ),
+    text=SOUP,
+    cuts=CUTS,
+)
+def test_any_split_of_any_text_gives_the_same_result(markup, text, cuts):
+    whole = parse(markup, text)
+    assert parse(markup, text, cuts) == whole
+    assert parse(markup, text, range(len(text))) == whole
+
+
+@settings(max_examples=300)
+@given(form=st.sampled_from(FORMATS), text=SOUP, cuts=CUTS)
+def test_what_is_not_a_well_formed_call_comes_back_as_text(form, text, cuts):
+    _, content, calls = parse(Markup("never", form, TOOLS), text, cuts)
+    assert calls or content == text
+    assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
+
+
+@given(form=st.sampled_from(FORMATS), calls=CALLS, forced=st.booleans(), cuts=CUTS)
+def test_written_calls_are_read_back(form, calls, forced, cuts):
+    before = "" if forced else "Let me look.\n"
+    text = f"<think>\nHm <b>.\n</think>\n\n{before}{write(form, calls)}"
+    markup = Markup("optional", form, TOOLS, must_call=forced)
+    assert parse(markup, text, cuts) == ("Hm <b>.", before.strip(), calls)
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "content", "arguments"),
+    [
+        (HERMES, '<tool_call>{"arguments": {"a": 1}, "name": "get"}', "", '{"a": 1}'),
+        (HERMES, '<tool_call>{"name": "get"}</tool_call>\nDone.', "Done.", "{}"),
+        (HERMES, '<tool_call>{ <tool_call>{"name": "get"}', "<tool_call>{", "{}"),
+        (LLAMA3, ' {"type": "function", "name": "get", "parameters": {}}', "", "{}"),
+        (MISTRAL, '[TOOL_CALLS][{"name": "get", "arguments": {}, "id": "abcdefghi"}]', "", "{}"),
+        (MISTRAL_WITH_ARGS, "[TOOL_CALLS]get[CALL_ID]abcdefghi[ARGS]{}", "", "{}"),
+    ],
+)
+def test_the_variations_that_models_write(form, text, content, arguments):
+    assert parse(Markup("never", form, TOOLS), text) == ("", content, [("get", arguments)])
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "get", "arguments": [1]}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "get", "arguments": {"a": 1,}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "get", "arguments": {"a": "cut sho'),
+        (HERMES, '<tool_call>{"name": "\\ud800", "arguments": {}}'),
+        (HERMES, '<tool_call>{"name": "get", "arguments": {"a": ' + "[" * 5000 + "}}"),
+        (LLAMA3, '{"name": "get"}'),
+        (LLAMA3, 'Write {"name": "get", "parameters": {}} to call it.'),
+        (LLAMA3, "<|python_tag|>print(1)"),
+    ],
+    ids=lambda value: str(value)[-20:],
+)
+def test_near_misses_stay_text(form, text):
+    assert parse(Markup("never", form, TOOLS), text) == ("", text, [])
+
+
+def test_text_and_forced_arguments_are_passed_on_as_they_come():
+    parser = ReplyParser(Markup("never", HERMES, TOOLS))
+    parser.push("So a <b <tool")
+    assert parser.take().text == "So a <b"
+    parser = ReplyParser(Markup("never", HERMES, TOOLS, must_call=True))
+    parser.push('<tool_call>\n{"name": "get", "arguments": {"ci')
+    [call] = parser.take().calls
+    assert (call.name, call.arguments, parser.has_called) == ("get", '{"ci', False)
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "expected"),
+    [
+        ("begun", "Hm.</think>\n\nYes.", ("Hm.", "Yes.")),
+        ("begun", "Cut </thi", ("Cut </thi", "")),
+        ("optional", " Yes <think>a</think>", ("", " Yes <think>a</think>")),
+        ("never", "<think>a</think>b", ("", "<think>a</think>b")),
+    ],
+)
+def test_only_thinking_at_the_start_is_split_out(thinking, text, expected):
+    assert parse(Markup(thinking), text)[:2] == expected

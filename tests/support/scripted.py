@@ -1,0 +1,104 @@
+"""A back end that says what a test tells it to, and models that write tool calls."""
+
+import asyncio
+import shutil
+
+import tokenizers
+
+from splitserve.common.sampling.params import Limits
+from splitserve.protos.v1.decode_pb2 import DecodeResponse
+from splitserve.protos.v1.inference_pb2 import FINISH_REASON_STOP
+from splitserve.router.served_model import ServedModel
+from splitserve.router.settings import ServingSettings
+
+# How each family's template writes a call, and its markers, which are special tokens.
+FAMILIES = {
+    "hermes": ("<tool_call>\n{{ f | tojson }}\n</tool_call>", ["<tool_call>", "</tool_call>"]),
+    "hermes in plain text": ("<tool_call>\n{{ f | tojson }}\n</tool_call>", []),
+    "llama3": (
+        '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
+        ["<|python_tag|>"],
+    ),
+    "mistral": ("[TOOL_CALLS][{{ f | tojson }}]", ["[TOOL_CALLS]"]),
+    "mistral with args": (
+        "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+        ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"],
+    ),
+}
+_TEMPLATE = (
+    "{{ tools | tojson if tools }}{% for m in messages %}{{ m.role }}: "
+    "{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}{% set f = call.function %}CALL{% endfor %}{{ eos_token }}"
+    "{% endfor %}{% if add_generation_prompt %}assistant:{{ opening }}{% endif %}"
+)
+
+
+def family_model(tiny, folder, family):
+    """Its template thinks, and ends with the variable `opening`."""
+    call, markers = FAMILIES[family]
+    shutil.copytree(tiny, folder)
+    (folder / "chat_template.jinja").write_text(_TEMPLATE.replace("CALL", call))
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(markers)
+    tokenizer.add_tokens(["<think>", "</think>"] if markers else [])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return ServedModel.load(ServingSettings(model=str(folder)))
+
+
+class ScriptedBackend:
+    """Each choice gets its text, or with `None` never ends. The choices take turns."""
+
+    def __init__(self, model, *texts, tokens_per_message=1):
+        self.model = model
+        self.orders = []
+        self.open = self.sent = 0
+        self.failures = {}  # by the count of messages sent
+        self._texts = texts
+        self._step = tokens_per_message
+
+    def limits(self):
+        return Limits(self.model.tokenizer.size, 2**20, 2**20)
+
+    async def generate(self, order):
+        self.orders.append(order)
+        self.open += 1
+        try:
+            for message in self._messages(order):
+                await asyncio.sleep(0)
+                if failure := self.failures.get(self.sent):
+                    raise failure
+                self.sent += 1
+                yield message
+        finally:
+            self.open -= 1
+
+    def _messages(self, order):
+        if order.params.prompt_logprobs is not None:
+            entries = _scores(order.prompt[1:], order.params.prompt_logprobs)
+            yield DecodeResponse(prompt_logprobs=entries)
+        left = {choice: self._tokens(self._texts[choice]) for choice in range(order.n)}
+        while left:
+            for choice, tokens in list(left.items()):
+                if choice in order.dismissed or tokens == []:
+                    del left[choice]
+                    continue
+                part = [5] * self._step if tokens is None else tokens[: self._step]
+                left[choice] = tokens and tokens[self._step :]
+                yield DecodeResponse(
+                    choice=choice,
+                    token_ids=part,
+                    logprobs=_scores(part, order.params.logprobs),
+                    finish_reason=FINISH_REASON_STOP if left[choice] == [] else None,
+                )
+
+    def _tokens(self, text):
+        if text is None:
+            return None
+        return [*self.model.tokenizer.encode(text, False), min(self.model.eos_ids)]
+
+
+def _scores(tokens, alternatives):
+    if alternatives is None:
+        return []
+    top = [{"token_id": 100 + rank, "logprob": -rank - 0.5} for rank in range(alternatives)]
+    return [{"logprob": -token, "top": top} for token in tokens]
