@@ -52,7 +52,10 @@ def _verdict(grammars: list[dict[str, Any]]) -> dict[str, str]:
         LLTokenizer(TokenizerWrapper(vocabulary)), definition, log_level=0, limits=limits
     )
     matcher.compute_bitmask()
-    return {"problem": matcher.get_error()} if matcher.is_error() else {"definition": definition}
+    if matcher.is_error():
+        problem = matcher.get_error().removesuffix("<non-verbose/>")
+        return {"problem": problem.replace("NoExtensionBias", "no text has this form")}
+    return {"definition": definition}
 
 
 def _main(cpu_seconds: int) -> None:

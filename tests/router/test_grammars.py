@@ -149,10 +149,11 @@ CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 
         (Form.regex("mine", "("), "unclosed group"),
         (Form.json_schema("mine", {"type": "array", "uniqueItems": True}), "uniqueItems"),
         (Form.lark_or_gbnf("mine", "root ::= ("), "neither Lark nor GBNF"),
+        (Form.json_schema("mine", {"minimum": 2, "maximum": 1, "type": "number"}), "minimum"),
         (Form.lark_or_gbnf("mine", CHAIN), "too deep"),
         (Form.regex("mine", "a?" * 60_000), "to compile"),
     ],
-    ids=["regex", "schema", "syntax", "overflows the stack", "takes minutes"],
+    ids=["regex", "schema", "syntax", "unsatisfiable", "overflows the stack", "takes minutes"],
 )
 def test_a_bad_grammar_is_refused_by_name(families, monkeypatch, form, cause):
     monkeypatch.setattr(checker, "CPU_SECONDS", 1)
