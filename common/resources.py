@@ -9,7 +9,8 @@ import psutil
 
 from splitserve.common.spans import Span
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 _OPEN_FILES = 65536
 
 
@@ -18,9 +19,10 @@ def available_cores() -> int:
     cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         cores = min(cores, len(os.sched_getaffinity(0)))
-    match _cgroup_numbers("cpu.max"):
-        case [quota, period]:
-            cores = min(cores, max(1, quota // period))
+    for group in _own_cgroups("cpu"):
+        match _numbers(group, "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"):
+            case [quota, period] if quota > 0:
+                cores = min(cores, max(1, quota // period))
     return cores
 
 
@@ -32,9 +34,9 @@ def share_cores(cores: int, ranks: list[int]) -> list[int]:
 
 def free_memory() -> int:
     free: int = psutil.virtual_memory().available
-    match _cgroup_numbers("memory.max"):
-        case [limit]:
-            free = min(free, max(0, limit - _cgroup_anonymous_bytes()))
+    for group in _own_cgroups("memory"):
+        for limit in _numbers(group, "memory.max", "memory.limit_in_bytes"):
+            free = min(free, max(0, limit - _unreclaimable_bytes(group)))
     return free
 
 
@@ -47,15 +49,39 @@ def raise_open_file_limit() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
-def _cgroup_numbers(name: str) -> list[int]:
-    """Empty where there is no such limit."""
+def _own_cgroups(controller: str) -> list[Path]:
+    """This process's group and those above it, whose limits all apply.
+
+    A container often has its own group mounted as the root, and then only that folder exists.
+    """
+    paths: dict[str, Path] = {}
+    for line in _read(_MEMBERSHIP).splitlines():
+        _, controllers, path = line.split(":", 2)
+        paths |= dict.fromkeys(controllers.split(","), Path(path.lstrip("/")))
+    if controller in paths:  # cgroup v1, with a tree for each controller
+        root, own = _CGROUPS / controller, paths[controller]
+    else:
+        root, own = _CGROUPS, paths.get("", Path())
+    return [root / group for group in (own, *own.parents)]
+
+
+def _numbers(group: Path, *names: str) -> list[int]:
+    """From those of the files that exist. Empty where one says `max`."""
     try:
-        return [int(word) for word in (_CGROUP / name).read_text().split()]
-    except (OSError, ValueError):
+        return [int(word) for name in names for word in _read(group / name).split()]
+    except ValueError:
         return []
 
 
-def _cgroup_anonymous_bytes() -> int:
+def _unreclaimable_bytes(group: Path) -> int:
     """The usage without the file cache, which just-read weights fill and the kernel can drop."""
-    words = (_CGROUP / "memory.stat").read_text().split()
-    return int(words[words.index("anon") + 1])
+    usage = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+    names = ("total_rss", "total_shmem") if "total_rss" in usage else ("anon", "shmem")
+    return sum(int(usage.get(name, 0)) for name in names)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""
