@@ -20,12 +20,17 @@ TINY_STACK_FLAGS = ("--kv-cache-gb", str(48.5 * 9216 / 2**30), "--max-batch-toke
 TINY_POOL_TOKENS = 768
 
 
-def eventually(condition, timeout=60):
+def eventually(condition, timeout=60, pause=0.02):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
+
+
+def patiently(condition):
+    """For what is slow to come, and costly to ask about."""
+    return eventually(condition, timeout=240, pause=0.3)
 
 
 def free_port():

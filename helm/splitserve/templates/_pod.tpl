@@ -1,0 +1,117 @@
+{{/* A value as an argument. The kubelet would expand $(NAME), and reads $$ as $. */}}
+{{- define "splitserve.text" -}}
+{{- if kindIs "string" . }}{{ replace "$" "$$" . }}{{ else }}{{ toJson . }}{{ end -}}
+{{- end -}}
+
+{{/* The arguments that every service ends with. Takes the root and the service's flags. */}}
+{{- define "splitserve.arguments" -}}
+{{- $values := (first .).Values -}}
+- --drain-timeout={{ int $values.drainSeconds }}
+{{- with $values.revision }}
+- {{ printf "--revision=%s" (include "splitserve.text" .) | toJson }}
+{{- end }}
+{{- range $name, $value := last . }}
+{{- if not (kindIs "bool" $value) }}
+- {{ printf "--%s=%s" $name (include "splitserve.text" $value) | toJson }}
+{{- else if $value }}
+- --{{ $name }}
+{{- end }}
+{{- end }}
+- --
+- {{ include "splitserve.text" $values.model | toJson }}
+{{- end -}}
+
+{{/* Takes the root, and the variables by the names of their secrets. */}}
+{{- define "splitserve.secretVariables" -}}
+{{- $root := first . -}}
+{{- range $secret, $variable := last . }}
+{{- $given := get $root.Values.secrets $secret }}
+{{- if or $given (eq $secret "serviceToken") }}
+{{- $ours := dict "name" (include "splitserve.name" $root) "key" $secret }}
+- name: {{ $variable }}
+  valueFrom:
+    secretKeyRef: {{ kindIs "map" $given | ternary $given $ours | toJson }}
+{{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "splitserve.podDefaults" -}}
+# Kubernetes would turn a Service called splitserve-http into SPLITSERVE_HTTP_PORT=tcp://...
+enableServiceLinks: false
+automountServiceAccountToken: false
+securityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile:
+    type: RuntimeDefault
+{{- with .Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ toJson . }}
+  {{- end }}
+{{- end }}
+{{- end -}}
+
+{{- define "splitserve.containerDefaults" -}}
+imagePullPolicy: {{ .Values.image.pullPolicy }}
+# The last line of the log says why a process stopped.
+terminationMessagePolicy: FallbackToLogsOnError
+securityContext:
+  readOnlyRootFilesystem: true
+  allowPrivilegeEscalation: false
+  capabilities:
+    drop: [ALL]
+{{- end -}}
+
+{{/*
+The pod template of a service. Takes `root`, `role`, the `container` as far as it is the role's own,
+and the `labels` that select the pod.
+*/}}
+{{- define "splitserve.pod" -}}
+{{- $values := .root.Values -}}
+{{- $own := get $values .role -}}
+
+{{- $cache := dict "name" "cache" "emptyDir" dict -}}
+{{- if or $values.modelCache.existingClaim $values.modelCache.size -}}
+{{- $claim := $values.modelCache.existingClaim | default (include "splitserve.name" .root) -}}
+{{- $cache = dict "name" "cache" "persistentVolumeClaim" (dict "claimName" $claim) -}}
+{{- end -}}
+{{- $volumes := list $cache (dict "name" "tmp" "emptyDir" dict) -}}
+{{- $mounts := list (dict "name" "cache" "mountPath" "/cache") (dict "name" "tmp" "mountPath" "/tmp") -}}
+{{- with $own.shmSize -}}
+{{- $volumes = append $volumes (dict "name" "shm" "emptyDir" (dict "medium" "Memory" "sizeLimit" .)) -}}
+{{- $mounts = append $mounts (dict "name" "shm" "mountPath" "/dev/shm") -}}
+{{- end -}}
+
+{{- $container := mergeOverwrite (include "splitserve.containerDefaults" .root | fromYaml) .container -}}
+{{- $_ := mergeOverwrite $container.securityContext (deepCopy $own.securityContext) -}}
+{{- $_ = set $container "env" (concat $container.env $values.env $own.env) -}}
+{{- $_ = set $container "volumeMounts" (concat $mounts $values.volumeMounts) -}}
+
+{{- $spec := include "splitserve.podDefaults" .root | fromYaml -}}
+{{- $_ = set $spec "containers" (list $container) -}}
+{{- $_ = set $spec "volumes" (concat $volumes $values.volumes) -}}
+{{- /* Beyond the drain: the router's pause before it, and the time to exit. */ -}}
+{{- $_ = set $spec "terminationGracePeriodSeconds" (add (int $values.drainSeconds) 20) -}}
+
+{{- $labels := merge (dict) .labels (include "splitserve.labels" .root | fromYaml) $own.podLabels -}}
+{{- /* A pod reads its secrets once, so a change of one must replace it. */ -}}
+{{- $read := eq .role "router" | ternary $values.secrets (pick $values.secrets "serviceToken" "hubToken") -}}
+{{- $annotations := dict "checksum/secrets" (toJson $read | sha256sum) -}}
+metadata:
+  labels: {{- toYaml $labels | nindent 4 }}
+  annotations: {{- merge $annotations $own.podAnnotations | toYaml | nindent 4 }}
+spec: {{- mergeOverwrite $spec (deepCopy $own.podSpec) | toYaml | nindent 2 }}
+{{- end -}}
+
+{{/* Takes the root, and the handlers by `alive` and `ready`. */}}
+{{- define "splitserve.probes" -}}
+{{- $tries := div (add (int (first .).Values.startupSeconds) 4) 5 -}}
+{{- $handlers := last . -}}
+startupProbe: {{ merge (dict "periodSeconds" 5 "timeoutSeconds" 5 "failureThreshold" $tries) $handlers.alive | toJson }}
+readinessProbe: {{ merge (dict "periodSeconds" 5 "timeoutSeconds" 5 "failureThreshold" 2) $handlers.ready | toJson }}
+livenessProbe: {{ merge (dict "periodSeconds" 10 "timeoutSeconds" 10 "failureThreshold" 6) $handlers.alive | toJson }}
+{{- end -}}

@@ -1,0 +1,66 @@
+{{- include "splitserve.restoreEmptyValues" . -}}
+{{- /* What values.schema.json cannot say. */ -}}
+{{- if not .Values.model }}
+{{- fail "model is required. Add --set model=HUB_ID, or give a folder in the pods." }}
+{{- end }}
+{{- if and .Values.revision (hasPrefix "/" .Values.model) }}
+{{- fail "revision is for hub ids, and model is a folder. Drop revision." }}
+{{- end }}
+{{- if and .Values.modelCache.existingClaim .Values.modelCache.size }}
+{{- fail "modelCache.size makes a claim, and modelCache.existingClaim names one. Drop either." }}
+{{- end }}
+{{- if and (eq (toString .Values.router.flags.disagg) "always") (not .Values.prefill.replicas) }}
+{{- fail "router.flags.disagg=always needs a prefill worker. Raise prefill.replicas." }}
+{{- end }}
+{{- if eq (int .Values.router.service.httpPort) (int .Values.router.service.grpcPort) }}
+{{- fail "router.service.httpPort and router.service.grpcPort are equal. Change either." }}
+{{- end }}
+{{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
+{{- fail "ingress.enabled needs ingress.host." }}
+{{- end }}
+
+{{- range $role := list "router" "prefill" "decode" }}
+{{- $own := get $.Values $role }}
+{{- range $key, $variables := dict "env" $.Values.env (printf "%s.env" $role) $own.env }}
+{{- range $variables }}
+{{- if regexMatch "^SPLITSERVE_((SERVICE_)?TLS_.*|GRPC_PORT|HTTP_PORT)$" (toString .name) }}
+{{- fail (printf "%s sets %s, and the probes and Services need plain text on the usual ports. Drop it." $key .name) }}
+{{- end }}
+{{- end }}
+{{- end }}
+{{- if $own.autoscaling.enabled }}
+{{- if not $own.replicas }}
+{{- fail (printf "%s.autoscaling cannot start from no pod. Raise %[1]s.replicas." $role) }}
+{{- end }}
+{{- if lt (int $own.autoscaling.maxReplicas) (int $own.replicas) }}
+{{- fail (printf "%s.autoscaling.maxReplicas is below %[1]s.replicas. Raise it to %d or more." $role (int $own.replicas)) }}
+{{- end }}
+{{- if gt (int $own.nodes) 1 }}
+{{- fail (printf "%s.autoscaling cannot scale workers that span pods. Turn it off, or set %[1]s.nodes to 1." $role) }}
+{{- end }}
+{{- if and $own.gpus (not $own.autoscaling.metrics) }}
+{{- fail (printf "CPU use says nothing of a GPU's load. Set %s.autoscaling.metrics." $role) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- range $role := list "prefill" "decode" }}
+{{- $own := get $.Values $role }}
+{{- $ranks := mul (int $own.tp) (int $own.pp) (int $own.dp) }}
+{{- $nodes := int $own.nodes }}
+{{- if gt $nodes $ranks }}
+{{- fail (printf "%s.nodes is %d, and tp x pp x dp is only %d. Lower it, or raise %[1]s.tp or %[1]s.pp." $role $nodes $ranks) }}
+{{- end }}
+{{- $ranksInPod := div (sub (add $ranks $nodes) 1) $nodes }}
+{{- if and $own.gpus (lt (int $own.gpus) $ranksInPod) }}
+{{- fail (printf "%s.gpus is %d, and a pod has %d ranks. Raise it to %[3]d, or raise %[1]s.nodes." $role (int $own.gpus) $ranksInPod) }}
+{{- end }}
+{{- range $own.resources }}
+{{- if and (kindIs "map" .) (hasKey . "nvidia.com/gpu") }}
+{{- fail (printf "%s.resources asks for nvidia.com/gpu. Set %[1]s.gpus instead, which also picks the CUDA image." $role) }}
+{{- end }}
+{{- end }}
+{{- if and $own.flags.ep (eq (int $own.dp) 1) }}
+{{- fail (printf "%s.flags.ep deals the experts out to replicas. Raise %[1]s.dp." $role) }}
+{{- end }}
+{{- end }}

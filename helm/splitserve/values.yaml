@@ -1,0 +1,139 @@
+# A Hugging Face hub id, or a folder in the pods. Required.
+model: ""
+# The hub branch, tag or commit. A commit keeps pods that start later on the same weights.
+revision: ""
+
+image:
+  # It holds the tags VERSION-router, VERSION-cpu and VERSION-cuda.
+  repository: splitserve
+  # Default: the chart's appVersion.
+  version: ""
+  pullPolicy: IfNotPresent
+  # Names of Secrets.
+  pullSecrets: []
+
+# Each is the text itself, or {name: SECRET, key: KEY} for a Secret of yours.
+#   hubToken: for gated and private models
+#   apiKey: what clients must send
+#   adminKey: what the admin routes need
+#   serviceToken: what the services send each other. Default: random, and kept across upgrades
+secrets: {}
+
+# How long a pod may take to download and load the model.
+startupSeconds: 1800
+# How long a pod that is told to stop may take to finish or hand over its requests.
+drainSeconds: 60
+
+# One volume for all pods, with the downloads and the fingerprints of the weights.
+# Without it each pod downloads the model for itself.
+modelCache:
+  # Either the name of a claim of yours,
+  existingClaim: ""
+  # or the size of a new one.
+  size: ""
+  storageClass: ""
+  accessMode: ReadWriteMany
+
+# For every pod, as in a pod's spec.
+env: []
+volumes: []
+volumeMounts: []
+
+router:
+  replicas: 1
+  # Flags of `splitserve router`, without the dashes: {served-model-name: chat}
+  flags: {}
+  resources:
+    requests: {cpu: 250m, memory: 512Mi}
+    limits: {memory: 2Gi}
+  service:
+    type: ClusterIP
+    httpPort: 8000
+    grpcPort: 50051
+    annotations: {}
+  autoscaling:
+    # Between `replicas` and `maxReplicas`.
+    enabled: false
+    maxReplicas: 4
+    # As in a HorizontalPodAutoscaler. Default: 80% of the requested CPU.
+    metrics: []
+  env: []
+  podLabels: {}
+  podAnnotations: {}
+  # Merged over the pod's spec: nodeSelector, tolerations, affinity, runtimeClassName and so on.
+  podSpec: {}
+  # Merged over the container's.
+  securityContext: {}
+
+prefill:
+  # Workers. With 0, decode workers compute their own prompts.
+  replicas: 1
+  tp: 1
+  pp: 1
+  dp: 1
+  # The pods that one worker spans.
+  nodes: 1
+  # For each pod, and at least one for each of its ranks. 0 runs on the CPU.
+  gpus: 0
+  # Flags of `splitserve prefill`, without the dashes: {max-batch-tokens: 4096}
+  flags: {}
+  # For each pod. Its threads follow the CPU limit, and a CPU's cache the memory limit.
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+    limits: {cpu: 2, memory: 4Gi}
+  # /dev/shm, through which the ranks of a pod talk. What is used counts as memory.
+  shmSize: 1Gi
+  # An upgrade starts a new worker before it stops an old one. Without spare GPUs, turn this off.
+  surge: true
+  autoscaling:
+    enabled: false
+    maxReplicas: 4
+    metrics: []
+  env: []
+  podLabels: {}
+  podAnnotations: {}
+  podSpec: {}
+  securityContext: {}
+
+# As for prefill, with at least one replica.
+decode:
+  replicas: 1
+  tp: 1
+  pp: 1
+  dp: 1
+  nodes: 1
+  gpus: 0
+  flags: {}
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+    limits: {cpu: 2, memory: 4Gi}
+  shmSize: 1Gi
+  surge: true
+  autoscaling:
+    enabled: false
+    maxReplicas: 4
+    metrics: []
+  env: []
+  podLabels: {}
+  podAnnotations: {}
+  podSpec: {}
+  securityContext: {}
+
+networkPolicy:
+  # Only this release's routers and workers may connect to its workers.
+  enabled: true
+  # Who may connect to the routers, as in a policy's `from`. Default: anyone.
+  clients: []
+
+# Has the Prometheus Operator scrape the routers' /metrics, which they do not serve yet.
+serviceMonitor:
+  enabled: false
+  labels: {}
+
+# For HTTP.
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}

@@ -1,0 +1,99 @@
+"""The chart against a real API server."""
+
+import pytest
+
+from tests.support.kubernetes import CHART, EXAMPLES, control_plane, documents, helm
+from tests.support.processes import patiently
+from tests.support.programs import REPOSITORY
+
+KINDS = (
+    "pods", "deployments", "statefulsets", "services", "secrets", "persistentvolumeclaims",
+    "poddisruptionbudgets", "horizontalpodautoscalers", "networkpolicies", "ingresses",
+    "servicemonitors",
+)  # fmt: skip
+SERVICE_MONITORS = {
+    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
+    "spec": {
+        "group": "monitoring.coreos.com",
+        "scope": "Namespaced",
+        "names": {"plural": "servicemonitors", "kind": "ServiceMonitor"},
+        "versions": [{
+            "name": "v1", "served": True, "storage": True,
+            "schema": {
+                "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+            },
+        }],
+    },
+}  # fmt: skip
+VALUES_FILES = [*sorted(EXAMPLES.glob("*.yaml")), REPOSITORY / "tests/helm/everything.yaml"]
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with control_plane(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", SERVICE_MONITORS)
+        yield cluster
+
+
+def service_token(namespace):
+    [secret] = [secret for secret in namespace.list("secrets") if secret["type"] == "Opaque"]
+    return secret["data"]["serviceToken"]
+
+
+def images(namespace):
+    owners = namespace.list("deployments") + namespace.list("statefulsets")
+    return [owner["spec"]["template"]["spec"]["containers"][0]["image"] for owner in owners]
+
+
+@pytest.mark.parametrize("file", VALUES_FILES, ids=lambda file: file.stem)
+def test_values_lint_install_upgrade_and_uninstall(cluster, file):
+    helm("lint", "--strict", CHART, "--values", file)
+    namespace = cluster.namespace("privileged" if "rdma" in file.name else "restricted")
+    notes = namespace.helm("install", "llm", CHART, "--values", file)
+    assert f"http://llm-splitserve.{namespace.name}:" in notes
+    namespace.wait_for_pods()
+    [test] = documents(namespace.helm("get", "hooks", "llm"))
+    cluster.create(namespace.path("pods") + "?dryRun=All&fieldValidation=Strict", test)
+
+    token = service_token(namespace)
+    namespace.helm("upgrade", "llm", CHART, "--values", file, "--set=image.version=next")
+    assert all(":next-" in image for image in images(namespace))
+    assert service_token(namespace) == token
+
+    namespace.helm("uninstall", "llm")
+    patiently(lambda: not any(map(namespace.list, KINDS)))
+
+
+def test_the_restricted_level_is_enforced(cluster):
+    namespace = cluster.namespace("restricted")
+    namespace.helm("install", "llm", CHART, "--values", EXAMPLES / "multi-node-rdma.yaml")
+    with pytest.raises(AssertionError, match="violates PodSecurity"):
+        namespace.wait_for_pods()
+
+
+@pytest.mark.parametrize(
+    ("values", "named"),
+    [({}, "model is required"), ({"model": "a/b", "decode": {"tp": 0}}, "/decode/tp")],
+)
+def test_a_refused_install_leaves_nothing(cluster, values, named):
+    namespace = cluster.namespace()
+    with pytest.raises(AssertionError, match=named):
+        namespace.helm("install", "llm", CHART, values=values)
+    assert not any(map(namespace.list, KINDS))
+
+
+def test_an_upgrade_may_change_how_many_pods_a_worker_spans(cluster):
+    namespace = cluster.namespace()
+    for nodes, stateful_sets in [(1, 0), (2, 2), (3, 3), (1, 0)]:
+        values = {"model": "a/b", "decode": {"nodes": nodes, "pp": nodes}}
+        namespace.helm("upgrade", "--install", "llm", CHART, values=values)
+        assert len(namespace.list("statefulsets")) == stateful_sets
+
+
+def test_awkward_release_names_share_a_namespace(cluster):
+    namespace = cluster.namespace()
+    releases = ["splitserve", "123", "v1.2", "v1-2", "a" * 52 + "b", "a" * 52 + "c"]
+    for release in releases:
+        values = {"model": "a/b", "prefill": {"nodes": 2, "tp": 2}}
+        namespace.helm("install", release, CHART, values=values)
+    assert len(namespace.wait_for_pods()) == 4 * len(releases)

@@ -1,0 +1,214 @@
+"""What values turn into, and which are refused."""
+
+import base64
+import runpy
+from importlib.metadata import version
+
+import pytest
+import yaml
+
+from splitserve.cli import build_parser
+from splitserve.cli.flags import read_settings
+from splitserve.common.settings import clean_secret, variable_name
+from tests.support.kubernetes import CHART, EXAMPLES, documents, expand, helm, run_helm, selects
+from tests.support.programs import REPOSITORY
+
+EVERYTHING = REPOSITORY / "tests/helm/everything.yaml"
+VALUES_FILES = [*sorted(EXAMPLES.glob("*.yaml")), EVERYTHING]
+
+
+def render(*arguments, release="llm", **values):
+    return documents(helm("template", release, CHART, *arguments, values=values))
+
+
+def of_kind(objects, *kinds):
+    return [manifest for manifest in objects if manifest["kind"] in kinds]
+
+
+def templates(objects):
+    """By the end of the owner's name: router, decode, decode-node1."""
+    return {
+        owner["metadata"]["name"].partition("splitserve-")[2]: owner["spec"]["template"]
+        for owner in of_kind(objects, "Deployment", "StatefulSet")
+    }
+
+
+def settings_of(template):
+    """As the command line would read them in that pod."""
+    [container] = template["spec"]["containers"]
+    variables = {"POD_IP": "192.0.2.1", "LEADER": "leader"}
+    parsed = build_parser().parse_args([expand(word, variables) for word in container["args"]])
+    return read_settings(parsed.command.schema, parsed, {})
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"),
+    [
+        ("model=", "model is required"),
+        ("modle=a/b", "modle"),
+        ("decode.tp=0", "/decode/tp"),
+        ("decode.tp=two", "/decode/tp"),
+        ("decode.tp=null", "'tp'"),
+        ("decode.replica=2", "replica"),
+        ("decode.replicas=0", "/decode/replicas"),
+        ("prefill.tp=2,prefill.pp=2,prefill.gpus=3", "prefill.gpus is 3, and a pod has 4 ranks"),
+        ("decode.tp=3,decode.nodes=2,decode.gpus=1", "decode.gpus is 1, and a pod has 2 ranks"),
+        ("decode.nodes=2", "decode.nodes is 2"),
+        (r"decode.resources.limits.nvidia\.com/gpu=1", "Set decode.gpus"),
+        ("decode.shmSize=1GB", "/decode/shmSize"),
+        ("decode.flags.kv-cache=1", "kv-cache"),
+        ("decode.flags.kv-dtype=int4", "/decode/flags/kv-dtype"),
+        ("decode.flags.gpu-memory-utilization=1.5", "/decode/flags/gpu-memory-utilization"),
+        ("decode.flags.grpc-port=1", "grpc-port"),
+        ("decode.flags.ep=true", "decode.dp"),
+        ("router.flags.api-key=visible", "api-key"),
+        ("router.flags.disagg=always,prefill.replicas=0", "prefill.replicas"),
+        ("router.service.httpPort=50051", "router.service.httpPort"),
+        ("router.autoscaling.enabled=true,router.replicas=5", "router.autoscaling.maxReplicas"),
+        ("prefill.autoscaling.enabled=true,prefill.replicas=0", "prefill.replicas"),
+        ("decode.autoscaling.enabled=true,decode.gpus=1", "decode.autoscaling.metrics"),
+        ("decode.autoscaling.enabled=true,decode.nodes=2,decode.tp=2", "decode.nodes"),
+        ("env[0].name=SPLITSERVE_SERVICE_TLS_CA", "env sets SPLITSERVE_SERVICE_TLS_CA"),
+        ("router.env[0].name=SPLITSERVE_HTTP_PORT", "router.env sets SPLITSERVE_HTTP_PORT"),
+        ("secrets.apikey=a", "apikey"),
+        ("secrets.apiKey=two words", "/secrets/apiKey"),
+        ("secrets.apiKey.name=keys", "/secrets/apiKey"),
+        ("image.repository=splitserve:latest", "/image/repository"),
+        ("model=/models/a,revision=main", "Drop revision"),
+        ("modelCache.size=1Gi,modelCache.existingClaim=a", "modelCache.size"),
+        ("ingress.enabled=true", "ingress.host"),
+    ],
+)
+def test_a_bad_value_is_refused_by_name(setting, named):
+    result = run_helm("template", "llm", CHART, "--set=model=a/b", f"--set={setting}")
+    assert result.returncode
+    assert named in result.stderr
+
+
+@pytest.mark.parametrize("file", VALUES_FILES, ids=lambda file: file.stem)
+def test_the_command_line_accepts_what_each_pod_is_given(file):
+    values = yaml.safe_load(file.read_text())
+    for name, template in templates(render("--values", file)).items():
+        settings, (role, _, node) = settings_of(template), name.partition("-node")
+        assert settings.model == values["model"]
+        # The command line would pass over a variable that it does not know.
+        variables = {variable["name"] for variable in template["spec"]["containers"][0]["env"]}
+        unread = variables - set(map(variable_name, type(settings).model_fields))
+        assert not [name for name in unread if name.startswith("SPLITSERVE_")]
+        assert template["spec"]["terminationGracePeriodSeconds"] > settings.drain_timeout
+        if role != "router":
+            assert (settings.pp, settings.node_rank) == (values[role].get("pp", 1), int(node or 0))
+            assert settings.device == ("cuda" if values[role].get("gpus") else "cpu")
+            assert template["spec"]["containers"][0]["image"].endswith(settings.device)
+
+
+def test_flags_keep_their_values():
+    flags = {"max-queue": 10**7, "verify-transfers": True, "deterministic": False}
+    objects = render("--set=decode.flags.kv-cache-gb=0.5", model="a/b", decode={"flags": flags})
+    settings = settings_of(templates(objects)["decode"])
+    assert (settings.max_queue, settings.kv_cache_gb) == (10**7, 0.5)
+    assert (settings.verify_transfers, settings.deterministic) == (True, False)
+
+
+@pytest.mark.parametrize(
+    "text", ["--tp=2", "$(POD_IP) $$ {{ .Release }}", "a: 'b\" #\n---\n- é<&>", "no", "1e3"]
+)
+def test_text_stays_text(text):
+    key = "".join(character for character in text if "!" <= character <= "~")
+    router = {"flags": {"served-model-name": text}, "podAnnotations": {"note": text}}
+    objects = render(model=text, revision=text, secrets={"apiKey": key}, router=router)
+    template = templates(objects)["router"]
+    settings = settings_of(template)
+    assert settings.model == settings.revision == settings.served_model_name == text
+    assert template["metadata"]["annotations"]["note"] == text
+    [secret] = of_kind(objects, "Secret")
+    assert base64.b64decode(secret["data"]["apiKey"]).decode() == key
+
+
+def test_a_secret_may_come_from_a_file(tmp_path):
+    (tmp_path / "key").write_text("sesame\n")
+    [secret] = of_kind(render(f"--set-file=secrets.apiKey={tmp_path}/key", model="a/b"), "Secret")
+    assert clean_secret(base64.b64decode(secret["data"]["apiKey"]).decode()) == "sesame"
+
+
+def test_a_key_with_nothing_under_it_is_empty():
+    def emptied(values):
+        return {
+            key: emptied(value) if value and key != "resources" else None
+            for key, value in values.items()
+            if isinstance(value, dict | list)
+        }
+
+    values = emptied(yaml.safe_load((CHART / "values.yaml").read_text()))
+    values["serviceMonitor"]["enabled"] = True
+    for template in templates(render(model="a/b", **values)).values():
+        assert settings_of(template).model == "a/b"
+        assert template["spec"]["containers"][0]["resources"] == {}
+
+
+def test_without_prefill_workers_the_router_looks_for_none():
+    pods = templates(render(model="a/b", prefill={"replicas": 0}))
+    assert pods.keys() == {"router", "decode"}
+    assert settings_of(pods["router"]).prefill_workers == ()
+
+
+def test_a_secret_reaches_and_replaces_only_the_pods_that_read_it():
+    before, after = (templates(render(model="a/b", secrets={"apiKey": key})) for key in "xy")
+    assert [name for name in before if before[name] != after[name]] == ["router"]
+    assert [name for name, pod in after.items() if "SPLITSERVE_API_KEY" in str(pod)] == ["router"]
+
+
+def test_only_the_releases_own_services_may_reach_its_workers():
+    def labels(objects):
+        pods = templates(objects) | {"test": of_kind(objects, "Pod")[0]}
+        return {name: pod["metadata"]["labels"] for name, pod in pods.items()}
+
+    values = {"model": "a/b", "decode": {"nodes": 2, "tp": 2}}
+    objects = render(**values)
+    ours, theirs = labels(objects), labels(render(release="other", **values))
+    policies = [policy["spec"] for policy in of_kind(objects, "NetworkPolicy")]
+    for worker in ("prefill", "decode-node0", "decode-node1"):
+        [policy] = [policy for policy in policies if selects(policy["podSelector"], ours[worker])]
+        [rule] = policy["ingress"]
+        [peer] = rule["from"]
+        assert (rule.keys(), peer.keys()) == ({"from"}, {"podSelector"})
+        allowed = {name for name in ours if selects(peer["podSelector"], ours[name])}
+        assert allowed == ours.keys() - {"test"}
+        assert not any(selects(peer["podSelector"], other) for other in theirs.values())
+
+
+def test_each_pod_has_one_owner_and_one_disruption_budget():
+    objects = render("--values", EVERYTHING)
+    for template in templates(objects).values():
+        for kinds in (["Deployment", "StatefulSet"], ["PodDisruptionBudget"]):
+            selectors = [manifest["spec"]["selector"] for manifest in of_kind(objects, *kinds)]
+            assert sum(selects(one, template["metadata"]["labels"]) for one in selectors) == 1
+
+
+def test_an_autoscaler_alone_sets_its_replicas():
+    objects = render("--values", EVERYTHING)
+    scalers = of_kind(objects, "HorizontalPodAutoscaler")
+    owners = of_kind(objects, "Deployment", "StatefulSet")
+    unset = {owner["metadata"]["name"] for owner in owners if "replicas" not in owner["spec"]}
+    assert len(unset) == 2
+    assert {scaler["spec"]["scaleTargetRef"]["name"] for scaler in scalers} == unset
+
+
+def test_the_service_monitor_finds_the_routers_port():
+    objects = render("--values", EVERYTHING)
+    [monitor] = [monitor["spec"] for monitor in of_kind(objects, "ServiceMonitor")]
+    services = of_kind(objects, "Service")
+    [service] = [s for s in services if selects(monitor["selector"], s["metadata"]["labels"])]
+    ports = {port["name"] for port in service["spec"]["ports"]}
+    assert {endpoint["port"] for endpoint in monitor["endpoints"]} <= ports
+
+
+def test_the_schema_is_fresh():
+    script = runpy.run_path(str(REPOSITORY / "scripts/generate_chart_schema.py"))
+    fresh = script["TARGET"].read_text() == script["render"]()
+    assert fresh, "the flags have changed: run `uv run scripts/generate_chart_schema.py`"
+
+
+def test_the_chart_has_the_packages_version():
+    chart = yaml.safe_load((CHART / "Chart.yaml").read_text())
+    assert chart["version"] == chart["appVersion"] == version("splitserve")
