@@ -46,6 +46,12 @@ def _split_commas(value: object) -> object:
     return value
 
 
+def _check_proposer(value: str) -> str:
+    if not re.fullmatch(r"ngram|(draft|eagle3):.+", value):
+        raise ValueError("it must be ngram, draft:MODEL or eagle3:MODEL")
+    return value
+
+
 Addresses = Annotated[tuple[Address, ...], BeforeValidator(_split_commas)]
 
 
@@ -151,7 +157,7 @@ class EngineSettings(LayoutSettings):
     pad_steps: bool = False
     """Pads steps to the size buckets of CUDA graphs, even where there are none."""
     overlap_steps: Literal["auto", "on", "off"] = "auto"
-    """Schedules a step while the one before it runs. auto: on a GPU, without --pp."""
+    """Schedules a step while the one before it runs. auto: on a GPU, where it can."""
     threads: Annotated[int, Field(ge=1, le=256)] | None = None
     """Compute threads per worker and node. Default: the cores, shared between the workers."""
     max_model_len: Annotated[int, Field(ge=2)] | None = None
@@ -172,6 +178,21 @@ class EngineSettings(LayoutSettings):
     """The most requests that a worker runs at once."""
     max_queue: Annotated[int, Field(ge=0)] = 1024
     """The most requests that a worker accepts beyond --max-running."""
+    speculate: Annotated[str, AfterValidator(_check_proposer)] | None = None
+    """Speculative decoding: ngram, draft:MODEL or eagle3:MODEL. It never changes the output."""
+    speculate_tokens: Annotated[int, Field(ge=1, le=32)] = 8
+    """The most tokens to draft for a request in one step."""
+    speculate_always: bool = False
+    """Drafts that many at every step, and not only as many as pay."""
+
+    @model_validator(mode="after")
+    def _steps_can_overlap(self) -> Self:
+        if self.speculate and self.overlap_steps == "on":
+            raise ValueError(
+                "a step's drafts depend on the step before it. "
+                "Drop --overlap-steps on, or --speculate."
+            )
+        return self
 
 
 class ServiceSettings(Settings):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE, logprobs_to_proto
+from splitserve.common.speculation.counts import summed
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Route
 
@@ -84,6 +85,10 @@ class Reply:
             for choice, given in zip(self._choices, self._given, strict=True)
             if given > choice.prompt_length and choice.cached_tokens is not None
         )
+        counts = [choice.speculation.counts for choice in self._choices]
+        if any(one.drafted for one in counts):
+            route.drafted_tokens[:] = summed(one.drafted for one in counts)
+            route.accepted_tokens[:] = summed(one.accepted for one in counts)
         if route != self._sent_route:
             self._sent_route.CopyFrom(route)
             response.route.CopyFrom(route)

@@ -109,6 +109,7 @@ class Batch:
     state_sources: Tensor  # [sequences], the slot of the state before the first row; -1 for zeros
     state_targets: Tensor  # [rows], the slot that takes the state after this row; -1 for none
     decode_only: bool = False  # a promise that no sequence has more than one row
+    previous_slots: Tensor | None = None  # [rows], of the position before, for models that ask
 
 
 @dataclass(frozen=True, slots=True)
@@ -266,11 +267,13 @@ class Ops(Protocol):
         scale: float,
         window: int | None,
         value_width: int | None = None,
+        first_position: int = 0,
     ) -> Tensor:
         """Causal attention over the pages, which already hold this step's keys and values.
 
         Keys are the first plane. Values are the last, which may be the same one, cut to
         `value_width`. A key or value that is not finite spoils only the rows that may see it.
+        No row sees the positions before `first_position`.
         """
 
     def copy_tokens(
@@ -278,8 +281,8 @@ class Ops(Protocol):
     ) -> None:
         """Copies every head and plane of some tokens, between any block sizes and dtypes.
 
-        Slots are int32, and no target slot comes twice. Equal dtypes copy exactly; others pass
-        through float32 and are stored as `rope_append` stores them.
+        Slots are int32, and no target slot comes twice but -1, which stores nothing. Equal dtypes
+        copy exactly; others pass through float32 and are stored as `rope_append` stores them.
         """
 
     def causal_conv(
@@ -342,7 +345,7 @@ class Ops(Protocol):
 
     def log_sum_exp(self, logits: Tensor) -> Tensor: ...
 
-    def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
+    def call_out(self, function: Callable[..., object], *tensors: Tensor) -> None:
         """Runs `function(*tensors)`: any Python, such as a collective that fills them in place.
 
         Under `capture` it runs at this point of every replay, and may be given aliases.

@@ -75,6 +75,7 @@ class PrefillService(PrefillServicer):
                 slots=sequence.export_slots if tokens.stop == length else [],
                 cached_tokens=sequence.cached_tokens or 0,
                 borrowed_tokens=sequence.borrowed_tokens,
+                drafter_stop=min(sequence.speculation.cached, tokens.stop),
             )
             await export.announce(pages)
             announced = tokens.stop

@@ -4,6 +4,7 @@ Output is a function of the request, so a worker that is given the tokens alread
 with exactly those that would have followed.
 """
 
+from splitserve.common.speculation.counts import summed
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import Route
 from splitserve.router.order import Order
@@ -99,5 +100,7 @@ class Journey:
             route.decode_worker, route.decode_dp_rank = latest.decode_worker, latest.decode_dp_rank
             route.preemptions += latest.preemptions
             route.recomputed_tokens += latest.recomputed_tokens
+            route.drafted_tokens[:] = summed([route.drafted_tokens, latest.drafted_tokens])
+            route.accepted_tokens[:] = summed([route.accepted_tokens, latest.accepted_tokens])
         route.failovers, route.migrations = self.failovers, self.migrations
         return route

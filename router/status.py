@@ -4,6 +4,7 @@ from functools import reduce
 from operator import xor
 from typing import Any
 
+from splitserve.common.speculation.counts import summed
 from splitserve.router.cache_feed import CacheFeed
 from splitserve.router.fleet import Fleet
 from splitserve.router.workers import RemoteWorker
@@ -29,6 +30,8 @@ def describe_worker(worker: RemoteWorker, fleet: Fleet) -> dict[str, Any]:
         "state": worker.state,
         "problem": worker.problem or fleet.roster.left_out.get(worker),
         **{name: sum(replica[name] for replica in replicas) for name in _COUNTS},
+        "drafted_tokens": summed(replica.info.drafted_tokens for replica in worker.replicas),
+        "accepted_tokens": summed(replica.info.accepted_tokens for replica in worker.replicas),
         "fingerprint": info.model.fingerprint.hex() or None,
         "numerics": info.numerics or None,
         "layout": {name: getattr(layout, name) for name in _LAYOUT} if layout.tp else None,

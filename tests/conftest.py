@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 from splitserve.common.checkpoint.files import Checkpoint
 from tests.support.checkpoints import SMOLLM, save_tiny_checkpoint
 from tests.support.processes import TINY_STACK_FLAGS, up
+from tests.support.speculation import Models
 
 settings.register_profile(
     "seeded",
@@ -49,3 +50,9 @@ def stack(tiny):
     """Disaggregated over NIXL, with small chunks and pools so that ordinary loads strain both."""
     with up(tiny, "--disagg", "always", "--served-model-name", "tiny", *TINY_STACK_FLAGS) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """Small targets, and what to give `--speculate` for them."""
+    return Models(tmp_path_factory.mktemp("models"))

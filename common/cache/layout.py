@@ -1,13 +1,14 @@
 """Which part of a model's state a pool holds, and where each byte of it lies."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from splitserve.common.dtypes import DTYPES
-from splitserve.common.models.spec import KV, ModelSpec
+from splitserve.common.models.spec import DRAFT_KV, FEATURES, KV, PAGED, DraftSpec, ModelSpec
 from splitserve.common.parallel.topology import Partition
 from splitserve.common.spans import Span
 
 SCALE_BYTES = 4
+_WIDEST_FEATURE_PAGE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,8 +67,27 @@ def cache_layout(
     return pools
 
 
+def draft_layout(
+    draft: DraftSpec, partition: Partition, kv: PoolLayout, weight_dtype: str
+) -> CacheLayout:
+    """A drafter's pools share the blocks of `kv`. They are empty but on a replica's leader."""
+    pools = {DRAFT_KV: cache_layout(draft.model, Partition(), kv.block_size, kv.dtype)[KV]}
+    if draft.eagle:
+        hidden = draft.model.hidden_size
+        width = max(n for n in range(1, _WIDEST_FEATURE_PAGE + 1) if hidden % n == 0)
+        heads = Span(0, hidden // width)
+        pools[FEATURES] = PoolLayout(Span(0, 1), heads, kv.block_size, width, weight_dtype, 1)
+    if partition.rank_in_replica:
+        return {name: replace(pool, layers=Span(0, 0)) for name, pool in pools.items()}
+    return pools
+
+
+def block_bytes(layout: CacheLayout) -> int:
+    return sum(pool.block_bytes for name, pool in layout.items() if name in PAGED)
+
+
 def slot_bytes(layout: CacheLayout) -> int:
-    return sum(pool.block_bytes for name, pool in layout.items() if name != KV)
+    return sum(pool.block_bytes for name, pool in layout.items() if name not in PAGED)
 
 
 def blocks_covering(tokens: Span, block_size: int) -> slice:

@@ -50,6 +50,9 @@ class BlockPool:
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_by_key or (self.host is not None and key in self.host)
 
+    def names(self, key: bytes, block: int) -> bool:
+        return self._block_by_key.get(key) == block
+
     def is_held(self, key: bytes) -> bool:
         return self._block_by_key.get(key) in self._holders
 

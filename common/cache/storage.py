@@ -12,7 +12,7 @@ from splitserve.common.cache.copies import Copy
 from splitserve.common.cache.layout import SCALE_BYTES, CacheLayout, PoolLayout
 from splitserve.common.devices import Device
 from splitserve.common.dtypes import DTYPES
-from splitserve.common.models.spec import KV
+from splitserve.common.models.spec import KV, PAGED
 from splitserve.common.spans import Span
 from splitserve.common.transfer.planner import STAGING_BYTES
 from splitserve.kernels.ops import Pages
@@ -63,7 +63,7 @@ class Storage:
         self, layout: CacheLayout, blocks: int, slots: int = 0, device: Device | None = None
     ) -> None:
         self.device = device = device or Device()
-        counts = {name: blocks if name == KV else slots for name in layout}
+        counts = {name: blocks if name in PAGED else slots for name in layout}
         sizes = [_aligned(counts[name] * pool.block_bytes) for name, pool in layout.items()]
         *offsets, staging = itertools.accumulate(sizes, initial=0)
         self.staging_bytes = size = _GPU_STAGING_BYTES if device.is_gpu else STAGING_BYTES
@@ -83,7 +83,7 @@ class Storage:
 
     def add_host_tier(self, blocks: int, slots: int) -> None:
         for name, rows in self._rows.items():
-            shape = blocks if name == KV else slots, rows.shape[1]
+            shape = blocks if name in PAGED else slots, rows.shape[1]
             self._host_rows[name] = self.device.allocate_on_host(math.prod(shape)).view(shape)
 
     def copy(self, copies: list[Copy]) -> None:
@@ -92,7 +92,7 @@ class Storage:
             sources = self._host_rows if way == "from_host" else self._rows
             targets = self._host_rows if way == "to_host" else self._rows
             for name in self._rows:
-                if (name != KV) == is_state:
+                if (name not in PAGED) == is_state:
                     targets[name][target].copy_(sources[name][source], non_blocking=True)
 
     def read(self, ranges: list[slice]) -> bytes:

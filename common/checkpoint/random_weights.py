@@ -28,3 +28,6 @@ class RandomWeights(Weights):
         first = sum(cut.span.start * stride for cut, stride in zip(cuts, strides, strict=True))
         scaled: Tensor = (noise * cuts[-1].of ** -0.5).bfloat16()
         return scaled.as_strided(list(map(len, cuts)), strides, first)
+
+    def read_integers(self, name: str, length: int) -> Tensor:
+        return torch.zeros(length, dtype=torch.int64)

@@ -45,16 +45,8 @@ class Weights:
 
     def read(self, name: str, *axes: int | Cut) -> Tensor:
         """A part of the tensor: as stored, perhaps a view of the file, or dequantised."""
-        if name not in self._stored:
-            raise StartupError(f"the weights lack {name}. Use the config.json they came with.")
-        file, stored_name = self._stored[name]
-        stored = file.get_slice(stored_name)
         cuts = [axis if isinstance(axis, Cut) else Cut(Span(0, axis), axis) for axis in axes]
-        if stored.get_shape() != (shape := [cut.of for cut in cuts]):
-            raise StartupError(
-                f"{stored_name} has shape {stored.get_shape()}, and the config implies {shape}. "
-                "Use the config.json that the weights came with."
-            )
+        stored, stored_name = self._find(name, [cut.of for cut in cuts])
         block = self._fp8_block if stored.get_dtype() == _FP8_DTYPE and len(cuts) > 1 else None
         if stored.get_dtype() not in _FLOAT_DTYPES and not block:
             raise StartupError(
@@ -65,6 +57,10 @@ class Weights:
         self._accounted_for.add(name)
         self._on_read(tensor.nbytes)
         return tensor.float().mul_(self._scales(name, cuts, block)) if block else tensor
+
+    def read_integers(self, name: str, length: int) -> Tensor:
+        values: Tensor = self._find(name, [length])[0][:]
+        return values.long()
 
     def leave(self, module: str) -> None:
         """Lets its tensors go unread: they are another rank's, or serve no purpose here."""
@@ -82,6 +78,18 @@ class Weights:
                     f"the weights hold {self._stored[name][1]}, which the config has no use for. "
                     "Use the config.json that they came with."
                 )
+
+    def _find(self, name: str, shape: list[int]) -> tuple[Any, str]:
+        if name not in self._stored:
+            raise StartupError(f"the weights lack {name}. Use the config.json they came with.")
+        file, stored_name = self._stored[name]
+        stored = file.get_slice(stored_name)
+        if stored.get_shape() != shape:
+            raise StartupError(
+                f"{stored_name} has shape {stored.get_shape()}, and the config implies {shape}. "
+                "Use the config.json that the weights came with."
+            )
+        return stored, stored_name
 
     def _scales(self, name: str, cuts: list[Cut], block: tuple[int, int]) -> Tensor:
         """One for each element of a part, which may begin and end inside a block."""

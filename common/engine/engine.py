@@ -1,8 +1,10 @@
 """The engine: a scheduler that decides and a runner that computes."""
 
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from splitserve.common.cache.layout import CacheLayout, slot_bytes
+from splitserve.common.cache.layout import CacheLayout, block_bytes, slot_bytes
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.engine.compute import ComputeThread
@@ -11,12 +13,14 @@ from splitserve.common.engine.rehearsal import rehearse
 from splitserve.common.engine.runner import Runner
 from splitserve.common.engine.scheduler import Scheduler, Step
 from splitserve.common.engine.sequence import Sequence, State
+from splitserve.common.engine.step import Outcome, StepSize
 from splitserve.common.errors import RequestError
-from splitserve.common.models.spec import KV
 from splitserve.common.sampling.grammar import Vocabulary
 from splitserve.common.sampling.params import Limits, Sample
 from splitserve.common.sampling.sampler import sample_exported
 from splitserve.common.spans import Span
+from splitserve.common.speculation.drafter import Drafter
+from splitserve.common.speculation.speculator import Speculator
 from splitserve.kernels.ops import Ops
 
 _DRAWS_AT_ONCE = 16  # each takes a row of memory
@@ -36,15 +40,23 @@ class Engine:
     limits: Limits
     identity: Identity
     numerics: str  # engines that agree on this give bit-identical results
+    speculator: Speculator | None = None
+    drafter_fingerprint: bytes = b""  # engines that agree on this can use each other's draft pages
 
     @property
     def block_bytes(self) -> int:
         """Over all the ranks of a replica, as is `slot_bytes`."""
-        return sum(part[KV].block_bytes for part in self.layouts)
+        return sum(map(block_bytes, self.layouts))
 
     @property
     def slot_bytes(self) -> int:
         return sum(map(slot_bytes, self.layouts))
+
+    @property
+    def runners(self) -> list[Runner]:
+        """The target's, and any drafter's."""
+        proposer = self.speculator and self.speculator.proposer
+        return [self.runner, proposer.runner] if isinstance(proposer, Drafter) else [self.runner]
 
     def add(self, sequence: Sequence) -> None:
         for choice in (sequence, *sequence.siblings):
@@ -54,12 +66,22 @@ class Engine:
             self.limits.check_sampling(sequence.tokens[: sequence.prompt_length], sequence.sampling)
         self.scheduler.add(sequence)
 
+    def launch(self, step: Step, agreed: StepSize | None = None) -> Callable[[], list[Outcome]]:
+        """On the compute thread. The result waits for the step."""
+        started, chunks = time.perf_counter(), list(step.chunks.values())
+        wait = self.runner.launch(chunks, step.asks, agreed)
+        if self.speculator is None:
+            return wait
+        outcomes = wait()
+        self.speculator.follow(chunks, step.draft_jobs, outcomes, time.perf_counter() - started)
+        return lambda: outcomes
+
     def step(self) -> Step:
         """One whole step, for callers with nothing else to do meanwhile."""
         step = self.scheduler.next_step()
         self.storage.copy(self.scheduler.cache.take_copies())
         if step.chunks:
-            self.scheduler.commit(step, self.runner.launch(list(step.chunks.values()), step.asks)())
+            self.scheduler.commit(step, self.launch(step)())
         for sequence in step.chunks:
             if sequence.state is State.DRAWING:
                 drawers = sequence.drawers
@@ -74,7 +96,7 @@ class Engine:
         if not picker.params.max_tokens:
             return []
         try:
-            mask = picker.guide.mask(known).result() if picker.guide else None
+            mask = picker.guide.masks(known).result()[0] if picker.guide else None
         except RequestError as error:
             return error
         draw = picker.draw(known, mask=mask)
@@ -92,9 +114,9 @@ class Engine:
         device = self.storage.device
         with explaining_exhaustion(device.where, "the cache", "Free the GPU before resuming."):
             device.take_back(self.storage.memory)
-            if device.is_gpu:
-                with self.runner.replacing_programs():
-                    rehearse(self.runner, self.ops, self.runner.buckets.all)
+            for runner in self.runners if device.is_gpu else ():
+                with runner.replacing_programs():
+                    rehearse(runner, self.ops, runner.buckets.all)
 
 
 def give(drawers: list[Sequence], drawn: Drawn) -> None:

@@ -24,19 +24,27 @@ class Views:
 
 class Inputs:
     def __init__(
-        self, device: Device, block_size: int, max_rows: int, max_table_entries: int
+        self,
+        device: Device,
+        block_size: int,
+        max_rows: int,
+        max_table_entries: int,
+        looks_back: bool = False,
     ) -> None:
+        self._looks_back = looks_back
         self._device = device
         self._block_size = block_size
-        self._buffer = device.allocate(4 * (9 * max_rows + 1 + max_table_entries)).view(torch.int32)
+        self._buffer = device.allocate(4 * (10 * max_rows + 1 + max_table_entries)).view(
+            torch.int32
+        )
 
     def views(self, shape: Shape) -> Views:
-        parts = self._buffer.tensor_split(list(itertools.accumulate(_lengths(shape))))
-        tokens, positions, slots, targets, sources, table_starts, row_starts, *logits, table = parts
-        batch = Batch(
-            positions, slots, row_starts, table_starts, table, sources, targets, shape.decode_only
-        )
-        return Views(tokens, batch, *logits)
+        parts = self._buffer.tensor_split(list(itertools.accumulate(self._lengths(shape))))
+        tokens, positions, slots, targets, sources, table_starts, row_starts, *rest = parts
+        logit_rows, logit_slots, previous, table = rest
+        tables = row_starts, table_starts, table
+        batch = Batch(positions, slots, *tables, sources, targets, shape.decode_only, previous)
+        return Views(tokens, batch, logit_rows, logit_slots)
 
     def write(self, chunks: list[Chunk], shape: Shape, sampled: Tensor) -> None:
         """`sampled` has the previous step's tokens, which the host may not have seen yet."""
@@ -52,6 +60,7 @@ class Inputs:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
+        previous: list[int] = []
         targets: list[int] = []
         table: list[int] = []
         logit_rows: list[int] = []
@@ -61,6 +70,8 @@ class Inputs:
             tokens += chunk.tokens
             positions += span
             slots += [chunk.blocks[at // size] * size + at % size for at in span]
+            if self._looks_back:
+                previous += [chunk.blocks[(at - 1) // size] * size + (at - 1) % size for at in span]
             targets += [NO_SLOT] * len(span)
             for position, slot in chunk.state_targets:
                 targets[position - span.stop - 1] = slot
@@ -79,12 +90,13 @@ class Inputs:
             (row_starts, len(tokens)),
             (logit_rows, 0),
             ([slots[row] for row in logit_rows], NO_SLOT),
+            (previous, 0),
         ]
         flat: list[int] = []
-        for (part, padding), length in zip(parts_and_padding, _lengths(shape), strict=True):
+        for (part, padding), length in zip(parts_and_padding, self._lengths(shape), strict=True):
             flat += part + [padding] * (length - len(part))
         return flat + table
 
-
-def _lengths(shape: Shape) -> list[int]:
-    return [shape.rows] * 4 + [shape.sequences] * 2 + [shape.sequences + 1] + [shape.logit_rows] * 2
+    def _lengths(self, shape: Shape) -> list[int]:
+        rows, sequences = [shape.rows] * 4, [shape.sequences] * 2 + [shape.sequences + 1]
+        return [*rows, *sequences, *[shape.logit_rows] * 2, shape.rows * self._looks_back]

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from splitserve.common.cache.layout import CacheLayout, blocks_for, slot_bytes
+from splitserve.common.cache.layout import CacheLayout, block_bytes, blocks_for, slot_bytes
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import Identity
@@ -20,7 +20,7 @@ from splitserve.common.engine.gpu_memory import cache_budget, explaining_exhaust
 from splitserve.common.engine.prefixes import Capacity
 from splitserve.common.engine.rehearsal import rehearse
 from splitserve.common.engine.runner import Runner, RunnerConfig
-from splitserve.common.engine.scheduler import SPARE_LOGIT_ROWS, Scheduler, SchedulerConfig
+from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.engine.sizing import (
     GIB,
     cache_layouts,
@@ -30,6 +30,7 @@ from splitserve.common.engine.sizing import (
     weight_dtype,
     with_host_tier,
 )
+from splitserve.common.engine.step import SPARE_LOGIT_ROWS
 from splitserve.common.errors import StartupError
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.loader import Loader
@@ -42,6 +43,8 @@ from splitserve.common.sampling.grammar import Vocabulary
 from splitserve.common.sampling.params import Limits
 from splitserve.common.settings import EngineSettings
 from splitserve.common.spans import Span
+from splitserve.common.speculation.loading import LoadedDraft, make_speculator
+from splitserve.common.speculation.spec import locate_draft
 from splitserve.common.telemetry.progress import Progress
 from splitserve.kernels.backends import KernelsMissingError, load_ops
 from splitserve.kernels.ops import Ops
@@ -56,7 +59,8 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
     spec = read_spec(checkpoint.read_json("config.json"))
     settings.topology.check(spec)
-    layouts = cache_layouts(settings, spec)
+    draft = locate_draft(settings, checkpoint, spec)
+    layouts = cache_layouts(settings, spec, draft.spec if draft else None)
     check_cache_fits(settings, layouts)
     context = context_length(settings, spec)
     device = choose_device(settings, mesh.rank, mesh.neighbours)
@@ -66,7 +70,12 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
 
     config = _runner_config(settings, device, context, spec.vocab_size)
     collectives = Collectives(ops, mesh, settings.deterministic, config.padded or device.is_gpu)
-    model = _load_model(settings, mesh, checkpoint, spec, ops, collectives)
+    taps = draft.spec.eagle.taps if draft and draft.spec.eagle else ()
+    model, loader = _load_model(settings, mesh, checkpoint, spec, ops, collectives, taps)
+    leads, drafter, speculator = not mesh.partition.rank_in_replica, None, None
+    if draft and leads:
+        drafter = LoadedDraft(settings, draft, model, loader, config.max_rows, context)
+    del loader  # and with it the mapped files
     layout = layouts[mesh.partition.rank_in_replica]
     mesh.exchange("loaded", None, None)  # free memory is known once all have their weights
     if device.is_gpu:
@@ -81,9 +90,8 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     capacity = with_host_tier(settings, layouts, blocks, slots)
     storage = _allocate(layout, capacity, device)
     runner = Runner(config, model, storage)
-    if device.is_gpu:
-        with explaining_exhaustion(device.where, "the graphs", "Lower --gpu-memory-utilization."):
-            rehearse(runner, ops, runner.buckets.all, report=mesh.rank == 0)
+    if settings.speculate and leads:
+        speculator = make_speculator(settings, drafter, config, storage)
     engine = Engine(
         scheduler=Scheduler(_scheduler_config(settings, identity, config), capacity),
         runner=runner,
@@ -95,7 +103,12 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         limits=Limits(spec.vocab_size, context, blocks * settings.block_size),
         identity=identity,
         numerics=_numerics(ops, weight_dtype(settings, spec), layout[KV].dtype, settings.tp),
+        speculator=speculator,
+        drafter_fingerprint=drafter.fingerprint if drafter else b"",
     )
+    for runner in engine.runners if device.is_gpu else ():
+        with explaining_exhaustion(device.where, "the graphs", "Lower --gpu-memory-utilization."):
+            rehearse(runner, ops, runner.buckets.all, report=mesh.rank == 0)
     if mesh.rank == 0:
         _report(engine, settings, slots, time.monotonic() - started)
     return engine
@@ -145,7 +158,8 @@ def _load_model(
     spec: ModelSpec,
     ops: Ops,
     collectives: Collectives,
-) -> Decoder:
+    taps: tuple[int, ...],
+) -> tuple[Decoder, Loader]:
     weights: Weights = RandomWeights()
     what = "its part of the weights"
     if settings.load_format != "random":
@@ -157,7 +171,7 @@ def _load_model(
     dtype = getattr(torch, weight_dtype(settings, spec))
     loader = Loader(weights, ops, dtype, mesh.partition, collectives)
     with explaining_exhaustion(ops.device, what, "Raise --tp or --pp."):
-        return Decoder(loader, spec, context_length(settings, spec))
+        return Decoder(loader, spec, context_length(settings, spec), taps), loader
 
 
 def _runner_config(
@@ -166,7 +180,8 @@ def _runner_config(
     if settings.overlap_steps == "on" and settings.pp > 1:
         raise StartupError("a pipeline's steps overlap already. Drop --overlap-steps on, or --pp.")
     graphs = device.is_gpu and not settings.no_cuda_graphs and settings.kernels != "torch"
-    overlap = {"auto": device.is_gpu and settings.pp == 1, "on": True, "off": False}
+    can_overlap = settings.pp == 1 and not settings.speculate
+    overlap = {"auto": device.is_gpu and can_overlap, "on": True, "off": False}
     return RunnerConfig(
         max_rows=min(settings.max_batch_tokens, settings.max_running * context),
         max_sequences=settings.max_running,
@@ -191,12 +206,13 @@ def _scheduler_config(
         fingerprint=identity.fingerprint,
         stages=settings.pp,
         overlapped=runner.overlapped,
+        max_drafts=settings.speculate_tokens if settings.speculate else 0,
     )
 
 
 def _allocate(layout: CacheLayout, capacity: Capacity, device: Device) -> Storage:
     blocks, slots, host_blocks, host_slots = capacity
-    size = (blocks * layout[KV].block_bytes + slots * slot_bytes(layout)) / GIB
+    size = (blocks * block_bytes(layout) + slots * slot_bytes(layout)) / GIB
     what, fix = f"a cache of {size:.1f} GiB", "Lower --kv-cache-gb."
     try:
         with explaining_exhaustion(device.where, what, fix):

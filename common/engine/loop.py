@@ -98,7 +98,7 @@ class EngineLoop:
         drawers = sequence.drawers
         if sequence.picker and (guide := sequence.picker.guide):
             # Here, so that a slow grammar does not tie up a thread that others need.
-            await asyncio.wait([mask := asyncio.wrap_future(guide.mask(len(sequence.tokens)))])
+            await asyncio.wait([mask := asyncio.wrap_future(guide.masks(len(sequence.tokens)))])
             mark_error_as_seen(mask)
         give(drawers, await asyncio.to_thread(self.engine.draw_aside, drawers, logits))
         self._notify([sequence])
@@ -145,7 +145,7 @@ class EngineLoop:
             ) from None
         self._in_flight.popleft()
         self.steps += 1
-        if size.prefills:
+        if step.computes_prompts:
             self.prefill_rate.add(size.tokens, time.perf_counter() - started)
         self.engine.scheduler.commit(step, running.result())
         self._notify(step.chunks)
@@ -178,7 +178,7 @@ class EngineLoop:
         runner, chunks = self.engine.runner, list(step.chunks.values())
 
         def launch() -> None:
-            wait = runner.launch(chunks, step.asks, padded)
+            wait = self.engine.launch(step, padded)
             if runner.device.is_gpu:  # this thread is then free to launch the next step
                 self._waiter.submit(finish, wait).add_done_callback(report_failure)
             else:

@@ -8,7 +8,6 @@ last, it goes on from exactly where it stopped: on this worker, or on one that b
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import NamedTuple
 
 from splitserve.common.cache.copies import Copy
@@ -40,6 +39,7 @@ class Loan(NamedTuple):
     blocks: list[int]
     slots: list[int]
     exact: bool
+    drafter_stop: int  # a drafter's pages are good up to here
 
 
 class PrefixCache:
@@ -48,6 +48,7 @@ class PrefixCache:
         self._block_size = block_size
         self._fingerprint = fingerprint
         self._copies: list[Copy] = []
+        self._read_by_drafter: set[bytes] = set()  # the keys of blocks in which its pages are good
         self.pool = self._pool(KV_GROUP, capacity.blocks, capacity.host_blocks)
         self.states: StateSlots | None = None
         if capacity.slots:
@@ -89,10 +90,19 @@ class PrefixCache:
         size = self._block_size
         for index in range(sequence.computed // size, computed // size):
             keys = self._keys(sequence)
-            if sequence.exact and self.pool.publish(sequence.blocks[index], keys[index]):
+            if sequence.exact and self._publish(sequence.blocks[index], keys[index]):
                 self.journal.stored(KV_GROUP, keys, sequence.tokens, index)
+        state = sequence.speculation
+        for index in range(state.noted_blocks, min(state.cached, computed) // size):
+            self._note_drafter(sequence.blocks[index], self._keys(sequence)[index])
+            state.noted_blocks = index + 1
         if self.states:
             self.states.advance(sequence, computed)
+
+    def drafter_stop(self, keys: list[bytes], stop: int) -> int:
+        """How many of the first `stop` positions in those blocks a drafter need not read again."""
+        good = itertools.takewhile(self._read_by_drafter.__contains__, keys)
+        return min(stop, len(list(good)) * self._block_size)
 
     def park(self, sequence: Sequence) -> None:
         """For just before it releases its blocks."""
@@ -101,9 +111,11 @@ class PrefixCache:
             return
         keys = self._chain(sequence, stop)
         keys = keys if sequence.exact else list(map(lossy_key, keys))
-        for block, key in zip(sequence.blocks, keys, strict=False):
+        for count, (block, key) in enumerate(zip(sequence.blocks, keys, strict=False), 1):
             if not is_public(key):
-                self.pool.publish(block, key)
+                self._publish(block, key)
+                if sequence.speculation.cached >= min(count * self._block_size, stop):
+                    self._note_drafter(block, key)
         if self.states:
             self.states.park(sequence, keys[-1])
 
@@ -118,10 +130,24 @@ class PrefixCache:
             return
         held = [pool.claim(keys) for pool, keys in claims]
         try:
-            yield Loan(match.usable, held[0], held[1] if self.states else [], match.exact)
+            slots, read = (
+                held[1] if self.states else [],
+                self.drafter_stop(match.keys, match.usable),
+            )
+            yield Loan(match.usable, held[0], slots, match.exact, read)
         finally:
             for pool, blocks in zip(self.pools, held, strict=True):
                 pool.release(blocks)
+
+    def _publish(self, block: int, key: bytes) -> bool:
+        is_new = self.pool.publish(block, key)
+        if self.pool.names(key, block):  # perhaps in place of another block
+            self._read_by_drafter.discard(key)
+        return is_new
+
+    def _note_drafter(self, block: int, key: bytes) -> None:
+        if self.pool.names(key, block):
+            self._read_by_drafter.add(key)
 
     def _find_parked(self, sequence: Sequence) -> Match | None:
         stop, chain = sequence.parked_at, self._chain(sequence, sequence.parked_at)
@@ -155,4 +181,9 @@ class PrefixCache:
         def copy(way: Way, source: int, target: int) -> None:
             self._copies.append(Copy(group == CHECKPOINT_GROUP, way, source, target))
 
-        return BlockPool(total, partial(self.journal.removed, group), host_total, copy)
+        def removed(key: bytes) -> None:
+            self.journal.removed(group, key)
+            if group == KV_GROUP:
+                self._read_by_drafter.discard(key)
+
+        return BlockPool(total, removed, host_total, copy)

@@ -1,7 +1,7 @@
 """Turns a step's logits into its outcomes. Nothing in `issue` waits for this step's arithmetic."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from functools import cache
 
@@ -26,10 +26,11 @@ class Readout:
         self._device = device
         self._asks = asks
         self._masks = {
-            guide: guide.mask(ask.known)
+            guide: guide.masks(ask.known, _drafts(ask))
             for ask in asks
             if ask.picker and (guide := ask.picker.guide)
         }
+        self._drawn: list[int] = []  # for each ask, how many of its rows were drawn from
         self._exports: dict[int, Tensor] = {}  # by row
         self._samples: Samples | None = None
         self._done: Callable[[], None] = lambda: None
@@ -41,11 +42,12 @@ class Readout:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for ask in self._asks:
             draws += [Draw(_greedy(ask.alternatives), 0, given=token) for token in ask.scored]
-            if len(ask.scored) == ask.chunk.logit_rows:
-                continue
-            if (draw := self._draw(ask, previous, deadline)) is None:
+            rows = ask.chunk.logit_rows - len(ask.scored)
+            own = self._draws(ask, previous, deadline) if rows else []
+            if rows and not own:
                 self._exports[len(draws)] = self._device.download(logits[len(draws)])
-            draws.append(draw or Draw(_greedy(None), 0))
+            self._drawn.append(len(own))
+            draws += own + [Draw(_greedy(None), 0)] * (rows - len(own))
         if not draws:
             return None
         self._samples = Samples(self._ops, self._device, logits[: len(draws)], draws)
@@ -54,13 +56,14 @@ class Readout:
 
     def outcomes(self) -> list[Outcome]:
         samples, outcomes, row = self._rows(), [], 0
-        for ask in self._asks:
+        for ask, count in zip(self._asks, self._drawn, strict=True):
             drawn, stop = row + len(ask.scored), row + ask.chunk.logit_rows
             if drawn < stop and drawn in self._exports:
                 logits = self._exports[drawn].numpy().tobytes()
                 outcomes.append(Outcome(samples[row:drawn], [], logits))
             else:
-                outcomes.append(Outcome(samples[row:drawn], samples[drawn:stop]))
+                kept = _verified(samples[drawn : drawn + count], _drafts(ask))
+                outcomes.append(Outcome(samples[row:drawn], kept))
             row = stop
         return outcomes
 
@@ -70,29 +73,42 @@ class Readout:
             self._read = self._samples.read() if self._samples else []
         return self._read
 
-    def _draw(self, ask: Ask, previous: "Readout | None", deadline: float) -> Draw | None:
+    def _draws(self, ask: Ask, previous: "Readout | None", deadline: float) -> list[Draw]:
+        """For as many of its rows as can matter. With none, the first row is exported."""
         if (picker := ask.picker) is None:
-            return None
-        mask = None
+            return []
+        masks: Sequence[Mask | None] = [None] * (1 + ask.chunk.drafts)
         if picker.guide:
-            mask = _in_time(picker.guide, self._masks[picker.guide], deadline)
-            if mask is None:
-                return None
+            masks = _in_time(picker.guide, self._masks[picker.guide], deadline)
         pending = ask.chunk.tokens[ask.known - ask.chunk.start :]
+        if ask.chunk.drafts:
+            return [picker.draw(ask.known, pending[:n], mask) for n, mask in enumerate(masks)]
         if pending and picker.params.has_penalties:
             # The device has this step's forward pass to get on with meanwhile.
             assert previous is not None
             sample = previous._rows()[-1 - pending[0]]
             pending = [sample.token if sample else 0]
-        return picker.draw(ask.known, pending, mask)
+        return [picker.draw(ask.known, pending, mask) for mask in masks[:1]]
 
 
-def _in_time(guide: Guide, mask: Future[Mask], deadline: float) -> Mask | None:
+def _drafts(ask: Ask) -> list[int]:
+    return ask.chunk.tokens[len(ask.chunk.tokens) - ask.chunk.drafts :]
+
+
+def _verified(samples: list[Sample | None], drafts: list[int]) -> list[Sample | None]:
+    """A row counts only if every draft before it is the token that was drawn in its place."""
+    for place, (sample, draft) in enumerate(zip(samples, drafts, strict=False)):
+        if sample is None or sample.token != draft:
+            return samples[: place + 1]
+    return samples
+
+
+def _in_time(guide: Guide, masks: Future[list[Mask]], deadline: float) -> list[Mask]:
     """A grammar's failure, too, is left for the draw aside to report."""
     if not guide.was_late:
-        wait([mask], max(0, deadline - time.monotonic()))
-    guide.was_late = not mask.done()
-    return None if guide.was_late or mask.exception() else mask.result()
+        wait([masks], max(0, deadline - time.monotonic()))
+    guide.was_late = not masks.done()
+    return [] if guide.was_late or masks.exception() else masks.result()
 
 
 @cache

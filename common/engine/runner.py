@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache, partial
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -13,9 +14,26 @@ from splitserve.common.engine.inputs import Inputs
 from splitserve.common.engine.readout import Readout
 from splitserve.common.engine.shapes import Buckets, ExactShapes, Shape
 from splitserve.common.engine.step import Ask, Chunk, Outcome, StepSize
-from splitserve.common.models.decoder import Decoder
+from splitserve.common.parallel.collectives import Collectives
+from splitserve.kernels.ops import Batch, Ops, Pages
 
 _CAPTURED_SHAPES = 256
+
+
+class Model(Protocol):
+    """Such as a `Decoder`."""
+
+    ops: Ops
+    collectives: Collectives
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        pages: dict[str, list[Pages]],
+        batch: Batch,
+        logit_rows: Tensor,
+        logit_slots: Tensor,
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,16 +47,27 @@ class RunnerConfig:
     captured: bool = True
     overlapped: bool = False  # a step may take tokens from the one before it
     shares_experts: bool = False
+    looks_back: bool = False  # the model needs `Batch.previous_slots`
 
 
 class Runner:
-    def __init__(self, config: RunnerConfig, model: Decoder, storage: Storage) -> None:
+    def __init__(
+        self,
+        config: RunnerConfig,
+        model: Model,
+        storage: Storage,
+        pools: dict[str, str] | None = None,
+    ) -> None:
+        """`pools` has the storage's name for each of the model's states, if those differ."""
         self.device = device = storage.device
         self.config = config
         self._model = model
-        self._pages = {name: pool.pages_by_layer() for name, pool in storage.pools.items()}
+        pools = pools or {name: name for name in storage.pools}
+        self._pages = {state: storage.pools[name].pages_by_layer() for state, name in pools.items()}
         block_size = storage.kv.layout.block_size
-        self._inputs = Inputs(device, block_size, config.max_rows, config.max_table_entries)
+        self._inputs = Inputs(
+            device, block_size, config.max_rows, config.max_table_entries, config.looks_back
+        )
         self._sampled = device.allocate(4 * config.max_logit_rows).view(torch.int32)
         # Or each CUDA graph would keep logits of its own.
         size = 4 * config.max_logit_rows * config.vocab_size * device.is_gpu

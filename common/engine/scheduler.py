@@ -7,6 +7,8 @@ it is admitted, so only a generating one ever needs more.
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
 in each of them, while a generating sequence must wait for its token. With overlap there are two
 steps in flight, and the later one names a token by its row in the earlier.
+
+Drafts get only the rows, blocks and slots that nothing else needs.
 """
 
 import itertools
@@ -16,11 +18,11 @@ from dataclasses import dataclass, field
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.engine.prefixes import Capacity, Match, PrefixCache
 from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.step import NO_SLOT, Ask, Chunk, Outcome
+from splitserve.common.engine.states import FEWEST_SLOTS
+from splitserve.common.engine.step import NO_SLOT, SPARE_LOGIT_ROWS, Ask, Chunk, Outcome
 from splitserve.common.errors import OverloadedError
-
-# Rows of logits that a step may have beside one for each sequence. It bounds their memory.
-SPARE_LOGIT_ROWS = 128
+from splitserve.common.speculation.counts import DraftCounts
+from splitserve.common.speculation.state import DraftJob
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +34,7 @@ class SchedulerConfig:
     fingerprint: bytes = b""
     stages: int = 1
     overlapped: bool = False
+    max_drafts: int = 0  # in one chunk
 
     @property
     def depth(self) -> int:
@@ -43,11 +46,17 @@ class SchedulerConfig:
 class Step:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     asks: list[Ask] = field(default_factory=list)  # one for each chunk that needs logits
+    draft_jobs: list[DraftJob] = field(default_factory=list)  # one for each chunk, or none
     admitted: list[Sequence] = field(default_factory=list)
     paused: list[Sequence] = field(default_factory=list)
     tokens: int = 0
     logit_rows: int = 0
     spare_rows: int = SPARE_LOGIT_ROWS
+    spare_drafts: int = 0
+
+    @property
+    def computes_prompts(self) -> bool:
+        return any(len(chunk.tokens) - chunk.drafts > 1 for chunk in self.chunks.values())
 
 
 class Scheduler:
@@ -59,6 +68,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.suspended = False  # nothing is admitted, and whatever generates is parked
         self.preemptions = 0
+        self.draft_counts = DraftCounts()
         self._arrivals = itertools.count()
 
     @property
@@ -102,6 +112,7 @@ class Scheduler:
         starved = self._grow_running()
         # Generating sequences come first, so that a long prompt cannot stall their streams.
         generating, prompts = self._ready(without=starved)
+        step.spare_drafts = (budget - len(generating)) // (2 if prompts or self.waiting else 1)
         for sequence in generating + prompts:
             self._schedule(step, sequence)
         while step.tokens < budget and not (starved or self.suspended) and self.waiting:
@@ -116,11 +127,12 @@ class Scheduler:
         """Retires the oldest step in flight. Takes one outcome for each ask."""
         remaining = iter(outcomes)
         for sequence, chunk in step.chunks.items():
-            if chunk.stop <= len(sequence.tokens):  # or it ran on a token that it ended without
-                self.cache.publish(sequence, chunk.stop)
-            sequence.computed = chunk.stop
             if chunk.logit_rows:
                 self._take(sequence, chunk, next(remaining))
+            stop = self._reject_drafts(sequence, chunk) if chunk.drafts else chunk.stop
+            if stop <= len(sequence.tokens):  # or it ran on a token that it ended without
+                self.cache.publish(sequence, stop)
+            sequence.computed = stop
             self._settle(sequence)
 
     def complete_draw(self, sequence: Sequence) -> None:
@@ -156,7 +168,18 @@ class Scheduler:
             sequence.logits = outcome.logits
             sequence.state = State.DRAWING if sequence.sampling else State.EXPORTING
         for sample in outcome.samples:
-            sequence.append(sample)
+            if not sequence.finished:
+                sequence.append(sample)
+
+    def _reject_drafts(self, sequence: Sequence, chunk: Chunk) -> int:
+        """Takes back the positions of those that it did not keep. Returns where the rest end."""
+        certain = chunk.stop - chunk.drafts
+        sequence.scheduled = stop = max(certain, len(sequence.tokens) - 1)
+        for counts in (sequence.speculation.counts, self.draft_counts):
+            counts.add(chunk.drafts, stop - certain)
+        if self.states:
+            self.states.keep(sequence, stop)
+        return stop
 
     def _settle(self, sequence: Sequence) -> None:
         if sequence.finished or sequence.state is State.RELEASED:
@@ -187,6 +210,7 @@ class Scheduler:
         sibling.blocks = [*shared, self.pool.duplicate(first.blocks[full])] if rest else shared
         sibling.keys = first.keys[:full]
         sibling.scheduled = sibling.computed = sibling.cached_tokens = stop
+        sibling.speculation.cached = min(first.speculation.cached, stop)
         sibling.state, sibling.exact, sibling.lendable = State.RUNNING, first.exact, 0
         insort(self.running, sibling, key=_precedence)
         return True
@@ -212,6 +236,8 @@ class Scheduler:
                 sequence.wanted_checkpoint = self.states.missing_checkpoint(sequence)
 
         insort(self.running, self.waiting.pop(0), key=_precedence)
+        sequence.speculation.cached = self.cache.drafter_stop(hits, start)
+        sequence.speculation.noted_blocks = 0
         sequence.blocks = self.cache.claim(hits) + self.pool.allocate(missing)
         sequence.scheduled = sequence.computed = start
         if sequence.cached_tokens is None:
@@ -261,12 +287,12 @@ class Scheduler:
             if self.suspended and sequence.sampling:
                 continue
             match self._length(sequence) - sequence.scheduled:
-                case 0 | -1:
-                    in_flight += 1
                 case 1:
                     generating.append(sequence)
-                case _:
+                case left if left > 1:
                     prompts.append(sequence)
+                case _:
+                    in_flight += 1
         return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
 
     def _length(self, sequence: Sequence) -> int:
@@ -293,17 +319,48 @@ class Scheduler:
             scored = tuple(sequence.tokens[first + 1 : stop + 1])
         if stop == start:
             return
-        tokens = sequence.tokens[start:stop] or [-1 - sequence.sample_row]
-        rows = len(scored) + (stop >= known)
-        slots = self.states.schedule(sequence, stop) if self.states else (NO_SLOT, ())
-        chunk = step.chunks[sequence] = Chunk(tokens, start, sequence.blocks, rows, *slots)
+        picker = sequence.picker if stop >= known and _draws_in_step(sequence) else None
+        speculates = self.config.max_drafts and picker and start == known - 1
+        drafts = self._take_drafts(step, sequence) if speculates else []
+        tokens = (sequence.tokens[start:stop] or [-1 - sequence.sample_row]) + drafts
+        rows, stop = len(scored) + (stop >= known) + len(drafts), stop + len(drafts)
+        slots = self.states.schedule(sequence, stop, len(drafts)) if self.states else (NO_SLOT, ())
+        chunk = Chunk(tokens, start, sequence.blocks, rows, *slots, len(drafts))
+        step.chunks[sequence] = chunk
+        if self.config.max_drafts:
+            job = DraftJob(sequence.speculation, sequence.tokens, min(stop, known), chunk.blocks)
+            if speculates:
+                job.picker, job.ask, job.room = picker, len(step.asks), self._room(sequence)
+            step.draft_jobs.append(job)
         if rows:
-            picker = sequence.picker if stop >= known and _draws_in_step(sequence) else None
             step.asks.append(Ask(chunk, known, picker, scored, sequence.scoring or 0))
         step.tokens += len(tokens)
         step.logit_rows += rows
-        step.spare_rows -= len(scored)
+        step.spare_rows -= len(scored) + len(drafts)
         sequence.scheduled, sequence.sample_row = stop, step.logit_rows - 1
+
+    def _take_drafts(self, step: Step, sequence: Sequence) -> list[int]:
+        """It also gets blocks for the drafts of the step after."""
+        assert sequence.sampling is not None
+        known = len(sequence.tokens)
+        drafts = sequence.speculation.drafts_after(known)
+        last = sequence.prompt_length + sequence.sampling.max_tokens - 1
+        reach = min(known + len(drafts) + 1 + self.config.max_drafts, last)
+        missing = blocks_for(reach, self.config.block_size) - len(sequence.blocks)
+        if 0 < missing <= self.pool.available() - len(self.running) + 1:
+            sequence.blocks = sequence.blocks + self.pool.allocate(missing)
+        most = min(step.spare_drafts, step.spare_rows, self._room(sequence) - known)
+        if self.states:
+            most = min(most, self.states.pool.available() - FEWEST_SLOTS * bool(self.waiting))
+        drafts = drafts[: max(0, most)]
+        step.spare_drafts -= len(drafts)
+        return drafts
+
+    def _room(self, sequence: Sequence) -> int:
+        """The last token of a reply is never computed."""
+        assert sequence.sampling is not None
+        last = sequence.prompt_length + sequence.sampling.max_tokens - 1
+        return min(last, len(sequence.blocks) * self.config.block_size)
 
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

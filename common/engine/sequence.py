@@ -8,6 +8,7 @@ from splitserve.common.errors import RequestError
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.sampling.picker import Picker
+from splitserve.common.speculation.state import Speculation
 
 
 class State(Enum):
@@ -67,6 +68,7 @@ class Sequence:
     arrival: int = 0
     preemptions: int = 0
     picker: Picker | None = field(init=False, default=None)
+    speculation: Speculation = field(default_factory=Speculation)
     scores: list[Sample] = field(default_factory=list)  # of the prompt, from its second token
     samples: list[Sample] = field(default_factory=list)  # that were drawn here
     logits: bytes = b""  # of the last position while it is drawing or exporting, as float32

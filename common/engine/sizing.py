@@ -3,11 +3,19 @@
 import sys
 from functools import partial
 
-from splitserve.common.cache.layout import CacheLayout, blocks_for, cache_layout, slot_bytes
+from splitserve.common.cache.layout import (
+    CacheLayout,
+    block_bytes,
+    blocks_for,
+    cache_layout,
+    draft_layout,
+    slot_bytes,
+)
 from splitserve.common.engine.prefixes import Capacity
 from splitserve.common.engine.states import FEWEST_SLOTS
+from splitserve.common.engine.step import SPARE_LOGIT_ROWS
 from splitserve.common.errors import StartupError
-from splitserve.common.models.spec import KV, ModelSpec
+from splitserve.common.models.spec import KV, DraftSpec, ModelSpec
 from splitserve.common.parallel.topology import Topology
 from splitserve.common.settings import EngineSettings, LayoutSettings, Role, SideSettings
 from splitserve.common.spans import Span
@@ -34,12 +42,18 @@ def weight_dtype(settings: LayoutSettings, spec: ModelSpec) -> str:
     return spec.dtype if settings.dtype == "auto" else settings.dtype
 
 
-def cache_layouts(settings: LayoutSettings, spec: ModelSpec) -> list[CacheLayout]:
+def cache_layouts(
+    settings: LayoutSettings, spec: ModelSpec, draft: DraftSpec | None = None
+) -> list[CacheLayout]:
     """Of each rank of one replica."""
     aliases = {"auto": weight_dtype(settings, spec), "fp8": "fp8_e4m3"}
     dtype = aliases.get(settings.kv_dtype, settings.kv_dtype)
-    replica = Topology(settings.tp, settings.pp)
-    return [cache_layout(spec, part, settings.block_size, dtype) for part in replica.partitions]
+    layouts = []
+    for part in Topology(settings.tp, settings.pp).partitions:
+        layouts.append(layout := cache_layout(spec, part, settings.block_size, dtype))
+        if draft is not None:
+            layout |= draft_layout(draft, part, layout[KV], aliases["auto"])
+    return layouts
 
 
 def check_side(settings: SideSettings, role: Role, spec: ModelSpec) -> None:
@@ -64,7 +78,7 @@ def pool_sizes(
 
     def cost(ranks: Span) -> tuple[int, int]:
         parts = [layouts[rank % len(layouts)] for rank in ranks]
-        return sum(part[KV].block_bytes for part in parts), sum(map(slot_bytes, parts))
+        return sum(map(block_bytes, parts)), sum(map(slot_bytes, parts))
 
     everywhere = Span(0, settings.topology.size)
     if settings.kv_cache_gb is not None:
@@ -82,6 +96,7 @@ def pool_sizes(
     elif whole_slot:
         share = budget // 2 if block else budget
         most = _SLOTS_PER_REQUEST * settings.max_running
+        most += SPARE_LOGIT_ROWS * bool(settings.speculate)  # a state after each drafted token
         slots = max(FEWEST_SLOTS, min(most, share // slot if slot else most))
     if settings.kv_cache_gb is None or settings.state_cache_gb is None:
         budget -= slots * slot
@@ -109,7 +124,7 @@ def with_host_tier(
     """The host tier has blocks and slots in the same proportion as the pools above it."""
     if settings.host_cache_gb is None:
         return Capacity(blocks, slots)
-    block = settings.dp * sum(part[KV].block_bytes for part in layouts)
+    block = settings.dp * sum(map(block_bytes, layouts))
     slot = settings.dp * sum(map(slot_bytes, layouts))
     size, least = int(settings.host_cache_gb * GIB), block + slot
     if size < least:

@@ -6,6 +6,8 @@ write it in passing and read it as a source, so no state is ever copied, and non
 
 Checkpoints are taken at the prompt's last block boundary, where a prompt leaves a cached prefix
 that had none, and at the reply's latest boundary. Each is skipped if no slot can be spared.
+
+A chunk with drafts leaves a state after every token that may turn out to be the last right one.
 """
 
 from splitserve.common.cache.events import CHECKPOINT_GROUP, Journal
@@ -72,11 +74,16 @@ class StateSlots:
             return [slots.current, slots.checkpoints[wanted]]
         return [slots.current]
 
-    def schedule(self, sequence: Sequence, stop: int) -> tuple[int, tuple[tuple[int, int], ...]]:
-        """The source and the targets of the chunk that ends there."""
+    def schedule(
+        self, sequence: Sequence, stop: int, drafts: int = 0
+    ) -> tuple[int, tuple[tuple[int, int], ...]]:
+        """The source and the targets of the chunk that ends there. Each draft takes a free slot."""
         slots, length = sequence.slots, max(stop, len(sequence.tokens))
         assert slots is not None
         latest = {length - length % self._block_size} if sequence.sampling else set()
+        for position in range(stop - drafts, stop):
+            self._reserve(slots, position)
+            latest.add(position)
         targets = {
             position: slots.checkpoints[position]
             for position in sorted(slots.planned | latest, reverse=True)
@@ -84,6 +91,18 @@ class StateSlots:
         }
         source, slots.current = slots.current, targets.setdefault(stop, slots.live)
         return source, tuple(targets.items())
+
+    def keep(self, sequence: Sequence, stop: int) -> None:
+        """Goes on from the state after the drafts that were right, and drops the later ones."""
+        slots = sequence.slots
+        assert slots is not None
+        if stop in slots.checkpoints and stop % self._block_size:
+            slots.live, spent = slots.checkpoints.pop(stop), slots.live
+            self.pool.release([spent])
+        slots.current = slots.checkpoints.get(stop, slots.live)
+        self.pool.release(
+            [slots.checkpoints.pop(at) for at in list(slots.checkpoints) if at > stop]
+        )
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Publishes the checkpoints that have been written, and lets go of those now behind."""

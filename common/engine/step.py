@@ -7,6 +7,8 @@ from splitserve.common.sampling.params import Sample
 from splitserve.common.sampling.picker import Picker
 
 NO_SLOT = -1
+# Rows of logits that a step may have beside one for each sequence. It bounds their memory.
+SPARE_LOGIT_ROWS = 128
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,6 +21,7 @@ class Chunk:
     logit_rows: int  # how many of its last rows need logits
     state_source: int = NO_SLOT  # the slot with the recurrent state at `start`
     state_targets: tuple[tuple[int, int], ...] = ()  # (tokens computed, the slot for that state)
+    drafts: int = 0  # how many of its last tokens are guesses
 
     @property
     def stop(self) -> int:
@@ -39,7 +42,7 @@ class Outcome(NamedTuple):
     """The answer to an `Ask`. None stands for broken logits."""
 
     scores: list[Sample | None]
-    samples: list[Sample | None]
+    samples: list[Sample | None]  # one, and one more for each draft that was right
     logits: bytes = b""  # as float32, of a row that was not drawn from
 
 

@@ -17,6 +17,7 @@ from splitserve.common.models.layers.moe import Moe
 from splitserve.common.models.loader import Loader, Rotations
 from splitserve.common.models.rope import Rope, rotation_table
 from splitserve.common.models.spec import (
+    FEATURES,
     KV,
     AttentionSpec,
     LatentAttentionSpec,
@@ -40,22 +41,33 @@ class _Branch:
     states: tuple[str, ...] = ()
 
 
+class _Tap:
+    """Keeps a copy of the residual stream."""
+
+
 class Decoder:
-    def __init__(self, load: Loader, spec: ModelSpec, positions: int) -> None:
+    def __init__(
+        self, load: Loader, spec: ModelSpec, positions: int, taps: tuple[int, ...] = ()
+    ) -> None:
+        """`on_features` gets the residual stream as it enters each of the layers in `taps`."""
         _check_page_width(spec)
         names = spec.names
         load.weights.set_format(names.aliases, spec.fp8_block)
         self.ops = load.ops
         self.collectives = load.collectives
+        self.on_features: Callable[[list[Tensor], Pages, Tensor], None] | None = None
         self._spec = spec
+        self._tap_order = [sorted(set(taps)).index(tap) for tap in taps]
         self._vocabularies = load.partition.shares(spec.vocab_size)
         self._first_id = load.partition.share(spec.vocab_size).span.start
 
         own, layers = load.partition.layers(len(spec.layers)), load.under(names.layers)
-        rotations = cache(partial(_rotations, load, positions))
-        branches: list[_Branch] = []
+        rotations = cache(partial(load_rotations, load, positions))
+        self._earlier_taps = len({tap for tap in taps if tap < own.start})
+        branches: list[_Branch | _Tap] = []
         for index, layer in enumerate(spec.layers):
             if index in own:
+                branches += [_Tap()] * (index in taps)
                 branches += _load_branches(layers.under(str(index)), layer, spec, rotations)
             else:
                 layers.leave(str(index))
@@ -64,14 +76,20 @@ class Decoder:
                 break
             layers.leave(str(index))
         load.weights.check_all_read(layers.prefix)
-        tail = max((n + 1 for n, branch in enumerate(branches) if branch.states), default=0)
-        self._up_to_last_mixer, self._after_last_mixer = branches[:tail], branches[tail:]
+        branches += [_Tap()] * (own.stop == len(spec.layers) and own.stop in taps)
+        kept = (n + 1 for n, part in enumerate(branches) if isinstance(part, _Tap) or part.states)
+        self._up_to_last_mixer = branches[: (tail := max(kept, default=0))]
+        self._after_last_mixer = [part for part in branches[tail:] if isinstance(part, _Branch)]
 
-        embedding, head = _embedding_and_head_names(load, spec)
+        self.table_names = embedding, head = _embedding_and_head_names(load, spec)
         table = cache(partial(_load_table, load, spec))
         self._embedding = table(embedding) if own.start == 0 else None
         self._head = table(head) if own.stop == len(spec.layers) else None
         self._final_norm = load.norm(names.final_norm, spec.hidden_size) * spec.logit_scale
+
+    @property
+    def whole_embedding(self) -> PackedWeight | None:
+        return self._embedding if len(self._vocabularies) == 1 else None
 
     def __call__(
         self,
@@ -87,15 +105,25 @@ class Decoder:
         `logit_slots` is `batch.slots` for the `logit_rows`, and so says which of them are padding.
         """
         ops, collectives, spec = self.ops, self.collectives, self._spec
+        tapped: list[Tensor] = []
         if self._embedding is None:
-            residual = collectives.receive(len(tokens), spec.hidden_size)  # [rows, hidden]
+            received = collectives.receive(len(tokens), (1 + self._earlier_taps) * spec.hidden_size)
+            residual, *tapped = received.chunk(1 + self._earlier_taps, dim=1)  # [rows, hidden]
         else:
             own = ops.embed(tokens, self._embedding, self._first_id, spec.embedding_scale)
             residual = collectives.sum(own)
         x, unused = None, {name: iter(layers) for name, layers in pages.items()}
         for branch in self._up_to_last_mixer:
+            if isinstance(branch, _Tap):
+                self._add_norm(x, residual, self._final_norm)
+                x, copy = None, ops.empty(len(residual), spec.hidden_size, torch.float32)
+                ops.call_out(Tensor.copy_, copy, residual)
+                tapped.append(copy)
+                continue
             states = {name: next(unused[name]) for name in branch.states}
             x = branch.compute(self._add_norm(x, residual, branch.norm), states, batch)
+        if self.on_features is not None:
+            self.on_features([tapped[n] for n in self._tap_order], pages[FEATURES][0], batch.slots)
         if self._head is not None:
             # Nothing from here on is cached, so only the rows that need logits go on.
             x = None if x is None else ops.take_rows(x, logit_rows)
@@ -106,7 +134,7 @@ class Decoder:
         # Every stage adds its last output by this op, so that stages change no rounding.
         normed = self._add_norm(x, residual, self._final_norm)
         if self._head is None:
-            collectives.send_onward(residual)
+            collectives.send_onward(residual, *tapped)
             return ops.empty(0, spec.vocab_size, torch.float32)
         return collectives.join(ops.linear(normed, self._head, wide=True), self._vocabularies)
 
@@ -136,7 +164,7 @@ def _load_mixer(load: Loader, spec: MixerSpec, model: ModelSpec, rotations: Rota
             return Mamba(load, spec, model)
 
 
-def _rotations(load: Loader, positions: int, rope: Rope, width: int) -> Tensor:
+def load_rotations(load: Loader, positions: int, rope: Rope, width: int) -> Tensor:
     return load.place(torch.from_numpy(rotation_table(rope, width, positions)))
 
 

@@ -14,6 +14,9 @@ KV = "kv"
 SSM = "ssm"
 CONV_X = "conv_x"
 CONV_BC = "conv_bc"
+DRAFT_KV = "draft_kv"
+FEATURES = "draft_features"  # what an EAGLE head reads of the target
+PAGED = KV, DRAFT_KV, FEATURES  # kept for every token, in blocks
 
 Axes = list[tuple[str, int]]
 
@@ -41,6 +44,7 @@ class AttentionSpec:
     rope: Rope | None
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
     window: int | None = None
+    first_position: int = 0  # that any query sees
     qkv_bias: bool = False
     output_bias: bool = False
     head_norms: bool = False
@@ -217,3 +221,20 @@ class ModelSpec:
         parts = [part for layer in self.layers for part in (layer.mixer, layer.mlp) if part]
         axes = [axis for part in parts for axis in part.splittable()]
         return [*axes, ("tokens in its vocabulary", self.vocab_size)]
+
+
+@dataclass(frozen=True, slots=True)
+class EagleSpec:
+    taps: tuple[int, ...]  # it reads the target's residual stream where that enters these layers
+    vocab_size: int  # of its logits
+    norms_taps: Literal["together", "apart"] | None
+    norms_residual: bool
+    norms_output: bool
+
+
+@dataclass(frozen=True, slots=True)
+class DraftSpec:
+    """A draft model, or with `eagle` the layers of an EAGLE head."""
+
+    model: ModelSpec
+    eagle: EagleSpec | None = None

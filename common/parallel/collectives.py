@@ -91,8 +91,9 @@ class Collectives:
         ops.call_out(partial(_failing_as_a_rank, self._experts.collect), results, guest_ids, out)
         return out
 
-    def send_onward(self, residual: Tensor) -> None:
-        self._call(self._send, residual)
+    def send_onward(self, *parts: Tensor) -> None:
+        """They arrive side by side."""
+        self._call(self._send, *parts)
 
     def receive(self, rows: int, width: int) -> Tensor:
         out = self._ops.empty(rows, width, torch.float32)
@@ -139,11 +140,11 @@ class Collectives:
         assert self._columns is not None
         self._columns.broadcast(x, 0).wait()
 
-    def _send(self, residual: Tensor) -> None:
+    def _send(self, *parts: Tensor) -> None:
         assert self._stages is not None
         if self._sending is not None:
             self._sending.wait()
-        sending = self._stages.send([residual.clone()], self._stages.rank() - 1, 0)
+        sending = self._stages.send([torch.cat(parts, dim=1)], self._stages.rank() - 1, 0)
         if self._on_cpu:
             # Waited for a step later, so that this stage can go on while the next is still busy.
             self._sending = sending

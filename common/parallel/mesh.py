@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.02
 _SHARED_SETTINGS = (
     "nnodes", "tp", "pp", "dp", "ep", "dtype", "kv_dtype", "kernels", "deterministic",
     "no_cuda_graphs", "pad_steps", "overlap_steps",
-    "block_size", "max_model_len", "max_batch_tokens", "max_running",
+    "block_size", "max_model_len", "max_batch_tokens", "max_running", "host_cache_gb",
 )  # fmt: skip
 
 
@@ -102,6 +102,7 @@ def rendezvous(
         return Mesh()
     patience = timedelta(seconds=settings.join_timeout)
     ours = {flag_name(name): getattr(settings, name) for name in _SHARED_SETTINGS}
+    ours["--speculate"] = settings.speculate and settings.speculate.partition(":")[0]
     ours |= {"the role": role, "splitserve's version": version("splitserve")}
     if listener is not None:
         host, port = listener.getsockname()[:2]

@@ -1,6 +1,8 @@
 """Which tokens a grammar allows next. That can take long, so it is worked out beside the steps."""
 
+import contextlib
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
@@ -96,17 +98,30 @@ class Guide:
         self._tokens = tokens
         self._consumed = prompt_length
         self._matcher: LLMatcher | None = None
-        self._latest: tuple[int, Future[Mask]] | None = None
+        self._latest: tuple[int, Future[list[Mask]]] | None = None
 
-    def mask(self, known: int) -> Future[Mask]:
-        """For the token after that many. Ask for a later one only once this one is done."""
+    def masks(self, known: int, drafts: Sequence[int] = ()) -> Future[list[Mask]]:
+        """For the token after that many, and after each draft up to the first that is not allowed.
+
+        Ask for later ones only once these are done.
+        """
         if self._latest is None or self._latest[0] != known:
-            self._latest = known, _THREADS.submit(self._compute, known)
+            self._latest = known, _THREADS.submit(self._compute, known, drafts)
         return self._latest[1]
 
-    def _compute(self, known: int) -> Mask:
+    def _compute(self, known: int, drafts: Sequence[int]) -> list[Mask]:
         matcher = self._matcher = self._matcher or self._grammar.matcher()
         if known > self._consumed:
             matcher.consume_tokens(self._tokens[self._consumed : known])
             self._consumed = known
-        return self._grammar.next_tokens(matcher)
+        masks = [self._grammar.next_tokens(matcher)]
+        # A failure ahead is reported only if the output gets there.
+        with contextlib.suppress(InvalidRequestError):
+            for token in drafts:
+                if not masks[-1][token]:
+                    break
+                if matcher is self._matcher:
+                    matcher = matcher.deep_copy()  # not every grammar can be rolled back
+                matcher.consume_token(token)
+                masks.append(self._grammar.next_tokens(matcher))
+        return masks

@@ -23,11 +23,16 @@ def random_key(seed: int, position: int, choice: int = 0) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
+def draw_tokens(ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+    """On the device, with -1 for logits that are broken."""
+    return ops.sample(shape_logits(device, logits, draws), _uploaded(device, draws))
+
+
 class Samples:
     """Making one issues the work. `read` is for when the device has done it."""
 
     def __init__(self, ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> None:
-        self.tokens = ops.sample(shape_logits(device, logits, draws), _uploaded(device, draws))
+        self.tokens = draw_tokens(ops, device, logits, draws)
         if any(draw.given >= 0 for draw in draws):
             given = device.upload(np.array([draw.given for draw in draws], np.int32))
             self.tokens = torch.where((given < 0) | (self.tokens < 0), self.tokens, given)

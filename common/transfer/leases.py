@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from splitserve.common.errors import HandoffError
-from splitserve.common.models.spec import KV
+from splitserve.common.models.spec import KV, PAGED
 
 
 class Leases:
@@ -27,4 +27,4 @@ class Leases:
         if lease_id not in self._granted:
             raise HandoffError("the lease has ended")
         blocks, slots = self._granted[lease_id]
-        return blocks if pool == KV else slots
+        return blocks if pool in PAGED else slots

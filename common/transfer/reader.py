@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.devices import Device
 from splitserve.common.errors import HandoffError
-from splitserve.common.models.spec import KV
+from splitserve.common.models.spec import DRAFT_KV, KV
 from splitserve.common.rpc.messages import layout_from_proto, pool_of, span_to_proto
 from splitserve.common.spans import Span
 from splitserve.common.tasks import to_the_end, together
@@ -113,6 +113,8 @@ class Reader:
 
     async def _land(self, origin: _Origin, pool: str, round_: Round, landing: Pool) -> int:
         lease = origin.lease
+        # The owner may be bringing a drafter's pages up to date, and no output depends on them.
+        verify = (self._verify or lease.verify) and pool != DRAFT_KV
 
         async def one(read: Read) -> bool:
             shard, ranges = lease.shards[read.rank], read.ranges
@@ -121,9 +123,7 @@ class Reader:
             await origin.owner.read(
                 source, Ranges(origins, ranges.target + landing.offset, ranges.lengths)
             )
-            return (self._verify or lease.verify) and await _differs(
-                self._storage.device, source, pool, read, landing
-            )
+            return verify and await _differs(self._storage.device, source, pool, read, landing)
 
         return sum(await together(map(one, round_.reads)))
 

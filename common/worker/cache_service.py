@@ -32,8 +32,9 @@ class CacheService(CacheServicer):
             with worker.loop.lending(sequence, request.first_missing) as loan:
                 if loan is None:
                     raise HandoffError(f"{worker.id} can lend no more than its reader has")
-                stop, blocks, slots, exact = loan
-                await export.announce(Pages(stop=stop, blocks=blocks, slots=slots, lossy=not exact))
+                pages = Pages(stop=loan.stop, blocks=loan.blocks, slots=loan.slots)
+                pages.lossy, pages.drafter_stop = not loan.exact, loan.drafter_stop
+                await export.announce(pages)
                 await export.confirm()
 
     async def Snapshot(

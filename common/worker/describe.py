@@ -43,6 +43,8 @@ class WorkerService(WorkerServicer):
             blocks_held=engine.scheduler.pool.held,
             host_blocks_total=host.total if host else 0,
             host_blocks_used=host.cached if host else 0,
+            drafted_tokens=engine.scheduler.draft_counts.drafted,
+            accepted_tokens=engine.scheduler.draft_counts.accepted,
             leases=len(worker.rank.leases),
             numerics=engine.numerics,
             versions=versions_to_proto(worker.credentials.versions),

@@ -14,10 +14,11 @@ from splitserve.common.cache.layout import blocks_covering
 from splitserve.common.dtypes import DTYPES
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
-from splitserve.common.models.spec import KV
+from splitserve.common.models.spec import KV, PAGED
 from splitserve.common.rpc.messages import (
     identity_to_proto,
     layout_from_proto,
+    pool_of,
     sample_from_proto,
     versions_to_proto,
 )
@@ -65,17 +66,23 @@ class Pull:
         self._one_at_a_time = asyncio.Lock()
 
         sources = [layout_from_proto(shard.layout) for shard in lease.shards]
-        targets = [layout[KV] for layout in worker.engine.layouts]
+        layouts = worker.engine.layouts
+        targets = [layout[KV] for layout in layouts]
         check_readable(sources, targets[0])
         size, dtype = sources[0].block_size, sources[0].dtype
         self._source_block_size = size
+        has_our_drafter = lease.drafter == worker.engine.drafter_fingerprint
+        self._paged = [n for n in PAGED if n in layouts[0] and (n == KV or has_our_drafter)]
+        theirs = {name: pool_of(lease.shards[0], name).layout.dtype for name in self._paged}
         self._bytes_per_block = sum(
-            replace(target, block_size=size, dtype=dtype).block_bytes for target in targets
+            replace(layout[name], block_size=size, dtype=theirs[name]).block_bytes
+            for layout in layouts
+            for name in self._paged
         )
         self.lease = lease
         self.transport = peer.identify(lease).transport_for(lease).name
         narrower = DTYPES[dtype].precision < DTYPES[targets[0].dtype].precision
-        self.exact = not (narrower and self._bytes_per_block)
+        self.exact = not (narrower and any(target.block_bytes for target in targets))
         self.total_bytes = 0
         self.seconds = 0.0
 
@@ -110,9 +117,12 @@ class Pull:
             raise HandoffError(f"the owner announced {len(source_blocks)} blocks for {tokens}")
         blocks = self._sequence.blocks[blocks_covering(tokens, self._worker.settings.block_size)]
         slots = self._slots_for(tokens.stop, source_slots) if is_last else []
-        wanted = [Wanted(tokens, source_blocks, blocks)]
+        wanted = [Wanted(tokens, source_blocks, blocks, name) for name in self._paged]
+        speculation = self._sequence.speculation
+        if len(self._paged) > 1 and speculation.cached >= tokens.start:
+            speculation.cached = min(max(pages.drafter_stop, tokens.start), tokens.stop)
         for name in self._worker.engine.storage.pools:
-            if slots and name != KV:
+            if slots and name not in PAGED:
                 wanted.append(Wanted(Span(0, len(slots)), source_slots[: len(slots)], slots, name))
         self.total_bytes += len(source_blocks) * self._bytes_per_block
         self.total_bytes += len(slots) * self._worker.engine.slot_bytes

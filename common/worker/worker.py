@@ -91,6 +91,7 @@ class Worker:
                 epoch=self._epoch,
                 shards=self._shards,
                 protocol_version=protocol_version,
+                drafter=self.engine.drafter_fingerprint,
                 verify=self.settings.verify_transfers,
             )
         finally:

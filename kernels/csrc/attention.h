@@ -25,7 +25,8 @@ typedef struct {
 
 INLINE sight sight_of(const attention_args *a, int64_t row) {
     const int64_t position = a->positions[row];
-    return (sight){a->window ? MAX(0, position - a->window + 1) : 0, position};
+    const int64_t oldest = MAX(a->first_position, a->window ? position - a->window + 1 : 0);
+    return (sight){MIN(oldest, position), position};
 }
 
 // The positions that any query of the run may see.

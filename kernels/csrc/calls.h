@@ -131,6 +131,7 @@ typedef struct {
     const int32_t *row_starts, *positions, *table_starts, *block_table;
     double scale;
     int64_t window; // 0 for none
+    int64_t first_position;
     float *out;
 } attention_args;
 

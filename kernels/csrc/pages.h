@@ -65,9 +65,11 @@ static void copy_tokens_task(const void *args, int64_t task) {
     const int64_t stop = MIN(start + COPY_TASK_TOKENS, a->tokens);
     for (int64_t i = start, run; i < stop; i += run) {
         const int64_t from = a->source_slots[i], to = a->target_slots[i];
+        run = 1;
+        if (to < 0) continue;
         const int64_t room = MIN(source->block_size - from % source->block_size,
                                  target->block_size - to % target->block_size);
-        for (run = 1; run < MIN(room, stop - i); run++)
+        for (; run < MIN(room, stop - i); run++)
             if (a->source_slots[i + run] != from + run || a->target_slots[i + run] != to + run)
                 break;
         for (int64_t plane = 0; plane < source->planes; plane++)

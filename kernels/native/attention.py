@@ -73,6 +73,7 @@ class AttentionOps(Caller):
         scale: float,
         window: int | None,
         value_width: int | None = None,
+        first_position: int = 0,
     ) -> Tensor:
         width = pages.data.shape[-1]
         heads, value_width = queries.shape[1] // width, value_width or width
@@ -90,6 +91,7 @@ class AttentionOps(Caller):
             block_table=batch.block_table,
             scale=float(scale),
             window=window or 0,
+            first_position=first_position,
             out=out,
         )
         return out

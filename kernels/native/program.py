@@ -16,7 +16,7 @@ from splitserve.kernels.ops import CPU
 @dataclass(slots=True)
 class _Recording:
     allocate: Callable[[int, int], Tensor]
-    steps: list[Callable[[], None]] = field(default_factory=list)
+    steps: list[Callable[[], object]] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)  # since the last step
 
     def end_segment(self, library: Library) -> None:
@@ -27,7 +27,7 @@ class _Recording:
 
 @dataclass(frozen=True, slots=True)
 class _Replay:
-    steps: list[Callable[[], None]]
+    steps: list[Callable[[], object]]
     result: Tensor
     compute: Callable[[], Tensor]  # holds the tensors whose addresses were recorded
 
@@ -59,7 +59,7 @@ class Caller:
         words = recording.allocate(1, 2 * -(-rows * width * dtype.itemsize // 8))
         return words.view(dtype)[0, : rows * width].view(rows, width)
 
-    def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
+    def call_out(self, function: Callable[..., object], *tensors: Tensor) -> None:
         if recording := self._thread.recording:
             recording.end_segment(self._library)
             recording.steps.append(partial(function, *map(alias, tensors)))

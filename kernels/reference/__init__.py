@@ -16,7 +16,7 @@ from splitserve.kernels.reference.sampling import SamplingOps
 
 
 class TorchOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps):
-    def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
+    def call_out(self, function: Callable[..., object], *tensors: Tensor) -> None:
         function(*tensors)
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -55,6 +55,7 @@ class AttentionOps:
         scale: float,
         window: int | None,
         value_width: int | None = None,
+        first_position: int = 0,
     ) -> Tensor:
         _, kv_heads, _, block_size, head_dim = pages.data.shape
         out = queries.new_empty(
@@ -78,7 +79,8 @@ class AttentionOps:
             scores.masked_fill_(faulty[:, None, None], torch.nan)
             values = values.masked_fill(faulty[..., None], 0)
             age = positions[:, None] - context
-            scores.masked_fill_((age < 0) | (age >= (window or len(context))), -torch.inf)
+            hidden = (age < 0) | (age >= (window or len(context))) | (context < first_position)
+            scores.masked_fill_(hidden, -torch.inf)
             out[rows] = torch.einsum("hgrc,hcd->rhgd", scores.softmax(dim=-1), values).flatten(1)
         return out
 
@@ -88,7 +90,8 @@ class AttentionOps:
         if source.data.dtype != target.data.dtype:
             _write(target, target_slots, _read(source, source_slots))
             return
-        origin, destination = _index(source, source_slots), _index(target, target_slots)
+        kept = target_slots >= 0
+        origin, destination = _index(source, source_slots[kept]), _index(target, target_slots[kept])
         target.data[destination] = source.data[origin]
         if source.scales is not None and target.scales is not None:
             target.scales[destination] = source.scales[origin]

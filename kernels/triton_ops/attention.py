@@ -62,6 +62,7 @@ class AttentionOps(Launcher):
         scale: float,
         window: int | None,
         value_width: int | None = None,
+        first_position: int = 0,
     ) -> Tensor:
         _, kv_heads, planes, _, width = pages.data.shape
         heads, value_width = queries.shape[1] // width, value_width or width
@@ -89,7 +90,8 @@ class AttentionOps(Launcher):
             tiles = ragged_tiles(rows * group, sequences, prefill.m)
             passes.append((False, prefill, (kv_heads * tiles, 1)))
         for decoding, tile, grid in passes:
-            shape = value_width, planes - 1, window or 0, tile.n, decoding or group % tile.m == 0
+            one_row = decoding or group % tile.m == 0
+            shape = value_width, planes - 1, window or 0, first_position, tile.n, one_row
             self._launch(
                 attend,
                 grid,
@@ -196,6 +198,8 @@ def attend(
     if shape.window:
         start = tl.maximum(first_position + first // group - shape.window + 1, 0)
         oldest = tl.maximum(newest - shape.window + 1, 0)
+    if shape.first_seen:
+        start, oldest = tl.maximum(start, shape.first_seen), tl.maximum(oldest, shape.first_seen)
 
     if fixed_splits:
         reached = tl.sum((_fixed_start(tl.arange(0, _FIXED_SPLITS)) < stop).to(tl.int32))

@@ -53,7 +53,7 @@ class Launcher:
     def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return self._workspace(rows, width, dtype=dtype or self.activation_dtype)
 
-    def call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
+    def call_out(self, function: Callable[..., object], *tensors: Tensor) -> None:
         function(*tensors)
 
     def capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:

@@ -39,6 +39,7 @@ class Geometry(NamedTuple):
     value_width: tl.constexpr
     value_plane: tl.constexpr
     window: tl.constexpr  # 0 for none
+    first_seen: tl.constexpr  # no query sees an earlier position
     tile_keys: tl.constexpr
     one_row: tl.constexpr  # whether the queries are of one row, and so see the same positions
 
@@ -86,7 +87,7 @@ def attend_range(
     else:
         # Only the tiles at the window's edge and on the diagonal need masks. They are few, so
         # their loops are not worth the shared memory of a pipeline.
-        if shape.window:
+        if shape.window or shape.first_seen:
             edge = tl.minimum(tl.cdiv(tl.max(queries.oldest), size) * size, stop)
             for first in tl.range(at, edge, size, num_stages=1):
                 peak, total, sums = _step(

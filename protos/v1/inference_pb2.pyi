@@ -958,6 +958,8 @@ class Route(_message.Message):
     FAILOVERS_FIELD_NUMBER: _builtins.int
     MIGRATIONS_FIELD_NUMBER: _builtins.int
     RECOMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """The id of the worker that computed the prompt. Unset after a local prefill."""
     decode_worker: _builtins.str
@@ -986,6 +988,14 @@ class Route(_message.Message):
     def timings(self) -> Global___Timings:
         """Where the time went."""
 
+    @_builtins.property
+    def drafted_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With speculation: how many tokens were checked at each position of a draft."""
+
+    @_builtins.property
+    def accepted_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """How many of those were kept."""
+
     def __init__(
         self,
         *,
@@ -1002,10 +1012,12 @@ class Route(_message.Message):
         failovers: _builtins.int = ...,
         migrations: _builtins.int = ...,
         recomputed_tokens: _builtins.int = ...,
+        drafted_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        accepted_tokens: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "prefill_worker", b"prefill_worker", "timings", b"timings", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "borrowed_prompt_tokens", b"borrowed_prompt_tokens", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "failovers", b"failovers", "migrations", b"migrations", "preemptions", b"preemptions", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "recomputed_tokens", b"recomputed_tokens", "timings", b"timings", "transferred_bytes", b"transferred_bytes", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "accepted_tokens", b"accepted_tokens", "borrowed_prompt_tokens", b"borrowed_prompt_tokens", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "drafted_tokens", b"drafted_tokens", "failovers", b"failovers", "migrations", b"migrations", "preemptions", b"preemptions", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "recomputed_tokens", b"recomputed_tokens", "timings", b"timings", "transferred_bytes", b"transferred_bytes", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015

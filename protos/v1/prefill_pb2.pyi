@@ -249,6 +249,7 @@ class Pages(_message.Message):
     SLOTS_FIELD_NUMBER: _builtins.int
     BORROWED_TOKENS_FIELD_NUMBER: _builtins.int
     LOSSY_FIELD_NUMBER: _builtins.int
+    DRAFTER_STOP_FIELD_NUMBER: _builtins.int
     stop: _builtins.int
     """One past the last position that is ready."""
     logits: _builtins.bytes
@@ -259,6 +260,8 @@ class Pages(_message.Message):
     """Those of the cached tokens that the owner fetched from a lender."""
     lossy: _builtins.bool
     """These pages have passed through a narrower dtype than the owner's."""
+    drafter_stop: _builtins.int
+    """One past the last position that the owner's drafter has read."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The owner's blocks that hold those positions, in order."""
@@ -279,10 +282,11 @@ class Pages(_message.Message):
         slots: _abc.Iterable[_builtins.int] | None = ...,
         borrowed_tokens: _builtins.int = ...,
         lossy: _builtins.bool = ...,
+        drafter_stop: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "logits", b"logits", "lossy", b"lossy", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "drafter_stop", b"drafter_stop", "logits", b"logits", "lossy", b"lossy", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -209,6 +209,7 @@ class Lease(_message.Message):
     VERIFY_FIELD_NUMBER: _builtins.int
     DP_RANK_FIELD_NUMBER: _builtins.int
     EPOCH_FIELD_NUMBER: _builtins.int
+    DRAFTER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Unguessable."""
     owner_id: _builtins.str
@@ -222,6 +223,10 @@ class Lease(_message.Message):
     epoch: _builtins.int
     """How often the owner has given its memory back and taken it anew. What a reader knew of an
     earlier epoch is void.
+    """
+    drafter: _builtins.bytes
+    """The fingerprint of the owner's draft model or EAGLE head. A reader with the same one reads the
+    drafter's pools too.
     """
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shard]:
@@ -237,10 +242,11 @@ class Lease(_message.Message):
         verify: _builtins.bool = ...,
         dp_rank: _builtins.int = ...,
         epoch: _builtins.int = ...,
+        drafter: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["dp_rank", b"dp_rank", "epoch", b"epoch", "id", b"id", "owner_id", b"owner_id", "protocol_version", b"protocol_version", "shards", b"shards", "verify", b"verify"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dp_rank", b"dp_rank", "drafter", b"drafter", "epoch", b"epoch", "id", b"id", "owner_id", b"owner_id", "protocol_version", b"protocol_version", "shards", b"shards", "verify", b"verify"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -291,7 +297,9 @@ class Shard(_message.Message):
 
     @_builtins.property
     def states(self) -> _containers.MessageMap[_builtins.str, Global___Pool]:
-        """The pools of recurrent state, by name. A slot has the same id in all of them."""
+        """The other pools, by name. A slot has the same id in all those of recurrent state. A drafter's
+        pools, whose names start with "draft_", have the KV pool's blocks.
+        """
 
     def __init__(
         self,

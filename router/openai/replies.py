@@ -175,5 +175,7 @@ def _route(route: Route) -> Json:
         "transport": route.transport or None,
         "prefill_dp_rank": route.prefill_dp_rank if route.prefill_worker else None,
         **{name: getattr(route, name) for name in _ROUTE_COUNTS},
+        "drafted_tokens": list(route.drafted_tokens),
+        "accepted_tokens": list(route.accepted_tokens),
         "timings": {f.name: round(getattr(timings, f.name), 2) for f in timings.DESCRIPTOR.fields},
     }

@@ -40,6 +40,8 @@ class Route(BaseModel):
     failovers: int
     migrations: int
     recomputed_tokens: int
+    drafted_tokens: list[int]
+    accepted_tokens: list[int]
     timings: dict[str, float]
 
 

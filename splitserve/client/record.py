@@ -134,6 +134,8 @@ def _route(route: wire.Route) -> Route:
     converted: dict[str, Any] = {
         "prefill_worker": route.prefill_worker or None,
         "transport": route.transport or None,
+        "drafted_tokens": list(route.drafted_tokens),
+        "accepted_tokens": list(route.accepted_tokens),
         "timings": {name: getattr(route.timings, name) for name in names},
     }
     return Route(**_values(route, Route) | converted)

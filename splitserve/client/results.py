@@ -94,6 +94,9 @@ class Route:
     failovers: int
     migrations: int
     recomputed_tokens: int
+    drafted_tokens: list[int]
+    """With speculation, at each position of a draft, as is `accepted_tokens`."""
+    accepted_tokens: list[int]
     timings: dict[str, float]
     """The server's own, in milliseconds."""
 

@@ -18,6 +18,7 @@ from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
 from splitserve.common.resources import available_cores
 from splitserve.common.rpc.addresses import Endpoints, listen
+from splitserve.common.speculation.spec import locate_draft
 from splitserve.common.tasks import alongside
 from splitserve.router.access import client_access
 from splitserve.router.served_model import ServedModel
@@ -41,7 +42,7 @@ class Stack:
 @asynccontextmanager
 async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
     """Workers that exit are started again for as long as the block lasts."""
-    folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
+    settings, folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
     gpus = 0 if settings.device == "cpu" else count_gpus()
     plans = deal_gpus(plan_workers(settings, folder, available_cores()), gpus)
     logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
@@ -53,7 +54,7 @@ async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
             yield Stack(await router.ready(), name, can_chat, router)
 
 
-def _check_and_download(settings: StackSettings) -> tuple[str, bool]:
+def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bool]:
     """Finds what it can of the reasons not to start, before the slow parts."""
     if settings.http_port == settings.grpc_port != 0:
         raise StartupError(
@@ -65,10 +66,13 @@ def _check_and_download(settings: StackSettings) -> tuple[str, bool]:
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
     spec, folder = read_spec(checkpoint.read_json("config.json")), str(checkpoint.folder)
     context_length(settings, spec)
+    if draft := locate_draft(settings, checkpoint, spec):
+        settings = settings.model_copy(update={"speculate": draft.setting})
     for role, worker in plan_workers(settings, folder, available_cores()):
         check_side(settings, role, spec)
-        check_cache_fits(worker, cache_layouts(worker, spec))
+        check_cache_fits(worker, cache_layouts(worker, spec, draft.spec if draft else None))
     model = ServedModel.load(settings.model_copy(update={"model": folder, "revision": None}))
     if settings.load_format != "random":
-        weights_digest(checkpoint.weight_files())  # once here, and remembered for the workers
-    return folder, model.chat_template is not None
+        for files in (checkpoint, draft.checkpoint) if draft else (checkpoint,):
+            weights_digest(files.weight_files())  # once here, and remembered for the workers
+    return settings, folder, model.chat_template is not None

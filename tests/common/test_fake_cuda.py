@@ -123,6 +123,16 @@ def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog,
     assert not any("synchronize" in name for name, *_ in cuda.mock_calls)
 
 
+@pytest.mark.parametrize("kind", ["draft", "eagle3"])
+def test_a_drafter_has_graphs_and_no_stray_cpu_tensor(models, cuda, kind):
+    target, flag = models.target("llama"), models.flag(kind)
+    with fake_engine(target, speculate=flag) as engine, HostWatch() as watch:
+        engine.runner.forward([Chunk([5, 6, 7], 0, [0], 3, drafts=2)])
+        logits = engine.speculator.proposer.logits([Chunk([6, 7], 1, [0], 1)])
+    assert [runner.config.captured for runner in engine.runners] == [True, True]
+    assert (logits.shape, logits.device.type, watch.faults) == ((1, 331), "cuda", [])
+
+
 @pytest.mark.parametrize("layout", ["tp", "pp"])
 def test_a_follower_starts_and_steps_too(tiny, cuda, layout):
     with fake_engine(tiny, rank=1, **{layout: 2}) as engine, HostWatch() as watch:

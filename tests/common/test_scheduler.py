@@ -15,10 +15,11 @@ from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
     max_running=st.integers(1, 6),
     stages=st.integers(0, 3),
     host=st.sampled_from([0, 2, 50]),
+    drafts=st.sampled_from([0, 3]),
     events=st.lists(EVENTS, min_size=10, max_size=50),
 )
 def test_every_request_gets_its_own_tokens_and_no_block_leaks(
-    block_size, extra_blocks, budget, max_running, stages, host, events
+    block_size, extra_blocks, budget, max_running, stages, host, drafts, events
 ):
     simulation = Simulation(
         -(-24 // block_size) + extra_blocks,
@@ -27,6 +28,7 @@ def test_every_request_gets_its_own_tokens_and_no_block_leaks(
         max_running,
         stages=stages,
         host=host,
+        drafts=drafts,
     )
     play(simulation, events)
 

@@ -15,13 +15,15 @@ from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
     budget=st.integers(1, 20),
     stages=st.integers(0, 2),
     host=st.sampled_from([0, 2, 50]),
+    drafts=st.sampled_from([0, 3]),
     events=st.lists(EVENTS, min_size=10, max_size=50),
 )
 def test_every_chunk_starts_from_its_own_state_and_no_slot_leaks(
-    block_size, extra_blocks, slots, budget, stages, host, events
+    block_size, extra_blocks, slots, budget, stages, host, drafts, events
 ):
     blocks = -(-24 // block_size) + extra_blocks
-    play(Simulation(blocks, block_size, budget, stages=stages, slots=slots, host=host), events)
+    options = {"stages": stages, "slots": slots, "host": host, "drafts": drafts}
+    play(Simulation(blocks, block_size, budget, **options), events)
 
 
 def finish(simulation, prompt, max_tokens=1, handoff="never"):

@@ -124,3 +124,15 @@ def test_a_block_beyond_32_bit_offsets():
     queries = ops.rope_append(qkv, pages, batch, rotations(1, 64), None)
     assert torch.equal(data[-1, 0, 1, 0].float(), qkv[0, 128:])
     assert torch.equal(ops.attention(queries, pages, batch, 1, None), qkv[:, 128:])
+
+
+@pytest.mark.parametrize("window", [None, 5])
+def test_positions_before_the_first_are_as_if_they_were_not_there(ops, window):
+    whole, rest = (Cache([n], 1, 8, block_size=4, dtype=torch.float32) for n in (70, 69))
+    qkv, batches = torch.randn(69, 32), (whole.batch([(0, 1, 70)]), rest.batch([(0, 0, 69)]))
+    queries = reference.rope_append(qkv, whole.pages, batches[0], None, None)
+    reference.rope_append(qkv, rest.pages, batches[1], None, None)
+    expected = reference.attention(queries, rest.pages, batches[1], 1, window)
+    for backend in (ops, reference):
+        out = backend.attention(queries, whole.pages, batches[0], 1, window, first_position=1)
+        assert_close(out, expected)

@@ -64,6 +64,7 @@ def test_a_copy_writes_the_same_bytes_as_the_reference(ops, source_dtype, target
     reference.copy_tokens(rows, int32(range(150)), source.pages, source_slots)
     source_slots[100:120] = source_slots[100:120].flip(0)
     target_slots[130:140] = target_slots[130:140].flip(0)
+    target_slots[[0, 77, 78]] = -1
 
     twin, before = target.twin(), target.memory.clone()
     reference.copy_tokens(source.pages, source_slots, twin.pages, target_slots)

@@ -100,7 +100,7 @@ def save_tiny_checkpoint(
     model = transformers.AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            _randomise(name, parameter)
+            randomise(name, parameter)
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.2)
@@ -111,7 +111,7 @@ def save_tiny_checkpoint(
     return folder
 
 
-def _randomise(name, parameter):
+def randomise(name, parameter):
     """With the default weights the output hardly depends on the context, and the default biases
     and norms would hide a loader that skips them.
     """

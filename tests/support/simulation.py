@@ -38,10 +38,18 @@ class Simulation:
         stages=1,
         slots=0,
         host=0,
+        drafts=0,
     ):
         """0 stages stands for one stage with overlapped steps."""
         config = SchedulerConfig(
-            block_size, budget, max_running, max_queue, b"", stages or 1, not stages
+            block_size,
+            budget,
+            max_running,
+            max_queue,
+            b"",
+            stages or 1,
+            not stages,
+            drafts * bool(stages),
         )
         self.sampled = []
         self.in_flight = []
@@ -99,15 +107,17 @@ class Simulation:
         for known, pool in zip(self.published.values(), self.scheduler.cache.pools, strict=False):
             assert known == set(map(event_hash, filter(is_public, pool.findable())))
 
-    def read(self, blocks, position):
+    def read(self, blocks, position, drafter=False):
         block, offset = divmod(position, self.scheduler.config.block_size)
-        return self.memory[blocks[block]][offset]
+        return self.memory[blocks[block]][~offset if drafter else offset]
 
-    def write(self, blocks, tokens, start, stop):
+    def write(self, blocks, tokens, start, stop, drafter=False):
         for position in range(start, stop):
             block, offset = divmod(position, self.scheduler.config.block_size)
             old = self.memory.get(blocks[block], {})
-            self.memory[blocks[block]] = old | {offset: tokens[: position + 1]}
+            self.memory[blocks[block]] = old | {
+                ~offset if drafter else offset: tokens[: position + 1]
+            }
 
     def make_copies(self):
         """At once, and so ahead of the steps in flight: the earliest that a rank could."""
@@ -140,6 +150,8 @@ class Simulation:
                 sampled += [None] * len(outcome.scores) + [s.token for s in outcome.samples]
                 sampled += [None] * bool(outcome.logits)
         self.sampled = sampled
+        for job, sequence in zip(step.draft_jobs, step.chunks, strict=False):
+            self._draft(job, outcomes, sequence.choice)
         self.scheduler.commit(step, outcomes)
         holders = itertools.chain(self.scheduler.running, *(s.chunks for s in self.in_flight))
         held = {block for sequence in holders for block in sequence.blocks}
@@ -147,6 +159,21 @@ class Simulation:
         assert self.pool.free + self.pool.cached + self.pool.held == self.pool.total
         self.check_events()
         return step
+
+    def _draft(self, job, outcomes, choice):
+        """Its pages are at negative offsets. It rests now and then, and some guesses are wrong."""
+        if job.picker:
+            job.fresh = [sample.token for sample in outcomes[job.ask].samples]
+        tokens, state = job.since(0), job.state
+        if job.picker and (job.room <= job.length or sum(tokens) % 4 == 0):
+            return
+        for position in range(state.cached):
+            assert self.read(job.blocks, position, drafter=True) == tokens[: position + 1]
+        for _ in range(min(self.scheduler.config.max_drafts, job.room - job.length)):
+            tokens.append(next_token(tokens, choice) + (sum(tokens) % 5 == 0))
+        self.write(job.blocks, tokens, state.cached, len(tokens), drafter=True)
+        state.cached = state.guessed_at = job.length
+        state.guess, state.depth = tokens[job.length :], len(tokens) - job.length
 
     def _forward(self, sequence, chunk):
         own = [self.sampled[-1 - token] if token < 0 else token for token in chunk.tokens]
@@ -216,7 +243,12 @@ def _answer(ask, tokens, choice):
         return Outcome(scores, [])
     if ask.picker is None:
         return Outcome(scores, [], b"x")
-    return Outcome(scores, [Sample(next_token(tokens, choice))])
+    samples = []
+    for known in range(len(tokens) - ask.chunk.drafts, len(tokens) + 1):
+        samples.append(Sample(next_token(tokens[:known], choice)))
+        if tokens[known : known + 1] != [samples[-1].token]:
+            break
+    return Outcome(scores, samples)
 
 
 def _draw(sequence):

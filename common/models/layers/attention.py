@@ -9,19 +9,24 @@ from splitserve.kernels.ops import Batch, HeadNorms, Pages
 
 class Attention:
     def __init__(
-        self, load: Loader, spec: AttentionSpec, model: ModelSpec, rotations: Rotations
+        self,
+        load: Loader,
+        spec: AttentionSpec,
+        model: ModelSpec,
+        rotations: Rotations,
+        input_width: int | None = None,
     ) -> None:
         load = load.under(spec.module)
         self._ops = load.ops
         self._collectives = load.collectives
         self._rotations = rotations(spec.rope, spec.head_dim) if spec.rope else None
         self._scale = spec.scale or spec.head_dim**-0.5
-        self._window = spec.window
+        self._spec = spec
         query_heads, kv_heads = load.partition.heads(spec.query_heads, spec.kv_heads)
         query_width, kv_width = query_heads * spec.head_dim, kv_heads * spec.head_dim
         self._qkv = load.matrix(
             {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width},
-            model.hidden_size,
+            input_width or model.hidden_size,
             spec.qkv_bias,
         )
         self._output = load.matrix({"o_proj": model.hidden_size}, query_width, spec.output_bias)
@@ -31,8 +36,10 @@ class Attention:
             self._norms = HeadNorms(query, key, model.norm_eps)
 
     def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
-        ops, pages = self._ops, states[KV]
+        ops, pages, spec = self._ops, states[KV], self._spec
         qkv = ops.linear(x, self._qkv)  # [rows, (query_heads + 2 * kv_heads) * head_dim]
         queries = ops.rope_append(qkv, pages, batch, self._rotations, self._norms)
-        attended = ops.attention(queries, pages, batch, self._scale, self._window)
+        attended = ops.attention(
+            queries, pages, batch, self._scale, spec.window, first_position=spec.first_position
+        )
         return self._collectives.sum(ops.linear(attended, self._output))

@@ -1,0 +1,159 @@
+"""An EAGLE-3 head: it predicts the token after x[p] from x[p] and the target's features at p - 1.
+
+That entry is kept at position p, so it depends on no token after its block. The features are paged
+too. Where the target has not been yet, the head's own output stands in for them.
+"""
+
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+
+from splitserve.common.errors import StartupError
+from splitserve.common.models.decoder import Decoder, load_rotations
+from splitserve.common.models.layers.attention import Attention
+from splitserve.common.models.layers.mlp import Mlp
+from splitserve.common.models.loader import Loader
+from splitserve.common.models.spec import (
+    FEATURES,
+    KV,
+    AttentionSpec,
+    DraftSpec,
+    MlpSpec,
+    ModelSpec,
+)
+from splitserve.kernels.ops import Batch, PackedWeight, Pages
+
+
+class EagleHead:
+    def __init__(
+        self,
+        load: Loader,
+        draft: DraftSpec,
+        target: Decoder,
+        load_target: Loader,
+        max_rows: int,
+        positions: int,
+    ) -> None:
+        assert draft.eagle is not None
+        spec, eagle, hidden = draft.model, draft.eagle, draft.model.hidden_size
+        load.weights.set_format(spec.names.aliases, spec.fp8_block)
+        self.ops = load.ops
+        self.collectives = load.collectives
+        self._eagle = eagle
+        self._spec = spec
+        self._rows = torch.arange(max_rows, dtype=torch.int32, device=load.ops.device)
+
+        self._fuse = load.matrix({"fc": hidden}, len(eagle.taps) * hidden)
+        self._tap_norms: list[Tensor] = []
+        if eagle.norms_taps == "together":
+            self._tap_norms = [load.norm("input_norm", len(eagle.taps) * hidden)]
+        elif eagle.norms_taps == "apart":
+            self._tap_norms = [load.norm(f"fc_norm.{n}", hidden) for n in range(len(eagle.taps))]
+
+        rotations = cache(partial(load_rotations, load, positions))
+        self._feature_norm = load.norm("layers.0.hidden_norm", hidden)
+        self._layers = []
+        for index, layer in enumerate(spec.layers):
+            assert isinstance(layer.mixer, AttentionSpec)
+            assert isinstance(layer.mlp, MlpSpec)
+            own, width = load.under(f"layers.{index}"), hidden if index else 2 * hidden
+            attention = Attention(own, layer.mixer, spec, rotations, width)
+            norms = own.norm(layer.mixer_norm, hidden), own.norm(layer.mlp_norm, hidden)
+            self._layers.append((attention, Mlp(own, layer.mlp, spec), *norms))
+        load.weights.check_all_read("layers.")
+        self._final_norm = load.norm("norm", hidden)
+
+        self.token_ids = ids = _token_ids(load, eagle.vocab_size, spec.vocab_size)
+        self.embedding = _embedding(load, spec, target, load_target)
+        if load.has("lm_head.weight") or not load_target.has(f"{target.table_names[1]}.weight"):
+            self._head = load.matrix({"lm_head": eagle.vocab_size}, hidden)
+        else:
+            rows = {target.table_names[1]: spec.vocab_size}
+            self._head = load_target.matrix(rows, hidden, order=None if ids is None else ids.cpu())
+
+    def store_features(self, taps: list[Tensor], pages: Pages, slots: Tensor) -> None:
+        """As part of the target's step."""
+        if self._eagle.norms_taps == "apart":
+            taps = [self._add_norm(None, *pair) for pair in zip(taps, self._tap_norms, strict=True)]
+        joined = self._side_by_side(taps)
+        if self._eagle.norms_taps == "together":
+            joined = self._add_norm(None, joined, self._tap_norms[0])
+        self._write(self.ops.linear(joined, self._fuse), pages, slots)
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        pages: dict[str, list[Pages]],
+        batch: Batch,
+        logit_rows: Tensor,
+        logit_slots: Tensor,
+    ) -> Tensor:
+        """[len(logit_rows), its own vocabulary]. The target must not have computed those rows."""
+        assert batch.previous_slots is not None
+        ops, [features], rows = self.ops, pages[FEATURES], self._rows[: len(tokens)]
+        residual = ops.empty(len(tokens), self._spec.hidden_size, torch.float32)
+        ops.copy_tokens(features, batch.previous_slots, _as_pages(residual, features), rows)
+        x = None
+        for (attention, mlp, mixer_norm, mlp_norm), kv in zip(self._layers, pages[KV], strict=True):
+            if x is None:
+                normed = self._add_norm(None, residual, self._feature_norm)
+                embedded = self._add_norm(None, ops.embed(tokens, self.embedding), mixer_norm)
+                x = self._side_by_side([embedded, normed])
+                if self._eagle.norms_residual:
+                    ops.call_out(_copy, residual, normed)
+            else:
+                x = self._add_norm(x, residual, mixer_norm)
+            x = mlp(self._add_norm(attention(x, {KV: kv}, batch), residual, mlp_norm), batch)
+        assert x is not None
+        residual = ops.take_rows(residual, logit_rows)
+        normed = self._add_norm(ops.take_rows(x, logit_rows), residual, self._final_norm)
+        self._write(normed if self._eagle.norms_output else residual, features, logit_slots)
+        return ops.linear(normed, self._head, wide=True)
+
+    def _write(self, values: Tensor, features: Pages, slots: Tensor) -> None:
+        self.ops.copy_tokens(
+            _as_pages(values, features), self._rows[: len(values)], features, slots
+        )
+
+    def _side_by_side(self, parts: list[Tensor]) -> Tensor:
+        joined = self.ops.empty(len(parts[0]), sum(part.shape[1] for part in parts))
+        self.ops.call_out(_copy, joined, *parts)
+        return joined
+
+    def _add_norm(self, x: Tensor | None, residual: Tensor, norm: Tensor) -> Tensor:
+        return self.ops.add_norm(x, residual, norm, self._spec.norm_eps)
+
+
+def _copy(target: Tensor, *parts: Tensor) -> None:
+    for columns, part in zip(target.chunk(len(parts), dim=1), parts, strict=True):
+        columns.copy_(part)
+
+
+def _as_pages(rows: Tensor, like: Pages) -> Pages:
+    """With a block for each row."""
+    return Pages(torch.unflatten(rows, 1, (like.data.shape[1], 1, 1, like.data.shape[4])))
+
+
+def _token_ids(load: Loader, count: int, vocab_size: int) -> Tensor | None:
+    """The target's id for each of the head's logits. None if they are the same."""
+    if count == vocab_size and not load.has("d2t"):
+        return None
+    ids = torch.arange(count) + load.weights.read_integers("d2t", count)
+    if ids.min() < 0 or ids.max() >= vocab_size or len(set(ids.tolist())) < count:
+        raise StartupError(
+            f"its d2t does not map to {count} of the target's {vocab_size} tokens. "
+            "Use one made for this model."
+        )
+    return ids.to(load.ops.device)
+
+
+def _embedding(load: Loader, spec: ModelSpec, target: Decoder, load_target: Loader) -> PackedWeight:
+    """The target's, unless the head has a different one. Training may leave zeros in its place."""
+    shape, name = (spec.vocab_size, spec.hidden_size), target.table_names[0]
+    if load.has("embed_tokens.weight"):
+        own = load.weights.read("embed_tokens.weight", *shape).to(load.dtype)
+        targets = load_target.weights.read(f"{name}.weight", *shape).to(load.dtype)
+        if own.any() and not torch.equal(own, targets):
+            return load.ops.pack(own.contiguous())
+    return target.whole_embedding or load_target.matrix({name: shape[0]}, shape[1])

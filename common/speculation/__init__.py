@@ -1,0 +1,1 @@
+"""Guesses at the next tokens, which a step then checks. They never change the output."""

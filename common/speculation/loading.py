@@ -1,0 +1,82 @@
+"""Builds what `--speculate` asks for. A drafter lives whole on each replica's leader."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from splitserve.common.cache.storage import Storage
+from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.checkpoint.random_weights import RandomWeights
+from splitserve.common.checkpoint.weights import Weights
+from splitserve.common.engine.gpu_memory import explaining_exhaustion
+from splitserve.common.engine.runner import Model, Runner, RunnerConfig
+from splitserve.common.errors import StartupError
+from splitserve.common.models.decoder import Decoder
+from splitserve.common.models.eagle import EagleHead
+from splitserve.common.models.loader import Loader
+from splitserve.common.models.spec import DRAFT_KV, FEATURES, KV
+from splitserve.common.parallel.collectives import Collectives
+from splitserve.common.parallel.mesh import Mesh
+from splitserve.common.parallel.topology import Partition
+from splitserve.common.settings import EngineSettings
+from splitserve.common.speculation.depth import DepthPolicy
+from splitserve.common.speculation.drafter import Drafter
+from splitserve.common.speculation.ngram import NgramLookup
+from splitserve.common.speculation.proposer import Proposer
+from splitserve.common.speculation.spec import Draft
+from splitserve.common.speculation.speculator import Speculator
+
+
+class LoadedDraft:
+    """Its weights. They come first, as the cache gets the memory that is left."""
+
+    def __init__(
+        self,
+        settings: EngineSettings,
+        draft: Draft,
+        target: Decoder,
+        load: Loader,
+        rows: int,
+        positions: int,
+    ) -> None:
+        """`load` is the target's. `rows` is the most that a step has."""
+        ops, spec, is_real = load.ops, draft.spec, settings.load_format != "random"
+        whole = replace(load, partition=Partition(), collectives=Collectives(ops, Mesh()))
+        self._spec = spec
+        self._ids: Tensor | None = None
+        self.model: Model
+        try:
+            files = draft.checkpoint.weight_files() if is_real else []
+            own = replace(
+                whole, weights=Weights(files, lambda _: None) if is_real else RandomWeights()
+            )
+            with explaining_exhaustion(ops.device, "the drafter", "Use a smaller one."):
+                if spec.eagle:
+                    self.model = head = EagleHead(own, spec, target, whole, rows, positions)
+                    self._ids, target.on_features = head.token_ids, head.store_features
+                else:
+                    self.model = Decoder(own, spec.model, positions)
+        except StartupError as error:
+            raise StartupError(f"--speculate {settings.speculate}: {error}") from None
+        self.fingerprint = Identity.of(draft.checkpoint, is_real).fingerprint
+
+    def drafter(self, config: RunnerConfig, storage: Storage, policy: DepthPolicy) -> Drafter:
+        eagle, vocab_size = self._spec.eagle, config.vocab_size
+        config = replace(
+            config,
+            max_logit_rows=config.max_sequences,
+            vocab_size=eagle.vocab_size if eagle else vocab_size,
+            shares_experts=False,
+            looks_back=eagle is not None,
+        )
+        pools = {KV: DRAFT_KV} | ({FEATURES: FEATURES} if eagle else {})
+        runner = Runner(config, self.model, storage, pools)
+        return Drafter(self.model.ops, runner, policy, self._ids, vocab_size)
+
+
+def make_speculator(
+    settings: EngineSettings, draft: LoadedDraft | None, config: RunnerConfig, storage: Storage
+) -> Speculator:
+    policy = DepthPolicy()
+    proposer: Proposer = draft.drafter(config, storage, policy) if draft else NgramLookup()
+    return Speculator(proposer, policy, settings.speculate_tokens, not settings.speculate_always)

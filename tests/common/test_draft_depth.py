@@ -1,0 +1,100 @@
+"""The choice of depth on machines whose costs are known, and the n-gram lookup."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from splitserve.common.speculation.acceptance import Odds
+from splitserve.common.speculation.depth import DepthPolicy, Prospect
+from splitserve.common.speculation.ngram import look_up
+
+
+def memory_bound(rows):
+    """Rows are nearly free up to the tenth."""
+    return max(1 + 0.02 * rows, 0.12 * rows)
+
+
+def depths_over_time(chances, pass_cost=0.0, steps=60, slowdown=lambda _: 1, backlog=0):
+    policy, depths, history = DepthPolicy(), [0] * len(chances), []
+    policy.note_reading(100, 4)
+    for step in range(steps):
+        rows = len(chances) + sum(depths)
+        policy.note_step(rows, memory_bound(rows) * slowdown(step))
+        depths = policy.choose([Prospect(chance, 8, backlog) for chance in chances], 128)
+        for place in range(max(depths) * bool(pass_cost)):
+            policy.note_pass(sum(depth > place for depth in depths), pass_cost * slowdown(step))
+        history.append(depths)
+    return history
+
+
+def test_depth_follows_acceptance():
+    depths = [depths_over_time([chance], 0.15)[-1][0] for chance in (0.05, 0.4, 0.7, 0.97)]
+    assert depths == [0, 1, 3, 8]
+
+
+def test_depth_falls_to_none_as_the_batch_grows():
+    assert [max(depths_over_time([0.7] * size)[-1]) for size in (1, 4, 16)] == [8, 2, 0]
+
+
+def test_a_request_that_copies_drafts_beside_those_that_chat():
+    assert depths_over_time([0.1, 0.95, 0.1])[-1] == [0, 8, 0]
+
+
+def test_finding_out_that_drafts_do_not_pay_takes_a_few_small_steps():
+    history = depths_over_time([0.7] * 16, pass_cost=0.8, steps=900)
+    assert sum(map(sum, history)) <= 2 * 17
+
+
+def test_a_machine_that_slows_down_keeps_its_depth():
+    history = depths_over_time([0.7], 0.15, steps=300, slowdown=lambda step: 1 + (step > 100))
+    assert history[100] == history[-1] == [3]
+
+
+def test_a_drafter_that_is_far_behind_stays_at_rest():
+    assert depths_over_time([0.7], 0.15, backlog=50)[-1] != [0]
+    assert depths_over_time([0.7], 0.15, backlog=50_000)[-1] == [0]
+
+
+@given(
+    st.lists(st.builds(Prospect, st.floats(0, 1), st.integers(0, 9), st.integers(0, 99))),
+    st.lists(st.tuples(st.integers(1, 200), st.floats(1e-6, 10))),
+    st.integers(0, 20),
+)
+def test_depths_stay_within_every_limit(prospects, steps, budget):
+    policy = DepthPolicy()
+    for step in steps * 2:
+        policy.note_step(*step)
+    depths = policy.choose(prospects, budget)
+    assert sum(depths) <= budget
+    assert all(0 <= depth <= one.most for depth, one in zip(depths, prospects, strict=True))
+
+
+def test_odds_count_up_to_the_first_wrong_token_and_fade_back_to_the_prior():
+    odds = Odds()
+    odds.add(0, [1, 2, 3, 4], [1, 2, 9, 4])
+    assert (odds.chance(0, prior=0), odds.chance(1, prior=0.5)) == (2 / 6, 0.5)
+    odds.fade(1e-9)
+    assert odds.chance(0, prior=0.7) == pytest.approx(0.7)
+
+
+@pytest.mark.parametrize(
+    ("text", "found"),
+    [
+        ("a", (0, "")),
+        ("abc", (0, "")),
+        ("abcXYZW-bcQ-abc", (3, "XYZW")),
+        ("a1a2345a", (1, "2345")),
+        ("xabab", (2, "abab")),
+        ("aa", (1, "aaaa")),
+    ],
+)
+def test_the_longest_and_then_the_latest_match_is_followed(text, found):
+    assert look_up(text, 4) == found
+
+
+@given(st.text("ab\ud800\U0003ffff", min_size=1), st.integers(0, 9))
+def test_a_guess_begins_with_what_has_followed_the_same_ending(text, count):
+    matched, following = look_up(text, count)
+    assert bool(matched) == (text[-1] in text[:-1])
+    assert len(following) == count * bool(matched)
+    assert not matched or text[-matched:] + following[:1] in text

@@ -1,0 +1,183 @@
+"""Speculation in one engine: it changes how many steps a reply takes, and nothing else."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from llguidance import LLMatcher
+
+from splitserve.common.engine.sequence import Sequence
+from splitserve.common.errors import StartupError
+from splitserve.common.sampling.grammar import Grammar
+from splitserve.common.sampling.params import SamplingParams
+from tests.support.checkpoints import copy_with, save_tiny_checkpoint
+from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
+
+KINDS = ["ngram", "draft", "eagle3"]
+ALWAYS = {"speculate_always": True, "speculate_tokens": 4}
+
+
+def results(sequences):
+    return [(sequence.samples, sequence.finish_reason) for sequence in sequences]
+
+
+def counts(sequences):
+    return [(s.speculation.counts.drafted, s.speculation.counts.accepted) for s in sequences]
+
+
+def run(engine, first):
+    choices = [first, *first.siblings]
+    engine.add(first)
+    while not all(choice.finished for choice in choices):
+        engine.step()
+    assert not any(pool.held for pool in engine.scheduler.cache.pools)
+    return choices
+
+
+@pytest.fixture(scope="module", params=["llama", "nemotron_h"])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def plain(models, family):
+    sequences = generate(make_engine(models.target(family)), REQUESTS)
+    assert {sequence.finish_reason for sequence in sequences} == {"stop", "length"}
+    return results(sequences)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ALWAYS,
+        ALWAYS | {"block_size": 3, "max_batch_tokens": 25, "pad_steps": True},
+        {},
+    ],
+    ids=["always", "small-steps", "adaptive"],
+)
+def test_tokens_and_logprobs_are_bit_identical(models, family, plain, kind, settings):
+    engine = make_engine(models.target(family), speculate=models.flag(kind, family), **settings)
+    cold = generate(engine, REQUESTS)
+    assert results(cold) == plain
+    assert results(generate(engine, REQUESTS)) == plain
+    if settings:
+        assert_some_right_and_some_wrong(counts(cold))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("host_cache_gb", [None, 0.01])
+def test_a_small_pool_changes_nothing(models, family, plain, kind, host_cache_gb):
+    settings = ALWAYS | {"speculate": models.flag(kind, family), "host_cache_gb": host_cache_gb}
+    settings["block_size"] = 4
+    roomy = make_engine(models.target(family), **settings)
+    settings["kv_cache_gb"] = 30.5 * roomy.block_bytes / 2**30
+    settings["state_cache_gb"] = 12.5 * roomy.slot_bytes / 2**30 or None
+    sequences = generate(make_engine(models.target(family), **settings), REQUESTS)
+    assert sum(sequence.preemptions for sequence in sequences)
+    assert results(sequences) == plain
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_no_rejected_token_reaches_the_prefix_cache(models, family, kind):
+    target, replies = models.target(family), []
+    for settings in ({}, ALWAYS | {"speculate": models.flag(kind, family)}):
+        engine = make_engine(target, block_size=2, **settings)
+        turns = [([*s.tokens, 11], s.sampling) for s in generate(engine, REQUESTS)]
+        second = generate(engine, turns)
+        assert all(s.cached_tokens >= s.prompt_length - 4 for s in second)
+        replies.append(results(second))
+    assert replies[0] == replies[1]
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_model_that_drafts_for_itself_is_always_right(tiny, temperature):
+    """So the drafter draws with the target's random numbers and penalties."""
+    engine = make_engine(tiny, speculate=f"draft:{tiny}", **ALWAYS)
+    params = SamplingParams(42, temperature, top_p=0.9, seed=3, presence_penalty=1.5)
+    first, second = (Sequence(random_prompt(0, 30), params, choice=n) for n in range(2))
+    first.siblings = [second]
+    assert counts(run(engine, first)) == [([8] * 4, [8] * 4)] * 2
+
+
+@pytest.mark.parametrize("end", ["stop", "length"])
+def test_a_reply_may_end_anywhere_in_a_draft(tiny, end):
+    engine = make_engine(tiny, speculate=f"draft:{tiny}", **ALWAYS)
+    params = SamplingParams(12, seed=1, logprobs=1, presence_penalty=2, temperature=3)
+    [whole] = generate(make_engine(tiny), [([4, 5], params)])
+    assert len(set(whole.tokens[2:])) == 12
+    for count, last in enumerate(whole.tokens[2:], 1):
+        limit = {"max_tokens": count} if end == "length" else {"stop_token_ids": frozenset([last])}
+        cut = generate(engine, [([4, 5], replace(params, **limit))])
+        assert results(cut) == [(whole.samples[:count], end)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_grammars_choices_and_prompt_scores_are_unchanged(models, family, kind):
+    replies, params = [], replace(REQUESTS[1][1], max_tokens=40, stop_token_ids=frozenset([2]))
+    for settings in ({}, ALWAYS | {"speculate": models.flag(kind, family)}):
+        engine = make_engine(models.target(family), **settings)
+        # The biased tokens are #, % and '.
+        definition = LLMatcher.grammar_from_regex("([#%]{3}'){6}")
+        grammar = Grammar(engine.vocabulary, definition, (2,), "regex")
+        first, *first.siblings = (
+            Sequence([4] * 21, replace(params, prompt_logprobs=1), choice=n, grammar=grammar)
+            for n in range(12)
+        )
+        choices = run(engine, first)
+        assert [choice.generated for choice in choices] == [25] * 12
+        replies.append((results(choices), first.scores))
+    assert replies[0] == replies[1]
+    assert_some_right_and_some_wrong(counts(choices))
+
+
+@pytest.mark.parametrize("kind", ["draft", "eagle3"])
+def test_a_drafter_that_has_rested_catches_up_and_guesses_the_same(models, kind, monkeypatch):
+    guesses, (prompt, params) = [], REQUESTS[5]
+    for rests in (False, True):
+        engine = make_engine(
+            models.target("llama"), speculate=models.flag(kind), max_batch_tokens=40
+        )
+        sequence = Sequence(prompt, replace(params, max_tokens=150))
+
+        def choose(prospects, _, sequence=sequence, rests=rests):
+            return [4 * (not rests or sequence.generated > 100) for _ in prospects]
+
+        monkeypatch.setattr(engine.speculator._policy, "choose", choose)
+        guesses.append(made := {})
+        engine.add(sequence)
+        while engine.step().chunks:
+            made[len(sequence.tokens)] = sequence.speculation.guess
+            if rests and sequence.generated < 100:
+                assert sequence.speculation.cached == len(prompt)
+    both = [at for at in guesses[0] if guesses[1].get(at)]
+    assert len(both) > 5
+    assert all(guesses[0][at] == guesses[1][at] for at in both)
+
+
+def test_a_draft_model_with_another_vocabulary_is_refused_with_both(tiny, tmp_path):
+    larger = save_tiny_checkpoint(tmp_path / "larger", "llama", vocab_size=400)
+    with pytest.raises(StartupError, match=r"vocabulary size is 400, and the target's is 331"):
+        make_engine(tiny, speculate=f"draft:{larger}")
+
+    model = json.loads((tiny / "tokenizer.json").read_text())["model"]
+    model["vocab"]["a"], model["vocab"]["b"] = model["vocab"]["b"], model["vocab"]["a"]
+    swapped = copy_with(tiny, tmp_path / "swapped", "tokenizer.json", model=model)
+    with pytest.raises(StartupError, match=r"token \d+ is 'b', and the target's is 'a'"):
+        make_engine(tiny, speculate=f"draft:{swapped}")
+
+
+def test_what_cannot_draft_is_refused_with_the_reason(models, tiny):
+    for setting, reason in [
+        (f"draft:{models.target('nemotron_h')}", "Mamba states could not be taken back"),
+        (models.flag("eagle3").replace("eagle3:", "draft:"), "Use eagle3:"),
+        (f"eagle3:{tiny}", "lacks draft_vocab_size"),
+        ("draft:./missing", "is not a folder"),
+    ]:
+        with pytest.raises(StartupError, match=f"^--speculate .*{reason}"):
+            make_engine(tiny, speculate=setting)
+    with pytest.raises(ValueError, match="ngram, draft:MODEL or eagle3:MODEL"):
+        make_engine(tiny, speculate="draft:")
+    with pytest.raises(ValueError, match="Drop --overlap-steps on, or --speculate"):
+        make_engine(tiny, speculate="ngram", overlap_steps="on")
