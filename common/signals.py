@@ -14,6 +14,9 @@ from typing import Any
 
 import uvloop
 
+# How a supervisor stops a child at once. SIGINT would make a starting Python print a traceback.
+STOP_SIGNAL = signal.SIGUSR2
+
 _drains: list[Callable[[], object]] = []
 
 
@@ -32,7 +35,8 @@ def run_until_signalled(service: Coroutine[Any, Any, None]) -> None:
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     task = loop.create_task(service)
-    loop.add_signal_handler(signal.SIGINT, task.cancel)
+    for number in (signal.SIGINT, STOP_SIGNAL):
+        loop.add_signal_handler(number, task.cancel)
     loop.add_signal_handler(signal.SIGTERM, lambda: _drains[-1]() if _drains else task.cancel())
     # The threads are dumped first, and from C, so that it works while the interpreter is stuck.
     faulthandler.unregister(signal.SIGUSR1)

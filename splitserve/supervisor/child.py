@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from splitserve.common.errors import StartupError
 from splitserve.common.rpc.addresses import Endpoints
 from splitserve.common.settings import ENV_PREFIX, ModelSettings, flag_name, variable_name
+from splitserve.common.signals import STOP_SIGNAL
 from splitserve.supervisor.lifeline import LIFELINE_VARIABLE
 
 _STOP_SECONDS = 5
@@ -81,12 +82,12 @@ async def spawn(role: str, settings: ModelSettings) -> AsyncIterator[Child]:
 def ask_all_to_stop(children: list[Child]) -> None:
     """So that they stop side by side, and not each in its turn."""
     for child in children:
-        child.send_signal(signal.SIGINT)
+        child.send_signal(STOP_SIGNAL)
 
 
 async def _stop(child: Child) -> None:
     patience = _RANK_STOP_SECONDS if child.role == "rank" else _STOP_SECONDS
-    child.send_signal(signal.SIGINT)
+    child.send_signal(STOP_SIGNAL)
     try:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(child.process.wait(), patience)

@@ -95,9 +95,9 @@ async def test_a_step_scheduled_before_its_token_is_known_changes_no_bit(model, 
     engine = make_engine(model, pad_steps=True, overlap_steps="on", **SMALL)
     launch, promised = engine.runner.launch, []
 
-    def watching(chunks, agreed):
+    def watching(chunks, *rest):
         promised.extend(chunk.tokens[0] < 0 for chunk in chunks if len(chunk.tokens) == 1)
-        return launch(chunks, agreed)
+        return launch(chunks, *rest)
 
     engine.runner.launch = watching
     assert [s.samples for s in await run_in_loop(engine, REQUESTS)] == expected

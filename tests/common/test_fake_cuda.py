@@ -113,12 +113,13 @@ def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog,
         engine.add(Sequence(random_prompt(1, 20), None))
         cuda.reset_mock()
         with HostWatch() as watch:
-            # Where steps overlap, the second is a decode on a token that the host has not seen.
+            # Where steps overlap, the second is a decode on a token that the host has not seen:
+            # that of the ninth row, after the eight that score the prompt.
             for _ in range(2):
                 step = engine.scheduler.next_step()
                 if chunks := list(step.chunks.values()):
                     engine.runner.launch(chunks, step.asks, StepSize.of(chunks))
-    assert chunks[0].tokens == [-1] if "pp" not in options else not chunks
+    assert chunks[0].tokens == [-9] if "pp" not in options else not chunks
     assert (watch.ops > 50, watch.faults) == (True, [])
     assert not any("synchronize" in name for name, *_ in cuda.mock_calls)
 

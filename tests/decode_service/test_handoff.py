@@ -15,7 +15,7 @@ from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.tasks import to_the_end
-from splitserve.decode_service.reply import Reply
+from splitserve.decode_service.generation import Generation
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from tests.support.engines import generate, make_engine, random_prompt
@@ -246,24 +246,27 @@ async def test_where_a_nixl_read_hangs_the_owner_ties_up_no_more_than_it_has(
 async def test_a_handoff_that_fails_during_a_write_does_not_interrupt_it(
     decoder, owner, expected, monkeypatch
 ):
-    flush, interrupted = Reply.flush, []
+    run, interrupted = Generation.run, []
 
-    async def flush_while_the_owner_falls_silent(reply):
-        monkeypatch.setattr(Reply, "flush", flush)
-        interrupted.append(True)
-        await stop(owner)
-        await soon(lambda: not reply.route.HasField("prefill_worker"))
-        await flush(reply)
-        interrupted.clear()
+    async def run_with_a_slow_first_write(generation, write):
+        async def write_while_the_owner_falls_silent(response):
+            if not interrupted:
+                interrupted.append(True)
+                await stop(owner)
+                await soon(lambda: not generation._reply.route.HasField("prefill_worker"))
+                interrupted[0] = False
+            await write(response)
+
+        await run(generation, write_while_the_owner_falls_silent)
 
     async def once_the_owner_is_stopped():
         await soon(lambda: psutil.Process(owner.popen.pid).status() == psutil.STATUS_STOPPED)
         yield
 
     decoder.around_reads(once_the_owner_is_stopped)
-    monkeypatch.setattr(Reply, "flush", flush_while_the_owner_falls_silent)
+    monkeypatch.setattr(Generation, "run", run_with_a_slow_first_write)
     assert (await collect(decoder.call())).token_ids == expected
-    assert not interrupted
+    assert interrupted == [False]
 
 
 @pytest.mark.parametrize("decoder", ["grpc"], indirect=True)

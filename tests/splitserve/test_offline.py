@@ -113,7 +113,10 @@ async def test_it_works_where_an_event_loop_is_running(tiny):
         assert len(llm.generate("fox", **GREEDY)[0].token_ids) == 8
 
 
-def test_ctrl_c_cancels_the_batch_and_leaves_the_engine_usable(tiny):
+def test_ctrl_c_cancels_the_batch_and_leaves_the_engine_usable(tiny, request):
+    # A background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     with LLM(tiny, **SMALL) as llm:
         reached, released = gate_steps(llm, after=3)
         main = threading.main_thread().ident
