@@ -1,5 +1,6 @@
 import huggingface_hub.constants
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 
 from splitserve.common.checkpoint.files import Checkpoint
@@ -15,6 +16,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+torch.set_num_threads(1)  # its threads spin, and crawl while another test has the cores
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -29,5 +29,5 @@ class RandomWeights(Weights):
         scaled: Tensor = (noise * cuts[-1].of ** -0.5).bfloat16()
         return scaled.as_strided(list(map(len, cuts)), strides, first)
 
-    def read_integers(self, name: str, length: int) -> Tensor:
-        return torch.zeros(length, dtype=torch.int64)
+    def read_integers(self, name: str, length: int) -> list[int]:
+        return [0] * length

@@ -58,9 +58,9 @@ class Weights:
         self._on_read(tensor.nbytes)
         return tensor.float().mul_(self._scales(name, cuts, block)) if block else tensor
 
-    def read_integers(self, name: str, length: int) -> Tensor:
+    def read_integers(self, name: str, length: int) -> list[int]:
         values: Tensor = self._find(name, [length])[0][:]
-        return values.long()
+        return values.long().tolist()
 
     def leave(self, module: str) -> None:
         """Lets its tensors go unread: they are another rank's, or serve no purpose here."""

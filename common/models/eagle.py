@@ -139,13 +139,13 @@ def _token_ids(load: Loader, count: int, vocab_size: int) -> Tensor | None:
     """The target's id for each of the head's logits. None if they are the same."""
     if count == vocab_size and not load.has("d2t"):
         return None
-    ids = torch.arange(count) + load.weights.read_integers("d2t", count)
-    if ids.min() < 0 or ids.max() >= vocab_size or len(set(ids.tolist())) < count:
+    ids = [n + offset for n, offset in enumerate(load.weights.read_integers("d2t", count))]
+    if min(ids) < 0 or max(ids) >= vocab_size or len(set(ids)) < count:
         raise StartupError(
             f"its d2t does not map to {count} of the target's {vocab_size} tokens. "
             "Use one made for this model."
         )
-    return ids.to(load.ops.device)
+    return torch.tensor(ids).to(load.ops.device)
 
 
 def _embedding(load: Loader, spec: ModelSpec, target: Decoder, load_target: Loader) -> PackedWeight:

@@ -57,11 +57,12 @@ def workers(hybrid):
 @pytest.mark.parametrize(
     ("source", "target"),
     [
-        ("", "--tp 4"),
-        ("--tp 4", ""),
-        ("--tp 2", "--tp 3"),
+        pytest.param("", "--tp 4", marks=slow),
+        pytest.param("--tp 4", "", marks=slow),
+        pytest.param("--tp 2", "--tp 3", marks=slow),
         ("--pp 2", ""),
-        ("", "--pp 3"),
+        ("", "--tp 3"),
+        pytest.param("", "--pp 3", marks=slow),
         ("--block-size 24 --verify-transfers", ""),
         ("", "--block-size 7 --transport grpc"),
     ],
@@ -146,12 +147,12 @@ async def test_zeroing_a_transferred_state_changes_the_output(hybrid, workers, e
     [
         ("mamba2", "--pp 2", "--block-size 5"),
         ("deepseek_v3", "--tp 2", "--block-size 5"),
-        ("granitemoehybrid", "", "--tp 2"),
+        pytest.param("granitemoehybrid", "", "--tp 2", marks=slow),
         pytest.param("mamba2", "--tp 3", "--tp 2 --pp 2", marks=slow),
         pytest.param("deepseek_v3", "--pp 2", "--tp 4", marks=slow),
         pytest.param("granitemoehybrid", "--tp 4", "--pp 3", marks=slow),
-        ("mixtral", "", ""),
-        ("qwen3_moe", "", ""),
+        pytest.param("mixtral", "", "", marks=slow),
+        pytest.param("qwen3_moe", "", "", marks=slow),
         pytest.param("mixtral", "--tp 2", "--tp 3", marks=slow),
         pytest.param("qwen3_moe", "--tp 3", "--pp 2", marks=slow),
     ],
@@ -180,7 +181,7 @@ def complete_all(server, requests, clients):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("nemotron_h", "--decode-dp 2 --ep"),
+        pytest.param("nemotron_h", "--decode-dp 2 --ep", marks=slow),
         ("qwen3_moe", "--decode-dp 2 --decode-tp 2 --ep --pad-steps --overlap-steps on"),
         pytest.param("nemotron_h", "--decode-dp 3 --decode-pp 2 --ep --pad-steps", marks=slow),
         pytest.param("mixtral", "--dp 2", marks=slow),

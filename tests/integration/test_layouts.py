@@ -17,17 +17,18 @@ from tests.support.workers import (
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, logprobs=0)
 LENGTHS = [1, 15, 16, 17, 49, 65, 150]
+slow = pytest.mark.slow
 PAIRS = [
-    ("", "--tp 2"),
+    pytest.param("", "--tp 2", marks=slow),
     ("--tp 2", ""),
     ("--tp 2", "--tp 3"),
-    ("", "--tp 4"),
-    ("--pp 2", ""),
+    pytest.param("", "--tp 4", marks=slow),
+    pytest.param("--pp 2", "", marks=slow),
     ("", "--pp 2"),
-    ("--pp 2", "--pp 3"),
-    ("--tp 2 --pp 2", "--tp 3"),
+    pytest.param("--pp 2", "--pp 3", marks=slow),
+    pytest.param("--tp 2 --pp 2", "--tp 3", marks=slow),
     ("", "--block-size 64"),
-    ("--block-size 64", ""),
+    pytest.param("--block-size 64", "", marks=slow),
     ("--block-size 24", ""),
 ]
 
@@ -129,6 +130,7 @@ def test_pages_are_converted_on_the_way_and_a_wider_cache_does_not_share_them(mo
         assert again.route.computed_prompt_tokens == (4 if shared else 100)
 
 
+@slow
 def test_smollm_with_its_three_kv_heads_crosses_from_tp_2_to_pp_2(smollm):
     tokenizer = tokenizers.Tokenizer.from_file(str(smollm / "tokenizer.json"))
     texts = ["The capital of France is", "The river bends past the old mill, and then " * 8]

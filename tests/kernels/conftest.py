@@ -3,6 +3,7 @@
 import ctypes
 import struct
 import subprocess
+from functools import cache
 
 import pytest
 import torch
@@ -99,9 +100,15 @@ def build(request):
 
 
 @pytest.fixture(scope="session")
-def ops(build, tmp_path_factory):
+def emulated(tmp_path_factory):
+    """Compiles each once, though files that run side by side come back to it."""
+    return cache(lambda build: EMULATED[build](tmp_path_factory.mktemp(build)))
+
+
+@pytest.fixture(scope="session")
+def ops(build, emulated):
     if build in EMULATED:
-        return NativeOps(EMULATED[build](tmp_path_factory.mktemp(build)))
+        return NativeOps(emulated(build))
     return NativeOps(Library(library_path(), threads=2, isa=build))
 
 

@@ -9,6 +9,7 @@ from tests.support.checkpoints import tiny_tokenizer
 from tests.support.processes import COMMAND
 
 
+@pytest.mark.slow
 def test_the_peer_benchmark_reports_both_workloads_and_the_idle_load(tiny):
     flags = ["--rounds=1", "--streams=3", "--prompt-tokens=20", "--output-tokens=8"]
     result = subprocess.run(
@@ -31,6 +32,7 @@ def table_of(*arguments):
     return {name: cells for name, *cells in rows[1:]}
 
 
+@pytest.mark.slow
 def test_the_transfer_benchmark_reads_from_fragmented_pools():
     rows = table_of("transfer", "--tokens=256", "--rounds=1")
     assert rows["TP 2→1"][-1] == rows["TP 1→2"][-1] == "32 (32-32)"

@@ -114,8 +114,7 @@ def train_pair(folder):
 
 
 def _train(model, steps, shape, loss):
-    threads, (count, length) = torch.get_num_threads(), shape
-    torch.set_num_threads(1)  # or it would crawl beside other tests
+    count, length = shape
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 6e-3, total_steps=steps)
     for step in range(steps):
@@ -124,4 +123,3 @@ def _train(model, steps, shape, loss):
         optimiser.step()
         optimiser.zero_grad()
         schedule.step()
-    torch.set_num_threads(threads)

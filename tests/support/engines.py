@@ -9,9 +9,8 @@ from tests.support.checkpoints import VOCAB_SIZE
 
 
 def make_engine(folder, **settings):
-    return load_engine(
-        EngineSettings(**{"model": str(folder), "kv_cache_gb": 0.01, "device": "cpu"} | settings)
-    )
+    usual = {"model": str(folder), "kv_cache_gb": 0.01, "device": "cpu", "threads": 1}
+    return load_engine(EngineSettings(**usual | settings))
 
 
 def generate(engine, requests):

@@ -32,7 +32,9 @@ NEWEST_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100
 MOST_SPILLED_BYTES = 256
 PREFILL = 8192, 8  # rows, sequences
 
-each_card = pytest.mark.parametrize("card", [80, 90, 100])
+each_card = pytest.mark.parametrize(
+    "card", [90, *(pytest.param(card, marks=pytest.mark.slow) for card in (80, 100))]
+)
 every_card = pytest.mark.parametrize("card", CARDS)
 
 
