@@ -33,6 +33,7 @@ class Owner:
 
     The last transport works wherever the services can talk. Another is given up only once it has
     failed or stalled and the last has then worked, which shows that the owner is not to blame.
+    One that has worked before only sits out its stall: after a cut link, TCP resends late.
     """
 
     def __init__(self, name: str, transports: list[Transport], patience: float) -> None:
@@ -41,6 +42,7 @@ class Owner:
         *self._preferred, self._fallback = transports
         self._patience = patience
         self._overdue: list[Transport] = []
+        self._proven: set[Transport] = set()
 
     def transport_for(self, lease: Lease) -> Transport:
         usable = (t for t in self._preferred if t not in self._overdue)
@@ -55,12 +57,15 @@ class Owner:
         if transport is not self._fallback:
             try:
                 with self._watching(transport, ranges):
-                    return await transport.read(source, ranges)
+                    await transport.read(source, ranges)
+                self._proven.add(transport)
+                return
             except HandoffError as error:
                 problems[transport] = str(error)
                 transport.forget(self.name)
         await self._fallback.read(source, ranges)
-        problems |= {stalled: f"a {stalled.name} read has stalled" for stalled in self._overdue}
+        for stalled in set(self._overdue) - self._proven:
+            problems[stalled] = f"a {stalled.name} read has stalled"
         for failed, problem in problems.items():
             if failed in self._preferred:
                 self._preferred.remove(failed)
@@ -68,7 +73,6 @@ class Owner:
                 logger.warning(
                     "Reading from %r over %s from now on: %s", self.name, instead, problem
                 )
-        return None
 
     @contextmanager
     def _watching(self, transport: Transport, ranges: Ranges) -> Iterator[None]:

@@ -242,6 +242,25 @@ async def test_where_a_nixl_read_hangs_the_owner_ties_up_no_more_than_it_has(
         await soon(lambda: blocks_held(worker) == 0)
 
 
+@pytest.mark.parametrize("decoder", ["nixl"], indirect=True)
+async def test_nixl_that_has_worked_is_used_again_once_its_stall_is_over(decoder):
+    landed = asyncio.Event()
+
+    async def late():
+        await to_the_end(landed.wait())
+        yield
+
+    async def transport():
+        return (await collect(decoder.call())).route.transport
+
+    assert await transport() == "nixl"
+    decoder.around_reads(late)
+    assert [await transport(), await transport()] == ["", "grpc"]
+    landed.set()
+    await soon(lambda: blocks_held(decoder.worker) == 0)
+    assert await transport() == "nixl"
+
+
 @pytest.mark.parametrize("decoder", ["grpc"], indirect=True)
 async def test_a_handoff_that_fails_during_a_write_does_not_interrupt_it(
     decoder, owner, expected, monkeypatch
