@@ -11,6 +11,7 @@ from contextlib import contextmanager
 
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.errors import HandoffError, InvalidRequestError, UnavailableError
+from splitserve.common.rpc.addresses import is_loopback
 from splitserve.common.rpc.messages import role_from_proto
 from splitserve.common.tasks import to_the_end, together
 from splitserve.common.worker.commands import Control
@@ -26,6 +27,7 @@ from splitserve.protos.v1.worker_pb2 import (
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
+_NOTICE_SECONDS = 3  # routers ask every second or two
 
 
 class Lifecycle:
@@ -140,6 +142,9 @@ class Lifecycle:
     async def _drain(self) -> None:
         self._draining.set()
         self._tell_generations()
+        if not is_loopback(self._rank.host):
+            # A container's address goes with it, and a call to it then hangs rather than fails.
+            await asyncio.sleep(_NOTICE_SECONDS)
         if not await self._wait_for(lambda: not (self._generations or self._rank.leases)):
             logger.warning(
                 "Leaving %d requests to fail over, as --drain-timeout has passed",
