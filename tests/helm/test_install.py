@@ -82,6 +82,7 @@ def test_a_refused_install_leaves_nothing(cluster, values, named):
     assert not any(map(namespace.list, KINDS))
 
 
+@pytest.mark.slow
 def test_an_upgrade_may_change_how_many_pods_a_worker_spans(cluster):
     namespace = cluster.namespace()
     for nodes, stateful_sets in [(1, 0), (2, 2), (3, 3), (1, 0)]:
@@ -90,6 +91,7 @@ def test_an_upgrade_may_change_how_many_pods_a_worker_spans(cluster):
         assert len(namespace.list("statefulsets")) == stateful_sets
 
 
+@pytest.mark.slow
 def test_awkward_release_names_share_a_namespace(cluster):
     namespace = cluster.namespace()
     releases = ["splitserve", "123", "v1.2", "v1-2", "a" * 52 + "b", "a" * 52 + "c"]
