@@ -198,6 +198,7 @@ class EngineLoop:
         """It lasts as long as an owner stays stopped, and the whole queue waits behind it."""
         stuck, loop = self.engine.scheduler.stuck, asyncio.get_running_loop()
         if stuck is None or any(step.chunks for step, *_ in self._in_flight):
+            self._stuck = None
             return
         if self._stuck is None or self._stuck[0] is not stuck:
             self._stuck = stuck, loop.time() + self._quarantine_timeout

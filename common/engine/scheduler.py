@@ -80,8 +80,14 @@ class Scheduler:
 
     @property
     def stuck(self) -> Sequence | None:
-        """With no step to run: the sequence, if any, that only quarantined blocks keep out."""
-        return self.waiting[0] if self.waiting and not (self.running or self.suspended) else None
+        """With no step to run: the sequence, if any, that only waits for other workers keep out.
+
+        Those are reads in quarantine, and handoffs. A handoff may be waiting for the very worker
+        that waits for one of our exports, so an export gives way.
+        """
+        if self.suspended or any(s.state is not State.RECEIVING for s in self.running):
+            return None
+        return next((s for s in self.waiting if not self.running or s.sampling is None), None)
 
     def add(self, sequence: Sequence) -> None:
         """Its siblings follow once it has computed their prompt."""

@@ -299,6 +299,17 @@ async def test_a_lender_that_has_nothing_costs_no_connection(decoder, owner, pro
     assert (reply.token_ids, reply.route.computed_prompt_tokens) == (expected, len(prompt))
 
 
+async def test_nothing_is_kept_about_an_owner_that_has_died(tiny, prompt):
+    async with local_worker("decode", tiny) as (worker, at), connect(at) as channel:
+        with Process("prefill", tiny, "--grpc-port=0", "--kv-cache-gb=0.01") as doomed:
+            await asyncio.to_thread(doomed.worker_address)
+            await collect(Decoder(worker, channel, doomed, prompt).call())
+            kept = worker.rank.peers, worker.rank.transports[0]._remote_names
+            assert list(map(len, kept)) == [1, 1]
+            doomed.popen.kill()
+        await soon(lambda: not any(map(len, kept)))
+
+
 async def test_without_nixl_the_default_is_grpc_and_asking_for_it_is_refused(
     tiny, monkeypatch, caplog
 ):
