@@ -7,12 +7,14 @@ from typing import cast
 
 from splitserve.client.record import Record
 from splitserve.client.requests import Call
+from splitserve.common.errors import UnavailableError
 from splitserve.common.settings import WorkerSettings
 from splitserve.common.tasks import alongside
 from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.worker import Worker
 from splitserve.offline.backend import LocalBackend
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, GenerateRequest, TokenizeRequest
+from splitserve.protos.v1.worker_pb2 import ControlRequest
 from splitserve.router.conversation import Conversation
 from splitserve.router.errors import DeadlineError
 from splitserve.router.grpc_api import read_request
@@ -32,6 +34,8 @@ class LocalEngine:
 
     async def generate(self, call: Call, record: Record) -> None:
         request = read_request(call.request)
+        if self.worker.lifecycle.is_suspended:  # or a caller with one thread would wait forever
+            raise UnavailableError("the engine is suspended. Call resume() first")
         try:
             async with asyncio.timeout(call.timeout), self._places:
                 record.mark("admitted")
@@ -40,6 +44,12 @@ class LocalEngine:
                         record.add(response)
         except TimeoutError:
             raise DeadlineError from None
+
+    async def suspend(self) -> None:
+        await self.worker.lifecycle.control(ControlRequest(suspend=True))
+
+    async def resume(self) -> None:
+        await self.worker.lifecycle.control(ControlRequest(resume=True))
 
     async def tokenize(self, request: TokenizeRequest) -> list[int]:
         given: str | Conversation = request.prompt

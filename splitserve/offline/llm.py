@@ -13,7 +13,7 @@ from splitserve.client.options import ChatOptions, Conversation, Options, Prompt
 from splitserve.client.record import Record
 from splitserve.client.results import Result
 from splitserve.offline.batch import Batch
-from splitserve.offline.engine import places_of
+from splitserve.offline.engine import LocalEngine, places_of
 from splitserve.offline.settings import read_settings
 from splitserve.offline.thread import EngineThread
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, TokenizeRequest
@@ -70,6 +70,14 @@ class LLM:
         request = requests.detokenize_request(token_ids)
         return self._thread.submit(lambda engine: engine.detokenize(request)).result()
 
+    def suspend(self) -> None:
+        """Gives the cache's memory back. Open requests wait for `resume`, and new ones fail."""
+        self._thread.submit(LocalEngine.suspend).result()
+
+    def resume(self) -> None:
+        """Takes the memory again, and goes on with the open requests."""
+        self._thread.submit(LocalEngine.resume).result()
+
     def close(self) -> None:
         """Frees the memory and stops the other ranks. Open requests end with `UnavailableError`."""
         self._thread.close()
@@ -90,6 +98,14 @@ class AsyncLLM(AsyncApi):
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._thread = EngineThread(*read_settings(model, settings))
         weakref.finalize(self, self._thread.close)
+
+    async def suspend(self) -> None:
+        """As `LLM.suspend`."""
+        await asyncio.wrap_future(self._thread.submit(LocalEngine.suspend))
+
+    async def resume(self) -> None:
+        """As `LLM.resume`."""
+        await asyncio.wrap_future(self._thread.submit(LocalEngine.resume))
 
     async def close(self) -> None:
         """Frees the memory and stops the other ranks. Open requests end with `UnavailableError`."""

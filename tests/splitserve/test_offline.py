@@ -233,3 +233,26 @@ print(llm._thread.engine.worker.rank.pids[1])
         assert run.returncode == 1
         assert b"StartupError" in run.stderr
         assert b"model.layers.3" in run.stderr
+
+
+async def test_suspending_gives_the_memory_back_and_keeps_the_requests(tiny):
+    async with AsyncLLM(tiny, **SMALL) as llm:
+        expected = await llm.generate("fox", **ENDLESS)
+        stream = llm.stream("fox", **ENDLESS)
+        await anext(aiter(stream))
+        await llm.suspend()
+        engine = worker_of(llm).engine
+        assert (len(engine.scheduler.waiting), bool(engine.storage.memory.any())) == (1, False)
+        with pytest.raises(splitserve.UnavailableError, match="resume"):
+            await llm.generate("dog")
+        await llm.resume()
+        assert (await stream.future).token_ids == expected.token_ids
+
+
+def test_a_batch_gives_the_same_after_a_suspension(llm):
+    before = llm.generate(PROMPTS[:3], **GREEDY)
+    llm.suspend()
+    assert isinstance(llm.generate("fox")[0].error, splitserve.UnavailableError)
+    llm.resume()
+    after = llm.generate(PROMPTS[:3], **GREEDY)
+    assert [r.token_ids for r in after] == [r.token_ids for r in before]
