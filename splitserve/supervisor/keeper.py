@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from math import inf
 from typing import NoReturn
 
 from splitserve.common.errors import StartupError
@@ -38,7 +39,8 @@ class Keeper:
                 else:
                     ready_at = time.monotonic()
                     reason = await child.exited()
-                    served_for = time.monotonic() - ready_at
+                    # One that has drained did not fail, however short its life.
+                    served_for = time.monotonic() - ready_at if child.process.returncode else inf
             delay = next_delay(delay, served_for)
             logger.warning("Starting another in %g s, as %s", delay, reason)
             await asyncio.sleep(delay)

@@ -1,0 +1,163 @@
+"""Workers are killed, stopped and drained under load, and no client can tell."""
+
+import os
+import random
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from tests.support.engines import random_prompt
+from tests.support.processes import eventually, up
+from tests.support.streams import Stream, all_ready, describe
+
+FLAGS = (
+    "--prefill 2 --decode 2 --disagg always --kv-cache-gb 0.05 --max-batch-tokens 48 --threads 1"
+)
+SIGNALS = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
+OPTIONS = [
+    {},
+    {"temperature": 1.0, "logprobs": 1},
+    {"temperature": 0.9, "n": 3, "top_p": 0.9},
+    {"temperature": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "logprobs": 0},
+    {"temperature": 1.0, "n": 2, "stop": ["k", "zq"], "min_tokens": 20},
+    {"temperature": 1.0, "guided_regex": "([a-f]{3}-[0-9]{2} ){25}", "ignore_eos": False},
+    {"temperature": 2.0, "logit_bias": {5: 100, 7: 100, 9: 100}, "presence_penalty": 0.3},
+    {"echo": True, "logprobs": 0},
+]
+REQUESTS_PER_FAULT = 16
+FAILED_HANDOFF = "as the handoff from"
+
+
+def bodies(number, salt):
+    rng = random.Random(number)
+    return [
+        {
+            "prompt": random_prompt(f"{number} {n}", rng.randint(1, 400)),
+            "max_tokens": rng.randint(120, 200),
+            "seed": n,
+            "cache_salt": salt,
+            **OPTIONS[n % len(OPTIONS)],
+        }
+        for n in range(REQUESTS_PER_FAULT)
+    ]
+
+
+def state_of(server, worker):
+    return next(w["state"] for w in server.workers() if w["address"] == worker["address"])
+
+
+def suffer(server, number, role, signal_number, rng):
+    """Returns the outputs, and whether the fault interrupted a stream or a transfer."""
+    victim = rng.choice(all_ready(server, role))
+    eventually(lambda: any(w["state"] == "ready" for w in server.workers("decode")))
+    failed_before = server.process.output.count(FAILED_HANDOFF)
+    streams = [Stream(server, **body) for body in bodies(number, "chaos")]
+    leavers = [Stream(server, rng.randint(1, 30), **b) for b in bodies(-1 - number, "left")[:2]]
+    wanted = rng.randint(2, 8)
+
+    def is_busy():
+        info = describe(victim["address"])
+        if role == "prefill":
+            return info.leases and info.blocks_held
+        return info.running and sum(s.chunks > 3 for s in streams) >= wanted
+
+    eventually(lambda: is_busy() or not any(stream.is_alive() for stream in streams))
+    os.kill(pid := victim["pids"][0], signal_number)
+    if signal_number == signal.SIGSTOP:
+        eventually(lambda: state_of(server, victim) == "dead")
+        os.kill(pid, signal.SIGCONT)
+    outputs = [stream.output() for stream in streams]
+    for stream in leavers:
+        stream.output()
+    if role == "prefill":
+        return outputs, server.process.output.count(FAILED_HANDOFF) > failed_before
+    return outputs, any(s.route["failovers"] or s.route["migrations"] for s in streams)
+
+
+def on(role, count, signals=SIGNALS):
+    return [(role, signals[n % len(signals)]) for n in range(count)]
+
+
+SHORT = on("decode", 3) + on("prefill", 1)
+LONG = on("decode", 23) + on("prefill", 7, SIGNALS[:2]) + on("prefill", 2, SIGNALS[2:])
+
+
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize(
+    ("family", "proposer", "ucx", "faults", "least"),
+    [
+        ("nemotron_h", "draft", "all", SHORT, {"decode": 2, "prefill": 1}),
+        pytest.param(
+            "llama", None, "tcp", LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
+        ),
+        pytest.param(
+            "nemotron_h", None, "all", LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=["short", "dense", "hybrid"],
+)
+def test_no_fault_shows_in_the_output(models, family, proposer, ucx, faults, least):
+    rng, flags = random.Random(family), [*FLAGS.split(), "--peer-timeout=3"]
+    if proposer:
+        flags += [f"--speculate={models.flag(proposer, family)}", "--speculate-always"]
+        flags += ["--speculate-tokens=2"]
+    with up(models.target(family), *flags, env={"UCX_TLS": ucx}) as server:
+        all_ready(server)
+        hits, outputs = {"decode": 0, "prefill": 0}, []
+        for number, (role, signal_number) in enumerate(rng.sample(faults, len(faults))):
+            output, hit = suffer(server, number, role, signal_number, rng)
+            outputs.append(output)
+            hits[role] += hit
+
+        all_ready(server)
+        for number, output in enumerate(outputs):
+            calm = [Stream(server, **body) for body in bodies(number, "calm")]
+            assert output == [stream.output() for stream in calm]
+        all_ready(server)
+        server.wait_until_nothing_is_held()
+        assert "Traceback" not in server.process.output
+    print(f"{len(faults)} faults, {len(faults) * REQUESTS_PER_FAULT} requests, hits: {hits}")
+    assert all(hits[role] >= count for role, count in least.items())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(1800)
+def test_memory_and_open_files_stay_level_through_requests_and_restarts(tiny):
+    flags = "--prefill 2 --decode 2 --disagg always --kv-cache-gb 0.003 --threads 1"
+    with up(tiny, *flags.split()) as server, ThreadPoolExecutor(8) as clients:
+
+        def serve(numbers):
+            def one(n):
+                server.complete(random_prompt(n, 1 + n % 90), max_tokens=6, n=1 + (n % 7 == 0))
+
+            return clients.map(one, numbers)
+
+        def levels():
+            """When every pair has met, and nothing is kept about the dead any more."""
+            all_ready(server)
+            list(serve(range(-100, 0)))
+            server.wait_until_nothing_is_held()
+            return [(p.memory_info().rss, p.num_fds()) for p in survivors]
+
+        workers = all_ready(server)
+        doomed = [0, 2]
+        spared = {workers[n]["pids"][0] for n in doomed}
+        supervisor = psutil.Process(server.process.popen.pid)
+        survivors = [supervisor, *(p for p in supervisor.children() if p.pid not in spared)]
+        list(serve(range(1000)))
+        before = levels()
+        for round_number in range(10):
+            workers, first = all_ready(server), 1000 + 900 * round_number
+            replies = serve(range(first, first + 900))
+            for n in doomed:
+                for _ in range(200):
+                    next(replies)
+                os.kill(workers[n]["pids"][0], SIGNALS[round_number % 2 * 2])
+            list(replies)
+        after = levels()
+    print("memory and open files:", before, after, sep="\n")
+    for early, late in zip(before, after, strict=True):
+        assert late[0] <= 1.1 * early[0]
+        assert late[1] <= 1.1 * early[1]
