@@ -52,6 +52,7 @@ def _check_proposer(value: str) -> str:
     return value
 
 
+Proposer = Annotated[str, AfterValidator(_check_proposer)]
 Addresses = Annotated[tuple[Address, ...], BeforeValidator(_split_commas)]
 
 
@@ -178,7 +179,7 @@ class EngineSettings(LayoutSettings):
     """The most requests that a worker runs at once."""
     max_queue: Annotated[int, Field(ge=0)] = 1024
     """The most requests that a worker accepts beyond --max-running."""
-    speculate: Annotated[str, AfterValidator(_check_proposer)] | None = None
+    speculate: Proposer | None = None
     """Speculative decoding: ngram, draft:MODEL or eagle3:MODEL. It never changes the output."""
     speculate_tokens: Annotated[int, Field(ge=1, le=32)] = 8
     """The most tokens to draft for a request in one step."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from splitserve.common.settings import Count, ModelSettings, Settings
+from splitserve.common.settings import Amount, Count, ModelSettings, Proposer, Settings
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -54,3 +54,25 @@ class PerplexitySettings(ModelSettings):
     """How many stretches of the text to score."""
     tokens: Annotated[int, Field(ge=2)] = 512
     """The length of each."""
+
+
+class SpeculationSettings(ModelSettings):
+    speculate: Proposer | None = None
+    """draft:MODEL or eagle3:MODEL, to measure beside ngram."""
+    output_tokens: Count = 128
+    """The most tokens in a reply."""
+    streams: Count = 16
+    """Requests at once, in the last workload."""
+    rounds: Count = 5
+    """How often to measure each proposer on each workload."""
+
+
+class FaultsSettings(ModelSettings):
+    prompt_tokens: Count = 512
+    """Tokens in each prompt."""
+    output_tokens: Annotated[int, Field(ge=16)] = 128
+    """Tokens to generate. A decode worker fails after an eighth of them."""
+    peer_timeout: Annotated[Amount, Field(ge=2)] = 10
+    """As for `up`."""
+    rounds: Count = 3
+    """How often to cause each fault."""

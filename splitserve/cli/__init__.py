@@ -13,9 +13,11 @@ from typing import Any, NoReturn
 
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
+    FaultsSettings,
     KernelsSettings,
     PeersSettings,
     PerplexitySettings,
+    SpeculationSettings,
     TransferSettings,
     WorkloadSettings,
 )
@@ -61,6 +63,12 @@ BENCHMARKS = {
         "Compare resharding with a raw read.", TransferSettings, commands.bench_transfer
     ),
     "perplexity": Command("Compare the KV dtypes.", PerplexitySettings, commands.bench_perplexity),
+    "speculation": Command(
+        "Compare the proposers with none.", SpeculationSettings, commands.bench_speculation
+    ),
+    "faults": Command(
+        "Time the pause that each fault causes.", FaultsSettings, commands.bench_faults
+    ),
     "routing": Command(
         "Compare the routing policies on a trace.", RoutingSettings, commands.bench_routing
     ),

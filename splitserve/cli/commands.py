@@ -6,9 +6,11 @@ import socket
 
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
+    FaultsSettings,
     KernelsSettings,
     PeersSettings,
     PerplexitySettings,
+    SpeculationSettings,
     TransferSettings,
     WorkloadSettings,
 )
@@ -87,6 +89,20 @@ def bench_perplexity(settings: PerplexitySettings) -> None:
 
     configure_logging("bench", "info")
     measure_perplexity(settings)
+
+
+def bench_speculation(settings: SpeculationSettings) -> None:
+    from splitserve.bench.speculation import compare_proposers
+
+    configure_logging("bench", "info")
+    compare_proposers(settings)
+
+
+def bench_faults(settings: FaultsSettings) -> None:
+    from splitserve.bench.faults import measure_pauses
+
+    configure_logging("bench", "info")
+    run_until_signalled(measure_pauses(settings))
 
 
 def bench_routing(settings: RoutingSettings) -> None:

@@ -60,3 +60,28 @@ def test_the_family_benchmark_has_two_models_of_about_150m_parameters():
         "families", "--rounds=1", "--streams=2", "--prompt-tokens=8", "--output-tokens=4"
     )
     assert [130 < int(cells[0].rstrip("M")) < 180 for cells in rows.values()] == [True, True]
+
+
+def test_the_speculation_benchmark_counts_what_each_proposer_gets_right(tiny):
+    flags = [f"--speculate=draft:{tiny}", "--rounds=1", "--streams=2", "--output-tokens=24"]
+    result = subprocess.run(
+        [*COMMAND, "bench", "speculation", tiny, *flags], capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    rows = re.findall(r"\| (none|ngram|draft) \|.*\| (\d+) of (\d+) \|", result.stdout)
+    assert [name for name, *_ in rows] == ["none", "ngram", "draft"] * 3
+    assert all(kept == drafted for name, kept, drafted in rows if name == "draft")
+    assert any(int(drafted) for name, _, drafted in rows if name == "draft")
+
+
+@pytest.mark.slow
+def test_the_fault_benchmark_shows_that_only_a_drain_computes_nothing_again(tiny):
+    flags = "--rounds=1", "--prompt-tokens=20", "--output-tokens=1000", "--peer-timeout=2"
+    again = {
+        name: int(cells[-1].split()[0]) for name, cells in table_of("faults", tiny, *flags).items()
+    }
+    assert (
+        again["SIGTERM to decode"]
+        == 0
+        < min(again["SIGKILL to decode"], again["SIGSTOP to decode"])
+    )

@@ -1,0 +1,135 @@
+"""`splitserve bench faults`: the longest wait that a client sees when a worker fails or leaves.
+
+There is a stream on each of two decode workers, so one of them is hit whichever worker fails.
+"""
+
+import asyncio
+import json
+import logging
+import os
+import random
+import secrets
+import signal
+import threading
+import time
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import psutil
+
+from splitserve.bench.figures import spread, table
+from splitserve.bench.settings import FaultsSettings
+from splitserve.common.errors import FatalError
+from splitserve.common.settings import Role
+from splitserve.http_stream import stream_chunks
+from splitserve.supervisor.settings import StackSettings
+from splitserve.supervisor.stack import running_stack
+
+logger = logging.getLogger(__name__)
+
+_FAULTS: list[tuple[Role, signal.Signals | None]] = [
+    ("decode", None),
+    ("decode", signal.SIGTERM),
+    ("decode", signal.SIGKILL),
+    ("decode", signal.SIGSTOP),
+    ("prefill", signal.SIGKILL),
+    ("prefill", signal.SIGSTOP),
+]
+_SECONDS_TO_RECOVER = 600
+_COLUMNS = ["Fault", "First token, s", "Longest gap, s", "Tokens computed again"]
+
+
+@dataclass(slots=True)
+class _Stream:
+    tokens: list[int] = field(default_factory=list)
+    waits: list[float] = field(default_factory=list)
+    route: dict[str, Any] = field(default_factory=dict)
+    under_way: threading.Event = field(default_factory=threading.Event)
+
+
+async def measure_pauses(settings: FaultsSettings) -> None:
+    stack_settings = StackSettings(
+        **settings.model_dump(include={"model", "revision", "peer_timeout"}),
+        decode=2,
+        disagg="always",
+        router_policy="round-robin",
+        deterministic=True,
+        http_port=0,
+        grpc_port=0,
+    )
+    async with running_stack(stack_settings) as stack:
+        rows = await asyncio.to_thread(_measure, settings, str(stack.endpoints.http))
+    print(f"\n{settings.model}: median (range) of {settings.rounds} rounds.\n")
+    print(table(_COLUMNS, rows))
+
+
+def _measure(settings: FaultsSettings, url: str) -> list[list[str]]:
+    rows, calm = [], _suffer(settings, url, "decode", None)[0].tokens
+    for role, number in _FAULTS:
+        name, rounds = f"{number.name} to {role}" if number else "None", []
+        for _ in range(settings.rounds):
+            logger.info("Fault: %s", name)
+            rounds.append(streams := _suffer(settings, url, role, number))
+            if any(stream.tokens != calm for stream in streams):
+                raise FatalError(f"{name} changed the output.")
+            moved = any(s.route["failovers"] or s.route["migrations"] for s in streams)
+            if number and role == "decode" and not moved:
+                raise FatalError(f"the replies ended before {name} did. Raise --output-tokens.")
+        first = [max(stream.waits[0] for stream in streams) for streams in rounds]
+        gaps = [max(max(stream.waits[1:]) for stream in streams) for streams in rounds]
+        again = [sum(stream.route["recomputed_tokens"] for stream in streams) for streams in rounds]
+        rows.append([name, spread(first, ".2f"), spread(gaps, ".2f"), spread(again, ".0f")])
+    return rows
+
+
+def _suffer(
+    settings: FaultsSettings, url: str, role: Role, number: signal.Signals | None
+) -> list[_Stream]:
+    pid = next(worker for worker in _when_all_are_ready(url) if worker["role"] == role)["pids"][0]
+    streams = [_Stream(), _Stream()]
+    with ThreadPoolExecutor(len(streams)) as clients:
+        reading = [clients.submit(_read, settings, url, stream) for stream in streams]
+        for stream in streams if role == "decode" else ():
+            stream.under_way.wait()
+        try:
+            if number:
+                os.kill(pid, number)
+            for done in reading:
+                done.result()
+        finally:
+            if number == signal.SIGSTOP:
+                os.kill(pid, signal.SIGCONT)
+    return streams
+
+
+def _read(settings: FaultsSettings, url: str, stream: _Stream) -> None:
+    body = {
+        "prompt": random.Random(0).choices(range(3, 256), k=settings.prompt_tokens),
+        "max_tokens": settings.output_tokens,
+        "seed": 0,
+        "ignore_eos": True,
+        "return_token_ids": True,
+        "cache_salt": secrets.token_hex(8),
+    }
+    last = time.perf_counter()
+    try:
+        for chunk in stream_chunks(f"{url}/v1/completions", body):
+            stream.waits.append((now := time.perf_counter()) - last)
+            stream.tokens += chunk["choices"][0]["token_ids"]
+            stream.route, last = chunk.get("splitserve") or {}, now
+            if len(stream.tokens) >= settings.output_tokens // 8:
+                stream.under_way.set()
+    finally:
+        stream.under_way.set()
+
+
+def _when_all_are_ready(url: str) -> list[dict[str, Any]]:
+    for _ in range(10 * _SECONDS_TO_RECOVER):
+        with urllib.request.urlopen(f"{url}/v1/workers", timeout=60) as response:
+            workers: list[dict[str, Any]] = json.load(response)
+        if all(w["state"] == "ready" and psutil.pid_exists(w["pids"][0]) for w in workers):
+            return workers
+        time.sleep(0.1)
+    raise FatalError(f"a worker was not back after {_SECONDS_TO_RECOVER} s.")
