@@ -74,7 +74,7 @@ class Settings(BaseModel):
 
 class ModelSettings(Settings):
     model: str
-    """A Hugging Face hub id, or a folder."""
+    """A Hugging Face hub id, a folder, or a folder at s3:// or gs://."""
     revision: str | None = None
     """The hub branch, tag or commit."""
 

@@ -1,12 +1,15 @@
-"""Finds a checkpoint's files, in a folder or on the hub."""
+"""Finds a checkpoint's files, in a folder, on the hub or in a bucket."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from splitserve.common.checkpoint.bucket import Bucket, copy_small_files
+from splitserve.common.checkpoint.stores import StoredObject, is_url
 from splitserve.common.errors import StartupError
 
 _TEXT_FILES = [
@@ -22,20 +25,28 @@ _TEXT_FILES = [
 _SINGLE_WEIGHTS_FILE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 
+WeightFile = Path | StoredObject
+
+
+def total_bytes(files: Iterable[WeightFile]) -> int:
+    return sum(file.stat().st_size if isinstance(file, Path) else file.size for file in files)
+
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
     folder: Path
     hub_id: str | None = None
+    bucket: Bucket | None = None
 
     @classmethod
     def locate(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """Fetches only the small files, so a model that cannot run costs no large download."""
         path = Path(model).expanduser()
-        if path.is_dir():
+        if is_url(model) or path.is_dir():
             if revision is not None:
                 raise StartupError(f"{model} is a folder, which has no revisions. Drop --revision.")
-            checkpoint = cls(path.resolve())
+            folder = copy_small_files(model, _TEXT_FILES) if is_url(model) else path.resolve()
+            checkpoint = cls(folder, bucket=Bucket.behind(folder))
         elif path.exists() or model.startswith((".", "/", "~")):
             raise StartupError(f"{model} is not a folder. Give a checkpoint's folder or a hub id.")
         else:
@@ -61,12 +72,16 @@ class Checkpoint:
             raise StartupError(f"{path} does not hold a JSON object. Repair the file.")
         return content
 
-    def weight_files(self) -> list[Path]:
-        """Downloads them if need be. Other copies of the weights in a repository stay there."""
+    def weight_files(self) -> list[WeightFile]:
+        """Downloads the hub's if need be, and no other copy of the weights in a repository."""
         names = [_SINGLE_WEIGHTS_FILE]
         index = self.read_json("model.safetensors.index.json").get("weight_map")
-        if isinstance(index, dict) and index and not (self.folder / names[0]).is_file():
+        bucket = self.bucket
+        has_single = names[0] in bucket.objects if bucket else (self.folder / names[0]).is_file()
+        if isinstance(index, dict) and index and not has_single:
             names = sorted(set(map(str, index.values())))
+        if bucket:
+            return [bucket.weight_file(name) for name in names]
         for name in names:
             if self.hub_id and not (self.folder / name).is_file():
                 from splitserve.common.checkpoint import hub

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import os
-import struct
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -13,7 +13,10 @@ from typing import Any
 
 import xxhash
 
-from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.checkpoint.files import Checkpoint, WeightFile, total_bytes
+from splitserve.common.checkpoint.header import read_header
+from splitserve.common.checkpoint.stores import store_for
+from splitserve.common.resources import cache_folder
 from splitserve.common.telemetry.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -63,52 +66,51 @@ def tokenizer_digest(checkpoint: Checkpoint) -> bytes:
     return _json_digest(tokenizer, "version", "padding", "truncation") if tokenizer else b""
 
 
-def weights_digest(files: list[Path]) -> bytes:
+def weights_digest(files: Sequence[WeightFile]) -> bytes:
     """Of every byte of every tensor. A file that has not changed is read only once."""
-    progress = Progress("Fingerprinting weights", sum(path.stat().st_size for path in files))
+    progress = Progress("Fingerprinting weights", total_bytes(files))
     tensors: dict[str, str] = {}
     with ThreadPoolExecutor(_THREADS) as threads:
-        for digests in threads.map(lambda path: _remembered(path, progress), files):
+        for digests in threads.map(lambda file: _remembered(file, progress), files):
             tensors |= digests
     return _json_digest(tensors)
 
 
-def _remembered(path: Path, progress: Progress) -> dict[str, str]:
-    status = path.stat()
-    # No program can set the time of the last change, unlike that of the last modification.
-    stamp = [_CACHE_VERSION, status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
-    name = hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
-    note = Path(home, "splitserve", "fingerprints", f"{name}.json")
+def _remembered(file: WeightFile, progress: Progress) -> dict[str, str]:
+    stamp: list[object] = [_CACHE_VERSION]
+    if isinstance(file, Path):
+        where, status = str(file.resolve()), file.stat()
+        # No program can set the time of the last change, unlike that of the last modification.
+        stamp += [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+    else:
+        where = file.url
+        stamp += [file.size, file.version]
+    name = hashlib.sha256(os.fsencode(where)).hexdigest()
+    note = cache_folder() / "fingerprints" / f"{name}.json"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         if (saved := json.loads(note.read_bytes()))["stamp"] == stamp:
             return dict(saved["tensors"])
 
-    tensors = _tensor_digests(path, progress)
+    tensors = _tensor_digests(file, where, progress)
     try:
         note.parent.mkdir(parents=True, exist_ok=True)
         draft = note.with_suffix(f".{os.getpid()}")
         draft.write_text(json.dumps({"stamp": stamp, "tensors": tensors}))
         draft.replace(note)
     except OSError as error:
-        logger.info("Every start will read %s again (%s). Set XDG_CACHE_HOME.", path.name, error)
+        logger.info("Every start will read %s again (%s). Set XDG_CACHE_HOME.", file.name, error)
     return tensors
 
 
-def _tensor_digests(path: Path, progress: Progress) -> dict[str, str]:
-    digests, buffer = {}, memoryview(bytearray(_READ_BYTES))
-    with path.open("rb") as file:
-        (header_bytes,) = struct.unpack("<Q", file.read(8))
-        header = json.loads(file.read(header_bytes))
-        header.pop("__metadata__", None)
-        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            start, stop = entry["data_offsets"]
-            digest = xxhash.xxh3_128(f"{entry['dtype']} {entry['shape']}".encode())
-            file.seek(8 + header_bytes + start)
-            for at in range(start, stop, _READ_BYTES):
-                digest.update(buffer[: file.readinto(buffer[: stop - at])])
+def _tensor_digests(file: WeightFile, where: str, progress: Progress) -> dict[str, str]:
+    digests = {}
+    with file.open("rb") if isinstance(file, Path) else store_for(where).open(file) as stream:
+        for name, entry in read_header(stream, total_bytes([file]), where).items():
+            digest = xxhash.xxh3_128(f"{entry.dtype} {entry.shape}".encode())
+            for piece in entry.bytes.pieces(_READ_BYTES):
+                digest.update(stream.read(len(piece)))
             digests[name] = digest.hexdigest()
-            progress.advance(stop - start)
+            progress.advance(len(entry.bytes))
     return digests
 
 

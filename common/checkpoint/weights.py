@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,8 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from splitserve.common.checkpoint.files import WeightFile
+from splitserve.common.checkpoint.streamed import StreamedFiles
 from splitserve.common.errors import StartupError
 from splitserve.common.spans import Cut, Span
 
@@ -22,13 +24,15 @@ _BARE_STACK = r"(\.experts\.[a-z_]+_proj)(_scale_inv)?$", r"\1.weight\2"
 
 
 class Weights:
-    def __init__(self, files: list[Path], on_read: Callable[[int], None]) -> None:
+    def __init__(self, files: Sequence[WeightFile], on_read: Callable[[int], None]) -> None:
         self._on_read = on_read
         self._stored: dict[str, tuple[Any, str]] = {}  # a tensor's file, and its name there
         self._accounted_for: set[str] = set()  # tensors, and whole modules
         self._fp8_block: tuple[int, int] | None = None
-        for path in files:
-            handle: Any = safe_open(path, framework="pt")
+        handles: list[Any] = [safe_open(f, framework="pt") for f in files if isinstance(f, Path)]
+        if objects := [file for file in files if not isinstance(file, Path)]:
+            handles.append(StreamedFiles(objects))
+        for handle in handles:
             names = handle.keys()
             self._stored |= {name: (handle, name) for name in names}
 

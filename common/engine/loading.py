@@ -9,7 +9,7 @@ import torch
 
 from splitserve.common.cache.layout import CacheLayout, block_bytes, blocks_for, slot_bytes
 from splitserve.common.cache.storage import Storage
-from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.checkpoint.files import Checkpoint, total_bytes
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.checkpoint.random_weights import RandomWeights
 from splitserve.common.checkpoint.weights import Weights
@@ -164,10 +164,10 @@ def _load_model(
     what = "its part of the weights"
     if settings.load_format != "random":
         files = checkpoint.weight_files()
-        share = sum(path.stat().st_size for path in files) // settings.topology.replica_size
+        share = total_bytes(files) // settings.topology.replica_size
         progress = Progress("Loading weights", share)
         weights = Weights(files, progress.advance if mesh.rank == 0 else lambda _: None)
-        what += f", {share / GIB:.1f} GiB on disk"
+        what += f", {share / GIB:.1f} GiB as stored"
     dtype = getattr(torch, weight_dtype(settings, spec))
     loader = Loader(weights, ops, dtype, mesh.partition, collectives)
     with explaining_exhaustion(ops.device, what, "Raise --tp or --pp."):

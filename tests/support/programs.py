@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from splitserve.common.extras import has_extra
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 
 
@@ -14,3 +16,8 @@ def require_program(name):
     if path is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     return path
+
+
+def require_extra(name):
+    if not has_extra(name):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"the {name} extra is not installed")

@@ -1,0 +1,75 @@
+"""A checkpoint in a bucket.
+
+Its small files are copied to a folder, with a listing of the weights that went with them. That
+folder then stands for the checkpoint, so every process of a stack gets the same version.
+"""
+
+import hashlib
+import tempfile
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from splitserve.common.checkpoint.header import read_header
+from splitserve.common.checkpoint.stores import StoredObject, store_for
+from splitserve.common.errors import StartupError
+from splitserve.common.resources import cache_folder
+
+_LISTING = "splitserve-bucket.json"
+
+
+@dataclass(frozen=True, slots=True)
+class Bucket:
+    url: str
+    objects: dict[str, StoredObject]
+
+    @classmethod
+    def behind(cls, folder: Path) -> "Bucket | None":
+        try:
+            return msgspec.json.decode((folder / _LISTING).read_bytes(), type=cls)
+        except FileNotFoundError:
+            return None
+        except (OSError, msgspec.DecodeError) as error:
+            raise StartupError(f"cannot read {folder / _LISTING} ({error}). Delete it.") from None
+
+    def weight_file(self, name: str) -> StoredObject:
+        """Checked to be whole, and still the version that was listed."""
+        if (stored := self.objects.get(name)) is None:
+            raise StartupError(
+                f"{self.url}/{name} is missing. Use a complete safetensors checkpoint."
+            )
+        with store_for(stored.url).open(stored) as file:
+            read_header(file, stored.size, stored.url)
+        return stored
+
+
+def copy_small_files(url: str, names: Collection[str]) -> Path:
+    """Those of them that exist. The folder is named for the versions of all the objects."""
+    store, url = store_for(url), url.rstrip("/")
+    objects = {stored.name: stored for stored in store.list(url) if stored.name}
+    if "config.json" not in objects:
+        raise StartupError(f"{url} has no config.json. Give the folder of a checkpoint.")
+    listing = msgspec.json.encode(Bucket(url, objects), order="sorted")
+    folder = cache_folder() / "buckets" / hashlib.sha256(listing).hexdigest()[:32]
+    for name in objects.keys() & names:
+        if not (folder / name).is_file():
+            with store.open(objects[name]) as file:
+                content = file.read(objects[name].size)
+            _save(folder / name, content)
+    _save(folder / _LISTING, listing)
+    return folder
+
+
+def _save(path: Path, content: bytes) -> None:
+    """Whole or not at all, as other processes may be doing the same."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
+            draft.write(content)
+        Path(draft.name).replace(path)
+    except OSError as error:
+        raise StartupError(
+            f"cannot save {path} ({error.strerror}). Set XDG_CACHE_HOME to a writable folder."
+        ) from None

@@ -1,0 +1,48 @@
+"""The table of contents of a safetensors file."""
+
+from dataclasses import dataclass
+
+import msgspec
+
+from splitserve.common.checkpoint.stores import Readable
+from splitserve.common.errors import StartupError
+from splitserve.common.spans import Span
+
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000  # as in the safetensors library
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    dtype: str
+    shape: list[int]
+    bytes: Span  # in the file
+
+
+class _Stored(msgspec.Struct):
+    dtype: str
+    shape: list[int]
+    data_offsets: tuple[int, int]
+
+
+def read_header(file: Readable, size: int, where: object) -> dict[str, Entry]:
+    """The tensors, in the order in which they follow from where the file then stands."""
+    try:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        if length > min(size, _LONGEST_HEADER):
+            raise ValueError("it is not in the safetensors format")
+        table = msgspec.json.decode(file.read(length), type=dict[str, msgspec.Raw])
+        table.pop("__metadata__", None)
+        stored = {name: msgspec.json.decode(raw, type=_Stored) for name, raw in table.items()}
+        entries, first = {}, _LENGTH_BYTES + length
+        at = first
+        for name, one in sorted(stored.items(), key=lambda item: item[1].data_offsets):
+            start, stop = (first + offset for offset in one.data_offsets)
+            if not at == start <= stop:
+                raise ValueError(f"{name} is out of place")
+            entries[name], at = Entry(one.dtype, one.shape, Span(start, stop)), stop
+        if at != size:
+            raise ValueError(f"it has {size} bytes, of {at}")
+    except (ValueError, msgspec.DecodeError) as error:
+        raise StartupError(f"{where} is truncated or damaged ({error}). Replace it.") from None
+    return entries

@@ -1,0 +1,28 @@
+"""Optional dependencies."""
+
+from importlib.util import find_spec
+
+from splitserve.common.errors import StartupError
+
+# A module that each extra brings.
+EXTRAS = {
+    "dynamo": "dynamo",
+    "gcs": "runai_model_streamer_gcs",
+    "s3": "runai_model_streamer_s3",
+    "ucx": "ucxx",
+}
+
+
+def has_extra(extra: str) -> bool:
+    """It imports nothing."""
+    spec = find_spec(EXTRAS[extra])
+    # Any folder of that name is a namespace package, and so is Dynamo.
+    return spec is not None and (extra != "dynamo" or find_spec("dynamo.frontend") is not None)
+
+
+def require_extra(extra: str, purpose: str) -> None:
+    if not has_extra(extra):
+        raise StartupError(
+            f"{purpose} needs the {extra} extra. Run `pip install 'splitserve[{extra}]'`, "
+            f"or `uv sync --extra {extra}` in a checkout."
+        )
