@@ -90,7 +90,11 @@ class Server:
             r"Serving HTTP on (\S+) and gRPC on (\S+)\n"
         ).groups()
         self.http = httpx.Client(
-            base_url=self.url, timeout=180, limits=httpx.Limits(max_connections=None)
+            base_url=self.url,
+            timeout=180,
+            limits=httpx.Limits(max_connections=None),
+            # Its pool may close an idle connection just as another thread takes it.
+            headers={"Connection": "close"},
         )
 
     def complete(self, prompt, **options):
