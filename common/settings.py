@@ -52,6 +52,12 @@ def _check_proposer(value: str) -> str:
     return value
 
 
+def _check_collector(value: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/@]+:\d{1,5}/?", value):
+        raise ValueError("it must be http://HOST:PORT or https://HOST:PORT")
+    return value
+
+
 Proposer = Annotated[str, AfterValidator(_check_proposer)]
 Addresses = Annotated[tuple[Address, ...], BeforeValidator(_split_commas)]
 
@@ -215,6 +221,10 @@ class ServiceSettings(Settings):
     """The authority that the other services' certificates must come from."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     """The least severe messages to log."""
+    log_format: Literal["text", "json"] = "text"
+    """json writes one object per line."""
+    otlp_endpoint: Annotated[str, AfterValidator(_check_collector)] | None = None
+    """Sends traces to this OTLP/gRPC collector, such as http://localhost:4317."""
 
     @model_validator(mode="after")
     def _service_tls_is_whole(self) -> Self:
@@ -236,6 +246,10 @@ class WorkerSettings(WorkerOptions):
     """The port that publishes KV events. Replica n adds n to it. 0 picks a free one."""
     kv_events_topic: str = ""
     """The topic of those events."""
+    metrics_port: Port | None = None
+    """Serves Prometheus metrics on this port. 0 picks a free one."""
+    served_model_name: str | None = None
+    """The model's name in those metrics. Default: MODEL."""
     nnodes: Degree = 1
     """The hosts that the worker's ranks are dealt to."""
     node_rank: Annotated[int, Field(ge=0)] = 0

@@ -17,6 +17,7 @@ from splitserve.common.rpc.messages import sampling_from_proto
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import MAX_CHOICES
 from splitserve.common.tasks import alongside
+from splitserve.common.telemetry.scope import Stages, span
 from splitserve.common.worker.borrow import borrow_prefix
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.handoff import hand_off
@@ -33,7 +34,7 @@ _QUEUED = State.UNBORN, State.WAITING
 
 
 class Generation:
-    def __init__(self, worker: Worker, request: DecodeRequest) -> None:
+    def __init__(self, worker: Worker, request: DecodeRequest, stages: Stages) -> None:
         self._worker = worker
         self._request = request
         self._choices = _read_choices(worker, request)
@@ -46,7 +47,7 @@ class Generation:
         if request.prefill.address:
             self._first.handoff = "always" if request.prefill.always else "unless_cached"
         route = Route(decode_worker=worker.id, decode_dp_rank=worker.dp_rank)
-        self._reply = Reply(self._choices, self._first, route)
+        self._reply = Reply(self._choices, self._first, route, stages)
         self._is_pausing = False
         self._should_plead = worker.lifecycle.is_leaving
         self._next_plea: asyncio.TimerHandle | None = None
@@ -127,8 +128,12 @@ class Generation:
         addresses = [address for address in (prefill.address, prefill.spare_address) if address]
         while first.state is State.RECEIVING:
             try:
-                await hand_off(worker, first, self._request, addresses[0], self._reply.route)
+                with span("decode.handoff") as handoff:
+                    handoff.set({"splitserve.prefill_address": addresses[0]})
+                    await hand_off(worker, first, self._request, addresses[0], self._reply.route)
+                    handoff.set(_describe_handoff(self._reply.route))
             except HandoffError as error:
+                worker.totals.handoff_failures += 1
                 failed = addresses.pop(0)
                 logger.warning(
                     "Prefilling %r %s, as the handoff from %r failed: %s",
@@ -142,12 +147,18 @@ class Generation:
                 worker.engine.scheduler.abandon_handoff(first)
             worker.loop.wake(first)
             await until(lambda: first.state is not State.WAITING)
+        self._reply.mark_computing()
 
     async def _borrow(self, choice: Sequence, until: Until) -> None:
         await until(lambda: choice.state not in _QUEUED)
         if choice.state is State.BORROWING:
             request = self._request
             await borrow_prefix(self._worker, choice, request.lender.address, request.request_id)
+
+
+def _describe_handoff(route: Route) -> dict[str, str | int]:
+    names = "prefill_worker", "transport", "transferred_bytes"
+    return {f"splitserve.{name}": getattr(route, name) for name in names}
 
 
 def _read_choices(worker: Worker, request: DecodeRequest) -> list[Sequence]:

@@ -4,6 +4,7 @@ from splitserve.common.engine.engine import give
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
 from splitserve.common.spans import Span
+from splitserve.common.telemetry.scope import span
 from splitserve.common.worker.pull import Pull, pulling
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
@@ -60,8 +61,10 @@ async def _receive(worker: Worker, sequence: Sequence, pull: Pull, route: Route)
     sequence.cached_tokens = min(pages.cached_tokens, length)
     sequence.borrowed_tokens = min(pages.borrowed_tokens, length)
     route.transport, route.transferred_bytes = pull.transport, pull.total_bytes
+    route.timings.prefill_queue_ms, route.timings.compute_ms = pages.queue_ms, pages.compute_ms
     # The logits came in the message, so the first token need not wait for the reads.
-    await worker.loop.draw(sequence, pages.logits)
+    with span("decode.draw"):
+        await worker.loop.draw(sequence, pages.logits)
     await pull.finish()
     route.transport = pull.transport  # it may have fallen back
     route.timings.transfer_ms = 1000 * pull.seconds

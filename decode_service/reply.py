@@ -6,20 +6,25 @@ from collections.abc import Iterator
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE, logprobs_to_proto
 from splitserve.common.speculation.counts import summed
+from splitserve.common.telemetry.scope import Stages
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Route
 
+WAITING, _COMPUTING, _GENERATING = "decode.wait", "decode.prefill", "decode.generate"
 _FINISH_REASONS = {"stop": FINISH_REASON_STOP, "length": FINISH_REASON_LENGTH}
 
 
 class Reply:
     """There is no queue: a reader that lags gets what it has missed in larger messages."""
 
-    def __init__(self, choices: list[Sequence], first: Sequence, route: Route) -> None:
+    def __init__(
+        self, choices: list[Sequence], first: Sequence, route: Route, stages: Stages
+    ) -> None:
         """`first` is the choice that obtains the prompt."""
         self.route = route
         self._choices = choices
         self._first = first
+        self._stages = stages
         self._given = [len(choice.tokens) for choice in choices]
         self._sent = dict.fromkeys(choices, 0)  # for those that have not ended
         self._scores_sent = 0
@@ -33,6 +38,13 @@ class Reply:
 
     def mark_admitted(self) -> None:
         self.route.timings.queue_ms = self._end_phase()
+        if self._stages.current == WAITING:
+            self._stages.begin(None)
+
+    def mark_computing(self) -> None:
+        """Whatever of the prompt no other worker has supplied."""
+        if self._stages.current is None and not self.route.HasField("prefill_worker"):
+            self._stages.begin(_COMPUTING)
 
     def mark_handoff_failed(self) -> None:
         for field in ("prefill_worker", "prefill_dp_rank", "transport", "transferred_bytes"):
@@ -76,6 +88,10 @@ class Reply:
     def _add_route(self, response: DecodeResponse) -> None:
         route, first = self.route, self._first
         if not route.timings.prefill_ms:
+            was_computing = self._stages.current == _COMPUTING
+            milliseconds = self._stages.begin(_GENERATING)
+            if was_computing:
+                route.timings.prefill_queue_ms, route.timings.compute_ms = 0, milliseconds
             route.timings.prefill_ms = self._end_phase()
         route.computed_prompt_tokens = max(0, first.prompt_length - (first.cached_tokens or 0))
         route.borrowed_prompt_tokens = min(first.borrowed_tokens, first.prompt_length)

@@ -1,12 +1,15 @@
 """The decode service."""
 
+from contextlib import closing
 from functools import partial
 
 from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.messages import ACCEPTED
 from splitserve.common.rpc.status import Context, errors_as_status
+from splitserve.common.telemetry.scope import Stages, serving
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.generation import Generation, Write
+from splitserve.decode_service.reply import WAITING
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, SteerRequest, SteerResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 
@@ -27,13 +30,14 @@ class DecodeService(DecodeServicer):
         return SteerResponse()
 
     async def decode(self, request: DecodeRequest, write: Write) -> None:
-        generation = Generation(self._worker, request)
-        if request.call_id:
-            self._generations[request.call_id] = generation
-        try:
-            await generation.run(write)
-        finally:
-            self._generations.pop(request.call_id, None)
+        with serving(request.request_id, request.trace), closing(Stages(WAITING)) as stages:
+            generation = Generation(self._worker, request, stages)
+            if request.call_id:
+                self._generations[request.call_id] = generation
+            try:
+                await generation.run(write)
+            finally:
+                self._generations.pop(request.call_id, None)
 
     def steer(self, request: SteerRequest) -> None:
         if generation := self._generations.get(request.call_id):

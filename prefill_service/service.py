@@ -1,6 +1,7 @@
 """The prefill service: computes a prompt, and lends its blocks for as long as the stream lasts."""
 
 import logging
+from contextlib import closing
 from functools import partial
 
 from splitserve.common.cache.layout import blocks_covering
@@ -10,6 +11,7 @@ from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE
 from splitserve.common.rpc.status import Context
 from splitserve.common.spans import Span
+from splitserve.common.telemetry.scope import Stages
 from splitserve.common.worker.borrow import borrow_prefix
 from splitserve.common.worker.export import Export, exporting
 from splitserve.common.worker.worker import Worker
@@ -37,17 +39,24 @@ class PrefillService(PrefillServicer):
                 priority=request.priority,
                 scoring=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
             )
-            with worker.loop.scheduled(sequence) as until:
+            with (
+                closing(Stages("prefill.queue")) as stages,
+                worker.loop.scheduled(sequence) as until,
+            ):
                 await until(lambda: sequence.state is not State.WAITING)
+                queue_ms = stages.begin(None)
                 # Before anything is announced: if it fails, the sequence moves to other blocks.
                 if sequence.state is State.BORROWING:
                     await borrow_prefix(
                         worker, sequence, request.lender.address, request.request_id
                     )
-                await self._announce_as_computed(export, sequence, until)
+                stages.begin("prefill.compute")
+                await self._announce_as_computed(export, sequence, until, stages, queue_ms)
                 await export.confirm()
 
-    async def _announce_as_computed(self, export: Export, sequence: Sequence, until: Until) -> None:
+    async def _announce_as_computed(
+        self, export: Export, sequence: Sequence, until: Until, stages: Stages, queue_ms: float
+    ) -> None:
         length, block_size = len(sequence.tokens), self._worker.settings.block_size
 
         def readable() -> int:
@@ -77,6 +86,8 @@ class PrefillService(PrefillServicer):
                 borrowed_tokens=sequence.borrowed_tokens,
                 drafter_stop=min(sequence.speculation.cached, tokens.stop),
             )
+            if tokens.stop == length:
+                pages.queue_ms, pages.compute_ms = queue_ms, stages.begin("prefill.hold")
             await export.announce(pages)
             announced = tokens.stop
 

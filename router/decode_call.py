@@ -27,7 +27,7 @@ class DecodeCall:
         self, worker: "RemoteWorker", request: DecodeRequest, seconds: float | None
     ) -> None:
         self.worker = worker
-        self._worker_id = worker.info.id
+        self.worker_id = worker.info.id
         self._id = request.call_id = secrets.token_hex(12)
         self._call = worker.decode_stub.Decode(request, timeout=seconds)
         self._has_answered = False
@@ -46,15 +46,15 @@ class DecodeCall:
             timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
             if timed_out or self._call.time_remaining() == 0:
                 raise DeadlineError from None
-            raise error_from_status(error, self._worker_id) from None
+            raise error_from_status(error, self.worker_id) from None
         except asyncio.CancelledError:
             # gRPC raises this for a cancelled call too, and not only for a cancelled task.
             task = asyncio.current_task()
             if self in self.worker.calls or (task is not None and task.cancelling()):
                 raise
-            raise UnavailableError(f"{self._worker_id} {self.worker.problem}") from None
+            raise UnavailableError(f"{self.worker_id} {self.worker.problem}") from None
         if not isinstance(response, DecodeResponse):
-            raise UnavailableError(f"lost {self._worker_id}: its stream ended early")
+            raise UnavailableError(f"lost {self.worker_id}: its stream ended early")
         self._has_answered = True
         return response
 

@@ -8,6 +8,7 @@ from typing import Any
 from splitserve.common.errors import InvalidRequestError, RequestError
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
+from splitserve.common.telemetry.tracing import CARRIER_KEYS
 from splitserve.protos.v1 import inference_pb2 as pb
 from splitserve.protos.v1.inference_pb2_grpc import InferenceServicer
 from splitserve.router.conversation import (
@@ -38,9 +39,12 @@ class InferenceService(InferenceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
-            with self._router.admitted():
+            caller = {
+                k: str(v) for k, v in context.invocation_metadata() or () if k in CARRIER_KEYS
+            }
+            with self._router.monitor.reading("grpc", caller) as watch, self._router.admitted():
                 read = await off_the_loop(request.ByteSize(), lambda: read_request(request))
-            async with aclosing(self._router.generate(read)) as stream:
+            async with aclosing(self._router.generate(read, watch)) as stream:
                 async for response in stream:
                     await _write(context, response)
 

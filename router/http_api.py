@@ -31,6 +31,7 @@ from splitserve.router.openai.schema import Body
 from splitserve.router.openai.spec import Operation, openapi
 from splitserve.router.router import Router
 from splitserve.router.status import describe_worker
+from splitserve.router.telemetry.routes import TelemetryApi
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -67,6 +68,7 @@ class HttpApi:
             Operation("/v1/workers", self._workers, "Lists each worker's state and load."),
             Operation("/health", self._health, "Says whether a request can be served.",
                       shapes.Health, query=("model",)),
+            *TelemetryApi(self._router).operations(),
         ]  # fmt: skip
 
     async def _completions(self, request: Request) -> Response:
@@ -78,9 +80,10 @@ class HttpApi:
     async def _generate(
         self, http: Request, schema: type[GenerationBody], reply_type: type[Reply]
     ) -> Response:
-        body, request = await self._read(http, schema, lambda body: body.request())
-        reply = reply_type(body, request, self._router.fleet(request.model).model)
-        return GenerationResponse(self._router.generate(request), reply, bool(body.stream))
+        with self._router.monitor.reading("http", http.headers) as watch:
+            body, request = await self._read(http, schema, lambda body: body.request())
+            reply = reply_type(body, request, self._router.fleet(request.model).model)
+        return GenerationResponse(self._router.generate(request, watch), reply, bool(body.stream))
 
     async def _tokenize(self, request: Request) -> Response:
         body, given = await self._read(request, TokenizeBody, TokenizeBody.given)

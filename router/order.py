@@ -8,6 +8,7 @@ from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
 from splitserve.router.served_model import ServedModel
+from splitserve.router.telemetry.watch import Watch
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,6 +25,7 @@ class Order:
     open_ended: bool = False
     # The reader of the stream adds each choice that it wants no more of, as after a stop string.
     dismissed: set[int] = field(default_factory=set)
+    watch: Watch = field(default_factory=Watch)
 
     def message(self) -> DecodeRequest:
         return DecodeRequest(

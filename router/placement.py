@@ -68,7 +68,12 @@ class Placement:
         """Until the request has ended, or needs another worker."""
         journey, lead, deadline = self._journey, self._journey.lead, self._order.deadline
         seconds = None if deadline is None else deadline - time.monotonic()
-        call = worker.decode(self._request_for(ticket, worker), seconds)
+        request, attempt = (
+            self._request_for(ticket, worker),
+            self._order.watch.attempt(worker.info.id),
+        )
+        request.trace.update(attempt.carrier())
+        call = worker.decode(request, seconds)
         try:
             while journey.outputs:
                 decoded = await call.read()
@@ -89,14 +94,17 @@ class Placement:
                     if (dismissed := journey.take_dismissals()) and journey.outputs:
                         await call.steer(dismissed=dismissed)
         except (OverloadedError, UnavailableError) as error:
-            self._note_failure(ticket.decode, error, await call.was_accepted())
+            attempt.fail(str(error))
+            self._note_failure(ticket.decode, error, await call.was_accepted(), call.worker_id)
         finally:
+            attempt.end()
             if self._donor is None or self._donor.call is not call:
                 call.close()
 
     def _leave(self, call: DecodeCall) -> None:
         self._let_donor_go()
         self._journey.migrations += 1
+        self._order.watch.moved("migration", call.worker_id)
         self._failures, self._give_up_at = {}, None
         self._donor = _Donor(call, set(self._journey.outputs))
 
@@ -113,7 +121,9 @@ class Placement:
             self._donor.call.close()
         self._donor = None
 
-    def _note_failure(self, member: Member, error: RequestError, was_accepted: bool) -> None:
+    def _note_failure(
+        self, member: Member, error: RequestError, was_accepted: bool, worker_id: str
+    ) -> None:
         self._failures[member] = error
         if isinstance(error, OverloadedError):
             refusals = sum(isinstance(e, OverloadedError) for e in self._failures.values())
@@ -124,6 +134,7 @@ class Placement:
             if self._journey.failovers == self._fleet.settings.max_failovers:
                 raise UnavailableError(f"{error}. That was one too many (--max-failovers)")
             self._journey.failovers += 1
+            self._order.watch.moved("failover", worker_id)
             self._give_up_at = None
             logger.debug("Resuming %s elsewhere: %s", self._order.id, error)
 

@@ -28,6 +28,9 @@ from splitserve.router.merge import merge
 from splitserve.router.order import Backend, Order
 from splitserve.router.preparation import Prepared, prepare
 from splitserve.router.request import Request, size_of
+from splitserve.router.settings import RequestLog
+from splitserve.router.telemetry.monitor import Monitor
+from splitserve.router.telemetry.watch import Watch
 from splitserve.router.transcript import Tally, Transcript
 
 B = TypeVar("B", bound=Backend)
@@ -39,9 +42,10 @@ _PROMPTS_AT_ONCE = 64
 
 
 class Router(Generic[B]):
-    def __init__(self, fleets: list[B], max_requests: int) -> None:
+    def __init__(self, fleets: list[B], max_requests: int, log: RequestLog = "troubled") -> None:
         """The first fleet gets the requests that name no model."""
         self.fleets = fleets
+        self.monitor = Monitor([fleet.model.name for fleet in fleets], log)
         self._max_requests = max_requests
         self._open_requests = 0
         self._grammars = GrammarChecker()
@@ -53,17 +57,23 @@ class Router(Generic[B]):
         names = " or ".join(repr(fleet.model.name) for fleet in self.fleets)
         raise UnknownModelError(f"model: {model!r:.200} is not served here. Use {names}.")
 
-    async def generate(self, request: Request) -> AsyncGenerator[GenerateResponse, None]:
+    async def generate(
+        self, request: Request, watch: Watch | None = None
+    ) -> AsyncGenerator[GenerateResponse, None]:
         """Finishes every choice or raises. Closing the generator cancels the work."""
-        tally, fleet = Tally(len(request.prompts) * request.n), self.fleet(request.model)
-        with self.admitted():
-            streams = await self._streams(request, fleet, tally)
-            at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
-            async with aclosing(merge(streams, at_once) if at_once > 1 else next(streams)) as whole:
-                async for response in whole:
-                    if tally.count(response, request.usage_in_every_message):
-                        break
-                    yield response
+        watch = watch or Watch()
+        with self.monitor.following(watch, request):
+            tally, fleet = Tally(len(request.prompts) * request.n, watch), self.fleet(request.model)
+            self.monitor.assign(watch, fleet.model.name)
+            with self.admitted():
+                streams = await self._streams(request, fleet, tally)
+                at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
+                whole = merge(streams, at_once) if at_once > 1 else next(streams)
+                async with aclosing(whole):
+                    async for response in whole:
+                        if tally.count(response, request.usage_in_every_message):
+                            break
+                        yield response
         # Only now, so that a client's next request does not meet the load of this one.
         yield response
 
@@ -109,6 +119,7 @@ class Router(Generic[B]):
         """One for each prompt. None is placed before all of them have been checked."""
         deadline = None if request.timeout is None else time.monotonic() + request.timeout
         prepared, grammar = await self._prepare(request, fleet)
+        tally.watch.mark_prepared()
 
         def stream(number: int) -> AsyncGenerator[GenerateResponse, None]:
             prompt = prepared.prompts[number]
@@ -122,6 +133,7 @@ class Router(Generic[B]):
                 request.priority,
                 deadline,
                 open_ended="max_tokens" not in request.sampling,
+                watch=tally.watch,
             )
             transcript = Transcript(request, prepared, number, order, fleet.model.tokenizer, tally)
             return transcript.follow(fleet.generate(order))

@@ -3,26 +3,25 @@
 import asyncio
 import contextlib
 import logging
-import socket
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import secrets
+from collections.abc import Callable
 from functools import partial
 
 import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
-from starlette.types import ASGIApp
 
 from splitserve.common.rpc.addresses import Endpoints, join_address, listen, reachable_host
 from splitserve.common.rpc.channels import (
-    SHUTDOWN_GRACE_SECONDS,
     AddService,
     RunningServer,
     grpc_server,
 )
+from splitserve.common.rpc.http_server import http_server
 from splitserve.common.signals import draining_on_sigterm
 from splitserve.common.tasks import alongside, together
+from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from splitserve.router.access import KeyCheck, client_access
 from splitserve.router.admin import AdminApi
@@ -36,19 +35,22 @@ from splitserve.router.settings import RouterSettings
 
 logger = logging.getLogger(__name__)
 
-# Longer than clients keep an idle connection, so they never reuse one that is being closed.
-_KEEP_ALIVE_SECONDS = 120
 _POLL_SECONDS = 1
 
 
 async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
+    with exporting_traces(settings.otlp_endpoint, "router", f"router-{secrets.token_hex(6)}"):
+        await _serve(settings, on_ready)
+
+
+async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
     access = client_access(settings)
     listener = listen(settings.host, settings.http_port, "--http-port")
     fleets = [
         Fleet(entry, await asyncio.to_thread(ServedModel.load, entry), settings.peer_timeout)
         for entry in read_catalog(settings)
     ]
-    router = Router(fleets, settings.max_requests)
+    router = Router(fleets, settings.max_requests, settings.log_requests)
     await together(map(_survey, fleets))
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
     services: dict[str, AddService] = {"splitserve.v1.Inference": add}
@@ -56,7 +58,7 @@ async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None])
     app.router.routes += [Route("/livez", _alive), *AdminApi(fleets).routes()]
     async with (
         grpc_server(settings.host, settings.grpc_port, services, access=access) as server,
-        _http_server(app, listener, settings) as http,
+        http_server(KeyCheck(app, settings), listener, settings.tls_cert, settings.tls_key) as http,
     ):
         await _report_health(server, fleets)
         host, scheme = reachable_host(settings.host), "https" if access.tls else "http"
@@ -113,38 +115,3 @@ async def _survey(fleet: Fleet) -> None:
 
 async def _report_health(server: RunningServer, fleets: list[Fleet]) -> None:
     await server.set_serving(any(fleet.can_serve for fleet in fleets))
-
-
-@asynccontextmanager
-async def _http_server(
-    app: ASGIApp, listener: socket.socket, settings: RouterSettings
-) -> AsyncIterator[uvicorn.Server]:
-    config = uvicorn.Config(
-        KeyCheck(app, settings),
-        ssl_certfile=settings.tls_cert,
-        ssl_keyfile=settings.tls_key,
-        http="httptools",
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS,
-    )
-    server = _SignalFreeServer(config)
-    serving = asyncio.create_task(server.serve([listener]))
-    try:
-        while not (server.started or serving.done()):  # noqa: ASYNC110
-            await asyncio.sleep(0.005)
-        yield server
-    finally:
-        server.should_exit = True
-        await serving
-
-
-class _SignalFreeServer(uvicorn.Server):
-    """Signals are the process's business: it stops gRPC and HTTP together."""
-
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield

@@ -17,6 +17,8 @@ from splitserve.common.settings import (
 )
 from splitserve.router.routing.facts import Disagg, Policy
 
+RequestLog = Literal["troubled", "all", "prompts"]
+
 DNS_SCHEME = "dns:///"
 _DNS_ENTRY = re.compile(rf"{DNS_SCHEME}([\w-]{{1,63}}\.)*[\w-]{{1,63}}\.?:\d+", re.ASCII)
 
@@ -75,6 +77,8 @@ class FrontendSettings(ServiceSettings, ServingSettings):
     """The HTTP port. 0 picks a free one."""
     max_requests: Count = 16384
     """The most requests that the router has open at once. Beyond that, clients get 429."""
+    log_requests: RequestLog = "troubled"
+    """Which requests get a log line: those that failed or moved, all, or all with their prompts."""
     api_key: Secret = None
     """A key that clients must send as a bearer token."""
     admin_key: Secret = None

@@ -13,7 +13,7 @@ _LAYOUT = ("tp", "pp", "dp", "ep", "block_size", "kv_dtype")
 _COUNTS = (
     "running", "waiting", "blocks_total", "blocks_held", "leases", "queued_tokens",
     "state_slots_total", "state_slots_held", "checksum_mismatches", "steps",
-    "host_blocks_total", "host_blocks_used",
+    "host_blocks_total", "host_blocks_used", "blocks_cached",
 )  # fmt: skip
 
 

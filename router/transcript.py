@@ -1,18 +1,17 @@
 """Turns a back end's tokens into the messages that a client gets."""
 
 import asyncio
-import secrets
-import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
 
 from splitserve.common.errors import RequestError
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
-from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, TokenLogprobs, Usage
+from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, TokenLogprobs
 from splitserve.router.choice import Choice
 from splitserve.router.order import Order
 from splitserve.router.preparation import Prepared
 from splitserve.router.request import Request
+from splitserve.router.telemetry.watch import Watch
 from splitserve.router.text.tokenizer import Tokenizer
 
 # These keep a message far below the 4 MiB that a gRPC client accepts, and quick to convert.
@@ -23,31 +22,26 @@ _CHARACTERS_PER_MESSAGE = 2**16
 class Tally:
     """What belongs to a request as a whole."""
 
-    def __init__(self, choices: int) -> None:
-        self.request_id = secrets.token_hex(12)
-        self.usage = Usage()
+    def __init__(self, choices: int, watch: Watch) -> None:
+        self.watch = watch
+        self.request_id = watch.id
+        self.usage = watch.usage
         self.route = Route()
         self._unfinished = choices
-        self._received_at = time.perf_counter()
-        self._first_token_ms = 0.0
 
     def count(self, response: GenerateResponse, with_usage: bool) -> bool:
         """Completes the message, and says whether it is the last."""
         response.request_id = self.request_id
         self.usage.completion_tokens += len(response.token_ids)
         self._unfinished -= bool(response.finish_reason)
-        if not self._first_token_ms and (response.token_ids or response.finish_reason):
-            self._first_token_ms = self._elapsed_ms()
+        self.watch.see(response)
         if with_usage or not self._unfinished:
             response.usage.CopyFrom(self.usage)
         if not self._unfinished:
             response.route.CopyFrom(self.route)
-            response.route.timings.first_token_ms = self._first_token_ms
-            response.route.timings.total_ms = self._elapsed_ms()
+            response.route.timings.first_token_ms = 1000 * (self.watch.first_token or 0)
+            response.route.timings.total_ms = 1000 * self.watch.elapsed
         return not self._unfinished
-
-    def _elapsed_ms(self) -> float:
-        return 1000 * (time.perf_counter() - self._received_at)
 
 
 class Transcript:
@@ -98,7 +92,7 @@ class Transcript:
 
     def _extend(self, decoded: DecodeResponse) -> Iterator[GenerateResponse]:
         if decoded.HasField("route"):
-            self._route = decoded.route
+            self._route = self._tally.watch.routes[self._order.id] = decoded.route
         if not self._begun:
             self._begun = True
             yield from self._begin()

@@ -13,7 +13,7 @@ TARGET = Path(__file__).resolve().parents[1] / "helm/splitserve/values.schema.js
 
 # The chart sets these itself, or its probes and Services could not follow them.
 NOT_FLAGS = {
-    "model", "revision", "grpc_port", "http_port", "drain_timeout",
+    "model", "revision", "grpc_port", "http_port", "metrics_port", "drain_timeout",
     "prefill_workers", "decode_workers",
     "tls_cert", "tls_key", "service_tls_cert", "service_tls_key", "service_tls_ca",
     "tp", "pp", "dp", "device", "nnodes", "node_rank", "leader", "join_timeout",

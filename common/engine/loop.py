@@ -49,6 +49,8 @@ class EngineLoop:
     ) -> None:
         self.engine = engine
         self.steps = 0
+        self.step_seconds = 0.0
+        self.step_tokens = 0
         self.prefill_rate = Rate()
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
@@ -145,8 +147,10 @@ class EngineLoop:
             ) from None
         self._in_flight.popleft()
         self.steps += 1
+        self.step_seconds += (seconds := time.perf_counter() - started)
+        self.step_tokens += size.tokens
         if step.computes_prompts:
-            self.prefill_rate.add(size.tokens, time.perf_counter() - started)
+            self.prefill_rate.add(size.tokens, seconds)
         self.engine.scheduler.commit(step, running.result())
         self._notify(step.chunks)
         return step

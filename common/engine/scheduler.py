@@ -68,6 +68,9 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.suspended = False  # nothing is admitted, and whatever generates is parked
         self.preemptions = 0
+        self.rejections = 0
+        self.tokens_looked_up = 0
+        self.tokens_found = 0
         self.draft_counts = DraftCounts()
         self._arrivals = itertools.count()
 
@@ -93,6 +96,7 @@ class Scheduler:
         """Its siblings follow once it has computed their prompt."""
         accepted = len(self.running) + len(self.waiting)
         if accepted >= self.config.max_running + self.config.max_queue and not sequence.resumed:
+            self.rejections += 1
             raise OverloadedError(
                 f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
             )
@@ -248,6 +252,8 @@ class Scheduler:
         sequence.scheduled = sequence.computed = start
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start
+            self.tokens_looked_up += len(sequence.tokens)
+            self.tokens_found += start
         sequence.state, sequence.exact = state, match.exact
         sequence.handoff, sequence.lendable, sequence.parked_at = "never", 0, 0
         return True

@@ -5,6 +5,7 @@ import logging
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import HandoffError
 from splitserve.common.spans import Span
+from splitserve.common.telemetry.scope import span
 from splitserve.common.worker.pull import pulling
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.cache_pb2_grpc import CacheStub
@@ -15,6 +16,12 @@ logger = logging.getLogger(__name__)
 
 async def borrow_prefix(worker: Worker, sequence: Sequence, address: str, request_id: str) -> None:
     """It only saves work, so whatever goes wrong, the sequence goes on to be computed."""
+    with span("transfer.borrow") as borrowing:
+        await _borrow(worker, sequence, address, request_id)
+        borrowing.set({"splitserve.lender": address, "splitserve.tokens": sequence.borrowed_tokens})
+
+
+async def _borrow(worker: Worker, sequence: Sequence, address: str, request_id: str) -> None:
     start, scheduler = sequence.computed, worker.engine.scheduler
     request = Open(request_id=request_id, resumed=bool(sequence.generated))
     try:

@@ -10,6 +10,7 @@ from splitserve.protos.v1.worker_pb2 import (
     ControlResponse,
     DescribeRequest,
     DescribeResponse,
+    Totals,
     WorkerLayout,
 )
 from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer
@@ -28,6 +29,9 @@ class WorkerService(WorkerServicer):
         return ControlResponse()
 
     async def Describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
+        return self.report()
+
+    def report(self) -> DescribeResponse:
         worker, engine, settings = self._worker, self._worker.engine, self._worker.settings
         states, host = engine.scheduler.states, engine.scheduler.pool.host
         return DescribeResponse(
@@ -70,4 +74,19 @@ class WorkerService(WorkerServicer):
             state_bytes=engine.slot_bytes,
             prefill_tokens_per_second=worker.loop.prefill_rate.per_second,
             read_bytes_per_second=worker.read_rate.per_second,
+            blocks_cached=engine.scheduler.pool.cached,
+            totals=self._totals(),
         )
+
+    def _totals(self) -> Totals:
+        loop, scheduler = self._worker.loop, self._worker.engine.scheduler
+        totals = Totals(
+            step_seconds=loop.step_seconds,
+            step_tokens=loop.step_tokens,
+            looked_up=scheduler.tokens_looked_up,
+            found=scheduler.tokens_found,
+            preemptions=scheduler.preemptions,
+            rejections=scheduler.rejections,
+        )
+        totals.MergeFrom(self._worker.totals)
+        return totals

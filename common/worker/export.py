@@ -9,6 +9,7 @@ from splitserve.common.errors import HandoffError, InvalidRequestError
 from splitserve.common.rpc.messages import credentials_from_proto, logprobs_to_proto
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
+from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.link import Link
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.prefill_pb2 import (
@@ -52,18 +53,26 @@ async def exporting(worker: Worker, context: Context) -> AsyncIterator[Export]:
     link = Link(context, PrefillResponse(heartbeat=Heartbeat()), worker.settings.peer_timeout)
     async with errors_as_status(context), link.alive():
         request: Open = await link.receive("open")
-        version = _shake_hands(worker, request)
-        worker.engine.limits.check_prompt(list(request.prompt_token_ids))
-        if worker.lifecycle.is_suspended:
-            raise HandoffError(f"{worker.id} is suspended")
-        if request.prompt_logprobs > MAX_LOGPROBS:
-            raise InvalidRequestError("prompt_logprobs", f"must be at most {MAX_LOGPROBS}")
-        wants_pages = not request.HasField("prompt_logprobs")
-        if request.first_missing + wants_pages > len(request.prompt_token_ids):
-            raise InvalidRequestError("first_missing", "must lie inside the prompt")
-        with worker.lease(version) as lease:
+        with (
+            serving(request.request_id, request.trace),
+            worker.lease(_accept(worker, request)) as lease,
+        ):
             await link.send(PrefillResponse(lease=lease))
             yield Export(request, worker, link, lease)
+
+
+def _accept(worker: Worker, request: Open) -> int:
+    """Returns the protocol version to use."""
+    version = _shake_hands(worker, request)
+    worker.engine.limits.check_prompt(list(request.prompt_token_ids))
+    if worker.lifecycle.is_suspended:
+        raise HandoffError(f"{worker.id} is suspended")
+    if request.prompt_logprobs > MAX_LOGPROBS:
+        raise InvalidRequestError("prompt_logprobs", f"must be at most {MAX_LOGPROBS}")
+    wants_pages = not request.HasField("prompt_logprobs")
+    if request.first_missing + wants_pages > len(request.prompt_token_ids):
+        raise InvalidRequestError("first_missing", "must lie inside the prompt")
+    return version
 
 
 def _shake_hands(worker: Worker, request: Open) -> int:

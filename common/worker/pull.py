@@ -24,6 +24,7 @@ from splitserve.common.rpc.messages import (
 )
 from splitserve.common.spans import Span
 from splitserve.common.tasks import mark_error_as_seen
+from splitserve.common.telemetry.scope import current_scope, span
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.link import Link
 from splitserve.common.transfer.peers import Peer, seconds_allowed
@@ -144,6 +145,8 @@ class Pull:
         if pending:
             raise HandoffError(f"a {self.transport} read took over {timeout:.0f} s")
         self._worker.read_rate.add(self.total_bytes, self.seconds)
+        self._worker.totals.read_bytes[self.transport] += self.total_bytes
+        self._worker.totals.read_seconds[self.transport] += self.seconds
 
     def _take(self, scores: Scores) -> None:
         sequence, first = self._sequence, self._scored
@@ -167,7 +170,9 @@ class Pull:
         async with self._one_at_a_time:
             started = time.perf_counter()
             command = Fetch(self._address, self.lease.SerializeToString(), wanted)
-            receipts = await self._worker.fetch(command)
+            with span("transfer.read") as reading:
+                reading.set({"splitserve.tokens": len(wanted[0].tokens)})
+                receipts = await self._worker.fetch(command)
             self.seconds += time.perf_counter() - started
         if any(receipt.mismatches for receipt in receipts):
             raise HandoffError("the pages that arrived do not match the owner's checksums")
@@ -196,6 +201,7 @@ async def pulling(
             prompt_token_ids=sequence.tokens,
             first_missing=request.first_missing or sequence.computed,
             cache_salt=sequence.cache_salt,
+            trace=current_scope().parent.carrier(),
         )
     )
     async with worker.rank.peers.use(address) as peer:

@@ -13,6 +13,7 @@ from splitserve.common.rpc.channels import AddService, grpc_server
 from splitserve.common.settings import Role, WorkerSettings
 from splitserve.common.signals import draining_on_sigterm
 from splitserve.common.tasks import alongside
+from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.common.worker.cache_service import CacheService
 from splitserve.common.worker.describe import WorkerService
 from splitserve.common.worker.follower import follow
@@ -42,7 +43,8 @@ async def run_rank(
             if rank.mesh.partition.rank_in_replica:
                 await follow(rank)
             else:
-                await serve_worker(Worker(rank), services, on_ready)
+                with exporting_traces(settings.otlp_endpoint, role, rank.worker_id):
+                    await serve_worker(Worker(rank), services, on_ready)
 
 
 async def serve_worker(
@@ -53,13 +55,12 @@ async def serve_worker(
     events_port = settings.kv_events_port and settings.kv_events_port + dp_rank
     journal = worker.engine.scheduler.journal
     publisher = Publisher(journal, host, events_port, settings.kv_events_topic, dp_rank)
+    describer = WorkerService(worker, publisher)
     services = (
         {name: add for of in own_services for name, add in of(worker).items()}
         | worker.rank.services
         | {
-            "splitserve.v1.Worker": partial(
-                add_WorkerServicer_to_server, WorkerService(worker, publisher)
-            ),
+            "splitserve.v1.Worker": partial(add_WorkerServicer_to_server, describer),
             "splitserve.v1.Cache": partial(
                 add_CacheServicer_to_server, CacheService(worker, publisher)
             ),
@@ -67,7 +68,10 @@ async def serve_worker(
     )
     with contextlib.closing(publisher):
         port = 0 if dp_rank else settings.grpc_port
-        async with grpc_server(host, port, services, worker.meet) as server:
+        async with (
+            grpc_server(host, port, services, worker.meet) as server,
+            _metrics(worker, describer),
+        ):
             await server.set_serving(True)
             lifecycle = worker.lifecycle
             with draining_on_sigterm(
@@ -82,3 +86,15 @@ async def serve_worker(
                     await lifecycle.drain_requested()
                     await server.set_ready(False)
                     await lifecycle.drain()
+
+
+def _metrics(
+    worker: Worker, describer: WorkerService
+) -> contextlib.AbstractAsyncContextManager[None]:
+    if (port := worker.settings.metrics_port) is None or worker.dp_rank:
+        return contextlib.nullcontext()
+    # Only now, as it brings a whole HTTP stack.
+    from splitserve.common.worker.metrics_server import serving_metrics
+
+    model = worker.settings.served_model_name or worker.settings.model
+    return serving_metrics(worker, describer.report, port, model)

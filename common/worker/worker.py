@@ -33,7 +33,7 @@ from splitserve.common.worker.commands import (
 from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.common.worker.rank import Rank
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
-from splitserve.protos.v1.worker_pb2 import ControlRequest
+from splitserve.protos.v1.worker_pb2 import ControlRequest, Totals
 
 
 class _Followers(Followers):
@@ -58,6 +58,7 @@ class Worker:
         self.credentials = Credentials(VERSIONS, engine.identity.fingerprint, engine.identity)
         self.checksum_mismatches = 0
         self.read_rate = Rate()
+        self.totals = Totals()  # those that the engine does not keep
         self.replica_addresses: list[str] = []
         self._shards: list[Shard] = []
         self._epoch = 0

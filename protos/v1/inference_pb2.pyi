@@ -1041,6 +1041,8 @@ class Timings(_message.Message):
     TRANSFER_MS_FIELD_NUMBER: _builtins.int
     FIRST_TOKEN_MS_FIELD_NUMBER: _builtins.int
     TOTAL_MS_FIELD_NUMBER: _builtins.int
+    PREFILL_QUEUE_MS_FIELD_NUMBER: _builtins.int
+    COMPUTE_MS_FIELD_NUMBER: _builtins.int
     queue_ms: _builtins.float
     """Waiting for blocks or a place in the decode worker's batch."""
     prefill_ms: _builtins.float
@@ -1051,6 +1053,10 @@ class Timings(_message.Message):
     """From the router's receipt of the request to its first token."""
     total_ms: _builtins.float
     """From the router's receipt of the request to its last token."""
+    prefill_queue_ms: _builtins.float
+    """The part of prefill_ms spent in the prefill worker's queue."""
+    compute_ms: _builtins.float
+    """The part of prefill_ms spent computing the prompt, on whichever worker."""
     def __init__(
         self,
         *,
@@ -1059,10 +1065,12 @@ class Timings(_message.Message):
         transfer_ms: _builtins.float = ...,
         first_token_ms: _builtins.float = ...,
         total_ms: _builtins.float = ...,
+        prefill_queue_ms: _builtins.float = ...,
+        compute_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_token_ms", b"first_token_ms", "prefill_ms", b"prefill_ms", "queue_ms", b"queue_ms", "total_ms", b"total_ms", "transfer_ms", b"transfer_ms"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["compute_ms", b"compute_ms", "first_token_ms", b"first_token_ms", "prefill_ms", b"prefill_ms", "prefill_queue_ms", b"prefill_queue_ms", "queue_ms", b"queue_ms", "total_ms", b"total_ms", "transfer_ms", b"transfer_ms"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

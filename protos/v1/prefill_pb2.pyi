@@ -114,6 +114,26 @@ class Open(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class TraceEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
@@ -126,6 +146,7 @@ class Open(_message.Message):
     LENDER_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for the request, used in logs only."""
     fingerprint: _builtins.bytes
@@ -160,6 +181,10 @@ class Open(_message.Message):
     def lender(self) -> Global___Lender:
         """Where the owner can fetch the start of the prompt."""
 
+    @_builtins.property
+    def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """As in DecodeRequest."""
+
     def __init__(
         self,
         *,
@@ -175,10 +200,11 @@ class Open(_message.Message):
         lender: Global___Lender | None = ...,
         prompt_logprobs: _builtins.int | None = ...,
         resumed: _builtins.bool = ...,
+        trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "lender", b"lender", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "trace", b"trace", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
@@ -250,6 +276,8 @@ class Pages(_message.Message):
     BORROWED_TOKENS_FIELD_NUMBER: _builtins.int
     LOSSY_FIELD_NUMBER: _builtins.int
     DRAFTER_STOP_FIELD_NUMBER: _builtins.int
+    QUEUE_MS_FIELD_NUMBER: _builtins.int
+    COMPUTE_MS_FIELD_NUMBER: _builtins.int
     stop: _builtins.int
     """One past the last position that is ready."""
     logits: _builtins.bytes
@@ -262,6 +290,10 @@ class Pages(_message.Message):
     """These pages have passed through a narrower dtype than the owner's."""
     drafter_stop: _builtins.int
     """One past the last position that the owner's drafter has read."""
+    queue_ms: _builtins.float
+    """With the last position: the milliseconds that the prompt waited in the owner's queue."""
+    compute_ms: _builtins.float
+    """And those that it took to compute."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The owner's blocks that hold those positions, in order."""
@@ -283,10 +315,12 @@ class Pages(_message.Message):
         borrowed_tokens: _builtins.int = ...,
         lossy: _builtins.bool = ...,
         drafter_stop: _builtins.int = ...,
+        queue_ms: _builtins.float = ...,
+        compute_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "drafter_stop", b"drafter_stop", "logits", b"logits", "lossy", b"lossy", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "drafter_stop", b"drafter_stop", "logits", b"logits", "lossy", b"lossy", "queue_ms", b"queue_ms", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -180,6 +180,8 @@ class DescribeResponse(_message.Message):
     HOST_BLOCKS_USED_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -230,6 +232,8 @@ class DescribeResponse(_message.Message):
     """The blocks of its host tier."""
     host_blocks_used: _builtins.int
     """Those that are in use."""
+    blocks_cached: _builtins.int
+    """Blocks that only the prefix cache keeps."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -259,6 +263,10 @@ class DescribeResponse(_message.Message):
     @_builtins.property
     def accepted_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many of those were kept."""
+
+    @_builtins.property
+    def totals(self) -> Global___Totals:
+        """For its metrics."""
 
     def __init__(
         self,
@@ -295,14 +303,114 @@ class DescribeResponse(_message.Message):
         host_blocks_used: _builtins.int = ...,
         drafted_tokens: _abc.Iterable[_builtins.int] | None = ...,
         accepted_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        blocks_cached: _builtins.int = ...,
+        totals: Global___Totals | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "totals", b"totals", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "first_role", b"first_role", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_requests", b"max_requests", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "first_role", b"first_role", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_requests", b"max_requests", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class Totals(_message.Message):
+    """What a replica has done since it started."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ReadBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    @_typing.final
+    class ReadSecondsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.float
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.float = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    STEP_TOKENS_FIELD_NUMBER: _builtins.int
+    LOOKED_UP_FIELD_NUMBER: _builtins.int
+    FOUND_FIELD_NUMBER: _builtins.int
+    PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    REJECTIONS_FIELD_NUMBER: _builtins.int
+    HANDOFF_FAILURES_FIELD_NUMBER: _builtins.int
+    READ_BYTES_FIELD_NUMBER: _builtins.int
+    READ_SECONDS_FIELD_NUMBER: _builtins.int
+    step_seconds: _builtins.float
+    """The time during which it had a step in flight."""
+    step_tokens: _builtins.int
+    """The tokens of those steps, drafts included."""
+    looked_up: _builtins.int
+    """Tokens looked up in its prefix cache."""
+    found: _builtins.int
+    """Those that were found."""
+    preemptions: _builtins.int
+    """How often a request gave up its blocks."""
+    rejections: _builtins.int
+    """Requests that it refused because it was full."""
+    handoff_failures: _builtins.int
+    """Handoffs that it gave up, as the reader."""
+    @_builtins.property
+    def read_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
+        """What it has read from other workers, by transport."""
+
+    @_builtins.property
+    def read_seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
+        """The time that those reads took."""
+
+    def __init__(
+        self,
+        *,
+        step_seconds: _builtins.float = ...,
+        step_tokens: _builtins.int = ...,
+        looked_up: _builtins.int = ...,
+        found: _builtins.int = ...,
+        preemptions: _builtins.int = ...,
+        rejections: _builtins.int = ...,
+        handoff_failures: _builtins.int = ...,
+        read_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        read_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "handoff_failures", b"handoff_failures", "looked_up", b"looked_up", "preemptions", b"preemptions", "read_bytes", b"read_bytes", "read_seconds", b"read_seconds", "rejections", b"rejections", "step_seconds", b"step_seconds", "step_tokens", b"step_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Totals: _TypeAlias = Totals  # noqa: Y015
 
 @_typing.final
 class WorkerLayout(_message.Message):

@@ -45,7 +45,8 @@ _PAGE = """<!doctype html>
 {% for p in route.parameters %}Takes <code>{{ p.name }}</code> in the {{ p.in }}. {% endfor %}
 {% set body = route.requestBody and route.requestBody.content["application/json"] %}
 {% if body %}Takes {{ kind(body.schema) }}. {% endif %}
-Gives {{ kind(route.responses["200"].content["application/json"].schema) }}, or
+{% set media, answer = route.responses["200"].content.items() | first %}
+Gives {{ kind(answer.schema) if "schema" in answer else media }}, or
 {{ kind(route.responses.default.content["application/json"].schema) }}.</p>
 {% if body %}<pre>{{ dumps(body.example) }}</pre>{% endif %}
 {% endfor %}{% endfor %}

@@ -30,6 +30,7 @@ class Operation:
     body: type[BaseModel] | None = None
     example: Json | None = None
     query: tuple[str, ...] = ()
+    media_type: str | None = None  # of an answer that is not JSON
 
     @property
     def method(self) -> str:
@@ -61,7 +62,7 @@ def openapi(operations: list[Operation]) -> Json:
 
 
 def _describe(operation: Operation) -> Json:
-    answers = _content(operation.answer)
+    answers = {operation.media_type: {}} if operation.media_type else _content(operation.answer)
     if operation.body is not None and issubclass(operation.body, GenerationBody):
         answers["text/event-stream"] = {}
     places = dict.fromkeys(re.findall(r"\{(\w+)", operation.path), "path")

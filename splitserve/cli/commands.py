@@ -44,6 +44,8 @@ def worker(role: Role, settings: WorkerSettings) -> None:
     _begin(role, settings)
     if settings.node_rank == 0:
         listen(settings.host, settings.grpc_port, "--grpc-port").close()  # before the long load
+        if settings.metrics_port:
+            listen(settings.host, settings.metrics_port, "--metrics-port").close()
     run_until_signalled(_run_node(role, settings))
 
 
@@ -119,7 +121,7 @@ def bench_decisions(settings: DecisionsSettings) -> None:
 
 
 def _begin(process: str, settings: ServiceSettings) -> None:
-    configure_logging(process, settings.log_level)
+    configure_logging(process, settings.log_level, settings.log_format)
     secure_services(settings)
 
 

@@ -39,6 +39,7 @@ async def running_node(role: Role, settings: WorkerSettings) -> AsyncIterator[No
         await asyncio.to_thread(checkpoint.weight_files)
     # The folder and not the hub id, so that every rank gets the same commit.
     shared = {"model": str(checkpoint.folder), "revision": None, "leader": leader}
+    shared["served_model_name"] = settings.served_model_name or settings.model
     settings = settings.model_copy(update=shared)
 
     def for_rank(rank: int) -> RankSettings:

@@ -78,7 +78,7 @@ class Process:
         return eventually(found, timeout=180)
 
     def worker_address(self):
-        return self.wait_for(r"is serving on (\S+)\n")[1]
+        return self.wait_for(r'is serving on ([^\s"]+)["\n]')[1]
 
 
 class Server:
@@ -87,7 +87,7 @@ class Server:
     def __init__(self, process):
         self.process = process
         self.url, self.grpc = process.wait_for(
-            r"Serving HTTP on (\S+) and gRPC on (\S+)\n"
+            r'Serving HTTP on (\S+) and gRPC on ([^\s"]+)["\n]'
         ).groups()
         self.http = httpx.Client(
             base_url=self.url,

@@ -1,0 +1,1 @@
+"""What the router tells its operator: metrics, traces, logs and the status page."""

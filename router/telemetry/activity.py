@@ -1,0 +1,123 @@
+"""What `/v1/activity` says of requests. None of it is their text."""
+
+from collections.abc import Iterable
+from typing import Literal, Self
+
+from pydantic import BaseModel, ConfigDict
+
+from splitserve.protos.v1.inference_pb2 import Route
+from splitserve.router.telemetry.watch import Watch
+
+Outcome = Literal["running", "ok", "cancelled", "rejected", "timeout", "failed"]
+
+
+class _Shape(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class RequestMove(_Shape):
+    kind: Literal["failover", "migration"]
+    at_ms: float
+    worker: str
+    """The decode worker that it left."""
+
+
+class RequestSummary(_Shape):
+    id: str
+    """The `id` of its response ends with this."""
+    trace_id: str | None
+    api: str
+    model: str
+    """Empty if it was refused before its model was known."""
+    received_at: float
+    """In seconds since 1970."""
+    outcome: Outcome
+    reason: str | None
+    """Why it was rejected, or why it failed."""
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    prefill_worker: str | None
+    decode_worker: str | None
+    transport: str | None
+    transferred_bytes: int
+    transfer_ms: float
+    """Reading them, mostly during the prefill."""
+    preemptions: int
+    moves: list[RequestMove]
+    stages_ms: dict[str, float]
+    """In order. They add up to `first_token_ms`."""
+    first_token_ms: float | None
+    total_ms: float
+
+    @classmethod
+    def of(cls, watch: Watch, outcome: Outcome = "running", reason: str | None = None) -> Self:
+        """For a batch, the workers and their transfer are those of the first prompt to answer."""
+        route = next(iter(watch.routes.values()), None) or Route()
+        return cls(
+            id=watch.id,
+            trace_id=watch.span.trace_id,
+            api=watch.api,
+            model=watch.model,
+            received_at=watch.received_at,
+            outcome=outcome,
+            reason=reason,
+            prompt_tokens=watch.usage.prompt_tokens,
+            cached_tokens=watch.usage.cached_tokens,
+            completion_tokens=watch.usage.completion_tokens,
+            prefill_worker=route.prefill_worker or None,
+            decode_worker=route.decode_worker or None,
+            transport=route.transport or None,
+            transferred_bytes=route.transferred_bytes,
+            transfer_ms=round(route.timings.transfer_ms, 2),
+            preemptions=route.preemptions,
+            moves=[RequestMove(kind=k, at_ms=_ms(at), worker=w) for k, at, w in watch.moves],
+            stages_ms={stage: _ms(seconds) for stage, seconds in watch.stages.items()},
+            first_token_ms=None if watch.first_token is None else _ms(watch.first_token),
+            total_ms=_ms(watch.elapsed),
+        )
+
+
+class Transfers(_Shape):
+    source: str
+    target: str
+    transport: str
+    handoffs: int = 0
+    bytes: int = 0
+    seconds: float = 0
+
+
+class Activity(_Shape):
+    requests: list[RequestSummary]
+    """Newest first."""
+    transfers: list[Transfers]
+    """Between each pair of workers, over the requests that the router remembers."""
+
+
+def transfers_of(requests: Iterable[RequestSummary]) -> list[Transfers]:
+    pairs: dict[tuple[str, str, str], list[RequestSummary]] = {}
+    for request in requests:
+        source, target = request.prefill_worker, request.decode_worker
+        if source and target and request.transport and request.transfer_ms:
+            reader = request.moves[0].worker if _moved_later(request) else target
+            pairs.setdefault((source, reader, request.transport), []).append(request)
+    return [
+        Transfers(
+            source=source,
+            target=target,
+            transport=transport,
+            handoffs=len(own),
+            bytes=sum(request.transferred_bytes for request in own),
+            seconds=sum(request.transfer_ms for request in own) / 1000,
+        )
+        for (source, target, transport), own in sorted(pairs.items())
+    ]
+
+
+def _moved_later(request: RequestSummary) -> bool:
+    """Then the worker that read its prompt is not the one that finished it."""
+    return bool(request.moves) and request.moves[0].at_ms > (request.first_token_ms or 0)
+
+
+def _ms(seconds: float) -> float:
+    return round(1000 * seconds, 2)

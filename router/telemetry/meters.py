@@ -1,0 +1,91 @@
+"""The router's Prometheus metrics of requests."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from prometheus_client.core import Metric
+
+STAGES = "prepare", "dispatch", "decode_wait", "queue", "prefill", "transfer"
+OUTCOMES = "ok", "cancelled", "rejected", "timeout", "failed"
+REJECTIONS = "invalid", "unknown_model", "overloaded", "unavailable"
+
+_SECONDS = (
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640,
+)  # fmt: skip
+_GAPS = (
+    0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1,
+    2.5, 10,
+)  # fmt: skip
+
+
+class Meters:
+    def __init__(self) -> None:
+        self._registry = CollectorRegistry()
+        self.open = Gauge(
+            "splitserve_requests_open", "Requests under way.", ["model"], registry=self._registry
+        )
+        self.requests = self._counter("requests", "Requests that have ended.", "outcome")
+        self.rejections = self._counter("rejections", "Requests that were refused.", "reason")
+        self.failovers = self._counter("failovers", "Times that a request lost its decode worker.")
+        self.migrations = self._counter("migrations", "Moves off a decode worker that was leaving.")
+        self.prompt_tokens = self._counter("prompt_tokens", "Of the prompts that were completed.")
+        self.cached_tokens = self._counter("cached_tokens", "Those that no worker had to compute.")
+        self.generated_tokens = self._counter("generated_tokens", "Tokens sent to clients.")
+        self.first_token = self._histogram(
+            "time_to_first_token", "From the receipt of a request to its first token.", _SECONDS
+        )
+        self.stages = self._histogram(
+            "first_token_stage", "The parts that add up to that time.", _SECONDS, "stage"
+        )
+        self.gaps = self._histogram(
+            "inter_token_latency", "Between two deliveries of a choice's tokens.", _GAPS
+        )
+        self.durations = self._histogram(
+            "request_duration", "From the receipt to the last token.", _SECONDS
+        )
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._registry.collect():
+            # In the text format each would be a gauge of its own.
+            family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+            yield family
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"splitserve_{name}", meaning, ["model", *labels], registry=self._registry)
+
+    def _histogram(
+        self, name: str, meaning: str, buckets: tuple[float, ...], *labels: str
+    ) -> Histogram:
+        return Histogram(
+            f"splitserve_{name}_seconds",
+            meaning,
+            ["model", *labels],
+            registry=self._registry,
+            buckets=buckets,
+        )
+
+
+class Endings:
+    """Each series starts at 0, or `rate` would miss its first event."""
+
+    def __init__(self, meters: Meters, model: str) -> None:
+        self.requests = {name: meters.requests.labels(model, name) for name in OUTCOMES}
+        self.rejections = {name: meters.rejections.labels(model, name) for name in REJECTIONS}
+
+
+class ModelMeters:
+    """With the labels looked up once, and not for every token."""
+
+    def __init__(self, meters: Meters, model: str) -> None:
+        self.open = meters.open.labels(model)
+        self.moves = {
+            "failover": meters.failovers.labels(model),
+            "migration": meters.migrations.labels(model),
+        }
+        self.prompt_tokens = meters.prompt_tokens.labels(model)
+        self.cached_tokens = meters.cached_tokens.labels(model)
+        self.generated_tokens = meters.generated_tokens.labels(model)
+        self.first_token = meters.first_token.labels(model)
+        self.stages = {stage: meters.stages.labels(model, stage) for stage in STAGES}
+        self.gaps = meters.gaps.labels(model)
+        self.durations = meters.durations.labels(model)

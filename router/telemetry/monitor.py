@@ -1,0 +1,160 @@
+"""Follows every request to its end, and remembers the latest."""
+
+import heapq
+import logging
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from operator import attrgetter
+
+from starlette.exceptions import HTTPException
+
+from splitserve.common.errors import (
+    InvalidRequestError,
+    OverloadedError,
+    RequestError,
+    UnavailableError,
+    UnknownModelError,
+)
+from splitserve.common.telemetry.tracing import Attributes, Carrier
+from splitserve.router.conversation import Conversation
+from splitserve.router.errors import DeadlineError
+from splitserve.router.request import Prompt, Request
+from splitserve.router.settings import RequestLog
+from splitserve.router.telemetry.activity import Activity, Outcome, RequestSummary, transfers_of
+from splitserve.router.telemetry.meters import Endings, Meters, ModelMeters
+from splitserve.router.telemetry.watch import Watch
+
+logger = logging.getLogger(__name__)
+
+_REMEMBERED = 1000
+_LISTED = 100
+_LOGGED_CHARACTERS = 4096
+_REJECTIONS = {
+    InvalidRequestError: "invalid",
+    UnknownModelError: "unknown_model",
+    OverloadedError: "overloaded",
+    UnavailableError: "unavailable",
+}
+
+
+class Monitor:
+    def __init__(self, models: Iterable[str], log: RequestLog) -> None:
+        self.meters = meters = Meters()
+        self._models = {model: ModelMeters(meters, model) for model in models}
+        # A name that a client made up must not become a label.
+        self._endings = {model: Endings(meters, model) for model in ("", *self._models)}
+        self._log = log
+        self._open: dict[str, Watch] = {}
+        self._ended = deque[RequestSummary](maxlen=_REMEMBERED)
+
+    @contextmanager
+    def reading(self, api: str, caller: Carrier) -> Iterator[Watch]:
+        """For an API, while it reads a request. If that goes well, `following` takes over."""
+        watch = Watch(api, caller)
+        try:
+            yield watch
+        except BaseException as error:
+            self._end(watch, error)
+            raise
+
+    @contextmanager
+    def following(self, watch: Watch, request: Request) -> Iterator[None]:
+        self._open[watch.id] = watch
+        try:
+            yield
+        except BaseException as error:
+            self._end(watch, error, request)
+            raise
+        self._end(watch, None, request)
+
+    def assign(self, watch: Watch, model: str) -> None:
+        watch.model, watch.meters = model, self._models[model]
+        watch.meters.open.inc()
+
+    def activity(self, wanted: str = "") -> Activity:
+        """`wanted` is a request's id, as any of its forms has it, or a trace's."""
+        every: Iterable[Watch | RequestSummary] = chain(self._open.values(), self._ended)
+        if wanted:
+            every = (one for one in every if one.id in wanted or _trace_id(one) == wanted)
+        newest = heapq.nlargest(_LISTED, every, attrgetter("received_at"))
+        requests = [RequestSummary.of(one) if isinstance(one, Watch) else one for one in newest]
+        return Activity(requests=requests, transfers=transfers_of(self._ended))
+
+    def _end(
+        self, watch: Watch, error: BaseException | None, request: Request | None = None
+    ) -> None:
+        self._open.pop(watch.id, None)
+        watch.mark_prepared()
+        outcome, reason = _judge(error, has_begun=watch.first_token is not None)
+        self._ended.append(summary := RequestSummary.of(watch, outcome, reason))
+        self._count(watch, summary)
+        if watch.span.trace_id:
+            watch.span.set(_attributes(summary))
+            if outcome not in ("ok", "cancelled"):
+                watch.span.fail(reason or outcome)
+            watch.span.end()
+        if self._log != "troubled" or outcome in ("failed", "timeout") or watch.moves:
+            self._write(summary, request)
+
+    def _count(self, watch: Watch, summary: RequestSummary) -> None:
+        endings = self._endings[watch.model]
+        endings.requests[summary.outcome].inc()
+        if summary.outcome == "rejected" and summary.reason:
+            endings.rejections[summary.reason].inc()
+        if meters := watch.meters:
+            meters.open.dec()
+            if summary.outcome == "ok":
+                meters.prompt_tokens.inc(summary.prompt_tokens)
+                meters.cached_tokens.inc(summary.cached_tokens)
+                meters.durations.observe(summary.total_ms / 1000)
+
+    def _write(self, summary: RequestSummary, request: Request | None) -> None:
+        fields = {"request_id": summary.id} | summary.model_dump(exclude={"id", "received_at"})
+        if self._log == "prompts" and request is not None:
+            fields["prompt"] = _quote(request.prompts[0])
+        logger.info("A request has ended", extra={"fields": fields})
+
+
+def _judge(error: BaseException | None, has_begun: bool) -> tuple[Outcome, str | None]:
+    if error is None:
+        return "ok", None
+    # The only HTTP error here is that of a client who never finished sending.
+    if isinstance(error, HTTPException) or not isinstance(error, Exception):
+        return "cancelled", None
+    if isinstance(error, DeadlineError):
+        return "timeout", None
+    kind = next((name for kind, name in _REJECTIONS.items() if isinstance(error, kind)), None)
+    if kind and not has_begun:
+        return "rejected", kind
+    # What is said of an invalid request, or by a bug, may quote the request.
+    is_safe = isinstance(error, RequestError) and kind != "invalid"
+    return "failed", str(error) if is_safe else kind or type(error).__name__
+
+
+def _trace_id(request: Watch | RequestSummary) -> str | None:
+    return request.span.trace_id if isinstance(request, Watch) else request.trace_id
+
+
+def _attributes(summary: RequestSummary) -> Attributes:
+    own = {
+        "request_id": summary.id,
+        **summary.model_dump(
+            include={"api", "outcome", "cached_tokens", "preemptions", "first_token_ms"},
+            exclude_none=True,
+        ),
+        **{f"stage.{stage}_ms": ms for stage, ms in summary.stages_ms.items()},
+    }
+    return {
+        "gen_ai.request.model": summary.model,
+        "gen_ai.usage.input_tokens": summary.prompt_tokens,
+        "gen_ai.usage.output_tokens": summary.completion_tokens,
+        **{f"splitserve.{name}": value for name, value in own.items()},
+    }
+
+
+def _quote(prompt: Prompt) -> str:
+    if isinstance(prompt, Conversation):
+        prompt = "\n".join(f"{m.get('role')}: {m.get('content')}" for m in prompt.messages)
+    return str(prompt[-_LOGGED_CHARACTERS:])[-_LOGGED_CHARACTERS:]

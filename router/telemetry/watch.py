@@ -1,0 +1,92 @@
+"""One request's timeline. Its metrics, spans, log line and row on the status page come from it."""
+
+import secrets
+import time
+from collections import deque
+from typing import Literal, NamedTuple
+
+from splitserve.common.telemetry.tracing import Carrier, TraceSpan, join_trace
+from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, Timings, Usage
+from splitserve.router.telemetry.meters import ModelMeters
+
+_MOST_MOVES = 16
+
+
+class Move(NamedTuple):
+    kind: Literal["failover", "migration"]
+    at: float
+    worker: str  # that it left
+
+
+class Watch:
+    """Times are in seconds since the receipt."""
+
+    def __init__(self, api: str = "python", caller: Carrier | None = None) -> None:
+        self.id = secrets.token_hex(12)
+        self.api = api
+        self.received_at = time.time()
+        self.model = ""
+        self.meters: ModelMeters | None = None
+        self.usage = Usage()
+        self.routes: dict[str, Route] = {}  # by order, with that of the first token first
+        self.moves = deque[Move](maxlen=_MOST_MOVES)
+        self.first_token: float | None = None
+        self.stages: dict[str, float] = {}  # that add up to `first_token`
+        self._started = time.perf_counter()
+        self._last_heard: dict[int, float] = {}  # by choice
+        self.span = join_trace(caller or {}).child("request", "server")
+        self._preparing = self.span.child("router.prepare")
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def mark_prepared(self) -> None:
+        self._preparing.end()
+        self.stages.setdefault("prepare", self.elapsed)
+
+    def attempt(self, worker: str) -> TraceSpan:
+        """A stay on one decode worker, and the parent of all that workers do for it."""
+        span = self.span.child("router.attempt", "client")
+        span.set({"splitserve.decode_worker": worker})
+        return span
+
+    def moved(self, kind: Literal["failover", "migration"], worker: str) -> None:
+        self.moves.append(Move(kind, self.elapsed, worker))
+        if self.meters:
+            self.meters.moves[kind].inc()
+
+    def see(self, response: GenerateResponse) -> None:
+        """Runs for every token."""
+        count, meters = len(response.token_ids), self.meters
+        if meters is None or not (count or response.finish_reason):
+            return
+        now = time.perf_counter() - self._started
+        if self.first_token is None:
+            self._mark_first_token(now, meters)
+        if count:
+            meters.generated_tokens.inc(count)
+            if (before := self._last_heard.get(response.index)) is not None:
+                meters.gaps.observe(now - before)
+            self._last_heard[response.index] = now
+
+    def _mark_first_token(self, now: float, meters: ModelMeters) -> None:
+        timings = next(iter(self.routes.values()), Route()).timings
+        self.first_token, self.stages = now, split(now, self.stages["prepare"], timings)
+        meters.first_token.observe(now)
+        for stage, seconds in self.stages.items():
+            meters.stages[stage].observe(seconds)
+
+
+def split(first_token: float, prepared: float, timings: Timings) -> dict[str, float]:
+    """Each worker measures durations by its own clock, so no two clocks are compared."""
+    # A worker of an earlier release does not say how much of the prefill was arithmetic.
+    computing = timings.compute_ms or timings.prefill_ms
+    on_workers = {
+        "decode_wait": timings.queue_ms / 1000,
+        "queue": timings.prefill_queue_ms / 1000,
+        "prefill": computing / 1000,
+        "transfer": max(0, timings.prefill_ms - timings.prefill_queue_ms - computing) / 1000,
+    }
+    rest = max(0, first_token - prepared - sum(on_workers.values()))
+    return {"prepare": prepared, "dispatch": rest, **on_workers}
