@@ -46,8 +46,11 @@ def _split_commas(value: object) -> object:
     return value
 
 
+_PROPOSER = r"^(ngram|(draft|eagle3):.+)$"
+
+
 def _check_proposer(value: str) -> str:
-    if not re.fullmatch(r"ngram|(draft|eagle3):.+", value):
+    if not re.fullmatch(_PROPOSER, value):
         raise ValueError("it must be ngram, draft:MODEL or eagle3:MODEL")
     return value
 
@@ -58,7 +61,10 @@ def _check_collector(value: str) -> str:
     return value
 
 
-Proposer = Annotated[str, AfterValidator(_check_proposer)]
+# The chart's schema takes the pattern from here.
+Proposer = Annotated[
+    str, AfterValidator(_check_proposer), Field(json_schema_extra={"pattern": _PROPOSER})
+]
 Addresses = Annotated[tuple[Address, ...], BeforeValidator(_split_commas)]
 
 

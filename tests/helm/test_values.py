@@ -59,6 +59,7 @@ def settings_of(template):
         ("decode.flags.kv-cache=1", "kv-cache"),
         ("decode.flags.kv-dtype=int4", "/decode/flags/kv-dtype"),
         ("decode.flags.gpu-memory-utilization=1.5", "/decode/flags/gpu-memory-utilization"),
+        ("decode.flags.speculate=ngrams", "/decode/flags/speculate"),
         ("decode.flags.grpc-port=1", "grpc-port"),
         ("decode.flags.ep=true", "decode.dp"),
         ("router.flags.api-key=visible", "api-key"),
