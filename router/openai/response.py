@@ -62,7 +62,7 @@ class GenerationResponse(Response):
 
     async def _send_events(self, first: GenerateResponse, send: Send) -> None:
         async def write(events: list[Json], end: bytes = b"") -> None:
-            body = b"".join(b"data: %b\n\n" % encode(event) for event in events) + end
+            body = b"".join(map(_event, events)) + end
             async with asyncio.timeout(UNREAD_SECONDS):
                 await send({"type": "http.response.body", "body": body, "more_body": not end})
 
@@ -75,3 +75,12 @@ class GenerationResponse(Response):
         except RequestError as error:
             errors.append(error_json(error))
         await write(errors, end=b"data: [DONE]\n\n")
+
+
+def _event(content: Json) -> bytes:
+    data = encode(content)
+    if not data.isascii():
+        # Clients that split with Python's `splitlines`, as httpx does, end a line at these too.
+        for character in "\x85\u2028\u2029":
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return b"data: %b\n\n" % data

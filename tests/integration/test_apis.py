@@ -275,3 +275,10 @@ def test_the_terminal_chat_keeps_and_clears_its_history(stack):
     output = subprocess.run(command, input=typed, capture_output=True, check=True).stdout.decode()
     text = "".join(message["content"] + "\n" for message in expected)
     assert output == "".join(c for c in text if unicodedata.category(c) != "Cc" or c in "\n\t")
+
+
+def test_no_character_of_a_text_can_split_a_streamed_event(stack):
+    text = "a\x85b\u2028c\u2029d\x0b\x0c\x1c\r\ne"
+    with stack.stream(text, echo=True, max_tokens=1) as response:
+        *events, _ = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+    assert "".join(json.loads(event)["choices"][0]["text"] for event in events).startswith(text)

@@ -1,4 +1,4 @@
-"""The command line, but its steps crawl while the file $CRAWL exists, so that a test can step in."""
+"""The command line, but its steps crawl while the file $CRAWL exists, so that a test can act."""
 
 import os
 import time
