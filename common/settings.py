@@ -208,15 +208,7 @@ class EngineSettings(LayoutSettings):
         return self
 
 
-class ServiceSettings(Settings):
-    host: str = "127.0.0.1"
-    """The address to listen on."""
-    grpc_port: Port = 50051
-    """The gRPC port. 0 picks a free one."""
-    peer_timeout: Annotated[Amount, Field(ge=2)] = 10
-    """Seconds of silence after which another service counts as gone."""
-    drain_timeout: Amount = 60
-    """Seconds that a service has, after SIGTERM, to finish or hand over its requests."""
+class ServiceCredentials(Settings):
     service_token: Secret = None
     """A secret that every gRPC call between the services must carry."""
     service_tls_cert: Path | None = None
@@ -225,12 +217,6 @@ class ServiceSettings(Settings):
     """Its private key."""
     service_tls_ca: Path | None = None
     """The authority that the other services' certificates must come from."""
-    log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least severe messages to log."""
-    log_format: Literal["text", "json"] = "text"
-    """json writes one object per line."""
-    otlp_endpoint: Annotated[str, AfterValidator(_check_collector)] | None = None
-    """Sends traces to this OTLP/gRPC collector, such as http://localhost:4317."""
 
     @model_validator(mode="after")
     def _service_tls_is_whole(self) -> Self:
@@ -238,8 +224,25 @@ class ServiceSettings(Settings):
         return self
 
 
+class ServiceSettings(ServiceCredentials):
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    grpc_port: Port = 50051
+    """The gRPC port. 0 picks a free one."""
+    peer_timeout: Annotated[Amount, Field(ge=2)] = 10
+    """Seconds of silence after which another service counts as gone."""
+    drain_timeout: Amount = 60
+    """Seconds that a service has, after SIGTERM, to finish or hand over its requests."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least severe messages to log."""
+    log_format: Literal["text", "json"] = "text"
+    """json writes one object per line."""
+    otlp_endpoint: Annotated[str, AfterValidator(_check_collector)] | None = None
+    """Sends traces to this OTLP/gRPC collector, such as http://localhost:4317."""
+
+
 class WorkerOptions(ServiceSettings, EngineSettings):
-    transport: Literal["auto", "nixl", "grpc"] = "auto"
+    transport: Literal["auto", "nixl", "ucx", "grpc"] = "auto"
     """What carries KV blocks. auto is NIXL where it is installed, and gRPC elsewhere."""
     step_timeout: Amount = 300
     """Seconds after which a step counts as hung, and the worker exits."""

@@ -12,7 +12,7 @@ from splitserve.common.errors import StartupError
 from splitserve.common.rpc.addresses import join_address, listen
 from splitserve.common.rpc.bearer import BearerCheck, with_bearer
 from splitserve.common.rpc.tls import SERVICE_NAME, Tls
-from splitserve.common.settings import ServiceSettings
+from splitserve.common.settings import ServiceCredentials
 
 AddService = Callable[[grpc.aio.Server], None]
 
@@ -52,7 +52,7 @@ class Access:
 _service_access = Access()
 
 
-def secure_services(settings: ServiceSettings) -> None:
+def secure_services(settings: ServiceCredentials) -> None:
     """Sets the credentials of the channels and servers that this process opens from now on."""
     global _service_access
     cert, key, ca = settings.service_tls_cert, settings.service_tls_key, settings.service_tls_ca

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from splitserve.common.errors import HandoffError
 from splitserve.common.models.spec import KV, PAGED
+from splitserve.common.spans import Span
 
 
 class Leases:
@@ -11,6 +12,7 @@ class Leases:
 
     def __init__(self) -> None:
         self._granted: dict[str, tuple[set[int], set[int]]] = {}
+        self._bytes: dict[str, Span] = {}
 
     def __len__(self) -> int:
         return len(self._granted)
@@ -20,7 +22,15 @@ class Leases:
         granted_blocks.update(blocks)
         granted_slots.update(slots)
 
+    def grant_bytes(self, lease_id: str, span: Span) -> None:
+        """Memory that is in no pool."""
+        self._bytes[lease_id] = span
+
+    def covered_bytes(self, lease_id: str) -> Span:
+        return self._bytes.get(lease_id, Span(0, 0))
+
     def revoke(self, lease_id: str) -> None:
+        self._bytes.pop(lease_id, None)
         self._granted.pop(lease_id, None)
 
     def covered(self, lease_id: str, pool: str = KV) -> set[int]:

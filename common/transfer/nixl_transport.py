@@ -6,7 +6,6 @@ invalidated, so a read that is no longer wanted is polled until it completes or 
 
 import asyncio
 import contextlib
-import os
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -19,6 +18,7 @@ from splitserve.common.errors import HandoffError
 from splitserve.common.tasks import to_the_end
 from splitserve.common.transfer.planner import Offsets, Ranges
 from splitserve.common.transfer.transport import Source, owner_of
+from splitserve.common.transfer.ucx_options import configure_ucx
 from splitserve.protos.v1 import transfer_pb2
 
 T = TypeVar("T")
@@ -32,14 +32,8 @@ class NixlTransport:
     name = "nixl"
 
     def __init__(self, agent_name: str, storage: Storage, loopback_only: bool) -> None:
-        if loopback_only:
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")
-        # Or connecting to a peer behind a firewall would hold up the reads from all the others.
-        os.environ.setdefault("UCX_TCP_CONN_NB", "y")
+        configure_ucx(loopback_only, storage.device.is_gpu)
         self._gpu = storage.memory.device.index
-        if self._gpu is not None:
-            # UCX's cache of memory types misses what was allocated before it was loaded.
-            os.environ.setdefault("UCX_MEMTYPE_CACHE", "n")
         storage.device.activate()
         # The bindings, because NIXL's Python wrapper makes the progress thread spin when idle.
         from nixl import _bindings as nixl
@@ -51,6 +45,7 @@ class NixlTransport:
         config.syncMode = nixl.NIXL_THREAD_SYNC_STRICT
         self._nixl = nixl
         self._agent = nixl.nixlAgent(agent_name, config)
+        self.plugins: list[str] = sorted(self._agent.getAvailPlugins())
         self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
         self._memory = storage.memory
         self._region = self._register()

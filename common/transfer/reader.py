@@ -1,7 +1,8 @@
 """One rank's part of a pull: it plans its own reads, and reads from the source ranks directly."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
 
@@ -83,27 +84,32 @@ class Reader:
             self._storage.staging_bytes,
         )
 
+    @asynccontextmanager
+    async def staging_buffer(self) -> AsyncIterator[int]:
+        """The offset of one that nobody else uses."""
+        offset = await self._staging.get()
+        try:
+            yield offset
+        finally:
+            self._staging.put_nowait(offset)
+
     async def _stage(self, origin: _Origin, wanted: Wanted, round_: Round) -> int:
         layout, tokens, target = round_.staging, round_.tokens, self._storage.pools[wanted.pool]
         assert layout is not None
         blocks = 1 + max(read.landing_blocks[-1] for read in round_.reads)
         size = target.layout.block_size
         skipped = tokens.start // size - wanted.tokens.start // size
-        async with origin.owner.staging_turn(origin.lease):
-            offset = await self._staging.get()
-            try:
-                staging = Pool(layout, blocks, target.memory, offset)
-                mismatches = await self._land(origin, wanted.pool, round_, staging)
-                scatter = partial(
-                    self._scatter,
-                    staging.pages(layout.heads, layout.layers),
-                    _slots(range(blocks), layout.block_size, tokens),
-                    target.pages(layout.heads, layout.layers),
-                    _slots(wanted.target_blocks[skipped:], size, tokens),
-                )
-                await to_the_end(asyncio.to_thread(scatter))
-            finally:
-                self._staging.put_nowait(offset)
+        async with origin.owner.staging_turn(origin.lease), self.staging_buffer() as offset:
+            staging = Pool(layout, blocks, target.memory, offset)
+            mismatches = await self._land(origin, wanted.pool, round_, staging)
+            scatter = partial(
+                self._scatter,
+                staging.pages(layout.heads, layout.layers),
+                _slots(range(blocks), layout.block_size, tokens),
+                target.pages(layout.heads, layout.layers),
+                _slots(wanted.target_blocks[skipped:], size, tokens),
+            )
+            await to_the_end(asyncio.to_thread(scatter))
         return mismatches
 
     def _scatter(self, source: Pages, origins: Slots, target: Pages, ends: Slots) -> None:

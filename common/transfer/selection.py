@@ -5,10 +5,12 @@ import os
 
 from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import StartupError
+from splitserve.common.extras import require_extra
 from splitserve.common.settings import WorkerSettings
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.nixl_transport import NixlTransport
 from splitserve.common.transfer.transport import Transport
+from splitserve.common.transfer.ucx_transport import UcxTransport
 
 logger = logging.getLogger(__name__)
 
@@ -25,9 +27,18 @@ def open_transports(
     allocator = "".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
     if storage.device.is_gpu and "expandable_segments:True" in allocator.replace(" ", ""):
         raise StartupError(
-            "NIXL cannot read expandable segments from device to device. Drop expandable_segments "
+            "NIXL and UCX cannot read expandable segments from device to device. Drop "
+            "expandable_segments "
             f"from {' and '.join(_ALLOCATOR_VARIABLES)}, or use --transport grpc."
         )
+    if settings.transport == "ucx":
+        require_extra("ucx", "--transport ucx")
+        try:
+            return [UcxTransport(storage, loopback_only), fallback]
+        except Exception as error:  # UCXX's exceptions share no other base
+            raise StartupError(
+                f"UCX did not start ({error}). Check the UCX_* variables, or drop --transport."
+            ) from None
     try:
         return [NixlTransport(name, storage, loopback_only), fallback]
     except Exception as error:  # not installed, or any of NIXL's unrelated exception types

@@ -1,25 +1,31 @@
 """What each rank of an owner serves to readers over gRPC."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
+from functools import partial
 
 from splitserve.common.cache.storage import Pool, Storage
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.errors import HandoffError, InvalidRequestError
 from splitserve.common.models.spec import KV
 from splitserve.common.rpc.messages import span_from_proto
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.transfer.checksums import checksum
 from splitserve.common.transfer.grpc_transport import ByteRanges
 from splitserve.common.transfer.leases import Leases
+from splitserve.common.transfer.transport import Transport
+from splitserve.common.transfer.ucx_transport import UcxTransport
 from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
 
 _MESSAGE_BYTES = 1 << 20
 
 
 class TransferService(transfer_pb2_grpc.TransferServicer):
-    def __init__(self, storage: Storage, leases: Leases) -> None:
+    def __init__(
+        self, storage: Storage, leases: Leases, transports: Iterable[Transport] = ()
+    ) -> None:
         self._storage = storage
         self._leases = leases
+        self._ucx = next((t for t in transports if isinstance(t, UcxTransport)), None)
 
     async def Read(
         self, request: transfer_pb2.ReadRequest, context: Context
@@ -30,6 +36,16 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
             while ranges := sources.take(_MESSAGE_BYTES):
                 self._leases.covered(request.lease_id)  # it may have ended since the last message
                 yield transfer_pb2.ReadResponse(data=self._storage.read(ranges))
+
+    async def Send(
+        self, request: transfer_pb2.SendRequest, context: Context
+    ) -> transfer_pb2.SendResponse:
+        async with errors_as_status(context):
+            if self._ucx is None:
+                raise HandoffError("the owner was started without --transport ucx")
+            self._check_ranges(request.ranges)
+            await self._ucx.send(request, partial(self._leases.covered, request.ranges.lease_id))
+        return transfer_pb2.SendResponse()
 
     async def Checksum(
         self, request: transfer_pb2.ChecksumRequest, context: Context
@@ -57,7 +73,10 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
             for name, pool in self._storage.pools.items()
             if pool.layout.block_bytes
         ]
+        other = self._leases.covered_bytes(request.lease_id)
         for offset, length in zip(request.offsets, request.lengths, strict=True):
+            if other.start <= offset <= offset + length <= other.stop:
+                continue
             if not any(_lies_in(pool, blocks, offset, length) for pool, blocks in pools):
                 raise InvalidRequestError("offsets", f"{offset}+{length} is outside the lease")
 

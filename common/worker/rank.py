@@ -47,7 +47,7 @@ class Rank:
 
     @property
     def services(self) -> dict[str, AddService]:
-        transfers = TransferService(self.engine.storage, self.leases)
+        transfers = TransferService(self.engine.storage, self.leases, self.transports)
         return {"splitserve.v1.Transfer": partial(add_TransferServicer_to_server, transfers)}
 
     @property

@@ -16,11 +16,13 @@ from splitserve.common.tasks import alongside
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.common.worker.cache_service import CacheService
 from splitserve.common.worker.describe import WorkerService
+from splitserve.common.worker.doctor_service import DoctorService
 from splitserve.common.worker.follower import follow
 from splitserve.common.worker.publisher import Publisher
 from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.cache_pb2_grpc import add_CacheServicer_to_server
+from splitserve.protos.v1.doctor_pb2_grpc import add_DoctorServicer_to_server
 from splitserve.protos.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 logger = logging.getLogger(__name__)
@@ -61,6 +63,7 @@ async def serve_worker(
         | worker.rank.services
         | {
             "splitserve.v1.Worker": partial(add_WorkerServicer_to_server, describer),
+            "splitserve.v1.Doctor": partial(add_DoctorServicer_to_server, DoctorService(worker)),
             "splitserve.v1.Cache": partial(
                 add_CacheServicer_to_server, CacheService(worker, publisher)
             ),

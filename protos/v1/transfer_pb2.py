@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/transfer.proto\x12\rsplitserve.v1\"\x8b\x01\n\x0f\x43hecksumRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\"\n\x05heads\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Span\x12#\n\x06layers\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\r\n\x05state\x18\x05 \x01(\t\"$\n\x10\x43hecksumResponse\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\r\x12\x0e\n\x06newest\x18\x02 \x01(\r\"C\n\rModelIdentity\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\x0c\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\x12\x11\n\ttokenizer\x18\x03 \x01(\x0c\"A\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xa6\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\t\x12$\n\x06shards\x18\x03 \x03(\x0b\x32\x14.splitserve.v1.Shard\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06verify\x18\x05 \x01(\x08\x12\x0f\n\x07\x64p_rank\x18\x06 \x01(\r\x12\r\n\x05\x65poch\x18\x07 \x01(\r\x12\x0f\n\x07\x64rafter\x18\x08 \x01(\x0c\"\xe2\x01\n\x05Shard\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12)\n\x04nixl\x18\x02 \x01(\x0b\x32\x1b.splitserve.v1.NixlEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x30\n\x06states\x18\x04 \x03(\x0b\x32 .splitserve.v1.Shard.StatesEntry\x1a\x42\n\x0bStatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Pool:\x02\x38\x01\"?\n\x04Pool\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x98\x01\n\x08KvLayout\x12#\n\x06layers\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\"\n\x05heads\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08head_dim\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0e\n\x06planes\x18\x06 \x01(\r\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"P\n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu2\x9a\x01\n\x08Transfer\x12\x41\n\x04Read\x12\x1a.splitserve.v1.ReadRequest\x1a\x1b.splitserve.v1.ReadResponse0\x01\x12K\n\x08\x43hecksum\x12\x1e.splitserve.v1.ChecksumRequest\x1a\x1f.splitserve.v1.ChecksumResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/transfer.proto\x12\rsplitserve.v1\"\x8b\x01\n\x0f\x43hecksumRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\"\n\x05heads\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Span\x12#\n\x06layers\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\r\n\x05state\x18\x05 \x01(\t\"$\n\x10\x43hecksumResponse\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\r\x12\x0e\n\x06newest\x18\x02 \x01(\r\"C\n\rModelIdentity\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\x0c\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\x12\x11\n\ttokenizer\x18\x03 \x01(\x0c\"A\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\"a\n\x0bSendRequest\x12*\n\x06ranges\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReadRequest\x12\x13\n\x0bucx_address\x18\x02 \x01(\x0c\x12\x11\n\tfirst_tag\x18\x03 \x01(\x06\"\x0e\n\x0cSendResponse\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xa6\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\t\x12$\n\x06shards\x18\x03 \x03(\x0b\x32\x14.splitserve.v1.Shard\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06verify\x18\x05 \x01(\x08\x12\x0f\n\x07\x64p_rank\x18\x06 \x01(\r\x12\r\n\x05\x65poch\x18\x07 \x01(\r\x12\x0f\n\x07\x64rafter\x18\x08 \x01(\x0c\"\xef\x01\n\x05Shard\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12)\n\x04nixl\x18\x02 \x01(\x0b\x32\x1b.splitserve.v1.NixlEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x30\n\x06states\x18\x04 \x03(\x0b\x32 .splitserve.v1.Shard.StatesEntry\x12\x0b\n\x03ucx\x18\x05 \x01(\x08\x1a\x42\n\x0bStatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Pool:\x02\x38\x01\"?\n\x04Pool\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x98\x01\n\x08KvLayout\x12#\n\x06layers\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\"\n\x05heads\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08head_dim\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0e\n\x06planes\x18\x06 \x01(\r\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"P\n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu2\xdb\x01\n\x08Transfer\x12\x41\n\x04Read\x12\x1a.splitserve.v1.ReadRequest\x1a\x1b.splitserve.v1.ReadResponse0\x01\x12?\n\x04Send\x12\x1a.splitserve.v1.SendRequest\x1a\x1b.splitserve.v1.SendResponse\x12K\n\x08\x43hecksum\x12\x1e.splitserve.v1.ChecksumRequest\x1a\x1f.splitserve.v1.ChecksumResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,22 +43,26 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MODELIDENTITY']._serialized_end=338
   _globals['_READREQUEST']._serialized_start=340
   _globals['_READREQUEST']._serialized_end=405
-  _globals['_READRESPONSE']._serialized_start=407
-  _globals['_READRESPONSE']._serialized_end=435
-  _globals['_LEASE']._serialized_start=438
-  _globals['_LEASE']._serialized_end=604
-  _globals['_SHARD']._serialized_start=607
-  _globals['_SHARD']._serialized_end=833
-  _globals['_SHARD_STATESENTRY']._serialized_start=767
-  _globals['_SHARD_STATESENTRY']._serialized_end=833
-  _globals['_POOL']._serialized_start=835
-  _globals['_POOL']._serialized_end=898
-  _globals['_KVLAYOUT']._serialized_start=901
-  _globals['_KVLAYOUT']._serialized_end=1053
-  _globals['_SPAN']._serialized_start=1055
-  _globals['_SPAN']._serialized_end=1090
-  _globals['_NIXLENDPOINT']._serialized_start=1092
-  _globals['_NIXLENDPOINT']._serialized_end=1172
-  _globals['_TRANSFER']._serialized_start=1175
-  _globals['_TRANSFER']._serialized_end=1329
+  _globals['_SENDREQUEST']._serialized_start=407
+  _globals['_SENDREQUEST']._serialized_end=504
+  _globals['_SENDRESPONSE']._serialized_start=506
+  _globals['_SENDRESPONSE']._serialized_end=520
+  _globals['_READRESPONSE']._serialized_start=522
+  _globals['_READRESPONSE']._serialized_end=550
+  _globals['_LEASE']._serialized_start=553
+  _globals['_LEASE']._serialized_end=719
+  _globals['_SHARD']._serialized_start=722
+  _globals['_SHARD']._serialized_end=961
+  _globals['_SHARD_STATESENTRY']._serialized_start=895
+  _globals['_SHARD_STATESENTRY']._serialized_end=961
+  _globals['_POOL']._serialized_start=963
+  _globals['_POOL']._serialized_end=1026
+  _globals['_KVLAYOUT']._serialized_start=1029
+  _globals['_KVLAYOUT']._serialized_end=1181
+  _globals['_SPAN']._serialized_start=1183
+  _globals['_SPAN']._serialized_end=1218
+  _globals['_NIXLENDPOINT']._serialized_start=1220
+  _globals['_NIXLENDPOINT']._serialized_end=1300
+  _globals['_TRANSFER']._serialized_start=1303
+  _globals['_TRANSFER']._serialized_end=1522
 # @@protoc_insertion_point(module_scope)

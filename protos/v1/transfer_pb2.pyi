@@ -175,6 +175,55 @@ class ReadRequest(_message.Message):
 Global___ReadRequest: _TypeAlias = ReadRequest  # noqa: Y015
 
 @_typing.final
+class SendRequest(_message.Message):
+    """Ranges, and where to send them."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANGES_FIELD_NUMBER: _builtins.int
+    UCX_ADDRESS_FIELD_NUMBER: _builtins.int
+    FIRST_TAG_FIELD_NUMBER: _builtins.int
+    ucx_address: _builtins.bytes
+    """Of the reader's UCX worker."""
+    first_tag: _builtins.int
+    """Range n has this tag plus n. Its lowest 24 bits are 0."""
+    @_builtins.property
+    def ranges(self) -> Global___ReadRequest:
+        """They must lie in the lease's blocks."""
+
+    def __init__(
+        self,
+        *,
+        ranges: Global___ReadRequest | None = ...,
+        ucx_address: _builtins.bytes = ...,
+        first_tag: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["ranges", b"ranges"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_tag", b"first_tag", "ranges", b"ranges", "ucx_address", b"ucx_address"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SendRequest: _TypeAlias = SendRequest  # noqa: Y015
+
+@_typing.final
+class SendResponse(_message.Message):
+    """Has no fields."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SendResponse: _TypeAlias = SendResponse  # noqa: Y015
+
+@_typing.final
 class ReadResponse(_message.Message):
     """A part of the requested bytes."""
 
@@ -283,10 +332,13 @@ class Shard(_message.Message):
     NIXL_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
     STATES_FIELD_NUMBER: _builtins.int
+    UCX_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """host:port of its Transfer service. Empty if that is where the lease came from. A wildcard host
     stands for the host that the lease came from.
     """
+    ucx: _builtins.bool
+    """Whether it answers Send."""
     @_builtins.property
     def layout(self) -> Global___KvLayout:
         """Which part of the model it holds, and how."""
@@ -308,10 +360,11 @@ class Shard(_message.Message):
         nixl: Global___NixlEndpoint | None = ...,
         address: _builtins.str = ...,
         states: _abc.Mapping[_builtins.str, Global___Pool] | None = ...,
+        ucx: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "layout", b"layout", "nixl", b"nixl", "states", b"states"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "layout", b"layout", "nixl", b"nixl", "states", b"states", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -40,6 +40,11 @@ class TransferStub:
                 request_serializer=splitserve_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_transfer__pb2.ReadResponse.FromString,
                 _registered_method=True)
+        self.Send = channel.unary_unary(
+                '/splitserve.v1.Transfer/Send',
+                request_serializer=splitserve_dot_v1_dot_transfer__pb2.SendRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_transfer__pb2.SendResponse.FromString,
+                _registered_method=True)
         self.Checksum = channel.unary_unary(
                 '/splitserve.v1.Transfer/Checksum',
                 request_serializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumRequest.SerializeToString,
@@ -59,6 +64,13 @@ class TransferServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Send(self, request, context):
+        """The UCX transport. Sends each range as a tagged message, and answers when all have left.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Checksum(self, request, context):
         """Lets a reader check what it has read, by whichever transport.
         """
@@ -73,6 +85,11 @@ def add_TransferServicer_to_server(servicer, server):
                     servicer.Read,
                     request_deserializer=splitserve_dot_v1_dot_transfer__pb2.ReadRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_transfer__pb2.ReadResponse.SerializeToString,
+            ),
+            'Send': grpc.unary_unary_rpc_method_handler(
+                    servicer.Send,
+                    request_deserializer=splitserve_dot_v1_dot_transfer__pb2.SendRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_transfer__pb2.SendResponse.SerializeToString,
             ),
             'Checksum': grpc.unary_unary_rpc_method_handler(
                     servicer.Checksum,
@@ -108,6 +125,33 @@ class Transfer:
             '/splitserve.v1.Transfer/Read',
             splitserve_dot_v1_dot_transfer__pb2.ReadRequest.SerializeToString,
             splitserve_dot_v1_dot_transfer__pb2.ReadResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Send(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Transfer/Send',
+            splitserve_dot_v1_dot_transfer__pb2.SendRequest.SerializeToString,
+            splitserve_dot_v1_dot_transfer__pb2.SendResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,6 +37,8 @@ class TransferStub:
     """The gRPC transport. Streams byte ranges of the rank's memory, end to end. They must lie in the
     lease's blocks.
     """
+    Send: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.SendRequest, _transfer_pb2.SendResponse]
+    """The UCX transport. Sends each range as a tagged message, and answers when all have left."""
     Checksum: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ChecksumRequest, _transfer_pb2.ChecksumResponse]
     """Lets a reader check what it has read, by whichever transport."""
 
@@ -49,6 +51,8 @@ class TransferAsyncStub(TransferStub):
     """The gRPC transport. Streams byte ranges of the rank's memory, end to end. They must lie in the
     lease's blocks.
     """
+    Send: _aio.UnaryUnaryMultiCallable[_transfer_pb2.SendRequest, _transfer_pb2.SendResponse]  # type: ignore[assignment]
+    """The UCX transport. Sends each range as a tagged message, and answers when all have left."""
     Checksum: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ChecksumRequest, _transfer_pb2.ChecksumResponse]  # type: ignore[assignment]
     """Lets a reader check what it has read, by whichever transport."""
 
@@ -64,6 +68,14 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
         """The gRPC transport. Streams byte ranges of the rank's memory, end to end. They must lie in the
         lease's blocks.
         """
+
+    @_abc_1.abstractmethod
+    def Send(
+        self,
+        request: _transfer_pb2.SendRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_transfer_pb2.SendResponse, _abc.Awaitable[_transfer_pb2.SendResponse]]:
+        """The UCX transport. Sends each range as a tagged message, and answers when all have left."""
 
     @_abc_1.abstractmethod
     def Checksum(

@@ -27,6 +27,7 @@ from splitserve.cli.flags import add_flags, read_settings, without_secrets
 from splitserve.common.errors import FatalError, RequestError
 from splitserve.common.resources import raise_open_file_limit
 from splitserve.common.settings import RankSettings, Settings, WorkerSettings
+from splitserve.doctor.settings import DoctorSettings
 from splitserve.plan import PlanSettings
 from splitserve.router.settings import RouterSettings
 from splitserve.supervisor.lifeline import lifeline
@@ -51,6 +52,9 @@ COMMANDS = {
     "decode": Command("Start a decode worker.", WorkerSettings, partial(commands.worker, "decode")),
     "chat": Command("Chat with a running server in the terminal.", ChatSettings, chat),
     "plan": Command("Show who reads what in a handoff.", PlanSettings, commands.plan),
+    "doctor": Command(
+        "Examine this machine, or workers and their links.", DoctorSettings, commands.doctor
+    ),
 }
 _RANK = Command("One rank of a worker. Its node starts it.", RankSettings, commands.rank)
 BENCHMARKS = {

@@ -19,6 +19,7 @@ from splitserve.common.rpc.channels import secure_services
 from splitserve.common.settings import RankSettings, Role, ServiceSettings, WorkerSettings
 from splitserve.common.signals import run_until_signalled
 from splitserve.common.telemetry.logs import configure_logging
+from splitserve.doctor.settings import DoctorSettings
 from splitserve.plan import PlanSettings, describe_handoff
 from splitserve.router.settings import RouterSettings
 from splitserve.supervisor.lifeline import lifeline
@@ -56,6 +57,14 @@ def rank(settings: RankSettings) -> None:
 
 def plan(settings: PlanSettings) -> None:
     print(describe_handoff(settings))
+
+
+def doctor(settings: DoctorSettings) -> None:
+    from splitserve.doctor.report import report
+
+    configure_logging("doctor", "warning")
+    secure_services(settings)
+    run_until_signalled(report(settings))
 
 
 def bench_peers(settings: PeersSettings) -> None:

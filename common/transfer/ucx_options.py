@@ -1,0 +1,13 @@
+"""Defaults for UCX, whether NIXL or UCXX loads it. The user's own variables win."""
+
+import os
+
+
+def configure_ucx(loopback_only: bool, on_gpu: bool) -> None:
+    if loopback_only:
+        os.environ.setdefault("UCX_NET_DEVICES", "lo")
+    # Or connecting to a peer behind a firewall would hold up the reads from all the others.
+    os.environ.setdefault("UCX_TCP_CONN_NB", "y")
+    if on_gpu:
+        # UCX's cache of memory types misses what was allocated before it was loaded.
+        os.environ.setdefault("UCX_MEMTYPE_CACHE", "n")

@@ -1,0 +1,147 @@
+"""Moves blocks with UCX's tagged messages, through UCXX, which offers Python no one-sided read.
+
+The reader asks over gRPC, and the owner checks the lease and sends one message for each range.
+A receive cannot be taken back, so none is posted until its message has been announced. A read
+that is given up then waits only for those under way, and later messages are thrown away.
+"""
+
+import asyncio
+import secrets
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+
+from splitserve.common.cache.storage import Storage
+from splitserve.common.errors import HandoffError
+from splitserve.common.spans import Span
+from splitserve.common.tasks import mark_error_as_seen, to_the_end
+from splitserve.common.transfer.planner import Ranges
+from splitserve.common.transfer.transport import Source
+from splitserve.common.transfer.ucx_options import configure_ucx
+from splitserve.common.transfer.ucx_worker import Job, UcxWorker
+from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
+
+_INDEX_BITS = 24  # a tag is a read's random id, and then the index of a range
+_SENDS_AT_ONCE = 256
+_STRAGGLER_SECONDS = 30
+
+
+@dataclass(slots=True)
+class _Read:
+    missing: dict[int, slice]  # by tag
+    is_wanted: bool = True
+    under_way: deque[Any] = field(default_factory=deque)
+
+
+class UcxTransport:
+    name = "ucx"
+
+    def __init__(self, storage: Storage, loopback_only: bool) -> None:
+        configure_ucx(loopback_only, storage.device.is_gpu)
+        storage.device.activate()
+        self._memory = storage.memory if storage.device.is_gpu else storage.memory.numpy()
+        self._reads: dict[int, _Read] = {}
+        self._waste = bytearray(1)
+        self._worker = UcxWorker(storage.device.activate, self._receive)
+
+    def advertise(self, shard: transfer_pb2.Shard) -> None:
+        shard.ucx = True
+
+    def withdraw(self) -> None:
+        self._worker.start(self._worker.disconnect()).result(_STRAGGLER_SECONDS)
+
+    def reaches(self, shard: transfer_pb2.Shard) -> bool:
+        return shard.ucx
+
+    async def read(self, source: Source, ranges: Ranges) -> None:
+        read_id, lengths = secrets.randbits(64 - _INDEX_BITS), ranges.lengths.tolist()
+        request = transfer_pb2.SendRequest(
+            ranges=transfer_pb2.ReadRequest(
+                lease_id=source.lease.id, offsets=ranges.source.tolist(), lengths=lengths
+            ),
+            ucx_address=self._worker.address,
+            first_tag=read_id << _INDEX_BITS,
+        )
+        self._reads[read_id] = read = _Read(
+            _by_tag(request.first_tag, ranges.target.tolist(), lengths)
+        )
+        landed = asyncio.wrap_future(self._worker.start(self._land(read)))
+        call = transfer_pb2_grpc.TransferStub(source.channel).Send(request)
+        try:
+            await call
+            await asyncio.wait([landed], timeout=_STRAGGLER_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise HandoffError(f"a UCX read failed: {error.details()}") from None
+        finally:
+            call.cancel()
+            read.is_wanted = False
+            del self._reads[read_id]
+            if not landed.done():
+                self._worker.wake()
+            landed.add_done_callback(mark_error_as_seen)  # it must not replace a cancellation
+            await to_the_end(asyncio.wait([landed]))
+        landed.result()
+        if read.missing:
+            raise HandoffError(f"a UCX read lacks {len(read.missing)} of {len(lengths)} ranges")
+
+    async def send(self, request: transfer_pb2.SendRequest, check: Callable[[], object]) -> None:
+        """The owner's side. `check` raises once the ranges may no longer be read."""
+        ranges = request.ranges
+        parts = list(_by_tag(request.first_tag, list(ranges.offsets), list(ranges.lengths)).items())
+        for some in Span(0, len(parts)).pieces(_SENDS_AT_ONCE):
+            check()
+            job = self._send(request.ucx_address, parts[some.start : some.stop])
+            await asyncio.wrap_future(self._worker.start(job))
+
+    def forget(self, owner_id: str) -> None:
+        """The owner makes the connections, and drops those whose peer has gone."""
+
+    def _send(self, address: bytes, parts: list[tuple[int, slice]]) -> Job:
+        worker = self._worker
+        try:
+            endpoint = worker.endpoint(address)
+            sends = deque(
+                endpoint.tag_send(worker.array(self._memory[part]), worker.tag(tag))
+                for tag, part in parts
+            )
+        except Exception as error:  # UCXX's exceptions share no other base
+            raise HandoffError(f"UCX cannot reach the reader: {error}") from None
+        yield from _until_over(sends, lambda: False)
+
+    def _land(self, read: _Read) -> Job:
+        return _until_over(read.under_way, lambda: read.is_wanted and bool(read.missing))
+
+    def _receive(self, probe: Any) -> None:
+        worker, tag = self._worker, probe.sender_tag.value
+        read = self._reads.get(tag >> _INDEX_BITS)
+        part = read.missing.get(tag) if read and read.is_wanted else None
+        if read and part and part.stop - part.start == probe.length:
+            del read.missing[tag]
+            target = worker.array(self._memory[part])
+            read.under_way.append(worker.native.tag_recv_with_handle(target, probe))
+        else:
+            worker.native.tag_recv_with_handle(worker.array(self._waste), probe)
+
+
+def _by_tag(first: int, offsets: list[int], lengths: list[int]) -> dict[int, slice]:
+    pairs = enumerate(zip(offsets, lengths, strict=True))
+    return {first | index: slice(at, at + size) for index, (at, size) in pairs if size}
+
+
+def _until_over(requests: deque[Any], more_will_come: Callable[[], bool]) -> Job:
+    """Raises for a request that failed, but only once all the others have ended too."""
+    failure = None
+    while True:
+        while requests and requests[0].completed:
+            try:
+                requests.popleft().check_error()
+            except Exception as error:
+                failure = error
+        if not (requests or more_will_come()):
+            break
+        yield
+    if failure is not None:
+        raise HandoffError(f"a UCX transfer failed: {failure}")

@@ -1,0 +1,138 @@
+"""A replica's answers to `splitserve doctor`.
+
+A measurement goes from one staging buffer to another, so it shows and disturbs nothing cached.
+"""
+
+import asyncio
+import os
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import grpc
+import numpy as np
+import xxhash
+
+from splitserve.common import machine
+from splitserve.common.devices import Device
+from splitserve.common.errors import HandoffError
+from splitserve.common.rpc.channels import describe_failure
+from splitserve.common.rpc.status import Context, errors_as_status
+from splitserve.common.spans import Span
+from splitserve.common.tasks import to_the_end
+from splitserve.common.transfer.nixl_transport import NixlTransport
+from splitserve.common.transfer.peers import Peer
+from splitserve.common.transfer.planner import STAGING_BYTES, Ranges
+from splitserve.common.transfer.transport import Source, Transport
+from splitserve.common.worker.worker import Worker
+from splitserve.protos.v1.doctor_pb2 import (
+    ExamineRequest,
+    ExamineResponse,
+    MeasureRequest,
+    MeasureResponse,
+    OfferRequest,
+    OfferResponse,
+)
+from splitserve.protos.v1.doctor_pb2_grpc import DoctorServicer, DoctorStub
+from splitserve.protos.v1.transfer_pb2 import Lease
+
+_RANGE_BYTES = 1 << 20
+_COPIES_PER_READ = 4
+_MEASURE_SECONDS = 0.25
+_OFFER_SECONDS = 30
+
+
+def examine(device: Device, kernels: str, transports: list[Transport]) -> ExamineResponse:
+    shm, shm_free = machine.shared_memory()
+    return ExamineResponse(
+        machine_id=machine.machine_id(),
+        kernels=kernels,
+        device=str(device.where),
+        transports=[transport.name for transport in transports],
+        nixl_backends=[n for t in transports if isinstance(t, NixlTransport) for n in t.plugins],
+        shm_bytes=shm,
+        shm_free_bytes=shm_free,
+        rdma_devices=machine.rdma_devices(),
+    )
+
+
+class DoctorService(DoctorServicer):
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._storage = worker.engine.storage
+        self._one_at_a_time = asyncio.Lock()  # handoffs need the other buffers
+
+    async def Examine(self, request: ExamineRequest, context: Context) -> ExamineResponse:
+        worker = self._worker
+        return examine(self._storage.device, worker.engine.ops.name, worker.rank.transports)
+
+    async def Offer(self, request: OfferRequest, context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context), self._buffer() as (lease, at):
+            checksum = await to_the_end(asyncio.to_thread(self._fill, at))
+            self._worker.rank.leases.grant_bytes(lease.id, Span(at, at + STAGING_BYTES))
+            await context.write(
+                OfferResponse(lease=lease, offset=at, length=STAGING_BYTES, checksum=checksum)
+            )
+            await asyncio.sleep(_OFFER_SECONDS)
+
+    async def Measure(self, request: MeasureRequest, context: Context) -> MeasureResponse:
+        async with (
+            errors_as_status(context),
+            self._buffer() as (_, at),
+            self._worker.rank.peers.use(request.address) as peer,
+        ):
+            call = DoctorStub(peer.channel).Offer(OfferRequest(), timeout=_OFFER_SECONDS)
+            try:
+                offer = await call.read()
+                if not isinstance(offer, OfferResponse) or offer.length > STAGING_BYTES:
+                    raise HandoffError("the owner offered nothing that fits")
+                return await self._measure(peer, offer, at)
+            except grpc.aio.AioRpcError as error:
+                refused = error.code() == grpc.StatusCode.ABORTED
+                reason = error.details() if refused else f"the owner {describe_failure(error)}"
+                raise HandoffError(reason) from None
+            finally:
+                call.cancel()
+
+    @asynccontextmanager
+    async def _buffer(self) -> AsyncIterator[tuple[Lease, int]]:
+        """Under a lease, for which a worker waits before it gives its memory back."""
+        worker = self._worker
+        try:
+            await asyncio.wait_for(self._one_at_a_time.acquire(), worker.settings.peer_timeout)
+        except TimeoutError:
+            raise HandoffError(f"{worker.id} is in another measurement") from None
+        try:
+            if worker.lifecycle.is_suspended:
+                raise HandoffError(f"{worker.id} is suspended")
+            with worker.lease(worker.credentials.versions.newest) as lease:
+                async with worker.rank.reader.staging_buffer() as offset:
+                    yield lease, offset
+        finally:
+            self._one_at_a_time.release()
+
+    async def _measure(self, peer: Peer, offer: OfferResponse, at: int) -> MeasureResponse:
+        owner, source = peer.identify(offer.lease), Source(peer.channel, offer.lease, 0)
+        pieces = Span(0, offer.length).pieces(_RANGE_BYTES) * _COPIES_PER_READ
+        starts, lengths = np.array([(piece.start, len(piece)) for piece in pieces], np.int64).T
+        ranges = Ranges(offer.offset + starts, at + starts, lengths)
+        await owner.read(source, ranges)  # this one connects, and falls back if it must
+
+        before = await asyncio.to_thread(machine.tcp_bytes_received)
+        result, started = MeasureResponse(), time.perf_counter()
+        while result.seconds < _MEASURE_SECONDS:
+            await owner.read(source, ranges)
+            result.moved_bytes += ranges.total_bytes
+            result.seconds = time.perf_counter() - started
+        after = await asyncio.to_thread(machine.tcp_bytes_received)
+        result.tcp_bytes = sum(max(0, n - before.get(inode, 0)) for inode, n in after.items())
+        result.transport = owner.transport_for(offer.lease).name
+
+        arrived = await asyncio.to_thread(self._storage.read, [slice(at, at + offer.length)])
+        if xxhash.xxh3_64_intdigest(arrived) != offer.checksum:
+            raise HandoffError(f"the bytes that came over {result.transport} are not the owner's")
+        return result
+
+    def _fill(self, at: int) -> int:
+        self._storage.write([slice(at, at + STAGING_BYTES)], noise := os.urandom(STAGING_BYTES))
+        return xxhash.xxh3_64_intdigest(noise)

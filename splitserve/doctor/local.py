@@ -1,0 +1,36 @@
+"""Examines this machine, by starting what a worker would."""
+
+import torch
+
+from splitserve.common.cache.layout import PoolLayout
+from splitserve.common.cache.storage import Storage
+from splitserve.common.devices import choose_device
+from splitserve.common.extras import EXTRAS, has_extra
+from splitserve.common.models.spec import KV
+from splitserve.common.resources import available_cores, free_memory
+from splitserve.common.settings import WorkerSettings
+from splitserve.common.spans import Span
+from splitserve.common.transfer.selection import open_transports
+from splitserve.common.worker.doctor_service import examine
+from splitserve.doctor.findings import Finding, of_process
+from splitserve.kernels.backends import load_ops
+
+_GIB = 2**30
+
+
+def examine_this_machine() -> Finding:
+    settings, one = WorkerSettings(model=""), Span(0, 1)
+    device = choose_device(settings, 0, one)
+    device.activate()
+    storage = Storage({KV: PoolLayout(one, one, 1, 1, "float32")}, 1, device=device)
+    transports = open_transports(settings, "doctor", storage, loopback_only=True)
+    found = examine(device, load_ops("auto", 1, device.where).name, transports)
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return of_process(
+        "This machine",
+        found,
+        CPU=f"{available_cores()} cores, {free_memory() / _GIB:.1f} GiB free",
+        GPUs=", ".join(f"{g.name} ({g.total_memory / _GIB:.0f} GiB)" for g in gpus) or "none",
+        torch=torch.__version__,
+        extras=", ".join(filter(has_extra, EXTRAS)) or "none",
+    )
