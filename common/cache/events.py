@@ -63,8 +63,10 @@ class Journal:
         events, self._events = self._events, []
         return events
 
-    def stored(self, group: int, keys: list[bytes], tokens: list[int], index: int) -> None:
-        """Block `index` of a sequence with those keys and tokens."""
+    def stored(
+        self, group: int, keys: list[bytes], tokens: list[int], index: int, salt: str
+    ) -> None:
+        """Block `index` of a sequence with those keys and tokens, and that cache salt."""
         if self.on_news is None:
             return
         size, last = self._block_size, self._last(BlockStored, group)
@@ -73,8 +75,11 @@ class Journal:
             last = BlockStored(
                 [], parent, [], size, group_idx=group, kv_cache_spec_kind=_KINDS[group]
             )
+            last.extra_keys = [] if salt else None
             self._add(last)
         last.block_hashes.append(event_hash(keys[index]))
+        if last.extra_keys is not None:  # the first block has the salt, and the rest inherit it
+            last.extra_keys.append(None if index else [salt])
         last.token_ids += tokens[index * size : (index + 1) * size]
 
     def removed(self, group: int, key: bytes) -> None:

@@ -91,7 +91,7 @@ class PrefixCache:
         for index in range(sequence.computed // size, computed // size):
             keys = self._keys(sequence)
             if sequence.exact and self._publish(sequence.blocks[index], keys[index]):
-                self.journal.stored(KV_GROUP, keys, sequence.tokens, index)
+                self.journal.stored(KV_GROUP, keys, sequence.tokens, index, sequence.cache_salt)
         state = sequence.speculation
         for index in range(state.noted_blocks, min(state.cached, computed) // size):
             self._note_drafter(sequence.blocks[index], self._keys(sequence)[index])

@@ -132,7 +132,9 @@ class StateSlots:
 
     def _record(self, sequence: Sequence, position: int) -> None:
         index = position // self._block_size - 1
-        self._journal.stored(CHECKPOINT_GROUP, sequence.keys, sequence.tokens, index)
+        self._journal.stored(
+            CHECKPOINT_GROUP, sequence.keys, sequence.tokens, index, sequence.cache_salt
+        )
 
     def _reserve(self, slots: Slots, position: int) -> bool:
         if position not in slots.checkpoints and self.pool.available():

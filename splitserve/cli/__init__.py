@@ -28,6 +28,7 @@ from splitserve.common.errors import FatalError, RequestError
 from splitserve.common.resources import raise_open_file_limit
 from splitserve.common.settings import RankSettings, Settings, WorkerSettings
 from splitserve.doctor.settings import DoctorSettings
+from splitserve.dynamo.settings import DynamoSettings
 from splitserve.plan import PlanSettings
 from splitserve.router.settings import RouterSettings
 from splitserve.supervisor.lifeline import lifeline
@@ -50,6 +51,7 @@ COMMANDS = {
         "Start a prefill worker.", WorkerSettings, partial(commands.worker, "prefill")
     ),
     "decode": Command("Start a decode worker.", WorkerSettings, partial(commands.worker, "decode")),
+    "dynamo": Command("Start a worker under NVIDIA Dynamo.", DynamoSettings, commands.dynamo),
     "chat": Command("Chat with a running server in the terminal.", ChatSettings, chat),
     "plan": Command("Show who reads what in a handoff.", PlanSettings, commands.plan),
     "doctor": Command(

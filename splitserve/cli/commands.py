@@ -20,6 +20,7 @@ from splitserve.common.settings import RankSettings, Role, ServiceSettings, Work
 from splitserve.common.signals import run_until_signalled
 from splitserve.common.telemetry.logs import configure_logging
 from splitserve.doctor.settings import DoctorSettings
+from splitserve.dynamo.settings import DynamoSettings
 from splitserve.plan import PlanSettings, describe_handoff
 from splitserve.router.settings import RouterSettings
 from splitserve.supervisor.lifeline import lifeline
@@ -57,6 +58,15 @@ def rank(settings: RankSettings) -> None:
 
 def plan(settings: PlanSettings) -> None:
     print(describe_handoff(settings))
+
+
+def dynamo(settings: DynamoSettings) -> None:
+    from splitserve.dynamo.run import run_under_dynamo
+
+    if settings.node_rank:  # node 0 speaks for the worker
+        return worker(settings.worker_role, settings.worker)
+    _begin("dynamo", settings)
+    return run_until_signalled(run_under_dynamo(settings))
 
 
 def doctor(settings: DoctorSettings) -> None:

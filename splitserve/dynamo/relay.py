@@ -1,0 +1,112 @@
+"""Serves Dynamo's requests by calling our worker, as our own router would.
+
+Dynamo calls a prefill worker, waits for it, and hands its answer to a decode worker. So prefill
+computes the prompt into its prefix cache and answers with its address, and decode then makes an
+ordinary handoff, which finds the prompt there. Nothing is held in between, so a request that never
+reaches decode leaks nothing, and what is evicted meanwhile is computed again.
+"""
+
+import asyncio
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from splitserve.common.errors import InvalidRequestError
+from splitserve.common.rpc.messages import limits_from_proto, sampling_to_proto
+from splitserve.common.rpc.status import error_from_status
+from splitserve.common.sampling.params import SamplingParams
+from splitserve.dynamo.messages import Json, chunk_of, read_request, summary
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, Grammar
+from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
+from splitserve.protos.v1.inference_pb2 import Route
+from splitserve.protos.v1.worker_pb2 import DescribeResponse
+from splitserve.router.grammar.checker import GrammarChecker
+from splitserve.router.preparation import prepare
+from splitserve.router.served_model import ServedModel
+
+_ONE_TOKEN = sampling_to_proto(SamplingParams(max_tokens=1, temperature=0))
+
+
+@dataclass(frozen=True, slots=True)
+class Replica:
+    address: str
+    channel: grpc.aio.Channel
+    info: DescribeResponse  # at its start
+
+
+class Relay:
+    def __init__(self, model: ServedModel, replicas: Sequence[Replica], is_prefill: bool) -> None:
+        self._model = model
+        self._replicas = replicas
+        self._is_prefill = is_prefill
+        self._limits = limits_from_proto(replicas[0].info.model)
+        self._grammars = GrammarChecker()
+        self._streams = [0] * len(replicas)
+
+    async def generate(
+        self, given: Json, tokens: list[int], request_id: str, stopped: asyncio.Future[Any]
+    ) -> AsyncGenerator[Json, None]:
+        request = await self._translate(given, tokens, request_id)
+        handed = (given.get("prefill_result") or {}).get("disaggregated_params") or {}
+        if "address" in handed:
+            request.prefill.address, request.prefill.always = handed["address"], True
+        rank = self._choose_replica(given)
+        replica, route, generated = self._replicas[rank], Route(), 0
+        call = DecodeStub(replica.channel).Decode(request)
+        # Not between tokens only: it may be in a queue, or in a long prompt.
+        stopped.add_done_callback(lambda _: call.cancel())
+        self._streams[rank] += 1
+        try:
+            async for response in call:
+                route = response.route if response.HasField("route") else route
+                generated += len(response.token_ids)
+                chunk = chunk_of(response, self._model.tokenizer)
+                if response.finish_reason:
+                    # By now the handoff counts all that prefill has just computed as cached.
+                    cached = handed.get("cached_tokens", len(tokens) - route.computed_prompt_tokens)
+                    chunk |= summary(route, len(tokens), cached, generated)
+                    if self._is_prefill:
+                        onward = {"address": replica.address, "cached_tokens": cached}
+                        chunk["disaggregated_params"] = onward
+                if response.token_ids or response.finish_reason:
+                    yield chunk
+        except grpc.aio.AioRpcError as error:
+            raise error_from_status(error, replica.info.id) from None
+        except asyncio.CancelledError:
+            if not stopped.done():
+                raise
+            yield {"token_ids": [], "index": 0, "finish_reason": "cancelled"}
+        finally:
+            self._streams[rank] -= 1
+            call.cancel()
+
+    async def _translate(self, given: Json, tokens: list[int], request_id: str) -> DecodeRequest:
+        request = read_request(given, tokens)
+        prepared = prepare(request, self._model, self._limits)
+        message = DecodeRequest(
+            request_id=request_id,
+            prompt_token_ids=tokens,
+            cache_salt=request.cache_salt,
+            priority=request.priority,
+        )
+        if self._is_prefill:  # Dynamo discards its token
+            message.sampling.CopyFrom(_ONE_TOKEN)
+            return message
+        message.sampling.CopyFrom(sampling_to_proto(prepared.prompts[0].params))
+        if draft := prepared.grammar:
+            definition = await self._grammars.define(draft)
+            message.grammar.CopyFrom(
+                Grammar(definition=definition, end_token_ids=prepared.eos_ids, field=draft.field)
+            )
+        return message
+
+    def _choose_replica(self, given: Json) -> int:
+        """Only Dynamo's KV router names one."""
+        rank: int | None = (given.get("routing") or {}).get("dp_rank")
+        if rank is None:
+            return self._streams.index(min(self._streams))
+        if not 0 <= rank < len(self._replicas):
+            raise InvalidRequestError("dp_rank", f"must be below {len(self._replicas)}")
+        return rank
