@@ -30,7 +30,11 @@ kernels = Extension(
 setup(
     packages=packages,
     package_dir={"splitserve": "splitserve"} | {f"splitserve.{name}": name for name in FOLDERS},
-    package_data={"": ["*.pyi", "py.typed"], "splitserve.protos": ["splitserve/v1/*.proto"]},
+    package_data={
+        "": ["*.pyi", "py.typed"],
+        "splitserve.protos": ["splitserve/v1/*.proto"],
+        "splitserve.router.telemetry": ["static/*"],
+    },
     include_package_data=False,
     ext_modules=[kernels],
     options={"bdist_wheel": {"py_limited_api": "cp311"}},

@@ -10,6 +10,7 @@ from splitserve.common.parallel.topology import Topology
 from splitserve.common.rpc.addresses import is_wildcard, split_address
 
 ENV_PREFIX = "SPLITSERVE_"
+MAX_PROFILE_STEPS = 32
 
 Role = Literal["prefill", "decode"]
 Count = Annotated[int, Field(ge=1)]
@@ -248,6 +249,10 @@ class WorkerOptions(ServiceSettings, EngineSettings):
     """Seconds after which a step counts as hung, and the worker exits."""
     verify_transfers: bool = False
     """Checks every transferred page against its owner's checksum."""
+    profile_dir: Path | None = None
+    """Profiles the first steps of each phase into this folder."""
+    profile_steps: Annotated[int, Field(ge=1, le=MAX_PROFILE_STEPS)] = 3
+    """How many steps of each phase to profile."""
 
 
 class WorkerSettings(WorkerOptions):

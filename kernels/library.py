@@ -4,7 +4,9 @@ import ctypes
 import importlib.util
 import itertools
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,7 +24,21 @@ DTYPE_IDS = {
     torch.int8: 5,
 }
 
+OP_PREFIX = "native::"
+
 Field = Tensor | int | float | None
+
+_naming_ops = ContextVar("naming_ops", default=False)
+
+
+@contextmanager
+def naming_ops() -> Iterator[None]:
+    """Makes a trip into C for each op, under its name. A profiler cannot see into a program."""
+    token = _naming_ops.set(True)
+    try:
+        yield
+    finally:
+        _naming_ops.reset(token)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +73,7 @@ class Library:
         self.supported_isas: list[str] = [name.decode() for name in names]
         self.isa = isa or self.supported_isas[0]
         self._run = partial(self._c.splitserve_run, self.supported_isas.index(self.isa), threads)
+        self._op_names: dict[int, str] = {}
 
     def encode(self, op: str, fields: Iterable[Field]) -> Call:
         """A tensor becomes its address, so the caller keeps it alive while the call is used."""
@@ -65,6 +82,7 @@ class Library:
         op_id = self._c.splitserve_op_id(op.encode(), len(args))
         if op_id < 0:
             raise RuntimeError(f"the C kernels are out of date ({op}). Reinstall splitserve.")
+        self._op_names[op_id] = op
         return Call(op_id, args)
 
     def link(self, calls: Sequence[Call]) -> Callable[[], None]:
@@ -77,4 +95,12 @@ class Library:
         for index, call in enumerate(calls):
             program[2 * index : 2 * index + 2] = [call.op, address]
             address += len(call.args)
-        return partial(self._run, program, len(calls))
+        return partial(self._execute, program, len(calls))
+
+    def _execute(self, program: "ctypes.Array[ctypes.c_int64]", count: int) -> None:
+        if not _naming_ops.get():
+            self._run(program, count)
+            return
+        for index in range(count):
+            with torch.profiler.record_function(OP_PREFIX + self._op_names[program[2 * index]]):
+                self._run(ctypes.byref(program, 16 * index), 1)

@@ -10,7 +10,7 @@ from splitserve.common.rpc.tls import Tls
 from splitserve.router.openai.errors import error_response
 from splitserve.router.settings import FrontendSettings
 
-_OPEN_PATHS = {"/health", "/livez", "/metrics", "/docs", "/openapi.json"}
+_OPEN_PATHS = {"/", "/health", "/livez", "/metrics", "/docs", "/openapi.json"}
 _NEEDS_API_KEY = "the API key is missing or wrong. Send it as `Authorization: Bearer KEY`"
 _NEEDS_ADMIN_KEY = "this route needs the --admin-key. Send it as `Authorization: Bearer KEY`"
 _NO_ADMIN = "admin routes are off, as the router listens beyond loopback. Start it with --admin-key"
@@ -41,7 +41,7 @@ class KeyCheck:
                 key, message = settings.admin_key, _NEEDS_ADMIN_KEY
             elif not is_loopback(settings.host):
                 return HTTPException(403, _NO_ADMIN)
-        if key is None or scope["path"] in _OPEN_PATHS:
+        if key is None or scope["path"] in _OPEN_PATHS or scope["path"].startswith("/static/"):
             return None
         if bears(dict(scope["headers"]).get(b"authorization", b""), key):
             return None

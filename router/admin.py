@@ -13,7 +13,9 @@ from splitserve.common.rpc.messages import role_to_proto
 from splitserve.protos.v1.worker_pb2 import ControlRequest
 from splitserve.router.fleet import Fleet
 from splitserve.router.http_api import _receive_body as read_body
+from splitserve.router.openai.spec import Operation
 from splitserve.router.status import describe_worker
+from splitserve.router.telemetry.profiling import ProfileBody, Profiling, start_profiling
 from splitserve.router.workers import RemoteWorker
 
 
@@ -32,6 +34,16 @@ class AdminApi:
             Route(f"/v1/workers/{{id}}/{name}", handler, methods=["POST"])
             for name, handler in actions.items()
         ]
+
+    def operations(self) -> list[Operation]:
+        summary = "Profiles a worker's next steps of each phase. It is an admin route."
+        path = "/v1/workers/{id}/profile"
+        return [Operation(path, self._profile, summary, Profiling, ProfileBody, {"steps": 3})]
+
+    async def _profile(self, request: Request) -> Response:
+        _, worker = self._find(request)
+        body = ProfileBody.parse(await read_body(request) or b"{}")
+        return JSONResponse((await start_profiling(worker, body)).model_dump())
 
     async def _drain(self, request: Request) -> Response:
         return await self._control(request, ControlRequest(drain=True), status=202)

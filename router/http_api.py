@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
@@ -32,6 +32,7 @@ from splitserve.router.openai.spec import Operation, openapi
 from splitserve.router.router import Router
 from splitserve.router.status import describe_worker
 from splitserve.router.telemetry.routes import TelemetryApi
+from splitserve.router.telemetry.status_page import page_operations
 
 B = TypeVar("B", bound=Body)
 T = TypeVar("T")
@@ -41,7 +42,8 @@ _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsa
 
 
 class HttpApi:
-    def __init__(self, router: Router[Fleet]) -> None:
+    def __init__(self, router: Router[Fleet], more: Sequence[Operation] = ()) -> None:
+        self._more = more
         self._router = router
         self._started = int(time.time())
 
@@ -69,6 +71,8 @@ class HttpApi:
             Operation("/health", self._health, "Says whether a request can be served.",
                       shapes.Health, query=("model",)),
             *TelemetryApi(self._router).operations(),
+            *page_operations(),
+            *self._more,
         ]  # fmt: skip
 
     async def _completions(self, request: Request) -> Response:

@@ -54,8 +54,9 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
     await together(map(_survey, fleets))
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
     services: dict[str, AddService] = {"splitserve.v1.Inference": add}
-    app = HttpApi(router).app()
-    app.router.routes += [Route("/livez", _alive), *AdminApi(fleets).routes()]
+    admin = AdminApi(fleets)
+    app = HttpApi(router, admin.operations()).app()
+    app.router.routes += [Route("/livez", _alive), *admin.routes()]
     async with (
         grpc_server(settings.host, settings.grpc_port, services, access=access) as server,
         http_server(KeyCheck(app, settings), listener, settings.tls_cert, settings.tls_key) as http,

@@ -21,7 +21,9 @@ from splitserve.common.engine.step import Chunk, Outcome, StepSize
 from splitserve.common.errors import RankError, UnavailableError
 from splitserve.common.parallel.lockstep import Lockstep
 from splitserve.common.tasks import mark_error_as_seen, task_group
+from splitserve.common.telemetry.phases import Capture, Shot
 from splitserve.common.telemetry.rates import Rate
+from splitserve.common.telemetry.recorder import Recorder
 
 _TIMER_SLACK_SECONDS = 0.01
 
@@ -31,7 +33,7 @@ Until = Callable[[Callable[[], object]], Awaitable[None]]
 class Followers:
     """The replica's other ranks: by default, none."""
 
-    def run(self, chunks: list[Chunk], padded: StepSize) -> None:
+    def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
         pass
 
     def copy(self, copies: list[Copy]) -> None:
@@ -46,12 +48,15 @@ class EngineLoop:
         quarantine_timeout: float,
         lockstep: Lockstep | None = None,
         followers: Followers | None = None,
+        rank: int = 0,
     ) -> None:
         self.engine = engine
         self.steps = 0
         self.step_seconds = 0.0
         self.step_tokens = 0
         self.prefill_rate = Rate()
+        self.capture: Capture | None = None
+        self._recorder = Recorder(engine.runner.device, rank)
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
         self._lockstep = lockstep or Lockstep()
@@ -180,9 +185,14 @@ class EngineLoop:
 
     def _start(self, step: Step, outcomes: Future[list[Outcome]], padded: StepSize) -> None:
         runner, chunks = self.engine.runner, list(step.chunks.values())
+        shot = self.capture.pick(step) if self.capture else None
+        if self.capture and self.capture.is_complete:
+            self.capture = None
+        recording = self._recorder.step(padded, shot)
 
         def launch() -> None:
-            wait = self.engine.launch(step, padded)
+            with recording:
+                wait = self.engine.launch(step, padded)
             if runner.device.is_gpu:  # this thread is then free to launch the next step
                 self._waiter.submit(finish, wait).add_done_callback(report_failure)
             else:
@@ -195,7 +205,7 @@ class EngineLoop:
             if (error := work.exception()) and not outcomes.done():
                 outcomes.set_exception(error)
 
-        self._followers.run(chunks, padded)
+        self._followers.run(chunks, padded, shot)
         self.engine.compute.submit(launch).add_done_callback(report_failure)
 
     def _limit_quarantine(self) -> None:

@@ -4,6 +4,7 @@ import msgspec
 
 from splitserve.common.cache.copies import Copy
 from splitserve.common.engine.step import Chunk, StepSize
+from splitserve.common.telemetry.phases import Shot
 from splitserve.common.transfer.reader import Wanted
 
 
@@ -14,6 +15,7 @@ class _Command(msgspec.Struct, tag=True, frozen=True):
 class RunStep(_Command, frozen=True):
     chunks: list[Chunk]
     padded: StepSize
+    shot: Shot | None = None
 
 
 class Grant(_Command, frozen=True):

@@ -1,8 +1,9 @@
 """Tells routers what a replica serves and how busy it is, and takes their orders."""
 
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.errors import InvalidRequestError, UnavailableError
 from splitserve.common.rpc.messages import model_to_proto, role_to_proto, versions_to_proto
 from splitserve.common.rpc.status import Context, errors_as_status
+from splitserve.common.settings import MAX_PROFILE_STEPS
 from splitserve.common.worker.publisher import Publisher
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.worker_pb2 import (
@@ -10,6 +11,8 @@ from splitserve.protos.v1.worker_pb2 import (
     ControlResponse,
     DescribeRequest,
     DescribeResponse,
+    ProfileRequest,
+    ProfileResponse,
     Totals,
     WorkerLayout,
 )
@@ -27,6 +30,18 @@ class WorkerService(WorkerServicer):
                 raise InvalidRequestError("worker_id", "is not that of the worker at this address")
             await self._worker.lifecycle.control(request)
         return ControlResponse()
+
+    async def Profile(self, request: ProfileRequest, context: Context) -> ProfileResponse:
+        async with errors_as_status(context):
+            if request.worker_id != self._worker.id:
+                raise InvalidRequestError("worker_id", "is not that of the worker at this address")
+            if request.steps > MAX_PROFILE_STEPS:
+                raise InvalidRequestError("steps", f"must be at most {MAX_PROFILE_STEPS}")
+            try:
+                folder = self._worker.profile(request.steps, request.number)
+            except OSError as error:
+                raise UnavailableError(f"it cannot write a profile: {error}") from None
+        return ProfileResponse(folder=str(folder), number=self._worker.captures)
 
     async def Describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
         return self.report()

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Coroutine
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ import msgspec
 
 from splitserve.common.rpc.channels import grpc_server
 from splitserve.common.signals import draining_on_sigterm
+from splitserve.common.telemetry.recorder import Recorder
 from splitserve.common.worker.commands import Command, MakeCopies, Revoke, RunStep
 from splitserve.common.worker.rank import Rank
 
@@ -27,6 +29,7 @@ async def follow(rank: Rank) -> None:
 class _Follower:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
+        self._recorder = Recorder(rank.engine.runner.device, rank.mesh.rank)
         self._decoder = msgspec.msgpack.Decoder(Command)
         self._failure: Future[None] = Future()
         self.failure = asyncio.wrap_future(self._failure)
@@ -36,7 +39,9 @@ class _Follower:
         engine = self._rank.engine
         match command:
             case RunStep():
-                step = partial(engine.runner.follow, command.chunks, command.padded)
+                step = partial(
+                    self._run, command, self._recorder.step(command.padded, command.shot)
+                )
                 engine.compute.submit(step).add_done_callback(self._check)
             case MakeCopies():
                 engine.compute.copy(command.copies)
@@ -45,6 +50,10 @@ class _Follower:
             case _:
                 return self._rank.answer(command)
         return None
+
+    def _run(self, step: RunStep, recording: AbstractContextManager[object]) -> None:
+        with recording:
+            self._rank.engine.runner.follow(step.chunks, step.padded)
 
     def _check(self, step: Future[None]) -> None:
         if (error := step.exception()) and not self._failure.done():

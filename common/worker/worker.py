@@ -1,9 +1,11 @@
 """A replica of a worker, as its leader sees it: one scheduler, and ranks that follow it."""
 
 import secrets
+import tempfile
 from collections.abc import Coroutine, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,6 +15,7 @@ from splitserve.common.engine.loop import EngineLoop, Followers
 from splitserve.common.engine.step import Chunk, StepSize
 from splitserve.common.parallel.lockstep import Lockstep
 from splitserve.common.tasks import together
+from splitserve.common.telemetry.phases import Capture, Shot
 from splitserve.common.telemetry.rates import Rate
 from splitserve.common.transfer.handshake import VERSIONS, Credentials
 from splitserve.common.transfer.reader import Receipt
@@ -41,8 +44,8 @@ class _Followers(Followers):
         self.ranks = rank.mesh.partition.replica_ranks[1:]
         self._channel = rank.channel
 
-    def run(self, chunks: list[Chunk], padded: StepSize) -> None:
-        self._channel.tell(self.ranks, RunStep(chunks, padded))
+    def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
+        self._channel.tell(self.ranks, RunStep(chunks, padded, shot))
 
     def copy(self, copies: list[Copy]) -> None:
         self._channel.tell(self.ranks, MakeCopies(copies))
@@ -67,10 +70,27 @@ class Worker:
         self._partners = [n for n in self._leaders if settings.ep and n != rank.mesh.rank]
         self._lockstep = Lockstep(self._partners, self._propose)
         self.loop = EngineLoop(
-            engine, settings.step_timeout, settings.peer_timeout, self._lockstep, self._followers
+            engine,
+            settings.step_timeout,
+            settings.peer_timeout,
+            self._lockstep,
+            self._followers,
+            rank.mesh.rank,
         )
         self.lifecycle = Lifecycle(rank, self.loop, self._give_back, self._take_back)
         rank.channel.handler = self._hear
+        self.captures = 0
+        if settings.profile_dir:
+            self.profile()
+
+    def profile(self, steps: int = 0, number: int = 0) -> Path:
+        """Raises `OSError` if it could not write there. No caller can choose the folder."""
+        self.captures = number or self.captures + 1
+        root = self.settings.profile_dir or Path(tempfile.gettempdir())
+        folder = root.absolute() / f"{self.id}-{self.captures}"
+        folder.mkdir(parents=True, exist_ok=True)
+        self.loop.capture = Capture(folder, steps or self.settings.profile_steps)
+        return folder
 
     async def meet(self, port: int) -> None:
         """Learns where every rank can be reached."""

@@ -45,6 +45,11 @@ class WorkerStub:
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.ControlRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_worker__pb2.ControlResponse.FromString,
                 _registered_method=True)
+        self.Profile = channel.unary_unary(
+                '/splitserve.v1.Worker/Profile',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.ProfileRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_worker__pb2.ProfileResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -65,6 +70,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Profile(self, request, context):
+        """Has this replica's ranks record its next steps of each phase. Answered at once.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Control,
                     request_deserializer=splitserve_dot_v1_dot_worker__pb2.ControlRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_worker__pb2.ControlResponse.SerializeToString,
+            ),
+            'Profile': grpc.unary_unary_rpc_method_handler(
+                    servicer.Profile,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.ProfileRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_worker__pb2.ProfileResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class Worker:
             '/splitserve.v1.Worker/Control',
             splitserve_dot_v1_dot_worker__pb2.ControlRequest.SerializeToString,
             splitserve_dot_v1_dot_worker__pb2.ControlResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Profile(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Worker/Profile',
+            splitserve_dot_v1_dot_worker__pb2.ProfileRequest.SerializeToString,
+            splitserve_dot_v1_dot_worker__pb2.ProfileResponse.FromString,
             options,
             channel_credentials,
             insecure,

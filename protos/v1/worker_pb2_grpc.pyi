@@ -37,6 +37,8 @@ class WorkerStub:
     """What the worker serves and how busy it is. The router asks every second."""
     Control: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ControlRequest, _worker_pb2.ControlResponse]
     """Changes what the whole worker does. For replica 0, which tells the others."""
+    Profile: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ProfileRequest, _worker_pb2.ProfileResponse]
+    """Has this replica's ranks record its next steps of each phase. Answered at once."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -47,6 +49,8 @@ class WorkerAsyncStub(WorkerStub):
     """What the worker serves and how busy it is. The router asks every second."""
     Control: _aio.UnaryUnaryMultiCallable[_worker_pb2.ControlRequest, _worker_pb2.ControlResponse]  # type: ignore[assignment]
     """Changes what the whole worker does. For replica 0, which tells the others."""
+    Profile: _aio.UnaryUnaryMultiCallable[_worker_pb2.ProfileRequest, _worker_pb2.ProfileResponse]  # type: ignore[assignment]
+    """Has this replica's ranks record its next steps of each phase. Answered at once."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Served by every prefill and decode worker."""
@@ -66,5 +70,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ControlResponse, _abc.Awaitable[_worker_pb2.ControlResponse]]:
         """Changes what the whole worker does. For replica 0, which tells the others."""
+
+    @_abc_1.abstractmethod
+    def Profile(
+        self,
+        request: _worker_pb2.ProfileRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ProfileResponse, _abc.Awaitable[_worker_pb2.ProfileResponse]]:
+        """Has this replica's ranks record its next steps of each phase. Answered at once."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

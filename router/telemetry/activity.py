@@ -54,6 +54,9 @@ class RequestSummary(_Shape):
     def of(cls, watch: Watch, outcome: Outcome = "running", reason: str | None = None) -> Self:
         """For a batch, the workers and their transfer are those of the first prompt to answer."""
         route = next(iter(watch.routes.values()), None) or Route()
+        cached = watch.usage.cached_tokens  # which counts a prompt only once it has finished
+        if outcome != "ok" and len(watch.routes) == 1:
+            cached = max(0, watch.usage.prompt_tokens - route.computed_prompt_tokens)
         return cls(
             id=watch.id,
             trace_id=watch.span.trace_id,
@@ -63,7 +66,7 @@ class RequestSummary(_Shape):
             outcome=outcome,
             reason=reason,
             prompt_tokens=watch.usage.prompt_tokens,
-            cached_tokens=watch.usage.cached_tokens,
+            cached_tokens=cached,
             completion_tokens=watch.usage.completion_tokens,
             prefill_worker=route.prefill_worker or None,
             decode_worker=route.decode_worker or None,

@@ -48,6 +48,10 @@ def worker(role: Role, settings: WorkerSettings) -> None:
         listen(settings.host, settings.grpc_port, "--grpc-port").close()  # before the long load
         if settings.metrics_port:
             listen(settings.host, settings.metrics_port, "--metrics-port").close()
+    if settings.profile_dir:
+        from splitserve.common.telemetry.phases import check_writable
+
+        check_writable(settings.profile_dir)
     run_until_signalled(_run_node(role, settings))
 
 

@@ -66,6 +66,7 @@ def test_an_installed_package_serves(tiny, tmp_path, clone, source, compiler, ke
 
     with up(tiny, "--disagg=always", command=[venv / "bin/splitserve"], cwd=tmp_path) as server:
         assert_handed_off(server.complete("the quick brown fox"))
+        assert all(server.http.get(path).status_code == 200 for path in ("/", "/static/main.js"))
         assert all(worker["numerics"].startswith(kernels) for worker in server.workers())
         assert ("Using torch kernels" in server.process.output) == (kernels == "torch")
     shutil.rmtree(venv)

@@ -2,35 +2,48 @@
 
 import contextlib
 import json
+import math
+import re
 import secrets
+import signal
 import statistics
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
+from pathlib import Path
 
 import grpc
 import httpx
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
+from splitserve.common.sampling.params import SamplingParams
+from splitserve.protos.v1.decode_pb2 import DecodeRequest
+from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import random_prompt
+from tests.support.kubernetes import CHART
 from tests.support.processes import (
     FREE_PORTS,
     Process,
     Server,
     assert_handed_off,
+    eventually,
     free_port,
+    patiently,
 )
 from tests.support.programs import require_program
 from tests.support.speculation import FEW_TOKENS
-from tests.support.telemetry import Collector, Scrape
+from tests.support.telemetry import Collector, Scrape, prometheus
 from tests.support.workers import WorkerProcess
 
 NAME = '<img src=x onerror="window.ran=1">\\tiny'
 KEY = "the-key"
+ENDLESS = 60_000  # tokens, of which a test reads a few
 CALLER_SPAN = "00f067aa0ba902b7"
 ENV = {"OTEL_BSP_SCHEDULE_DELAY": "100"}
 PICKER_GAUGES = ["kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"]
@@ -40,11 +53,12 @@ class Fleet(contextlib.ExitStack):
     """The router also lists a second decode worker, which a test may start and kill."""
 
     def start(self, folder):
-        self.model = save_tiny_checkpoint(folder / "m", "nemotron_h", max_position_embeddings=8192)
+        self.model = save_tiny_checkpoint(folder / "m", "nemotron_h", max_position_embeddings=2**16)
         self.collector = self.enter_context(Collector())
         self._flags = f"--otlp-endpoint={self.collector.url} --log-format=json --log-level=debug"
         self._spare_port, self.profiles = free_port(), folder / "profiles"
-        self.prefill = self.enter_context(self.worker("prefill", "--metrics-port=0"))
+        profiled = f"--profile-dir={self.profiles} --profile-steps=2"
+        self.prefill = self.enter_context(self.worker("prefill", f"--metrics-port=0 {profiled}"))
         speculating = "--speculate=ngram --speculate-always --speculate-tokens=3"
         self.decode = self.enter_context(self.worker("decode", f"--metrics-port=0 {speculating}"))
         router = Process(
@@ -59,8 +73,8 @@ class Fleet(contextlib.ExitStack):
         self.enter_context(self.router.http).headers["Authorization"] = f"Bearer {KEY}"
 
     def worker(self, role, flags):
-        env = ENV | {"SPLITSERVE_SERVED_MODEL_NAME": NAME}
-        return WorkerProcess(role, self.model, f"{self._flags} {flags}", env=env)
+        env = ENV | {"SPLITSERVE_SERVED_MODEL_NAME": NAME, "TMPDIR": str(self.profiles.parent)}
+        return WorkerProcess(role, self.model, f"{self._flags} --kv-cache-gb=0.1 {flags}", env=env)
 
     def spare(self, flags=""):
         return self.worker("decode", f"--grpc-port={self._spare_port} {flags}")
@@ -160,7 +174,7 @@ def test_the_metrics_agree_with_the_responses(fleet):
 
 def test_the_gauges_follow_a_request_that_its_client_leaves(fleet):
     cancelled = fleet.scrape()("splitserve_requests_total", outcome="cancelled")
-    with fleet.router.stream(random_prompt(1, 40), max_tokens=8000) as response:
+    with fleet.router.stream(random_prompt(1, 40), max_tokens=ENDLESS) as response:
         next(lines := response.iter_lines())
         fleet.router.workers()  # for fresh reports
         for scrape in (fleet.scrape(), fleet.scrape(fleet.decode)):
@@ -188,6 +202,41 @@ def test_promtool_faults_nothing_but_the_colon_in_vllms_names(fleet):
         assert complaints == [
             f"vllm:{name} metric names should not contain ':'" for name in PICKER_GAUGES
         ]
+
+
+@pytest.mark.parametrize(
+    "scraped", ["every service", pytest.param("the router alone", marks=pytest.mark.slow)]
+)
+def test_every_dashboard_query_has_data_in_a_real_prometheus(fleet, tmp_path, scraped):
+    targets = [f"{fleet.router.url}/metrics"]
+    if scraped == "every service":  # as the chart has it
+        workers = map(fleet.metrics_url, (fleet.prefill, fleet.decode))
+        targets = [f"{targets[0]}?workers=false", *workers]
+    dashboard = (CHART / "files/dashboard.json").read_text()
+    for variable, value in (("$namespace", ".*"), ("$model", ".*"), ("$__rate_interval", "5m")):
+        dashboard = dashboard.replace(variable, value)
+    panels = json.loads(dashboard)["panels"]
+    lacking = {target["expr"] for panel in panels for target in panel.get("targets", [])}
+    assert len(lacking) > 20
+    rules = CHART / "files/alerts.yaml"
+    with prometheus(tmp_path, targets, rules) as api:
+
+        def values(query):
+            return [float(series["value"][1]) for series in api("query", query=query)["result"]]
+
+        def all_have_data():
+            some_load(fleet, seed=secrets.randbits(32))
+            lacking.difference_update([q for q in lacking if any(map(math.isfinite, values(q)))])
+            print("Without data:", *lacking, sep="\n")
+            return not lacking
+
+        patiently(lambda: sum(values("up")) == len(targets))
+        eventually(all_have_data, timeout=120, pause=1)
+        assert values("count(splitserve_worker_kv_blocks)") == [2], "each worker counts once"
+        [group] = api("rules")["groups"]
+        assert {rule["health"] for rule in group["rules"]} == {"ok"}
+        for name in set(re.findall(r"splitserve_\w+", rules.read_text())):
+            assert values(name), f"an alert reads {name}, which nothing exports"
 
 
 def assert_connected(spans, caller=CALLER_SPAN):
@@ -257,3 +306,169 @@ def test_logs_name_the_request_and_nothing_quotes_it(fleet):
     assert [span.trace for span in spans if span.failed] == [refused]
     told = fleet.logs(), spans, fleet.remembered(""), fleet.scrape().text
     assert "swordfish" not in str(told)
+
+
+def read_profile(folder):
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    return [event["name"] for event in events], json.loads((folder / "batches.json").read_text())
+
+
+def test_profile_dir_captures_a_workers_first_steps(fleet):
+    fleet.router.complete(random_prompt(2, 200), max_tokens=1)
+    folder = fleet.profiles / f"{fleet.prefill.describe().id}-1"
+    assert [phase.name for phase in folder.iterdir()] == ["prefill_only"]
+    names, batches = read_profile(folder / "prefill_only/rank0")
+    assert names.count("step: prefill_only") == len(batches) == 2
+    assert any("Profiled 2 steps" in line["message"] for line in fleet.logs())
+
+
+def assert_a_mixed_load_fills_every_phase(router, worker, ranks, drafts):
+    """The worker computes the prompts itself, beside one reply in each of its steps."""
+    request = random_prompt(3, 20), SamplingParams(30, temperature=0, logprobs=1)
+    [unprofiled] = worker.generate([request])
+    route = f"/v1/workers/{worker.describe().id}/profile"
+    folder = Path(router.http.post(route, json={"steps": 1}).raise_for_status().json()["folder"])
+    [profiled] = worker.generate([request])
+    assert profiled.logprobs == unprofiled.logprobs
+
+    # A reply takes a row, and more with drafts. A prompt of one token is a fifth of five rows.
+    replies = 5 if not drafts else 2
+    sampling = {"max_tokens": ENDLESS, "logit_bias": {5: 100}}
+    endless = DecodeRequest(prompt_token_ids=[5] * 9, sampling=sampling)
+    shares = {
+        "prefill_only": (1, 1),
+        "prefill_heavy": (0.9, 0.999),
+        "balanced": (0.4, 0.6),
+        "decode_heavy": (0.001, 0.2),
+        "decode_only": (0, 0),
+    }
+    with grpc.insecure_channel(worker.worker_address()) as channel:
+        calls = []
+        for lengths in [(1, 4, 49)] + [(1,)] * (replies - 1):
+            calls.append(DecodeStub(channel).Decode(endless, timeout=240))
+            next(calls[-1])
+            worker.generate([(random_prompt(n, n), SamplingParams(1)) for n in lengths])
+        for call in calls:
+            call.cancel()
+    worker.wait_until_nothing_is_held()
+    for (phase, (low, high)), rank in product(shares.items(), range(ranks)):
+        eventually((folder / phase / f"rank{rank}/batches.json").exists)
+        names, [batch] = read_profile(folder / phase / f"rank{rank}")
+        prompts = sum(row["tokens"] for row in batch["sequences"] if row["is_prefill"])
+        assert low <= prompts / sum(row["tokens"] for row in batch["sequences"]) <= high
+        assert names.count(f"step: {phase}") == 1
+        assert names.count("native::linear") > 3
+        assert batch["kernels_ms"]["native::linear"] > 0
+
+
+def test_a_mixed_load_fills_all_five_profiler_folders(fleet):
+    assert_a_mixed_load_fills_every_phase(fleet.router, fleet.decode, ranks=1, drafts=True)
+    route = f"/v1/workers/{fleet.decode.describe().id}/profile"
+    assert fleet.router.http.post(route, json={"steps": 0}).json()["error"]["param"] == "steps"
+    assert fleet.router.http.post("/v1/workers/nobody/profile").status_code == 404
+    assert httpx.post(fleet.router.url + route).status_code == 401
+
+
+@contextlib.contextmanager
+def ready_spare(fleet, flags=""):
+    with fleet.spare(flags) as spare:
+        spare_id = spare.describe().id
+        patiently(
+            lambda: (spare_id, "ready") in [(w["id"], w["state"]) for w in fleet.router.workers()]
+        )
+        yield spare
+    fleet.router.workers()  # so that the router knows that it has gone
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["--tp=2", "--pp=2"])
+def test_every_rank_has_its_own_profile(fleet, layout):
+    with ready_spare(fleet, layout) as spare:
+        assert_a_mixed_load_fills_every_phase(fleet.router, spare, ranks=2, drafts=False)
+
+
+@pytest.mark.slow
+def test_one_port_and_one_route_cover_all_the_replicas(fleet):
+    with ready_spare(fleet, "--dp=2 --metrics-port=0") as spare:
+        route = f"/v1/workers/{spare.describe().id}/profile"
+        folder = Path(fleet.router.http.post(route).json()["folder"])
+        some_load(fleet, seed=400)
+        steps = partial(fleet.scrape(spare), "splitserve_worker_steps_total")
+        assert [steps(dp_rank="0"), steps(dp_rank="1")] == spare.steps_of_each_replica()
+        assert {rank.name for rank in folder.glob("decode_only/*")} == {"rank0", "rank1"}
+
+
+@pytest.fixture
+def page(fleet):
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=require_program("chromium"))
+        page, problems = browser.new_page(), []
+        page.on("pageerror", problems.append)
+        page.on("request", lambda r: r.url.startswith(fleet.router.url) or problems.append(r.url))
+        page.set_default_timeout(120_000)
+        page.goto(fleet.router.url)
+        yield page
+        assert not problems
+        browser.close()
+
+
+def test_the_page_shows_a_chat_and_a_killed_worker_and_the_trace_survives_it(fleet, page):
+    for key, message in (("wrong", "That key is wrong."), (KEY, "")):
+        page.get_by_label("API key").fill(key)
+        page.get_by_role("button", name="Connect").click()
+        if message:
+            expect(page.get_by_role("alert")).to_have_text(message)
+    expect(page.locator("#models")).to_have_text(NAME)
+
+    prompt = '<b>hi</b><img src=x onerror="window.ran=1">'
+    # The model is made to answer in markup too.
+    forced = {"structured_outputs": {"choice": [prompt]}}
+    page.route(
+        "**/v1/chat/completions",
+        lambda route: route.continue_(post_data=route.request.post_data_json | forced),
+    )
+    page.get_by_label("Message").fill(prompt)
+    page.keyboard.press("Enter")
+    expect(page.locator(".message.note")).to_contain_text("handoff by nixl")
+    expect(page.locator(".message.user")).to_have_text(prompt)
+    expect(page.locator(".message.assistant")).to_have_text(prompt)
+    row = page.locator(f'#requests [data-id="{fleet.remembered("")[0]["id"]}"]')
+    expect(row.locator(".outcome")).to_have_text("ok")
+    expect(row.locator(".own")).to_have_text(prompt)
+    expect(row.locator(".bar .prefill")).to_have_attribute(
+        "title", re.compile(r"prefill: [\d.]+ m?s")
+    )
+    row.click()
+    expect(row.locator(".details")).to_contain_text(NAME)
+    expect(page.locator(".link").first).to_contain_text("nixl")
+    assert (page.locator("main img, #models img").count(), page.evaluate("window.ran")) == (0, None)
+
+    with ready_spare(fleet) as spare:
+        victim = spare.describe().id
+        card = page.locator(".worker", has_text=victim)
+        expect(card.locator(".badge")).to_have_text("ready")
+        failovers = fleet.scrape()("splitserve_failovers_total")
+        for _ in range(2):  # the two decode workers take turns
+            trace_id, headers = new_trace()
+            body = {"prompt": "the fox", "max_tokens": ENDLESS, "ignore_eos": True, "stream": True}
+            with fleet.router.http.stream(
+                "POST", "/v1/completions", json=body, headers=headers
+            ) as it:
+                next(lines := it.iter_lines())
+                if fleet.remembered(trace_id)[0]["decode_worker"] == victim:
+                    spare.popen.send_signal(signal.SIGKILL)
+                    eventually(lambda: fleet.remembered(trace_id)[0]["decode_worker"] != victim)  # noqa: B023
+                    break
+                lines.close()
+        expect(card.locator(".badge")).to_have_text("dead")
+    page.get_by_label("Request or trace id").fill(trace_id)
+    expect(page.locator("#requests .outcome")).to_have_text(["cancelled, failover"])
+    assert fleet.scrape()("splitserve_failovers_total") == failovers + 1
+
+    survivor = fleet.decode.describe().id
+    eventually(lambda: survivor in {span.instance for span in fleet.collector.trace(trace_id)})
+    assert_connected(spans := fleet.collector.trace(trace_id))
+    attempts = [span for span in spans if span.name == "router.attempt"]
+    workers = [(span.attributes["splitserve.decode_worker"], span.failed) for span in attempts]
+    assert workers == [(victim, True), (survivor, False)]

@@ -94,14 +94,14 @@ class Scrape:
 
 @contextlib.contextmanager
 def prometheus(folder, targets, rules):
-    """Takes (URL, labels) pairs. Yields a way to call its API."""
+    """Scrapes those URLs. Yields a way to call its API."""
     jobs = [
         {
             "job_name": str(number),
             "params": {key: [value] for key, value in httpx.URL(url).params.items()},
-            "static_configs": [{"targets": [httpx.URL(url).netloc.decode()], "labels": labels}],
+            "static_configs": [{"targets": [httpx.URL(url).netloc.decode()]}],
         }
-        for number, (url, labels) in enumerate(targets)
+        for number, url in enumerate(targets)
     ]
     timing = {"scrape_interval": "1s", "evaluation_interval": "1s"}
     config = {"global": timing, "scrape_configs": jobs, "rule_files": [str(rules)]}
