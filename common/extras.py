@@ -6,6 +6,7 @@ from splitserve.common.errors import StartupError
 
 # A module that each extra brings.
 EXTRAS = {
+    "bench": "aiohttp",
     "dynamo": "dynamo",
     "gcs": "runai_model_streamer_gcs",
     "s3": "runai_model_streamer_s3",
@@ -20,8 +21,9 @@ def has_extra(extra: str) -> bool:
     return spec is not None and (extra != "dynamo" or find_spec("dynamo.frontend") is not None)
 
 
-def require_extra(extra: str, purpose: str) -> None:
-    if not has_extra(extra):
+def require_extra(extra: str, purpose: str, module: str | None = None) -> None:
+    """With `module`, that part of the extra will do."""
+    if not (find_spec(module) if module else has_extra(extra)):
         raise StartupError(
             f"{purpose} needs the {extra} extra. Run `pip install 'splitserve[{extra}]'`, "
             f"or `uv sync --extra {extra}` in a checkout."

@@ -41,7 +41,7 @@ def clean_secret(value: str | None) -> str | None:
 Secret = Annotated[str | None, AfterValidator(clean_secret), Field(repr=False)]
 
 
-def _split_commas(value: object) -> object:
+def split_commas(value: object) -> object:
     if isinstance(value, str):
         return [part.strip() for part in value.split(",") if part.strip()]
     return value
@@ -66,7 +66,7 @@ def _check_collector(value: str) -> str:
 Proposer = Annotated[
     str, AfterValidator(_check_proposer), Field(json_schema_extra={"pattern": _PROPOSER})
 ]
-Addresses = Annotated[tuple[Address, ...], BeforeValidator(_split_commas)]
+Addresses = Annotated[tuple[Address, ...], BeforeValidator(split_commas)]
 
 
 class Settings(BaseModel):

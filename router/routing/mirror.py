@@ -45,10 +45,13 @@ class Mirror:
         number, events = message
         self.expect(number)
         if number == self.next_event and not self.needs_snapshot:
-            for event in events:
-                self._apply(event)
-            self.cache.settle_claims()
+            self.apply(events)
             self.next_event += 1
+
+    def apply(self, events: list[Event]) -> None:
+        for event in events:
+            self._apply(event)
+        self.cache.settle_claims()
 
     def expect(self, next_event: int) -> None:
         """Every batch before that one should have arrived by now."""

@@ -11,9 +11,9 @@ from typing import Any
 import tokenizers
 import torch
 
-from splitserve.bench.figures import table
 from splitserve.bench.peers import COLUMNS, describe_workload, import_transformers, race
 from splitserve.bench.settings import PeersSettings, WorkloadSettings
+from splitserve.figures import table
 
 _VOCAB_SIZE = 32000
 _SHARED = {"vocab_size": _VOCAB_SIZE, "hidden_size": 768, "head_dim": 64, "dtype": "bfloat16"}

@@ -19,10 +19,10 @@ from typing import Any
 
 import psutil
 
-from splitserve.bench.figures import spread, table
 from splitserve.bench.settings import FaultsSettings
 from splitserve.common.errors import FatalError
 from splitserve.common.settings import Role
+from splitserve.figures import spread, table
 from splitserve.http_stream import stream_chunks
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import running_stack

@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 import torch
 
-from splitserve.bench.figures import spread, table
 from splitserve.bench.kernels_cases import Case, Operands, Sizes, all_cases
+from splitserve.figures import spread, table
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.ops import Ops
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from splitserve.bench import kernels
-from splitserve.bench.figures import table
 from splitserve.bench.settings import LLAMA_8B, KernelsSettings
 from splitserve.common.devices import choose_device
 from splitserve.common.engine.engine import Engine
@@ -19,6 +18,7 @@ from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.settings import EngineSettings
 from splitserve.common.spans import Span
 from splitserve.common.tasks import alongside
+from splitserve.figures import table
 
 _SMALL = {"num_hidden_layers": 2, "vocab_size": 8192}
 _TINY = {"hidden_size": 256, "intermediate_size": 512}

@@ -17,10 +17,11 @@ from typing import Any
 import psutil
 import torch
 
-from splitserve.bench.figures import spread, table
 from splitserve.bench.settings import PeersSettings, WorkloadSettings
 from splitserve.common.errors import RequestError, StartupError
+from splitserve.common.extras import require_extra
 from splitserve.common.resources import available_cores
+from splitserve.figures import spread, table
 from splitserve.http_stream import stream_chunks
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import running_stack
@@ -66,10 +67,9 @@ def describe_workload(settings: WorkloadSettings) -> str:
 
 
 def import_transformers() -> Any:
-    try:
-        import transformers
-    except ImportError:
-        raise StartupError("this needs transformers: pip install 'splitserve[bench]'") from None
+    require_extra("bench", "this benchmark", "transformers")
+    import transformers
+
     return transformers
 
 

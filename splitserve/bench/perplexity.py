@@ -6,7 +6,6 @@ from pydoc_data.topics import topics
 
 import torch
 
-from splitserve.bench.figures import table
 from splitserve.bench.settings import PerplexitySettings
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.checkpoint.files import Checkpoint
@@ -14,6 +13,7 @@ from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.step import Chunk
 from splitserve.common.errors import StartupError
 from splitserve.common.settings import EngineSettings, KvDtype
+from splitserve.figures import table
 from splitserve.router.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)

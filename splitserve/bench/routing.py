@@ -15,7 +15,6 @@ from typing import get_args
 import grpc
 from tqdm import tqdm
 
-from splitserve.bench.figures import table
 from splitserve.bench.routing_settings import RoutingSettings
 from splitserve.bench.routing_trace import TOKENS_PER_BLOCK, prompts_of, read_trace
 from splitserve.common.checkpoint.files import Checkpoint
@@ -28,6 +27,7 @@ from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.settings import Role, WorkerSettings
 from splitserve.common.tasks import together
+from splitserve.figures import table
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from splitserve.router.routing.facts import Policy

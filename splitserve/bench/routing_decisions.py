@@ -11,10 +11,10 @@ from pydoc_data.topics import topics
 import msgspec
 import psutil
 
-from splitserve.bench.figures import spread, table
 from splitserve.bench.routing_settings import DecisionsSettings
 from splitserve.common.cache.events import Batch, BlockStored
 from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.figures import spread, table
 from splitserve.router.routing.dispatcher import Dispatcher, Member
 from splitserve.router.routing.facts import Job, Load, Profile, Rules, Speed
 from splitserve.router.routing.hashes import BlockHashes

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pydoc_data.topics import topics
 from typing import Literal
 
-from splitserve.bench.figures import spread, table
 from splitserve.bench.settings import SpeculationSettings
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
@@ -17,6 +16,7 @@ from splitserve.common.engine.sequence import Sequence
 from splitserve.common.errors import FatalError, StartupError
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.settings import EngineSettings
+from splitserve.figures import spread, table
 from splitserve.router.conversation import Conversation
 from splitserve.router.served_model import ServedModel
 from splitserve.router.settings import ServingSettings

@@ -15,7 +15,6 @@ from multiprocessing.connection import Connection
 
 import numpy as np
 
-from splitserve.bench.figures import spread, table
 from splitserve.bench.settings import LLAMA_8B, TransferSettings
 from splitserve.common.cache.layout import CacheLayout, blocks_for, cache_layout
 from splitserve.common.cache.pool import BlockPool
@@ -32,6 +31,7 @@ from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.reader import Reader, Wanted
 from splitserve.common.transfer.transport import Source
+from splitserve.figures import spread, table
 from splitserve.kernels.backends import load_ops
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 

@@ -29,8 +29,10 @@ from splitserve.common.resources import raise_open_file_limit
 from splitserve.common.settings import RankSettings, Settings, WorkerSettings
 from splitserve.doctor.settings import DoctorSettings
 from splitserve.dynamo.settings import DynamoSettings
+from splitserve.load.settings import ServeSettings
 from splitserve.plan import PlanSettings
 from splitserve.router.settings import RouterSettings
+from splitserve.sizing.settings import SizeSettings, StepsSettings
 from splitserve.supervisor.lifeline import lifeline
 from splitserve.supervisor.settings import StackSettings
 
@@ -57,9 +59,12 @@ COMMANDS = {
     "doctor": Command(
         "Examine this machine, or workers and their links.", DoctorSettings, commands.doctor
     ),
+    "size": Command("Find the smallest fleet that serves a load.", SizeSettings, commands.size),
 }
 _RANK = Command("One rank of a worker. Its node starts it.", RankSettings, commands.rank)
 BENCHMARKS = {
+    "serve": Command("Put a load on a running server.", ServeSettings, commands.bench_serve),
+    "steps": Command("Time a layout's steps, for `size`.", StepsSettings, commands.bench_steps),
     "peers": Command("Compare throughput with transformers.", PeersSettings, commands.bench_peers),
     "families": Command(
         "Do so for a hybrid and a mixture of experts.", WorkloadSettings, commands.bench_families

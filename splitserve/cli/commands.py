@@ -21,8 +21,10 @@ from splitserve.common.signals import run_until_signalled
 from splitserve.common.telemetry.logs import configure_logging
 from splitserve.doctor.settings import DoctorSettings
 from splitserve.dynamo.settings import DynamoSettings
+from splitserve.load.settings import ServeSettings
 from splitserve.plan import PlanSettings, describe_handoff
 from splitserve.router.settings import RouterSettings
+from splitserve.sizing.settings import SizeSettings, StepsSettings
 from splitserve.supervisor.lifeline import lifeline
 from splitserve.supervisor.node import running_node
 from splitserve.supervisor.settings import StackSettings
@@ -79,6 +81,25 @@ def doctor(settings: DoctorSettings) -> None:
     configure_logging("doctor", "warning")
     secure_services(settings)
     run_until_signalled(report(settings))
+
+
+def size(settings: SizeSettings) -> None:
+    from splitserve.sizing.search import size_fleet
+
+    size_fleet(settings)
+
+
+def bench_serve(settings: ServeSettings) -> None:
+    from splitserve.load.serve import measure_serving
+
+    run_until_signalled(measure_serving(settings))
+
+
+def bench_steps(settings: StepsSettings) -> None:
+    from splitserve.sizing.measure import measure_steps
+
+    configure_logging("bench", "info")
+    run_until_signalled(measure_steps(settings))
 
 
 def bench_peers(settings: PeersSettings) -> None:

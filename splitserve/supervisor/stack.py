@@ -37,6 +37,7 @@ class Stack:
     model_name: str
     can_chat: bool
     router: Child
+    worker_addresses: list[str]  # prefill workers first
 
 
 @asynccontextmanager
@@ -51,7 +52,7 @@ async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
         addresses = [await keeper.address for keeper in keepers]
         async with spawn("router", plan_router(settings, folder, addresses)) as router:
             name = settings.served_model_name or settings.model
-            yield Stack(await router.ready(), name, can_chat, router)
+            yield Stack(await router.ready(), name, can_chat, router, addresses)
 
 
 def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bool]:

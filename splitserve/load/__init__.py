@@ -1,0 +1,1 @@
+"""Loads to put on a server or a simulated fleet, and the latencies that they see."""

@@ -1,0 +1,103 @@
+"""The two ways to ask a server for a reply."""
+
+import contextlib
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import Any
+
+from splitserve.client import AsyncClient
+from splitserve.common.errors import RequestError, UnavailableError
+from splitserve.common.extras import require_extra
+from splitserve.load.settings import ServeSettings
+
+# Takes a prompt, the length of its reply, and what to call whenever tokens arrive. Returns how
+# many did, or raises `RequestError`.
+Ask = Callable[[list[int], int, Callable[[], None]], Awaitable[int]]
+
+
+@contextlib.asynccontextmanager
+async def connected(settings: ServeSettings) -> AsyncIterator[Ask]:
+    scheme, _, address = settings.url.partition("://")
+    name, key = settings.served_model_name, settings.api_key
+    if scheme.startswith("grpc"):
+        async with AsyncClient(address, model=name, api_key=key, tls=scheme == "grpcs") as client:
+            await client.tokenize("a")  # so that a wrong address is one error, and not a run
+            yield partial(_over_grpc, client)
+        return
+    require_extra("bench", "a load over HTTP")
+    import aiohttp
+
+    async with aiohttp.ClientSession(
+        headers={"Authorization": f"Bearer {key}"} if key else {},
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(total=settings.request_timeout),
+    ) as session:
+        server = _OpenAi(session, settings.url.rstrip("/").removesuffix("/v1"), aiohttp.ClientError)
+        yield partial(server.complete, name or await server.first_model())
+
+
+async def _over_grpc(
+    client: AsyncClient, prompt: list[int], tokens: int, on_tokens: Callable[[], None]
+) -> int:
+    count = 0
+    async with client.stream(prompt, max_tokens=tokens, temperature=0, ignore_eos=True) as stream:
+        async for delta in stream:
+            if delta.token_ids:
+                count += len(delta.token_ids)
+                on_tokens()
+    return count
+
+
+class _OpenAi:
+    def __init__(self, session: Any, url: str, failure: type[Exception]) -> None:
+        self._session = session
+        self._url = url
+        self._failure = failure
+
+    async def first_model(self) -> str:
+        async with self._answer("GET", "models") as response:
+            return str((await response.json(content_type=None))["data"][0]["id"])
+
+    async def complete(
+        self, model: str, prompt: list[int], tokens: int, on_tokens: Callable[[], None]
+    ) -> int:
+        body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        messages, usage, finished = 0, None, False
+        async with self._answer("POST", "completions", body) as response:
+            async for line in response.content:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                if error := (chunk := json.loads(line[5:])).get("error"):
+                    raise RequestError(_message(error))
+                usage = chunk.get("usage") or usage
+                for choice in chunk.get("choices") or ():
+                    finished = finished or bool(choice.get("finish_reason"))
+                    # A token may have no text, and the end may come in a message of its own.
+                    if choice.get("text") or not finished or not messages:
+                        messages += 1
+                        on_tokens()
+            if not finished:
+                raise RequestError("the stream ended without a finish reason")
+            return int(usage["completion_tokens"]) if usage else messages
+
+    @contextlib.asynccontextmanager
+    async def _answer(self, method: str, route: str, body: object = None) -> AsyncIterator[Any]:
+        url = f"{self._url}/v1/{route}"
+        try:
+            async with self._session.request(method, url, json=body) as response:
+                if response.status != 200:
+                    text = await response.text(errors="replace")
+                    with contextlib.suppress(ValueError, LookupError, TypeError):
+                        text = _message(json.loads(text)["error"])
+                    raise RequestError(f"{response.status}: {text:.200}")
+                yield response
+        except (self._failure, TimeoutError) as error:
+            raise UnavailableError(f"no answer from {url} ({str(error) or 'timed out'})") from None
+        except (ValueError, LookupError, TypeError, AttributeError):
+            raise RequestError(f"{url} does not answer as OpenAI's API does") from None
+
+
+def _message(error: object) -> str:
+    return str(error.get("message", error) if isinstance(error, dict) else error)

@@ -1,0 +1,212 @@
+"""A fleet in simulated time, with the real scheduler on each worker and the real router policy.
+
+Only the steps' durations are modelled. Workers do not borrow prefixes from each other, and a
+pipeline counts as one stage.
+"""
+
+import heapq
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from splitserve.common.engine.prefixes import Capacity
+from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig, Step
+from splitserve.common.engine.sequence import Sequence, State
+from splitserve.common.engine.step import Outcome
+from splitserve.common.errors import OverloadedError
+from splitserve.common.sampling.params import Sample, SamplingParams
+from splitserve.common.settings import Role
+from splitserve.load.latency import Observation
+from splitserve.load.traces import TOKENS_PER_HASH, Arrival
+from splitserve.router.routing.dispatcher import Dispatcher, Member, Ticket
+from splitserve.router.routing.facts import Job, Profile, Rules, Speed
+from splitserve.router.routing.hashes import BlockHashes
+from splitserve.router.routing.mirror import Mirror
+from splitserve.sizing.profile import StepProfile
+
+_TOKEN = Sample(0)
+_DRAWN, _EXPORTED = Outcome([], [_TOKEN]), Outcome([], [], b"logits")
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """The workers of one role."""
+
+    profile: StepProfile
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
+class Fleet:
+    prefill: Pool
+    decode: Pool
+
+    @property
+    def ranks(self) -> int:
+        return sum(pool.count * pool.profile.ranks for pool in (self.prefill, self.decode))
+
+
+@dataclass(slots=True, eq=False)
+class _Worker:
+    profile: StepProfile
+    scheduler: Scheduler
+    member: Member
+    is_busy: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class _Request:
+    seen: Observation
+    ticket: Ticket
+    sequence: Sequence
+    decode: _Worker
+    prefill: _Worker | None = None
+
+
+class Simulator:
+    def __init__(self, fleet: Fleet, rules: Rules) -> None:
+        self.now = 0.0
+        self.on_end: Callable[[Observation], None] = lambda _: None
+        self._dispatcher = Dispatcher(rules)
+        self._agenda: list[tuple[float, int, Callable[[], None]]] = []
+        self._numbers = itertools.count()
+        self._workers: dict[str, _Worker] = {}
+        self._requests: dict[Sequence, _Request] = {}  # by their sequences on both sides
+        self._hash_tokens: dict[int, int] = {}
+        for _ in range(fleet.prefill.count):
+            self._add_worker("prefill", fleet.prefill.profile)
+        for _ in range(fleet.decode.count):
+            self._add_worker("decode", fleet.decode.profile)
+        self._members = [worker.member for worker in self._workers.values()]
+
+    def run(self, arrivals: list[Arrival]) -> list[Observation]:
+        observations = [Observation(a.time, a.prompt_tokens) for a in arrivals]
+        if any(arrival.hash_ids for arrival in arrivals):  # or nothing is worth indexing
+            for worker in self._workers.values():
+                worker.scheduler.journal.on_news = lambda: None
+        for arrival, seen in zip(arrivals, observations, strict=True):
+            self._after(arrival.time, partial(self._arrive, arrival, seen))
+        while self._agenda:
+            self.now, _, act = heapq.heappop(self._agenda)
+            act()
+        assert not self._requests
+        return observations
+
+    def _add_worker(self, role: Role, of: StepProfile) -> None:
+        name, size = f"{role}-{len(self._workers)}", of.block_size
+        limits = of.max_length, of.blocks * size, of.max_running + of.max_queue
+        member = self._dispatcher.join(
+            name, Profile(role, size, *limits, of.token_bytes, of.state_bytes)
+        )
+        member.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
+        config = SchedulerConfig(size, of.max_batch_tokens, of.max_running, of.max_queue)
+        scheduler = Scheduler(config, Capacity(of.blocks, of.state_slots))
+        self._workers[name] = _Worker(of, scheduler, member)
+
+    def _after(self, seconds: float, act: Callable[[], None]) -> None:
+        heapq.heappush(self._agenda, (self.now + seconds, next(self._numbers), act))
+
+    def _arrive(self, arrival: Arrival, seen: Observation) -> None:
+        prompt, job = self._prompt(arrival), Job(arrival.prompt_tokens, arrival.output_tokens)
+        ticket = self._dispatcher.dispatch(
+            job, BlockHashes(prompt, b"", ""), self._members, self.now
+        )
+        if ticket is None:
+            seen.error = "it is longer than a decode worker's context or cache"
+            return self.on_end(seen)
+        sequence = Sequence(prompt, SamplingParams(arrival.output_tokens))
+        request = _Request(seen, ticket, sequence, self._workers[ticket.decode.name])
+        if ticket.choice.prefill is not None:
+            request.prefill = self._workers[ticket.choice.prefill.name]
+            always = self._dispatcher.rules.disagg == "always"
+            sequence.handoff = "always" if always else "unless_cached"
+        self._requests[sequence] = request
+        return self._after(request.decode.profile.per_request, partial(self._accept, request))
+
+    def _prompt(self, arrival: Arrival) -> list[int]:
+        """A run of one token stands for each hash id, and another for what is the request's own."""
+        tokens = []
+        for hash_id in arrival.hash_ids:
+            tokens += [self._hash_tokens.setdefault(hash_id, next(self._numbers))] * TOKENS_PER_HASH
+        tokens += [next(self._numbers)] * (arrival.prompt_tokens - len(tokens))
+        return tokens[: arrival.prompt_tokens]
+
+    def _accept(self, request: _Request) -> None:
+        try:
+            request.decode.scheduler.add(request.sequence)
+        except OverloadedError:
+            request.seen.error = "its decode worker was full"
+            self._end(request)
+        self._wake(request.decode)
+
+    def _wake(self, worker: _Worker) -> None:
+        if worker.is_busy:
+            return
+        step = worker.scheduler.next_step()
+        worker.scheduler.cache.take_copies()
+        for sequence in step.admitted:
+            if sequence.state is State.RECEIVING:
+                self._after(worker.profile.per_handoff, partial(self._export, sequence))
+        if step.chunks:
+            worker.is_busy = True
+            seconds = worker.profile.seconds(step.chunks.values())
+            self._after(seconds, partial(self._retire, worker, step))
+
+    def _retire(self, worker: _Worker, step: Step) -> None:
+        worker.scheduler.commit(step, [_DRAWN if ask.picker else _EXPORTED for ask in step.asks])
+        for sequence, chunk in step.chunks.items():
+            if sequence.state is State.EXPORTING:
+                self._read(sequence, len(chunk.tokens))
+            elif chunk.logit_rows:
+                self._emit(request := self._requests[sequence])
+                if sequence.finished:
+                    self._end(request)
+        worker.is_busy = False
+        if events := worker.scheduler.journal.take():
+            Mirror(worker.member.cache).apply(events)
+        self._wake(worker)
+
+    def _export(self, sequence: Sequence) -> None:
+        request = self._requests[sequence]
+        assert request.prefill is not None
+        export = Sequence(sequence.tokens, None, wanted_checkpoint=sequence.wanted_checkpoint)
+        try:
+            request.prefill.scheduler.add(export)
+        except OverloadedError:
+            request.decode.scheduler.abandon_handoff(sequence)
+            return self._wake(request.decode)
+        self._requests[export] = request
+        return self._wake(request.prefill)
+
+    def _read(self, export: Sequence, last_chunk: int) -> None:
+        """Earlier chunks were read while later ones were computed, but not what was cached."""
+        request, cached = self._requests.pop(export), export.cached_tokens or 0
+        sequence, profile = request.sequence, request.decode.profile
+        tokens = last_chunk + max(0, cached - sequence.computed)
+        size = tokens * profile.token_bytes + profile.state_bytes
+        sequence.append(_TOKEN)
+        self._emit(request)
+        self._after(size / profile.read_bytes_per_second, partial(self._confirm, request, export))
+
+    def _confirm(self, request: _Request, export: Sequence) -> None:
+        assert request.prefill is not None
+        sequence, scheduler = request.sequence, request.decode.scheduler
+        if scheduler.states:
+            scheduler.states.receive(sequence, sequence.prompt_length, len(export.export_slots) > 1)
+        scheduler.complete_handoff(sequence, sequence.prompt_length)
+        request.prefill.scheduler.release(export)
+        if sequence.finished:
+            self._end(request)
+        self._wake(request.prefill)
+        self._wake(request.decode)
+
+    def _emit(self, request: _Request) -> None:
+        request.seen.times.append(self.now)
+        request.seen.output_tokens += 1
+        request.ticket.advance([_TOKEN.token], self.now)
+
+    def _end(self, request: _Request) -> None:
+        del self._requests[request.sequence]
+        request.ticket.close(self.now)
+        self.on_end(request.seen)
