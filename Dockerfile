@@ -15,12 +15,13 @@ ENV PATH=/opt/splitserve/bin:$PATH \
     SPLITSERVE_HOST=0.0.0.0
 ENTRYPOINT ["splitserve"]
 COPY pyproject.toml scripts/install_in_image.sh /source/
-# The URL of a folder of wheels. With it, everything comes from there.
-ARG WHEELS
+# WHEELS is the URL of a folder from which everything is to come. EXTRAS is like "s3 gcs".
+ARG WHEELS EXTRAS
 RUN cd /source && install --directory --owner 65532 --group 65532 /cache \
     && python3 -m venv /opt/splitserve \
     && printf 'torch\nnixl\n' > excluded.txt \
-    && sh install_in_image.sh --requirements pyproject.toml --excludes excluded.txt
+    && sh install_in_image.sh --requirements pyproject.toml --excludes excluded.txt \
+        ${EXTRAS:+$(printf -- '--extra=%s ' $EXTRAS)}
 
 
 FROM common AS project

@@ -125,7 +125,7 @@ networkPolicy:
   # Who may connect to the routers, as in a policy's `from`. Default: anyone.
   clients: []
 
-# Has the Prometheus Operator scrape the routers' /metrics, which they do not serve yet.
+# Has the Prometheus Operator scrape the routers, and the workers on port 9090.
 serviceMonitor:
   enabled: false
   labels: {}

@@ -202,9 +202,11 @@ def test_the_charts_pods_stream_smollm_and_pass_their_probes(smollm, tmp_path):
         "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
         "router": {"flags": {"disagg": "always"}},
         "decode": {"nodes": 2, "pp": 2},
+        "serviceMonitor": {"enabled": True},
     }
     with private_network() as network:
         with control_plane(tmp_path) as cluster:
+            cluster.define_service_monitors()
             namespace = cluster.namespace("restricted")
             for name in ("splitserve", "splitserve-grpc"):
                 service = {"metadata": {"name": name}, "spec": {"ports": [{"port": 80}]}}
@@ -213,6 +215,7 @@ def test_the_charts_pods_stream_smollm_and_pass_their_probes(smollm, tmp_path):
                 "install", "llm", CHART, "--values", EXAMPLES / "cpu.yaml", values=values
             )
             helm_test = documents(namespace.helm("get", "hooks", "llm"))[0]
+            [monitor] = namespace.list("servicemonitors")
             manifests = namespace.wait_for_pods()
             claims = {"models": cache_with(smollm, tmp_path)}
             kubelet = Kubelet(namespace, network, tmp_path, claims)
@@ -237,6 +240,9 @@ def test_the_charts_pods_stream_smollm_and_pass_their_probes(smollm, tmp_path):
             assert len(pieces) > 1
             assert transport == "nixl"
         assert httpx.get(f"{router.url}/v1/models", trust_env=False).status_code == 401
+        urls = [url for pod in pods for url in kubelet.scraped_urls(monitor["spec"], pod)]
+        assert len(urls) == 3  # the router and two workers
+        assert all("# TYPE" in httpx.get(url, trust_env=False, timeout=60).text for url in urls)
 
         test = kubelet.run(helm_test).container
         assert test.exit_status() == 0, test.output
@@ -291,6 +297,15 @@ def test_the_cuda_image_has_a_compiler_for_triton_and_serves_on_a_cpu(dense, wor
         fleet.start_in_order(["prefill", "decode", "router"], variant="cuda")
         fleet.settle()
         assert_serves(fleet.router, workload)
+
+
+@pytest.mark.slow
+def test_an_image_can_have_extras():
+    build(image_name("extras"), "router", EXTRAS="s3 gcs")
+    check = "import boto3, google.cloud.storage, runai_model_streamer_gcs.credentials.credentials"
+    docker(
+        "run", "--rm", "--network=none", "--entrypoint=python", image_name("extras"), "-c", check
+    )
 
 
 @pytest.mark.slow

@@ -11,27 +11,13 @@ KINDS = (
     "poddisruptionbudgets", "horizontalpodautoscalers", "networkpolicies", "ingresses",
     "servicemonitors",
 )  # fmt: skip
-SERVICE_MONITORS = {
-    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
-    "spec": {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"plural": "servicemonitors", "kind": "ServiceMonitor"},
-        "versions": [{
-            "name": "v1", "served": True, "storage": True,
-            "schema": {
-                "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-            },
-        }],
-    },
-}  # fmt: skip
 VALUES_FILES = [*sorted(EXAMPLES.glob("*.yaml")), REPOSITORY / "tests/helm/everything.yaml"]
 
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", SERVICE_MONITORS)
+        cluster.define_service_monitors()
         yield cluster
 
 

@@ -195,13 +195,14 @@ def test_an_autoscaler_alone_sets_its_replicas():
     assert {scaler["spec"]["scaleTargetRef"]["name"] for scaler in scalers} == unset
 
 
-def test_the_service_monitor_finds_the_routers_port():
-    objects = render("--values", EVERYTHING)
-    [monitor] = [monitor["spec"] for monitor in of_kind(objects, "ServiceMonitor")]
-    services = of_kind(objects, "Service")
-    [service] = [s for s in services if selects(monitor["selector"], s["metadata"]["labels"])]
-    ports = {port["name"] for port in service["spec"]["ports"]}
-    assert {endpoint["port"] for endpoint in monitor["endpoints"]} <= ports
+def test_a_monitor_opens_the_workers_metrics_port_and_no_other():
+    objects = render("--values", EVERYTHING, "--set=router.flags.served-model-name=chat")
+    [policy, _] = of_kind(objects, "NetworkPolicy")
+    [_, scrapes] = policy["spec"]["ingress"]
+    for worker in ("prefill", "decode-node0"):
+        settings = settings_of(templates(objects)[worker])
+        assert scrapes["ports"] == [{"port": settings.metrics_port}]
+        assert settings.served_model_name == "chat"
 
 
 def test_the_schema_is_fresh():

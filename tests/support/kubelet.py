@@ -1,6 +1,7 @@
 """Does for a namespace's pods what a kubelet and the cluster's DNS would, with Docker."""
 
 import base64
+import itertools
 import re
 import tempfile
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ import httpx
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.containers import Container, succeeds
-from tests.support.kubernetes import expand
+from tests.support.kubernetes import expand, selects
 
 _UNITS = {"m": 0.001, "": 1, "Mi": 2**20, "Gi": 2**30}
 
@@ -21,6 +22,7 @@ class Pod:
     spec: dict  # of its one container
     container: Container
     address: str
+    labels: dict
 
     def passes(self, probe):
         assert self.container.is_running, self.container.output
@@ -78,14 +80,25 @@ class Kubelet:
         ]
         arguments = [*command[1:], *(expand(word, variables) for word in spec["args"])]
         container = self._network.run(spec["image"], *arguments, options=options, beside=sandbox)
-        return Pod(spec, container, address)
+        return Pod(spec, container, address, pod["metadata"]["labels"])
+
+    def scraped_urls(self, monitor, pod):
+        """Those that a ServiceMonitor leads to in that pod."""
+        return [
+            f"http://{pod.address}:{_port_number(pod.spec, port['targetPort'])}{endpoint['path']}"
+            for service in self._services_of(pod.labels)
+            if selects(monitor["selector"], service["metadata"]["labels"])
+            for port, endpoint in itertools.product(service["spec"]["ports"], monitor["endpoints"])
+            if port["name"] == endpoint["port"]
+        ]
+
+    def _services_of(self, labels):
+        selecting = [service for service in self._services if service["spec"].get("selector")]
+        return [s for s in selecting if s["spec"]["selector"].items() <= labels.items()]
 
     def _names(self, pod):
-        for service in self._services:
+        for service in self._services_of(pod["metadata"]["labels"]):
             name, spec = service["metadata"]["name"], service["spec"]
-            selector = spec.get("selector")
-            if not selector or not selector.items() <= pod["metadata"]["labels"].items():
-                continue
             yield name
             if spec["clusterIP"] != "None":  # nothing here could map one port to another
                 [container] = pod["spec"]["containers"]

@@ -28,6 +28,20 @@ _GROUPS = {
     "ingresses": "networking.k8s.io/v1",
     "servicemonitors": "monitoring.coreos.com/v1",
 }
+_SERVICE_MONITORS = {
+    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
+    "spec": {
+        "group": "monitoring.coreos.com",
+        "scope": "Namespaced",
+        "names": {"plural": "servicemonitors", "kind": "ServiceMonitor"},
+        "versions": [{
+            "name": "v1", "served": True, "storage": True,
+            "schema": {
+                "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+            },
+        }],
+    },
+}  # fmt: skip
 
 
 def run_helm(*arguments, values=None, kubeconfig=os.devnull):
@@ -112,6 +126,10 @@ class Cluster:
         response = self.api.post(path, json=manifest)
         assert response.is_success, response.text
         return response.json()
+
+    def define_service_monitors(self):
+        self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", _SERVICE_MONITORS)
+        patiently(lambda: self.api.get("/apis/monitoring.coreos.com/v1").is_success)
 
     def namespace(self, pod_security="restricted"):
         labels = {"pod-security.kubernetes.io/enforce": pod_security}

@@ -8,6 +8,12 @@
 {{- $resources = merge $resources (dict "limits" (dict "nvidia.com/gpu" (int $own.gpus))) -}}
 {{- end -}}
 {{- $device := empty $own.gpus | ternary "cpu" "cuda" -}}
+{{- $flags := deepCopy $own.flags -}}
+{{- $isScraped := and $root.Values.serviceMonitor.enabled (not .node) -}}
+{{- if $isScraped -}}
+{{- /* Under the name that the routers' metrics give the model. */ -}}
+{{- $flags = merge $flags (dict "metrics-port" 9090) (pick $root.Values.router.flags "served-model-name") -}}
+{{- end -}}
 name: {{ .role }}
 image: {{ include "splitserve.image" (list $root $device) | toJson }}
 resources: {{ toJson $resources }}
@@ -24,7 +30,7 @@ args:
   - --node-rank={{ .node }}
   - --leader=$(LEADER):29500
   {{- end }}
-  {{- include "splitserve.arguments" (list $root $own.flags) | nindent 2 }}
+  {{- include "splitserve.arguments" (list $root $flags) | nindent 2 }}
 env:
   - name: POD_IP
     valueFrom:
@@ -50,6 +56,9 @@ env:
 {{- else }}
 ports:
   - {name: grpc, containerPort: 50051}
+  {{- if $isScraped }}
+  - {name: metrics, containerPort: 9090}
+  {{- end }}
 {{- $alive := dict "grpc" (dict "port" 50051) }}
 {{- $ready := dict "grpc" (dict "port" 50051 "service" "ready") }}
 {{ include "splitserve.probes" (list $root (dict "alive" $alive "ready" $ready)) }}

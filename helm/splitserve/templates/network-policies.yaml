@@ -17,6 +17,12 @@ spec:
             matchLabels: {{- include "splitserve.selector" . | nindent 14 }}
             matchExpressions:
               - {key: app.kubernetes.io/component, operator: In, values: [router, prefill, decode]}
+    {{- if .Values.serviceMonitor.enabled }}
+    - from:
+        - namespaceSelector: {}
+      ports:
+        - port: 9090
+    {{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

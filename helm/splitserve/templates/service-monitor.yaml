@@ -6,10 +6,9 @@ metadata:
   labels: {{- merge (include "splitserve.labels" . | fromYaml) (.Values.serviceMonitor.labels | default dict) | toYaml | nindent 4 }}
 spec:
   selector:
-    matchLabels:
-      {{- include "splitserve.selector" . | nindent 6 }}
-      app.kubernetes.io/component: router
+    matchLabels: {{- include "splitserve.selector" . | nindent 6 }}
   targetLabels: [app.kubernetes.io/component]
   endpoints:
     - {port: http, path: /metrics}
+    - {port: metrics, path: /metrics}
 {{- end }}

@@ -53,6 +53,9 @@ spec:
   selector: {{- merge (dict "splitserve/node" "0") $ofRole | toYaml | nindent 4 }}
   ports:
     - {name: grpc, port: 50051, targetPort: grpc}
+    {{- if $.Values.serviceMonitor.enabled }}
+    - {name: metrics, port: 9090, targetPort: metrics}
+    {{- end }}
 {{- if $spansPods }}
 ---
 # The pods of a worker find each other here, before they are ready and while they drain.
