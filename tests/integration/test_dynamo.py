@@ -33,7 +33,8 @@ QUESTION = [{"role": "user", "content": "Name three planets, and say which is th
 def fleet(smollm, tmp_path_factory):
     """Our own router has the same workers. It is the reference, and shows what they hold."""
     require_extra("dynamo")
-    env = {"DYN_FILE_KV": str(tmp_path_factory.mktemp("discovery")), "HF_HUB_OFFLINE": "1"}
+    home = tmp_path_factory.mktemp("dynamo")
+    env = {"HOME": str(home), "DYN_FILE_KV": str(home / "discovery"), "HF_HUB_OFFLINE": "1"}
     env |= {"DYN_GRACEFUL_SHUTDOWN_GRACE_PERIOD_SECS": "0", "DYN_LOG": "warn"}
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(private_network(FRONTEND, ROUTER))
