@@ -137,6 +137,8 @@ def chart_schema() -> Schema:
         decode=worker(1),
         networkPolicy=table(enabled=SWITCH, clients=MAPS),
         serviceMonitor=table(enabled=SWITCH, labels=TEXT_MAP),
+        alerts=table(enabled=SWITCH, labels=TEXT_MAP),
+        dashboard=table(enabled=SWITCH, labels=TEXT_MAP),
         ingress=table(
             enabled=SWITCH, className=TEXT, host=TEXT, tlsSecret=TEXT, annotations=TEXT_MAP
         ),

@@ -130,6 +130,16 @@ serviceMonitor:
   enabled: false
   labels: {}
 
+# Alert rules for the same Prometheus.
+alerts:
+  enabled: false
+  labels: {}
+
+# A ConfigMap that Grafana's sidecar turns into a dashboard.
+dashboard:
+  enabled: false
+  labels: {}
+
 # For HTTP.
 ingress:
   enabled: false

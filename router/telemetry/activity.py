@@ -69,7 +69,7 @@ class RequestSummary(_Shape):
             cached_tokens=cached,
             completion_tokens=watch.usage.completion_tokens,
             prefill_worker=route.prefill_worker or None,
-            decode_worker=route.decode_worker or None,
+            decode_worker=route.decode_worker or watch.decode_worker,
             transport=route.transport or None,
             transferred_bytes=route.transferred_bytes,
             transfer_ms=round(route.timings.transfer_ms, 2),

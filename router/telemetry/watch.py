@@ -28,6 +28,7 @@ class Watch:
         self.model = ""
         self.meters: ModelMeters | None = None
         self.usage = Usage()
+        self.decode_worker: str | None = None  # known before any route is
         self.routes: dict[str, Route] = {}  # by order, with that of the first token first
         self.moves = deque[Move](maxlen=_MOST_MOVES)
         self.first_token: float | None = None
@@ -47,6 +48,7 @@ class Watch:
 
     def attempt(self, worker: str) -> TraceSpan:
         """A stay on one decode worker, and the parent of all that workers do for it."""
+        self.decode_worker = worker
         span = self.span.child("router.attempt", "client")
         span.set({"splitserve.decode_worker": worker})
         return span

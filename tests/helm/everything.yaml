@@ -22,4 +22,6 @@ decode: {replicas: 2, nodes: 3, pp: 3}
 networkPolicy:
   clients: [{namespaceSelector: {matchLabels: {team: apps}}}]
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
+alerts: {enabled: true, labels: {release: prometheus}}
+dashboard: {enabled: true}
 ingress: {enabled: true, className: traefik, host: "*.example.com", tlsSecret: tls}

@@ -9,7 +9,7 @@ from tests.support.programs import REPOSITORY
 KINDS = (
     "pods", "deployments", "statefulsets", "services", "secrets", "persistentvolumeclaims",
     "poddisruptionbudgets", "horizontalpodautoscalers", "networkpolicies", "ingresses",
-    "servicemonitors",
+    "servicemonitors", "prometheusrules",
 )  # fmt: skip
 VALUES_FILES = [*sorted(EXAMPLES.glob("*.yaml")), REPOSITORY / "tests/helm/everything.yaml"]
 

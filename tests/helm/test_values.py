@@ -1,8 +1,11 @@
 """What values turn into, and which are refused."""
 
 import base64
+import json
 import runpy
+import subprocess
 from importlib.metadata import version
+from itertools import product
 
 import pytest
 import yaml
@@ -11,7 +14,7 @@ from splitserve.cli import build_parser
 from splitserve.cli.flags import read_settings
 from splitserve.common.settings import clean_secret, variable_name
 from tests.support.kubernetes import CHART, EXAMPLES, documents, expand, helm, run_helm, selects
-from tests.support.programs import REPOSITORY
+from tests.support.programs import REPOSITORY, require_program
 
 EVERYTHING = REPOSITORY / "tests/helm/everything.yaml"
 VALUES_FILES = [*sorted(EXAMPLES.glob("*.yaml")), EVERYTHING]
@@ -46,6 +49,7 @@ def settings_of(template):
     [
         ("model=", "model is required"),
         ("modle=a/b", "modle"),
+        ("alerts.enabled=true", "needs serviceMonitor.enabled"),
         ("decode.tp=0", "/decode/tp"),
         ("decode.tp=two", "/decode/tp"),
         ("decode.tp=null", "'tp'"),
@@ -203,6 +207,75 @@ def test_a_monitor_opens_the_workers_metrics_port_and_no_other():
         settings = settings_of(templates(objects)[worker])
         assert scrapes["ports"] == [{"port": settings.metrics_port}]
         assert settings.served_model_name == "chat"
+
+
+def test_the_service_monitor_reaches_the_metrics_of_the_routers_and_each_worker():
+    objects = render("--values", EVERYTHING)
+    [monitor] = [monitor["spec"] for monitor in of_kind(objects, "ServiceMonitor")]
+    endpoints = {endpoint["port"]: endpoint for endpoint in monitor["endpoints"]}
+    assert endpoints["http"]["params"] == {"workers": ["false"]}
+    scraped = []
+    for service, (name, pod) in product(of_kind(objects, "Service"), templates(objects).items()):
+        labels, spec = pod["metadata"]["labels"], service["spec"]
+        is_watched = selects(monitor["selector"], service["metadata"]["labels"])
+        targets = [port["targetPort"] for port in spec["ports"] if port["name"] in endpoints]
+        if is_watched and targets and spec["selector"].items() <= labels.items():
+            scraped.append(name)
+            [container], settings = pod["spec"]["containers"], settings_of(pod)
+            [port] = [p["containerPort"] for p in container["ports"] if p["name"] in targets]
+            assert port == (settings.http_port if name == "router" else settings.metrics_port)
+    assert sorted(scraped) == ["decode-node0", "prefill", "router"]
+
+
+def test_the_dashboard_survives_the_chart():
+    [data] = [c["data"] for c in of_kind(render("--values", EVERYTHING), "ConfigMap")]
+    [dashboard] = map(json.loads, data.values())
+    assert dashboard["panels"] == json.loads((CHART / "files/dashboard.json").read_text())["panels"]
+
+
+def test_each_alert_fires_for_trouble_in_its_own_release_alone(tmp_path):
+    [rules] = of_kind(render("--values", EVERYTHING, "--namespace=ml"), "PrometheusRule")
+    (tmp_path / "rules.yaml").write_text(yaml.safe_dump(rules["spec"]))
+    alerts = {rule["alert"] for rule in rules["spec"]["groups"][0]["rules"]}
+    # For each series, its values by the minute when all is well and when nothing is.
+    series = {
+        'workers{role="decode",state="ready",': ("1+0x30", "0+0x30"),
+        'workers{role="decode",state="dead",': ("0+0x30", "1+0x30"),
+        'requests_total{outcome="ok",': ("0+1000x30", "0+100x30"),
+        'requests_total{outcome="failed",': ("0+1x30", "0+10x30"),
+        'rejections_total{reason="overloaded",': ("0+1x30", "0+20x30"),
+        'time_to_first_token_seconds_bucket{le="10",': ("0+99x30", "0+50x30"),
+        'time_to_first_token_seconds_bucket{le="20",': ("0+100x30", "0+100x30"),
+        'time_to_first_token_seconds_bucket{le="+Inf",': ("0+100x30", "0+100x30"),
+        "failovers_total{": ("0+0x25 1+0x5", "0+1x30"),
+        "worker_handoff_failures_total{": ("0+0x25 1+0x5", "0+1x30"),
+        "worker_kv_blocks{": ("100+0x30", "100+0x30"),
+        "worker_kv_blocks_held{": ("90+0x30", "99+0x30"),
+        "worker_checksum_mismatches_total{": ("0+0x30", "0+0x25 1+0x5"),
+    }
+
+    def case(service, is_troubled, firing):
+        labels = f'namespace="ml",service="{service}"}}'
+        given = [
+            {"series": f"splitserve_{name}{labels}", "values": values[is_troubled]}
+            for name, values in series.items()
+        ]
+        samples = [{"labels": f'{{alertname="{name}"}}', "value": 1} for name in firing]
+        query = 'count by (alertname) (ALERTS{alertstate="firing"})'
+        check = {"expr": query, "eval_time": "30m", "exp_samples": samples}
+        return {"interval": "1m", "input_series": given, "promql_expr_test": [check]}
+
+    cases = [
+        case("llm-splitserve", False, []),
+        case("llm-splitserve", True, alerts - {"SplitserveNoRouter"}),
+        case("other-splitserve", True, ["SplitserveNoRouter"]),
+    ]
+    (tmp_path / "test.yaml").write_text(json.dumps({"rule_files": ["rules.yaml"], "tests": cases}))
+    for arguments in (
+        ("check", "rules", "--lint-fatal", "rules.yaml", CHART / "files/alerts.yaml"),
+        ("test", "rules", "test.yaml"),
+    ):
+        subprocess.run([require_program("promtool"), *arguments], cwd=tmp_path, check=True)
 
 
 def test_the_schema_is_fresh():

@@ -332,7 +332,7 @@ def assert_a_mixed_load_fills_every_phase(router, worker, ranks, drafts):
     assert profiled.logprobs == unprofiled.logprobs
 
     # A reply takes a row, and more with drafts. A prompt of one token is a fifth of five rows.
-    replies = 5 if not drafts else 2
+    replies = 2 if drafts else 9  # a pipeline's step has only half of them
     sampling = {"max_tokens": ENDLESS, "logit_bias": {5: 100}}
     endless = DecodeRequest(prompt_token_ids=[5] * 9, sampling=sampling)
     shares = {

@@ -27,21 +27,22 @@ _GROUPS = {
     "networkpolicies": "networking.k8s.io/v1",
     "ingresses": "networking.k8s.io/v1",
     "servicemonitors": "monitoring.coreos.com/v1",
+    "prometheusrules": "monitoring.coreos.com/v1",
 }
-_SERVICE_MONITORS = {
-    "metadata": {"name": "servicemonitors.monitoring.coreos.com"},
-    "spec": {
-        "group": "monitoring.coreos.com",
-        "scope": "Namespaced",
-        "names": {"plural": "servicemonitors", "kind": "ServiceMonitor"},
-        "versions": [{
-            "name": "v1", "served": True, "storage": True,
-            "schema": {
-                "openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-            },
-        }],
-    },
-}  # fmt: skip
+
+
+def _operators_resource(kind, plural):
+    anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
+    version = {"name": "v1", "served": True, "storage": True}
+    return {
+        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "spec": {
+            "group": "monitoring.coreos.com",
+            "scope": "Namespaced",
+            "names": {"plural": plural, "kind": kind},
+            "versions": [version | {"schema": {"openAPIV3Schema": anything}}],
+        },
+    }
 
 
 def run_helm(*arguments, values=None, kubeconfig=os.devnull):
@@ -128,8 +129,11 @@ class Cluster:
         return response.json()
 
     def define_service_monitors(self):
-        self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", _SERVICE_MONITORS)
-        patiently(lambda: self.api.get("/apis/monitoring.coreos.com/v1").is_success)
+        """And the Prometheus Operator's rules."""
+        for kind in ("ServiceMonitor", "PrometheusRule"):
+            resource = _operators_resource(kind, f"{kind.lower()}s")
+            self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", resource)
+            patiently(lambda kind=kind: kind in self.api.get("/apis/monitoring.coreos.com/v1").text)
 
     def namespace(self, pod_security="restricted"):
         labels = {"pod-security.kubernetes.io/enforce": pod_security}

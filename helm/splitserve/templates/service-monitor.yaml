@@ -9,6 +9,7 @@ spec:
     matchLabels: {{- include "splitserve.selector" . | nindent 6 }}
   targetLabels: [app.kubernetes.io/component]
   endpoints:
-    - {port: http, path: /metrics}
+    # Each router would otherwise repeat the metrics of every worker.
+    - {port: http, path: /metrics, params: {workers: ["false"]}}
     - {port: metrics, path: /metrics}
 {{- end }}

@@ -34,7 +34,7 @@ function details(request) {
     ["trace", request.trace_id],
     ["model", request.model],
     ["API", request.api],
-    ["prefill", request.prefill_worker ?? (request.decode_worker && "on the decode worker")],
+    ["prefill", request.prefill_worker ?? (request.first_token_ms && "on the decode worker")],
     ["decode", request.decode_worker],
     ["handoff", request.transport && `${request.transport}, ${handoff}`],
     ["preemptions", request.preemptions],
