@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 MAX_HEAD_DIM = 1024  # the widest page that every back end must take
+_QUANTISED_ROWS = 1024
 CPU = torch.device("cpu")
 
 
@@ -17,12 +18,16 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    """An [outputs, inputs] matrix, laid out as the back end that packed it likes."""
+    """An [outputs, inputs] matrix, laid out as the back end that packed it likes.
+
+    In int8 each output has a float32 scale, which multiplies its finished sum.
+    """
 
     data: Tensor
     bias: Tensor | None
     outputs: int
     inputs: int
+    scales: Tensor | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,10 +38,27 @@ class PackedStack:
     count: int
     outputs: int
     inputs: int
+    scales: Tensor | None = None  # [count, outputs or more], in int8
 
-    def check(self, weight: Tensor) -> None:
+    def prepare(self, index: int, weight: Tensor) -> Tensor:
+        """What to store of that matrix. In int8 it records the scales: largest magnitude / 127."""
         if weight.shape != (self.outputs, self.inputs):
             raise ValueError(f"expected a {self.outputs} x {self.inputs} matrix: {weight.shape}")
+        if self.scales is None:
+            return weight
+        scales = weight.abs().amax(dim=1).float() / 127
+        self.scales[index, : self.outputs].copy_(scales)
+        stored = torch.empty(weight.shape, dtype=torch.int8)
+        # A few rows at a time, or a large matrix would take twice its size in float32.
+        for start in range(0, len(weight), _QUANTISED_ROWS):
+            rows = slice(start, start + _QUANTISED_ROWS)
+            stored[rows] = (weight[rows] / scales[rows, None]).nan_to_num_(0, 0, 0).round_()
+        return stored
+
+    def only(self, bias: Tensor | None) -> PackedWeight:
+        """Of a stack of one."""
+        scales = None if self.scales is None else self.scales[0]
+        return PackedWeight(self.data[0], bias, self.outputs, self.inputs, scales)
 
 
 @dataclass(frozen=True, slots=True)
@@ -183,8 +205,10 @@ class Ops(Protocol):
     device: torch.device
     activation_dtype: torch.dtype  # float32 on a CPU
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
-        """Moves a matrix from the CPU to the device."""
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> PackedWeight:
+        """Moves a matrix from the CPU to the device, in its own dtype or that one, even int8."""
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
         """Room for matrices, so that a loader need hold only one at a time."""

@@ -102,7 +102,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         layouts=layouts,
         limits=Limits(spec.vocab_size, context, blocks * settings.block_size),
         identity=identity,
-        numerics=_numerics(ops, weight_dtype(settings, spec), layout[KV].dtype, settings.tp),
+        numerics=_numerics(ops, weight_dtype(settings, spec), layout[KV].dtype, settings),
         speculator=speculator,
         drafter_fingerprint=drafter.fingerprint if drafter else b"",
     )
@@ -168,7 +168,9 @@ def _load_model(
         progress = Progress("Loading weights", share)
         weights = Weights(files, progress.advance if mesh.rank == 0 else lambda _: None)
         what += f", {share / GIB:.1f} GiB as stored"
-    dtype = getattr(torch, weight_dtype(settings, spec))
+    dtype = (
+        torch.int8 if settings.quantize == "int8" else getattr(torch, weight_dtype(settings, spec))
+    )
     loader = Loader(weights, ops, dtype, mesh.partition, collectives)
     with explaining_exhaustion(ops.device, what, "Raise --tp or --pp."):
         return Decoder(loader, spec, context_length(settings, spec), taps), loader
@@ -236,9 +238,13 @@ def _gpu_budget(
         return cache_budget(gpu.where, settings.gpu_memory_utilization, largest_step)
 
 
-def _numerics(ops: Ops, dtype: str, kv_dtype: str, tp: int) -> str:
+def _numerics(ops: Ops, dtype: str, kv_dtype: str, settings: EngineSettings) -> str:
     """Stages, replicas and blocks change no sum, so they are not part of it."""
-    parts = [ops.name, dtype, f"kv-{kv_dtype}" * (kv_dtype != dtype), f"tp{tp}" * (tp > 1)]
+    parts = [ops.name, dtype, f"kv-{kv_dtype}" * (kv_dtype != dtype)]
+    parts += [
+        "weights-int8" * (settings.quantize == "int8"),
+        f"tp{settings.tp}" * (settings.tp > 1),
+    ]
     return "/".join(filter(None, parts))
 
 

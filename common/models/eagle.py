@@ -152,8 +152,8 @@ def _embedding(load: Loader, spec: ModelSpec, target: Decoder, load_target: Load
     """The target's, unless the head has a different one. Training may leave zeros in its place."""
     shape, name = (spec.vocab_size, spec.hidden_size), target.table_names[0]
     if load.has("embed_tokens.weight"):
-        own = load.weights.read("embed_tokens.weight", *shape).to(load.dtype)
-        targets = load_target.weights.read(f"{name}.weight", *shape).to(load.dtype)
+        own = load.weights.read("embed_tokens.weight", *shape)
+        targets = load_target.weights.read(f"{name}.weight", *shape).to(own.dtype)
         if own.any() and not torch.equal(own, targets):
-            return load.ops.pack(own.contiguous())
+            return load.ops.pack(own, dtype=load.dtype)
     return target.whole_embedding or load_target.matrix({name: shape[0]}, shape[1])

@@ -31,7 +31,7 @@ def bands(*parts: Cut) -> list[Cut]:
 class Loader:
     weights: Weights
     ops: Ops
-    dtype: torch.dtype
+    dtype: torch.dtype  # of matrices, which may be int8
     partition: Partition
     collectives: Collectives
     prefix: str = ""
@@ -88,4 +88,4 @@ class Loader:
         if isinstance(inputs, Cut) and self.partition.column:
             biases = None
         weight = self.read(outputs, "weight", inputs)[rows]
-        return self.ops.pack(weight.to(self.dtype).contiguous(), biases)
+        return self.ops.pack(weight, biases, self.dtype)

@@ -31,7 +31,7 @@ _POLL_SECONDS = 0.02
 _SHARED_SETTINGS = (
     "nnodes", "tp", "pp", "dp", "ep", "dtype", "kv_dtype", "kernels", "deterministic",
     "no_cuda_graphs", "pad_steps", "overlap_steps",
-    "block_size", "max_model_len", "max_batch_tokens", "max_running", "host_cache_gb",
+    "block_size", "max_model_len", "max_batch_tokens", "max_running", "host_cache_gb", "quantize",
 )  # fmt: skip
 
 

@@ -14,8 +14,8 @@
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8 } dtype;
 
 // A packed weight is a row of panels, each holding PANEL outputs for every input:
-//   float32, float16   [panels][inputs][PANEL]
-//   bfloat16           [panels][inputs / 2][PANEL][2], the pairs that dot-product instructions take
+//   bfloat16   [panels][inputs / 2][PANEL][2], the pairs that dot-product instructions take
+//   others     [panels][inputs][PANEL]
 // Inputs are padded to an even count, and panels to a multiple of PANEL_GROUP.
 #define PANEL 16
 #define PANEL_GROUP 4
@@ -23,6 +23,7 @@ typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8 } dtyp
 typedef struct {
     const void *data;
     int64_t dtype, inputs, panels;
+    const float *scales; // for each output's finished sum, if the dtype is int8
 } packed_weight;
 
 typedef struct {

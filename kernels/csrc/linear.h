@@ -34,7 +34,7 @@ static void multiply_group(strided_rows out, strided_rows x, int64_t rows,
     const int64_t words = input_words(weight), words_per_step = format == BFLOAT16 ? 2 : 1;
     product part = {.x_stride = x.stride, .rows = rows, .panels = PANEL_GROUP,
                     .panel_bytes = panel_bytes_of(weight),
-                    .step_bytes = PANEL * (format == FLOAT16 ? 2 : 4),
+                    .step_bytes = PANEL * lane_bytes(format),
                     .out = out.data, .out_stride = out.stride};
     const char *panels = (const char *)weight->data + group * PANEL_GROUP * part.panel_bytes;
     // With few rows the whole input stays cached, and each panel is best read straight through.
@@ -47,6 +47,9 @@ static void multiply_group(strided_rows out, strided_rows x, int64_t rows,
         part.resume = word > 0;
         multiply(&part, format);
     }
+    for (int64_t r = 0; weight->scales && r < rows; r++)
+        for (int i = 0; i < GROUP_OUTPUTS; i++)
+            row_of(out, r)[i] *= weight->scales[group * GROUP_OUTPUTS + i];
 }
 
 typedef struct {
@@ -88,12 +91,12 @@ static void linear(const void *args) {
 static void embed_task(const void *args, int64_t row) {
     const embed_args *a = args;
     const dtype type = a->table.dtype;
-    const float scale = a->scale;
     int64_t id = a->ids[row] - a->first, width = a->table.inputs, column = id % PANEL;
     if (id < 0 || id >= a->count) {
         memset(a->out + row * width, 0, width * sizeof(float));
         return;
     }
+    const float scale = (float)a->scale * (a->table.scales ? a->table.scales[id] : 1);
     const char *panel = (const char *)a->table.data + id / PANEL * panel_bytes_of(&a->table);
     for (int64_t first = 0; first < width; first += LANES) {
         float stored[LANES] = {0};
@@ -101,6 +104,7 @@ static void embed_task(const void *args, int64_t row) {
             int64_t at =
                 type == BFLOAT16 ? (i / 2 * PANEL + column) * 2 + i % 2 : i * PANEL + column;
             if (type == FLOAT32) memcpy(stored + i - first, panel + at * 4, 4);
+            else if (type == INT8) ((char *)stored)[i - first] = panel[at];
             else memcpy((char *)stored + (i - first) * 2, panel + at * 2, 2);
         }
         store_some(a->out + row * width + first, width - first, widen(stored, type) * scale);

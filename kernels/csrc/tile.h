@@ -24,12 +24,15 @@ typedef struct {
     const char *following, *const *upcoming;
 } product;
 
+// What one output takes of a step's weights.
+INLINE int lane_bytes(int format) { return format == INT8 ? 1 : format == FLOAT16 ? 2 : 4; }
+
 // The v-th vector of one input's weights. `half` picks a member of a bfloat16 pair.
 INLINE vec tile_weights(const char *weight, int64_t panel_bytes, int v, int format, int half) {
-    const char *at = weight + v / PANEL_VECTORS * panel_bytes +
-                     v % PANEL_VECTORS * (format == FLOAT16 ? LANES * 2 : LANES * 4);
+    const char *at =
+        weight + v / PANEL_VECTORS * panel_bytes + v % PANEL_VECTORS * LANES * lane_bytes(format);
     if (format == BFLOAT16) return (vec)(half ? (uvec)load(at) & 0xffff0000 : (uvec)load(at) << 16);
-    return widen(at, format == FLOAT16 ? FLOAT16 : FLOAT32);
+    return widen(at, format == BFLOAT16_DOT ? FLOAT32 : format);
 }
 
 INLINE vec accumulate(vec sum, vec input, vec weights, int format) {
@@ -132,7 +135,8 @@ typedef void tile_function(const product *p, int64_t row, int64_t panel, int pan
 #define TILE_ENTRY(format, rows) [format][rows] = tile_##format##_##rows,
 #define EACH_HEIGHT(X, format)                                                                     \
     X(format, 1) X(format, 2) X(format, 3) X(format, 4) X(format, 5) X(format, 6)
-#define EACH_DTYPE_TILE(X) EACH_HEIGHT(X, FLOAT32) EACH_HEIGHT(X, BFLOAT16) EACH_HEIGHT(X, FLOAT16)
+#define EACH_DTYPE_TILE(X)                                                                         \
+    EACH_HEIGHT(X, FLOAT32) EACH_HEIGHT(X, BFLOAT16) EACH_HEIGHT(X, FLOAT16) EACH_HEIGHT(X, INT8)
 #ifdef VEC_DOT_BF16
 #define EACH_TILE(X) EACH_DTYPE_TILE(X) EACH_HEIGHT(X, BFLOAT16_DOT)
 #else

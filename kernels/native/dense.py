@@ -10,21 +10,24 @@ from splitserve.kernels.ops import PackedStack, PackedWeight
 
 
 class DenseOps(Caller):
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
-        stack = self.empty_stack(1, len(weight), weight.shape[1], weight.dtype)
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> PackedWeight:
+        stack = self.empty_stack(1, len(weight), weight.shape[1], dtype or weight.dtype)
         self.pack_into(stack, 0, weight)
         if bias is not None:
             bias = functional.pad(bias.float(), (0, -len(bias) % (PANEL * PANEL_GROUP)))
-        return PackedWeight(stack.data[0], bias, stack.outputs, stack.inputs)
+        return stack.only(bias)
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
         panels = -(-outputs // (PANEL * PANEL_GROUP)) * PANEL_GROUP
         together = 2 if dtype == torch.bfloat16 else 1
         shape = (count, panels, (inputs + inputs % 2) // together, PANEL, together)
-        return PackedStack(self._weights.zeros(shape, dtype), count, outputs, inputs)
+        scales = torch.zeros(count, panels * PANEL) if dtype == torch.int8 else None
+        return PackedStack(self._weights.zeros(shape, dtype), count, outputs, inputs, scales)
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
-        stack.check(weight)
+        weight = stack.prepare(index, weight)
         target = stack.data[index].transpose(1, 2)  # [panels, PANEL, steps, together]
         padding = (0, stack.inputs % 2, 0, len(target) * PANEL - stack.outputs)
         if any(padding):
@@ -98,4 +101,5 @@ def weight_fields(weight: PackedWeight | PackedStack) -> dict[str, Field]:
         "dtype": DTYPE_IDS[weight.data.dtype],
         "inputs": weight.inputs,
         "panels": weight.data.shape[-4],
+        "scales": weight.scales,
     }

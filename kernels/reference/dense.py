@@ -14,16 +14,20 @@ class DenseOps:
         self.name = "torch" if device.type == "cpu" else f"torch-{device.type}"
         self.device = device
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
-        bias = None if bias is None else bias.to(self.device, torch.float32)
-        return PackedWeight(weight.to(self.device), bias, *weight.shape)
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> PackedWeight:
+        stack = self.empty_stack(1, len(weight), weight.shape[1], dtype or weight.dtype)
+        self.pack_into(stack, 0, weight)
+        return stack.only(None if bias is None else bias.to(self.device, torch.float32))
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
         data = torch.zeros(count, outputs, inputs, dtype=dtype, device=self.device)
-        return PackedStack(data, count, outputs, inputs)
+        scales = torch.zeros(count, outputs, device=self.device) if dtype == torch.int8 else None
+        return PackedStack(data, count, outputs, inputs, scales)
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
-        stack.data[index].copy_(weight)
+        stack.data[index].copy_(stack.prepare(index, weight))
 
     def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(rows, width, dtype=dtype or torch.float32, device=self.device)
@@ -31,16 +35,18 @@ class DenseOps:
     def embed(self, ids: Tensor, table: PackedWeight, first: int = 0, scale: float = 1.0) -> Tensor:
         held = (ids >= first) & (ids < first + table.outputs)
         out = ids.new_zeros(len(ids), table.inputs, dtype=torch.float32)
-        out[held] = table.data[ids[held] - first].float() * scale
+        out[held] = matrices_of(table, ids[held] - first).float() * scale
         return out
 
     def linear(self, x: Tensor, weight: PackedWeight, wide: bool = False) -> Tensor:
-        out = functional.linear(x.to(weight.data.dtype), weight.data).float()
+        matrix = matrices_of(weight)
+        out = functional.linear(x.to(matrix.dtype), matrix).float()
         return out if weight.bias is None else out + weight.bias
 
     def head_linear(self, x: Tensor, stack: PackedStack) -> Tensor:
         heads = torch.unflatten(x, 1, (stack.count, -1))[..., : stack.inputs]
-        out = torch.einsum("rhi,hoi->rho", heads.to(stack.data.dtype), stack.data)
+        matrices = matrices_of(stack)
+        out = torch.einsum("rhi,hoi->rho", heads.to(matrices.dtype), matrices)
         return out.float().flatten(1)
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
@@ -62,3 +68,11 @@ class DenseOps:
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]
+
+
+def matrices_of(packed: PackedWeight | PackedStack, index: Tensor | int | None = None) -> Tensor:
+    """All of it, or that part, in a float dtype."""
+    part = slice(None) if index is None else index
+    if packed.scales is None:
+        return packed.data[part]
+    return packed.data[part] * packed.scales[part].unsqueeze(-1)

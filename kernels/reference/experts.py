@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.kernels.ops import PackedStack, Routing
+from splitserve.kernels.reference.dense import matrices_of
 
 
 class ExpertOps:
@@ -35,7 +36,7 @@ class ExpertOps:
             x = x.repeat_interleave(ids.shape[1], dim=0)
         held, out = ids.flatten() - first, x.new_zeros(len(x), stack.outputs)
         for index in set(held.tolist()) & set(range(stack.count)):
-            pairs, weight = held == index, stack.data[index]
+            pairs, weight = held == index, matrices_of(stack, index)
             out[pairs] = functional.linear(x[pairs].to(weight.dtype), weight).float()
         return out
 

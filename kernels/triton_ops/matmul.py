@@ -23,18 +23,23 @@ _BAND = tl.constexpr(8)
 
 
 class MatmulOps(Launcher):
-    def pack(self, weight: Tensor, bias: Tensor | None = None) -> PackedWeight:
+    def pack(
+        self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
+    ) -> PackedWeight:
+        stack = self.empty_stack(1, len(weight), weight.shape[1], dtype := dtype or weight.dtype)
+        self.pack_into(stack, 0, weight)
         if bias is not None:
-            bias = bias.to(self.device, weight.dtype if self._uses_cublas else torch.float32)
-        return PackedWeight(weight.contiguous().to(self.device), bias, *weight.shape)
+            for_cublas = self._uses_cublas and stack.scales is None
+            bias = bias.to(self.device, dtype if for_cublas else torch.float32)
+        return stack.only(bias)
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
         data = self._workspace(count, outputs, inputs, dtype=dtype)
-        return PackedStack(data, count, outputs, inputs)
+        scales = self._workspace(count, outputs) if dtype == torch.int8 else None
+        return PackedStack(data, count, outputs, inputs, scales)
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
-        stack.check(weight)
-        stack.data[index].copy_(weight)
+        stack.data[index].copy_(stack.prepare(index, weight))
 
     def linear(self, x: Tensor, weight: PackedWeight, wide: bool = False) -> Tensor:
         dtype, matrix = torch.float32 if wide else self.activation_dtype, weight.data
@@ -43,10 +48,10 @@ class MatmulOps(Launcher):
         if self._uses_cublas and wide and matrix.dtype == x.dtype:
             out = torch.mm(x, matrix.T, out_dtype=dtype)
             return out if weight.bias is None else out.add_(weight.bias)
-        return self._multiply(x, matrix[None], weight.bias, dtype)
+        return self._multiply(x, matrix[None], weight.scales, weight.bias, dtype)
 
     def head_linear(self, x: Tensor, stack: PackedStack) -> Tensor:
-        return self._multiply(x, stack.data, None, self.activation_dtype)
+        return self._multiply(x, stack.data, stack.scales, None, self.activation_dtype)
 
     @property
     def _uses_cublas(self) -> bool:
@@ -54,7 +59,12 @@ class MatmulOps(Launcher):
         return self.device.type == "cuda" and not self._deterministic
 
     def _multiply(
-        self, x: Tensor, stack: Tensor, bias: Tensor | None, dtype: torch.dtype
+        self,
+        x: Tensor,
+        stack: Tensor,
+        scales: Tensor | None,
+        bias: Tensor | None,
+        dtype: torch.dtype,
     ) -> Tensor:
         rows, (heads, outputs, inputs) = len(x), stack.shape
         out = self.empty(rows, heads * outputs, dtype)
@@ -65,6 +75,7 @@ class MatmulOps(Launcher):
             out=rows_of(out),
             x=rows_of(x),
             stack=stack,
+            scales=scales,
             bias=bias,
             rows=rows,
             head_stride=x.shape[1] // heads,
@@ -76,7 +87,7 @@ class MatmulOps(Launcher):
 
 
 def needs_float32(x: Tensor, stack: Tensor) -> bool:
-    return x.dtype != stack.dtype or x.dtype == torch.float32
+    return stack.dtype not in (x.dtype, torch.int8) or x.dtype == torch.float32
 
 
 def tile_arguments(tile: Tile) -> dict[str, int]:
@@ -101,6 +112,7 @@ def multiply_tile(
     x_rows: tl.tensor,
     live: tl.tensor,
     stack: tl.tensor,
+    scales: tl.tensor,
     matrix: tl.tensor,
     output: tl.tensor,
     outputs: tl.constexpr,
@@ -109,7 +121,8 @@ def multiply_tile(
 ) -> tl.tensor:
     """From a pointer to each row. Every output is one running sum over its inputs, in order."""
     column = tl.arange(0, tile_inputs)
-    weight_rows = stack + (matrix.to(tl.int64) * outputs + output % outputs) * inputs
+    place = matrix.to(tl.int64) * outputs + output % outputs
+    weight_rows = stack + place * inputs
     x_cells, weight_cells = (
         x_rows[:, None] + column[None, :],
         weight_rows[None, :] + column[:, None],
@@ -123,7 +136,11 @@ def multiply_tile(
         else:
             x = tl.load(x_cells + start, live[:, None], other=0.0)
             weights = tl.load(weight_cells + start)
+        if scales is not None:
+            weights = weights.to(tl.float32).to(x.dtype)  # exactly
         sums = dot(x, weights, sums)
+    if scales is not None:
+        sums *= tl.load(scales + place)[None, :]
     return sums
 
 
@@ -132,6 +149,7 @@ def multiply_heads(
     out: Rows,
     x: Rows,
     stack: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
     head_stride: tl.constexpr,
@@ -144,7 +162,9 @@ def multiply_heads(
     row_tile, output = own_tile(tl.cdiv(rows, tile_rows), outputs, tile_outputs)
     row, head = row_tile * tile_rows + tl.arange(0, tile_rows), tl.program_id(1)
     x_rows = x.data + row.to(tl.int64) * x.stride + head * head_stride
-    sums = multiply_tile(x_rows, row < rows, stack, head, output, outputs, inputs, tile_inputs)
+    sums = multiply_tile(
+        x_rows, row < rows, stack, scales, head, output, outputs, inputs, tile_inputs
+    )
     if bias is not None:
         sums += load_wide(bias + output, output < outputs)[None, :]
     mask = (row < rows)[:, None] & (output < outputs)[None, :]

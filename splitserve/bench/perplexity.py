@@ -1,8 +1,9 @@
-"""`splitserve bench perplexity`: what each KV dtype costs in accuracy."""
+"""`splitserve bench perplexity`: what each KV dtype, and int8 weights, cost in accuracy."""
 
 import logging
 import math
 from pydoc_data.topics import topics
+from typing import Literal
 
 import torch
 
@@ -27,6 +28,7 @@ def measure_perplexity(settings: PerplexitySettings) -> None:
     for dtype in _KV_DTYPES:
         figures[dtype] = _perplexity(settings, dtype, windows)
         logger.info("%s: %.3f", dtype, figures[dtype])
+    figures["bfloat16, with int8 weights"] = _perplexity(settings, "bfloat16", windows, "int8")
     print(f"\n{settings.model}, {len(windows)} windows of {settings.tokens} tokens.\n")
     rows = [
         [d, f"{value:.3f}", f"{value / figures['bfloat16'] - 1:+.2%}"]
@@ -51,12 +53,18 @@ def _windows(settings: PerplexitySettings) -> list[list[int]]:
     return [ids[n * stride :][: settings.tokens] for n in range(settings.windows)]
 
 
-def _perplexity(settings: PerplexitySettings, dtype: KvDtype, windows: list[list[int]]) -> float:
+def _perplexity(
+    settings: PerplexitySettings,
+    dtype: KvDtype,
+    windows: list[list[int]],
+    quantize: Literal["none", "int8"] = "none",
+) -> float:
     """The windows are decoded side by side, each being fed its own next token."""
     options = EngineSettings(
         model=settings.model,
         revision=settings.revision,
         kv_dtype=dtype,
+        quantize=quantize,
         max_model_len=settings.tokens,
         max_running=len(windows),
         max_batch_tokens=len(windows),

@@ -139,3 +139,15 @@ async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
     with loop.scheduled(Sequence([1], None)), pytest.raises(RankError, match="--step-timeout"):
         await asyncio.wait_for(loop.run(), 30)
     release.set()
+
+
+@pytest.mark.parametrize("family", ["llama", "nemotron_h", "deepseek_v3"])
+def test_int8_weights_are_close_to_the_checkpoints_and_bit_identical_in_a_batch(tmp_path, family):
+    folder, scoring = save_tiny_checkpoint(tmp_path, family), SamplingParams(1, prompt_logprobs=0)
+    exact, small = make_engine(folder), make_engine(folder, quantize="int8")
+    assert small.numerics == f"{exact.numerics}/weights-int8"
+    scored = (generate(engine, [(random_prompt(0, 99), scoring)])[0] for engine in (exact, small))
+    before, after = (torch.tensor([s.logprob for s in sequence.scores]) for sequence in scored)
+    assert 0 < (before - after).abs().median() < 0.1
+    alone = [generate(small, [request])[0].samples for request in REQUESTS[:4]]
+    assert samples(generate(make_engine(folder, quantize="int8"), REQUESTS[:4])) == alone

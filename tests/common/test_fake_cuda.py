@@ -100,7 +100,7 @@ def fake_engine(folder, rank=0, **options):
         ("qwen3", {"kv_dtype": "fp8"}),
         ("llama", {"no_cuda_graphs": True, "tp": 2}),
         ("nemotron_h", {"tp": 3, "deterministic": True}),
-        ("qwen3_moe", {"dp": 2, "ep": True}),
+        ("qwen3_moe", {"dp": 2, "ep": True, "quantize": "int8"}),
         ("deepseek_v3", {"pp": 2}),
     ],
 )

@@ -21,8 +21,8 @@ def strided(rows, width):
     return torch.full([rows, width + 5], torch.nan)[:, 2:-3].normal_()
 
 
-def stack_of(backend, matrices):
-    stack = backend.empty_stack(*matrices.shape, matrices.dtype)
+def stack_of(backend, matrices, dtype=None):
+    stack = backend.empty_stack(*matrices.shape, dtype or matrices.dtype)
     for index, matrix in enumerate(matrices):
         backend.pack_into(stack, index, matrix.T.contiguous().T)
     return stack
@@ -93,3 +93,11 @@ class Cache:
             [-1] * len(rows),
         ]
         return Batch(*map(int32, parts))
+
+
+def on_the_int8_grid(*shape):
+    """Matrices that int8 holds exactly, with scales far apart, and a row of zeros."""
+    values = torch.randint(-127, 128, shape).float()
+    values[..., 0] = 127
+    values[..., -1, :] = 0
+    return values * 2.0 ** torch.randint(-14, -7, [*shape[:-1], 1])

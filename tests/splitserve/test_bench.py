@@ -46,7 +46,7 @@ def test_the_perplexity_benchmark_agrees_with_transformers(tiny, tmp_path):
     ids = torch.tensor([tiny_tokenizer().encode(text, add_special_tokens=False)[:30]])
     loss = transformers.AutoModelForCausalLM.from_pretrained(tiny)(ids, labels=ids).loss
     assert float(rows["float32"][0]) == pytest.approx(loss.exp().item(), rel=1e-4)
-    assert len({perplexity for perplexity, _ in rows.values()}) == len(rows) == 5
+    assert len({perplexity for perplexity, _ in rows.values()}) == len(rows) == 6
 
 
 def test_the_kernel_benchmark_ends_with_a_whole_model():

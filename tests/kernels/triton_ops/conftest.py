@@ -25,7 +25,7 @@ class CheckedOps(TritonOps):
 
     def _workspace(self, *shape, dtype=torch.float32):
         poison = torch.nan if dtype.is_floating_point else 0x5A5A5A5A
-        return super()._workspace(*shape, dtype=dtype).fill_(poison)
+        return super()._workspace(*shape, dtype=dtype).fill_(99 if dtype == torch.int8 else poison)
 
     def _run(self, launch):
         storages = [tensor.untyped_storage() for tensor in tensors_in(launch.arguments)]

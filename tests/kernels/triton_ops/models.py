@@ -55,6 +55,13 @@ class Step:
         return Batch(*map(self.indices, counts), decode_only=rows == sequences)
 
 
+def int8_weights(step):
+    ops, x = step.ops, step.activation(4096)
+    ops.linear(x, ops.pack(torch.empty(14336, 4096), dtype=torch.int8))
+    ids = step.tensor(step.rows, 8, dtype=torch.int32)
+    ops.expert_linear(x, ops.empty_stack(128, 1536, 4096, torch.int8), ids)
+
+
 def attention(step, heads, kv_heads, head_dim, window=None):
     pages = step.pages(kv_heads, 2, head_dim)
     step.ops.attention(step.activation(heads * head_dim), pages, step.batch, 0.1, window)
