@@ -113,7 +113,7 @@ class HttpApi:
             body = schema.parse(data)
             return body, use(body)
 
-        data = await _receive_body(http)
+        data = await receive_body(http)
         with self._router.admitted():
             return await off_the_loop(len(data), parse)
 
@@ -163,7 +163,7 @@ async def _handle_error(request: Request, error: Exception) -> Response:
     return error_response(error)
 
 
-async def _receive_body(request: Request) -> bytes:
+async def receive_body(request: Request) -> bytes:
     body, values = bytearray(), ValueCounter()
     try:
         async with asyncio.timeout(_BODY_SECONDS):

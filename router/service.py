@@ -10,7 +10,6 @@ from functools import partial
 import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import Route
 
 from splitserve.common.rpc.addresses import Endpoints, join_address, listen, reachable_host
 from splitserve.common.rpc.channels import (
@@ -29,6 +28,7 @@ from splitserve.router.catalog import read_catalog
 from splitserve.router.fleet import Fleet
 from splitserve.router.grpc_api import InferenceService
 from splitserve.router.http_api import HttpApi
+from splitserve.router.openai.spec import Operation
 from splitserve.router.router import Router
 from splitserve.router.served_model import ServedModel
 from splitserve.router.settings import RouterSettings
@@ -54,9 +54,8 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
     await together(map(_survey, fleets))
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
     services: dict[str, AddService] = {"splitserve.v1.Inference": add}
-    admin = AdminApi(fleets)
-    app = HttpApi(router, admin.operations()).app()
-    app.router.routes += [Route("/livez", _alive), *admin.routes()]
+    alive = Operation("/livez", _alive, "Says that the router runs, whatever its workers do.")
+    app = HttpApi(router, [alive, *AdminApi(fleets).operations()]).app()
     async with (
         grpc_server(settings.host, settings.grpc_port, services, access=access) as server,
         http_server(KeyCheck(app, settings), listener, settings.tls_cert, settings.tls_key) as http,

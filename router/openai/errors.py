@@ -17,10 +17,10 @@ from splitserve.router.errors import DeadlineError, TooLargeError
 _STATUSES: dict[type, int] = {
     InvalidRequestError: 400,
     UnknownModelError: 404,
+    DeadlineError: 408,  # the client chose it, so it is no fault of the server
     TooLargeError: 413,
     OverloadedError: 429,
     UnavailableError: 503,
-    DeadlineError: 504,
 }
 
 

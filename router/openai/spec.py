@@ -31,10 +31,11 @@ class Operation:
     example: Json | None = None
     query: tuple[str, ...] = ()
     media_type: str | None = None  # of an answer that is not JSON
+    acts: bool = False  # it changes something, though it takes no body
 
     @property
     def method(self) -> str:
-        return "GET" if self.body is None else "POST"
+        return "POST" if self.body or self.acts else "GET"
 
 
 def openapi(operations: list[Operation]) -> Json:

@@ -124,14 +124,9 @@ def test_lm_eval_gets_the_log_likelihoods_of_its_own_back_end(request, server, c
 )
 def test_schemathesis_finds_no_server_error(stack, tmp_path, phases, examples):
     before = [(worker["id"], "ready") for worker in stack.workers()]
-    # A request whose own timeout is tiny rightly gets 504, so those are kept from being tiny.
-    spec = stack.http.get("/openapi.json").json()
-    for name in ("CompletionBody", "ChatBody"):
-        spec["components"]["schemas"][name]["properties"]["timeout"] = {"enum": [600, None]}
-    (tmp_path / "spec.json").write_text(json.dumps(spec))
     checks = "not_a_server_error,response_schema_conformance,content_type_conformance"
     command = [
-        Path(sys.executable).with_name("schemathesis"), "run", "spec.json", "--url", stack.url,
+        Path(sys.executable).with_name("schemathesis"), "run", f"{stack.url}/openapi.json",
         "--seed", "1", "--checks", checks, "--phases", phases, "--max-examples", str(examples),
         "--suppress-health-check", "all", "--request-timeout", "120", "--no-color",
     ]  # fmt: skip

@@ -154,11 +154,12 @@ async def mixed_load(server, count, seed):
 
 @pytest.mark.parametrize("count", [200, pytest.param(5000, marks=pytest.mark.slow)])
 def test_cancelling_a_third_of_a_mixed_load_leaves_no_block_or_lease(stack, count):
+    earlier = len(stack.process.output)  # other tests share the stack
     outcomes = asyncio.run(mixed_load(stack, count, seed=count))
     assert outcomes == [True] * (count * 2 // 3)
     stack.wait_until_nothing_is_held()
     assert [worker["state"] for worker in stack.workers()] == ["ready", "ready"]
-    complaint = re.search("(?s)(WARNING|ERROR|Traceback).{0,3000}", stack.process.output)
+    complaint = re.search("(?s)(WARNING|ERROR|Traceback).{0,3000}", stack.process.output[earlier:])
     assert not complaint, complaint[0]
 
 
