@@ -43,12 +43,13 @@ def clone(tmp_path):
 
 
 @pytest.mark.timeout(1800)
+@pytest.mark.slow  # the Docker tests install the package too
 @pytest.mark.parametrize(
     ("source", "compiler", "kernels"),
     [
         ("wheel", "cc", "native-"),
-        pytest.param("git", "cc", "native-", marks=pytest.mark.slow),
-        pytest.param("git", "no-such-compiler", "torch", marks=pytest.mark.slow),
+        ("git", "cc", "native-"),
+        ("git", "no-such-compiler", "torch"),
     ],
 )
 def test_an_installed_package_serves(tiny, tmp_path, clone, source, compiler, kernels):
