@@ -348,6 +348,9 @@ def assert_a_mixed_load_fills_every_phase(router, worker, ranks, drafts):
             calls.append(DecodeStub(channel).Decode(endless, timeout=240))
             next(calls[-1])
             worker.generate([(random_prompt(n, n), SamplingParams(1)) for n in lengths])
+        # In a pipeline it is luck how many replies share a prompt's step.
+        rarest = folder / "decode_heavy/rank0/batches.json"
+        eventually(lambda: rarest.exists() or not worker.generate([([6], SamplingParams(1))]))
         for call in calls:
             call.cancel()
     worker.wait_until_nothing_is_held()
