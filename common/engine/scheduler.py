@@ -8,7 +8,7 @@ With a pipeline, several steps are in flight, and they retire in order. A prompt
 in each of them, while a generating sequence must wait for its token. With overlap there are two
 steps in flight, and the later one names a token by its row in the earlier.
 
-Drafts get only the rows, blocks and slots that nothing else needs.
+Drafts never keep a request waiting for blocks or slots, and leave prompts half of the spare rows.
 """
 
 import itertools
@@ -122,7 +122,9 @@ class Scheduler:
         starved = self._grow_running()
         # Generating sequences come first, so that a long prompt cannot stall their streams.
         generating, prompts = self._ready(without=starved)
-        step.spare_drafts = (budget - len(generating)) // (2 if prompts or self.waiting else 1)
+        # Half is kept for prompts, which need logits too if they are scored.
+        spare = min(budget - len(generating), SPARE_LOGIT_ROWS)
+        step.spare_drafts = spare // 2 if prompts or self.waiting else spare
         for sequence in generating + prompts:
             self._schedule(step, sequence)
         while step.tokens < budget and not (starved or self.suspended) and self.waiting:
@@ -362,8 +364,9 @@ class Scheduler:
         if 0 < missing <= self.pool.available() - len(self.running) + 1:
             sequence.blocks = sequence.blocks + self.pool.allocate(missing)
         most = min(step.spare_drafts, step.spare_rows, self._room(sequence) - known)
+        most = min(most, self.config.max_batch_tokens - step.tokens - 1)
         if self.states:
-            most = min(most, self.states.pool.available() - FEWEST_SLOTS * bool(self.waiting))
+            most = min(most, self.states.spare_for_drafts - FEWEST_SLOTS * bool(self.waiting))
         drafts = drafts[: max(0, most)]
         step.spare_drafts -= len(drafts)
         return drafts

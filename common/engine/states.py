@@ -25,6 +25,11 @@ class StateSlots:
         self._journal = journal
         self._block_size = block_size
 
+    @property
+    def spare_for_drafts(self) -> int:
+        """Checkpoints in time fill the pool, so drafts may evict those beyond half of it."""
+        return self.pool.free + max(0, self.pool.cached - self.pool.total // 2)
+
     def restorable(self, keys: list[bytes]) -> int:
         """How many of those blocks lead up to a checkpoint."""
         return next((n for n in range(len(keys), 0, -1) if keys[n - 1] in self.pool), 0)

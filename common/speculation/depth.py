@@ -4,7 +4,7 @@ It is all measured while serving, as a row's cost depends on the machine, the mo
 """
 
 from collections import deque
-from statistics import median_low
+from statistics import median, median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,8 @@ _SAMPLES = 31
 _FEWEST_SAMPLES = 2  # the first step of a size also records its program
 _FORGOTTEN_AFTER_STEPS = 1000
 _SIGNIFICANT_BITS = 4
+_RECENT_STEPS = 7
+_KEPT_OF_UNIT = 0.99
 
 
 class Prospect(NamedTuple):
@@ -46,6 +48,10 @@ class _Timings:
         if len(samples) >= _FEWEST_SAMPLES:
             self.known[bucket] = median_low(samples)
 
+    def settled(self, size: int) -> float | None:
+        bucket = self.bucket(size)
+        return self.known[bucket] if len(self._samples.get(bucket, ())) == _SAMPLES else None
+
     def forget_before(self, step: int) -> None:
         for bucket in [bucket for bucket, seen in self._last_seen.items() if seen < step]:
             del self._samples[bucket], self._last_seen[bucket]
@@ -70,12 +76,15 @@ class DepthPolicy:
         self._reading = Rate()  # the drafter's, in tokens
         # Timings are kept in this unit, so that old and new compare when the machine slows down.
         self._unit = 1.0
+        self._slowdowns = deque([1.0] * _RECENT_STEPS, _RECENT_STEPS)
         self._now = 0
 
     def note_step(self, rows: int, seconds: float) -> None:
         """Of one that computed no prompt."""
-        if expected := self._steps.known.get(_Timings.bucket(rows)):
-            self._unit *= min(max(seconds / (self._unit * expected), 0.5), 2) ** 0.25
+        if expected := self._steps.settled(rows):
+            self._slowdowns.append(seconds / expected)
+            # The unit and the timings are each measured in the other, so it is drawn towards 1.
+            self._unit = median(self._slowdowns) ** _KEPT_OF_UNIT
         self._now += 1
         self._steps.add(rows, seconds / self._unit, self._now)
         for timings in (self._steps, self._passes):

@@ -1,5 +1,7 @@
 """The choice of depth on machines whose costs are known, and the n-gram lookup."""
 
+import random
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -48,6 +50,15 @@ def test_finding_out_that_drafts_do_not_pay_takes_a_few_small_steps():
 def test_a_machine_that_slows_down_keeps_its_depth():
     history = depths_over_time([0.7], 0.15, steps=300, slowdown=lambda step: 1 + (step > 100))
     assert history[100] == history[-1] == [3]
+
+
+@pytest.mark.parametrize("hiccup", [0.6, 1.5])
+def test_uneven_timings_leave_the_depth_alone_however_long_it_runs(hiccup):
+    policy, rng = DepthPolicy(), random.Random(0)
+    for step in range(20_000):
+        policy.note_step(1, rng.lognormvariate(0, 0.03) * (1 if step % 10 else hiccup))
+    assert 0.5 < policy._unit < 2
+    assert policy.choose([Prospect(0.9, 8)], 128) == [2]  # as far as it dares at first
 
 
 def test_a_drafter_that_is_far_behind_stays_at_rest():

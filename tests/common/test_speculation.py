@@ -181,3 +181,38 @@ def test_what_cannot_draft_is_refused_with_the_reason(models, tiny):
         make_engine(tiny, speculate="draft:")
     with pytest.raises(ValueError, match="Drop --overlap-steps on, or --speculate"):
         make_engine(tiny, speculate="ngram", overlap_steps="on")
+
+
+def test_a_paused_request_that_comes_back_with_drafts_stays_within_the_budget(tiny):
+    engine = make_engine(tiny, speculate=f"draft:{tiny}", max_batch_tokens=32, **ALWAYS)
+    engine.add(paused := Sequence([4, 5], SamplingParams(50)))
+    while not paused.speculation.guess:
+        engine.step()
+    engine.scheduler.suspended = True
+    engine.step()
+    engine.scheduler.suspended = False
+    engine.add(Sequence(random_prompt(0, 30), SamplingParams(1), priority=-1))
+    step = engine.step()
+    assert (step.tokens, step.chunks[paused].drafts) == (32, 1)
+
+
+def test_drafts_leave_rows_for_a_prompt_that_is_scored(tiny):
+    engine = make_engine(tiny, speculate=f"draft:{tiny}", speculate_always=True)
+    for n in range(17):
+        engine.add(Sequence([4, n], SamplingParams(200)))
+    while engine.step().tokens < 17 + 128:
+        pass
+    engine.add(scored := Sequence(random_prompt(0, 20), SamplingParams(1, prompt_logprobs=0)))
+    engine.step()
+    assert scored.finished
+
+
+def test_drafts_do_not_take_the_last_cached_mamba_states(models):
+    target, flag = models.target("nemotron_h"), models.flag("draft", "nemotron_h")
+    gb = 8.5 * make_engine(target).slot_bytes / 2**30
+    engine = make_engine(target, speculate=flag, speculate_always=True, state_cache_gb=gb)
+    repeated = random_prompt(0, 40), SamplingParams(1)
+    generate(engine, [repeated])
+    [other] = generate(engine, [([4, 5], SamplingParams(12))])
+    assert other.speculation.counts.drafted
+    assert generate(engine, [repeated])[0].cached_tokens == 32
