@@ -136,10 +136,11 @@ class Generation:
                 worker.totals.handoff_failures += 1
                 failed = addresses.pop(0)
                 logger.warning(
-                    "Prefilling %r %s, as the handoff from %r failed: %s",
+                    "Prefilling %r %s, as the handoff from %r failed after %d bytes: %s",
                     self._request.request_id,
                     f"on {addresses[0]!r}" if addresses else "here",
                     failed,
+                    self._reply.route.transferred_bytes,
                     error,
                 )
                 self._reply.mark_handoff_failed()

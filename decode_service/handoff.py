@@ -52,7 +52,7 @@ async def _receive(worker: Worker, sequence: Sequence, pull: Pull, route: Route)
     while start < length:
         pages = await pull.next_pages(up_to=length)
         pull.start(Span(start, pages.stop), pages, is_last=pages.stop == length)
-        start = pages.stop
+        start, route.transferred_bytes = pages.stop, pull.total_bytes
     if len(pages.logits) != 4 * worker.engine.limits.vocab_size:
         raise HandoffError(f"the owner sent {len(pages.logits)} bytes of logits")
     if sequence.is_scoring:
@@ -60,7 +60,7 @@ async def _receive(worker: Worker, sequence: Sequence, pull: Pull, route: Route)
 
     sequence.cached_tokens = min(pages.cached_tokens, length)
     sequence.borrowed_tokens = min(pages.borrowed_tokens, length)
-    route.transport, route.transferred_bytes = pull.transport, pull.total_bytes
+    route.transport = pull.transport
     route.timings.prefill_queue_ms, route.timings.compute_ms = pages.queue_ms, pages.compute_ms
     # The logits came in the message, so the first token need not wait for the reads.
     with span("decode.draw"):

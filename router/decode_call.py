@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from splitserve.router.workers import RemoteWorker
 
 _STEER_SECONDS = 2
+_BUFFERED_READ_SECONDS = 1
 
 
 class DecodeCall:
@@ -31,16 +32,25 @@ class DecodeCall:
         self._id = request.call_id = secrets.token_hex(12)
         self._call = worker.decode_stub.Decode(request, timeout=seconds)
         self._has_answered = False
+        self._is_reading = False
+        self._has_lost_its_worker = False
         worker.calls.add(self)
 
     @property
     def is_open(self) -> bool:
-        return not self._call.done()
+        return not (self._call.done() or self._has_lost_its_worker)
 
     async def read(self) -> DecodeResponse:
         """The caller knows from the messages when to stop, so an end is always an early one."""
+        self._is_reading = True
         try:
-            response = await self._call.read()
+            if self._has_lost_its_worker:
+                async with asyncio.timeout(_BUFFERED_READ_SECONDS):
+                    response = await self._call.read()
+            else:
+                response = await self._call.read()
+        except TimeoutError:
+            raise UnavailableError(f"lost {self.worker_id}") from None
         except grpc.aio.AioRpcError as error:
             # The worker's own timer may be the first to end the call, with another status.
             timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
@@ -53,6 +63,8 @@ class DecodeCall:
             if self in self.worker.calls or (task is not None and task.cancelling()):
                 raise
             raise UnavailableError(f"{self.worker_id} {self.worker.problem}") from None
+        finally:
+            self._is_reading = False
         if not isinstance(response, DecodeResponse):
             raise UnavailableError(f"lost {self.worker_id}: its stream ended early")
         self._has_answered = True
@@ -67,6 +79,12 @@ class DecodeCall:
         request = SteerRequest(call_id=self._id, dismissed=dismissed, pause=pause)
         with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
             await self.worker.decode_stub.Steer(request, timeout=_STEER_SECONDS)
+
+    def lose_worker(self) -> None:
+        """A call whose client lags may hold the rest of its reply, and gets to read that."""
+        self._has_lost_its_worker = True
+        if self._is_reading:
+            self.close()
 
     def close(self) -> None:
         self.worker.calls.discard(self)

@@ -6,7 +6,7 @@ with exactly those that would have followed.
 
 from splitserve.common.speculation.counts import summed
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse
-from splitserve.protos.v1.inference_pb2 import Route
+from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, Route
 from splitserve.router.order import Order
 from splitserve.router.routing.facts import Job, Profile
 
@@ -17,6 +17,7 @@ class Journey:
         self.outputs: dict[int, list[int]] = {index: [] for index in range(order.n)}  # open ones
         self.failovers = 0
         self.migrations = 0
+        self.is_out_of_room = False  # on the present worker, which has less than the first had
         self.numerics: str | None = None  # of the worker that sent the first token
         self._max_tokens = order.params.max_tokens
         self._scores = 0  # passed on
@@ -31,6 +32,11 @@ class Journey:
         return self.numerics is not None
 
     @property
+    def has_answered(self) -> bool:
+        """With a token or a score, after which it must keep to the same weights."""
+        return self.has_begun or bool(self._scores)
+
+    @property
     def is_resumed(self) -> bool:
         return bool(self.failovers or self.migrations)
 
@@ -40,16 +46,21 @@ class Journey:
         return next(iter(self.outputs))
 
     @property
-    def job(self) -> Job:
+    def jobs(self) -> list[Job]:
+        """What the next worker should have room for, and then what will do for a while."""
         generated = max(map(len, self.outputs.values()))
         # One that has all its tokens still needs a worker to say why it ended.
         generated = min(generated, max(0, self._max_tokens - 1))
-        remaining = None if self.order.open_ended else self._max_tokens - generated
-        return Job(len(self.order.prompt) + generated, remaining)
+        length = len(self.order.prompt) + generated
+        whole, some = Job(length, self._max_tokens - generated), Job(length)
+        if not self.order.open_ended:
+            return [whole]
+        return [whole, some] if self.has_begun else [some]
 
     def depart(self, worker: Profile) -> DecodeRequest:
         """What to ask of the next worker."""
         self._scores_heard, self._earlier = 0, self._route if self.has_begun else None
+        self.is_out_of_room = False
         call = self.order.message()
         call.resumed = self.is_resumed
         del call.choices[:]
@@ -73,6 +84,10 @@ class Journey:
         if decoded.HasField("route"):
             self._route = self._whole_route(decoded.route)
             self._route_is_news = True
+        is_cramped = self.has_begun and self._present[1] < self._max_tokens
+        if is_cramped and decoded.finish_reason == FINISH_REASON_LENGTH:
+            decoded.ClearField("finish_reason")
+            self.is_out_of_room = decoded.choice in self.outputs
         is_news = decoded.token_ids or decoded.finish_reason
         if not is_news or (output := self.outputs.get(decoded.choice)) is None:
             return False

@@ -1,6 +1,7 @@
 """Sends a request to the workers chosen for it, and to others when those refuse, die or leave."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import AsyncGenerator
@@ -93,6 +94,8 @@ class Placement:
                     yield decoded
                     if (dismissed := journey.take_dismissals()) and journey.outputs:
                         await call.steer(dismissed=dismissed)
+                if journey.is_out_of_room:
+                    raise UnavailableError(f"{call.worker_id} has no room for the whole reply")
         except (OverloadedError, UnavailableError) as error:
             attempt.fail(str(error))
             self._note_failure(ticket.decode, error, await call.was_accepted(), call.worker_id)
@@ -135,7 +138,8 @@ class Placement:
                 raise UnavailableError(f"{error}. That was one too many (--max-failovers)")
             self._journey.failovers += 1
             self._order.watch.moved("failover", worker_id)
-            self._give_up_at = None
+            # Those that were full take a resumed request.
+            self._failures, self._give_up_at = {member: error}, None
             logger.debug("Resuming %s elsewhere: %s", self._order.id, error)
 
     async def _find_workers(self) -> tuple[Ticket, RemoteWorker]:
@@ -157,7 +161,7 @@ class Placement:
 
     async def _dispatch(self) -> tuple[Ticket, RemoteWorker] | None:
         journey, order = self._journey, self._order
-        fingerprint = self._fingerprint if journey.has_begun else self._fleet.roster.fingerprint
+        fingerprint = self._fingerprint if journey.has_answered else self._fleet.roster.fingerprint
         blocks = BlockHashes(
             order.prompt + journey.outputs[journey.lead], fingerprint, order.cache_salt
         )
@@ -167,9 +171,9 @@ class Placement:
         dispatcher = self._fleet.dispatcher
         # A request that moves needs neither a prefill worker nor a lender of the router's choosing.
         rules = replace(dispatcher.rules, disagg="never") if self._is_moving else None
-        for replicas in self._candidates():
+        for job, replicas in itertools.product(journey.jobs, self._candidates()):
             members = [member for member in replicas if member not in self._failures]
-            if ticket := dispatcher.dispatch(journey.job, blocks, members, time.monotonic(), rules):
+            if ticket := dispatcher.dispatch(job, blocks, members, time.monotonic(), rules):
                 worker = replicas[ticket.decode]
                 self._fingerprint = worker.info.model.fingerprint
                 return ticket, worker
@@ -180,15 +184,15 @@ class Placement:
         roster, journey = self._fleet.roster, self._journey
         if not journey.is_resumed:
             return [roster.replicas]
-        if not journey.has_begun:
+        if not journey.has_answered:
             return [roster.replicas, roster.last_resorts(self._fingerprint)]
         ready = roster.replicas if roster.fingerprint == self._fingerprint else {}
         alike = {m: w for m, w in ready.items() if m.profile.numerics == journey.numerics}
         return [alike, ready, roster.last_resorts(self._fingerprint)]
 
     def _has_somewhere_to_go(self) -> bool:
-        roster, job = self._fleet.roster, self._journey.job
-        if self._journey.has_begun and roster.fingerprint != self._fingerprint:
+        roster, job = self._fleet.roster, self._journey.jobs[0]
+        if self._journey.has_answered and roster.fingerprint != self._fingerprint:
             return False
         return any(member.profile.can_generate(job) for member in roster.replicas)
 

@@ -9,7 +9,7 @@ from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.router.conversation import Conversation
 from splitserve.router.grammar.assembly import Draft, draft_grammar
 from splitserve.router.prompts import detokenize, encode, field_of
-from splitserve.router.request import MAX_PROMPT_TOKENS_IN_ALL, Prompt, Request
+from splitserve.router.request import MAX_ECHOED_ENTRIES, MAX_PROMPT_TOKENS_IN_ALL, Prompt, Request
 from splitserve.router.served_model import ServedModel
 from splitserve.router.text.markup import HERMES, THINK, UNTHINK, Markup, Thinking
 
@@ -40,6 +40,7 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
         params = _sampling(request, model, limits.max_length - len(tokens), stop_ids)
         limits.check_sampling(tokens, params)
         prompts.append(PreparedPrompt(tokens, params, text))
+    _check_size_of_echo(request, prompts)
 
     chat = request.input if isinstance(request.input, Conversation) else None
     markup = Markup() if chat is None else _markup(chat, prompts[0].text, model)
@@ -69,6 +70,19 @@ def _sampling(
     if request.echo and ("logprobs" in values or values["max_tokens"] == 0):
         values.setdefault("prompt_logprobs", values.get("logprobs", 0))
     return SamplingParams(**values, stop_token_ids=stop_ids)
+
+
+def _check_size_of_echo(request: Request, prompts: list[PreparedPrompt]) -> None:
+    """It costs the workers next to nothing, so nothing else bounds what the router must hold."""
+    alternatives = prompts[0].params.prompt_logprobs
+    if request.echo or alternatives is not None:
+        entries = request.n * sum(len(p.tokens) for p in prompts) * (1 + (alternatives or 0))
+        if entries > MAX_ECHOED_ENTRIES:
+            raise InvalidRequestError(
+                "echo" if request.echo else "prompt_logprobs",
+                f"would give {entries} tokens and alternatives, of {MAX_ECHOED_ENTRIES} at most. "
+                "Lower n or the logprobs, or send fewer prompts",
+            )
 
 
 def _markup(chat: Conversation, prompt: str, model: ServedModel) -> Markup:

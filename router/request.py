@@ -11,6 +11,7 @@ from splitserve.router.grammar.forms import Form
 MAX_PROMPTS = 2048
 MAX_CHOICES_IN_ALL = 4096
 MAX_PROMPT_TOKENS_IN_ALL = 2**21
+MAX_ECHOED_ENTRIES = 2**23  # each choice repeats its prompt's tokens, and their alternatives
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_SALT_LENGTH = 256

@@ -66,6 +66,7 @@ class RemoteWorker:
         self._stub = WorkerStub(self._channel)
         self.decode_stub = DecodeStub(self._channel)
         self.calls: set[DecodeCall] = set()
+        self._controls: set[grpc.aio.Call] = set()
         self._is_leaving = False
         self._one_refresh_at_a_time = asyncio.Lock()
         self._first_replica = first_replica
@@ -123,10 +124,17 @@ class RemoteWorker:
 
     async def control(self, request: ControlRequest) -> None:
         request.worker_id = self.info.id
+        self._controls.add(call := self._stub.Control(request, timeout=_CONTROL_SECONDS))
         try:
-            await self._stub.Control(request, timeout=_CONTROL_SECONDS)
+            await call
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(f"{self.info.id}: {error.details()}") from None
+        except asyncio.CancelledError:
+            if (task := asyncio.current_task()) is not None and task.cancelling():
+                raise
+            raise UnavailableError(f"{self.info.id} {self.problem}") from None
+        finally:
+            self._controls.discard(call)
 
     def note_leaving(self) -> None:
         """It has said so on a stream, which its next report would tell us only later."""
@@ -135,14 +143,18 @@ class RemoteWorker:
             worker._is_leaving = True
             self._surroundings.on_change()
 
-    def disconnect(self, problem: str) -> None:
+    def disconnect(
+        self, problem: str, end: Callable[[DecodeCall], None] = DecodeCall.close
+    ) -> None:
         """Ends its open streams with an error, and forgets its cache."""
         self.problem = problem
         self._leave()
         for call in list(self.calls):
-            call.close()
+            end(call)
+        for control in list(self._controls):
+            control.cancel()
         for replica in self._other_replicas:
-            replica.disconnect(problem)
+            replica.disconnect(problem, end)
 
     async def close(self, reason: str) -> None:
         self.disconnect(reason)
@@ -193,4 +205,4 @@ class RemoteWorker:
         if problem != self.problem:
             level = logging.INFO if expected else logging.WARNING
             logger.log(level, "The %s worker at %s %s", self.role, self.address, problem)
-        self.disconnect(problem)
+        self.disconnect(problem, DecodeCall.lose_worker)

@@ -94,8 +94,11 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Its siblings follow once it has computed their prompt."""
-        accepted = len(self.running) + len(self.waiting)
-        if accepted >= self.config.max_running + self.config.max_queue and not sequence.resumed:
+        limit = self.config.max_running + self.config.max_queue
+        if (accepted := len(self.running) + len(self.waiting)) >= limit:
+            # A request's choices count as one, or a few requests could shut all others out.
+            accepted = len({other.arrival for other in self.running + self.waiting})
+        if accepted >= limit and not sequence.resumed:
             self.rejections += 1
             raise OverloadedError(
                 f"the worker is full: {accepted} requests (--max-running plus --max-queue)"

@@ -136,6 +136,17 @@ def test_a_full_queue_refuses():
         simulation.add([1])
 
 
+def test_a_requests_choices_count_as_one_towards_the_limit():
+    simulation = Simulation(max_running=1, max_queue=1)
+    simulation.add([1], max_tokens=9, n=8)
+    simulation.step()
+    simulation.end_transfers(succeed=True)
+    assert len(simulation.scheduler.waiting) == 7
+    simulation.add([2])
+    with pytest.raises(OverloadedError, match="2 requests"):
+        simulation.add([3])
+
+
 @pytest.mark.parametrize("slots", [0, 8])
 @pytest.mark.parametrize("handoff", ["never", "always"])
 @pytest.mark.parametrize("length", [3, 8, 9])

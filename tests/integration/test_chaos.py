@@ -2,8 +2,10 @@
 
 import os
 import random
+import re
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import psutil
 import pytest
@@ -27,7 +29,7 @@ OPTIONS = [
     {"echo": True, "logprobs": 0},
 ]
 REQUESTS_PER_FAULT = 16
-FAILED_HANDOFF = "as the handoff from"
+BROKEN_TRANSFER = re.compile("as the handoff from .* failed after [1-9]")
 
 
 def bodies(number, salt):
@@ -52,7 +54,7 @@ def suffer(server, number, role, signal_number, rng):
     """Returns the outputs, and whether the fault interrupted a stream or a transfer."""
     victim = rng.choice(all_ready(server, role))
     eventually(lambda: any(w["state"] == "ready" for w in server.workers("decode")))
-    failed_before = server.process.output.count(FAILED_HANDOFF)
+    logged, steps = len(server.process.output), describe(victim["address"]).steps
     streams = [Stream(server, **body) for body in bodies(number, "chaos")]
     leavers = [Stream(server, rng.randint(1, 30), **b) for b in bodies(-1 - number, "left")[:2]]
     wanted = rng.randint(2, 8)
@@ -60,7 +62,7 @@ def suffer(server, number, role, signal_number, rng):
     def is_busy():
         info = describe(victim["address"])
         if role == "prefill":
-            return info.leases and info.blocks_held
+            return info.leases > 1 and info.steps > steps + wanted
         return info.running and sum(s.chunks > 3 for s in streams) >= wanted
 
     eventually(lambda: is_busy() or not any(stream.is_alive() for stream in streams))
@@ -72,7 +74,7 @@ def suffer(server, number, role, signal_number, rng):
     for stream in leavers:
         stream.output()
     if role == "prefill":
-        return outputs, server.process.output.count(FAILED_HANDOFF) > failed_before
+        return outputs, bool(BROKEN_TRANSFER.search(server.process.output, logged))
     return outputs, any(s.route["failovers"] or s.route["migrations"] for s in streams)
 
 
@@ -106,7 +108,11 @@ def test_no_fault_shows_in_the_output(models, family, proposer, ucx, faults, lea
     with up(models.target(family), *flags, env={"UCX_TLS": ucx}) as server:
         all_ready(server)
         hits, outputs = {"decode": 0, "prefill": 0}, []
-        for number, (role, signal_number) in enumerate(rng.sample(faults, len(faults))):
+        # A signal can come just too late, or between two transfers.
+        extra = ((r, signal.SIGKILL) for r in [*least] * 8 if hits[r] < least[r])
+        for number, (role, signal_number) in enumerate(
+            chain(rng.sample(faults, len(faults)), extra)
+        ):
             output, hit = suffer(server, number, role, signal_number, rng)
             outputs.append(output)
             hits[role] += hit
@@ -118,7 +124,7 @@ def test_no_fault_shows_in_the_output(models, family, proposer, ucx, faults, lea
         all_ready(server)
         server.wait_until_nothing_is_held()
         assert "Traceback" not in server.process.output
-    print(f"{len(faults)} faults, {len(faults) * REQUESTS_PER_FAULT} requests, hits: {hits}")
+    print(f"{len(outputs)} faults, {len(outputs) * REQUESTS_PER_FAULT} requests, hits: {hits}")
     assert all(hits[role] >= count for role, count in least.items())
 
 

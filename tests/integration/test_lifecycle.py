@@ -174,6 +174,25 @@ def test_a_role_switch_under_load_moves_the_requests_and_keeps_the_process(
         assert served == {first["id"], second["id"]}
 
 
+def test_a_stream_that_has_moved_survives_the_loss_of_its_new_worker(
+    hybrid, steady, crawling, expected
+):
+    with router(hybrid, *steady, flags="--peer-timeout=3") as server:
+        with crawling():
+            streams, (first, second) = start_on_the_first(server, PROMPTS[:2]), server.workers()
+            control(server, first, "role", role="prefill")
+            eventually(lambda: describe(second["address"]).running == 2)
+            control(server, first, "role", role="decode")
+            eventually(lambda: not describe(first["address"]).running)
+            steady[1].popen.send_signal(signal.SIGSTOP)
+            try:
+                eventually(lambda: describe(first["address"]).running == 2)
+            finally:
+                steady[1].popen.send_signal(signal.SIGCONT)
+        assert outputs(streams) == expected[:2]
+        assert (total(streams, "migrations"), total(streams, "failovers")) == (2, 2)
+
+
 @pytest.mark.parametrize("has_host_tier", [True, False])
 def test_a_suspended_worker_holds_nothing_and_goes_on_later(
     hybrid, steady, crawling, expected, has_host_tier

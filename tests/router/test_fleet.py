@@ -7,10 +7,14 @@ import socket
 import grpc
 import pytest
 
-from splitserve.common.errors import OverloadedError, UnavailableError
+from splitserve.common.errors import InvalidRequestError, OverloadedError, UnavailableError
+from splitserve.common.sampling.params import SamplingParams
+from splitserve.protos.v1.decode_pb2 import DecodeResponse
+from splitserve.protos.v1.worker_pb2 import ControlRequest
 from splitserve.router.discovery import Source
 from splitserve.router.fleet import Fleet
-from splitserve.router.request import Request
+from splitserve.router.order import Order
+from splitserve.router.request import Batch, Request
 from splitserve.router.router import Router
 from splitserve.router.routing.facts import Load
 from splitserve.router.served_model import ServedModel
@@ -121,6 +125,73 @@ async def test_a_stream_does_not_go_on_with_other_weights(scene):
     with pytest.raises(UnavailableError, match="lost d1"):
         await scene.generate()
     assert not other.requests
+
+
+async def test_nor_do_a_prompts_scores(scene):
+    first, other = await scene.worker("d1"), await scene.worker("d2", weights=b"other")
+    await scene.route_to([first, other])
+    first.breaks_off, first.opening = True, [DecodeResponse(prompt_logprobs=[{"logprob": -1}])]
+    order = Order("id", [5] * 10, SamplingParams(1, prompt_logprobs=0), 1, None, "", 0, None)
+    stream = scene.fleet.generate(order)
+    await anext(stream)
+    first.is_down = True
+    await scene.refresh()
+    with pytest.raises(UnavailableError):
+        await anext(stream)
+    assert not other.requests
+
+
+async def test_a_worker_that_was_full_is_asked_again_after_a_failover(scene):
+    full, doomed = await scene.worker("d1"), await scene.worker("d2")
+    await scene.route_to([full, doomed])
+    full.refusal, doomed.breaks_off = FULL, True
+    stream = Router([scene.fleet], 1).generate(Request(None, [5] * 10))
+    await anext(stream)
+    full.refusal = None
+    assert [response async for response in stream][-1].route.decode_worker == "d1"
+
+
+async def test_a_client_that_lags_gets_the_reply_of_a_worker_that_has_since_left(scene):
+    worker = await scene.worker("d1")
+    await scene.route_to([worker])
+    worker.opening *= 50
+    stream = Router([scene.fleet], 1).generate(Request(None, [5] * 10))
+    await anext(stream)
+    worker.is_down = True
+    await scene.refresh()
+    last = [response async for response in stream][-1]
+    assert (scene.status("state"), last.usage.completion_tokens) == (["dead"], 50)
+
+
+async def test_a_default_length_does_not_shrink_in_a_failover(scene):
+    lengths = {"d1": 1000, "d2": 40, "d3": 1000}
+    first, small, roomy = [await scene.worker(name, length=n) for name, n in lengths.items()]
+    await scene.route_to([first, small, roomy])
+    first.breaks_off = True
+    assert (await scene.generate(), small.requests) == ("d3", [])
+
+    small.info.running, roomy.is_down = 9, True
+    await scene.refresh()
+    with pytest.raises(UnavailableError):
+        await scene.generate()
+    assert small.requests[0].sampling.max_tokens == 30
+
+
+async def test_an_order_to_a_worker_ends_when_that_is_found_dead(scene):
+    worker = await scene.worker("d1")
+    await scene.route_to([worker])
+    order = asyncio.create_task(scene.fleet.workers[0].control(ControlRequest(suspend=True)))
+    worker.is_down = True
+    await scene.refresh()
+    with pytest.raises(UnavailableError, match="does not answer"):
+        await asyncio.wait_for(order, 60)
+
+
+async def test_an_echo_that_the_router_could_not_hold_is_refused(scene):
+    await scene.route_to([await scene.worker("d1")])
+    request = Request(None, Batch([[5] * 900] * 4), {"logprobs": 20}, n=128, echo=True)
+    with pytest.raises(InvalidRequestError, match="echo: would give 9676800"):
+        await anext(Router([scene.fleet], 1).generate(request))
 
 
 async def test_load_from_other_routers_steers_requests(scene):

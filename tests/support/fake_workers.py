@@ -1,7 +1,10 @@
 """Workers without a model, whose answers a test dictates."""
 
+import asyncio
 import contextlib
 from functools import partial
+
+import grpc
 
 from splitserve.common.rpc.channels import grpc_server
 from splitserve.common.rpc.messages import ACCEPTED, role_to_proto
@@ -27,8 +30,12 @@ class FakeWorker(CacheServicer):
         self.requests = []
         self.refusal = None
         self.breaks_off = False
+        self.opening = [DecodeResponse(token_ids=[5], route={"decode_worker": name})]
+        self.is_down = False
 
     async def Describe(self, request, context):
+        if self.is_down:
+            await context.abort(grpc.StatusCode.UNAVAILABLE)
         return self.info
 
     async def Snapshot(self, request, context):
@@ -37,16 +44,17 @@ class FakeWorker(CacheServicer):
         )
 
     async def Control(self, request, context):
-        raise NotImplementedError
+        await asyncio.Event().wait()
 
-    Steer = Control
+    Steer = Profile = Control
 
     async def Decode(self, request, context):
         self.requests.append(request)
         if self.refusal:
             await context.abort(self.refusal, "refused")
         await context.send_initial_metadata([ACCEPTED])
-        yield DecodeResponse(token_ids=[5], route={"decode_worker": self.info.id})
+        for response in self.opening:
+            yield response
         if not self.breaks_off:
             yield DecodeResponse(finish_reason=FINISH_REASON_LENGTH)
 
