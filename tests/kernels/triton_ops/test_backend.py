@@ -92,7 +92,7 @@ def test_a_step_captured_on_padding_replays_on_other_contents(device):
     plain = hybrid_step(TorchOps(device), x, batch, how)
     for spans in [[(0, 0, 15), (1, 0, 1), (2, 0, 3)], [(0, 15, 16), (2, 3, 9)]]:
         contents = bucket(spans)
-        for name in batch.__slots__[:-1]:
+        for name in batch.__slots__[: batch.__slots__.index("decode_only")]:
             getattr(batch, name).copy_(getattr(contents, name)[: len(getattr(batch, name))])
         x.normal_()
         real = int(batch.row_starts[-1])
