@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from splitserve.common.telemetry.rates import Rate
 
-_LEAST_GAIN = 1.03  # less is within the error of the measurements
+_LEAST_GAIN = 1.06  # less is lost in the error of the timings, and in recording new shapes of step
 _STEPS_TO_PAY_OFF = 128  # for bringing a drafter up to date
 _SAMPLES = 31
 _FEWEST_SAMPLES = 2  # the first step of a size also records its program
