@@ -47,6 +47,9 @@ def split_commas(value: object) -> object:
     return value
 
 
+# Marks a tuple whose flag is given once for each of its values.
+Repeated = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+
 _PROPOSER = r"^(ngram|(draft|eagle3):.+)$"
 
 

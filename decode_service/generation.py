@@ -7,7 +7,7 @@ off from that one.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from splitserve.common.engine.loop import Until
@@ -20,14 +20,13 @@ from splitserve.common.tasks import alongside
 from splitserve.common.telemetry.scope import Stages, span
 from splitserve.common.worker.borrow import borrow_prefix
 from splitserve.common.worker.worker import Worker
+from splitserve.decode_service.feed import Write
 from splitserve.decode_service.handoff import hand_off
 from splitserve.decode_service.reply import Reply
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import Route
 
 logger = logging.getLogger(__name__)
-
-Write = Callable[[DecodeResponse], Awaitable[None]]
 
 _SECONDS_BETWEEN_PLEAS = 1
 _QUEUED = State.UNBORN, State.WAITING

@@ -8,9 +8,10 @@ from splitserve.common.rpc.messages import ACCEPTED
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.telemetry.scope import Stages, serving
 from splitserve.common.worker.worker import Worker
-from splitserve.decode_service.generation import Generation, Write
+from splitserve.decode_service.feed import Feeds, Write
+from splitserve.decode_service.generation import Generation
 from splitserve.decode_service.reply import WAITING
-from splitserve.protos.v1.decode_pb2 import DecodeRequest, SteerRequest, SteerResponse
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, FeedRequest, SteerRequest, SteerResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 
 
@@ -18,12 +19,17 @@ class DecodeService(DecodeServicer):
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._generations: dict[str, Generation] = {}
+        self._feeds = Feeds()
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
             # Before any work, so that the router can tell which workers a request may have killed.
             await context.send_initial_metadata([ACCEPTED])
-            await self.decode(request, context.write)
+            with self._feeds.outlet(request, context.write) as write:
+                await self.decode(request, write)
+
+    async def Feed(self, request: FeedRequest, context: Context) -> None:  # type: ignore[override]
+        await self._feeds.serve(request.feed_id, context.write)
 
     async def Steer(self, request: SteerRequest, context: Context) -> SteerResponse:
         self.steer(request)

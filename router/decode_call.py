@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 from typing import TYPE_CHECKING
 
 import grpc
@@ -13,6 +14,7 @@ from splitserve.common.rpc.messages import ACCEPTED
 from splitserve.common.rpc.status import error_from_status
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, SteerRequest
 from splitserve.router.errors import DeadlineError
+from splitserve.router.token_feed import can_be_fed
 
 if TYPE_CHECKING:
     from splitserve.router.workers import RemoteWorker
@@ -30,7 +32,15 @@ class DecodeCall:
         self.worker = worker
         self.worker_id = worker.info.id
         self._id = request.call_id = secrets.token_hex(12)
-        self._call = worker.decode_stub.Decode(request, timeout=seconds)
+        self._leave_feed: Callable[[], None] = lambda: None
+        self._read: Callable[[], Awaitable[object]]
+        if worker.info.has_feed and can_be_fed(request):
+            inbox = (feed := worker.token_feed()).call(request, seconds)
+            self._call, self._read = inbox.call, inbox.read
+            self._leave_feed = partial(feed.leave, request.number_in_feed)
+        else:
+            self._call = worker.decode_stub.Decode(request, timeout=seconds)
+            self._read = self._call.read
         self._has_answered = False
         self._is_reading = False
         self._has_lost_its_worker = False
@@ -46,9 +56,9 @@ class DecodeCall:
         try:
             if self._has_lost_its_worker:
                 async with asyncio.timeout(_BUFFERED_READ_SECONDS):
-                    response = await self._call.read()
+                    response = await self._read()
             else:
-                response = await self._call.read()
+                response = await self._read()
         except TimeoutError:
             raise UnavailableError(f"lost {self.worker_id}") from None
         except grpc.aio.AioRpcError as error:
@@ -89,3 +99,4 @@ class DecodeCall:
     def close(self) -> None:
         self.worker.calls.discard(self)
         self._call.cancel()
+        self._leave_feed()

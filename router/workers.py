@@ -29,6 +29,7 @@ from splitserve.router.reports import load_of, profile_of
 from splitserve.router.routing.dispatcher import Dispatcher, Member
 from splitserve.router.routing.mirror import Mirror
 from splitserve.router.served_model import ServedModel
+from splitserve.router.token_feed import TokenFeed
 
 logger = logging.getLogger(__name__)
 
@@ -66,6 +67,7 @@ class RemoteWorker:
         self._stub = WorkerStub(self._channel)
         self.decode_stub = DecodeStub(self._channel)
         self.calls: set[DecodeCall] = set()
+        self._token_feed: TokenFeed | None = None
         self._controls: set[grpc.aio.Call] = set()
         self._is_leaving = False
         self._one_refresh_at_a_time = asyncio.Lock()
@@ -121,6 +123,11 @@ class RemoteWorker:
 
     def decode(self, request: DecodeRequest, seconds: float | None) -> DecodeCall:
         return DecodeCall(self, request, seconds)
+
+    def token_feed(self) -> TokenFeed:
+        if self._token_feed is None or not self._token_feed.is_open:
+            self._token_feed = TokenFeed(self.decode_stub)
+        return self._token_feed
 
     async def control(self, request: ControlRequest) -> None:
         request.worker_id = self.info.id

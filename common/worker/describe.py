@@ -91,6 +91,7 @@ class WorkerService(WorkerServicer):
             read_bytes_per_second=worker.read_rate.per_second,
             blocks_cached=engine.scheduler.pool.cached,
             totals=self._totals(),
+            has_feed=True,
         )
 
     def _totals(self) -> Totals:

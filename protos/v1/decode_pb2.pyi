@@ -21,6 +21,58 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class FeedRequest(_message.Message):
+    """It may arrive before or after the calls that name it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FEED_ID_FIELD_NUMBER: _builtins.int
+    feed_id: _builtins.str
+    """Unguessable."""
+    def __init__(
+        self,
+        *,
+        feed_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feed_id", b"feed_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FeedRequest: _TypeAlias = FeedRequest  # noqa: Y015
+
+@_typing.final
+class FeedResponse(_message.Message):
+    """What the feed's calls have sent since its previous message, in order."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CALLS_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def calls(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For each message, its call's number_in_feed."""
+
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each is a DecodeResponse. As bytes, one can be kept without the others."""
+
+    def __init__(
+        self,
+        *,
+        calls: _abc.Iterable[_builtins.int] | None = ...,
+        messages: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["calls", b"calls", "messages", b"messages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FeedResponse: _TypeAlias = FeedResponse  # noqa: Y015
+
+@_typing.final
 class DecodeRequest(_message.Message):
     """A validated, tokenised request."""
 
@@ -58,6 +110,8 @@ class DecodeRequest(_message.Message):
     CALL_ID_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    FEED_ID_FIELD_NUMBER: _builtins.int
+    NUMBER_IN_FEED_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for it, used in logs only."""
     cache_salt: _builtins.str
@@ -68,6 +122,10 @@ class DecodeRequest(_message.Message):
     """Names this call to Steer. Unguessable."""
     resumed: _builtins.bool
     """Another worker had accepted it, so it goes ahead of the queue and its limit."""
+    feed_id: _builtins.str
+    """If set, the messages go to this feed, and the call itself brings only its status."""
+    number_in_feed: _builtins.int
+    """Tells its messages from those of the feed's other calls."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -111,10 +169,12 @@ class DecodeRequest(_message.Message):
         call_id: _builtins.str = ...,
         resumed: _builtins.bool = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        feed_id: _builtins.str = ...,
+        number_in_feed: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "trace", b"trace"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

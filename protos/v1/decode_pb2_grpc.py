@@ -45,6 +45,11 @@ class DecodeStub:
                 request_serializer=splitserve_dot_v1_dot_decode__pb2.SteerRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_decode__pb2.SteerResponse.FromString,
                 _registered_method=True)
+        self.Feed = channel.unary_stream(
+                '/splitserve.v1.Decode/Feed',
+                request_serializer=splitserve_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_decode__pb2.FeedResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
@@ -65,6 +70,13 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Feed(self, request, context):
+        """Streams the messages of the calls of Decode that name this feed, until it is cancelled.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Steer,
                     request_deserializer=splitserve_dot_v1_dot_decode__pb2.SteerRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_decode__pb2.SteerResponse.SerializeToString,
+            ),
+            'Feed': grpc.unary_stream_rpc_method_handler(
+                    servicer.Feed,
+                    request_deserializer=splitserve_dot_v1_dot_decode__pb2.FeedRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_decode__pb2.FeedResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class Decode:
             '/splitserve.v1.Decode/Steer',
             splitserve_dot_v1_dot_decode__pb2.SteerRequest.SerializeToString,
             splitserve_dot_v1_dot_decode__pb2.SteerResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Feed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitserve.v1.Decode/Feed',
+            splitserve_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
+            splitserve_dot_v1_dot_decode__pb2.FeedResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -11,8 +11,12 @@ from typing import Any
 import tokenizers
 import torch
 
-from splitserve.bench.peers import COLUMNS, describe_workload, import_transformers, race
-from splitserve.bench.settings import PeersSettings, WorkloadSettings
+from splitserve.bench.peers import contenders
+from splitserve.bench.peers.race import COLUMNS, Track
+from splitserve.bench.peers.speed import throughput
+from splitserve.bench.settings import WorkloadSettings
+from splitserve.common.extras import require_extra
+from splitserve.common.settings import ModelSettings
 from splitserve.figures import table
 
 _VOCAB_SIZE = 32000
@@ -38,19 +42,22 @@ _MODELS: dict[str, dict[str, Any]] = {
 
 
 async def compare_families(workload: WorkloadSettings) -> None:
-    rows = []
+    require_extra("bench", "this benchmark", "transformers")
+    rows, track = [], Track(_VOCAB_SIZE)
     for family in _MODELS:
         with tempfile.TemporaryDirectory() as folder:
             parameters = await asyncio.to_thread(_save_random_model, family, Path(folder))
-            settings = PeersSettings(model=folder, **workload.model_dump())
-            [row] = await race(settings, [workload.streams])
-        rows.append([family, f"{parameters / 1e6:.0f}M", *row])
-    print(f"\n{describe_workload(workload)}\n")
-    print(table(["Model", "Parameters", *COLUMNS], rows))
+            model = ModelSettings(model=folder)
+            field = [contenders.aggregated(model), contenders.transformers(model)]
+            async with track.running(field):
+                row = await throughput(track, field, workload)
+        rows.append([family, f"{parameters / 1e6:.0f}M", *row[:-1]])
+    print(f"\n{table(['Model', 'Parameters', *COLUMNS[:-1]], rows)}")
 
 
 def _save_random_model(family: str, folder: Path) -> int:
-    transformers = import_transformers()
+    import transformers
+
     config = transformers.AutoConfig.for_model(family, **_SHARED | _ATTENTION | _MODELS[family])
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -29,10 +29,6 @@ class WorkloadSettings(Settings):
     """How often to measure each engine on each workload."""
 
 
-class PeersSettings(WorkloadSettings, ModelSettings):
-    pass
-
-
 class KernelsSettings(Settings):
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where to measure."""
@@ -76,3 +72,12 @@ class FaultsSettings(ModelSettings):
     """As for `up`."""
     rounds: Count = 3
     """How often to cause each fault."""
+
+
+class StreamsSettings(ModelSettings):
+    streams: Annotated[int, Field(ge=10)] = 1000
+    """Open streams. A tenth as many are measured too."""
+    output_tokens: Count = 128
+    """Tokens to time in each, from the moment when all are open."""
+    rounds: Count = 3
+    """How often to measure each."""

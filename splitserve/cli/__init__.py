@@ -11,13 +11,14 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
+from splitserve.bench.peers.settings import PeersSettings
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
     FaultsSettings,
     KernelsSettings,
-    PeersSettings,
     PerplexitySettings,
     SpeculationSettings,
+    StreamsSettings,
     TransferSettings,
     WorkloadSettings,
 )
@@ -65,9 +66,9 @@ _RANK = Command("One rank of a worker. Its node starts it.", RankSettings, comma
 BENCHMARKS = {
     "serve": Command("Put a load on a running server.", ServeSettings, commands.bench_serve),
     "steps": Command("Time a layout's steps, for `size`.", StepsSettings, commands.bench_steps),
-    "peers": Command("Compare throughput with transformers.", PeersSettings, commands.bench_peers),
+    "peers": Command("Race other servers on this machine.", PeersSettings, commands.bench_peers),
     "families": Command(
-        "Do so for a hybrid and a mixture of experts.", WorkloadSettings, commands.bench_families
+        "Race a hybrid and a mixture of experts.", WorkloadSettings, commands.bench_families
     ),
     "kernels": Command("Time each op, and a whole model.", KernelsSettings, commands.bench_kernels),
     "transfer": Command(
@@ -82,6 +83,9 @@ BENCHMARKS = {
     ),
     "routing": Command(
         "Compare the routing policies on a trace.", RoutingSettings, commands.bench_routing
+    ),
+    "streams": Command(
+        "Measure the router's cost for each token.", StreamsSettings, commands.bench_streams
     ),
     "decisions": Command(
         "Time the router's choice in a large fleet.", DecisionsSettings, commands.bench_decisions

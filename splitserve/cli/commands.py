@@ -4,13 +4,14 @@ import gc
 import os
 import socket
 
+from splitserve.bench.peers.settings import PeersSettings
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
     FaultsSettings,
     KernelsSettings,
-    PeersSettings,
     PerplexitySettings,
     SpeculationSettings,
+    StreamsSettings,
     TransferSettings,
     WorkloadSettings,
 )
@@ -103,7 +104,7 @@ def bench_steps(settings: StepsSettings) -> None:
 
 
 def bench_peers(settings: PeersSettings) -> None:
-    from splitserve.bench.peers import compare
+    from splitserve.bench.peers.compare import compare
 
     configure_logging("bench", "info")
     run_until_signalled(compare(settings))
@@ -162,6 +163,13 @@ def bench_decisions(settings: DecisionsSettings) -> None:
     from splitserve.bench.routing_decisions import measure_decisions
 
     measure_decisions(settings)
+
+
+def bench_streams(settings: StreamsSettings) -> None:
+    from splitserve.bench.streams import measure_router
+
+    configure_logging("bench", "info")
+    run_until_signalled(measure_router(settings))
 
 
 def _begin(process: str, settings: ServiceSettings) -> None:

@@ -9,7 +9,7 @@ from typing import Literal, TypeVar, get_args, get_origin
 from pydantic import ValidationError
 
 from splitserve.common.errors import StartupError
-from splitserve.common.settings import Settings, flag_name, variable_name
+from splitserve.common.settings import Repeated, Settings, flag_name, variable_name
 
 S = TypeVar("S", bound=Settings)
 
@@ -24,7 +24,8 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Settings]) -> None:
             and field.default not in (None, ())
             and field.annotation is not bool
         ):
-            description += f" Default: {field.default}."
+            values = field.default if isinstance(field.default, tuple) else [field.default]
+            description += f" Default: {','.join(map(str, values))}."
         if name == _POSITIONAL:
             parser.add_argument(name, nargs="?", metavar="MODEL", help=description)
             continue
@@ -33,7 +34,8 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Settings]) -> None:
             continue
         choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
         metavar = "|".join(choices) or name.rpartition("_")[2].upper()
-        parser.add_argument(flag_name(name), metavar=metavar, help=description)
+        action = "append" if Repeated in field.metadata else "store"
+        parser.add_argument(flag_name(name), action=action, metavar=metavar, help=description)
 
 
 def read_settings(schema: type[S], args: argparse.Namespace, environ: Mapping[str, str]) -> S:

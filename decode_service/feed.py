@@ -1,0 +1,75 @@
+"""Carries the messages of many calls on one stream, so that a step costs a router one read."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import NoReturn
+
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedResponse
+
+Write = Callable[[DecodeResponse], Awaitable[None]]
+
+_MOST_PENDING_BYTES = 1 << 20
+
+
+class _Feed:
+    def __init__(self) -> None:
+        self.users = 0
+        self._calls: list[int] = []
+        self._messages: list[bytes] = []
+        self._size = 0
+        self._has_messages = asyncio.Event()
+        self._has_room = asyncio.Event()
+
+    async def post(self, call: int, response: DecodeResponse) -> None:
+        while self._size >= _MOST_PENDING_BYTES:
+            self._has_room.clear()
+            await self._has_room.wait()
+        self._calls.append(call)
+        self._messages.append(message := response.SerializeToString())
+        self._size += len(message)
+        self._has_messages.set()
+
+    async def take(self) -> FeedResponse:
+        """A step wakes all its calls before the first of them wakes this, so it gets them all."""
+        await self._has_messages.wait()
+        self._has_messages.clear()
+        batch = FeedResponse(calls=self._calls, messages=self._messages)
+        self._calls, self._messages, self._size = [], [], 0
+        self._has_room.set()
+        return batch
+
+
+class Feeds:
+    """A feed exists while any call names it, as its own call may not be the first to arrive."""
+
+    def __init__(self) -> None:
+        self._feeds: dict[str, _Feed] = {}
+
+    async def serve(
+        self, feed_id: str, write: Callable[[FeedResponse], Awaitable[None]]
+    ) -> NoReturn:
+        with self._using(feed_id) as feed:
+            while True:
+                await write(await feed.take())
+
+    @contextmanager
+    def outlet(self, request: DecodeRequest, own_stream: Write) -> Iterator[Write]:
+        """Where the request wants its messages."""
+        if not request.feed_id:
+            yield own_stream
+            return
+        with self._using(request.feed_id) as feed:
+            yield partial(feed.post, request.number_in_feed)
+
+    @contextmanager
+    def _using(self, feed_id: str) -> Iterator[_Feed]:
+        feed = self._feeds.get(feed_id) or self._feeds.setdefault(feed_id, _Feed())
+        feed.users += 1
+        try:
+            yield feed
+        finally:
+            feed.users -= 1
+            if not feed.users:
+                del self._feeds[feed_id]

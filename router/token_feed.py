@@ -1,0 +1,111 @@
+"""One stream that brings the messages of many calls to one decode worker.
+
+A gRPC read costs more than all else that the router does for a token. The feed is never held up
+by a client: what one has yet to read waits in its inbox, which is no larger than its reply.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import secrets
+from collections import deque
+from typing import TYPE_CHECKING
+
+import grpc
+
+from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
+
+if TYPE_CHECKING:
+    from splitserve.protos.v1.decode_pb2_grpc import DecodeAsyncStub
+
+
+def can_be_fed(request: DecodeRequest) -> bool:
+    """Logprobs are too bulky to keep for a client that lags, so gRPC holds those back."""
+    sampling = request.sampling
+    return not (sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs"))
+
+
+class Inbox:
+    def __init__(self, call: "grpc.aio.UnaryStreamCall[DecodeRequest, DecodeResponse]") -> None:
+        self.call = call
+        self._messages = deque[bytes]()
+        self._is_cut_off = False
+        self._reader: asyncio.Future[None] | None = None
+        call.add_done_callback(lambda _: self._wake())
+
+    async def read(self) -> DecodeResponse | object:
+        """As the call's own `read` would be. A reader that lags gets larger messages."""
+        messages, call = self._messages, self.call
+        while not messages:
+            # A call that has ended well may have overtaken its last messages.
+            if call.done() and await call.code() != grpc.StatusCode.OK:
+                return await call.read()  # which raises
+            if self._is_cut_off:
+                return None
+            self._reader = asyncio.Future()
+            await self._reader
+        response = DecodeResponse.FromString(messages.popleft())
+        while messages and _can_grow(response):
+            following = DecodeResponse.FromString(messages[0])
+            if following.choice != response.choice or not following.token_ids:
+                break
+            if following.HasField("route"):
+                response.ClearField("route")
+            response.MergeFrom(following)
+            messages.popleft()
+        return response
+
+    def put(self, message: bytes) -> None:
+        self._messages.append(message)
+        self._wake()
+
+    def cut_off(self) -> None:
+        self._is_cut_off = True
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+
+class TokenFeed:
+    """It lasts for as long as it has calls, so it never keeps a worker from stopping."""
+
+    def __init__(self, stub: "DecodeAsyncStub") -> None:
+        self.is_open = True
+        self._stub = stub
+        self._id = secrets.token_hex(12)
+        self._numbers = itertools.count()
+        self._inboxes: dict[int, Inbox] = {}
+        self._stream = stub.Feed(FeedRequest(feed_id=self._id))
+        self._task = asyncio.create_task(self._deliver())
+
+    def call(self, request: DecodeRequest, seconds: float | None) -> Inbox:
+        request.feed_id, request.number_in_feed = self._id, next(self._numbers)
+        inbox = Inbox(self._stub.Decode(request, timeout=seconds))
+        self._inboxes[request.number_in_feed] = inbox
+        return inbox
+
+    def leave(self, number: int) -> None:
+        if inbox := self._inboxes.pop(number, None):
+            inbox.cut_off()
+        if not self._inboxes:
+            self.is_open = False
+            self._stream.cancel()
+
+    async def _deliver(self) -> None:
+        try:
+            with contextlib.suppress(grpc.aio.AioRpcError):  # the calls say what went wrong
+                async for batch in self._stream:
+                    for number, message in zip(batch.calls, batch.messages, strict=False):
+                        if inbox := self._inboxes.get(number):
+                            inbox.put(message)
+        finally:
+            self.is_open = False
+            for inbox in self._inboxes.values():
+                inbox.cut_off()
+
+
+def _can_grow(response: DecodeResponse) -> bool:
+    return 0 < len(response.token_ids) < TOKENS_PER_MESSAGE and not response.finish_reason

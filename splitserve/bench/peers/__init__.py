@@ -1,0 +1,1 @@
+"""`splitserve bench peers`: splitserve and other servers, on the same cores, with one client."""

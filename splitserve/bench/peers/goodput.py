@@ -1,0 +1,83 @@
+"""The most requests a second that each server finishes within limits set by the best peer."""
+
+import logging
+import statistics
+from functools import partial
+from typing import NamedTuple
+
+from splitserve.bench.peers.contenders import Contender
+from splitserve.bench.peers.race import Row, Track, Turn
+from splitserve.bench.peers.settings import PeersSettings
+from splitserve.load.latency import Summary
+from splitserve.load.settings import LoadSettings
+
+logger = logging.getLogger(__name__)
+
+_SLACK = 4  # times the peer's unloaded latencies
+_RATE_STEP = 1.5
+_MOST_RATES = 8
+_UNLOADED_ROUNDS = 3
+
+
+class _Unloaded(NamedTuple):
+    total: float
+    first_token: float
+    gap: float
+
+
+async def goodput(track: Track, field: list[Contender], settings: PeersSettings) -> Row:
+    """The field is running. The rates fall until no server could do better than its side has."""
+    shape = {"prompt_tokens": settings.long_prompt_tokens, "output_tokens": settings.output_tokens}
+    alone = partial(_unloaded, shape)
+    first = await track.round(field, alone)
+    pacer = min((one for one in field if not one.is_ours), key=first.__getitem__)
+    again = [(await track.round([pacer], alone))[pacer] for _ in range(_UNLOADED_ROUNDS - 1)]
+    pace = _Unloaded(*map(statistics.median, zip(first[pacer], *again, strict=True)))
+    limits = LoadSettings(first_token_limit=_SLACK * pace.first_token, gap_limit=_SLACK * pace.gap)
+
+    async def measure(rate: float, turn: Turn) -> float:
+        observations, seconds = await turn.send(rate=rate, requests=settings.requests, **shape)
+        summary = Summary.of(observations, seconds, limits)
+        name = turn.contender.name
+        logger.info("%s at %.2f/s: %d good, %.2f/s", name, rate, summary.good, summary.goodput)
+        return summary.goodput
+
+    curves: dict[Contender, dict[float, float]] = {one: {} for one in field}
+
+    def best(ours: bool) -> tuple[float, str]:
+        side = (one for one in field if one.is_ours == ours)
+        return max((max(curves[one].values(), default=0), one.name) for one in side)
+
+    highest = 1 / min(unloaded.first_token for unloaded in first.values())
+    for rate in (highest / _RATE_STEP**step for step in range(_MOST_RATES)):
+        hopeful = [
+            one
+            for one in field
+            if best(one.is_ours)[0] < rate <= _RATE_STEP / first[one].first_token
+            and first[one].gap <= _SLACK * pace.gap
+        ]
+        for one, value in (await track.round(hopeful, partial(measure, rate))).items():
+            curves[one][rate] = value
+    if settings.plot_dir:
+        from splitserve.bench.peers.plots import lines
+
+        points = [(one.name, *point, None) for one in field for point in curves[one].items()]
+        path = settings.plot_dir / "goodput.svg"
+        lines(path, points, xlabel="Requests sent a second", ylabel="Goodput, requests a second")
+    (ours, our_name), (theirs, their_name) = best(True), best(False)
+    within = f"{1000 * _SLACK * pace.first_token:.0f} and {1000 * _SLACK * pace.gap:.0f} ms"
+    return Row(
+        f"Goodput of {settings.long_prompt_tokens} in and {settings.output_tokens} out, "
+        f"within {within}, requests/s",
+        f"{ours:.2f} ({our_name.removeprefix('splitserve ')})",
+        their_name,
+        f"{theirs:.2f}",
+        f"{ours / theirs:.2f}" if theirs else "",
+    )
+
+
+async def _unloaded(shape: dict[str, int], turn: Turn) -> _Unloaded:
+    [seen], _ = await turn.send(requests=1, **shape)
+    latencies = seen.latencies()
+    gap = statistics.median(latencies["gap"] or latencies["total"])
+    return _Unloaded(latencies["total"][0], latencies["first_token"][0], gap)

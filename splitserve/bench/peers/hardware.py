@@ -1,0 +1,85 @@
+"""What this machine can do at best, and so the least time that a workload could take."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from splitserve.common.checkpoint.files import Checkpoint, total_bytes
+from splitserve.common.models.registry import read_spec
+from splitserve.common.resources import available_cores
+from splitserve.common.settings import ModelSettings
+from splitserve.kernels.backends import load_ops
+from splitserve.kernels.host_memory import map_bytes
+
+_UNCACHED_BYTES = 512 << 20
+_SIDE = 1536
+_REPEATS = 9
+
+
+@dataclass(frozen=True, slots=True)
+class Model:
+    """As if it were dense, in two bytes a value."""
+
+    vocab_size: int
+    weight_bytes: int
+    flops_per_token: int  # in the layers' matrices
+
+    @classmethod
+    def read(cls, settings: ModelSettings) -> "Model":
+        checkpoint = Checkpoint.locate(settings.model, settings.revision)
+        spec = read_spec(checkpoint.read_json("config.json"))
+        size = total_bytes(checkpoint.weight_files())
+        table = 2 * spec.vocab_size * spec.hidden_size
+        size -= 0 if spec.tied_embeddings else table  # an embedding is not read whole
+        return cls(spec.vocab_size, size, size - table)
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    bytes_per_second: float
+    flops: float
+
+    @classmethod
+    def measure(cls) -> "Hardware":
+        """On all cores. Each is the best run of torch's kernels and of ours."""
+        ops = load_ops("auto", cores := available_cores(), torch.device("cpu"))
+        torch.set_num_threads(cores)
+
+        def product(rows: int, outputs: int) -> Callable[[], object]:
+            weight = ops.pack(
+                torch.ones(outputs, _SIDE), dtype=torch.float16 if rows == 1 else torch.bfloat16
+            )
+            return ops.capture(partial(ops.linear, torch.ones(rows, _SIDE), weight))
+
+        memory = map_bytes(_UNCACHED_BYTES).view(torch.float32).fill_(1)
+        reading = _least_seconds(memory.sum, product(1, _UNCACHED_BYTES // (2 * _SIDE)))
+        squares = (
+            torch.ones(_SIDE, _SIDE, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)
+        )
+        theirs = (partial(torch.mm, square, square) for square in squares)
+        multiplying = _least_seconds(product(_SIDE, _SIDE), *theirs)
+        return cls(_UNCACHED_BYTES / reading, 2 * _SIDE**3 / multiplying)
+
+    def least_seconds(
+        self, model: Model, streams: int, prompt: int, output: int, bytes_per_value: int = 2
+    ) -> float:
+        """Each pass reads the weights once and does the matrices' arithmetic, and nothing else."""
+        reading = model.weight_bytes * bytes_per_value / 2 / self.bytes_per_second
+        prefill = streams * prompt * model.flops_per_token / self.flops
+        step = streams * model.weight_bytes / self.flops
+        return max(reading, prefill) + (output - 1) * max(reading, step)
+
+
+def _least_seconds(*works: Callable[[], object]) -> float:
+    least = float("inf")
+    for work in works:
+        for _ in range(_REPEATS):
+            started = time.perf_counter()
+            work()
+            least = min(least, seconds := time.perf_counter() - started)
+            if seconds > 20 * least:  # as bfloat16 is on a CPU without it
+                break
+    return least
