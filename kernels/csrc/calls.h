@@ -20,10 +20,19 @@ typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8 } dtyp
 #define PANEL 16
 #define PANEL_GROUP 4
 
+// A value that a squeezed weight has no code for, by its place in its group's steps.
+typedef struct {
+    int32_t place, bits;
+} misfit;
+
 typedef struct {
     const void *data;
     int64_t dtype, inputs, panels;
     const float *scales; // for each output's finished sum, if the dtype is int8
+    // Only if it is bfloat16 that squeeze.h has laid out. Each group has a start in the list.
+    const int32_t *misfit_starts;
+    const misfit *misfits;
+    int64_t lowest_exponent;
 } packed_weight;
 
 typedef struct {
@@ -55,6 +64,11 @@ typedef struct {
     int64_t heads, head_dim, groups, state_size, sequences;
     const int32_t *row_starts, *sources, *targets;
 } mamba_step;
+
+typedef struct {
+    packed_weight weight;
+    const uint32_t *pairs; // [panels * PANEL][inputs / 2], padded
+} squeeze_args;
 
 typedef struct {
     packed_weight table;
@@ -203,7 +217,7 @@ typedef struct {
 #define FOR_EACH_OP(X)                                                                             \
     X(embed) X(linear) X(stack_linear) X(add_norm) X(gated_silu) X(relu_squared) X(take_rows)      \
     X(rope_append) X(latent_append) X(attention) X(copy_tokens) X(causal_conv) X(scan)             \
-    X(span_norm) X(route) X(combine) X(sample) X(log_sum_exp)
+    X(span_norm) X(route) X(combine) X(sample) X(log_sum_exp) X(squeeze)
 
 #define OP_ID(name) OP_##name,
 enum { FOR_EACH_OP(OP_ID) OP_COUNT };

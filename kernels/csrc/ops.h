@@ -18,6 +18,7 @@
 #include "dtypes.h"
 
 #include "pages.h"
+#include "squeeze.h"
 #include "tile.h"
 
 #include "linear.h"

@@ -4,23 +4,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.library import DTYPE_IDS, PANEL, PANEL_GROUP, Field
-from splitserve.kernels.native.program import Caller, row_fields
+from splitserve.kernels.library import PANEL
+from splitserve.kernels.native.program import row_fields
+from splitserve.kernels.native.weights import GROUP, Squeezer, panels_for, weight_fields
 from splitserve.kernels.ops import PackedStack, PackedWeight
 
 
-class DenseOps(Caller):
+class DenseOps(Squeezer):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> PackedWeight:
-        stack = self.empty_stack(1, len(weight), weight.shape[1], dtype or weight.dtype)
-        self.pack_into(stack, 0, weight)
+        dtype = dtype or weight.dtype
         if bias is not None:
-            bias = functional.pad(bias.float(), (0, -len(bias) % (PANEL * PANEL_GROUP)))
+            bias = functional.pad(bias.float(), (0, -len(bias) % GROUP))
+        squeezes = dtype == torch.bfloat16 and self.squeezes
+        if squeezes and (squeezed := self._squeeze(weight.to(dtype), bias)):
+            return squeezed
+        stack = self.empty_stack(1, len(weight), weight.shape[1], dtype)
+        self.pack_into(stack, 0, weight)
         return stack.only(bias)
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
-        panels = -(-outputs // (PANEL * PANEL_GROUP)) * PANEL_GROUP
+        panels = panels_for(outputs)
         together = 2 if dtype == torch.bfloat16 else 1
         shape = (count, panels, (inputs + inputs % 2) // together, PANEL, together)
         scales = torch.zeros(count, panels * PANEL) if dtype == torch.int8 else None
@@ -49,7 +54,7 @@ class DenseOps(Caller):
         return out
 
     def linear(self, x: Tensor, weight: PackedWeight, wide: bool = False) -> Tensor:
-        out = self.empty(len(x), len(weight.data) * PANEL)
+        out = self.empty(len(x), panels_for(weight.outputs) * PANEL)
         self._call(
             "linear",
             **weight_fields(weight),
@@ -93,13 +98,3 @@ class DenseOps(Caller):
         out = self.empty(len(x), width)
         self._call(op, **row_fields(x=x), out=out, rows=len(x), width=width)
         return out
-
-
-def weight_fields(weight: PackedWeight | PackedStack) -> dict[str, Field]:
-    return {
-        "data": weight.data,
-        "dtype": DTYPE_IDS[weight.data.dtype],
-        "inputs": weight.inputs,
-        "panels": weight.data.shape[-4],
-        "scales": weight.scales,
-    }

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from splitserve.kernels.native.dense import weight_fields
+from splitserve.kernels.native.weights import weight_fields
 from splitserve.kernels.native.program import Caller, row_fields
 from splitserve.kernels.ops import PackedStack, Routing
 

@@ -1,6 +1,7 @@
 """What this machine can do at best, and so the least time that a workload could take."""
 
-import time
+import statistics
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -14,8 +15,8 @@ from splitserve.common.settings import ModelSettings
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.host_memory import map_bytes
 
-_UNCACHED_BYTES = 512 << 20
-_SIDE = 1536
+_UNCACHED_BYTES = 768 << 20
+_SIDE = 1024
 _REPEATS = 9
 
 
@@ -44,23 +45,20 @@ class Hardware:
 
     @classmethod
     def measure(cls) -> "Hardware":
-        """On all cores. Each is the best run of torch's kernels and of ours."""
+        """On all cores, with the faster of torch's kernels and ours, on random values."""
         ops = load_ops("auto", cores := available_cores(), torch.device("cpu"))
         torch.set_num_threads(cores)
 
-        def product(rows: int, outputs: int) -> Callable[[], object]:
-            weight = ops.pack(
-                torch.ones(outputs, _SIDE), dtype=torch.float16 if rows == 1 else torch.bfloat16
-            )
-            return ops.capture(partial(ops.linear, torch.ones(rows, _SIDE), weight))
+        def product(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
+            stack = ops.empty_stack(1, len(weight), _SIDE, weight.dtype)  # which is not squeezed
+            ops.pack_into(stack, 0, weight)
+            return ops.capture(partial(ops.linear, x, stack.only(None)))
 
-        memory = map_bytes(_UNCACHED_BYTES).view(torch.float32).fill_(1)
-        reading = _least_seconds(memory.sum, product(1, _UNCACHED_BYTES // (2 * _SIDE)))
-        squares = (
-            torch.ones(_SIDE, _SIDE, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)
-        )
-        theirs = (partial(torch.mm, square, square) for square in squares)
-        multiplying = _least_seconds(product(_SIDE, _SIDE), *theirs)
+        memory = map_bytes(_UNCACHED_BYTES).view(torch.float32).view(-1, _SIDE).uniform_()
+        square = memory[:_SIDE]
+        reading = _least_seconds(memory.sum, product(memory[:1], memory))
+        theirs = (partial(torch.mm, side, side) for side in (square, square.bfloat16()))
+        multiplying = _least_seconds(product(square, square.bfloat16()), *theirs)
         return cls(_UNCACHED_BYTES / reading, 2 * _SIDE**3 / multiplying)
 
     def least_seconds(
@@ -74,12 +72,4 @@ class Hardware:
 
 
 def _least_seconds(*works: Callable[[], object]) -> float:
-    least = float("inf")
-    for work in works:
-        for _ in range(_REPEATS):
-            started = time.perf_counter()
-            work()
-            least = min(least, seconds := time.perf_counter() - started)
-            if seconds > 20 * least:  # as bfloat16 is on a CPU without it
-                break
-    return least
+    return min(statistics.median(timeit.repeat(work, number=1, repeat=_REPEATS)) for work in works)

@@ -1,0 +1,92 @@
+// Keeps bfloat16 weights in 12 bits each, and gives back every bit.
+//
+// A decode step is as slow as reading the weights, and nearly all of a matrix's lie within 16
+// powers of two. So four bits of each exponent will do, and the few that need more are listed.
+//
+// A step is one pair of inputs of a group's four panels. It is stored as the first three panels,
+// whose spare exponent bits hold the fourth.
+
+#define STORED_PANELS 3
+#define STORED_STEP_BYTES (STORED_PANELS * PANEL * 4)
+#define STEP_WORDS (PANEL_GROUP * PANEL)
+#define BOTH_HALVES(bits) ((uint32_t)(bits) * 0x10001u)
+#define KEPT_BITS BOTH_HALVES(0x87ff)
+
+INLINE int exponent_offset(const packed_weight *weight) { return weight->lowest_exponent << 7; }
+
+INLINE int64_t squeezed_steps(const packed_weight *weight) { return CEIL_DIV(weight->inputs, 2); }
+
+INLINE char *squeezed_step(const packed_weight *weight, int64_t group, int64_t step) {
+    return (char *)weight->data + (group * squeezed_steps(weight) + step) * STORED_STEP_BYTES;
+}
+
+// Writes `count` steps as [step][panel][PANEL] pairs. `next` is the first misfit at or after
+// `step`, and the result is the same for the step after those. It prefetches `lead` bytes on.
+INLINE const misfit *expand(float *out, const packed_weight *weight, int64_t group, int64_t step,
+                            int64_t count, const misfit *next, int64_t lead) {
+    const uint32_t offset = BOTH_HALVES(exponent_offset(weight));
+    const char *stored = squeezed_step(weight, group, step);
+    for (float *at = out; at < out + count * STEP_WORDS; at += STEP_WORDS) {
+        UNROLL for (int i = 0; i < STORED_PANELS; i++)
+            prefetch_line(stored + MAX(lead, 1024) + i * PANEL * 4);
+        UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
+            uvec words[STORED_PANELS];
+            UNROLL for (int i = 0; i < STORED_PANELS; i++) {
+                words[i] = (uvec)load(stored + (i * PANEL + lane) * 4);
+                store(at + i * PANEL + lane, (vec)((words[i] & KEPT_BITS) + offset));
+            }
+            const uvec fourth =
+                (words[0] >> 11 & BOTH_HALVES(0x000f)) | (words[1] >> 7 & BOTH_HALVES(0x00f0)) |
+                (words[2] >> 3 & BOTH_HALVES(0x0700)) | (words[2] << 1 & BOTH_HALVES(0x8000));
+            store(at + STORED_PANELS * PANEL + lane, (vec)(fourth + offset));
+        }
+        stored += STORED_STEP_BYTES;
+    }
+    const misfit *end = weight->misfits + weight->misfit_starts[group + 1];
+    const int64_t first = step * STEP_WORDS * 2, stop = first + count * STEP_WORDS * 2;
+    for (; next < end && next->place < stop; next++)
+        ((half_bits *)out)[next->place - first] = next->bits;
+    return next;
+}
+
+INLINE const misfit *first_misfit(const packed_weight *weight, int64_t group) {
+    return weight->misfits + weight->misfit_starts[group];
+}
+
+// Without a list it only counts each group's misfits, into the entry after its start.
+static void squeeze_task(const void *args, int64_t group) {
+    const squeeze_args *a = args;
+    const packed_weight *weight = &a->weight;
+    const int64_t steps = squeezed_steps(weight);
+    const uint16_t offset = exponent_offset(weight);
+    misfit *list = weight->misfits ? (misfit *)first_misfit(weight, group) : NULL;
+    int32_t count = 0;
+    for (int64_t step = 0; step < steps; step++) {
+        uint16_t values[STEP_WORDS * 2], codes[PANEL_GROUP][PANEL * 2], spilled = 0;
+        for (int output = 0; output < STEP_WORDS; output++)
+            memcpy(values + 2 * output, a->pairs + (group * STEP_WORDS + output) * steps + step, 4);
+        for (int i = 0; i < STEP_WORDS * 2; i++) {
+            const uint16_t size = (values[i] & 0x7fff) - offset;
+            codes[i / (PANEL * 2)][i % (PANEL * 2)] = (values[i] & 0x8000) | (size & 0x7ff);
+            spilled |= size;
+        }
+        for (int i = 0; spilled > 0x7ff && i < STEP_WORDS * 2; i++) {
+            if ((uint16_t)((values[i] & 0x7fff) - offset) <= 0x7ff) continue;
+            if (list) list[count] = (misfit){step * STEP_WORDS * 2 + i, values[i]};
+            count++;
+        }
+        if (!list) continue;
+        for (int i = 0; i < PANEL * 2; i++) {
+            const uint16_t fourth = codes[STORED_PANELS][i];
+            codes[0][i] |= (fourth & 0x000f) << 11;
+            codes[1][i] |= (fourth & 0x00f0) << 7;
+            codes[2][i] |= (fourth & 0x0700) << 3 | (fourth & 0x8000) >> 1;
+        }
+        memcpy(squeezed_step(weight, group, step), codes, STORED_STEP_BYTES);
+    }
+    if (!list) ((int32_t *)weight->misfit_starts)[group + 1] = count;
+}
+
+static void squeeze(const void *args) {
+    parallel_for(((const squeeze_args *)args)->weight.panels / PANEL_GROUP, squeeze_task, args);
+}
