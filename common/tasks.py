@@ -1,6 +1,7 @@
 """Background work that cannot outlive its owner or fail unseen."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -38,6 +39,40 @@ async def to_the_end(work: Awaitable[T], on_cancel: Callable[[], object] = lambd
         mark_error_as_seen(future)
         raise cancellation
     return future.result()
+
+
+class Watchdog:
+    """Limits each stretch that is spent `with` it, at a tenth of the cost of a timer for each."""
+
+    def __init__(self, seconds: float, limit: asyncio.Timeout) -> None:
+        self._seconds = seconds
+        self._limit = limit
+        self._since: float | None = None
+        self._timer = asyncio.get_running_loop().call_later(seconds, self._check)
+
+    @classmethod
+    @asynccontextmanager
+    async def of(cls, seconds: float) -> AsyncIterator["Watchdog"]:
+        """The block ends in `TimeoutError` if a stretch lasts that long."""
+        async with asyncio.timeout(None) as limit:
+            watchdog = cls(seconds, limit)
+            try:
+                yield watchdog
+            finally:
+                watchdog._timer.cancel()
+
+    def __enter__(self) -> None:
+        self._since = time.monotonic()
+
+    def __exit__(self, *error: object) -> None:
+        self._since = None
+
+    def _check(self) -> None:
+        left = self._seconds - (0 if self._since is None else time.monotonic() - self._since)
+        if left > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._check)
+        else:
+            self._limit.reschedule(0)
 
 
 def mark_error_as_seen(future: asyncio.Future[Any]) -> None:

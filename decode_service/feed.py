@@ -4,9 +4,10 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import NoReturn
 
-from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedResponse
+from splitserve.common.rpc.messages import FEED_WINDOW
+from splitserve.common.rpc.status import Context
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, FeedResponse
 
 Write = Callable[[DecodeResponse], Awaitable[None]]
 
@@ -47,12 +48,19 @@ class Feeds:
     def __init__(self) -> None:
         self._feeds: dict[str, _Feed] = {}
 
-    async def serve(
-        self, feed_id: str, write: Callable[[FeedResponse], Awaitable[None]]
-    ) -> NoReturn:
-        with self._using(feed_id) as feed:
+    async def serve(self, context: Context) -> None:
+        if not isinstance(opening := await context.read(), FeedRequest):
+            return
+        sent = received = 0
+        with self._using(opening.feed_id) as feed:
             while True:
-                await write(await feed.take())
+                batch = await feed.take()
+                await context.write(batch)
+                sent += len(batch.calls)
+                while sent - received >= FEED_WINDOW:
+                    if not isinstance(receipt := await context.read(), FeedRequest):
+                        return
+                    received = receipt.received
 
     @contextmanager
     def outlet(self, request: DecodeRequest, own_stream: Write) -> Iterator[Write]:

@@ -11,7 +11,7 @@ from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.feed import Feeds, Write
 from splitserve.decode_service.generation import Generation
 from splitserve.decode_service.reply import WAITING
-from splitserve.protos.v1.decode_pb2 import DecodeRequest, FeedRequest, SteerRequest, SteerResponse
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, SteerRequest, SteerResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 
 
@@ -28,8 +28,8 @@ class DecodeService(DecodeServicer):
             with self._feeds.outlet(request, context.write) as write:
                 await self.decode(request, write)
 
-    async def Feed(self, request: FeedRequest, context: Context) -> None:  # type: ignore[override]
-        await self._feeds.serve(request.feed_id, context.write)
+    async def Feed(self, requests: object, context: Context) -> None:  # type: ignore[override]
+        await self._feeds.serve(context)
 
     async def Steer(self, request: SteerRequest, context: Context) -> SteerResponse:
         self.steer(request)

@@ -46,15 +46,17 @@ class Choice:
         ending: FinishReason.ValueType | None,
     ) -> GenerateResponse:
         """It reads token by token, so that where it stops does not depend on how they arrive."""
-        response = GenerateResponse(index=self._index)
+        before = self._length
         for token in tokens:
-            response.token_ids.append(token)
             self._length += 1
             self._read(self._bytes_of(token), final=False)
             if self._text.stopped or self._parser.is_done:
                 ending = FINISH_REASON_STOP
                 break
-        response.logprobs.extend(logprobs[: len(response.token_ids)])
+        count = self._length - before
+        response = GenerateResponse(index=self._index, token_ids=tokens[:count])
+        if logprobs:
+            response.logprobs.extend(logprobs[:count])
         if ending:
             self._read(b"", final=True)
             response.finish_reason = FINISH_REASON_STOP if self._text.stopped else ending
@@ -75,7 +77,9 @@ class Choice:
 
 
 def _add_parts(response: GenerateResponse, parts: Parts) -> None:
-    response.text, response.reasoning_content = parts.text, parts.reasoning
+    response.text = parts.text
+    if parts.reasoning:
+        response.reasoning_content = parts.reasoning
     for call in parts.calls:
         response.tool_calls.add(
             index=call.index,

@@ -1,13 +1,13 @@
 """`splitserve.v1.Inference`."""
 
-import asyncio
-from collections.abc import Sized
+from collections.abc import AsyncIterator, Sized
 from contextlib import aclosing
 from typing import Any
 
 from splitserve.common.errors import InvalidRequestError, RequestError
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
+from splitserve.common.tasks import Watchdog
 from splitserve.common.telemetry.tracing import CARRIER_KEYS
 from splitserve.protos.v1 import inference_pb2 as pb
 from splitserve.protos.v1.inference_pb2_grpc import InferenceServicer
@@ -45,8 +45,7 @@ class InferenceService(InferenceServicer):
             with self._router.monitor.reading("grpc", caller) as watch, self._router.admitted():
                 read = await off_the_loop(request.ByteSize(), lambda: read_request(request))
             async with aclosing(self._router.generate(read, watch)) as stream:
-                async for response in stream:
-                    await _write(context, response)
+                await _write_all(context, stream)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with errors_as_status(context):
@@ -67,10 +66,12 @@ class InferenceService(InferenceServicer):
             return pb.DetokenizeResponse(text=text)
 
 
-async def _write(context: Context, response: pb.GenerateResponse) -> None:
+async def _write_all(context: Context, stream: AsyncIterator[pb.GenerateResponse]) -> None:
     try:
-        async with asyncio.timeout(UNREAD_SECONDS):
-            await context.write(response)
+        async with Watchdog.of(UNREAD_SECONDS) as unread:
+            async for response in stream:
+                with unread:
+                    await context.write(response)
     except TimeoutError:
         raise RequestError(f"the stream was left unread for {UNREAD_SECONDS} s") from None
 

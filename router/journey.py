@@ -88,7 +88,7 @@ class Journey:
         if is_cramped and decoded.finish_reason == FINISH_REASON_LENGTH:
             decoded.ClearField("finish_reason")
             self.is_out_of_room = decoded.choice in self.outputs
-        is_news = decoded.token_ids or decoded.finish_reason
+        is_news = (tokens := decoded.token_ids[:]) or decoded.finish_reason
         if not is_news or (output := self.outputs.get(decoded.choice)) is None:
             return False
         if not self.has_begun:
@@ -96,7 +96,7 @@ class Journey:
         if self._route_is_news:
             decoded.route.CopyFrom(self._route)
             self._route_is_news = False
-        output += decoded.token_ids
+        output += tokens
         if decoded.finish_reason:
             del self.outputs[decoded.choice]
         return True

@@ -90,7 +90,7 @@ class Placement:
                         await call.steer(pause=True)
                 elif journey.take(decoded):
                     if decoded.choice == lead:
-                        ticket.advance(decoded.token_ids, time.monotonic())
+                        ticket.advance(decoded.token_ids[:], time.monotonic())
                     yield decoded
                     if (dismissed := journey.take_dismissals()) and journey.outputs:
                         await call.steer(dismissed=dismissed)

@@ -9,11 +9,12 @@ import contextlib
 import itertools
 import secrets
 from collections import deque
+from collections.abc import AsyncIterator
 from typing import TYPE_CHECKING
 
 import grpc
 
-from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE
+from splitserve.common.rpc.messages import FEED_WINDOW, TOKENS_PER_MESSAGE
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
 
 if TYPE_CHECKING:
@@ -78,7 +79,9 @@ class TokenFeed:
         self._id = secrets.token_hex(12)
         self._numbers = itertools.count()
         self._inboxes: dict[int, Inbox] = {}
-        self._stream = stub.Feed(FeedRequest(feed_id=self._id))
+        self._received = 0
+        self._receipt_is_due = asyncio.Event()
+        self._stream = stub.Feed(self._requests())
         self._task = asyncio.create_task(self._deliver())
 
     def call(self, request: DecodeRequest, seconds: float | None) -> Inbox:
@@ -94,15 +97,27 @@ class TokenFeed:
             self.is_open = False
             self._stream.cancel()
 
+    async def _requests(self) -> AsyncIterator[FeedRequest]:
+        yield FeedRequest(feed_id=self._id)
+        while await self._receipt_is_due.wait() and self.is_open:
+            self._receipt_is_due.clear()
+            yield FeedRequest(received=self._received)
+
     async def _deliver(self) -> None:
+        receipted = 0
         try:
             with contextlib.suppress(grpc.aio.AioRpcError):  # the calls say what went wrong
                 async for batch in self._stream:
                     for number, message in zip(batch.calls, batch.messages, strict=False):
                         if inbox := self._inboxes.get(number):
                             inbox.put(message)
+                    self._received += len(batch.calls)
+                    if self._received - receipted >= FEED_WINDOW // 2:
+                        receipted = self._received
+                        self._receipt_is_due.set()
         finally:
             self.is_open = False
+            self._receipt_is_due.set()
             for inbox in self._inboxes.values():
                 inbox.cut_off()
 

@@ -66,6 +66,7 @@ class Transcript:
         self._echo = prepared.prompts[number].text if request.echo else None
         asked = request.sampling
         self._scored = "prompt_logprobs" in asked or (request.echo and "logprobs" in asked)
+        self._has_logprobs = order.params.logprobs is not None
         self._prompt_sent = 0
         self._begun = False
         self._route = Route()
@@ -98,13 +99,15 @@ class Transcript:
             yield from self._begin()
         if self._scored:
             yield from self._prompt_part(len(decoded.prompt_logprobs), decoded.prompt_logprobs)
-        tokens, choice = decoded.token_ids, self._open.get(decoded.choice)
+        tokens, choice = decoded.token_ids[:], self._open.get(decoded.choice)
         if choice is None or not (tokens or decoded.finish_reason):
             return
         for start in range(0, len(tokens) or 1, _TOKENS_PER_MESSAGE):
             part = slice(start, start + _TOKENS_PER_MESSAGE)
             ending = decoded.finish_reason if part.stop >= len(tokens) else None
-            response = choice.extend(tokens[part], decoded.logprobs[part], ending)
+            response = choice.extend(
+                tokens[part], decoded.logprobs[part] if self._has_logprobs else (), ending
+            )
             if response.finish_reason:
                 del self._open[decoded.choice]
                 if not decoded.finish_reason:

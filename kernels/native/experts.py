@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from splitserve.kernels.native.weights import weight_fields
 from splitserve.kernels.native.program import Caller, row_fields
+from splitserve.kernels.native.weights import weight_fields
 from splitserve.kernels.ops import PackedStack, Routing
 
 

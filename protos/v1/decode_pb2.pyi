@@ -22,21 +22,27 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class FeedRequest(_message.Message):
-    """It may arrive before or after the calls that name it."""
+    """The first may arrive before or after the calls that name the feed."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     FEED_ID_FIELD_NUMBER: _builtins.int
+    RECEIVED_FIELD_NUMBER: _builtins.int
     feed_id: _builtins.str
-    """Unguessable."""
+    """Unguessable. In the first only."""
+    received: _builtins.int
+    """How many of the calls' messages the router has had. While 64 more have been sent, the worker
+    holds the rest back, so a busy router gets fewer and larger batches.
+    """
     def __init__(
         self,
         *,
         feed_id: _builtins.str = ...,
+        received: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feed_id", b"feed_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feed_id", b"feed_id", "received", b"received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

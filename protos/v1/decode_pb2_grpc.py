@@ -45,7 +45,7 @@ class DecodeStub:
                 request_serializer=splitserve_dot_v1_dot_decode__pb2.SteerRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_decode__pb2.SteerResponse.FromString,
                 _registered_method=True)
-        self.Feed = channel.unary_stream(
+        self.Feed = channel.stream_stream(
                 '/splitserve.v1.Decode/Feed',
                 request_serializer=splitserve_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_decode__pb2.FeedResponse.FromString,
@@ -70,7 +70,7 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
-    def Feed(self, request, context):
+    def Feed(self, request_iterator, context):
         """Streams the messages of the calls of Decode that name this feed, until it is cancelled.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -90,7 +90,7 @@ def add_DecodeServicer_to_server(servicer, server):
                     request_deserializer=splitserve_dot_v1_dot_decode__pb2.SteerRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_decode__pb2.SteerResponse.SerializeToString,
             ),
-            'Feed': grpc.unary_stream_rpc_method_handler(
+            'Feed': grpc.stream_stream_rpc_method_handler(
                     servicer.Feed,
                     request_deserializer=splitserve_dot_v1_dot_decode__pb2.FeedRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_decode__pb2.FeedResponse.SerializeToString,
@@ -162,7 +162,7 @@ class Decode:
             _registered_method=True)
 
     @staticmethod
-    def Feed(request,
+    def Feed(request_iterator,
             target,
             options=(),
             channel_credentials=None,
@@ -172,8 +172,8 @@ class Decode:
             wait_for_ready=None,
             timeout=None,
             metadata=None):
-        return grpc.experimental.unary_stream(
-            request,
+        return grpc.experimental.stream_stream(
+            request_iterator,
             target,
             '/splitserve.v1.Decode/Feed',
             splitserve_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,

@@ -37,7 +37,7 @@ class DecodeStub:
     """Obtains the prompt's state and streams token ids. Cancelling the call frees everything."""
     Steer: _grpc.UnaryUnaryMultiCallable[_decode_pb2.SteerRequest, _decode_pb2.SteerResponse]
     """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
-    Feed: _grpc.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
+    Feed: _grpc.StreamStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
     """Streams the messages of the calls of Decode that name this feed, until it is cancelled."""
 
 @_typing.type_check_only
@@ -49,7 +49,7 @@ class DecodeAsyncStub(DecodeStub):
     """Obtains the prompt's state and streams token ids. Cancelling the call frees everything."""
     Steer: _aio.UnaryUnaryMultiCallable[_decode_pb2.SteerRequest, _decode_pb2.SteerResponse]  # type: ignore[assignment]
     """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
-    Feed: _aio.UnaryStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
+    Feed: _aio.StreamStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
     """Streams the messages of the calls of Decode that name this feed, until it is cancelled."""
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
@@ -74,7 +74,7 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Feed(
         self,
-        request: _decode_pb2.FeedRequest,
+        request_iterator: _MaybeAsyncIterator[_decode_pb2.FeedRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.FeedResponse], _abc.AsyncIterator[_decode_pb2.FeedResponse]]:
         """Streams the messages of the calls of Decode that name this feed, until it is cancelled."""

@@ -20,6 +20,7 @@ _ROUTE_COUNTS = (
     "decode_dp_rank", "transferred_bytes", "computed_prompt_tokens", "borrowed_prompt_tokens",
     "preemptions", "failovers", "migrations", "recomputed_tokens",
 )  # fmt: skip
+_REASONS = {n: name.removeprefix("FINISH_REASON_").lower() for name, n in FinishReason.items() if n}
 
 
 class Reply(ABC):
@@ -31,6 +32,12 @@ class Reply(ABC):
         self._body = body
         self._request = request
         self._model = model
+        # What is read for every token is kept here, as other objects will have left the cache.
+        self._name = model.name
+        self._includes_usage = body.includes_usage
+        self._usage_so_far = request.usage_in_every_message
+        self._has_logprobs = "logprobs" in request.sampling
+        self._has_extras = body.return_token_ids or body.prompt_logprobs is not None
         self._created = int(time.time())
         self._begun: set[int] = set()
         self._scored: set[int] = set()
@@ -39,9 +46,8 @@ class Reply(ABC):
     def chunks(self, response: GenerateResponse) -> list[Json]:
         chunks = [self._envelope(response, self.chunk_kind, [self._choice(response)])]
         is_last = response.HasField("route")
-        if self._body.includes_usage:
-            so_far = self._request.usage_in_every_message
-            chunks[0]["usage"] = _usage(response.usage) if so_far else None
+        if self._includes_usage:
+            chunks[0]["usage"] = _usage(response.usage) if self._usage_so_far else None
             if is_last:
                 usage = {"usage": _usage(response.usage)}
                 chunks.append(self._envelope(response, self.chunk_kind, []) | usage)
@@ -66,26 +72,29 @@ class Reply(ABC):
             "id": f"{self.id_prefix}-{response.request_id}",
             "object": kind,
             "created": self._created,
-            "model": self._model.name,
+            "model": self._name,
             "choices": choices,
         }
 
     def _choice(self, response: GenerateResponse) -> Json:
-        reason = FinishReason.Name(response.finish_reason).removeprefix("FINISH_REASON_").lower()
         choice = {
             "index": response.index,
             **self._content(response),
-            "logprobs": self._logprobs(response) if "logprobs" in self._request.sampling else None,
-            "finish_reason": reason if response.finish_reason else None,
+            "logprobs": self._logprobs(response) if self._has_logprobs else None,
+            "finish_reason": _REASONS.get(response.finish_reason),
         }
         self._begun.add(response.index)
+        if self._has_extras:
+            self._add_extras(choice, response)
+        return choice
+
+    def _add_extras(self, choice: Json, response: GenerateResponse) -> None:
         if self._body.return_token_ids:
             choice["token_ids"] = list(response.token_ids)
         if (alternatives := self._body.prompt_logprobs) is not None and response.prompt_logprobs:
             scored = scored_prompt(response, first=response.index not in self._scored)
             choice["prompt_logprobs"] = prompt_logprobs(self._model.tokenizer, scored, alternatives)
             self._scored.add(response.index)
-        return choice
 
 
 class CompletionReply(Reply):

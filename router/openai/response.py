@@ -1,6 +1,5 @@
 """Sends a generation over HTTP, and cancels it if the client leaves."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 
@@ -9,7 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.common.errors import RequestError
-from splitserve.common.tasks import alongside
+from splitserve.common.tasks import Watchdog, alongside
 from splitserve.protos.v1.inference_pb2 import GenerateResponse
 from splitserve.router.json_input import Json
 from splitserve.router.openai.errors import error_json, error_response
@@ -61,20 +60,20 @@ class GenerationResponse(Response):
         return encode(self._reply.whole(last))
 
     async def _send_events(self, first: GenerateResponse, send: Send) -> None:
-        async def write(events: list[Json], end: bytes = b"") -> None:
-            body = b"".join(map(_event, events)) + end
-            async with asyncio.timeout(UNREAD_SECONDS):
-                await send({"type": "http.response.body", "body": body, "more_body": not end})
-
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
-        errors = []
-        try:
-            await write(self._reply.chunks(first))
-            async for response in self._generation:
-                await write(self._reply.chunks(response))
-        except RequestError as error:
-            errors.append(error_json(error))
-        await write(errors, end=b"data: [DONE]\n\n")
+        response: GenerateResponse | None = first
+        end = b"data: [DONE]\n\n"
+        async with Watchdog.of(UNREAD_SECONDS) as unread:
+            try:
+                while response is not None:
+                    body = b"".join(map(_event, self._reply.chunks(response)))
+                    with unread:
+                        await send({"type": "http.response.body", "body": body, "more_body": True})
+                    response = await anext(self._generation, None)
+            except RequestError as error:
+                end = _event(error_json(error)) + end
+            with unread:
+                await send({"type": "http.response.body", "body": end, "more_body": False})
 
 
 def _event(content: Json) -> bytes:

@@ -120,9 +120,8 @@ class Ticket:
         cached = max(choice.computer.hit.expected, choice.lender.hit.usable if choice.lender else 0)
         handed_off = computer is not decode
         self._prefill_load = Load(int(handed_off), length - cached, length * handed_off)
-        self._decode_load = Load(requests=1, active_tokens=length)
         computer.charge(self._prefill_load)
-        decode.charge(self._decode_load)
+        decode.charge(Load(requests=1, active_tokens=length))
         keepers = {computer, decode} if self._decode_keeps else {computer}
         self._claims = {member.cache: self._claim(member) for member in keepers}
 
@@ -137,9 +136,8 @@ class Ticket:
                 self._dispatcher.presume(cache, claim, now)
             self._end_prefill()
         self._blocks.tokens += tokens
-        grown = Load(active_tokens=len(tokens))
-        self._decode_load = self._decode_load.plus(grown)
-        self.decode.charge(grown)
+        requests, queued, active = self.decode.ours
+        self.decode.ours = Load(requests, queued, active + len(tokens))
 
     def close(self, now: float) -> None:
         # The next turn of a conversation may arrive before the events of this reply.
@@ -148,7 +146,7 @@ class Ticket:
         for cache, claim in self._claims.items():
             cache.claims.discard(claim)
         self._end_prefill()
-        self.decode.charge(self._decode_load, -1)
+        self.decode.charge(Load(requests=1, active_tokens=len(self._blocks.tokens)), -1)
 
     def _claim(self, member: Member) -> Claim:
         return member.cache.claim(self._blocks.reusable(member.profile.block_size))

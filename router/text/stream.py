@@ -20,10 +20,12 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._held + self._utf8.decode(data, final)
+        if not self._stops:
+            return text
         if may_stop and (match := self._first_new_match(text)):
             self.stopped = True
             return text[: match[1] if self._keep_stop else match[0]]
-        certain = len(text) if final or not self._stops else self._first_possible_stop(text)
+        certain = len(text) if final else self._first_possible_stop(text)
         self._held = text[certain:]
         return text[:certain]
 

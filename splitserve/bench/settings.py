@@ -75,9 +75,11 @@ class FaultsSettings(ModelSettings):
 
 
 class StreamsSettings(ModelSettings):
-    streams: Annotated[int, Field(ge=10)] = 1000
-    """Open streams. A tenth as many are measured too."""
+    streams: Count = 1000
+    """Open streams. Ten times as many are measured too."""
     output_tokens: Count = 128
-    """Tokens to time in each, from the moment when all are open."""
+    """Tokens to time in each, from when all are open to their end."""
+    step_seconds: Amount = 0.025
+    """The time between the simulated workers' steps, where they keep a pace."""
     rounds: Count = 3
     """How often to measure each."""

@@ -1,14 +1,16 @@
 """`splitserve bench streams`: the router's CPU time for a token, and its memory for a stream.
 
-The router is a real process. The workers are simulated, and take a step only once every client
-has the token of the step before, so no message ever brings two.
+The router is a real process, and the workers are simulated. They either keep a pace, or take a
+step only once every client has the token before. That is the worst case: no message brings two.
 """
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
+from itertools import product
 from typing import NamedTuple, NoReturn
 
 import psutil
@@ -20,10 +22,10 @@ from splitserve.common.rpc.status import Context
 from splitserve.common.tasks import task_group
 from splitserve.decode_service.feed import Feeds
 from splitserve.figures import spread, table
-from splitserve.load.endpoints import connected
+from splitserve.load.endpoints import Ask, connected
 from splitserve.load.settings import ServeSettings
 from splitserve.protos.v1 import cache_pb2, cache_pb2_grpc, decode_pb2_grpc, worker_pb2
-from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from splitserve.router.served_model import ServedModel
@@ -33,25 +35,41 @@ from splitserve.supervisor.child import spawn
 logger = logging.getLogger(__name__)
 
 _WORKERS = 8
+_OPENING_AT_ONCE = 50
 _PROMPT_TOKENS = 128
-_HEADER = ["API", "Streams", "µs a token", "KiB a stream", "Time, times", "Memory, times"]
+_HEADER = ["API", "Steps", "Streams", "µs a token", "Tokens a message", "Tokens/s", "KiB a stream"]
+
+
+class _Case(NamedTuple):
+    api: str
+    is_paced: bool
+    streams: int
 
 
 class _Cost(NamedTuple):
-    seconds: float
-    bytes: int
+    microseconds: float
+    tokens_per_message: float
+    tokens_per_second: float
+    kibibytes: float
 
 
 class _Clock:
     def __init__(self) -> None:
+        self._steps = 0
         self._tick = asyncio.Event()
 
-    async def next_step(self) -> None:
-        await self._tick.wait()
-
     def step(self) -> None:
+        self._steps += 1
         self._tick.set()
         self._tick.clear()
+
+    async def count(self) -> AsyncIterator[int]:
+        """Yields 1 now, and the next number for each step from now on."""
+        start, number = self._steps, 0
+        while True:
+            while self._steps < start + number:
+                await self._tick.wait()
+            yield (number := number + 1)
 
 
 class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.DecodeServicer):
@@ -77,71 +95,97 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
     async def Snapshot(self, request: object, context: Context) -> None:  # type: ignore[override]
         await context.write(cache_pb2.SnapshotResponse(worker_id=self._info.id))
 
-    async def Feed(self, request: FeedRequest, context: Context) -> None:  # type: ignore[override]
-        await self._feeds.serve(request.feed_id, context.write)
+    async def Feed(self, requests: object, context: Context) -> None:  # type: ignore[override]
+        await self._feeds.serve(context)
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         await context.send_initial_metadata([ACCEPTED])
         with self._feeds.outlet(request, context.write) as write:
-            for number in range(1, request.sampling.max_tokens):
+            async for number in self._clock.count():
+                if number == request.sampling.max_tokens:
+                    break
                 await write(DecodeResponse(token_ids=[7919 * number % self._vocab_size]))
-                await self._clock.next_step()
             await write(DecodeResponse(token_ids=[0], finish_reason=FINISH_REASON_LENGTH))
 
 
 async def measure_router(settings: StreamsSettings) -> None:
-    few, many = settings.streams // 10, settings.streams
-    costs: dict[tuple[str, int], list[_Cost]] = {
-        (api, streams): [] for api in ("HTTP", "gRPC") for streams in (few, many)
-    }
+    cases = product(("HTTP", "gRPC"), (True, False), (settings.streams, 10 * settings.streams))
+    costs: dict[_Case, list[_Cost]] = {_Case(*case): [] for case in cases}
     clock, model = _Clock(), await asyncio.to_thread(ServedModel.load, _router_settings(settings))
     async with _running_workers(model.tokenizer.size, clock) as addresses:
         for number in range(1, settings.rounds + 1):
             logger.info("Round %d of %d", number, settings.rounds)
-            for (api, streams), measured in costs.items():
-                measured.append(await _measure(settings, addresses, clock, api, streams))
-    rows = []
-    for (api, streams), measured in costs.items():
-        pairs = list(zip(measured, costs[api, few], strict=True))
-        tokens = streams * settings.output_tokens
-        rows.append([
+            for case, measured in costs.items():
+                measured.append(await _measure(settings, addresses, clock, case))
+    pace = f"{1000 * settings.step_seconds:g} ms apart"
+    rows = [
+        [
             api,
+            pace if is_paced else "one at a time",
             streams,
-            spread([1e6 * cost.seconds / tokens for cost in measured], ".0f"),
-            spread([cost.bytes / streams / 1024 for cost in measured], ".0f"),
-            spread([cost.seconds / max(base.seconds, 1e-3) for cost, base in pairs], ".1f"),
-            spread([cost.bytes / max(base.bytes, 1) for cost, base in pairs], ".1f"),
-        ])  # fmt: skip
+            *map(spread, zip(*measured, strict=True), [".0f", ".1f", ".0f", ".0f"]),
+        ]
+        for (api, is_paced, streams), measured in costs.items()
+    ]
     print(f"\n{table(_HEADER, rows)}")
 
 
 async def _measure(
-    settings: StreamsSettings, workers: list[str], clock: _Clock, api: str, streams: int
+    settings: StreamsSettings, workers: list[str], clock: _Clock, case: _Case
 ) -> _Cost:
     """With a new router, whose memory has not been used before."""
     async with spawn("router", _router_settings(settings, *workers)) as router:
         endpoints, process = await router.ready(), psutil.Process(router.process.pid)
-        url = f"grpc://{endpoints.grpc}" if api == "gRPC" else str(endpoints.http)
-        received = asyncio.Semaphore(0)
+        url = f"grpc://{endpoints.grpc}" if case.api == "gRPC" else str(endpoints.http)
+        messages, awaited, caught_up = 0, 0, asyncio.Event()
 
-        async def all_received() -> None:
-            for _ in range(streams):
-                await received.acquire()
+        def count_message() -> None:
+            nonlocal messages
+            messages += 1
+            if messages == awaited:
+                caught_up.set()
+
+        async def messages_reach(count: int) -> None:
+            nonlocal awaited
+            if messages < (awaited := count):
+                caught_up.clear()
+                await caught_up.wait()
+
+        async def stream(ask: Ask, number: int) -> None:
+            prompt = [int(digit) for digit in f"{number:0{_PROMPT_TOKENS}}"[::-1]]
+            await ask(prompt, 1 + settings.output_tokens, count_message)
 
         async with connected(ServeSettings(url=url)) as ask, task_group() as clients:
             await ask([0], 1, lambda: None)
-            empty = process.memory_info().rss
-            for number in range(streams):
-                prompt = [int(digit) for digit in f"{number:0{_PROMPT_TOKENS}}"[::-1]]
-                clients.create_task(ask(prompt, settings.output_tokens + 2, received.release))  # type: ignore[arg-type]
-            await all_received()
-            before = sum(process.cpu_times()[:2])
-            for _ in range(settings.output_tokens):
+            empty = _allocated(process)
+            for number in range(case.streams):
+                await messages_reach(number - _OPENING_AT_ONCE)
+                clients.create_task(stream(ask, number))
+            await messages_reach(case.streams)
+            full, started, before = _allocated(process), time.monotonic(), _cpu_seconds(process)
+            for step in range(settings.output_tokens):
+                if case.is_paced:
+                    await asyncio.sleep(started + step * settings.step_seconds - time.monotonic())
+                else:
+                    await messages_reach((1 + step) * case.streams)
                 clock.step()
-                await all_received()
-            cost = _Cost(sum(process.cpu_times()[:2]) - before, process.memory_info().rss - empty)
-            clock.step()
-    return cost
+        tokens = case.streams * settings.output_tokens
+        return _Cost(
+            1e6 * (_cpu_seconds(process) - before) / tokens,
+            tokens / (messages - case.streams),
+            tokens / (time.monotonic() - started),
+            (full - empty) / case.streams / 1024,
+        )
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    return sum(process.cpu_times()[:2])
+
+
+def _allocated(process: psutil.Process) -> int:
+    """Without mapped files, which the system drops as it likes."""
+    memory = process.memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _router_settings(settings: StreamsSettings, *workers: str) -> RouterSettings:
@@ -149,7 +193,7 @@ def _router_settings(settings: StreamsSettings, *workers: str) -> RouterSettings
         model=settings.model,
         revision=settings.revision,
         decode_workers=workers or ("127.0.0.1:1",),
-        max_requests=settings.streams,
+        max_requests=10 * settings.streams,
         http_port=0,
         grpc_port=0,
         log_level="error",

@@ -30,6 +30,8 @@ from splitserve.supervisor.lifeline import lifeline
 from splitserve.supervisor.node import running_node
 from splitserve.supervisor.settings import StackSettings
 
+_ALLOCATIONS_PER_COLLECTION = 20_000
+
 
 def up(settings: StackSettings) -> None:
     from splitserve.supervisor.up import up
@@ -166,6 +168,7 @@ def bench_decisions(settings: DecisionsSettings) -> None:
 
 
 def bench_streams(settings: StreamsSettings) -> None:
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # or it remarks on each new router
     from splitserve.bench.streams import measure_router
 
     configure_logging("bench", "info")
@@ -201,4 +204,6 @@ async def _run_rank(
 def _on_ready(endpoints: Endpoints) -> None:
     # Imports leave enough objects to make each full collection a pause in every stream.
     gc.freeze()
+    # A step's short-lived objects would reach the default threshold, and be promoted.
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     lifeline.report_ready(endpoints)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import statistics
 from collections.abc import AsyncIterator
 
 from splitserve.bench.peers import contenders, footprint, speed
@@ -61,7 +62,7 @@ async def _rows(settings: PeersSettings, model: Model, hardware: Hardware) -> As
     if wanted & {"stalls", "goodput"}:
         # Not transformers, whose `generate` takes no request until its batch has ended.
         split, peers = (
-            contenders.disaggregated(settings),
+            contenders.disaggregated(settings, statistics.median_low(settings.batches)),
             contenders.peers(settings.peer, settings.batches),
         )
         others = [*(contenders.aggregated(settings, batch) for batch in settings.batches), *peers]

@@ -50,9 +50,10 @@ def aggregated(model: ModelSettings, batch: int | None = None, **flags: Any) -> 
     return Contender("splitserve aggregated", start, True, batch)
 
 
-def disaggregated(model: ModelSettings, **flags: Any) -> Contender:
+def disaggregated(model: ModelSettings, batch: int | None = None, **flags: Any) -> Contender:
+    flags |= {"max_batch_tokens": batch} if batch else {}
     start = partial(_running_ours, stack_settings(model, prefill=1, **flags))
-    return Contender("splitserve 1 + 1", start, True)
+    return Contender("splitserve 1 + 1", start, True, batch)
 
 
 def peers(given: tuple[str, ...], batches: tuple[int, ...]) -> list[Contender]:

@@ -2,7 +2,9 @@
 
 import logging
 import statistics
+from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 from splitserve.bench.peers.contenders import Contender
@@ -42,6 +44,7 @@ async def goodput(track: Track, field: list[Contender], settings: PeersSettings)
         logger.info("%s at %.2f/s: %d good, %.2f/s", name, rate, summary.good, summary.goodput)
         return summary.goodput
 
+    field = await _worth_a_sweep(track, field, partial(_bears_a_prompt, shape, limits))
     curves: dict[Contender, dict[float, float]] = {one: {} for one in field}
 
     def best(ours: bool) -> tuple[float, str]:
@@ -51,10 +54,7 @@ async def goodput(track: Track, field: list[Contender], settings: PeersSettings)
     highest = 1 / min(unloaded.first_token for unloaded in first.values())
     for rate in (highest / _RATE_STEP**step for step in range(_MOST_RATES)):
         hopeful = [
-            one
-            for one in field
-            if best(one.is_ours)[0] < rate <= _RATE_STEP / first[one].first_token
-            and first[one].gap <= _SLACK * pace.gap
+            one for one in field if best(one.is_ours)[0] < rate <= 1 / first[one].first_token
         ]
         for one, value in (await track.round(hopeful, partial(measure, rate))).items():
             curves[one][rate] = value
@@ -74,6 +74,23 @@ async def goodput(track: Track, field: list[Contender], settings: PeersSettings)
         f"{theirs:.2f}",
         f"{ours / theirs:.2f}" if theirs else "",
     )
+
+
+async def _worth_a_sweep(
+    track: Track, field: list[Contender], bears_a_prompt: Callable[[Turn], Awaitable[bool]]
+) -> list[Contender]:
+    """Each engine's largest batch, which stalls least often, and those that never stall much."""
+    largest = {one.engine: one for one in sorted(field, key=lambda one: one.batch or 0)}.values()
+    bearing = await track.round([one for one in field if one not in largest], bears_a_prompt)
+    return [one for one in field if bearing.get(one, True)]
+
+
+async def _bears_a_prompt(shape: dict[str, int], limits: LoadSettings, turn: Turn) -> bool:
+    """Whether the first of two requests keeps its typical gap while the second is computed."""
+    both, _ = await turn.send(requests=2, streams=2, **shape)
+    first, second = sorted(both, key=lambda seen: seen.times[0])
+    gaps = [b - a for a, b in pairwise(first.times) if a < second.times[0]]
+    return statistics.median(gaps or [0]) <= (limits.gap_limit or 0)
 
 
 async def _unloaded(shape: dict[str, int], turn: Turn) -> _Unloaded:

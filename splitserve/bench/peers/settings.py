@@ -32,12 +32,12 @@ class PeersSettings(WorkloadSettings, ModelSettings):
     workloads: Annotated[tuple[Workload, ...], BeforeValidator(split_commas)] = get_args(Workload)
     """Which to measure."""
     batches: Annotated[tuple[Count, ...], BeforeValidator(split_commas), Field(min_length=1)] = (
-        32, 128, 512,
+        32, 128, 2048,
     )  # fmt: skip
     """The most tokens in a step, to try for splitserve and for {batch}."""
     long_prompt_tokens: Annotated[int, Field(ge=16)] = 1024
     """Tokens in a long prompt. Those that stall the streams have half as many again."""
-    requests: Count = 24
+    requests: Count = 16
     """How many to send at each rate."""
     plot_dir: Path | None = None
     """Where to draw the stalls and the goodput."""

@@ -24,14 +24,13 @@ logger = logging.getLogger(__name__)
 _STREAMS = 4
 _PROMPTS = 2  # in each round, one after the other
 _MOST_ROUNDS = 3
+_SETTLING_TOKENS = 4
 
 
-class Stall(NamedTuple):
-    """In milliseconds. The gaps are the 99th percentile of the streams'."""
-
-    quiet_gap: float
-    busy_gap: float
-    first_token: float  # of the long prompts
+class _Stall(NamedTuple):
+    gap: float  # the 99th percentile of the streams', in milliseconds
+    first_token: float  # of the long prompts, likewise
+    tokens: int  # that each stream had by the end
 
 
 async def stalls(
@@ -39,21 +38,25 @@ async def stalls(
 ) -> list[Row]:
     """They are all running."""
     length = settings.long_prompt_tokens * 3 // 2
-    results: dict[Contender, list[Stall]] = {one: [] for one in (split, *others)}
+    measure = partial(_measure, settings.prompt_tokens, length)
+    results: dict[Contender, list[_Stall]] = {one: [] for one in (split, *others)}
+    quiet = []
     for _ in range(min(settings.rounds, _MOST_ROUNDS)):
-        for one, stall in (await track.round(results, partial(_measure, settings, length))).items():
-            logger.info("%s: gaps of %.1f ms, then %.1f; first tokens in %.0f", one.name, *stall)
+        for one, stall in (await track.round(reversed(results), measure)).items():
+            logger.info("%s: gaps of %.1f ms, first tokens in %.0f ms", one.name, *stall[:2])
             results[one].append(stall)
+        # As many tokens, because a step takes longer as its contexts grow.
+        undisturbed = partial(measure, quiet_tokens=results[split][-1].tokens)
+        quiet.append((await track.round([split], undisturbed))[split].gap)
     if settings.plot_dir:
         _plot(settings.plot_dir / "stalls.svg", results, length)
-    name = f"p99 gap of {_STREAMS} streams while {length} come in, 1 + 1, ms"
-    busy = {one: [stall.busy_gap for stall in own] for one, own in results.items()}
-    quiet = [stall.quiet_gap for stall in results[split]]
+    name = f"p99 gap of {_STREAMS} streams while prompts of {length} come, 1 + 1, ms"
+    busy = {one: [stall.gap for stall in own] for one, own in results.items()}
     rows = [Row.of(name, busy[split], "itself, with no prompts", quiet, times=True)]
     return rows + [Row.of("", busy[split], one.name, busy[one], times=True) for one in others]
 
 
-async def _measure(settings: PeersSettings, length: int, turn: Turn) -> Stall:
+async def _measure(short: int, long: int, turn: Turn, quiet_tokens: int = 0) -> _Stall:
     def prompt(tokens: int, number: int) -> list[int]:
         return prompt_of(Arrival(0, tokens, 0), number, turn.seed, turn.vocab_size)
 
@@ -66,42 +69,34 @@ async def _measure(settings: PeersSettings, length: int, turn: Turn) -> Stall:
             progress.set()
 
         while True:
-            await ask(prompt(settings.prompt_tokens, number), length, note)
+            await ask(prompt(short, number), long, note)
 
-    async def all_have(tokens: int) -> float:
+    async def all_have(tokens: int) -> None:
         while min(map(len, streams)) < tokens:
             progress.clear()
             await progress.wait()
-        return time.perf_counter()
-
-    def gap(start: float, stop: float) -> float:
-        gaps = [b - a for own in streams for a, b in pairwise(own) if b > start and a < stop]
-        return 1000 * float(np.percentile(gaps, 99))
 
     async with (
         connected(turn.settings()) as ask,
         alongside(*(stream(ask, number) for number in range(_STREAMS))),
     ):
-        begun = await all_have(4)
-        disturbed = await all_have(4 + settings.output_tokens)
-        for number in range(_STREAMS, _STREAMS + _PROMPTS):
-            await ask(prompt(length, number), 1, lambda: None)
-        ended = time.perf_counter()
+        await all_have(_SETTLING_TOKENS)
+        start = time.perf_counter()
+        for number in range(0 if quiet_tokens else _PROMPTS):
+            await ask(prompt(long, _STREAMS + number), 1, lambda: None)
+        await all_have(quiet_tokens)
+        stop, tokens = time.perf_counter(), min(map(len, streams))
         await all_have(max(map(len, streams)) + 1)  # so that the last gaps have their ends
-    first_token = 1000 * (ended - disturbed) / _PROMPTS
-    return Stall(
-        gap(begun, min(own[3 + settings.output_tokens] for own in streams)),
-        gap(disturbed, ended),
-        first_token,
-    )
+    gaps = [b - a for own in streams for a, b in pairwise(own) if b > start and a < stop]
+    return _Stall(1000 * float(np.percentile(gaps, 99)), 1000 * (stop - start) / _PROMPTS, tokens)
 
 
-def _plot(path: Path, results: dict[Contender, list[Stall]], length: int) -> None:
+def _plot(path: Path, results: dict[Contender, list[_Stall]], length: int) -> None:
     from splitserve.bench.peers.plots import lines
 
     medians = {
-        one: Stall(*map(statistics.median, zip(*own, strict=True))) for one, own in results.items()
+        one: _Stall(*map(statistics.median, zip(*own, strict=True))) for one, own in results.items()
     }
-    points = [(one.engine, m.first_token, m.busy_gap, one.batch) for one, m in medians.items()]
+    points = [(one.engine, m.first_token, m.gap, one.batch) for one, m in medians.items()]
     x, y = f"Time to first token of {length} tokens, ms", "p99 gap of the running streams, ms"
     lines(path, points, xlabel=x, ylabel=y, yscale="log", title="Labels are batch sizes")
