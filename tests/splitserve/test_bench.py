@@ -1,28 +1,89 @@
 import re
+import shlex
 import subprocess
 
 import pytest
 import torch
 import transformers
 
+from splitserve.bench.peers import contenders
+from splitserve.common.errors import StartupError
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.processes import COMMAND
 
 
-@pytest.mark.slow
-def test_the_peer_benchmark_reports_both_workloads_and_the_idle_load(tiny):
-    flags = ["--rounds=1", "--streams=3", "--prompt-tokens=20", "--output-tokens=8"]
-    result = subprocess.run(
-        [*COMMAND, "bench", "peers", tiny, *flags], capture_output=True, text=True
-    )
+def peer_command(model, *flags):
+    """Another splitserve will do as a peer that is given by its command line."""
+    flags = "--prefill=0", "--grpc-port=0", "--http-port={port}", "--threads={cores}", *flags
+    return shlex.join([*COMMAND, "up", str(model), *flags])
+
+
+def race(model, *flags):
+    small = ["--rounds=1", "--streams=3", "--prompt-tokens=20", "--output-tokens=8"]
+    command = [*COMMAND, "bench", "peers", model, *small, *flags]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def rows_of(result):
     assert result.returncode == 0, result.stderr
-    rows = re.findall(
-        r"^\| (\d+) \| (\d+) .*?\| (\d+) .*\| ([\d.]+) \(", result.stdout, re.MULTILINE
-    )
-    assert [streams for streams, *_ in rows] == ["1", "3"]
-    for _, ours, theirs, ratio in rows:
-        assert float(ratio) == pytest.approx(int(ours) / int(theirs), rel=0.1)
-    assert re.search(r"idle stack .* uses [\d.]+% of a core", result.stdout)
+    return [line[2:-2].split(" | ") for line in result.stdout.splitlines() if " | " in line][1:]
+
+
+def median(cell):
+    return float(cell.split()[0])
+
+
+def test_the_peer_benchmark_races_a_command_line(tiny):
+    result = race(tiny, "--workloads=int8", f"--int8-peer=other={peer_command(tiny)}")
+    [[_, ours, against, theirs, ratio, _]] = rows_of(result)
+    assert against == "other"
+    assert median(ratio) == pytest.approx(median(ours) / median(theirs), abs=0.03)
+    assert re.search(r"[\d.]+ GB/s and \d+ GFLOP/s", result.stdout)
+
+
+@pytest.mark.slow
+def test_the_peer_benchmark_has_every_workload_and_both_plots(tiny, tmp_path):
+    peer = f"--peer=other={peer_command(tiny, '--max-batch-tokens={batch}')}"
+    flags = "--batches=16,64", "--long-prompt-tokens=64", "--requests=4", f"--plot-dir={tmp_path}"
+    rows = rows_of(race(tiny, peer, *flags))
+    assert [row[0].split()[0] for row in rows if row[0]] == [
+        "1", "3", "First", "p99", "Goodput", "Second", "A", "An",
+    ]  # fmt: skip
+    assert {"other, batch 16", "other, batch 64"} < {row[2] for row in rows}
+    for plot in ("stalls.svg", "goodput.svg"):
+        assert "splitserve 1 + 1" in (tmp_path / plot).read_text()
+
+
+@pytest.mark.parametrize(
+    ("peer", "complaint"),
+    [
+        ("llama-server --port {port}", "--peer .*NAME=COMMAND"),
+        ("a=llama-server", r"--peer .*\{port\}"),
+        ("a=llama-server {port} 'open", "--peer .*quotation"),
+    ],
+)
+def test_a_bad_peer_is_refused_before_anything_runs(peer, complaint):
+    assert re.fullmatch(f"error: .*{complaint}.*\n", race("no-model", f"--peer={peer}").stderr)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("command", "complaint"),
+    [("no-such-program {port}", "cannot run"), ("sh -c 'echo no room' {port}", "It said: no room")],
+)
+async def test_a_peer_that_does_not_start_is_explained(command, complaint):
+    [peer] = contenders.peers((f"a={command}",), ())
+    with pytest.raises(StartupError, match=complaint):
+        await peer.start().__aenter__()
+
+
+@pytest.mark.slow
+def test_the_router_benchmark_has_a_worst_case_of_one_token_a_message(tiny):
+    flags = "--streams=10", "--output-tokens=8", "--rounds=1"
+    command = [*COMMAND, "bench", "streams", tiny, *flags]
+    rows = rows_of(subprocess.run(command, capture_output=True, text=True))
+    worst = [(row[0], row[2], median(row[4])) for row in rows if row[1] == "one at a time"]
+    assert worst == [(api, streams, 1) for api in ("HTTP", "gRPC") for streams in ("10", "100")]
 
 
 def table_of(*arguments):

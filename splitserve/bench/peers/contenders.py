@@ -103,7 +103,7 @@ async def _running_peer(name: str, command: list[str], batch: int | None) -> Asy
                 raise StartupError(f"the peer {name} did not come up. It said: {said}")
             yield url
         finally:
-            with contextlib.suppress(ProcessLookupError):
+            with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
 

@@ -1,0 +1,114 @@
+"""Both ends of the stream that carries many calls' messages, over real gRPC."""
+
+import asyncio
+import contextlib
+from functools import partial
+
+import grpc
+import pytest
+
+from splitserve.common.rpc.channels import connect, grpc_server
+from splitserve.common.rpc.messages import FEED_WINDOW
+from splitserve.decode_service.feed import Feeds
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
+from splitserve.protos.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
+from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
+from splitserve.router.token_feed import TokenFeed, can_be_fed
+from tests.support.services import soon
+
+pytestmark = pytest.mark.anyio
+
+
+class Echo:
+    """Sends a prompt's tokens back one by one, with a route that counts them."""
+
+    Steer = None
+
+    def __init__(self):
+        self.feeds, self.finished, self.is_broken = Feeds(), 0, False
+
+    async def Feed(self, requests, context):
+        if self.is_broken:
+            await context.abort(grpc.StatusCode.INTERNAL)
+        await self.feeds.serve(context)
+
+    async def Decode(self, request, context):
+        if request.cache_salt == "refuse":
+            await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "full")
+        with self.feeds.outlet(request, context.write) as write:
+            for count, token in enumerate(request.prompt_token_ids, 1):
+                await write(DecodeResponse(token_ids=[token], route={"drafted_tokens": [count]}))
+                await asyncio.sleep(0)
+            await write(DecodeResponse(finish_reason=FINISH_REASON_LENGTH))
+        self.finished += 1
+
+
+@contextlib.asynccontextmanager
+async def echoing():
+    worker = Echo()
+    services = {"Decode": partial(add_DecodeServicer_to_server, worker)}
+    async with (
+        grpc_server("127.0.0.1", 0, services) as server,
+        connect(f"127.0.0.1:{server.port}") as channel,
+    ):
+        yield worker, DecodeStub(channel)
+
+
+async def messages_of(inbox):
+    messages = [await inbox.read()]
+    while not messages[-1].finish_reason:
+        messages.append(await inbox.read())
+    return messages
+
+
+async def test_each_call_gets_its_own_tokens_and_one_that_lags_holds_up_no_other():
+    prompts = [list(range(1000 * n, 1000 * n + 300)) for n in range(20)]
+    async with echoing() as (worker, stub):
+        feed = TokenFeed(stub)
+        lagging, *eager = [feed.call(DecodeRequest(prompt_token_ids=p), None) for p in prompts]
+        replies = await asyncio.gather(*map(messages_of, eager))
+        await soon(lambda: worker.finished == len(prompts))
+        late = await messages_of(lagging)
+        assert [[t for m in reply for t in m.token_ids] for reply in [late, *replies]] == prompts
+        assert len(late) < 30
+        assert late[-2].route.drafted_tokens == [300]
+
+        for number in range(len(prompts)):
+            feed.leave(number)
+        await soon(lambda: not worker.feeds._feeds)
+        assert not feed.is_open
+
+
+async def test_a_refusal_reaches_only_its_own_call():
+    async with echoing() as (_, stub):
+        feed = TokenFeed(stub)
+        refused = feed.call(DecodeRequest(cache_salt="refuse"), None)
+        served = feed.call(DecodeRequest(prompt_token_ids=[7]), None)
+        with pytest.raises(grpc.aio.AioRpcError, match="full"):
+            await refused.read()
+        assert (await messages_of(served))[0].token_ids == [7]
+
+
+async def test_the_loss_of_the_feed_ends_calls_that_have_ended_well():
+    async with echoing() as (worker, stub):
+        worker.is_broken = True
+        feed = TokenFeed(stub)
+        assert await feed.call(DecodeRequest(prompt_token_ids=[7]), None).read() is None
+        assert not feed.is_open
+
+
+async def test_a_worker_holds_messages_back_until_the_router_has_had_the_earlier_ones():
+    async with echoing() as (_, stub):
+        await (stream := stub.Feed()).write(FeedRequest(feed_id="a"))
+        await stub.Decode(DecodeRequest(prompt_token_ids=range(9), feed_id="a")).code()
+        received = len((await stream.read()).calls)
+        await stub.Decode(DecodeRequest(prompt_token_ids=range(5000), feed_id="a")).code()
+        while received < FEED_WINDOW:
+            received += len((await stream.read()).calls)
+        await stream.write(FeedRequest(received=received))
+        assert received + len((await stream.read()).calls) == 5011
+
+
+def test_logprobs_keep_to_their_own_stream():
+    samplings = [{}, {"logprobs": 0}, {"prompt_logprobs": 0}]
+    assert [can_be_fed(DecodeRequest(sampling=one)) for one in samplings] == [True, False, False]
