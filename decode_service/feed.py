@@ -27,8 +27,11 @@ class _Feed:
         while self._size >= _MOST_PENDING_BYTES:
             self._has_room.clear()
             await self._has_room.wait()
+        self.add(call, response.SerializeToString())
+
+    def add(self, call: int, message: bytes) -> None:
         self._calls.append(call)
-        self._messages.append(message := response.SerializeToString())
+        self._messages.append(message)
         self._size += len(message)
         self._has_messages.set()
 
@@ -70,6 +73,7 @@ class Feeds:
             return
         with self._using(request.feed_id) as feed:
             yield partial(feed.post, request.number_in_feed)
+            feed.add(request.number_in_feed, b"")
 
     @contextmanager
     def _using(self, feed_id: str) -> Iterator[_Feed]:

@@ -20,6 +20,8 @@ from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedR
 if TYPE_CHECKING:
     from splitserve.protos.v1.decode_pb2_grpc import DecodeAsyncStub
 
+_END = b""
+
 
 def can_be_fed(request: DecodeRequest) -> bool:
     """Logprobs are too bulky to keep for a client that lags, so gRPC holds those back."""
@@ -31,7 +33,7 @@ class Inbox:
     def __init__(self, call: "grpc.aio.UnaryStreamCall[DecodeRequest, DecodeResponse]") -> None:
         self.call = call
         self._messages = deque[bytes]()
-        self._is_cut_off = False
+        self._has_ended = False
         self._reader: asyncio.Future[None] | None = None
         call.add_done_callback(lambda _: self._wake())
 
@@ -42,7 +44,7 @@ class Inbox:
             # A call that has ended well may have overtaken its last messages.
             if call.done() and await call.code() != grpc.StatusCode.OK:
                 return await call.read()  # which raises
-            if self._is_cut_off:
+            if self._has_ended:
                 return None
             self._reader = asyncio.Future()
             await self._reader
@@ -58,11 +60,10 @@ class Inbox:
         return response
 
     def put(self, message: bytes) -> None:
-        self._messages.append(message)
-        self._wake()
-
-    def cut_off(self) -> None:
-        self._is_cut_off = True
+        if message != _END:
+            self._messages.append(message)
+        else:
+            self._has_ended = True
         self._wake()
 
     def _wake(self) -> None:
@@ -92,7 +93,7 @@ class TokenFeed:
 
     def leave(self, number: int) -> None:
         if inbox := self._inboxes.pop(number, None):
-            inbox.cut_off()
+            inbox.put(_END)
         if not self._inboxes:
             self.is_open = False
             self._stream.cancel()
@@ -119,7 +120,7 @@ class TokenFeed:
             self.is_open = False
             self._receipt_is_due.set()
             for inbox in self._inboxes.values():
-                inbox.cut_off()
+                inbox.put(_END)
 
 
 def _can_grow(response: DecodeResponse) -> bool:

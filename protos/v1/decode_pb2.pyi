@@ -62,7 +62,9 @@ class FeedResponse(_message.Message):
 
     @_builtins.property
     def messages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Each is a DecodeResponse. As bytes, one can be kept without the others."""
+        """Each is a DecodeResponse, or is empty after the last of a call that has ended well. As bytes,
+        one can be kept without the others.
+        """
 
     def __init__(
         self,

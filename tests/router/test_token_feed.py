@@ -106,7 +106,9 @@ async def test_a_worker_holds_messages_back_until_the_router_has_had_the_earlier
         while received < FEED_WINDOW:
             received += len((await stream.read()).calls)
         await stream.write(FeedRequest(received=received))
-        assert received + len((await stream.read()).calls) == 5011
+        assert (
+            received + len((await stream.read()).calls) == 9 + 5000 + 2 * 2
+        )  # a finish and an end each
 
 
 def test_logprobs_keep_to_their_own_stream():

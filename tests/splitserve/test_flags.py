@@ -119,5 +119,5 @@ def test_a_misplaced_secret_is_not_quoted(command_line, monkeypatch, capsys):
 def test_the_docs_list_exactly_the_flags_that_exist():
     schemas = [command.schema for command in (COMMANDS | BENCHMARKS).values()]
     flags = {flag_name(name) for schema in schemas for name in schema.model_fields} - {"--model"}
-    documented = re.findall(r"`(--[a-z-]+)", (REPOSITORY / "docs/running.md").read_text())
+    documented = re.findall(r"`(--[a-z0-9-]+)", (REPOSITORY / "docs/running.md").read_text())
     assert set(documented) - {"--help"} == flags

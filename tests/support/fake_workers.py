@@ -8,6 +8,7 @@ import grpc
 
 from splitserve.common.rpc.channels import grpc_server
 from splitserve.common.rpc.messages import ACCEPTED, role_to_proto
+from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.cache_pb2 import SnapshotResponse
 from splitserve.protos.v1.cache_pb2_grpc import CacheServicer, add_CacheServicer_to_server
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
@@ -32,6 +33,7 @@ class FakeWorker(CacheServicer):
         self.breaks_off = False
         self.opening = [DecodeResponse(token_ids=[5], route={"decode_worker": name})]
         self.is_down = False
+        self._feeds = Feeds()
 
     async def Describe(self, request, context):
         if self.is_down:
@@ -48,15 +50,19 @@ class FakeWorker(CacheServicer):
 
     Steer = Profile = Control
 
+    async def Feed(self, requests, context):
+        await self._feeds.serve(context)
+
     async def Decode(self, request, context):
         self.requests.append(request)
         if self.refusal:
             await context.abort(self.refusal, "refused")
         await context.send_initial_metadata([ACCEPTED])
-        for response in self.opening:
-            yield response
-        if not self.breaks_off:
-            yield DecodeResponse(finish_reason=FINISH_REASON_LENGTH)
+        with self._feeds.outlet(request, context.write) as write:
+            for response in self.opening:
+                await write(response)
+            if not self.breaks_off:
+                await write(DecodeResponse(finish_reason=FINISH_REASON_LENGTH))
 
 
 @contextlib.asynccontextmanager
