@@ -1,6 +1,7 @@
 """The cores, memory and files that this process may use, a container's limits included."""
 
 import contextlib
+import ctypes
 import os
 import resource
 from pathlib import Path
@@ -38,6 +39,12 @@ def free_memory() -> int:
         for limit in _numbers(group, "memory.max", "memory.limit_in_bytes"):
             free = min(free, max(0, limit - _unreclaimable_bytes(group)))
     return free
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading has freed, such as a parsed tokenizer's tens of megabytes."""
+    with contextlib.suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def raise_open_file_limit() -> None:

@@ -15,6 +15,7 @@ from splitserve.bench.settings import (
     TransferSettings,
     WorkloadSettings,
 )
+from splitserve.common.resources import return_freed_memory
 from splitserve.common.rpc.addresses import Endpoints, listen
 from splitserve.common.rpc.channels import secure_services
 from splitserve.common.settings import RankSettings, Role, ServiceSettings, WorkerSettings
@@ -206,4 +207,5 @@ def _on_ready(endpoints: Endpoints) -> None:
     gc.freeze()
     # A step's short-lived objects would reach the default threshold, and be promoted.
     gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
+    return_freed_memory()
     lifeline.report_ready(endpoints)
