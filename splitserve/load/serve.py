@@ -28,9 +28,12 @@ async def measure_serving(settings: ServeSettings) -> None:
 
 
 async def run_load(
-    settings: ServeSettings, arrivals: list[Arrival], progress: bool = True
+    settings: ServeSettings, arrivals: list[Arrival], progress: bool = True, skip_idle: bool = False
 ) -> tuple[list[Observation], float]:
-    """Returns each request's times, and how long they all took."""
+    """Returns each request's times, and how long they all took.
+
+    With `skip_idle`, the clock jumps to the next arrival whenever no request is open.
+    """
     async with connected(settings) as ask:
         with tqdm(total=len(arrivals), unit=" requests", disable=not progress) as bar:
             run = _Run(settings, ask, bar)
@@ -40,10 +43,12 @@ async def run_load(
                     for _ in range(min(settings.streams or 1, len(arrivals))):
                         clients.create_task(run.send_in_turn(remaining))
                 else:
+                    sent: list[asyncio.Task[None]] = []
                     for number, arrival in enumerate(arrivals):
-                        await asyncio.sleep(arrival.time - run.now())
+                        await run.wait_until(arrival.time, sent if skip_idle else None)
                         # From when it was due, so that a client that lags hides no wait.
-                        clients.create_task(run.send(number, arrival, min(arrival.time, run.now())))
+                        due = min(arrival.time, run.now())
+                        sent.append(clients.create_task(run.send(number, arrival, due)))
             return run.observations, run.now()
 
 
@@ -58,6 +63,13 @@ class _Run:
 
     def now(self) -> float:
         return time.perf_counter() - self._started
+
+    async def wait_until(self, moment: float, or_for: list[asyncio.Task[None]] | None) -> None:
+        if or_for:
+            await asyncio.wait(or_for, timeout=max(0, moment - self.now()))
+            if all(task.done() for task in or_for):
+                self._started -= max(0, moment - self.now())
+        await asyncio.sleep(moment - self.now())
 
     async def send_in_turn(self, remaining: Iterator[tuple[int, Arrival]]) -> None:
         for number, arrival in remaining:

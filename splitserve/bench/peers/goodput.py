@@ -3,6 +3,7 @@
 import logging
 import statistics
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -12,11 +13,12 @@ from splitserve.bench.peers.race import Row, Track, Turn
 from splitserve.bench.peers.settings import PeersSettings
 from splitserve.load.latency import Summary
 from splitserve.load.settings import LoadSettings
+from splitserve.load.workload import plan_load
 
 logger = logging.getLogger(__name__)
 
 _SLACK = 4  # times the peer's unloaded latencies
-_RATE_STEP = 1.5
+_RATE_STEP = 1.6
 _MOST_RATES = 8
 _UNLOADED_ROUNDS = 3
 
@@ -37,8 +39,15 @@ async def goodput(track: Track, field: list[Contender], settings: PeersSettings)
     pace = _Unloaded(*map(statistics.median, zip(first[pacer], *again, strict=True)))
     limits = LoadSettings(first_token_limit=_SLACK * pace.first_token, gap_limit=_SLACK * pace.gap)
 
+    pattern = plan_load(
+        LoadSettings.model_validate(shape | {"rate": 1, "requests": settings.requests})
+    )
+
     async def measure(rate: float, turn: Turn) -> float:
-        observations, seconds = await turn.send(rate=rate, requests=settings.requests, **shape)
+        # One pattern at every rate, stretched to have exactly that rate.
+        stretch = (len(pattern) - 1) / rate / (pattern[-1].time or 1)
+        arrivals = [replace(arrival, time=stretch * arrival.time) for arrival in pattern]
+        observations, seconds = await turn.send(arrivals, rate=rate)
         summary = Summary.of(observations, seconds, limits)
         name = turn.contender.name
         logger.info("%s at %.2f/s: %d good, %.2f/s", name, rate, summary.good, summary.goodput)
@@ -82,7 +91,9 @@ async def _worth_a_sweep(
     """Each engine's largest batch, which stalls least often, and those that never stall much."""
     largest = {one.engine: one for one in sorted(field, key=lambda one: one.batch or 0)}.values()
     bearing = await track.round([one for one in field if one not in largest], bears_a_prompt)
-    return [one for one in field if bearing.get(one, True)]
+    # One of ours that never stalls much does better than its largest.
+    outdone = {one.engine for one, bears in bearing.items() if bears and one.is_ours}
+    return [one for one in field if bearing.get(one, one.engine not in outdone)]
 
 
 async def _bears_a_prompt(shape: dict[str, int], limits: LoadSettings, turn: Turn) -> bool:

@@ -14,6 +14,7 @@ from splitserve.figures import spread
 from splitserve.load.latency import Observation
 from splitserve.load.serve import run_load
 from splitserve.load.settings import ServeSettings
+from splitserve.load.traces import Arrival
 from splitserve.load.workload import plan_load
 
 logger = logging.getLogger(__name__)
@@ -54,10 +55,13 @@ class Turn:
     def settings(self, **load: Any) -> ServeSettings:
         return ServeSettings(url=self.url, seed=self.seed, vocab_size=self.vocab_size, **load)
 
-    async def send(self, **load: Any) -> tuple[list[Observation], float]:
+    async def send(
+        self, arrivals: list[Arrival] | None = None, **load: Any
+    ) -> tuple[list[Observation], float]:
         """Takes the flags of `bench serve`. No figure is worth having from a server that fails."""
         settings = self.settings(**load)
-        observations, seconds = await run_load(settings, plan_load(settings), progress=False)
+        arrivals = arrivals or plan_load(settings)
+        observations, seconds = await run_load(settings, arrivals, progress=False, skip_idle=True)
         if error := next((one.error for one in observations if one.error), None):
             raise FatalError(f"a request to {self.contender.name} failed: {error}")
         return observations, seconds
