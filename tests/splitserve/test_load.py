@@ -50,6 +50,16 @@ async def test_fixed_concurrency_over_grpc_keeps_that_many_open(stack):
 
 
 @pytest.mark.anyio
+async def test_idle_time_can_be_skipped_and_still_counts(stack):
+    settings = ServeSettings(url=stack.url, rate=1, vocab_size=300)
+    arrivals = [Arrival(day * 86_400, 20, 3) for day in range(3)]
+    seen, seconds = await run_load(settings, arrivals, progress=False, skip_idle=True)
+    assert [one.due for one in seen] == pytest.approx([arrival.time for arrival in arrivals])
+    assert all(one.due < one.times[0] < one.due + 86_400 for one in seen)
+    assert seconds >= seen[-1].times[-1]
+
+
+@pytest.mark.anyio
 async def test_a_reply_that_breaks_off_errs_or_is_short_is_a_failure():
     token, end = {"choices": [{"text": "a"}]}, {"choices": [{"text": "", "finish_reason": "stop"}]}
     scripts = [

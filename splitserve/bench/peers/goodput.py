@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from splitserve.bench.peers.contenders import Contender
 from splitserve.bench.peers.race import Row, Track, Turn
@@ -96,7 +96,7 @@ async def _worth_a_sweep(
     return [one for one in field if bearing.get(one, one.engine not in outdone)]
 
 
-async def _bears_a_prompt(shape: dict[str, int], limits: LoadSettings, turn: Turn) -> bool:
+async def _bears_a_prompt(shape: dict[str, Any], limits: LoadSettings, turn: Turn) -> bool:
     """Whether the first of two requests keeps its typical gap while the second is computed."""
     both, _ = await turn.send(requests=2, streams=2, **shape)
     first, second = sorted(both, key=lambda seen: seen.times[0])
@@ -104,7 +104,7 @@ async def _bears_a_prompt(shape: dict[str, int], limits: LoadSettings, turn: Tur
     return statistics.median(gaps or [0]) <= (limits.gap_limit or 0)
 
 
-async def _unloaded(shape: dict[str, int], turn: Turn) -> _Unloaded:
+async def _unloaded(shape: dict[str, Any], turn: Turn) -> _Unloaded:
     [seen], _ = await turn.send(requests=1, **shape)
     latencies = seen.latencies()
     gap = statistics.median(latencies["gap"] or latencies["total"])
