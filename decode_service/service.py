@@ -29,7 +29,8 @@ class DecodeService(DecodeServicer):
                 await self.decode(request, write)
 
     async def Feed(self, requests: object, context: Context) -> None:  # type: ignore[override]
-        await self._feeds.serve(context)
+        with self._worker.lifecycle.generating(lambda: None):  # it may hold a reply's last tokens
+            await self._feeds.serve(context)
 
     async def Steer(self, request: SteerRequest, context: Context) -> SteerResponse:
         self.steer(request)

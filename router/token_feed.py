@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from splitserve.protos.v1.decode_pb2_grpc import DecodeAsyncStub
 
 _END = b""
+_READS_IN_A_TURN = 32
 
 
 def can_be_fed(request: DecodeRequest) -> bool:
@@ -34,12 +35,16 @@ class Inbox:
         self.call = call
         self._messages = deque[bytes]()
         self._has_ended = False
+        self._reads_without_waiting = 0
         self._reader: asyncio.Future[None] | None = None
         call.add_done_callback(lambda _: self._wake())
 
     async def read(self) -> DecodeResponse | object:
         """As the call's own `read` would be. A reader that lags gets larger messages."""
         messages, call = self._messages, self.call
+        self._reads_without_waiting = self._reads_without_waiting + 1 if messages else 0
+        if messages and not self._reads_without_waiting % _READS_IN_A_TURN:
+            await asyncio.sleep(0)  # a long backlog must not hold up the other streams
         while not messages:
             # A call that has ended well may have overtaken its last messages.
             if call.done() and await call.code() != grpc.StatusCode.OK:
@@ -72,7 +77,7 @@ class Inbox:
 
 
 class TokenFeed:
-    """It lasts for as long as it has calls, so it never keeps a worker from stopping."""
+    """It closes once its calls' last messages have come, and a worker's drain waits for that."""
 
     def __init__(self, stub: "DecodeAsyncStub") -> None:
         self.is_open = True
@@ -110,7 +115,9 @@ class TokenFeed:
             with contextlib.suppress(grpc.aio.AioRpcError):  # the calls say what went wrong
                 async for batch in self._stream:
                     for number, message in zip(batch.calls, batch.messages, strict=False):
-                        if inbox := self._inboxes.get(number):
+                        if message == _END:
+                            self.leave(number)
+                        elif inbox := self._inboxes.get(number):
                             inbox.put(message)
                     self._received += len(batch.calls)
                     if self._received - receipted >= FEED_WINDOW // 2:

@@ -8,13 +8,14 @@ import grpc
 import pytest
 
 from splitserve.common.rpc.channels import connect, grpc_server
-from splitserve.common.rpc.messages import FEED_WINDOW
+from splitserve.common.rpc.messages import FEED_WINDOW, sampling_to_proto
+from splitserve.common.sampling.params import SamplingParams
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
-from splitserve.router.token_feed import TokenFeed, can_be_fed
-from tests.support.services import soon
+from splitserve.router.token_feed import Inbox, TokenFeed, can_be_fed
+from tests.support.services import local_worker, soon
 
 pytestmark = pytest.mark.anyio
 
@@ -67,16 +68,25 @@ async def test_each_call_gets_its_own_tokens_and_one_that_lags_holds_up_no_other
         feed = TokenFeed(stub)
         lagging, *eager = [feed.call(DecodeRequest(prompt_token_ids=p), None) for p in prompts]
         replies = await asyncio.gather(*map(messages_of, eager))
-        await soon(lambda: worker.finished == len(prompts))
+        await soon(lambda: worker.finished == len(prompts) and not worker.feeds._feeds)
+        assert not feed.is_open
         late = await messages_of(lagging)
         assert [[t for m in reply for t in m.token_ids] for reply in [late, *replies]] == prompts
         assert len(late) < 30
         assert late[-2].route.drafted_tokens == [300]
 
-        for number in range(len(prompts)):
-            feed.leave(number)
-        await soon(lambda: not worker.feeds._feeds)
-        assert not feed.is_open
+
+async def test_a_backlog_of_several_choices_is_read_in_turns_with_other_work():
+    async with echoing() as (_, stub):
+        inbox = Inbox(stub.Decode(DecodeRequest()))
+        for number in range(1000):
+            inbox.put(DecodeResponse(token_ids=[7], choice=number % 2).SerializeToString())
+        turns = []
+        for _ in range(10):
+            asyncio.get_running_loop().call_soon(turns.append, None)
+            for _ in range(100):
+                await inbox.read()
+            assert turns.pop() is None
 
 
 async def test_a_refusal_reaches_only_its_own_call():
@@ -114,3 +124,15 @@ async def test_a_worker_holds_messages_back_until_the_router_has_had_the_earlier
 def test_logprobs_keep_to_their_own_stream():
     samplings = [{}, {"logprobs": 0}, {"prompt_logprobs": 0}]
     assert [can_be_fed(DecodeRequest(sampling=one)) for one in samplings] == [True, False, False]
+
+
+async def test_a_drain_waits_for_the_tokens_that_a_feed_holds_back(tiny):
+    async with local_worker("decode", tiny) as (worker, address), connect(address) as channel:
+        await (stream := DecodeStub(channel).Feed()).write(FeedRequest(feed_id="a"))
+        sampling = sampling_to_proto(SamplingParams(max_tokens=4 * FEED_WINDOW, seed=0))
+        request = DecodeRequest(prompt_token_ids=[7], sampling=sampling, feed_id="a")
+        assert await DecodeStub(channel).Decode(request).code() == grpc.StatusCode.OK
+        drain = asyncio.create_task(worker.lifecycle._drain())
+        assert not (await asyncio.wait([drain], timeout=0.3))[0]
+        stream.cancel()
+        await drain
