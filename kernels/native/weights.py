@@ -36,6 +36,9 @@ class Squeezer(Caller):
         outputs, inputs = weight.shape
         padding = (0, inputs % 2, 0, -outputs % GROUP)
         padded = functional.pad(weight, padding) if any(padding) else weight.contiguous()
+        lowest_exponent = _lowest_exponent(weight)
+        # The extra outputs are dropped, so they can have a value that has a code, as 0 has none.
+        padded[outputs:].view(torch.int16).fill_(lowest_exponent << 7)
         starts = torch.zeros(len(padded) // GROUP + 1, dtype=torch.int32)
         draft = SqueezedWeight(
             padded,
@@ -44,7 +47,7 @@ class Squeezer(Caller):
             inputs,
             misfit_starts=starts,
             misfits=None,
-            lowest_exponent=_lowest_exponent(padded),
+            lowest_exponent=lowest_exponent,
         )
         self._call("squeeze", **weight_fields(draft), pairs=padded)
         if not 0 <= (count := int(starts.sum())) < _MOST_MISFITS * padded.numel():

@@ -77,6 +77,12 @@ def main(device: str = "auto", quick: bool = False) -> float:
     return bandwidth
 
 
+def bytes_per_weight(ops: Ops) -> float:
+    """In which these kernels keep a bfloat16 value of a matrix."""
+    matrix = torch.randn(256, 256, dtype=torch.bfloat16)
+    return ops.pack(matrix).data.nbytes / matrix.numel()
+
+
 def _measure(case: Case, stopwatch: _Stopwatch, bandwidth: float) -> list[str]:
     ours = stopwatch.op(case.compute)
     comparison = ["", "", ""]

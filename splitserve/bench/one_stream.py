@@ -7,6 +7,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from splitserve.bench import kernels
 from splitserve.bench.settings import LLAMA_8B, KernelsSettings
 from splitserve.common.devices import choose_device
@@ -19,6 +21,7 @@ from splitserve.common.settings import EngineSettings
 from splitserve.common.spans import Span
 from splitserve.common.tasks import alongside
 from splitserve.figures import table
+from splitserve.kernels.backends import load_ops
 
 _SMALL = {"num_hidden_layers": 2, "vocab_size": 8192}
 _TINY = {"hidden_size": 256, "intermediate_size": 512}
@@ -39,18 +42,21 @@ def measure_ops_and_model(settings: KernelsSettings) -> None:
             LLAMA_8B | _SMALL | (_TINY if settings.quick else {}),
         )
     speed = _tokens_per_second(llama, device, 8 if settings.quick else _MEASURED_TOKENS)
-    size = _weight_bytes_per_token(llama)
+    ops = load_ops(
+        "auto", 1, torch.device(device, 0) if on_gpu else torch.device(device), dtype=torch.bfloat16
+    )
+    size = kernels.bytes_per_weight(ops) * _weights_per_token(llama)
     row = [name, f"{size / 1e9:.2f}", f"{speed:.1f}", f"{speed * size / bandwidth:.0%}", "75%"]
     header = ["One stream", "GB of weights", "Tokens/s", "Of bandwidth", "H100 target"]
     print(f"\n{table(header, [row])}")
 
 
-def _weight_bytes_per_token(llama: dict[str, Any]) -> int:
-    """In bfloat16. Of the embedding, only one row is read."""
+def _weights_per_token(llama: dict[str, Any]) -> int:
+    """Of the embedding, only one row is read."""
     hidden, heads = llama["hidden_size"], llama["num_attention_heads"]
     attention = 2 * hidden + 2 * hidden * llama["num_key_value_heads"] // heads
     layers = llama["num_hidden_layers"] * (attention + 3 * llama["intermediate_size"])
-    return int(2 * hidden * (layers + llama["vocab_size"]))
+    return int(hidden * (layers + llama["vocab_size"]))
 
 
 def _tokens_per_second(llama: dict[str, Any], device: str, tokens: int) -> float:

@@ -19,7 +19,7 @@ def with_misfits(outputs, inputs, values):
     return weight
 
 
-@pytest.mark.parametrize(("outputs", "inputs"), [(192, 1301), (639, 66)])
+@pytest.mark.parametrize(("outputs", "inputs"), [(192, 1301), (601, 66)])
 @pytest.mark.parametrize("rows", [1, 5, 13, 300])
 def test_a_product_is_the_same_to_the_bit(ops, outputs, inputs, rows):
     weight = with_misfits(outputs, inputs, [1e-12, 0, -3e9, -1e-7])

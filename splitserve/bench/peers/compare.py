@@ -79,7 +79,7 @@ async def _rows(settings: PeersSettings, model: Model, hardware: Hardware) -> As
     if "int8" in wanted and settings.int8_peer:
         ours = contenders.aggregated(settings, quantize="int8")
         async with track.running(field := [ours, *contenders.peers(settings.int8_peer, largest)]):
-            least = hardware.least_seconds(model, 1, *lengths, bytes_per_value=1)
+            least = hardware.least_seconds(model, 1, *lengths, int8=True)
             row = await speed.throughput(track, field, single, least)
             yield row._replace(workload=f"int8 weights, {row.workload}")
 

@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from splitserve.bench.kernels import bytes_per_weight
 from splitserve.common.checkpoint.files import Checkpoint, total_bytes
 from splitserve.common.models.registry import read_spec
 from splitserve.common.resources import available_cores
@@ -42,6 +43,7 @@ class Model:
 class Hardware:
     bytes_per_second: float
     flops: float
+    bytes_per_weight: float  # of bfloat16, as our kernels keep them here
 
     @classmethod
     def measure(cls) -> "Hardware":
@@ -59,13 +61,14 @@ class Hardware:
         reading = _least_seconds(memory.sum, product(memory[:1], memory))
         theirs = (partial(torch.mm, side, side) for side in (square, square.bfloat16()))
         multiplying = _least_seconds(product(square, square.bfloat16()), *theirs)
-        return cls(_UNCACHED_BYTES / reading, 2 * _SIDE**3 / multiplying)
+        return cls(_UNCACHED_BYTES / reading, 2 * _SIDE**3 / multiplying, bytes_per_weight(ops))
 
     def least_seconds(
-        self, model: Model, streams: int, prompt: int, output: int, bytes_per_value: int = 2
+        self, model: Model, streams: int, prompt: int, output: int, *, int8: bool = False
     ) -> float:
         """Each pass reads the weights once and does the matrices' arithmetic, and nothing else."""
-        reading = model.weight_bytes * bytes_per_value / 2 / self.bytes_per_second
+        stored = model.weight_bytes / 2 * (1 if int8 else self.bytes_per_weight)
+        reading = stored / self.bytes_per_second
         prefill = streams * prompt * model.flops_per_token / self.flops
         step = streams * model.weight_bytes / self.flops
         return max(reading, prefill) + (output - 1) * max(reading, step)
