@@ -1,10 +1,11 @@
 """Carries the messages of many calls on one stream, so that a step costs a router one read."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
+from splitserve.common.errors import UnavailableError
 from splitserve.common.rpc.messages import FEED_WINDOW
 from splitserve.common.rpc.status import Context
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, FeedResponse
@@ -12,11 +13,13 @@ from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedR
 Write = Callable[[DecodeResponse], Awaitable[None]]
 
 _MOST_PENDING_BYTES = 1 << 20
+_OPENING_SECONDS = 30
 
 
 class _Feed:
     def __init__(self) -> None:
         self.users = 0
+        self.has_opened = asyncio.Event()
         self._calls: list[int] = []
         self._messages: list[bytes] = []
         self._size = 0
@@ -56,6 +59,7 @@ class Feeds:
             return
         sent = received = 0
         with self._using(opening.feed_id) as feed:
+            feed.has_opened.set()
             while True:
                 batch = await feed.take()
                 await context.write(batch)
@@ -65,8 +69,8 @@ class Feeds:
                         return
                     received = receipt.received
 
-    @contextmanager
-    def outlet(self, request: DecodeRequest, own_stream: Write) -> Iterator[Write]:
+    @asynccontextmanager
+    async def outlet(self, request: DecodeRequest, own_stream: Write) -> AsyncIterator[Write]:
         """Where the request wants its messages."""
         if not request.feed_id:
             yield own_stream
@@ -74,6 +78,12 @@ class Feeds:
         with self._using(request.feed_id) as feed:
             yield partial(feed.post, request.number_in_feed)
             feed.add(request.number_in_feed, b"")
+            # A short reply can be complete before its feed opens, and would vanish with this call.
+            try:
+                async with asyncio.timeout(_OPENING_SECONDS):
+                    await feed.has_opened.wait()
+            except TimeoutError:
+                raise UnavailableError("the feed that feed_id names was never opened") from None
 
     @contextmanager
     def _using(self, feed_id: str) -> Iterator[_Feed]:

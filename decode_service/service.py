@@ -25,7 +25,7 @@ class DecodeService(DecodeServicer):
         async with errors_as_status(context):
             # Before any work, so that the router can tell which workers a request may have killed.
             await context.send_initial_metadata([ACCEPTED])
-            with self._feeds.outlet(request, context.write) as write:
+            async with self._feeds.outlet(request, context.write) as write:
                 await self.decode(request, write)
 
     async def Feed(self, requests: object, context: Context) -> None:  # type: ignore[override]

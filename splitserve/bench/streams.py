@@ -100,7 +100,7 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         await context.send_initial_metadata([ACCEPTED])
-        with self._feeds.outlet(request, context.write) as write:
+        async with self._feeds.outlet(request, context.write) as write:
             async for number in self._clock.count():
                 if number == request.sampling.max_tokens:
                     break

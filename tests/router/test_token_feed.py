@@ -36,7 +36,7 @@ class Echo:
     async def Decode(self, request, context):
         if request.cache_salt == "refuse":
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "full")
-        with self.feeds.outlet(request, context.write) as write:
+        async with self.feeds.outlet(request, context.write) as write:
             for count, token in enumerate(request.prompt_token_ids, 1):
                 await write(DecodeResponse(token_ids=[token], route={"drafted_tokens": [count]}))
                 await asyncio.sleep(0)
@@ -105,6 +105,23 @@ async def test_the_loss_of_the_feed_ends_calls_that_have_ended_well():
         feed = TokenFeed(stub)
         assert await feed.call(DecodeRequest(prompt_token_ids=[7]), None).read() is None
         assert not feed.is_open
+
+
+async def test_a_reply_that_is_complete_before_its_feed_opens_still_arrives():
+    async with echoing() as (_, stub):
+        call = stub.Decode(DecodeRequest(prompt_token_ids=[7], feed_id="a"))
+        await asyncio.wait([ended := asyncio.create_task(call.code())], timeout=0.3)
+        await (stream := stub.Feed(timeout=10)).write(FeedRequest(feed_id="a"))
+        assert DecodeResponse.FromString((await stream.read()).messages[0]).token_ids == [7]
+        assert await ended == grpc.StatusCode.OK
+
+
+async def test_a_call_whose_feed_never_opens_fails(tiny, monkeypatch):
+    monkeypatch.setattr("splitserve.decode_service.feed._OPENING_SECONDS", 0.01)
+    async with local_worker("decode", tiny) as (_, address), connect(address) as channel:
+        sampling = sampling_to_proto(SamplingParams(max_tokens=1, seed=0))
+        request = DecodeRequest(prompt_token_ids=[7], sampling=sampling, feed_id="a")
+        assert await DecodeStub(channel).Decode(request).code() == grpc.StatusCode.UNAVAILABLE
 
 
 async def test_a_worker_holds_messages_back_until_the_router_has_had_the_earlier_ones():

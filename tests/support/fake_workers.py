@@ -58,7 +58,7 @@ class FakeWorker(CacheServicer):
         if self.refusal:
             await context.abort(self.refusal, "refused")
         await context.send_initial_metadata([ACCEPTED])
-        with self._feeds.outlet(request, context.write) as write:
+        async with self._feeds.outlet(request, context.write) as write:
             for response in self.opening:
                 await write(response)
             if not self.breaks_off:
