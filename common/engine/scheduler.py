@@ -348,6 +348,7 @@ class Scheduler:
             job = DraftJob(sequence.speculation, sequence.tokens, min(stop, known), chunk.blocks)
             if speculates:
                 job.picker, job.ask, job.room = picker, len(step.asks), self._room(sequence)
+                job.end = sequence.last_position
             step.draft_jobs.append(job)
         if rows:
             step.asks.append(Ask(chunk, known, picker, scored, sequence.scoring or 0))
@@ -375,10 +376,7 @@ class Scheduler:
         return drafts
 
     def _room(self, sequence: Sequence) -> int:
-        """The last token of a reply is never computed."""
-        assert sequence.sampling is not None
-        last = sequence.prompt_length + sequence.sampling.max_tokens - 1
-        return min(last, len(sequence.blocks) * self.config.block_size)
+        return min(sequence.last_position, len(sequence.blocks) * self.config.block_size)
 
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)

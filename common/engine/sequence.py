@@ -93,6 +93,12 @@ class Sequence:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def last_position(self) -> int:
+        """Of the longest reply's last token, which is never computed."""
+        assert self.sampling is not None
+        return self.prompt_length + self.sampling.max_tokens - 1
+
+    @property
     def in_flight(self) -> bool:
         return self.scheduled > self.computed
 

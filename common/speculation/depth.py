@@ -26,6 +26,7 @@ class Prospect(NamedTuple):
     chance: float  # that a token is right if those before it are
     most: int  # tokens that could be drafted
     backlog: int = 0  # tokens that the drafter would have to read first
+    left: int = _STEPS_TO_PAY_OFF  # tokens that the sequence may still generate
 
 
 class _Timings:
@@ -101,7 +102,7 @@ class DepthPolicy:
         count = len(prospects)
         if not (self._steps.known and any(prospect.most for prospect in prospects)):
             return [0] * count
-        chances, most, backlogs = map(np.array, zip(*prospects, strict=True))
+        chances, most, backlogs, left = map(np.array, zip(*prospects, strict=True))
         # Every token that could be drafted, the likeliest to be kept first.
         owners, places = np.nonzero(np.arange(most.max()) < most[:, None])
         worth = chances[owners] ** (places + 1)
@@ -113,7 +114,8 @@ class DepthPolicy:
         drafting = np.cumsum(places == 0)
         seconds[1:] += (np.maximum.accumulate(places) + 1) * self._passes.at(drafting)
         if speed := self._reading.per_second * self._unit:
-            seconds[1:] += np.cumsum(backlogs[owners] * (places == 0)) / speed / _STEPS_TO_PAY_OFF
+            instalments = backlogs / np.clip(left, 1, _STEPS_TO_PAY_OFF)
+            seconds[1:] += np.cumsum(instalments[owners] * (places == 0)) / speed
         rates = np.cumsum([count, *worth]) / seconds
         rates[0] *= _LEAST_GAIN
         depths: list[int] = np.bincount(owners[: rates.argmax()], minlength=count).tolist()

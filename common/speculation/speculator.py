@@ -54,7 +54,8 @@ class Speculator:
     def _prospect(self, job: DraftJob) -> Prospect:
         offer = self.proposer.offer(job, max(0, min(self._most, job.room - job.length)))
         job.state.kind, usual = offer.kind, self._odds.chance(offer.kind, self.proposer.prior)
-        return Prospect(job.state.odds.chance(offer.kind, usual), offer.most, offer.backlog)
+        chance = job.state.odds.chance(offer.kind, usual)
+        return Prospect(chance, offer.most, offer.backlog, job.end - job.length)
 
 
 def _before_stop(job: DraftJob, tokens: list[int]) -> list[int]:

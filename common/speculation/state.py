@@ -37,6 +37,7 @@ class DraftJob:
     picker: Picker | None = None
     ask: int = 0  # its place among the step's asks
     room: int = 0  # the next step's chunk must end by this position
+    end: int = 0  # and every chunk by this one
     fresh: list[int] = field(default_factory=list)  # the tokens that this step has drawn
 
     @property

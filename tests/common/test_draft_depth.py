@@ -16,13 +16,13 @@ def memory_bound(rows):
     return max(1 + 0.02 * rows, 0.12 * rows)
 
 
-def depths_over_time(chances, pass_cost=0.0, steps=60, slowdown=lambda _: 1, backlog=0):
+def depths_over_time(chances, pass_cost=0.0, steps=60, slowdown=lambda _: 1, **prospect):
     policy, depths, history = DepthPolicy(), [0] * len(chances), []
     policy.note_reading(100, 4)
     for step in range(steps):
         rows = len(chances) + sum(depths)
         policy.note_step(rows, memory_bound(rows) * slowdown(step))
-        depths = policy.choose([Prospect(chance, 8, backlog) for chance in chances], 128)
+        depths = policy.choose([Prospect(chance, 8, **prospect) for chance in chances], 128)
         for place in range(max(depths) * bool(pass_cost)):
             policy.note_pass(sum(depth > place for depth in depths), pass_cost * slowdown(step))
         history.append(depths)
@@ -64,6 +64,7 @@ def test_uneven_timings_leave_the_depth_alone_however_long_it_runs(hiccup):
 def test_a_drafter_that_is_far_behind_stays_at_rest():
     assert depths_over_time([0.7], 0.15, backlog=50)[-1] != [0]
     assert depths_over_time([0.7], 0.15, backlog=50_000)[-1] == [0]
+    assert depths_over_time([0.7], 0.15, backlog=50, left=1)[-1] == [0]
 
 
 @given(
