@@ -15,7 +15,8 @@ from splitserve.common.telemetry.rates import Rate
 _LEAST_GAIN = 1.06  # less is lost in the error of the timings, and in recording new shapes of step
 _STEPS_TO_PAY_OFF = 128  # for bringing a drafter up to date
 _SAMPLES = 31
-_FEWEST_SAMPLES = 2  # the first step of a size also records its program
+# The first step of a size also records its program, and passes of one size have several programs.
+_FEWEST_STEPS, _FEWEST_PASSES = 2, 6
 _FORGOTTEN_AFTER_STEPS = 1000
 _SIGNIFICANT_BITS = 4
 _RECENT_STEPS = 7
@@ -32,7 +33,8 @@ class Prospect(NamedTuple):
 class _Timings:
     """Seconds by size. Sizes that have not been seen look cheap, so that they get tried."""
 
-    def __init__(self) -> None:
+    def __init__(self, fewest_samples: int) -> None:
+        self._fewest_samples = fewest_samples
         self._samples: dict[int, deque[float]] = {}
         self._last_seen: dict[int, int] = {}
         self.known: dict[int, float] = {}
@@ -46,7 +48,7 @@ class _Timings:
         samples = self._samples.setdefault(bucket := self.bucket(size), deque(maxlen=_SAMPLES))
         samples.append(seconds)
         self._last_seen[bucket] = now
-        if len(samples) >= _FEWEST_SAMPLES:
+        if len(samples) >= self._fewest_samples:
             self.known[bucket] = median_low(samples)
 
     def settled(self, size: int) -> float | None:
@@ -72,8 +74,8 @@ class _Timings:
 
 class DepthPolicy:
     def __init__(self) -> None:
-        self._steps = _Timings()  # by rows
-        self._passes = _Timings()  # of the drafter, by sequences
+        self._steps = _Timings(_FEWEST_STEPS)  # by rows
+        self._passes = _Timings(_FEWEST_PASSES)  # of the drafter, by sequences
         self._reading = Rate()  # the drafter's, in tokens
         # Timings are kept in this unit, so that old and new compare when the machine slows down.
         self._unit = 1.0

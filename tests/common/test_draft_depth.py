@@ -61,6 +61,15 @@ def test_uneven_timings_leave_the_depth_alone_however_long_it_runs(hiccup):
     assert policy.choose([Prospect(0.9, 8)], 128) == [2]  # as far as it dares at first
 
 
+def test_passes_that_recorded_their_programs_do_not_put_a_good_drafter_to_rest():
+    policy = DepthPolicy()
+    for rows in (1, 1, 2, 2):
+        policy.note_step(rows, memory_bound(rows))
+    for seconds in (1.5, 1.5, 0.3, 0.3, 0.3, 0.3):
+        policy.note_pass(1, seconds)
+        assert policy.choose([Prospect(0.7, 8)], 128) != [0]
+
+
 def test_a_drafter_that_is_far_behind_stays_at_rest():
     assert depths_over_time([0.7], 0.15, backlog=50)[-1] != [0]
     assert depths_over_time([0.7], 0.15, backlog=50_000)[-1] == [0]
