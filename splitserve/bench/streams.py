@@ -16,6 +16,7 @@ from typing import NamedTuple, NoReturn
 import psutil
 
 from splitserve.bench.settings import StreamsSettings
+from splitserve.common.errors import FatalError
 from splitserve.common.rpc.channels import AddService, grpc_server
 from splitserve.common.rpc.messages import ACCEPTED
 from splitserve.common.rpc.status import Context
@@ -37,6 +38,7 @@ logger = logging.getLogger(__name__)
 _WORKERS = 8
 _OPENING_AT_ONCE = 50
 _PROMPT_TOKENS = 128
+_PATIENCE_SECONDS = 120
 _HEADER = ["API", "Steps", "Streams", "µs a token", "Tokens a message", "Tokens/s", "KiB a stream"]
 
 
@@ -117,6 +119,7 @@ async def measure_router(settings: StreamsSettings) -> None:
             logger.info("Round %d of %d", number, settings.rounds)
             for case, measured in costs.items():
                 measured.append(await _measure(settings, addresses, clock, case))
+                logger.info("%s: %.0f µs a token", case, measured[-1].microseconds)
     pace = f"{1000 * settings.step_seconds:g} ms apart"
     rows = [
         [
@@ -149,7 +152,10 @@ async def _measure(
             nonlocal awaited
             if messages < (awaited := count):
                 caught_up.clear()
-                await caught_up.wait()
+                try:
+                    await asyncio.wait_for(caught_up.wait(), _PATIENCE_SECONDS)
+                except TimeoutError:
+                    raise FatalError(f"only {messages} of {count} messages came.") from None
 
         async def stream(ask: Ask, number: int) -> None:
             prompt = [int(digit) for digit in f"{number:0{_PROMPT_TOKENS}}"[::-1]]
@@ -194,9 +200,10 @@ def _router_settings(settings: StreamsSettings, *workers: str) -> RouterSettings
         revision=settings.revision,
         decode_workers=workers or ("127.0.0.1:1",),
         max_requests=10 * settings.streams,
+        peer_timeout=_PATIENCE_SECONDS,  # the workers share one busy loop with the clients
         http_port=0,
         grpc_port=0,
-        log_level="error",
+        log_level="warning",
     )
 
 
