@@ -119,7 +119,7 @@ async def measure_router(settings: StreamsSettings) -> None:
             logger.info("Round %d of %d", number, settings.rounds)
             for case, measured in costs.items():
                 measured.append(await _measure(settings, addresses, clock, case))
-                logger.info("%s: %.0f µs a token", case, measured[-1].microseconds)
+                logger.info("%s, %d streams: %.0f µs", case.api, case.streams, measured[-1][0])
     pace = f"{1000 * settings.step_seconds:g} ms apart"
     rows = [
         [
@@ -203,7 +203,7 @@ def _router_settings(settings: StreamsSettings, *workers: str) -> RouterSettings
         peer_timeout=_PATIENCE_SECONDS,  # the workers share one busy loop with the clients
         http_port=0,
         grpc_port=0,
-        log_level="warning",
+        log_level="error",
     )
 
 
