@@ -60,13 +60,15 @@ async def goodput(track: Track, field: list[Contender], settings: PeersSettings)
         side = (one for one in field if one.is_ours == ours)
         return max((max(curves[one].values(), default=0), one.name) for one in side)
 
-    highest = 1 / min(unloaded.first_token for unloaded in first.values())
-    for rate in (highest / _RATE_STEP**step for step in range(_MOST_RATES)):
-        hopeful = [
-            one for one in field if best(one.is_ours)[0] < rate <= 1 / first[one].first_token
-        ]
+    ceilings = {one: 1 / unloaded.first_token for one, unloaded in first.items()}
+    for rate in (max(ceilings.values()) / _RATE_STEP**step for step in range(_MOST_RATES)):
+        hopeful = [one for one in field if best(one.is_ours)[0] < rate <= ceilings[one]]
         for one, value in (await track.round(hopeful, partial(measure, rate))).items():
             curves[one][rate] = value
+    for one in field:
+        if not curves[one]:  # outdone before its turn came, but the plot should show by how much
+            rate = ceilings[one]
+            curves[one][rate] = (await track.round([one], partial(measure, rate)))[one]
     if settings.plot_dir:
         from splitserve.bench.peers.plots import lines
 
