@@ -31,6 +31,7 @@ from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
 from splitserve.router.served_model import ServedModel
 from splitserve.router.settings import RouterSettings
+from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.supervisor.child import spawn
 
 logger = logging.getLogger(__name__)
@@ -75,12 +76,14 @@ class _Clock:
 
 
 class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.DecodeServicer):
-    def __init__(self, name: str, vocab_size: int, clock: _Clock) -> None:
-        self._vocab_size = vocab_size
+    def __init__(self, name: str, tokenizer: Tokenizer, clock: _Clock) -> None:
+        self._vocab_size = tokenizer.size
+        # Without text, an HTTP client could not tell the last token from a bare finish reason.
+        self._last_token = tokenizer.encode("a", add_special_tokens=False)[-1]
         self._clock = clock
         self._feeds = Feeds()
         model = worker_pb2.ServedModel(
-            vocab_size=vocab_size, max_model_len=2**20, pool_tokens=2**40
+            vocab_size=tokenizer.size, max_model_len=2**20, pool_tokens=2**40
         )
         self._info = worker_pb2.DescribeResponse(
             id=name, role=worker_pb2.ROLE_DECODE, model=model, has_feed=True
@@ -107,14 +110,15 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
                 if number == request.sampling.max_tokens:
                     break
                 await write(DecodeResponse(token_ids=[7919 * number % self._vocab_size]))
-            await write(DecodeResponse(token_ids=[0], finish_reason=FINISH_REASON_LENGTH))
+            last = DecodeResponse(token_ids=[self._last_token], finish_reason=FINISH_REASON_LENGTH)
+            await write(last)
 
 
 async def measure_router(settings: StreamsSettings) -> None:
     cases = product(("HTTP", "gRPC"), (True, False), (settings.streams, 10 * settings.streams))
     costs: dict[_Case, list[_Cost]] = {_Case(*case): [] for case in cases}
     clock, model = _Clock(), await asyncio.to_thread(ServedModel.load, _router_settings(settings))
-    async with _running_workers(model.tokenizer.size, clock) as addresses:
+    async with _running_workers(model.tokenizer, clock) as addresses:
         for number in range(1, settings.rounds + 1):
             logger.info("Round %d of %d", number, settings.rounds)
             for case, measured in costs.items():
@@ -208,11 +212,11 @@ def _router_settings(settings: StreamsSettings, *workers: str) -> RouterSettings
 
 
 @asynccontextmanager
-async def _running_workers(vocab_size: int, clock: _Clock) -> AsyncIterator[list[str]]:
+async def _running_workers(tokenizer: Tokenizer, clock: _Clock) -> AsyncIterator[list[str]]:
     async with AsyncExitStack() as servers:
         addresses = []
         for number in range(_WORKERS):
-            worker = _Worker(f"simulated-{number}", vocab_size, clock)
+            worker = _Worker(f"simulated-{number}", tokenizer, clock)
             services: dict[str, AddService] = {
                 "Worker": partial(add_WorkerServicer_to_server, worker),
                 "Cache": partial(cache_pb2_grpc.add_CacheServicer_to_server, worker),
