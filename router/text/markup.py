@@ -41,6 +41,9 @@ class Markup:
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
     several_calls: bool = True
+    # What a continued message already holds, from the point that `thinking` describes. The
+    # reply's whole form is this, followed by what is generated.
+    given: str = ""
 
     @property
     def markers(self) -> list[str]:
