@@ -14,7 +14,7 @@ ENV PATH=/opt/splitserve/bin:$PATH \
     HOME=/cache XDG_CACHE_HOME=/cache USER=splitserve \
     SPLITSERVE_HOST=0.0.0.0
 ENTRYPOINT ["splitserve"]
-COPY pyproject.toml scripts/install_in_image.sh /source/
+COPY constraints.txt pyproject.toml scripts/install_in_image.sh /source/
 # WHEELS is the URL of a folder from which everything is to come. EXTRAS is like "s3 gcs".
 ARG WHEELS EXTRAS
 RUN cd /source && install --directory --owner 65532 --group 65532 /cache \
