@@ -1,5 +1,6 @@
 """Errors that are meant for people."""
 
+import re
 from typing import Any
 
 
@@ -27,6 +28,20 @@ class InvalidRequestError(RequestError):
     def __init__(self, field: str | None, problem: str) -> None:
         super().__init__(f"{field}: {problem}" if field else problem)
         self.field = field
+
+
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt and `max_tokens`, is more than the server has room for."""
+
+    # Clients go by the words: langchain by those before the colon, and litellm by the rest.
+    WORDS = "The request exceeds the context window: this model's maximum context length is"
+
+
+def invalid_request_from(message: str) -> InvalidRequestError:
+    """The error that had this message, which is all of it that a gRPC status carries."""
+    kind = ContextLengthError if ContextLengthError.WORDS in message else InvalidRequestError
+    named = re.fullmatch(r"([\w.\[\]]+): (.*)", message, re.DOTALL)
+    return kind(named[1], named[2]) if named else kind(None, message)
 
 
 class UnknownModelError(RequestError):

@@ -1,6 +1,6 @@
 """Request errors that only the router raises."""
 
-from splitserve.common.errors import InvalidRequestError, RequestError
+from splitserve.common.errors import InvalidRequestError, RequestError, UnavailableError
 
 
 class DeadlineError(RequestError):
@@ -10,3 +10,12 @@ class DeadlineError(RequestError):
 
 class TooLargeError(InvalidRequestError):
     pass
+
+
+class UnsupportedError(InvalidRequestError):
+    """The field means something to another server, and this one cannot do it."""
+
+
+class StoppingError(UnavailableError):
+    def __init__(self) -> None:
+        super().__init__("the server is stopping")

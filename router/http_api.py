@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 from splitserve.common.errors import RequestError, UnavailableError
 from splitserve.common.rpc.channels import MAX_MESSAGE_BYTES
@@ -22,7 +23,7 @@ from splitserve.router.json_input import Json, ValueCounter
 from splitserve.router.lanes import off_the_loop
 from splitserve.router.openai import shapes
 from splitserve.router.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from splitserve.router.openai.errors import error_response
+from splitserve.router.openai.errors import UnknownRouteError, error_response
 from splitserve.router.openai.options import GenerationBody
 from splitserve.router.openai.page import render_page
 from splitserve.router.openai.replies import ChatReply, CompletionReply, Reply
@@ -51,7 +52,10 @@ class HttpApi:
         routes = [Route(o.path, o.handler, methods=[o.method]) for o in self._operations()]
         routes += [Route("/openapi.json", self._openapi), Route("/docs", self._docs)]
         handlers = dict.fromkeys((RequestError, HTTPException, Exception), _handle_error)
-        return Starlette(routes=routes, exception_handlers=handlers)
+        app = Starlette(routes=routes, exception_handlers=handlers)
+        app.add_exception_handler(405, _handle_wrong_method)
+        app.router.default = _refuse_unknown_route
+        return app
 
     def _operations(self) -> list[Operation]:
         text = {"prompt": "Three planets are"}
@@ -161,6 +165,17 @@ class HttpApi:
 
 async def _handle_error(request: Request, error: Exception) -> Response:
     return error_response(error)
+
+
+async def _handle_wrong_method(request: Request, error: Exception) -> Response:
+    assert isinstance(error, HTTPException)
+    assert error.headers is not None
+    message = f"{request.scope['path']:.200} takes {error.headers['Allow']}, not {request.method}"
+    return error_response(HTTPException(405, message, error.headers))
+
+
+async def _refuse_unknown_route(scope: Scope, receive: Receive, send: Send) -> None:
+    await error_response(UnknownRouteError(scope["method"], scope["path"]))(scope, receive, send)
 
 
 async def receive_body(request: Request) -> bytes:

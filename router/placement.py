@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from splitserve.common.errors import OverloadedError, RequestError, UnavailableError
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.decode_call import DecodeCall
-from splitserve.router.errors import DeadlineError
+from splitserve.router.errors import DeadlineError, StoppingError
 from splitserve.router.journey import Journey
 from splitserve.router.order import Order
 from splitserve.router.routing.dispatcher import Member, Ticket
@@ -97,6 +97,8 @@ class Placement:
                 if journey.is_out_of_room:
                     raise UnavailableError(f"{call.worker_id} has no room for the whole reply")
         except (OverloadedError, UnavailableError) as error:
+            if self._fleet.is_closed:  # the router ended the call, and no worker has failed
+                raise StoppingError from None
             attempt.fail(str(error))
             self._note_failure(ticket.decode, error, await call.was_accepted(), call.worker_id)
         finally:
@@ -145,6 +147,8 @@ class Placement:
     async def _find_workers(self) -> tuple[Ticket, RemoteWorker]:
         fleet = self._fleet
         while not (found := await self._dispatch()):
+            if fleet.is_closed:
+                raise StoppingError
             errors = list(self._failures.values())
             # If any worker was merely full, the client should come back.
             if full := [error for error in errors if isinstance(error, OverloadedError)]:
@@ -153,7 +157,7 @@ class Placement:
             self._give_up_at = self._give_up_at or now + fleet.settings.failover_timeout
             if now >= deadline:
                 raise DeadlineError
-            if now >= self._give_up_at or fleet.is_closed:
+            if now >= self._give_up_at:
                 raise UnavailableError(". ".join(map(str, [*errors[-1:], fleet.unavailable()])))
             if await fleet.surveyed_within(min(self._give_up_at, deadline) - now):
                 self._failures.clear()

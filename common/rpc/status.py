@@ -13,6 +13,7 @@ from splitserve.common.errors import (
     RequestError,
     UnavailableError,
     UnknownModelError,
+    invalid_request_from,
 )
 
 Context = grpc.aio.ServicerContext[Any, Any]
@@ -41,11 +42,7 @@ def error_from_status(status: grpc.aio.AioRpcError, peer: str) -> RequestError:
     details = status.details() or status.code().name
     match status.code():
         case grpc.StatusCode.INVALID_ARGUMENT:
-            field, _, problem = details.partition(": ")
-            named = problem and " " not in field
-            return (
-                InvalidRequestError(field, problem) if named else InvalidRequestError(None, details)
-            )
+            return invalid_request_from(details)
         case grpc.StatusCode.RESOURCE_EXHAUSTED:
             return OverloadedError(details)
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:

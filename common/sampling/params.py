@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.errors import ContextLengthError, InvalidRequestError
 
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 1024
@@ -96,12 +96,11 @@ class Limits:
         if params.min_tokens and len(params.stop_token_ids) >= self.vocab_size:
             raise InvalidRequestError("min_tokens", "needs a token that is not a stop token")
 
-    def too_long(self, field: str, problem: str) -> InvalidRequestError:
+    def too_long(self, field: str, problem: str) -> ContextLengthError:
+        limit = f"{self.max_length} tokens"
         if self.pool_tokens < self.max_model_len:
-            limit = f"the KV pool of {self.pool_tokens} tokens (--kv-cache-gb)"
-        else:
-            limit = f"the context of {self.max_model_len} tokens"
-        return InvalidRequestError(field, f"{problem} in {limit}")
+            limit += " here, the size of the KV pool (--kv-cache-gb)"
+        return ContextLengthError(field, f"{problem}. {ContextLengthError.WORDS} {limit}")
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,7 +9,7 @@ class ErrorDetails(BaseModel):
     message: str
     type: str
     param: str | None
-    code: int | str
+    code: str
 
 
 class Error(BaseModel):

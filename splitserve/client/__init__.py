@@ -6,6 +6,7 @@ from splitserve.client.remote import AsyncClient, Client
 from splitserve.client.results import Choice, Delta, Event, Logprob, Result, Route, ToolCall, Usage
 from splitserve.client.streams import AsyncStream, Stream
 from splitserve.common.errors import (
+    ContextLengthError,
     InvalidRequestError,
     OverloadedError,
     RequestError,
@@ -22,6 +23,7 @@ __all__ = [
     "ChatOptions",
     "Choice",
     "Client",
+    "ContextLengthError",
     "DeadlineError",
     "Delta",
     "Event",

@@ -1,6 +1,5 @@
 """A failed call as the exception that the router raised."""
 
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -12,6 +11,7 @@ from splitserve.common.errors import (
     RequestError,
     UnavailableError,
     UnknownModelError,
+    invalid_request_from,
 )
 from splitserve.router.errors import DeadlineError
 
@@ -31,8 +31,7 @@ def statuses_as_errors(address: str) -> Iterator[None]:
 def _error(code: grpc.StatusCode, details: str, address: str) -> RequestError:
     match code:
         case grpc.StatusCode.INVALID_ARGUMENT:
-            named = re.fullmatch(r"([\w.\[\]]+): (.*)", details, re.DOTALL)
-            return InvalidRequestError(*(named.groups() if named else (None, details)))
+            return invalid_request_from(details)
         case grpc.StatusCode.NOT_FOUND:
             return UnknownModelError(details)
         case grpc.StatusCode.UNAUTHENTICATED:

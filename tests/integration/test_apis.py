@@ -226,7 +226,8 @@ def test_bad_messages_are_refused(stack, messages):
 )
 def test_a_bad_body_gets_an_openai_error(stack, content, status):
     response = stack.http.post("/v1/completions", content=content)
-    assert (response.status_code, response.json()["error"]["code"]) == (status, status)
+    code = {400: "invalid_value", 413: "request_too_large"}[status]
+    assert (response.status_code, response.json()["error"]["code"]) == (status, code)
 
 
 def test_an_unknown_model_is_told_the_served_name(client, channel):

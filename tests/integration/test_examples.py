@@ -56,7 +56,7 @@ def test_offline_batch(tiny, answer):
     output = output_of(sys.executable, EXAMPLES / "offline_batch.py", tiny)
     first, too_long, last = map(json.loads, output.splitlines())
     assert first["answer"] == answer
-    assert "context of 512 tokens" in too_long["error"]
+    assert "context length is 512 tokens" in too_long["error"]
     assert last["answer"] != answer
 
 

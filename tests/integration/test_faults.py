@@ -125,7 +125,7 @@ def test_a_stream_that_no_worker_can_continue_ends_with_an_error(fleet, number):
         fleet.workers["decode"].send_signal(number)
         *chunks, error, done = events
     assert not any(json.loads(chunk)["choices"][0]["finish_reason"] for chunk in chunks)
-    assert (json.loads(error)["error"]["code"], done) == (503, "[DONE]")
+    assert (json.loads(error)["error"]["code"], done) == ("service_unavailable", "[DONE]")
     eventually(lambda: fleet.server.http.get("/health").status_code == 503)
     if number == signal.SIGKILL:
         fleet.start("decode")

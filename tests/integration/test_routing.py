@@ -408,11 +408,11 @@ def test_a_lower_priority_number_overtakes_and_the_router_has_a_limit(narrow, ap
 def test_a_deadline_ends_a_request_in_the_queue_or_in_mid_stream(narrow):
     with endless_stream(narrow):
         response = narrow.http.post("/v1/completions", json={"prompt": "a", "timeout": 0.2})
-        assert (response.status_code, response.json()["error"]["code"]) == (408, 408)
+        assert (response.status_code, response.json()["error"]["code"]) == (408, "request_timeout")
         assert over_grpc(narrow, [5], timeout=0.5) == grpc.StatusCode.DEADLINE_EXCEEDED
         eventually(lambda: waiting(narrow) == 0)
     with endless_stream(narrow, timeout=2) as lines:
         *chunks, error, _ = (line.removeprefix("data: ") for line in lines)
-    assert json.loads(error)["error"]["code"] == 408
+    assert json.loads(error)["error"]["code"] == "request_timeout"
     assert {json.loads(chunk)["choices"][0]["finish_reason"] for chunk in chunks} == {None}
     narrow.wait_until_nothing_is_held()

@@ -1,6 +1,8 @@
 """Starting, refusing to start, and stopping."""
 
+import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -128,17 +130,18 @@ def test_stopping_ends_open_requests_with_proper_errors(tiny, tmp_path):
             eventually(lambda: server.workers()[0]["running"] == 2)
             server.process.popen.send_signal(signal.SIGINT)
             *_, error, _ = filter(None, response.iter_lines())
-        assert "shutting down" in error
-        assert whole.result().json()["error"]["code"] == 503
+        assert json.loads(error.removeprefix("data: ")) == whole.result().json()
+        assert whole.result().json()["error"]["message"] == "the server is stopping"
+        assert whole.result().status_code == 503
         assert server.process.popen.wait(60) == 0
+        assert not re.search("dead|WARNING", server.process.output)
         assert "Traceback" not in server.process.output
 
 
 def test_workers_are_started_again_and_the_stack_stops_without_its_router(tiny):
     with up(tiny, "--kv-cache-gb", "0.01", env={"SPLITSERVE_MAX_MODEL_LEN": "64"}) as server:
-        assert (
-            "context of 64" in server.http.post("/v1/completions", json={"prompt": [5] * 64}).text
-        )
+        too_long = server.http.post("/v1/completions", json={"prompt": [5] * 64})
+        assert "context length is 64" in too_long.text
         first = server.complete("the quick brown fox", max_tokens=5)
         assert first["splitserve"]["transport"] == "nixl"
 

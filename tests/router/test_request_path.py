@@ -145,7 +145,7 @@ async def test_an_error_keeps_its_kind_and_is_never_a_finish(model, prompt):
     lines = (await post(failing(), prompt=prompt, stream=True)).text.split("\n\n")
     *chunks, error = (json.loads(line.removeprefix("data: ")) for line in lines[:-2])
     assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
-    assert error["error"]["code"] == 503
+    assert error["error"]["code"] == "service_unavailable"
 
 
 async def test_no_grpc_message_exceeds_what_a_client_accepts(model):
@@ -211,4 +211,4 @@ async def test_large_requests_and_slow_grammars_hold_up_only_their_like(model, m
 async def test_a_grammar_needs_a_model_that_can_end(model):
     backend = ScriptedBackend(dataclasses.replace(model, eos_ids=frozenset()))
     error = (await chat(backend, response_format={"type": "json_object"}))["error"]
-    assert (error["code"], error["param"]) == (400, "response_format")
+    assert (error["code"], error["param"]) == ("invalid_value", "response_format")
