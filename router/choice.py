@@ -1,5 +1,6 @@
 """One choice's tokens as text, thinking and tool calls."""
 
+import codecs
 import secrets
 import string
 from collections.abc import Sequence
@@ -12,10 +13,10 @@ from splitserve.protos.v1.inference_pb2 import (
     GenerateResponse,
     TokenLogprobs,
 )
+from splitserve.router.preparation import Prepared
 from splitserve.router.request import Request
-from splitserve.router.text.markup import Markup
+from splitserve.router.text.beginning import begins_a_text
 from splitserve.router.text.reply_parser import Parts, ReplyParser
-from splitserve.router.text.stream import TextStream
 from splitserve.router.text.tokenizer import Tokenizer
 
 _CALL_ID_LENGTH = 9  # Mistral's templates accept nothing but nine letters and digits
@@ -27,16 +28,20 @@ class Choice:
         index: int,
         request: Request,
         params: SamplingParams,
-        markup: Markup,
+        prepared: Prepared,
         tokenizer: Tokenizer,
     ) -> None:
         self._index = index
-        self._params = params
+        self._min_tokens = params.min_tokens
         self._tokenizer = tokenizer
-        self._skips_special = request.skip_special_tokens
-        self._markers = {tokenizer.added_id(marker) for marker in markup.markers}
-        self._text = TextStream(request.stop, request.include_stop_str_in_output)
-        self._parser = ReplyParser(markup)
+        self._stop_ids = params.stop_token_ids
+        self._skipped = tokenizer.specials if request.skip_special_tokens else {}
+        self._markers = {tokenizer.added_id(marker) for marker in prepared.markup.markers}
+        self._stand_ins = prepared.stops.stand_ins
+        self._is_first = begins_a_text(request)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        drops_space = tokenizer.drops_first_space and request.form is None
+        self._parser = ReplyParser(prepared.markup, prepared.stops, drops_space)
         self._length = 0
 
     def extend(
@@ -46,11 +51,11 @@ class Choice:
         ending: FinishReason.ValueType | None,
     ) -> GenerateResponse:
         """It reads token by token, so that where it stops does not depend on how they arrive."""
-        before = self._length
+        before, parser = self._length, self._parser
         for token in tokens:
             self._length += 1
-            self._read(self._bytes_of(token), final=False)
-            if self._text.stopped or self._parser.is_done:
+            parser.push(self._text_of(token), may_stop=self._length > self._min_tokens)
+            if parser.is_done:
                 ending = FINISH_REASON_STOP
                 break
         count = self._length - before
@@ -58,22 +63,21 @@ class Choice:
         if logprobs:
             response.logprobs.extend(logprobs[:count])
         if ending:
-            self._read(b"", final=True)
-            response.finish_reason = FINISH_REASON_STOP if self._text.stopped else ending
-            if response.finish_reason == FINISH_REASON_STOP and self._parser.has_called:
+            rest = self._utf8.decode(b"", final=True)
+            parser.push(rest, final=True, may_stop=self._length > self._min_tokens)
+            response.finish_reason = FINISH_REASON_STOP if parser.is_done else ending
+            if response.finish_reason == FINISH_REASON_STOP and parser.has_called:
                 response.finish_reason = FINISH_REASON_TOOL_CALLS
-        _add_parts(response, self._parser.take())
+        _add_parts(response, parser.take())
         return response
 
-    def _read(self, data: bytes, final: bool) -> None:
-        may_stop = self._length > self._params.min_tokens
-        self._parser.push(self._text.push(data, final, may_stop), final)
-
-    def _bytes_of(self, token: int) -> bytes:
-        hidden = token in self._params.stop_token_ids or (
-            self._skips_special and self._tokenizer.is_special(token) and token not in self._markers
-        )
-        return b"" if hidden else self._tokenizer.token_bytes(token)
+    def _text_of(self, token: int) -> str:
+        if token in self._stop_ids or (token in self._skipped and token not in self._markers):
+            return "" if self._parser.in_markup else self._stand_ins.get(token, "")
+        if self._is_first:
+            self._is_first = False
+            return self._utf8.decode(self._tokenizer.first_token_bytes(token))
+        return self._utf8.decode(self._tokenizer.token_bytes(token))
 
 
 def _add_parts(response: GenerateResponse, parts: Parts) -> None:

@@ -11,7 +11,13 @@ from splitserve.router.grammar.assembly import Draft, draft_grammar
 from splitserve.router.prompts import detokenize, encode, field_of
 from splitserve.router.request import MAX_ECHOED_ENTRIES, MAX_PROMPT_TOKENS_IN_ALL, Prompt, Request
 from splitserve.router.served_model import ServedModel
-from splitserve.router.text.markup import HERMES, THINK, UNTHINK, Markup, Thinking
+from splitserve.router.text.beginning import find_beginning
+from splitserve.router.text.markup import HERMES, Markup
+from splitserve.router.text.stops import Stops
+from splitserve.router.text.tokenizer import Tokenizer
+
+# Each choice parses the calls that a continued message has begun, while other streams wait.
+MAX_CONTINUED_CALL_CHARACTERS = 2**18
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +33,17 @@ class Prepared:
     markup: Markup
     grammar: Draft | None
     eos_ids: list[int]
+    stops: Stops
 
 
 def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
     eos_ids = sorted(token for token in model.eos_ids if 0 <= token < limits.vocab_size)
+    chat = request.input if isinstance(request.input, Conversation) else None
     stop_ids = frozenset(request.stop_token_ids + ([] if request.ignore_eos else eos_ids))
+    if chat is not None and chat.must_call:
+        # Like stop strings, tokens of ordinary text would only cut the call short.
+        limits.check_ids("stop_token_ids", stop_ids)
+        stop_ids = frozenset(t for t in stop_ids if t in eos_ids or model.tokenizer.is_added(t))
     prompts, room = [], MAX_PROMPT_TOKENS_IN_ALL
     for given in request.prompts:
         text, tokens = _read_prompt(given, request, model, limits)
@@ -42,11 +54,12 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
         prompts.append(PreparedPrompt(tokens, params, text))
     _check_size_of_echo(request, prompts)
 
-    chat = request.input if isinstance(request.input, Conversation) else None
     markup = Markup() if chat is None else _markup(chat, prompts[0].text, model)
+    _check_size_of_continued_calls(markup, request.n)
     if grammar := draft_grammar(request.form, markup, model.tokenizer):
         _check_that_it_can_end(grammar, request, eos_ids)
-    return Prepared(prompts, markup, grammar, eos_ids)
+    stops = _stops(request, markup, stop_ids, model.tokenizer)
+    return Prepared(prompts, markup, grammar, eos_ids, stops)
 
 
 def _read_prompt(
@@ -86,13 +99,9 @@ def _check_size_of_echo(request: Request, prompts: list[PreparedPrompt]) -> None
 
 
 def _markup(chat: Conversation, prompt: str, model: ServedModel) -> Markup:
-    thinking: Thinking = "never"
-    if (end := prompt.rstrip()).endswith(THINK):
-        thinking = "begun"
-    elif model.thinks and not end.endswith(UNTHINK) and not chat.continue_final_message:
-        thinking = "optional"
+    thinking, given = find_beginning(chat, prompt, model.thinks)
     if not (tools := chat.callable_tools):
-        return Markup(thinking)
+        return Markup(thinking, given=given)
     if model.tool_format is None and not chat.must_call:
         raise InvalidRequestError(
             "tools",
@@ -101,7 +110,35 @@ def _markup(chat: Conversation, prompt: str, model: ServedModel) -> Markup:
         )
     # A grammar can hold any model to any format.
     tool_format = model.tool_format or HERMES
-    return Markup(thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several)
+    return Markup(thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several, given)
+
+
+def _check_size_of_continued_calls(markup: Markup, n: int) -> None:
+    if (form := markup.tool_format) is None:
+        return
+    calls = markup.given.partition(form.opener)[2]
+    if form.opener_is_optional:
+        calls = max(calls, markup.given.partition("{")[2], key=len)
+    if n * len(calls) > MAX_CONTINUED_CALL_CHARACTERS:
+        raise InvalidRequestError(
+            "messages",
+            f"the last one's tool calls may have {MAX_CONTINUED_CALL_CHARACTERS} characters, "
+            "counted once for each of the n choices",
+        )
+
+
+def _stops(
+    request: Request, markup: Markup, stop_ids: frozenset[int], tokenizer: Tokenizer
+) -> Stops:
+    if not request.stop or markup.must_call:  # which leaves the reply no answer to stop
+        return Stops()
+    markers = markup.markers
+    hidden = {
+        token: spelling
+        for token, spelling in tokenizer.specials.items()
+        if token in stop_ids or (request.skip_special_tokens and spelling not in markers)
+    }
+    return Stops.of(request.stop, request.include_stop_str_in_output, hidden)
 
 
 def _check_that_it_can_end(grammar: Draft, request: Request, eos_ids: list[int]) -> None:

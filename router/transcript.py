@@ -60,7 +60,7 @@ class Transcript:
         self._tally = tally
         self._indexes = range(number * order.n, (number + 1) * order.n)
         self._open = {
-            choice: Choice(index, request, order.params, prepared.markup, tokenizer)
+            choice: Choice(index, request, order.params, prepared, tokenizer)
             for choice, index in enumerate(self._indexes)
         }
         self._echo = prepared.prompts[number].text if request.echo else None

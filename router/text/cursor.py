@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -12,11 +13,22 @@ _JSON_OUTSIDE_STRINGS = frozenset(' \t\r\n{}[]",:+-.eE0123456789truefalsn')
 _WORD = string.ascii_letters + string.digits + "_.-"
 
 
+@cache
+def _any_but(characters: str) -> re.Pattern[str]:
+    return re.compile(f"[^{re.escape(characters)}]")
+
+
 class Cursor:
-    def __init__(self) -> None:
+    def __init__(self, given: str = "") -> None:
+        """`given` is read like the rest, but never handed over."""
         self.at = 0  # since the last commit
-        self._text = ""
+        self.committed = -len(given)  # how much of the appended text
+        self._text = given
         self._ended = False
+
+    @property
+    def appended(self) -> int:
+        return self.committed + len(self._text)
 
     def append(self, text: str, final: bool) -> None:
         self._text += text
@@ -24,7 +36,9 @@ class Cursor:
 
     def commit(self) -> str:
         """Hands over what has been read, to which there is then no going back."""
-        read, self._text, self.at = self._text[: self.at], self._text[self.at :], 0
+        read = self._text[max(0, -self.committed) : self.at]
+        self.committed += self.at
+        self._text, self.at = self._text[self.at :], 0
         return read
 
     def peek(self) -> Reading[str]:
@@ -36,7 +50,8 @@ class Cursor:
     def skip(self, characters: str = string.whitespace) -> Reading[str]:
         start = self.at
         while (character := (yield from self.peek())) and character in characters:
-            self.at += 1
+            beyond = _any_but(characters).search(self._text, self.at)
+            self.at = beyond.start() if beyond else len(self._text)
         return self._text[start : self.at]
 
     def word(self) -> Reading[str]:
@@ -60,13 +75,14 @@ class Cursor:
         self.at = 0
         yield from self.skip()
         self.at += len((yield from self.peek()))
-        doubt = re.compile(rf"\s|{re.escape(marker[0])}").search(self._text, self.at)
-        self.at = doubt.start() if doubt else len(self._text)
+        text = self._text
+        if (doubt := text.find(marker, self.at)) < 0:
+            doubt = text.find(marker[0], max(self.at, len(text) - len(marker) + 1))
+        self.at = len((text if doubt < 0 else text[:doubt]).rstrip(string.whitespace)) or self.at
         return self.commit()
 
-    def rest(self) -> Reading[str]:
-        """Commits all that has arrived. It is empty only at the end."""
-        yield from self.peek()
+    def rest(self) -> str:
+        """Commits all that has arrived."""
         self.at = len(self._text)
         return self.commit()
 

@@ -3,11 +3,13 @@
 import json
 import re
 from functools import cache
+from itertools import chain
 
 import tokenizers
 
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.errors import StartupError
+from splitserve.router.text.offsets import Offsets
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -30,19 +32,29 @@ class Tokenizer:
         self._backend = backend
         self._added = backend.get_added_tokens_decoder()
         self._added_ids = {str(token.content): id for id, token in self._added.items()}
+        self.specials = {id: str(t.content) for id, t in self._added.items() if t.special}
         self.size: int = backend.get_vocab_size()
         decoder = json.dumps(json.loads(backend.to_str())["decoder"])
         self._is_byte_level = '"ByteLevel"' in decoder
         self._has_byte_fallback = '"ByteFallback"' in decoder
         self._anchor = backend.encode("a", add_special_tokens=False).ids
         self.token_bytes = cache(self._token_bytes)
+        self.first_token_bytes = cache(self._first_token_bytes)
+        # As SentencePiece does, having put one before the text that it encoded.
+        spaced = backend.encode(" a", add_special_tokens=False).ids[:1]
+        self.drops_first_space = any(
+            self.first_token_bytes(token) != self.token_bytes(token) for token in spaced
+        )
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
         path = checkpoint.folder / "tokenizer.json"
         try:
             return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
-        except Exception as error:  # the only type that `tokenizers` raises
+        except Exception as error:
+            # `tokenizers` reports a bad file as a bare `Exception`. Any other type is our own bug.
+            if type(error) is not Exception and not isinstance(error, OSError | UnicodeDecodeError):
+                raise
             raise StartupError(
                 f"cannot load {path} ({error}). Save the model's fast tokenizer into that folder."
             ) from None
@@ -52,6 +64,30 @@ class Tokenizer:
 
     def count(self, text: str) -> int:
         return len(self._encoding(text, add_special_tokens=False))
+
+    def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The ids, with no special tokens added, and where each stands in the text."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
+        return encoding.ids, encoding.offsets
+
+    def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
+        """Where each token of the text begins in it, however the tokenizer normalises it."""
+        [encoding] = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        offsets: list[int] = []
+        covered = 0
+        for (start, end), sequence in zip(encoding.offsets, encoding.sequence_ids, strict=True):
+            if sequence is None:  # added before or after the text
+                offsets.append(len(text) if covered else 0)
+                continue
+            # Some tokenizers report a token without the space that it begins with.
+            offsets.append(min(start, covered + len(text[covered:start].rstrip(" "))))
+            covered = max(covered, end)
+        return offsets
+
+    def decoded_offsets(self, ids: list[int]) -> list[int]:
+        """Where each token begins in what `decode` gives."""
+        spellings = chain(map(self.first_token_bytes, ids[:1]), map(self.token_bytes, ids[1:]))
+        return list(map(Offsets().place, spellings))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])
@@ -67,13 +103,23 @@ class Tokenizer:
     def vocabulary_entry(self, token_id: int) -> str:
         return str(self._backend.id_to_token(token_id))
 
+    def is_added(self, token_id: int) -> bool:
+        return token_id in self._added
+
     def is_special(self, token_id: int) -> bool:
-        return token_id in self._added and bool(self._added[token_id].special)
+        return token_id in self.specials
 
     def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
         # Only the batch methods release the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return encoding
+
+    def _first_token_bytes(self, token_id: int) -> bytes:
+        """What the token adds at the start of a text, where `decode` may drop its space."""
+        data = self.token_bytes(token_id)
+        if self._is_byte_level or not data.startswith(b" "):
+            return data
+        return str(self._backend.decode([token_id], skip_special_tokens=False)).encode()
 
     def _token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""

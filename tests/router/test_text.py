@@ -13,7 +13,7 @@ from splitserve.router.preparation import prepare
 from splitserve.router.request import Request
 from splitserve.router.served_model import ServedModel
 from splitserve.router.settings import FrontendSettings
-from splitserve.router.text.stream import TextStream
+from splitserve.router.text.stops import StopMatcher, Stops
 from splitserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import copy_with
 
@@ -34,33 +34,31 @@ def prompt_of(model, given):
 
 
 def stream_text(pieces, stops=()):
-    stream = TextStream(stops)
-    return [*map(stream.push, pieces), stream.push(b"", final=True)], stream.stopped
+    matcher = StopMatcher(Stops(stops))
+    return [*map(matcher.push, pieces), matcher.flush()], matcher.stopped
 
 
-@given(st.lists(st.binary(max_size=3)))
-def test_streamed_bytes_decode_as_they_would_whole(pieces):
-    assert "".join(stream_text(pieces)[0]) == b"".join(pieces).decode(errors="replace")
-
-
-@given(st.text("abé", max_size=12), st.lists(st.text("abé", min_size=1, max_size=4), max_size=3))
-def test_text_ends_before_the_first_stop_string_to_be_completed(text, stops):
-    parts, stopped = stream_text([bytes([byte]) for byte in text.encode()], stops)
+@given(
+    st.lists(st.text("abé", max_size=4), max_size=8),
+    st.lists(st.text("abé", min_size=1, max_size=4), max_size=3),
+)
+def test_text_ends_before_the_first_stop_string_to_be_completed(pieces, stops):
+    text, (parts, stopped) = "".join(pieces), stream_text(pieces, stops)
     hits = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
     assert "".join(parts) == (text[: min(hits)[1]] if hits else text)
     assert stopped == bool(hits)
 
 
 def test_a_stop_string_counts_only_if_it_ends_once_stopping_is_allowed():
-    stream = TextStream(["ab"], keep_stop=True)
-    parts = [stream.push(b"ab", may_stop=False), stream.push(b"a", may_stop=False)]
+    stream = StopMatcher(Stops(["ab"], keep_match=True))
+    parts = [stream.push("ab", may_stop=False), stream.push("a", may_stop=False)]
     assert ("".join(parts), stream.stopped) == ("ab", False)
-    assert (stream.push(b"bc"), stream.stopped) == ("ab", True)
+    assert (stream.push("bc"), stream.stopped) == ("ab", True)
 
 
 def test_only_what_might_start_a_stop_string_is_held_back():
-    assert stream_text([b"a"] * 4, ["aab"]) == (["", "", "a", "a", "aa"], False)
-    assert stream_text([b"a"] * 4, ["aaa"]) == (["", "", "", "", ""], True)
+    assert stream_text("aaaa", ["aab"]) == (["", "", "a", "a", "aa"], False)
+    assert stream_text("aaaa", ["aaa"]) == (["", "", "", "", ""], True)
 
 
 def test_every_byte_level_token_decodes_as_in_tokenizers(smollm):

@@ -1,6 +1,7 @@
 """A back end that says what a test tells it to, and models that write tool calls."""
 
 import asyncio
+import math
 import shutil
 
 import tokenizers
@@ -58,6 +59,9 @@ class ScriptedBackend:
 
     def limits(self):
         return Limits(self.model.tokenizer.size, 2**20, 2**20)
+
+    def capacity(self):
+        return math.inf
 
     async def generate(self, order):
         self.orders.append(order)

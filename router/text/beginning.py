@@ -1,0 +1,42 @@
+"""What state a reply begins in, given the text before it."""
+
+from splitserve.router.conversation import Conversation
+from splitserve.router.request import Request
+from splitserve.router.text.markup import THINK, UNTHINK, Thinking
+
+
+def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[Thinking, str]:
+    """The `thinking` and the `given` of the reply's `Markup`."""
+    is_own_turn = not chat.continue_final_message or chat.messages[-1].get("role") == "assistant"
+    given = _as_in_prompt(_continued_text(chat), prompt) if is_own_turn else ""
+    before, start = prompt.removesuffix(given).rstrip(), given.lstrip()
+    # Some templates write an empty thought before a message, even one that opens its own.
+    if thinks and start and THINK.startswith(start[: len(THINK)]):
+        return "begun" if before.endswith(THINK) and THINK not in start else "optional", given
+    if before.endswith(THINK):
+        return "begun", given
+    if before.endswith(UNTHINK):
+        return "never", given.lstrip("\n")
+    return "optional" if thinks and is_own_turn else "never", given
+
+
+def begins_a_text(request: Request) -> bool:
+    """Then its first token reads as in `decode`, and has no space to join it to the prompt.
+
+    A form is matched against the tokens' own bytes, so those stay as they are.
+    """
+    chat = request.input
+    return isinstance(chat, Conversation) and not _continued_text(chat) and request.form is None
+
+
+def _continued_text(chat: Conversation) -> str:
+    return (chat.messages[-1].get("content") or "") if chat.continue_final_message else ""
+
+
+def _as_in_prompt(content: str, prompt: str) -> str:
+    """Templates trim a message, and rewrite or drop the thinking in it."""
+    for text in (content, content.rpartition(UNTHINK)[2].lstrip("\n")):
+        for trimmed in (text, text.rstrip(), text.lstrip(), text.strip()):
+            if prompt.endswith(trimmed):
+                return trimmed
+    return content
