@@ -49,8 +49,6 @@ def copy_small_files(url: str, names: Collection[str]) -> Path:
     """Those of them that exist. The folder is named for the versions of all the objects."""
     store, url = store_for(url), url.rstrip("/")
     objects = {stored.name: stored for stored in store.list(url) if stored.name}
-    if "config.json" not in objects:
-        raise StartupError(f"{url} has no config.json. Give the folder of a checkpoint.")
     listing = msgspec.json.encode(Bucket(url, objects), order="sorted")
     folder = cache_folder() / "buckets" / hashlib.sha256(listing).hexdigest()[:32]
     for name in objects.keys() & names:

@@ -8,6 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from splitserve.common.checkpoint import formats
 from splitserve.common.checkpoint.bucket import Bucket, copy_small_files
 from splitserve.common.checkpoint.stores import StoredObject, is_url
 from splitserve.common.errors import StartupError
@@ -21,6 +22,7 @@ _TEXT_FILES = [
     "chat_template.jinja",
     "chat_template.json",
     "model.safetensors.index.json",
+    *formats.DESCRIBING_FILES,
 ]
 _SINGLE_WEIGHTS_FILE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
@@ -42,6 +44,8 @@ class Checkpoint:
     def locate(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """Fetches only the small files, so a model that cannot run costs no large download."""
         path = Path(model).expanduser()
+        if not path.is_dir() and (is_url(model) or path.exists() or model.count("/") != 1):
+            formats.refuse_other_formats(model, [path.name])  # unlike a hub id, it may name a file
         if is_url(model) or path.is_dir():
             if revision is not None:
                 raise StartupError(f"{model} is a folder, which has no revisions. Drop --revision.")
@@ -54,8 +58,7 @@ class Checkpoint:
             from splitserve.common.checkpoint import hub
 
             checkpoint = cls(hub.download_snapshot(model, revision, _TEXT_FILES), model)
-        if not (checkpoint.folder / "config.json").is_file():
-            raise StartupError(f"{model} has no config.json. Use a Hugging Face checkpoint.")
+        checkpoint._check_format(model)
         return checkpoint
 
     def read_json(self, name: str) -> dict[str, Any]:
@@ -81,14 +84,41 @@ class Checkpoint:
         if isinstance(index, dict) and index and not has_single:
             names = sorted(set(map(str, index.values())))
         if bucket:
+            if not bucket.objects.keys() >= set(names):
+                formats.refuse_other_formats(bucket.url, self._file_names())
             return [bucket.weight_file(name) for name in names]
         for name in names:
             if self.hub_id and not (self.folder / name).is_file():
                 from splitserve.common.checkpoint import hub
 
                 hub.download_file(self.hub_id, self.folder.name, name)
+            if not (self.folder / name).is_file():
+                formats.refuse_other_formats(self.hub_id or str(self.folder), self._file_names())
+                if self.hub_id:
+                    raise StartupError(f"{self.hub_id} lacks {name}. Use a complete checkpoint.")
             _check_weights_file(self.folder / name)
         return [self.folder / name for name in names]
+
+    def _check_format(self, model: str) -> None:
+        for name in formats.DESCRIBING_FILES:
+            if (self.folder / name).is_file():
+                formats.refuse_described(model, name, self.read_json(name))
+        if not (self.folder / "config.json").is_file():
+            formats.refuse_other_formats(model, self._file_names())
+            raise StartupError(f"{model} has no config.json. Use a Hugging Face checkpoint.")
+        # A GGUF file has its tokenizer inside, and often the original's config.json beside it.
+        if not (self.folder / "tokenizer.json").is_file():
+            formats.refuse_gguf(model, self._file_names())
+
+    def _file_names(self) -> list[str]:
+        """At the source, where there may be more than has been fetched."""
+        if self.bucket:
+            return list(self.bucket.objects)
+        if self.hub_id:
+            from splitserve.common.checkpoint import hub
+
+            return hub.list_files(self.hub_id, self.folder.name)
+        return [path.name for path in self.folder.glob("*")]
 
 
 def _check_weights_file(path: Path) -> None:

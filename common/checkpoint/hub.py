@@ -6,11 +6,12 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import hf_hub_download, snapshot_download
-from huggingface_hub.errors import GatedRepoError, HFValidationError
+from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub.errors import GatedRepoError, HFValidationError, RemoteEntryNotFoundError
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tqdm import tqdm
 
+from splitserve.common.bugs import BUGS
 from splitserve.common.errors import StartupError
 from splitserve.common.telemetry.progress import SECONDS_BETWEEN_LINES, log_progress
 
@@ -27,6 +28,8 @@ def download_snapshot(hub_id: str, revision: str | None, files: list[str]) -> Pa
         return Path(snapshot_download(hub_id, revision=revision, allow_patterns=files))
     except HFValidationError:
         raise StartupError(f"{hub_id} is neither a folder nor a hub id. Check the name.") from None
+    except BUGS:
+        raise
     except Exception as error:
         at = f" at revision {revision}" if revision else ""
         problem = f"{hub_id} is not a folder, and the hub did not supply it{at}"
@@ -36,10 +39,26 @@ def download_snapshot(hub_id: str, revision: str | None, files: list[str]) -> Pa
 
 
 def download_file(hub_id: str, commit: str, name: str) -> None:
+    """If the repository has it."""
     try:
         hf_hub_download(hub_id, name, revision=commit, tqdm_class=_LoggedBar)
+    except RemoteEntryNotFoundError:
+        pass
+    except BUGS:
+        raise
     except Exception as error:
         raise _explain(error, hub_id, f"cannot download {name} of {hub_id}") from None
+
+
+def list_files(hub_id: str, commit: str) -> list[str]:
+    """Empty if the hub is out of reach: a model in the cache must still start."""
+    try:
+        return list_repo_files(hub_id, revision=commit)
+    except BUGS:
+        raise
+    except Exception:
+        logger.debug("Cannot list %s", hub_id, exc_info=True)
+        return []
 
 
 def _explain(error: Exception, hub_id: str, problem: str) -> StartupError:
@@ -48,8 +67,8 @@ def _explain(error: Exception, hub_id: str, problem: str) -> StartupError:
         return StartupError(f"{hub_id} is gated. Accept its terms on the hub, and set HF_TOKEN.")
     cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
     return StartupError(
-        f"{problem} ({cause}). Check the name and the network, set HF_TOKEN for a private model, "
-        "and use a checkpoint in the safetensors format."
+        f"{problem} ({cause}). Check the name and the network, and set HF_TOKEN for a private "
+        "model."
     )
 
 

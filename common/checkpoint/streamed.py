@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from splitserve.common.bugs import BUGS
 from splitserve.common.checkpoint.header import Entry, read_header
 from splitserve.common.checkpoint.stores import S3, StoredObject, store_for
 from splitserve.common.errors import StartupError
@@ -104,6 +105,8 @@ class StreamedFiles:
             self._streamer.stream_files(requests, self._credentials, owned=False)
             # Copies, as the streamer reuses its buffers.
             return {files[f][n]: data[0].clone() for f, n, data in self._streamer.get_chunks()}
+        except BUGS:
+            raise
         except Exception as error:  # the streamer's exceptions share no other base
             raise StartupError(
                 f"cannot stream {next(iter(by_url))} ({error}). Check the network and the region, "

@@ -30,12 +30,21 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "qwen3_moe": Qwen3MoeConfig,
 }
 
+# Keys that give away a model of another kind.
+_KINDS = [
+    ("vision_config", "a vision-language"),
+    ("audio_config", "an audio-language"),
+    ("text_config", "a multimodal"),
+    ("is_encoder_decoder", "an encoder-decoder"),
+]
+
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
+        kind = next((f"is {kind} model, which " for key, kind in _KINDS if config.get(key)), "")
         raise StartupError(
-            f"the architecture {model_type!r} (model_type in config.json) is not supported. "
+            f"the architecture {model_type!r} (model_type in config.json) {kind}is not supported. "
             f"Use one of: {', '.join(FAMILIES)}."
         )
     architectures = config.get("architectures")

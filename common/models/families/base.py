@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
+from splitserve.common.checkpoint.formats import refuse_quantisation
 from splitserve.common.dtypes import WEIGHT_DTYPES
 from splitserve.common.models.rope import Rope
 from splitserve.common.models.spec import AttentionSpec, LayerSpec, ModelSpec
@@ -52,6 +53,12 @@ class ModelConfig(BaseModel):
     @classmethod
     def _read_older_dtype(cls, config: dict[str, Any]) -> dict[str, Any]:
         return {"dtype": config.get("torch_dtype"), **config}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_other_quantisation(cls, config: dict[str, Any]) -> dict[str, Any]:
+        refuse_quantisation(config)
+        return config
 
     @model_validator(mode="after")
     def _values_fit_together(self) -> Self:

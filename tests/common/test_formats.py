@@ -1,0 +1,145 @@
+"""A checkpoint that cannot be loaded is named for what it is, before its weights are fetched."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from splitserve.common.checkpoint import hub
+from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.errors import StartupError
+from splitserve.common.models.registry import read_spec
+from tests.support.buckets import imitation_gcs, isolate_from_the_cloud
+from tests.support.checkpoints import copy_with
+from tests.support.hub import imitation_hub
+
+LLAMA = {
+    "model_type": "llama",
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 8,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+WEIGHTS = re.compile(r"\.(safetensors|gguf|bin|onnx)$")
+TEXT = {"config.json": LLAMA, "tokenizer.json": {}}
+WHOLE = TEXT | {"model.safetensors": {}}
+ADAPTER = {
+    "adapter_config.json": {"peft_type": "LORA", "base_model_name_or_path": "owner/base"},
+    "adapter_model.safetensors": {},
+}
+FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+
+
+def configured(**changes):
+    return WHOLE | {"config.json": LLAMA | changes}
+
+
+def quantised(**details):
+    return configured(quantization_config=details)
+
+
+def modelopt(weights, cache):
+    algorithms = {"quant_algo": weights, "kv_cache_quant_algo": cache}
+    return {"hf_quant_config.json": {"quantization": algorithms}}
+
+
+# A folder's name, its files, and what the refusal says.
+FOLDERS = {
+    "adapter": (ADAPTER, "holds an adapter for 'owner/base'.*Merge it"),
+    "embedded-adapter": (WHOLE | ADAPTER, "holds an adapter"),
+    "awq": (quantised(quant_method="awq", bits=4), "quantised with AWQ"),
+    "older-awq": (WHOLE | {"quant_config.json": {"w_bit": 4}}, "quantised with AWQ"),
+    "gptq": (quantised(quant_method="gptq", bits=4), "quantised with GPTQ"),
+    "older-gptq": (WHOLE | {"quantize_config.json": {"bits": 4}}, "quantised with GPTQ"),
+    "compressed": (quantised(quant_method="compressed-tensors"), "with compressed-tensors"),
+    "older-compressed": (
+        configured(compression_config={"quant_method": "compressed-tensors"}),
+        "with compressed-tensors",
+    ),
+    "bitsandbytes": (quantised(load_in_8bit=True), "quantised with bitsandbytes"),
+    "mxfp4": (quantised(quant_method="mxfp4"), "quantised with MXFP4"),
+    "per-tensor": (quantised(quant_method="fp8"), "FP8 that has no weight_block_size"),
+    "mlx": (configured(quantization={"bits": 4}, quantization_config={"bits": 4}), "with MLX"),
+    "modelopt": (WHOLE | modelopt("NVFP4", "FP8"), r"with ModelOpt NVFP4 \(hf_quant_config"),
+    "modelopt-cache": (WHOLE | modelopt(None, "FP8"), "ModelOpt for a quantised KV cache"),
+    "modelopt-over-fp8": (quantised(**FP8, quant_algo="MIXED_PRECISION"), "ModelOpt MIXED"),
+    "Model-GGUF": ({"Model-Q4_K_M.gguf": {}}, "holds GGUF weights"),
+    "gguf-with-config": ({"config.json": LLAMA, "Model.gguf": {}}, "holds GGUF weights"),
+    "gguf-with-tokenizer": (TEXT | {"Model.gguf": {}}, "holds GGUF weights"),
+    "pickled": (TEXT | {"pytorch_model.bin": {}}, "holds pickled PyTorch weights"),
+    "mistral": ({"params.json": {}, "consolidated.safetensors": {}}, "Mistral's own format"),
+    "onnx": (TEXT | {"model.onnx": {}}, "holds ONNX weights"),
+    "vision": (configured(model_type="llava", vision_config={"a": 1}), "is a vision-language"),
+    "no-weights": (TEXT, "model.safetensors"),
+}
+# One process for them all, as the hub's client reads its address when it is imported.
+OPEN_EACH = """
+import sys
+from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.errors import StartupError
+from splitserve.common.models.registry import read_spec
+for model in sys.argv[1:]:
+    try:
+        checkpoint = Checkpoint.locate(model)
+        read_spec(checkpoint.read_json("config.json"))
+        print(checkpoint.weight_files())
+    except StartupError as error:
+        print(error)
+"""
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    root = tmp_path_factory.mktemp("formats")
+    for name, (files, _) in FOLDERS.items():
+        (folder := root / "models" / name).mkdir(parents=True)
+        for file, values in files.items():
+            (folder / file).write_text(json.dumps(values))
+    return root
+
+
+@pytest.mark.parametrize("source", ["folder", "hub", "bucket"])
+def test_each_is_refused_as_what_it_is_and_no_weights_are_fetched(root, source, monkeypatch):
+    def refusals(prefix, variables):
+        command = [sys.executable, "-P", "-c", OPEN_EACH, *(f"{prefix}/{n}" for n in FOLDERS)]
+        return subprocess.check_output(command, env=os.environ | variables, text=True).splitlines()
+
+    if source == "hub":
+        with imitation_hub(root) as (variables, downloaded):
+            lines = refusals("models", variables)
+        assert "config.json" in downloaded
+        assert not list(filter(WEIGHTS.search, downloaded))
+    elif source == "bucket":  # these weights would be called damaged if they were read
+        isolate_from_the_cloud(monkeypatch)
+        with imitation_gcs(root, monkeypatch):
+            lines = refusals("gs://models", {})
+    else:
+        lines = refusals(root / "models", {})
+    for line, (_, said) in zip(lines, FOLDERS.values(), strict=True):
+        assert re.search(said, line)
+
+
+@pytest.mark.parametrize("parent", ["{}/models/Model-GGUF", "owner/Model-GGUF", "s3://models"])
+def test_a_gguf_file_is_named_as_one(root, parent):
+    with pytest.raises(StartupError, match="holds GGUF weights"):
+        Checkpoint.locate(f"{parent.format(root)}/Model-Q4_K_M.gguf")
+
+
+def test_files_that_change_nothing_are_no_reason_to_refuse(tiny, tmp_path):
+    folder = copy_with(tiny, tmp_path / "model.gguf")
+    (folder / "tokenizer.json").unlink()
+    for file, values in (modelopt(None, None) | {"a.gguf": {}, "pytorch_model.bin": {}}).items():
+        (folder / file).write_text(json.dumps(values))
+    checkpoint = Checkpoint.locate(str(folder))
+    assert read_spec(checkpoint.read_json("config.json")).fp8_block is None
+    assert checkpoint.weight_files() == [folder / "model.safetensors"]
+
+
+def test_a_wrong_call_to_the_hubs_client_is_not_blamed_on_the_models_name(monkeypatch):
+    monkeypatch.setattr(hub, "snapshot_download", lambda: None)
+    with pytest.raises(TypeError):
+        Checkpoint.locate("owner/model")
