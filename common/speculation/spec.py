@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.errors import StartupError
 from splitserve.common.models.families.eagle3 import read_eagle_spec
@@ -69,15 +71,26 @@ def _check_same_tokens(draft: Checkpoint, target: Checkpoint) -> None:
         _check_equal(f"vocabulary's token {number}", repr(theirs[number]), repr(targets[number]))
 
 
+class _AddedToken(msgspec.Struct):
+    id: int
+
+
+class _TokenizerModel(msgspec.Struct):
+    vocab: dict[str, int] | list[tuple[str, float]]  # Unigram lists its tokens with their scores
+
+
+class _TokenizerFile(msgspec.Struct):
+    model: _TokenizerModel | None = None
+    added_tokens: list[_AddedToken] | None = None
+
+
 def _tokens(checkpoint: Checkpoint) -> dict[int, str]:
-    tokenizer = checkpoint.read_json("tokenizer.json")
     try:
-        vocab = tokenizer.get("model", {}).get("vocab", {})
-        pairs = (
-            vocab.items() if isinstance(vocab, dict) else ((t, n) for n, (t, _) in enumerate(vocab))
-        )
-        added = {token["id"] for token in tokenizer.get("added_tokens") or ()}
-        return {number: token for token, number in pairs if number not in added}
-    except (AttributeError, LookupError, TypeError, ValueError):
+        tokenizer = msgspec.convert(checkpoint.read_json("tokenizer.json"), _TokenizerFile)
+    except msgspec.ValidationError as error:
         path = checkpoint.folder / "tokenizer.json"
-        raise StartupError(f"{path} holds no tokenizer. Repair the file.") from None
+        raise StartupError(f"{path} holds no tokenizer ({error}). Repair the file.") from None
+    vocab = tokenizer.model.vocab if tokenizer.model else {}
+    pairs = vocab.items() if isinstance(vocab, dict) else ((t, n) for n, (t, _) in enumerate(vocab))
+    added = {token.id for token in tokenizer.added_tokens or ()}
+    return {number: token for token, number in pairs if number not in added}

@@ -1,10 +1,11 @@
 """The two ways to ask a server for a reply."""
 
 import contextlib
-import json
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
-from typing import Any
+from typing import Annotated, Any
+
+import msgspec
 
 from splitserve.client import AsyncClient
 from splitserve.common.errors import RequestError, UnavailableError
@@ -49,6 +50,29 @@ async def _over_grpc(
     return count
 
 
+class _Model(msgspec.Struct):
+    id: str
+
+
+class _Models(msgspec.Struct):
+    data: Annotated[list[_Model], msgspec.Meta(min_length=1)]
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    finish_reason: str | None = None
+
+
+class _Usage(msgspec.Struct):
+    completion_tokens: int | None = None
+
+
+class _Chunk(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
 class _OpenAi:
     def __init__(self, session: Any, url: str, failure: type[Exception]) -> None:
         self._session = session
@@ -57,30 +81,32 @@ class _OpenAi:
 
     async def first_model(self) -> str:
         async with self._answer("GET", "models") as response:
-            return str((await response.json(content_type=None))["data"][0]["id"])
+            return msgspec.json.decode(await response.read(), type=_Models).data[0].id
 
     async def complete(
         self, model: str, prompt: list[int], tokens: int, on_tokens: Callable[[], None]
     ) -> int:
         body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
         body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
-        messages, usage, finished = 0, None, False
+        messages, counted, finished = 0, None, False
         async with self._answer("POST", "completions", body) as response:
             async for line in response.content:
                 if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
                     continue
-                if error := (chunk := json.loads(line[5:])).get("error"):
-                    raise RequestError(_message(error))
-                usage = chunk.get("usage") or usage
-                for choice in chunk.get("choices") or ():
-                    finished = finished or bool(choice.get("finish_reason"))
+                chunk = msgspec.json.decode(line[5:], type=_Chunk)
+                if chunk.error:
+                    raise RequestError(_message(chunk.error))
+                if chunk.usage and chunk.usage.completion_tokens is not None:
+                    counted = chunk.usage.completion_tokens
+                for choice in chunk.choices or ():
+                    finished = finished or bool(choice.finish_reason)
                     # A token may have no text, and the end may come in a message of its own.
-                    if choice.get("text") or not finished or not messages:
+                    if choice.text or not finished or not messages:
                         messages += 1
                         on_tokens()
             if not finished:
                 raise RequestError("the stream ended without a finish reason")
-            return int(usage["completion_tokens"]) if usage else messages
+            return messages if counted is None else counted
 
     @contextlib.asynccontextmanager
     async def _answer(self, method: str, route: str, body: object = None) -> AsyncIterator[Any]:
@@ -89,13 +115,13 @@ class _OpenAi:
             async with self._session.request(method, url, json=body) as response:
                 if response.status != 200:
                     text = await response.text(errors="replace")
-                    with contextlib.suppress(ValueError, LookupError, TypeError):
-                        text = _message(json.loads(text)["error"])
+                    with contextlib.suppress(msgspec.DecodeError):
+                        text = _message(msgspec.json.decode(text, type=_Chunk).error or text)
                     raise RequestError(f"{response.status}: {text:.200}")
                 yield response
         except (self._failure, TimeoutError) as error:
             raise UnavailableError(f"no answer from {url} ({str(error) or 'timed out'})") from None
-        except (ValueError, LookupError, TypeError, AttributeError):
+        except (msgspec.DecodeError, UnicodeDecodeError):
             raise RequestError(f"{url} does not answer as OpenAI's API does") from None
 
 
