@@ -25,6 +25,6 @@ def require_extra(extra: str, purpose: str, module: str | None = None) -> None:
     """With `module`, that part of the extra will do."""
     if not (find_spec(module) if module else has_extra(extra)):
         raise StartupError(
-            f"{purpose} needs the {extra} extra. Run `pip install 'splitserve[{extra}]'`, "
-            f"or `uv sync --extra {extra}` in a checkout."
+            f"{purpose} needs the {extra} extra. Run `pip install 'splitserve[{extra}] @ URL'` "
+            f"with the URL of its wheel or repository, or `uv sync --extra {extra}` in a checkout."
         )

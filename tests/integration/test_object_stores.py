@@ -192,5 +192,5 @@ def test_missing_credentials_are_one_line(tiny_url):
 @pytest.mark.parametrize(("scheme", "extra"), [("s3", "s3"), ("gs", "gcs")])
 def test_a_missing_extra_names_the_install_command(monkeypatch, scheme, extra):
     monkeypatch.setitem(sys.modules, extras.EXTRAS[extra], None)
-    with pytest.raises(StartupError, match=rf"pip install 'splitserve\[{extra}\]'"):
+    with pytest.raises(StartupError, match=rf"pip install 'splitserve\[{extra}\] @ URL'"):
         Checkpoint.locate(f"{scheme}://models/tiny")
