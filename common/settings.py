@@ -301,3 +301,5 @@ class RankSettings(WorkerSettings):
     """The worker's role."""
     rank: Count
     """Which rank of the worker to run."""
+    rendezvous_token: Secret = None
+    """What the rendezvous asks for in place of the services' credentials."""

@@ -1,6 +1,8 @@
 """Messages between the ranks of one worker: lossless, numbered, and with a limit on silence.
 
 Each rank has one ZMQ inbox. A rank that falls silent, leaves, or misses a message fails the others.
+Messages are encrypted with CURVE, under keys that each rank makes at its start, and an inbox admits
+only the keys that came through the rendezvous.
 """
 
 import asyncio
@@ -15,6 +17,7 @@ from typing import Any, NoReturn
 import msgspec
 import zmq
 import zmq.asyncio
+from zmq.auth.asyncio import AsyncioAuthenticator
 
 from splitserve.common.errors import HandoffError, RankError
 from splitserve.common.rpc.addresses import join_address
@@ -35,12 +38,26 @@ class Dismissed(Exception):  # noqa: N818
     """The leader was asked to stop, so this rank's work is over."""
 
 
+class Inbox(msgspec.Struct, frozen=True):
+    endpoint: str
+    public_key: bytes
+
+
+class _Members:
+    """Tells ZMQ whose connections to admit."""
+
+    def __init__(self) -> None:
+        self.keys: asyncio.Future[set[bytes]] = asyncio.get_running_loop().create_future()
+
+    async def callback(self, domain: str, key: bytes) -> bool:
+        return key in await self.keys  # a quicker rank may call before this one knows of it
+
+
 class _Kind(IntEnum):
     BEAT, MESSAGE, CANCEL, ANSWER, REFUSAL, GOODBYE = range(6)
 
 
 class _Frame(msgspec.Struct, array_like=True):
-    worker: str  # a rank of an earlier worker may still be sending to this port
     sender: int
     number: int
     kind: _Kind
@@ -53,13 +70,19 @@ class Channel:
         self._rank = rank
         self._context = zmq.asyncio.Context()
         self._context.setsockopt(zmq.IPV6, ":" in host)
+        self._members = _Members()
+        self._authenticator = AsyncioAuthenticator(self._context)
+        self._authenticator.configure_curve_callback(credentials_provider=self._members)
+        self._authenticator.start()
+        public_key, self._secret_key = zmq.curve_keypair()
         self._inbox = self._context.socket(zmq.PULL)
+        self._inbox.setsockopt(zmq.CURVE_SERVER, True)
+        self._inbox.setsockopt(zmq.CURVE_SECRETKEY, self._secret_key)
         self._inbox.setsockopt(zmq.MAXMSGSIZE, _MAX_MESSAGE_BYTES)
         self._inbox.bind(f"tcp://{join_address(host, 0)}")
-        self.address = self._inbox.getsockopt_string(zmq.LAST_ENDPOINT)
+        self.address = Inbox(self._inbox.getsockopt_string(zmq.LAST_ENDPOINT), public_key)
         self.handler: Handler | None = None
-        self._worker = ""
-        self._addresses: list[str] = []
+        self._addresses: list[Inbox] = []
         self._outboxes: dict[int, zmq.Socket[bytes]] = {}
         self._sent: Counter[int] = Counter()
         self._received: Counter[int] = Counter()
@@ -70,9 +93,10 @@ class Channel:
         self._answering: dict[tuple[int, int], asyncio.Task[object]] = {}
 
     @asynccontextmanager
-    async def open(self, worker: str, addresses: list[str], silence: float) -> AsyncIterator[None]:
+    async def open(self, addresses: list[Inbox], silence: float) -> AsyncIterator[None]:
         """Interrupts the block with `RankError` when the worker cannot go on."""
-        self._worker, self._addresses = worker, addresses
+        self._addresses = addresses
+        self._members.keys.set_result({address.public_key for address in addresses})
         self._missed_beats = dict.fromkeys([0] if self._rank else range(1, len(addresses)), 0)
         reason = "it was asked to stop." if self._rank else ""
         try:
@@ -88,6 +112,7 @@ class Channel:
             for outbox in self._outboxes.values():
                 outbox.close()
             self._inbox.close(linger=0)
+            self._authenticator.stop()
             self._context.term()
 
     def tell(self, ranks: Sequence[int], message: object) -> None:
@@ -111,7 +136,7 @@ class Channel:
     def _send(self, rank: int, kind: _Kind, call: int = 0, body: Any = None) -> None:
         if self._inbox.closed:
             return
-        frame = _Frame(self._worker, self._rank, self._sent[rank], kind, call, body)
+        frame = _Frame(self._rank, self._sent[rank], kind, call, body)
         self._sent[rank] += 1
         try:
             self._outbox(rank).send(msgspec.msgpack.encode(frame), zmq.DONTWAIT)
@@ -122,10 +147,14 @@ class Channel:
     def _outbox(self, rank: int) -> zmq.Socket[bytes]:
         if rank not in self._outboxes:
             outbox = self._outboxes[rank] = zmq.Socket(self._context, zmq.PUSH)
-            outbox.setsockopt(zmq.IPV6, "[" in self._addresses[rank])
+            theirs = self._addresses[rank]
+            outbox.setsockopt(zmq.CURVE_SERVERKEY, theirs.public_key)
+            outbox.setsockopt(zmq.CURVE_PUBLICKEY, self.address.public_key)
+            outbox.setsockopt(zmq.CURVE_SECRETKEY, self._secret_key)
+            outbox.setsockopt(zmq.IPV6, "[" in theirs.endpoint)
             outbox.setsockopt(zmq.SNDHWM, _MOST_QUEUED)
             outbox.setsockopt(zmq.LINGER, 0)
-            outbox.connect(self._addresses[rank])
+            outbox.connect(theirs.endpoint)
         return self._outboxes[rank]
 
     async def _beat(self, silence: float) -> NoReturn:
@@ -141,12 +170,7 @@ class Channel:
     async def _listen(self) -> None:
         decoder = msgspec.msgpack.Decoder(_Frame)
         while True:
-            try:
-                frame = decoder.decode(await self._inbox.recv())
-            except msgspec.DecodeError:
-                continue
-            if frame.worker == self._worker:
-                self._take(frame)
+            self._take(decoder.decode(await self._inbox.recv()))
 
     async def _raise_faults(self) -> None:
         """Of the answers. Nothing waits for those at the end, as a read may never be over."""

@@ -1,5 +1,6 @@
 """How the ranks of a worker find each other, and their `torch.distributed` groups."""
 
+import contextlib
 import logging
 import os
 import socket
@@ -9,13 +10,16 @@ from datetime import timedelta
 from importlib.metadata import version
 from typing import Any, TypeVar
 
+import grpc
 import msgspec
 import psutil
 import torch.distributed
 
 from splitserve.common.errors import RankError, StartupError
+from splitserve.common.parallel.store import LeaderStore
 from splitserve.common.parallel.topology import Partition
 from splitserve.common.rpc.addresses import split_address
+from splitserve.common.rpc.channels import describe_failure
 from splitserve.common.settings import Role, WorkerSettings, flag_name
 from splitserve.common.spans import Span
 
@@ -27,7 +31,8 @@ distributed: Any = torch.distributed
 Group = Any
 Store = Any
 
-_POLL_SECONDS = 0.02
+# Its port is open a moment before it answers.
+_GREETINGS = 5
 _SHARED_SETTINGS = (
     "nnodes", "tp", "pp", "dp", "ep", "dtype", "kv_dtype", "kernels", "deterministic",
     "no_cuda_graphs", "pad_steps", "overlap_steps",
@@ -55,20 +60,15 @@ class Mesh:
         if self.store is None:
             return [value]
         keys = [f"{topic}/{rank}" for rank in range(self.partition.topology.size)]
-        deadline = time.monotonic() + self.join_timeout
-        try:
-            self.store.set(keys[self.rank], msgspec.json.encode(value).decode())
-            while not self.store.check(keys):
-                if time.monotonic() > deadline:
-                    late = [rank for rank, key in enumerate(keys) if not self.store.check([key])]
-                    raise StartupError(
-                        f"ranks {late} were not there after {self.join_timeout:g} s. "
-                        "Start every node with the same --leader, or raise --join-timeout."
-                    )
-                time.sleep(_POLL_SECONDS)
-            return [msgspec.json.decode(self.store.get(key), type=kind) for key in keys]
-        except distributed.DistError:
-            raise RankError("the leader went away while the worker was starting.") from None
+        self.store.set(keys[self.rank], msgspec.json.encode(value).decode())
+        with contextlib.suppress(distributed.DistStoreError):
+            self.store.wait(keys, timedelta(seconds=self.join_timeout))
+        if late := [rank for rank, key in enumerate(keys) if not self.store.check([key])]:
+            raise StartupError(
+                f"ranks {late} were not there after {self.join_timeout:g} s. "
+                "Start every node with the same --leader, or raise --join-timeout."
+            )
+        return [msgspec.json.decode(self.store.get(key), type=kind) for key in keys]
 
     def group(self, ranks: range, device: torch.device) -> Group | None:
         """All of those ranks must ask at once. None if this one is the only member."""
@@ -93,37 +93,28 @@ class Mesh:
             raise RankError(f"ranks {list(ranks)} could not connect: {error}") from None
 
 
-def rendezvous(
-    role: Role, settings: WorkerSettings, rank: int, listener: socket.socket | None
-) -> Mesh:
-    """Rank 0 serves the rendezvous on `listener`, and the others find it at `--leader`."""
+def join_mesh(role: Role, settings: WorkerSettings, rank: int, token: str | None) -> Mesh:
+    """Through the rendezvous at `--leader`."""
     topology = settings.topology
     if topology.size == 1:
         return Mesh()
-    patience = timedelta(seconds=settings.join_timeout)
     ours = {flag_name(name): getattr(settings, name) for name in _SHARED_SETTINGS}
     ours["--speculate"] = settings.speculate and settings.speculate.partition(":")[0]
     ours |= {"the role": role, "splitserve's version": version("splitserve")}
-    if listener is not None:
-        host, port = listener.getsockname()[:2]
-        # Without a socket of ours, the store would listen on every interface.
-        store = distributed.TCPStore(
-            host, port, is_master=True, timeout=patience, master_listen_fd=listener.detach()
-        )
-        store.set("settings", msgspec.json.encode(ours).decode())
+    assert settings.leader is not None
+    host = _wait_for_route(*split_address(settings.leader), settings.join_timeout)
+    store = LeaderStore(settings.leader, token, settings.join_timeout)
+    _greet(store, settings.leader)
+    if rank == 0:
+        store.set("settings", msgspec.json.encode(ours))
     else:
-        assert settings.leader is not None
-        leader, port = split_address(settings.leader)
-        host = _wait_for_route(leader, port, settings.join_timeout)
         try:
-            store = distributed.TCPStore(leader, port, timeout=patience)
             _check_same(ours, msgspec.json.decode(store.get("settings")))
-            taken = store.add(f"joined/{rank}", 1) > 1
-        except distributed.DistError:
+        except distributed.DistStoreError:
             raise StartupError(
-                f"{settings.leader} is no worker's leader. Check --leader."
+                f"rank 0 was not there after {settings.join_timeout:g} s. Raise --join-timeout."
             ) from None
-        if taken:
+        if store.add(f"joined/{rank}", 1) > 1:
             raise StartupError(
                 f"the worker at {settings.leader} already has a node {settings.node_rank}. "
                 "Give each node its own --node-rank, and restart them together."
@@ -150,6 +141,20 @@ def _wait_for_route(leader: str, port: int, timeout: float) -> str:
                 logger.info("Waiting for the leader at %s:%d", leader, port)
             told = True
             time.sleep(0.2)
+
+
+def _greet(store: LeaderStore, leader: str) -> None:
+    for tries_left in reversed(range(_GREETINGS)):
+        try:
+            store.greet()
+            return
+        except grpc.RpcError as error:
+            if error.code() != grpc.StatusCode.UNAVAILABLE or not tries_left:
+                raise StartupError(
+                    f"the leader at {leader} {describe_failure(error)}. Check --leader, and that "
+                    "every node has the same --service-* flags."
+                ) from None
+            time.sleep(1)
 
 
 def _interface_of(host: str) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from types import ModuleType
+from typing import cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -63,19 +65,29 @@ def secure_services(settings: ServiceCredentials) -> None:
     )
 
 
-def connect(address: str) -> grpc.aio.Channel:
-    """To another service."""
+def connect(address: str, access: Access | None = None) -> grpc.aio.Channel:
+    """To another service. Without `access`, with this process's credentials."""
+    return _connect(grpc.aio, address, access or _service_access)
+
+
+def connect_blocking(address: str, access: Access | None = None) -> grpc.Channel:
+    """The same, for a thread."""
+    return cast(grpc.Channel, _connect(grpc, address, access or _service_access))
+
+
+def _connect(flavour: ModuleType, address: str, access: Access) -> grpc.aio.Channel:
     options = list(_CHANNEL_OPTIONS.items())
-    if tls := _service_access.tls:
+    channel: grpc.aio.Channel
+    if tls := access.tls:
         credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.chain)
         named = [*options, ("grpc.ssl_target_name_override", SERVICE_NAME)]
-        channel = grpc.aio.secure_channel(address, credentials, named)
+        channel = flavour.secure_channel(address, credentials, named)
     else:
-        channel = grpc.aio.insecure_channel(address, options)
-    return with_bearer(channel, _service_access.secret) if _service_access.secret else channel
+        channel = flavour.insecure_channel(address, options)
+    return with_bearer(channel, access.secret) if access.secret else channel
 
 
-def describe_failure(error: grpc.aio.AioRpcError) -> str:
+def describe_failure(error: grpc.RpcError) -> str:
     """Completes "The worker ..." for a call that should have been answered."""
     if error.code() == grpc.StatusCode.UNAUTHENTICATED:
         return f"refuses calls: {error.details()}"

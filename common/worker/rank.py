@@ -3,7 +3,6 @@
 import asyncio
 import os
 import secrets
-import socket
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ from typing import Any
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.models.spec import KV
-from splitserve.common.parallel.channel import Channel
-from splitserve.common.parallel.mesh import Mesh, rendezvous
+from splitserve.common.parallel.channel import Channel, Inbox
+from splitserve.common.parallel.mesh import Mesh, join_mesh
 from splitserve.common.rpc.addresses import is_loopback, is_wildcard, join_address
 from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.messages import layout_to_proto
@@ -113,17 +112,17 @@ class Rank:
 
 @asynccontextmanager
 async def running_rank(
-    role: Role, settings: WorkerSettings, number: int, listener: socket.socket | None = None
+    role: Role, settings: WorkerSettings, number: int, rendezvous_token: str | None = None
 ) -> AsyncIterator[Rank]:
     """Interrupts the block if any other rank is lost. Slow work is on threads, so that signals and
     heartbeats are answered meanwhile.
     """
-    mesh = await asyncio.to_thread(rendezvous, role, settings, number, listener)
+    mesh = await asyncio.to_thread(join_mesh, role, settings, number, rendezvous_token)
     channel = Channel(number, mesh.host)
     own = f"{role}-{secrets.token_hex(6)}", os.getpid(), channel.address
-    everyone = await asyncio.to_thread(mesh.exchange, "hello", own, tuple[str, int, str])
+    everyone = await asyncio.to_thread(mesh.exchange, "hello", own, tuple[str, int, Inbox])
     [worker_id, *_], pids, addresses = map(list, zip(*everyone, strict=True))
-    async with channel.open(worker_id, addresses, settings.peer_timeout):
+    async with channel.open(addresses, settings.peer_timeout):
         engine = await asyncio.to_thread(load_engine, settings, mesh)
         if role == "decode" and not mesh.partition.rank_in_replica:
             await asyncio.to_thread(engine.vocabulary.prepare)

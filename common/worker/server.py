@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import socket
 from collections.abc import Callable
 from functools import partial
 
@@ -35,13 +34,13 @@ async def run_rank(
     role: Role,
     settings: WorkerSettings,
     number: int,
-    listener: socket.socket | None,
+    rendezvous_token: str | None,
     services: list[Services],
     on_ready: Callable[[Endpoints], None],
 ) -> None:
     """Leads a replica or follows its leader, until rank 0 stops."""
     with contextlib.suppress(Dismissed):
-        async with running_rank(role, settings, number, listener) as rank:
+        async with running_rank(role, settings, number, rendezvous_token) as rank:
             if rank.mesh.partition.rank_in_replica:
                 await follow(rank)
             else:

@@ -2,7 +2,6 @@
 
 import gc
 import os
-import socket
 
 from splitserve.bench.peers.settings import PeersSettings
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
@@ -63,7 +62,9 @@ def worker(role: Role, settings: WorkerSettings) -> None:
 
 def rank(settings: RankSettings) -> None:
     _begin(f"{settings.role}.{settings.rank}", settings)
-    run_until_signalled(_run_rank(settings.role, settings, settings.rank))
+    run_until_signalled(
+        _run_rank(settings.role, settings, settings.rank, settings.rendezvous_token)
+    )
 
 
 def plan(settings: PlanSettings) -> None:
@@ -183,11 +184,11 @@ def _begin(process: str, settings: ServiceSettings) -> None:
 
 async def _run_node(role: Role, settings: WorkerSettings) -> None:
     async with running_node(role, settings) as node:
-        await _run_rank(role, node.settings, node.first_rank, node.listener)
+        await _run_rank(role, node.settings, node.first_rank, node.rendezvous_token)
 
 
 async def _run_rank(
-    role: Role, settings: WorkerSettings, rank: int, listener: socket.socket | None = None
+    role: Role, settings: WorkerSettings, rank: int, rendezvous_token: str | None
 ) -> None:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # or it warns of hosts without names
     gc.disable()  # collections would take a quarter of the time that importing torch does
@@ -199,7 +200,8 @@ async def _run_rank(
     gc.freeze()
     gc.enable()
     # Every worker serves both, so that its role can change.
-    await run_rank(role, settings, rank, listener, [prefill.services, decode.services], _on_ready)
+    services = [prefill.services, decode.services]
+    await run_rank(role, settings, rank, rendezvous_token, services, _on_ready)
 
 
 def _on_ready(endpoints: Endpoints) -> None:

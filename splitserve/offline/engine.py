@@ -76,7 +76,7 @@ async def running_engine(
     unlimited = settings.model_copy(update={"max_queue": _NO_LIMIT - settings.max_running})
     async with (
         running_node("decode", unlimited) as node,
-        running_rank("decode", node.settings, node.first_rank, node.listener) as rank,
+        running_rank("decode", node.settings, node.first_rank, node.rendezvous_token) as rank,
     ):
         worker = Worker(rank)
         await worker.meet(0)  # the other ranks wait for this one's port, and never dial it

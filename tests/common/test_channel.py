@@ -3,9 +3,12 @@ import contextlib
 
 import msgspec
 import pytest
+import zmq
+import zmq.asyncio
+from zmq.utils.monitor import parse_monitor_message
 
 from splitserve.common.errors import HandoffError, RankError
-from splitserve.common.parallel.channel import Channel, Dismissed
+from splitserve.common.parallel.channel import Channel, Dismissed, Inbox
 from splitserve.common.tasks import to_the_end
 
 pytestmark = pytest.mark.anyio
@@ -19,12 +22,12 @@ async def leader_of(handler):
     follower.handler = lambda message: handler(msgspec.msgpack.decode(message))
 
     async def follow():
-        async with follower.open("worker", addresses, silence=60):
+        async with follower.open(addresses, silence=60):
             await asyncio.Event().wait()
 
     following = asyncio.create_task(follow())
     try:
-        async with asyncio.timeout(60), leader.open("worker", addresses, silence=60):
+        async with asyncio.timeout(60), leader.open(addresses, silence=60):
             yield leader, following
     finally:
         await asyncio.wait([following], timeout=60)
@@ -82,3 +85,55 @@ async def test_a_bug_in_an_answer_fails_both_ranks():
             leader.tell([1], "work")
             await asyncio.Event().wait()
     assert isinstance(following.exception(), ZeroDivisionError)
+
+
+@pytest.mark.parametrize("knows_the_public_key", [False, True])
+async def test_an_inbox_admits_only_the_ranks_of_its_worker(knows_the_public_key):
+    async def echo(message):
+        return message
+
+    async with leader_of(echo) as (leader, _):
+        with zmq.asyncio.Context() as context, context.socket(zmq.PUSH) as stranger:
+            stranger.linger = 0
+            if knows_the_public_key:
+                stranger.curve_serverkey = leader.address.public_key
+                stranger.curve_publickey, stranger.curve_secretkey = zmq.curve_keypair()
+            endings = (
+                zmq.EVENT_HANDSHAKE_SUCCEEDED | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+            ) | zmq.EVENT_DISCONNECTED
+            with stranger.get_monitor_socket(endings) as monitor:
+                stranger.connect(leader.address.endpoint)
+                ending = parse_monitor_message(await monitor.recv_multipart())["event"]
+                stranger.disable_monitor()
+        assert ending != zmq.EVENT_HANDSHAKE_SUCCEEDED
+        assert await leader.call(1, "still there", str) == "still there"
+
+
+async def test_a_message_is_unreadable_on_the_wire():
+    seen, heard = bytearray(), asyncio.Event()
+    leader, follower = (Channel(rank, "127.0.0.1") for rank in range(2))
+    follower.handler = lambda message: heard.set()
+
+    async def copy(source, target):
+        with contextlib.closing(target), contextlib.suppress(ConnectionError):
+            while data := await source.read(65536):
+                seen.extend(data)
+                target.write(data)
+
+    async def relay(reader, writer):
+        port = int(follower.address.endpoint.rpartition(":")[2])
+        back, onward = await asyncio.open_connection("127.0.0.1", port)
+        await asyncio.gather(copy(reader, onward), copy(back, writer))
+
+    async with await asyncio.start_server(relay, "127.0.0.1", 0) as wire:
+        endpoint = f"tcp://127.0.0.1:{wire.sockets[0].getsockname()[1]}"
+        addresses = [leader.address, Inbox(endpoint, follower.address.public_key)]
+        async with (
+            asyncio.timeout(60),
+            leader.open(addresses, silence=60),
+            follower.open(addresses, silence=60),
+        ):
+            leader.tell([1], "a private prompt" * 100)
+            await heard.wait()
+    assert len(seen) > 1600
+    assert b"private" not in seen
