@@ -63,6 +63,12 @@ class BlockPool:
         """How many blocks could be allocated after claiming those. Negative if they do not fit."""
         return self.free + self.cached - sum(not self.is_held(key) for key in claiming)
 
+    def freed_by(self, blocks: Iterable[int], claiming: Iterable[bytes] = ()) -> int:
+        """How many more would be available after releasing those blocks."""
+        claimed = {self._block_by_key.get(key) for key in claiming}
+        releases = Counter(blocks).items()
+        return sum(self._holders[block] == n and block not in claimed for block, n in releases)
+
     def allocate(self, count: int) -> list[int]:
         """In ascending order, so that neighbours merge into one read."""
         assert count <= self.available()

@@ -1,8 +1,8 @@
 """Decides what each step computes and who holds which blocks. It touches no tensor.
 
-Resumed requests, then by priority, and then oldest first, throughout: in admission, in the token
-budget, and in who keeps blocks when they run out. A sequence gets blocks for all its tokens when
-it is admitted, so only a generating one ever needs more.
+`fairness` says who goes first: in admission, in the token budget, and in who keeps blocks when they
+run out. A sequence gets blocks for all its tokens when it is admitted, so only a generating one
+ever needs more.
 
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
 in each of them, while a generating sequence must wait for its token. With overlap there are two
@@ -12,10 +12,14 @@ Drafts never keep a request waiting for blocks or slots, and leave prompts half 
 """
 
 import itertools
-from bisect import insort
+from bisect import bisect_left, insort
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from splitserve.common.cache.layout import blocks_for
+from splitserve.common.engine import fairness
+from splitserve.common.engine.fairness import Backlog, can_be_preempted, precedence
 from splitserve.common.engine.prefixes import Capacity, Match, PrefixCache
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.engine.states import FEWEST_SLOTS
@@ -49,6 +53,8 @@ class Step:
     draft_jobs: list[DraftJob] = field(default_factory=list)  # one for each chunk, or none
     admitted: list[Sequence] = field(default_factory=list)
     paused: list[Sequence] = field(default_factory=list)
+    # Sequences that wait for a block, or that must land so that they can be preempted.
+    held_back: list[Sequence] = field(default_factory=list)
     tokens: int = 0
     logit_rows: int = 0
     spare_rows: int = SPARE_LOGIT_ROWS
@@ -57,6 +63,12 @@ class Step:
     @property
     def computes_prompts(self) -> bool:
         return any(len(chunk.tokens) - chunk.drafts > 1 for chunk in self.chunks.values())
+
+
+class _Need(NamedTuple):
+    blocks: int  # new ones
+    hits: list[bytes]  # the keys of cached blocks that it will hold
+    states: list[bytes]  # and of the cached state that it starts from
 
 
 class Scheduler:
@@ -104,9 +116,11 @@ class Scheduler:
                 f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
             )
         sequence.arrival = next(self._arrivals)
+        sequence.choices = 1 + len(sequence.siblings)
         for sibling in sequence.siblings:
-            sibling.state, sibling.arrival, sibling.scoring = State.UNBORN, sequence.arrival, None
-        insort(self.waiting, sequence, key=_precedence)
+            sibling.state, sibling.scoring = State.UNBORN, None
+            sibling.arrival, sibling.choices = sequence.arrival, sequence.choices
+        self._enqueue(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """The one way out, however a sequence ends. Safe to repeat, and in the midst of a step."""
@@ -122,19 +136,22 @@ class Scheduler:
     def next_step(self) -> Step:
         step, budget = Step(), self.config.max_batch_tokens
         self._set_aside(step)
-        starved = self._grow_running()
-        # Generating sequences come first, so that a long prompt cannot stall their streams.
-        generating, prompts = self._ready(without=starved)
+        self._grow_running(step)
+        if self.waiting and not (step.held_back or self.suspended):
+            self._admit_waiting(step)
+        generating, prompts = self._ready(without=step.held_back)
         # Half is kept for prompts, which need logits too if they are scored.
         spare = min(budget - len(generating), SPARE_LOGIT_ROWS)
         step.spare_drafts = spare // 2 if prompts or self.waiting else spare
-        for sequence in generating + prompts:
+        # Generating sequences come first, so that a long prompt cannot stall their streams.
+        urgency = min((sequence.priority for sequence in prompts or generating), default=0)
+        for sequence in fairness.before_prompts(generating, budget, urgency):
             self._schedule(step, sequence)
-        while step.tokens < budget and not (starved or self.suspended) and self.waiting:
-            if not self._admit(sequence := self.waiting[0]):
-                break
-            step.admitted.append(sequence)
-            if sequence.state is State.RUNNING:
+        for _, equals in itertools.groupby(prompts, lambda prompt: prompt.priority):
+            for sequence, reserved in fairness.share_tokens(list(equals), budget - step.tokens):
+                self._schedule(step, sequence, reserved)
+        for sequence in generating:
+            if sequence not in step.chunks:
                 self._schedule(step, sequence)
         return step
 
@@ -209,8 +226,7 @@ class Scheduler:
             if sibling.finished or sibling.state is State.RELEASED:
                 sibling.state = State.RELEASED
             elif not self._fork(first, sibling):
-                sibling.state = State.WAITING
-                insort(self.waiting, sibling, key=_precedence)
+                self._enqueue(sibling)
 
     def _fork(self, first: Sequence, sibling: Sequence) -> bool:
         stop = first.prompt_length
@@ -227,30 +243,53 @@ class Scheduler:
         sibling.scheduled = sibling.computed = sibling.cached_tokens = stop
         sibling.speculation.cached = min(first.speculation.cached, stop)
         sibling.state, sibling.exact, sibling.lendable = State.RUNNING, first.exact, 0
-        insort(self.running, sibling, key=_precedence)
+        insort(self.running, sibling, key=precedence)
         return True
 
-    def _admit(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.config.max_running:
+    def _admit_waiting(self, step: Step) -> None:
+        config, waiting, running = self.config, self.waiting, self.running
+        backlog = Backlog(running, config.max_batch_tokens, config.stages, config.block_size)
+        overtakers = fairness.overtakers(waiting)
+
+        def is_short(sequence: Sequence) -> bool:
+            return sequence.priority <= waiting[0].priority and backlog.dwarfs(sequence)
+
+        for sequence in overtakers:
+            if is_short(sequence):
+                self._admit(step, sequence, backlog)
+        while waiting and self._admit(step, waiting[0], backlog):
+            pass
+        for sequence in overtakers:
+            if sequence.state is State.WAITING and sequence is not (head := waiting[0]):
+                may_go = is_short(sequence) or fairness.may_overtake(sequence, head, running)
+                if (may_go or any(self._victims(sequence))) and self._admit(
+                    step, sequence, backlog
+                ):
+                    head.overtaken_by += sequence.expected_tokens
+
+    def _admit(self, step: Step, sequence: Sequence, backlog: Backlog) -> bool:
+        if step.held_back:
             return False
         size, match = self.config.block_size, self.cache.look_up(sequence)
         state = _first_state(sequence, match, size)
+        if state is not State.RECEIVING and not backlog.leaves_tokens(sequence, match):
+            return False
         # A handoff brings the recurrent state, so all the cached blocks are of use to it.
         start = match.stored if state is State.RECEIVING else match.usable
         hits = match.keys[: blocks_for(start, size)]
         missing = blocks_for(len(sequence.tokens), size) - len(hits)
-        # A spare block for each sequence that may grow, or it would preempt this one at once.
-        spare = sum(other.sampling is not None for other in self.running)
-        if missing + spare > self.pool.available(claiming=hits):
+        source = match.state_key if state is State.RUNNING else b""
+        if not self._make_room(step, sequence, _Need(missing, hits, [source] if source else [])):
+            held = sum(map(self.pool.is_held, hits))
+            sequence.expected_tokens = max(1, len(sequence.tokens) - held * size)
             return False
         if self.states:
-            source = match.state_key if state is State.RUNNING else b""
-            if not self.states.admit(sequence, source, start, match.stored):
-                return False
+            self.states.admit(sequence, source, start, match.stored)
             if state is State.RECEIVING:
                 sequence.wanted_checkpoint = self.states.missing_checkpoint(sequence)
 
-        insort(self.running, self.waiting.pop(0), key=_precedence)
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=precedence)
         sequence.speculation.cached = self.cache.drafter_stop(hits, start)
         sequence.speculation.noted_blocks = 0
         sequence.blocks = self.cache.claim(hits) + self.pool.allocate(missing)
@@ -261,12 +300,36 @@ class Scheduler:
             self.tokens_found += start
         sequence.state, sequence.exact = state, match.exact
         sequence.handoff, sequence.lendable, sequence.parked_at = "never", 0, 0
+        step.admitted.append(sequence)
+        backlog.add(sequence)
         return True
+
+    def _make_room(self, step: Step, sequence: Sequence, need: _Need) -> bool:
+        """Preempts as few as it takes, and none if all who must give way would not be enough."""
+        if self._has_room(need, without=[]):
+            return True
+        victims = [victim for victim in self._victims(sequence) if victim not in step.admitted]
+        if not (victims and self._has_room(need, victims)):
+            return False
+        count = bisect_left(
+            range(len(victims)), True, key=lambda count: self._has_room(need, victims[:count])
+        )
+        return self._preempt(step, victims[:count])
+
+    def _has_room(self, need: _Need, without: list[Sequence]) -> bool:
+        if len(self.running) - len(without) >= self.config.max_running:
+            return False
+        if self.states and not self.states.has_room(need.states, without):
+            return False
+        # A spare block for each sequence that may grow, or it would preempt this one at once.
+        spare = sum(other.sampling is not None for other in self.running) - len(without)
+        freed = self.pool.freed_by((b for other in without for b in other.blocks), need.hits)
+        return need.blocks + spare <= self.pool.available(claiming=need.hits) + freed
 
     def _set_aside(self, step: Step) -> None:
         """Parks the sequences that are pausing or suspended, once they are between two steps."""
         for sequence in list(self.running):
-            if sequence.in_flight or not _can_be_preempted(sequence):
+            if sequence.in_flight or not can_be_preempted(sequence):
                 continue
             if sequence.pausing and sequence.generated and _is_generating(sequence):
                 self.cache.park(sequence)
@@ -276,24 +339,33 @@ class Scheduler:
                 self.cache.park(sequence)
                 self._requeue(sequence)
 
-    def _grow_running(self) -> list[Sequence]:
-        """Returns those that must wait for a block, and the holders that must land to give one."""
-        starved = []
+    def _grow_running(self, step: Step) -> None:
         for sequence in list(self.running):
             capacity = len(sequence.blocks) * self.config.block_size
             while sequence.state is State.RUNNING and capacity < self._length(sequence):
                 if self.pool.available():
                     sequence.blocks = sequence.blocks + self.pool.allocate(1)
                     break
-                youngest = next(s for s in reversed(self.running) if _can_be_preempted(s))
-                if youngest.in_flight:
-                    starved += [sequence, youngest]
+                youngest = next(s for s in reversed(self.running) if can_be_preempted(s))
+                # Or the youngest would only come back, and preempt that one itself.
+                if not self._preempt(step, [next(self._victims(youngest), youngest)]):
+                    step.held_back.append(sequence)
                     break
-                youngest.preemptions += 1
-                self.preemptions += 1
-                self.cache.park(youngest)
-                self._requeue(youngest)
-        return starved
+
+    def _victims(self, claimant: Sequence) -> Iterator[Sequence]:
+        return fairness.victims(claimant, self.running, self.config.max_running)
+
+    def _preempt(self, step: Step, victims: list[Sequence]) -> bool:
+        """All or none. While one is in a step, they are kept out of further ones."""
+        if any(victim.in_flight for victim in victims):
+            step.held_back += victims
+            return False
+        for victim in victims:
+            victim.preemptions += 1
+            self.preemptions += 1
+            self.cache.park(victim)
+            self._requeue(victim)
+        return True
 
     def _ready(self, without: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
         """One stage's share of the generating sequences, and the unfinished prompts."""
@@ -323,12 +395,18 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
         self._drop_blocks(sequence)
-        sequence.state, sequence.computed, sequence.scheduled = State.WAITING, 0, 0
-        insort(self.waiting, sequence, key=_precedence)
+        sequence.computed = sequence.scheduled = 0
+        self._enqueue(sequence)
 
-    def _schedule(self, step: Step, sequence: Sequence) -> None:
+    def _enqueue(self, sequence: Sequence) -> None:
+        sequence.state, sequence.overtaken_by = State.WAITING, 0
+        sequence.expected_tokens = len(sequence.tokens) - self.cache.look_up(sequence).usable
+        insort(self.waiting, sequence, key=precedence)
+
+    def _schedule(self, step: Step, sequence: Sequence, reserved: int = 0) -> None:
         start, known = sequence.scheduled, len(sequence.tokens)
-        stop = min(start + self.config.max_batch_tokens - step.tokens, max(known, start + 1))
+        most = max(0, self.config.max_batch_tokens - step.tokens - reserved)
+        stop = min(start + most, max(known, start + 1))
         scored: tuple[int, ...] = ()
         if sequence.is_scoring and start < known:
             first = max(start, len(sequence.scores))
@@ -368,7 +446,6 @@ class Scheduler:
         if 0 < missing <= self.pool.available() - len(self.running) + 1:
             sequence.blocks = sequence.blocks + self.pool.allocate(missing)
         most = min(step.spare_drafts, step.spare_rows, self._room(sequence) - known)
-        most = min(most, self.config.max_batch_tokens - step.tokens - 1)
         if self.states:
             most = min(most, self.states.spare_for_drafts - FEWEST_SLOTS * bool(self.waiting))
         drafts = drafts[: max(0, most)]
@@ -393,15 +470,6 @@ def _first_state(sequence: Sequence, match: Match, block_size: int) -> State:
         return State.RECEIVING
     lendable = 0 if sequence.is_scoring else min(sequence.lendable, len(sequence.tokens) - 1)
     return State.BORROWING if lendable > match.usable else State.RUNNING
-
-
-def _precedence(sequence: Sequence) -> tuple[bool, int, int]:
-    return not sequence.resumed, sequence.priority, sequence.arrival
-
-
-def _can_be_preempted(sequence: Sequence) -> bool:
-    """Not while a transfer may be reading or writing its blocks."""
-    return sequence.state is State.RUNNING and sequence.sampling is not None
 
 
 def _is_generating(sequence: Sequence) -> bool:

@@ -65,7 +65,10 @@ class Sequence:
     cached_tokens: int | None = None  # known once it has been admitted
     borrowed_tokens: int = 0
     sample_row: int = 0  # among the logits of its latest step
-    arrival: int = 0
+    arrival: int = 0  # the same for all the choices of a request
+    choices: int = 1  # how many those are
+    expected_tokens: int = 0  # what it would take to compute or to hold, judged while it waits
+    overtaken_by: int = 0  # tokens that were admitted while it headed the queue
     preemptions: int = 0
     picker: Picker | None = field(init=False, default=None)
     speculation: Speculation = field(default_factory=Speculation)

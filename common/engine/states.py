@@ -34,11 +34,14 @@ class StateSlots:
         """How many of those blocks lead up to a checkpoint."""
         return next((n for n in range(len(keys), 0, -1) if keys[n - 1] in self.pool), 0)
 
-    def admit(self, sequence: Sequence, source_key: bytes, start: int, stored: int) -> bool:
+    def has_room(self, claiming: list[bytes], without: list[Sequence]) -> bool:
+        """For one more sequence that starts from those checkpoints, once the others have left."""
+        leaving = (slot for other in without for slot in _held_slots(other))
+        return self.pool.available(claiming) + self.pool.freed_by(leaving, claiming) >= 1
+
+    def admit(self, sequence: Sequence, source_key: bytes, start: int, stored: int) -> None:
         """To go on from that checkpoint, if any, at `start`. KV is there for `stored` tokens."""
         keys = [source_key] if source_key else []
-        if self.pool.available(claiming=keys) < 1:
-            return False
         source = self.pool.claim(keys)
         if keys and not is_public(source_key):
             self.pool.withdraw(source_key)
@@ -46,7 +49,6 @@ class StateSlots:
         if sequence.siblings:
             planned.add(sequence.prompt_length)
         self._begin(sequence, {start: source[0]} if source else {}, planned)
-        return True
 
     def fork(self, first: Sequence, sibling: Sequence) -> bool:
         """Lets the sibling go on from the state after their prompt, if that was kept."""
@@ -127,8 +129,7 @@ class StateSlots:
                 self.pool.release([slots.checkpoints.pop(position)])
 
     def release(self, sequence: Sequence) -> None:
-        if slots := sequence.slots:
-            self.pool.release([slots.live, *slots.checkpoints.values()])
+        self.pool.release(_held_slots(sequence))
         sequence.slots = None
 
     def _begin(self, sequence: Sequence, source: dict[int, int], planned: set[int]) -> None:
@@ -152,3 +153,7 @@ class StateSlots:
 
     def _key(self, sequence: Sequence, position: int) -> bytes:
         return sequence.keys[position // self._block_size - 1]
+
+
+def _held_slots(sequence: Sequence) -> list[int]:
+    return [slots.live, *slots.checkpoints.values()] if (slots := sequence.slots) else []

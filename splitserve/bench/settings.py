@@ -74,6 +74,19 @@ class FaultsSettings(ModelSettings):
     """How often to cause each fault."""
 
 
+class FairnessSettings(ModelSettings):
+    prefill: Annotated[int, Field(ge=0, le=1)] = 1
+    """Prefill workers. 0 serves aggregated."""
+    output_tokens: Count = 100
+    """Tokens in each choice of the request that takes every place."""
+    prompts: Count = 20
+    """How many long prompts come at once."""
+    prompt_tokens: Count = 2000
+    """Tokens in each of those."""
+    rounds: Count = 3
+    """How often to measure each load, alone and with the short requests."""
+
+
 class StreamsSettings(ModelSettings):
     streams: Count = 1000
     """Open streams. Ten times as many are measured too."""

@@ -193,7 +193,7 @@ def test_a_paused_request_that_comes_back_with_drafts_stays_within_the_budget(ti
     engine.scheduler.suspended = False
     engine.add(Sequence(random_prompt(0, 30), SamplingParams(1), priority=-1))
     step = engine.step()
-    assert (step.tokens, step.chunks[paused].drafts) == (32, 1)
+    assert (step.tokens, step.chunks[paused].drafts) == (32, 4)
 
 
 def test_drafts_leave_rows_for_a_prompt_that_is_scored(tiny):
