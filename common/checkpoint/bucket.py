@@ -5,6 +5,7 @@ folder then stands for the checkpoint, so every process of a stack gets the same
 """
 
 import hashlib
+import posixpath
 import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -48,7 +49,12 @@ class Bucket:
 def copy_small_files(url: str, names: Collection[str]) -> Path:
     """Those of them that exist. The folder is named for the versions of all the objects."""
     store, url = store_for(url), url.rstrip("/")
-    objects = {stored.name: stored for stored in store.list(url) if stored.name}
+    objects = {
+        posixpath.join(subfolder, stored.name): stored
+        for subfolder in sorted({"", *map(posixpath.dirname, names)})
+        for stored in store.list(f"{url}/{subfolder}".rstrip("/"))
+        if stored.name
+    }
     listing = msgspec.json.encode(Bucket(url, objects), order="sorted")
     folder = cache_folder() / "buckets" / hashlib.sha256(listing).hexdigest()[:32]
     for name in objects.keys() & names:

@@ -21,6 +21,7 @@ _TEXT_FILES = [
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "model.safetensors.index.json",
     *formats.DESCRIBING_FILES,
 ]

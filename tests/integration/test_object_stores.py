@@ -127,6 +127,12 @@ def test_a_model_on_gcs_is_the_same_model(gcs, tiny):
     assert Identity.of(remote) == Identity.of(local)
 
 
+def test_a_template_in_a_subfolder_is_copied_too(s3, tiny):
+    url, name = s3.upload(tiny, "templates"), "additional_chat_templates/tool_use.jinja"
+    s3.put(f"templates/{name}", b"{{ tools }}")
+    assert (Checkpoint.locate(url).folder / name).read_text() == "{{ tools }}"
+
+
 def test_new_weights_under_the_old_name_are_never_mixed_with_the_old(s3, tiny):
     before = Checkpoint.locate(url := s3.upload(tiny, "changing"))
     identity = Identity.of(before)
