@@ -110,11 +110,14 @@ class HttpApi:
 
     async def _detokenize(self, request: Request) -> Response:
         body, tokens = await self._read(request, DetokenizeBody, lambda body: body.tokens)
-        return JSONResponse({"prompt": await self._router.detokenize(body.model, tokens, "tokens")})
+        skips = bool(body.skip_special_tokens)
+        text = await self._router.detokenize(body.model, tokens, "tokens", skips)
+        return JSONResponse({"prompt": text})
 
     async def _read(self, http: Request, schema: type[B], use: Callable[[B], T]) -> tuple[B, T]:
         def parse() -> tuple[B, T]:
             body = schema.parse(data)
+            body = body.for_model(self._router.fleet(body.model).model)
             return body, use(body)
 
         data = await receive_body(http)

@@ -87,7 +87,9 @@ class Router(Generic[B]):
             )
         return TokenizeResponse(token_ids=ids, max_model_len=_limits_if_any(fleet).max_length)
 
-    async def detokenize(self, model: str | None, ids: Sequence[int], field: str) -> str:
+    async def detokenize(
+        self, model: str | None, ids: Sequence[int], field: str, skip_special_tokens: bool = False
+    ) -> str:
         fleet = self.fleet(model)
         limits = _limits_if_any(fleet)
         if len(ids) > prompts.MAX_TOKENIZED:
@@ -95,6 +97,8 @@ class Router(Generic[B]):
 
         def read() -> str:
             limits.check_ids(field, tokens := list(ids))
+            if skip_special_tokens:
+                tokens = [t for t in tokens if not fleet.model.tokenizer.is_special(t)]
             return prompts.detokenize(tokens, fleet.model, field)
 
         with self.admitted():

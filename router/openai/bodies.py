@@ -1,29 +1,32 @@
 """The JSON body of each route."""
 
-from typing import Annotated, Any, ClassVar, cast
+from typing import Annotated, Any, ClassVar, Self, cast
 
 from pydantic import Field
 
 from splitserve.common.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_LOGPROBS
 from splitserve.router.conversation import Conversation
-from splitserve.router.openai.chat import ChatFields, Messages
+from splitserve.router.openai.chat import Messages
 from splitserve.router.openai.options import GenerationBody
 from splitserve.router.openai.schema import WHOLE, Body, Integer, Items
+from splitserve.router.openai.thinking import ThinkingFields
+from splitserve.router.openai.unsupported import (
+    OF_CHATS,
+    OF_COMPLETIONS,
+    OF_PROMPTS,
+    OF_THINKING_MODELS,
+    Table,
+    refuse,
+)
 from splitserve.router.request import Batch, Request
+from splitserve.router.served_model import ServedModel
 
 _COMPLETION_DEFAULT_MAX_TOKENS = 16
-_UNSUPPORTED_IN_CHATS: dict[str, list[object]] = {"chat_template": [], "documents": [[]]}
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[dict[str, list[object]]] = GenerationBody.unsupported | {
-        "suffix": [""],
-        "top_logprobs": [0],
-        "tools": [[]],
-        "tool_choice": ["none", "auto"],
-        "chat_template_kwargs": [{}],
-    }
+    unsupported: ClassVar[Table] = OF_COMPLETIONS
 
     prompt: str | Items[int] | Items[str | Items[int]]
     """A text, a list of token ids, or a batch of those."""
@@ -39,20 +42,8 @@ class CompletionBody(GenerationBody):
         return self._request(prompt, _COMPLETION_DEFAULT_MAX_TOKENS, self.logprobs, bool(self.echo))
 
 
-class ChatBody(ChatFields, GenerationBody):
-    unsupported: ClassVar[dict[str, list[object]]] = {
-        **GenerationBody.unsupported,
-        **_UNSUPPORTED_IN_CHATS,
-        "echo": [False],
-        "audio": [],
-        "modalities": [["text"]],
-        "prediction": [],
-        "reasoning_effort": [],
-        "include_reasoning": [True],
-        "verbosity": ["medium"],
-        "web_search_options": [],
-        "store": [False],
-    }
+class ChatBody(ThinkingFields, GenerationBody):
+    unsupported: ClassVar[Table] = OF_CHATS
 
     messages: Messages
     """The conversation, oldest first."""
@@ -61,6 +52,11 @@ class ChatBody(ChatFields, GenerationBody):
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS), WHOLE] | None = None
     """With this many alternatives."""
 
+    def for_model(self, model: ServedModel) -> Self:
+        if model.thinks:
+            refuse(OF_THINKING_MODELS, self.model_extra or {})
+        return super().for_model(model)
+
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequestError("top_logprobs", "needs logprobs to be true")
@@ -68,8 +64,8 @@ class ChatBody(ChatFields, GenerationBody):
         return self._request(self.conversation(self.messages), None, logprobs)
 
 
-class TokenizeBody(ChatFields, Body):
-    unsupported: ClassVar[dict[str, list[object]]] = _UNSUPPORTED_IN_CHATS
+class TokenizeBody(ThinkingFields):
+    unsupported: ClassVar[Table] = OF_PROMPTS
 
     prompt: str | None = None
     """A text."""
@@ -89,3 +85,5 @@ class TokenizeBody(ChatFields, Body):
 class DetokenizeBody(Body):
     tokens: Items[int]
     """Token ids."""
+    skip_special_tokens: bool | None = None
+    """Leave special tokens out of the text. Default: false."""

@@ -1,7 +1,7 @@
-"""OpenAI's and vLLM's ways to ask for structured output."""
+"""OpenAI's, vLLM's and SGLang's ways to ask for structured output."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -9,6 +9,7 @@ from splitserve.common.errors import InvalidRequestError
 from splitserve.router.grammar.forms import Form
 from splitserve.router.json_input import Json
 from splitserve.router.openai.schema import Items, Object
+from splitserve.router.openai.unsupported import OF_STRUCTURED_OUTPUTS, Table
 
 _MAKERS: dict[str, Callable[[str, Any], Form]] = {
     "json": Form.json_schema,
@@ -17,7 +18,15 @@ _MAKERS: dict[str, Callable[[str, Any], Form]] = {
     "choice": Form.choice,
     "grammar": Form.lark_or_gbnf,
 }
-_UNSUPPORTED = ("structural_tag", "whitespace_pattern", "disable_additional_properties")
+_SINGLE_FIELDS = {
+    "guided_json": "json",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "guided_grammar": "grammar",
+    "json_schema": "json",
+    "regex": "regex",
+    "ebnf": "grammar",
+}
 
 
 class JsonSchemaFormat(Object):
@@ -30,9 +39,24 @@ class JsonSchemaFormat(Object):
 class ResponseFormat(Object):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
+    schema_: Json | None = Field(None, alias="schema")
+    """Short for json_schema.schema."""
+
+    def asked(self) -> Iterator[tuple[str, object]]:
+        nested = self.json_schema and self.json_schema.schema_
+        schemas = [schema for schema in (nested, self.schema_) if schema is not None]
+        if schemas and self.type == "text":
+            raise InvalidRequestError("response_format", "a schema needs the type json_schema")
+        if not schemas and self.type == "json_schema":
+            raise InvalidRequestError("response_format", "needs json_schema.schema")
+        if not schemas and self.type == "json_object":
+            yield "json_object", True
+        yield from (("json", schema) for schema in schemas)
 
 
 class StructuredOutputs(Object):
+    unsupported: ClassVar[Table] = OF_STRUCTURED_OUTPUTS
+
     json_: Json | str | None = Field(None, alias="json")
     """A JSON schema."""
     json_object: bool | None = None
@@ -43,6 +67,13 @@ class StructuredOutputs(Object):
     """The strings to choose from."""
     grammar: str | None = None
     """A grammar in Lark or GBNF."""
+
+    def asked(self) -> Iterator[tuple[str, object]]:
+        values = dict(self) | {"json": self.json_}
+        kinds = [kind for kind in _MAKERS if values[kind] not in (None, False)]
+        if not kinds and (self.model_extra or {}).keys() - self.unsupported.keys():
+            raise InvalidRequestError("structured_outputs", f"set one of {', '.join(_MAKERS)}")
+        yield from ((kind, values[kind]) for kind in kinds)
 
 
 class FormFields(Object):
@@ -58,6 +89,12 @@ class FormFields(Object):
     """The older name of structured_outputs.choice."""
     guided_grammar: str | None = None
     """The older name of structured_outputs.grammar."""
+    json_schema: Json | str | None = None
+    """SGLang's name of structured_outputs.json."""
+    regex: str | None = None
+    """SGLang's name of structured_outputs.regex."""
+    ebnf: str | None = None
+    """SGLang's name of structured_outputs.grammar."""
 
     def form(self) -> Form | None:
         if not (asked := list(self._asked())):
@@ -70,21 +107,9 @@ class FormFields(Object):
         return _MAKERS[kind](field, value)
 
     def _asked(self) -> Iterator[tuple[str, str, object]]:
-        if (asked := self.response_format) and asked.type == "json_object":
-            yield "response_format", "json_object", True
-        if asked and asked.type == "json_schema":
-            if asked.json_schema is None:
-                raise InvalidRequestError("response_format", "needs json_schema.schema")
-            yield "response_format", "json", asked.json_schema.schema_
-        if outputs := self.structured_outputs:
-            for name in _UNSUPPORTED:
-                if (outputs.model_extra or {}).get(name):
-                    raise InvalidRequestError("structured_outputs", f"{name} is not supported")
-            values = dict(outputs) | {"json": outputs.json_}
-            kinds = [kind for kind in _MAKERS if values[kind] not in (None, False)]
-            if not kinds and outputs.model_extra:
-                raise InvalidRequestError("structured_outputs", f"set one of {', '.join(_MAKERS)}")
-            yield from (("structured_outputs", kind, values[kind]) for kind in kinds)
-        for kind in ("json", "regex", "choice", "grammar"):
-            if (value := getattr(self, f"guided_{kind}")) is not None:
-                yield f"guided_{kind}", kind, value
+        for field in ("response_format", "structured_outputs"):
+            if (part := getattr(self, field)) is not None:
+                yield from ((field, kind, value) for kind, value in part.asked())
+        for field, kind in _SINGLE_FIELDS.items():
+            if (value := getattr(self, field)) is not None:
+                yield field, kind, value

@@ -9,15 +9,20 @@ from splitserve.common.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_BIASED_TOKENS
 from splitserve.router.openai.forms import FormFields
 from splitserve.router.openai.schema import WHOLE, Body, Integer, Items, Object
+from splitserve.router.openai.unsupported import OF_STREAM_OPTIONS, Table
 from splitserve.router.request import Batch, Prompt, Request
 
 _PASSED_ON = {
     "temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "prompt_logprobs",
     "presence_penalty", "frequency_penalty", "repetition_penalty",
 }  # fmt: skip
+# An empty salt is most likely an unset variable, and would share the cache with everybody.
+Salt = Annotated[str, Field(min_length=1)]
 
 
 class StreamOptions(Object):
+    unsupported: ClassVar[Table] = OF_STREAM_OPTIONS
+
     include_usage: bool | None = None
     """End with a chunk that has the usage and no choices."""
     continuous_usage_stats: bool | None = None
@@ -25,20 +30,12 @@ class StreamOptions(Object):
 
 
 class GenerationBody(FormFields, Body):
-    unsupported: ClassVar[dict[str, list[object]]] = {
-        "use_beam_search": [False],
-        "length_penalty": [1],
-        "allowed_token_ids": [],
-        "bad_words": [[]],
-        "logits_processors": [[]],
-        "truncate_prompt_tokens": [],
-        "prompt_embeds": [],
-        "kv_transfer_params": [{}],
-        "return_tokens_as_token_ids": [False],
-        "guided_whitespace_pattern": [],
-        "structural_tag": [],
-        "functions": [[]],
-        "function_call": ["none", "auto"],
+    synonyms: ClassVar[dict[str, str]] = {
+        "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_tokens",
+        "sampling_seed": "seed",
+        "no_stop_trim": "include_stop_str_in_output",
+        "extra_key": "cache_salt",
     }
 
     max_tokens: Integer | None = None
@@ -88,13 +85,22 @@ class GenerationBody(FormFields, Body):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     """Add token_ids to each choice."""
-    # An empty salt is most likely an unset variable, and would share the cache with everybody.
-    cache_salt: Annotated[str, Field(min_length=1)] | None = None
+    cache_salt: Salt | None = None
     """Only requests with the same salt share cached prompts."""
     priority: Integer | None = None
     """Lower goes first."""
     timeout: float | None = None
     """Seconds in which the whole reply must be generated."""
+    max_new_tokens: Integer | None = None
+    """SGLang's name of max_tokens."""
+    min_new_tokens: Integer | None = None
+    """SGLang's name of min_tokens."""
+    sampling_seed: Integer | None = None
+    """SGLang's name of seed."""
+    no_stop_trim: bool | None = None
+    """SGLang's name of include_stop_str_in_output."""
+    extra_key: Salt | None = None
+    """SGLang's name of cache_salt."""
 
     @abstractmethod
     def request(self) -> Request: ...

@@ -6,6 +6,8 @@ from typing import Annotated, ClassVar, Self, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from splitserve.common.errors import InvalidRequestError
+from splitserve.router.openai.unsupported import Table, refuse
+from splitserve.router.served_model import ServedModel
 
 T = TypeVar("T")
 
@@ -24,11 +26,12 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 class Object(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", use_attribute_docstrings=True)
 
+    unsupported: ClassVar[Table] = {}
+
 
 class Body(Object):
-    # Parameters that would change the output and are not implemented, with the values that ask
-    # for nothing. Any other value is refused, where an unknown parameter is ignored.
-    unsupported: ClassVar[dict[str, list[object]]] = {}
+    # Another server's name for a field, and ours. Both are declared.
+    synonyms: ClassVar[dict[str, str]] = {}
 
     model: str | None = None
     """A served name. Default: the router's first model."""
@@ -42,10 +45,20 @@ class Body(Object):
             raise InvalidRequestError(None, f"the body must be JSON in UTF-8: {error}") from None
         except ValidationError as error:
             raise _invalid_request(error) from None
-        for name, neutral in cls.unsupported.items():
-            if (body.model_extra or {}).get(name) not in [None, *neutral]:
-                raise InvalidRequestError(name, "is not supported on this route")
+        refuse(cls.unsupported, body.model_extra or {})
+        for name in cls.model_fields:
+            if isinstance(part := getattr(body, name), Object):
+                refuse(part.unsupported, part.model_extra or {}, within=name)
+        for synonym, name in cls.synonyms.items():
+            if (value := getattr(body, synonym)) is not None:
+                if getattr(body, name) not in (None, value):
+                    raise InvalidRequestError(synonym, f"is another name of {name}. Set one.")
+                setattr(body, name, value)
         return body
+
+    def for_model(self, model: ServedModel) -> Self:
+        """With the fields settled whose meaning depends on the model."""
+        return self
 
 
 def _invalid_request(error: ValidationError) -> InvalidRequestError:

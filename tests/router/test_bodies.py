@@ -42,6 +42,7 @@ def test_any_value_is_refused_by_name_or_fit_to_send_to_a_worker(model, schema, 
     else:
         assert all(sampling_from_proto(sampling_to_proto(p.params)) == p.params for p in prompts)
         return
+    field = schema.synonyms.get(field, field) if field not in refusal else field
     assert field.replace("completion_", "") in refusal.replace("completion_", "")
 
 

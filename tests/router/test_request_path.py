@@ -8,7 +8,6 @@ import threading
 from functools import partial
 
 import grpc
-import httpx
 import pytest
 
 from splitserve.common.errors import UnavailableError
@@ -22,6 +21,7 @@ from splitserve.router.http_api import HttpApi
 from splitserve.router.openai import response
 from splitserve.router.request import Batch, Request
 from splitserve.router.router import Router
+from tests.support.asgi import post
 from tests.support.scripted import ScriptedBackend, family_model
 from tests.support.services import soon
 
@@ -35,12 +35,6 @@ CALL = '<tool_call>\n{"name": "get", "arguments": {"a": "é"}}\n</tool_call>'
 @pytest.fixture(scope="module")
 def model(tiny, tmp_path_factory):
     return family_model(tiny, tmp_path_factory.mktemp("hermes") / "m", "hermes")
-
-
-async def post(backend, route="/v1/completions", **body):
-    transport = httpx.ASGITransport(HttpApi(Router([backend], 8)).app())
-    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-        return await client.post(route, json=body)
 
 
 async def chat(backend, **body):
