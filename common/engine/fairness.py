@@ -83,7 +83,9 @@ def before_prompts(generating: list[Sequence], budget: int, priority: int) -> li
 
 def share_tokens(prompts: list[Sequence], room: int) -> list[tuple[Sequence, int]]:
     """Orders prompts of one priority, each with how many of `room` tokens it must leave unused."""
-    short, rest, longest = [], [], 0
+    short: list[Sequence] = []
+    rest: list[Sequence] = []
+    longest = 0
     for prompt in prompts:
         (short if _is_much_shorter(_left(prompt), longest) else rest).append(prompt)
         longest = max(longest, _left(prompt))
