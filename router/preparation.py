@@ -25,6 +25,7 @@ class PreparedPrompt:
     tokens: list[int]
     params: SamplingParams
     text: str  # of token ids only if it is to be echoed
+    offsets: list[int]  # of the tokens in the text, only if it is echoed with logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,7 +52,7 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
             raise InvalidRequestError("prompt", f"at most {MAX_PROMPT_TOKENS_IN_ALL} tokens in all")
         params = _sampling(request, model, limits.max_length - len(tokens), stop_ids)
         limits.check_sampling(tokens, params)
-        prompts.append(PreparedPrompt(tokens, params, text))
+        prompts.append(PreparedPrompt(tokens, params, text, _offsets(given, text, request, model)))
     _check_size_of_echo(request, prompts)
 
     markup = Markup() if chat is None else _markup(chat, prompts[0].text, model)
@@ -72,6 +73,14 @@ def _read_prompt(
     text, tokens = encode(given, model, add_special, limits.max_length, limits.too_long)
     limits.check_prompt(tokens, field_of(given))
     return text, tokens
+
+
+def _offsets(given: Prompt, text: str, request: Request, model: ServedModel) -> list[int]:
+    if not (request.echo and "logprobs" in request.sampling):
+        return []
+    if isinstance(given, list):
+        return [min(offset, len(text)) for offset in model.tokenizer.decoded_offsets(given)]
+    return model.tokenizer.offsets(text, request.add_special_tokens is not False)
 
 
 def _sampling(

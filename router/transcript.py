@@ -64,6 +64,7 @@ class Transcript:
             for choice, index in enumerate(self._indexes)
         }
         self._echo = prepared.prompts[number].text if request.echo else None
+        self._offsets = prepared.prompts[number].offsets
         asked = request.sampling
         self._scored = "prompt_logprobs" in asked or (request.echo and "logprobs" in asked)
         self._has_logprobs = order.params.logprobs is not None
@@ -129,11 +130,15 @@ class Transcript:
     def _prompt_part(
         self, count: int, logprobs: Sequence[TokenLogprobs]
     ) -> Iterator[GenerateResponse]:
-        tokens = self._order.prompt[self._prompt_sent : self._prompt_sent + count]
+        new = slice(self._prompt_sent, self._prompt_sent + count)
+        tokens, offsets = self._order.prompt[new], self._offsets[new]
         self._prompt_sent += count
         for start in range(0, count, _TOKENS_PER_MESSAGE):
             part = slice(start, start + _TOKENS_PER_MESSAGE)
             for index in self._indexes:
                 yield GenerateResponse(
-                    index=index, prompt_token_ids=tokens[part], prompt_logprobs=logprobs[part]
+                    index=index,
+                    prompt_token_ids=tokens[part],
+                    prompt_logprobs=logprobs[part],
+                    prompt_text_offsets=offsets[part],
                 )

@@ -3,13 +3,16 @@
 The larger entries are encoded at once, so that a long reply is cheap to keep and to finish.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from msgspec import Raw
 from msgspec.json import encode
 
 from splitserve.protos.v1.inference_pb2 import GenerateResponse, TokenLogprobs
 from splitserve.router.json_input import Json
+from splitserve.router.request import Request
+from splitserve.router.text.beginning import begins_a_text
+from splitserve.router.text.offsets import Offsets
 from splitserve.router.text.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
@@ -20,35 +23,43 @@ Scored = tuple[int, TokenLogprobs | None]
 class CompletionLogprobs:
     """Of one choice, whose echoed prompt comes first."""
 
-    def __init__(self, tokenizer: Tokenizer, alternatives: int, echo: bool, specials: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
         self._tokenizer = tokenizer
-        self._alternatives = alternatives
-        self._echoes = echo
-        self._shows_specials = specials
-        self._echo = ""
-        self._offset = 0
-        self._prompt_begun = self._output_begun = False
+        self._alternatives = request.sampling["logprobs"]
+        self._echoes = request.echo
+        self._skipped = tokenizer.specials if request.skip_special_tokens else {}
+        self._length = 0  # of the text so far
+        self._prompt_begun = False
+        self._output: Offsets | None = None
+        self._waiting: list[tuple[Scored, int]] = []
 
     def describe(self, response: GenerateResponse) -> Json:
-        scored: list[Scored] = []
-        offsets: list[int] = []
-        if self._echoes and response.prompt_token_ids:
-            scored = list(scored_prompt(response, first=not self._prompt_begun))
-            offsets = [self._place_in_echo(token) for token, _ in scored]
-            self._prompt_begun = True
-        elif self._echoes and not self._prompt_begun:
-            self._echo += response.text
-        elif response.token_ids:
-            if not self._output_begun:
-                self._output_begun, self._offset = True, len(self._echo)
-            scored = list(zip(response.token_ids, response.logprobs, strict=True))
-            offsets = [self._place(token, self._shows_specials) for token, _ in scored]
+        """A token waits until the text reaches it, as a stop string may end the text first."""
+        self._waiting += self._placed(response)
+        self._length += len(response.text)
+        count = len(self._waiting)
+        if not response.finish_reason:
+            count = sum(offset <= self._length for _, offset in self._waiting)
+        ready, self._waiting = self._waiting[:count], self._waiting[count:]
+        scored = [entry for entry, _ in ready]
         return {
             "tokens": [self._spell(token) for token, _ in scored],
             "token_logprobs": [entry and _finite(entry.logprob) for _, entry in scored],
             "top_logprobs": [entry and self._top(token, entry) for token, entry in scored],
-            "text_offset": offsets,
+            "text_offset": [min(offset, self._length) for _, offset in ready],
         }
+
+    def _placed(self, response: GenerateResponse) -> Iterable[tuple[Scored, int]]:
+        if self._echoes and response.prompt_token_ids:
+            scored = scored_prompt(response, first=not self._prompt_begun)
+            self._prompt_begun = True
+            return zip(scored, response.prompt_text_offsets, strict=True)
+        if not (tokens := response.token_ids):
+            return ()
+        self._output = self._output or Offsets(self._length)
+        shown = (b"" if t in self._skipped else self._tokenizer.token_bytes(t) for t in tokens)
+        offsets = map(self._output.place, shown)
+        return zip(zip(tokens, response.logprobs, strict=True), offsets, strict=True)
 
     def _top(self, token: int, entry: TokenLogprobs) -> Raw:
         candidates = _candidates(token, entry, self._alternatives)
@@ -62,33 +73,30 @@ class CompletionLogprobs:
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _place_in_echo(self, token: int) -> int:
-        """The tokenizer may have added a special token, or a space, that the text lacks."""
-        spelling = self._spell(token)
-        start = self._place(token, self._echo.startswith(spelling, self._offset))
-        if start == 0 and spelling.startswith(" ") and not self._echo.startswith(" "):
-            self._offset -= 1
-        return min(start, len(self._echo))
 
-    def _place(self, token: int, even_if_special: bool) -> int:
-        start = self._offset
-        if even_if_special or not self._tokenizer.is_special(token):
-            self._offset += sum(byte & 0xC0 != 0x80 for byte in self._tokenizer.token_bytes(token))
-        return start
+class ChatLogprobs:
+    """Of one choice. Its tokens are spelled as they are in its text."""
 
+    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
+        self._tokenizer = tokenizer
+        self._skipped = tokenizer.specials if request.skip_special_tokens else {}
+        self._is_first = begins_a_text(request)
 
-def chat_logprobs(tokenizer: Tokenizer, response: GenerateResponse) -> Json:
-    def describe(token: int, logprob: float) -> Json:
-        data = tokenizer.token_bytes(token)
+    def describe(self, response: GenerateResponse) -> Json:
+        pairs = zip(response.token_ids, response.logprobs, strict=True)
+        return {"content": [Raw(encode(self._position(token, entry))) for token, entry in pairs]}
+
+    def _position(self, token: int, entry: TokenLogprobs) -> Json:
+        top = [self._candidate(other.token_id, other.logprob) for other in entry.top]
+        position = self._candidate(token, entry.logprob) | {"top_logprobs": top}
+        self._is_first = self._is_first and token in self._skipped
+        return position
+
+    def _candidate(self, token: int, logprob: float) -> Json:
+        tokenizer = self._tokenizer
+        data = (tokenizer.first_token_bytes if self._is_first else tokenizer.token_bytes)(token)
         text = data.decode(errors="replace")
         return {"token": text, "logprob": _finite(logprob), "bytes": list(data)}
-
-    content = (
-        describe(token, entry.logprob)
-        | {"top_logprobs": [describe(other.token_id, other.logprob) for other in entry.top]}
-        for token, entry in zip(response.token_ids, response.logprobs, strict=True)
-    )
-    return {"content": [Raw(encode(entry)) for entry in content]}
 
 
 def prompt_logprobs(

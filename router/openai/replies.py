@@ -7,8 +7,8 @@ from typing import Any, ClassVar
 from splitserve.protos.v1.inference_pb2 import FinishReason, GenerateResponse, Route, Usage
 from splitserve.router.json_input import Json
 from splitserve.router.openai.logprobs import (
+    ChatLogprobs,
     CompletionLogprobs,
-    chat_logprobs,
     prompt_logprobs,
     scored_prompt,
 )
@@ -27,6 +27,7 @@ class Reply(ABC):
     id_prefix: ClassVar[str]
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
+    logprobs_type: ClassVar[type[CompletionLogprobs | ChatLogprobs]]
 
     def __init__(self, body: GenerationBody, request: Request, model: ServedModel) -> None:
         self._body = body
@@ -41,6 +42,7 @@ class Reply(ABC):
         self._created = int(time.time())
         self._begun: set[int] = set()
         self._scored: set[int] = set()
+        self._scores: dict[int, CompletionLogprobs | ChatLogprobs] = {}
         self._collected: dict[int, Json] = {}
 
     def chunks(self, response: GenerateResponse) -> list[Json]:
@@ -64,8 +66,10 @@ class Reply(ABC):
     @abstractmethod
     def _content(self, response: GenerateResponse) -> Json: ...
 
-    @abstractmethod
-    def _logprobs(self, response: GenerateResponse) -> Json: ...
+    def _logprobs(self, response: GenerateResponse) -> Json:
+        if response.index not in self._scores:
+            self._scores[response.index] = self.logprobs_type(self._model.tokenizer, self._request)
+        return self._scores[response.index].describe(response)
 
     def _envelope(self, response: GenerateResponse, kind: str, choices: list[Json]) -> Json:
         return {
@@ -100,30 +104,17 @@ class Reply(ABC):
 class CompletionReply(Reply):
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
-
-    def __init__(self, body: GenerationBody, request: Request, model: ServedModel) -> None:
-        super().__init__(body, request, model)
-        self._scores: dict[int, CompletionLogprobs] = {}
+    logprobs_type = CompletionLogprobs
 
     def _content(self, response: GenerateResponse) -> Json:
         return {"text": response.text}
-
-    def _logprobs(self, response: GenerateResponse) -> Json:
-        if response.index not in self._scores:
-            request = self._request
-            self._scores[response.index] = CompletionLogprobs(
-                self._model.tokenizer,
-                request.sampling["logprobs"],
-                request.echo,
-                specials=not request.skip_special_tokens,
-            )
-        return self._scores[response.index].describe(response)
 
 
 class ChatReply(Reply):
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
+    logprobs_type = ChatLogprobs
 
     def whole(self, last: GenerateResponse) -> Json:
         whole = super().whole(last)
@@ -150,9 +141,6 @@ class ChatReply(Reply):
                 part["function"]["name"] = call.name
             delta.setdefault("tool_calls", []).append(part)
         return {"delta": delta}
-
-    def _logprobs(self, response: GenerateResponse) -> Json:
-        return chat_logprobs(self._model.tokenizer, response)
 
 
 def _join(whole: Json, part: Json) -> None:
