@@ -107,7 +107,7 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Generation ends before the first of these strings, which is left out of the text."""
+        """The answer ends before the first of these strings. They do not apply to thinking or calls."""
 
     @_builtins.property
     def structured_output(self) -> Global___StructuredOutput:
@@ -672,6 +672,7 @@ class GenerateResponse(_message.Message):
     TOOL_CALLS_FIELD_NUMBER: _builtins.int
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_TEXT_OFFSETS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The id that the router gave this request."""
     text: _builtins.str
@@ -710,6 +711,10 @@ class GenerateResponse(_message.Message):
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___TokenLogprobs]:
         """One entry for each of those, if they were asked for. That of the prompt's first token is empty."""
 
+    @_builtins.property
+    def prompt_text_offsets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """With echo and logprobs: where each of those tokens begins in the text, in code points."""
+
     def __init__(
         self,
         *,
@@ -725,10 +730,11 @@ class GenerateResponse(_message.Message):
         tool_calls: _abc.Iterable[Global___ToolCall] | None = ...,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
+        prompt_text_offsets: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["route", b"route", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "reasoning_content", b"reasoning_content", "request_id", b"request_id", "route", b"route", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_text_offsets", b"prompt_text_offsets", "prompt_token_ids", b"prompt_token_ids", "reasoning_content", b"reasoning_content", "request_id", b"request_id", "route", b"route", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

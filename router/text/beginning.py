@@ -30,7 +30,9 @@ def begins_a_text(request: Request) -> bool:
 
 
 def _continued_text(chat: Conversation) -> str:
-    return (chat.messages[-1].get("content") or "") if chat.continue_final_message else ""
+    """A message that has thinking and no content is still thinking."""
+    last = chat.messages[-1] if chat.continue_final_message else {}
+    return last.get("content") or last.get("reasoning_content") or ""
 
 
 def _as_in_prompt(content: str, prompt: str) -> str:

@@ -1,5 +1,6 @@
 import itertools
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -22,6 +23,14 @@ ARGUMENTS = st.dictionaries(
 ).map(json.dumps)
 CALLS = st.lists(st.tuples(st.sampled_from(["get", "get_all"]), ARGUMENTS), min_size=1, max_size=3)
 CUTS = st.lists(st.integers(0, 200))
+MARKUPS = st.builds(
+    Markup,
+    st.sampled_from(["never", "optional", "begun"]),
+    st.sampled_from([None, *FORMATS]),
+    st.just(TOOLS),
+    st.booleans(),
+    st.booleans(),
+)
 
 
 def parse(markup, text, cuts=()):
@@ -49,18 +58,7 @@ def write(form, calls):
 
 
 @settings(max_examples=500)
-@given(
-    markup=st.builds(
-        Markup,
-        st.sampled_from(["never", "optional", "begun"]),
-        st.sampled_from([None, *FORMATS]),
-        st.just(TOOLS),
-        st.booleans(),
-        st.booleans(),
-    ),
-    text=SOUP,
-    cuts=CUTS,
-)
+@given(markup=MARKUPS, text=SOUP, cuts=CUTS)
 def test_any_split_of_any_text_gives_the_same_result(markup, text, cuts):
     whole = parse(markup, text)
     assert parse(markup, text, cuts) == whole
@@ -138,3 +136,27 @@ def test_text_and_forced_arguments_are_passed_on_as_they_come():
 )
 def test_only_thinking_at_the_start_is_split_out(thinking, text, expected):
     assert parse(Markup(thinking), text)[:2] == expected
+
+
+@settings(max_examples=300)
+@given(markup=MARKUPS, begun=SOUP, rest=SOUP, cut=st.integers(0, 12))
+def test_a_continued_reply_gives_the_rest_of_the_text_and_every_call(markup, begun, rest, cut):
+    begun, rest = begun + rest[:cut], rest[cut:]
+    whole = parse(markup, begun + rest)
+    reasoning, content, calls = parse(replace(markup, given=begun), rest, range(len(rest)))
+    assert calls == whole[2]
+    assert whole[0].endswith(reasoning)
+    assert whole[1].endswith(content)
+    assert len(reasoning + content) <= len(rest)
+    assert len(whole[0] + whole[1]) - len(reasoning + content) <= len(begun)
+
+
+@pytest.mark.parametrize("forced", [False, True])
+@pytest.mark.parametrize("form", FORMATS)
+def test_a_reply_can_be_continued_from_any_of_its_characters(form, forced):
+    thought, answer, calls = "Hm, so.", "" if forced else "I see.", [("get", '{"a": "}"}')] * 2
+    text = f"<think>\n{thought}\n</think>\n\n{answer}{write(form, calls)}"
+    for cut in range(len(text) + 1):
+        markup = Markup("optional", form, TOOLS, must_call=forced, given=text[:cut])
+        new = [part[max(0, cut - text.index(part)) :] for part in (thought, answer)]
+        assert parse(markup, text[cut:]) == (*new, calls)

@@ -4,11 +4,14 @@ import asyncio
 import math
 import shutil
 
+import httpx
 import tokenizers
 
 from splitserve.common.sampling.params import Limits
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
-from splitserve.protos.v1.inference_pb2 import FINISH_REASON_STOP
+from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
+from splitserve.router.http_api import HttpApi
+from splitserve.router.router import Router
 from splitserve.router.served_model import ServedModel
 from splitserve.router.settings import ServingSettings
 
@@ -47,7 +50,10 @@ def family_model(tiny, folder, family):
 
 
 class ScriptedBackend:
-    """Each choice gets its text, or with `None` never ends. The choices take turns."""
+    """Each choice gets its text, or with `None` never ends. The choices take turns.
+
+    A list of tokens, in place of a text, ends as if at `max_tokens`.
+    """
 
     def __init__(self, model, *texts, tokens_per_message=1):
         self.model = model
@@ -88,17 +94,49 @@ class ScriptedBackend:
                     continue
                 part = [5] * self._step if tokens is None else tokens[: self._step]
                 left[choice] = tokens and tokens[self._step :]
+                is_cut = isinstance(self._texts[choice], list)
+                ending = FINISH_REASON_LENGTH if is_cut else FINISH_REASON_STOP
                 yield DecodeResponse(
                     choice=choice,
                     token_ids=part,
                     logprobs=_scores(part, order.params.logprobs),
-                    finish_reason=FINISH_REASON_STOP if left[choice] == [] else None,
+                    finish_reason=ending if left[choice] == [] else None,
                 )
 
     def _tokens(self, text):
-        if text is None:
-            return None
+        if not isinstance(text, str):
+            return text
         return [*self.model.tokenizer.encode(text, False), min(self.model.eos_ids)]
+
+
+async def ask(backend, **body):
+    """The HTTP response to a completion, or to a chat if there are `messages`."""
+    route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+    transport = httpx.ASGITransport(HttpApi(Router([backend], 8)).app())
+    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+        return await client.post(route, json=body)
+
+
+async def only_choice(model, script, **body):
+    """It must be the same whether the tokens come one by one or all at once."""
+    choices = []
+    for step in (1, 1000):
+        reply = await ask(ScriptedBackend(model, script, tokens_per_message=step), **body)
+        assert reply.status_code == 200, reply.text
+        [choice] = reply.json()["choices"]
+        for call in choice.get("message", {}).get("tool_calls", ()):
+            del call["id"]
+        choices.append(choice | {"generated": reply.json()["usage"]["completion_tokens"]})
+    assert choices[0] == choices[1]
+    return choices[0]
+
+
+def parts_of(choice):
+    """A chat's thinking, its text, and each call's name and arguments."""
+    message = choice["message"]
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    named = [(call["name"], call["arguments"]) for call in calls]
+    return message.get("reasoning_content", ""), message["content"] or "", named
 
 
 def _scores(tokens, alternatives):

@@ -1,0 +1,103 @@
+"""Replies that go on with the last message."""
+
+import dataclasses
+
+import pytest
+
+from splitserve.router.preparation import MAX_CONTINUED_CALL_CHARACTERS
+from splitserve.router.text.chat_template import ChatTemplate
+from tests.support.scripted import ScriptedBackend, ask, family_model, only_choice, parts_of
+
+pytestmark = pytest.mark.anyio
+
+TOOLS = [{"type": "function", "function": {"name": "get"}}]
+CALL = '<tool_call>\n{"name": "get", "arguments": {"a": 1}}\n</tool_call>'
+ANSWER = "m.content.split('</think>')[-1]"
+# What templates make of an assistant's message, and how they open a new one.
+TEMPLATES = {
+    "keeps it": ("{{ m.content }}", ""),
+    "trims it": ("{{ m.content | trim }}", ""),
+    "strips its thinking": ("{{ " + ANSWER + " }}", "<think>\n"),
+    "writes thinking before it": (
+        "<think>\n{{ m.reasoning_content }}\n</think>\n\n{{ " + ANSWER + ".lstrip() }}",
+        "<think>\n",
+    ),
+    "closes thinking before it": ("</think>{{ " + ANSWER + " }}", "<think>"),
+}
+
+
+@pytest.fixture(scope="module")
+def model(tiny, tmp_path_factory):
+    return family_model(tiny, tmp_path_factory.mktemp("hermes") / "m", "hermes")
+
+
+def with_template(model, turn, opening=""):
+    source = (
+        "{% for m in messages %}{{ m.role }}:{% if m.role == 'assistant' %}" + turn + "{% else %}"
+        "{{ m.content }}{% endif %}|{% endfor %}"
+        "{% if add_generation_prompt %}assistant:" + opening + "{% endif %}"
+    )
+    return dataclasses.replace(model, chat_template=ChatTemplate(source, {}))
+
+
+def continuing(content, **message):
+    last = {"role": "assistant", "content": content, **message}
+    return {"messages": [{"role": "user", "content": "hi"}, last], "continue_final_message": True}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+async def test_thinking_goes_on_from_where_the_message_leaves_it(model, template):
+    model = with_template(model, *TEMPLATES[template])
+    cases = [
+        ("<think>\nSix times seven is", " 42.\n</think>\n\nYes.", (" 42.", "Yes.")),
+        ("<think>\nSo ", "42</think>Yes.", ("42", "Yes.")),
+        ("<think>\nSo</thi", "nk>\n\nYes.", ("", "Yes.")),
+        ("<thi", "nk>So</think>Yes.", ("So", "Yes.")),
+        ("<think>So</think>\n\nWrite ", "<think>a</think>", ("", "<think>a</think>")),
+        ("Write", " <think>a</think>", ("", " <think>a</think>")),
+    ]
+    for content, script, expected in cases:
+        choice = await only_choice(model, script, skip_special_tokens=False, **continuing(content))
+        assert parts_of(choice)[:2] == expected, content
+
+
+async def test_a_template_that_opens_the_thinking_of_every_turn_is_followed(model):
+    model = with_template(model, "<think>\n{{ m.content }}", "<think>\n")
+    choice = await only_choice(model, " 42.</think>Yes.", **continuing("It is"))
+    assert parts_of(choice) == (" 42.", "Yes.", [])
+
+
+async def test_an_empty_message_may_still_begin_to_think(model):
+    choice = await only_choice(model, "<think>So</think>Yes.", **continuing(""))
+    assert parts_of(choice) == ("So", "Yes.", [])
+
+
+async def test_a_users_message_is_continued_as_text(model):
+    choice = await only_choice(model, " a</think>b", **continuing("<think>", role="user"))
+    assert parts_of(choice) == ("", " a</think>b", [])
+
+
+async def test_a_call_that_began_in_the_message_arrives_whole(model):
+    begun, rest = f"Wait.\n{CALL[:-18]}", CALL[-18:]
+    choice = await only_choice(model, rest, tools=TOOLS, **continuing(begun))
+    assert parts_of(choice) == ("", "", [("get", '{"a": 1}')])
+    assert choice["finish_reason"] == "tool_calls"
+
+
+async def test_of_a_begun_call_that_goes_wrong_only_the_new_text_arrives(model):
+    choice = await only_choice(model, "t me", tools=TOOLS, **continuing('<tool_call>{"name": "le'))
+    assert parts_of(choice) == ("", "t me", [])
+
+
+async def test_a_stop_string_must_lie_in_the_new_text(model):
+    for tools in (None, TOOLS):
+        choice = await only_choice(
+            model, "23.12", stop=[".1", "12"], tools=tools, **continuing("1")
+        )
+        assert parts_of(choice)[1] == "23"
+
+
+async def test_the_calls_that_all_choices_must_parse_are_limited(model):
+    begun = '<tool_call>{"name": "' + "the " * (MAX_CONTINUED_CALL_CHARACTERS // 4 // 128)
+    reply = await ask(ScriptedBackend(model), tools=TOOLS, n=128, **continuing(begun))
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages")
