@@ -7,8 +7,9 @@ from splitserve.router.text.markup import THINK, UNTHINK, Thinking
 
 def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[Thinking, str]:
     """The `thinking` and the `given` of the reply's `Markup`."""
-    is_own_turn = not chat.continue_final_message or chat.messages[-1].get("role") == "assistant"
-    given = _as_in_prompt(_continued_text(chat), prompt) if is_own_turn else ""
+    if chat.continue_final_message and chat.messages[-1].get("role") != "assistant":
+        return "never", ""
+    given = _as_in_prompt(_continued_text(chat), prompt)
     before, start = prompt.removesuffix(given).rstrip(), given.lstrip()
     # Some templates write an empty thought before a message, even one that opens its own.
     if thinks and start and THINK.startswith(start[: len(THINK)]):
@@ -17,7 +18,7 @@ def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[Think
         return "begun", given
     if before.endswith(UNTHINK):
         return "never", given.lstrip("\n")
-    return "optional" if thinks and is_own_turn else "never", given
+    return "optional" if thinks else "never", given
 
 
 def begins_a_text(request: Request) -> bool:

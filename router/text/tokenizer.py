@@ -7,6 +7,7 @@ from itertools import chain
 
 import tokenizers
 
+from splitserve.common.bugs import BUGS
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.errors import StartupError
 from splitserve.router.text.offsets import Offsets
@@ -51,10 +52,9 @@ class Tokenizer:
         path = checkpoint.folder / "tokenizer.json"
         try:
             return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
-        except Exception as error:
-            # `tokenizers` reports a bad file as a bare `Exception`. Any other type is our own bug.
-            if type(error) is not Exception and not isinstance(error, OSError | UnicodeDecodeError):
-                raise
+        except BUGS:
+            raise
+        except Exception as error:  # the type that `tokenizers` raises for a bad file
             raise StartupError(
                 f"cannot load {path} ({error}). Save the model's fast tokenizer into that folder."
             ) from None
