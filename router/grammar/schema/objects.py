@@ -1,0 +1,162 @@
+"""The rules for objects of a given shape: the named members in order, and then the others."""
+
+from collections.abc import Callable, Iterator
+from functools import cache
+from math import inf
+from typing import NamedTuple
+
+from splitserve.router.grammar.schema.errors import SchemaError
+from splitserve.router.grammar.schema.rules import COLON, COMMA, DEAD_END, Rules
+from splitserve.router.grammar.schema.scalars import admits
+from splitserve.router.grammar.schema.shapes import (
+    ANY,
+    NEVER,
+    Count,
+    Goal,
+    Members,
+    Object,
+    String,
+    Union,
+    meet,
+    negate,
+)
+from splitserve.router.grammar.schema.solver import Solver
+
+MAX_PROPERTIES = 5000
+
+
+class _Slot(NamedTuple):
+    member: str
+    number: Count
+
+
+class Objects:
+    def __init__(
+        self,
+        solver: Solver,
+        rules: Rules,
+        value: Callable[[Goal], str],
+        strings: Callable[[list[String]], str],
+    ) -> None:
+        self._solver = solver
+        self._rules = rules
+        self._value = value
+        self._strings = strings
+
+    def options(self, shape: Object) -> Iterator[str]:
+        names = dict.fromkeys([*shape.order, *shape.properties, *shape.required])
+        groups = self._unnamed(shape, frozenset(names))
+        # A name from a closed list is treated as a property, so that it cannot come twice.
+        for string in (s for group, _ in groups for s in self._solver.strings(group)):
+            names |= dict.fromkeys(name for name in string.values or () if admits(string, name))
+        if len(names) > MAX_PROPERTIES:
+            raise SchemaError(f"properties: an object may have {MAX_PROPERTIES} at most")
+        values = {name: self._solver.value_of(shape, name) for name in names}
+        others = self._other_member(groups, Members(ANY, ANY, ""))
+        for named, required, last in self._ways(shape.some, values, set(shape.required), groups):
+            slots = [
+                _Slot(self._named_member(name, goal), Count(int(name in required), 1))
+                for name, goal in named.items()
+                if name in required or not self._solver.is_impossible(goal)
+            ]
+            slots += [_Slot(others, Count())] if others else []
+            slots += [_Slot(last, Count(1, 1))] if last else []
+            if shape.size.least == 0 and not (required or last):
+                yield '"{" "}"'
+            if slots:
+                yield f'"{{" {self._members(slots, shape.size)} "}}"'
+
+    def _unnamed(self, shape: Object, named: frozenset[str]) -> list[tuple[Goal, Goal]]:
+        """Splits the other names into groups, each with one goal for its values."""
+        groups: list[tuple[Goal, Goal]] = [((Union([String(excluded=named)]),), ANY)]
+        for every in sorted(shape.every, key=lambda every: every.value != NEVER):
+            inside = [(meet(n, every.names), meet(value, every.value)) for n, value in groups]
+            outside = [(meet(n, negate(every.names, every.cause)), value) for n, value in groups]
+            groups = [
+                (names, value)
+                for names, value in inside + outside
+                if not self._solver.is_impossible(value) and self._solver.shapes(names)
+            ]
+        return groups
+
+    def _named_member(self, name: str, value: Goal) -> str:
+        return f"{self._strings([String(values={name: name})])} {COLON} {self._value(value)}"
+
+    def _other_member(self, groups: list[tuple[Goal, Goal]], wanted: Members) -> str:
+        options = []
+        for names, value in groups:
+            strings = self._solver.strings(meet(names, wanted.names))
+            strings = [string for string in strings if string.values is None]
+            if strings and not self._solver.is_impossible(value := meet(value, wanted.value)):
+                options.append(f"{self._strings(strings)} {COLON} {self._value(value)}")
+        return self._rules.choice(*options) if options else ""
+
+    def _ways(
+        self,
+        needed: tuple[Members, ...],
+        values: dict[str, Goal],
+        required: set[str],
+        groups: list[tuple[Goal, Goal]],
+    ) -> Iterator[tuple[dict[str, Goal], set[str], str]]:
+        """To hold each needed member: under a known name, or as the last, which none overrides."""
+        if not needed:
+            yield values, required, ""
+            return
+        unnamed = self._other_member(groups, some := needed[0])
+        for named, present, last in self._ways(needed[1:], values, required, groups):
+            fitting = {
+                name: goal
+                for name, value in named.items()
+                if self._solver.has_name(some.names, name)
+                and not self._solver.is_impossible(goal := meet(value, some.value))
+            }
+            if any(name in present and goal == named[name] for name, goal in fitting.items()):
+                yield named, present, last
+                continue
+            yield from ((named | {n: goal}, present | {n}, last) for n, goal in fitting.items())
+            if unnamed and last not in ("", unnamed):
+                raise SchemaError(f"{some.cause} cannot be enforced: its objects overlap too much")
+            if unnamed:
+                yield named, present, unnamed
+
+    def _members(self, slots: list[_Slot], size: Count) -> str:
+        """At least one. Halving keeps the rules shallow, however many properties there are."""
+
+        @cache
+        def room(start: int, stop: int) -> Count:
+            numbers = [slot.number for slot in slots[start:stop]]
+            return Count(sum(n.least for n in numbers), sum(n.most for n in numbers))
+
+        @cache
+        def some_of(start: int, stop: int, number: Count) -> str:
+            if (number := number & Count(1) & room(start, stop)).is_empty:
+                return DEAD_END
+            if stop - start == 1:
+                return self._rules.series(slots[start].member, number)
+            middle, options = (start + stop) // 2, []
+            for left, right in _splits(number, room(start, middle), room(middle, stop)):
+                first, second = some_of(start, middle, left), some_of(middle, stop, right)
+                options.append(f"{first} {COMMA} {second}")
+                options += [first] * (right.least <= 0) + [second] * (left.least <= 0)
+            return self._rules.choice(*options)
+
+        return some_of(0, len(slots), size)
+
+
+def _splits(number: Count, left: Count, right: Count) -> Iterator[tuple[Count, Count]]:
+    """The ways to share that number of members between two halves."""
+    is_capped = number.most < left.most + right.most
+    if not is_capped and number.least <= max(1, left.least + right.least):
+        yield left, right
+        return
+    # Only the last slots are unbounded, and a bound on the other half makes this a short loop.
+    if left.most == inf:
+        yield from ((second, first) for first, second in _splits(number, right, left))
+        return
+    for count in range(left.least, int(min(left.most, number.most)) + 1):
+        is_enough = not is_capped and count >= number.least
+        rest = right & Count(number.least - count, number.most - count)
+        if not rest.is_empty:
+            yield Count(count, left.most if is_enough else count), rest
+        if is_enough:
+            return

@@ -1,0 +1,93 @@
+"""Lark rules, of which those that can never be completed are left out."""
+
+import re
+from collections import defaultdict
+
+from splitserve.router.grammar.schema.errors import SchemaError
+from splitserve.router.grammar.schema.shapes import Count
+from splitserve.router.grammar.schema.terminals import NOTHING, Terminal, definitions, times
+
+MAX_RULES = 100_000
+
+# One optional space and no more: given the choice, a small model may write white space forever.
+COMMA, COLON = "/, ?/", "/: ?/"
+DEAD_END = "r0"
+
+
+class Rules:
+    """An option is a sequence of symbols, in Lark, and needs every rule that it names."""
+
+    def __init__(self) -> None:
+        self._options: dict[str, list[str]] = {DEAD_END: []}
+        self._names: dict[tuple[str, ...], str] = {}
+        self._terminals: dict[str, Terminal] = {}
+        self._with_parameter: set[str] = set()
+
+    def new(self, has_parameter: bool = False) -> str:
+        if len(self._options) > MAX_RULES:
+            raise SchemaError(f"needs over {MAX_RULES} rules. Simplify it.")
+        self._options[name := f"r{len(self._options)}"] = []
+        if has_parameter:
+            self._with_parameter.add(name)
+        return name
+
+    def add(self, name: str, *options: str) -> None:
+        self._options[name] += options
+
+    def choice(self, *options: str) -> str:
+        if options not in self._names:
+            self._names[options] = self.new()
+            self.add(self._names[options], *options)
+        return self._names[options]
+
+    def terminal(self, terminal: Terminal) -> str:
+        if terminal == NOTHING:
+            return DEAD_END
+        self._terminals[name := terminal.name] = terminal
+        return name
+
+    def series(self, item: str, number: Count) -> str:
+        """With commas between, and at least one."""
+        if (number := number & Count(1)).is_empty:
+            return DEAD_END
+        if number.most == 1:
+            return item
+        return f"{item} ({COMMA} {item}){times(number.least - 1, number.most - 1)}"
+
+    def lines(self, root: str) -> list[str] | None:
+        """Those that the root needs, or nothing if it cannot be completed."""
+        live = self._live_options()
+        if root not in live:
+            return None
+        lines, pending, seen = [], [root], {root}
+        terminals: dict[Terminal, None] = {}
+        while pending:
+            body = " | ".join(live[name := pending.pop()])
+            lines.append(f"{name}{'::_' * (name in self._with_parameter)}: {body}")
+            terminals |= dict.fromkeys(self._terminals[t] for t in re.findall(r"\bT\w+", body))
+            pending += (unseen := [rule for rule in _rules_in(body) if rule not in seen])
+            seen.update(unseen)
+        return lines + definitions(terminals)
+
+    def _live_options(self) -> dict[str, list[str]]:
+        missing: dict[tuple[str, str], int] = {}
+        waiting: dict[str, list[tuple[str, str]]] = defaultdict(list)
+        for name, options in self._options.items():
+            for option in dict.fromkeys(options):
+                missing[name, option] = len(needed := _rules_in(option))
+                for rule in needed:
+                    waiting[rule].append((name, option))
+        ready = [key for key, count in missing.items() if not count]
+        live: dict[str, list[str]] = defaultdict(list)
+        while ready:
+            name, option = ready.pop()
+            live[name].append(option)
+            for key in waiting.pop(name, ()):
+                missing[key] -= 1
+                if not missing[key]:
+                    ready.append(key)
+        return live
+
+
+def _rules_in(option: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"\br\d+", option)))
