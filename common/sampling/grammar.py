@@ -2,22 +2,60 @@
 
 import contextlib
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+import msgspec
 import numpy as np
-import tokenizers
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from splitserve.common.errors import InvalidRequestError
+from splitserve.common.sampling.grammar_limits import parser_limits
 
 Mask = NDArray[np.bool_]  # [vocab], true for the tokens that are allowed
 
 # Started as they are needed. With few, slow grammars would keep the quick ones waiting.
 _THREADS = ThreadPoolExecutor(256, "grammar")
-_END = "<|end of the grammar|>"
+_SPECIAL = b"\xff"  # how llguidance marks a special token
+
+
+class _Tokens:
+    """A tokenizer in the shape that llguidance wraps.
+
+    It is asked for the tokens of text that a grammar forces. Left to itself, it would turn some
+    of that text into special tokens, or normalise it, and the grammar would then refuse them.
+    """
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: LLTokenizer, size: int) -> None:
+        self._tokenizer = tokenizer
+        self.tokens = [self._spell(token) for token in range(max(size, tokenizer.vocab_size))]
+        # The model never writes the tokens beyond its own, but a continued reply may need them.
+        self.tokens += sorted({bytes([byte]) for byte in range(255)}.difference(self.tokens))
+        self._bytes = {text[0]: token for token, text in enumerate(self.tokens) if len(text) == 1}
+        self.eos_token_id = len(self.tokens)
+        self.tokens.append(_SPECIAL + b"<|end of the grammar|>")
+
+    def __call__(self, text: bytes) -> list[int]:
+        for tokens in self._attempts(text):
+            if b"".join(self.tokens[token] for token in tokens) == text:
+                return tokens
+        return [self._bytes[byte] for byte in text]
+
+    def _spell(self, token: int) -> bytes:
+        unused = b"<[%d]>" % token  # as llguidance spells an id that has no text
+        known = token < self._tokenizer.vocab_size
+        text = self._tokenizer.decode_bytes([token]) if known else unused
+        return (
+            _SPECIAL + text if text == unused or self._tokenizer.is_special_token(token) else text
+        )
+
+    def _attempts(self, text: bytes) -> Iterator[list[int]]:
+        yield self._tokenizer.tokenize_bytes(text)
+        yield self._tokenizer.greedy_tokenize(text.decode())
 
 
 class Vocabulary:
@@ -36,14 +74,21 @@ class Vocabulary:
         """Or else why it cannot be had. The first call holds the GIL for up to seconds."""
         with self._lock:
             if self._prepared is None:
-                try:
-                    tokenizer = tokenizers.Tokenizer.from_str(self._path.read_text("utf-8-sig"))
-                    tokenizer.add_special_tokens([_END])
-                    end = tokenizer.token_to_id(_END) or 0
-                    self._prepared = LLTokenizer(tokenizer.to_str(), max(self.size, end + 1), end)
-                except Exception as error:  # the only type that `tokenizers` raises
-                    self._prepared = f"this model's tokenizer supports no grammar ({error})"
+                self._prepared = self._load()
             return self._prepared
+
+    def _load(self) -> LLTokenizer | str:
+        try:
+            tokenizer = LLTokenizer(self._path.read_text("utf-8-sig").lstrip(), slices=[])
+        except (FileNotFoundError, ValueError) as error:
+            return f"this model's tokenizer supports no grammar ({error})"
+        return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, self.size)))
+
+
+class _Start(msgspec.Struct):
+    """What the router adds to llguidance's format."""
+
+    given: list[str | int] = []  # the text and the markers that a continued reply begins with
 
 
 class Grammar:
@@ -69,8 +114,17 @@ class Grammar:
                 if isinstance(tokenizer := self._vocabulary.prepare(), str):
                     raise self._failure(tokenizer)
                 self._end = tokenizer.eos_token
-                self._compiled = LLMatcher(tokenizer, self._definition, log_level=0)
+                self._compiled = self._compile(tokenizer)
             return self._compiled.deep_copy()
+
+    def _compile(self, tokenizer: LLTokenizer) -> LLMatcher:
+        definition = self._definition
+        matcher = LLMatcher(tokenizer, definition, log_level=0, limits=parser_limits(definition))
+        if not matcher.is_error() and definition.startswith("{"):  # and not plain Lark
+            for piece in msgspec.json.decode(definition, type=_Start).given:
+                tokens = [piece] if isinstance(piece, int) else tokenizer.greedy_tokenize(piece)
+                matcher.consume_tokens(tokens)
+        return matcher
 
     def next_tokens(self, matcher: LLMatcher) -> Mask:
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
@@ -96,7 +150,7 @@ class Guide:
         self.was_late = False
         self._grammar = grammar
         self._tokens = tokens
-        self._consumed = prompt_length
+        self._prompt_length = self._consumed = prompt_length
         self._matcher: LLMatcher | None = None
         self._latest: tuple[int, Future[list[Mask]]] | None = None
 
@@ -110,11 +164,13 @@ class Guide:
         return self._latest[1]
 
     def _compute(self, known: int, drafts: Sequence[int]) -> list[Mask]:
-        matcher = self._matcher = self._matcher or self._grammar.matcher()
-        if known > self._consumed:
-            matcher.consume_tokens(self._tokens[self._consumed : known])
-            self._consumed = known
-        masks = [self._grammar.next_tokens(matcher)]
+        try:
+            masks = [self._grammar.next_tokens(matcher := self._advance(known))]
+        except InvalidRequestError:
+            # A lexer keeps every state that a mask has visited, up to a limit. A new one has
+            # only those of the output, as it would after a failover.
+            self._matcher, self._consumed = None, self._prompt_length
+            masks = [self._grammar.next_tokens(matcher := self._advance(known))]
         # A failure ahead is reported only if the output gets there.
         with contextlib.suppress(InvalidRequestError):
             for token in drafts:
@@ -125,3 +181,10 @@ class Guide:
                 matcher.consume_token(token)
                 masks.append(self._grammar.next_tokens(matcher))
         return masks
+
+    def _advance(self, known: int) -> LLMatcher:
+        matcher = self._matcher = self._matcher or self._grammar.matcher()
+        if known > self._consumed:
+            matcher.consume_tokens(self._tokens[self._consumed : known])
+            self._consumed = known
+        return matcher

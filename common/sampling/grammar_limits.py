@@ -2,18 +2,17 @@
 
 from llguidance import LLParserLimits
 
-_ITEMS_FOR_DEPTH = 2**14
-_ROWS_IN_A_STEP = 128
-
 
 def parser_limits(definition: str) -> LLParserLimits:
-    """A row of the parser has room for the whole grammar, so no choice is too wide for it."""
-    items = _ITEMS_FOR_DEPTH + len(definition)
+    """They grow with the grammar, so that no choice in it is too wide for the parser.
+
+    The fixed parts are for ambiguity and right recursion, whose cost grows with the output.
+    """
     return LLParserLimits(
-        max_items_in_row=items,
-        step_max_items=_ROWS_IN_A_STEP * items,
+        max_items_in_row=2**14 + len(definition),
+        step_max_items=2**18 + 8 * len(definition),
         initial_lexer_fuel=20_000_000,
-        step_lexer_fuel=20_000_000,
+        step_lexer_fuel=5_000_000,
         max_grammar_size=1_000_000,
         verbose_errors=False,
     )

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from splitserve.common.errors import InvalidRequestError
 from splitserve.router.conversation import Tool
-from splitserve.router.grammar.forms import Form, json_grammar, quote
+from splitserve.router.grammar.forms import Form
+from splitserve.router.grammar.literals import quote
 from splitserve.router.json_input import Json
 from splitserve.router.text.markup import ARGS, CALL_ID, THINK, UNTHINK, Markup, ToolFormat
 from splitserve.router.text.tokenizer import Tokenizer
@@ -18,7 +19,7 @@ class Draft:
     """A grammar that has yet to be checked."""
 
     field: str
-    grammars: str  # a JSON list, of which the first refers to the others
+    source: str  # the arguments of `compile_draft`, as JSON
 
 
 def draft_grammar(form: Form | None, markup: Markup, tokenizer: Tokenizer) -> Draft | None:
@@ -26,11 +27,14 @@ def draft_grammar(form: Form | None, markup: Markup, tokenizer: Tokenizer) -> Dr
         form = None  # it is the form of an answer, and this reply gives none
     elif form is None and not any(tool.strict for tool in markup.tools):
         return None
+    field = "tools" if form is None else form.field
     grammars = _Assembly(markup, tokenizer).grammars(form)
-    draft = Draft("tools" if form is None else form.field, json.dumps(grammars, ensure_ascii=False))
-    if len(draft.grammars.encode()) > MAX_GRAMMAR_BYTES:
-        raise InvalidRequestError(draft.field, f"may have {MAX_GRAMMAR_BYTES} bytes in all")
-    return draft
+    if len(json.dumps(grammars, ensure_ascii=False).encode()) > MAX_GRAMMAR_BYTES:
+        raise InvalidRequestError(field, f"may have {MAX_GRAMMAR_BYTES} bytes in all")
+    ids = {marker: tokenizer.added_id(marker) for marker in markup.markers}
+    markers = {marker: token for marker, token in ids.items() if token is not None}
+    source = {"grammars": grammars, "given": markup.given, "markers": markers}
+    return Draft(field, json.dumps(source, ensure_ascii=False))
 
 
 class _Assembly:
@@ -43,6 +47,7 @@ class _Assembly:
         self._inner: list[Json] = []
 
     def grammars(self, form: Form | None) -> list[Json]:
+        """The first refers to the others."""
         if form is not None and not self._markup.markers:
             return [form.grammar]
         answers = [] if form is None else [self._refer_to(form.grammar)]
@@ -51,7 +56,7 @@ class _Assembly:
             answers.append(self._calls(tool_format, with_text))
         answer = f"({' | '.join(answers)})"
         start = f"start: {self._after_thinking(answer)}"
-        return [{"lark_grammar": "\n".join([start, *self._rules])}, *self._inner]
+        return [{"lark": "\n".join([start, *self._rules])}, *self._inner]
 
     def _after_thinking(self, answer: str) -> str:
         if self._markup.thinking == "never":
@@ -84,7 +89,7 @@ class _Assembly:
         if not (tool.strict or self._markup.must_call):
             schema = {}
         # A grammar of its own, so that each `$ref` finds its definitions.
-        arguments = self._refer_to(json_grammar(schema | {"type": "object"}))
+        arguments = self._refer_to({"schema": schema | {"type": "object"}, "tool": tool.name})
         if not form.name_first:
             head = f'{{"name": "{tool.name}", "{form.arguments_key}":'
             return f'{quote(head)} " "? {arguments} "}}"'
@@ -99,11 +104,12 @@ class _Assembly:
         return quote(text) if text else ""
 
     def _text_through(self, marker: str) -> str:
-        if self._tokenizer.added_id(marker) is not None:
-            return f"TEXT {self._marker(marker)}"
+        """The reply's parser sees a marker that is spelled out, so the grammar must too."""
         name = f"through_{len(self._rules)}"
         self._rules.append(f"{name}[lazy]: TEXT {quote(marker)}")
-        return name
+        if self._tokenizer.added_id(marker) is None:
+            return name
+        return f"({name} | TEXT {self._marker(marker)})"
 
     def _refer_to(self, grammar: Json) -> str:
         name = f"inner_{len(self._inner)}"

@@ -2,12 +2,12 @@
 
 import asyncio
 import json
+import signal
 import subprocess
 import sys
 import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from splitserve.common.errors import InvalidRequestError, OverloadedError, RequestError
 from splitserve.router.grammar.assembly import Draft
@@ -17,7 +17,9 @@ _WALL_SECONDS = 120
 _QUICK_CPU_SECONDS = 1
 _REMEMBERED_CHARACTERS = 2**25
 _CHARACTERS_PER_ENTRY = 1024
-_TRIAL = Path(__file__).with_name("trial.py")
+_TRIAL = "splitserve.router.grammar.trial"
+# Out of time, of stack or of memory. Any other signal is not the grammar's doing.
+_EXHAUSTED = (signal.SIGXCPU, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
 
 Verdict = dict[str, str]
 
@@ -34,53 +36,57 @@ class GrammarChecker:
         self._lock = threading.Lock()
 
     async def define(self, draft: Draft) -> str:
-        """The grammar in llguidance's own format."""
-        run, grammars = asyncio.get_running_loop().run_in_executor, draft.grammars
+        """The grammar as workers take it."""
+        run, source = asyncio.get_running_loop().run_in_executor, draft.source
         verdict = (
-            self._recall(grammars)
-            or await run(_quick, self._judge, grammars, _QUICK_CPU_SECONDS, {})
-            or await run(_slow, self._judge, grammars, CPU_SECONDS, _TOO_COMPLEX)
+            self._recall(source)
+            or await run(_quick, self._judge, source, _QUICK_CPU_SECONDS, {})
+            or await run(_slow, self._judge, source, CPU_SECONDS, _TOO_COMPLEX)
         )
         if "problem" in verdict:
             raise InvalidRequestError(draft.field, verdict["problem"].strip()[:500])
         return verdict["definition"]
 
-    def _judge(self, grammars: str, cpu_seconds: int, if_it_dies: Verdict) -> Verdict:
+    def _judge(self, source: str, cpu_seconds: int, if_it_dies: Verdict) -> Verdict:
         # Another request may have brought the same grammar while this one waited.
-        verdict = self._recall(grammars) or _run_trial(grammars, cpu_seconds) or if_it_dies
+        verdict = self._recall(source) or _run_trial(source, cpu_seconds) or if_it_dies
         if verdict:
-            self._remember(grammars, verdict)
+            self._remember(source, verdict)
         return verdict
 
-    def _recall(self, grammars: str) -> Verdict | None:
+    def _recall(self, source: str) -> Verdict | None:
         with self._lock:
-            if grammars in self._verdicts:
-                self._verdicts.move_to_end(grammars)
-            return self._verdicts.get(grammars)
+            if source in self._verdicts:
+                self._verdicts.move_to_end(source)
+            return self._verdicts.get(source)
 
-    def _remember(self, grammars: str, verdict: Verdict) -> None:
+    def _remember(self, source: str, verdict: Verdict) -> None:
         with self._lock:
-            if grammars not in self._verdicts:
-                self._verdicts[grammars] = verdict
-                self._characters += len(grammars) + _CHARACTERS_PER_ENTRY
+            if source not in self._verdicts:
+                self._verdicts[source] = verdict
+                self._characters += _size(source, verdict)
             while self._characters > _REMEMBERED_CHARACTERS:
-                oldest, _ = self._verdicts.popitem(last=False)
-                self._characters -= len(oldest) + _CHARACTERS_PER_ENTRY
+                self._characters -= _size(*self._verdicts.popitem(last=False))
 
 
-def _run_trial(grammars: str, cpu_seconds: int) -> Verdict | None:
+def _size(source: str, verdict: Verdict) -> int:
+    return len(source) + sum(map(len, verdict.values())) + _CHARACTERS_PER_ENTRY
+
+
+def _run_trial(source: str, cpu_seconds: int) -> Verdict | None:
     """Nothing, if the grammar killed the process or used up its time."""
-    command = [sys.executable, "-P", str(_TRIAL), str(cpu_seconds)]
+    command = [sys.executable, "-P", "-m", _TRIAL, str(cpu_seconds)]
     try:
         trial = subprocess.run(
-            command, input=grammars.encode(), capture_output=True, timeout=_WALL_SECONDS
+            command, input=source.encode(), capture_output=True, timeout=_WALL_SECONDS
         )
     except (subprocess.TimeoutExpired, OSError) as error:
         cause = type(error).__name__
         raise OverloadedError(f"the router is too busy to check a grammar ({cause})") from None
-    if trial.returncode < 0:
+    if -trial.returncode in _EXHAUSTED:
         return None
-    if not trial.stdout:
-        raise RequestError(f"checking a grammar failed: {trial.stderr[-500:]!r}")
+    if trial.returncode:
+        details = trial.stderr[-500:].decode(errors="replace") or f"status {trial.returncode}"
+        raise RequestError(f"checking a grammar failed: {details}")
     verdict: Verdict = json.loads(trial.stdout)
     return verdict

@@ -162,9 +162,10 @@ class Keywords:
         is_tuple = isinstance(self.given.get("items"), list)
         listed, others = ("items", "additionalItems") if is_tuple else ("prefixItems", "items")
         rest, obstacle = self.goal(others), ""
-        if others not in self.given and (rest := self.goal("unevaluatedItems")) != ANY:
-            if self.given.keys() & {"$ref", "allOf", "contains", *_CONDITIONAL}:
-                rest, obstacle = ANY, f"{self.place('unevaluatedItems')} cannot be enforced"
+        if others not in self.given:
+            rest = self.goal(keyword := "unevaluatedItems")
+            if rest != ANY and self.given.keys() & {"$ref", "allOf", "contains", *_CONDITIONAL}:
+                rest, obstacle = ANY, f"{self.place(keyword)} cannot be enforced"
         contains = []
         if "contains" in self.given:
             number = self._count("Contains", least=1)

@@ -12,8 +12,6 @@ from itertools import pairwise
 from math import gcd, inf, lcm
 from typing import Any, NamedTuple, TypeVar
 
-
-
 K = TypeVar("K")
 
 

@@ -101,8 +101,10 @@ class Solver:
             return self._both(start, self.shapes(goal), cause)
 
         match keyword:
-            case "properties" if any(isinstance(shape, Object) for shape in shapes):
-                listed = Object(order=tuple(keywords.get(keyword, dict)))
+            case "properties" | "additionalProperties" if any(
+                isinstance(shape, Object) for shape in shapes
+            ):
+                listed = Object(order=tuple(keywords.get("properties", dict)))
                 return [shape & listed if isinstance(shape, Object) else shape for shape in shapes]
             case "const":
                 return self._both(shapes, exactly([keywords.given[keyword]]), cause)
@@ -117,7 +119,9 @@ class Solver:
                 options = [shape for goal in keywords.goals(keyword) for shape in self.shapes(goal)]
                 return self._both(shapes, options, cause)
             case "oneOf":
-                return self._only_one([narrowed(shapes, g) for g in keywords.goals(keyword)], keywords)
+                return self._only_one(
+                    [narrowed(shapes, g) for g in keywords.goals(keyword)], keywords
+                )
             case "not":
                 return self._minus(shapes, self.shapes(keywords.goal(keyword)), cause)
             case "if" if keywords.given.keys() & {"then", "else"}:

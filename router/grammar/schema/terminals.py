@@ -1,7 +1,6 @@
 """Regular languages, as Lark terminals. llguidance answers the questions about them."""
 
 import hashlib
-import json
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -9,6 +8,7 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLTokenizer
 
 from splitserve.common.sampling.grammar_limits import parser_limits
+from splitserve.router.grammar.literals import quote
 from splitserve.router.grammar.schema.errors import SchemaError
 
 _BYTES = LLTokenizer("byte", slices=[])
@@ -30,11 +30,6 @@ class Terminal:
         if len(self.body) > _LONGEST_INLINE:
             return self.name
         return f"({self.body})" if self.parts else self.body
-
-
-def quote(text: str) -> str:
-    """As a Lark literal, which may not hold DEL as it is."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def literal(text: str) -> Terminal:
