@@ -19,6 +19,12 @@ def machine_id() -> str:
         return socket.gethostname()
 
 
+def ipc_domain() -> str:
+    """The same for processes that can read each other's memory, unlike those of two containers."""
+    namespaces = (Path("/proc/self/ns", kind) for kind in ("pid", "ipc"))
+    return " ".join([machine_id(), *(ns.readlink().name for ns in namespaces if ns.is_symlink())])
+
+
 def shared_memory() -> tuple[int, int]:
     """The bytes of /dev/shm, and the free ones."""
     try:

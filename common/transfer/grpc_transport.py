@@ -48,6 +48,9 @@ class GrpcTransport:
         if received != ranges.total_bytes:
             raise HandoffError(f"a gRPC read gave {received} bytes of {ranges.total_bytes}")
 
+    async def probe(self, source: Source, span: Span) -> None:
+        """It is the last resort, so it is never set aside."""
+
     def forget(self, owner_id: str) -> None:
         pass
 

@@ -1,4 +1,8 @@
-"""Moves blocks with one-sided NIXL reads, over whatever UCX finds: shared memory, RDMA or TCP.
+"""Moves blocks with one-sided NIXL reads, over shared memory, RDMA or a direct path between GPUs.
+
+Over TCP, UCX emulates a read with messages that the owner answers. If the reader has gone by then,
+the owner aborts on the failed send, or crashes as it frees the replies that were still queued. No
+error handling mode covers those replies, so emulation is off and such pairs use gRPC.
 
 NIXL cannot cancel a read. Its bytes still land after the request is released and the peer
 invalidated, so a read that is no longer wanted is polled until it completes or its peer is gone.
@@ -6,18 +10,23 @@ invalidated, so a read that is no longer wanted is polled until it completes or 
 
 import asyncio
 import contextlib
+import os
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
+from torch import Tensor
 
+from splitserve.common import machine
+from splitserve.common.bugs import BUGS
 from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import HandoffError
+from splitserve.common.spans import Span
 from splitserve.common.tasks import to_the_end
 from splitserve.common.transfer.planner import Offsets, Ranges
-from splitserve.common.transfer.transport import Source, owner_of
+from splitserve.common.transfer.transport import PROBE_BYTES, Source, owner_of
 from splitserve.common.transfer.ucx_options import configure_ucx
 from splitserve.protos.v1 import transfer_pb2
 
@@ -26,6 +35,8 @@ T = TypeVar("T")
 _IDLE_PROGRESS_MICROSECONDS = 100_000
 _SHORTEST_POLL_SECONDS = 0.001
 _LONGEST_POLL_SECONDS = 0.1
+# The user's own UCX_* variables win over engine_config.
+_BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer", "engine_config": "PROTO_EMULATION_ENABLE=n"}
 
 
 class NixlTransport:
@@ -46,9 +57,18 @@ class NixlTransport:
         self._nixl = nixl
         self._agent = nixl.nixlAgent(agent_name, config)
         self.plugins: list[str] = sorted(self._agent.getAvailPlugins())
-        self._backends = [self._agent.createBackend("UCX", {"ucx_error_handling_mode": "peer"})]
+        self._backends = [self._agent.createBackend("UCX", _BACKEND_OPTIONS)]
         self._memory = storage.memory
-        self._region = self._register()
+        self._region = self._register(self._memory)
+        self._scratch = storage.device.allocate(PROBE_BYTES)
+        self._register(self._scratch)
+        self._ipc_domain = machine.ipc_domain()
+        # Without any of these it is no use trying a remote peer, and UCX would log errors.
+        self.reaches_remote_peers = (
+            storage.device.is_gpu
+            or bool(machine.rdma_devices())
+            or os.environ.get("UCX_PROTO_EMULATION_ENABLE", "n") != "n"
+        )
 
         # Over shared memory, posting a read does the copy, so it stays off the event loop.
         self._thread = ThreadPoolExecutor(1, "nixl", storage.device.activate)
@@ -58,9 +78,10 @@ class NixlTransport:
 
     def advertise(self, shard: transfer_pb2.Shard) -> None:
         if self._region is None:
-            self._region = self._register()
+            self._region = self._register(self._memory)
         shard.nixl.metadata = self._agent.getLocalMD()
-        shard.nixl.base_address = self._base
+        shard.nixl.base_address = self._memory.data_ptr()
+        shard.nixl.ipc_domain = self._ipc_domain
         if self._gpu is not None:
             shard.nixl.gpu = self._gpu
 
@@ -69,10 +90,15 @@ class NixlTransport:
         self._region = None
 
     def reaches(self, shard: transfer_pb2.Shard) -> bool:
-        return shard.HasField("nixl")
+        is_local = shard.nixl.ipc_domain == self._ipc_domain
+        return shard.HasField("nixl") and (is_local or self.reaches_remote_peers)
 
     async def read(self, source: Source, ranges: Ranges) -> None:
-        await to_the_end(self._read_to_the_end(source, ranges))
+        await to_the_end(self._read_into(self._memory, source, ranges))
+
+    async def probe(self, source: Source, span: Span) -> None:
+        ranges = Ranges(*np.array([[span.start], [0], [len(span)]]))
+        await to_the_end(self._read_into(self._scratch, source, ranges))
 
     def forget(self, owner_id: str) -> None:
         # Invalidating a peer would hide the state of its reads, and not stop them.
@@ -82,18 +108,17 @@ class NixlTransport:
             self._to_forget.discard(owner_id)
             self._thread.submit(self._invalidate, owner_id)
 
-    def _register(self) -> Any:
-        self._base = self._memory.data_ptr()
-        span = self._base, self._memory.nbytes, self._gpu or 0, ""
+    def _register(self, memory: Tensor) -> Any:
+        span = memory.data_ptr(), memory.nbytes, self._gpu or 0, ""
         region = self._nixl.nixlRegDList(self._segment(self._gpu), [span])
         self._agent.registerMem(region, self._backends)
         return region
 
-    async def _read_to_the_end(self, source: Source, ranges: Ranges) -> None:
+    async def _read_into(self, memory: Tensor, source: Source, ranges: Ranges) -> None:
         owner_id = owner_of(source.lease)
         self._reads[owner_id] += 1
         try:
-            request = await self._call(self._create_request, source, ranges)
+            request = await self._call(self._create_request, memory, source, ranges)
             try:
                 await self._post_and_poll(request)
             finally:
@@ -116,10 +141,12 @@ class NixlTransport:
     async def _call(self, function: Callable[..., T], *args: object) -> T:
         try:
             return await asyncio.wrap_future(self._thread.submit(function, *args))
+        except BUGS:
+            raise
         except Exception as error:  # NIXL's exceptions share no other base
             raise HandoffError(f"a NIXL read failed: {error}") from None
 
-    def _create_request(self, source: Source, ranges: Ranges) -> Any:
+    def _create_request(self, memory: Tensor, source: Source, ranges: Ranges) -> Any:
         names, endpoint = (
             self._remote_names.setdefault(owner_of(source.lease), {}),
             source.shard.nixl,
@@ -129,7 +156,7 @@ class NixlTransport:
         their_gpu = endpoint.gpu if endpoint.HasField("gpu") else None
         return self._agent.createXferReq(
             self._nixl.NIXL_READ,
-            self._descriptors(self._base + ranges.target, ranges.lengths, self._gpu),
+            self._descriptors(memory.data_ptr() + ranges.target, ranges.lengths, self._gpu),
             self._descriptors(endpoint.base_address + ranges.source, ranges.lengths, their_gpu),
             names[source.rank],
             "",

@@ -18,9 +18,10 @@ from splitserve.common.rpc.messages import layout_from_proto, pool_of, span_to_p
 from splitserve.common.spans import Span
 from splitserve.common.tasks import to_the_end, together
 from splitserve.common.transfer.checksums import checksum
-from splitserve.common.transfer.peers import Owner, Peer
+from splitserve.common.transfer.owner import Owner
+from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges, Read, Round, plan_pull
-from splitserve.common.transfer.transport import Source
+from splitserve.common.transfer.transport import Source, Transport
 from splitserve.kernels.ops import Ops, Pages
 from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, Lease
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub
@@ -49,6 +50,7 @@ class _Origin:
     peer: Peer
     owner: Owner
     lease: Lease
+    transport: Transport
 
 
 class Reader:
@@ -63,7 +65,8 @@ class Reader:
 
     async def read(self, peer: Peer, lease: Lease, everything: list[Wanted]) -> Receipt:
         """However it ends, even cancelled, it ends only once nothing more can be written."""
-        origin, mismatches = _Origin(peer, peer.identify(lease), lease), 0
+        owner = peer.identify(lease)
+        origin, mismatches = _Origin(peer, owner, lease, owner.transport_for(lease)), 0
         for wanted in everything:
             target = self._storage.pools[wanted.pool]
             for round_ in self.plan(lease, wanted):
@@ -71,7 +74,7 @@ class Reader:
                     mismatches += await self._land(origin, wanted.pool, round_, target)
                 else:
                     mismatches += await self._stage(origin, wanted, round_)
-        return Receipt(origin.owner.transport_for(lease).name, mismatches)
+        return Receipt(owner.or_fallback(origin.transport).name, mismatches)
 
     def plan(self, lease: Lease, wanted: Wanted) -> list[Round]:
         return plan_pull(
@@ -99,7 +102,7 @@ class Reader:
         blocks = 1 + max(read.landing_blocks[-1] for read in round_.reads)
         size = target.layout.block_size
         skipped = tokens.start // size - wanted.tokens.start // size
-        async with origin.owner.staging_turn(origin.lease), self.staging_buffer() as offset:
+        async with origin.owner.staging_turn(origin.transport), self.staging_buffer() as offset:
             staging = Pool(layout, blocks, target.memory, offset)
             mismatches = await self._land(origin, wanted.pool, round_, staging)
             scatter = partial(
@@ -126,9 +129,8 @@ class Reader:
             shard, ranges = lease.shards[read.rank], read.ranges
             source = Source(origin.peer.channel_to(shard), lease, read.rank)
             origins = ranges.source + pool_of(shard, pool).offset
-            await origin.owner.read(
-                source, Ranges(origins, ranges.target + landing.offset, ranges.lengths)
-            )
+            placed = Ranges(origins, ranges.target + landing.offset, ranges.lengths)
+            await origin.owner.read(origin.transport, source, placed)
             return verify and await _differs(self._storage.device, source, pool, read, landing)
 
         return sum(await together(map(one, round_.reads)))

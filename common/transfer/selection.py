@@ -3,6 +3,7 @@
 import logging
 import os
 
+from splitserve.common.bugs import BUGS
 from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import StartupError
 from splitserve.common.extras import require_extra
@@ -35,12 +36,16 @@ def open_transports(
         require_extra("ucx", "--transport ucx")
         try:
             return [UcxTransport(storage, loopback_only), fallback]
+        except BUGS:
+            raise
         except Exception as error:  # UCXX's exceptions share no other base
             raise StartupError(
                 f"UCX did not start ({error}). Check the UCX_* variables, or drop --transport."
             ) from None
     try:
-        return [NixlTransport(name, storage, loopback_only), fallback]
+        nixl = NixlTransport(name, storage, loopback_only)
+    except BUGS:
+        raise
     except Exception as error:  # not installed, or any of NIXL's unrelated exception types
         if settings.transport == "nixl":
             raise StartupError(
@@ -48,3 +53,6 @@ def open_transports(
             ) from None
         logger.warning("NIXL did not start (%s), so KV blocks will move over gRPC", error)
         return [fallback]
+    if not (loopback_only or nixl.reaches_remote_peers):
+        logger.info("There is no RDMA device, so KV blocks from other hosts or containers use gRPC")
+    return [nixl, fallback]

@@ -5,8 +5,11 @@ from typing import Protocol
 
 import grpc
 
+from splitserve.common.spans import Span
 from splitserve.common.transfer.planner import Ranges
 from splitserve.protos.v1 import transfer_pb2
+
+PROBE_BYTES = 4096
 
 
 def owner_of(lease: transfer_pb2.Lease) -> str:
@@ -42,6 +45,12 @@ class Transport(Protocol):
         """Copies into this rank's memory, or raises `HandoffError`.
 
         However it ends, even cancelled, it ends only once no more bytes can land.
+        """
+
+    async def probe(self, source: Source, span: Span) -> None:
+        """Reads up to `PROBE_BYTES` and throws them away, or raises `HandoffError`.
+
+        They land outside the rank's memory, so they may do so at any later time.
         """
 
     def forget(self, owner_id: str) -> None:

@@ -13,13 +13,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
+import numpy as np
 
+from splitserve.common.bugs import BUGS
 from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import HandoffError
 from splitserve.common.spans import Span
 from splitserve.common.tasks import mark_error_as_seen, to_the_end
 from splitserve.common.transfer.planner import Ranges
-from splitserve.common.transfer.transport import Source
+from splitserve.common.transfer.transport import PROBE_BYTES, Source
 from splitserve.common.transfer.ucx_options import configure_ucx
 from splitserve.common.transfer.ucx_worker import Job, UcxWorker
 from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
@@ -31,6 +33,7 @@ _STRAGGLER_SECONDS = 30
 
 @dataclass(slots=True)
 class _Read:
+    memory: Any
     missing: dict[int, slice]  # by tag
     is_wanted: bool = True
     under_way: deque[Any] = field(default_factory=deque)
@@ -42,7 +45,10 @@ class UcxTransport:
     def __init__(self, storage: Storage, loopback_only: bool) -> None:
         configure_ucx(loopback_only, storage.device.is_gpu)
         storage.device.activate()
-        self._memory = storage.memory if storage.device.is_gpu else storage.memory.numpy()
+        self._memory, self._scratch = (
+            memory if storage.device.is_gpu else memory.numpy()
+            for memory in (storage.memory, storage.device.allocate(PROBE_BYTES))
+        )
         self._reads: dict[int, _Read] = {}
         self._waste = bytearray(1)
         self._worker = UcxWorker(storage.device.activate, self._receive)
@@ -57,6 +63,13 @@ class UcxTransport:
         return shard.ucx
 
     async def read(self, source: Source, ranges: Ranges) -> None:
+        await self._read_into(self._memory, source, ranges)
+
+    async def probe(self, source: Source, span: Span) -> None:
+        ranges = Ranges(*np.array([[span.start], [0], [len(span)]]))
+        await self._read_into(self._scratch, source, ranges)
+
+    async def _read_into(self, memory: Any, source: Source, ranges: Ranges) -> None:
         read_id, lengths = secrets.randbits(64 - _INDEX_BITS), ranges.lengths.tolist()
         request = transfer_pb2.SendRequest(
             ranges=transfer_pb2.ReadRequest(
@@ -66,7 +79,7 @@ class UcxTransport:
             first_tag=read_id << _INDEX_BITS,
         )
         self._reads[read_id] = read = _Read(
-            _by_tag(request.first_tag, ranges.target.tolist(), lengths)
+            memory, _by_tag(request.first_tag, ranges.target.tolist(), lengths)
         )
         landed = asyncio.wrap_future(self._worker.start(self._land(read)))
         call = transfer_pb2_grpc.TransferStub(source.channel).Send(request)
@@ -107,6 +120,8 @@ class UcxTransport:
                 endpoint.tag_send(worker.array(self._memory[part]), worker.tag(tag))
                 for tag, part in parts
             )
+        except BUGS:
+            raise
         except Exception as error:  # UCXX's exceptions share no other base
             raise HandoffError(f"UCX cannot reach the reader: {error}") from None
         yield from _until_over(sends, lambda: False)
@@ -120,7 +135,7 @@ class UcxTransport:
         part = read.missing.get(tag) if read and read.is_wanted else None
         if read and part and part.stop - part.start == probe.length:
             del read.missing[tag]
-            target = worker.array(self._memory[part])
+            target = worker.array(read.memory[part])
             read.under_way.append(worker.native.tag_recv_with_handle(target, probe))
         else:
             worker.native.tag_recv_with_handle(worker.array(self._waste), probe)

@@ -116,17 +116,18 @@ class DoctorService(DoctorServicer):
         pieces = Span(0, offer.length).pieces(_RANGE_BYTES) * _COPIES_PER_READ
         starts, lengths = np.array([(piece.start, len(piece)) for piece in pieces], np.int64).T
         ranges = Ranges(offer.offset + starts, at + starts, lengths)
-        await owner.read(source, ranges)  # this one connects, and falls back if it must
+        transport = owner.transport_for(offer.lease)
+        await owner.read(transport, source, ranges)  # this one connects, and falls back if it must
 
         before = await asyncio.to_thread(machine.tcp_bytes_received)
         result, started = MeasureResponse(), time.perf_counter()
         while result.seconds < _MEASURE_SECONDS:
-            await owner.read(source, ranges)
+            await owner.read(transport, source, ranges)
             result.moved_bytes += ranges.total_bytes
             result.seconds = time.perf_counter() - started
         after = await asyncio.to_thread(machine.tcp_bytes_received)
         result.tcp_bytes = sum(max(0, n - before.get(inode, 0)) for inode, n in after.items())
-        result.transport = owner.transport_for(offer.lease).name
+        result.transport = owner.or_fallback(transport).name
 
         arrived = await asyncio.to_thread(self._storage.read, [slice(at, at + offer.length)])
         if xxhash.xxh3_64_intdigest(arrived) != offer.checksum:

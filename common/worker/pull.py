@@ -27,7 +27,8 @@ from splitserve.common.tasks import mark_error_as_seen
 from splitserve.common.telemetry.scope import current_scope, span
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.link import Link
-from splitserve.common.transfer.peers import Peer, seconds_allowed
+from splitserve.common.transfer.owner import seconds_allowed
+from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import check_readable
 from splitserve.common.transfer.reader import Wanted
 from splitserve.common.worker.commands import Fetch

@@ -482,22 +482,26 @@ class NixlEndpoint(_message.Message):
     METADATA_FIELD_NUMBER: _builtins.int
     BASE_ADDRESS_FIELD_NUMBER: _builtins.int
     GPU_FIELD_NUMBER: _builtins.int
+    IPC_DOMAIN_FIELD_NUMBER: _builtins.int
     metadata: _builtins.bytes
     """The owner agent's metadata."""
     base_address: _builtins.int
     """The address of the rank's memory in its process."""
     gpu: _builtins.int
     """The CUDA device that the memory is on. Unset for host memory."""
+    ipc_domain: _builtins.str
+    """Equal for processes that share a machine and its PID and IPC namespaces."""
     def __init__(
         self,
         *,
         metadata: _builtins.bytes = ...,
         base_address: _builtins.int = ...,
         gpu: _builtins.int | None = ...,
+        ipc_domain: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "gpu", b"gpu"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "base_address", b"base_address", "gpu", b"gpu", "metadata", b"metadata"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_gpu", b"_gpu", "base_address", b"base_address", "gpu", b"gpu", "ipc_domain", b"ipc_domain", "metadata", b"metadata"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__gpu: _TypeAlias = _typing.Literal["gpu"]  # noqa: Y015
     _WhichOneofArgType__gpu: _TypeAlias = _typing.Literal["_gpu", b"_gpu"]  # noqa: Y015

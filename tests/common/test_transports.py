@@ -5,25 +5,39 @@ import contextlib
 import itertools
 import os
 import signal
+import socket
+import subprocess
 import sys
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
+from splitserve.common import machine
 from splitserve.common.errors import HandoffError, StartupError
 from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.spans import Span
+from splitserve.common.transfer import owner as owners
 from splitserve.common.transfer.planner import Ranges
-from splitserve.common.transfer.transport import Source, owner_of
+from splitserve.common.transfer.transport import PROBE_BYTES, Source, owner_of
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, PrefillTarget
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 from tests.support.engines import generate, make_engine, random_prompt
-from tests.support.owners import LEASED_BYTES, contents, open_rank, owner
-from tests.support.programs import require_extra
+from tests.support.owners import (
+    LEASED_BYTES,
+    NIXL_OVER_TCP,
+    contents,
+    open_rank,
+    open_rank_with_fallback,
+    owner,
+    read_and_die,
+)
+from tests.support.programs import require_extra, require_program
 from tests.support.services import blocks_held, local_worker, soon
 
 pytestmark = pytest.mark.anyio
@@ -38,7 +52,8 @@ def name(request):
     name, _, wire = request.param.partition("/")
     if name == "ucx":
         require_extra("ucx")
-    with mock.patch.dict(os.environ, {"UCX_TLS": wire} if wire else {}):
+    over_tcp = NIXL_OVER_TCP if name == "nixl" else {"UCX_TLS": "tcp"}
+    with mock.patch.dict(os.environ, over_tcp if wire else {}):
         yield name
 
 
@@ -136,6 +151,78 @@ async def test_reading_from_an_owner_that_dies_fails(name, rank):
                 await read_on(link)
 
 
+@pytest.mark.parametrize(
+    "death", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)]
+)
+async def test_an_owner_outlives_a_reader_that_dies_in_mid_read(
+    name, rank, shared_owner, death, monkeypatch
+):
+    monkeypatch.delenv("UCX_PROTO_EMULATION_ENABLE", raising=False)  # it is the reader's choice
+    await asyncio.to_thread(read_and_die, name, shared_owner, death)
+    async with linked(rank, shared_owner) as link:
+        await link.read(EVERYTHING)
+        assert np.array_equal(link.memory, CONTENTS)
+        assert link.process.is_alive()
+
+
+def drop_connections(process, but_port):
+    """Ours to that process, as the kernel does at the end of a long cut."""
+    theirs = {connection.laddr for connection in psutil.Process(process.pid).net_connections("tcp")}
+    for connection in psutil.Process().net_connections("tcp"):
+        if connection.raddr in theirs and connection.raddr.port != but_port:
+            with socket.socket(fileno=os.dup(connection.fd)) as copy:
+                copy.shutdown(socket.SHUT_RDWR)
+
+
+@pytest.mark.parametrize("name", ["nixl/tcp"], indirect=True)
+async def test_a_pair_returns_to_nixl_after_losing_its_connection(name, monkeypatch):
+    monkeypatch.setattr(owners, "_FIRST_BACKOFF_SECONDS", 0.01)
+    storage, transports = open_rank_with_fallback(name)
+    memory = storage.memory.numpy()[:LEASED_BYTES]
+
+    async def read():
+        memory[:], chosen = 0, reading.transport_for(lease)
+        await reading.read(chosen, Source(channel, lease, 0), Ranges(*np.array(EVERYTHING).T))
+        assert np.array_equal(memory, CONTENTS)
+        return reading.or_fallback(chosen).name
+
+    with owner(name) as (process, lease, address):
+        reading = owners.Owner(owner_of(lease), transports, patience=60)
+        async with asyncio.timeout(120), connect(address) as channel:
+            assert await read() == name
+            drop_connections(process, but_port=int(address.rpartition(":")[2]))
+            assert await read() == "grpc"
+            while await read() != name:
+                pass
+
+
+@pytest.mark.parametrize("name", ["nixl", "ucx"], indirect=True)
+async def test_a_probe_needs_its_owner_and_none_of_the_ranks_memory(name, rank):
+    storage, transport = rank
+    storage.memory.zero_()
+    with owner(name) as (process, lease, address):
+        async with connect(address) as channel:
+            await transport.probe(Source(channel, lease, 0), Span(7, 7 + PROBE_BYTES))
+            assert not storage.memory.any()
+            process.kill()
+            process.join()
+            with pytest.raises(HandoffError):
+                await transport.probe(Source(channel, lease, 0), Span(0, 1))
+
+
+@pytest.mark.parametrize(("devices", "is_reached"), [([], False), (["mlx5_0"], True)])
+def test_nixl_tries_another_container_or_host_only_with_rdma(monkeypatch, devices, is_reached):
+    monkeypatch.delenv("UCX_PROTO_EMULATION_ENABLE", raising=False)
+    monkeypatch.setattr(machine, "rdma_devices", lambda: devices)
+    _, transport = open_rank("nixl")
+    transport.advertise(shard := Shard())
+    assert transport.reaches(shard)
+    contained = [require_program("unshare"), "--map-root-user", "--pid", "--fork", sys.executable]
+    code = "from splitserve.common import machine; print(end=machine.ipc_domain())"
+    shard.nixl.ipc_domain = subprocess.check_output([*contained, "-P", "-c", code], text=True)
+    assert transport.reaches(shard) == is_reached
+
+
 @pytest.mark.parametrize("name", ["ucx", "grpc"], indirect=True)  # NIXL's reads are one-sided
 async def test_an_owner_that_sees_the_reads_keeps_them_inside_the_lease(rank, shared_owner):
     async with linked(rank, shared_owner) as link:
@@ -168,5 +255,5 @@ async def test_a_handoff_between_block_sizes_gives_the_local_tokens(name, tiny):
 
 def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "ucxx", None)
-    with pytest.raises(StartupError, match=r"--transport ucx needs.*'splitserve\[ucx\]'"):
+    with pytest.raises(StartupError, match=r"--transport ucx needs.*'splitserve\[ucx\] @ URL'"):
         open_rank("ucx")

@@ -5,6 +5,8 @@ import contextlib
 import os
 import signal
 import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import grpc
 import psutil
@@ -15,25 +17,31 @@ from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.tasks import to_the_end
+from splitserve.common.transfer import owner as owners
 from splitserve.decode_service.generation import Generation
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.owners import NIXL_OVER_TCP
 from tests.support.processes import Process
 from tests.support.services import blocks_held, local_worker, soon
 
 pytestmark = pytest.mark.anyio
 PARAMS = SamplingParams(max_tokens=20, seed=4)
-# Over shared memory a read needs nothing of its owner, and so could not be made to stall.
-OVER_TCP = {"UCX_TLS": "tcp"}
 
 
 @pytest.fixture(scope="module")
 def owner(tiny):
     flags = ["--grpc-port=0", "--kv-cache-gb=0.01", "--peer-timeout=2"]
-    with Process("prefill", tiny, *flags, env=OVER_TCP) as process:
+    with Process("prefill", tiny, *flags, env=NIXL_OVER_TCP) as process:
         process.worker_address()
         yield process
+
+
+@pytest.fixture
+def over_tcp(monkeypatch):
+    for name, value in NIXL_OVER_TCP.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture
@@ -69,6 +77,14 @@ class Decoder:
             request.prefill.address, request.prefill.always = self._owner.worker_address(), True
         return DecodeStub(self.channel).Decode(request)
 
+    async def transport_of_a_handoff(self):
+        return (await collect(self.call(random_prompt(os.urandom(8).hex(), 20)))).route.transport
+
+    async def hand_off_until_it_is_over(self, transport):
+        async with asyncio.timeout(60):
+            while (used := await self.transport_of_a_handoff()) != transport:
+                assert used == "grpc"
+
 
 async def stop(owner):
     owner.popen.send_signal(signal.SIGSTOP)
@@ -86,8 +102,7 @@ async def collect(call):
 
 
 @pytest.fixture(params=["nixl", "grpc"])
-async def decoder(request, tiny, owner, prompt, monkeypatch):
-    monkeypatch.setenv("UCX_TLS", OVER_TCP["UCX_TLS"])
+async def decoder(request, tiny, owner, prompt, over_tcp):
     async with (
         local_worker("decode", tiny, transport=request.param) as (worker, address),
         connect(address) as channel,
@@ -123,9 +138,8 @@ async def test_the_output_really_comes_from_the_transferred_bytes(decoder, expec
 
 @pytest.mark.parametrize("block_size", [16, 24], ids=["in place", "staged"])
 async def test_with_verification_one_wrong_bit_discards_the_blocks_and_is_counted(
-    tiny, owner, prompt, expected, monkeypatch, block_size
+    tiny, owner, prompt, expected, over_tcp, block_size
 ):
-    monkeypatch.setenv("UCX_TLS", OVER_TCP["UCX_TLS"])
     async with (
         local_worker("decode", tiny, verify_transfers=True, block_size=block_size) as (worker, at),
         connect(at) as channel,
@@ -203,18 +217,46 @@ async def test_a_quarantine_that_fills_the_pool_fails_one_request_and_not_the_qu
 
 
 @pytest.mark.parametrize("decoder", ["nixl"], indirect=True)
-async def test_where_nixl_reads_fail_grpc_takes_over_for_good(decoder, expected):
-    attempts = []
+async def test_where_nixl_reads_fail_grpc_takes_over_until_a_probe_works(
+    decoder, expected, monkeypatch
+):
+    now, reads, probes = 0, [], []
+    monkeypatch.setattr(owners, "time", SimpleNamespace(monotonic=lambda: now))
 
-    async def failing(*arguments):
-        attempts.append(arguments)
-        raise HandoffError("no route")
+    def failing(attempts):
+        async def fail(*arguments):
+            attempts.append(now)
+            raise HandoffError("no route")
 
-    decoder.transport.read = failing
-    for _ in range(2):
+        return fail
+
+    with mock.patch.multiple(decoder.transport, read=failing(reads), probe=failing(probes)):
         reply = await collect(decoder.call())
         assert (reply.token_ids, reply.route.transport) == (expected, "grpc")
-    assert len(attempts) == 1
+        for now in [0.5, 1, 2, 3, 6, 7]:  # noqa: B007
+            assert await decoder.transport_of_a_handoff() == "grpc"
+    assert (reads, probes) == ([0], [1, 3, 7])
+    now = 15
+    await decoder.hand_off_until_it_is_over("nixl")
+
+
+@pytest.mark.parametrize("decoder", ["nixl"], indirect=True)
+async def test_a_probe_that_hangs_holds_up_no_request_and_pins_no_block(decoder, monkeypatch):
+    monkeypatch.setattr(owners, "_FIRST_BACKOFF_SECONDS", 0)
+    landed, probes = asyncio.Event(), []
+
+    async def hanging(*arguments):
+        probes.append(arguments)
+        await landed.wait()
+
+    with mock.patch.multiple(
+        decoder.transport, read=mock.AsyncMock(side_effect=HandoffError("no route")), probe=hanging
+    ):
+        assert [await decoder.transport_of_a_handoff() for _ in range(4)] == ["grpc"] * 4
+        await soon(lambda: blocks_held(decoder.worker) == 0)
+    assert len(probes) == 1
+    landed.set()
+    await decoder.hand_off_until_it_is_over("nixl")
 
 
 @pytest.mark.parametrize("block_size", [16, 24], ids=["in place", "staged"])
@@ -243,22 +285,18 @@ async def test_where_a_nixl_read_hangs_the_owner_ties_up_no_more_than_it_has(
 
 
 @pytest.mark.parametrize("decoder", ["nixl"], indirect=True)
-async def test_nixl_that_has_worked_is_used_again_once_its_stall_is_over(decoder):
+async def test_nixl_is_used_again_once_its_stall_is_over_though_it_never_worked(decoder):
     landed = asyncio.Event()
 
     async def late():
         await to_the_end(landed.wait())
         yield
 
-    async def transport():
-        return (await collect(decoder.call())).route.transport
-
-    assert await transport() == "nixl"
     decoder.around_reads(late)
-    assert [await transport(), await transport()] == ["", "grpc"]
+    assert [await decoder.transport_of_a_handoff() for _ in range(2)] == ["", "grpc"]
     landed.set()
     await soon(lambda: blocks_held(decoder.worker) == 0)
-    assert await transport() == "nixl"
+    await decoder.hand_off_until_it_is_over("nixl")
 
 
 @pytest.mark.parametrize("decoder", ["grpc"], indirect=True)

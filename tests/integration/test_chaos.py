@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.support.engines import random_prompt
+from tests.support.owners import NIXL_OVER_TCP
 from tests.support.processes import eventually, up
 from tests.support.streams import Stream, all_ready, describe
 
@@ -88,24 +89,24 @@ LONG = on("decode", 23) + on("prefill", 7, SIGNALS[:2]) + on("prefill", 2, SIGNA
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
-    ("family", "proposer", "ucx", "faults", "least"),
+    ("family", "proposer", "env", "faults", "least"),
     [
-        ("nemotron_h", "draft", "all", SHORT, {"decode": 2, "prefill": 1}),
+        ("nemotron_h", "draft", {}, SHORT, {"decode": 2, "prefill": 1}),
         pytest.param(
-            "llama", None, "tcp", LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
+            "llama", None, NIXL_OVER_TCP, LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
         ),
         pytest.param(
-            "nemotron_h", None, "all", LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
+            "nemotron_h", None, {}, LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
         ),
     ],
     ids=["short", "dense", "hybrid"],
 )
-def test_no_fault_shows_in_the_output(models, family, proposer, ucx, faults, least):
+def test_no_fault_shows_in_the_output(models, family, proposer, env, faults, least):
     rng, flags = random.Random(family), [*FLAGS.split(), "--peer-timeout=3"]
     if proposer:
         flags += [f"--speculate={models.flag(proposer, family)}", "--speculate-always"]
         flags += ["--speculate-tokens=2"]
-    with up(models.target(family), *flags, env={"UCX_TLS": ucx}) as server:
+    with up(models.target(family), *flags, env=env) as server:
         all_ready(server)
         hits, outputs = {"decode": 0, "prefill": 0}, []
         # A signal can come just too late, or between two transfers.

@@ -17,6 +17,7 @@ from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import random_prompt
 from tests.support.oracle import Oracle
+from tests.support.owners import NIXL_OVER_TCP
 from tests.support.processes import assert_handed_off, output_of, up
 
 WAYS = [{}, {"temperature": 1}, {"temperature": 0.8, "top_k": 20, "top_p": 0.9}]
@@ -63,7 +64,7 @@ def test_disaggregated_is_bit_identical_alone_batched_cached_and_preempted(stack
     ("transport", "flags", "env"),
     [
         ("grpc", "--prefill 2 --decode 2 --prefill-block-size 24 --max-batch-tokens 7", {}),
-        ("nixl", "--decode-block-size 64 --max-batch-tokens 50", {"UCX_TLS": "tcp"}),
+        ("nixl", "--decode-block-size 64 --max-batch-tokens 50", NIXL_OVER_TCP),
     ],
 )
 def test_other_transports_and_block_sizes_are_bit_identical(

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import multiprocessing
 import os
+import signal
 from functools import partial
 
 import numpy as np
@@ -11,18 +12,23 @@ import numpy as np
 from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.cache.storage import Storage
 from splitserve.common.models.spec import KV
-from splitserve.common.rpc.channels import grpc_server
+from splitserve.common.rpc.channels import connect, grpc_server
 from splitserve.common.settings import WorkerSettings
 from splitserve.common.spans import Span
 from splitserve.common.transfer.leases import Leases
+from splitserve.common.transfer.owner import Owner
+from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
+from splitserve.common.transfer.transport import Source, owner_of
 from splitserve.protos.v1.transfer_pb2 import Lease
 from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 
 _LAYOUT = PoolLayout(Span(0, 1), Span(0, 1), 64, 128, "float32")
 _LEASED_BLOCKS = 256
 LEASED_BYTES = _LEASED_BLOCKS * _LAYOUT.block_bytes  # 16 MiB
+# Over shared memory a read needs nothing of its owner, and so could not be made to stall.
+NIXL_OVER_TCP = {"UCX_TLS": "tcp", "UCX_PROTO_EMULATION_ENABLE": "y"}
 
 
 def contents():
@@ -30,16 +36,20 @@ def contents():
 
 
 def open_rank(transport):
+    storage, transports = open_rank_with_fallback(transport)
+    return storage, transports[0]
+
+
+def open_rank_with_fallback(transport):
     storage = Storage({KV: _LAYOUT}, _LEASED_BLOCKS + 1)
     settings = WorkerSettings(model="none", transport=transport)
-    return storage, open_transports(settings, os.urandom(8).hex(), storage, loopback_only=True)[0]
+    return storage, open_transports(settings, os.urandom(8).hex(), storage, loopback_only=True)
 
 
 @contextlib.contextmanager
 def owner(transport):
     """Yields its process, its lease and its address. It has withdrawn its memory once before."""
-    forks = multiprocessing.get_context("forkserver")
-    forks.set_forkserver_preload([__name__])  # so that torch is imported once for them all
+    forks = _forks()
     ours, theirs = forks.Pipe()
     process = forks.Process(target=_own, args=[transport, dict(os.environ), theirs])
     process.start()
@@ -50,6 +60,46 @@ def owner(transport):
     finally:
         process.kill()
         process.join()
+
+
+def read_and_die(transport, started, death):
+    """A reader in another process, which ends by that signal while the owner has its read to serve.
+
+    The owner is stopped meanwhile, so that it meets the read and the closed connection together.
+    """
+    process, lease, address = started
+    arguments = transport, dict(os.environ), process.pid, lease.SerializeToString(), address, death
+    reader = _forks().Process(target=_read_and_die, args=arguments)
+    reader.start()
+    try:
+        reader.join(180)
+        assert reader.exitcode == -death
+    finally:
+        reader.kill()
+        os.kill(process.pid, signal.SIGCONT)
+
+
+def _forks():
+    forks = multiprocessing.get_context("forkserver")
+    forks.set_forkserver_preload([__name__])  # so that torch is imported once for them all
+    return forks
+
+
+def _read_and_die(name, environment, owner_pid, lease, address, death):
+    async def read():
+        async with connect(address) as channel:
+            source, everything = Source(channel, lease, 0), np.array([[0], [0], [LEASED_BYTES]])
+            await owner.read(owner.transport_for(lease), source, Ranges(*everything))
+            os.kill(owner_pid, signal.SIGSTOP)
+            again = owner.read(owner.transport_for(lease), source, Ranges(*everything))
+            await asyncio.wait([asyncio.create_task(again)], timeout=0.2)
+            os.kill(os.getpid(), death)
+
+    os.environ.clear()
+    os.environ.update(environment)
+    lease = Lease.FromString(lease)
+    owner = Owner(owner_of(lease), open_rank_with_fallback(name)[1], patience=60)
+    asyncio.run(read())
 
 
 def _own(name, environment, connection):
