@@ -1,15 +1,26 @@
 """A chat and its tools, as either client API hands them over."""
 
+import json
 import re
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal
 
 from splitserve.common.errors import InvalidRequestError
-from splitserve.router.json_input import Json, ValueCounter, check_document, read_object
+from splitserve.router.json_input import Json, check_document
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
 TOOL_NAME = r"[A-Za-z0-9_.-]{1,128}"
+# The roles that a client may use, and what a template calls them.
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+    "function": "tool",
+}
 _SET_BY_THE_REQUEST = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 
 
@@ -59,6 +70,10 @@ class Conversation:
     def __post_init__(self) -> None:
         if not 0 < len(self.messages) <= MAX_MESSAGES:
             raise InvalidRequestError("messages", f"there must be 1 to {MAX_MESSAGES}")
+        for place, message in enumerate(self.messages):
+            _check_message(message, place)
+        if self.continue_final_message and self.messages[-1].get("tool_calls"):
+            raise InvalidRequestError("continue_final_message", "cannot go on with tool calls")
         if len(self.tools) > MAX_TOOLS:
             raise InvalidRequestError("tools", f"at most {MAX_TOOLS} are allowed")
         if len({tool.name for tool in self.tools}) < len(self.tools):
@@ -87,21 +102,46 @@ class Conversation:
         return [] if self.tool_choice == "none" else self.tools
 
     def messages_for_template(self) -> list[Json]:
-        """Templates know no developer role, and take a call's arguments as an object."""
-        counter, messages = ValueCounter("messages"), [dict(m) for m in self.messages]
-        for message in messages:
-            if message.get("role") == "developer":
-                message["role"] = "system"
-            if calls := message.pop("tool_calls", None):
-                message["tool_calls"] = [_call_for_template(call, counter) for call in calls]
+        """With four roles, no empty field but the content, and an id for each call and result."""
+        messages: list[Json] = []
+        unanswered: defaultdict[str, deque[str]] = defaultdict(deque)  # ids, by the tool's name
+        in_order: deque[str] = deque()
+        for place, given in enumerate(self.messages):
+            message = {key: value for key, value in given.items() if value}
+            message |= {"role": _ROLES[given["role"]], "content": given.get("content") or ""}
+            if not message.get("reasoning_content", "").strip():
+                message.pop("reasoning_content", None)
+            if "tool_calls" in message:
+                calls = enumerate(message["tool_calls"])
+                message["tool_calls"] = [_call(call, f"call_{place}_{i}") for i, call in calls]
+                unanswered.clear()
+                in_order = deque(call["id"] for call in message["tool_calls"])
+                for call in message["tool_calls"]:
+                    unanswered[call["function"]["name"]].append(call["id"])
+            elif message["role"] == "tool":
+                ids = unanswered[message.get("name", "")] or in_order
+                message.setdefault("tool_call_id", ids.popleft() if ids else f"call_{place}")
+            messages.append(message)
         return messages
 
 
-def _call_for_template(call: Json, counter: ValueCounter) -> Json:
-    arguments: Any = call["function"].get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = read_object(arguments, "arguments", counter)
-        except InvalidRequestError as error:
-            raise InvalidRequestError("messages", f"in a tool call, {error}") from None
-    return call | {"type": "function", "function": call["function"] | {"arguments": arguments}}
+def _check_message(message: Json, place: int) -> None:
+    if (role := message["role"]) not in _ROLES:
+        raise InvalidRequestError(
+            "messages",
+            f"message {place} has the unknown role {role!r:.100}. Use one of {', '.join(_ROLES)}",
+        )
+    for name in ("tool_calls", "reasoning_content"):
+        if role != "assistant" and message.get(name):
+            raise InvalidRequestError(
+                "messages", f"message {place} has {name}, which only the assistant's can have"
+            )
+
+
+def _call(call: Json, default_id: str) -> Json:
+    arguments = call["function"].get("arguments") or {}
+    if not isinstance(arguments, str):
+        arguments = json.dumps(arguments, ensure_ascii=False)
+    arguments = arguments if arguments.strip() else "{}"
+    function = {"name": call["function"]["name"], "arguments": arguments}
+    return {"id": call.get("id") or default_id, "function": function}

@@ -10,8 +10,8 @@ from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
 from splitserve.router.settings import ServingSettings
 from splitserve.router.text.chat_template import ChatTemplate, load_template
-from splitserve.router.text.habits import find_tool_format, may_think
-from splitserve.router.text.markup import ToolFormat
+from splitserve.router.text.markup import UNTHINK, ToolFormat
+from splitserve.router.text.template_traits import find_tool_format, named_tool_format
 from splitserve.router.text.tokenizer import Tokenizer
 
 
@@ -51,7 +51,9 @@ class ServedModel:
         checkpoint = Checkpoint.locate(settings.model, settings.revision)
         tokenizer = Tokenizer.load(checkpoint)
         special_tokens = _special_tokens(checkpoint)
-        template = load_template(checkpoint, settings.chat_template, special_tokens)
+        named_format = named_tool_format(settings.tool_format, tokenizer)
+        template = load_template(checkpoint, settings.chat_template, special_tokens, named_format)
+        sample_call = template.sample_call if template else ""
         config = parse_config(_EndOfSequence, checkpoint.read_json("config.json"), "config.json")
         file = "generation_config.json"
         values = checkpoint.read_json(file)
@@ -70,8 +72,9 @@ class ServedModel:
             chat_template=template,
             eos_ids=frozenset(eos_ids),
             sampling_defaults=generation.model_dump(exclude={"eos_token_id"}, exclude_none=True),
-            tool_format=find_tool_format(settings.tool_format, template, tokenizer),
-            thinks=may_think(template, tokenizer),
+            tool_format=find_tool_format(settings.tool_format, sample_call, tokenizer),
+            thinks=tokenizer.added_id(UNTHINK) is not None
+            or bool(template and template.shows_thinking),
         )
 
 

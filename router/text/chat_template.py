@@ -1,95 +1,142 @@
-"""Renders conversations with a checkpoint's Jinja template, as `transformers` does."""
+"""Renders conversations with a checkpoint's template, and leaves nothing out of the prompt."""
 
 import json
-import secrets
-from datetime import datetime
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
-
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import InvalidRequestError, StartupError
+from splitserve.common.errors import InvalidRequestError, RequestError, StartupError
 from splitserve.router.conversation import Conversation
 from splitserve.router.json_input import Json
-
-_PROBE = "What does the probe say?"
+from splitserve.router.text.final_message import continued_prompt
+from splitserve.router.text.history import Traits, adapt
+from splitserve.router.text.markup import HERMES, THINK, ToolFormat
+from splitserve.router.text.outline import Outline
+from splitserve.router.text.template_sandbox import (
+    CrashError,
+    RefusalError,
+    Sandbox,
+    TemplateError,
+)
+from splitserve.router.text.template_traits import Prober
 
 
 class ChatTemplate:
     def __init__(
-        self, source: str, special_tokens: dict[str, str], source_for_tools: str | None = None
+        self,
+        source: str,
+        special_tokens: dict[str, str],
+        source_for_tools: str | None = None,
+        call_format: ToolFormat | None = None,
     ) -> None:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(
-            special_tokens,
-            raise_exception=_raise_exception,
-            strftime_now=lambda pattern: datetime.now().strftime(pattern),
-        )
+        """`call_format` is for a template that writes no calls itself."""
         try:
-            self._template = self._template_for_tools = environment.from_string(source)
+            plain = for_tools = Sandbox(source, special_tokens)
             if source_for_tools is not None:
-                self._template_for_tools = environment.from_string(source_for_tools)
-        except jinja2.TemplateSyntaxError as error:
-            raise _unusable(f"has an error on line {error.lineno} ({error.message})") from None
-        self._try_out()
+                for_tools = Sandbox(source_for_tools, special_tokens)
+        except TemplateError as error:
+            raise _unusable(str(error)) from None
+        without_tools = Prober(plain, False, call_format or HERMES)
+        with_tools = Prober(for_tools, True, call_format or HERMES)
+        self._plain = _Renderer(plain, without_tools.traits)
+        self._for_tools = _Renderer(for_tools, with_tools.traits)
+        self._plain.try_out([])
+        self._for_tools.try_out(with_tools.tools)
+        self.variables = plain.variables | for_tools.variables
+        self.sample_call = with_tools.sample_call()
+        self.shows_thinking = THINK in without_tools.sample_thinking()
 
     def render(self, chat: Conversation) -> str:
-        messages = chat.messages_for_template()
-        if not chat.continue_final_message:
-            return self._render(chat, messages, chat.add_generation_prompt is not False)
-        end = secrets.token_hex(16)
-        messages[-1]["content"] = (messages[-1].get("content") or "") + end
-        text, found, _ = self._render(chat, messages, False).rpartition(end)
-        if not found:
-            raise InvalidRequestError("continue_final_message", "the template leaves it out")
-        return text
-
-    def _render(self, chat: Conversation, messages: list[Json], add_prompt: bool) -> str:
-        template = self._template_for_tools if chat.tools else self._template
-        variables = {
-            "documents": None,
-            **chat.template_kwargs,
-            "messages": messages,
-            "tools": [tool.for_template() for tool in chat.tools] or None,
-            "add_generation_prompt": add_prompt,
-        }
         try:
-            return template.render(variables)
-        except Exception as error:  # a template is a program, and can fail in any way
-            problem = f"the chat template refused: {error!s:.500}"
-            raise InvalidRequestError("messages", problem) from None
+            return (self._for_tools if chat.tools else self._plain).render(chat)
+        except RefusalError as error:
+            raise InvalidRequestError("messages", f"the chat template {error}") from None
+        except CrashError as error:
+            if not chat.template_kwargs:
+                raise RequestError(
+                    f"the server's chat template {error}. Give --chat-template a correct one."
+                ) from error
+            problem = f"with these, the chat template {error}"
+        self.render(replace(chat, template_kwargs={}))  # raises if they are not the cause
+        raise InvalidRequestError("chat_template_kwargs", problem)
 
-    def _try_out(self) -> None:
-        user, system = {"role": "user", "content": _PROBE}, {"role": "system", "content": "Hi."}
-        for messages in ([user], [system, user]):  # some insist on a system message
+
+class _Renderer:
+    def __init__(self, sandbox: Sandbox, traits: Traits) -> None:
+        self._sandbox = sandbox
+        self._traits = traits
+        # Messages are rearranged only if the template would not otherwise take them whole.
+        self._tries = list(dict.fromkeys([traits.as_sent(), traits, traits.as_plain_turns()]))
+
+    def render(self, chat: Conversation) -> str:
+        messages, tools = chat.messages_for_template(), [t.for_template() for t in chat.tools]
+        if not chat.continue_final_message:
+            opens_turn = {"add_generation_prompt": chat.add_generation_prompt is not False}
+            return self._whole(messages, tools, chat.template_kwargs | opens_turn)
+        *before, last = messages
+        is_reply = last["role"] == "assistant"
+        if is_reply and "name" in last and "assistant" in self._traits.nameless_roles:
+            raise RefusalError("has no place for the name of a message that is continued")
+        variables = chat.template_kwargs | {"add_generation_prompt": False}
+        return continued_prompt(
+            last,
+            self._traits.thinking,
+            lambda final: self._whole([*before, final], tools, variables, continued=True),
+        )
+
+    def try_out(self, tools: list[Json]) -> None:
+        outline = Outline([{"role": "user", "content": "Hello."}], tools)
+        variables = adapt(outline.messages, outline.tools, self._traits)
+        try:
+            prompt = self._sandbox.render(variables | {"add_generation_prompt": True})
+        except TemplateError as error:
+            raise _unusable(f"fails on a simple chat (it {error})") from None
+        if '"chat_template"' in prompt:
+            raise _unusable("is not a template but a JSON file that holds one")
+        if outline.missing_from(prompt):
+            raise _unusable("is not a template over `messages`: it leaves out what the user says")
+
+    def _whole(
+        self, messages: list[Json], tools: list[Json], variables: Json, continued: bool = False
+    ) -> str:
+        outline, errors = Outline(messages, tools), []
+        for traits in self._tries:
             try:
-                text = self.render(Conversation(messages))
-            except InvalidRequestError as error:
-                problem = f"fails on a simple chat ({error})"
-                continue
-            if '"chat_template"' in text:
-                problem = "is not a template but a JSON file that holds one"
-            elif _PROBE not in text:
-                problem = "is not a template over `messages`: it leaves out what the user says"
-            else:
-                return
-        raise _unusable(problem)
+                marks = self._sandbox.render(
+                    variables | adapt(outline.messages, outline.tools, traits)
+                )
+                if continued and (end := outline.messages[-1]["content"].strip()):
+                    marks = "".join(marks.rpartition(end)[:2]) or marks
+                if missing := outline.missing_from(marks):
+                    raise RefusalError(f"cannot express {missing}")
+                return self._sandbox.render(variables | adapt(messages, tools, traits))
+            except TemplateError as error:
+                errors.append(error)
+        raise next((error for error in errors if isinstance(error, RefusalError)), errors[-1])
 
 
 def load_template(
-    checkpoint: Checkpoint, override: Path | None, special_tokens: dict[str, str]
+    checkpoint: Checkpoint,
+    override: Path | None,
+    special_tokens: dict[str, str],
+    call_format: ToolFormat | None,
 ) -> ChatTemplate | None:
-    own = checkpoint.folder / "chat_template.jinja"
-    if override is not None or own.is_file():
-        return ChatTemplate(_read_template(override or own), special_tokens)
+    sources = (
+        _own_sources(checkpoint) if override is None else {"default": _read_template(override)}
+    )
+    if "default" not in sources:
+        return None
+    return ChatTemplate(sources["default"], special_tokens, sources.get("tool_use"), call_format)
+
+
+def _own_sources(checkpoint: Checkpoint) -> dict[str, str]:
+    files = {
+        "default": checkpoint.folder / "chat_template.jinja",
+        "tool_use": checkpoint.folder / "additional_chat_templates" / "tool_use.jinja",
+    }
+    from_files = {name: _read_template(path) for name, path in files.items() if path.is_file()}
+    if "default" in from_files:
+        return from_files
     for name in ("chat_template.json", "tokenizer_config.json"):
         found = checkpoint.read_json(name).get("chat_template")
         entries = found if isinstance(found, list) else [{"name": "default", "template": found}]
@@ -99,8 +146,8 @@ def load_template(
             if isinstance(entry, dict) and isinstance(entry.get("template"), str)
         }
         if "default" in sources:
-            return ChatTemplate(sources["default"], special_tokens, sources.get("tool_use"))
-    return None
+            return sources | from_files
+    return {}
 
 
 def _unusable(problem: str) -> StartupError:
@@ -117,22 +164,3 @@ def _read_template(path: Path) -> str:
         raise StartupError(
             f"cannot read the chat template {path} ({error}). Give --chat-template a UTF-8 file."
         ) from None
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and changes no output."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which a model has never seen."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)

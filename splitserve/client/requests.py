@@ -6,9 +6,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from pydantic import ValidationError
+
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
 from splitserve.common.errors import InvalidRequestError
 from splitserve.protos.v1 import inference_pb2 as wire
+from splitserve.router.openai.messages import ChatMessage
 
 _FORMS = ("json_object", "json_schema", "regex", "choice", "grammar")
 _CHAT_ONLY = ChatOptions.__optional_keys__ - Options.__optional_keys__
@@ -103,7 +106,7 @@ def _fields_for(option: str, value: Any) -> dict[str, Any]:
 def _chat(messages: Conversation, given: dict[str, Any]) -> wire.Chat:
     turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
     with _blaming("messages"):
-        chat = wire.Chat(messages=[_message(turn) for turn in _listed(turns)])
+        chat = wire.Chat(messages=[_message(turn, i) for i, turn in enumerate(_listed(turns))])
     with _blaming("tools"):
         chat.tools.extend(_tool(tool) for tool in _listed(given.get("tools", ())))
     with _blaming("tool_choice"):
@@ -119,26 +122,21 @@ def _chat(messages: Conversation, given: dict[str, Any]) -> wire.Chat:
     return chat
 
 
-def _message(turn: Mapping[str, Any]) -> wire.ChatMessage:
+def _message(turn: Any, place: int) -> wire.ChatMessage:
+    turn = turn.model_dump() if hasattr(turn, "model_dump") else turn
     if not isinstance(turn, Mapping):
         raise TypeError("each must be a dict with a role and a content")
-    content: Any = turn.get("content")
-    if isinstance(content, list | tuple):
-        if not all(part["type"] == "text" for part in content):
-            raise ValueError("only parts of the type text are supported")
-        content = "\n".join(part["text"] for part in content)
+    calls = [{**call, "function": _function(call)} for call in turn.get("tool_calls") or ()]
+    message = ChatMessage.model_validate({**turn, "tool_calls": calls}, strict=False).plain(place)
     return wire.ChatMessage(
-        role=turn["role"],
-        content=content,
-        tool_calls=[_tool_call(call) for call in turn.get("tool_calls") or ()],
-        **{key: turn[key] for key in ("tool_call_id", "name", "reasoning_content") if key in turn},
+        tool_calls=[_tool_call(call) for call in message.pop("tool_calls", ())], **message
     )
 
 
 def _tool_call(call: Mapping[str, Any]) -> wire.ToolCall:
-    function = _function(call)
-    arguments = _as_json(function.get("arguments", {}))
-    return wire.ToolCall(id=call.get("id", ""), name=function["name"], arguments=arguments)
+    function = call["function"]
+    arguments = _as_json(function["arguments"] or "")
+    return wire.ToolCall(id=call["id"], name=function["name"], arguments=arguments)
 
 
 def _tool(tool: Mapping[str, Any]) -> wire.Tool:
@@ -157,7 +155,9 @@ def _function(wrapped_or_not: Mapping[str, Any]) -> Mapping[str, Any]:
 
 
 def _as_json(value: object) -> str:
-    return value if isinstance(value, str) else json.dumps(value, allow_nan=False, default=dict)
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False, allow_nan=False, default=dict)
 
 
 def _listed(items: Any) -> list[Any]:
@@ -173,5 +173,9 @@ def _blaming(field: str) -> Iterator[None]:
         yield
     except KeyError as error:
         raise InvalidRequestError(field, f"{error} is missing") from None
+    except ValidationError as error:
+        problem = error.errors()[0]
+        where = ".".join(map(str, problem["loc"]))
+        raise InvalidRequestError(field, f"{where}: {problem['msg']}") from None
     except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(field, str(error)) from None

@@ -114,8 +114,8 @@ JSON_MODE = {"response_format": {"type": "json_object"}}
         (ChatBody, "tools", tools("f", parameters={"type": "string"}), {}, "object"),
         (ChatBody, "tool_choice", "required", {}, "not in tools"),
         (ChatBody, "tool_choice", tools("g")[0], {"tools": tools("f")}, "not in tools"),
-        (ChatBody, "messages", said(tool_calls=tools("f", arguments="{")), {}, "tool call"),
-        (ChatBody, "messages", said(content=[{"type": "image_url"}]), {}, "0.content.0.type"),
+        (ChatBody, "messages", said(tool_calls=[{"type": "custom"}]), {}, "'function'"),
+        (ChatBody, "messages", said(content=[{"type": "image_url"}]), {}, "takes no images"),
         (ChatBody, "chat_template_kwargs", {"messages": []}, {}, "in the request"),
         (ChatBody, "continue_final_message", True, {"add_generation_prompt": True}, "excludes"),
     ],
@@ -123,7 +123,7 @@ JSON_MODE = {"response_format": {"type": "json_object"}}
 )
 def test_a_refusal_names_the_field_and_the_cause(model, schema, field, value, beside, cause):
     with pytest.raises(InvalidRequestError, match=cause) as raised:
-        prepare(parse(schema, **{field: value}, **beside), model, Limits(331, 100, 100))
+        prepare(parse(schema, **{field: value}, **beside), model, Limits(331, 400, 400))
     assert raised.value.field == field
 
 

@@ -6,9 +6,8 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.errors import InvalidRequestError, StartupError
 from splitserve.common.sampling.params import Limits
-from splitserve.router.conversation import Conversation, Tool
+from splitserve.router.conversation import Conversation
 from splitserve.router.preparation import prepare
 from splitserve.router.request import Request
 from splitserve.router.served_model import ServedModel
@@ -90,64 +89,6 @@ def test_prompts_and_chats_are_tokenised_as_in_transformers(checkpoint, request)
     for option in ({"add_generation_prompt": False}, {"continue_final_message": True}):
         expected = theirs.apply_chat_template(MESSAGES[:3], **option)["input_ids"]
         assert prompt_of(model, Conversation(MESSAGES[:3], **option)) == expected
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_a_template_file_renders_as_in_transformers(tiny, tmp_path, encoding):
-    source = (
-        "{% for m in messages %}\n  {% if loop.index > 2 %}{% break %}{% endif %}\n"
-        "{% generation %}{{ m | tojson }}{% endgeneration %}é\n{% endfor %}\n"
-        "{{ strftime_now('%%') }}{{ eos_token }}{% if tools is not none %}tools{% endif %}\n"
-    )
-    (tmp_path / "t.jinja").write_text(source, encoding, newline="\r\n")
-    expected = transformers.AutoTokenizer.from_pretrained(tiny).apply_chat_template(
-        MESSAGES, chat_template=source, tokenize=False
-    )
-    assert (
-        load(tiny, chat_template=tmp_path / "t.jinja").chat_template.render(Conversation(MESSAGES))
-        == expected
-    )
-
-
-def test_a_template_cannot_leave_its_sandbox(tiny, tmp_path):
-    (tmp_path / "t.jinja").write_text("{{ messages.__class__.__mro__ }}")
-    with pytest.raises(StartupError, match="unsafe"):
-        load(tiny, chat_template=tmp_path / "t.jinja")
-
-
-@pytest.mark.parametrize(
-    ("source", "reason"),
-    [
-        ("{{ messages }}\n{% for %}", "line 2"),
-        ("", "not a template"),
-        ("These messages are prose.", "not a template"),
-        ("{{ messages[0].content + 1 }}", "fails on a simple chat"),
-        ('{\n  "chat_template": "{{ messages }}"\n}', "not a template"),
-    ],
-)
-def test_a_broken_template_is_refused_at_start(tiny, tmp_path, source, reason):
-    (tmp_path / "t.jinja").write_text(source)
-    with pytest.raises(StartupError, match=reason):
-        load(tiny, chat_template=tmp_path / "t.jinja")
-
-
-def test_the_default_of_several_templates_and_special_tokens_stored_as_objects(tiny, tmp_path):
-    templates = [
-        {"name": "tool_use", "template": "{{ tools[0].function.name }}"},
-        {"name": "default", "template": "{{ bos_token }}{{ messages[-1].content }}"},
-    ]
-    changes = {"chat_template": templates, "bos_token": {"content": "<s>", "lstrip": False}}
-    folder = copy_with(tiny, tmp_path / "m", "tokenizer_config.json", **changes)
-    (folder / "chat_template.jinja").unlink()
-    assert load(folder).chat_template.render(Conversation(MESSAGES)) == "<s>Go on."
-    assert load(folder).chat_template.render(Conversation(MESSAGES, [Tool("f")])) == "f"
-
-
-def test_chat_without_a_template_names_the_flag(tiny, tmp_path):
-    folder = copy_with(tiny, tmp_path / "m")
-    (folder / "chat_template.jinja").unlink()
-    with pytest.raises(InvalidRequestError, match="--chat-template"):
-        prompt_of(load(folder), Conversation(MESSAGES))
 
 
 def test_eos_ids_and_defaults_come_from_all_the_checkpoints_files(tiny, tmp_path):

@@ -1,0 +1,78 @@
+"""Runs a chat template in the Jinja environment that `transformers` gives it."""
+
+import json
+from datetime import datetime
+from typing import Any, ClassVar, NoReturn
+
+import jinja2
+from jinja2.ext import Extension, loopcontrols
+from jinja2.nodes import Name, Node
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from splitserve.router.json_input import Json
+
+
+class TemplateError(Exception):
+    """The template gave no prompt, or not a whole one."""
+
+
+class RefusalError(TemplateError):
+    """It cannot express this conversation."""
+
+
+class CrashError(TemplateError):
+    """It failed in a way that its author did not intend."""
+
+
+class Sandbox:
+    def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
+        environment = _Environment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(
+            special_tokens,
+            raise_exception=_raise_exception,
+            strftime_now=lambda pattern: datetime.now().strftime(pattern),
+        )
+        try:
+            tree = environment.parse(source)
+            self.variables = frozenset(n.name for n in tree.find_all(Name) if n.ctx == "load")
+            self._template = environment.from_string(tree)
+        except jinja2.TemplateSyntaxError as error:
+            raise CrashError(f"has an error on line {error.lineno} ({error.message})") from None
+
+    def render(self, variables: Json) -> str:
+        try:
+            return self._template.render({"documents": None} | variables)
+        except RefusalError:
+            raise
+        except Exception as error:  # a template is a program, and can fail in any way
+            raise CrashError(f"fails with {type(error).__name__}: {error!s:.500}") from error
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Templates written for other engines keep a queue of call ids in a list."""
+        is_queue = type(obj) is list and attr in ("append", "pop")
+        return is_queue or super().is_safe_attribute(obj, attr, value)
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training, and changes no output."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> list[Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """Jinja's own filter escapes HTML, which a model has never seen."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise RefusalError(f"refused: {message!s:.500}")
