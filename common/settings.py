@@ -261,14 +261,17 @@ class WorkerOptions(ServiceSettings, EngineSettings):
 
 
 class WorkerSettings(WorkerOptions):
-    kv_events_port: Port = 0
-    """The port that publishes KV events. Replica n adds n to it. 0 picks a free one."""
-    kv_events_topic: str = ""
-    """The topic of those events."""
+    kv_events_port: Port | None = None
+    """Publishes KV events for llm-d or Dynamo, with the tokens of unsalted prompts, to anyone who
+    reaches this port. Replica n adds n to it. 0 picks a free one."""
+    kv_events_dir: Path | None = None
+    """Publishes them, salted prompts too, on a Unix socket for each replica in a private folder."""
+    kv_events_topic: str | None = None
+    """The topic of those events. Default: kv@HOST@MODEL, as llm-d expects."""
     metrics_port: Port | None = None
     """Serves Prometheus metrics on this port. 0 picks a free one."""
     served_model_name: str | None = None
-    """The model's name in those metrics. Default: MODEL."""
+    """The model's name in those metrics and that topic. Default: MODEL."""
     nnodes: Degree = 1
     """The hosts that the worker's ranks are dealt to."""
     node_rank: Annotated[int, Field(ge=0)] = 0

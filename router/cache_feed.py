@@ -2,45 +2,30 @@
 
 import asyncio
 import logging
-from functools import cache
 from typing import NoReturn
 
 import grpc
-import zmq
-import zmq.asyncio
 
-from splitserve.common.rpc.addresses import as_seen_from
-from splitserve.protos.v1.cache_pb2 import SnapshotRequest
+from splitserve.protos.v1.cache_pb2 import SnapshotRequest, WatchRequest
 from splitserve.protos.v1.cache_pb2_grpc import CacheStub
-from splitserve.protos.v1.worker_pb2 import DescribeResponse
 from splitserve.router.routing.mirror import Mirror
 
 logger = logging.getLogger(__name__)
 
-# A batch that the worker says it has sent is lost if this much silence follows.
-_QUIET_MILLISECONDS = 500
 _SECONDS_BETWEEN_SNAPSHOTS = 0.25
 _SECONDS_AFTER_FAILURE = 1
-_MOST_QUEUED = 10_000
-_LARGEST_BATCH_BYTES = 64 << 20
 
 
 class CacheFeed:
     def __init__(
-        self,
-        mirror: Mirror,
-        info: DescribeResponse,
-        address: str,
-        channel: grpc.aio.Channel,
-        timeout: float,
+        self, mirror: Mirror, worker_id: str, channel: grpc.aio.Channel, timeout: float
     ) -> None:
         self.mirror = mirror
-        self._worker_id = info.id
-        self._snapshot = CacheStub(channel).Snapshot
+        self._worker_id = worker_id
+        self._stub = CacheStub(channel)
         self._timeout = timeout
         self._announced = 0
         self._complaint: str | None = None
-        self._socket = _subscribe(info.events_address, address)
         self._task = asyncio.create_task(self._follow())
 
     @property
@@ -55,21 +40,31 @@ class CacheFeed:
 
     def close(self) -> None:
         self._task.cancel()
-        self._socket.close()
 
     async def _follow(self) -> NoReturn:
         while True:
-            # Batches wait in the socket meanwhile. Those that the snapshot covers are skipped.
             await self._resync()
             next_snapshot = asyncio.get_running_loop().time() + _SECONDS_BETWEEN_SNAPSHOTS
             while not self.mirror.needs_snapshot:
-                announced = self._announced
-                if await self._socket.poll(_QUIET_MILLISECONDS):
-                    self.mirror.receive(await self._socket.recv_multipart())
-                    await asyncio.sleep(0)  # with a backlog, neither call lets others run
-                else:
-                    self.mirror.expect(announced)
+                await self._watch()
+                if not self.mirror.needs_snapshot:  # the stream failed, so snapshots stand in
+                    await asyncio.sleep(_SECONDS_AFTER_FAILURE)
+                    self.mirror.expect(self._announced)
             await asyncio.sleep(next_snapshot - asyncio.get_running_loop().time())
+
+    async def _watch(self) -> None:
+        """Until the stream ends or the mirror needs a snapshot."""
+        request = WatchRequest(worker_id=self._worker_id, next_event=self.mirror.next_event)
+        call = self._stub.Watch(request)
+        try:
+            async for message in call:
+                self.mirror.receive(message.first_event, message.batches)
+                if self.mirror.needs_snapshot:
+                    return
+        except grpc.aio.AioRpcError as error:
+            logger.debug("The events of %s have stopped (%s)", self._worker_id, error.code().name)
+        finally:
+            call.cancel()
 
     async def _resync(self) -> None:
         while problem := await self._take_snapshot():
@@ -80,7 +75,7 @@ class CacheFeed:
         self._complaint = None
 
     async def _take_snapshot(self) -> str | None:
-        call = self._snapshot(SnapshotRequest(), timeout=self._timeout)
+        call = self._stub.Snapshot(SnapshotRequest(), timeout=self._timeout)
         try:
             parts = [part async for part in call]
         except grpc.aio.AioRpcError as error:
@@ -95,26 +90,3 @@ class CacheFeed:
             (block for part in parts for block in part.checkpoints),
         )
         return None
-
-
-@cache
-def _context() -> zmq.asyncio.Context:
-    context = zmq.asyncio.Context()
-    context.set(zmq.MAX_SOCKETS, context.get(zmq.SOCKET_LIMIT))  # the default is 1,023
-    return context
-
-
-def _subscribe(advertised: str, worker_address: str) -> zmq.asyncio.Socket:
-    address = as_seen_from(advertised, worker_address)
-    socket = _context().socket(zmq.SUB)
-    # Not always: of a name with both kinds of address, ZMQ would try only the IPv6 one.
-    socket.setsockopt(zmq.IPV6, "[" in advertised + address)
-    socket.setsockopt(zmq.RCVHWM, _MOST_QUEUED)
-    socket.setsockopt(zmq.MAXMSGSIZE, _LARGEST_BATCH_BYTES)
-    socket.setsockopt(zmq.LINGER, 0)
-    socket.subscribe(b"")
-    try:
-        socket.connect(f"tcp://{address}")
-    except zmq.ZMQError as error:
-        logger.warning("No KV events can come from %r (%s), so snapshots stand in", address, error)
-    return socket

@@ -185,7 +185,7 @@ class RemoteWorker:
         around, self.role = self._surroundings, role_from_proto(info.role)
         self.member = around.dispatcher.join(self.address, profile_of(info, self.role))
         mirror = Mirror(self.member.cache)
-        self.feed = CacheFeed(mirror, info, self.address, self._channel, around.timeout)
+        self.feed = CacheFeed(mirror, info.id, self._channel, around.timeout)
         around.on_change()
         if not info.dp_rank:
             logger.info("%s at %s is ready to %s", info.id, self.address, self.role)

@@ -1,7 +1,7 @@
 """Changes to what a replica has cached, in vLLM's format, which Dynamo and llm-d read too.
 
-A message is three ZMQ frames: a topic, an 8-byte big-endian sequence number, and a `Batch` in
-msgpack. Checkpoints of recurrent state are a cache group of their own, of the kind "mamba".
+In msgpack a batch is an array, and each event is a map with its kind under "type". Checkpoints of
+recurrent state are a cache group of their own, of the kind "mamba".
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _KINDS = {KV_GROUP: "full_attention", CHECKPOINT_GROUP: "mamba"}
 _MEDIUM = "GPU"  # what readers call an engine's own pool, on any device
 
 
-class _Event(msgspec.Struct, array_like=True, tag=True, gc=False):
+class _Event(msgspec.Struct, tag=True, gc=False):
     pass
 
 
@@ -49,6 +49,17 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     timestamp: float
     events: list[Event]
     dp_rank: int | None = None
+
+
+def is_salted(event: Event) -> bool:
+    return isinstance(event, BlockStored) and event.extra_keys is not None
+
+
+def hashes_only(event: Event) -> Event:
+    """Without tokens or salt. Our routers need neither, as they hash prompts as workers do."""
+    if not isinstance(event, BlockStored):
+        return event
+    return msgspec.structs.replace(event, token_ids=[], extra_keys=None)
 
 
 class Journal:

@@ -101,6 +101,11 @@ def picker_metrics(reports: Reports) -> Iterator[Metric]:
             ("kv_cache_usage_perc", "The share of the KV blocks that is held, from 0 to 1."),
         )
     )
+    cache = GaugeMetricFamily(
+        "vllm:cache_config_info",
+        "Always 1. Its labels give the size of the KV cache.",
+        labels=["model_name", "block_size", "num_gpu_blocks"],
+    )
     for model, replicas in reports.items():
         # A request on a prefill worker is on a decode worker too, and must count once.
         holders = [report for report in replicas if report.role == ROLE_DECODE] or replicas
@@ -109,7 +114,10 @@ def picker_metrics(reports: Reports) -> Iterator[Metric]:
         waiting.add_metric([model], queued)
         running.add_metric([model], requests - queued)
         usage.add_metric([model], _usage(holders))
-    yield from (waiting, running, usage)
+        if size := max((report.layout.block_size for report in holders), default=0):
+            tokens = sum(report.blocks_total * report.layout.block_size for report in holders)
+            cache.add_metric([model, str(size), str(tokens // size)], 1)
+    yield from (waiting, running, usage, cache)
 
 
 def _usage(replicas: list[DescribeResponse]) -> float:

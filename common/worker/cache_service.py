@@ -1,17 +1,22 @@
-"""Lets other workers borrow from a replica's prefix cache, and routers list it."""
+"""Lets other workers borrow from a replica's prefix cache, and routers follow it."""
 
 from collections.abc import AsyncIterator
 
 from splitserve.common.cache.keys import event_hash, is_public
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import HandoffError
-from splitserve.common.rpc.status import Context
+from splitserve.common.errors import HandoffError, InvalidRequestError
+from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.spans import Span
+from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.export import exporting
-from splitserve.common.worker.publisher import Publisher
 from splitserve.common.worker.worker import Worker
-from splitserve.protos.v1.cache_pb2 import SnapshotRequest, SnapshotResponse
+from splitserve.protos.v1.cache_pb2 import (
+    SnapshotRequest,
+    SnapshotResponse,
+    WatchRequest,
+    WatchResponse,
+)
 from splitserve.protos.v1.cache_pb2_grpc import CacheServicer
 from splitserve.protos.v1.prefill_pb2 import Pages
 
@@ -19,9 +24,9 @@ _KEYS_PER_MESSAGE = 8192
 
 
 class CacheService(CacheServicer):
-    def __init__(self, worker: Worker, publisher: Publisher) -> None:
+    def __init__(self, worker: Worker, events: EventLog) -> None:
         self._worker = worker
-        self._publisher = publisher
+        self._events = events
 
     async def Lend(self, requests: object, context: Context) -> None:  # type: ignore[override]
         worker = self._worker
@@ -41,8 +46,8 @@ class CacheService(CacheServicer):
         self, request: SnapshotRequest, context: Context
     ) -> AsyncIterator[SnapshotResponse]:
         scheduler = self._worker.engine.scheduler
-        self._publisher.flush()
-        next_event, blocks = self._publisher.next_number, _public_keys(scheduler.pool)
+        self._events.flush()
+        next_event, blocks = self._events.next_number, _public_keys(scheduler.pool)
         checkpoints = _public_keys(scheduler.states.pool) if scheduler.states else []
         for part in Span(0, max(1, len(blocks), len(checkpoints))).pieces(_KEYS_PER_MESSAGE):
             yield SnapshotResponse(
@@ -51,6 +56,13 @@ class CacheService(CacheServicer):
                 blocks=map(event_hash, blocks[part.start : part.stop]),
                 checkpoints=map(event_hash, checkpoints[part.start : part.stop]),
             )
+
+    async def Watch(self, request: WatchRequest, context: Context) -> AsyncIterator[WatchResponse]:
+        async with errors_as_status(context):
+            if request.worker_id != self._worker.id:
+                raise InvalidRequestError("worker_id", "is not that of the worker at this address")
+        async for first, batches in self._events.follow(request.next_event):
+            yield WatchResponse(first_event=first, batches=batches)
 
 
 def _public_keys(pool: BlockPool) -> list[bytes]:

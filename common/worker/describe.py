@@ -4,7 +4,7 @@ from splitserve.common.errors import InvalidRequestError, UnavailableError
 from splitserve.common.rpc.messages import model_to_proto, role_to_proto, versions_to_proto
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.settings import MAX_PROFILE_STEPS
-from splitserve.common.worker.publisher import Publisher
+from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.worker_pb2 import (
     ControlRequest,
@@ -20,9 +20,10 @@ from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer
 
 
 class WorkerService(WorkerServicer):
-    def __init__(self, worker: Worker, publisher: Publisher) -> None:
+    def __init__(self, worker: Worker, events: EventLog, events_address: str) -> None:
         self._worker = worker
-        self._publisher = publisher
+        self._events = events
+        self._events_address = events_address
 
     async def Control(self, request: ControlRequest, context: Context) -> ControlResponse:
         async with errors_as_status(context):
@@ -81,8 +82,8 @@ class WorkerService(WorkerServicer):
             steps=worker.loop.steps,
             dp_rank=worker.dp_rank,
             replica_addresses=worker.replica_addresses * (worker.dp_rank == 0),
-            events_address=self._publisher.address,
-            next_event=self._publisher.next_number,
+            events_address=self._events_address,
+            next_event=self._events.next_number,
             queued_tokens=engine.scheduler.queued_tokens,
             max_requests=settings.max_running + settings.max_queue,
             token_bytes=engine.block_bytes // settings.block_size,

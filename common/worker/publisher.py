@@ -1,48 +1,92 @@
-"""Publishes a replica's KV events over ZMQ."""
+"""Publishes a replica's KV events in the clear, tokens included, for readers of vLLM's format.
 
-import asyncio
-import time
+A message is three ZMQ frames: a topic, an 8-byte big-endian sequence number, and a batch.
+"""
+
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import msgspec
 import zmq
 
-from splitserve.common.cache.events import Batch, Journal
+from splitserve.common.cache.events import Batch, is_salted
 from splitserve.common.errors import StartupError
-from splitserve.common.rpc.addresses import join_address, numeric_host
+from splitserve.common.rpc.addresses import is_wildcard, join_address, numeric_host
+from splitserve.common.settings import WorkerSettings
 
-# A subscriber that lags by more misses batches, sees the gap, and asks for a snapshot.
 _MOST_QUEUED = 10_000
 _LONGEST_SUBSCRIPTION = 1024
 
 
 class Publisher:
-    def __init__(self, journal: Journal, host: str, port: int, topic: str, dp_rank: int) -> None:
-        self.next_number = 0
-        self._journal = journal
+    def __init__(self, outlet: "zmq.Socket[bytes]", topic: str, is_private: bool) -> None:
+        self._outlet = outlet
         self._topic = topic.encode()
-        self._dp_rank = dp_rank
-        self._socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
-        self._socket.setsockopt(zmq.IPV6, ":" in host)
-        self._socket.setsockopt(zmq.SNDHWM, _MOST_QUEUED)
-        self._socket.setsockopt(zmq.MAXMSGSIZE, _LONGEST_SUBSCRIPTION)
-        self._socket.setsockopt(zmq.LINGER, 0)
-        try:
-            self._socket.bind(f"tcp://{join_address(numeric_host(host), port)}")
-        except (zmq.ZMQError, OSError) as error:
-            raise StartupError(
-                f"cannot publish on port {port} of {host} ({error}). Change --kv-events-port."
-            ) from None
-        bound: str = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-        self.address = join_address(host, int(bound.rpartition(":")[2]))
-        journal.on_news = lambda: asyncio.get_running_loop().call_soon(self.flush)
-        journal.cleared()  # for a subscriber that knew an earlier process at this address
+        self._is_private = is_private
+        self._number = 0
 
-    def flush(self) -> None:
-        if (events := self._journal.take()) and not self._socket.closed:
-            payload = msgspec.msgpack.encode(Batch(time.time(), events, self._dp_rank))
-            self._socket.send_multipart([self._topic, self.next_number.to_bytes(8), payload])
-            self.next_number += 1
+    def publish(self, batch: Batch) -> None:
+        # A reader can match a salted block only if it is told the salt, so it is told of neither.
+        if events := [e for e in batch.events if self._is_private or not is_salted(e)]:
+            payload = msgspec.msgpack.encode(msgspec.structs.replace(batch, events=events))
+            self._outlet.send_multipart([self._topic, self._number.to_bytes(8), payload])
+            self._number += 1
 
-    def close(self) -> None:
-        self._journal.on_news = None
-        self._socket.close()
+
+@contextmanager
+def publishing(
+    settings: WorkerSettings, host: str, dp_rank: int
+) -> Iterator[tuple[list[Publisher], str]]:
+    """Those that the settings ask for, and the host:port of the one on the network, if any."""
+    publishers, address = [], ""
+    topic = settings.kv_events_topic
+    if topic is None:
+        pod = socket.gethostname() if is_wildcard(host) else host
+        topic = f"kv@{pod}@{settings.served_model_name or settings.model}"
+    with ExitStack() as stack:
+        if (port := settings.kv_events_port) is not None:
+            outlet = stack.enter_context(_outlet())
+            address = _bind_port(outlet, host, port and port + dp_rank)
+            publishers.append(Publisher(outlet, topic, is_private=False))
+        if (folder := settings.kv_events_dir) is not None:
+            outlet = stack.enter_context(_outlet())
+            _bind_in_folder(outlet, folder, dp_rank)
+            publishers.append(Publisher(outlet, topic, is_private=True))
+        yield publishers, address
+
+
+def endpoint_in(folder: Path, dp_rank: int) -> str:
+    return f"ipc://{folder.absolute()}/{dp_rank}"
+
+
+def _outlet() -> "zmq.Socket[bytes]":
+    outlet: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
+    outlet.setsockopt(zmq.SNDHWM, _MOST_QUEUED)
+    outlet.setsockopt(zmq.MAXMSGSIZE, _LONGEST_SUBSCRIPTION)
+    outlet.setsockopt(zmq.LINGER, 0)
+    return outlet
+
+
+def _bind_port(outlet: "zmq.Socket[bytes]", host: str, port: int) -> str:
+    outlet.setsockopt(zmq.IPV6, ":" in host)
+    try:
+        outlet.bind(f"tcp://{join_address(numeric_host(host), port)}")
+    except (zmq.ZMQError, OSError) as error:
+        raise StartupError(
+            f"cannot publish on port {port} of {host} ({error}). Change --kv-events-port."
+        ) from None
+    bound: str = outlet.getsockopt_string(zmq.LAST_ENDPOINT)
+    return join_address(host, int(bound.rpartition(":")[2]))
+
+
+def _bind_in_folder(outlet: "zmq.Socket[bytes]", folder: Path, dp_rank: int) -> None:
+    try:
+        if folder.stat().st_mode & 0o077:
+            raise StartupError(f"--kv-events-dir: other users can enter {folder}. Use chmod 700.")
+        outlet.bind(endpoint_in(folder, dp_rank))
+    except (zmq.ZMQError, OSError) as error:
+        raise StartupError(
+            f"cannot publish in {folder} ({error}). Change --kv-events-dir."
+        ) from None

@@ -8,7 +8,7 @@ from functools import partial
 
 from splitserve.common.parallel.channel import Dismissed
 from splitserve.common.rpc.addresses import Endpoints, join_address, reachable_host
-from splitserve.common.rpc.channels import AddService, grpc_server
+from splitserve.common.rpc.channels import AddService, RunningServer, grpc_server
 from splitserve.common.settings import Role, WorkerSettings
 from splitserve.common.signals import draining_on_sigterm
 from splitserve.common.tasks import alongside
@@ -16,8 +16,9 @@ from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.common.worker.cache_service import CacheService
 from splitserve.common.worker.describe import WorkerService
 from splitserve.common.worker.doctor_service import DoctorService
+from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.follower import follow
-from splitserve.common.worker.publisher import Publisher
+from splitserve.common.worker.publisher import publishing
 from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.cache_pb2_grpc import add_CacheServicer_to_server
@@ -53,41 +54,41 @@ async def serve_worker(
 ) -> None:
     """Until it has drained or the engine fails, so health never outlives the engine loop."""
     host, settings, dp_rank = worker.rank.host, worker.settings, worker.dp_rank
-    events_port = settings.kv_events_port and settings.kv_events_port + dp_rank
-    journal = worker.engine.scheduler.journal
-    publisher = Publisher(journal, host, events_port, settings.kv_events_topic, dp_rank)
-    describer = WorkerService(worker, publisher)
-    services = (
-        {name: add for of in own_services for name, add in of(worker).items()}
-        | worker.rank.services
-        | {
+    with publishing(settings, host, dp_rank) as (publishers, events_address):
+        events = EventLog(worker.engine.scheduler.journal, dp_rank, publishers)
+        describer = WorkerService(worker, events, events_address)
+        services = {name: add for of in own_services for name, add in of(worker).items()}
+        services |= worker.rank.services | {
             "splitserve.v1.Worker": partial(add_WorkerServicer_to_server, describer),
             "splitserve.v1.Doctor": partial(add_DoctorServicer_to_server, DoctorService(worker)),
             "splitserve.v1.Cache": partial(
-                add_CacheServicer_to_server, CacheService(worker, publisher)
+                add_CacheServicer_to_server, CacheService(worker, events)
             ),
         }
-    )
-    with contextlib.closing(publisher):
         port = 0 if dp_rank else settings.grpc_port
         async with (
             grpc_server(host, port, services, worker.meet) as server,
             _metrics(worker, describer),
         ):
-            await server.set_serving(True)
-            lifecycle = worker.lifecycle
-            with draining_on_sigterm(
-                lifecycle.ask_to_drain if dp_rank == 0 else worker.rank.ask_to_drain
-            ):
-                async with alongside(worker.loop.run(), lifecycle.raise_faults()):
-                    if dp_rank:
-                        await asyncio.Event().wait()  # for rank 0 to dismiss it
-                    address = join_address(reachable_host(host), server.port)
-                    logger.info("%s is serving on %s", worker.id, address)
-                    on_ready(Endpoints(address))
-                    await lifecycle.drain_requested()
-                    await server.set_ready(False)
-                    await lifecycle.drain()
+            with contextlib.closing(events):  # first, or the server would wait for its streams
+                await _serve_until_drained(worker, server, on_ready)
+
+
+async def _serve_until_drained(
+    worker: Worker, server: RunningServer, on_ready: Callable[[Endpoints], None]
+) -> None:
+    await server.set_serving(True)
+    lifecycle, dp_rank = worker.lifecycle, worker.dp_rank
+    with draining_on_sigterm(lifecycle.ask_to_drain if dp_rank == 0 else worker.rank.ask_to_drain):
+        async with alongside(worker.loop.run(), lifecycle.raise_faults()):
+            if dp_rank:
+                await asyncio.Event().wait()  # for rank 0 to dismiss it
+            address = join_address(reachable_host(worker.rank.host), server.port)
+            logger.info("%s is serving on %s", worker.id, address)
+            on_ready(Endpoints(address))
+            await lifecycle.drain_requested()
+            await server.set_ready(False)
+            await lifecycle.drain()
 
 
 def _metrics(

@@ -46,6 +46,11 @@ class CacheStub:
                 request_serializer=splitserve_dot_v1_dot_cache__pb2.SnapshotRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_cache__pb2.SnapshotResponse.FromString,
                 _registered_method=True)
+        self.Watch = channel.unary_stream(
+                '/splitserve.v1.Cache/Watch',
+                request_serializer=splitserve_dot_v1_dot_cache__pb2.WatchRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_cache__pb2.WatchResponse.FromString,
+                _registered_method=True)
 
 
 class CacheServicer:
@@ -71,6 +76,13 @@ class CacheServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Watch(self, request, context):
+        """Its KV events as they happen, with the hashes of blocks and without their tokens or salt.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_CacheServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -83,6 +95,11 @@ def add_CacheServicer_to_server(servicer, server):
                     servicer.Snapshot,
                     request_deserializer=splitserve_dot_v1_dot_cache__pb2.SnapshotRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_cache__pb2.SnapshotResponse.SerializeToString,
+            ),
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=splitserve_dot_v1_dot_cache__pb2.WatchRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_cache__pb2.WatchResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -140,6 +157,33 @@ class Cache:
             '/splitserve.v1.Cache/Snapshot',
             splitserve_dot_v1_dot_cache__pb2.SnapshotRequest.SerializeToString,
             splitserve_dot_v1_dot_cache__pb2.SnapshotResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitserve.v1.Cache/Watch',
+            splitserve_dot_v1_dot_cache__pb2.WatchRequest.SerializeToString,
+            splitserve_dot_v1_dot_cache__pb2.WatchResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -44,6 +44,8 @@ class CacheStub:
     """
     Snapshot: _grpc.UnaryStreamMultiCallable[_cache_pb2.SnapshotRequest, _cache_pb2.SnapshotResponse]
     """All that is cached at one instant, for a subscriber that has missed KV events."""
+    Watch: _grpc.UnaryStreamMultiCallable[_cache_pb2.WatchRequest, _cache_pb2.WatchResponse]
+    """Its KV events as they happen, with the hashes of blocks and without their tokens or salt."""
 
 @_typing.type_check_only
 class CacheAsyncStub(CacheStub):
@@ -60,6 +62,8 @@ class CacheAsyncStub(CacheStub):
     """
     Snapshot: _aio.UnaryStreamMultiCallable[_cache_pb2.SnapshotRequest, _cache_pb2.SnapshotResponse]  # type: ignore[assignment]
     """All that is cached at one instant, for a subscriber that has missed KV events."""
+    Watch: _aio.UnaryStreamMultiCallable[_cache_pb2.WatchRequest, _cache_pb2.WatchResponse]  # type: ignore[assignment]
+    """Its KV events as they happen, with the hashes of blocks and without their tokens or salt."""
 
 class CacheServicer(metaclass=_abc_1.ABCMeta):
     """A replica's prefix cache. Served by prefill and decode workers alike."""
@@ -85,5 +89,13 @@ class CacheServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cache_pb2.SnapshotResponse], _abc.AsyncIterator[_cache_pb2.SnapshotResponse]]:
         """All that is cached at one instant, for a subscriber that has missed KV events."""
+
+    @_abc_1.abstractmethod
+    def Watch(
+        self,
+        request: _cache_pb2.WatchRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cache_pb2.WatchResponse], _abc.AsyncIterator[_cache_pb2.WatchResponse]]:
+        """Its KV events as they happen, with the hashes of blocks and without their tokens or salt."""
 
 def add_CacheServicer_to_server(servicer: CacheServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

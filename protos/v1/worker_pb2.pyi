@@ -266,9 +266,9 @@ class DescribeResponse(_message.Message):
     steps: _builtins.int
     """Steps run since it started, the empty ones that serve other replicas' experts included."""
     events_address: _builtins.str
-    """host:port of the ZMQ socket that publishes its KV events. A wildcard host is as above."""
+    """host:port of the ZMQ socket of --kv-events-port, or empty. A wildcard host is as above."""
     next_event: _builtins.int
-    """The sequence number that its next batch of events will have."""
+    """The sequence number that its next batch of events will have in Cache.Watch."""
     queued_tokens: _builtins.int
     """Prompt tokens that it has accepted and has yet to compute itself."""
     max_requests: _builtins.int

@@ -14,18 +14,7 @@ from splitserve.common.cache.events import (
 )
 from splitserve.router.routing.index import IndexedCache
 
-_NUMBER_BYTES = 8
 _BATCHES = msgspec.msgpack.Decoder(Batch)
-
-
-def parse_message(frames: Sequence[bytes]) -> tuple[int, list[Event]] | None:
-    """A batch's sequence number and events, or None if any of it is malformed."""
-    if len(frames) != 3 or len(frames[1]) != _NUMBER_BYTES:
-        return None
-    try:
-        return int.from_bytes(frames[1]), _BATCHES.decode(frames[2]).events
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
-        return None
 
 
 class Mirror:
@@ -37,16 +26,12 @@ class Mirror:
         self.dropped_events = 0
         self.malformed_events = 0
 
-    def receive(self, frames: Sequence[bytes]) -> None:
-        if (message := parse_message(frames)) is None:
-            # If it was one of the worker's batches, its number is now missing.
-            self.malformed_events += 1
-            return
-        number, events = message
-        self.expect(number)
-        if number == self.next_event and not self.needs_snapshot:
-            self.apply(events)
-            self.next_event += 1
+    def receive(self, first: int, batches: Sequence[bytes]) -> None:
+        """Takes batches that follow each other, and the sequence number of the first."""
+        self.expect(first)
+        for number, batch in enumerate(batches, first):
+            if number == self.next_event and not self.needs_snapshot:
+                self._receive(batch)
 
     def apply(self, events: list[Event]) -> None:
         for event in events:
@@ -64,6 +49,16 @@ class Mirror:
         self.cache.settle_claims()
         self.next_event, self.needs_snapshot = next_event, False
         self.resyncs += 1
+
+    def _receive(self, batch: bytes) -> None:
+        try:
+            events = _BATCHES.decode(batch).events
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            self.malformed_events += 1
+            self.needs_snapshot = True
+        else:
+            self.apply(events)
+            self.next_event += 1
 
     def _apply(self, event: Event) -> None:
         if isinstance(event, AllBlocksCleared):

@@ -118,4 +118,4 @@ class _SimulatedFleet:
 
 def _store(mirror: Mirror, hashes: list[int]) -> None:
     batch = Batch(0, [BlockStored(hashes, None, [], _BLOCK_SIZE)])
-    mirror.receive([b"", mirror.next_event.to_bytes(8), msgspec.msgpack.encode(batch)])
+    mirror.receive(mirror.next_event, [msgspec.msgpack.encode(batch)])

@@ -100,6 +100,9 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
     async def Snapshot(self, request: object, context: Context) -> None:  # type: ignore[override]
         await context.write(cache_pb2.SnapshotResponse(worker_id=self._info.id))
 
+    async def Watch(self, request: object, context: Context) -> None:  # type: ignore[override]
+        await asyncio.Event().wait()
+
     async def Feed(self, requests: object, context: Context) -> None:  # type: ignore[override]
         await self._feeds.serve(context)
 

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from splitserve.bench.peers.settings import PeersSettings
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
+    FairnessSettings,
     FaultsSettings,
     KernelsSettings,
     PerplexitySettings,
@@ -80,6 +81,11 @@ BENCHMARKS = {
     ),
     "faults": Command(
         "Time the pause that each fault causes.", FaultsSettings, commands.bench_faults
+    ),
+    "fairness": Command(
+        "Time a short request's wait behind large ones, and what it costs them.",
+        FairnessSettings,
+        commands.bench_fairness,
     ),
     "routing": Command(
         "Compare the routing policies on a trace.", RoutingSettings, commands.bench_routing

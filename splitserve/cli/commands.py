@@ -6,6 +6,7 @@ import os
 from splitserve.bench.peers.settings import PeersSettings
 from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
+    FairnessSettings,
     FaultsSettings,
     KernelsSettings,
     PerplexitySettings,
@@ -154,6 +155,13 @@ def bench_faults(settings: FaultsSettings) -> None:
 
     configure_logging("bench", "info")
     run_until_signalled(measure_pauses(settings))
+
+
+def bench_fairness(settings: FairnessSettings) -> None:
+    from splitserve.bench.fairness import measure_waits
+
+    configure_logging("bench", "info")
+    run_until_signalled(measure_waits(settings))
 
 
 def bench_routing(settings: RoutingSettings) -> None:

@@ -14,8 +14,10 @@ from dynamo.common.constants import DisaggregationMode
 from dynamo.common.utils.token_ids import token_ids_to_list
 from dynamo.llm.exceptions import EngineShutdown, InvalidArgument
 
+from splitserve.common.bugs import BUGS
 from splitserve.common.errors import InvalidRequestError, StartupError, UnavailableError
 from splitserve.common.tasks import alongside
+from splitserve.common.worker.publisher import endpoint_in
 from splitserve.dynamo.messages import Json
 from splitserve.dynamo.relay import Relay, Replica
 from splitserve.dynamo.settings import DynamoSettings
@@ -44,6 +46,8 @@ async def serve(settings: DynamoSettings, model: ServedModel, replicas: list[Rep
     async with alongside(backend.report_load()):
         try:
             await Worker(backend, config).run()
+        except BUGS:
+            raise
         except Exception as error:  # its bindings raise bare ones
             raise StartupError(
                 f"Dynamo's runtime has stopped ({error}). Check --discovery-backend, and the "
@@ -95,9 +99,12 @@ class _Backend(LLMEngine):  # type: ignore[misc]
             stopped.cancel()
 
     async def kv_event_sources(self) -> list[Any]:
-        topic = self._settings.kv_events_topic
+        folder = self._settings.kv_events_dir
         return [
-            ZmqSource(f"tcp://{replica.info.events_address}", topic, rank)
+            ZmqSource(
+                endpoint_in(folder, rank) if folder else f"tcp://{replica.info.events_address}",
+                dp_rank=rank,
+            )
             for rank, replica in enumerate(self._replicas)
         ]
 

@@ -6,11 +6,14 @@ Two processes, so that Dynamo's runtime and its threads share no interpreter wit
 import asyncio
 import math
 import os
+import tempfile
+from pathlib import Path
 from typing import NoReturn
 
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.errors import FatalError
 from splitserve.common.extras import require_extra
+from splitserve.common.models.registry import read_spec
 from splitserve.common.rpc.addresses import numeric_host
 from splitserve.common.rpc.channels import connect
 from splitserve.common.signals import draining_on_sigterm
@@ -37,6 +40,7 @@ async def run_under_dynamo(settings: DynamoSettings) -> None:
     require_extra("dynamo", "`splitserve dynamo`")
     name = settings.served_model_name or settings.model
     checkpoint = await asyncio.to_thread(Checkpoint.locate, settings.model, settings.revision)
+    read_spec(checkpoint.read_json("config.json"))  # refuses what it can before the download
     # The folder, or Dynamo would download the model again, and at another commit.
     settings = settings.model_copy(update={"model": str(checkpoint.folder), "revision": None})
     model = ServedModel.load(
@@ -46,6 +50,14 @@ async def run_under_dynamo(settings: DynamoSettings) -> None:
     )
     if checkpoint.hub_id and settings.load_format != "random":
         await asyncio.to_thread(checkpoint.weight_files)
+    # Dynamo's publisher runs in this process. It hashes tokens and salts, and passes on neither.
+    with tempfile.TemporaryDirectory(prefix="splitserve-") as private:
+        if not (settings.kv_events_dir or settings.spreads_replicas):
+            settings = settings.model_copy(update={"kv_events_dir": Path(private)})
+        await _relay(settings, model)
+
+
+async def _relay(settings: DynamoSettings, model: ServedModel) -> None:
     async with spawn(settings.worker_role, settings.worker) as child:
         first = await _meet((await child.ready()).grpc)
         replicas = [first, *[await _meet(address) for address in first.info.replica_addresses]]

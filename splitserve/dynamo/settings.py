@@ -33,7 +33,16 @@ class DynamoSettings(WorkerSettings):
             raise ValueError(
                 "Dynamo passes --host on to other machines. Use this machine's own address."
             )
+        if self.spreads_replicas and (self.kv_events_port is None or self.kv_events_dir):
+            raise ValueError(
+                "Dynamo can read the KV events of replicas on other nodes only over the network, "
+                "in the clear. Add --kv-events-port, and give no --kv-events-dir."
+            )
         return self
+
+    @property
+    def spreads_replicas(self) -> bool:
+        return self.nnodes > 1 and self.dp > 1
 
     @property
     def worker_role(self) -> Role:

@@ -202,5 +202,5 @@ def test_the_command_drains_on_sigterm_and_fails_with_its_worker(fleet):
 @pytest.mark.anyio
 async def test_a_missing_extra_names_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "dynamo", None)
-    with pytest.raises(StartupError, match=r"pip install 'splitserve\[dynamo\]'"):
+    with pytest.raises(StartupError, match=r"pip install 'splitserve\[dynamo\] @ URL'"):
         await run_under_dynamo(DynamoSettings(model="any"))

@@ -200,7 +200,8 @@ def test_promtool_faults_nothing_but_the_colon_in_vllms_names(fleet):
         assert (check(input=ours).returncode, "splitserve_worker_steps" in ours) == (0, True)
         complaints = sorted(check(input=text).stderr.splitlines())
         assert complaints == [
-            f"vllm:{name} metric names should not contain ':'" for name in PICKER_GAUGES
+            f"vllm:{name} metric names should not contain ':'"
+            for name in ["cache_config_info", *PICKER_GAUGES]
         ]
 
 

@@ -20,7 +20,7 @@ from splitserve.common.cache.events import (
 from splitserve.router.routing.facts import Hit
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.index import PrefixIndex
-from splitserve.router.routing.mirror import Mirror, parse_message
+from splitserve.router.routing.mirror import Mirror
 
 PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=9)
 HASHES = st.lists(st.integers(0, 9) | st.just(2**64 - 1), max_size=4)
@@ -36,8 +36,8 @@ def blocks_of(tokens, salt="", fingerprint=b"model"):
     return BlockHashes(tokens, fingerprint, salt)
 
 
-def message(number, *events):
-    return [b"", number.to_bytes(8), msgspec.msgpack.encode(Batch(0.0, list(events)))]
+def batch(*events):
+    return msgspec.msgpack.encode(Batch(0.0, list(events)))
 
 
 def synced_mirror():
@@ -99,13 +99,14 @@ def test_a_mirror_equals_the_cache_or_knows_that_it_does_not(history):
                 truth[event.group_idx] |= set(event.block_hashes)
             else:
                 truth[event.group_idx] -= set(event.block_hashes)
-        frames = message(number, *events)
+        payload = batch(*events)
         if fate == "s":
             mirror.restore(number + 1, *truth)
         if fate == "g":
-            frames[2], garbled = frames[2][:-1], garbled + 1
+            payload = payload[:-1]
+            garbled += mirror.next_event == number and not mirror.needs_snapshot
         for _ in range({"l": 0, "r": 2}.get(fate, 1)):
-            mirror.receive(frames)
+            mirror.receive(number, [payload])
 
     mirror.expect(len(history))
     since_snapshot = "".join(fate for _, fate in history).rpartition("s")[2]
@@ -120,40 +121,39 @@ def test_a_mirror_equals_the_cache_or_knows_that_it_does_not(history):
 
 def test_a_gap_is_noticed_at_the_next_batch_and_counted():
     mirror = synced_mirror()
-    mirror.receive(message(3, BlockStored([1], None, [], 16)))
+    mirror.receive(3, [batch(BlockStored([1], None, [], 16))])
     assert (mirror.needs_snapshot, mirror.dropped_events) == (True, 3)
 
 
-@given(st.integers(0, 2**64 - 1), st.lists(EVENTS, max_size=4))
-def test_a_message_is_read_as_it_was_written(number, events):
-    assert parse_message(message(number, *events)) == (number, events)
+def test_of_a_run_of_batches_those_that_a_snapshot_covers_are_skipped():
+    mirror = synced_mirror()
+    mirror.restore(2, (), ())
+    mirror.receive(1, [batch(BlockStored([block], None, [], 16)) for block in (1, 2, 3)])
+    assert (set(mirror.cache.blocks.hashes), mirror.next_event) == ({2, 3}, 4)
 
 
 @pytest.mark.parametrize(
-    "frames",
+    "payload",
     [
-        [],
-        message(0)[1:],
-        [*message(0), b""],
-        [b"", b"\0", message(0)[2]],
-        [b"", bytes(8), b"\xc1"],
-        [b"", bytes(8), msgspec.msgpack.encode([0.0, [["Unheard", [1]]]])],
-        [b"", bytes(8), msgspec.msgpack.encode([0.0, [["BlockRemoved", ["text"]]]])],
-        [b"", bytes(8), b"\x94\x00\x90\x00" + b"\x91" * 100_000 + b"\x00"],
+        b"",
+        b"\xc1",
+        msgspec.msgpack.encode([0.0, [{"type": "Unheard"}]]),
+        msgspec.msgpack.encode([0.0, [{"type": "BlockRemoved", "block_hashes": ["text"]}]]),
+        b"\x94\x00\x90\x00" + b"\x91" * 100_000 + b"\x00",
     ],
-    ids=["none", "two", "four", "number", "not msgpack", "kind", "hash", "deep"],
+    ids=["empty", "not msgpack", "kind", "hash", "deep"],
 )
-def test_a_malformed_message_is_dropped_and_counted(frames):
+def test_a_malformed_batch_is_counted_and_calls_for_a_snapshot(payload):
     mirror = synced_mirror()
-    mirror.receive(frames)
-    assert (mirror.malformed_events, mirror.next_event) == (1, 0)
+    mirror.receive(0, [payload])
+    assert (mirror.malformed_events, mirror.next_event, mirror.needs_snapshot) == (1, 0, True)
 
 
 @settings(max_examples=400)
 @given(st.lists(EVENTS, min_size=1, max_size=3), st.data())
 def test_any_damage_to_a_message_is_either_counted_or_applied(events, data):
-    mirror, payload = synced_mirror(), bytearray(message(0, *events)[2])
+    mirror, payload = synced_mirror(), bytearray(batch(*events))
     at = data.draw(st.integers(0, len(payload) - 1))
     payload[at : at + 1] = data.draw(st.binary(max_size=3))
-    mirror.receive([b"", bytes(8), bytes(payload)])
+    mirror.receive(0, [bytes(payload)])
     assert mirror.malformed_events + mirror.next_event == 1

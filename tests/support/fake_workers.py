@@ -45,6 +45,9 @@ class FakeWorker(CacheServicer):
             worker_id=self.info.id, next_event=self.info.next_event, blocks=self.blocks
         )
 
+    async def Watch(self, request, context):
+        await context.abort(grpc.StatusCode.UNIMPLEMENTED)
+
     async def Control(self, request, context):
         await asyncio.Event().wait()
 

@@ -3,22 +3,23 @@
 import os
 from pathlib import Path
 
-import zmq
-
 from splitserve.__main__ import main
+from splitserve.common.worker.event_log import EventLog
 
-send = zmq.Socket.send_multipart
+follow = EventLog.follow
+is_lossy = Path(os.environ["LOSSY_EVENTS"]).exists
 
 
-def send_or_lose(socket, frames, *arguments, **options):
-    if socket.type == zmq.PUB and Path(os.environ["LOSSY_EVENTS"]).exists():
-        match int.from_bytes(frames[1]) % 5:
+async def follow_and_lose(log, number):
+    async for first, batches in follow(log, number):
+        match first % 5 if is_lossy() else None:
             case 0:
-                return None
+                yield first + 1, batches[1:]
             case 2:
-                frames = [*frames[:2], frames[2][:-1]]
-    return send(socket, frames, *arguments, **options)
+                yield first, [batches[0][:-1], *batches[1:]]
+            case _:
+                yield first, batches
 
 
-zmq.Socket.send_multipart = send_or_lose
+EventLog.follow = follow_and_lose
 main()
