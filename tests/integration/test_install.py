@@ -120,9 +120,10 @@ def test_the_wheel_serves_on_the_lowest_versions(install, wheel, tiny):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("compiler", "kernels"), [("cc", "native-"), ("no-such-cc", "torch")])
-def test_an_install_from_git_serves(install, clone, tiny, compiler, kernels):
-    # Or uv would use the wheel that it built with the other compiler.
-    venv = install("--refresh-package=splitserve", f"git+{clone.as_uri()}", env={"CC": compiler})
+def test_an_install_from_git_serves(install, clone, tiny, tmp_path, compiler, kernels):
+    # A URL of its own, or uv would use the wheel that it built with the other compiler.
+    url = shutil.copytree(clone, tmp_path / "clone", symlinks=True).as_uri()
+    venv = install(f"git+{url}", env={"CC": compiler})
     assert_serves(venv, tiny, kernels)
 
 
