@@ -5,6 +5,7 @@ import logging
 import os
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +26,8 @@ from splitserve.bench.settings import (
 )
 from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
-from splitserve.cli.flags import add_flags, read_settings, without_secrets
+from splitserve.cli.flags import add_flags, read_settings
+from splitserve.cli.redaction import without_secrets, without_values
 from splitserve.common.errors import FatalError, RequestError
 from splitserve.common.resources import raise_open_file_limit
 from splitserve.common.settings import RankSettings, Settings, WorkerSettings
@@ -105,7 +107,7 @@ class _Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)
 
     def error(self, message: str) -> NoReturn:
-        message = without_secrets(message, sys.argv)
+        message = without_values(message, sys.argv[1:])
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
@@ -140,18 +142,19 @@ def main() -> NoReturn:
     lifeline.watch()
     raise_open_file_limit()
     args = build_parser().parse_args()
+    redact = partial(without_secrets, arguments=sys.argv[1:], environ=os.environ)
     try:
         args.command.run(read_settings(args.command.schema, args, os.environ))
         status = 0
     except (FatalError, RequestError) as error:
-        lifeline.report_error(" ".join(str(error).split()))
+        lifeline.report_error(" ".join(redact(str(error)).split()))
         status = 1
     except KeyboardInterrupt:
         status = 128 + signal.SIGINT
     except BrokenPipeError:  # as in `splitserve chat | head`
         os._exit(128 + signal.SIGPIPE)
     except Exception:
-        logger.exception("Exiting after an unexpected error")
+        logger.error("Exiting after an unexpected error\n%s", redact(traceback.format_exc()))
         status = 1
     sys.stdout.flush()
     # A normal exit would wait for threads, and one may be in a long load or a hung step.

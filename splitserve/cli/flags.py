@@ -1,9 +1,7 @@
 """Derives flags and SPLITSERVE_* variables from settings classes, and settings from them."""
 
 import argparse
-import re
-from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from collections.abc import Mapping
 from typing import Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
@@ -61,12 +59,3 @@ def read_settings(schema: type[S], args: argparse.Namespace, environ: Mapping[st
             raise StartupError(f"{sources[name]} is required: {hint}") from None
         shown = "used" if name in schema.secret_names() else repr(values[name])
         raise StartupError(f"{sources[name]} cannot be {shown}: {reason}.") from None
-
-
-def without_secrets(message: str, arguments: Sequence[str]) -> str:
-    """argparse quotes what it cannot place, such as the value of a misspelt --api-key."""
-    for argument, following in pairwise([*arguments, ""]):
-        flag, _, value = argument.partition("=")
-        if re.fullmatch(r"-.*(key|token)", flag) and (secret := (value or following).strip()):
-            message = re.sub(rf"(?<![\w-]){re.escape(secret)}(?![\w-])", "***", message)
-    return message

@@ -1,14 +1,18 @@
 import re
+import shlex
+import subprocess
 
 import pytest
 
 from splitserve.cli import BENCHMARKS, COMMANDS, build_parser
 from splitserve.cli.flags import read_settings
+from splitserve.cli.redaction import without_secrets
 from splitserve.common.errors import StartupError
 from splitserve.common.resources import share_cores
 from splitserve.common.settings import flag_name
 from splitserve.supervisor.plan import plan_router, plan_workers
 from splitserve.supervisor.settings import StackSettings
+from tests.support.processes import COMMAND
 from tests.support.programs import REPOSITORY
 
 
@@ -105,15 +109,51 @@ def test_a_secret_loses_its_newline_and_is_never_shown(name):
 
 
 @pytest.mark.parametrize(
-    "command_line", ["decode m --api-key sesame", "up m --apikey=sesame", "--api-key sesame up"]
+    ("command_line", "shown"),
+    [
+        ("decode m --api-key sesame", "--api-key ***"),
+        ("up m --apikey=sesame", "--apikey=***"),
+        ("--api-key sesame up", "invalid choice: '***'"),
+        ("up m --api-key open sesame", "arguments: ***"),
+        ("up m --api-key=open sesame sesame2", "arguments: *** ***"),
+        ("up m --api-kye sesame --tpp 2", "--api-kye *** --tpp ***"),
+        ("up m --apikey --sesame", "--apikey ***"),
+        ("up m '--api-key sesame'", "--api-key ***"),
+        ("up m --api-keysesame0123456789abcdef0123", "arguments: ***"),
+        (r"up m '--ep=sesame\1'", "argument '***'"),
+        ("up m other http://me:sesame@host", "other http://me:***@host"),
+    ],
 )
-def test_a_misplaced_secret_is_not_quoted(command_line, monkeypatch, capsys):
-    monkeypatch.setattr("sys.argv", ["splitserve", *command_line.split()])
+def test_a_misplaced_secret_is_not_quoted(command_line, shown, monkeypatch, capsys):
+    monkeypatch.setattr("sys.argv", ["splitserve", *shlex.split(command_line)])
     with pytest.raises(SystemExit):
         build_parser().parse_args()
     message = capsys.readouterr().err
-    assert "***" in message
+    assert shown in message
     assert "sesame" not in message
+
+
+@pytest.mark.parametrize(
+    ("command_line", "environ", "message", "shown"),
+    [
+        ("up --api-key open sesame", {}, "sesame is no model", "*** is no model"),
+        ("up '--api-key sesame'", {}, "no '--api-key sesame'", "no '--api-key ***'"),
+        ("chat --url me:sesame@host", {}, "bad port: 'sesame@host'", "bad port: '***@host'"),
+        ("chat --url=http://sesame@h?api_key=x1", {}, "sesame@h?api_key=x1", "***@h?api_key=***"),
+        ("up m", {"HTTPS_PROXY": "http://a:sesame@p"}, "http://a:sesame@p", "http://a:***@p"),
+        ("up m", {"HF_TOKEN": "sesame\n"}, "b'Bearer sesame\\n'", "b'Bearer ***\\n'"),
+        ("up m --tls-key absent.pem", {"USE_TOKEN": "true"}, *["absent.pem is true"] * 2),
+        (f"up --api-key k {REPOSITORY}", {}, *[f"{REPOSITORY} has no config.json"] * 2),
+    ],
+)
+def test_a_later_error_loses_its_secrets_and_nothing_else(command_line, environ, message, shown):
+    assert without_secrets(message, shlex.split(command_line), environ) == shown
+
+
+def test_the_command_prints_its_errors_without_secrets():
+    command = [*COMMAND, "up", "m", "--otlp-endpoint", "http://me:sesame@127.0.0.1:1"]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert "error: --otlp-endpoint cannot be 'http://me:***@127.0.0.1:1'" in result.stderr
 
 
 def test_the_docs_list_exactly_the_flags_that_exist():
