@@ -18,7 +18,7 @@ import torch.distributed
 from splitserve.common.errors import RankError, StartupError
 from splitserve.common.parallel.store import LeaderStore
 from splitserve.common.parallel.topology import Partition
-from splitserve.common.rpc.addresses import split_address
+from splitserve.common.rpc.addresses import join_address, split_address
 from splitserve.common.rpc.channels import describe_failure
 from splitserve.common.settings import Role, WorkerSettings, flag_name
 from splitserve.common.spans import Span
@@ -102,8 +102,9 @@ def join_mesh(role: Role, settings: WorkerSettings, rank: int, token: str | None
     ours["--speculate"] = settings.speculate and settings.speculate.partition(":")[0]
     ours |= {"the role": role, "splitserve's version": version("splitserve")}
     assert settings.leader is not None
-    host = _wait_for_route(*split_address(settings.leader), settings.join_timeout)
-    store = LeaderStore(settings.leader, token, settings.join_timeout)
+    leader, port = split_address(settings.leader)
+    host = _wait_for_route(leader, port, settings.join_timeout)
+    store = LeaderStore(join_address(leader, port), token, settings.join_timeout)
     _greet(store, settings.leader)
     if rank == 0:
         store.set("settings", msgspec.json.encode(ours))

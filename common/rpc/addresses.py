@@ -54,9 +54,12 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str, port: int, flag: str, host_flag: str = "--host") -> socket.socket:
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    """The host `::` means every address of either family, as it does for gRPC."""
+    both = host == "::" and socket.has_dualstack_ipv6()
+    bound = "0.0.0.0" if host == "::" and not both else host
+    family = socket.AF_INET6 if ":" in bound else socket.AF_INET
     try:
-        return socket.create_server((host, port), family=family, backlog=2048)
+        return socket.create_server((bound, port), family=family, backlog=2048, dualstack_ipv6=both)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             problem = f"port {port} on {host} is in use. Free it, or pick another with {flag}."

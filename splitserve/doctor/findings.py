@@ -46,13 +46,14 @@ def of_pair(
     line = f"  {name}: {speed:.2f} GB/s, {measured.transport} over {wire}"
     if not over_tcp or not (is_local or (owner.rdma_devices and reader.rdma_devices)):
         return Finding([line], [])
-    if set(owner.transports) & set(reader.transports) == {"grpc"}:
+    only_grpc = set(owner.transports) & set(reader.transports) == {"grpc"}
+    if only_grpc:
         fix = "Give both --transport nixl, or both --transport ucx."
-    elif measured.transport == "grpc":
-        fix = "Their faster transport has failed, and the reader's log says why."
     elif is_local:
         fix = "Check UCX_TLS, and let their containers share the IPC and PID namespaces."
     else:
         fix = "Check UCX_TLS, UCX_NET_DEVICES, the limit on locked memory and /dev/infiniband."
+    if measured.transport == "grpc" and not only_grpc:
+        fix += " If a faster transport has failed, the reader's log says why."
     though = "they share a machine" if is_local else "both have RDMA devices"
     return Finding([line], [f"{name} fell back to TCP, though {though}. {fix}"])

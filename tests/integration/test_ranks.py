@@ -13,6 +13,7 @@ import pytest
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import flip_one_bit
 from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.owners import NIXL_OVER_TCP
 from tests.support.processes import COMMAND, Process, assert_handed_off, eventually, free_port, up
 from tests.support.programs import require_program
 from tests.support.workers import (
@@ -164,7 +165,7 @@ print(opener.open(sys.argv[1] + "/v1/completions", body, timeout=120).read().dec
 
 
 def test_a_worker_whose_ranks_are_in_two_network_namespaces_serves(tiny, two_hosts):
-    over_tcp = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "all"}
+    over_tcp = NIXL_OVER_TCP | {"UCX_NET_DEVICES": "all", "SPLITSERVE_SERVICE_TOKEN": "sesame"}
     here, there = ({"command": [*host, *COMMAND], "env": over_tcp} for host in two_hosts)
     leader, prompt = "10.99.0.1:29500", REQUESTS[0][0]
     with (

@@ -12,6 +12,7 @@ from splitserve.doctor.settings import DoctorSettings
 from splitserve.kernels.backends import load_ops
 from splitserve.protos.v1.doctor_pb2 import ExamineResponse, MeasureResponse
 from splitserve.protos.v1.worker_pb2 import ControlRequest
+from tests.support.owners import NIXL_OVER_TCP
 from tests.support.processes import COMMAND, free_port
 from tests.support.programs import require_extra
 from tests.support.services import local_worker, soon
@@ -50,7 +51,7 @@ async def test_without_workers_it_examines_this_machine(capsys):
 @pytest.mark.parametrize(
     ("transports", "variables", "found", "advice"),
     [
-        (["nixl", "nixl"], {"UCX_TLS": "tcp"}, "nixl over TCP", "Check UCX_TLS"),
+        (["nixl", "nixl"], NIXL_OVER_TCP, "nixl over TCP", "Check UCX_TLS"),
         (["ucx", "ucx"], {"UCX_TLS": "tcp"}, "ucx over TCP", "Check UCX_TLS"),
         (["ucx", "ucx"], {}, "ucx over shared memory", None),
         (["nixl", "grpc"], {}, "grpc over TCP", "Give both --transport"),
