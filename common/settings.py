@@ -216,7 +216,8 @@ class EngineSettings(LayoutSettings):
 
 class ServiceCredentials(Settings):
     service_token: Secret = None
-    """A secret that every gRPC call between the services must carry."""
+    """A secret that every gRPC call between the services must carry. `up` makes one if it is given
+    neither this nor mutual TLS."""
     service_tls_cert: Path | None = None
     """This service's certificate, for mutual TLS between the services."""
     service_tls_key: Path | None = None

@@ -15,7 +15,7 @@ import grpc
 
 from splitserve.common.errors import RequestError, UnavailableError
 from splitserve.common.rpc.addresses import as_seen_from
-from splitserve.common.rpc.channels import connect, describe_failure
+from splitserve.common.rpc.channels import Access, connect, describe_failure
 from splitserve.common.rpc.tls import trusting
 from splitserve.doctor.findings import Finding, of_pair, of_process
 from splitserve.doctor.settings import DoctorSettings
@@ -23,6 +23,7 @@ from splitserve.protos.v1.doctor_pb2 import ExamineRequest, ExamineResponse, Mea
 from splitserve.protos.v1.doctor_pb2_grpc import DoctorStub
 from splitserve.protos.v1.worker_pb2 import DescribeRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
+from splitserve.supervisor.tokens import saved_token
 
 _ANSWER_SECONDS = 15
 _MEASURE_SECONDS = 60
@@ -40,10 +41,12 @@ async def examine_fleet(settings: DoctorSettings) -> AsyncIterator[Finding | Req
     addresses = list(settings.workers)
     if settings.url:
         addresses += await asyncio.to_thread(_workers_of_router, settings.url, settings)
+    given = settings.service_token or settings.service_tls_cert
+    targets = [(address, None if given else saved_token(address)) for address in addresses]
     replicas: dict[str, _Replica] = {}
     async with AsyncExitStack() as channels:
-        for address in addresses:  # it grows by the other replicas of each
-            channel = connect(address)
+        for address, token in targets:  # it grows by the other replicas of each
+            channel = connect(address, Access(token) if token else None)
             channels.push_async_callback(channel.close)
             try:
                 info = await WorkerStub(channel).Describe(
@@ -56,7 +59,7 @@ async def examine_fleet(settings: DoctorSettings) -> AsyncIterator[Finding | Req
             name = info.id + f"/{info.dp_rank}" * (info.layout.dp > 1)
             if name not in replicas:
                 replicas[name] = _Replica(name, address, channel, found)
-                addresses += [as_seen_from(other, address) for other in info.replica_addresses]
+                targets += [(as_seen_from(at, address), token) for at in info.replica_addresses]
                 yield of_process(name, found, address=address, numerics=info.numerics)
         if len(replicas) > 1:
             yield Finding(["Transfers"], [])

@@ -3,6 +3,7 @@
 import json
 import shlex
 import signal
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -13,12 +14,18 @@ from splitserve.common.settings import variable_name
 from splitserve.common.signals import draining_on_sigterm
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import Stack, running_stack
+from splitserve.supervisor.tokens import make_token, saved_for
 
 
 async def up(settings: StackSettings) -> None:
+    if token := make_token(settings):
+        settings = settings.model_copy(update={"service_token": token})
     async with running_stack(settings) as stack:
-        # The router finishes its streams first, which leaves the workers nothing to hand over.
-        with draining_on_sigterm(partial(stack.router.send_signal, signal.SIGTERM)):
+        with (
+            saved_for(stack.worker_addresses, token) if token else nullcontext(),
+            # The router finishes its streams first, which leaves the workers nothing to hand over.
+            draining_on_sigterm(partial(stack.router.send_signal, signal.SIGTERM)),
+        ):
             print(_ready_message(stack, settings), flush=True)
             how = await stack.router.exited()
         if stack.router.process.returncode:

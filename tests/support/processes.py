@@ -13,6 +13,9 @@ from pathlib import Path
 
 import httpx
 
+from splitserve.common.rpc.channels import Access, connect_blocking
+from splitserve.supervisor.tokens import saved_token
+
 COMMAND = (sys.executable, "-P", "-m", "splitserve")
 FREE_PORTS = ("--http-port", "0", "--grpc-port", "0")
 # 48 blocks of the tiny model in float32, which is 768 tokens.
@@ -36,6 +39,11 @@ def patiently(condition):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
+
+
+def channel_to(address):
+    """With the token that `up` has made, if that is the address of one of its workers."""
+    return contextlib.closing(connect_blocking(address, Access(saved_token(address))))
 
 
 class Process:

@@ -8,7 +8,7 @@ import grpc
 
 from splitserve.protos.v1.worker_pb2 import DescribeRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
-from tests.support.processes import eventually
+from tests.support.processes import channel_to, eventually
 
 
 class Stream(threading.Thread):
@@ -54,7 +54,7 @@ def under_way(streams):
 
 def describe(address):
     """What a worker says now, where the router's view may be a second old."""
-    with grpc.insecure_channel(address) as channel:
+    with channel_to(address) as channel:
         return WorkerStub(channel).Describe(DescribeRequest(), timeout=60)
 
 
