@@ -33,8 +33,12 @@ class InvalidRequestError(RequestError):
 class ContextLengthError(InvalidRequestError):
     """The prompt, or the prompt and `max_tokens`, is more than the server has room for."""
 
-    # Clients go by the words: langchain by those before the colon, and litellm by the rest.
-    WORDS = "The request exceeds the context window: this model's maximum context length is"
+    # Clients search the message, and not the code: langchain for the first phrase in a stream and
+    # the second outside one, and litellm for the third.
+    WORDS = (
+        "The request exceeds the context window (context_length_exceeded): "
+        "this model's maximum context length is"
+    )
 
 
 def invalid_request_from(message: str) -> InvalidRequestError:

@@ -14,6 +14,8 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _OPEN_FILES = 65536
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
 
 def available_cores() -> int:
     """Physical cores: a second thread on one core adds no arithmetic, only waiting."""
@@ -45,6 +47,14 @@ def return_freed_memory() -> None:
     """glibc keeps what loading has freed, such as a parsed tokenizer's tens of megabytes."""
     with contextlib.suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def return_large_blocks_when_freed() -> None:
+    """Or glibc keeps blocks as large as any that it has freed, in each thread's heap."""
+    with contextlib.suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**21)
 
 
 def raise_open_file_limit() -> None:

@@ -11,7 +11,9 @@ from splitserve.common.errors import UnavailableError
 from splitserve.common.sampling.params import Limits
 from splitserve.common.settings import Role
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
+from splitserve.router.capacity import Capacity
 from splitserve.router.discovery import Source
+from splitserve.router.errors import StoppingError
 from splitserve.router.order import Order
 from splitserve.router.placement import Placement
 from splitserve.router.roster import Roster
@@ -36,6 +38,7 @@ class Fleet:
         # Routers that start together must not all take the same turns.
         rules = Rules(settings.router_policy, settings.disagg)
         self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
+        self.places = Capacity()
         self._surroundings = Surroundings(model, self.dispatcher, timeout, self._outdate_roster)
         self._sources: dict[Role, list[Source]] = {
             "prefill": [Source(entry) for entry in settings.prefill_workers],
@@ -76,6 +79,10 @@ class Fleet:
                 return limits
         raise self.unavailable()
 
+    def capacity(self) -> float:
+        members = (r.member for w in self._workers.values() for r in w.replicas if r.member)
+        return self.places.total(members, self.roster.replicas, time.monotonic())
+
     def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
         return Placement(order, self).stream()
 
@@ -87,6 +94,8 @@ class Fleet:
         return False
 
     def unavailable(self) -> UnavailableError:
+        if self.is_closed:
+            return StoppingError()
         reasons = [f"{s.entry} {s.problem}" for s in self._sources["decode"] if s.problem]
         reasons += [
             f"{w.address} is {w.state}" + (f" and {w.problem}" if w.problem else "")

@@ -20,7 +20,7 @@ from splitserve.common.tasks import together
 from splitserve.router.errors import TooLargeError
 from splitserve.router.fleet import Fleet
 from splitserve.router.json_input import Json, ValueCounter
-from splitserve.router.lanes import off_the_loop
+from splitserve.router.lanes import off_the_loop, parsed
 from splitserve.router.openai import shapes
 from splitserve.router.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from splitserve.router.openai.errors import UnknownRouteError, error_response
@@ -122,7 +122,7 @@ class HttpApi:
 
         data = await receive_body(http)
         with self._router.admitted():
-            return await off_the_loop(len(data), parse)
+            return await parsed(len(data), parse)
 
     async def _models(self, request: Request) -> Response:
         cards = [self._model_card(fleet) for fleet in self._router.fleets]

@@ -47,6 +47,9 @@ class Backend(Protocol):
     def limits(self) -> Limits:
         """Raises `UnavailableError` if nothing can generate."""
 
+    def capacity(self) -> float:
+        """It would refuse a request that came while this many of the router's were open."""
+
     def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
         """Any prompt logprobs, and then each choice's tokens, once and in order.
 

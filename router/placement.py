@@ -60,6 +60,7 @@ class Placement:
                     ticket.close(time.monotonic())
                     if isinstance(self._failures.get(ticket.decode), OverloadedError):
                         ticket.decode.report_full()
+                        self._fleet.places.note_refusal(ticket.decode, time.monotonic())
         finally:
             self._let_donor_go()
 

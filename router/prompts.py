@@ -5,13 +5,11 @@ from collections.abc import Callable
 from splitserve.common.errors import InvalidRequestError
 from splitserve.router.conversation import Conversation
 from splitserve.router.served_model import ServedModel
+from splitserve.router.text.windows import encode_within
 
 # With these, an answer fits the 4 MiB that a gRPC client accepts by default.
 MAX_TOKENIZED = 2**20
 MAX_DETOKENIZED_BYTES = 4_000_000
-
-_CHARACTERS_PER_TOKEN = 8  # more than ordinary text has, so that it is tokenised only once
-_TOKENS_CHANGED_BY_A_CUT = 256
 
 
 def field_of(given: object) -> str:
@@ -33,14 +31,10 @@ def encode(
         text.encode()
     except UnicodeEncodeError:
         raise InvalidRequestError(field_of(given), "holds a lone surrogate") from None
-    # Ever longer prefixes, so that the work follows the limit and not the text.
-    too_many = most_tokens + _TOKENS_CHANGED_BY_A_CUT
-    size = min(too_many * _CHARACTERS_PER_TOKEN, MAX_TOKENIZED)
-    while size < len(text):
-        if model.tokenizer.count(text[:size]) > too_many:
-            raise too_long(field_of(given), f"{len(text)} characters do not fit")
-        size *= 2
-    return text, model.tokenizer.encode(text, add_special_tokens) if text else []
+    ids = encode_within(model.tokenizer, text, add_special_tokens, most_tokens) if text else []
+    if ids is None:
+        raise too_long(field_of(given), f"{len(text)} characters do not fit")
+    return text, ids
 
 
 def tokenize(

@@ -88,9 +88,12 @@ def size_of(prompt: Prompt) -> int:
     if not isinstance(prompt, Conversation):
         return len(prompt)
     per_item = 256
-    items = len(prompt.messages) + len(prompt.tools)
-    items += sum(len(message.get("tool_calls") or ()) for message in prompt.messages)
-    return per_item * items + sum(len(m.get("content") or "") for m in prompt.messages)
+    calls = [call for message in prompt.messages for call in message.get("tool_calls") or ()]
+    texts = [value for message in prompt.messages for value in message.values()]
+    texts += [call["function"].get("arguments") for call in calls]
+    texts += [tool.description for tool in prompt.tools]
+    items = len(prompt.messages) + len(prompt.tools) + len(calls)
+    return per_item * items + sum(len(text) for text in texts if isinstance(text, str))
 
 
 def _is_unicode(text: str) -> bool:

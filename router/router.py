@@ -6,6 +6,7 @@ workers, and the tokens that come back are turned into text, thinking and tool c
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from typing import Generic, TypeVar
@@ -48,6 +49,8 @@ class Router(Generic[B]):
         self.monitor = Monitor([fleet.model.name for fleet in fleets], log)
         self._max_requests = max_requests
         self._open_requests = 0
+        # By model: those that a decode worker holds, or is about to be given.
+        self._places_taken = Counter[str]()
         self._grammars = GrammarChecker()
 
     def fleet(self, model: str | None) -> B:
@@ -64,8 +67,8 @@ class Router(Generic[B]):
         watch = watch or Watch()
         with self.monitor.following(watch, request):
             tally, fleet = Tally(len(request.prompts) * request.n, watch), self.fleet(request.model)
-            self.monitor.assign(watch, fleet.model.name)
-            with self.admitted():
+            self.monitor.assign(watch, name := fleet.model.name)
+            with self.admitted(), self._place_in(fleet):
                 streams = await self._streams(request, fleet, tally)
                 at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
                 whole = merge(streams, at_once) if at_once > 1 else next(streams)
@@ -73,7 +76,12 @@ class Router(Generic[B]):
                     async for response in whole:
                         if tally.count(response, request.usage_in_every_message):
                             break
-                        yield response
+                        # While a client lags, its worker may finish and have the place free.
+                        self._places_taken[name] -= 1
+                        try:
+                            yield response
+                        finally:
+                            self._places_taken[name] += 1
         # Only now, so that a client's next request does not meet the load of this one.
         yield response
 
@@ -116,6 +124,20 @@ class Router(Generic[B]):
             yield
         finally:
             self._open_requests -= 1
+
+    @contextmanager
+    def _place_in(self, fleet: B) -> Iterator[None]:
+        """Taken before tokenising, so that those beyond a burst's first wait for nothing."""
+        name = fleet.model.name
+        if self._places_taken[name] >= fleet.capacity():
+            raise OverloadedError(
+                f"every decode worker for {name} is full (--max-running plus --max-queue)"
+            )
+        self._places_taken[name] += 1
+        try:
+            yield
+        finally:
+            self._places_taken[name] -= 1
 
     async def _streams(
         self, request: Request, fleet: B, tally: Tally

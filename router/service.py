@@ -11,6 +11,7 @@ import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
+from splitserve.common.resources import return_large_blocks_when_freed
 from splitserve.common.rpc.addresses import Endpoints, join_address, listen, reachable_host
 from splitserve.common.rpc.channels import (
     AddService,
@@ -39,6 +40,7 @@ _POLL_SECONDS = 1
 
 
 async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
+    return_large_blocks_when_freed()
     with exporting_traces(settings.otlp_endpoint, "router", f"router-{secrets.token_hex(6)}"):
         await _serve(settings, on_ready)
 

@@ -62,9 +62,6 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._encoding(text, add_special_tokens).ids)
 
-    def count(self, text: str) -> int:
-        return len(self._encoding(text, add_special_tokens=False))
-
     def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """The ids, with no special tokens added, and where each stands in the text."""
         [encoding] = self._backend.encode_batch([text], add_special_tokens=False)

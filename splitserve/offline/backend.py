@@ -1,6 +1,7 @@
 """A worker in this process, as the router's `Backend`."""
 
 import asyncio
+import math
 from collections.abc import AsyncGenerator
 
 from splitserve.common.sampling.params import Limits
@@ -19,6 +20,9 @@ class LocalBackend:
 
     def limits(self) -> Limits:
         return self._limits
+
+    def capacity(self) -> float:
+        return math.inf  # the scheduler is at hand, and refuses for itself
 
     async def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
         request, steered = order.message(), set[int]()

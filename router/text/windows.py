@@ -1,0 +1,69 @@
+"""Tokenises a long text a window at a time, as the tokenizer needs over 100 bytes a character.
+
+Near a window's edges its tokens may not be those of the whole text. So windows overlap, and are
+joined only where both have the same tokens at the same places.
+"""
+
+from array import array
+from bisect import bisect_left
+from dataclasses import dataclass
+from typing import Self
+
+from splitserve.router.text.tokenizer import Tokenizer
+
+WINDOW = 2**16  # characters
+OVERLAP = 2**12
+
+
+@dataclass(frozen=True, slots=True)
+class _Window:
+    start: int
+    stop: int
+    ids: list[int]
+    spans: list[tuple[int, int]]  # from `start`
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, text: str, start: int, size: int) -> Self:
+        return cls(start, start + size, *tokenizer.spans(text[start : start + size]))
+
+    def index_at(self, place: int) -> int:
+        """Of the first token that begins there or later."""
+        return bisect_left(self.spans, place - self.start, key=lambda span: span[0])
+
+    def tokens_between(self, start: int, stop: int) -> list[tuple[int, int]]:
+        indexes = range(self.index_at(start), self.index_at(stop))
+        return [(self.ids[index], self.start + self.spans[index][0]) for index in indexes]
+
+
+def encode_within(
+    tokenizer: Tokenizer, text: str, add_special_tokens: bool, most_tokens: int
+) -> list[int] | None:
+    """What `Tokenizer.encode` gives, or None once it is clear that there are over `most_tokens`."""
+    if len(text) <= WINDOW:
+        return tokenizer.encode(text, add_special_tokens)
+    ids = array("I")
+    window, taken = _Window.of(tokenizer, text, 0, WINDOW), 0
+    while window.stop < len(text):
+        joint, trusted = window.stop - OVERLAP * 3 // 4, window.stop - OVERLAP // 4
+        if len(ids) + window.index_at(joint) - taken > most_tokens:
+            return None
+        # From a token's start, or the two could be out of step all through a run of digits.
+        first = window.tokens_between(window.stop - OVERLAP, joint)[:1]
+        following = _Window.of(tokenizer, text, first[0][1] if first else joint, WINDOW)
+        shared = window.tokens_between(joint, trusted)
+        if shared and shared == following.tokens_between(joint, trusted):
+            ids.extend(window.ids[taken : window.index_at(joint)])
+            window, taken = following, following.index_at(joint)
+        else:
+            window = _Window.of(tokenizer, text, window.start, 2 * (window.stop - window.start))
+    ids.extend(window.ids[taken:])
+    before, after = _added_around(tokenizer) if add_special_tokens else ([], [])
+    return [*before, *ids, *after]
+
+
+def _added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
+    bare, whole = (
+        tokenizer.encode("a", add_special_tokens) for add_special_tokens in (False, True)
+    )
+    start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
+    return whole[:start], whole[start + len(bare) :]
