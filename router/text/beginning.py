@@ -16,6 +16,8 @@ def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[Think
         return "begun" if before.endswith(THINK) and THINK not in start else "optional", given
     if before.endswith(THINK):
         return "begun", given
+    if prompt.endswith(UNTHINK) and not given:
+        return "begun", UNTHINK  # the blank line after it is yet to come, and is not the answer's
     if before.endswith(UNTHINK):
         return "never", given.lstrip("\n")
     return "optional" if thinks else "never", given

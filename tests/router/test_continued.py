@@ -1,9 +1,11 @@
 """Replies that go on with the last message."""
 
 import dataclasses
+import json
 
 import pytest
 
+from splitserve import LLM
 from splitserve.router.preparation import MAX_CONTINUED_CALL_CHARACTERS
 from splitserve.router.text.chat_template import ChatTemplate
 from tests.support.scripted import ScriptedBackend, ask, family_model, only_choice, parts_of
@@ -12,6 +14,12 @@ pytestmark = pytest.mark.anyio
 
 TOOLS = [{"type": "function", "function": {"name": "get"}}]
 CALL = '<tool_call>\n{"name": "get", "arguments": {"a": 1}}\n</tool_call>'
+OK = {
+    "type": "object",
+    "properties": {"ok": {"type": "boolean"}},
+    "required": ["ok"],
+    "additionalProperties": False,
+}
 ANSWER = "m.content.split('</think>')[-1]"
 # What templates make of an assistant's message, and how they open a new one.
 TEMPLATES = {
@@ -101,3 +109,43 @@ async def test_the_calls_that_all_choices_must_parse_are_limited(model):
     begun = '<tool_call>{"name": "' + "the " * (MAX_CONTINUED_CALL_CHARACTERS // 4 // 128)
     reply = await ask(ScriptedBackend(model), tools=TOOLS, n=128, **continuing(begun))
     assert (reply.status_code, reply.json()["error"]["param"]) == (400, "messages")
+
+
+@pytest.fixture(scope="module")
+def llm(tiny, tmp_path_factory):
+    family_model(tiny, folder := tmp_path_factory.mktemp("engine") / "m", "hermes")
+    with LLM(folder, device="cpu", kv_cache_gb=0.01, threads=1) as llm:
+        yield llm
+
+
+def generate(llm, content, **options):
+    [result] = llm.chat(continuing(content)["messages"], continue_final_message=True, **options)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("thought", "begun"), [("", '{"ok":'), ("", '{\n  "ok": t'), ("<think>So</think>\n\n", '{"o')]
+)
+def test_the_message_and_the_reply_together_have_the_form(llm, thought, begun):
+    for choice in generate(llm, thought + begun, json_schema=OK, n=3, seed=0).choices:
+        assert json.loads(begun + choice.text) in ({"ok": True}, {"ok": False})
+        assert (choice.reasoning_content, choice.finish_reason) == ("", "stop")
+
+
+def test_a_form_binds_only_once_the_messages_thinking_is_closed(llm, model):
+    letter, unthink = model.tokenizer.token_id("x"), model.tokenizer.added_id("</think>")
+    options = {"logit_bias": {letter: 100}, "max_tokens": 3}
+    [choice] = generate(llm, "<think>So", json_schema=OK, **options).choices
+    assert (choice.reasoning_content, choice.text) == ("xxx", "")
+    [choice] = generate(llm, "<think>So", json_schema=OK, logit_bias={unthink: 100}, seed=0).choices
+    assert (choice.token_ids[0], json.loads(choice.text).keys()) == (unthink, {"ok"})
+
+
+@pytest.mark.parametrize("begun", ['<tool_call>\n{"na', CALL.partition('"a"')[0] + '"ok": f'])
+def test_a_forced_call_is_completed_and_no_stop_string_cuts_it(llm, begun):
+    tools = [{"type": "function", "function": {"name": "get", "parameters": OK}}]
+    options = {"tool_choice": "required", "parallel_tool_calls": False, "stop": "\n", "seed": 0}
+    [choice] = generate(llm, begun, tools=tools, **options).choices
+    [call] = choice.tool_calls
+    assert (call.name, json.loads(call.arguments).keys()) == ("get", {"ok"})
+    assert (choice.text, choice.finish_reason) == ("", "tool_calls")

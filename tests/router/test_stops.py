@@ -63,6 +63,12 @@ async def test_stop_strings_apply_to_the_answer_and_not_to_thinking(model, stop,
     assert (parts_of(choice), choice["finish_reason"]) == (("A.\nB", "Yes", []), "stop")
 
 
+async def test_the_blank_line_after_a_templates_own_empty_thinking_stops_nothing(model):
+    options = {"messages": HELLO, "chat_template_kwargs": {"opening": "<think>\n</think>"}}
+    choice = await only_choice(model, "\n\nYes\nNo", stop="\n", **options)
+    assert parts_of(choice) == ("", "Yes", [])
+
+
 @pytest.mark.parametrize("tool_choice", ["auto", "required"])
 async def test_no_stop_string_fires_in_or_between_calls(model, tool_choice):
     script = f"{CALL}\n{CALL.replace('b.', 'b<s>.')}"
