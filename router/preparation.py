@@ -112,14 +112,22 @@ def _markup(chat: Conversation, prompt: str, model: ServedModel) -> Markup:
     if not (tools := chat.callable_tools):
         return Markup(thinking, given=given)
     if model.tool_format is None and not chat.must_call:
-        raise InvalidRequestError(
-            "tools",
-            "this model's chat template shows no known format of tool calls. Set tool_choice to "
-            "'required' or to a tool, or start the server with --tool-format.",
-        )
+        raise _no_tool_format(model)
     # A grammar can hold any model to any format.
     tool_format = model.tool_format or HERMES
     return Markup(thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several, given)
+
+
+def _no_tool_format(model: ServedModel) -> InvalidRequestError:
+    advice = "Set tool_choice to 'required' or to a tool"
+    if model.chat_template is not None and model.chat_template.sample_call:
+        problem = f"writes tool calls in a format that the server cannot read. {advice}."
+    else:
+        problem = (
+            f"shows no known format of tool calls. {advice}, "
+            "or start the server with --tool-format."
+        )
+    return InvalidRequestError("tools", f"this model's chat template {problem}")
 
 
 def _check_size_of_continued_calls(markup: Markup, n: int) -> None:

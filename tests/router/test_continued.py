@@ -69,6 +69,15 @@ async def test_thinking_goes_on_from_where_the_message_leaves_it(model, template
         assert parts_of(choice)[:2] == expected, content
 
 
+@pytest.mark.parametrize("template", TEMPLATES)
+async def test_thinking_in_its_own_field_is_open_until_there_is_content(model, template):
+    model, script = with_template(model, *TEMPLATES[template]), " 42.</think>Yes."
+    choice = await only_choice(model, script, **continuing(None, reasoning_content="It is"))
+    assert parts_of(choice) == (" 42.", "Yes.", [])
+    choice = await only_choice(model, " 42.", **continuing("So", reasoning_content="It is"))
+    assert parts_of(choice) == ("", " 42.", [])
+
+
 async def test_a_template_that_opens_the_thinking_of_every_turn_is_followed(model):
     model = with_template(model, "<think>\n{{ m.content }}", "<think>\n")
     choice = await only_choice(model, " 42.</think>Yes.", **continuing("It is"))
