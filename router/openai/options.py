@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from typing import Annotated, ClassVar
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from splitserve.common.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_BIASED_TOKENS
@@ -18,6 +18,13 @@ _PASSED_ON = {
 }  # fmt: skip
 # An empty salt is most likely an unset variable, and would share the cache with everybody.
 Salt = Annotated[str, Field(min_length=1)]
+
+
+def _few_enough_biases(biases: object) -> object:
+    """Before they are read, or each of a great many bad ones would make an error."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASED_TOKENS:
+        raise InvalidRequestError("logit_bias", f"may name {MAX_BIASED_TOKENS} tokens at most")
+    return biases
 
 
 class StreamOptions(Object):
@@ -62,7 +69,7 @@ class GenerationBody(FormFields, Body):
     """The same, for each time that it has been generated."""
     repetition_penalty: float | None = None
     """Above 1, makes the tokens of the prompt and the output less likely."""
-    logit_bias: Annotated[dict[str, float], Field(fail_fast=True)] | None = None
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_few_enough_biases)] | None = None
     """From token ids to numbers, from -100 to 100, that are added to their logits."""
     seed: Integer | None = None
     """The same seed gives the same tokens."""
@@ -147,8 +154,6 @@ class GenerationBody(FormFields, Body):
 
     def _biases(self) -> dict[int, float]:
         biases = self.logit_bias or {}
-        if len(biases) > MAX_BIASED_TOKENS:
-            raise InvalidRequestError("logit_bias", f"may name {MAX_BIASED_TOKENS} tokens at most")
         try:
             return {int(token): bias for token, bias in biases.items()}
         except ValueError:

@@ -16,7 +16,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.checkpoints import CONTEXT, VOCAB_SIZE
-from tests.support.processes import COMMAND, TINY_POOL_TOKENS
+from tests.support.processes import COMMAND, TINY_POOL_TOKENS, channel_to
 
 # The package marks the completions route as deprecated.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -251,7 +251,7 @@ def test_every_service_has_standard_health_and_reflection(stack):
     prefill, decode = (worker["address"] for worker in stack.workers())
     for address, name in [(stack.grpc, "Inference"), (prefill, "Prefill"), (decode, "Decode")]:
         service = f"splitserve.v1.{name}"
-        with grpc.insecure_channel(address) as channel:
+        with channel_to(address) as channel:
             for asked in ("", service):
                 request = health_pb2.HealthCheckRequest(service=asked)
                 response = health_pb2_grpc.HealthStub(channel).Check(request)

@@ -25,7 +25,10 @@ from splitserve.router.settings import FleetSettings, FrontendSettings
 from tests.support.fake_workers import fake_worker
 from tests.support.scripted import ScriptedBackend
 
-pytestmark = pytest.mark.anyio
+pytestmark = [
+    pytest.mark.anyio,
+    pytest.mark.filterwarnings("ignore:.*`ReadOnly` qualifier"),  # of litellm's own types
+]
 
 KEY, CONTEXT = "key", 100
 OF_A_WORKER = grpc.aio.AioRpcError(
