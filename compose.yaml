@@ -1,6 +1,23 @@
 # A router, a prefill worker and a decode worker on this machine's CPUs. See docs/deploy.md.
 
 x-service: &service
+  # Other users of this machine can reach the containers' addresses, so the services need a token.
+  # The first to start leaves one in the volume: ln fails for the others.
+  entrypoint:
+    - sh
+    - -ec
+    - |
+      if [ -z "$$SPLITSERVE_SERVICE_TOKEN" ]; then
+        token=$$XDG_CACHE_HOME/service-token
+        new=$$(mktemp "$$token.XXXXXX")
+        python -c 'import secrets; print(secrets.token_hex(32))' > "$$new"
+        ln "$$new" "$$token" 2>/dev/null || true
+        rm "$$new"
+        SPLITSERVE_SERVICE_TOKEN=$$(cat "$$token")
+      fi
+      export SPLITSERVE_SERVICE_TOKEN
+      exec splitserve "$$@"
+    - splitserve
   read_only: true
   cap_drop: [ALL]
   security_opt: ["no-new-privileges:true"]
@@ -18,7 +35,10 @@ x-environment: &environment
 x-worker: &worker
   <<: *service
   build: {context: ., target: worker}
-  environment: *environment
+  environment:
+    <<: *environment
+    # These containers share no memory, so NIXL would only open a port that no token guards.
+    SPLITSERVE_TRANSPORT: grpc
   # A worker takes its threads and the size of its cache from these.
   cpus: ${WORKER_CPUS:-2}
   mem_limit: ${WORKER_MEMORY:-4g}
