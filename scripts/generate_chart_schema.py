@@ -19,6 +19,8 @@ NOT_FLAGS = {
     "tp", "pp", "dp", "device", "nnodes", "node_rank", "leader", "join_timeout",
 }  # fmt: skip
 
+OFF_IF_ABSENT = {"allowAnonymous", "ephemeralSize"}
+
 TEXT: Schema = {"type": "string"}
 SWITCH: Schema = {"type": "boolean"}
 ANY_MAP: Schema = {"type": "object"}
@@ -30,7 +32,8 @@ SIZE = r"[0-9]+(\.[0-9]+)?([KMGTP]i|[kMGTP])"
 def table(optional: bool = False, **keys: Schema) -> Schema:
     """Helm drops a key that is set to null. The templates do without maps and lists alone."""
     schema = {"type": "object", "additionalProperties": False, "properties": keys}
-    return schema if optional else schema | {"required": [k for k in keys if is_needed(keys[k])]}
+    needed = [key for key in keys if is_needed(keys[key]) and key not in OFF_IF_ABSENT]
+    return schema if optional else schema | {"required": needed}
 
 
 def is_needed(schema: Schema) -> bool:
@@ -119,6 +122,7 @@ def chart_schema() -> Schema:
             size=matching(f"({SIZE})?"),
             storageClass=TEXT,
             accessMode=one_of("ReadWriteMany", "ReadWriteOnce"),
+            ephemeralSize=matching(f"({SIZE})?"),
         ),
         env=MAPS,
         volumes=MAPS,
@@ -126,6 +130,7 @@ def chart_schema() -> Schema:
         router=service(
             1,
             flags(RouterSettings),
+            allowAnonymous=SWITCH,
             service=table(
                 type=one_of("ClusterIP", "NodePort", "LoadBalancer"),
                 httpPort=port,
@@ -136,6 +141,7 @@ def chart_schema() -> Schema:
         prefill=worker(0),
         decode=worker(1),
         networkPolicy=table(enabled=SWITCH, clients=MAPS),
+        kvEvents=table(optional=True, port=whole(0, 65535 - 255), subscribers=MAPS),
         serviceMonitor=table(enabled=SWITCH, labels=TEXT_MAP),
         alerts=table(enabled=SWITCH, labels=TEXT_MAP),
         dashboard=table(enabled=SWITCH, labels=TEXT_MAP),

@@ -14,7 +14,7 @@ image:
 
 # Each is the text itself, or {name: SECRET, key: KEY} for a Secret of yours.
 #   hubToken: for gated and private models
-#   apiKey: what clients must send
+#   apiKey: what clients must send. Default: random, and kept across upgrades
 #   adminKey: what the admin routes need
 #   serviceToken: what the services send each other. Default: random, and kept across upgrades
 secrets: {}
@@ -33,6 +33,8 @@ modelCache:
   size: ""
   storageClass: ""
   accessMode: ReadWriteMany
+  # Without a claim: the room on its node's disk that each worker's pod requests for the weights.
+  ephemeralSize: 10Gi
 
 # For every pod, as in a pod's spec.
 env: []
@@ -41,6 +43,8 @@ volumeMounts: []
 
 router:
   replicas: 1
+  # Serves whoever reaches it, without an API key.
+  allowAnonymous: false
   # Flags of `splitserve router`, without the dashes: {served-model-name: chat}
   flags: {}
   resources:
@@ -124,6 +128,13 @@ networkPolicy:
   enabled: true
   # Who may connect to the routers, as in a policy's `from`. Default: anyone.
   clients: []
+
+# Plain KV events for llm-d. They hold the tokens of prompts, and the routers do not need them.
+kvEvents:
+  # Where each worker publishes them, such as 5557. Its replica n adds n. 0 publishes none.
+  port: 0
+  # Who may connect to those ports, and to the workers' metrics on 9090, as in a policy's `from`.
+  subscribers: []
 
 # Has the Prometheus Operator scrape the routers, and the workers on port 9090.
 serviceMonitor:

@@ -16,6 +16,8 @@ import transformers
 from splitserve.common.sampling.params import SamplingParams as EngineParams
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, SamplingParams
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
+from splitserve.protos.v1.worker_pb2 import DescribeRequest
+from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.container_fleet import container_fleet, open_to_all
 from tests.support.containers import (
@@ -56,9 +58,10 @@ def workload(dense):
     return Workload(dense, prompt_lengths=[1, 17, 90, 700], new_tokens=200)
 
 
-def assert_serves(server, workload):
+def assert_serves(server, workload, transport="grpc"):
+    """Containers share no memory, and these have no RDMA."""
     for number in range(len(workload.prompts)):
-        assert_handed_off(workload.check(server, number))
+        assert_handed_off(workload.check(server, number), transport)
     server.wait_until_nothing_is_held()
 
 
@@ -73,12 +76,16 @@ def test_the_routers_image_has_no_torch_and_no_image_runs_as_root():
 
 
 class TestOneFleet:
-    """Each test leaves it with one worker of each role."""
+    """Each test leaves it with one worker of each role.
+
+    It has NIXL read over TCP, which stands in for RDMA: a read that cannot be cancelled, on a link
+    that can be cut.
+    """
 
     @pytest.fixture(scope="class")
     @staticmethod
     def fleet(dense):
-        with container_fleet(dense) as fleet:
+        with container_fleet(dense, UCX_PROTO_EMULATION_ENABLE="y") as fleet:
             fleet.start_router()
             assert fleet.router.http.get("/health").status_code == 503
             # Enough requests for the cache to be bound by memory.
@@ -90,7 +97,7 @@ class TestOneFleet:
     def test_workers_that_start_after_the_router_give_the_single_process_tokens(
         self, fleet, workload
     ):
-        assert_serves(fleet.router, workload)
+        assert_serves(fleet.router, workload, "nixl")
         assert all(worker["numerics"].startswith("native-") for worker in fleet.router.workers())
 
     def test_a_worker_sizes_itself_by_its_containers_limits(self, fleet):
@@ -123,7 +130,7 @@ class TestOneFleet:
         # No request was sent to a prefill worker that had gone.
         assert not [worker for worker in started if "as the handoff from" in worker.output]
         patiently(lambda: len(fleet.router.workers()) == 2)
-        assert_serves(fleet.router, workload)
+        assert_serves(fleet.router, workload, "nixl")
 
     def test_a_link_cut_in_mid_transfer_fails_no_request(self, fleet, workload):
         [prefill], [decode] = fleet.workers.values()
@@ -136,7 +143,7 @@ class TestOneFleet:
             assert reader["blocks_held"], "the unfinished read's blocks are not in quarantine"
         # The rest of that read may land now, and must spoil nothing.
         patiently(lambda: workload.check(fleet.router, -1)["splitserve"]["transport"] == "nixl")
-        assert_serves(fleet.router, workload)
+        assert_serves(fleet.router, workload, "nixl")
 
 
 @pytest.mark.slow
@@ -194,10 +201,8 @@ def streamed_over_http(router, prompt, new_tokens):
 
 
 def test_the_charts_pods_stream_smollm_and_pass_their_probes(smollm, tmp_path):
-    key = "a$(key)"
     values = {
         "image": {"repository": IMAGE_REPOSITORY},
-        "secrets": {"apiKey": key},
         "modelCache": {"existingClaim": "models"},
         "env": [{"name": "HF_HUB_OFFLINE", "value": "1"}],
         "router": {"flags": {"disagg": "always"}},
@@ -226,6 +231,7 @@ def test_the_charts_pods_stream_smollm_and_pass_their_probes(smollm, tmp_path):
             patiently(lambda pod=pod, probe=probe: pod.passes(probe))
 
         [front] = [pod for pod in pods if pod.spec["name"] == "router"]
+        key = docker("exec", front.container.name, "printenv", "SPLITSERVE_API_KEY")
         router = Router(front.container, api_key=key, host=front.address)
         patiently(lambda: router.ready("prefill"))
         tokenizer, engine = transformers.AutoTokenizer.from_pretrained(smollm), make_engine(smollm)
@@ -238,7 +244,7 @@ def test_the_charts_pods_stream_smollm_and_pass_their_probes(smollm, tmp_path):
             )
             assert list(itertools.chain(*pieces)) == alone.tokens[-12:]
             assert len(pieces) > 1
-            assert transport == "nixl"
+            assert transport == "grpc"
         assert httpx.get(f"{router.url}/v1/models", trust_env=False).status_code == 401
         urls = [url for pod in pods for url in kubelet.scraped_urls(monitor["spec"], pod)]
         assert len(urls) == 3  # the router and two workers
@@ -282,7 +288,13 @@ def test_compose_serves(dense, workload, tmp_path):
         router.http.base_url = f"http://{compose('port', 'router', '8000')}"
         with router.http:
             patiently(lambda: router.ready("prefill"))
-            assert_handed_off(workload.check(router, -1))
+            assert_handed_off(workload.check(router, -1), "grpc")
+        worker = Container(compose("ps", "--quiet", "decode")).address
+        with (
+            grpc.insecure_channel(f"{worker}:50051") as channel,
+            pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"),
+        ):
+            WorkerStub(channel).Describe(DescribeRequest(), timeout=60)
     finally:
         print(compose("logs"))
         compose("down", "--volumes", "--timeout=0")

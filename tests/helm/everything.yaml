@@ -21,6 +21,9 @@ prefill:
 decode: {replicas: 2, nodes: 3, pp: 3}
 networkPolicy:
   clients: [{namespaceSelector: {matchLabels: {team: apps}}}]
+kvEvents:
+  port: 5557
+  subscribers: [{podSelector: {matchLabels: {app: llm-d}}}]
 serviceMonitor: {enabled: true, labels: {release: prometheus}}
 alerts: {enabled: true, labels: {release: prometheus}}
 dashboard: {enabled: true}

@@ -2,7 +2,15 @@
 
 import pytest
 
-from tests.support.kubernetes import CHART, EXAMPLES, control_plane, documents, helm
+from tests.support.kubernetes import (
+    CHART,
+    EXAMPLES,
+    control_plane,
+    documents,
+    helm,
+    secrets_of,
+    variables_of,
+)
 from tests.support.processes import patiently
 from tests.support.programs import REPOSITORY
 
@@ -21,9 +29,12 @@ def cluster(tmp_path_factory):
         yield cluster
 
 
-def service_token(namespace):
-    [secret] = [secret for secret in namespace.list("secrets") if secret["type"] == "Opaque"]
-    return secret["data"]["serviceToken"]
+def secrets_in_use(namespace):
+    """By the routers. The Secret `keys`, which everything.yaml names, is not there."""
+    [router] = [d for d in namespace.list("deployments") if "router" in d["metadata"]["name"]]
+    [container] = router["spec"]["template"]["spec"]["containers"]
+    secrets = secrets_of(namespace.list("secrets")) | {"keys": {"api": ""}}
+    return variables_of(container, {}, secrets)
 
 
 def images(namespace):
@@ -41,13 +52,46 @@ def test_values_lint_install_upgrade_and_uninstall(cluster, file):
     [test] = documents(namespace.helm("get", "hooks", "llm"))
     cluster.create(namespace.path("pods") + "?dryRun=All&fieldValidation=Strict", test)
 
-    token = service_token(namespace)
+    secrets = secrets_in_use(namespace)
     namespace.helm("upgrade", "llm", CHART, "--values", file, "--set=image.version=next")
     assert all(":next-" in image for image in images(namespace))
-    assert service_token(namespace) == token
+    assert secrets_in_use(namespace) == secrets
 
     namespace.helm("uninstall", "llm")
     patiently(lambda: not any(map(namespace.list, KINDS)))
+
+
+def test_a_service_token_that_is_no_longer_given_stays_for_old_and_new_pods(cluster):
+    namespace = cluster.namespace()
+    namespace.helm("install", "llm", CHART, "--set=model=a/b,secrets.serviceToken=sesame")
+    before, stored = secrets_in_use(namespace), secrets_of(namespace.list("secrets"))
+    assert not any(secret.get("immutable") for secret in namespace.list("secrets"))
+    namespace.helm("upgrade", "llm", CHART, "--set=model=a/b")
+    assert secrets_in_use(namespace) == before
+    assert secrets_of(namespace.list("secrets"))["llm-splitserve"] == stored["llm-splitserve"]
+
+
+def test_a_second_render_without_a_cluster_cannot_change_the_generated_secrets(cluster):
+    namespace = cluster.namespace()
+
+    def apply(hub_token):
+        rendered = helm("template", "llm", CHART, f"--set=model=a/b,secrets.hubToken={hub_token}")
+        return {
+            secret["metadata"]["name"]: cluster.api.patch(
+                f"{namespace.path('secrets')}/{secret['metadata']['name']}?fieldManager=test",
+                json=secret,
+                headers={"Content-Type": "application/apply-patch+yaml"},
+            ).status_code
+            for secret in documents(rendered)
+            if secret["kind"] == "Secret"
+        }
+
+    assert set(apply("first").values()) == {201}
+    assert apply("second") == {
+        "llm-splitserve": 200,
+        "llm-splitserve-api-key": 422,
+        "llm-splitserve-service-token": 422,
+    }
 
 
 def test_the_restricted_level_is_enforced(cluster):

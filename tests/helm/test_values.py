@@ -1,19 +1,33 @@
 """What values turn into, and which are refused."""
 
-import base64
 import json
 import runpy
+import socket
 import subprocess
+from collections import defaultdict
 from importlib.metadata import version
 from itertools import product
+from unittest import mock
 
+import psutil
 import pytest
 import yaml
 
 from splitserve.cli import build_parser
 from splitserve.cli.flags import read_settings
+from splitserve.common.rpc.addresses import listen, split_address
 from splitserve.common.settings import clean_secret, variable_name
-from tests.support.kubernetes import CHART, EXAMPLES, documents, expand, helm, run_helm, selects
+from tests.support.kubernetes import (
+    CHART,
+    EXAMPLES,
+    documents,
+    expand,
+    helm,
+    run_helm,
+    secrets_of,
+    selects,
+    variables_of,
+)
 from tests.support.programs import REPOSITORY, require_program
 
 EVERYTHING = REPOSITORY / "tests/helm/everything.yaml"
@@ -36,11 +50,24 @@ def templates(objects):
     }
 
 
-def settings_of(template):
+def variables(objects):
+    """Those of each pod, the test's too."""
+    pods = templates(objects) | {"test": of_kind(objects, "Pod")[0]}
+    fields, secrets = defaultdict(str), secrets_of(objects)
+    return {
+        n: variables_of(pod["spec"]["containers"][0], fields, secrets) for n, pod in pods.items()
+    }
+
+
+def has_ipv6_loopback():
+    return any(a.address == "::1" for all_ in psutil.net_if_addrs().values() for a in all_)
+
+
+def settings_of(template, **given):
     """As the command line would read them in that pod."""
     [container] = template["spec"]["containers"]
-    variables = {"POD_IP": "192.0.2.1", "LEADER": "leader"}
-    parsed = build_parser().parse_args([expand(word, variables) for word in container["args"]])
+    given = {"POD_IP": "192.0.2.1", "LEADER": "leader"} | given
+    parsed = build_parser().parse_args([expand(word, given) for word in container["args"]])
     return read_settings(parsed.command.schema, parsed, {})
 
 
@@ -81,6 +108,16 @@ def settings_of(template):
         ("image.repository=splitserve:latest", "/image/repository"),
         ("model=/models/a,revision=main", "Drop revision"),
         ("modelCache.size=1Gi,modelCache.existingClaim=a", "modelCache.size"),
+        ("router.allowAnonymous=true,secrets.apiKey=a", "router.allowAnonymous"),
+        ("router.env[0].name=SPLITSERVE_API_KEY", "Use secrets.apiKey"),
+        ("modelCache.ephemeralSize=big", "/modelCache/ephemeralSize"),
+        ("kvEvents.port=5557", "kvEvents.subscribers"),
+        ("kvEvents.subscribers[0].ipBlock.cidr=::/0", "needs kvEvents.port"),
+        ("kvEvents.port=9089,decode.dp=2,networkPolicy.enabled=false", "port 9090"),
+        (
+            "kvEvents.port=1,decode.flags.kv-events-port=2,networkPolicy.enabled=false",
+            "Drop either",
+        ),
         ("ingress.enabled=true", "ingress.host"),
     ],
 )
@@ -97,8 +134,8 @@ def test_the_command_line_accepts_what_each_pod_is_given(file):
         settings, (role, _, node) = settings_of(template), name.partition("-node")
         assert settings.model == values["model"]
         # The command line would pass over a variable that it does not know.
-        variables = {variable["name"] for variable in template["spec"]["containers"][0]["env"]}
-        unread = variables - set(map(variable_name, type(settings).model_fields))
+        names = {variable["name"] for variable in template["spec"]["containers"][0]["env"]}
+        unread = names - set(map(variable_name, type(settings).model_fields))
         assert not [name for name in unread if name.startswith("SPLITSERVE_")]
         assert template["spec"]["terminationGracePeriodSeconds"] > settings.drain_timeout
         if role != "router":
@@ -126,14 +163,86 @@ def test_text_stays_text(text):
     settings = settings_of(template)
     assert settings.model == settings.revision == settings.served_model_name == text
     assert template["metadata"]["annotations"]["note"] == text
-    [secret] = of_kind(objects, "Secret")
-    assert base64.b64decode(secret["data"]["apiKey"]).decode() == key
+    assert variables(objects)["router"]["SPLITSERVE_API_KEY"] == key
 
 
 def test_a_secret_may_come_from_a_file(tmp_path):
     (tmp_path / "key").write_text("sesame\n")
-    [secret] = of_kind(render(f"--set-file=secrets.apiKey={tmp_path}/key", model="a/b"), "Secret")
-    assert clean_secret(base64.b64decode(secret["data"]["apiKey"]).decode()) == "sesame"
+    objects = render(f"--set-file=secrets.apiKey={tmp_path}/key", model="a/b")
+    assert clean_secret(variables(objects)["router"]["SPLITSERVE_API_KEY"]) == "sesame"
+
+
+def test_by_default_every_service_has_a_random_token_and_the_router_a_random_key():
+    first, second = (variables(render(model="a/b", decode={"nodes": 2, "tp": 2})) for _ in range(2))
+    key = first["router"]["SPLITSERVE_API_KEY"]
+    assert first.pop("test") == {"API_KEY": key}
+    [token] = {pod["SPLITSERVE_SERVICE_TOKEN"] for pod in first.values()}
+    assert len({key, token, *second["router"].values()}) == 4
+    assert min(len(key), len(token)) >= 32
+
+
+def test_the_router_is_open_only_if_the_values_ask_for_that():
+    pods = variables(render(model="a/b", router={"allowAnonymous": True}))
+    assert (pods["router"].keys(), pods["test"]) == ({"SPLITSERVE_SERVICE_TOKEN"}, {})
+
+
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("revision=", ["llm-splitserve-api-key", "{.data.apiKey}", "(CNI) enforces them"]),
+        ("secrets.apiKey.name=keys,secrets.apiKey.key=a.txt", [" keys ", r"{.data.a\.txt}"]),
+        ("router.allowAnonymous=true,networkPolicy.enabled=false", ["no key", "any pod can"]),
+    ],
+)
+def test_the_notes_say_how_to_read_the_key_and_what_rests_on_the_network(setting, said):
+    output = helm("install", "llm", CHART, "--dry-run=client", f"--set=model=a/b,{setting}")
+    notes = output.partition("\nNOTES:")[2]
+    assert [words for words in said if words not in notes] == []
+
+
+@pytest.mark.parametrize(
+    ("setting", "router", "worker"),
+    [
+        ("revision=", "256Mi", "10Gi"),
+        ("modelCache.ephemeralSize=80Gi", "256Mi", "80Gi"),
+        ("decode.resources.requests.ephemeral-storage=1Gi", "256Mi", "1Gi"),
+        ("decode.resources.limits.ephemeral-storage=1Gi", "256Mi", None),  # the limit is requested
+        ("model=s3://a/b", "256Mi", "256Mi"),
+        ("modelCache.size=1Gi", None, None),
+    ],
+)
+def test_a_pod_requests_the_disk_that_its_downloads_take(setting, router, worker):
+    pods = templates(render(f"--set={setting}", model="a/b"))
+    resources = [pods[name]["spec"]["containers"][0]["resources"] for name in ("router", "decode")]
+    assert [one["requests"].get("ephemeral-storage") for one in resources] == [router, worker]
+
+
+def test_the_router_listens_on_both_families_and_a_worker_on_its_own_address():
+    pods = templates(render(model="a/b", decode={"nodes": 2, "tp": 2}))
+    with listen(settings_of(pods["router"]).host, 0, "--http-port") as listener:
+        for loopback in ("127.0.0.1", "::1")[: 1 + has_ipv6_loopback()]:
+            socket.create_connection((loopback, listener.getsockname()[1])).close()
+    leader = settings_of(pods["decode-node0"], POD_IP="fd00::5", LEADER="fd00::5")
+    assert (leader.host, split_address(leader.leader)) == ("fd00::5", ("fd00::5", 29500))
+
+
+def test_kv_events_are_published_only_on_a_named_port_and_to_those_listed():
+    assert settings_of(templates(render(model="a/b"))["decode"]).kv_events_port is None
+    objects = render(
+        "--values", EVERYTHING, "--set=router.flags.served-model-name=chat,decode.dp=2",
+        serviceMonitor={"enabled": False}, alerts={"enabled": False},
+    )  # fmt: skip
+    [policy, _] = of_kind(objects, "NetworkPolicy")
+    assert policy["spec"]["ingress"][1:] == [
+        {
+            "from": [{"podSelector": {"matchLabels": {"app": "llm-d"}}}],
+            "ports": [{"port": 5557, "endPort": 5558}, {"port": 9090}],
+        }
+    ]
+    for worker in ("prefill", "decode-node0"):
+        settings = settings_of(templates(objects)[worker])
+        assert (settings.kv_events_port, settings.served_model_name) == (5557, "chat")
+        assert settings.metrics_port == 9090
 
 
 def test_a_key_with_nothing_under_it_is_empty():
@@ -148,7 +257,8 @@ def test_a_key_with_nothing_under_it_is_empty():
     values["serviceMonitor"]["enabled"] = True
     for template in templates(render(model="a/b", **values)).values():
         assert settings_of(template).model == "a/b"
-        assert template["spec"]["containers"][0]["resources"] == {}
+        resources = template["spec"]["containers"][0]["resources"]
+        assert resources == {"requests": {"ephemeral-storage": mock.ANY}}
 
 
 def test_without_prefill_workers_the_router_looks_for_none():
@@ -202,7 +312,7 @@ def test_an_autoscaler_alone_sets_its_replicas():
 def test_a_monitor_opens_the_workers_metrics_port_and_no_other():
     objects = render("--values", EVERYTHING, "--set=router.flags.served-model-name=chat")
     [policy, _] = of_kind(objects, "NetworkPolicy")
-    [_, scrapes] = policy["spec"]["ingress"]
+    [_, scrapes, _] = policy["spec"]["ingress"]
     for worker in ("prefill", "decode-node0"):
         settings = settings_of(templates(objects)[worker])
         assert scrapes["ports"] == [{"port": settings.metrics_port}]

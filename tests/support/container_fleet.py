@@ -17,7 +17,7 @@ _SERVICE_LINKS = {
 
 
 class Fleet:
-    def __init__(self, network, model):
+    def __init__(self, network, model, variables):
         self.router = None
         self.workers = {"prefill": [], "decode": []}
         self._network = network
@@ -28,6 +28,7 @@ class Fleet:
             f"--volume={model}:/model:ro",
             f"--env=SPLITSERVE_SERVICE_TOKEN={network.name}",
             *(f"--env=SPLITSERVE_{name}={value}" for name, value in _SERVICE_LINKS.items()),
+            *(f"--env={name}={value}" for name, value in variables.items()),
         ]
 
     def start_router(self):
@@ -67,9 +68,9 @@ class Fleet:
 
 
 @contextlib.contextmanager
-def container_fleet(model):
+def container_fleet(model, **variables):
     with private_network() as network:
-        fleet = Fleet(network, model)
+        fleet = Fleet(network, model, variables)
         try:
             yield fleet
         finally:

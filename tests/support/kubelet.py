@@ -1,6 +1,5 @@
 """Does for a namespace's pods what a kubelet and the cluster's DNS would, with Docker."""
 
-import base64
 import itertools
 import re
 import tempfile
@@ -12,7 +11,7 @@ import httpx
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.containers import Container, succeeds
-from tests.support.kubernetes import expand, selects
+from tests.support.kubernetes import expand, secrets_of, selects, variables_of
 
 _UNITS = {"m": 0.001, "": 1, "Mi": 2**20, "Gi": 2**30}
 
@@ -60,7 +59,7 @@ class Kubelet:
         self._scratch = scratch
         self._claims = claims
         self._services = namespace.list("services")
-        self._secrets = {s["metadata"]["name"]: s["data"] for s in namespace.list("secrets")}
+        self._secrets = secrets_of(namespace.list("secrets"))
 
     def run(self, pod):
         [spec] = pod["spec"]["containers"]
@@ -112,16 +111,7 @@ class Kubelet:
         fields = {f"metadata.labels['{k}']": v for k, v in pod["metadata"]["labels"].items()}
         fields["status.podIP"] = address
         variables = self._service_links() if pod["spec"]["enableServiceLinks"] else {}
-        for variable in spec.get("env", []):
-            match variable.get("valueFrom"):
-                case {"fieldRef": {"fieldPath": path}}:
-                    value = fields[path]
-                case {"secretKeyRef": {"name": name, "key": key}}:
-                    value = base64.b64decode(self._secrets[name][key]).decode()
-                case _:
-                    value = expand(variable["value"], variables)
-            variables[variable["name"]] = value
-        return variables
+        return variables | variables_of(spec, fields, self._secrets)
 
     def _service_links(self):
         links = {}

@@ -1,5 +1,6 @@
 """A control plane on loopback, and Helm. There is no node, so pods are made and stay Pending."""
 
+import base64
 import contextlib
 import json
 import os
@@ -74,6 +75,28 @@ def expand(text, variables):
     return re.sub(
         r"\$\$|\$\((\w+)\)", lambda m: variables.get(m[1], m[0]) if m[1] else "$", str(text)
     )
+
+
+def variables_of(container, fields, secrets):
+    """As a kubelet sets them. `secrets` has each Secret's data by its name."""
+    variables = {}
+    for variable in container.get("env", []):
+        match variable.get("valueFrom"):
+            case {"fieldRef": {"fieldPath": path}}:
+                value = fields[path]
+            case {"secretKeyRef": {"name": name, "key": key}}:
+                value = base64.b64decode(secrets[name][key]).decode()
+            case _:
+                value = expand(variable["value"], variables)
+        variables[variable["name"]] = value
+    return variables
+
+
+def secrets_of(objects):
+    """A list from the API server leaves out its items' kind."""
+    return {
+        o["metadata"]["name"]: o["data"] for o in objects if o.get("kind", "Secret") == "Secret"
+    }
 
 
 def selects(selector, labels):

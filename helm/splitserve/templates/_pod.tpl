@@ -21,20 +21,6 @@
 - {{ include "splitserve.text" $values.model | toJson }}
 {{- end -}}
 
-{{/* Takes the root, and the variables by the names of their secrets. */}}
-{{- define "splitserve.secretVariables" -}}
-{{- $root := first . -}}
-{{- range $secret, $variable := last . }}
-{{- $given := get $root.Values.secrets $secret }}
-{{- if or $given (eq $secret "serviceToken") }}
-{{- $ours := dict "name" (include "splitserve.name" $root) "key" $secret }}
-- name: {{ $variable }}
-  valueFrom:
-    secretKeyRef: {{ kindIs "map" $given | ternary $given $ours | toJson }}
-{{- end }}
-{{- end }}
-{{- end -}}
-
 {{- define "splitserve.podDefaults" -}}
 # Kubernetes would turn a Service called splitserve-http into SPLITSERVE_HTTP_PORT=tcp://...
 enableServiceLinks: false
@@ -88,6 +74,15 @@ and the `labels` that select the pod.
 
 {{- $container := mergeOverwrite (include "splitserve.containerDefaults" .root | fromYaml) .container -}}
 {{- $_ := mergeOverwrite $container.securityContext (deepCopy $own.securityContext) -}}
+{{- $resources := $container.resources -}}
+{{- $stated := merge (dict) ($resources.requests | default dict) ($resources.limits | default dict) -}}
+{{- if and (hasKey $cache "emptyDir") (not (hasKey $stated "ephemeral-storage")) -}}
+{{- /* Or the pod could go to a node without room, and be the first that it evicts. */ -}}
+{{- $getsWeights := and (ne .role "router") (not (regexMatch "^/|://" $values.model)) -}}
+{{- with $getsWeights | ternary $values.modelCache.ephemeralSize "256Mi" -}}
+{{- $_ = merge $resources (dict "requests" (dict "ephemeral-storage" .)) -}}
+{{- end -}}
+{{- end -}}
 {{- $_ = set $container "env" (concat $container.env $values.env $own.env) -}}
 {{- $_ = set $container "volumeMounts" (concat $mounts $values.volumeMounts) -}}
 

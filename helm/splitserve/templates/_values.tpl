@@ -1,6 +1,6 @@
 {{/* Helm drops a key with nothing under it, as when its lines are commented out. This restores it. */}}
 {{- define "splitserve.restoreEmptyValues" -}}
-{{- $empty := dict "secrets" dict "env" list "volumes" list "volumeMounts" list -}}
+{{- $empty := dict "secrets" dict "kvEvents" dict "env" list "volumes" list "volumeMounts" list -}}
 {{- $_ := merge .Values $empty -}}
 {{- range $role := list "router" "prefill" "decode" -}}
 {{- $empty = dict "flags" dict "resources" dict "env" list "podLabels" dict "podAnnotations" dict "podSpec" dict "securityContext" dict -}}

@@ -1,3 +1,8 @@
+{{/* Each data-parallel replica of a worker publishes on the next port. */}}
+{{- define "splitserve.lastEventsPort" -}}
+{{- add (int .Values.kvEvents.port) (max (int .Values.prefill.dp) (int .Values.decode.dp)) -1 -}}
+{{- end -}}
+
 {{/* A worker's container. Takes `root`, `role` and `node`, which of the worker's pods it is in. */}}
 {{- define "splitserve.workerContainer" -}}
 {{- $root := .root -}}
@@ -9,10 +14,15 @@
 {{- end -}}
 {{- $device := empty $own.gpus | ternary "cpu" "cuda" -}}
 {{- $flags := deepCopy $own.flags -}}
-{{- $isScraped := and $root.Values.serviceMonitor.enabled (not .node) -}}
+{{- $publishes := and $root.Values.kvEvents.port (not .node) -}}
+{{- /* llm-d reads a worker's metrics as well as its events. */ -}}
+{{- $isScraped := or $publishes (and $root.Values.serviceMonitor.enabled (not .node)) -}}
 {{- if $isScraped -}}
-{{- /* Under the name that the routers' metrics give the model. */ -}}
+{{- /* Under the name that the routers give the model. */ -}}
 {{- $flags = merge $flags (dict "metrics-port" 9090) (pick $root.Values.router.flags "served-model-name") -}}
+{{- end -}}
+{{- if $publishes -}}
+{{- $_ := set $flags "kv-events-port" (int $root.Values.kvEvents.port) -}}
 {{- end -}}
 name: {{ .role }}
 image: {{ include "splitserve.image" (list $root $device) | toJson }}
@@ -58,6 +68,9 @@ ports:
   - {name: grpc, containerPort: 50051}
   {{- if $isScraped }}
   - {name: metrics, containerPort: 9090}
+  {{- end }}
+  {{- if $publishes }}
+  - {name: kv-events, containerPort: {{ int $root.Values.kvEvents.port }}}
   {{- end }}
 {{- $alive := dict "grpc" (dict "port" 50051) }}
 {{- $ready := dict "grpc" (dict "port" 50051 "service" "ready") }}

@@ -18,6 +18,22 @@
 {{- if and .Values.ingress.enabled (not .Values.ingress.host) }}
 {{- fail "ingress.enabled needs ingress.host." }}
 {{- end }}
+{{- if and .Values.router.allowAnonymous .Values.secrets.apiKey }}
+{{- fail "router.allowAnonymous asks for no key, and secrets.apiKey gives one. Drop either." }}
+{{- end }}
+{{- with .Values.kvEvents }}
+{{- if and .port $.Values.networkPolicy.enabled (not .subscribers) }}
+{{- fail "kvEvents.port publishes the tokens of prompts. List who may read them in kvEvents.subscribers." }}
+{{- end }}
+{{- if and .subscribers (not (and .port $.Values.networkPolicy.enabled)) }}
+{{- fail "kvEvents.subscribers needs kvEvents.port and networkPolicy.enabled." }}
+{{- end }}
+{{- range $taken := list 9090 29500 50051 }}
+{{- if and $.Values.kvEvents.port (le (int $.Values.kvEvents.port) $taken) (ge (include "splitserve.lastEventsPort" $ | int) $taken) }}
+{{- fail (printf "kvEvents.port leads to port %d, which the workers use. Change it." $taken) }}
+{{- end }}
+{{- end }}
+{{- end }}
 
 {{- range $role := list "router" "prefill" "decode" }}
 {{- $own := get $.Values $role }}
@@ -25,6 +41,9 @@
 {{- range $variables }}
 {{- if regexMatch "^SPLITSERVE_((SERVICE_)?TLS_.*|GRPC_PORT|HTTP_PORT)$" (toString .name) }}
 {{- fail (printf "%s sets %s, and the probes and Services need plain text on the usual ports. Drop it." $key .name) }}
+{{- end }}
+{{- if eq (toString .name) "SPLITSERVE_API_KEY" }}
+{{- fail (printf "%s sets SPLITSERVE_API_KEY, which the chart sets too. Use secrets.apiKey." $key) }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -59,6 +78,9 @@
 {{- if and (kindIs "map" .) (hasKey . "nvidia.com/gpu") }}
 {{- fail (printf "%s.resources asks for nvidia.com/gpu. Set %[1]s.gpus instead, which also picks the CUDA image." $role) }}
 {{- end }}
+{{- end }}
+{{- if and $.Values.kvEvents.port (hasKey $own.flags "kv-events-port") }}
+{{- fail (printf "kvEvents.port sets %s.flags.kv-events-port. Drop either." $role) }}
 {{- end }}
 {{- if and $own.flags.ep (eq (int $own.dp) 1) }}
 {{- fail (printf "%s.flags.ep deals the experts out to replicas. Raise %[1]s.dp." $role) }}

@@ -1,3 +1,4 @@
+{{- include "splitserve.restoreEmptyValues" . -}}
 {{- if .Values.networkPolicy.enabled }}
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
@@ -11,7 +12,7 @@ spec:
       - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
   policyTypes: [Ingress]
   ingress:
-    # On every port, because UCX, the ranks and the KV events pick theirs at start.
+    # On every port, because UCX and the ranks pick theirs at start.
     - from:
         - podSelector:
             matchLabels: {{- include "splitserve.selector" . | nindent 14 }}
@@ -21,6 +22,13 @@ spec:
     - from:
         - namespaceSelector: {}
       ports:
+        - port: 9090
+    {{- end }}
+    {{- with .Values.kvEvents.port }}
+    - from: {{- toYaml $.Values.kvEvents.subscribers | nindent 8 }}
+      ports:
+        - port: {{ int . }}
+          endPort: {{ include "splitserve.lastEventsPort" $ }}
         - port: 9090
     {{- end }}
 ---

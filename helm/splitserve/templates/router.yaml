@@ -9,7 +9,9 @@ args:
   {{- range $role := include "splitserve.workerRoles" . | splitList " " }}
   - --{{ $role }}-workers=dns:///{{ $name }}-{{ $role }}:50051
   {{- end }}
-  {{- include "splitserve.arguments" (list . .Values.router.flags) | nindent 2 }}
+  {{- /* Probes come to the pod's address, of either family, and port-forward to its loopback. */}}
+  {{- $flags := merge (dict) .Values.router.flags (dict "host" "::") }}
+  {{- include "splitserve.arguments" (list . $flags) | nindent 2 }}
 env:
   {{- $secrets := dict "hubToken" "HF_TOKEN" "serviceToken" "SPLITSERVE_SERVICE_TOKEN" "apiKey" "SPLITSERVE_API_KEY" "adminKey" "SPLITSERVE_ADMIN_KEY" }}
   {{- include "splitserve.secretVariables" (list . $secrets) | nindent 2 }}

@@ -4,12 +4,32 @@
 {{- range $key, $given := .Values.secrets }}
 {{- if and $given (kindIs "string" $given) }}{{ $_ := set $data $key (b64enc $given) }}{{ end }}
 {{- end }}
-{{- if not .Values.secrets.serviceToken }}
-{{- /* Old and new pods talk to each other during an upgrade, so the token must stay. */}}
-{{- $kept := lookup "v1" "Secret" .Release.Namespace $name | dig "data" "serviceToken" "" }}
-{{- $_ := set $data "serviceToken" ($kept | default (randAlphaNum 40 | b64enc)) }}
+
+{{- range $key, $secret := include "splitserve.generatedSecrets" . | fromYaml }}
+{{- $kept := lookup "v1" "Secret" $.Release.Namespace $secret | dig "data" $key "" }}
+{{- if and (eq $key "serviceToken") (not $kept) }}
+{{- /* Old and new pods talk during an upgrade, so a token in use stays, and where the old read it. */}}
+{{- $kept = lookup "v1" "Secret" $.Release.Namespace $name | dig "data" $key "" }}
+{{- with $kept }}{{ $_ := set $data $key . }}{{ end }}
 {{- end }}
+---
+apiVersion: v1
+kind: Secret
+metadata:
+  name: {{ $secret }}
+  labels: {{- include "splitserve.labels" $ | nindent 4 }}
+{{- /* With a cluster to ask, even a list of nothing has a kind. */}}
+{{- if not (or $kept (lookup "v1" "Secret" $.Release.Namespace "")) }}
+# Rendered without a cluster, so the next render has another value, which the cluster must refuse:
+# running pods would still have this one. To apply renders repeatedly, set secrets.{{ $key }}.
+immutable: true
+{{- end }}
+data:
+  {{ $key }}: {{ $kept | default (randAlphaNum 40 | b64enc) | quote }}
+{{- end }}
+
 {{- with $data }}
+---
 apiVersion: v1
 kind: Secret
 metadata:
