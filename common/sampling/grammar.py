@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from splitserve.common.errors import InvalidRequestError
-from splitserve.common.sampling.grammar_limits import parser_limits
+from splitserve.common.sampling.grammar_limits import consume, parser_limits
 
 Mask = NDArray[np.bool_]  # [vocab], true for the tokens that are allowed
 
@@ -123,7 +123,7 @@ class Grammar:
         if not matcher.is_error() and definition.startswith("{"):  # and not plain Lark
             for piece in msgspec.json.decode(definition, type=_Start).given:
                 tokens = [piece] if isinstance(piece, int) else tokenizer.greedy_tokenize(piece)
-                matcher.consume_tokens(tokens)
+                matcher = consume(matcher, tokens)
         return matcher
 
     def next_tokens(self, matcher: LLMatcher) -> Mask:
@@ -183,8 +183,6 @@ class Guide:
         return masks
 
     def _advance(self, known: int) -> LLMatcher:
-        matcher = self._matcher = self._matcher or self._grammar.matcher()
-        if known > self._consumed:
-            matcher.consume_tokens(self._tokens[self._consumed : known])
-            self._consumed = known
-        return matcher
+        tokens, self._consumed = self._tokens[self._consumed : known], max(known, self._consumed)
+        self._matcher = consume(self._matcher or self._grammar.matcher(), tokens)
+        return self._matcher

@@ -1,6 +1,8 @@
 """The work that llguidance may do. The router's check and the workers use the same limits."""
 
-from llguidance import LLParserLimits
+from llguidance import LLMatcher, LLParserLimits
+
+_TOKENS_IN_A_STEP = 16
 
 
 def parser_limits(definition: str) -> LLParserLimits:
@@ -12,7 +14,19 @@ def parser_limits(definition: str) -> LLParserLimits:
         max_items_in_row=2**14 + len(definition),
         step_max_items=2**18 + 8 * len(definition),
         initial_lexer_fuel=20_000_000,
-        step_lexer_fuel=5_000_000,
+        step_lexer_fuel=20_000_000,
         max_grammar_size=1_000_000,
         verbose_errors=False,
     )
+
+
+def consume(matcher: LLMatcher, tokens: list[int]) -> LLMatcher:
+    """That matcher, or a copy of it, after any number of tokens."""
+    if len(tokens) > _TOKENS_IN_A_STEP and (copy := matcher.deep_copy()).consume_tokens(tokens):
+        return copy
+    # A long run can use up the fuel of one step, which only a mask renews.
+    for start in range(0, len(tokens), _TOKENS_IN_A_STEP):
+        if start:
+            matcher.compute_bitmask()
+        matcher.consume_tokens(tokens[start : start + _TOKENS_IN_A_STEP])
+    return matcher

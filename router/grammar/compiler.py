@@ -10,7 +10,7 @@ from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from splitserve.common.bugs import BUGS
-from splitserve.common.sampling.grammar_limits import parser_limits
+from splitserve.common.sampling.grammar_limits import consume, parser_limits
 from splitserve.router.grammar.schema.errors import SchemaError
 from splitserve.router.grammar.schema.lark import schema_to_lark
 from splitserve.router.grammar.stand_in import StandIn
@@ -18,7 +18,7 @@ from splitserve.router.grammar.stand_in import StandIn
 MAX_DEFINITION_BYTES = 2**23
 _WALKS, _WALK_LENGTH = 16, 64
 _OVER_A_LIMIT = re.compile("fuel|too (big|large|many|complex)", re.IGNORECASE)
-_WHITE_SPACE = " \t\n\r"
+_WHITE_SPACE = "[ \t\n\r]"
 
 Piece = str | int  # text, or a marker's token
 
@@ -33,7 +33,7 @@ def compile_draft(grammars: list[dict[str, Any]], given: str, markers: dict[str,
     larks = [_as_lark(grammar) for grammar in grammars]
     walker = _Walker(larks, markers, is_ours)
     pieces = walker.follow(given, skip_white_space=False)
-    if pieces is None and given.translate(dict.fromkeys(map(ord, _WHITE_SPACE))) != given:
+    if pieces is None and re.search(_WHITE_SPACE, given):
         # JSON that is valid with free white space is valid without what we would not write.
         loose = [_as_lark(grammar, free_white_space=True) for grammar in grammars]
         if _Walker(loose, markers, is_ours).follow(given, skip_white_space=False) is not None:
@@ -93,29 +93,32 @@ class _Walker:
     def follow(self, given: str, skip_white_space: bool) -> list[Piece] | None:
         """Moves past that text, and returns what it took. Nothing, if it cannot go on after it."""
         pieces: list[Piece] = []
-        spellings = "|".join(map(re.escape, self._markers)) or "(?!)"
-        for text in filter(None, re.split(f"({spellings})", given)):
+        optional = [*map(re.escape, self._markers), *[_WHITE_SPACE] * skip_white_space]
+        for text in filter(None, re.split(f"({'|'.join(optional) or '(?!)'})", given)):
+            tokens = self._vocabulary(text.encode())
             # Where the grammar has no place for a marker, as in a JSON string, it is plain text.
-            if text in self._markers and self._take([self._markers[text]]):
+            if text in self._markers and self._allows(self._markers[text]):
                 pieces.append(self._markers[text])
+                tokens = [self._markers[text]]
+            elif (
+                skip_white_space
+                and re.fullmatch(_WHITE_SPACE, text)
+                and not self._allows(tokens[0])
+            ):
                 continue
-            taken = []
-            for part in re.findall(r"\S+|\s", text) if skip_white_space else [text]:
-                if self._take(self._vocabulary(part.encode())):
-                    taken.append(part)
-                elif not (skip_white_space and part in _WHITE_SPACE):
-                    return None
-            pieces.append("".join(taken))
+            elif pieces and isinstance(pieces[-1], str):
+                pieces[-1] += text
+            else:
+                pieces.append(text)
+            self._matcher = consume(self._matcher, tokens)
         # Without the space that ends it, more digits could follow a number.
-        ends_a_number = given != given.rstrip() and given.rstrip()[-1:].isdigit()
-        if skip_white_space and ends_a_number and str(pieces[-1])[-1:].isdigit():
+        if given[-1:].isspace() and pieces and str(pieces[-1])[-1].isdigit():
             return None
         (after := self._matcher.deep_copy()).compute_bitmask()
         return None if after.is_error() else pieces
 
-    def _take(self, tokens: list[int]) -> bool:
-        fits = self._matcher.validate_tokens(tokens) == len(tokens)
-        return fits and self._matcher.consume_tokens(tokens)
+    def _allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
 
     def look_for_dead_ends(self) -> None:
         """A grammar written by hand may allow a beginning that nothing can follow."""

@@ -3,19 +3,22 @@
 import asyncio
 import json
 import random
+from dataclasses import replace
 
 import jsonschema
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.errors import InvalidRequestError, RequestError
+from splitserve.common.sampling.grammar import Grammar, Vocabulary
 from splitserve.common.sampling.params import Limits
 from splitserve.router.conversation import Conversation, Named, Tool
 from splitserve.router.grammar import checker
+from splitserve.router.grammar.assembly import Draft, draft_grammar
+from splitserve.router.grammar.compiler import RefusalError, compile_draft
 from splitserve.router.grammar.forms import Form
 from splitserve.router.preparation import prepare
 from splitserve.router.request import Request
-from splitserve.router.text.markup import HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS
+from splitserve.router.text.markup import HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS, Markup
 from splitserve.router.text.reply_parser import ReplyParser
 from tests.support.scripted import FAMILIES, family_model
 
@@ -40,15 +43,18 @@ CALLS["hermes in plain text"] = CALLS["hermes"]
 class Family:
     def __init__(self, tiny, folder, name):
         self.name, self.model = name, family_model(tiny, folder, name)
-        self._vocabulary = LLTokenizer((folder / "tokenizer.json").read_text(), eos_token=EOS)
+        self._vocabulary = Vocabulary(folder, self.model.tokenizer.size)
 
     def prepare(self, form=None, **chat):
         request = Request(None, Conversation(HELLO, **chat), form=form)
         return prepare(request, self.model, Limits(400, 4000, 4000))
 
     def matcher(self, prepared):
-        definition = asyncio.run(checker.GrammarChecker().define(prepared.grammar))
-        return LLMatcher(self._vocabulary, definition, log_level=0)
+        definition = compile_draft(**json.loads(prepared.grammar.source))
+        return Grammar(self._vocabulary, definition, (EOS,), "").matcher()
+
+    def continued(self, form, markup):
+        return replace(self.prepare(), grammar=draft_grammar(form, markup, self.model.tokenizer))
 
     def accepted(self, prepared, *texts):
         matcher, encode = self.matcher(prepared), self.model.tokenizer.encode
@@ -74,14 +80,14 @@ def test_the_format_follows_the_template(families):
 
 @pytest.mark.parametrize("choice", ["required", Named("get")])
 def test_whatever_a_forced_grammar_allows_is_parsed_as_valid_calls(family, choice):
-    closed = {"opening": "<think></think>"}
+    closed = {"opening": "<think></think>\n\n"}
     prepared = family.prepare(tools=TOOLS, tool_choice=choice, template_kwargs=closed)
     start, chance, counts = family.matcher(prepared), random.Random(0), set()
     for _ in range(30):
         matcher, parser = start.deep_copy(), ReplyParser(prepared.markup)
         while True:
             allowed = [token for token, bias in enumerate(matcher.compute_logit_bias()) if bias]
-            if (token := chance.choice(allowed)) == EOS:
+            if (token := chance.choice(allowed)) >= family.model.tokenizer.size:
                 break
             assert matcher.consume_token(token)
             parser.push(family.model.tokenizer.token_bytes(token).decode())
@@ -136,8 +142,13 @@ def nested(depth):
 def test_the_deepest_schema_allowed_compiles(families):
     prepared = families["hermes"].prepare(Form.json_schema("f", nested(64)))
     assert families["hermes"].accepted(prepared, "[[]]") == [True]
+    assert define(prepared.grammar)
     with pytest.raises(InvalidRequestError, match="64 levels"):
         Form.json_schema("f", nested(65))
+
+
+def define(draft):
+    return asyncio.run(checker.GrammarChecker().define(draft))
 
 
 CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 'r9000: "b"'
@@ -150,13 +161,72 @@ CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 
         (Form.json_schema("mine", {"type": "array", "uniqueItems": True}), "uniqueItems"),
         (Form.lark_or_gbnf("mine", "root ::= ("), "neither Lark nor GBNF"),
         (Form.json_schema("mine", {"minimum": 2, "maximum": 1, "type": "number"}), "minimum"),
+        (Form.lark_or_gbnf("mine", 'start: /[ab]/ "c" | "d" /[a&&b]/'), "fails after 'd'"),
         (Form.lark_or_gbnf("mine", CHAIN), "too deep"),
         (Form.regex("mine", "a?" * 60_000), "to compile"),
     ],
-    ids=["regex", "schema", "syntax", "unsatisfiable", "overflows the stack", "takes minutes"],
+    ids=[
+        "regex",
+        "schema",
+        "syntax",
+        "unsatisfiable",
+        "dead end",
+        "overflows the stack",
+        "takes minutes",
+    ],
 )
 def test_a_bad_grammar_is_refused_by_name(families, monkeypatch, form, cause):
     monkeypatch.setattr(checker, "CPU_SECONDS", 1)
     with pytest.raises(InvalidRequestError, match=cause) as raised:
-        families["hermes"].matcher(families["hermes"].prepare(form))
+        define(families["hermes"].prepare(form).grammar)
     assert raised.value.field == "mine"
+
+
+def test_a_fault_of_ours_is_not_blamed_on_the_grammar():
+    broken = {"grammars": [{"lark": "start: ("}], "given": "", "markers": {}}
+    with pytest.raises(RequestError, match="a grammar that we wrote") as raised:
+        define(Draft("mine", json.dumps(broken)))
+    assert not isinstance(raised.value, InvalidRequestError)
+
+
+def test_a_tools_parameters_are_rewritten_and_refused_as_any_schema_is(families):
+    family, call = families["llama3"], '{{"name": "f", "parameters": {{"{}": 1}}}}'.format
+    tool = Tool("f", parameters={"propertyNames": {"maxLength": 1}})
+    prepared = family.prepare(tools=[tool], tool_choice="required")
+    assert family.accepted(prepared, call("a"), call("ab")) == [True, False]
+    tool = Tool("f", parameters={"additionalProperties": {"uniqueItems": True}})
+    with pytest.raises(RefusalError, match="parameters of f, uniqueItems"):
+        family.matcher(family.prepare(tools=[tool], tool_choice="required"))
+
+
+OK = Form.json_schema("f", {"type": "object", "properties": {"ok": {"type": "boolean"}}})
+
+
+@pytest.mark.parametrize(
+    ("thinking", "given", "good", "bad"),
+    [
+        ("never", '{"ok":', " true}", '{"ok":true}'),
+        ("never", '\n{\n  "ok" : true ,\n  "a  b": [ 1,\t', "2]}", "]}"),
+        ("never", '{"ok": true }\n', "", "}"),
+        ("begun", "Six times seven is", ' 42</think>\n\n{"ok":true}', '{"ok":true}'),
+        ("begun", "so</thi", 'nk>{"ok":true}', "nk>yes</think>{}"),
+        ("optional", '<think>"</think>\n\n{\n "a": "</think>', '"}', "</think>{}"),
+    ],
+)
+def test_a_grammar_starts_where_the_given_text_ends(families, thinking, given, good, bad):
+    for family in (families["hermes"], families["hermes in plain text"]):
+        prepared = family.continued(OK, Markup(thinking, given=given))
+        assert family.accepted(prepared, good, bad) == [True, False]
+
+
+def test_a_forced_call_goes_on_from_its_given_half(family):
+    given, rest = CALLS[family.name].split('"C')
+    markup = Markup("never", family.model.tool_format, tuple(TOOLS), must_call=True, given=given)
+    prepared = family.continued(None, markup)
+    assert family.accepted(prepared, f'"F{rest}', f'"K{rest}') == [True, False]
+
+
+@pytest.mark.parametrize("given", ["Sure", '{"ok": 1', '{"ok": tr ue', '{"a\nb', '{"a": 1 ', "{}{"])
+def test_text_that_cannot_begin_the_form_is_refused(families, given):
+    with pytest.raises(RefusalError, match="not the beginning"):
+        families["hermes"].matcher(families["hermes"].continued(OK, Markup(given=given)))

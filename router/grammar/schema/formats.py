@@ -1,5 +1,8 @@
 """The values of `format`, as patterns for a whole string."""
 
+from collections.abc import Iterator
+from itertools import product
+
 
 def _any(*options: str) -> str:
     return f"({'|'.join(options)})"
@@ -36,8 +39,36 @@ _IPV6 = _any(
 _IPV4_PREFIX = rf"{_IPV4}/(3[0-2]|[12]?\d)"
 _IPV6_PREFIX = rf"{_IPV6}/(12[0-8]|1[01]\d|[1-9]?\d)"
 
+
+def _prefix_lengths(lengths: range) -> str:
+    return "/" + _any(*map(str, lengths))
+
+
+def _ipv4_networks() -> Iterator[str]:
+    """The bits after the prefix are zero."""
+    yield r"0\.0\.0\.0/0"
+    for octets, bits in product(range(4), range(1, 9)):
+        last = _any(*map(str, range(0, 256, 2 ** (8 - bits))))
+        yield rf"({_OCTET}\.){{{octets}}}{last}(\.0){{{3 - octets}}}/{8 * octets + bits}"
+
+
+def _ipv6_networks() -> Iterator[str]:
+    """The same, where only the zeros at the end are left out."""
+    yield "::" + _prefix_lengths(range(129))
+    for groups, bits in product(range(8), range(1, 17)):
+        zeros, spare = divmod(16 - bits, 4)
+        digit = "".join(f"{value:x}" for value in range(0, 16, 2**spare))
+        last = f"({_HEX}{{0,{3 - zeros}}}(?i:[{digit}])0{{{zeros}}}|0)"
+        length = 16 * groups + bits
+        lengths = _prefix_lengths(range(length, 129 if bits == 16 else length + 1))
+        yield f"({_GROUP}:){{{groups}}}{last}{'::' * (groups < 7)}{lengths}"
+
+
+_IPV4_NETWORK = _any(*_ipv4_networks())
+_IPV6_NETWORK = _any(*_ipv6_networks())
+
 _LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]{0,61}[a-zA-Z0-9])?"
-_HOSTNAME = rf"{_LABEL}(\.{_LABEL})*"
+_HOSTNAME = rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*"
 _WORD = r"[\w!#$%&'*+/=?^`{|}~-]+"
 _DOMAIN_LABEL = "[a-zA-Z0-9]([a-zA-Z0-9-]*[a-zA-Z0-9])?"
 _EMAIL = rf"{_WORD}(\.{_WORD})*@({_DOMAIN_LABEL}(\.{_DOMAIN_LABEL})*|\[{_IPV4}\])"
@@ -97,6 +128,9 @@ FORMATS = COMPLETE | {
     "ipv4interface": _IPV4_PREFIX,
     "ipv6interface": _IPV6_PREFIX,
     "ipvanyinterface": _any(_IPV4_PREFIX, _IPV6_PREFIX),
+    "ipv4network": _IPV4_NETWORK,
+    "ipv6network": _IPV6_NETWORK,
+    "ipvanynetwork": _any(_IPV4_NETWORK, _IPV6_NETWORK),
     "fraction": r"-?\d+(/[1-9]\d*|\.\d+)?",
     "byte": _base64("[A-Za-z0-9+/]", ""),
     "base64": _base64("[A-Za-z0-9+/]", ""),

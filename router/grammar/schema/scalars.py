@@ -5,6 +5,8 @@ import re
 from fractions import Fraction
 from math import ceil, floor, inf
 
+from llguidance import LLMatcher
+
 from splitserve.router.grammar.schema.errors import SchemaError
 from splitserve.router.grammar.schema.patterns import containing
 from splitserve.router.grammar.schema.shapes import ANY_COUNT, Bound, Number, String
@@ -142,7 +144,10 @@ def _multiple_rule(shape: Number, step: Fraction) -> str:
             if abs(last) > _LARGEST_EXACT_DOUBLE:
                 raise SchemaError("multipleOf can be enforced only on numbers up to 2^53")
             schema[keyword] = number(last)
-    return f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
+    rule = f"%json {json.dumps(schema | {'x-guidance': {'whitespace_flexible': False}})}"
+    if problem := LLMatcher.validate_grammar(f"start: {rule}"):
+        raise SchemaError(f"multipleOf {number(step)} cannot be enforced: {problem}")
+    return rule
 
 
 def _between(form: Terminal, low: Bound, high: Bound) -> Terminal:
