@@ -204,15 +204,6 @@ class EngineSettings(LayoutSettings):
     speculate_always: bool = False
     """Drafts that many at every step, and not only as many as pay."""
 
-    @model_validator(mode="after")
-    def _steps_can_overlap(self) -> Self:
-        if self.speculate and self.overlap_steps == "on":
-            raise ValueError(
-                "a step's drafts depend on the step before it. "
-                "Drop --overlap-steps on, or --speculate."
-            )
-        return self
-
 
 class ServiceCredentials(Settings):
     service_token: Secret = None
