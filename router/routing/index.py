@@ -85,7 +85,8 @@ class IndexedCache:
         """Adds the claims to what the events have shown, which is given in blocks."""
         expected = usable
         for claim in self.claims:
-            shared = _shared_blocks(claim.hashes, hashes, beyond=usable)
+            # One that is not computed yet counts only if it reaches further than the others.
+            shared = _shared_blocks(claim.hashes, hashes, usable if claim.computed else expected)
             reach = 0 if self.recurrent and shared < len(claim.hashes) else shared
             expected = max(expected, reach)
             if claim.computed:
