@@ -17,7 +17,7 @@ from splitserve.protos.v1.rendezvous_pb2_grpc import RendezvousStub
 _ANSWER_SECONDS = 600
 
 
-class LeaderStore(torch.distributed.Store):
+class LeaderStore(torch.distributed.Store):  # type: ignore[name-defined, misc]
     """torch calls it from C++, and only for as long as Python keeps a reference to it."""
 
     def __init__(self, leader: str, token: str | None, patience: float) -> None:

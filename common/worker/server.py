@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from splitserve.common.parallel.channel import Dismissed
@@ -36,7 +36,7 @@ async def run_rank(
     settings: WorkerSettings,
     number: int,
     rendezvous_token: str | None,
-    services: list[Services],
+    services: Sequence[Services],
     on_ready: Callable[[Endpoints], None],
 ) -> None:
     """Leads a replica or follows its leader, until rank 0 stops."""
@@ -50,7 +50,7 @@ async def run_rank(
 
 
 async def serve_worker(
-    worker: Worker, own_services: list[Services], on_ready: Callable[[Endpoints], None]
+    worker: Worker, own_services: Sequence[Services], on_ready: Callable[[Endpoints], None]
 ) -> None:
     """Until it has drained or the engine fails, so health never outlives the engine loop."""
     host, settings, dp_rank = worker.rank.host, worker.settings, worker.dp_rank
