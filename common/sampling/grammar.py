@@ -109,21 +109,20 @@ class Grammar:
         _THREADS.submit(self.matcher)
 
     def matcher(self) -> LLMatcher:
+        """It shares its lexer with the others."""
         with self._lock:
-            if self._compiled is None:
-                if isinstance(tokenizer := self._vocabulary.prepare(), str):
-                    raise self._failure(tokenizer)
-                self._end = tokenizer.eos_token
-                self._compiled = self._compile(tokenizer)
+            self._compiled = self._compiled or self.compile()
             return self._compiled.deep_copy()
 
-    def _compile(self, tokenizer: LLTokenizer) -> LLMatcher:
-        definition = self._definition
+    def compile(self) -> LLMatcher:
+        if isinstance(tokenizer := self._vocabulary.prepare(), str):
+            raise self._failure(tokenizer)
+        self._end, definition = tokenizer.eos_token, self._definition
         matcher = LLMatcher(tokenizer, definition, log_level=0, limits=parser_limits(definition))
         if not matcher.is_error() and definition.startswith("{"):  # and not plain Lark
             for piece in msgspec.json.decode(definition, type=_Start).given:
                 tokens = [piece] if isinstance(piece, int) else tokenizer.greedy_tokenize(piece)
-                matcher = consume(matcher, tokens)
+                consume(matcher, tokens)
         return matcher
 
     def next_tokens(self, matcher: LLMatcher) -> Mask:
@@ -167,9 +166,9 @@ class Guide:
         try:
             masks = [self._grammar.next_tokens(matcher := self._advance(known))]
         except InvalidRequestError:
-            # A lexer keeps every state that a mask has visited, up to a limit. A new one has
-            # only those of the output, as it would after a failover.
-            self._matcher, self._consumed = None, self._prompt_length
+            # A lexer keeps every state that a mask has visited, up to a limit. A new one
+            # needs far fewer to get here.
+            self._matcher, self._consumed = self._grammar.compile(), self._prompt_length
             masks = [self._grammar.next_tokens(matcher := self._advance(known))]
         # A failure ahead is reported only if the output gets there.
         with contextlib.suppress(InvalidRequestError):
@@ -183,6 +182,8 @@ class Guide:
         return masks
 
     def _advance(self, known: int) -> LLMatcher:
-        tokens, self._consumed = self._tokens[self._consumed : known], max(known, self._consumed)
-        self._matcher = consume(self._matcher or self._grammar.matcher(), tokens)
-        return self._matcher
+        matcher = self._matcher = self._matcher or self._grammar.matcher()
+        if known > self._consumed:
+            consume(matcher, self._tokens[self._consumed : known])
+            self._consumed = known
+        return matcher

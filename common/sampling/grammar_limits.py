@@ -20,13 +20,9 @@ def parser_limits(definition: str) -> LLParserLimits:
     )
 
 
-def consume(matcher: LLMatcher, tokens: list[int]) -> LLMatcher:
-    """That matcher, or a copy of it, after any number of tokens."""
-    if len(tokens) > _TOKENS_IN_A_STEP and (copy := matcher.deep_copy()).consume_tokens(tokens):
-        return copy
-    # A long run can use up the fuel of one step, which only a mask renews.
+def consume(matcher: LLMatcher, tokens: list[int]) -> None:
+    """Any number of them. Only a mask renews the fuel of a step, so a long run needs a few."""
     for start in range(0, len(tokens), _TOKENS_IN_A_STEP):
         if start:
             matcher.compute_bitmask()
         matcher.consume_tokens(tokens[start : start + _TOKENS_IN_A_STEP])
-    return matcher

@@ -110,7 +110,7 @@ class _Walker:
                 pieces[-1] += text
             else:
                 pieces.append(text)
-            self._matcher = consume(self._matcher, tokens)
+            consume(self._matcher, tokens)
         # Without the space that ends it, more digits could follow a number.
         if given[-1:].isspace() and pieces and str(pieces[-1])[-1].isdigit():
             return None

@@ -98,8 +98,8 @@ def limit(monkeypatch, **limits):
 def test_a_lexer_that_fills_up_is_replaced(model, monkeypatch):
     limit(monkeypatch, max_lexer_states=2000)
     form = Form.json_schema("f", {"pattern": "dog", "maxLength": 500})
-    made, matcher = [], Grammar.matcher
-    monkeypatch.setattr(Grammar, "matcher", lambda self: made.append(self) or matcher(self))
+    made, make = [], Grammar.compile
+    monkeypatch.setattr(Grammar, "compile", lambda self: made.append(self) or make(self))
     assert model.allows(form, json.dumps("the lazy dog " * 20))
     assert len(made) > 1
 

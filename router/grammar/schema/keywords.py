@@ -141,7 +141,7 @@ class Keywords:
         try:
             containing(source)
         except SchemaError as error:
-            raise SchemaError(f"{self.place(keyword)}: {source!r:.100} {error}") from None
+            raise SchemaError(f"{self.place(keyword)}: {source!r:.100}: {error}") from None
         return Pattern(source)
 
     def _string(self) -> String:
@@ -176,6 +176,7 @@ class Keywords:
 
     def _object(self) -> Object:
         every, obstacle = [], ""
+        names: Goal
         for source, value in self.get(keyword := "patternProperties", dict).items():
             names = (Union([String(patterns=(self._pattern(keyword, source),))]),)
             every.append(Members(names, self.as_goal(keyword, value), self.place(keyword)))

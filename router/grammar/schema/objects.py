@@ -70,14 +70,17 @@ class Objects:
         """Splits the other names into groups, each with one goal for its values."""
         groups: list[tuple[Goal, Goal]] = [((Union([String(excluded=named)]),), ANY)]
         for every in sorted(shape.every, key=lambda every: every.value != NEVER):
-            inside = [(meet(n, every.names), meet(value, every.value)) for n, value in groups]
-            outside = [(meet(n, negate(every.names, every.cause)), value) for n, value in groups]
-            groups = [
-                (names, value)
-                for names, value in inside + outside
-                if not self._solver.is_impossible(value) and self._solver.shapes(names)
-            ]
+            groups = [part for group in groups for part in self._split(*group, every)]
         return groups
+
+    def _split(self, names: Goal, value: Goal, every: Members) -> Iterator[tuple[Goal, Goal]]:
+        if not self._solver.shapes(inside := meet(names, every.names)):
+            yield names, value
+            return
+        if not self._solver.is_impossible(narrower := meet(value, every.value)):
+            yield inside, narrower
+        if self._solver.shapes(outside := meet(names, negate(every.names, every.cause))):
+            yield outside, value
 
     def _named_member(self, name: str, value: Goal) -> str:
         return f"{self._strings([String(values={name: name})])} {COLON} {self._value(value)}"

@@ -137,9 +137,9 @@ def _multiple_rule(shape: Number, step: Fraction) -> str:
 
     schema = {"type": "integer" if _is_whole(shape) else "number", "multipleOf": number(step)}
     for keyword, sign, bound in (("minimum", -1, shape.low), ("maximum", 1, shape.high)):
-        if abs(bound.value) < inf:
+        if -inf < bound.value < inf:
             # The last multiple inside the bound that llguidance's doubles can hold.
-            steps = Fraction(min(sign * bound.value, _LARGEST_EXACT_DOUBLE)) / step
+            steps = min(sign * Fraction(bound.value), Fraction(_LARGEST_EXACT_DOUBLE)) / step
             last = sign * step * (ceil(steps) - 1 if bound.nudge else floor(steps))
             if abs(last) > _LARGEST_EXACT_DOUBLE:
                 raise SchemaError("multipleOf can be enforced only on numbers up to 2^53")

@@ -129,7 +129,8 @@ class Number:
             yield Number(non_steps=(self.step,))
         yield from (Number(step=step) for step in self.non_steps)
         if self.values is not None:
-            for below, above in pairwise([-inf, *sorted(self.values), inf]):
+            ends: list[Fraction | float] = [-inf, *sorted(self.values), inf]
+            for below, above in pairwise(ends):
                 yield Number(Bound(below, 1), Bound(above, -1))
 
 

@@ -28,7 +28,7 @@ from splitserve.router.grammar.schema.shapes import (
 )
 
 MAX_ALTERNATIVES = 1024
-_NO_OBJECTS = [shape for shape in EVERYTHING if not isinstance(shape, Object)]
+_NO_OBJECTS: list[Shape] = [shape for shape in EVERYTHING if not isinstance(shape, Object)]
 
 
 class _CircularError(SchemaError):

@@ -95,19 +95,22 @@ def definitions(terminals: Iterable[Terminal]) -> list[str]:
 @lru_cache(1024)
 def _matcher(terminal: Terminal) -> LLMatcher:
     lark = "\n".join([f"start: {terminal.name}", *definitions([terminal])])
-    matcher = LLMatcher(_BYTES, lark, log_level=0, limits=parser_limits(lark))
-    if matcher.is_error():
-        reason = matcher.get_error().rpartition("error: ")[2].partition("\n")[0]
-        raise SchemaError(f"a pattern cannot be compiled: {reason}")
-    return matcher
-
-
-def matches(terminal: Terminal, text: str) -> bool:
-    matcher, data = _matcher(terminal), list(text.encode())
-    return matcher.validate_tokens([*data, _BYTES.eos_token]) > len(data)
+    return LLMatcher(_BYTES, lark, log_level=0, limits=parser_limits(lark))
 
 
 def first_bytes(terminal: Terminal) -> set[int]:
     """Those that its texts begin with."""
-    allowed = _matcher(terminal).deep_copy().compute_logit_bias()
+    matcher = _matcher(terminal).deep_copy()
+    allowed = matcher.compute_logit_bias()
+    if matcher.is_error() and "NoExtension" not in (problem := matcher.get_error()):
+        reason = problem.rpartition("error: ")[2].partition("\n")[0]
+        raise SchemaError(f"pattern is beyond llguidance: {reason}")
     return {byte for byte in range(256) if allowed[byte]}
+
+
+def matches(terminal: Terminal, text: str) -> bool:
+    matcher, data = _matcher(terminal).deep_copy(), list(text.encode())
+    is_match = matcher.validate_tokens([*data, _BYTES.eos_token]) > len(data)
+    if not is_match:
+        first_bytes(terminal)  # which raises, if the lexer gave up instead
+    return is_match
