@@ -7,7 +7,6 @@ import secrets
 from collections.abc import Callable
 from functools import partial
 
-import uvicorn
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
@@ -18,7 +17,7 @@ from splitserve.common.rpc.channels import (
     RunningServer,
     grpc_server,
 )
-from splitserve.common.rpc.http_server import http_server
+from splitserve.common.rpc.http_server import HttpServer, http_server
 from splitserve.common.signals import draining_on_sigterm
 from splitserve.common.tasks import alongside, together
 from splitserve.common.telemetry.tracing import exporting_traces
@@ -93,11 +92,10 @@ async def _watch(server: RunningServer, fleets: list[Fleet]) -> None:
         await _report_health(server, fleets)
 
 
-async def _finish_streams(server: RunningServer, http: uvicorn.Server, seconds: float) -> None:
+async def _finish_streams(server: RunningServer, http: HttpServer, seconds: float) -> None:
     logger.info("Taking no new connections, and finishing the open requests")
     connections = http.server_state.connections
-    for listener in http.servers:
-        listener.close()
+    http.acceptor.close()
     for connection in list(connections):
         connection.shutdown()  # an idle one closes now, and a busy one after its response
 
