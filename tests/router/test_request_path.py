@@ -99,7 +99,7 @@ async def test_echo_places_each_token_in_the_text(model):
     assert choice["text"] == "the</s> theé!"
     assert list(zip(scores["tokens"], scores["text_offset"], strict=True)) == [
         ("<s>", 0), ("the", 0), ("</s>", 3), (" the", 7),
-        ("bytes:\\xc3", 11), ("bytes:\\xa9", 12), ("!", 12), ("</s>", 13),
+        ("bytes:\\xc3", 11), ("bytes:\\xa9", 11), ("!", 12), ("</s>", 13),
     ]  # fmt: skip
     assert (scores["token_logprobs"][0], scores["top_logprobs"][0]) == (None, None)
     assert scores["token_logprobs"][2] == -2  # the script's score for a token is minus its id
