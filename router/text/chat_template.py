@@ -85,7 +85,7 @@ class _Renderer:
         )
 
     def try_out(self, tools: list[Json]) -> None:
-        outline = Outline([{"role": "user", "content": "Hello."}], tools)
+        outline = Outline([{"role": "user", "content": "Hello."}], tools, self._traits)
         variables = adapt(outline.messages, outline.tools, self._traits)
         try:
             prompt = self._sandbox.render(variables | {"add_generation_prompt": True})
@@ -99,7 +99,7 @@ class _Renderer:
     def _whole(
         self, messages: list[Json], tools: list[Json], variables: Json, continued: bool = False
     ) -> str:
-        outline, errors = Outline(messages, tools), []
+        outline, errors = Outline(messages, tools, self._traits), []
         for traits in self._tries:
             try:
                 marks = self._sandbox.render(

@@ -6,7 +6,7 @@ The prompt itself cannot tell, as templates trim and escape, and one text may oc
 import re
 
 from splitserve.router.json_input import Json
-from splitserve.router.text.history import called_tools, names_a_speaker
+from splitserve.router.text.history import Traits, called_tools, names_a_speaker
 
 _MARK = re.compile(r"piece\d+mark")
 
@@ -14,7 +14,8 @@ _MARK = re.compile(r"piece\d+mark")
 class Outline:
     """The same conversation, with a unique mark in place of each piece of text."""
 
-    def __init__(self, messages: list[Json], tools: list[Json]) -> None:
+    def __init__(self, messages: list[Json], tools: list[Json], traits: Traits) -> None:
+        self._thinking_is_content = traits.thinking == "inline"
         self._pieces: dict[str, str] = {}
         self._called = called_tools(messages)
         self.tools = [self._tool(tool["function"]) for tool in tools]
@@ -40,11 +41,12 @@ class Outline:
 
     def _message(self, message: Json, place: str) -> Json:
         message, place = dict(message), f"{place} ({message['role']})"
-        if message["content"].strip():
+        has_thinking = "reasoning_content" in message
+        if message["content"].strip() or (has_thinking and self._thinking_is_content):
             message["content"] = self._mark(f"the content of {place}")
         if names_a_speaker(message, self._called):
             message["name"] = self._mark(f"the name of {place}")
-        if "reasoning_content" in message:  # no mark, as a template may strip past thinking
+        if has_thinking:  # no mark, as a template may strip past thinking
             message["reasoning_content"] = "Hm."
         if calls := message.get("tool_calls"):
             message["tool_calls"] = [self._call(call, place) for call in calls]

@@ -68,7 +68,7 @@ _PROBES: list[tuple[list[list[Json]], dict[str, tuple[Any, ...]]]] = [
     ),
     ([[_SYSTEM], [_REPLY, _USER], [_CALL, _RESULT, _USER]], {"user_first": _FLAG}),
     (
-        [[_USER, _CALL | {"content": "Wait."}, _RESULT, _REPLY, _USER]],
+        [[_USER, *[_CALL | {"content": "Wait."}, _RESULT] * 2, _REPLY, _USER]],
         {"text_apart_from_calls": _FLAG},
     ),
     ([[_USER, _call("call_1", "call_2"), _RESULT, _result("call_2")]], {"one_call": _FLAG}),
@@ -141,7 +141,7 @@ class Prober:
         return "inline" if _SIGN in self._sample(past, thinking="inline") else "field"
 
     def _takes_whole(self, messages: list[Json], traits: Traits) -> bool:
-        outline = Outline(messages, self.tools)
+        outline = Outline(messages, self.tools, traits)
         prompt = self._render(adapt(outline.messages, outline.tools, traits))
         return outline.missing_from(prompt) is None
 

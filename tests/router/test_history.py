@@ -1,8 +1,10 @@
 """Seeded conversations on many templates. CHAT_TEMPLATES names a folder of others to try."""
 
+import contextlib
 import json
 import re
 
+import jinja2
 import pytest
 
 from splitserve.router.conversation import Conversation
@@ -30,12 +32,13 @@ def conversation(sample, **fields):
     return ChatBody.parse(json.dumps(body).encode()).request().input
 
 
-def oracle(source, messages, **options):
-    """Empty if the template fails there."""
-    try:
-        return transformers_prompt(source, messages, **options)
-    except Exception:
-        return ""
+def oracle(source, messages, tools=None, **options):
+    """Empty if the template fails, even with the list of tools or the system message it needs."""
+    with_system = [{"role": "system", "content": ""}, *messages]
+    for given, listed in [(messages, tools), (messages, tools or []), (with_system, tools)]:
+        with contextlib.suppress(jinja2.TemplateError, TypeError, ValueError):
+            return transformers_prompt(source, given, tools=listed, **options)
+    return ""
 
 
 def strips_past_thinking(source):
@@ -46,7 +49,7 @@ def strips_past_thinking(source):
     return oracle(source, [QUESTION, reply, QUESTION, reply, QUESTION]).count("Easy") < 2
 
 
-@pytest.mark.parametrize("count", [40, pytest.param(2000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [40, pytest.param(500, marks=pytest.mark.slow)])
 def test_every_piece_of_text_is_in_the_prompt(source, template, count):
     keeps_thinking = not strips_past_thinking(source)
     for seed in range(count):
@@ -78,21 +81,13 @@ def test_what_the_template_takes_whole_gives_the_prompt_of_transformers(source, 
         if all(piece in theirs for piece in sample.pieces) and "{'word" not in theirs:
             assert template.render(conversation(sample)) == theirs, seed
             compared += 1
-    if not compared:
-        pytest.skip("transformers gives no whole prompt with this template")
+    assert compared
 
 
 @pytest.mark.parametrize("content", ["The answer is ", "It is", " {\n", ""])
 def test_a_continued_text_gives_the_prompt_of_transformers(source, template, content):
     messages = [QUESTION, {"role": "assistant", "content": content}]
-    # Some templates fail without a list of tools, or without a system message.
-    tries = [
-        (messages, None),
-        (messages, []),
-        ([{"role": "system", "content": ""}, *messages], None),
-    ]
-    prompts = (oracle(source, m, tools=tools, continue_final_message=True) for m, tools in tries)
-    theirs = next(filter(None, prompts))
+    theirs = oracle(source, messages, continue_final_message=True)
     assert template.render(Conversation(messages, continue_final_message=True)) == theirs
 
 

@@ -62,6 +62,9 @@ TEMPLATES = {
         content="{{ m.content or '' }}", calls="(m.tool_calls if m.content is none else [])"
     ),
     "calls hide text": template(content="{{ m.content if not m.tool_calls }}"),
+    "calls hide text, and no thinking": template(
+        thinking="", content="{{ m.content if not m.tool_calls }}"
+    ),
     "one call": template(check=_refuse("m.tool_calls and m.tool_calls | length > 1")),
     "first call only": template(calls="(m.tool_calls or [])[:1]"),
     "short ids": template(
