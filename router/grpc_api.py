@@ -21,7 +21,7 @@ from splitserve.router.conversation import (
 )
 from splitserve.router.grammar.forms import Form
 from splitserve.router.json_input import MAX_NODES, Json, ValueCounter, read_object
-from splitserve.router.lanes import off_the_loop
+from splitserve.router.lanes import parsed
 from splitserve.router.request import (
     MAX_PROMPT_TOKENS_IN_ALL,
     MAX_PROMPTS,
@@ -43,7 +43,7 @@ class InferenceService(InferenceServicer):
                 k: str(v) for k, v in context.invocation_metadata() or () if k in CARRIER_KEYS
             }
             with self._router.monitor.reading("grpc", caller) as watch, self._router.admitted():
-                read = await off_the_loop(request.ByteSize(), lambda: read_request(request))
+                read = await parsed(request.ByteSize(), lambda: read_request(request))
             async with aclosing(self._router.generate(read, watch)) as stream:
                 await _write_all(context, stream)
 
@@ -54,7 +54,7 @@ class InferenceService(InferenceServicer):
                 raise InvalidRequestError("prompt", "set one of prompt and chat")
             if request.HasField("chat"):
                 with self._router.admitted():
-                    given = await off_the_loop(request.ByteSize(), lambda: _read_chat(request.chat))
+                    given = await parsed(request.ByteSize(), lambda: _read_chat(request.chat))
             add_special_tokens = _optional(request, "add_special_tokens")
             return await self._router.tokenize(request.model, given, add_special_tokens)
 

@@ -42,7 +42,6 @@ class ChatTemplate:
         self._for_tools = _Renderer(for_tools, with_tools.traits)
         self._plain.try_out([])
         self._for_tools.try_out(with_tools.tools)
-        self.variables = plain.variables | for_tools.variables
         self.sample_call = with_tools.sample_call()
         self.shows_thinking = THINK in without_tools.sample_thinking()
 

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NoReturn
 
 import jinja2
 from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Name, Node
+from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
@@ -37,9 +37,7 @@ class Sandbox:
             strftime_now=lambda pattern: datetime.now().strftime(pattern),
         )
         try:
-            tree = environment.parse(source)
-            self.variables = frozenset(n.name for n in tree.find_all(Name) if n.ctx == "load")
-            self._template = environment.from_string(tree)
+            self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise CrashError(f"has an error on line {error.lineno} ({error.message})") from None
 
