@@ -73,7 +73,8 @@ class BlockPool:
         """In ascending order, so that neighbours merge into one read."""
         assert count <= self.available()
         blocks = [heapq.heappop(self._free) if self._free else self._evict() for _ in range(count)]
-        self._holders.update(blocks)
+        for block in blocks:
+            self._holders[block] = 1
         return sorted(blocks)
 
     def duplicate(self, block: int) -> int:

@@ -4,14 +4,17 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from splitserve.common.cache.layout import CacheLayout, block_bytes, slot_bytes
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.engine.batching import Step
 from splitserve.common.engine.compute import ComputeThread
 from splitserve.common.engine.gpu_memory import explaining_exhaustion
 from splitserve.common.engine.rehearsal import rehearse
 from splitserve.common.engine.runner import Runner
-from splitserve.common.engine.scheduler import Scheduler, Step
+from splitserve.common.engine.scheduler import Scheduler
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.engine.step import Outcome, StepSize
 from splitserve.common.errors import RequestError
@@ -70,10 +73,16 @@ class Engine:
         """On the compute thread. The result waits for the step."""
         started, chunks = time.perf_counter(), list(step.chunks.values())
         wait = self.runner.launch(chunks, step.asks, agreed)
-        if self.speculator is None:
+        if (speculator := self.speculator) is None:
             return wait
-        outcomes = wait()
-        self.speculator.follow(chunks, step.draft_jobs, outcomes, time.perf_counter() - started)
+
+        def finish() -> list[Outcome]:
+            speculator.follow(step, outcomes := wait(), started)
+            return outcomes
+
+        if self.scheduler.config.overlapped:
+            return finish
+        outcomes = finish()  # here, or the drafter would meet a pipeline's next launch
         return lambda: outcomes
 
     def step(self) -> Step:
@@ -102,7 +111,7 @@ class Engine:
         draw = picker.draw(known, mask=mask)
         samples: list[Sample | None] = []
         for part in Span(0, len(drawers)).pieces(_DRAWS_AT_ONCE):
-            draws = [draw._replace(choice=drawers[number].choice) for number in part]
+            draws = [replace(draw, choice=drawers[number].choice) for number in part]
             samples += sample_exported(self.ops, self.storage.device, logits, draws)
         return samples
 
@@ -127,5 +136,4 @@ def give(drawers: list[Sequence], drawn: Drawn) -> None:
             sequence.finish_reason = "length"
     else:
         for sequence, sample in zip(drawers, drawn, strict=True):
-            if not sequence.finished:
-                sequence.append(sample)
+            sequence.extend([sample])

@@ -1,17 +1,22 @@
 """A step's inputs, which always lie in one buffer so that a captured program finds them."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from splitserve.common.cache.layout import blocks_for
 from splitserve.common.devices import Device
+from splitserve.common.engine.block_tables import Extension, TableRows
 from splitserve.common.engine.shapes import Shape
 from splitserve.common.engine.step import NO_SLOT, Chunk
 from splitserve.kernels.ops import Batch
+
+Integers = NDArray[np.signedinteger[Any]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,75 +33,103 @@ class Inputs:
         device: Device,
         block_size: int,
         max_rows: int,
+        max_sequences: int,
         max_table_entries: int,
         looks_back: bool = False,
     ) -> None:
         self._looks_back = looks_back
         self._device = device
         self._block_size = block_size
-        self._buffer = device.allocate(4 * (10 * max_rows + 1 + max_table_entries)).view(
-            torch.int32
-        )
+        self._buffer = device.allocate(4 * (10 * max_rows + 1)).view(torch.int32)
+        self._table = device.allocate(4 * max_table_entries).view(torch.int32)
+        self._table_on_host = np.zeros(max_table_entries, np.int32)
+        self._table_rows = TableRows(max_sequences)
+        self._table_width = max_table_entries // max_sequences
 
     def views(self, shape: Shape) -> Views:
         parts = self._buffer.tensor_split(list(itertools.accumulate(self._lengths(shape))))
         tokens, positions, slots, targets, sources, table_starts, row_starts, *rest = parts
-        logit_rows, logit_slots, previous, table = rest
-        tables = row_starts, table_starts, table
+        logit_rows, logit_slots, previous, _ = rest
+        tables = row_starts, table_starts, self._table
         batch = Batch(positions, slots, *tables, sources, targets, shape.decode_only, previous)
         return Views(tokens, batch, logit_rows, logit_slots)
 
     def write(self, chunks: list[Chunk], shape: Shape, sampled: Tensor) -> None:
         """`sampled` has the previous step's tokens, which the host may not have seen yet."""
-        values = self._device.upload(np.array(self._flatten(chunks, shape), np.int32))
-        self._buffer[: len(values)].copy_(values)
-        if any(chunk.tokens[0] < 0 for chunk in chunks):
+        rows, extensions = self._table_rows.update([chunk.blocks for chunk in chunks])
+        if extensions:
+            self._extend_table(extensions)
+        values = self._flatten(chunks, rows * self._table_width, shape)
+        self._buffer[: len(values)].copy_(self._device.upload(values))
+        if values[: shape.rows].min(initial=0) < 0:
             tokens = self._buffer[: shape.rows]
             promised = sampled.index_select(0, (-1 - tokens).clamp(min=0))
             tokens.copy_(torch.where(tokens < 0, promised, tokens))
 
-    def _flatten(self, chunks: list[Chunk], shape: Shape) -> list[int]:
-        size = self._block_size
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        previous: list[int] = []
-        targets: list[int] = []
-        table: list[int] = []
-        logit_rows: list[int] = []
-        row_starts, table_starts = [0], []
-        for chunk in chunks:
-            span = range(chunk.start, chunk.stop)
-            tokens += chunk.tokens
-            positions += span
-            slots += [chunk.blocks[at // size] * size + at % size for at in span]
-            if self._looks_back:
-                previous += [chunk.blocks[(at - 1) // size] * size + (at - 1) % size for at in span]
-            targets += [NO_SLOT] * len(span)
-            for position, slot in chunk.state_targets:
-                targets[position - span.stop - 1] = slot
-            row_starts.append(len(tokens))
-            table_starts.append(len(table))
-            table += chunk.blocks[: blocks_for(span.stop, size)]
-            logit_rows += range(len(tokens) - chunk.logit_rows, len(tokens))
+    def _extend_table(self, extensions: list[Extension]) -> None:
+        places: list[int] = []
+        blocks: list[int] = []
+        for row, start, new in extensions:
+            assert start + len(new) <= self._table_width
+            places += range(first := row * self._table_width + start, first + len(new))
+            blocks += new
+        at, values = _integers(places), np.array(blocks, np.int32)
+        self._table_on_host[at] = values
+        self._table.scatter_(0, self._device.upload(at), self._device.upload(values))
 
-        parts_and_padding = [
+    def _flatten(self, chunks: list[Chunk], table_starts: Integers, shape: Shape) -> Integers:
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        counts = _integers([len(chunk.tokens) for chunk in chunks])
+        row_stops = counts.cumsum()
+        starts = _integers([chunk.start for chunk in chunks])
+        positions = _runs(starts + counts, counts)
+        tables = table_starts.repeat(counts)
+        slots = self._slots(tables, positions)
+        previous = self._slots(tables, np.maximum(positions - 1, 0)) if self._looks_back else ()
+        logit_rows = _runs(row_stops, _integers([chunk.logit_rows for chunk in chunks]))
+        sources: list[int] = []
+        targets: list[int] = []
+        if chunks and chunks[0].state_targets:  # the model is recurrent
+            sources, targets = [chunk.state_source for chunk in chunks], [NO_SLOT] * len(tokens)
+            for chunk, offset in zip(chunks, (row_stops - counts - starts).tolist(), strict=True):
+                for computed, slot in chunk.state_targets:
+                    targets[offset + computed - 1] = slot
+
+        parts_and_padding: list[tuple[Sequence[int] | Integers, int]] = [
             (tokens, 0),
             (positions, 0),
             (slots, NO_SLOT),
             (targets, NO_SLOT),
-            ([chunk.state_source for chunk in chunks], NO_SLOT),
+            (sources, NO_SLOT),
             (table_starts, 0),
-            (row_starts, len(tokens)),
+            (row_stops - counts, len(tokens)),
             (logit_rows, 0),
-            ([slots[row] for row in logit_rows], NO_SLOT),
+            (slots[logit_rows], NO_SLOT),
             (previous, 0),
         ]
-        flat: list[int] = []
-        for (part, padding), length in zip(parts_and_padding, self._lengths(shape), strict=True):
-            flat += part + [padding] * (length - len(part))
-        return flat + table
+        lengths = self._lengths(shape)
+        flat = np.array([padding for _, padding in parts_and_padding], np.int32).repeat(lengths)
+        offsets = itertools.accumulate(lengths, initial=0)
+        for (part, _), offset in zip(parts_and_padding, offsets, strict=False):
+            flat[offset : offset + len(part)] = part
+        return flat
+
+    def _slots(self, tables: Integers, positions: Integers) -> Integers:
+        index, offset = np.divmod(positions, self._block_size)
+        slots: Integers = self._table_on_host[tables + index] * self._block_size + offset
+        return slots
 
     def _lengths(self, shape: Shape) -> list[int]:
         rows, sequences = [shape.rows] * 4, [shape.sequences] * 2 + [shape.sequences + 1]
         return [*rows, *sequences, *[shape.logit_rows] * 2, shape.rows * self._looks_back]
+
+
+def _integers(values: list[int]) -> Integers:
+    return np.array(values, np.int64)
+
+
+def _runs(stops: Integers, counts: Integers) -> Integers:
+    """The last `count` numbers before each stop, end to end."""
+    numbers: Integers = (stops - counts.cumsum()).repeat(counts)
+    numbers += np.arange(len(numbers))
+    return numbers

@@ -182,8 +182,7 @@ def _runner_config(
     if settings.overlap_steps == "on" and settings.pp > 1:
         raise StartupError("a pipeline's steps overlap already. Drop --overlap-steps on, or --pp.")
     graphs = device.is_gpu and not settings.no_cuda_graphs and settings.kernels != "torch"
-    can_overlap = settings.pp == 1 and not settings.speculate
-    overlap = {"auto": device.is_gpu and can_overlap, "on": True, "off": False}
+    overlap = {"auto": device.is_gpu and settings.pp == 1, "on": True, "off": False}
     return RunnerConfig(
         max_rows=min(settings.max_batch_tokens, settings.max_running * context),
         max_sequences=settings.max_running,
@@ -209,6 +208,7 @@ def _scheduler_config(
         stages=settings.pp,
         overlapped=runner.overlapped,
         max_drafts=settings.speculate_tokens if settings.speculate else 0,
+        has_drafter=settings.speculate not in (None, "ngram"),
     )
 
 

@@ -13,9 +13,9 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 
 from splitserve.common.cache.copies import Copy
+from splitserve.common.engine.batching import Step
 from splitserve.common.engine.engine import Engine, give
 from splitserve.common.engine.prefixes import Loan
-from splitserve.common.engine.scheduler import Step
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.engine.step import Chunk, Outcome, StepSize
 from splitserve.common.errors import RankError, UnavailableError
@@ -76,7 +76,7 @@ class EngineLoop:
                     await self._work.wait()
                     continue
                 for sequence in (await self._retire_step()).chunks:
-                    if sequence.state is State.DRAWING:
+                    if sequence.logits and sequence.state is State.DRAWING:
                         asides.create_task(self._complete_draw(sequence))
 
     @contextmanager
@@ -167,7 +167,7 @@ class EngineLoop:
 
     def _fill_pipeline(self) -> None:
         self._work.clear()
-        while len(self._in_flight) < self.engine.scheduler.config.depth:
+        while len(self._in_flight) < self.engine.scheduler.depth:
             step = self.engine.scheduler.next_step()
             self.issue_copies()
             self._notify(step.admitted + step.paused)

@@ -45,7 +45,7 @@ class Loan(NamedTuple):
 class PrefixCache:
     def __init__(self, capacity: Capacity, block_size: int, fingerprint: bytes) -> None:
         self.journal = Journal(block_size)
-        self._block_size = block_size
+        self.block_size = block_size
         self._fingerprint = fingerprint
         self._copies: list[Copy] = []
         self._read_by_drafter: set[bytes] = set()  # the keys of blocks in which its pages are good
@@ -67,7 +67,7 @@ class PrefixCache:
     def look_up(self, sequence: Sequence) -> Match:
         if sequence.parked_at and (parked := self._find_parked(sequence)):
             return parked
-        size = self._block_size
+        size = self.block_size
         # The last token is always computed, since its logits are not cached.
         keys = self._keys(sequence)[: (len(sequence.tokens) - 1) // size]
         keys = list(itertools.takewhile(self.pool.__contains__, keys))
@@ -87,7 +87,7 @@ class PrefixCache:
 
     def publish(self, sequence: Sequence, computed: int) -> None:
         """What the sequence has completed on its way to that many tokens."""
-        size = self._block_size
+        size = self.block_size
         for index in range(sequence.computed // size, computed // size):
             keys = self._keys(sequence)
             if sequence.exact and self._publish(sequence.blocks[index], keys[index]):
@@ -102,7 +102,7 @@ class PrefixCache:
     def drafter_stop(self, keys: list[bytes], stop: int) -> int:
         """How many of the first `stop` positions in those blocks a drafter need not read again."""
         good = itertools.takewhile(self._read_by_drafter.__contains__, keys)
-        return min(stop, len(list(good)) * self._block_size)
+        return min(stop, len(list(good)) * self.block_size)
 
     def park(self, sequence: Sequence) -> None:
         """For just before it releases its blocks."""
@@ -114,7 +114,7 @@ class PrefixCache:
         for count, (block, key) in enumerate(zip(sequence.blocks, keys, strict=False), 1):
             if not is_public(key):
                 self._publish(block, key)
-                if sequence.speculation.cached >= min(count * self._block_size, stop):
+                if sequence.speculation.cached >= min(count * self.block_size, stop):
                     self._note_drafter(block, key)
         if self.states:
             self.states.park(sequence, keys[-1])
@@ -122,7 +122,7 @@ class PrefixCache:
     @contextmanager
     def lend(self, sequence: Sequence, first: int) -> Iterator[Loan | None]:
         """Holds what is cached of it from `first` on. None if there is nothing, or no room."""
-        match, size = self.look_up(sequence), self._block_size
+        match, size = self.look_up(sequence), self.block_size
         wanted = [match.keys[first // size : blocks_for(match.usable, size)], [match.state_key]]
         claims = list(zip(self.pools, wanted, strict=False))
         if match.usable <= first or any(pool.available(keys) < 0 for pool, keys in claims):
@@ -165,7 +165,7 @@ class PrefixCache:
 
     def _chain(self, sequence: Sequence, stop: int) -> list[bytes]:
         """The keys of the blocks that hold that many tokens."""
-        full, rest = divmod(stop, self._block_size)
+        full, rest = divmod(stop, self.block_size)
         keys = self._keys(sequence)[:full]
         if rest:
             parent = keys[-1] if keys else root_key(self._fingerprint, sequence.cache_salt)
@@ -174,7 +174,7 @@ class PrefixCache:
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         root = b"" if sequence.keys else root_key(self._fingerprint, sequence.cache_salt)
-        extend_keys(sequence.keys, sequence.tokens, self._block_size, root)
+        extend_keys(sequence.keys, sequence.tokens, self.block_size, root)
         return sequence.keys
 
     def _pool(self, group: int, total: int, host_total: int) -> BlockPool:

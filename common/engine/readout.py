@@ -41,6 +41,10 @@ class Readout:
         draws: list[Draw] = []
         deadline = time.monotonic() + _PATIENCE_SECONDS
         for ask in self._asks:
+            if (picker := ask.picker) and ask.chunk.logit_rows == 1 and picker.needs_no_tokens:
+                draws.append(picker.draw_at(ask.chunk.stop))  # as nearly all are
+                self._drawn.append(1)
+                continue
             draws += [Draw(_greedy(ask.alternatives), 0, given=token) for token in ask.scored]
             rows = ask.chunk.logit_rows - len(ask.scored)
             own = self._draws(ask, previous, deadline) if rows else []
@@ -58,7 +62,9 @@ class Readout:
         samples, outcomes, row = self._rows(), [], 0
         for ask, count in zip(self._asks, self._drawn, strict=True):
             drawn, stop = row + len(ask.scored), row + ask.chunk.logit_rows
-            if drawn < stop and drawn in self._exports:
+            if count == stop - row == 1:
+                outcomes.append(Outcome((), (samples[row],)))
+            elif drawn < stop and drawn in self._exports:
                 logits = self._exports[drawn].numpy().tobytes()
                 outcomes.append(Outcome(samples[row:drawn], [], logits))
             else:
@@ -91,11 +97,11 @@ class Readout:
         return [picker.draw(ask.known, pending, mask) for mask in masks[:1]]
 
 
-def _drafts(ask: Ask) -> list[int]:
+def _drafts(ask: Ask) -> Sequence[int]:
     return ask.chunk.tokens[len(ask.chunk.tokens) - ask.chunk.drafts :]
 
 
-def _verified(samples: list[Sample | None], drafts: list[int]) -> list[Sample | None]:
+def _verified(samples: list[Sample | None], drafts: Sequence[int]) -> list[Sample | None]:
     """A row counts only if every draft before it is the token that was drawn in its place."""
     for place, (sample, draft) in enumerate(zip(samples, drafts, strict=False)):
         if sample is None or sample.token != draft:

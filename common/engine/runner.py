@@ -65,9 +65,8 @@ class Runner:
         pools = pools or {name: name for name in storage.pools}
         self._pages = {state: storage.pools[name].pages_by_layer() for state, name in pools.items()}
         block_size = storage.kv.layout.block_size
-        self._inputs = Inputs(
-            device, block_size, config.max_rows, config.max_table_entries, config.looks_back
-        )
+        sizes = config.max_rows, config.max_sequences, config.max_table_entries
+        self._inputs = Inputs(device, block_size, *sizes, config.looks_back)
         self._sampled = device.allocate(4 * config.max_logit_rows).view(torch.int32)
         # Or each CUDA graph would keep logits of its own.
         size = 4 * config.max_logit_rows * config.vocab_size * device.is_gpu

@@ -6,27 +6,25 @@ ever needs more.
 
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
 in each of them, while a generating sequence must wait for its token. With overlap there are two
-steps in flight, and the later one names a token by its row in the earlier.
-
-Drafts never keep a request waiting for blocks or slots, and leave prompts half of the spare rows.
+steps in flight, and the later one names a token by its row in the earlier. Steps overlap only while
+nothing is worth drafting, since drafts need the tokens before them.
 """
 
 import itertools
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.engine import fairness
+from splitserve.common.engine.batching import Batcher, Step
 from splitserve.common.engine.fairness import Backlog, can_be_preempted, precedence
 from splitserve.common.engine.prefixes import Capacity, Match, PrefixCache
 from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.states import FEWEST_SLOTS
-from splitserve.common.engine.step import NO_SLOT, SPARE_LOGIT_ROWS, Ask, Chunk, Outcome
+from splitserve.common.engine.step import Chunk, Outcome
 from splitserve.common.errors import OverloadedError
 from splitserve.common.speculation.counts import DraftCounts
-from splitserve.common.speculation.state import DraftJob
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,30 +37,7 @@ class SchedulerConfig:
     stages: int = 1
     overlapped: bool = False
     max_drafts: int = 0  # in one chunk
-
-    @property
-    def depth(self) -> int:
-        """How many steps may be in flight."""
-        return 2 if self.overlapped else self.stages
-
-
-@dataclass(slots=True)
-class Step:
-    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
-    asks: list[Ask] = field(default_factory=list)  # one for each chunk that needs logits
-    draft_jobs: list[DraftJob] = field(default_factory=list)  # one for each chunk, or none
-    admitted: list[Sequence] = field(default_factory=list)
-    paused: list[Sequence] = field(default_factory=list)
-    # Sequences that wait for a block, or that must land so that they can be preempted.
-    held_back: list[Sequence] = field(default_factory=list)
-    tokens: int = 0
-    logit_rows: int = 0
-    spare_rows: int = SPARE_LOGIT_ROWS
-    spare_drafts: int = 0
-
-    @property
-    def computes_prompts(self) -> bool:
-        return any(len(chunk.tokens) - chunk.drafts > 1 for chunk in self.chunks.values())
+    has_drafter: bool = False  # a model, which reads the prompts too
 
 
 class _Need(NamedTuple):
@@ -85,6 +60,16 @@ class Scheduler:
         self.tokens_found = 0
         self.draft_counts = DraftCounts()
         self._arrivals = itertools.count()
+        self._newest: Step | None = None  # in flight
+
+    @property
+    def depth(self) -> int:
+        """How many steps may be in flight now."""
+        if not self.config.overlapped:
+            return self.config.stages
+        if (step := self._newest) is None:
+            return 2
+        return 2 if step.is_overlapped and not self._ends_with_drafting(step) else 1
 
     @property
     def queued_tokens(self) -> int:
@@ -134,38 +119,47 @@ class Scheduler:
             self._drop_blocks(sequence)
 
     def next_step(self) -> Step:
-        step, budget = Step(), self.config.max_batch_tokens
+        step, config = Step(), self.config
         self._set_aside(step)
         self._grow_running(step)
         if self.waiting and not (step.held_back or self.suspended):
             self._admit_waiting(step)
-        generating, prompts = self._ready(without=step.held_back)
-        # Half is kept for prompts, which need logits too if they are scored.
-        spare = min(budget - len(generating), SPARE_LOGIT_ROWS)
-        step.spare_drafts = spare // 2 if prompts or self.waiting else spare
-        # Generating sequences come first, so that a long prompt cannot stall their streams.
-        urgency = min((sequence.priority for sequence in prompts or generating), default=0)
-        for sequence in fairness.before_prompts(generating, budget, urgency):
-            self._schedule(step, sequence)
-        for _, equals in itertools.groupby(prompts, lambda prompt: prompt.priority):
-            for sequence, reserved in fairness.share_tokens(list(equals), budget - step.tokens):
-                self._schedule(step, sequence, reserved)
-        for sequence in generating:
-            if sequence not in step.chunks:
-                self._schedule(step, sequence)
+        batcher = Batcher(
+            step, self.cache, config.max_batch_tokens, config.max_drafts, len(self.running)
+        )
+        batcher.fill(*self._ready(without=step.held_back), others_wait=bool(self.waiting))
+        if step.chunks:
+            step.is_overlapped = config.overlapped and not self._ends_with_drafting(step)
+            self._newest = step
         return step
 
     def commit(self, step: Step, outcomes: list[Outcome]) -> None:
-        """Retires the oldest step in flight. Takes one outcome for each ask."""
-        remaining = iter(outcomes)
+        """Retires the oldest step in flight. Takes one outcome for each ask.
+
+        It runs for every token that is generated, so it makes no call that would do nothing.
+        """
+        remaining, size = iter(outcomes), self.config.block_size
+        notes_more_than_blocks = self.states is not None or self.config.max_drafts > 0
+        running = State.RUNNING
         for sequence, chunk in step.chunks.items():
+            stop = chunk.start + len(chunk.tokens)
             if chunk.logit_rows:
-                self._take(sequence, chunk, next(remaining))
-            stop = self._reject_drafts(sequence, chunk) if chunk.drafts else chunk.stop
-            if stop <= len(sequence.tokens):  # or it ran on a token that it ended without
+                outcome = next(remaining)
+                if sequence.state is running:
+                    if outcome.scores or outcome.logits:
+                        _take_prompt_outcome(sequence, chunk, outcome)
+                    sequence.extend(outcome.samples)
+                if chunk.drafts:
+                    stop = self._reject_drafts(sequence, chunk)
+            has_news = notes_more_than_blocks or stop // size > sequence.computed // size
+            if has_news and stop <= len(sequence.tokens):  # or it ended without that token
                 self.cache.publish(sequence, stop)
             sequence.computed = stop
-            self._settle(sequence)
+            is_over = sequence.finish_reason or sequence.error or sequence.state is not running
+            if is_over or sequence.siblings:
+                self._settle(sequence)
+        if step is self._newest:
+            self._newest = None
 
     def complete_draw(self, sequence: Sequence) -> None:
         """Its `drawers` have their next tokens."""
@@ -191,17 +185,12 @@ class Scheduler:
             self._requeue(sequence)
             sequence.cached_tokens, sequence.borrowed_tokens = None, 0
 
-    def _take(self, sequence: Sequence, chunk: Chunk, outcome: Outcome) -> None:
-        if sequence.state is not State.RUNNING:
-            return
-        if outcome.scores:
-            sequence.score(chunk.stop - chunk.logit_rows, outcome.scores)
-        if outcome.logits and not sequence.finished:
-            sequence.logits = outcome.logits
-            sequence.state = State.DRAWING if sequence.sampling else State.EXPORTING
-        for sample in outcome.samples:
-            if not sequence.finished:
-                sequence.append(sample)
+    def _ends_with_drafting(self, step: Step) -> bool:
+        """A drafter uses the device once the step has been read, and drafts shape the next one."""
+        if not step.draft_jobs:
+            return False
+        reads = self.config.has_drafter and any(job.picker is None for job in step.draft_jobs)
+        return reads or any(job.state.depth for job in step.draft_jobs)
 
     def _reject_drafts(self, sequence: Sequence, chunk: Chunk) -> int:
         """Takes back the positions of those that it did not keep. Returns where the rest end."""
@@ -328,7 +317,7 @@ class Scheduler:
 
     def _set_aside(self, step: Step) -> None:
         """Parks the sequences that are pausing or suspended, once they are between two steps."""
-        for sequence in list(self.running):
+        for sequence in [s for s in self.running if s.pausing or self.suspended]:
             if sequence.in_flight or not can_be_preempted(sequence):
                 continue
             if sequence.pausing and sequence.generated and _is_generating(sequence):
@@ -340,11 +329,13 @@ class Scheduler:
                 self._requeue(sequence)
 
     def _grow_running(self, step: Step) -> None:
-        for sequence in list(self.running):
-            capacity = len(sequence.blocks) * self.config.block_size
-            while sequence.state is State.RUNNING and capacity < self._length(sequence):
+        size = self.config.block_size
+        for sequence in [s for s in self.running if s.scheduled == len(s.blocks) * size]:
+            left = len(sequence.tokens) - sequence.scheduled
+            grows = left > 0 or (left == 0 and self._runs_ahead(sequence))
+            while grows and sequence.state is State.RUNNING:
                 if self.pool.available():
-                    sequence.blocks = sequence.blocks + self.pool.allocate(1)
+                    sequence.blocks += self.pool.allocate(1)
                     break
                 youngest = next(s for s in reversed(self.running) if can_be_preempted(s))
                 # Or the youngest would only come back, and preempt that one itself.
@@ -370,27 +361,26 @@ class Scheduler:
     def _ready(self, without: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
         """One stage's share of the generating sequences, and the unfinished prompts."""
         generating, prompts, in_flight = [], [], 0
-        for sequence in self.running:
-            if sequence.state is not State.RUNNING or sequence in without:
+        candidates, running = self.running, State.RUNNING
+        if without or self.suspended:
+            held_back = {*without, *(s for s in candidates if self.suspended and s.sampling)}
+            candidates = [sequence for sequence in candidates if sequence not in held_back]
+        for sequence in candidates:
+            if sequence.state is not running:
                 continue
-            if self.suspended and sequence.sampling:
-                continue
-            match self._length(sequence) - sequence.scheduled:
-                case 1:
-                    generating.append(sequence)
-                case left if left > 1:
-                    prompts.append(sequence)
-                case _:
-                    in_flight += 1
+            left = len(sequence.tokens) - sequence.scheduled
+            if left > 1 or (left == 1 and sequence.scheduled < sequence.prompt_length):
+                prompts.append(sequence)
+            elif left == 1 or (left == 0 and self._runs_ahead(sequence)):
+                generating.append(sequence)
+            else:
+                in_flight += 1
         return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
 
-    def _length(self, sequence: Sequence) -> int:
-        """With overlap it counts the token that is being drawn, if the step is sure to give one."""
-        length, sampling = len(sequence.tokens), sequence.sampling
-        if self.config.overlapped and sampling and sequence.scheduled == length:
-            unsure = sequence.grammar or sequence.siblings or sequence.pausing
-            return length + (not unsure and sequence.generated + 1 < sampling.max_tokens)
-        return length
+    def _runs_ahead(self, sequence: Sequence) -> bool:
+        """Whether to go on with the token that is being drawn, as the step is sure to give one."""
+        unsure = sequence.grammar or sequence.siblings or sequence.pausing
+        return self.config.overlapped and sequence.scheduled < sequence.last_position and not unsure
 
     def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
@@ -402,58 +392,6 @@ class Scheduler:
         sequence.state, sequence.overtaken_by = State.WAITING, 0
         sequence.expected_tokens = len(sequence.tokens) - self.cache.look_up(sequence).usable
         insort(self.waiting, sequence, key=precedence)
-
-    def _schedule(self, step: Step, sequence: Sequence, reserved: int = 0) -> None:
-        start, known = sequence.scheduled, len(sequence.tokens)
-        most = max(0, self.config.max_batch_tokens - step.tokens - reserved)
-        stop = min(start + most, max(known, start + 1))
-        scored: tuple[int, ...] = ()
-        if sequence.is_scoring and start < known:
-            first = max(start, len(sequence.scores))
-            stop = min(stop, first + step.spare_rows)
-            scored = tuple(sequence.tokens[first + 1 : stop + 1])
-        if stop == start:
-            return
-        picker = sequence.picker if stop >= known and _draws_in_step(sequence) else None
-        speculates = self.config.max_drafts and picker and start == known - 1
-        drafts = self._take_drafts(step, sequence) if speculates else []
-        tokens = (sequence.tokens[start:stop] or [-1 - sequence.sample_row]) + drafts
-        rows, stop = len(scored) + (stop >= known) + len(drafts), stop + len(drafts)
-        slots = self.states.schedule(sequence, stop, len(drafts)) if self.states else (NO_SLOT, ())
-        chunk = Chunk(tokens, start, sequence.blocks, rows, *slots, len(drafts))
-        step.chunks[sequence] = chunk
-        if self.config.max_drafts:
-            job = DraftJob(sequence.speculation, sequence.tokens, min(stop, known), chunk.blocks)
-            if speculates:
-                job.picker, job.ask, job.room = picker, len(step.asks), self._room(sequence)
-                job.end = sequence.last_position
-            step.draft_jobs.append(job)
-        if rows:
-            step.asks.append(Ask(chunk, known, picker, scored, sequence.scoring or 0))
-        step.tokens += len(tokens)
-        step.logit_rows += rows
-        step.spare_rows -= len(scored) + len(drafts)
-        sequence.scheduled, sequence.sample_row = stop, step.logit_rows - 1
-
-    def _take_drafts(self, step: Step, sequence: Sequence) -> list[int]:
-        """It also gets blocks for the drafts of the step after."""
-        assert sequence.sampling is not None
-        known = len(sequence.tokens)
-        drafts = sequence.speculation.drafts_after(known)
-        last = sequence.prompt_length + sequence.sampling.max_tokens - 1
-        reach = min(known + len(drafts) + 1 + self.config.max_drafts, last)
-        missing = blocks_for(reach, self.config.block_size) - len(sequence.blocks)
-        if 0 < missing <= self.pool.available() - len(self.running) + 1:
-            sequence.blocks = sequence.blocks + self.pool.allocate(missing)
-        most = min(step.spare_drafts, step.spare_rows, self._room(sequence) - known)
-        if self.states:
-            most = min(most, self.states.spare_for_drafts - FEWEST_SLOTS * bool(self.waiting))
-        drafts = drafts[: max(0, most)]
-        step.spare_drafts -= len(drafts)
-        return drafts
-
-    def _room(self, sequence: Sequence) -> int:
-        return min(sequence.last_position, len(sequence.blocks) * self.config.block_size)
 
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
@@ -472,12 +410,13 @@ def _first_state(sequence: Sequence, match: Match, block_size: int) -> State:
     return State.BORROWING if lendable > match.usable else State.RUNNING
 
 
+def _take_prompt_outcome(sequence: Sequence, chunk: Chunk, outcome: Outcome) -> None:
+    if outcome.scores:
+        sequence.score(chunk.stop - chunk.logit_rows, outcome.scores)
+    if outcome.logits and not sequence.finished:
+        sequence.logits = outcome.logits
+        sequence.state = State.DRAWING if sequence.sampling else State.EXPORTING
+
+
 def _is_generating(sequence: Sequence) -> bool:
     return sequence.computed == len(sequence.tokens) - 1
-
-
-def _draws_in_step(sequence: Sequence) -> bool:
-    """Several choices' first tokens come from one row, and a step has no room to repeat it."""
-    if sequence.siblings and not sequence.generated:
-        return False
-    return sequence.sampling is not None and sequence.sampling.max_tokens > 0

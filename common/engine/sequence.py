@@ -1,5 +1,7 @@
 """A choice of a request, as the engine sees it: a token list and a count of tokens computed."""
 
+import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
@@ -55,7 +57,7 @@ class Sequence:
     state: State = State.WAITING
     computed: int = 0
     scheduled: int = 0  # computed, or in a step in flight
-    blocks: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # it grows in place. See `block_tables`
     keys: list[bytes] = field(default_factory=list)
     slots: Slots | None = None
     exact: bool = True  # if not, its pages came through a narrower dtype and are not shared
@@ -71,6 +73,9 @@ class Sequence:
     overtaken_by: int = 0  # tokens that were admitted while it headed the queue
     preemptions: int = 0
     picker: Picker | None = field(init=False, default=None)
+    # Of the longest reply's last token, which is never computed.
+    last_position: int = field(init=False, default=0)
+    _stop_tokens: frozenset[int] = field(init=False, default=frozenset())
     speculation: Speculation = field(default_factory=Speculation)
     scores: list[Sample] = field(default_factory=list)  # of the prompt, from its second token
     samples: list[Sample] = field(default_factory=list)  # that were drawn here
@@ -84,22 +89,18 @@ class Sequence:
         if self.sampling is None:
             return
         self.scoring = self.sampling.prompt_logprobs
+        self._stop_tokens = self.sampling.stop_token_ids
+        self.last_position = self.prompt_length + self.sampling.max_tokens - 1
         self.picker = Picker(
             self.sampling, self.tokens, self.prompt_length, self.choice, self.grammar
         )
         if self.generated:
             self.parked_at = len(self.tokens) - 1
-            self._check_for_end(self.sampling)
+            self._check_for_end()
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
-
-    @property
-    def last_position(self) -> int:
-        """Of the longest reply's last token, which is never computed."""
-        assert self.sampling is not None
-        return self.prompt_length + self.sampling.max_tokens - 1
 
     @property
     def in_flight(self) -> bool:
@@ -127,27 +128,31 @@ class Sequence:
     def finished(self) -> bool:
         return self.finish_reason is not None or self.error is not None
 
-    def score(self, first: int, scores: list[Sample | None]) -> None:
+    def score(self, first: int, scores: Iterable[Sample | None]) -> None:
         """Takes those of the tokens after position `first`. Some may be known already."""
-        for score in scores[len(self.scores) - first :]:
+        for score in itertools.islice(scores, len(self.scores) - first, None):
             if score is None:
                 self.error = _broken_logits()
                 return
             self.scores.append(score)
 
-    def append(self, sample: Sample | None) -> None:
-        assert self.sampling is not None
-        if sample is None:
-            self.error = _broken_logits()
-            return
-        self.tokens.append(sample.token)
-        self.samples.append(sample)
-        self._check_for_end(self.sampling)
+    def extend(self, samples: Iterable[Sample | None]) -> None:
+        """As far as it goes on. None stands for broken logits."""
+        for sample in samples:
+            if self.finish_reason or self.error:
+                return
+            if sample is None:
+                self.error = _broken_logits()
+                return
+            self.tokens.append(token := sample.token)
+            self.samples.append(sample)
+            if token in self._stop_tokens or len(self.tokens) > self.last_position:
+                self._check_for_end()
 
-    def _check_for_end(self, sampling: SamplingParams) -> None:
-        if self.tokens[-1] in sampling.stop_token_ids:
+    def _check_for_end(self) -> None:
+        if self.tokens[-1] in self._stop_tokens:
             self.finish_reason = "stop"
-        elif self.generated >= sampling.max_tokens:
+        elif len(self.tokens) > self.last_position:
             self.finish_reason = "length"
 
 

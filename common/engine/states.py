@@ -87,6 +87,10 @@ class StateSlots:
         """The source and the targets of the chunk that ends there. Each draft takes a free slot."""
         slots, length = sequence.slots, max(stop, len(sequence.tokens))
         assert slots is not None
+        is_one_token = stop == length == sequence.scheduled + 1
+        if is_one_token and stop % self._block_size and stop not in slots.planned:
+            source, slots.current = slots.current, slots.live
+            return source, ((stop, slots.live),)
         latest = {length - length % self._block_size} if sequence.sampling else set()
         for position in range(stop - drafts, stop):
             self._reserve(slots, position)

@@ -1,7 +1,13 @@
-"""One step's work, as plain values."""
+"""One step's work, as plain values.
 
+Those that are made for every token are structs of tuples, which the garbage collector ignores.
+Lists would soon bring on a full collection, which stalls every stream for a tenth of a second.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from splitserve.common.sampling.params import Sample
 from splitserve.common.sampling.picker import Picker
@@ -11,11 +17,10 @@ NO_SLOT = -1
 SPARE_LOGIT_ROWS = 128
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
+class Chunk(Struct, frozen=True, gc=False, array_like=True):
     """The next tokens of one sequence. A rank needs nothing else to compute them."""
 
-    tokens: list[int]  # or [-1 - n] for the token drawn from row n of the previous step's logits
+    tokens: Sequence[int]  # or -1 - n for the token drawn from row n of the previous step's logits
     start: int
     blocks: list[int]
     logit_rows: int  # how many of its last rows need logits
@@ -28,7 +33,7 @@ class Chunk:
         return self.start + len(self.tokens)
 
 
-class Ask(NamedTuple):
+class Ask(Struct, frozen=True, gc=False):
     """What the leader makes of a chunk's rows of logits."""
 
     chunk: Chunk
@@ -38,11 +43,11 @@ class Ask(NamedTuple):
     alternatives: int = 0  # to each of those
 
 
-class Outcome(NamedTuple):
+class Outcome(Struct, frozen=True, gc=False):
     """The answer to an `Ask`. None stands for broken logits."""
 
-    scores: list[Sample | None]
-    samples: list[Sample | None]  # one, and one more for each draft that was right
+    scores: Sequence[Sample | None]
+    samples: Sequence[Sample | None]  # one, and one more for each draft that was right
     logits: bytes = b""  # as float32, of a row that was not drawn from
 
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+
 from splitserve.common.errors import ContextLengthError, InvalidRequestError
 
 MAX_LOGPROBS = 20
@@ -103,8 +105,7 @@ class Limits:
         return ContextLengthError(field, f"{problem}. {ContextLengthError.WORDS} {limit}")
 
 
-@dataclass(frozen=True, slots=True)
-class Sample:
+class Sample(Struct, frozen=True, gc=False):
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 from numpy.typing import NDArray
 
 from splitserve.common.sampling.grammar import Grammar, Guide, Mask
@@ -23,7 +24,7 @@ class Edit(NamedTuple):
     factor: float = 1.0
 
 
-class Draw(NamedTuple):
+class Draw(Struct, frozen=True, gc=False):
     """How to get a token from one row of logits."""
 
     params: SamplingParams
@@ -53,6 +54,11 @@ class Picker:
         self._prompt_length = prompt_length
         self._choice = choice
         self._tallied = prompt_length
+        self.needs_no_tokens = not (grammar or params.has_penalties or params.min_tokens)
+
+    def draw_at(self, position: int) -> Draw:
+        """The same as `draw`, and cheaper, for a picker that `needs_no_tokens`."""
+        return Draw(self.params, position, self._choice, None, self._biases)
 
     def draw(self, known: int, pending: Sequence[int] = (), mask: Mask | None = None) -> Draw:
         """For the token after the first `known` of the list and then the `pending` ones."""

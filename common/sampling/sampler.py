@@ -17,10 +17,9 @@ from splitserve.kernels.ops import Draws, Ops
 _LARGEST_TEMPERATURE = torch.finfo(torch.float32).max
 
 
-def random_key(seed: int, position: int, choice: int = 0) -> int:
+def random_key(seed: int, position: int, choice: int = 0) -> bytes:
     """Keyed by position, so a draw is the same wherever and however often it is made."""
-    digest = hashlib.blake2b(struct.pack("<qqq", seed, choice, position), digest_size=8).digest()
-    return int.from_bytes(digest, "little", signed=True)
+    return hashlib.blake2b(struct.pack("<qqq", seed, choice, position), digest_size=8).digest()
 
 
 def draw_tokens(ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
@@ -37,7 +36,7 @@ class Samples:
             given = device.upload(np.array([draw.given for draw in draws], np.int32))
             self.tokens = torch.where((given < 0) | (self.tokens < 0), self.tokens, given)
         self._on_host = device.download(self.tokens)
-        self._tops = {n: p.logprobs for n, (p, *_) in enumerate(draws) if p.logprobs is not None}
+        self._tops = {n: top for n, d in enumerate(draws) if (top := d.params.logprobs) is not None}
         self._logprobs: list[Tensor] = []
         if self._tops:
             asked = device.upload(np.array(list(self._tops), np.int64))
@@ -74,10 +73,11 @@ def sample_exported(
 def _uploaded(device: Device, draws: Sequence[Draw]) -> Draws:
     """In one upload."""
     rows = [draw.params for draw in draws]
-    keys = np.array([random_key(d.params.seed, d.position, d.choice) for d in draws], np.int64)
-    reals = [[min(p.temperature, _LARGEST_TEMPERATURE) for p in rows], [p.top_p for p in rows]]
-    top_k = np.array([max(p.top_k, 0) for p in rows], np.int32)
-    words = [keys.view(np.int32), np.array(reals, np.float32).view(np.int32).ravel(), top_k]
+    keys = b"".join([random_key(d.params.seed, d.position, d.choice) for d in draws])
+    reals = np.array([[p.temperature for p in rows], [p.top_p for p in rows]], np.float64)
+    reals = np.minimum(reals, _LARGEST_TEMPERATURE).astype(np.float32)
+    top_k = np.maximum(np.array([p.top_k for p in rows], np.int32), 0)
+    words = [np.frombuffer(keys, np.int32), reals.view(np.int32).ravel(), top_k]
     count, uploaded = len(rows), device.upload(np.concatenate(words))
     parts = uploaded.split_with_sizes([2 * count, count, count, count])
     return Draws(

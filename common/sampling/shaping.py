@@ -22,9 +22,9 @@ def shape_logits(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tenso
     biases = {row: d.biases for row, d in enumerate(draws) if d.biases}
     masks = {row: d.mask for row, d in enumerate(draws) if d.mask is not None}
     margins = {
-        row: max(_LOWEST, params.temperature * math.log(params.min_p))
-        for row, (params, *_) in enumerate(draws)
-        if params.min_p and params.temperature
+        row: max(_LOWEST, d.params.temperature * math.log(d.params.min_p))
+        for row, d in enumerate(draws)
+        if d.params.min_p and d.params.temperature
     }
     if not (penalties or biases or masks or margins):
         return logits

@@ -10,7 +10,7 @@ class NgramLookup:
     prior = 0.5
 
     def __init__(self) -> None:
-        self._found: dict[int, list[int]] = {}  # by ask, from `offer` until `guess`
+        self._found: dict[int | None, list[int]] = {}  # by ask, from `offer` until `guess`
 
     def read(self, jobs: list[DraftJob]) -> None:
         pass

@@ -9,7 +9,7 @@ from splitserve.common.speculation.counts import DraftCounts
 
 @dataclass(slots=True)
 class Speculation:
-    """The speculator changes it while the sequence is in a step, and the scheduler in between."""
+    """The speculator changes it at the end of a step, and the scheduler while it is in none."""
 
     cached: int = 0  # the drafter's pages are good for this many positions
     guess: list[int] = field(default_factory=list)  # of the tokens after the first `guessed_at`
@@ -19,6 +19,7 @@ class Speculation:
     text: str = ""  # the tokens as characters, for lookups
     odds: Odds = field(default_factory=Odds)
     counts: DraftCounts = field(default_factory=DraftCounts)
+    drawn: int = 0  # the latest token, which a step that runs ahead was scheduled without
     noted_blocks: int = 0  # of which the prefix cache knows that the drafter's pages are good
 
     def drafts_after(self, known: int) -> list[int]:
@@ -33,12 +34,13 @@ class DraftJob:
     tokens: list[int]  # the sequence's own list, which only grows
     known: int  # how many of those count
     blocks: list[int]
+    ask: int | None = None  # its place among the step's asks, if the step draws a token for it
     # The rest is for a sequence that is generating.
     picker: Picker | None = None
-    ask: int = 0  # its place among the step's asks
+    runs_ahead: bool = False  # on the token after the known ones
     room: int = 0  # the next step's chunk must end by this position
     end: int = 0  # and every chunk by this one
-    fresh: list[int] = field(default_factory=list)  # the tokens that this step has drawn
+    fresh: list[int] = field(default_factory=list)  # the tokens drawn after the known ones
 
     @property
     def length(self) -> int:

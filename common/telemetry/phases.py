@@ -4,7 +4,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from splitserve.common.engine.scheduler import Step
+from splitserve.common.engine.batching import Step
 from splitserve.common.engine.sequence import Sequence
 from splitserve.common.engine.step import Chunk
 from splitserve.common.errors import StartupError

@@ -1,8 +1,12 @@
 """What a replica's leader asks of its ranks. Only the leader decides, so ranks stay in lockstep."""
 
+from typing import Self
+
 import msgspec
+from msgspec.structs import replace
 
 from splitserve.common.cache.copies import Copy
+from splitserve.common.engine.block_tables import Extension, TableCopies, TableRows
 from splitserve.common.engine.step import Chunk, StepSize
 from splitserve.common.telemetry.phases import Shot
 from splitserve.common.transfer.reader import Wanted
@@ -13,9 +17,24 @@ class _Command(msgspec.Struct, tag=True, frozen=True):
 
 
 class RunStep(_Command, frozen=True):
-    chunks: list[Chunk]
+    """A follower keeps the sequences' blocks, so a message does not grow with their length."""
+
+    chunks: list[Chunk]  # without their blocks
+    rows: list[int]
+    extensions: list[Extension]
     padded: StepSize
     shot: Shot | None = None
+
+    @classmethod
+    def of(cls, chunks: list[Chunk], sent: TableRows, padded: StepSize, shot: Shot | None) -> Self:
+        rows, extensions = sent.update([chunk.blocks for chunk in chunks])
+        bare = [replace(chunk, blocks=[]) for chunk in chunks]
+        return cls(bare, rows.tolist(), extensions, padded, shot)
+
+    def whole_chunks(self, received: TableCopies) -> list[Chunk]:
+        """Once for each step, in order."""
+        tables = received.update(self.rows, self.extensions)
+        return [replace(c, blocks=table) for c, table in zip(self.chunks, tables, strict=True)]
 
 
 class Grant(_Command, frozen=True):

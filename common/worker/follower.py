@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 
+from splitserve.common.engine.block_tables import TableCopies
 from splitserve.common.rpc.channels import grpc_server
 from splitserve.common.signals import draining_on_sigterm
 from splitserve.common.telemetry.recorder import Recorder
@@ -31,6 +32,7 @@ class _Follower:
         self._rank = rank
         self._recorder = Recorder(rank.engine.runner.device, rank.mesh.rank)
         self._decoder = msgspec.msgpack.Decoder(Command)
+        self._tables = TableCopies()
         self._failure: Future[None] = Future()
         self.failure = asyncio.wrap_future(self._failure)
 
@@ -53,7 +55,7 @@ class _Follower:
 
     def _run(self, step: RunStep, recording: AbstractContextManager[object]) -> None:
         with recording:
-            self._rank.engine.runner.follow(step.chunks, step.padded)
+            self._rank.engine.runner.follow(step.whole_chunks(self._tables), step.padded)
 
     def _check(self, step: Future[None]) -> None:
         if (error := step.exception()) and not self._failure.done():

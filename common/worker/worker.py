@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from splitserve.common.cache.copies import Copy
+from splitserve.common.engine.block_tables import TableRows
 from splitserve.common.engine.loop import EngineLoop, Followers
 from splitserve.common.engine.step import Chunk, StepSize
 from splitserve.common.parallel.lockstep import Lockstep
@@ -43,9 +44,11 @@ class _Followers(Followers):
     def __init__(self, rank: Rank) -> None:
         self.ranks = rank.mesh.partition.replica_ranks[1:]
         self._channel = rank.channel
+        self._sent = TableRows(rank.engine.scheduler.config.max_running)
 
     def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
-        self._channel.tell(self.ranks, RunStep(chunks, padded, shot))
+        if self.ranks:
+            self._channel.tell(self.ranks, RunStep.of(chunks, self._sent, padded, shot))
 
     def copy(self, copies: list[Copy]) -> None:
         self._channel.tell(self.ranks, MakeCopies(copies))

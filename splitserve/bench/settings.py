@@ -87,6 +87,15 @@ class FairnessSettings(ModelSettings):
     """How often to measure each load, alone and with the short requests."""
 
 
+class HostSettings(Settings):
+    against: Path | None = None
+    """Another checkout of splitserve, with its kernels built, to measure in turns with this one."""
+    steps: Count = 128
+    """Decode steps to time in each round."""
+    rounds: Count = 5
+    """How often to measure each batch."""
+
+
 class StreamsSettings(ModelSettings):
     streams: Count = 1000
     """Open streams. Ten times as many are measured too."""

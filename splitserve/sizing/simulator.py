@@ -10,8 +10,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from splitserve.common.engine.batching import Step
 from splitserve.common.engine.prefixes import Capacity
-from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig, Step
+from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.engine.step import Outcome
 from splitserve.common.errors import OverloadedError
@@ -185,7 +186,7 @@ class Simulator:
         sequence, profile = request.sequence, request.decode.profile
         tokens = last_chunk + max(0, cached - sequence.computed)
         size = tokens * profile.token_bytes + profile.state_bytes
-        sequence.append(_TOKEN)
+        sequence.extend([_TOKEN])
         self._emit(request)
         self._after(size / profile.read_bytes_per_second, partial(self._confirm, request, export))
 

@@ -1,7 +1,5 @@
 """What feeds CUDA graphs, run on the CPU: buckets, padding, one static buffer, and overlap."""
 
-import asyncio
-import contextlib
 from dataclasses import replace
 
 import pytest
@@ -9,14 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.engine.shapes import Buckets
 from splitserve.common.engine.step import Chunk, StepSize
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.tasks import alongside
 from tests.support.checkpoints import save_tiny_checkpoint
-from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.engines import generate, make_engine, random_prompt, run_in_loop
 
 REQUESTS = [
     (
@@ -75,19 +70,6 @@ def test_padding_rows_reach_no_expert(tmp_path, monkeypatch):
     monkeypatch.setattr(engine.ops, "expert_linear", counting)
     generate(engine, [(random_prompt(0, 5), SamplingParams(max_tokens=1))])
     assert routed == [(16, 5)] * 4 + [(16, 1)] * 2  # the last layer has only the row for logits
-
-
-async def run_in_loop(engine, requests):
-    loop, sequences = EngineLoop(engine, 60, 60), [Sequence(*request) for request in requests]
-    async with alongside(loop.run()):
-        with contextlib.ExitStack() as stack:
-            waits = [stack.enter_context(loop.scheduled(sequence)) for sequence in sequences]
-            for sequence, until in zip(sequences, waits, strict=True):
-                await until(lambda: sequence.state is State.RELEASED)  # noqa: B023
-        async with asyncio.timeout(60):
-            while engine.scheduler.pool.held:  # noqa: ASYNC110
-                await asyncio.sleep(0.01)
-    return sequences
 
 
 @pytest.mark.anyio

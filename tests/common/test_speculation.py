@@ -1,5 +1,6 @@
 """Speculation in one engine: it changes how many steps a reply takes, and nothing else."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -11,7 +12,7 @@ from splitserve.common.errors import StartupError
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
-from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.engines import generate, make_engine, random_prompt, run_in_loop
 from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
 
 KINDS = ["ngram", "draft", "eagle3"]
@@ -64,6 +65,46 @@ def test_tokens_and_logprobs_are_bit_identical(models, family, plain, kind, sett
     assert results(generate(engine, REQUESTS)) == plain
     if settings:
         assert_some_right_and_some_wrong(counts(cold))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("kind", KINDS)
+async def test_steps_overlap_whenever_nothing_is_drafted_and_no_bit_changes(
+    models, family, plain, kind, monkeypatch
+):
+    flags = {"speculate": models.flag(kind, family), "overlap_steps": "on", "pad_steps": True}
+    engine = make_engine(models.target(family), **flags)
+    launch, depths, ran_ahead = engine.runner.launch, itertools.cycle([0] * 5 + [4] * 4), []
+
+    def choose(prospects, _):
+        depth = next(depths)
+        return [min(depth, prospect.most) for prospect in prospects]
+
+    def watching(chunks, *rest):
+        ran_ahead.append(any(chunk.tokens[0] < 0 for chunk in chunks))
+        return launch(chunks, *rest)
+
+    monkeypatch.setattr(engine.speculator._policy, "choose", choose)
+    monkeypatch.setattr(engine.runner, "launch", watching)
+    sequences = await run_in_loop(engine, REQUESTS)
+    assert results(sequences) == plain
+    assert_some_right_and_some_wrong(counts(sequences))
+    assert 0.2 < sum(ran_ahead) / len(ran_ahead) < 0.8
+
+
+@pytest.mark.anyio
+async def test_a_drafter_knows_the_tokens_that_steps_ran_ahead_on(tiny, monkeypatch):
+    engine = make_engine(tiny, speculate=f"draft:{tiny}", overlap_steps="on")
+    depths = itertools.cycle([0] * 4 + [3] * 3)
+
+    def choose(prospects, _):
+        return [min(next(depths), prospect.most) for prospect in prospects]
+
+    monkeypatch.setattr(engine.speculator._policy, "choose", choose)
+    params = SamplingParams(90, seed=3, presence_penalty=1.5)
+    [(drafted, accepted)] = counts(await run_in_loop(engine, [([4, 5], params)]))
+    assert drafted == accepted
+    assert drafted[0] > 5
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -179,8 +220,6 @@ def test_what_cannot_draft_is_refused_with_the_reason(models, tiny):
             make_engine(tiny, speculate=setting)
     with pytest.raises(ValueError, match="ngram, draft:MODEL or eagle3:MODEL"):
         make_engine(tiny, speculate="draft:")
-    with pytest.raises(ValueError, match="Drop --overlap-steps on, or --speculate"):
-        make_engine(tiny, speculate="ngram", overlap_steps="on")
 
 
 def test_a_paused_request_that_comes_back_with_drafts_stays_within_the_budget(tiny):

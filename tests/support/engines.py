@@ -1,10 +1,14 @@
 """Runs an engine in the test's own process."""
 
+import asyncio
+import contextlib
 import random
 
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.engine.sequence import Sequence
+from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.settings import EngineSettings
+from splitserve.common.tasks import alongside
 from tests.support.checkpoints import VOCAB_SIZE
 
 
@@ -22,6 +26,19 @@ def generate(engine, requests):
         pass
     assert all(sequence.finished for sequence in sequences)
     assert engine.scheduler.pool.held == 0
+    return sequences
+
+
+async def run_in_loop(engine, requests):
+    loop, sequences = EngineLoop(engine, 60, 60), [Sequence(*request) for request in requests]
+    async with alongside(loop.run()):
+        with contextlib.ExitStack() as stack:
+            waits = [stack.enter_context(loop.scheduled(sequence)) for sequence in sequences]
+            for sequence, until in zip(sequences, waits, strict=True):
+                await until(lambda: sequence.state is State.RELEASED)  # noqa: B023
+        async with asyncio.timeout(60):
+            while engine.scheduler.pool.held:  # noqa: ASYNC110
+                await asyncio.sleep(0.01)
     return sequences
 
 

@@ -7,8 +7,9 @@ from hypothesis import strategies as st
 
 from splitserve.common.cache.events import CHECKPOINT_GROUP, KV_GROUP, BlockStored
 from splitserve.common.cache.keys import event_hash, is_public
+from splitserve.common.engine.batching import Step
 from splitserve.common.engine.prefixes import Capacity
-from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig, Step
+from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.engine.step import NO_SLOT, Outcome
 from splitserve.common.sampling.params import Sample, SamplingParams
@@ -49,7 +50,8 @@ class Simulation:
             b"",
             stages or 1,
             not stages,
-            drafts * bool(stages),
+            drafts,
+            has_drafter=True,
         )
         self.sampled = []
         self.in_flight = []
@@ -130,8 +132,8 @@ class Simulation:
                 device[target] = value
 
     def fill_pipeline(self):
-        config = self.scheduler.config
-        while len(self.in_flight) < config.depth and (step := self.scheduler.next_step()).chunks:
+        scheduler, config = self.scheduler, self.scheduler.config
+        while len(self.in_flight) < scheduler.depth and (step := scheduler.next_step()).chunks:
             assert sum(len(c.tokens) for c in step.chunks.values()) <= config.max_batch_tokens
             assert len(self.scheduler.running) <= config.max_running
             self.in_flight.append(step)
@@ -151,7 +153,7 @@ class Simulation:
                 sampled += [None] * bool(outcome.logits)
         self.sampled = sampled
         for job, sequence in zip(step.draft_jobs, step.chunks, strict=False):
-            self._draft(job, outcomes, sequence.choice)
+            self._draft(job, outcomes, sequence.choice, step.is_overlapped)
         self.scheduler.commit(step, outcomes)
         holders = itertools.chain(self.scheduler.running, *(s.chunks for s in self.in_flight))
         held = {block for sequence in holders for block in sequence.blocks}
@@ -160,13 +162,20 @@ class Simulation:
         self.check_events()
         return step
 
-    def _draft(self, job, outcomes, choice):
+    def _draft(self, job, outcomes, choice, is_overlapped):
         """Its pages are at negative offsets. It rests now and then, and some guesses are wrong."""
-        if job.picker:
-            job.fresh = [sample.token for sample in outcomes[job.ask].samples]
-        tokens, state = job.since(0), job.state
+        state = job.state
+        if job.ask is not None:
+            drawn = [sample.token for sample in outcomes[job.ask].samples]
+            job.fresh = [state.drawn] * job.runs_ahead + drawn if job.picker else []
+            state.drawn = drawn[-1]
+        tokens, state.depth = job.since(0), 0
         if job.picker and (job.room <= job.length or sum(tokens) % 4 == 0):
             return
+        if is_overlapped:
+            state.guess, state.depth = [], 1
+            return
+        assert not (self.scheduler.config.overlapped and self.in_flight), "it met a step"
         for position in range(state.cached):
             assert self.read(job.blocks, position, drafter=True) == tokens[: position + 1]
         for _ in range(min(self.scheduler.config.max_drafts, job.room - job.length)):
@@ -254,7 +263,7 @@ def _answer(ask, tokens, choice):
 def _draw(sequence):
     context = list(sequence.tokens)
     for drawer in sequence.drawers:
-        drawer.append(Sample(next_token(context, drawer.choice)))
+        drawer.extend([Sample(next_token(context, drawer.choice))])
 
 
 EVENTS = st.one_of(
