@@ -17,6 +17,7 @@ from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
     FairnessSettings,
     FaultsSettings,
+    HostSettings,
     KernelsSettings,
     PerplexitySettings,
     SpeculationSettings,
@@ -74,6 +75,11 @@ BENCHMARKS = {
         "Race a hybrid and a mixture of experts.", WorkloadSettings, commands.bench_families
     ),
     "kernels": Command("Time each op, and a whole model.", KernelsSettings, commands.bench_kernels),
+    "host": Command(
+        "Time what a decode step costs the host, beside the model.",
+        HostSettings,
+        commands.bench_host,
+    ),
     "transfer": Command(
         "Compare resharding with a raw read.", TransferSettings, commands.bench_transfer
     ),

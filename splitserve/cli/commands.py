@@ -8,6 +8,7 @@ from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
     FairnessSettings,
     FaultsSettings,
+    HostSettings,
     KernelsSettings,
     PerplexitySettings,
     SpeculationSettings,
@@ -127,6 +128,13 @@ def bench_kernels(settings: KernelsSettings) -> None:
 
     configure_logging("bench", "info")
     measure_ops_and_model(settings)
+
+
+def bench_host(settings: HostSettings) -> None:
+    from splitserve.bench.host import measure_host_time
+
+    configure_logging("bench", "info")
+    measure_host_time(settings)
 
 
 def bench_transfer(settings: TransferSettings) -> None:
