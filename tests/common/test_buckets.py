@@ -63,9 +63,9 @@ def test_padding_rows_reach_no_expert(tmp_path, monkeypatch):
     engine = make_engine(save_tiny_checkpoint(tmp_path, "mixtral"), kernels="torch", pad_steps=True)
     expert_linear, routed = engine.ops.expert_linear, []
 
-    def counting(x, stack, ids, first):
+    def counting(x, stack, ids, *rest):
         routed.append((len(ids), int((ids >= 0).any(dim=1).sum())))
-        return expert_linear(x, stack, ids, first)
+        return expert_linear(x, stack, ids, *rest)
 
     monkeypatch.setattr(engine.ops, "expert_linear", counting)
     generate(engine, [(random_prompt(0, 5), SamplingParams(max_tokens=1))])
