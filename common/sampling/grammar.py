@@ -49,9 +49,8 @@ class _Tokens:
         unused = b"<[%d]>" % token  # as llguidance spells an id that has no text
         known = token < self._tokenizer.vocab_size
         text = self._tokenizer.decode_bytes([token]) if known else unused
-        return (
-            _SPECIAL + text if text == unused or self._tokenizer.is_special_token(token) else text
-        )
+        is_special = text == unused or self._tokenizer.is_special_token(token)
+        return _SPECIAL + text if is_special else text
 
     def _attempts(self, text: bytes) -> Iterator[list[int]]:
         yield self._tokenizer.tokenize_bytes(text)

@@ -65,7 +65,7 @@ def _as_lark(grammar: dict[str, Any], free_white_space: bool = False) -> dict[st
                 lark = any_to_lark(source)
             except (*BUGS, RecursionError, MemoryError):
                 raise
-            except Exception as error:  # the converter raises that very type
+            except Exception as error:  # the converter raises plain ones
                 raise RefusalError(f"is neither Lark nor GBNF: {error}") from None
         case _:
             lark = grammar["lark"]
@@ -96,15 +96,12 @@ class _Walker:
         optional = [*map(re.escape, self._markers), *[_WHITE_SPACE] * skip_white_space]
         for text in filter(None, re.split(f"({'|'.join(optional) or '(?!)'})", given)):
             tokens = self._vocabulary(text.encode())
+            may_skip = skip_white_space and re.fullmatch(_WHITE_SPACE, text)
             # Where the grammar has no place for a marker, as in a JSON string, it is plain text.
             if text in self._markers and self._allows(self._markers[text]):
                 pieces.append(self._markers[text])
                 tokens = [self._markers[text]]
-            elif (
-                skip_white_space
-                and re.fullmatch(_WHITE_SPACE, text)
-                and not self._allows(tokens[0])
-            ):
+            elif may_skip and not self._allows(tokens[0]):
                 continue
             elif pieces and isinstance(pieces[-1], str):
                 pieces[-1] += text

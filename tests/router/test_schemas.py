@@ -105,7 +105,7 @@ CASES = {
         ["", "-.", "1e3"],
     ),
     "a password": (string(pattern=r"^(?=.*\d)(?=.*[A-Z]).{4,}$"), ['a"B1'], ["abc1", "A1"]),
-    "a forbidden word": (string(pattern="^((?!no).)*$"), ["", "on"], ["a no"]),
+    "forbidden words": (string(pattern="^((?!no)(?!ok).)*$"), ["", "on"], ["a no", "ok"]),
     "classes of JavaScript": (string(pattern=r"^[[\w-.&&]\/[^]$"), ["[/\n", "&/é"], ["]/a"]),
     "flags and Unicode": (string(pattern=r"(?i)^ab\p{Lu}\ud83d\ude42$"), ["aBÉ🙂"], ["ab1🙂"]),
     "a date": (string(format="date"), ["2000-02-29"], ["1900-02-29", "2023-02-29", "2024-04-31"]),
@@ -124,6 +124,14 @@ CASES = {
         {"type": "object", "oneOf": [{"required": ["a"]}, {"required": ["b"]}]},
         [{"a": 1}, {"b": 1}],
         [{}, {"a": 1, "b": 1}, {"b": 1, "a": 1}],
+    ),
+    "options that the schema around them tells apart": (
+        {
+            "required": ["kind"],
+            "allOf": [{"oneOf": [closed(kind={"const": n}, **{f"a{n}": {}}) for n in range(12)]}],
+        },
+        [{"kind": 3, "a3": 1}],
+        [{"a3": 1}, {"kind": 3, "a4": 1}],
     ),
     "a thousand titled constants": (
         {"oneOf": [{"const": n, "title": str(n)} for n in [*range(1000), 7]]},

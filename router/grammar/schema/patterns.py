@@ -83,8 +83,10 @@ def _any_of(rests: list[_Rest]) -> _Rest:
 def _repeat_before(loop: Repeat, rest: _Rest) -> _Rest:
     match loop.part:
         # ((?!word).)*$ is the usual way to forbid a word.
-        case Group(((LookAhead(word, wanted=False), Terminal() as character),)) if rest == _END:
-            if (forbidden := _plain(word)) is not None:
+        case Group(((*guards, Terminal() as character),)) if rest == _END:
+            words = [g.group for g in guards if isinstance(g, LookAhead) and not g.wanted]
+            forbidden = _plain(Group(tuple((word,) for word in words)))
+            if len(words) == len(guards) and forbidden is not None:
                 found = sequence(ANY_TEXT, without(sequence(forbidden, ANY_TEXT), EMPTY))
                 text = without(repeat(character, loop.least, loop.most), found)
                 return _Rest(text, text)

@@ -1,6 +1,7 @@
 """Works out a goal as a union of shapes. It is here that schemas are combined and negated."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from splitserve.router.grammar.schema.document import Document
@@ -44,17 +45,12 @@ class Solver:
 
     def shapes(self, goal: Goal) -> list[Shape]:
         if goal not in self._shapes:
-            if goal in self._open:
-                raise _CircularError("a $ref leads back to itself with no array or object between")
-            self._open.add(goal)
-            try:
+            with self._working_on(goal):
                 if len(goal) == 1:
                     self._shapes[goal] = self._expand(goal[0])
                 else:
                     first, last = self.shapes(goal[:-1]), self.shapes(goal[-1:])
                     self._shapes[goal] = self._both(first, last, "allOf")
-            finally:
-                self._open.remove(goal)
         return self._shapes[goal]
 
     def is_impossible(self, goal: Goal) -> bool:
@@ -79,17 +75,27 @@ class Solver:
         others = (every.value for every in shape.every if self.has_name(every.names, name))
         return meet(shape.properties.get(name, ANY), *others)
 
+    @contextmanager
+    def _working_on(self, goal: Goal) -> Iterator[None]:
+        if goal in self._open:
+            raise _CircularError("a $ref leads back to itself with no array or object between")
+        self._open.add(goal)
+        try:
+            yield
+        finally:
+            self._open.remove(goal)
+
     def _expand(self, term: Term) -> list[Shape]:
         match term:
             case Union(shapes):
                 return [shape for shape in shapes if not self._is_empty(shape)]
             case Not(goal, cause):
                 return self._minus(EVERYTHING, self.shapes(goal), cause)
-        return self._read(term)
+        return self._read(term, EVERYTHING)
 
-    def _read(self, schema: Subschema) -> list[Shape]:
+    def _read(self, schema: Subschema, within: list[Shape]) -> list[Shape]:
         keywords = Keywords(self._document, schema)
-        shapes = [shape for shape in keywords.own_shapes() if not self._is_empty(shape)]
+        shapes = self._both(within, keywords.own_shapes(), keywords.place("type"))
         for keyword in keywords.given:
             shapes = self._apply(keywords, keyword, shapes)
         return shapes
@@ -114,14 +120,12 @@ class Solver:
                 return narrowed(shapes, keywords.goal(keyword))
             case "allOf":
                 for goal in keywords.goals(keyword):
-                    shapes = narrowed(shapes, goal)
+                    shapes = self._also(shapes, goal, cause)
             case "anyOf":
                 options = [shape for goal in keywords.goals(keyword) for shape in self.shapes(goal)]
                 return self._both(shapes, options, cause)
             case "oneOf":
-                return self._only_one(
-                    [narrowed(shapes, g) for g in keywords.goals(keyword)], keywords
-                )
+                return self._only_one(shapes, keywords.goals(keyword), cause)
             case "not":
                 return self._minus(shapes, self.shapes(keywords.goal(keyword)), cause)
             case "if" if keywords.given.keys() & {"then", "else"}:
@@ -141,15 +145,24 @@ class Solver:
                     shapes = _bounded([*others, *absent, *narrowed(present, goal)], 0, cause)
         return shapes
 
-    def _only_one(self, options: list[list[Shape]], keywords: Keywords) -> list[Shape]:
+    def _also(self, shapes: list[Shape], goal: Goal, cause: str) -> list[Shape]:
+        match goal:
+            # Its options may be told apart only by what is required around it.
+            case (Subschema() as schema,) if "oneOf" in schema.keywords:
+                with self._working_on(goal):
+                    return self._read(schema, shapes)
+        return self._both(shapes, self.shapes(goal), cause)
+
+    def _only_one(self, shapes: list[Shape], goals: list[Goal], cause: str) -> list[Shape]:
         """Each option, less the others that overlap it."""
-        cause, goals = keywords.place("oneOf"), keywords.goals("oneOf")
-        whole, remaining = [self.shapes(goal) for goal in goals], list(options)
+        whole = [self.shapes(goal) for goal in goals]
+        options = [self._both(shapes, option, cause) for option in whole]
+        remaining = list(options)
         for first, second in _pairs_that_may_overlap(options):
             if self._both(options[first], whole[second], cause):
                 remaining[first] = self._minus(remaining[first], whole[second], cause)
                 remaining[second] = self._minus(remaining[second], whole[first], cause)
-        return [shape for shapes in remaining for shape in shapes]
+        return [shape for option in remaining for shape in option]
 
     def _both(self, first: list[Shape], second: list[Shape], cause: str) -> list[Shape]:
         common = (shape for a in first for b in second if (shape := self._common(a, b)))
