@@ -11,7 +11,7 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.engine.batching import Step
 from splitserve.common.engine.compute import ComputeThread
-from splitserve.common.engine.gpu_memory import explaining_exhaustion
+from splitserve.common.engine.gpu_memory import explaining_exhaustion, release_unused
 from splitserve.common.engine.rehearsal import rehearse
 from splitserve.common.engine.runner import Runner
 from splitserve.common.engine.scheduler import Scheduler
@@ -121,11 +121,19 @@ class Engine:
 
     def take_back_cache(self) -> None:
         device = self.storage.device
+        if not device.is_gpu:
+            device.take_back(self.storage.memory)
+            return
+        # Destroying a graph frees cuBLAS's workspace for its stream, which all the graphs that were
+        # captured there use. So the last old one, a drafter's too, goes before the first new one.
+        device.fence()()
+        for runner in self.runners:
+            runner.drop_programs()
+        release_unused()
         with explaining_exhaustion(device.where, "the cache", "Free the GPU before resuming."):
             device.take_back(self.storage.memory)
-            for runner in self.runners if device.is_gpu else ():
-                with runner.replacing_programs():
-                    rehearse(runner, self.ops, runner.buckets.all)
+            for runner in self.runners:
+                rehearse(runner, self.ops, runner.buckets.all)
 
 
 def give(drawers: list[Sequence], drawn: Drawn) -> None:

@@ -1,7 +1,6 @@
 """Runs a step's chunks through the model. Nothing in a launch waits for the device."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Protocol
@@ -73,7 +72,7 @@ class Runner:
         self._logits = device.allocate(size).view(torch.float32) if size else None
         self.buckets = Buckets(config.max_rows, config.max_sequences, config.max_logit_rows)
         self._shapes = self.buckets if config.padded else ExactShapes()
-        self._program = self._program_cache()
+        self._program = lru_cache(None if config.padded else _CAPTURED_SHAPES)(self._capture)
         self._previous: Readout | None = None
 
     def launch(
@@ -94,15 +93,9 @@ class Runner:
         if self.config.overlapped and (rows := sum(chunk.logit_rows for chunk in chunks)):
             self._model.collectives.broadcast(self._sampled[:rows])
 
-    @contextmanager
-    def replacing_programs(self) -> Iterator[None]:
-        """For when the cache has moved. The old graphs keep their memory pool alive meanwhile."""
-        old, self._program = self._program, self._program_cache()
-        yield
-        del old
-
-    def _program_cache(self) -> Callable[[Shape], Callable[[], Tensor]]:
-        return lru_cache(None if self.config.padded else _CAPTURED_SHAPES)(self._capture)
+    def drop_programs(self) -> None:
+        """For when the cache moves, as they have recorded its address."""
+        self._program.cache_clear()
 
     def forward(self, chunks: list[Chunk], agreed: StepSize | None = None) -> Tensor:
         """A leader gets the logits that the chunks need, and then those for any padding.
