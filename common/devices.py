@@ -114,11 +114,7 @@ def _driver_works() -> bool:
 
 def choose_device(settings: EngineSettings, rank: int, neighbours: Span) -> Device:
     """The ranks of one node take a GPU each, from `--first-gpu` on."""
-    wants_cpu = settings.device == "cpu" or (settings.device, settings.kernels) == (
-        "auto",
-        "native",
-    )
-    count = 0 if wants_cpu else torch.cuda.device_count()
+    count = 0 if settings.wants_cpu else torch.cuda.device_count()
     if settings.device != "cuda" and not count:
         return Device()
     if not count:

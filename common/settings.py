@@ -191,10 +191,12 @@ class EngineSettings(LayoutSettings):
     """The share of free memory that the workers' KV caches may grow into."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
     """The share of each GPU's memory for weights, steps and cache together."""
-    max_batch_tokens: Count = 512
-    """The most tokens in one step. Longer prompts are computed in chunks."""
-    max_running: Count = 128
-    """The most requests that a worker runs at once."""
+    max_batch_tokens: Count | None = None
+    """The most tokens in one step. Longer prompts are computed in chunks. Default: 512 on a CPU,
+    and up to 8192 on a GPU, by its memory."""
+    max_running: Count | None = None
+    """The most requests that a worker runs at once. Default: 128 on a CPU, and up to 512 on a
+    GPU, by its memory."""
     max_queue: Annotated[int, Field(ge=0)] = 1024
     """The most requests that a worker accepts beyond --max-running."""
     speculate: Proposer | None = None
@@ -203,6 +205,10 @@ class EngineSettings(LayoutSettings):
     """The most tokens to draft for a request in one step."""
     speculate_always: bool = False
     """Drafts that many at every step, and not only as many as pay."""
+
+    @property
+    def wants_cpu(self) -> bool:
+        return self.device == "cpu" or (self.device, self.kernels) == ("auto", "native")
 
 
 class ServiceCredentials(Settings):

@@ -9,7 +9,17 @@ import torch
 from splitserve.common.engine.sizing import GIB
 from splitserve.common.errors import StartupError
 
+SHARING_HINT = "If the workers of `up` share the GPU, --prefill 0 loads the model once."
 _MARGIN_BYTES = 512 << 20  # for what CUDA, NCCL and UCX allocate behind torch's back
+# How CUDA, Triton and NCCL say it, and cuBLAS. Only torch's allocator has a type for it.
+_EXHAUSTION = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
+
+def total_and_spare(gpu: torch.device, utilization: float) -> tuple[int, int]:
+    """The GPU's bytes, and those of this rank's share that it has not used yet."""
+    release_unused()
+    free, total = torch.cuda.mem_get_info(gpu)
+    return total, min(int(total * utilization) - torch.cuda.memory_reserved(gpu), free)
 
 
 def cache_budget(gpu: torch.device, utilization: float, largest_step: Callable[[], object]) -> int:
@@ -36,7 +46,8 @@ def budget_from(free: int, total: int, weights: int, activations: int, utilizati
         raise StartupError(
             f"the weights take {weights / GIB:.1f} GiB and a step {working / GIB:.1f}, which "
             f"leaves no cache on a GPU of {total / GIB:.1f} GiB with {free / GIB:.1f} free. Raise "
-            f"--gpu-memory-utilization ({utilization:g}) or --tp, or lower --max-batch-tokens."
+            f"--gpu-memory-utilization ({utilization:g}) or --tp, or lower --max-batch-tokens. "
+            f"{SHARING_HINT}"
         )
     return budget
 
@@ -45,10 +56,17 @@ def budget_from(free: int, total: int, weights: int, activations: int, utilizati
 def explaining_exhaustion(gpu: torch.device, what: str, fix: str) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
+    except RuntimeError as error:
+        is_exhaustion = any(words in str(error) for words in _EXHAUSTION)
+        if gpu.type != "cuda" or not (is_exhaustion or isinstance(error, torch.OutOfMemoryError)):
+            raise
+        raise StartupError(f"{gpu} has no room for {what}{_describe_room(gpu)}. {fix}") from None
+
+
+def _describe_room(gpu: torch.device) -> str:
+    try:
         free, total = torch.cuda.mem_get_info(gpu)
-        room = free + torch.cuda.memory_reserved(gpu)
-        raise StartupError(
-            f"{gpu} has no room for {what}: {room / GIB:.1f} of its {total / GIB:.1f} GiB were "
-            f"free for this rank. {fix}"
-        ) from None
+    except RuntimeError:  # asking takes a context, for which there may be no room either
+        return ""
+    room = free + torch.cuda.memory_reserved(gpu)
+    return f": {room / GIB:.1f} of its {total / GIB:.1f} GiB were free for this rank"

@@ -14,9 +14,16 @@ from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.checkpoint.random_weights import RandomWeights
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.devices import Device, choose_device
+from splitserve.common.engine.batch_limits import CPU_LIMITS, BatchLimits, gpu_limits
 from splitserve.common.engine.compute import ComputeThread
 from splitserve.common.engine.engine import Engine
-from splitserve.common.engine.gpu_memory import cache_budget, explaining_exhaustion, release_unused
+from splitserve.common.engine.gpu_memory import (
+    SHARING_HINT,
+    cache_budget,
+    explaining_exhaustion,
+    release_unused,
+    total_and_spare,
+)
 from splitserve.common.engine.prefixes import Capacity
 from splitserve.common.engine.rehearsal import rehearse
 from splitserve.common.engine.runner import Runner, RunnerConfig
@@ -64,14 +71,30 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     check_cache_fits(settings, layouts)
     context = context_length(settings, spec)
     device = choose_device(settings, mesh.rank, mesh.neighbours)
-    device.activate()
-    ops = _load_ops(settings, mesh, device, spec)
+    overlapped, graphs = _overlaps_steps(settings, device), _uses_graphs(settings, device)
+    fix = "Stop what else uses it, or choose another with --first-gpu."
+    with explaining_exhaustion(device.where, "another process", fix):
+        device.activate()
+        ops = _load_ops(settings, mesh, device, spec)
     identity = _agree_on_model(settings, mesh, checkpoint, ops)
 
-    config = _runner_config(settings, device, context, spec.vocab_size)
-    collectives = Collectives(ops, mesh, settings.deterministic, config.padded or device.is_gpu)
+    collectives = Collectives(
+        ops, mesh, settings.deterministic, settings.pad_steps or device.is_gpu
+    )
     taps = draft.spec.eagle.taps if draft and draft.spec.eagle else ()
     model, loader = _load_model(settings, mesh, checkpoint, spec, ops, collectives, taps)
+    batch = _agree_on_batch(settings, mesh, device)
+    config = RunnerConfig(
+        max_rows=min(batch.tokens, batch.requests * context),
+        max_sequences=batch.requests,
+        max_logit_rows=batch.requests + SPARE_LOGIT_ROWS,
+        max_table_entries=batch.requests * blocks_for(context, settings.block_size),
+        vocab_size=spec.vocab_size,
+        padded=graphs or settings.pad_steps,
+        captured=graphs or not device.is_gpu,
+        overlapped=overlapped,
+        shares_experts=settings.ep,
+    )
     leads, drafter, speculator = not mesh.partition.rank_in_replica, None, None
     if draft and leads:
         drafter = LoadedDraft(settings, draft, model, loader, config.max_rows, context)
@@ -84,16 +107,18 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         sharers = Span(mesh.rank, mesh.rank + 1)
     else:
         budget, sharers = int(free_memory() * settings.cpu_memory_utilization), mesh.neighbours
-    affordable = pool_sizes(settings, layouts, sharers, context, budget)
+    affordable = pool_sizes(settings, layouts, sharers, batch.requests, context, budget)
     blocks, slots = map(min, zip(*mesh.exchange("sizes", affordable, tuple[int, int]), strict=True))
 
     capacity = with_host_tier(settings, layouts, blocks, slots)
-    storage = _allocate(layout, capacity, device)
-    runner = Runner(config, model, storage)
-    if settings.speculate and leads:
-        speculator = make_speculator(settings, drafter, config, storage)
+    fix = f"Lower {'--kv-cache-gb' if settings.kv_cache_gb else '--gpu-memory-utilization'}."
+    storage = _allocate(layout, capacity, device, fix if device.is_gpu else "Lower --kv-cache-gb.")
+    with explaining_exhaustion(device.where, "a step's buffers", fix):
+        runner = Runner(config, model, storage)
+        if settings.speculate and leads:
+            speculator = make_speculator(settings, drafter, config, storage)
     engine = Engine(
-        scheduler=Scheduler(_scheduler_config(settings, identity, config), capacity),
+        scheduler=Scheduler(_scheduler_config(settings, identity, batch, overlapped), capacity),
         runner=runner,
         compute=ComputeThread(storage),
         ops=ops,
@@ -107,7 +132,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         drafter_fingerprint=drafter.fingerprint if drafter else b"",
     )
     for runner in engine.runners if device.is_gpu else ():
-        with explaining_exhaustion(device.where, "the graphs", "Lower --gpu-memory-utilization."):
+        with explaining_exhaustion(device.where, "the graphs", fix):
             rehearse(runner, ops, runner.buckets.all, report=mesh.rank == 0)
     if mesh.rank == 0:
         _report(engine, settings, slots, time.monotonic() - started)
@@ -171,51 +196,52 @@ def _load_model(
     dtype = (
         torch.int8 if settings.quantize == "int8" else getattr(torch, weight_dtype(settings, spec))
     )
+    fix = "Raise --tp or --pp" + ", or use --quantize int8" * (settings.quantize == "none")
+    fix += f". {SHARING_HINT}"
     loader = Loader(weights, ops, dtype, mesh.partition, collectives)
-    with explaining_exhaustion(ops.device, what, "Raise --tp or --pp."):
+    with explaining_exhaustion(ops.device, what, fix):
         return Decoder(loader, spec, context_length(settings, spec), taps), loader
 
 
-def _runner_config(
-    settings: EngineSettings, device: Device, context: int, vocab_size: int
-) -> RunnerConfig:
+def _overlaps_steps(settings: EngineSettings, device: Device) -> bool:
     if settings.overlap_steps == "on" and settings.pp > 1:
         raise StartupError("a pipeline's steps overlap already. Drop --overlap-steps on, or --pp.")
-    graphs = device.is_gpu and not settings.no_cuda_graphs and settings.kernels != "torch"
     overlap = {"auto": device.is_gpu and settings.pp == 1, "on": True, "off": False}
-    return RunnerConfig(
-        max_rows=min(settings.max_batch_tokens, settings.max_running * context),
-        max_sequences=settings.max_running,
-        max_logit_rows=settings.max_running + SPARE_LOGIT_ROWS,
-        max_table_entries=settings.max_running * blocks_for(context, settings.block_size),
-        vocab_size=vocab_size,
-        padded=graphs or settings.pad_steps,
-        captured=graphs or not device.is_gpu,
-        overlapped=overlap[settings.overlap_steps],
-        shares_experts=settings.ep,
-    )
+    return overlap[settings.overlap_steps]
+
+
+def _uses_graphs(settings: EngineSettings, device: Device) -> bool:
+    return device.is_gpu and not settings.no_cuda_graphs and settings.kernels != "torch"
+
+
+def _agree_on_batch(settings: EngineSettings, mesh: Mesh, device: Device) -> BatchLimits:
+    """Once the weights are loaded. The rank with the least memory sets the defaults for all."""
+    own = CPU_LIMITS
+    if device.is_gpu:
+        own = gpu_limits(*total_and_spare(device.where, settings.gpu_memory_utilization))
+    return min(mesh.exchange("batch", own, BatchLimits)).overridden_by(settings)
 
 
 def _scheduler_config(
-    settings: EngineSettings, identity: Identity, runner: RunnerConfig
+    settings: EngineSettings, identity: Identity, batch: BatchLimits, overlapped: bool
 ) -> SchedulerConfig:
     return SchedulerConfig(
         block_size=settings.block_size,
-        max_batch_tokens=settings.max_batch_tokens,
-        max_running=settings.max_running,
+        max_batch_tokens=batch.tokens,
+        max_running=batch.requests,
         max_queue=settings.max_queue,
         fingerprint=identity.fingerprint,
         stages=settings.pp,
-        overlapped=runner.overlapped,
+        overlapped=overlapped,
         max_drafts=settings.speculate_tokens if settings.speculate else 0,
         has_drafter=settings.speculate not in (None, "ngram"),
     )
 
 
-def _allocate(layout: CacheLayout, capacity: Capacity, device: Device) -> Storage:
+def _allocate(layout: CacheLayout, capacity: Capacity, device: Device, fix: str) -> Storage:
     blocks, slots, host_blocks, host_slots = capacity
     size = (blocks * block_bytes(layout) + slots * slot_bytes(layout)) / GIB
-    what, fix = f"a cache of {size:.1f} GiB", "Lower --kv-cache-gb."
+    what = f"a cache of {size:.1f} GiB"
     try:
         with explaining_exhaustion(device.where, what, fix):
             storage = Storage(layout, blocks, slots, device)
@@ -230,11 +256,11 @@ def _allocate(layout: CacheLayout, capacity: Capacity, device: Device) -> Storag
 def _gpu_budget(
     settings: EngineSettings, config: RunnerConfig, model: Decoder, layout: CacheLayout, gpu: Device
 ) -> int:
-    with explaining_exhaustion(gpu.where, "a step", "Lower --max-batch-tokens."):
+    with explaining_exhaustion(gpu.where, "a step", "Lower --max-batch-tokens or --max-running."):
         # Its storage is nearly all staging buffers, which are thus counted too.
         trial = Runner(replace(config, captured=False), model, Storage(layout, 1, 1, gpu))
         largest = {shape.decode_only: shape for shape in reversed(trial.buckets.all)}
-        largest_step = partial(rehearse, trial, model.ops, list(largest.values()))
+        largest_step = partial(rehearse, trial, model.ops, [largest[False], largest[True]])
         return cache_budget(gpu.where, settings.gpu_memory_utilization, largest_step)
 
 
@@ -252,11 +278,14 @@ def _report(engine: Engine, settings: EngineSettings, slots: int, seconds: float
     kv_bytes = engine.scheduler.pool.total * engine.block_bytes
     state_bytes = slots * engine.slot_bytes
     logger.info(
-        "Loaded in %.1f s: %s, ranks: %d, threads: %d, KV cache: %d tokens (%.2f GiB)%s",
+        "Loaded in %.1f s: %s, ranks: %d, threads: %d, a step: %d tokens and %d requests, "
+        "KV cache: %d tokens (%.2f GiB)%s",
         seconds,
         engine.numerics,
         settings.topology.size,
         settings.threads or available_cores(),
+        engine.scheduler.config.max_batch_tokens,
+        engine.scheduler.config.max_running,
         engine.limits.pool_tokens,
         kv_bytes / GIB,
         f", states: {slots} ({state_bytes / GIB:.2f} GiB)" if slots else "",

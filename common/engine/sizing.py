@@ -11,6 +11,7 @@ from splitserve.common.cache.layout import (
     draft_layout,
     slot_bytes,
 )
+from splitserve.common.engine.batch_limits import CPU_LIMITS
 from splitserve.common.engine.prefixes import Capacity
 from splitserve.common.engine.states import FEWEST_SLOTS
 from splitserve.common.engine.step import SPARE_LOGIT_ROWS
@@ -63,12 +64,18 @@ def check_side(settings: SideSettings, role: Role, spec: ModelSpec) -> None:
 
 def check_cache_fits(settings: EngineSettings, layouts: list[CacheLayout]) -> None:
     """Refuses a budget that the flags set too low, which is known before anything is loaded."""
-    sizes = pool_sizes(settings, layouts, Span(0, 1), context=1, budget=sys.maxsize)
+    requests = CPU_LIMITS.overridden_by(settings).requests  # no device's default is lower
+    sizes = pool_sizes(settings, layouts, Span(0, 1), requests, context=1, budget=sys.maxsize)
     with_host_tier(settings, layouts, *sizes)
 
 
 def pool_sizes(
-    settings: EngineSettings, layouts: list[CacheLayout], here: Span, context: int, budget: int
+    settings: EngineSettings,
+    layouts: list[CacheLayout],
+    here: Span,
+    requests: int,
+    context: int,
+    budget: int,
 ) -> tuple[int, int]:
     """The blocks and the state slots of each replica, as far as the ranks `here` can afford them.
 
@@ -95,7 +102,7 @@ def pool_sizes(
             )
     elif whole_slot:
         share = budget // 2 if block else budget
-        most = _SLOTS_PER_REQUEST * settings.max_running
+        most = _SLOTS_PER_REQUEST * requests
         most += SPARE_LOGIT_ROWS * bool(settings.speculate)  # a state after each drafted token
         slots = max(FEWEST_SLOTS, min(most, share // slot if slot else most))
     if settings.kv_cache_gb is None or settings.state_cache_gb is None:
@@ -103,7 +110,7 @@ def pool_sizes(
     else:
         slot = 0
 
-    useful = settings.max_running * blocks_for(context, settings.block_size)
+    useful = requests * blocks_for(context, settings.block_size)
     blocks = budget // block if block else useful
     if settings.kv_cache_gb is None:
         blocks = min(blocks, useful)

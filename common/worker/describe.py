@@ -50,6 +50,7 @@ class WorkerService(WorkerServicer):
     def report(self) -> DescribeResponse:
         worker, engine, settings = self._worker, self._worker.engine, self._worker.settings
         states, host = engine.scheduler.states, engine.scheduler.pool.host
+        config = engine.scheduler.config
         return DescribeResponse(
             id=worker.id,
             role=role_to_proto(worker.lifecycle.role),
@@ -85,7 +86,9 @@ class WorkerService(WorkerServicer):
             events_address=self._events_address,
             next_event=self._events.next_number,
             queued_tokens=engine.scheduler.queued_tokens,
-            max_requests=settings.max_running + settings.max_queue,
+            max_requests=config.max_running + config.max_queue,
+            max_batch_tokens=config.max_batch_tokens,
+            max_running=config.max_running,
             token_bytes=engine.block_bytes // settings.block_size,
             state_bytes=engine.slot_bytes,
             prefill_tokens_per_second=worker.loop.prefill_rate.per_second,

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from splitserve.bench.settings import FairnessSettings
+from splitserve.common.engine.batch_limits import CPU_LIMITS
 from splitserve.common.errors import FatalError
 from splitserve.figures import spread, table
 from splitserve.http_stream import stream_chunks
@@ -37,10 +38,9 @@ class _Run(NamedTuple):
 
 
 async def measure_waits(settings: FairnessSettings) -> None:
-    stack_settings = StackSettings(
-        **settings.model_dump(include={"model", "revision", "prefill"}), http_port=0, grpc_port=0
-    )
-    places, prompts, length = stack_settings.max_running, settings.prompts, settings.prompt_tokens
+    places, prompts, length = CPU_LIMITS.requests, settings.prompts, settings.prompt_tokens
+    given = settings.model_dump(include={"model", "revision", "prefill"})
+    stack_settings = StackSettings(**given, max_running=places, http_port=0, grpc_port=0)
     loads = [
         _Load(f"One request with n = {places}", 1, _SHORT_PROMPT, settings.output_tokens, places),
         _Load(f"{prompts} prompts of {length} tokens", prompts, length, 1),

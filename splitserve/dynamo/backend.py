@@ -76,8 +76,8 @@ class _Backend(LLMEngine):  # type: ignore[misc]
             context_length=min(info.model.max_model_len, info.model.pool_tokens),
             kv_cache_block_size=info.layout.block_size,
             total_kv_blocks=info.blocks_total,
-            max_num_seqs=settings.max_running,
-            max_num_batched_tokens=settings.max_batch_tokens,
+            max_num_seqs=info.max_running,
+            max_num_batched_tokens=info.max_batch_tokens,
             data_parallel_size=len(self._replicas),
         )
         return EngineConfig(settings.model, self._name, llm=registration)

@@ -29,6 +29,7 @@ _NO_LIMIT = 2**31 - 1
 class LocalEngine:
     def __init__(self, worker: Worker, model: ServedModel, places: int) -> None:
         self.worker = worker
+        self.places = places
         self._router = Router([LocalBackend(model, worker)], _NO_LIMIT)
         self._places = asyncio.Semaphore(places)
 
@@ -62,10 +63,6 @@ class LocalEngine:
         return await self._router.detokenize(None, request.token_ids, "token_ids")
 
 
-def places_of(settings: WorkerSettings) -> int:
-    return settings.max_running + settings.max_queue
-
-
 @asynccontextmanager
 async def running_engine(
     settings: WorkerSettings, serving: ServingSettings
@@ -73,7 +70,7 @@ async def running_engine(
     """Interrupts the block if a step fails or a rank is lost."""
     model = await asyncio.to_thread(ServedModel.load, serving)
     # Where a server would refuse a request, it waits here for a place instead.
-    unlimited = settings.model_copy(update={"max_queue": _NO_LIMIT - settings.max_running})
+    unlimited = settings.model_copy(update={"max_queue": _NO_LIMIT // 2})
     async with (
         running_node("decode", unlimited) as node,
         running_rank("decode", node.settings, node.first_rank, node.rendezvous_token) as rank,
@@ -81,4 +78,5 @@ async def running_engine(
         worker = Worker(rank)
         await worker.meet(0)  # the other ranks wait for this one's port, and never dial it
         async with alongside(worker.loop.run(), worker.lifecycle.raise_faults()):
-            yield LocalEngine(worker, model, places_of(settings))
+            places = rank.engine.scheduler.config.max_running + settings.max_queue
+            yield LocalEngine(worker, model, places)

@@ -13,7 +13,7 @@ from splitserve.client.options import ChatOptions, Conversation, Options, Prompt
 from splitserve.client.record import Record
 from splitserve.client.results import Result
 from splitserve.offline.batch import Batch
-from splitserve.offline.engine import LocalEngine, places_of
+from splitserve.offline.engine import LocalEngine
 from splitserve.offline.settings import read_settings
 from splitserve.offline.thread import EngineThread
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, TokenizeRequest
@@ -27,11 +27,10 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         worker, serving = read_settings(model, settings)
-        self._window = places_of(worker)
         self._thread = EngineThread(worker, serving)
         weakref.finalize(self, self._thread.close)
         try:
-            self._thread.loaded.result()
+            self._window = self._thread.loaded.result()
         except BaseException:
             self.close()
             raise

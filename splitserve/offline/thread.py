@@ -29,7 +29,7 @@ _STOP_SECONDS = 10
 class EngineThread:
     def __init__(self, settings: WorkerSettings, serving: ServingSettings) -> None:
         self.engine: LocalEngine | None = None
-        self.loaded = Future[None]()
+        self.loaded = Future[int]()  # the requests that the engine holds at once
         self.loaded.set_running_or_notify_cancel()  # so that one who stops waiting cannot cancel it
         self._stopped: str | None = None  # and why
         self._lock = threading.RLock()
@@ -60,7 +60,7 @@ class EngineThread:
 
     async def _serve(self, settings: WorkerSettings, serving: ServingSettings) -> None:
         async with running_engine(settings, serving) as self.engine:
-            self.loaded.set_result(None)
+            self.loaded.set_result(self.engine.places)
             await self._loop.create_future()
 
     async def _call(self, work: Callable[[LocalEngine], Awaitable[T]]) -> T:

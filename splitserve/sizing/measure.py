@@ -47,6 +47,8 @@ async def measure_steps(settings: StepsSettings) -> None:
             "version": 1,
             "flags": {k: v for k, v in given.items() if k not in ("model", "revision", "tp", "pp")},
             "on_gpus": info.numerics.startswith("triton-sm"),
+            "max_batch_tokens": info.max_batch_tokens,
+            "max_running": info.max_running,
             "blocks": info.blocks_total,
             "state_slots": info.state_slots_total,
             "max_length": limits_from_proto(info.model).max_length,
@@ -75,13 +77,11 @@ class _Prober:
 
     async def measure(self) -> dict[str, object]:
         """The cases take turns, because a machine's speed drifts."""
-        settings, limit = (
-            self._settings,
-            limits_from_proto((await self.describe()).model).max_length,
-        )
+        settings, info = self._settings, await self.describe()
+        limit = limits_from_proto(info.model).max_length
         longest = min(settings.prompt_tokens, limit - 4 * _REPLY)
         lengths = [_SHORT_PROMPT, longest // 8, longest // 2, longest]
-        most = min(settings.streams, settings.max_running)
+        most = min(settings.streams, info.max_running)
         batches = sorted({min(1 << n, most) for n in range(most.bit_length() + 1)})
         crowd = min(_LONG_STREAMS, batches[-1])
         await self._run(Arrival(0, lengths[1], 2), 1, next(self._seeds))  # connects the workers

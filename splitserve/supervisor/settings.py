@@ -10,7 +10,8 @@ from splitserve.router.settings import FrontendSettings
 
 class StackSettings(FrontendSettings, WorkerOptions, SideSettings):
     prefill: Annotated[int, Field(ge=0, le=64)] = 1
-    """Prefill workers. 0 serves aggregated."""
+    """Prefill workers. 0 serves aggregated, which is also the default where there are GPUs, but
+    too few for every worker to have its own."""
     decode: Annotated[int, Field(ge=1, le=64)] = 1
     """Decode workers."""
 

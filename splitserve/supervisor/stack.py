@@ -23,7 +23,7 @@ from splitserve.common.tasks import alongside
 from splitserve.router.access import client_access
 from splitserve.router.served_model import ServedModel
 from splitserve.supervisor.child import Child, spawn
-from splitserve.supervisor.gpus import count_gpus, deal_gpus
+from splitserve.supervisor.gpus import deal_gpus, fit_to_gpus, usable_gpus
 from splitserve.supervisor.keeper import Keeper
 from splitserve.supervisor.plan import plan_router, plan_workers
 from splitserve.supervisor.settings import StackSettings
@@ -43,8 +43,9 @@ class Stack:
 @asynccontextmanager
 async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
     """Workers that exit are started again for as long as the block lasts."""
+    gpus = usable_gpus(settings)
+    settings = fit_to_gpus(settings, gpus)
     settings, folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
-    gpus = 0 if settings.device == "cpu" else count_gpus()
     plans = deal_gpus(plan_workers(settings, folder, available_cores()), gpus)
     logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
     keepers = [Keeper(*plan) for plan in plans]

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import safetensors.torch
@@ -122,13 +123,11 @@ def test_a_broken_token_does_not_spoil_the_cached_prefix_before_it(tiny, tmp_pat
 
 def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
     layouts = [{"kv": PoolLayout(Span(0, 1), Span(0, n), 16, 8, "float32")} for n in (1, 3)]
-    settings = EngineSettings(model="m", max_running=2, tp=2)
-    assert pool_sizes(settings, layouts, Span(0, 1), context=1600, budget=100 * 1024) == (
-        100,
-        0,
-    )
-    assert pool_sizes(settings, layouts, Span(0, 2), context=1600, budget=100 * 1024) == (25, 0)
-    assert pool_sizes(settings, layouts, Span(0, 2), context=1600, budget=2**40) == (200, 0)
+    settings = EngineSettings(model="m", tp=2)
+    sizes = partial(pool_sizes, settings, layouts, requests=2, context=1600)
+    assert sizes(Span(0, 1), budget=100 * 1024) == (100, 0)
+    assert sizes(Span(0, 2), budget=100 * 1024) == (25, 0)
+    assert sizes(Span(0, 2), budget=2**40) == (200, 0)
 
 
 @pytest.mark.anyio
