@@ -5,6 +5,7 @@ from torch import Tensor
 
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.spans import Cut, Span
+from splitserve.kernels.ops import CPU
 
 _STRIDES = (1009, 7, 1)
 
@@ -12,11 +13,13 @@ _STRIDES = (1009, 7, 1)
 class RandomWeights(Weights):
     """A tensor is a view that slides along one vector of noise.
 
-    So it costs nothing until it is packed, and its values do not depend on how ranks cut it.
+    So it costs nothing until it is packed, and its values do not depend on how ranks cut it. Only
+    the vector goes to `device`, which spares a GPU the upload of every matrix.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, device: torch.device = CPU) -> None:
         super().__init__([], lambda _: None)
+        self._device = device
 
     def read(self, name: str, *axes: int | Cut) -> Tensor:
         cuts = [axis if isinstance(axis, Cut) else Cut(Span(0, axis), axis) for axis in axes]
@@ -26,7 +29,7 @@ class RandomWeights(Weights):
         length = sum(cut.of * stride for cut, stride in zip(cuts, strides, strict=True))
         noise = torch.randn(length, generator=torch.Generator().manual_seed(0))
         first = sum(cut.span.start * stride for cut, stride in zip(cuts, strides, strict=True))
-        scaled: Tensor = (noise * cuts[-1].of ** -0.5).bfloat16()
+        scaled: Tensor = (noise * cuts[-1].of ** -0.5).bfloat16().to(self._device)
         return scaled.as_strided(list(map(len, cuts)), strides, first)
 
     def read_integers(self, name: str, length: int) -> list[int]:

@@ -37,12 +37,6 @@ def requests_for(seed):
     return [(random_prompt(f"{seed} {length}", length), GREEDY) for length in LENGTHS]
 
 
-def from_transformers(folder, requests):
-    oracle = Oracle(folder)
-    replies = [oracle.greedy(prompt, params.max_tokens) for prompt, params in requests]
-    return [(tokens, logprobs.max(dim=1).values.tolist()) for tokens, logprobs in replies]
-
-
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     return save_tiny_checkpoint(tmp_path_factory.mktemp("hybrid"), "nemotron_h")
@@ -72,7 +66,7 @@ def test_a_hybrid_crosses_layouts(hybrid, workers, source, target):
     requests = requests_for(source + target)
     replies = decode.generate(requests, prefill, at_once=3)
     assert_all_handed_off(replies, "grpc" if "grpc" in target else "nixl")
-    assert_close_outputs(outputs(replies), from_transformers(hybrid, requests))
+    assert_close_outputs(outputs(replies), Oracle(hybrid).outputs(requests))
 
     # The prompt's checkpoint came too, so decode can start from it by itself.
     [again] = decode.generate(requests[-1:])
@@ -138,7 +132,7 @@ async def test_zeroing_a_transferred_state_changes_the_output(hybrid, workers, e
 
         worker.fetch = fetch_and_erase
         tokens = [t async for part in DecodeStub(channel).Decode(message) for t in part.token_ids]
-    [(expected, _)] = from_transformers(hybrid, [request])
+    [(expected, _)] = Oracle(hybrid).outputs([request])
     assert (tokens == expected) == (erased is None)
 
 
@@ -163,7 +157,7 @@ def test_each_family_matches_transformers_across_the_handoff(tmp_path, family, s
         prefill, decode = start("prefill", source), start("decode", target)
         replies = decode.generate(requests, prefill, at_once=3)
     assert_all_handed_off(replies)
-    assert_close_outputs(outputs(replies), from_transformers(folder, requests))
+    assert_close_outputs(outputs(replies), Oracle(folder).outputs(requests))
     if family == "deepseek_v3" and "--block-size" in target:  # one latent, read from one replica
         assert replies[0].route.transferred_bytes == 3 * 16 * (28 + 8) * 4
 

@@ -25,6 +25,11 @@ class Oracle:
         )
         return out.sequences[0, len(prompt) :].tolist(), torch.cat(out.logits).log_softmax(-1)
 
+    def outputs(self, requests):
+        """For (prompt, sampling parameters) pairs: the greedy tokens, and their logprobs."""
+        replies = [self.greedy(prompt, params.max_tokens) for prompt, params in requests]
+        return [(tokens, logprobs.max(dim=1).values.tolist()) for tokens, logprobs in replies]
+
     def logprobs(self, tokens):
         """[len(tokens), vocab]: after each token, from one pass with no cache."""
         with torch.no_grad():

@@ -1,0 +1,1 @@
+"""The kit for a GPU host. `scripts/gpu_kit.py` packs it, and its `run.py` runs it."""

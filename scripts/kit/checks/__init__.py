@@ -1,0 +1,1 @@
+"""The programs that checks run. Each is a process of its own."""

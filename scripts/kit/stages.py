@@ -1,0 +1,91 @@
+"""The checks of each stage, most valuable first.
+
+Triton compiles on one core, for seconds a kernel, into a cache on disk that all processes share.
+So what needs no timing runs side by side, and what is timed has been compiled beforehand.
+"""
+
+from collections.abc import Callable
+
+from kit.runner import Check
+
+STAGE_SECONDS = 450  # with unpacking and the last check's end, under 8 minutes
+
+_TESTS_SECONDS = 420
+_KERNEL_TESTS = "--confcutdir=tests/kernels", "tests/kernels/triton_ops"
+# Those of a small step come last in a start, so each size compiles other kernels first.
+_STEP_SIZES = ["default", "1024", "128", "16"]
+
+
+def _program(name: str, *arguments: str) -> tuple[str, ...]:
+    return "-m", f"kit.checks.{name}", *arguments
+
+
+def _tests(name: str, device: str, *selection: str, shards: int = 1) -> list[Check]:
+    shards = shards if device == "cuda" else 1
+    return [
+        Check(
+            f"{name}/{shard + 1}" if shards > 1 else name,
+            _program("tests", device, str(shard), str(shards), *selection),
+            _TESTS_SECONDS,
+        )
+        for shard in range(shards)
+    ]
+
+
+def _environment(device: str) -> Check:
+    return Check("environment", _program("environment", device), 90, required=True)
+
+
+def correctness(device: str) -> list[Check]:
+    engine, stack = "tests/gpu/test_engine.py", "tests/gpu/test_stack.py"
+    return [
+        _environment(device),
+        *_tests("kernels", device, *_KERNEL_TESTS, "-k", "not benchmark", shards=7),
+        *_tests("families", device, engine, "-k", "each_family", shards=2),
+        *_tests("graphs", device, engine, "-k", "graphs_give"),
+        *_tests("stack", device, stack, "-k", "whole_stack"),
+        *_tests("deterministic", device, engine, "-k", "deterministic_output"),
+        *_tests("suspend", device, stack, "-k", "suspended_worker"),
+        *_tests("killed-worker", device, stack, "-k", "killed_worker"),
+        *_tests("bfloat16", device, engine, "-k", "bfloat16_is"),
+        *_tests("layouts", device, stack, "-k", "between_devices"),
+        *_tests("speculation", device, engine, "-k", "speculation"),
+    ]
+
+
+def speed(device: str) -> list[Check]:
+    sizes = _STEP_SIZES if device == "cuda" else _STEP_SIZES[-1:]
+    compilers = [
+        Check(f"compile/{model}-{size}", _program("compile", device, model, size), 100)
+        for size in sizes
+        for model in ("8b", "30b-a3b")
+    ]
+    return [
+        _environment(device),
+        Check("compile/ops", _program("compile", device, "ops"), 100),
+        *compilers,
+        Check("bench-kernels", _program("ops", device), 80, alone=True),
+        Check("8b", _program("serving", device, "8b"), 200, alone=True),
+        Check("30b-a3b", _program("serving", device, "30b-a3b"), 240, alone=True),
+    ]
+
+
+def handoff(device: str) -> list[Check]:
+    def read(name: str, transport: str, *decode_flags: str) -> Check:
+        return Check(name, _program("handoff", device, transport, *decode_flags), 180, alone=True)
+
+    memory = _program("tests", device, "0", "1", "tests/gpu/test_stack.py", "-k", "is_freed")
+    return [
+        _environment(device),
+        read("nixl", "nixl"),
+        read("grpc", "grpc"),
+        read("ucx", "ucx"),
+        Check("freed-memory", memory, 180, alone=True),
+        read("converted/blocks", "nixl", "--block-size=64"),
+        read("converted/fp8", "nixl", "--kv-dtype=fp8"),
+    ]
+
+
+STAGES: dict[str, Callable[[str], list[Check]]] = {
+    stage.__name__: stage for stage in (correctness, speed, handoff)
+}

@@ -1,0 +1,73 @@
+"""The engine on a GPU, in the loop that a worker runs."""
+
+import asyncio
+
+import pytest
+import torch
+
+from splitserve.common.sampling.params import SamplingParams
+from tests.support import speculation
+from tests.support.checkpoints import TINY
+from tests.support.engines import make_engine, random_prompt, run_in_loop
+from tests.support.oracle import Oracle
+from tests.support.workers import assert_close_outputs, outputs_of_sequences
+
+GREEDY = SamplingParams(max_tokens=12, temperature=0, logprobs=0)
+REQUESTS = [(random_prompt(length, length), GREEDY) for length in (1, 2, 17, 64, 150)]
+# A CPU pads and overlaps its steps only when it is told to.
+AS_ON_A_GPU = {"max_batch_tokens": 64, "max_running": 8, "pad_steps": True, "overlap_steps": "on"}
+EAGER = {"no_cuda_graphs": True, "pad_steps": False, "overlap_steps": "off"}
+KINDS = ["llama", "qwen3_moe", "nemotron_h", "deepseek_v3"]
+
+
+def run(folder, requests=REQUESTS, **settings):
+    engine = make_engine(folder, **AS_ON_A_GPU | settings)
+    return outputs_of_sequences(asyncio.run(run_in_loop(engine, requests)))
+
+
+@pytest.mark.parametrize("family", TINY)
+def test_each_family_gives_the_tokens_of_transformers(models, device, family):
+    folder = models.target(family)
+    assert_close_outputs(run(folder, device=device), Oracle(folder).outputs(REQUESTS))
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_graphs_give_the_tokens_of_eager_steps(models, device, family):
+    folder = models.target(family)
+    eager = run(folder, device=device, **EAGER)
+    # First, so that a failure tells a faulty kernel from a faulty capture.
+    assert_close_outputs(eager, Oracle(folder).outputs(REQUESTS))
+    assert_close_outputs(run(folder, device=device), eager)
+
+
+@pytest.mark.parametrize("family", KINDS)
+def test_deterministic_output_does_not_depend_on_the_batch_or_the_chunks(models, device, family):
+    folder = models.target(family)
+    options = {"device": device, "deterministic": True, "dtype": "bfloat16"}
+    together = run(folder, **options)
+    assert run(folder, **options, max_running=1) == together
+    assert run(folder, **options, **EAGER, max_batch_tokens=7, block_size=24) == together
+
+
+@pytest.mark.parametrize("family", ["qwen3", "nemotron_h", "deepseek_v3"])
+@pytest.mark.parametrize("kv_dtype", ["auto", "fp8", "int8"])
+def test_bfloat16_is_about_as_close_to_float32_as_on_the_cpu(models, device, family, kv_dtype):
+    folder = models.target(family)
+    params = SamplingParams(max_tokens=1, temperature=0, logprobs=0)
+    requests = [(random_prompt(n, 40), params) for n in range(32)]
+
+    def best_logprobs(**settings):
+        return torch.tensor([logprobs for _, logprobs in run(folder, requests, **settings)])
+
+    reference, narrow = EAGER | {"kernels": "torch"}, {"dtype": "bfloat16", "kv_dtype": kv_dtype}
+    exact = best_logprobs(**reference)
+    cpu_error = (best_logprobs(**reference, **narrow) - exact).abs().mean()
+    assert (best_logprobs(device=device, **narrow) - exact).abs().mean() < 2 * cpu_error
+
+
+@pytest.mark.parametrize("kind", ["ngram", "draft", "eagle3"])
+def test_speculation_changes_no_bit(models, device, kind):
+    folder, requests = models.target("llama"), speculation.REQUESTS
+    options = {"device": device, "deterministic": True}
+    drafting = {"speculate": models.flag(kind), "speculate_always": True}
+    assert run(folder, requests, **options, **drafting) == run(folder, requests, **options)
