@@ -8,7 +8,7 @@ import torch
 
 from splitserve.kernels.library import Library, library_path
 from splitserve.kernels.native import NativeOps
-from splitserve.kernels.ops import CPU, Ops
+from splitserve.kernels.ops import CPU, Ops, UnsupportedError
 from splitserve.kernels.reference import TorchOps
 
 logger = logging.getLogger(__name__)
@@ -25,11 +25,14 @@ def load_ops(
     deterministic: bool = False,
     dtype: torch.dtype = torch.float32,
 ) -> Ops:
-    """`dtype` is the weights'. On a GPU, the Triton kernels' activations follow it."""
+    """`dtype` is the weights'. On a GPU, the Triton kernels' activations follow it.
+
+    On a GPU, "auto" also tries other packages' prefill attention, and "triton" keeps to ours.
+    """
     if device.type != "cpu" and kernels == "native":
         raise KernelsMissingError("the C kernels run only on a CPU. Use --kernels triton.")
     if kernels == "triton" or (kernels == "auto" and device.type != "cpu"):
-        return _load_triton(threads, device, deterministic, dtype)
+        return _load_triton(threads, device, deterministic, dtype, libraries=kernels == "auto")
     if kernels != "torch":
         if path := library_path():
             # Torch's own threads would spin on the cores that the C kernels need.
@@ -44,13 +47,22 @@ def load_ops(
 
 
 def _load_triton(
-    threads: int, device: torch.device, deterministic: bool, dtype: torch.dtype
+    threads: int, device: torch.device, deterministic: bool, dtype: torch.dtype, libraries: bool
 ) -> Ops:
     if importlib.util.find_spec("triton") is None:
         raise KernelsMissingError(
             "Triton is not installed. Run `pip install triton`, or use --kernels torch."
         )
     from splitserve.kernels.triton_ops import TritonOps
+    from splitserve.kernels.triton_ops.libraries import installed_libraries
 
     torch.set_num_threads(threads)
-    return TritonOps(device, torch.float32 if device.type == "cpu" else dtype, deterministic)
+    ops = TritonOps(device, torch.float32 if device.type == "cpu" else dtype, deterministic)
+    if libraries:
+        ops.libraries = installed_libraries()
+    if device.type == "cuda" and torch.cuda.is_available():
+        try:  # now, so that a missing compiler does not show only after the weights have loaded
+            ops.relu_squared(ops.empty(1, 16))
+        except UnsupportedError as error:
+            raise KernelsMissingError(str(error)) from None
+    return ops

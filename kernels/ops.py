@@ -1,8 +1,8 @@
 """The interface that every kernel back end implements. It knows tensors, not requests."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,6 +10,19 @@ from torch import Tensor
 MAX_HEAD_DIM = 1024  # the widest page that every back end must take
 _QUANTISED_ROWS = 1024
 CPU = torch.device("cpu")
+
+T = TypeVar("T")
+# What ops have worked out from some indices, for later calls with the same ones. A caller starts
+# with an empty dict whenever the indices' contents may have changed.
+Plans = dict[Hashable, Any]
+
+
+def planned(plans: Plans | None, key: Hashable, make: Callable[[], T]) -> T:
+    plans = {} if plans is None else plans
+    if key not in plans:
+        plans[key] = make()
+    plan: T = plans[key]
+    return plan
 
 
 class UnsupportedError(Exception):
@@ -127,11 +140,12 @@ class Batch:
     slots: Tensor  # [rows], block * block_size + offset in the block; -1 stores nothing
     row_starts: Tensor  # [sequences + 1]
     table_starts: Tensor  # [sequences], where each sequence's blocks begin in block_table
-    block_table: Tensor  # the sequences' block ids, end to end; it may run on past them
+    block_table: Tensor  # a run of block ids for each sequence; other entries may hold anything
     state_sources: Tensor  # [sequences], the slot of the state before the first row; -1 for zeros
     state_targets: Tensor  # [rows], the slot that takes the state after this row; -1 for none
     decode_only: bool = False  # a promise that no sequence has more than one row
     previous_slots: Tensor | None = None  # [rows], of the position before, for models that ask
+    plans: Plans | None = None  # shared by the layers of one forward pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +155,18 @@ class HeadNorms:
     query: Tensor  # [head_dim]
     key: Tensor  # [head_dim]
     eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class LatentWeights:
+    """Each head's W_UK and W_UV, as the absorbed form of latent attention multiplies by them."""
+
+    into_latent: PackedStack  # [heads, rank, nope]
+    out_of_latent: PackedStack  # [heads, value width, rank]
+
+    @property
+    def rank(self) -> int:
+        return self.into_latent.outputs
 
 
 @dataclass(frozen=True, slots=True)
@@ -280,7 +306,7 @@ class Ops(Protocol):
         """Stores each latent with its first part RMS-normed and its rope part rotated.
 
         Returns queries to match, [rows, heads * (rank + rope)]: each head's absorbed part, then its
-        rotated rope part. They go to `attention` with `value_width=rank`, then to W_UV.
+        rotated rope part. They go to `latent_attention`.
         """
 
     def attention(
@@ -299,6 +325,23 @@ class Ops(Protocol):
         `value_width`. A key or value that is not finite spoils only the rows that may see it.
         No row sees the positions before `first_position`.
         """
+
+    def latent_attention(
+        self,
+        absorbed: Tensor,  # from `latent_append`
+        queries: Tensor,  # as `latent_append` was given them
+        pages: Pages,
+        batch: Batch,
+        scale: float,
+        weights: LatentWeights,
+    ) -> Tensor:
+        """Each head's attended values, [rows, heads * value width].
+
+        This is the absorbed form. A back end that is not batch-invariant may instead expand a
+        sequence's latents to keys and values, and attend with `queries`.
+        """
+        attended = self.attention(absorbed, pages, batch, scale, None, weights.rank)
+        return self.head_linear(attended, weights.out_of_latent)
 
     def copy_tokens(
         self, source: Pages, source_slots: Tensor, target: Pages, target_slots: Tensor
@@ -354,11 +397,14 @@ class Ops(Protocol):
         with a logit that is not finite gets the first experts and weights of NaN.
         """
 
-    def expert_linear(self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0) -> Tensor:
+    def expert_linear(
+        self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0, plans: Plans | None = None
+    ) -> Tensor:
         """One row for each of `ids` [rows, k], times that expert: [rows * k, stack.outputs].
 
         `x` has a row for each row of `ids`, or one for each id. The stack holds the experts from
-        `first` on. Any other id costs nothing, and gives zeros without reading `x`.
+        `first` on. Any other id costs nothing, and gives zeros without reading `x`. Calls with
+        the same `ids` may share `plans`, and then one sort of the pairs by expert serves them all.
         """
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:

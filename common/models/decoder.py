@@ -105,6 +105,7 @@ class Decoder:
         `logit_slots` is `batch.slots` for the `logit_rows`, and so says which of them are padding.
         """
         ops, collectives, spec = self.ops, self.collectives, self._spec
+        batch = replace(batch, plans={})
         tapped: list[Tensor] = []
         if self._embedding is None:
             received = collectives.receive(len(tokens), (1 + self._earlier_taps) * spec.hidden_size)

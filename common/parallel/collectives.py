@@ -10,7 +10,13 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from splitserve.common.errors import RankError
-from splitserve.common.parallel.experts import CompactExchange, PaddedExchange
+from splitserve.common.parallel.experts import (
+    CompactExchange,
+    Exchange,
+    Mixture,
+    PaddedExchange,
+    SummedExchange,
+)
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.spans import Span
 from splitserve.kernels.ops import Ops
@@ -34,8 +40,9 @@ class Collectives:
         self._stages = group(partition.replica_ranks[partition.column :: topology.tp])
         self._sending: Any = None
         alike = range(partition.rank_in_replica, topology.size, topology.replica_size)
-        exchange = PaddedExchange if fixed_sizes else CompactExchange
-        self._experts = exchange(group(alike)) if topology.ep else None
+        exact: type[Exchange] = PaddedExchange if fixed_sizes else CompactExchange
+        exchange = exact if self._in_rank_order else SummedExchange
+        self._experts = exchange(ops, group(alike), self._call_out) if topology.ep else None
 
     def sum(self, x: Tensor) -> Tensor:
         """Of every column's `x`, which it may overwrite, on every column."""
@@ -69,27 +76,12 @@ class Collectives:
         if self._columns is not None:
             self._call(self._broadcast, x)
 
-    def with_experts(
-        self, x: Tensor, ids: Tensor, experts: int, run: Callable[[Tensor, Tensor], Tensor]
-    ) -> Tensor:
-        """`run(x, ids)` as if this rank held all the experts: a row for each of `ids` [rows, k].
-
-        `run` is given any rows and ids, and must skip the ids of -1.
-        """
-        if self._experts is None:
-            return run(x, ids)
-        ops, room = self._ops, self._experts.replicas * self.expert_rows
-        guests, guest_ids = (
-            ops.empty(room, x.shape[1], x.dtype),
-            ops.empty(room, ids.shape[1], ids.dtype),
-        )
-        # Even with no rows of our own, as the others need our experts.
-        dispatch = partial(_failing_as_a_rank, partial(self._experts.dispatch, experts))
-        ops.call_out(dispatch, x, ids, guests, guest_ids)
-        results = run(guests, guest_ids)
-        out = ops.empty(ids.numel(), x.shape[1], results.dtype)
-        ops.call_out(partial(_failing_as_a_rank, self._experts.collect), results, guest_ids, out)
-        return out
+    def mix_experts(self, mixture: Mixture) -> Tensor:
+        """Each row's weighted sum of its experts' outputs, as if this rank held them all."""
+        if self._experts is not None:
+            return self._experts.mix(mixture, self.expert_rows)
+        outputs = mixture.run(mixture.x, mixture.ids)
+        return self._ops.combine(outputs, mixture.weights, mixture.shared)
 
     def send_onward(self, *parts: Tensor) -> None:
         """They arrive side by side."""
@@ -102,7 +94,10 @@ class Collectives:
 
     def _call(self, function: Callable[..., None], *tensors: Tensor) -> None:
         if len(tensors[0]):
-            self._ops.call_out(partial(_failing_as_a_rank, function), *tensors)
+            self._call_out(function, *tensors)
+
+    def _call_out(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        self._ops.call_out(partial(_failing_as_a_rank, function), *tensors)
 
     def _sum_in_place(self, x: Tensor) -> None:
         assert self._columns is not None

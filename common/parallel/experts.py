@@ -1,25 +1,103 @@
-"""The all-to-all that takes rows to the replicas that hold their experts, and brings results back.
-
-Each expert's output comes back by itself, so the sum over them is made at home, in expert order,
-exactly as without expert parallelism.
-"""
+"""The exchanges that take rows to the replicas that hold their experts, and bring results back."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from splitserve.common.parallel.mesh import Group
 from splitserve.common.spans import Span
+from splitserve.kernels.ops import Ops
 
 
-class _Exchange(ABC):
-    def __init__(self, group: Group) -> None:
+@dataclass(frozen=True, slots=True)
+class Mixture:
+    """One layer's rows, with their choice of experts."""
+
+    x: Tensor
+    ids: Tensor  # [rows, k]
+    weights: Tensor  # [rows, k]
+    shared: Tensor | None  # is added to each row's sum
+    experts: int  # on all the replicas
+    # From any rows and ids to a row for each id: zeros for an expert that is not held here.
+    run: Callable[[Tensor, Tensor], Tensor]
+
+
+class Exchange(ABC):
+    def __init__(self, ops: Ops, group: Group, call_out: Callable[..., None]) -> None:
+        """`call_out` is as `Ops.call_out`."""
         self.replicas: int = group.size()
+        self._ops = ops
         self._group = group
-        self._sent = torch.empty(0)  # [replicas, padded rows, k]: which ids went where
+        self._call_out = call_out
 
-    def dispatch(
+    @abstractmethod
+    def mix(self, mixture: Mixture, padded_rows: int) -> Tensor:
+        """Each row's weighted sum. A replica with no rows calls it too, to serve the others."""
+
+    def _gather(self, rows: Tensor, guests: Tensor, padding: int = 0) -> None:
+        missing = len(guests) // self.replicas - len(rows)
+        padded = functional.pad(rows, (0, 0, 0, missing), value=padding) if missing else rows
+        self._group._allgather_base(guests, padded.contiguous()).wait()
+
+    def _return_all(self, results: Tensor) -> Tensor:
+        received = results.new_empty(results.shape)
+        self._group.alltoall_base(received, results.contiguous(), [], []).wait()
+        return received
+
+
+class SummedExchange(Exchange):
+    """Every replica gets every row, and returns one row for it: the sum over its own experts.
+
+    That regroups the sum, so the result differs by rounding from one without expert parallelism.
+    """
+
+    def mix(self, mixture: Mixture, padded_rows: int) -> Tensor:
+        ops, x, top_k = self._ops, mixture.x, mixture.ids.shape[1]
+        room = self.replicas * padded_rows
+        guests, routes = (
+            ops.empty(room, x.shape[1], x.dtype),
+            ops.empty(room, 2 * top_k, torch.int32),
+        )
+        self._call_out(self._dispatch, x, mixture.ids, mixture.weights, guests, routes)
+        ids, weights = routes.chunk(2, dim=1)
+        sums = ops.combine(mixture.run(guests, ids), weights.view(torch.float32))
+        out = ops.empty(len(x), x.shape[1], sums.dtype)
+        self._call_out(self._collect, sums, out)
+        return out if mixture.shared is None else ops.add(out, mixture.shared)
+
+    def _dispatch(
+        self, x: Tensor, ids: Tensor, weights: Tensor, guests: Tensor, routes: Tensor
+    ) -> None:
+        # The weights travel with the ids. A padding row's are NaN, and its sum is dropped.
+        self._gather(torch.cat([ids, weights.view(torch.int32)], dim=1), routes, padding=-1)
+        self._gather(x, guests)
+
+    def _collect(self, sums: Tensor, out: Tensor) -> None:
+        parts = torch.unflatten(self._return_all(sums), 0, (self.replicas, -1))
+        torch.sum(parts.narrow(1, 0, len(out)), dim=0, out=out)
+
+
+class _ExactExchange(Exchange):
+    """Each expert's output comes back by itself, so the sum over them is made at home, in expert
+    order, exactly as without expert parallelism."""
+
+    _sent: Tensor  # [replicas, padded rows, k]: which ids went where
+
+    def mix(self, mixture: Mixture, padded_rows: int) -> Tensor:
+        ops, x, ids, room = self._ops, mixture.x, mixture.ids, self.replicas * padded_rows
+        guests, guest_ids = (ops.empty(room, own.shape[1], own.dtype) for own in (x, ids))
+        self._call_out(partial(self._dispatch, mixture.experts), x, ids, guests, guest_ids)
+        results = mixture.run(guests, guest_ids)
+        outputs = ops.empty(ids.numel(), x.shape[1], results.dtype)
+        self._call_out(self._collect, results, guest_ids, outputs)
+        return ops.combine(outputs, mixture.weights, mixture.shared)
+
+    def _dispatch(
         self, experts: int, x: Tensor, ids: Tensor, guests: Tensor, guest_ids: Tensor
     ) -> None:
         """`guests` has room for every replica's padded rows. Ids that are not ours arrive as -1."""
@@ -35,18 +113,18 @@ class _Exchange(ABC):
     def _move_rows(self, x: Tensor, guests: Tensor, arrivals: Tensor) -> None: ...
 
     @abstractmethod
-    def collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
+    def _collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
         """`results` and `out` have a row for each id."""
 
 
-class CompactExchange(_Exchange):
+class CompactExchange(_ExactExchange):
     """A row travels only to where it is needed, so the host must look at the ids."""
 
     def _move_rows(self, x: Tensor, guests: Tensor, arrivals: Tensor) -> None:
         going, coming = self._sent.any(dim=2), (arrivals >= 0).any(dim=2)
         guests[coming.flatten()] = self._swap(x[going.nonzero()[:, 1]], going, coming)
 
-    def collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
+    def _collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
         going, coming = guest_ids.view(self.replicas, -1) >= 0, self._sent.flatten(1)
         out[coming.nonzero()[:, 1]] = self._swap(results[going.flatten()], going, coming)
 
@@ -57,17 +135,14 @@ class CompactExchange(_Exchange):
         return received
 
 
-class PaddedExchange(_Exchange):
+class PaddedExchange(_ExactExchange):
     """Every replica gets every row. It moves more, and a CUDA graph can hold it."""
 
     def _move_rows(self, x: Tensor, guests: Tensor, arrivals: Tensor) -> None:
-        padded = x.new_zeros(arrivals.shape[1], x.shape[1])
-        padded[: len(x)] = x
-        self._group._allgather_base(guests, padded).wait()
+        self._gather(x, guests)
 
-    def collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
-        received = results.new_empty(results.shape)
-        self._group.alltoall_base(received, results.contiguous(), [], []).wait()
+    def _collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
+        received = self._return_all(results)
         holders = self._sent.flatten(1)[:, : len(out)].int().argmax(dim=0)
         own_rows = torch.arange(len(out), device=out.device)
         torch.index_select(

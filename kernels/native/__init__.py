@@ -5,7 +5,8 @@ from splitserve.kernels.native.dense import DenseOps
 from splitserve.kernels.native.experts import ExpertOps
 from splitserve.kernels.native.mamba import MambaOps
 from splitserve.kernels.native.sampling import SamplingOps
+from splitserve.kernels.ops import Ops
 
 
-class NativeOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps):
+class NativeOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps, Ops):
     pass

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from splitserve.kernels.native.program import Caller, row_fields
 from splitserve.kernels.native.weights import weight_fields
-from splitserve.kernels.ops import PackedStack, Routing
+from splitserve.kernels.ops import PackedStack, Plans, Routing
 
 
 class ExpertOps(Caller):
@@ -34,7 +34,9 @@ class ExpertOps(Caller):
         )
         return ids, weights
 
-    def expert_linear(self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0) -> Tensor:
+    def expert_linear(
+        self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0, plans: Plans | None = None
+    ) -> Tensor:
         rows, top_k = ids.shape
         strides = (x.stride(0), 0) if len(x) == rows else (top_k * x.stride(0), x.stride(0))
         pairs = x.as_strided((rows, top_k, stack.inputs), (*strides, 1))

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from splitserve.kernels.ops import Ops
 from splitserve.kernels.reference.attention import AttentionOps
 from splitserve.kernels.reference.dense import DenseOps
 from splitserve.kernels.reference.experts import ExpertOps
@@ -15,7 +16,7 @@ from splitserve.kernels.reference.mamba import MambaOps
 from splitserve.kernels.reference.sampling import SamplingOps
 
 
-class TorchOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps):
+class TorchOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps, Ops):
     def call_out(self, function: Callable[..., object], *tensors: Tensor) -> None:
         function(*tensors)
 

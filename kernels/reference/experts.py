@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.ops import PackedStack, Routing
+from splitserve.kernels.ops import PackedStack, Plans, Routing
 from splitserve.kernels.reference.dense import matrices_of
 
 
@@ -31,7 +31,9 @@ class ExpertOps:
             ids[slots < 0], weights[slots < 0] = -1, 0
         return ids.int(), weights * routing.scale
 
-    def expert_linear(self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0) -> Tensor:
+    def expert_linear(
+        self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0, plans: Plans | None = None
+    ) -> Tensor:
         if len(x) != ids.numel():
             x = x.repeat_interleave(ids.shape[1], dim=0)
         held, out = ids.flatten() - first, x.new_zeros(len(x), stack.outputs)

@@ -5,10 +5,9 @@ recorded in a CUDA graph.
 """
 
 from splitserve.kernels.triton_ops.append import AppendOps
-from splitserve.kernels.triton_ops.attention import AttentionOps
 from splitserve.kernels.triton_ops.conv import ConvOps
 from splitserve.kernels.triton_ops.experts import ExpertOps
-from splitserve.kernels.triton_ops.matmul import MatmulOps
+from splitserve.kernels.triton_ops.latent_attention import LatentAttentionOps
 from splitserve.kernels.triton_ops.norms import NormOps
 from splitserve.kernels.triton_ops.pages import PageOps
 from splitserve.kernels.triton_ops.pointwise import PointwiseOps
@@ -19,10 +18,9 @@ from splitserve.kernels.triton_ops.scan import ScanOps
 
 class TritonOps(
     AppendOps,
-    AttentionOps,
     ConvOps,
     ExpertOps,
-    MatmulOps,
+    LatentAttentionOps,
     NormOps,
     PageOps,
     PointwiseOps,

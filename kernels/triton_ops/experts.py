@@ -4,11 +4,13 @@ Pairs are sorted by expert, and each expert's run is padded to whole tiles. Pair
 not in the stack form one more run, whose tiles only write zeros.
 """
 
+from functools import partial
+
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.ops import PackedStack
+from splitserve.kernels.ops import PackedStack, Plans, planned
 from splitserve.kernels.triton_ops.language import (
     Rows,
     ceil_div,
@@ -32,7 +34,9 @@ _SPARSE = 4
 
 
 class ExpertOps(Launcher):
-    def expert_linear(self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0) -> Tensor:
+    def expert_linear(
+        self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0, plans: Plans | None = None
+    ) -> Tensor:
         pairs, top_k, experts = ids.numel(), ids.shape[1], stack.count
         out = self.empty(pairs, stack.outputs)
         if not pairs or not experts:
@@ -42,14 +46,9 @@ class ExpertOps(Launcher):
         routed = rows_of(ids), pairs, first, top_k, experts
         order, tile_experts, tiles = None, None, pairs
         if len(ids) > 1 and pairs * _SPARSE > experts:
-            runs = experts + 1
-            tiles = min(pairs, (pairs + runs * (tile.m - 1)) // tile.m)
-            counts, order, tile_experts = (
-                self._workspace(size, dtype=torch.int32) for size in (runs, tiles * tile.m, tiles)
-            )
-            self._launch(count_pairs, (runs,), *routed, counts, warps=8)
-            sizes = tiles, tile.m, power_of_two(runs)
-            self._launch(sort_pairs, (runs,), *routed, counts, order, tile_experts, *sizes, warps=8)
+            key = first, experts, tile.m
+            order, tile_experts = planned(plans, key, partial(self._sort, ids, *key))
+            tiles = len(tile_experts)
         self._launch(
             multiply_experts,
             (tiles * ceil_div(stack.outputs, tile.n),),
@@ -67,6 +66,19 @@ class ExpertOps(Launcher):
             **tile_arguments(tile),
         )
         return out
+
+    def _sort(self, ids: Tensor, first: int, experts: int, tile_rows: int) -> tuple[Tensor, Tensor]:
+        """The pair in each row of each tile, and each tile's expert."""
+        pairs, runs = ids.numel(), experts + 1
+        routed = rows_of(ids), pairs, first, ids.shape[1], experts
+        tiles = min(pairs, (pairs + runs * (tile_rows - 1)) // tile_rows)
+        counts, order, tile_experts = (
+            self._workspace(size, dtype=torch.int32) for size in (runs, tiles * tile_rows, tiles)
+        )
+        self._launch(count_pairs, (runs,), *routed, counts, warps=8)
+        sizes = tiles, tile_rows, power_of_two(runs)
+        self._launch(sort_pairs, (runs,), *routed, counts, order, tile_experts, *sizes, warps=8)
+        return order, tile_experts
 
 
 @device_function

@@ -10,6 +10,7 @@ import triton
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from splitserve.kernels.triton_ops.failures import explain
 from splitserve.kernels.triton_ops.interpreter import interpret
 from splitserve.kernels.triton_ops.tuning import Gpu, gpu_of
 
@@ -20,6 +21,15 @@ class Launch:
     grid: tuple[int, ...]
     arguments: tuple[object, ...]
     options: dict[str, int]
+
+    def start(self, capability: int) -> None:
+        """On the current device. A kernel's first launch compiles it."""
+        try:
+            self.kernel[self.grid](*self.arguments, **self.options)
+        except Exception as error:
+            if explained := explain(error, self.kernel.__name__, capability):
+                raise explained from error
+            raise
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +120,7 @@ class Launcher:
             interpret(launch.kernel, launch.grid, *launch.arguments)
             return
         with torch.cuda.device(self.device):  # a new thread starts on device 0
-            launch.kernel[launch.grid](*launch.arguments, **launch.options)
+            launch.start(self._gpu.capability)
 
 
 def tensors_in(arguments: tuple[object, ...]) -> Iterator[Tensor]:

@@ -37,6 +37,7 @@ class Tiles:
     decode: dict[int, Tile]
     latent_prefill: dict[int, Tile]  # by the queries that share a key
     latent_decode: dict[int, Tile]
+    expanded_prefill: Tile  # for keys of 192 and values of 128, which latents expand to
     invariant_attention: dict[int, Tile]  # by the width of a head or latent
     matmul: dict[int, Tile]  # by the rows that meet one matrix
     scan: dict[int, Tile]  # by the floats in a head's state
@@ -53,6 +54,7 @@ _AMPERE = Tiles(
     decode={128: Tile(32, 64, 4, 5), 256: Tile(16, 32, 4, 5)},
     latent_prefill={32: Tile(32, 64, 8, 3)},
     latent_decode={16: Tile(16, 32, 4, 5), 32: Tile(32, 64, 8, 3)},
+    expanded_prefill=Tile(128, 32, 8, 3),
     invariant_attention={256: Tile(32, 64, 8, 3), 576: Tile(16, 64, 8, 3)},
     matmul={
         16: Tile(16, 64, 4, 4, k=128),
@@ -69,6 +71,7 @@ _HOPPER = replace(
     prefill={128: Tile(128, 128, 8, 3), 256: Tile(128, 32, 8, 5)},
     latent_prefill={63: Tile(32, 64, 8, 5), 64: Tile(64, 32, 8, 5)},
     latent_decode={16: Tile(16, 32, 4, 5), 32: Tile(32, 64, 8, 5), 64: Tile(64, 32, 8, 5)},
+    expanded_prefill=Tile(128, 64, 8, 5),
     invariant_attention={128: Tile(64, 32, 4, 5), 576: Tile(16, 64, 8, 3)},
     matmul={
         16: Tile(16, 64, 4, 4, k=128),
@@ -106,10 +109,15 @@ class Gpu:
         return self.capability >= 89
 
     def attention_tiles(
-        self, width: int, group: int, itemsizes: tuple[int, int], invariant: bool
+        self,
+        widths: tuple[int, int],  # of keys and values
+        group: int,
+        itemsizes: tuple[int, int],  # of the queries and the pages
+        invariant: bool,
+        decode_only: bool,
     ) -> tuple[Tile, Tile]:
-        """For prefill and for decode. `itemsizes` are those of the queries and the pages."""
-        tiles = self.tiles
+        """For sequences of many rows, and for those of a few."""
+        tiles, (width, value_width) = self.tiles, widths
         if max(itemsizes) > 2 and width >= _WIDEST_LATENT and not tiles.fits_wide_latents:
             raise UnsupportedError(
                 f"sm_{self.capability} lacks the shared memory for float32 latents of {width}. "
@@ -125,9 +133,11 @@ class Gpu:
         if width > _WIDEST_HEAD:
             return _look_up(tiles.latent_prefill, group), _look_up(tiles.latent_decode, group)
         prefill, decode = _look_up(tiles.prefill, width), _look_up(tiles.decode, width)
+        if value_width <= 128 < width <= 192:
+            prefill = tiles.expanded_prefill
         if min(itemsizes) == 1:  # the keys then pass through registers, to be widened
             prefill = replace(prefill, n=min(prefill.n, 64))
-        return prefill, replace(decode, m=min(decode.m, dot_size(group)))
+        return prefill, replace(decode, m=min(decode.m, dot_size(group))) if decode_only else decode
 
     def scan_tile(self, floats: int, wide: bool) -> Tile:
         return (wide and self.tiles.wide_scan) or _look_up(self.tiles.scan, floats)

@@ -13,7 +13,7 @@ import torch
 
 from splitserve.bench.kernels_cases import Case, Operands, Sizes, all_cases
 from splitserve.figures import spread, table
-from splitserve.kernels.backends import load_ops
+from splitserve.kernels.backends import KernelsMissingError, load_ops
 from splitserve.kernels.ops import Ops
 
 _GPU_SIZES = Sizes(streams=64, context=4096, prompt=4096, experts=128)
@@ -66,7 +66,10 @@ def main(device: str = "auto", quick: bool = False) -> float:
         sys.exit("error: --device cuda needs a GPU, and torch sees none. Use --device cpu.")
     place = torch.device("cuda", 0) if on_gpu else torch.device("cpu")
     # On a busy machine torch's threads wait for each other, and the ratios would measure that.
-    ops = load_ops("auto", 1, place, dtype=torch.bfloat16)
+    try:
+        ops = load_ops("auto", 1, place, dtype=torch.bfloat16)
+    except KernelsMissingError as error:
+        sys.exit(f"error: {error}")
     stopwatch = _Stopwatch(ops, quick)
     bandwidth = stopwatch.bandwidth()
     machine = torch.cuda.get_device_name(place) if on_gpu else "One CPU thread"
@@ -74,6 +77,8 @@ def main(device: str = "auto", quick: bool = False) -> float:
     sizes = _QUICK_SIZES if quick else _GPU_SIZES if on_gpu else _CPU_SIZES
     cases = all_cases(Operands(ops, sizes))
     print(table(_HEADER, (_measure(case, stopwatch, bandwidth) for case in cases)))
+    for choice in getattr(ops, "choices", {}).values():  # only the Triton kernels hold trials
+        print(f"\n{choice.report}")
     return bandwidth
 
 

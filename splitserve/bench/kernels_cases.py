@@ -7,7 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.ops import Batch, Draws, MambaState, Ops, Pages, Routing, ScanWeights
+from splitserve.kernels.ops import (
+    Batch,
+    Draws,
+    LatentWeights,
+    MambaState,
+    Ops,
+    PackedStack,
+    Pages,
+    Plans,
+    Routing,
+    ScanWeights,
+)
 
 _BLOCK_SIZE = 16
 
@@ -51,6 +62,13 @@ class Operands:
         data = self.random(tokens // _BLOCK_SIZE, heads, planes, _BLOCK_SIZE, width)
         return Pages(data.to(dtype), self.floats(*data.shape[:-1]).abs()) if dtype else Pages(data)
 
+    def stack(self, matrices: Tensor) -> PackedStack:
+        count, outputs, inputs = matrices.shape
+        stack = self.ops.empty_stack(count, outputs, inputs, matrices.dtype)
+        for index, matrix in enumerate(matrices):
+            self.ops.pack_into(stack, index, matrix.cpu())
+        return stack
+
     def batch(self, sequences: int, rows_each: int, context: int) -> Batch:
         """Each sequence's last rows. Its blocks are scattered, and it has its own state slot."""
         blocks, order = context // _BLOCK_SIZE, torch.arange(sequences)
@@ -68,7 +86,8 @@ class Operands:
             "state_targets": torch.where(positions == context - 1, owners, -1),
         }
         moved = {name: part.to(self.ops.device, torch.int32) for name, part in parts.items()}
-        return Batch(**moved, decode_only=rows_each == 1)
+        # An op's first run fills the plans, as a step's first layer does for the others.
+        return Batch(**moved, decode_only=rows_each == 1, plans={})
 
 
 def all_cases(make: Operands) -> Iterator[Case]:
@@ -78,7 +97,10 @@ def all_cases(make: Operands) -> Iterator[Case]:
     yield _decode_attention(make, 1)
     yield _decode_attention(make, sizes.streams, torch.float8_e4m3fn)
     yield _prefill_attention(make)
+    for rows in (5, sizes.streams):  # a draft's check, and the tail after a cache hit
+        yield _chunk_attention(make, rows)
     yield _latent_attention(make)
+    yield from _latent_prefill(make)
     for rows in (1, sizes.streams, sizes.prompt):
         yield _linear(make, rows)
     yield from _row_ops(make)
@@ -125,6 +147,44 @@ def _prefill_attention(make: Operands) -> Case:
             by_head, keys, values, is_causal=True, enable_gqa=True
         ),
         "0.9x of SDPA",
+    )
+
+
+def _chunk_attention(make: Operands, rows: int) -> Case:
+    context = 8 * make.sizes.context
+    pages, batch = make.pages(context, 8, 2, 128), make.batch(1, rows, context)
+    queries, (keys, values) = make.random(rows, 32 * 128), make.random(2, 1, 8, context, 128)
+    grouped = make.random(1, 8, 4 * rows, 128)
+    return Case(
+        "attention, short chunk",
+        f"{rows} rows after {context - rows} tokens, 32/8 heads",
+        lambda: make.ops.attention(queries, pages, batch, 128**-0.5, None),
+        pages.data.nbytes,
+        "SDPA, unpaged and unmasked",
+        lambda: functional.scaled_dot_product_attention(grouped, keys, values),
+    )
+
+
+def _latent_prefill(make: Operands) -> Iterator[Case]:
+    ops, rows, heads = make.ops, make.sizes.prompt, 16
+    pages, batch = make.pages(rows, 1, 1, 576), make.batch(1, rows, rows)
+    absorbed, queries = make.random(rows, heads * 576), make.random(rows, heads * 192)
+    stacks = (make.stack(make.random(heads, *shape) / 16) for shape in [(512, 128), (128, 512)])
+    weights, shape = LatentWeights(*stacks), f"{rows} tokens, {heads} heads"
+    (keys, by_head), values = make.random(2, 1, heads, rows, 192), make.random(1, heads, rows, 128)
+    yield Case(
+        "attention, MLA prefill",
+        shape,
+        lambda: ops.latent_attention(absorbed, queries, pages, batch, 0.04, weights),
+        0,
+        "SDPA, already expanded",
+        lambda: functional.scaled_dot_product_attention(by_head, keys, values, is_causal=True),
+    )
+    yield Case(
+        "attention, MLA prefill, absorbed",
+        shape,
+        lambda: Ops.latent_attention(ops, absorbed, queries, pages, batch, 0.04, weights),
+        0,
     )
 
 
@@ -239,9 +299,7 @@ def _experts(make: Operands, rows: int) -> Iterator[Case]:
         lambda: logits.topk(top_k).values.softmax(dim=1),
     )
     matrices = make.random(count, outputs, inputs)
-    stack = ops.empty_stack(count, outputs, inputs, matrices.dtype)
-    for index, matrix in enumerate(matrices):
-        ops.pack_into(stack, index, matrix.cpu())
+    stack = make.stack(matrices)
     x, ids = make.random(rows, inputs), ops.route(logits, routing)[0]
     used = len(set(ids.flatten().tolist()))
     even = make.random(count, rows * top_k // count, inputs)
@@ -253,6 +311,15 @@ def _experts(make: Operands, rows: int) -> Iterator[Case]:
         "bmm, sorted and even",
         lambda: even @ matrices.mT,
     )
+    down = make.stack(make.random(count, inputs, outputs // 2))
+
+    def layer() -> Tensor:
+        plans: Plans = {}
+        hidden = ops.gated_silu(ops.expert_linear(x, stack, ids, plans=plans))
+        return ops.expert_linear(hidden, down, ids, plans=plans)
+
+    moved = used * matrices[0].nbytes * 3 // 2 if rows <= make.sizes.streams else 0
+    yield Case("experts, both products", shape, layer, moved)
 
 
 def _sampling(make: Operands) -> Iterator[Case]:

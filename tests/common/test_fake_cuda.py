@@ -4,6 +4,7 @@ Mixing devices raises, and so does anything that would have to wait for a tensor
 """
 
 import contextlib
+from collections import Counter
 from unittest.mock import MagicMock
 
 import pytest
@@ -101,6 +102,7 @@ def fake_engine(folder, rank=0, **options):
         ("llama", {"no_cuda_graphs": True, "tp": 2}),
         ("nemotron_h", {"tp": 3, "deterministic": True}),
         ("qwen3_moe", {"dp": 2, "ep": True, "quantize": "int8"}),
+        ("mixtral", {"dp": 2, "ep": True, "deterministic": True}),
         ("deepseek_v3", {"pp": 2}),
     ],
 )
@@ -139,6 +141,16 @@ def test_a_follower_starts_and_steps_too(tiny, cuda, layout):
     with fake_engine(tiny, rank=1, **{layout: 2}) as engine, HostWatch() as watch:
         engine.runner.follow([Chunk([5, 6], 0, [0], 1)])
     assert (watch.ops > 20, watch.faults) == (True, [])
+
+
+def test_layers_share_their_work_lists_and_sort_their_rows_once(tmp_path, cuda, monkeypatch):
+    with fake_engine(save_tiny_checkpoint(tmp_path, "qwen3_moe")) as engine:
+        launches = Counter()
+        monkeypatch.setattr(engine.ops, "_run", lambda run: launches.update([run.kernel.__name__]))
+        for _ in range(2):  # a pass must not take the last one's plans
+            engine.runner.forward([Chunk([5], 0, [0], 1), Chunk([6], 0, [1], 1)])
+    assert launches["list_work"] == 2 < launches["attend"]
+    assert launches["multiply_experts"] == 2 * launches["sort_pairs"] > 0
 
 
 def test_all_graphs_leave_their_logits_in_one_buffer(tiny, cuda):

@@ -13,6 +13,8 @@ from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.step import NO_SLOT, Chunk, StepSize
 from splitserve.common.errors import StartupError
 from splitserve.common.models.registry import read_spec
+from splitserve.common.parallel import collectives
+from splitserve.common.parallel.experts import SummedExchange
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.parallel.topology import Topology
 from splitserve.common.settings import EngineSettings
@@ -68,7 +70,7 @@ def logits_at_stops(folder, kernels="native", **degrees):
             source = 0 if start else NO_SLOT
             chunk = Chunk(TOKENS[start:stop], start, [1, 0], 1, source, ((stop, 0),))
             size = StepSize(stop - start, 1, 0)
-            logits.append(runner.forward([] if partition.replica else [chunk], size).clone())
+            logits.append(runner.forward([] if partition.replica else [chunk], size)[:1].clone())
         mesh.exchange("finished", None, None)  # a stage may still be sending
         return torch.cat(logits)
 
@@ -101,6 +103,25 @@ def test_stages_change_no_bit(saved, model):
 def test_experts_on_an_idle_replica_change_no_bit(saved, model):
     dealt = logits_at_stops(saved(model), tp=2, dp=2, ep=True)
     assert torch.equal(dealt, logits_at_stops(saved(model), tp=2))
+
+
+@pytest.mark.parametrize(
+    ("model", "dp", "padded"),
+    [("deepseek_v3", 3, True), ("nemotron_h-bottleneck", 2, False), ("qwen3_moe", 2, True)],
+)
+def test_a_gpus_exchange_returns_one_row_for_a_token(saved, monkeypatch, model, dp, padded):
+    returned, return_all = set(), SummedExchange._return_all
+
+    def counting(exchange, results):
+        returned.add(len(results) // dp)
+        return return_all(exchange, results)
+
+    monkeypatch.setattr(SummedExchange, "_return_all", counting)
+    for exact in ("CompactExchange", "PaddedExchange"):
+        monkeypatch.setattr(collectives, exact, SummedExchange)
+    logits = logits_at_stops(saved(model), dp=dp, ep=True, pad_steps=padded)
+    assert_close(logits, logits_at_stops(saved(model)), atol=1e-4, rtol=0)
+    assert returned == ({16, 32} if padded else {1, 2, 19})
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,16 @@ def padded(batch, rows, sequences):
     )
 
 
+def with_scattered_table(batch):
+    """The sequences' runs of blocks lie in reverse order, with garbage before each."""
+    runs = batch.block_table.tensor_split(batch.table_starts[1:].tolist())
+    table, starts = [], []
+    for run in reversed(runs):
+        starts.insert(0, len(table) + 3)
+        table += [2**30] * 3 + run.tolist()
+    return dataclasses.replace(batch, table_starts=int32(starts), block_table=int32(table))
+
+
 def with_nan_rows(x, rows):
     return torch.cat([x, x.new_full([rows, x.shape[1]], torch.nan)])
 

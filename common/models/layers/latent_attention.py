@@ -1,11 +1,11 @@
-"""Multi-head latent attention, in the absorbed form: queries meet the cached latents directly."""
+"""Multi-head latent attention: one cached latent stands for every head's key and value."""
 
 import torch
 from torch import Tensor
 
 from splitserve.common.models.loader import Loader, Rotations
 from splitserve.common.models.spec import KV, LatentAttentionSpec, ModelSpec
-from splitserve.kernels.ops import Batch, PackedStack, Pages
+from splitserve.kernels.ops import Batch, LatentWeights, PackedStack, Pages
 
 
 class LatentAttention:
@@ -45,8 +45,7 @@ class LatentAttention:
         widths = [spec.unrotated_dim, spec.value_dim]
         expansion = load.read({"kv_b_proj": heads * sum(widths)}, "weight", rank)
         keys, values = expansion.reshape(len(heads), -1, rank).split_with_sizes(widths, dim=1)
-        self._into_latent = _stack(load, keys.transpose(1, 2))
-        self._out_of_latent = _stack(load, values)
+        self._weights = LatentWeights(_stack(load, keys.transpose(1, 2)), _stack(load, values))
         self._output = load.matrix({"o_proj": hidden}, heads * spec.value_dim, spec.bias)
 
     def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
@@ -56,8 +55,8 @@ class LatentAttention:
             down, norm = self._query_bottleneck
             x = ops.add_norm(None, ops.linear(x, down), norm, spec.norm_eps)
         queries = ops.linear(x, self._query)  # [rows, heads * (unrotated_dim + rotated_dim)]
-        absorbed = ops.head_linear(queries, self._into_latent)  # [rows, heads * latent_rank]
-        queries = ops.latent_append(
+        absorbed = ops.head_linear(queries, self._weights.into_latent)  # [rows, heads * rank]
+        absorbed = ops.latent_append(
             queries,
             absorbed,
             latent,
@@ -67,8 +66,7 @@ class LatentAttention:
             self._latent_norm,
             spec.norm_eps,
         )
-        attended = ops.attention(queries, pages, batch, spec.scale, None, spec.latent_rank)
-        values = ops.head_linear(attended, self._out_of_latent)  # [rows, heads * value_dim]
+        values = ops.latent_attention(absorbed, queries, pages, batch, spec.scale, self._weights)
         return self._collectives.sum(ops.linear(values, self._output))
 
 

@@ -8,8 +8,9 @@ from torch import Tensor
 from splitserve.common.models.layers.mlp import Mlp, activation, input_rows
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.spec import MlpSpec, ModelSpec, MoeSpec, RouterSpec
+from splitserve.common.parallel.experts import Mixture
 from splitserve.common.spans import Cut, Span
-from splitserve.kernels.ops import Batch, Routing
+from splitserve.kernels.ops import Batch, Plans, Routing
 
 
 class Moe:
@@ -39,10 +40,10 @@ class Moe:
         ids, weights = ops.route(logits, self._routing, batch.slots)  # [rows, top_k]
         shared = self._shared.partial_sum(x) if self._shared else None
         inputs = ops.linear(x, self._down) if self._down else x
-        outputs = collectives.with_experts(inputs, ids, self._count, self._experts)
+        mixture = Mixture(inputs, ids, weights, shared, self._count, self._experts)
         if self._up is None:
-            return collectives.sum(ops.combine(outputs, weights, shared))
-        routed = ops.linear(ops.combine(outputs, weights), self._up)
+            return collectives.sum(collectives.mix_experts(mixture))
+        routed = ops.linear(collectives.mix_experts(replace(mixture, shared=None)), self._up)
         return collectives.sum(routed if shared is None else ops.add(routed, shared))
 
 
@@ -72,9 +73,10 @@ class _Experts:
 
     def __call__(self, x: Tensor, ids: Tensor) -> Tensor:
         """A row for each of `ids`: zeros for an expert that is held elsewhere."""
-        ops = self._ops
-        activated = self._activate(ops.expert_linear(x, self._input, ids, self._first))
-        return ops.expert_linear(activated, self._output, ids, self._first)
+        ops, first = self._ops, self._first
+        plans: Plans = {}
+        activated = self._activate(ops.expert_linear(x, self._input, ids, first, plans))
+        return ops.expert_linear(activated, self._output, ids, first, plans)
 
 
 def _routing(load: Loader, spec: RouterSpec) -> Routing:

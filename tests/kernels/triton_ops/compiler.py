@@ -12,6 +12,8 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from triton.backends.compiler import GPUTarget
 
 from splitserve.kernels.triton_ops import TritonOps
+from splitserve.kernels.triton_ops.libraries import AttentionLibrary
+from splitserve.kernels.triton_ops.trial import Choice
 from splitserve.kernels.triton_ops.tuning import Gpu
 from tests.kernels.triton_ops.models import Step
 
@@ -19,11 +21,22 @@ from tests.kernels.triton_ops.models import Step
 CARDS = {80: (108, 163), 89: (142, 99), 90: (132, 227), 100: (148, 227)}
 
 
+_SHAPES_ONLY = AttentionLibrary(
+    "none", lambda call: call.queries.new_empty(*call.queries.shape[:2], call.values.shape[2])
+)
+
+
 class RecordingOps(TritonOps):
+    libraries = (_SHAPES_ONLY,)
+
     def __init__(self, capability, dtype, deterministic):
         gpu = Gpu.with_capability(capability, CARDS[capability][0])
         super().__init__(torch.device("cuda", 0), dtype, deterministic, gpu)
         self.launches = []
+
+    def _choice(self, queries, shape):
+        """As if a library had won wherever one may."""
+        return Choice(_SHAPES_ONLY, 768, "") if self._suits_libraries(shape) else None
 
     def _run(self, launch):
         super()._run(launch)

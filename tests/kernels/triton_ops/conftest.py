@@ -12,6 +12,7 @@ from splitserve.kernels.triton_ops import TritonOps
 from splitserve.kernels.triton_ops.launcher import tensors_in
 from splitserve.kernels.triton_ops.tuning import gpu_of
 
+CUDA = torch.device("cuda", 0)
 ON_A_GPU = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
@@ -23,6 +24,10 @@ class CheckedOps(TritonOps):
 
     bounds = None
 
+    def __init__(self, *arguments):
+        super().__init__(*arguments)
+        self.launches = []
+
     def _workspace(self, *shape, dtype=torch.float32):
         poison = torch.nan if dtype.is_floating_point else 0x5A5A5A5A
         return super()._workspace(*shape, dtype=dtype).fill_(99 if dtype == torch.int8 else poison)
@@ -30,6 +35,7 @@ class CheckedOps(TritonOps):
     def _run(self, launch):
         storages = [tensor.untyped_storage() for tensor in tensors_in(launch.arguments)]
         CheckedOps.bounds = [(s.data_ptr(), s.data_ptr() + s.nbytes()) for s in storages]
+        self.launches.append(launch)
         try:
             super()._run(launch)
         finally:
@@ -41,6 +47,14 @@ class Courier:
 
     def __init__(self, ops):
         self._ops = ops
+
+    def launched(self, kernel):
+        """The arguments of each launch of that kernel so far, by name."""
+        return [
+            dict(zip(launch.kernel.arg_names, launch.arguments, strict=True))
+            for launch in self._ops.launches
+            if launch.kernel.__name__ == kernel
+        ]
 
     def __getattr__(self, name):
         op = getattr(self._ops, name)
@@ -83,7 +97,7 @@ def map_tensors(function, value):
 
 @pytest.fixture(params=["interpreter", pytest.param("cuda", marks=ON_A_GPU)])
 def device(request):
-    return CPU if request.param == "interpreter" else torch.device("cuda", 0)
+    return CPU if request.param == "interpreter" else CUDA
 
 
 @pytest.fixture
@@ -92,9 +106,10 @@ def make_ops(device, monkeypatch):
 
     def checked(access, mask_at):
         def check(pointers, *rest, **named):
-            addresses = pointers.data[rest[mask_at].data.astype(bool)]
-            inside = [(addresses >= low) & (addresses < high) for low, high in CheckedOps.bounds]
-            assert np.any(inside, axis=0).all(), "a kernel left the memory that it was given"
+            if bounds := CheckedOps.bounds:  # a trial has ops of its own
+                addresses = pointers.data[rest[mask_at].data.astype(bool)]
+                inside = [(addresses >= low) & (addresses < high) for low, high in bounds]
+                assert np.any(inside, axis=0).all(), "a kernel left the memory that it was given"
             return access(pointers, *rest, **named)
 
         return check
@@ -103,9 +118,10 @@ def make_ops(device, monkeypatch):
         access = getattr(interpreter_builder, name)
         monkeypatch.setattr(interpreter_builder, name, checked(access, mask_at))
 
-    def make(dtype=torch.float32, deterministic=False, **card):
-        gpu = dataclasses.replace(gpu_of(device), **card)
-        return Courier(CheckedOps(device, dtype, deterministic, gpu))
+    def make(dtype=torch.float32, deterministic=False, libraries=(), **card):
+        ops = CheckedOps(device, dtype, deterministic, dataclasses.replace(gpu_of(device), **card))
+        ops.libraries = libraries
+        return Courier(ops)
 
     return make
 

@@ -8,6 +8,7 @@ from splitserve.kernels.ops import (
     Batch,
     Draws,
     HeadNorms,
+    LatentWeights,
     MambaState,
     Pages,
     Routing,
@@ -60,6 +61,9 @@ def int8_weights(step):
     ops.linear(x, ops.pack(torch.empty(14336, 4096), dtype=torch.int8))
     ids = step.tensor(step.rows, 8, dtype=torch.int32)
     ops.expert_linear(x, ops.empty_stack(128, 1536, 4096, torch.int8), ids)
+    stacks = (ops.empty_stack(16, *shape, torch.int8) for shape in [(512, 128), (128, 512)])
+    queries = step.activation(16 * 576), step.activation(16 * 192)
+    ops.latent_attention(*queries, step.pages(1, 1, 576), step.batch, 0.1, LatentWeights(*stacks))
 
 
 def attention(step, heads, kv_heads, head_dim, window=None):
@@ -121,13 +125,13 @@ def llama_8b(step):
 def deepseek_v3(step, heads=128):
     ops, queries = step.ops, step.activation(heads * 192)
     ops.add_norm(step.activation(7168), step.tensor(step.rows, 7168), step.tensor(7168), 1e-6)
-    absorbed = ops.head_linear(queries, step.stack(heads, 512, 128))
+    stacks = LatentWeights(step.stack(heads, 512, 128), step.stack(heads, 128, 512))
+    absorbed, pages = ops.head_linear(queries, stacks.into_latent), step.pages(1, 1, 576)
     weights = step.tensor(8192, 64), step.tensor(512), 1e-6
-    ops.latent_append(
-        queries, absorbed, step.activation(576), step.pages(1, 1, 576), step.batch, *weights
+    absorbed = ops.latent_append(
+        queries, absorbed, step.activation(576), pages, step.batch, *weights
     )
-    latent_attention(step, heads)
-    ops.head_linear(step.activation(heads * 512), step.stack(heads, 128, 512))
+    ops.latent_attention(absorbed, queries, pages, step.batch, 0.1, stacks)
     experts(step, Routing(8, "sigmoid", True, 2.5, step.tensor(256), 8, 4), 256, 7168, 2048)
 
 

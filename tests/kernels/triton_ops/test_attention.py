@@ -9,7 +9,15 @@ from splitserve.kernels.host_memory import map_bytes
 from splitserve.kernels.ops import Batch, HeadNorms, Pages
 from splitserve.kernels.triton_ops import TritonOps
 from tests.kernels import test_pages
-from tests.kernels.operands import SCALED_DTYPES, Cache, int32, padded, rotations, with_nan_rows
+from tests.kernels.operands import (
+    SCALED_DTYPES,
+    Cache,
+    int32,
+    padded,
+    rotations,
+    with_nan_rows,
+    with_scattered_table,
+)
 from tests.kernels.triton_ops.comparison import assert_near, reference, strided
 
 BF16, FP16, FP32, E4M3 = torch.bfloat16, torch.float16, torch.float32, torch.float8_e4m3fn
@@ -25,7 +33,7 @@ def filled_cache(lengths, kv_heads, width, block_size, dtype, planes=2):
 
 def check_attention(ops, cache, spans, heads, window=None, value_width=None):
     decode_only = all(stop - start <= 1 for _, start, stop in spans)
-    batch = dataclasses.replace(cache.batch(spans), decode_only=decode_only)
+    batch = dataclasses.replace(with_scattered_table(cache.batch(spans)), decode_only=decode_only)
     width, dtype = cache.pages.data.shape[-1], ops.activation_dtype
     queries = strided(len(batch.slots), heads * width, dtype)
     options = width**-0.5, window, value_width
@@ -58,10 +66,29 @@ def test_long_ragged_sequences_match_the_reference(
     check_attention(ops, cache, [(1, 256, 257), (3, 250, 290), (2, 0, 2)], heads, window)
 
 
-@pytest.mark.parametrize("processors", [1, 1000], ids=["full", "empty"])
-def test_a_very_long_sequence_is_split_whether_or_not_the_card_is_full(make_ops, processors):
-    cache = filled_cache([9001, 70], 1, 16, 16, FP32)
-    check_attention(make_ops(processors=processors), cache, [(1, 69, 70), (0, 9000, 9001)], 3)
+def splits_by_sequence(ops):
+    items = torch.cat([launch["items"] for launch in ops.launched("attend")]).tolist()
+    return {sequence: splits for sequence, _, _, splits in items if sequence >= 0}
+
+
+@pytest.mark.parametrize(("processors", "splits"), [(1, 3), (1000, 70)], ids=["full", "empty"])
+def test_a_very_long_sequence_is_split_whether_or_not_the_card_is_full(
+    make_ops, processors, splits
+):
+    cache, ops = filled_cache([9001, 70], 1, 16, 16, FP32), make_ops(processors=processors)
+    check_attention(ops, cache, [(1, 69, 70), (0, 9000, 9001)], 3)
+    assert splits_by_sequence(ops) == {0: 1, 1: splits}
+
+
+@pytest.mark.parametrize(
+    ("deterministic", "window"), [(False, None), (False, 1100), (True, None)], ids=str
+)
+def test_short_chunks_over_a_long_cache_are_split(make_ops, deterministic, window):
+    cache = filled_cache([1300, 1540, 30], 1, 16, 16, BF16)
+    ops = make_ops(BF16, deterministic, processors=8)
+    check_attention(ops, cache, [(2, 0, 30), (0, 1295, 1300), (1, 1490, 1540)], 4, window)
+    fresh, draft, tail = (splits_by_sequence(ops)[sequence] for sequence in range(3))
+    assert fresh == 1 < min(draft, tail)
 
 
 @pytest.mark.slow

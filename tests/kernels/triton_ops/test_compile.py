@@ -26,8 +26,15 @@ OTHER_SHAPES = {
     "smollm": partial(models.attention, heads=9, kv_heads=3, head_dim=64),
     "heads-of-256": partial(models.attention, heads=16, kv_heads=8, head_dim=256),
 }
-ON_TENSOR_CORES = {"attend", "multiply_heads", "multiply_experts", "scan_chunks"}
-ON_PAGES = {"attend", "append_heads", "append_latents", "copy_rows"}
+ON_TENSOR_CORES = {"attend", "multiply_heads", "multiply_experts", "expand_latents", "scan_chunks"}
+ON_PAGES = {
+    "attend",
+    "append_heads",
+    "append_latents",
+    "copy_rows",
+    "unpage_rows",
+    "expand_latents",
+}
 NEWEST_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
 # A few values may wait in memory while a loop runs, but none may be fetched in its every round.
 MOST_SPILLED_BYTES = 256

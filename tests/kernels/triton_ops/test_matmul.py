@@ -58,6 +58,18 @@ def test_expert_linear_matches_the_reference(make_ops, dtype, row_per_id, rows, 
     assert_near(ops.expert_linear(x, stack_of(ops, stack), ids, first=2), expected, dtype)
 
 
+def test_a_layers_two_products_share_one_sort(make_ops):
+    ops, stacks = make_ops(BF16), [matrices(5, *shape, dtype=BF16) for shape in [(9, 7), (7, 9)]]
+    ids, plans = torch.randint(-1, 7, [11, 3], dtype=torch.int32), {}
+    shared = alone = strided(11, 7, BF16)
+    for stack in stacks:
+        shared = ops.expert_linear(shared, stack_of(ops, stack), ids, 1, plans)
+    assert len(ops.launched("sort_pairs")) == 1
+    for stack in stacks:
+        alone = ops.expert_linear(alone, stack_of(ops, stack), ids, 1)
+    assert torch.equal(shared, alone)
+
+
 def test_the_routing_map_has_room_when_every_run_just_overflows_a_tile(make_ops):
     ops, stack = make_ops(deterministic=True), matrices(3, 5, 8, dtype=FP32)
     ids, x = torch.arange(4, dtype=torch.int32).repeat(129)[:, None], torch.randn(516, 8)
