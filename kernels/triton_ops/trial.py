@@ -59,6 +59,24 @@ def choose(
     most_rows: int,
 ) -> Choice:
     """`ops` must serve no other graphs, since the trial's are destroyed."""
+    try:
+        return _compare(ops, libraries, shape, most_rows)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError as error:  # torch does not recover from a broken capture or a device fault
+        names = ", ".join(library.name for library in libraries)
+        raise UnsupportedError(
+            f"the trial of our prefill attention against {names} broke ({summary_of(error)}). "
+            "Use --kernels triton, which holds no trial."
+        ) from error
+
+
+def _compare(
+    ops: UnpagedAttention,
+    libraries: Sequence[AttentionLibrary],
+    shape: AttentionShape,
+    most_rows: int,
+) -> Choice:
     prompts = [rows for rows in PROMPTS if rows <= most_rows]
 
     @cache
@@ -108,15 +126,9 @@ def fault_of(ops: UnpagedAttention, library: AttentionLibrary, shape: AttentionS
     row_starts = step.subset.batch.row_starts
     real = row_starts.clone()
     row_starts.zero_()  # steps are captured on padding
-    try:
-        replay = ops.capture(run)
-        row_starts.copy_(real)
-        agrees = _agree(*(torch.unflatten(x, 1, (shape.heads, -1)) for x in (replay(), expected)))
-    except RuntimeError as error:  # torch does not recover from a broken capture or a device fault
-        raise UnsupportedError(
-            f"{library.name} broke its trial in a CUDA graph ({summary_of(error)}). "
-            "Use --kernels triton, which tries no library."
-        ) from error
+    replay = ops.capture(run)
+    row_starts.copy_(real)
+    agrees = _agree(*(torch.unflatten(x, 1, (shape.heads, -1)) for x in (replay(), expected)))
     return "" if agrees else "disagrees with ours"
 
 

@@ -26,7 +26,7 @@ from splitserve.kernels.triton_ops.libraries import (
 )
 from splitserve.kernels.triton_ops.paged_attention import AttentionShape
 from splitserve.kernels.triton_ops.unpaged_attention import UnpagedAttention
-from tests.kernels.triton_ops import models
+from tests.kernels.triton_ops import models, test_latent_attention
 from tests.kernels.triton_ops.compiler import RecordingOps
 from tests.kernels.triton_ops.conftest import CUDA, ON_A_GPU
 from tests.kernels.triton_ops.test_attention import (
@@ -44,7 +44,8 @@ TILE = 128
 def flash_kernel(queries, keys, values, query_starts, key_starts, scale, left):
     """With its hazard: values are read in whole tiles, and hidden ones are multiplied by 0."""
     assert (query_starts.dtype, key_starts.dtype) == (torch.int32, torch.int32)
-    out, group = torch.full_like(queries, torch.nan), queries.shape[1] // keys.shape[1]
+    out = queries.new_full([*queries.shape[:2], values.shape[2]], torch.nan)
+    group = queries.shape[1] // keys.shape[1]
     segments = map(itertools.pairwise, (query_starts.tolist(), key_starts.tolist()))
     for (top, bottom), (start, stop) in zip(*segments, strict=True):
         assert top <= bottom <= len(queries)
@@ -123,6 +124,13 @@ def test_the_flash_packages_get_their_own_keywords(make_ops, monkeypatch, window
     ops = make_ops(BF16, libraries=always(library, 20, monkeypatch))
     check_attention(ops, filled_cache([50], 1, 16, 16, BF16), [(0, 20, 50)], 2, window)
     assert sequences_left_to_us(ops) == set()
+
+
+@pytest.mark.parametrize("device", [CPU])
+def test_a_library_takes_expanded_latents_too(make_ops, monkeypatch):
+    ops = make_ops(libraries=always(TORCH, 60, monkeypatch))
+    assert test_latent_attention.attend(ops, test_latent_attention.SPANS)[1] == 70 + 140
+    assert [int(launch["used"]) for launch in ops.launched("unpage_rows")] == [70]
 
 
 def test_installed_packages_are_found_without_importing_them(tmp_path, monkeypatch):
@@ -208,7 +216,7 @@ def test_a_library_that_breaks_a_capture_stops_the_start_and_names_the_flag(time
 
     monkeypatch.setattr(Launcher, "capture", capture)
     with pytest.raises(UnsupportedError, match=r"is capturing\)\. Use --kernels triton"):
-        trial.fault_of(UnpagedAttention(CPU, BF16), TORCH, SHAPE)
+        trial.choose(UnpagedAttention(CPU, BF16), [TORCH], SHAPE, 40)
 
 
 def test_a_step_with_torchs_attention_never_waits_for_the_device(monkeypatch):
