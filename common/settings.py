@@ -168,7 +168,7 @@ class EngineSettings(LayoutSettings):
     first_gpu: Annotated[int, Field(ge=0)] = 0
     """The GPU of a node's first rank. The others take the next ones."""
     kernels: Literal["auto", "native", "triton", "torch"] = "auto"
-    """auto is triton on a GPU, and on a CPU the native C kernels if they were built."""
+    """auto: on a GPU triton, with any faster prefill attention installed; on a CPU native."""
     deterministic: bool = False
     """Batch-invariant kernels and sums on a GPU, as a CPU always has."""
     no_cuda_graphs: bool = False

@@ -13,7 +13,7 @@ from splitserve.common.spans import Span
 from splitserve.common.transfer.selection import open_transports
 from splitserve.common.worker.doctor_service import examine
 from splitserve.doctor.findings import Finding, of_process
-from splitserve.kernels.backends import load_ops
+from splitserve.kernels.backends import KernelsMissingError, load_ops
 
 _GIB = 2**30
 
@@ -24,9 +24,13 @@ def examine_this_machine() -> Finding:
     device.activate()
     storage = Storage({KV: PoolLayout(one, one, 1, 1, "float32")}, 1, device=device)
     transports = open_transports(settings, "doctor", storage, loopback_only=True)
-    found = examine(device, load_ops("auto", 1, device.where).name, transports)
+    try:
+        kernels, warnings = load_ops("auto", 1, device.where).name, []
+    except KernelsMissingError as error:
+        kernels, warnings = "none", [str(error)]
+    found = examine(device, kernels, transports)
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
-    return of_process(
+    finding = of_process(
         "This machine",
         found,
         CPU=f"{available_cores()} cores, {free_memory() / _GIB:.1f} GiB free",
@@ -34,3 +38,4 @@ def examine_this_machine() -> Finding:
         torch=torch.__version__,
         extras=", ".join(filter(has_extra, EXTRAS)) or "none",
     )
+    return Finding(finding.lines, warnings + finding.warnings)
