@@ -1,6 +1,8 @@
 """The few calls of the CUDA driver that torch does not offer, or that must not load torch."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 _LIBRARY = "libcuda.so.1"
@@ -27,26 +29,39 @@ def count_gpus() -> int:
     return 0 if failed else count.value
 
 
-def ipc_handle(address: int) -> bytes:
-    """Names the allocation to other processes. Empty if it cannot be shared.
-
-    This and the next two need a thread on which the GPU is current.
-    """
+def ipc_handle(gpu: int, address: int) -> bytes:
+    """Names the allocation to other processes. Empty if it cannot be shared."""
     handle = _IpcHandle()
-    failed = _driver().cuIpcGetMemHandle(ctypes.byref(handle), ctypes.c_uint64(address))
+    with _current(gpu) as driver:
+        failed = driver.cuIpcGetMemHandle(ctypes.byref(handle), ctypes.c_uint64(address))
     return b"" if failed else bytes(handle)
 
 
-def open_ipc_handle(handle: bytes) -> int | None:
-    """Its address in this process. None if there is no path to its GPU, or it is gone."""
-    if len(handle) != ctypes.sizeof(_IpcHandle):
-        return None
-    address = ctypes.c_uint64()
-    failed = _driver().cuIpcOpenMemHandle_v2(
-        ctypes.byref(address), _IpcHandle.from_buffer_copy(handle), _LAZY_ENABLE_PEER_ACCESS
-    )
-    return None if failed else address.value
+@contextmanager
+def ipc_mapping(gpu: int, handle: bytes) -> Iterator[None]:
+    """Holds a reference to another process's allocation, if this GPU has a path to it."""
+    address, failed = ctypes.c_uint64(), len(handle) != ctypes.sizeof(_IpcHandle)
+    with _current(gpu) as driver:
+        failed = failed or driver.cuIpcOpenMemHandle_v2(
+            ctypes.byref(address), _IpcHandle.from_buffer_copy(handle), _LAZY_ENABLE_PEER_ACCESS
+        )
+    try:
+        yield
+    finally:
+        if not failed:
+            with _current(gpu) as driver:
+                driver.cuIpcCloseMemHandle(address)
 
 
-def close_ipc_handle(address: int) -> None:
-    _driver().cuIpcCloseMemHandle(ctypes.c_uint64(address))
+@contextmanager
+def _current(gpu: int) -> Iterator[ctypes.CDLL]:
+    """Puts the context that torch and UCX use on this thread."""
+    driver, device, context = _driver(), ctypes.c_int(), ctypes.c_void_p()
+    driver.cuDeviceGet(ctypes.byref(device), gpu)
+    driver.cuDevicePrimaryCtxRetain(ctypes.byref(context), device)
+    driver.cuCtxPushCurrent_v2(context)
+    try:
+        yield driver
+    finally:
+        driver.cuCtxPopCurrent_v2(ctypes.byref(context))
+        driver.cuDevicePrimaryCtxRelease_v2(device)

@@ -1,7 +1,7 @@
 """Where a rank's tensors live, and how bytes get there and back without stalling a step."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from splitserve.common.cuda_driver import ipc_handle, ipc_mapping
 from splitserve.common.errors import StartupError
 from splitserve.common.settings import EngineSettings
 from splitserve.common.spans import Span
@@ -36,6 +37,14 @@ class Device:
 
     def take_back(self, memory: Tensor) -> None:
         """The contents are lost, and on a GPU the address changes."""
+
+    def share(self, memory: Tensor) -> bytes:
+        """A handle for `mapped` in another process. Empty if there is none."""
+        return b""
+
+    def mapped(self, handle: bytes) -> AbstractContextManager[None]:
+        """Another process's memory, which it cannot free until the block ends."""
+        return nullcontext()
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         return torch.from_numpy(values)
@@ -81,6 +90,12 @@ class Gpu(Device):
     def take_back(self, memory: Tensor) -> None:
         memory.untyped_storage().resize_(memory.nbytes)
         memory.zero_()
+
+    def share(self, memory: Tensor) -> bytes:
+        return ipc_handle(self.where.index, memory.data_ptr())
+
+    def mapped(self, handle: bytes) -> AbstractContextManager[None]:
+        return ipc_mapping(self.where.index, handle)
 
     def upload(self, values: NDArray[Any]) -> Tensor:
         # Torch reuses pinned memory only once the copy from it has finished.

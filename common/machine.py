@@ -25,6 +25,11 @@ def ipc_domain() -> str:
     return " ".join([machine_id(), *(ns.readlink().name for ns in namespaces if ns.is_symlink())])
 
 
+def pid_domain(ipc_domain: str) -> list[str]:
+    """Its machine and its PID namespace, which is all that CUDA IPC needs them to share."""
+    return ipc_domain.split()[:2]
+
+
 def shared_memory() -> tuple[int, int]:
     """The bytes of /dev/shm, and the free ones."""
     try:

@@ -1,15 +1,30 @@
 """Moves blocks in gRPC messages. It works wherever the services can talk at all."""
 
-from collections.abc import Iterable
+import asyncio
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import TypeVar
 
 import grpc
 
 from splitserve.common.cache.storage import Storage
+from splitserve.common.devices import Device
 from splitserve.common.errors import HandoffError
 from splitserve.common.spans import Span
+from splitserve.common.tasks import to_the_end
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import Source
 from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
+
+T = TypeVar("T")
+
+
+async def copying(device: Device, copy: Callable[[], T]) -> T:
+    """A copy to or from a GPU waits for the device, which the event loop must not.
+
+    However it ends, even cancelled, the copy is over.
+    """
+    return await to_the_end(asyncio.to_thread(copy)) if device.is_gpu else copy()
 
 
 class GrpcTransport:
@@ -40,7 +55,8 @@ class GrpcTransport:
                 received += len(data := response.data)
                 if received > ranges.total_bytes:
                     break
-                self._storage.write(targets.take(len(data)), data)
+                write = partial(self._storage.write, targets.take(len(data)), data)
+                await copying(self._storage.device, write)
         except grpc.aio.AioRpcError as error:
             raise HandoffError(f"a gRPC read failed: {error.details()}") from None
         finally:

@@ -25,6 +25,7 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import HandoffError
 from splitserve.common.spans import Span
 from splitserve.common.tasks import to_the_end
+from splitserve.common.transfer.mappings import Mappings
 from splitserve.common.transfer.planner import Offsets, Ranges
 from splitserve.common.transfer.transport import PROBE_BYTES, Source, owner_of
 from splitserve.common.transfer.ucx_options import configure_ucx
@@ -63,12 +64,11 @@ class NixlTransport:
         self._scratch = storage.device.allocate(PROBE_BYTES)
         self._register(self._scratch)
         self._ipc_domain = machine.ipc_domain()
-        # Without any of these it is no use trying a remote peer, and UCX would log errors.
+        # Without either it is no use trying a remote peer, and UCX would log errors.
         self.reaches_remote_peers = (
-            storage.device.is_gpu
-            or bool(machine.rdma_devices())
-            or os.environ.get("UCX_PROTO_EMULATION_ENABLE", "n") != "n"
+            bool(machine.rdma_devices()) or os.environ.get("UCX_PROTO_EMULATION_ENABLE", "n") != "n"
         )
+        self._mappings = Mappings(storage.device, before_unmapping=self._release_keys)
 
         # Over shared memory, posting a read does the copy, so it stays off the event loop.
         self._thread = ThreadPoolExecutor(1, "nixl", storage.device.activate)
@@ -90,17 +90,35 @@ class NixlTransport:
         self._region = None
 
     def reaches(self, shard: transfer_pb2.Shard) -> bool:
-        is_local = shard.nixl.ipc_domain == self._ipc_domain
-        return shard.HasField("nixl") and (is_local or self.reaches_remote_peers)
+        return shard.HasField("nixl") and (self.reaches_remote_peers or self._is_near(shard.nixl))
 
     async def read(self, source: Source, ranges: Ranges) -> None:
+        await self._mappings.keep(source)
         await to_the_end(self._read_into(self._memory, source, ranges))
 
     async def probe(self, source: Source, span: Span) -> None:
         ranges = Ranges(*np.array([[span.start], [0], [len(span)]]))
+        await self._mappings.keep(source)
         await to_the_end(self._read_into(self._scratch, source, ranges))
 
     def forget(self, owner_id: str) -> None:
+        self._mappings.forget(owner_id)
+        self._invalidate_when_idle(owner_id)
+
+    def _is_near(self, theirs: transfer_pb2.NixlEndpoint) -> bool:
+        """Within a machine, UCX reads from a GPU to a GPU or from host to host, and not across."""
+        if theirs.HasField("gpu") != (self._gpu is not None):
+            return False
+        if self._gpu is None:
+            return theirs.ipc_domain == self._ipc_domain
+        return machine.pid_domain(theirs.ipc_domain) == machine.pid_domain(self._ipc_domain)
+
+    async def _release_keys(self, owner_id: str) -> None:
+        """The first key that UCX unpacks from a GPU holds a mapping of its own."""
+        self._invalidate_when_idle(owner_id)
+        await asyncio.wrap_future(self._thread.submit(lambda: None))
+
+    def _invalidate_when_idle(self, owner_id: str) -> None:
         # Invalidating a peer would hide the state of its reads, and not stop them.
         if self._reads[owner_id]:
             self._to_forget.add(owner_id)
@@ -126,7 +144,7 @@ class NixlTransport:
         finally:
             self._reads -= Counter([owner_id])
             if owner_id in self._to_forget:
-                self.forget(owner_id)
+                self._invalidate_when_idle(owner_id)
 
     async def _post_and_poll(self, request: int) -> None:
         status = await self._call(self._agent.postXferReq, request, "")

@@ -6,6 +6,7 @@ that is given up then waits only for those under way, and later messages are thr
 """
 
 import asyncio
+import os
 import secrets
 from collections import deque
 from collections.abc import Callable
@@ -20,8 +21,9 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.errors import HandoffError
 from splitserve.common.spans import Span
 from splitserve.common.tasks import mark_error_as_seen, to_the_end
+from splitserve.common.transfer.mappings import Mappings
 from splitserve.common.transfer.planner import Ranges
-from splitserve.common.transfer.transport import PROBE_BYTES, Source
+from splitserve.common.transfer.transport import Source
 from splitserve.common.transfer.ucx_options import configure_ucx
 from splitserve.common.transfer.ucx_worker import Job, UcxWorker
 from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
@@ -29,6 +31,7 @@ from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
 _INDEX_BITS = 24  # a tag is a read's random id, and then the index of a range
 _SENDS_AT_ONCE = 256
 _STRAGGLER_SECONDS = 30
+_GREETING_BYTES = 64 << 10  # more than a probe, and than UCX sends without a rendezvous
 
 
 @dataclass(slots=True)
@@ -44,11 +47,15 @@ class UcxTransport:
 
     def __init__(self, storage: Storage, loopback_only: bool) -> None:
         configure_ucx(loopback_only, storage.device.is_gpu)
+        if storage.device.is_gpu:
+            # Or the owner might write instead, and keep the reader's memory mapped.
+            os.environ.setdefault("UCX_RNDV_SCHEME", "get_zcopy")
         storage.device.activate()
-        self._memory, self._scratch = (
-            memory if storage.device.is_gpu else memory.numpy()
-            for memory in (storage.memory, storage.device.allocate(PROBE_BYTES))
+        buffers = [storage.device.allocate(_GREETING_BYTES) for _ in range(2)]
+        self._memory, self._scratch, self._greeting = (
+            memory if memory.is_cuda else memory.numpy() for memory in (storage.memory, *buffers)
         )
+        self._mappings = Mappings(storage.device, before_mapping=self._greet)
         self._reads: dict[int, _Read] = {}
         self._waste = bytearray(1)
         self._worker = UcxWorker(storage.device.activate, self._receive)
@@ -63,13 +70,25 @@ class UcxTransport:
         return shard.ucx
 
     async def read(self, source: Source, ranges: Ranges) -> None:
+        await self._mappings.keep(source)
         await self._read_into(self._memory, source, ranges)
 
     async def probe(self, source: Source, span: Span) -> None:
         ranges = Ranges(*np.array([[span.start], [0], [len(span)]]))
+        await self._mappings.keep(source)
         await self._read_into(self._scratch, source, ranges)
 
-    async def _read_into(self, memory: Any, source: Source, ranges: Ranges) -> None:
+    async def _greet(self, source: Source) -> None:
+        """UCX 1.21 never unmaps the first allocation that it meets on a GPU, cache or no cache.
+
+        So that one is made a small one.
+        """
+        ranges = Ranges(*np.array([[0], [0], [_GREETING_BYTES]]))
+        await self._read_into(self._scratch, source, ranges, greeting=True)
+
+    async def _read_into(
+        self, memory: Any, source: Source, ranges: Ranges, greeting: bool = False
+    ) -> None:
         read_id, lengths = secrets.randbits(64 - _INDEX_BITS), ranges.lengths.tolist()
         request = transfer_pb2.SendRequest(
             ranges=transfer_pb2.ReadRequest(
@@ -77,6 +96,7 @@ class UcxTransport:
             ),
             ucx_address=self._worker.address,
             first_tag=read_id << _INDEX_BITS,
+            greeting=greeting,
         )
         self._reads[read_id] = read = _Read(
             memory, _by_tag(request.first_tag, ranges.target.tolist(), lengths)
@@ -104,20 +124,24 @@ class UcxTransport:
         """The owner's side. `check` raises once the ranges may no longer be read."""
         ranges = request.ranges
         parts = list(_by_tag(request.first_tag, list(ranges.offsets), list(ranges.lengths)).items())
+        memory = self._memory
+        if request.greeting:
+            memory, parts = self._greeting, [(request.first_tag, slice(None))]
         for some in Span(0, len(parts)).pieces(_SENDS_AT_ONCE):
             check()
-            job = self._send(request.ucx_address, parts[some.start : some.stop])
+            job = self._send(request.ucx_address, memory, parts[some.start : some.stop])
             await asyncio.wrap_future(self._worker.start(job))
 
     def forget(self, owner_id: str) -> None:
         """The owner makes the connections, and drops those whose peer has gone."""
+        self._mappings.forget(owner_id)
 
-    def _send(self, address: bytes, parts: list[tuple[int, slice]]) -> Job:
+    def _send(self, address: bytes, memory: Any, parts: list[tuple[int, slice]]) -> Job:
         worker = self._worker
         try:
             endpoint = worker.endpoint(address)
             sends = deque(
-                endpoint.tag_send(worker.array(self._memory[part]), worker.tag(tag))
+                endpoint.tag_send(worker.array(memory[part]), worker.tag(tag))
                 for tag, part in parts
             )
         except BUGS:

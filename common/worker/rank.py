@@ -5,7 +5,7 @@ import os
 import secrets
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from splitserve.common.rpc.messages import layout_to_proto
 from splitserve.common.settings import Role, WorkerSettings
 from splitserve.common.tasks import alongside
 from splitserve.common.transfer.leases import Leases
+from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.peers import Peers
 from splitserve.common.transfer.reader import Reader, Receipt
 from splitserve.common.transfer.selection import open_transports
@@ -43,10 +44,11 @@ class Rank:
     leases: Leases
     peers: Peers
     reader: Reader
+    users: MemoryUsers = field(default_factory=MemoryUsers)
 
     @property
     def services(self) -> dict[str, AddService]:
-        transfers = TransferService(self.engine.storage, self.leases, self.transports)
+        transfers = TransferService(self.engine.storage, self.leases, self.transports, self.users)
         return {"splitserve.v1.Transfer": partial(add_TransferServicer_to_server, transfers)}
 
     @property
@@ -98,6 +100,7 @@ class Rank:
                 transport.withdraw()
             self.engine.give_back_cache()
 
+        await self.users.recall(self.settings.peer_timeout)
         await asyncio.wrap_future(self.engine.compute.submit(work))
 
     async def _take_back(self, shard: Shard) -> bytes:

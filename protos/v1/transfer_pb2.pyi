@@ -19,6 +19,54 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class MapRequest(_message.Message):
+    """Asks for a way to map the rank's memory."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LEASE_ID_FIELD_NUMBER: _builtins.int
+    lease_id: _builtins.str
+    """Any lease that has not ended."""
+    def __init__(
+        self,
+        *,
+        lease_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease_id", b"lease_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MapRequest: _TypeAlias = MapRequest  # noqa: Y015
+
+@_typing.final
+class MapResponse(_message.Message):
+    """The offer of the memory, or its recall, which has no fields set."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    IPC_HANDLE_FIELD_NUMBER: _builtins.int
+    MACHINE_ID_FIELD_NUMBER: _builtins.int
+    ipc_handle: _builtins.bytes
+    """A CUDA IPC handle. Empty for host memory."""
+    machine_id: _builtins.str
+    """The machine on which the handle can be opened."""
+    def __init__(
+        self,
+        *,
+        ipc_handle: _builtins.bytes = ...,
+        machine_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ipc_handle", b"ipc_handle", "machine_id", b"machine_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MapResponse: _TypeAlias = MapResponse  # noqa: Y015
+
+@_typing.final
 class ChecksumRequest(_message.Message):
     """Some of a rank's pages."""
 
@@ -183,10 +231,13 @@ class SendRequest(_message.Message):
     RANGES_FIELD_NUMBER: _builtins.int
     UCX_ADDRESS_FIELD_NUMBER: _builtins.int
     FIRST_TAG_FIELD_NUMBER: _builtins.int
+    GREETING_FIELD_NUMBER: _builtins.int
     ucx_address: _builtins.bytes
     """Of the reader's UCX worker."""
     first_tag: _builtins.int
     """Range n has this tag plus n. Its lowest 24 bits are 0."""
+    greeting: _builtins.bool
+    """Asks for one message of 64 KiB of zeros, from outside the rank's memory, in place of the ranges."""
     @_builtins.property
     def ranges(self) -> Global___ReadRequest:
         """They must lie in the lease's blocks."""
@@ -197,10 +248,11 @@ class SendRequest(_message.Message):
         ranges: Global___ReadRequest | None = ...,
         ucx_address: _builtins.bytes = ...,
         first_tag: _builtins.int = ...,
+        greeting: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["ranges", b"ranges"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_tag", b"first_tag", "ranges", b"ranges", "ucx_address", b"ucx_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["first_tag", b"first_tag", "greeting", b"greeting", "ranges", b"ranges", "ucx_address", b"ucx_address"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

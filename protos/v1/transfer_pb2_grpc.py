@@ -50,6 +50,11 @@ class TransferStub:
                 request_serializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumResponse.FromString,
                 _registered_method=True)
+        self.Map = channel.unary_stream(
+                '/splitserve.v1.Transfer/Map',
+                request_serializer=splitserve_dot_v1_dot_transfer__pb2.MapRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_transfer__pb2.MapResponse.FromString,
+                _registered_method=True)
 
 
 class TransferServicer:
@@ -78,6 +83,14 @@ class TransferServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Map(self, request, context):
+        """Lasts while a reader on a GPU has the rank's memory mapped, which outlives the lease. The first
+        message offers the memory. A second recalls it, and the reader cancels once it has let go.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TransferServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +108,11 @@ def add_TransferServicer_to_server(servicer, server):
                     servicer.Checksum,
                     request_deserializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_transfer__pb2.ChecksumResponse.SerializeToString,
+            ),
+            'Map': grpc.unary_stream_rpc_method_handler(
+                    servicer.Map,
+                    request_deserializer=splitserve_dot_v1_dot_transfer__pb2.MapRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_transfer__pb2.MapResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +197,33 @@ class Transfer:
             '/splitserve.v1.Transfer/Checksum',
             splitserve_dot_v1_dot_transfer__pb2.ChecksumRequest.SerializeToString,
             splitserve_dot_v1_dot_transfer__pb2.ChecksumResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Map(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitserve.v1.Transfer/Map',
+            splitserve_dot_v1_dot_transfer__pb2.MapRequest.SerializeToString,
+            splitserve_dot_v1_dot_transfer__pb2.MapResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,10 @@ class TransferStub:
     """The UCX transport. Sends each range as a tagged message, and answers when all have left."""
     Checksum: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ChecksumRequest, _transfer_pb2.ChecksumResponse]
     """Lets a reader check what it has read, by whichever transport."""
+    Map: _grpc.UnaryStreamMultiCallable[_transfer_pb2.MapRequest, _transfer_pb2.MapResponse]
+    """Lasts while a reader on a GPU has the rank's memory mapped, which outlives the lease. The first
+    message offers the memory. A second recalls it, and the reader cancels once it has let go.
+    """
 
 @_typing.type_check_only
 class TransferAsyncStub(TransferStub):
@@ -55,6 +59,10 @@ class TransferAsyncStub(TransferStub):
     """The UCX transport. Sends each range as a tagged message, and answers when all have left."""
     Checksum: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ChecksumRequest, _transfer_pb2.ChecksumResponse]  # type: ignore[assignment]
     """Lets a reader check what it has read, by whichever transport."""
+    Map: _aio.UnaryStreamMultiCallable[_transfer_pb2.MapRequest, _transfer_pb2.MapResponse]  # type: ignore[assignment]
+    """Lasts while a reader on a GPU has the rank's memory mapped, which outlives the lease. The first
+    message offers the memory. A second recalls it, and the reader cancels once it has let go.
+    """
 
 class TransferServicer(metaclass=_abc_1.ABCMeta):
     """Served by every rank of a worker that exports state."""
@@ -84,5 +92,15 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.ChecksumResponse, _abc.Awaitable[_transfer_pb2.ChecksumResponse]]:
         """Lets a reader check what it has read, by whichever transport."""
+
+    @_abc_1.abstractmethod
+    def Map(
+        self,
+        request: _transfer_pb2.MapRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_transfer_pb2.MapResponse], _abc.AsyncIterator[_transfer_pb2.MapResponse]]:
+        """Lasts while a reader on a GPU has the rank's memory mapped, which outlives the lease. The first
+        message offers the memory. A second recalls it, and the reader cancels once it has let go.
+        """
 
 def add_TransferServicer_to_server(servicer: TransferServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
