@@ -22,7 +22,7 @@ _QUICK_SIZES = Sizes(streams=2, context=64, prompt=32, experts=8, narrowing=16)
 _HEADER = ["Op", "Shape", "µs", "Torch", "Torch µs", "Speed-up", "Of bandwidth", "H100 target"]
 
 
-class _Stopwatch:
+class Stopwatch:
     def __init__(self, ops: Ops, quick: bool) -> None:
         self._ops, self._repeats = ops, 3 if quick else 15
         self._on_gpu = ops.device.type == "cuda"
@@ -70,7 +70,7 @@ def main(device: str = "auto", quick: bool = False) -> float:
         ops = load_ops("auto", 1, place, dtype=torch.bfloat16)
     except KernelsMissingError as error:
         sys.exit(f"error: {error}")
-    stopwatch = _Stopwatch(ops, quick)
+    stopwatch = Stopwatch(ops, quick)
     bandwidth = stopwatch.bandwidth()
     machine = torch.cuda.get_device_name(place) if on_gpu else "One CPU thread"
     print(f"{machine}; {ops.name} kernels; {ops.activation_dtype}; {bandwidth / 1e9:.1f} GB/s\n")
@@ -88,7 +88,7 @@ def bytes_per_weight(ops: Ops) -> float:
     return ops.pack(matrix).data.nbytes / matrix.numel()
 
 
-def _measure(case: Case, stopwatch: _Stopwatch, bandwidth: float) -> list[str]:
+def _measure(case: Case, stopwatch: Stopwatch, bandwidth: float) -> list[str]:
     ours = stopwatch.op(case.compute)
     comparison = ["", "", ""]
     if case.peer:
