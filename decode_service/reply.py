@@ -57,7 +57,7 @@ class Reply:
         )
 
     def news(self) -> Iterator[DecodeResponse]:
-        scores = self._first.scores
+        scores, has_route = self._first.scores, False
         for choice in list(self._sent):
             if choice.error is not None:
                 raise choice.error
@@ -65,8 +65,11 @@ class Reply:
                 self._scores_sent += len(part)
                 yield DecodeResponse(prompt_logprobs=logprobs_to_proto(part))
             response = self._progress(choice)
-            if response.token_ids or response.finish_reason:
+            # The route sums over all the choices, which is too dear to repeat for each of them.
+            if response.finish_reason or (response.token_ids and not has_route):
                 self._add_route(response)
+                has_route = True
+            if response.token_ids or response.finish_reason:
                 yield response
 
     def _progress(self, choice: Sequence) -> DecodeResponse:

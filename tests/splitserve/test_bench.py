@@ -10,6 +10,7 @@ from splitserve.bench.peers import contenders
 from splitserve.common.errors import StartupError
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.processes import COMMAND
+from tests.support.programs import REPOSITORY
 
 
 def peer_command(model, *flags):
@@ -133,6 +134,21 @@ def test_the_speculation_benchmark_counts_what_each_proposer_gets_right(tiny):
     assert [name for name, *_ in rows] == ["none", "ngram", "draft"] * 3
     assert all(kept == drafted for name, kept, drafted in rows if name == "draft")
     assert any(int(drafted) for name, _, drafted in rows if name == "draft")
+
+
+@pytest.mark.slow
+def test_the_fairness_benchmark_sends_short_requests_into_both_loads(tiny):
+    flags = "--rounds=1", "--output-tokens=400", "--prompts=300", "--prompt-tokens=900"
+    rows = table_of("fairness", tiny, *flags)
+    assert list(rows) == ["One request with n = 128", "300 prompts of 900 tokens"]
+    assert all(int(steps.split()[0]) >= 1 for _, steps, *_ in rows.values())
+
+
+@pytest.mark.slow
+def test_the_host_benchmark_compares_two_checkouts():
+    rows = table_of("host", "--rounds=1", "--steps=16", "--against", REPOSITORY)
+    assert list(rows) == ["128 of 1000 tokens", "512 of 700 tokens", "512 of 8000 tokens"]
+    assert all(len(cells) == 4 and float(cells[1].split()[0]) > 0 for cells in rows.values())
 
 
 @pytest.mark.slow
