@@ -12,6 +12,7 @@ import grpc
 import httpx
 import pytest
 import transformers
+from packaging.utils import canonicalize_name
 
 from splitserve.common.sampling.params import SamplingParams as EngineParams
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, SamplingParams
@@ -73,6 +74,19 @@ def test_the_routers_image_has_no_torch_and_no_image_runs_as_root():
     assert not [name for name in installed if re.match("torch|nixl|nvidia|triton", name)]
     names = image_name("router"), image_name("cpu")
     assert docker("inspect", "--format={{.Config.User}}", *names).split() == ["65532:65532"] * 2
+
+
+@pytest.mark.parametrize("variant", ["router", "cpu"])
+def test_an_image_holds_the_pinned_versions(variant):
+    code = "import importlib.metadata as m\nfor d in m.distributions(): print(d.name, d.version)"
+    python = ("run", "--rm", "--network=none", "--entrypoint=python")
+    listed = map(str.split, docker(*python, image_name(variant), "-c", code).splitlines())
+    installed = {f"{canonicalize_name(name)}=={at.partition('+')[0]}" for name, at in listed}
+    pins = set(re.findall(r"^\S+==[^\s;]+", (REPOSITORY / "constraints.txt").read_text(), re.M))
+    # A venv brings its own installers, and torch's build chooses its CUDA libraries.
+    unpinned = r"(splitserve|pip|setuptools)==|cuda-|nvidia-"
+    assert [package for package in installed - pins if not re.match(unpinned, package)] == []
+    assert any(package.startswith("tokenizers==") for package in installed)
 
 
 class TestOneFleet:
