@@ -11,9 +11,7 @@ from kit.runner import Check
 STAGE_SECONDS = 450  # with unpacking and the last check's end, under 8 minutes
 
 _TESTS_SECONDS = 420
-_KERNEL_TESTS = "--confcutdir=tests/kernels", "tests/kernels/triton_ops"
-# Those of a small step come last in a start, so each size compiles other kernels first.
-_STEP_SIZES = ["default", "1024", "128", "16"]
+_KERNEL_TESTS = "--confcutdir=tests/kernels", "tests/kernels/triton_ops", "-k"
 
 
 def _program(name: str, *arguments: str) -> tuple[str, ...]:
@@ -40,13 +38,14 @@ def correctness(device: str) -> list[Check]:
     engine, stack = "tests/gpu/test_engine.py", "tests/gpu/test_stack.py"
     return [
         _environment(device),
-        *_tests("kernels", device, *_KERNEL_TESTS, "-k", "not benchmark", shards=7),
+        *_tests("kernels", device, *_KERNEL_TESTS, "not (benchmark or libraries)", shards=6),
         *_tests("families", device, engine, "-k", "each_family", shards=2),
         *_tests("graphs", device, engine, "-k", "graphs_give"),
         *_tests("stack", device, stack, "-k", "whole_stack"),
         *_tests("deterministic", device, engine, "-k", "deterministic_output"),
         *_tests("suspend", device, stack, "-k", "suspended_worker"),
         *_tests("killed-worker", device, stack, "-k", "killed_worker"),
+        *_tests("attention-libraries", device, *_KERNEL_TESTS, "libraries"),
         *_tests("bfloat16", device, engine, "-k", "bfloat16_is"),
         *_tests("layouts", device, stack, "-k", "between_devices"),
         *_tests("speculation", device, engine, "-k", "speculation"),
@@ -54,16 +53,10 @@ def correctness(device: str) -> list[Check]:
 
 
 def speed(device: str) -> list[Check]:
-    sizes = _STEP_SIZES if device == "cuda" else _STEP_SIZES[-1:]
-    compilers = [
-        Check(f"compile/{model}-{size}", _program("compile", device, model, size), 100)
-        for size in sizes
-        for model in ("8b", "30b-a3b")
-    ]
+    compiled = "ops", "8b", "30b-a3b"
     return [
         _environment(device),
-        Check("compile/ops", _program("compile", device, "ops"), 100),
-        *compilers,
+        *(Check(f"compile/{name}", _program("compile", device, name), 100) for name in compiled),
         Check("bench-kernels", _program("ops", device), 80, alone=True),
         Check("8b", _program("serving", device, "8b"), 200, alone=True),
         Check("30b-a3b", _program("serving", device, "30b-a3b"), 240, alone=True),

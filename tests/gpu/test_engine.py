@@ -7,7 +7,7 @@ import torch
 
 from splitserve.common.sampling.params import SamplingParams
 from tests.support import speculation
-from tests.support.checkpoints import TINY
+from tests.support.checkpoints import TINY, save_tiny_checkpoint
 from tests.support.engines import make_engine, random_prompt, run_in_loop
 from tests.support.oracle import Oracle
 from tests.support.workers import assert_close_outputs, outputs_of_sequences
@@ -26,8 +26,9 @@ def run(folder, requests=REQUESTS, **settings):
 
 
 @pytest.mark.parametrize("family", TINY)
-def test_each_family_gives_the_tokens_of_transformers(models, device, family):
-    folder = models.target(family)
+def test_each_family_gives_the_tokens_of_transformers(tmp_path, device, family):
+    # transformers 5.17 ignores the groups in Mamba2's norm. Nemotron-H has groups too.
+    folder = save_tiny_checkpoint(tmp_path, family, **{"mamba2": {"n_groups": 1}}.get(family, {}))
     assert_close_outputs(run(folder, device=device), Oracle(folder).outputs(REQUESTS))
 
 
@@ -67,6 +68,8 @@ def test_bfloat16_is_about_as_close_to_float32_as_on_the_cpu(models, device, fam
 
 @pytest.mark.parametrize("kind", ["ngram", "draft", "eagle3"])
 def test_speculation_changes_no_bit(models, device, kind):
+    if kind == "eagle3":
+        pytest.importorskip("speculators")  # which makes the head, and is not in the kit
     folder, requests = models.target("llama"), speculation.REQUESTS
     options = {"device": device, "deterministic": True}
     drafting = {"speculate": models.flag(kind), "speculate_always": True}

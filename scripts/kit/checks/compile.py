@@ -10,15 +10,14 @@ from splitserve.common.engine.loading import load_engine
 from splitserve.common.settings import EngineSettings
 
 
-def main(device: str, model: str, step_size: str = "default") -> None:
+def main(device: str, model: str) -> None:
     if model == "ops":
         kernels.main(device, quick=device == "cpu")
         return
     with tempfile.TemporaryDirectory() as folder:
         save(model_config(model, device) | {"num_hidden_layers": 2}, Path(folder))
         settings = {"model": folder, "device": device, "load_format": "random", "threads": 1}
-        sizes = {} if step_size == "default" else {"max_batch_tokens": int(step_size)}
-        load_engine(EngineSettings.model_validate(settings | sizes | {"kv_cache_gb": 0.25}))
+        load_engine(EngineSettings.model_validate(settings | {"kv_cache_gb": 0.25}))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import pytest
 
 from kit.results import read_lines, report
 
+pytest.register_assert_rewrite("tests.support")  # so that a failure shows its values
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     for name in ("device", "shard", "journal"):

@@ -38,7 +38,7 @@ class _Sample:
     step_seconds: float
 
 
-_SIZES = {"cuda": _Sizes(256, 8192, 768), "cpu": _Sizes(8, 512, 2048, 16)}
+_SIZES = {"cuda": _Sizes(256, 8192, 768), "cpu": _Sizes(8, 512, 1536, 16)}
 _TARGETED_MODEL = "8b"
 _ROUNDS = 3
 _SAMPLE_SECONDS = 0.2
