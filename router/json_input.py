@@ -57,10 +57,10 @@ def read_object(text: str, field: str, counter: ValueCounter | None = None) -> J
     return value
 
 
-def check_document(document: Json, field: str) -> None:
+def check_document(document: Json, field: str, max_bytes: int = MAX_DOCUMENT_BYTES) -> None:
     """For the free-form parts of a request: schemas and template variables."""
     try:
-        check_size(len(to_json(document)), field)
+        check_size(len(to_json(document)), field, max_bytes)
     except ValueError as error:
         raise InvalidRequestError(field, f"is not valid JSON: {error}") from None
     level: list[Any] = [document]
@@ -71,6 +71,6 @@ def check_document(document: Json, field: str) -> None:
         raise InvalidRequestError(field, f"may be nested {MAX_DOCUMENT_DEPTH} levels deep at most")
 
 
-def check_size(size: int, field: str) -> None:
-    if size > MAX_DOCUMENT_BYTES:
-        raise InvalidRequestError(field, f"may have {MAX_DOCUMENT_BYTES} bytes at most, not {size}")
+def check_size(size: int, field: str, max_bytes: int = MAX_DOCUMENT_BYTES) -> None:
+    if size > max_bytes:
+        raise InvalidRequestError(field, f"may have {max_bytes} bytes at most, not {size}")

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 
 from splitserve.common.errors import InvalidRequestError
 from splitserve.router.conversation import Tool
-from splitserve.router.grammar.forms import Form
+from splitserve.router.grammar.forms import MAX_GRAMMAR_BYTES, Form
 from splitserve.router.grammar.literals import quote
 from splitserve.router.json_input import Json
 from splitserve.router.text.markup import ARGS, CALL_ID, THINK, UNTHINK, Markup, ToolFormat
 from splitserve.router.text.tokenizer import Tokenizer
-
-MAX_GRAMMAR_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +27,8 @@ def draft_grammar(form: Form | None, markup: Markup, tokenizer: Tokenizer) -> Dr
         return None
     field = "tools" if form is None else form.field
     grammars = _Assembly(markup, tokenizer).grammars(form)
-    if len(json.dumps(grammars, ensure_ascii=False).encode()) > MAX_GRAMMAR_BYTES:
+    compact = json.dumps(grammars, ensure_ascii=False, separators=(",", ":"))
+    if len(compact.encode()) > MAX_GRAMMAR_BYTES:
         raise InvalidRequestError(field, f"may have {MAX_GRAMMAR_BYTES} bytes in all")
     ids = {marker: tokenizer.added_id(marker) for marker in markup.markers}
     markers = {marker: token for marker, token in ids.items() if token is not None}

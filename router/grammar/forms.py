@@ -5,7 +5,15 @@ from typing import Self
 
 from splitserve.common.errors import InvalidRequestError
 from splitserve.router.grammar.literals import quote
-from splitserve.router.json_input import Json, check_document, check_size, read_object
+from splitserve.router.json_input import (
+    MAX_DOCUMENT_BYTES,
+    Json,
+    check_document,
+    check_size,
+    read_object,
+)
+
+MAX_GRAMMAR_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,8 +28,8 @@ class Form:
     @classmethod
     def json_schema(cls, field: str, schema: Json | str) -> Self:
         if isinstance(schema, str):
-            schema = read_object(_bounded(schema, field), field)
-        check_document(schema, field)
+            schema = read_object(_bounded(schema, field, MAX_GRAMMAR_BYTES), field)
+        check_document(schema, field, MAX_GRAMMAR_BYTES)
         return cls(field, {"schema": schema})
 
     @classmethod
@@ -40,9 +48,9 @@ class Form:
         return cls(field, {"source": _bounded(source, field)})
 
 
-def _bounded(text: str, field: str) -> str:
+def _bounded(text: str, field: str, max_bytes: int = MAX_DOCUMENT_BYTES) -> str:
     try:
-        check_size(len(text.encode()), field)
+        check_size(len(text.encode()), field, max_bytes)
     except UnicodeEncodeError:
         raise InvalidRequestError(field, "holds a lone surrogate") from None
     return text

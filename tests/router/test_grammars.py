@@ -147,6 +147,13 @@ def test_the_deepest_schema_allowed_compiles(families):
         Form.json_schema("f", nested(65))
 
 
+def test_a_replys_schema_may_have_a_mebibyte(families):
+    form = Form.json_schema("f", {"const": 1, "description": "a" * (2**20 - 1000)})
+    assert families["hermes"].accepted(families["hermes"].prepare(form), "1") == [True]
+    with pytest.raises(InvalidRequestError, match="1048576 bytes"):
+        Form.json_schema("f", {"description": "a" * 2**20})
+
+
 def define(draft):
     return asyncio.run(checker.GrammarChecker().define(draft))
 
