@@ -185,7 +185,7 @@ def _load_model(
     collectives: Collectives,
     taps: tuple[int, ...],
 ) -> tuple[Decoder, Loader]:
-    weights: Weights = RandomWeights()
+    weights: Weights = RandomWeights(ops.device)
     what = "its part of the weights"
     if settings.load_format != "random":
         files = checkpoint.weight_files()
