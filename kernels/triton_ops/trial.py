@@ -24,7 +24,7 @@ from splitserve.kernels.triton_ops.unpaged_attention import UnpagedAttention
 # Attention is a small part of a prompt that is shorter than these.
 PROMPTS = 8192, 4096, 2048, 1024
 _LEAST_GAIN = 1.03
-_TOLERANCE = 0.03  # of a head's norm. Rounding gives a fifth of it, and a wrong mask far more
+_TOLERANCE = 0.03  # of a head's norm: well above 16-bit rounding, and below a wrong mask
 _REPLAYS = 10
 
 
