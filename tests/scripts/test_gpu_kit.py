@@ -138,9 +138,11 @@ def test_checks_run_side_by_side_and_a_timed_one_runs_alone(run, check, tmp_path
 def test_a_test_that_kills_its_process_costs_no_other_test(kit, run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "test_faulty.py").write_text(FAULTY_TESTS)
-    arguments = "-m", "kit.checks.tests", "cpu", "0", "1", "test_faulty.py"
+    (tmp_path / "test_broken.py").write_text("import what_the_host_lacks")
+    arguments = "-m", "kit.checks.tests", "cpu", "0", "1", "."
     _, lines = run(kit.runner.Check("tests", arguments, 200))
     assert statuses(lines) == ["failed"]
+    assert "No module named 'what_the_host_lacks'" in (tmp_path / "stage.log").read_text()
     assert figures(lines["tests"]) == {
         "test_faulty.py::test_wrong": "AssertionError: assert 1 == 2",
         "test_faulty.py::test_abort": "its process crashed or hung",

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kit.results import read_lines, report
+from kit import results
 
 pytest.register_assert_rewrite("tests.support")  # so that a failure shows its values
 
@@ -28,8 +28,13 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Func
                 firsts.setdefault(item.function, item)
         chosen = list(firsts.values())
     shard, shards = map(int, config.option.kit_shard.split("/"))
-    begun = dict(read_lines(Path(config.option.kit_journal)))
+    begun = dict(results.read_lines(Path(config.option.kit_journal)))
     items[:] = [item for item in chosen[shard::shards] if item.nodeid not in begun]
+
+
+def pytest_collectreport(report: pytest.CollectReport) -> None:
+    if report.failed:
+        print(report.longreprtext, file=sys.__stdout__)
 
 
 def pytest_runtest_protocol(item: pytest.Item) -> None:
@@ -44,7 +49,7 @@ def pytest_runtest_makereport(
     if result.when == "call" or not result.passed:
         _note(item, result.outcome)
     if result.failed:
-        report(item.nodeid, call.excinfo.exconly()[:300] if call.excinfo else "failed")
+        results.report(item.nodeid, call.excinfo.exconly()[:300] if call.excinfo else "failed")
         # Now, as the check's deadline may come before pytest's summary.
         print(f"\n{result.longreprtext}\n{result.capstdout}{result.capstderr}", file=sys.__stdout__)
         if _gpu_has_faulted():

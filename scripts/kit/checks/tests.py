@@ -13,29 +13,22 @@ from pathlib import Path
 from kit.results import read_lines, report
 from kit.runner import SKIPPED
 
-_TEST_SECONDS = 240  # the first ones compile for all the others
+_TEST_SECONDS = {"cuda": 180, "cpu": 0}  # a rehearsal has only the check's deadline, which scales
+_PYTEST_OPTIONS = [
+    *("-o", "addopts=--import-mode=importlib", "-p", "no:cacheprovider"),
+    *("-p", "kit.checks.pytest_plugin", "-p", "pytest_timeout"),
+    *("-v", "--tb=short", "--no-summary", "--continue-on-collection-errors"),
+    "--timeout-method=thread",  # a signal would not interrupt a wait for the GPU
+]
 _INTERRUPTED = 2  # pytest's status
 
 
 def main(device: str, shard: str, shards: str, *selection: str) -> int:
     with tempfile.NamedTemporaryFile() as file:
         journal = Path(file.name)
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            "pytest",
-            *selection,
-            "-v",
-            "--tb=short",
-            "--no-summary",
-        ]
-        command += ["-o", "addopts=--import-mode=importlib", "-p", "no:cacheprovider"]
-        command += ["-p", "pytest_timeout", "-p", "kit.checks.pytest_plugin"]
+        command = [sys.executable, "-P", "-m", "pytest", *selection, *_PYTEST_OPTIONS]
         command += [f"--kit-device={device}", f"--kit-shard={shard}/{shards}"]
-        command += [f"--kit-journal={journal}"]
-        # A signal would not interrupt a wait for the GPU. A rehearsal has the check's deadline.
-        command += [f"--timeout={_TEST_SECONDS * (device == 'cuda')}", "--timeout-method=thread"]
+        command += [f"--kit-journal={journal}", f"--timeout={_TEST_SECONDS[device]}"]
         outcomes: dict[str, str] = {}
         while True:
             status, before = subprocess.run(command).returncode, len(outcomes)
