@@ -5,7 +5,7 @@ import sys
 import tempfile
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from os import environ
 from pathlib import Path
 
@@ -25,6 +25,7 @@ class Check:
     seconds: float
     alone: bool = False  # it measures time or free memory
     required: bool = False  # nothing after it can work if it fails
+    variables: dict[str, str] = field(default_factory=dict)
 
     @property
     def group(self) -> str:
@@ -38,10 +39,11 @@ class _Running:
         self._folder = tempfile.TemporaryDirectory(prefix="kit", ignore_cleanup_errors=True)
         self._log, self._report = (Path(self._folder.name, name) for name in ("log", "report"))
         self._report.touch()
+        own = {REPORT_VARIABLE: str(self._report), "TMPDIR": self._folder.name}
         with self._log.open("ab") as log:
             self._keeper = subprocess.Popen(
                 [sys.executable, "-P", keeper.__file__, sys.executable, "-P", *check.arguments],
-                env=environ | {REPORT_VARIABLE: str(self._report), "TMPDIR": self._folder.name},
+                env=environ | check.variables | own,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

@@ -64,8 +64,9 @@ def speed(device: str) -> list[Check]:
 
 
 def handoff(device: str) -> list[Check]:
-    def read(name: str, transport: str, *decode_flags: str) -> Check:
-        return Check(name, _program("handoff", device, transport, *decode_flags), 180, alone=True)
+    def read(name: str, transport: str, *decode_flags: str, **variables: str) -> Check:
+        program = _program("handoff", device, transport, *decode_flags)
+        return Check(name, program, 180, alone=True, variables=variables)
 
     memory = _program("tests", device, "0", "1", "tests/gpu/test_stack.py", "-k", "is_freed")
     return [
@@ -74,6 +75,7 @@ def handoff(device: str) -> list[Check]:
         read("grpc", "grpc"),
         read("ucx", "ucx"),
         Check("freed-memory", memory, 180, alone=True),
+        read("nixl-ipc-cache", "nixl", UCX_CUDA_IPC_CACHE="y"),
         read("converted/blocks", "nixl", "--block-size=64"),
         read("converted/fp8", "nixl", "--kv-dtype=fp8"),
     ]

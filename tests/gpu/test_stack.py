@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 
+from splitserve.common.machine import rdma_devices
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.engines import random_prompt
 from tests.support.oracle import Oracle
@@ -101,6 +102,8 @@ def test_the_whole_stack_hands_off_in_the_devices_memory(models, device, family)
 def test_a_hybrid_is_handed_off_between_devices(hybrid, device, gpus, source, target, transport):
     if device == "cuda" and torch.cuda.device_count() < gpus:
         pytest.skip(f"it needs {gpus} GPUs")
+    if (device, target) == ("cuda", "--device cpu") and not rdma_devices():
+        transport = "grpc"
     with Workers(hybrid, f"--device {device} {SMALL}") as start:
         prefill, decode = start("prefill", source), start("decode", target)
         replies = decode.generate(REQUESTS, prefill, at_once=5)
