@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from functools import cache
 from itertools import chain
 
@@ -39,6 +40,9 @@ class Tokenizer:
         self._is_byte_level = '"ByteLevel"' in decoder
         self._has_byte_fallback = '"ByteFallback"' in decoder
         self._anchor = backend.encode("a", add_special_tokens=False).ids
+        # Each of its tokens can pass for a word: BPE's are right if all pairs of neighbours are.
+        words = set(backend.encode("a b", add_special_tokens=False).word_ids)
+        self._is_wordless_bpe = isinstance(backend.model, tokenizers.models.BPE) and len(words) == 1
         self.token_bytes = cache(self._token_bytes)
         self.first_token_bytes = cache(self._first_token_bytes)
         # As SentencePiece does, having put one before the text that it encoded.
@@ -62,10 +66,11 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         return list(self._encoding(text, add_special_tokens).ids)
 
-    def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """The ids, with no special tokens added, and where each stands in the text."""
+    def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]], Sequence[int | None]]:
+        """The ids, with no special tokens added, where each stands in the text, and its word."""
         [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
-        return encoding.ids, encoding.offsets
+        words = range(len(encoding)) if self._is_wordless_bpe else encoding.word_ids
+        return encoding.ids, encoding.offsets, words
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of the text begins in it, however the tokenizer normalises it."""

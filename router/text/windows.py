@@ -1,11 +1,14 @@
 """Tokenises a long text a window at a time, as the tokenizer needs over 100 bytes a character.
 
 Near a window's edges its tokens may not be those of the whole text. So windows overlap, and are
-joined only where both have the same tokens at the same places.
+joined only where both have the same tokens at the same places. Inside a long word, such as a run
+of one character, they can agree and both be wrong, as its first tokens may depend on its end. Such
+a joint is good enough for counting, and a text that then fits is tokenised whole.
 """
 
 from array import array
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,6 +24,7 @@ class _Window:
     stop: int
     ids: list[int]
     spans: list[tuple[int, int]]  # from `start`
+    words: Sequence[int | None]
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, text: str, start: int, size: int) -> Self:
@@ -30,9 +34,12 @@ class _Window:
         """Of the first token that begins there or later."""
         return bisect_left(self.spans, place - self.start, key=lambda span: span[0])
 
-    def tokens_between(self, start: int, stop: int) -> list[tuple[int, int]]:
-        indexes = range(self.index_at(start), self.index_at(stop))
-        return [(self.ids[index], self.start + self.spans[index][0]) for index in indexes]
+    def tokens_between(self, start: int, stop: int) -> list[tuple[int, int, bool]]:
+        """Each one's id, its place, and whether it begins a word."""
+        return [
+            (self.ids[i], self.start + self.spans[i][0], self.words[i] != self.words[i - 1])
+            for i in range(self.index_at(start), self.index_at(stop))
+        ]
 
 
 def encode_within(
@@ -41,7 +48,7 @@ def encode_within(
     """What `Tokenizer.encode` gives, or None once it is clear that there are over `most_tokens`."""
     if len(text) <= WINDOW:
         return tokenizer.encode(text, add_special_tokens)
-    ids = array("I")
+    ids, is_exact = array("I"), True
     window, taken = _Window.of(tokenizer, text, 0, WINDOW), 0
     while window.stop < len(text):
         joint, trusted = window.stop - OVERLAP * 3 // 4, window.stop - OVERLAP // 4
@@ -52,10 +59,13 @@ def encode_within(
         following = _Window.of(tokenizer, text, first[0][1] if first else joint, WINDOW)
         shared = window.tokens_between(joint, trusted)
         if shared and shared == following.tokens_between(joint, trusted):
+            is_exact &= sum(begins_word for _, _, begins_word in shared) > 1  # it has a whole word
             ids.extend(window.ids[taken : window.index_at(joint)])
             window, taken = following, following.index_at(joint)
         else:
             window = _Window.of(tokenizer, text, window.start, 2 * (window.stop - window.start))
+    if not is_exact:
+        return tokenizer.encode(text, add_special_tokens)
     ids.extend(window.ids[taken:])
     before, after = _added_around(tokenizer) if add_special_tokens else ([], [])
     return [*before, *ids, *after]

@@ -1,6 +1,7 @@
 """Long texts are tokenised a window at a time, with the same result."""
 
 import dataclasses
+from itertools import product
 
 import pytest
 import tokenizers
@@ -72,6 +73,44 @@ def test_windows_give_the_tokens_of_the_whole_text(tokenizer, runs, special):
         patch.setattr(windows, "WINDOW", 512)
         patch.setattr(windows, "OVERLAP", 256)
         assert windows.encode_within(tokenizer, text, special, len(whole)) == whole
+
+
+def unigram():
+    """A run of dashes begins with what is left over from its threes."""
+    vocabulary = [("<unk>", 0), ("▁", -4), ("a", -1), ("▁-", -1), ("▁--", -1), ("---", -1)]
+    backend = tokenizers.Tokenizer(models.Unigram([*vocabulary, ("-", -64)], unk_id=0))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace()
+    return backend
+
+
+def blank_lines():
+    """As in Llama 3 and Qwen, spaces join the line break before them only if another follows."""
+    backend = tokenizers.Tokenizer(models.BPE({"a": 0, " ": 1, "\n": 2, "\n ": 3}, [("\n", " ")]))
+    words = tokenizers.Regex(r" ?\p{L}+|\s*[\r\n]+|\s+(?!\S)|\s+")
+    backend.pre_tokenizer = pre_tokenizers.Split(words, "isolated")
+    return backend
+
+
+@pytest.mark.parametrize(
+    ("make", "around", "piece"), [(unigram, " ", "-"), (blank_lines, "\n", " ")]
+)
+def test_a_long_word_whose_start_depends_on_its_end_is_read_whole(monkeypatch, make, around, piece):
+    monkeypatch.setattr(windows, "WINDOW", 512)
+    monkeypatch.setattr(windows, "OVERLAP", 256)
+    tokenizer = Tokenizer(make())
+    for words, length in product((10, 100, 180), (400, 401, 402, 2000, 2001, 2002)):
+        text = " a" * words + around + piece * length + around + " a" * 400
+        whole = tokenizer.encode(text, False)
+        assert windows.encode_within(tokenizer, text, False, len(whole)) == whole
+
+
+def test_a_bpe_that_splits_no_words_is_still_read_in_windows(monkeypatch):
+    backend = tokenizers.Tokenizer(models.BPE({"a": 0, " ": 1, " a": 2}, [(" ", "a")]))
+    tokenizer = Tokenizer(backend)
+    monkeypatch.setattr(tokenizer, "_backend", counted := CountingBackend(backend))
+    count = windows.WINDOW
+    assert windows.encode_within(tokenizer, " a" * count, False, count) == [2] * count
+    assert max(counted.lengths) == windows.WINDOW
 
 
 class CountingBackend:
