@@ -34,6 +34,7 @@ class Choice:
         self._index = index
         self._min_tokens = params.min_tokens
         self._tokenizer = tokenizer
+        self._shows_stop = request.include_stop_str_in_output
         self._stop_ids = params.stop_token_ids
         self._skipped = tokenizer.specials if request.skip_special_tokens else {}
         self._markers = {tokenizer.added_id(marker) for marker in prepared.markup.markers}
@@ -72,7 +73,8 @@ class Choice:
         return response
 
     def _text_of(self, token: int) -> str:
-        if token in self._stop_ids or (token in self._skipped and token not in self._markers):
+        is_trimmed = token in self._stop_ids and (self._parser.in_markup or not self._shows_stop)
+        if is_trimmed or (token in self._skipped and token not in self._markers):
             return "" if self._parser.in_markup else self._stand_ins.get(token, "")
         if self._is_first:
             self._is_first = False

@@ -150,10 +150,11 @@ def _stops(
     if not request.stop or markup.must_call:  # which leaves the reply no answer to stop
         return Stops()
     markers = markup.markers
+    trimmed = () if request.include_stop_str_in_output else stop_ids
     hidden = {
         token: spelling
         for token, spelling in tokenizer.specials.items()
-        if token in stop_ids or (request.skip_special_tokens and spelling not in markers)
+        if token in trimmed or (request.skip_special_tokens and spelling not in markers)
     }
     return Stops.of(request.stop, request.include_stop_str_in_output, hidden)
 

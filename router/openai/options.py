@@ -80,7 +80,7 @@ class GenerationBody(FormFields, Body):
     ignore_eos: bool | None = None
     """Go on past the model's end-of-sequence tokens."""
     include_stop_str_in_output: bool | None = None
-    """The text ends after the stop string."""
+    """The text ends after the stop string or stop token."""
     skip_special_tokens: bool | None = None
     """Leave special tokens out of the text. Default: true."""
     add_special_tokens: bool | None = None

@@ -50,6 +50,17 @@ async def test_a_hidden_token_matches_only_a_string_that_spells_all_of_it(
     assert (choice["text"], choice["generated"]) == (text, generated)
 
 
+@pytest.mark.parametrize("field", ["include_stop_str_in_output", "no_stop_trim"])
+async def test_a_stop_token_is_kept_on_request_unless_it_is_a_skipped_special(model, field):
+    tokens = spelled(model, "12")
+    for keep, text in ((False, "1"), (True, "12")):
+        options = {"stop_token_ids": tokens[-1:], field: keep}
+        assert (await only_choice(model, tokens, prompt="a", **options))["text"] == text
+    for skip, text in ((True, "1"), (False, "1</s>")):
+        options = {"skip_special_tokens": skip, field: True}
+        assert (await only_choice(model, "1", prompt="a", **options))["text"] == text
+
+
 async def test_a_special_token_spelled_by_ordinary_ones_stops_too(model):
     choice = await only_choice(model, spelled(model, "1<s>2"), prompt="a", stop="<s>")
     assert (choice["text"], choice["finish_reason"]) == ("1", "stop")
