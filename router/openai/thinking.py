@@ -14,13 +14,12 @@ from splitserve.router.openai.schema import Body, Object
 from splitserve.router.openai.unsupported import OF_THINKING_OPTIONS, Table
 from splitserve.router.served_model import ServedModel
 from splitserve.router.text.chat_template import ChatTemplate
-from splitserve.router.text.markup import UNTHINK
+from splitserve.router.text.markup import THINKING_SWITCHES, UNTHINK
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _USUAL: Effort = "medium"  # OpenAI's default, and so however a model thinks when left to itself
 _LEVELS = ("low", "high")
-_SWITCHES = ("enable_thinking", "thinking")  # Qwen's name and DeepSeek's
 
 
 class ThinkingOptions(Object):
@@ -69,7 +68,9 @@ def _variables(field: str, effort: Effort, model: ServedModel, given: Json) -> J
     """A template ignores variables that it does not know, so a sample shows what they do."""
     if (template := model.chat_template) is None:
         return given
-    variables = dict.fromkeys(_SWITCHES, effort != "none") | {"reasoning_effort": effort} | given
+    variables = (
+        dict.fromkeys(THINKING_SWITCHES, effort != "none") | {"reasoning_effort": effort} | given
+    )
     sample = _sample(template, variables)
     if sample is None:
         raise UnsupportedError(field, f"this model's chat template does not take {effort!r}")

@@ -79,7 +79,7 @@ class _Renderer:
         variables = chat.template_kwargs | {"add_generation_prompt": False}
         return continued_prompt(
             last,
-            self._traits.thinking,
+            self._traits,
             lambda final: self._whole([*before, final], tools, variables, continued=True),
         )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from splitserve.common.errors import InvalidRequestError
 from splitserve.router.json_input import Json
-from splitserve.router.text.history import PastThinking, inline_thinking
+from splitserve.router.text.history import Traits, inline_thinking
 from splitserve.router.text.markup import THINK, UNTHINK
 
 # Renders the conversation with this as its last message.
@@ -15,9 +15,9 @@ Render = Callable[[Json], str]
 _NO_THINKING = re.compile(rf"({THINK}\s*)?{UNTHINK}\s*\Z")
 
 
-def continued_prompt(message: Json, thinking: PastThinking, render: Render) -> str:
+def continued_prompt(message: Json, traits: Traits, render: Render) -> str:
     if "reasoning_content" in message:
-        if thinking != "inline" and (prompt := _with_thinking_in_its_field(message, render)):
+        if traits.thinking != "inline" and (prompt := _with_thinking_in_its_field(message, render)):
             return prompt
         thought = f"{THINK}\n{message['reasoning_content']}"
         content = inline_thinking(message)["content"] if message["content"] else thought
@@ -31,7 +31,11 @@ def continued_prompt(message: Json, thinking: PastThinking, render: Render) -> s
         raise InvalidRequestError("continue_final_message", "the template leaves it out")
     prompt, trims = cut
     if has_thinking:
-        prompt = _NO_THINKING.sub("" if opens else r"\1", prompt) + content
+        prompt = _NO_THINKING.sub("" if opens else r"\1", prompt)
+        # Such a model writes only the end of its thinking, as the prompt has opened it.
+        if THINK not in content and not prompt.rstrip().endswith(THINK):
+            prompt += traits.thinking_opener
+        prompt += content
     return prompt.rstrip() if trims else prompt
 
 

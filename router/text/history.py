@@ -31,7 +31,9 @@ class Traits:
     short_ids: bool = False  # nine letters and digits
     shows_ids: bool = True
     nameless_roles: frozenset[str] = frozenset()
+    describes_parameters: bool = False
     thinking: PastThinking = "field"
+    thinking_opener: str = ""  # what ends the prompt of a new reply, if that opens its thinking
     call_format: ToolFormat = HERMES  # of calls that are written as text
 
     # How the messages are arranged.

@@ -7,6 +7,7 @@ from splitserve.router.conversation import Tool
 
 THINK, UNTHINK = "<think>", "</think>"
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
+THINKING_SWITCHES = ("enable_thinking", "thinking")  # in Qwen's templates and in DeepSeek's
 
 # "begun": the chat template has opened the thinking, so the model only closes it.
 Thinking = Literal["never", "optional", "begun"]

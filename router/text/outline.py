@@ -4,6 +4,7 @@ The prompt itself cannot tell, as templates trim and escape, and one text may oc
 """
 
 import re
+from collections.abc import Iterator
 
 from splitserve.router.json_input import Json
 from splitserve.router.text.history import Traits, called_tools, names_a_speaker
@@ -16,6 +17,7 @@ class Outline:
 
     def __init__(self, messages: list[Json], tools: list[Json], traits: Traits) -> None:
         self._thinking_is_content = traits.thinking == "inline"
+        self._describes_parameters = traits.describes_parameters
         self._pieces: dict[str, str] = {}
         self._called = called_tools(messages)
         self.tools = [self._tool(tool["function"]) for tool in tools]
@@ -35,8 +37,13 @@ class Outline:
         name = function["name"]
         function = function | {"description": self._mark(f"the tool {name}")}
         if function["parameters"].get("properties"):
-            parameter = {self._mark(f"the parameters of {name}"): {"type": "string"}}
-            function["parameters"] = {"type": "object", "properties": parameter}
+            properties = {self._mark(f"the parameters of {name}"): {"type": "string"}}
+            # A template may take a parameter that is called "type" for the keyword, and skip it.
+            for key in _names_in(function["parameters"]) if self._describes_parameters else ():
+                if key not in properties:
+                    mark = self._mark(f"the parameter {key:.100} of {name}")
+                    properties[key] = {"type": "string", "description": mark}
+            function["parameters"] = {"type": "object", "properties": properties}
         return {"type": "function", "function": function}
 
     def _message(self, message: Json, place: str) -> Json:
@@ -55,3 +62,13 @@ class Outline:
     def _call(self, call: Json, place: str) -> Json:
         mark = self._mark(f"a tool call of {place}")
         return call | {"function": call["function"] | {"arguments": f'{{"a": "{mark}"}}'}}
+
+
+def _names_in(schema: object) -> Iterator[str]:
+    """Of the properties of an object, and of the objects and arrays in it."""
+    if isinstance(schema, dict):
+        if isinstance(properties := schema.get("properties"), dict):
+            for name, inner in properties.items():
+                yield name
+                yield from _names_in(inner)
+        yield from _names_in(schema.get("items"))

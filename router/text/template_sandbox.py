@@ -1,6 +1,9 @@
 """Runs a chat template in the Jinja environment that `transformers` gives it."""
 
+import itertools
 import json
+from collections.abc import Iterator
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
 
@@ -10,7 +13,12 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from splitserve.common.errors import InvalidRequestError
 from splitserve.router.json_input import Json
+
+# Some templates look through all the messages for each one, and a thread cannot be stopped.
+MAX_LOOKUPS = 2**23
+_lookups: ContextVar[Iterator[int]] = ContextVar("lookups")
 
 
 class TemplateError(Exception):
@@ -42,15 +50,26 @@ class Sandbox:
             raise CrashError(f"has an error on line {error.lineno} ({error.message})") from None
 
     def render(self, variables: Json) -> str:
+        counting = _lookups.set(itertools.count())
         try:
             return self._template.render({"documents": None} | variables)
-        except RefusalError:
+        except (RefusalError, InvalidRequestError):
             raise
         except Exception as error:  # a template is a program, and can fail in any way
             raise CrashError(f"fails with {type(error).__name__}: {error!s:.500}") from error
+        finally:
+            _lookups.reset(counting)
 
 
 class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _count_lookup()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _count_lookup()
+        return super().getitem(obj, argument)
+
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Templates written for other engines keep a queue of call ids in a list."""
         is_queue = type(obj) is list and attr in ("append", "pop")
@@ -65,6 +84,14 @@ class _GenerationTag(Extension):
     def parse(self, parser: Parser) -> list[Node]:
         next(parser.stream)
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _count_lookup() -> None:
+    # Jinja also looks up constants while it compiles, outside any rendering.
+    if (lookups := _lookups.get(None)) and next(lookups) >= MAX_LOOKUPS:
+        raise InvalidRequestError(
+            "messages", f"the chat template needs over {MAX_LOOKUPS} steps for these. Send fewer"
+        )
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:

@@ -15,6 +15,8 @@ from splitserve.router.text.markup import (
     LLAMA3,
     MISTRAL,
     MISTRAL_WITH_ARGS,
+    THINK,
+    THINKING_SWITCHES,
     ToolFormat,
 )
 from splitserve.router.text.outline import Outline
@@ -27,6 +29,7 @@ _SIGNS = {
     "llama3": r'\{\s*"name":\s*"probe_call",\s*"parameters"',
 }
 _SIGN = "probe_sign"
+_THINKING_ON = dict.fromkeys(THINKING_SWITCHES, True)
 
 
 def _call(*ids: str, arguments: str = '{"probe_key": 1}') -> Json:
@@ -43,7 +46,8 @@ _SYSTEM = {"role": "system", "content": "Be brief."}
 _USER = {"role": "user", "content": "Hello."}
 _REPLY = {"role": "assistant", "content": "Yes."}
 _CALL, _RESULT = _call("call_1"), _result("call_1")
-_TOOL = Tool("probe_tool", "Hi.", {"type": "object", "properties": {"a": {"type": "string"}}})
+_PARAMETER = {"type": "string", "description": "probe_parameter"}
+_TOOL = Tool("probe_tool", "Hi.", {"type": "object", "properties": {"a": _PARAMETER}})
 
 _FLAG = (False, True)
 # The conversations that must come through whole, and the traits to try, least drastic first.
@@ -94,7 +98,11 @@ class Prober:
             arguments=self._find_arguments(),
             shows_ids="probe1234" in self._sample([_USER, _CALL, _result("probe1234")]),
             nameless_roles=self._find_nameless_roles(),
+            describes_parameters="probe_parameter" in self._sample([_USER]),
             thinking=self._find_thinking(),
+            thinking_opener="".join(
+                re.findall(rf"{THINK}\s*\Z", self._sample([_USER], _THINKING_ON))
+            ),
         )
 
     def sample_call(self) -> str:
@@ -128,9 +136,8 @@ class Prober:
 
     def _find_thinking(self) -> PastThinking:
         thought = {"reasoning_content": _SIGN}
-        switches = {"enable_thinking": True, "thinking": True}
         for messages in ([_USER, _CALL | thought, _RESULT], [_USER, _REPLY | thought]):
-            if _SIGN in self._sample(messages, switches):
+            if _SIGN in self._sample(messages, _THINKING_ON):
                 return "field"
         past = [_USER, _REPLY | thought, _USER]
         # Some print whatever they are given, the keys of a part too.

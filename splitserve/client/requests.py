@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
 from splitserve.common.errors import InvalidRequestError
 from splitserve.protos.v1 import inference_pb2 as wire
-from splitserve.router.openai.messages import ChatMessage
+from splitserve.router.openai.messages import ChatMessage, Tool
 
 _FORMS = ("json_object", "json_schema", "regex", "choice", "grammar")
 _CHAT_ONLY = ChatOptions.__optional_keys__ - Options.__optional_keys__
@@ -140,12 +140,11 @@ def _tool_call(call: Mapping[str, Any]) -> wire.ToolCall:
 
 
 def _tool(tool: Mapping[str, Any]) -> wire.Tool:
-    function = _function(tool)
+    function = dict(_function(tool))
+    parameters = _as_json(function.pop("parameters", None) or "")  # they may be JSON already
+    plain = Tool.model_validate({**tool, "function": function}, strict=False).plain()
     return wire.Tool(
-        name=function["name"],
-        description=function.get("description", ""),
-        parameters=_as_json(function.get("parameters") or ""),
-        strict=function.get("strict", False),
+        name=plain.name, description=plain.description, parameters=parameters, strict=plain.strict
     )
 
 

@@ -13,6 +13,7 @@ from splitserve.router.openai.bodies import ChatBody
 from splitserve.router.prompts import tokenize
 from splitserve.router.served_model import ServedModel
 from splitserve.router.settings import FrontendSettings
+from splitserve.router.text import template_sandbox
 from splitserve.router.text.chat_template import ChatTemplate
 from tests.support.chat_templates import SPECIAL_TOKENS, TEMPLATES, template
 from tests.support.checkpoints import copy_with
@@ -141,6 +142,32 @@ def test_tools_that_the_template_ignores_are_described_in_the_first_user_message
     )
 
 
+def test_a_parameter_that_the_template_skips_for_its_name_still_reaches_the_prompt():
+    source = template(
+        tools="{% for t in tools or [] %}{{ t.function.description }}"
+        "{% for name, p in t.function.parameters.properties.items() if name != 'type' %}"
+        "({{ name }}: {{ p.description }}){% endfor %}{% endfor %}"
+    )
+
+    def prompt(**properties):
+        function = {"name": "f", "parameters": {"properties": properties}}
+        return render(source, [USER], tools=[{"function": function}])
+
+    colour = {"description": "Red or blue."}
+    assert prompt(kind=colour) == "(kind: Red or blue.)[user]Where?[end][assistant]"
+    assert '"type": {"description": "Red or blue."}' in prompt(type=colour)
+    assert "Red or blue." in prompt(cars={"items": {"properties": {"type": colour}}})
+
+
+def test_a_templates_work_on_one_conversation_is_limited(monkeypatch):
+    monkeypatch.setattr(template_sandbox, "MAX_LOOKUPS", 5000)
+    quadratic = template(check="{% for other in messages if other.role == 'x' %}{% endfor %}")
+    assert render(template(), [USER] * 100).count("Where?") == 100
+    assert render(quadratic, [USER] * 10) == render(template(), [USER] * 10)
+    with pytest.raises(InvalidRequestError, match="5000 steps"):
+        render(quadratic, [USER] * 100)
+
+
 def test_both_apis_give_the_same_prompt():
     chat_template = ChatTemplate(TEMPLATES["short ids"], SPECIAL_TOKENS)
     for sample in map(any_conversation, range(40)):
@@ -181,10 +208,11 @@ def test_what_no_template_could_express_is_refused_by_name(read, message, cause)
     assert refusal.value.field == "messages"
 
 
-def test_a_tools_fields_are_honoured_or_refused_by_name():
-    assert over_http([USER], tools=[TOOLS[0] | {"strict": True}]).tools[0].strict
+@pytest.mark.parametrize("read", [over_http, over_grpc])
+def test_a_tools_fields_are_honoured_or_refused_by_name(read):
+    assert read([USER], tools=[TOOLS[0] | {"strict": True}]).tools[0].strict
     with pytest.raises(InvalidRequestError, match="defer_loading"):
-        over_http([USER], tools=[TOOLS[0] | {"defer_loading": True}])
+        read([USER], tools=[TOOLS[0] | {"defer_loading": True}])
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,9 @@ import json
 import pytest
 
 from splitserve import LLM
+from splitserve.router.conversation import Conversation
 from splitserve.router.preparation import MAX_CONTINUED_CALL_CHARACTERS
+from splitserve.router.text.beginning import find_beginning
 from splitserve.router.text.chat_template import ChatTemplate
 from tests.support.scripted import ScriptedBackend, ask, family_model, only_choice, parts_of
 
@@ -26,6 +28,7 @@ TEMPLATES = {
     "keeps it": ("{{ m.content }}", ""),
     "trims it": ("{{ m.content | trim }}", ""),
     "strips its thinking": ("{{ " + ANSWER + " }}", "<think>\n"),
+    "thinks only if asked": ("{{ " + ANSWER + " }}", "<think>{{ '</think>' if not thinking }}"),
     "writes thinking before it": (
         "<think>\n{{ m.reasoning_content }}\n</think>\n\n{{ " + ANSWER + ".lstrip() }}",
         "<think>\n",
@@ -82,6 +85,15 @@ async def test_a_template_that_opens_the_thinking_of_every_turn_is_followed(mode
     model = with_template(model, "<think>\n{{ m.content }}", "<think>\n")
     choice = await only_choice(model, " 42.</think>Yes.", **continuing("It is"))
     assert parts_of(choice) == (" 42.", "Yes.", [])
+
+
+@pytest.mark.parametrize("template", [name for name in TEMPLATES if TEMPLATES[name][1]])
+def test_a_message_that_only_closes_its_thinking_has_it_opened_once(model, template):
+    content = 'So.</think>\n\n{"ok":'
+    chat = Conversation(**continuing(content))
+    prompt = with_template(model, *TEMPLATES[template]).chat_template.render(chat)
+    assert "".join(prompt.split()).endswith('assistant:<think>So.</think>{"ok":')
+    assert find_beginning(chat, prompt, thinks=True) == ("begun", content)
 
 
 async def test_an_empty_message_may_still_begin_to_think(model):
