@@ -34,9 +34,17 @@ def can_be_preempted(sequence: Sequence) -> bool:
     return sequence.state is State.RUNNING and sequence.sampling is not None
 
 
+def has_victims(running: list[Sequence], priority: int) -> bool:
+    """False if `victims` has none for any request of that priority. It is far quicker."""
+    most = max(Counter([sequence.arrival for sequence in running]).values(), default=0)
+    return _is_large(most, 1, len(running)) or any([s.priority > priority for s in running])
+
+
 def victims(claimant: Sequence, running: list[Sequence], places: int) -> Iterator[Sequence]:
     """The sequences that must give way to this one, in the order in which they do."""
-    held = Counter(sequence.arrival for sequence in running)
+    if not has_victims(running, claimant.priority):
+        return
+    held = Counter([sequence.arrival for sequence in running])
     if 1 < places <= held[claimant.arrival] + 1:  # not even a priority may hold every place
         return
 
@@ -44,7 +52,7 @@ def victims(claimant: Sequence, running: list[Sequence], places: int) -> Iterato
         count = held[holder.arrival]
         if holder.priority > claimant.priority or count == places > 1:
             return True
-        is_large = count >= 2 * claimant.choices and count > _LARGE_SHARE * len(running)
+        is_large = _is_large(count, claimant.choices, len(running))
         return is_large and holder.priority == claimant.priority
 
     holders = [s for s in reversed(running) if gives_way(s) and can_be_preempted(s)]
@@ -52,6 +60,15 @@ def victims(claimant: Sequence, running: list[Sequence], places: int) -> Iterato
         if gives_way(holder):
             held[holder.arrival] -= 1
             yield holder
+
+
+def stays_out(choice: Sequence, others: list[Sequence], running: list[Sequence]) -> bool:
+    """Whether one that has been preempted would only have to give way again, to one of those."""
+    if not choice.preemptions:
+        return False
+    count = 1 + sum(sequence.arrival == choice.arrival for sequence in running)
+    rivals = (s for s in others if s.state is State.WAITING and s.priority == choice.priority)
+    return any(_is_large(count, rival.choices, len(running) + 1) for rival in rivals)
 
 
 def overtakers(waiting: list[Sequence]) -> list[Sequence]:
@@ -126,6 +143,10 @@ class Backlog:
         tokens = len(sequence.tokens) - match.usable
         rivals = [prompt for prompt in ahead if not _lets_pass(prompt, sequence, tokens)]
         return 2 * sum(map(_next_chunk, rivals)) < room
+
+
+def _is_large(count: int, claimants_choices: int, running: int) -> bool:
+    return count >= 2 * claimants_choices and count > _LARGE_SHARE * running
 
 
 def _first_choices(sequences: list[Sequence]) -> dict[int, Sequence]:

@@ -215,6 +215,8 @@ class Scheduler:
             if sibling.finished or sibling.state is State.RELEASED:
                 sibling.state = State.RELEASED
             elif not self._fork(first, sibling):
+                # Or each would hash the prompt again, and all in one step.
+                sibling.keys = first.keys[: first.prompt_length // self.config.block_size]
                 self._enqueue(sibling)
 
     def _fork(self, first: Sequence, sibling: Sequence) -> bool:
@@ -237,6 +239,9 @@ class Scheduler:
 
     def _admit_waiting(self, step: Step) -> None:
         config, waiting, running = self.config, self.waiting, self.running
+        is_full = len(running) >= config.max_running
+        if is_full and not fairness.has_victims(running, min([s.priority for s in waiting])):
+            return
         backlog = Backlog(running, config.max_batch_tokens, config.stages, config.block_size)
         overtakers = fairness.overtakers(waiting)
 
@@ -246,8 +251,9 @@ class Scheduler:
         for sequence in overtakers:
             if is_short(sequence):
                 self._admit(step, sequence, backlog)
-        while waiting and self._admit(step, waiting[0], backlog):
-            pass
+        while waiting and not fairness.stays_out(waiting[0], overtakers, running):
+            if not self._admit(step, waiting[0], backlog):
+                break
         for sequence in overtakers:
             if sequence.state is State.WAITING and sequence is not (head := waiting[0]):
                 may_go = is_short(sequence) or fairness.may_overtake(sequence, head, running)
@@ -297,9 +303,13 @@ class Scheduler:
         """Preempts as few as it takes, and none if all who must give way would not be enough."""
         if self._has_room(need, without=[]):
             return True
-        victims = [victim for victim in self._victims(sequence) if victim not in step.admitted]
-        if not (victims and self._has_room(need, victims)):
-            return False
+        candidates = (victim for victim in self._victims(sequence) if victim not in step.admitted)
+        # Their number doubles, as one or two mostly do, and it is dear to count the blocks of all.
+        victims: list[Sequence] = []
+        while not (victims and self._has_room(need, victims)):
+            if not (more := list(itertools.islice(candidates, len(victims) + 1))):
+                return False
+            victims += more
         count = bisect_left(
             range(len(victims)), True, key=lambda count: self._has_room(need, victims[:count])
         )

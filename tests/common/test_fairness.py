@@ -63,6 +63,19 @@ def test_choices_give_way_whatever_it_is_that_they_hold(scarce):
     simulation.drain()
 
 
+@pytest.mark.parametrize("scarce", [{"blocks": 60}, {"max_running": 16}], ids=str)
+def test_a_choice_that_gave_way_does_not_come_back_only_to_give_way_again(scarce):
+    simulation = Simulation(**{"blocks": 400, "max_running": 64, **scarce})
+    first = simulation.add([1] * 4, max_tokens=20, n=12)
+    choices = [first, *first.siblings]
+    advance(simulation, 10)
+    for n in range(60):
+        simulation.add([n + 2] * 12, max_tokens=3 + n % 7)
+    simulation.drain()
+    assert [choice.tokens for choice in choices] == list(map(expected_tokens, choices))
+    assert 1 <= max(choice.preemptions for choice in choices) <= 2
+
+
 def test_requests_with_equally_many_choices_keep_theirs_together():
     simulation = Simulation(blocks=400, max_running=8)
     for token in range(6):
