@@ -37,7 +37,7 @@ def can_be_preempted(sequence: Sequence) -> bool:
 def has_victims(running: list[Sequence], priority: int) -> bool:
     """False if `victims` has none for any request of that priority. It is far quicker."""
     most = max(Counter([sequence.arrival for sequence in running]).values(), default=0)
-    return _is_large(most, 1, len(running)) or any([s.priority > priority for s in running])
+    return _is_large(most, 1, len(running)) or any(s.priority > priority for s in running)
 
 
 def victims(claimant: Sequence, running: list[Sequence], places: int) -> Iterator[Sequence]:

@@ -257,9 +257,9 @@ class Scheduler:
         for sequence in overtakers:
             if sequence.state is State.WAITING and sequence is not (head := waiting[0]):
                 may_go = is_short(sequence) or fairness.may_overtake(sequence, head, running)
-                if (may_go or any(self._victims(sequence))) and self._admit(
-                    step, sequence, backlog
-                ):
+                # Room that only this one can preempt is not room that the head is waiting for.
+                may_go = may_go or (any(self._victims(sequence)) and not any(self._victims(head)))
+                if may_go and self._admit(step, sequence, backlog):
                     head.overtaken_by += sequence.expected_tokens
 
     def _admit(self, step: Step, sequence: Sequence, backlog: Backlog) -> bool:

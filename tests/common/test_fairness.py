@@ -188,3 +188,20 @@ def test_requests_that_fit_go_ahead_until_the_one_that_does_not_has_aged():
     steps_until(simulation, lambda: long.state is not State.WAITING, flood)
     assert short[0].finished
     assert sum(sequence.generated > 0 for sequence in short) == 62 // 3
+
+
+@pytest.mark.parametrize("holder", [{"priority": 1}, {"n": 2}], ids=str)
+def test_one_that_has_aged_is_not_overtaken_for_room_that_it_may_preempt_too(holder):
+    simulation = Simulation(blocks=40, max_queue=999)
+    stream = simulation.add([1] * 4, max_tokens=60, **holder)
+    tokens = iter(range(3, 999))
+
+    def flood():
+        simulation.add([next(tokens)] * 9, max_tokens=5)
+
+    for _ in range(5):
+        flood()
+        advance(simulation)
+    long = simulation.add([2] * 112)
+    assert steps_until(simulation, lambda: long.generated, flood) <= 112 // 9 + 5 + 3
+    assert not stream.finished
