@@ -16,7 +16,7 @@ NAMES = ["a", "b", "ab", "c"]
 SCALARS = [None, True, False, -3, -1, 0, 1, 2, 4, 0.5, -1.5, 2.25, "", "a", "b", "ab", "bca", "\n"]
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
 PATTERNS = ["^a", "b$", "a", "^[ab]*$", "^(?!a)", "^..$"]
-BEYOND_A_GRAMMAR = "uniqueItems|unevaluated|multipleOf|overlap too much|alternatives"
+BEYOND_A_GRAMMAR = "uniqueItems|unevaluated|multipleOf|minProperties|overlap too much|alternatives"
 LONG = pytest.param(1, 4000, marks=pytest.mark.slow)
 
 
@@ -126,6 +126,8 @@ def test_a_grammar_allows_the_instances_of_its_schema_and_no_others(seed, count)
         if isinstance(grammar := attempt(schema), str):
             if "no value satisfies" in grammar:
                 assert not any(map(oracle.is_valid, values)), schema
+            elif "leads back to itself" in grammar:
+                assert re.search(r"propertyNames.*\$ref", json.dumps(schema)), schema
             else:
                 assert re.search(BEYOND_A_GRAMMAR, grammar), schema
             continue
@@ -139,7 +141,7 @@ def test_a_grammar_allows_the_instances_of_its_schema_and_no_others(seed, count)
             except UnclearError:
                 continue
             assert oracle.is_valid(value), (schema, text)
-    assert enforced > 0.5 * count
+    assert enforced > 0.7 * count
 
 
 def random_pattern(chance, depth=2):

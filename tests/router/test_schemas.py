@@ -180,6 +180,7 @@ def test_a_branch_that_cannot_be_finished_is_never_begun():
     ("schema", "words"),
     [
         (closed(tags=TypeAdapter(set[str]).json_schema()), "uniqueItems at #/properties/tags"),
+        ({"type": "object", "minProperties": 2}, "minProperties"),
         (string(format="colour"), "format at #: 'colour'"),
         (string(format="cuid"), "format at #"),
         (string(pattern=r"(a)\1"), r"pattern at #: .* has \\1"),

@@ -59,6 +59,11 @@ class Objects:
                 for name, goal in named.items()
                 if name in required or not self._solver.is_impossible(goal)
             ]
+            if others and shape.size.least > len(required) + 1:
+                raise SchemaError(
+                    "minProperties cannot be enforced, as a repeated name would count twice. "
+                    "List the properties, and set additionalProperties to false"
+                )
             slots += [_Slot(others, Count())] if others else []
             slots += [_Slot(last, Count(1, 1))] if last else []
             if shape.size.least == 0 and not (required or last):
