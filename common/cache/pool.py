@@ -6,7 +6,7 @@ when it is claimed. A key is in one tier at a time.
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Literal
 
@@ -59,9 +59,10 @@ class BlockPool:
     def findable(self) -> list[bytes]:
         return [*self._block_by_key, *(self.host.findable() if self.host else ())]
 
-    def available(self, claiming: Iterable[bytes] = ()) -> int:
+    def available(self, claiming: Collection[bytes] = ()) -> int:
         """How many blocks could be allocated after claiming those. Negative if they do not fit."""
-        return self.free + self.cached - sum(not self.is_held(key) for key in claiming)
+        unheld = len(self._free) + len(self._cached)
+        return unheld - sum(not self.is_held(key) for key in claiming) if claiming else unheld
 
     def freed_by(self, blocks: Iterable[int], claiming: Iterable[bytes] = ()) -> int:
         """How many more would be available after releasing those blocks."""
@@ -72,13 +73,15 @@ class BlockPool:
     def allocate(self, count: int) -> list[int]:
         """In ascending order, so that neighbours merge into one read."""
         assert count <= self.available()
-        blocks = [heapq.heappop(self._free) if self._free else self._evict() for _ in range(count)]
-        for block in blocks:
-            self._holders[block] = 1
-        return sorted(blocks)
+        return sorted([self.allocate_one() for _ in range(count)])
+
+    def allocate_one(self) -> int:
+        block = heapq.heappop(self._free) if self._free else self._evict()
+        self._holders[block] = 1
+        return block
 
     def duplicate(self, block: int) -> int:
-        [twin] = self.allocate(1)
+        twin = self.allocate_one()
         self._copy("within", block, twin)
         return twin
 
@@ -88,7 +91,7 @@ class BlockPool:
         if away := [key for key in keys if key not in self._block_by_key]:
             assert self.host is not None
             for key, source in zip(away, self.host.claim(away), strict=True):
-                [block] = self.allocate(1)
+                block = self.allocate_one()
                 self._copy("from_host", source, block)
                 self.host._unlink(key)
                 self.host.release([source])
@@ -127,9 +130,9 @@ class BlockPool:
 
         Returns whether the key is new.
         """
-        if block in self._key_by_block or self.is_held(key):
+        is_new = key not in self
+        if block in self._key_by_block or not (is_new or self._free_if_only_cached(key)):
             return False
-        is_new = not self._free_if_only_cached(key)
         self._link(block, key)
         return is_new
 
@@ -167,7 +170,7 @@ class BlockPool:
         block, _ = self._cached.popitem(last=False)
         self._unlink(key := self._key_by_block[block])
         if self.host is not None and self.host.available():
-            [target] = self.host.allocate(1)
+            target = self.host.allocate_one()
             self._copy("to_host", block, target)
             self.host._link(target, key)
             self.host.release([target])

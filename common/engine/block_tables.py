@@ -4,16 +4,13 @@ A sequence's list of blocks only ever grows, and it gets a new list when it lose
 is known by its identity, and its length tells what is new. It touches no tensor.
 """
 
-from typing import NamedTuple
+import itertools
 
 import numpy as np
 from numpy.typing import NDArray
 
-
-class Extension(NamedTuple):
-    row: int
-    start: int  # 0 begins the row again
-    blocks: list[int]
+# A row, a place in it, and the blocks from there on. Place 0 begins the row again.
+Extension = tuple[int, int, list[int]]
 
 
 class TableRows:
@@ -28,8 +25,8 @@ class TableRows:
     def update(self, tables: list[list[int]]) -> tuple[NDArray[np.int64], list[Extension]]:
         """The row of each of a step's tables, and what the rows lack."""
         self._steps += 1
-        find = self._row_by_id.get
-        rows = np.array([find(id(table), -1) for table in tables], np.int64)
+        found = map(self._row_by_id.get, map(id, tables), itertools.repeat(-1))
+        rows = np.fromiter(found, np.int64, len(tables))
         self._last_used[rows[rows >= 0]] = self._steps
         for index in np.flatnonzero(rows < 0).tolist():
             rows[index] = self._assign(tables[index])
@@ -39,7 +36,7 @@ class TableRows:
         self._lengths[rows] = lengths
         columns = (values.tolist() for values in (grown, rows[grown], known[grown], lengths[grown]))
         return rows, [
-            Extension(row, start, tables[index][start:stop])
+            (row, start, tables[index][start:stop])
             for index, row, start, stop in zip(*columns, strict=True)
         ]
 

@@ -61,10 +61,9 @@ class Inputs:
             self._extend_table(extensions)
         values = self._flatten(chunks, rows * self._table_width, shape)
         self._buffer[: len(values)].copy_(self._device.upload(values))
-        if values[: shape.rows].min(initial=0) < 0:
-            tokens = self._buffer[: shape.rows]
-            promised = sampled.index_select(0, (-1 - tokens).clamp(min=0))
-            tokens.copy_(torch.where(tokens < 0, promised, tokens))
+        if len(promised := np.flatnonzero(values[: shape.rows] < 0)):
+            tokens = sampled.index_select(0, self._device.upload(-1 - values[promised]))
+            self._buffer.scatter_(0, self._device.upload(promised), tokens)
 
     def _extend_table(self, extensions: list[Extension]) -> None:
         places: list[int] = []
@@ -78,12 +77,15 @@ class Inputs:
         self._table.scatter_(0, self._device.upload(at), self._device.upload(values))
 
     def _flatten(self, chunks: list[Chunk], table_starts: Integers, shape: Shape) -> Integers:
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        counts = _integers([len(chunk.tokens) for chunk in chunks])
-        row_stops = counts.cumsum()
         starts = _integers([chunk.start for chunk in chunks])
-        positions = _runs(starts + counts, counts)
-        tables = table_starts.repeat(counts)
+        if shape.decode_only:
+            tokens = _integers([chunk.tokens[0] for chunk in chunks])
+            counts, positions, tables = np.ones_like(starts), starts, table_starts
+        else:
+            tokens = _integers([token for chunk in chunks for token in chunk.tokens])
+            counts = _integers([len(chunk.tokens) for chunk in chunks])
+            positions, tables = _runs(starts + counts, counts), table_starts.repeat(counts)
+        row_stops = counts.cumsum()
         slots = self._slots(tables, positions)
         previous = self._slots(tables, np.maximum(positions - 1, 0)) if self._looks_back else ()
         logit_rows = _runs(row_stops, _integers([chunk.logit_rows for chunk in chunks]))
@@ -125,7 +127,7 @@ class Inputs:
 
 
 def _integers(values: list[int]) -> Integers:
-    return np.array(values, np.int64)
+    return np.fromiter(values, np.int64, len(values))
 
 
 def _runs(stops: Integers, counts: Integers) -> Integers:

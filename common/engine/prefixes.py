@@ -93,9 +93,10 @@ class PrefixCache:
             if sequence.exact and self._publish(sequence.blocks[index], keys[index]):
                 self.journal.stored(KV_GROUP, keys, sequence.tokens, index, sequence.cache_salt)
         state = sequence.speculation
-        for index in range(state.noted_blocks, min(state.cached, computed) // size):
-            self._note_drafter(sequence.blocks[index], self._keys(sequence)[index])
-            state.noted_blocks = index + 1
+        if state.cached:
+            for index in range(state.noted_blocks, min(state.cached, computed) // size):
+                self._note_drafter(sequence.blocks[index], self._keys(sequence)[index])
+                state.noted_blocks = index + 1
         if self.states:
             self.states.advance(sequence, computed)
 
@@ -141,7 +142,7 @@ class PrefixCache:
 
     def _publish(self, block: int, key: bytes) -> bool:
         is_new = self.pool.publish(block, key)
-        if self.pool.names(key, block):  # perhaps in place of another block
+        if not is_new and self.pool.names(key, block):  # in place of another block
             self._read_by_drafter.discard(key)
         return is_new
 

@@ -142,7 +142,7 @@ class Scheduler:
         notes_more_than_blocks = self.states is not None or self.config.max_drafts > 0
         running = State.RUNNING
         for sequence, chunk in step.chunks.items():
-            stop = chunk.start + len(chunk.tokens)
+            stop = chunk.start + (count := len(chunk.tokens))
             if chunk.logit_rows:
                 outcome = next(remaining)
                 if sequence.state is running:
@@ -151,7 +151,7 @@ class Scheduler:
                     sequence.extend(outcome.samples)
                 if chunk.drafts:
                     stop = self._reject_drafts(sequence, chunk)
-            has_news = notes_more_than_blocks or stop // size > sequence.computed // size
+            has_news = notes_more_than_blocks or stop % size < count  # it has filled a block
             if has_news and stop <= len(sequence.tokens):  # or it ended without that token
                 self.cache.publish(sequence, stop)
             sequence.computed = stop
@@ -340,12 +340,13 @@ class Scheduler:
 
     def _grow_running(self, step: Step) -> None:
         size = self.config.block_size
-        for sequence in [s for s in self.running if s.scheduled == len(s.blocks) * size]:
-            left = len(sequence.tokens) - sequence.scheduled
-            grows = left > 0 or (left == 0 and self._runs_ahead(sequence))
-            while grows and sequence.state is State.RUNNING:
+        generating, _, _ = self._classify(
+            [s for s in self.running if s.scheduled == len(s.blocks) * size]
+        )
+        for sequence in generating:
+            while sequence.state is State.RUNNING:
                 if self.pool.available():
-                    sequence.blocks += self.pool.allocate(1)
+                    sequence.blocks.append(self.pool.allocate_one())
                     break
                 youngest = next(s for s in reversed(self.running) if can_be_preempted(s))
                 # Or the youngest would only come back, and preempt that one itself.
@@ -370,27 +371,36 @@ class Scheduler:
 
     def _ready(self, without: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
         """One stage's share of the generating sequences, and the unfinished prompts."""
-        generating, prompts, in_flight = [], [], 0
-        candidates, running = self.running, State.RUNNING
+        candidates = self.running
         if without or self.suspended:
             held_back = {*without, *(s for s in candidates if self.suspended and s.sampling)}
             candidates = [sequence for sequence in candidates if sequence not in held_back]
-        for sequence in candidates:
+        generating, prompts, in_flight = self._classify(candidates)
+        return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
+
+    def _classify(self, sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence], int]:
+        """Those with one token to compute, those with a prompt, and how many wait for a step."""
+        generating: list[Sequence] = []
+        prompts: list[Sequence] = []
+        in_flight = 0
+        running, overlapped = State.RUNNING, self.config.overlapped
+        for sequence in sequences:
             if sequence.state is not running:
                 continue
-            left = len(sequence.tokens) - sequence.scheduled
-            if left > 1 or (left == 1 and sequence.scheduled < sequence.prompt_length):
-                prompts.append(sequence)
-            elif left == 1 or (left == 0 and self._runs_ahead(sequence)):
+            left = len(sequence.tokens) - (scheduled := sequence.scheduled)
+            if left > 0:
+                is_prompt = left > 1 or scheduled < sequence.prompt_length
+                (prompts if is_prompt else generating).append(sequence)
+            # It runs ahead on the token that is being drawn, if the step is sure to give one.
+            elif (
+                overlapped
+                and not (left or sequence.grammar or sequence.siblings or sequence.pausing)
+                and scheduled < sequence.last_position
+            ):
                 generating.append(sequence)
             else:
                 in_flight += 1
-        return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
-
-    def _runs_ahead(self, sequence: Sequence) -> bool:
-        """Whether to go on with the token that is being drawn, as the step is sure to give one."""
-        unsure = sequence.grammar or sequence.siblings or sequence.pausing
-        return self.config.overlapped and sequence.scheduled < sequence.last_position and not unsure
+        return generating, prompts, in_flight
 
     def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

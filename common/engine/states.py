@@ -137,7 +137,7 @@ class StateSlots:
         sequence.slots = None
 
     def _begin(self, sequence: Sequence, source: dict[int, int], planned: set[int]) -> None:
-        [live] = self.pool.allocate(1)
+        live = self.pool.allocate_one()
         sequence.slots = Slots(live, next(iter(source.values()), NO_SLOT), source, planned)
 
     def _record(self, sequence: Sequence, position: int) -> None:
@@ -148,7 +148,7 @@ class StateSlots:
 
     def _reserve(self, slots: Slots, position: int) -> bool:
         if position not in slots.checkpoints and self.pool.available():
-            [slots.checkpoints[position]] = self.pool.allocate(1)
+            slots.checkpoints[position] = self.pool.allocate_one()
         return position in slots.checkpoints
 
     def _prompt_boundary(self, sequence: Sequence) -> int:

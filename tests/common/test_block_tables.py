@@ -44,5 +44,5 @@ def test_the_micro_batches_of_a_pipeline_keep_their_rows_while_sequences_come_an
     rows.update(lasting)
     for number in range(10):
         _, extensions = rows.update([lasting[0], [10 + number]])
-        assert [extension.blocks for extension in extensions] == [[10 + number]]
+        assert [blocks for *_, blocks in extensions] == [[10 + number]]
         assert rows.update([lasting[1], lasting[0]])[1] == []
