@@ -394,7 +394,8 @@ def test_a_lower_priority_number_overtakes_and_the_router_has_a_limit(narrow, ap
             return over_grpc(narrow, prompt, priority=priority).usage.cached_tokens
         return cached(narrow.complete(prompt, max_tokens=1, priority=priority))
 
-    with ThreadPoolExecutor() as clients, endless_stream(narrow):
+    # The stream outranks both, or the urgent one would preempt it and never wait.
+    with ThreadPoolExecutor() as clients, endless_stream(narrow, priority=-2):
         earlier = clients.submit(cached_tokens, 0)
         eventually(lambda: waiting(narrow) == 1)
         urgent = clients.submit(cached_tokens, -1)
