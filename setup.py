@@ -33,7 +33,7 @@ setup(
     package_data={
         "": ["*.pyi", "py.typed"],
         "splitserve.protos": ["splitserve/v1/*.proto"],
-        "splitserve.router.telemetry": ["static/*"],
+        "splitserve.router.api.admin": ["static/*"],
     },
     include_package_data=False,
     ext_modules=[kernels],

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
 
-from splitserve.common.errors import UnavailableError
-from splitserve.common.rpc.messages import FEED_WINDOW
+from splitserve.common.base.errors import UnavailableError
 from splitserve.common.rpc.status import Context
+from splitserve.common.wire.messages import FEED_WINDOW
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, FeedResponse
 
 Write = Callable[[DecodeResponse], Awaitable[None]]

@@ -10,14 +10,14 @@ import logging
 from collections.abc import Iterable
 from dataclasses import replace
 
+from splitserve.common.base.errors import HandoffError, InvalidRequestError
+from splitserve.common.base.tasks import alongside
 from splitserve.common.engine.loop import Until
-from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.errors import HandoffError, InvalidRequestError
-from splitserve.common.rpc.messages import sampling_from_proto
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import MAX_CHOICES
-from splitserve.common.tasks import alongside
+from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.telemetry.scope import Stages, span
+from splitserve.common.wire.messages import sampling_from_proto
 from splitserve.common.worker.borrow import borrow_prefix
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.feed import Write

@@ -3,10 +3,10 @@
 import time
 from collections.abc import Iterator
 
-from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE, logprobs_to_proto
-from splitserve.common.speculation.counts import summed
+from splitserve.common.scheduler.draft_counts import summed
+from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.telemetry.scope import Stages
+from splitserve.common.wire.messages import TOKENS_PER_MESSAGE, logprobs_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP, Route
 

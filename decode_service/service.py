@@ -4,9 +4,9 @@ from contextlib import closing
 from functools import partial
 
 from splitserve.common.rpc.channels import AddService
-from splitserve.common.rpc.messages import ACCEPTED
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.telemetry.scope import Stages, serving
+from splitserve.common.wire.messages import ACCEPTED
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.feed import Feeds, Write
 from splitserve.decode_service.generation import Generation

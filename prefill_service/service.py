@@ -4,14 +4,14 @@ import logging
 from contextlib import closing
 from functools import partial
 
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import blocks_covering
 from splitserve.common.engine.loop import Until
-from splitserve.common.engine.sequence import Sequence, State
 from splitserve.common.rpc.channels import AddService
-from splitserve.common.rpc.messages import TOKENS_PER_MESSAGE
 from splitserve.common.rpc.status import Context
-from splitserve.common.spans import Span
+from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.telemetry.scope import Stages
+from splitserve.common.wire.messages import TOKENS_PER_MESSAGE
 from splitserve.common.worker.borrow import borrow_prefix
 from splitserve.common.worker.export import Export, exporting
 from splitserve.common.worker.worker import Worker

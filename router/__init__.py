@@ -1,1 +1,5 @@
-"""Client APIs, text in and out, and the choice of workers. Never imports torch."""
+"""Client APIs, text, and the choice of workers, in layers. It never imports torch.
+
+A package may import only those listed before it: routing, core, text, grammar, telemetry, pipeline,
+fleet, api. `service` wires them together.
+"""

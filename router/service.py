@@ -10,28 +10,28 @@ from functools import partial
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from splitserve.common.resources import return_large_blocks_when_freed
-from splitserve.common.rpc.addresses import Endpoints, join_address, listen, reachable_host
+from splitserve.common.base.addresses import Endpoints, join_address, listen, reachable_host
+from splitserve.common.base.resources import return_large_blocks_when_freed
+from splitserve.common.base.signals import draining_on_sigterm
+from splitserve.common.base.tasks import alongside, together
 from splitserve.common.rpc.channels import (
     AddService,
     RunningServer,
     grpc_server,
 )
 from splitserve.common.rpc.http_server import HttpServer, http_server
-from splitserve.common.signals import draining_on_sigterm
-from splitserve.common.tasks import alongside, together
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-from splitserve.router.access import KeyCheck, client_access
-from splitserve.router.admin import AdminApi
-from splitserve.router.catalog import read_catalog
-from splitserve.router.fleet import Fleet
-from splitserve.router.grpc_api import InferenceService
-from splitserve.router.http_api import HttpApi
-from splitserve.router.openai.spec import Operation
-from splitserve.router.router import Router
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import RouterSettings
+from splitserve.router.api.access import KeyCheck, client_access
+from splitserve.router.api.admin.control import AdminApi
+from splitserve.router.api.grpc import InferenceService
+from splitserve.router.api.http import HttpApi
+from splitserve.router.api.openai.spec import Operation
+from splitserve.router.core.catalog import read_catalog
+from splitserve.router.core.settings import RouterSettings
+from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.pipeline.router import Router
+from splitserve.router.text.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 

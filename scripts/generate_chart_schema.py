@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from splitserve.common.settings import Settings, WorkerSettings
-from splitserve.router.settings import RouterSettings
+from splitserve.common.config.settings import Settings, WorkerSettings
+from splitserve.router.core.settings import RouterSettings
 
 Schema = dict[str, Any]
 

@@ -12,9 +12,9 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from splitserve.common.errors import RequestError, UnavailableError
+from splitserve.common.base.errors import RequestError, UnavailableError
+from splitserve.common.config.settings import Count, Secret, Settings
 from splitserve.common.rpc.tls import trusting
-from splitserve.common.settings import Count, Secret, Settings
 from splitserve.http_stream import stream_chunks
 
 _HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D leaves."

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-from splitserve.common.errors import RequestError, UnavailableError
+from splitserve.common.base.errors import RequestError, UnavailableError
 
 _SILENCE_SECONDS = 600
 

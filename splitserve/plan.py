@@ -7,13 +7,13 @@ from typing import Annotated
 
 from pydantic import Field
 
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import CacheLayout, PoolLayout, blocks_for
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.engine.sizing import cache_layouts, check_side
-from splitserve.common.models.registry import read_spec
-from splitserve.common.models.spec import KV
-from splitserve.common.settings import Role, SideSettings
-from splitserve.common.spans import Span
+from splitserve.common.config.settings import Role, SideSettings
+from splitserve.common.scheduler.sizing import cache_layouts, check_side
+from splitserve.common.spec.model import KV
+from splitserve.common.spec.registry import read_spec
 from splitserve.common.transfer.planner import Read, plan_pull
 
 _ROLES: tuple[Role, Role] = ("prefill", "decode")

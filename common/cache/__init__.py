@@ -1,1 +1,4 @@
-"""The paged KV cache: its layout, its memory and who holds each block."""
+"""Cached state: its layout, its keys, its memory and who holds each block.
+
+It uses `parallel` and below, and knows nothing of requests.
+"""

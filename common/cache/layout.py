@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 
-from splitserve.common.dtypes import DTYPES
-from splitserve.common.models.spec import DRAFT_KV, FEATURES, KV, PAGED, DraftSpec, ModelSpec
-from splitserve.common.parallel.topology import Partition
-from splitserve.common.spans import Span
+from splitserve.common.base.dtypes import DTYPES
+from splitserve.common.base.spans import Span
+from splitserve.common.spec.model import DRAFT_KV, FEATURES, KV, PAGED, DraftSpec, ModelSpec
+from splitserve.common.spec.topology import Partition
 
 SCALE_BYTES = 4
+STAGING_BYTES = 8 << 20  # of a buffer that takes pages on their way into another layout
 _WIDEST_FEATURE_PAGE = 256
 
 

@@ -8,13 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from splitserve.common.base.dtypes import DTYPES
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.copies import Copy
-from splitserve.common.cache.layout import SCALE_BYTES, CacheLayout, PoolLayout
-from splitserve.common.devices import Device
-from splitserve.common.dtypes import DTYPES
-from splitserve.common.models.spec import KV, PAGED
-from splitserve.common.spans import Span
-from splitserve.common.transfer.planner import STAGING_BYTES
+from splitserve.common.cache.layout import SCALE_BYTES, STAGING_BYTES, CacheLayout, PoolLayout
+from splitserve.common.device.device import Device
+from splitserve.common.spec.model import KV, PAGED
 from splitserve.kernels.ops import Pages
 
 _STAGING_BUFFERS = 4

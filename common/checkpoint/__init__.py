@@ -1,1 +1,4 @@
-"""A model's files: finding them, and reading configs and weights."""
+"""A model's files: finding them on the hub, on disk or in a bucket, and reading their tensors.
+
+It uses `base` and `telemetry`.
+"""

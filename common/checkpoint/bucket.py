@@ -13,10 +13,10 @@ from pathlib import Path
 
 import msgspec
 
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.resources import cache_folder
 from splitserve.common.checkpoint.header import read_header
 from splitserve.common.checkpoint.stores import StoredObject, store_for
-from splitserve.common.errors import StartupError
-from splitserve.common.resources import cache_folder
 
 _LISTING = "splitserve-bucket.json"
 

@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 
 Config = TypeVar("Config", bound=BaseModel)
 

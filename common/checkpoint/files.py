@@ -8,10 +8,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint import formats
 from splitserve.common.checkpoint.bucket import Bucket, copy_small_files
 from splitserve.common.checkpoint.stores import StoredObject, is_url
-from splitserve.common.errors import StartupError
 
 _TEXT_FILES = [
     "config.json",

@@ -4,7 +4,7 @@ import fnmatch
 from collections.abc import Collection
 from typing import Any
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 
 _ADAPTER_CONFIG = "adapter_config.json"
 # Tools that leave config.json as it was, and describe their work in a file of their own.

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import msgspec
 
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
 from splitserve.common.checkpoint.stores import Readable
-from splitserve.common.errors import StartupError
-from splitserve.common.spans import Span
 
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # as in the safetensors library

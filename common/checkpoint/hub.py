@@ -11,8 +11,8 @@ from huggingface_hub.errors import GatedRepoError, HFValidationError, RemoteEntr
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tqdm import tqdm
 
-from splitserve.common.bugs import BUGS
-from splitserve.common.errors import StartupError
+from splitserve.common.base.bugs import BUGS
+from splitserve.common.base.errors import StartupError
 from splitserve.common.telemetry.progress import SECONDS_BETWEEN_LINES, log_progress
 
 logger = logging.getLogger(__name__)

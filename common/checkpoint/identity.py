@@ -13,10 +13,10 @@ from typing import Any
 
 import xxhash
 
+from splitserve.common.base.resources import cache_folder
 from splitserve.common.checkpoint.files import Checkpoint, WeightFile, total_bytes
 from splitserve.common.checkpoint.header import read_header
 from splitserve.common.checkpoint.stores import store_for
-from splitserve.common.resources import cache_folder
 from splitserve.common.telemetry.progress import Progress
 
 logger = logging.getLogger(__name__)

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from splitserve.common.base.spans import Cut, Span
 from splitserve.common.checkpoint.weights import Weights
-from splitserve.common.spans import Cut, Span
 from splitserve.kernels.ops import CPU
 
 _STRIDES = (1009, 7, 1)

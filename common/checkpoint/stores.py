@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any, Protocol
 
-from splitserve.common.errors import StartupError
-from splitserve.common.extras import require_extra
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.extras import require_extra
 
 _CONNECT_SECONDS = 10
 _READ_SECONDS = 60

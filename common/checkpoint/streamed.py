@@ -15,11 +15,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from splitserve.common.bugs import BUGS
+from splitserve.common.base.bugs import BUGS
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
 from splitserve.common.checkpoint.header import Entry, read_header
 from splitserve.common.checkpoint.stores import S3, StoredObject, store_for
-from splitserve.common.errors import StartupError
-from splitserve.common.spans import Span
 
 _LAYER = re.compile(r"(.*?\.)(\d+)(\..*)")
 _DTYPES = {

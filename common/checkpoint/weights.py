@@ -10,10 +10,10 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Cut, Span
 from splitserve.common.checkpoint.files import WeightFile
 from splitserve.common.checkpoint.streamed import StreamedFiles
-from splitserve.common.errors import StartupError
-from splitserve.common.spans import Cut, Span
 
 _FLOAT_DTYPES = {"F32", "BF16", "F16"}
 _FP8_DTYPE = "F8_E4M3"

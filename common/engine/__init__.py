@@ -1,1 +1,4 @@
-"""Continuous batching, the same for prefill, decode and aggregated serving."""
+"""Schedule, run, commit: the same loop for prefill, decode, aggregated and offline use.
+
+It uses `speculation` and below.
+"""

@@ -6,22 +6,22 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
+from splitserve.common.base.errors import RequestError
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import CacheLayout, block_bytes, slot_bytes
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.identity import Identity
-from splitserve.common.engine.batching import Step
-from splitserve.common.engine.compute import ComputeThread
-from splitserve.common.engine.gpu_memory import explaining_exhaustion, release_unused
-from splitserve.common.engine.rehearsal import rehearse
-from splitserve.common.engine.runner import Runner
-from splitserve.common.engine.scheduler import Scheduler
-from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.step import Outcome, StepSize
-from splitserve.common.errors import RequestError
+from splitserve.common.device.gpu_memory import explaining_exhaustion, release_unused
+from splitserve.common.runner.compute import ComputeThread
+from splitserve.common.runner.runner import Runner
+from splitserve.common.runner.warmup import rehearse
 from splitserve.common.sampling.grammar import Vocabulary
 from splitserve.common.sampling.params import Limits, Sample
 from splitserve.common.sampling.sampler import sample_exported
-from splitserve.common.spans import Span
+from splitserve.common.scheduler.batching import Step
+from splitserve.common.scheduler.scheduler import Scheduler
+from splitserve.common.scheduler.sequence import Sequence, State
+from splitserve.common.scheduler.step import Outcome, StepSize
 from splitserve.common.speculation.drafter import Drafter
 from splitserve.common.speculation.speculator import Speculator
 from splitserve.kernels.ops import Ops

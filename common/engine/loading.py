@@ -7,29 +7,38 @@ from functools import partial
 
 import torch
 
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.resources import GIB, available_cores, free_memory, share_cores
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import CacheLayout, block_bytes, blocks_for, slot_bytes
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.files import Checkpoint, total_bytes
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.checkpoint.random_weights import RandomWeights
 from splitserve.common.checkpoint.weights import Weights
-from splitserve.common.devices import Device, choose_device
-from splitserve.common.engine.batch_limits import CPU_LIMITS, BatchLimits, gpu_limits
-from splitserve.common.engine.compute import ComputeThread
-from splitserve.common.engine.engine import Engine
-from splitserve.common.engine.gpu_memory import (
+from splitserve.common.config.settings import EngineSettings
+from splitserve.common.device.device import Device, choose_device
+from splitserve.common.device.gpu_memory import (
     SHARING_HINT,
     cache_budget,
     explaining_exhaustion,
     release_unused,
     total_and_spare,
 )
-from splitserve.common.engine.prefixes import Capacity
-from splitserve.common.engine.rehearsal import rehearse
-from splitserve.common.engine.runner import Runner, RunnerConfig
-from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
-from splitserve.common.engine.sizing import (
-    GIB,
+from splitserve.common.engine.engine import Engine
+from splitserve.common.models.decoder import Decoder
+from splitserve.common.models.loader import Loader
+from splitserve.common.parallel.collectives import Collectives
+from splitserve.common.parallel.mesh import Mesh
+from splitserve.common.runner.compute import ComputeThread
+from splitserve.common.runner.runner import Runner, RunnerConfig
+from splitserve.common.runner.warmup import rehearse
+from splitserve.common.sampling.grammar import Vocabulary
+from splitserve.common.sampling.params import Limits
+from splitserve.common.scheduler.batch_limits import CPU_LIMITS, BatchLimits, gpu_limits
+from splitserve.common.scheduler.prefix_cache import Capacity
+from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
+from splitserve.common.scheduler.sizing import (
     cache_layouts,
     check_cache_fits,
     context_length,
@@ -37,19 +46,9 @@ from splitserve.common.engine.sizing import (
     weight_dtype,
     with_host_tier,
 )
-from splitserve.common.engine.step import SPARE_LOGIT_ROWS
-from splitserve.common.errors import StartupError
-from splitserve.common.models.decoder import Decoder
-from splitserve.common.models.loader import Loader
-from splitserve.common.models.registry import read_spec
-from splitserve.common.models.spec import KV, ModelSpec
-from splitserve.common.parallel.collectives import Collectives
-from splitserve.common.parallel.mesh import Mesh
-from splitserve.common.resources import available_cores, free_memory, share_cores
-from splitserve.common.sampling.grammar import Vocabulary
-from splitserve.common.sampling.params import Limits
-from splitserve.common.settings import EngineSettings
-from splitserve.common.spans import Span
+from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
+from splitserve.common.spec.model import KV, ModelSpec
+from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.loading import LoadedDraft, make_speculator
 from splitserve.common.speculation.spec import locate_draft
 from splitserve.common.telemetry.progress import Progress

@@ -12,18 +12,18 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from functools import partial
 
+from splitserve.common.base.errors import RankError, UnavailableError
+from splitserve.common.base.tasks import mark_error_as_seen, task_group
 from splitserve.common.cache.copies import Copy
-from splitserve.common.engine.batching import Step
 from splitserve.common.engine.engine import Engine, give
-from splitserve.common.engine.prefixes import Loan
-from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.step import Chunk, Outcome, StepSize
-from splitserve.common.errors import RankError, UnavailableError
-from splitserve.common.parallel.lockstep import Lockstep
-from splitserve.common.tasks import mark_error_as_seen, task_group
-from splitserve.common.telemetry.phases import Capture, Shot
+from splitserve.common.engine.lockstep import Lockstep
+from splitserve.common.runner.phases import Capture, Shot
+from splitserve.common.runner.recorder import Recorder
+from splitserve.common.scheduler.batching import Step
+from splitserve.common.scheduler.prefix_cache import Loan
+from splitserve.common.scheduler.sequence import Sequence, State
+from splitserve.common.scheduler.step import Chunk, Outcome, StepSize
 from splitserve.common.telemetry.rates import Rate
-from splitserve.common.telemetry.recorder import Recorder
 
 _TIMER_SLACK_SECONDS = 0.01
 

@@ -1,1 +1,4 @@
-"""Architectures as data, and the decoder that runs them."""
+"""The decoder and its layers, which run any `ModelSpec` on any kernel back end.
+
+It uses `parallel` and below. It is handed its pages, and knows nothing of requests.
+"""

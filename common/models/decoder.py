@@ -8,15 +8,14 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 from splitserve.common.models.layers.attention import Attention
 from splitserve.common.models.layers.latent_attention import LatentAttention
 from splitserve.common.models.layers.mamba import Mamba
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.layers.moe import Moe
 from splitserve.common.models.loader import Loader, Rotations
-from splitserve.common.models.rope import Rope, rotation_table
-from splitserve.common.models.spec import (
+from splitserve.common.spec.model import (
     FEATURES,
     KV,
     AttentionSpec,
@@ -27,6 +26,7 @@ from splitserve.common.models.spec import (
     ModelSpec,
     MoeSpec,
 )
+from splitserve.common.spec.rope import Rope, rotation_table
 from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, PackedWeight, Pages
 
 Mixer = Callable[[Tensor, dict[str, Pages], Batch], Tensor]

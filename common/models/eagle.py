@@ -9,12 +9,12 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 from splitserve.common.models.decoder import Decoder, load_rotations
 from splitserve.common.models.layers.attention import Attention
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.loader import Loader
-from splitserve.common.models.spec import (
+from splitserve.common.spec.model import (
     FEATURES,
     KV,
     AttentionSpec,

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from splitserve.common.base.spans import Cut, Span
 from splitserve.common.checkpoint.weights import Weights
-from splitserve.common.models.rope import Rope
 from splitserve.common.parallel.collectives import Collectives
-from splitserve.common.parallel.topology import Partition
-from splitserve.common.spans import Cut, Span
+from splitserve.common.spec.rope import Rope
+from splitserve.common.spec.topology import Partition
 from splitserve.kernels.ops import Ops, PackedWeight
 
 Rows = int | Cut | list[Cut]  # a list is several parts of one axis, to be put end to end

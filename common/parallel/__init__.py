@@ -1,1 +1,4 @@
-"""One worker as several processes: who holds what, and how they stay in step."""
+"""One worker as several processes: how its ranks meet, and what they send each other.
+
+It uses `device`, `rpc` and below.
+"""

@@ -19,9 +19,9 @@ import zmq
 import zmq.asyncio
 from zmq.auth.asyncio import AsyncioAuthenticator
 
-from splitserve.common.errors import HandoffError, RankError
-from splitserve.common.rpc.addresses import join_address
-from splitserve.common.tasks import alongside, to_the_end
+from splitserve.common.base.addresses import join_address
+from splitserve.common.base.errors import HandoffError, RankError
+from splitserve.common.base.tasks import alongside, to_the_end
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from splitserve.common.errors import RankError
+from splitserve.common.base.errors import RankError
+from splitserve.common.base.spans import Span
 from splitserve.common.parallel.experts import (
     CompactExchange,
     Exchange,
@@ -18,7 +19,6 @@ from splitserve.common.parallel.experts import (
     SummedExchange,
 )
 from splitserve.common.parallel.mesh import Mesh
-from splitserve.common.spans import Span
 from splitserve.kernels.ops import Ops
 
 logger = logging.getLogger(__name__)

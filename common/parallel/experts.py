@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.common.base.spans import Span
 from splitserve.common.parallel.mesh import Group
-from splitserve.common.spans import Span
 from splitserve.kernels.ops import Ops
 
 

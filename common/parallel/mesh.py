@@ -15,13 +15,13 @@ import msgspec
 import psutil
 import torch.distributed
 
-from splitserve.common.errors import RankError, StartupError
+from splitserve.common.base.addresses import join_address, split_address
+from splitserve.common.base.errors import RankError, StartupError
+from splitserve.common.base.spans import Span
+from splitserve.common.config.settings import Role, WorkerSettings, flag_name
 from splitserve.common.parallel.store import LeaderStore
-from splitserve.common.parallel.topology import Partition
-from splitserve.common.rpc.addresses import join_address, split_address
 from splitserve.common.rpc.channels import describe_failure
-from splitserve.common.settings import Role, WorkerSettings, flag_name
-from splitserve.common.spans import Span
+from splitserve.common.spec.topology import Partition
 
 logger = logging.getLogger(__name__)
 

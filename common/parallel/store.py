@@ -7,7 +7,7 @@ from typing import Any, Self
 import grpc
 import torch.distributed
 
-from splitserve.common.errors import RankError
+from splitserve.common.base.errors import RankError
 from splitserve.common.parallel.rendezvous import rendezvous_access
 from splitserve.common.rpc.channels import connect_blocking
 from splitserve.protos.v1.rendezvous_pb2 import AddRequest, GetRequest, SetRequest

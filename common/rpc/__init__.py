@@ -1,1 +1,4 @@
-"""gRPC plumbing shared by all three services."""
+"""gRPC and HTTP plumbing: channels, servers, credentials and statuses.
+
+It uses `config` and below, and knows none of our messages.
+"""

@@ -10,11 +10,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from splitserve.common.errors import StartupError
-from splitserve.common.rpc.addresses import join_address, listen
+from splitserve.common.base.addresses import join_address, listen
+from splitserve.common.base.errors import StartupError
+from splitserve.common.config.settings import ServiceCredentials
 from splitserve.common.rpc.bearer import BearerCheck, with_bearer
 from splitserve.common.rpc.tls import SERVICE_NAME, Tls
-from splitserve.common.settings import ServiceCredentials
 
 AddService = Callable[[grpc.aio.Server], None]
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from splitserve.common.errors import (
+from splitserve.common.base.errors import (
     HandoffError,
     InvalidRequestError,
     OverloadedError,

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 
 # Peers are dialled by IP addresses that no certificate could know, so all go by this name.
 SERVICE_NAME = "splitserve.internal"

@@ -1,1 +1,4 @@
-"""From logits to tokens."""
+"""From logits to tokens: parameters, penalties, grammars and the draw.
+
+It uses `parallel` and below.
+"""

@@ -11,7 +11,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.grammar_limits import consume, parser_limits
 
 Mask = NDArray[np.bool_]  # [vocab], true for the tokens that are allowed

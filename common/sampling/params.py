@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from splitserve.common.errors import ContextLengthError, InvalidRequestError
+from splitserve.common.base.errors import ContextLengthError, InvalidRequestError
 
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 1024

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.common.devices import Device
+from splitserve.common.device.device import Device
 from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
 from splitserve.common.sampling.picker import Draw
 from splitserve.common.sampling.shaping import shape_logits

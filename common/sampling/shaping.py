@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from splitserve.common.devices import Device
+from splitserve.common.device.device import Device
 from splitserve.common.sampling.picker import Draw, Edit
 
 _LOWEST = torch.finfo(torch.float32).min

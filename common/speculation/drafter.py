@@ -11,12 +11,12 @@ import time
 import torch
 from torch import Tensor
 
-from splitserve.common.engine.runner import Runner
-from splitserve.common.engine.step import Chunk
+from splitserve.common.runner.runner import Runner
 from splitserve.common.sampling.sampler import draw_tokens
+from splitserve.common.scheduler.speculation import DraftJob
+from splitserve.common.scheduler.step import Chunk
 from splitserve.common.speculation.depth import DepthPolicy
 from splitserve.common.speculation.proposer import Offer
-from splitserve.common.speculation.state import DraftJob
 from splitserve.kernels.ops import Ops
 
 _READING_PASSES = 3  # after one step. It bounds the pause in every stream

@@ -4,21 +4,21 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.checkpoint.random_weights import RandomWeights
 from splitserve.common.checkpoint.weights import Weights
-from splitserve.common.engine.gpu_memory import explaining_exhaustion
-from splitserve.common.engine.runner import Model, Runner, RunnerConfig
-from splitserve.common.errors import StartupError
+from splitserve.common.config.settings import EngineSettings
+from splitserve.common.device.gpu_memory import explaining_exhaustion
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.eagle import EagleHead
 from splitserve.common.models.loader import Loader
-from splitserve.common.models.spec import DRAFT_KV, FEATURES, KV
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
-from splitserve.common.parallel.topology import Partition
-from splitserve.common.settings import EngineSettings
+from splitserve.common.runner.runner import Model, Runner, RunnerConfig
+from splitserve.common.spec.model import DRAFT_KV, FEATURES, KV
+from splitserve.common.spec.topology import Partition
 from splitserve.common.speculation.depth import DepthPolicy
 from splitserve.common.speculation.drafter import Drafter
 from splitserve.common.speculation.ngram import NgramLookup

@@ -1,7 +1,7 @@
 """Guesses that a request's last few tokens go on as they did earlier in its own text."""
 
+from splitserve.common.scheduler.speculation import DraftJob
 from splitserve.common.speculation.proposer import Offer
-from splitserve.common.speculation.state import DraftJob
 
 _MATCH_LENGTHS = 1, 2, 3, 5, 8
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
-from splitserve.common.speculation.state import DraftJob
+from splitserve.common.scheduler.speculation import DraftJob
 
 
 class Offer(NamedTuple):

@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import StartupError
-from splitserve.common.models.families.eagle3 import read_eagle_spec
-from splitserve.common.models.registry import read_spec
-from splitserve.common.models.spec import KV, DraftSpec, ModelSpec
-from splitserve.common.settings import EngineSettings
+from splitserve.common.config.settings import EngineSettings
+from splitserve.common.spec.families.eagle3 import read_eagle_spec
+from splitserve.common.spec.model import KV, DraftSpec, ModelSpec
+from splitserve.common.spec.registry import read_spec
 
 
 @dataclass(frozen=True, slots=True)

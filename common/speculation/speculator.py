@@ -3,12 +3,12 @@
 import itertools
 import time
 
-from splitserve.common.engine.batching import Step
-from splitserve.common.engine.step import SPARE_LOGIT_ROWS, Outcome
-from splitserve.common.speculation.acceptance import Odds
+from splitserve.common.scheduler.batching import Step
+from splitserve.common.scheduler.draft_odds import Odds
+from splitserve.common.scheduler.speculation import DraftJob
+from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS, Outcome
 from splitserve.common.speculation.depth import DepthPolicy, Prospect
 from splitserve.common.speculation.proposer import Proposer
-from splitserve.common.speculation.state import DraftJob
 
 # What is kept of the odds at each step: a sequence changes its ways sooner than the traffic does.
 _KEPT_BY_SEQUENCE, _KEPT_BY_WORKER = 0.97, 0.998

@@ -1,1 +1,4 @@
-"""What a process tells its operator."""
+"""What a process tells its operator: logs, traces, progress and rates.
+
+It uses `base`.
+"""

@@ -1,1 +1,4 @@
-"""Moving cached state: an owner exports it under a lease, a reader plans and pulls it."""
+"""Moving cached state: an owner exports it under a lease, and a reader plans and pulls it.
+
+It uses `wire` and below.
+"""

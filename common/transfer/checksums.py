@@ -4,9 +4,9 @@ from collections.abc import Iterable
 
 import xxhash
 
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.storage import Pool
-from splitserve.common.devices import Device
-from splitserve.common.spans import Span
+from splitserve.common.device.device import Device
 
 
 def checksum(device: Device, pool: Pool, blocks: Iterable[int], heads: Span, layers: Span) -> int:

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import grpc
 
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.base.tasks import to_the_end
 from splitserve.common.cache.storage import Storage
-from splitserve.common.devices import Device
-from splitserve.common.errors import HandoffError
-from splitserve.common.spans import Span
-from splitserve.common.tasks import to_the_end
+from splitserve.common.device.device import Device
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import Source
 from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc

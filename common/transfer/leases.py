@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from splitserve.common.errors import HandoffError
-from splitserve.common.models.spec import KV, PAGED
-from splitserve.common.spans import Span
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.spec.model import KV, PAGED
 
 
 class Leases:

@@ -7,8 +7,8 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import grpc
 
-from splitserve.common.errors import HandoffError, PeerLostError
-from splitserve.common.tasks import alongside
+from splitserve.common.base.errors import HandoffError, PeerLostError
+from splitserve.common.base.tasks import alongside
 from splitserve.protos.v1.prefill_pb2 import PrefillRequest, PrefillResponse
 
 HEARTBEAT_SECONDS = 1

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 
 import grpc
 
-from splitserve.common import machine
-from splitserve.common.devices import Device
-from splitserve.common.errors import HandoffError
-from splitserve.common.tasks import mark_error_as_seen, to_the_end
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.tasks import mark_error_as_seen, to_the_end
+from splitserve.common.device import machine
+from splitserve.common.device.device import Device
 from splitserve.common.transfer.transport import Source, owner_of
 from splitserve.protos.v1.transfer_pb2 import MapRequest, MapResponse
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub

@@ -19,12 +19,12 @@ from typing import Any, TypeVar
 import numpy as np
 from torch import Tensor
 
-from splitserve.common import machine
-from splitserve.common.bugs import BUGS
+from splitserve.common.base.bugs import BUGS
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.base.tasks import to_the_end
 from splitserve.common.cache.storage import Storage
-from splitserve.common.errors import HandoffError
-from splitserve.common.spans import Span
-from splitserve.common.tasks import to_the_end
+from splitserve.common.device import machine
 from splitserve.common.transfer.mappings import Mappings
 from splitserve.common.transfer.planner import Offsets, Ranges
 from splitserve.common.transfer.transport import PROBE_BYTES, Source, owner_of

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from splitserve.common.errors import HandoffError
-from splitserve.common.spans import Span
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import PROBE_BYTES, Source, Transport
 from splitserve.protos.v1.transfer_pb2 import Lease

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 
 import grpc
 
-from splitserve.common.errors import PeerLostError
-from splitserve.common.rpc.addresses import as_seen_from
+from splitserve.common.base.addresses import as_seen_from
+from splitserve.common.base.errors import PeerLostError
 from splitserve.common.rpc.channels import connect
 from splitserve.common.transfer.owner import Owner
 from splitserve.common.transfer.transport import Transport, owner_of

@@ -12,12 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from splitserve.common.cache.layout import PoolLayout, blocks_for
-from splitserve.common.dtypes import DTYPES
-from splitserve.common.errors import HandoffError
-from splitserve.common.spans import Span
-
-STAGING_BYTES = 8 << 20
+from splitserve.common.base.dtypes import DTYPES
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.cache.layout import STAGING_BYTES, PoolLayout, blocks_for
 
 Offsets = NDArray[np.int64]
 

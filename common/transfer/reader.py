@@ -10,18 +10,18 @@ import grpc
 import numpy as np
 from numpy.typing import NDArray
 
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.base.tasks import to_the_end, together
 from splitserve.common.cache.storage import Pool, Storage
-from splitserve.common.devices import Device
-from splitserve.common.errors import HandoffError
-from splitserve.common.models.spec import DRAFT_KV, KV
-from splitserve.common.rpc.messages import layout_from_proto, pool_of, span_to_proto
-from splitserve.common.spans import Span
-from splitserve.common.tasks import to_the_end, together
+from splitserve.common.device.device import Device
+from splitserve.common.spec.model import DRAFT_KV, KV
 from splitserve.common.transfer.checksums import checksum
 from splitserve.common.transfer.owner import Owner
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges, Read, Round, plan_pull
 from splitserve.common.transfer.transport import Source, Transport
+from splitserve.common.wire.messages import layout_from_proto, pool_of, span_to_proto
 from splitserve.kernels.ops import Ops, Pages
 from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, Lease
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub

@@ -3,11 +3,11 @@
 import logging
 import os
 
-from splitserve.common.bugs import BUGS
+from splitserve.common.base.bugs import BUGS
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.extras import require_extra
 from splitserve.common.cache.storage import Storage
-from splitserve.common.errors import StartupError
-from splitserve.common.extras import require_extra
-from splitserve.common.settings import WorkerSettings
+from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.nixl_transport import NixlTransport
 from splitserve.common.transfer.transport import Transport

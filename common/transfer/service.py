@@ -4,19 +4,19 @@ import asyncio
 from collections.abc import AsyncIterator, Iterable
 from functools import partial
 
-from splitserve.common import machine
+from splitserve.common.base.errors import HandoffError, InvalidRequestError
+from splitserve.common.base.tasks import to_the_end
 from splitserve.common.cache.storage import Pool, Storage
-from splitserve.common.errors import HandoffError, InvalidRequestError
-from splitserve.common.models.spec import KV
-from splitserve.common.rpc.messages import span_from_proto
+from splitserve.common.device import machine
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.tasks import to_the_end
+from splitserve.common.spec.model import KV
 from splitserve.common.transfer.checksums import checksum
 from splitserve.common.transfer.grpc_transport import ByteRanges, copying
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.transport import Transport
 from splitserve.common.transfer.ucx_transport import UcxTransport
+from splitserve.common.wire.messages import span_from_proto
 from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
 from splitserve.protos.v1.transfer_pb2 import MapRequest, MapResponse
 

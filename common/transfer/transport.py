@@ -5,7 +5,7 @@ from typing import Protocol
 
 import grpc
 
-from splitserve.common.spans import Span
+from splitserve.common.base.spans import Span
 from splitserve.common.transfer.planner import Ranges
 from splitserve.protos.v1 import transfer_pb2
 

@@ -16,11 +16,11 @@ from typing import Any
 import grpc
 import numpy as np
 
-from splitserve.common.bugs import BUGS
+from splitserve.common.base.bugs import BUGS
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.base.tasks import mark_error_as_seen, to_the_end
 from splitserve.common.cache.storage import Storage
-from splitserve.common.errors import HandoffError
-from splitserve.common.spans import Span
-from splitserve.common.tasks import mark_error_as_seen, to_the_end
 from splitserve.common.transfer.mappings import Mappings
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import Source

@@ -1,1 +1,4 @@
-"""What a prefill and a decode process have in common."""
+"""The process that prefill and decode share: its ranks, lifecycle and common services.
+
+It uses all the rest of `common`.
+"""

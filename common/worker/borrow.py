@@ -2,9 +2,9 @@
 
 import logging
 
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import HandoffError
-from splitserve.common.spans import Span
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.telemetry.scope import span
 from splitserve.common.worker.pull import pulling
 from splitserve.common.worker.worker import Worker

@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator
 
+from splitserve.common.base.errors import HandoffError, InvalidRequestError
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.keys import event_hash, is_public
 from splitserve.common.cache.pool import BlockPool
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import HandoffError, InvalidRequestError
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.spans import Span
+from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.export import exporting
 from splitserve.common.worker.worker import Worker

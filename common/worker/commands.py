@@ -6,9 +6,9 @@ import msgspec
 from msgspec.structs import replace
 
 from splitserve.common.cache.copies import Copy
-from splitserve.common.engine.block_tables import Extension, TableCopies, TableRows
-from splitserve.common.engine.step import Chunk, StepSize
-from splitserve.common.telemetry.phases import Shot
+from splitserve.common.runner.block_tables import Extension, TableCopies, TableRows
+from splitserve.common.runner.phases import Shot
+from splitserve.common.scheduler.step import Chunk, StepSize
 from splitserve.common.transfer.reader import Wanted
 
 

@@ -1,9 +1,9 @@
 """Tells routers what a replica serves and how busy it is, and takes their orders."""
 
-from splitserve.common.errors import InvalidRequestError, UnavailableError
-from splitserve.common.rpc.messages import model_to_proto, role_to_proto, versions_to_proto
+from splitserve.common.base.errors import InvalidRequestError, UnavailableError
+from splitserve.common.config.settings import MAX_PROFILE_STEPS
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.settings import MAX_PROFILE_STEPS
+from splitserve.common.wire.messages import model_to_proto, role_to_proto, versions_to_proto
 from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.worker_pb2 import (

@@ -13,16 +13,17 @@ import grpc
 import numpy as np
 import xxhash
 
-from splitserve.common import machine
-from splitserve.common.devices import Device
-from splitserve.common.errors import HandoffError
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.base.tasks import to_the_end
+from splitserve.common.cache.layout import STAGING_BYTES
+from splitserve.common.device import machine
+from splitserve.common.device.device import Device
 from splitserve.common.rpc.channels import describe_failure
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.spans import Span
-from splitserve.common.tasks import to_the_end
 from splitserve.common.transfer.nixl_transport import NixlTransport
 from splitserve.common.transfer.peers import Peer
-from splitserve.common.transfer.planner import STAGING_BYTES, Ranges
+from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import Source, Transport
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.doctor_pb2 import (

@@ -5,12 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
-from splitserve.common.errors import HandoffError, InvalidRequestError
-from splitserve.common.rpc.messages import credentials_from_proto, logprobs_to_proto
+from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.link import Link
+from splitserve.common.wire.messages import credentials_from_proto, logprobs_to_proto
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.prefill_pb2 import (
     Confirmed,

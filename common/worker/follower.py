@@ -9,10 +9,10 @@ from typing import Any
 
 import msgspec
 
-from splitserve.common.engine.block_tables import TableCopies
+from splitserve.common.base.signals import draining_on_sigterm
 from splitserve.common.rpc.channels import grpc_server
-from splitserve.common.signals import draining_on_sigterm
-from splitserve.common.telemetry.recorder import Recorder
+from splitserve.common.runner.block_tables import TableCopies
+from splitserve.common.runner.recorder import Recorder
 from splitserve.common.worker.commands import Command, MakeCopies, Revoke, RunStep
 from splitserve.common.worker.rank import Rank
 

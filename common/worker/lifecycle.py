@@ -9,11 +9,11 @@ import logging
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
+from splitserve.common.base.addresses import is_loopback
+from splitserve.common.base.errors import HandoffError, InvalidRequestError, UnavailableError
+from splitserve.common.base.tasks import to_the_end, together
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.errors import HandoffError, InvalidRequestError, UnavailableError
-from splitserve.common.rpc.addresses import is_loopback
-from splitserve.common.rpc.messages import role_from_proto
-from splitserve.common.tasks import to_the_end, together
+from splitserve.common.wire.messages import role_from_proto
 from splitserve.common.worker.commands import Control
 from splitserve.common.worker.rank import Rank
 from splitserve.protos.v1.worker_pb2 import (

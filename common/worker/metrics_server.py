@@ -11,11 +11,11 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, Response
 from starlette.routing import Route
 
-from splitserve.common.rpc.addresses import as_seen_from, join_address, listen, reachable_host
+from splitserve.common.base.addresses import as_seen_from, join_address, listen, reachable_host
+from splitserve.common.base.tasks import together
 from splitserve.common.rpc.channels import connect, describe_failure
 from splitserve.common.rpc.http_server import http_server
-from splitserve.common.tasks import together
-from splitserve.common.telemetry.worker_metrics import (
+from splitserve.common.wire.worker_metrics import (
     CONTENT_TYPE,
     exposition,
     picker_metrics,

@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 import zmq
 
+from splitserve.common.base.addresses import is_wildcard, join_address, numeric_host
+from splitserve.common.base.errors import StartupError
 from splitserve.common.cache.events import Batch, is_salted
-from splitserve.common.errors import StartupError
-from splitserve.common.rpc.addresses import is_wildcard, join_address, numeric_host
-from splitserve.common.settings import WorkerSettings
+from splitserve.common.config.settings import WorkerSettings
 
 _MOST_QUEUED = 10_000
 _LONGEST_SUBSCRIPTION = 1024

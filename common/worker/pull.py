@@ -10,20 +10,13 @@ from typing import Any, Self
 
 import grpc
 
+from splitserve.common.base.dtypes import DTYPES
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.base.tasks import mark_error_as_seen
 from splitserve.common.cache.layout import blocks_covering
-from splitserve.common.dtypes import DTYPES
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import HandoffError
-from splitserve.common.models.spec import KV, PAGED
-from splitserve.common.rpc.messages import (
-    identity_to_proto,
-    layout_from_proto,
-    pool_of,
-    sample_from_proto,
-    versions_to_proto,
-)
-from splitserve.common.spans import Span
-from splitserve.common.tasks import mark_error_as_seen
+from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.spec.model import KV, PAGED
 from splitserve.common.telemetry.scope import current_scope, span
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.link import Link
@@ -31,6 +24,13 @@ from splitserve.common.transfer.owner import seconds_allowed
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import check_readable
 from splitserve.common.transfer.reader import Wanted
+from splitserve.common.wire.messages import (
+    identity_to_proto,
+    layout_from_proto,
+    pool_of,
+    sample_from_proto,
+    versions_to_proto,
+)
 from splitserve.common.worker.commands import Fetch
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.prefill_pb2 import (

@@ -9,16 +9,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from splitserve.common.base.addresses import is_loopback, is_wildcard, join_address
+from splitserve.common.base.tasks import alongside
+from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.models.spec import KV
 from splitserve.common.parallel.channel import Channel, Inbox
 from splitserve.common.parallel.mesh import Mesh, join_mesh
-from splitserve.common.rpc.addresses import is_loopback, is_wildcard, join_address
 from splitserve.common.rpc.channels import AddService
-from splitserve.common.rpc.messages import layout_to_proto
-from splitserve.common.settings import Role, WorkerSettings
-from splitserve.common.tasks import alongside
+from splitserve.common.spec.model import KV
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.peers import Peers
@@ -26,6 +25,7 @@ from splitserve.common.transfer.reader import Reader, Receipt
 from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
+from splitserve.common.wire.messages import layout_to_proto
 from splitserve.common.worker.commands import AskToDrain, Call, Fetch, GiveBack, TakeBack
 from splitserve.protos.v1.transfer_pb2 import Lease, Pool, Shard
 from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_server

@@ -6,12 +6,12 @@ import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from splitserve.common.base.addresses import Endpoints, join_address, reachable_host
+from splitserve.common.base.signals import draining_on_sigterm
+from splitserve.common.base.tasks import alongside
+from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.parallel.channel import Dismissed
-from splitserve.common.rpc.addresses import Endpoints, join_address, reachable_host
 from splitserve.common.rpc.channels import AddService, RunningServer, grpc_server
-from splitserve.common.settings import Role, WorkerSettings
-from splitserve.common.signals import draining_on_sigterm
-from splitserve.common.tasks import alongside
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.common.worker.cache_service import CacheService
 from splitserve.common.worker.describe import WorkerService

@@ -10,16 +10,16 @@ from typing import Any
 
 import msgspec
 
+from splitserve.common.base.tasks import together
 from splitserve.common.cache.copies import Copy
-from splitserve.common.engine.block_tables import TableRows
+from splitserve.common.engine.lockstep import Lockstep
 from splitserve.common.engine.loop import EngineLoop, Followers
-from splitserve.common.engine.step import Chunk, StepSize
-from splitserve.common.parallel.lockstep import Lockstep
-from splitserve.common.tasks import together
-from splitserve.common.telemetry.phases import Capture, Shot
+from splitserve.common.runner.block_tables import TableRows
+from splitserve.common.runner.phases import Capture, Shot
+from splitserve.common.scheduler.step import Chunk, StepSize
 from splitserve.common.telemetry.rates import Rate
-from splitserve.common.transfer.handshake import VERSIONS, Credentials
 from splitserve.common.transfer.reader import Receipt
+from splitserve.common.wire.handshake import VERSIONS, Credentials
 from splitserve.common.worker.commands import (
     AskToDrain,
     Call,

@@ -1,1 +1,4 @@
-"""Structured output: what a client asks for, as a grammar that the workers can trust."""
+"""Structured output: what a client asks for, as a grammar that the workers can trust.
+
+It uses `text` and below.
+"""

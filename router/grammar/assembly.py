@@ -3,11 +3,11 @@
 import json
 from dataclasses import dataclass
 
-from splitserve.common.errors import InvalidRequestError
-from splitserve.router.conversation import Tool
-from splitserve.router.grammar.forms import MAX_GRAMMAR_BYTES, Form
-from splitserve.router.grammar.literals import quote
-from splitserve.router.json_input import Json
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.router.core.conversation import Tool
+from splitserve.router.core.forms import MAX_GRAMMAR_BYTES, Form
+from splitserve.router.core.json_input import Json
+from splitserve.router.core.literals import quote
 from splitserve.router.text.markup import ARGS, CALL_ID, THINK, UNTHINK, Markup, ToolFormat
 from splitserve.router.text.tokenizer import Tokenizer
 

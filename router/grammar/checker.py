@@ -9,7 +9,7 @@ import threading
 from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
-from splitserve.common.errors import InvalidRequestError, OverloadedError, RequestError
+from splitserve.common.base.errors import InvalidRequestError, OverloadedError, RequestError
 from splitserve.router.grammar.assembly import Draft
 
 CPU_SECONDS = 5

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
-from splitserve.common.bugs import BUGS
+from splitserve.common.base.bugs import BUGS
 from splitserve.common.sampling.grammar_limits import consume, parser_limits
 from splitserve.router.grammar.schema.errors import SchemaError
 from splitserve.router.grammar.schema.lark import schema_to_lark

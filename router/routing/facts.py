@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from splitserve.common.settings import Role
-from splitserve.common.transfer.handshake import VERSIONS, Versions
+from splitserve.common.config.settings import Role
+from splitserve.common.wire.handshake import VERSIONS, Versions
 
 Policy = Literal["kv", "least-loaded", "round-robin", "random"]
 Disagg = Literal["auto", "always", "never"]

@@ -1,1 +1,4 @@
-"""What the router tells its operator: metrics, traces, logs and the status page."""
+"""What the router tells its operator of requests: metrics, traces, logs and activity.
+
+It uses `core`.
+"""

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from splitserve.protos.v1.inference_pb2 import Route
-from splitserve.router.telemetry.watch import Watch
+from splitserve.router.telemetry.timeline import Watch
 
 Outcome = Literal["running", "ok", "cancelled", "rejected", "timeout", "failed"]
 

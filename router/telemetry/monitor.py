@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from starlette.exceptions import HTTPException
 
-from splitserve.common.errors import (
+from splitserve.common.base.errors import (
     InvalidRequestError,
     OverloadedError,
     RequestError,
@@ -18,13 +18,13 @@ from splitserve.common.errors import (
     UnknownModelError,
 )
 from splitserve.common.telemetry.tracing import Attributes, Carrier
-from splitserve.router.conversation import Conversation
-from splitserve.router.errors import DeadlineError
-from splitserve.router.request import Prompt, Request
-from splitserve.router.settings import RequestLog
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.request import Prompt, Request
+from splitserve.router.core.settings import RequestLog
 from splitserve.router.telemetry.activity import Activity, Outcome, RequestSummary, transfers_of
 from splitserve.router.telemetry.meters import Endings, Meters, ModelMeters
-from splitserve.router.telemetry.watch import Watch
+from splitserve.router.telemetry.timeline import Watch
 
 logger = logging.getLogger(__name__)
 

@@ -1,1 +1,4 @@
-"""Text in and out: chat templates, tokens and stop strings."""
+"""Text in and out: the tokenizer, chat templates, stop strings, thinking and tool calls.
+
+It uses `core`.
+"""

@@ -1,7 +1,7 @@
 """What state a reply begins in, given the text before it."""
 
-from splitserve.router.conversation import Conversation
-from splitserve.router.request import Request
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.request import Request
 from splitserve.router.text.markup import THINK, UNTHINK, Thinking
 
 

@@ -4,10 +4,10 @@ import json
 from dataclasses import replace
 from pathlib import Path
 
+from splitserve.common.base.errors import InvalidRequestError, RequestError, StartupError
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import InvalidRequestError, RequestError, StartupError
-from splitserve.router.conversation import Conversation
-from splitserve.router.json_input import Json
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.json_input import Json
 from splitserve.router.text.final_message import continued_prompt
 from splitserve.router.text.history import Traits, adapt
 from splitserve.router.text.markup import HERMES, THINK, ToolFormat

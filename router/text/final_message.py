@@ -4,8 +4,8 @@ import re
 import secrets
 from collections.abc import Callable
 
-from splitserve.common.errors import InvalidRequestError
-from splitserve.router.json_input import Json
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.router.core.json_input import Json
 from splitserve.router.text.history import Traits, inline_thinking
 from splitserve.router.text.markup import THINK, UNTHINK
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Literal, Self
 
-from splitserve.common.errors import InvalidRequestError
-from splitserve.router.errors import TooLargeError
-from splitserve.router.json_input import Json, ValueCounter, read_object
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.router.core.errors import TooLargeError
+from splitserve.router.core.json_input import Json, ValueCounter, read_object
 from splitserve.router.text.markup import ARGS, HERMES, THINK, UNTHINK, ToolFormat
 
 Arguments = Literal["object", "text", "either"]

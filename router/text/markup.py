@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from splitserve.router.conversation import Tool
+from splitserve.router.core.conversation import Tool
 
 THINK, UNTHINK = "<think>", "</think>"
 ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"

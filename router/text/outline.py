@@ -6,7 +6,7 @@ The prompt itself cannot tell, as templates trim and escape, and one text may oc
 import re
 from collections.abc import Iterator
 
-from splitserve.router.json_input import Json
+from splitserve.router.core.json_input import Json
 from splitserve.router.text.history import Traits, called_tools, names_a_speaker
 
 _MARK = re.compile(r"piece\d+mark")

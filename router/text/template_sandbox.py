@@ -13,8 +13,8 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from splitserve.common.errors import InvalidRequestError
-from splitserve.router.json_input import Json
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.router.core.json_input import Json
 
 # Some templates look through all the messages for each one, and a thread cannot be stopped.
 MAX_LOOKUPS = 2**23

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from splitserve.common.errors import StartupError
-from splitserve.router.conversation import Tool
-from splitserve.router.json_input import Json
+from splitserve.common.base.errors import StartupError
+from splitserve.router.core.conversation import Tool
+from splitserve.router.core.json_input import Json
 from splitserve.router.text.history import Arguments, PastThinking, Traits, adapt
 from splitserve.router.text.markup import (
     ARGS,

@@ -8,9 +8,9 @@ from itertools import chain
 
 import tokenizers
 
-from splitserve.common.bugs import BUGS
+from splitserve.common.base.bugs import BUGS
+from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import StartupError
 from splitserve.router.text.offsets import Offsets
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")

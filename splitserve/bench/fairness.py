@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 from splitserve.bench.settings import FairnessSettings
-from splitserve.common.engine.batch_limits import CPU_LIMITS
-from splitserve.common.errors import FatalError
+from splitserve.common.base.errors import FatalError
+from splitserve.common.scheduler.batch_limits import CPU_LIMITS
 from splitserve.figures import spread, table
 from splitserve.http_stream import stream_chunks
 from splitserve.supervisor.settings import StackSettings

@@ -15,8 +15,8 @@ from splitserve.bench.peers import contenders
 from splitserve.bench.peers.race import COLUMNS, Track
 from splitserve.bench.peers.speed import throughput
 from splitserve.bench.settings import WorkloadSettings
-from splitserve.common.extras import require_extra
-from splitserve.common.settings import ModelSettings
+from splitserve.common.base.extras import require_extra
+from splitserve.common.config.settings import ModelSettings
 from splitserve.figures import table
 
 _VOCAB_SIZE = 32000

@@ -20,8 +20,8 @@ from typing import Any
 import psutil
 
 from splitserve.bench.settings import FaultsSettings
-from splitserve.common.errors import FatalError
-from splitserve.common.settings import Role
+from splitserve.common.base.errors import FatalError
+from splitserve.common.config.settings import Role
 from splitserve.figures import spread, table
 from splitserve.http_stream import stream_chunks
 from splitserve.supervisor.settings import StackSettings

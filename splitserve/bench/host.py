@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from splitserve.bench.settings import HostSettings
-from splitserve.common.errors import FatalError, StartupError
+from splitserve.common.base.errors import FatalError, StartupError
 from splitserve.figures import spread, table
 
 _BATCHES = [(128, 1000), (512, 700), (512, 8000)]  # requests, and the tokens of each

@@ -14,12 +14,12 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.engine.runner import Runner
-from splitserve.common.engine.sequence import Sequence
+from splitserve.common.runner.runner import Runner
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import EngineSettings
+from splitserve.common.scheduler.sequence import Sequence
 
 _VOCABULARY = 16
 _LLAMA = {

@@ -11,15 +11,15 @@ import torch
 
 from splitserve.bench import kernels
 from splitserve.bench.settings import LLAMA_8B, KernelsSettings
-from splitserve.common.devices import choose_device
+from splitserve.common.base.spans import Span
+from splitserve.common.base.tasks import alongside
+from splitserve.common.config.settings import EngineSettings
+from splitserve.common.device.device import choose_device
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.engine.sequence import Sequence
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import EngineSettings
-from splitserve.common.spans import Span
-from splitserve.common.tasks import alongside
+from splitserve.common.scheduler.sequence import Sequence
 from splitserve.figures import table
 from splitserve.kernels.backends import load_ops
 

@@ -8,12 +8,12 @@ from typing import Literal
 import torch
 
 from splitserve.bench.settings import PerplexitySettings
+from splitserve.common.base.errors import StartupError
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.config.settings import EngineSettings, KvDtype
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.engine.step import Chunk
-from splitserve.common.errors import StartupError
-from splitserve.common.settings import EngineSettings, KvDtype
+from splitserve.common.scheduler.step import Chunk
 from splitserve.figures import table
 from splitserve.router.text.tokenizer import Tokenizer
 

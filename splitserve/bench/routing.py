@@ -17,21 +17,21 @@ from tqdm import tqdm
 
 from splitserve.bench.routing_settings import RoutingSettings
 from splitserve.bench.routing_trace import TOKENS_PER_BLOCK, prompts_of, read_trace
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.resources import GIB, available_cores
+from splitserve.common.base.tasks import together
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.engine.sizing import GIB, cache_layouts
-from splitserve.common.errors import StartupError
-from splitserve.common.models.registry import read_spec
-from splitserve.common.models.spec import KV, ModelSpec
-from splitserve.common.resources import available_cores
+from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.status import error_from_status
-from splitserve.common.settings import Role, WorkerSettings
-from splitserve.common.tasks import together
+from splitserve.common.scheduler.sizing import cache_layouts
+from splitserve.common.spec.model import KV, ModelSpec
+from splitserve.common.spec.registry import read_spec
 from splitserve.figures import table
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
+from splitserve.router.core.settings import RouterSettings
 from splitserve.router.routing.facts import Policy
-from splitserve.router.settings import RouterSettings
 from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
 
 logger = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from splitserve.common.settings import Count, ModelSettings
+from splitserve.common.config.settings import Count, ModelSettings
 
 
 class RoutingSettings(ModelSettings):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from splitserve.common.settings import Amount, Count, ModelSettings, Proposer, Settings
+from splitserve.common.config.settings import Amount, Count, ModelSettings, Proposer, Settings
 
 LLAMA_8B = {
     "model_type": "llama",

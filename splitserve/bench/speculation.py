@@ -10,16 +10,16 @@ from pydoc_data.topics import topics
 from typing import Literal
 
 from splitserve.bench.settings import SpeculationSettings
+from splitserve.common.base.errors import FatalError, StartupError
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import FatalError, StartupError
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import EngineSettings
+from splitserve.common.scheduler.sequence import Sequence
 from splitserve.figures import spread, table
-from splitserve.router.conversation import Conversation
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import ServingSettings
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.settings import ServingSettings
+from splitserve.router.text.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 

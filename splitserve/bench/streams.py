@@ -16,11 +16,11 @@ from typing import NamedTuple, NoReturn
 import psutil
 
 from splitserve.bench.settings import StreamsSettings
-from splitserve.common.errors import FatalError
+from splitserve.common.base.errors import FatalError
+from splitserve.common.base.tasks import task_group
 from splitserve.common.rpc.channels import AddService, grpc_server
-from splitserve.common.rpc.messages import ACCEPTED
 from splitserve.common.rpc.status import Context
-from splitserve.common.tasks import task_group
+from splitserve.common.wire.messages import ACCEPTED
 from splitserve.decode_service.feed import Feeds
 from splitserve.figures import spread, table
 from splitserve.load.endpoints import Ask, connected
@@ -29,8 +29,8 @@ from splitserve.protos.v1 import cache_pb2, cache_pb2_grpc, decode_pb2_grpc, wor
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import RouterSettings
+from splitserve.router.core.settings import RouterSettings
+from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.supervisor.child import spawn
 

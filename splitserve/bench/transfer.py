@@ -16,21 +16,21 @@ from multiprocessing.connection import Connection
 import numpy as np
 
 from splitserve.bench.settings import LLAMA_8B, TransferSettings
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
+from splitserve.common.base.tasks import together
 from splitserve.common.cache.layout import CacheLayout, blocks_for, cache_layout
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.cache.storage import Storage
-from splitserve.common.errors import StartupError
-from splitserve.common.models.registry import read_spec
-from splitserve.common.parallel.topology import Topology
 from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import layout_to_proto
-from splitserve.common.spans import Span
-from splitserve.common.tasks import together
+from splitserve.common.spec.registry import read_spec
+from splitserve.common.spec.topology import Topology
 from splitserve.common.transfer.nixl_transport import NixlTransport
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.reader import Reader, Wanted
 from splitserve.common.transfer.transport import Source
+from splitserve.common.wire.messages import layout_to_proto
 from splitserve.figures import spread, table
 from splitserve.kernels.backends import load_ops
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard

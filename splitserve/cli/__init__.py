@@ -29,14 +29,14 @@ from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
 from splitserve.cli.flags import add_flags, read_settings
 from splitserve.cli.redaction import without_secrets, without_values
-from splitserve.common.errors import FatalError, RequestError
-from splitserve.common.resources import raise_open_file_limit
-from splitserve.common.settings import RankSettings, Settings, WorkerSettings
+from splitserve.common.base.errors import FatalError, RequestError
+from splitserve.common.base.resources import raise_open_file_limit
+from splitserve.common.config.settings import RankSettings, Settings, WorkerSettings
 from splitserve.doctor.settings import DoctorSettings
 from splitserve.dynamo.settings import DynamoSettings
 from splitserve.load.settings import ServeSettings
 from splitserve.plan import PlanSettings
-from splitserve.router.settings import RouterSettings
+from splitserve.router.core.settings import RouterSettings
 from splitserve.sizing.settings import SizeSettings, StepsSettings
 from splitserve.supervisor.lifeline import lifeline
 from splitserve.supervisor.settings import StackSettings

@@ -16,17 +16,17 @@ from splitserve.bench.settings import (
     TransferSettings,
     WorkloadSettings,
 )
-from splitserve.common.resources import return_freed_memory
-from splitserve.common.rpc.addresses import Endpoints, listen
+from splitserve.common.base.addresses import Endpoints, listen
+from splitserve.common.base.resources import return_freed_memory
+from splitserve.common.base.signals import run_until_signalled
+from splitserve.common.config.settings import RankSettings, Role, ServiceSettings, WorkerSettings
 from splitserve.common.rpc.channels import secure_services
-from splitserve.common.settings import RankSettings, Role, ServiceSettings, WorkerSettings
-from splitserve.common.signals import run_until_signalled
 from splitserve.common.telemetry.logs import configure_logging
 from splitserve.doctor.settings import DoctorSettings
 from splitserve.dynamo.settings import DynamoSettings
 from splitserve.load.settings import ServeSettings
 from splitserve.plan import PlanSettings, describe_handoff
-from splitserve.router.settings import RouterSettings
+from splitserve.router.core.settings import RouterSettings
 from splitserve.sizing.settings import SizeSettings, StepsSettings
 from splitserve.supervisor.lifeline import lifeline
 from splitserve.supervisor.node import running_node
@@ -56,7 +56,7 @@ def worker(role: Role, settings: WorkerSettings) -> None:
         if settings.metrics_port:
             listen(settings.host, settings.metrics_port, "--metrics-port").close()
     if settings.profile_dir:
-        from splitserve.common.telemetry.phases import check_writable
+        from splitserve.common.runner.phases import check_writable
 
         check_writable(settings.profile_dir)
     run_until_signalled(_run_node(role, settings))

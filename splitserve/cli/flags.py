@@ -6,8 +6,8 @@ from typing import Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
-from splitserve.common.errors import StartupError
-from splitserve.common.settings import Repeated, Settings, flag_name, variable_name
+from splitserve.common.base.errors import StartupError
+from splitserve.common.config.settings import Repeated, Settings, flag_name, variable_name
 
 S = TypeVar("S", bound=Settings)
 

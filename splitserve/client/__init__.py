@@ -5,7 +5,7 @@ from splitserve.client.options import ChatOptions, Options
 from splitserve.client.remote import AsyncClient, Client
 from splitserve.client.results import Choice, Delta, Event, Logprob, Result, Route, ToolCall, Usage
 from splitserve.client.streams import AsyncStream, Stream
-from splitserve.common.errors import (
+from splitserve.common.base.errors import (
     ContextLengthError,
     InvalidRequestError,
     OverloadedError,
@@ -14,7 +14,7 @@ from splitserve.common.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from splitserve.router.errors import DeadlineError
+from splitserve.router.core.errors import DeadlineError
 
 __all__ = [
     "AsyncClient",

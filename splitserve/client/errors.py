@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import grpc
 
-from splitserve.common.errors import (
+from splitserve.common.base.errors import (
     InvalidRequestError,
     OverloadedError,
     RequestError,
@@ -13,7 +13,7 @@ from splitserve.common.errors import (
     UnknownModelError,
     invalid_request_from,
 )
-from splitserve.router.errors import DeadlineError
+from splitserve.router.core.errors import DeadlineError
 
 
 class AuthenticationError(RequestError):

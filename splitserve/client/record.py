@@ -19,7 +19,7 @@ from splitserve.client.results import (
     ToolCall,
     Usage,
 )
-from splitserve.common.errors import RequestError, UnavailableError
+from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.protos.v1 import inference_pb2 as wire
 
 _REASONS: dict[int, FinishReason] = {

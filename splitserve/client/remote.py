@@ -16,7 +16,7 @@ from splitserve.client.record import Record
 from splitserve.client.results import Result
 from splitserve.client.streams import Stream
 from splitserve.client.target import Target, TlsOption
-from splitserve.common.errors import UnavailableError
+from splitserve.common.base.errors import UnavailableError
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, GenerateResponse, TokenizeRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 

@@ -9,9 +9,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.protos.v1 import inference_pb2 as wire
-from splitserve.router.openai.messages import ChatMessage, Tool
+from splitserve.router.api.openai.messages import ChatMessage, Tool
 
 _FORMS = ("json_object", "json_schema", "regex", "choice", "grammar")
 _CHAT_ONLY = ChatOptions.__optional_keys__ - Options.__optional_keys__

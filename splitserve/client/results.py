@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from splitserve.common.errors import RequestError
+from splitserve.common.base.errors import RequestError
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled", "error"]
 EventKind = Literal["submitted", "admitted", "first_token", "finished", "cancelled", "failed"]

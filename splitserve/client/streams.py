@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from splitserve.client.record import Record
 from splitserve.client.results import Delta, Event, Result
-from splitserve.common.errors import RequestError
+from splitserve.common.base.errors import RequestError
 from splitserve.protos.v1.inference_pb2 import GenerateResponse
 
 # Adds a request's messages to the record, from any thread. Cancelling it cancels the request.

@@ -7,10 +7,10 @@ from typing import Any
 import grpc
 
 from splitserve.client.requests import checked_timeout
-from splitserve.common.errors import UnavailableError
-from splitserve.common.rpc.addresses import is_loopback
+from splitserve.common.base.addresses import is_loopback
+from splitserve.common.base.errors import UnavailableError
+from splitserve.common.config.settings import clean_secret, variable_name
 from splitserve.common.rpc.bearer import bearer_metadata
-from splitserve.common.settings import clean_secret, variable_name
 
 TlsOption = bool | str | os.PathLike[str]
 

@@ -13,8 +13,8 @@ from http.client import HTTPException
 
 import grpc
 
-from splitserve.common.errors import RequestError, UnavailableError
-from splitserve.common.rpc.addresses import as_seen_from
+from splitserve.common.base.addresses import as_seen_from
+from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.common.rpc.channels import Access, connect, describe_failure
 from splitserve.common.rpc.tls import trusting
 from splitserve.doctor.findings import Finding, of_pair, of_process

@@ -2,20 +2,18 @@
 
 import torch
 
+from splitserve.common.base.extras import EXTRAS, has_extra
+from splitserve.common.base.resources import GIB, available_cores, free_memory
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.cache.storage import Storage
-from splitserve.common.devices import choose_device
-from splitserve.common.extras import EXTRAS, has_extra
-from splitserve.common.models.spec import KV
-from splitserve.common.resources import available_cores, free_memory
-from splitserve.common.settings import WorkerSettings
-from splitserve.common.spans import Span
+from splitserve.common.config.settings import WorkerSettings
+from splitserve.common.device.device import choose_device
+from splitserve.common.spec.model import KV
 from splitserve.common.transfer.selection import open_transports
 from splitserve.common.worker.doctor_service import examine
 from splitserve.doctor.findings import Finding, of_process
 from splitserve.kernels.backends import KernelsMissingError, load_ops
-
-_GIB = 2**30
 
 
 def examine_this_machine() -> Finding:
@@ -33,8 +31,8 @@ def examine_this_machine() -> Finding:
     finding = of_process(
         "This machine",
         found,
-        CPU=f"{available_cores()} cores, {free_memory() / _GIB:.1f} GiB free",
-        GPUs=", ".join(f"{g.name} ({g.total_memory / _GIB:.0f} GiB)" for g in gpus) or "none",
+        CPU=f"{available_cores()} cores, {free_memory() / GIB:.1f} GiB free",
+        GPUs=", ".join(f"{g.name} ({g.total_memory / GIB:.0f} GiB)" for g in gpus) or "none",
         torch=torch.__version__,
         extras=", ".join(filter(has_extra, EXTRAS)) or "none",
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator
 
-from splitserve.common.errors import FatalError, RequestError
+from splitserve.common.base.errors import FatalError, RequestError
 from splitserve.doctor.findings import Finding
 from splitserve.doctor.fleet import examine_fleet
 from splitserve.doctor.settings import DoctorSettings

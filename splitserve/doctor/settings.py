@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from splitserve.common.settings import Addresses, Secret, ServiceCredentials
+from splitserve.common.config.settings import Addresses, Secret, ServiceCredentials
 
 
 class DoctorSettings(ServiceCredentials):

@@ -14,16 +14,16 @@ from dynamo.common.constants import DisaggregationMode
 from dynamo.common.utils.token_ids import token_ids_to_list
 from dynamo.llm.exceptions import EngineShutdown, InvalidArgument
 
-from splitserve.common.bugs import BUGS
-from splitserve.common.errors import InvalidRequestError, StartupError, UnavailableError
-from splitserve.common.tasks import alongside
+from splitserve.common.base.bugs import BUGS
+from splitserve.common.base.errors import InvalidRequestError, StartupError, UnavailableError
+from splitserve.common.base.tasks import alongside
 from splitserve.common.worker.publisher import endpoint_in
 from splitserve.dynamo.messages import Json
 from splitserve.dynamo.relay import Relay, Replica
 from splitserve.dynamo.settings import DynamoSettings
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
-from splitserve.router.served_model import ServedModel
+from splitserve.router.text.served_model import ServedModel
 
 _REPORT_SECONDS = 1
 _POLL_SECONDS = 0.05

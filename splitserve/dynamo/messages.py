@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, Route, TokenLogprobs
-from splitserve.router.grammar.forms import Form
-from splitserve.router.request import Request
+from splitserve.router.core.forms import Form
+from splitserve.router.core.request import Request
 from splitserve.router.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]

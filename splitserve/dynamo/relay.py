@@ -13,18 +13,18 @@ from typing import Any
 
 import grpc
 
-from splitserve.common.errors import InvalidRequestError
-from splitserve.common.rpc.messages import limits_from_proto, sampling_to_proto
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.wire.messages import limits_from_proto, sampling_to_proto
 from splitserve.dynamo.messages import Json, chunk_of, read_request, summary
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, Grammar
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.inference_pb2 import Route
 from splitserve.protos.v1.worker_pb2 import DescribeResponse
 from splitserve.router.grammar.checker import GrammarChecker
-from splitserve.router.preparation import prepare
-from splitserve.router.served_model import ServedModel
+from splitserve.router.pipeline.preparation import prepare
+from splitserve.router.text.served_model import ServedModel
 
 _ONE_TOKEN = sampling_to_proto(SamplingParams(max_tokens=1, temperature=0))
 

@@ -10,20 +10,20 @@ import tempfile
 from pathlib import Path
 from typing import NoReturn
 
+from splitserve.common.base.addresses import numeric_host
+from splitserve.common.base.errors import FatalError
+from splitserve.common.base.extras import require_extra
+from splitserve.common.base.signals import draining_on_sigterm
+from splitserve.common.base.tasks import alongside
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import FatalError
-from splitserve.common.extras import require_extra
-from splitserve.common.models.registry import read_spec
-from splitserve.common.rpc.addresses import numeric_host
 from splitserve.common.rpc.channels import connect
-from splitserve.common.signals import draining_on_sigterm
-from splitserve.common.tasks import alongside
+from splitserve.common.spec.registry import read_spec
 from splitserve.dynamo.relay import Replica
 from splitserve.dynamo.settings import DynamoSettings
 from splitserve.protos.v1.worker_pb2 import DescribeRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import ServingSettings
+from splitserve.router.core.settings import ServingSettings
+from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.child import Child, spawn
 
 _HOST_VARIABLES = (

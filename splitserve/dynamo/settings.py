@@ -5,8 +5,8 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from splitserve.common.rpc.addresses import is_wildcard
-from splitserve.common.settings import Port, Role, WorkerSettings
+from splitserve.common.base.addresses import is_wildcard
+from splitserve.common.config.settings import Port, Role, WorkerSettings
 
 
 class DynamoSettings(WorkerSettings):

@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import msgspec
 
 from splitserve.client import AsyncClient
-from splitserve.common.errors import RequestError, UnavailableError
-from splitserve.common.extras import require_extra
+from splitserve.common.base.errors import RequestError, UnavailableError
+from splitserve.common.base.extras import require_extra
 from splitserve.load.settings import ServeSettings
 
 # Takes a prompt, the length of its reply, and what to call whenever tokens arrive. Returns how

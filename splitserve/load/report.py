@@ -4,8 +4,8 @@ import json
 from dataclasses import asdict
 from pathlib import Path
 
-from splitserve.common.errors import StartupError
-from splitserve.common.extras import require_extra
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.extras import require_extra
 from splitserve.figures import table
 from splitserve.load.latency import LATENCIES, PERCENTILES, Observation, Summary, pooled
 from splitserve.load.settings import LoadSettings, ServeSettings

@@ -7,8 +7,8 @@ from typing import Never
 
 from tqdm import tqdm
 
-from splitserve.common.errors import FatalError, RequestError
-from splitserve.common.tasks import task_group
+from splitserve.common.base.errors import FatalError, RequestError
+from splitserve.common.base.tasks import task_group
 from splitserve.load.endpoints import Ask, connected
 from splitserve.load.latency import Observation, Summary
 from splitserve.load.report import check_outputs, describe, save

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from splitserve.common.settings import Amount, Count, Secret, Settings
+from splitserve.common.config.settings import Amount, Count, Secret, Settings
 
 DEFAULT_REQUESTS = 200
 

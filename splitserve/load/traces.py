@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 
 TOKENS_PER_HASH = 512
 _COLUMNS = "TIMESTAMP", "ContextTokens", "GeneratedTokens"

@@ -8,8 +8,8 @@ from splitserve.common.sampling.params import Limits
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.service import DecodeService
 from splitserve.protos.v1.decode_pb2 import DecodeResponse, SteerRequest
-from splitserve.router.order import Order
-from splitserve.router.served_model import ServedModel
+from splitserve.router.pipeline.dispatch_request import Order
+from splitserve.router.text.served_model import ServedModel
 
 
 class LocalBackend:

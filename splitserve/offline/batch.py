@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from splitserve.client.record import Record
 from splitserve.client.requests import Call
 from splitserve.client.results import Result
-from splitserve.common.errors import RequestError
+from splitserve.common.base.errors import RequestError
 from splitserve.offline.thread import EngineThread
 
 

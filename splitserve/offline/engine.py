@@ -7,20 +7,20 @@ from typing import cast
 
 from splitserve.client.record import Record
 from splitserve.client.requests import Call
-from splitserve.common.errors import UnavailableError
-from splitserve.common.settings import WorkerSettings
-from splitserve.common.tasks import alongside
+from splitserve.common.base.errors import UnavailableError
+from splitserve.common.base.tasks import alongside
+from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.worker import Worker
 from splitserve.offline.backend import LocalBackend
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from splitserve.protos.v1.worker_pb2 import ControlRequest
-from splitserve.router.conversation import Conversation
-from splitserve.router.errors import DeadlineError
-from splitserve.router.grpc_api import read_request
-from splitserve.router.router import Router
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import ServingSettings
+from splitserve.router.api.grpc import read_request
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.settings import ServingSettings
+from splitserve.router.pipeline.router import Router
+from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.node import running_node
 
 _NO_LIMIT = 2**31 - 1

@@ -5,9 +5,9 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from splitserve.common.errors import StartupError
-from splitserve.common.settings import EngineSettings, WorkerSettings
-from splitserve.router.settings import ServingSettings
+from splitserve.common.base.errors import StartupError
+from splitserve.common.config.settings import EngineSettings, WorkerSettings
+from splitserve.router.core.settings import ServingSettings
 
 _FOR_THE_WORKER = {*EngineSettings.model_fields, "step_timeout", "peer_timeout"} - {"dp", "ep"}
 _FOR_THE_ROUTER = {"model", "revision", "chat_template", "tool_format"}

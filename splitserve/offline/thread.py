@@ -12,11 +12,11 @@ from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from splitserve.common.engine.gpu_memory import release_unused
-from splitserve.common.errors import FatalError, RequestError, StartupError, UnavailableError
-from splitserve.common.settings import WorkerSettings
+from splitserve.common.base.errors import FatalError, RequestError, StartupError, UnavailableError
+from splitserve.common.config.settings import WorkerSettings
+from splitserve.common.device.gpu_memory import release_unused
 from splitserve.offline.engine import LocalEngine, running_engine
-from splitserve.router.settings import ServingSettings
+from splitserve.router.core.settings import ServingSettings
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from splitserve.common.errors import FatalError, StartupError
+from splitserve.common.base.errors import FatalError, StartupError
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import limits_from_proto
-from splitserve.common.settings import EngineSettings
+from splitserve.common.wire.messages import limits_from_proto
 from splitserve.load.latency import Observation
 from splitserve.load.serve import run_load
 from splitserve.load.settings import ServeSettings

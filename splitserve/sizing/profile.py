@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, field_validator
 
-from splitserve.common.engine.step import Chunk
-from splitserve.common.errors import StartupError
-from splitserve.common.settings import Amount, Count
+from splitserve.common.base.errors import StartupError
+from splitserve.common.config.settings import Amount, Count
+from splitserve.common.scheduler.step import Chunk
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 

@@ -8,7 +8,7 @@ from functools import cache, partial
 
 from tqdm import tqdm
 
-from splitserve.common.errors import FatalError, StartupError
+from splitserve.common.base.errors import FatalError, StartupError
 from splitserve.figures import table
 from splitserve.load.latency import Observation, Summary
 from splitserve.load.report import describe

@@ -5,7 +5,7 @@ from typing import Annotated, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from splitserve.common.settings import Count, EngineSettings, split_commas
+from splitserve.common.config.settings import Count, EngineSettings, split_commas
 from splitserve.load.settings import LoadSettings
 from splitserve.router.routing.facts import Disagg, Policy
 

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from splitserve.common.engine.batching import Step
-from splitserve.common.engine.prefixes import Capacity
-from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
-from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.step import Outcome
-from splitserve.common.errors import OverloadedError
+from splitserve.common.base.errors import OverloadedError
+from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Sample, SamplingParams
-from splitserve.common.settings import Role
+from splitserve.common.scheduler.batching import Step
+from splitserve.common.scheduler.prefix_cache import Capacity
+from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
+from splitserve.common.scheduler.sequence import Sequence, State
+from splitserve.common.scheduler.step import Outcome
 from splitserve.load.latency import Observation
 from splitserve.load.traces import TOKENS_PER_HASH, Arrival
 from splitserve.router.routing.dispatcher import Dispatcher, Member, Ticket

@@ -10,10 +10,10 @@ import sys
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 
-from splitserve.common.errors import StartupError
-from splitserve.common.rpc.addresses import Endpoints
-from splitserve.common.settings import ENV_PREFIX, ModelSettings, flag_name, variable_name
-from splitserve.common.signals import STOP_SIGNAL
+from splitserve.common.base.addresses import Endpoints
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.signals import STOP_SIGNAL
+from splitserve.common.config.settings import ENV_PREFIX, ModelSettings, flag_name, variable_name
 from splitserve.supervisor.lifeline import LIFELINE_VARIABLE
 
 _STOP_SECONDS = 5

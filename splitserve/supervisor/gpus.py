@@ -3,8 +3,8 @@
 import logging
 from collections import Counter
 
-from splitserve.common.cuda_driver import count_gpus
-from splitserve.common.settings import Role, WorkerSettings
+from splitserve.common.config.settings import Role, WorkerSettings
+from splitserve.common.device.cuda_driver import count_gpus
 from splitserve.supervisor.settings import StackSettings
 
 logger = logging.getLogger(__name__)

@@ -6,9 +6,9 @@ import time
 from math import inf
 from typing import NoReturn
 
-from splitserve.common.errors import StartupError
-from splitserve.common.rpc.addresses import split_address
-from splitserve.common.settings import Role, WorkerSettings
+from splitserve.common.base.addresses import split_address
+from splitserve.common.base.errors import StartupError
+from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.supervisor.child import spawn
 
 logger = logging.getLogger(__name__)

@@ -11,7 +11,7 @@ import sys
 import threading
 from dataclasses import asdict
 
-from splitserve.common.rpc.addresses import Endpoints
+from splitserve.common.base.addresses import Endpoints
 
 LIFELINE_VARIABLE = "_SPLITSERVE_LIFELINE_FD"
 

@@ -7,13 +7,13 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
+from splitserve.common.base.addresses import join_address, listen, split_address
+from splitserve.common.base.errors import RankError
+from splitserve.common.base.tasks import alongside
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import RankError
-from splitserve.common.models.registry import read_spec
+from splitserve.common.config.settings import RankSettings, Role, WorkerSettings
 from splitserve.common.parallel.rendezvous import serving_rendezvous
-from splitserve.common.rpc.addresses import join_address, listen, split_address
-from splitserve.common.settings import RankSettings, Role, WorkerSettings
-from splitserve.common.tasks import alongside
+from splitserve.common.spec.registry import read_spec
 from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
 
 

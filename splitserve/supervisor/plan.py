@@ -2,9 +2,9 @@
 
 from typing import Any, TypeVar
 
-from splitserve.common.resources import share_cores
-from splitserve.common.settings import Role, Settings, WorkerSettings
-from splitserve.router.settings import RouterSettings
+from splitserve.common.base.resources import share_cores
+from splitserve.common.config.settings import Role, Settings, WorkerSettings
+from splitserve.router.core.settings import RouterSettings
 from splitserve.supervisor.settings import StackSettings
 
 S = TypeVar("S", bound=Settings)

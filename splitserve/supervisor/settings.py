@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from splitserve.common.settings import SideSettings, WorkerOptions
-from splitserve.router.settings import FrontendSettings
+from splitserve.common.config.settings import SideSettings, WorkerOptions
+from splitserve.router.core.settings import FrontendSettings
 
 
 class StackSettings(FrontendSettings, WorkerOptions, SideSettings):

@@ -6,22 +6,22 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
+from splitserve.common.base.addresses import Endpoints, listen
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.resources import available_cores
+from splitserve.common.base.tasks import alongside
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import weights_digest
-from splitserve.common.engine.sizing import (
+from splitserve.common.scheduler.sizing import (
     cache_layouts,
     check_cache_fits,
     check_side,
     context_length,
 )
-from splitserve.common.errors import StartupError
-from splitserve.common.models.registry import read_spec
-from splitserve.common.resources import available_cores
-from splitserve.common.rpc.addresses import Endpoints, listen
+from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.spec import locate_draft
-from splitserve.common.tasks import alongside
-from splitserve.router.access import client_access
-from splitserve.router.served_model import ServedModel
+from splitserve.router.api.access import client_access
+from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.child import Child, spawn
 from splitserve.supervisor.gpus import deal_gpus, fit_to_gpus, usable_gpus
 from splitserve.supervisor.keeper import Keeper

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from urllib.parse import quote
 
-from splitserve.common.resources import cache_folder
+from splitserve.common.base.resources import cache_folder
 from splitserve.supervisor.settings import StackSettings
 
 logger = logging.getLogger(__name__)

@@ -7,11 +7,11 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
-from splitserve.common.errors import StartupError
-from splitserve.common.rpc.addresses import Endpoints, join_address, split_address
+from splitserve.common.base.addresses import Endpoints, join_address, split_address
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.signals import draining_on_sigterm
+from splitserve.common.config.settings import variable_name
 from splitserve.common.rpc.tls import certified_hosts
-from splitserve.common.settings import variable_name
-from splitserve.common.signals import draining_on_sigterm
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import Stack, running_stack
 from splitserve.supervisor.tokens import make_token, saved_for

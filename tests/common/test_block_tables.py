@@ -2,8 +2,8 @@ import msgspec
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.engine.block_tables import TableCopies, TableRows
-from splitserve.common.engine.step import Chunk, StepSize
+from splitserve.common.runner.block_tables import TableCopies, TableRows
+from splitserve.common.scheduler.step import Chunk, StepSize
 from splitserve.common.worker.commands import RunStep
 
 # In each step: which of six sequences run, and whether each keeps, grows or loses its blocks.

@@ -7,9 +7,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.engine.shapes import Buckets
-from splitserve.common.engine.step import Chunk, StepSize
+from splitserve.common.runner.shapes import Buckets
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.step import Chunk, StepSize
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt, run_in_loop
 

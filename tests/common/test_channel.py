@@ -7,9 +7,9 @@ import zmq
 import zmq.asyncio
 from zmq.utils.monitor import parse_monitor_message
 
-from splitserve.common.errors import HandoffError, RankError
+from splitserve.common.base.errors import HandoffError, RankError
+from splitserve.common.base.tasks import to_the_end
 from splitserve.common.parallel.channel import Channel, Dismissed, Inbox
-from splitserve.common.tasks import to_the_end
 
 pytestmark = pytest.mark.anyio
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import StartupError
-from splitserve.common.models.registry import FAMILIES, read_spec
-from splitserve.common.models.rope import rotation_table
+from splitserve.common.spec.registry import FAMILIES, read_spec
+from splitserve.common.spec.rope import rotation_table
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import make_engine
 from tests.support.strategies import JSON_VALUES

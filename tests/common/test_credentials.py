@@ -8,10 +8,10 @@ import pytest
 from cryptography.hazmat.primitives import serialization
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
+from splitserve.common.config.settings import ServiceSettings
 from splitserve.common.rpc.channels import connect, describe_failure, grpc_server, secure_services
 from splitserve.common.rpc.tls import SERVICE_NAME, Tls
-from splitserve.common.settings import ServiceSettings
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import (
     DecodeServicer,
@@ -24,10 +24,10 @@ from splitserve.protos.v1.worker_pb2_grpc import (
     WorkerStub,
     add_WorkerServicer_to_server,
 )
-from splitserve.router.fleet import Fleet
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import FleetSettings
-from splitserve.router.status import describe_worker
+from splitserve.router.core.settings import FleetSettings
+from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.fleet.status import describe_worker
+from splitserve.router.text.served_model import ServedModel
 from tests.support.certificates import issue
 from tests.support.fake_workers import fake_worker
 

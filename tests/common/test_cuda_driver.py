@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from splitserve.common import cuda_driver
+from splitserve.common.device import cuda_driver
 from tests.support.programs import require_program
 
 ADDRESS = 0x7F12_3456_0000

@@ -3,12 +3,12 @@ import shutil
 import pytest
 import torch
 
-from splitserve.common.devices import choose_device
-from splitserve.common.engine.gpu_memory import budget_from, explaining_exhaustion
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
+from splitserve.common.config.settings import EngineSettings, WorkerSettings
+from splitserve.common.device.device import choose_device
+from splitserve.common.device.gpu_memory import budget_from, explaining_exhaustion
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import EngineSettings, WorkerSettings
-from splitserve.common.spans import Span
 from splitserve.supervisor.gpus import deal_gpus
 from tests.support.checkpoints import TINY, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine

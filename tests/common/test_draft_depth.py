@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.speculation.acceptance import Odds
+from splitserve.common.scheduler.draft_odds import Odds
 from splitserve.common.speculation.depth import DepthPolicy, Prospect
 from splitserve.common.speculation.ngram import look_up
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.engine.step import Chunk
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.scheduler.step import Chunk
 from tests.support.checkpoints import VOCAB_SIZE, edited_weights, save_tiny_checkpoint
 from tests.support.eagle import DRAFT_IDS, draft_logits, make_head, save_head
 from tests.support.engines import generate, make_engine, random_prompt

@@ -9,14 +9,14 @@ import pytest
 import safetensors.torch
 import torch
 
+from splitserve.common.base.errors import RankError
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import PoolLayout
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.engine.sizing import pool_sizes
-from splitserve.common.errors import RankError
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import EngineSettings
-from splitserve.common.spans import Span
+from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.scheduler.sizing import pool_sizes
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 

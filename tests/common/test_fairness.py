@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.engine.sequence import State
+from splitserve.common.scheduler.sequence import State
 from tests.support.simulation import Simulation, expected_tokens
 
 # One stage, overlapped steps, and a pipeline, with how many steps each may have in flight.

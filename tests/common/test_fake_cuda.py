@@ -13,16 +13,16 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from splitserve.common import devices
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
+from splitserve.common.config.settings import EngineSettings, WorkerSettings
+from splitserve.common.device import device as devices
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.engine.step import Chunk, StepSize
-from splitserve.common.errors import StartupError
 from splitserve.common.parallel.mesh import Mesh
-from splitserve.common.parallel.topology import Partition
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import EngineSettings, WorkerSettings
-from splitserve.common.spans import Span
+from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.scheduler.step import Chunk, StepSize
+from splitserve.common.spec.topology import Partition
 from splitserve.common.transfer.selection import open_transports
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import random_prompt

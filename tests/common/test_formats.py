@@ -8,10 +8,10 @@ import sys
 
 import pytest
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint import hub
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import StartupError
-from splitserve.common.models.registry import read_spec
+from splitserve.common.spec.registry import read_spec
 from tests.support.buckets import imitation_gcs, isolate_from_the_cloud
 from tests.support.checkpoints import copy_with
 from tests.support.hub import imitation_hub
@@ -80,8 +80,8 @@ FOLDERS = {
 OPEN_EACH = """
 import sys
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import StartupError
-from splitserve.common.models.registry import read_spec
+from splitserve.common.base.errors import StartupError
+from splitserve.common.spec.registry import read_spec
 for model in sys.argv[1:]:
     try:
         checkpoint = Checkpoint.locate(model)

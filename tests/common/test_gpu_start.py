@@ -7,14 +7,14 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine import loading
-from splitserve.common.engine.batch_limits import BatchLimits, gpu_limits
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.engine.shapes import Buckets
-from splitserve.common.errors import StartupError
-from splitserve.common.parallel.topology import Partition
-from splitserve.common.settings import EngineSettings
-from splitserve.common.spans import Span
+from splitserve.common.runner.shapes import Buckets
+from splitserve.common.scheduler.batch_limits import BatchLimits, gpu_limits
+from splitserve.common.spec.topology import Partition
 from splitserve.kernels.triton_ops import TritonOps
 from splitserve.supervisor.gpus import deal_gpus, fit_to_gpus
 from splitserve.supervisor.plan import plan_workers

@@ -11,17 +11,16 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from splitserve.common import machine
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.cache.storage import Storage
-from splitserve.common.devices import Device
-from splitserve.common.errors import HandoffError
-from splitserve.common.models.spec import KV
+from splitserve.common.config.settings import WorkerSettings
+from splitserve.common.device import machine
+from splitserve.common.device.device import Device
 from splitserve.common.rpc.channels import connect, grpc_server
-from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import WorkerSettings
-from splitserve.common.spans import Span
+from splitserve.common.spec.model import KV
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.planner import Ranges
@@ -29,6 +28,7 @@ from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Source, owner_of
 from splitserve.common.transfer.ucx_options import configure_ucx
+from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, PrefillTarget
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard

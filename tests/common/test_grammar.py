@@ -7,11 +7,11 @@ import pytest
 import tokenizers
 from llguidance import LLParserLimits
 
-from splitserve.common.errors import InvalidRequestError
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling import grammar as module
 from splitserve.common.sampling.grammar import Grammar, Guide, Vocabulary
+from splitserve.router.core.forms import Form
 from splitserve.router.grammar.compiler import compile_draft
-from splitserve.router.grammar.forms import Form
 
 END = 2
 TEXT = "open <filename> now<|im_end|> e\u0301"

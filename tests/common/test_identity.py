@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
+from splitserve.common.base.errors import HandoffError
 from splitserve.common.checkpoint import identity
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import Identity
-from splitserve.common.errors import HandoffError
-from splitserve.common.transfer.handshake import VERSIONS, Credentials, Versions
+from splitserve.common.wire.handshake import VERSIONS, Credentials, Versions
 from tests.support.checkpoints import copy_with, flip_one_bit, save_tiny_checkpoint
 
 

@@ -10,13 +10,13 @@ import pytest
 import zmq
 import zmq.asyncio
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.cache.events import KV_GROUP, Journal
-from splitserve.common.errors import StartupError
+from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.settings import WorkerSettings
-from splitserve.common.telemetry.worker_metrics import exposition, picker_metrics
+from splitserve.common.wire.messages import sampling_to_proto
+from splitserve.common.wire.worker_metrics import exposition, picker_metrics
 from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.publisher import endpoint_in, publishing
 from splitserve.dynamo.settings import DynamoSettings

@@ -3,8 +3,8 @@ from collections import deque
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.engine.step import StepSize
-from splitserve.common.parallel.lockstep import Lockstep
+from splitserve.common.engine.lockstep import Lockstep
+from splitserve.common.scheduler.step import StepSize
 
 REPLICAS = 3
 SIZES = st.builds(StepSize, st.integers(1, 9), st.integers(0, 9), st.integers(0, 9))

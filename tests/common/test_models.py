@@ -6,10 +6,10 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import StartupError
-from splitserve.common.models.spec import CONV_BC, CONV_X, SSM
+from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.spec.model import CONV_BC, CONV_X, SSM
 from tests.support.checkpoints import copy_with, edited_weights, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.oracle import Oracle

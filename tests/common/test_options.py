@@ -10,12 +10,12 @@ import torch
 from llguidance import LLMatcher
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.base.tasks import alongside
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import InvalidRequestError
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.tasks import alongside
+from splitserve.common.scheduler.sequence import Sequence
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 

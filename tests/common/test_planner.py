@@ -8,11 +8,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import PoolLayout, blocks_covering, cache_layout
-from splitserve.common.errors import HandoffError
-from splitserve.common.models.registry import read_spec
-from splitserve.common.parallel.topology import Topology
-from splitserve.common.spans import Span
+from splitserve.common.spec.registry import read_spec
+from splitserve.common.spec.topology import Topology
 from splitserve.common.transfer.planner import plan_pull
 
 EMPTY = -1

@@ -2,12 +2,12 @@ import json
 
 import pytest
 
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.engine.step import StepSize
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
+from splitserve.common.runner.phases import Capture, check_writable, phase_of
+from splitserve.common.runner.recorder import Recorder
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.telemetry.phases import Capture, check_writable, phase_of
-from splitserve.common.telemetry.recorder import Recorder
+from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.scheduler.step import StepSize
 from tests.support.engines import make_engine
 
 

@@ -7,8 +7,8 @@ import re
 import pytest
 import transformers
 
-from splitserve.common.models.registry import read_spec
-from splitserve.common.models.spec import KV, AttentionSpec, MambaSpec, MoeSpec
+from splitserve.common.spec.model import KV, AttentionSpec, MambaSpec, MoeSpec
+from splitserve.common.spec.registry import read_spec
 from tests.support.checkpoints import edited_weights, save_tiny_checkpoint
 
 NEMOTRON = {

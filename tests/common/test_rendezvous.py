@@ -4,13 +4,13 @@ from datetime import timedelta
 import pytest
 from torch import distributed
 
-from splitserve.common.errors import RankError, StartupError
+from splitserve.common.base.errors import RankError, StartupError
+from splitserve.common.config.settings import ServiceCredentials, WorkerSettings
 from splitserve.common.parallel.mesh import join_mesh
 from splitserve.common.parallel.rendezvous import serving_rendezvous
 from splitserve.common.parallel.store import LeaderStore
 from splitserve.common.rpc.channels import secure_services
 from splitserve.common.rpc.tls import SERVICE_NAME
-from splitserve.common.settings import ServiceCredentials, WorkerSettings
 from tests.support.certificates import issue
 from tests.support.processes import free_port
 

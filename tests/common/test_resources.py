@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from splitserve.common import resources
+from splitserve.common.base import resources
 
 V1 = "5:memory:/pods/a\n4:cpu,cpuacct:/pods/a\n1:name=systemd:/pods/a\n0::/pods/a\n"
 V1_STAT = "rss 1\nshmem 1\ntotal_cache 500\ntotal_rss 200\ntotal_shmem 100\n"

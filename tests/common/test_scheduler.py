@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.common.engine.sequence import State
-from splitserve.common.errors import OverloadedError
+from splitserve.common.base.errors import OverloadedError
+from splitserve.common.scheduler.sequence import State
 from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
 
 

@@ -8,17 +8,17 @@ import torch
 from torch import distributed
 from torch.testing import assert_close
 
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Cut, Span
 from splitserve.common.checkpoint.weights import Weights
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.engine.step import NO_SLOT, Chunk, StepSize
-from splitserve.common.errors import StartupError
-from splitserve.common.models.registry import read_spec
 from splitserve.common.parallel import collectives
 from splitserve.common.parallel.experts import SummedExchange
 from splitserve.common.parallel.mesh import Mesh
-from splitserve.common.parallel.topology import Topology
-from splitserve.common.settings import EngineSettings
-from splitserve.common.spans import Cut, Span
+from splitserve.common.scheduler.step import NO_SLOT, Chunk, StepSize
+from splitserve.common.spec.registry import read_spec
+from splitserve.common.spec.topology import Topology
 from tests.support.checkpoints import (
     TINY,
     copy_with,

@@ -7,10 +7,10 @@ from dataclasses import replace
 import pytest
 from llguidance import LLMatcher
 
-from splitserve.common.engine.sequence import Sequence
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.sequence import Sequence
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt, run_in_loop
 from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong

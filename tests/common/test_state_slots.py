@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.common.engine.sequence import State
+from splitserve.common.scheduler.sequence import State
 from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
 
 

@@ -15,15 +15,15 @@ import numpy as np
 import psutil
 import pytest
 
-from splitserve.common import machine
-from splitserve.common.errors import HandoffError, StartupError
+from splitserve.common.base.errors import HandoffError, StartupError
+from splitserve.common.base.spans import Span
+from splitserve.common.device import machine
 from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.spans import Span
 from splitserve.common.transfer import owner as owners
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import PROBE_BYTES, Source, owner_of
+from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, PrefillTarget
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard

@@ -12,12 +12,12 @@ import grpc
 import psutil
 import pytest
 
-from splitserve.common.errors import HandoffError, StartupError
+from splitserve.common.base.errors import HandoffError, StartupError
+from splitserve.common.base.tasks import to_the_end
 from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.tasks import to_the_end
 from splitserve.common.transfer import owner as owners
+from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.decode_service.generation import Generation
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from splitserve.common.machine import rdma_devices
+from splitserve.common.device.machine import rdma_devices
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.engines import random_prompt
 from tests.support.oracle import Oracle

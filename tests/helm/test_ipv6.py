@@ -9,7 +9,7 @@ from functools import partial
 
 import pytest
 
-from splitserve.common.rpc.addresses import join_address
+from splitserve.common.base.addresses import join_address
 from tests.support.kubernetes import CHART, documents, expand, helm, secrets_of, variables_of
 from tests.support.private_network import private_network
 from tests.support.processes import COMMAND, Process, patiently

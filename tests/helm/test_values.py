@@ -15,8 +15,8 @@ import yaml
 
 from splitserve.cli import build_parser
 from splitserve.cli.flags import read_settings
-from splitserve.common.rpc.addresses import listen, split_address
-from splitserve.common.settings import clean_secret, variable_name
+from splitserve.common.base.addresses import listen, split_address
+from splitserve.common.config.settings import clean_secret, variable_name
 from tests.support.kubernetes import (
     CHART,
     EXAMPLES,

@@ -10,7 +10,7 @@ import openai
 import psutil
 import pytest
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 from splitserve.dynamo.run import run_under_dynamo
 from splitserve.dynamo.settings import DynamoSettings
 from tests.support.private_network import private_network

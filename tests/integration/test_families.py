@@ -9,8 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from splitserve.common.rpc.channels import connect
-from splitserve.common.rpc.messages import sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from tests.support.checkpoints import save_tiny_checkpoint

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import zmq
 
-from splitserve.common.resources import cache_folder
+from splitserve.common.base.resources import cache_folder
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.supervisor.tokens import saved_token
 from tests.support.processes import TINY_STACK_FLAGS, channel_to, eventually, up

@@ -9,15 +9,15 @@ import pytest
 import torch
 
 from splitserve import LLM
-from splitserve.common import extras
+from splitserve.common.base import extras
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Cut, Span
 from splitserve.common.checkpoint import stores
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.checkpoint.streamed import StreamedFiles
 from splitserve.common.checkpoint.weights import Weights
-from splitserve.common.errors import StartupError
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.spans import Cut, Span
 from tests.support.buckets import imitation_gcs, isolate_from_the_cloud, seaweed
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt

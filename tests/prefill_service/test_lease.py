@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 from splitserve.common.rpc.channels import connect
-from splitserve.common.transfer.handshake import VERSIONS
+from splitserve.common.wire.handshake import VERSIONS
 from splitserve.protos.v1.prefill_pb2 import PrefillRequest, ReadComplete
 from splitserve.protos.v1.prefill_pb2_grpc import PrefillStub
 from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, ReadRequest

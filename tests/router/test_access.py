@@ -5,8 +5,8 @@ import pytest
 from starlette.responses import Response
 
 from splitserve.protos.v1.inference_pb2 import DESCRIPTOR
-from splitserve.router.access import KeyCheck
-from splitserve.router.settings import FrontendSettings
+from splitserve.router.api.access import KeyCheck
+from splitserve.router.core.settings import FrontendSettings
 
 pytestmark = pytest.mark.anyio
 

@@ -5,15 +5,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.common.errors import InvalidRequestError
-from splitserve.common.rpc.messages import sampling_from_proto, sampling_to_proto
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import Limits
-from splitserve.router import json_input
-from splitserve.router.errors import TooLargeError
-from splitserve.router.openai.bodies import ChatBody, CompletionBody
-from splitserve.router.preparation import prepare
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import FrontendSettings
+from splitserve.common.wire.messages import sampling_from_proto, sampling_to_proto
+from splitserve.router.api.openai.bodies import ChatBody, CompletionBody
+from splitserve.router.core import json_input
+from splitserve.router.core.errors import TooLargeError
+from splitserve.router.core.settings import FrontendSettings
+from splitserve.router.pipeline.preparation import prepare
+from splitserve.router.text.served_model import ServedModel
 from tests.support.strategies import JSON_VALUES
 
 VALID = {

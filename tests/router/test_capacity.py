@@ -8,16 +8,17 @@ from math import inf
 import grpc
 import pytest
 
-from splitserve.common.errors import OverloadedError
-from splitserve.router import capacity, lanes
-from splitserve.router.capacity import Capacity
-from splitserve.router.fleet import Fleet
-from splitserve.router.request import Request
-from splitserve.router.router import Router
+from splitserve.common.base.errors import OverloadedError
+from splitserve.router.core.request import Request
+from splitserve.router.core.settings import FleetSettings
+from splitserve.router.fleet import capacity
+from splitserve.router.fleet.capacity import Capacity
+from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.pipeline import parse_queues as lanes
+from splitserve.router.pipeline.router import Router
 from splitserve.router.routing.dispatcher import Dispatcher
 from splitserve.router.routing.facts import Load, Profile, Rules
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import FleetSettings
+from splitserve.router.text.served_model import ServedModel
 from tests.support.asgi import client_of
 from tests.support.fake_workers import fake_worker
 

@@ -1,9 +1,9 @@
 import pytest
 from pydantic import ValidationError
 
-from splitserve.common.errors import StartupError
-from splitserve.router.catalog import read_catalog
-from splitserve.router.settings import RouterSettings
+from splitserve.common.base.errors import StartupError
+from splitserve.router.core.catalog import read_catalog
+from splitserve.router.core.settings import RouterSettings
 
 ENTRY = '[[models]]\nmodel = "b"\ndecode_workers = ["dns:///b.svc:1"]\n'
 

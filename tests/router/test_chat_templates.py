@@ -6,15 +6,15 @@ import transformers
 from openai.types.chat import ChatCompletionMessage
 
 from splitserve.client.requests import chat_call
-from splitserve.common.errors import InvalidRequestError, RequestError, StartupError
-from splitserve.router.conversation import Conversation, Tool
-from splitserve.router.grpc_api import read_request
-from splitserve.router.openai.bodies import ChatBody
-from splitserve.router.prompts import tokenize
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import FrontendSettings
+from splitserve.common.base.errors import InvalidRequestError, RequestError, StartupError
+from splitserve.router.api.grpc import read_request
+from splitserve.router.api.openai.bodies import ChatBody
+from splitserve.router.core.conversation import Conversation, Tool
+from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.text import template_sandbox
 from splitserve.router.text.chat_template import ChatTemplate
+from splitserve.router.text.prompts import tokenize
+from splitserve.router.text.served_model import ServedModel
 from tests.support.chat_templates import SPECIAL_TOKENS, TEMPLATES, template
 from tests.support.checkpoints import copy_with
 from tests.support.conversations import any_conversation

@@ -10,18 +10,18 @@ from openai.types import ErrorObject
 
 from splitserve import ContextLengthError
 from splitserve.client.errors import statuses_as_errors
-from splitserve.common.errors import OverloadedError, UnavailableError
+from splitserve.common.base.errors import OverloadedError, UnavailableError
 from splitserve.common.rpc.http_server import http_server
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.sampling.params import Limits
-from splitserve.router.access import KeyCheck
-from splitserve.router.errors import DeadlineError
-from splitserve.router.fleet import Fleet
-from splitserve.router.http_api import HttpApi
-from splitserve.router.request import Request
-from splitserve.router.router import Router
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import FleetSettings, FrontendSettings
+from splitserve.router.api.access import KeyCheck
+from splitserve.router.api.http import HttpApi
+from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.request import Request
+from splitserve.router.core.settings import FleetSettings, FrontendSettings
+from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.pipeline.router import Router
+from splitserve.router.text.served_model import ServedModel
 from tests.support.fake_workers import fake_worker
 from tests.support.scripted import ScriptedBackend
 

@@ -8,12 +8,12 @@ import pytest
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
-from splitserve.common.errors import InvalidRequestError
-from splitserve.router.errors import UnsupportedError
-from splitserve.router.openai import unsupported
-from splitserve.router.openai.bodies import ChatBody, CompletionBody, TokenizeBody
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import ServingSettings
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.router.api.openai import unsupported
+from splitserve.router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
+from splitserve.router.core.errors import UnsupportedError
+from splitserve.router.core.settings import ServingSettings
+from splitserve.router.text.served_model import ServedModel
 from tests.support.asgi import post
 from tests.support.scripted import ScriptedBackend
 

@@ -7,19 +7,19 @@ import socket
 import grpc
 import pytest
 
-from splitserve.common.errors import InvalidRequestError, OverloadedError, UnavailableError
+from splitserve.common.base.errors import InvalidRequestError, OverloadedError, UnavailableError
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.worker_pb2 import ControlRequest
-from splitserve.router.discovery import Source
-from splitserve.router.fleet import Fleet
-from splitserve.router.order import Order
-from splitserve.router.request import Batch, Request
-from splitserve.router.router import Router
+from splitserve.router.core.request import Batch, Request
+from splitserve.router.core.settings import FleetSettings
+from splitserve.router.fleet.discovery import Source
+from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.fleet.status import describe_worker
+from splitserve.router.pipeline.dispatch_request import Order
+from splitserve.router.pipeline.router import Router
 from splitserve.router.routing.facts import Load
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import FleetSettings
-from splitserve.router.status import describe_worker
+from splitserve.router.text.served_model import ServedModel
 from tests.support.fake_workers import fake_worker
 from tests.support.services import soon
 

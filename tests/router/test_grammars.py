@@ -8,16 +8,16 @@ from dataclasses import replace
 import jsonschema
 import pytest
 
-from splitserve.common.errors import InvalidRequestError, RequestError
+from splitserve.common.base.errors import InvalidRequestError, RequestError
 from splitserve.common.sampling.grammar import Grammar, Vocabulary
 from splitserve.common.sampling.params import Limits
-from splitserve.router.conversation import Conversation, Named, Tool
+from splitserve.router.core.conversation import Conversation, Named, Tool
+from splitserve.router.core.forms import Form
+from splitserve.router.core.request import Request
 from splitserve.router.grammar import checker
 from splitserve.router.grammar.assembly import Draft, draft_grammar
 from splitserve.router.grammar.compiler import RefusalError, compile_draft
-from splitserve.router.grammar.forms import Form
-from splitserve.router.preparation import prepare
-from splitserve.router.request import Request
+from splitserve.router.pipeline.preparation import prepare
 from splitserve.router.text.markup import HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS, Markup
 from splitserve.router.text.reply_parser import ReplyParser
 from tests.support.scripted import FAMILIES, family_model

@@ -7,8 +7,8 @@ import re
 import jinja2
 import pytest
 
-from splitserve.router.conversation import Conversation
-from splitserve.router.openai.bodies import ChatBody
+from splitserve.router.api.openai.bodies import ChatBody
+from splitserve.router.core.conversation import Conversation
 from splitserve.router.text.chat_template import ChatTemplate
 from tests.support.chat_templates import SPECIAL_TOKENS, templates_to_test, transformers_prompt
 from tests.support.conversations import any_conversation, ordinary_conversation

@@ -9,18 +9,18 @@ import sys
 import httpx
 import pytest
 
-from splitserve.common.errors import OverloadedError, RequestError, UnavailableError
+from splitserve.common.base.errors import OverloadedError, RequestError, UnavailableError
 from splitserve.common.telemetry.tracing import exporting_traces
-from splitserve.common.telemetry.worker_metrics import exposition, picker_metrics
+from splitserve.common.wire.worker_metrics import exposition, picker_metrics
 from splitserve.protos.v1.inference_pb2 import Timings
 from splitserve.protos.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, DescribeResponse
-from splitserve.router.errors import DeadlineError
-from splitserve.router.http_api import HttpApi
-from splitserve.router.request import Request
-from splitserve.router.router import Router
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import ServingSettings
-from splitserve.router.telemetry.watch import split
+from splitserve.router.api.http import HttpApi
+from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.request import Request
+from splitserve.router.core.settings import ServingSettings
+from splitserve.router.pipeline.router import Router
+from splitserve.router.telemetry.timeline import split
+from splitserve.router.text.served_model import ServedModel
 from tests.support.scripted import ScriptedBackend
 from tests.support.telemetry import Scrape
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.common.transfer.handshake import Versions
+from splitserve.common.wire.handshake import Versions
 from splitserve.router.routing.costs import pooled_speeds
 from splitserve.router.routing.facts import Candidate, Disagg, Hit, Job, Load, Policy, Rules, Speed
 from splitserve.router.routing.policy import choose

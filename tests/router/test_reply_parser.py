@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from splitserve.router.conversation import Tool
+from splitserve.router.core.conversation import Tool
 from splitserve.router.text.markup import HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS, Markup
 from splitserve.router.text.reply_parser import ReplyParser
 

@@ -10,17 +10,18 @@ from functools import partial
 import grpc
 import pytest
 
-from splitserve.common.errors import UnavailableError
+from splitserve.common.base.errors import UnavailableError
 from splitserve.common.rpc.channels import grpc_server
 from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
-from splitserve.router import grpc_api, lanes
+from splitserve.router.api import grpc as grpc_api
+from splitserve.router.api.grpc import InferenceService
+from splitserve.router.api.http import HttpApi
+from splitserve.router.api.openai import response
+from splitserve.router.core.request import Batch, Request
 from splitserve.router.grammar import checker
-from splitserve.router.grpc_api import InferenceService
-from splitserve.router.http_api import HttpApi
-from splitserve.router.openai import response
-from splitserve.router.request import Batch, Request
-from splitserve.router.router import Router
+from splitserve.router.pipeline import parse_queues as lanes
+from splitserve.router.pipeline.router import Router
 from tests.support.asgi import post
 from tests.support.scripted import ScriptedBackend, family_model
 from tests.support.services import soon

@@ -9,8 +9,8 @@ import tokenizers
 import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.errors import StartupError
 from splitserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.scripted import ScriptedBackend, ask, family_model, only_choice, parts_of

@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.common.sampling.params import Limits
-from splitserve.router.conversation import Conversation
-from splitserve.router.preparation import prepare
-from splitserve.router.request import Request
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import FrontendSettings
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.request import Request
+from splitserve.router.core.settings import FrontendSettings
+from splitserve.router.pipeline.preparation import prepare
+from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.stops import StopMatcher, Stops
 from splitserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import copy_with

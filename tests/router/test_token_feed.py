@@ -8,13 +8,13 @@ import grpc
 import pytest
 
 from splitserve.common.rpc.channels import connect, grpc_server
-from splitserve.common.rpc.messages import FEED_WINDOW, sampling_to_proto
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.wire.messages import FEED_WINDOW, sampling_to_proto
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
-from splitserve.router.token_feed import Inbox, TokenFeed, can_be_fed
+from splitserve.router.fleet.token_feed import Inbox, TokenFeed, can_be_fed
 from tests.support.services import local_worker, soon
 
 pytestmark = pytest.mark.anyio

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import models, normalizers, pre_tokenizers, processors, trainers
 
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import ServingSettings
+from splitserve.router.core.settings import ServingSettings
 from splitserve.router.text import windows
+from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.tokenizer import Tokenizer
 from tests.support.asgi import post
 from tests.support.scripted import ScriptedBackend

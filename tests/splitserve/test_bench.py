@@ -7,7 +7,7 @@ import torch
 import transformers
 
 from splitserve.bench.peers import contenders
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 from tests.support.checkpoints import tiny_tokenizer
 from tests.support.processes import COMMAND
 from tests.support.programs import REPOSITORY

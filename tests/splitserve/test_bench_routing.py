@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from splitserve.bench.routing_trace import prompts_of, read_trace
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 from tests.support.processes import COMMAND
 
 ROWS = '{"timestamp": 0, "hash_ids": [0, 1]}\n{"timestamp": 9, "hash_ids": [0, 2, 3]}\n'

@@ -7,7 +7,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from splitserve.common.extras import EXTRAS
+from splitserve.common.base.extras import EXTRAS
 from tests.support.programs import REPOSITORY, require_extra
 
 

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from splitserve.common.errors import FatalError
+from splitserve.common.base.errors import FatalError
 from splitserve.doctor import local
 from splitserve.doctor.findings import of_pair, of_process
 from splitserve.doctor.report import report

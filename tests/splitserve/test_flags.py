@@ -7,9 +7,9 @@ import pytest
 from splitserve.cli import BENCHMARKS, COMMANDS, build_parser
 from splitserve.cli.flags import read_settings
 from splitserve.cli.redaction import without_secrets
-from splitserve.common.errors import StartupError
-from splitserve.common.resources import share_cores
-from splitserve.common.settings import flag_name
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.resources import share_cores
+from splitserve.common.config.settings import flag_name
 from splitserve.supervisor.plan import plan_router, plan_workers
 from splitserve.supervisor.settings import StackSettings
 from tests.support.processes import COMMAND

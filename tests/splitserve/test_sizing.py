@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import validate
 
-from splitserve.common.errors import FatalError
+from splitserve.common.base.errors import FatalError
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import plan_load
 from splitserve.router.routing.facts import Rules

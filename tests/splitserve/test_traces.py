@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.errors import StartupError
+from splitserve.common.base.errors import StartupError
 from splitserve.load.settings import LoadSettings
 from splitserve.load.traces import Arrival, read_trace
 from splitserve.load.workload import plan_load, prompt_of

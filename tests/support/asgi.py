@@ -2,8 +2,8 @@
 
 import httpx
 
-from splitserve.router.http_api import HttpApi
-from splitserve.router.router import Router
+from splitserve.router.api.http import HttpApi
+from splitserve.router.pipeline.router import Router
 
 
 def client_of(router):

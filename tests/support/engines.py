@@ -4,11 +4,11 @@ import asyncio
 import contextlib
 import random
 
+from splitserve.common.base.tasks import alongside
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.settings import EngineSettings
-from splitserve.common.tasks import alongside
+from splitserve.common.scheduler.sequence import Sequence, State
 from tests.support.checkpoints import VOCAB_SIZE
 
 

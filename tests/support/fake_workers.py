@@ -7,7 +7,7 @@ from functools import partial
 import grpc
 
 from splitserve.common.rpc.channels import grpc_server
-from splitserve.common.rpc.messages import ACCEPTED, role_to_proto
+from splitserve.common.wire.messages import ACCEPTED, role_to_proto
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.cache_pb2 import SnapshotResponse
 from splitserve.protos.v1.cache_pb2_grpc import CacheServicer, add_CacheServicer_to_server

@@ -9,12 +9,12 @@ from functools import partial
 
 import numpy as np
 
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.cache.storage import Storage
-from splitserve.common.models.spec import KV
+from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect, grpc_server
-from splitserve.common.settings import WorkerSettings
-from splitserve.common.spans import Span
+from splitserve.common.spec.model import KV
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.owner import Owner
 from splitserve.common.transfer.planner import Ranges

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from splitserve.common.extras import has_extra
+from splitserve.common.base.extras import has_extra
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 

@@ -10,10 +10,10 @@ import tokenizers
 from splitserve.common.sampling.params import Limits
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from splitserve.router.http_api import HttpApi
-from splitserve.router.router import Router
-from splitserve.router.served_model import ServedModel
-from splitserve.router.settings import ServingSettings
+from splitserve.router.api.http import HttpApi
+from splitserve.router.core.settings import ServingSettings
+from splitserve.router.pipeline.router import Router
+from splitserve.router.text.served_model import ServedModel
 
 # How each family's template writes a call, and its markers, which are special tokens.
 FAMILIES = {

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 
-from splitserve.common.settings import WorkerSettings
+from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.server import serve_worker
 from splitserve.common.worker.worker import Worker

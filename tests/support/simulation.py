@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from splitserve.common.cache.events import CHECKPOINT_GROUP, KV_GROUP, BlockStored
 from splitserve.common.cache.keys import event_hash, is_public
-from splitserve.common.engine.batching import Step
-from splitserve.common.engine.prefixes import Capacity
-from splitserve.common.engine.scheduler import Scheduler, SchedulerConfig
-from splitserve.common.engine.sequence import Sequence, State
-from splitserve.common.engine.step import NO_SLOT, Outcome
 from splitserve.common.sampling.params import Sample, SamplingParams
+from splitserve.common.scheduler.batching import Step
+from splitserve.common.scheduler.prefix_cache import Capacity
+from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
+from splitserve.common.scheduler.sequence import Sequence, State
+from splitserve.common.scheduler.step import NO_SLOT, Outcome
 
 
 def next_token(context, choice=0):

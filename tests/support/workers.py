@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
-from splitserve.common.rpc.messages import sampling_to_proto
+from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.worker_pb2 import DescribeRequest

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from splitserve.common.models.loader import Loader, Rotations
-from splitserve.common.models.spec import KV, AttentionSpec, ModelSpec
+from splitserve.common.spec.model import KV, AttentionSpec, ModelSpec
 from splitserve.kernels.ops import Batch, HeadNorms, Pages
 
 

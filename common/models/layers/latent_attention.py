@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.models.loader import Loader, Rotations
-from splitserve.common.models.spec import KV, LatentAttentionSpec, ModelSpec
+from splitserve.common.spec.model import KV, LatentAttentionSpec, ModelSpec
 from splitserve.kernels.ops import Batch, LatentWeights, PackedStack, Pages
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.models.loader import Loader, bands
-from splitserve.common.models.spec import CONV_BC, CONV_X, SSM, MambaSpec, ModelSpec
+from splitserve.common.spec.model import CONV_BC, CONV_X, SSM, MambaSpec, ModelSpec
 from splitserve.kernels.ops import Batch, MambaState, Pages, ScanWeights
 
 

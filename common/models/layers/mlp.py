@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
+from splitserve.common.base.spans import Cut
 from splitserve.common.models.loader import Loader, Rows, bands
-from splitserve.common.models.spec import MlpSpec, ModelSpec
-from splitserve.common.spans import Cut
+from splitserve.common.spec.model import MlpSpec, ModelSpec
 from splitserve.kernels.ops import Batch, Ops
 
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from splitserve.common.base.spans import Cut, Span
 from splitserve.common.models.layers.mlp import Mlp, activation, input_rows
 from splitserve.common.models.loader import Loader
-from splitserve.common.models.spec import MlpSpec, ModelSpec, MoeSpec, RouterSpec
 from splitserve.common.parallel.experts import Mixture
-from splitserve.common.spans import Cut, Span
+from splitserve.common.spec.model import MlpSpec, ModelSpec, MoeSpec, RouterSpec
 from splitserve.kernels.ops import Batch, Plans, Routing
 
 

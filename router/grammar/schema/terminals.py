@@ -8,7 +8,7 @@ from functools import lru_cache
 from llguidance import LLMatcher, LLTokenizer
 
 from splitserve.common.sampling.grammar_limits import parser_limits
-from splitserve.router.grammar.literals import quote
+from splitserve.router.core.literals import quote
 from splitserve.router.grammar.schema.errors import SchemaError
 
 _BYTES = LLTokenizer("byte", slices=[])

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from kit.checks.models import model_config, save
 from splitserve.bench import kernels
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.loading import load_engine
-from splitserve.common.settings import EngineSettings
 
 
 def main(device: str, model: str) -> None:

@@ -8,10 +8,10 @@ from importlib.metadata import version
 import torch
 
 from kit.results import report
-from splitserve.common.devices import choose_device
-from splitserve.common.errors import StartupError
-from splitserve.common.settings import EngineSettings
-from splitserve.common.spans import Span
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
+from splitserve.common.config.settings import EngineSettings
+from splitserve.common.device.device import choose_device
 
 _PACKAGES = ["splitserve", "torch", "triton", "transformers", "grpcio", "nixl"]
 

@@ -13,7 +13,7 @@ from kit.checks.ceilings import copy_seconds
 from kit.checks.models import NARROW, model_config, save
 from kit.results import report
 from kit.runner import SKIPPED
-from splitserve.common.extras import has_extra
+from splitserve.common.base.extras import has_extra
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.engines import random_prompt
 from tests.support.workers import Workers, assert_all_handed_off

@@ -11,9 +11,9 @@ from splitserve.bench.peers.hardware import Hardware, Model
 from splitserve.bench.peers.race import COLUMNS, Row, Track
 from splitserve.bench.peers.settings import PeersSettings
 from splitserve.bench.peers.stalls import stalls
-from splitserve.common.errors import StartupError
-from splitserve.common.extras import require_extra
-from splitserve.common.resources import available_cores
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.extras import require_extra
+from splitserve.common.base.resources import available_cores
 from splitserve.figures import table
 
 logger = logging.getLogger(__name__)

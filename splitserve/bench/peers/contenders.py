@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from splitserve.common.errors import RequestError, StartupError
-from splitserve.common.resources import available_cores
-from splitserve.common.rpc.addresses import listen
-from splitserve.common.settings import ModelSettings
+from splitserve.common.base.addresses import listen
+from splitserve.common.base.errors import RequestError, StartupError
+from splitserve.common.base.resources import available_cores
+from splitserve.common.config.settings import ModelSettings
 from splitserve.load.endpoints import connected
 from splitserve.load.settings import ServeSettings
 from splitserve.supervisor.settings import StackSettings

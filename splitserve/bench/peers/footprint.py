@@ -11,8 +11,8 @@ from splitserve.bench.peers.race import Row, Track, Turn
 from splitserve.bench.peers.settings import PeersSettings
 from splitserve.common.cache.layout import block_bytes
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.engine.sizing import cache_layouts
-from splitserve.common.models.registry import read_spec
+from splitserve.common.scheduler.sizing import cache_layouts
+from splitserve.common.spec.registry import read_spec
 
 _IDLE_SECONDS = 5
 _MIB = 2**20

@@ -9,10 +9,10 @@ from functools import partial
 import torch
 
 from splitserve.bench.kernels import bytes_per_weight
+from splitserve.common.base.resources import available_cores
 from splitserve.common.checkpoint.files import Checkpoint, total_bytes
-from splitserve.common.models.registry import read_spec
-from splitserve.common.resources import available_cores
-from splitserve.common.settings import ModelSettings
+from splitserve.common.config.settings import ModelSettings
+from splitserve.common.spec.registry import read_spec
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.host_memory import map_bytes
 

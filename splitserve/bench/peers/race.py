@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
 from splitserve.bench.peers.contenders import Contender
-from splitserve.common.errors import FatalError
+from splitserve.common.base.errors import FatalError
 from splitserve.figures import spread
 from splitserve.load.latency import Observation
 from splitserve.load.serve import run_load

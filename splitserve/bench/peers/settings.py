@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from splitserve.bench.settings import WorkloadSettings
-from splitserve.common.settings import Count, ModelSettings, Repeated, split_commas
+from splitserve.common.config.settings import Count, ModelSettings, Repeated, split_commas
 
 Workload = Literal["single", "batch", "prompt", "stalls", "goodput", "handoff", "int8", "memory"]
 

@@ -8,7 +8,7 @@ from splitserve.bench.peers.contenders import Contender
 from splitserve.bench.peers.race import Row, Track, Turn, fastest
 from splitserve.bench.peers.settings import PeersSettings
 from splitserve.bench.settings import WorkloadSettings
-from splitserve.common.resources import available_cores, share_cores
+from splitserve.common.base.resources import available_cores, share_cores
 from splitserve.figures import spread
 
 _PAIRS_IN_A_ROUND = 4  # a handoff's cost is small beside the noise

@@ -14,7 +14,7 @@ import numpy as np
 from splitserve.bench.peers.contenders import Contender
 from splitserve.bench.peers.race import Row, Track, Turn
 from splitserve.bench.peers.settings import PeersSettings
-from splitserve.common.tasks import alongside
+from splitserve.common.base.tasks import alongside
 from splitserve.load.endpoints import Ask, connected
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import prompt_of

@@ -1,0 +1,131 @@
+"""Runs a step's chunks through the model. Nothing in a launch waits for the device."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from splitserve.common.cache.storage import Storage
+from splitserve.common.parallel.collectives import Collectives
+from splitserve.common.runner.inputs import Inputs
+from splitserve.common.runner.readout import Readout
+from splitserve.common.runner.shapes import Buckets, ExactShapes, Shape
+from splitserve.common.scheduler.step import Ask, Chunk, Outcome, StepSize
+from splitserve.kernels.ops import Batch, Ops, Pages
+
+_CAPTURED_SHAPES = 256
+
+
+class Model(Protocol):
+    """Such as a `Decoder`."""
+
+    ops: Ops
+    collectives: Collectives
+
+    def __call__(
+        self,
+        tokens: Tensor,
+        pages: dict[str, list[Pages]],
+        batch: Batch,
+        logit_rows: Tensor,
+        logit_slots: Tensor,
+    ) -> Tensor: ...
+
+
+@dataclass(frozen=True, slots=True)
+class RunnerConfig:
+    max_rows: int
+    max_sequences: int
+    max_logit_rows: int
+    max_table_entries: int
+    vocab_size: int
+    padded: bool = False  # to buckets
+    captured: bool = True
+    overlapped: bool = False  # a step may take tokens from the one before it
+    shares_experts: bool = False
+    looks_back: bool = False  # the model needs `Batch.previous_slots`
+
+
+class Runner:
+    def __init__(
+        self,
+        config: RunnerConfig,
+        model: Model,
+        storage: Storage,
+        pools: dict[str, str] | None = None,
+    ) -> None:
+        """`pools` has the storage's name for each of the model's states, if those differ."""
+        self.device = device = storage.device
+        self.config = config
+        self._model = model
+        pools = pools or {name: name for name in storage.pools}
+        self._pages = {state: storage.pools[name].pages_by_layer() for state, name in pools.items()}
+        block_size = storage.kv.layout.block_size
+        sizes = config.max_rows, config.max_sequences, config.max_table_entries
+        self._inputs = Inputs(device, block_size, *sizes, config.looks_back)
+        self._sampled = device.allocate(4 * config.max_logit_rows).view(torch.int32)
+        # Or each CUDA graph would keep logits of its own.
+        size = 4 * config.max_logit_rows * config.vocab_size * device.is_gpu
+        self._logits = device.allocate(size).view(torch.float32) if size else None
+        self.buckets = Buckets(config.max_rows, config.max_sequences, config.max_logit_rows)
+        self._shapes = self.buckets if config.padded else ExactShapes()
+        self._program = lru_cache(None if config.padded else _CAPTURED_SHAPES)(self._capture)
+        self._previous: Readout | None = None
+
+    def launch(
+        self, chunks: list[Chunk], asks: list[Ask], agreed: StepSize | None = None
+    ) -> Callable[[], list[Outcome]]:
+        """For a leader. The result waits for the step, and gives an outcome for each ask."""
+        readout = Readout(self._model.ops, self.device, asks)
+        tokens = readout.issue(self.forward(chunks, agreed), self._previous)
+        if self.config.overlapped:
+            self._previous = readout
+            if tokens is not None:
+                self._model.collectives.broadcast(self._sampled[: len(tokens)].copy_(tokens))
+        return partial(_after, self.device.fence(), readout.outcomes)
+
+    def follow(self, chunks: list[Chunk], agreed: StepSize | None = None) -> None:
+        """For the other ranks."""
+        self.forward(chunks, agreed)
+        if self.config.overlapped and (rows := sum(chunk.logit_rows for chunk in chunks)):
+            self._model.collectives.broadcast(self._sampled[:rows])
+
+    def drop_programs(self) -> None:
+        """For when the cache moves, as they have recorded its address."""
+        self._program.cache_clear()
+
+    def forward(self, chunks: list[Chunk], agreed: StepSize | None = None) -> Tensor:
+        """A leader gets the logits that the chunks need, and then those for any padding.
+
+        `agreed` is the size of this step among the replicas that share experts.
+        """
+        shape = self._shapes.fit(chunks, agreed if self.config.shares_experts else None)
+        return self.run_at(shape, chunks)
+
+    def run_at(self, shape: Shape, chunks: list[Chunk]) -> Tensor:
+        """With no chunks it changes no state, which is how a shape is captured ahead of its use."""
+        self._inputs.write(chunks, shape, self._sampled)
+        self._model.collectives.expert_rows = shape.expert_rows
+        return self._program(shape)()
+
+    def _capture(self, shape: Shape) -> Callable[[], Tensor]:
+        views = self._inputs.views(shape)
+        forward = partial(
+            self._model, views.tokens, self._pages, views.batch, views.logit_rows, views.logit_slots
+        )
+        if not self.config.captured:
+            return forward
+        return self._model.ops.capture(lambda: self._kept(forward()))
+
+    def _kept(self, logits: Tensor) -> Tensor:
+        if self._logits is None:
+            return logits
+        return self._logits[: logits.numel()].view(logits.shape).copy_(logits)
+
+
+def _after(wait: Callable[[], None], read: Callable[[], list[Outcome]]) -> list[Outcome]:
+    wait()
+    return read()

@@ -1,0 +1,66 @@
+"""The sizes that a step is run at. It touches no tensor."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from splitserve.common.scheduler.step import Chunk, StepSize
+
+_DENSEST = 8  # buckets are at most an eighth apart, once that is more than a tile of rows
+_FEWEST_MIXED_ROWS = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """All that a captured program depends on."""
+
+    rows: int
+    sequences: int
+    logit_rows: int
+    decode_only: bool
+    expert_rows: int  # the room that each replica has in an exchange between experts
+
+
+class ExactShapes:
+    """For a CPU, where a padding row costs as much as a real one and a capture costs little."""
+
+    def fit(self, chunks: list[Chunk], agreed: StepSize | None) -> Shape:
+        size = StepSize.of(chunks)
+        logit_rows = sum(chunk.logit_rows for chunk in chunks)
+        return Shape(
+            size.tokens, len(chunks), logit_rows, not size.prefills, agreed.tokens if agreed else 0
+        )
+
+
+class Buckets:
+    """A few shapes that every step fits into, so that all can be captured at start."""
+
+    def __init__(self, max_rows: int, max_sequences: int, max_logit_rows: int) -> None:
+        self._max_logit_rows = max_logit_rows
+        self._max_sequences = min(max_sequences, max_rows)
+        self._decode = _sizes(1, self._max_sequences)
+        self._mixed = _sizes(_FEWEST_MIXED_ROWS, max_rows)
+
+    @property
+    def all(self) -> list[Shape]:
+        """Largest first, so that the smaller ones reuse its memory."""
+        shapes = [self._shape(rows, False) for rows in self._mixed]
+        shapes += [self._shape(rows, True) for rows in self._decode]
+        return sorted(shapes, key=lambda shape: -shape.rows)
+
+    def fit(self, chunks: list[Chunk], agreed: StepSize | None) -> Shape:
+        """Replicas that have agreed on a size get the same shape."""
+        size = agreed or StepSize.of(chunks)
+        sizes, rows = (self._mixed, size.tokens) if size.prefills else (self._decode, size.decodes)
+        return self._shape(sizes[bisect_left(sizes, rows)], not size.prefills)
+
+    def _shape(self, rows: int, decode_only: bool) -> Shape:
+        sequences = min(rows, self._max_sequences)
+        return Shape(rows, sequences, min(rows, self._max_logit_rows), decode_only, rows)
+
+
+def _sizes(size: int, largest: int) -> list[int]:
+    sizes = []
+    while size < largest:
+        sizes.append(size)
+        size += min(size, max(16, (1 << size.bit_length() - 1) // _DENSEST))
+    return [*sizes, largest]

@@ -1,0 +1,142 @@
+"""Fills a step with chunks of the sequences that are ready. It touches no tensor.
+
+Drafts never keep a request waiting for blocks or slots, and leave prompts half of the spare rows.
+"""
+
+import itertools
+from dataclasses import dataclass, field
+
+from splitserve.common.cache.layout import blocks_for
+from splitserve.common.scheduler import fairness
+from splitserve.common.scheduler.prefix_cache import PrefixCache
+from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.scheduler.speculation import DraftJob
+from splitserve.common.scheduler.state_slots import FEWEST_SLOTS
+from splitserve.common.scheduler.step import NO_SLOT, SPARE_LOGIT_ROWS, Ask, Chunk
+
+
+@dataclass(slots=True)
+class Step:
+    chunks: dict[Sequence, Chunk] = field(default_factory=dict)
+    asks: list[Ask] = field(default_factory=list)  # one for each chunk that needs logits
+    draft_jobs: list[DraftJob] = field(default_factory=list)  # one for each chunk, or none
+    admitted: list[Sequence] = field(default_factory=list)
+    paused: list[Sequence] = field(default_factory=list)
+    # Sequences that wait for a block, or that must land so that they can be preempted.
+    held_back: list[Sequence] = field(default_factory=list)
+    tokens: int = 0
+    logit_rows: int = 0
+    computes_prompts: bool = False
+    is_overlapped: bool = False  # the next step may be launched before this one has been read
+
+
+class Batcher:
+    """For one step."""
+
+    def __init__(
+        self, step: Step, cache: PrefixCache, budget: int, max_drafts: int, running: int
+    ) -> None:
+        self._step = step
+        self._pool, self._states, self._block_size = cache.pool, cache.states, cache.block_size
+        self._budget = budget
+        self._max_drafts = max_drafts
+        self._running = running
+        self._spare_rows = SPARE_LOGIT_ROWS
+        self._spare_drafts = 0
+        self._spare_slots = 0  # that drafts must leave
+
+    def fill(self, generating: list[Sequence], prompts: list[Sequence], others_wait: bool) -> None:
+        """Generating sequences come first, so that a long prompt cannot stall their streams."""
+        step = self._step
+        # Half is kept for prompts, which need logits too if they are scored.
+        spare = min(self._budget - len(generating), SPARE_LOGIT_ROWS)
+        self._spare_drafts = spare // 2 if prompts or others_wait else spare
+        self._spare_slots = FEWEST_SLOTS * others_wait
+        first = generating
+        if len(generating) >= self._budget:
+            priority = min(sequence.priority for sequence in prompts or generating)
+            first = fairness.before_prompts(generating, self._budget, priority)
+        self._add_tokens(first)
+        for _, equals in itertools.groupby(prompts, lambda prompt: prompt.priority):
+            room = self._budget - step.tokens
+            for sequence, reserved in fairness.share_tokens(list(equals), room):
+                self._add_prompt(sequence, reserved)
+        if first is not generating:
+            self._add_tokens([sequence for sequence in generating if sequence not in step.chunks])
+
+    def _add_tokens(self, generating: list[Sequence]) -> None:
+        """The loop that runs for every token that is generated, so it calls little."""
+        step, states, speculates = self._step, self._states, self._max_drafts > 0
+        chunks, asks, rows = step.chunks, step.asks, step.logit_rows
+        for sequence in generating[: self._budget - step.tokens]:
+            start, known = sequence.scheduled, len(sequence.tokens)
+            token = sequence.tokens[start] if start < known else -1 - sequence.sample_row
+            tokens = (token, *self._take_drafts(sequence)) if speculates else (token,)
+            count = len(tokens)
+            if states is None:
+                chunk = Chunk(tokens, start, sequence.blocks, count, NO_SLOT, (), count - 1)
+            else:
+                slots = states.schedule(sequence, start + count, count - 1)
+                chunk = Chunk(tokens, start, sequence.blocks, count, *slots, count - 1)
+            chunks[sequence] = chunk
+            asks.append(Ask(chunk, known, sequence.picker))
+            rows += count
+            sequence.scheduled, sequence.sample_row = start + count, rows - 1
+        step.tokens += rows - step.logit_rows
+        step.logit_rows = rows
+
+    def _add_prompt(self, sequence: Sequence, reserved: int) -> None:
+        """Or whatever of its reply a preempted sequence must compute again."""
+        step, start, known = self._step, sequence.scheduled, len(sequence.tokens)
+        stop = min(start + self._budget - step.tokens - reserved, known)
+        scored: tuple[int, ...] = ()
+        if sequence.is_scoring:
+            first = max(start, len(sequence.scores))
+            stop = min(stop, first + self._spare_rows)
+            scored = tuple(sequence.tokens[first + 1 : stop + 1])
+        if stop <= start:
+            return
+        rows = len(scored) + (stop == known)
+        slots = self._states.schedule(sequence, stop) if self._states else (NO_SLOT, ())
+        chunk = Chunk(sequence.tokens[start:stop], start, sequence.blocks, rows, *slots)
+        step.chunks[sequence] = chunk
+        picker = sequence.picker if stop == known and _draws_in_step(sequence) else None
+        if self._max_drafts:
+            ask = len(step.asks) if picker else None
+            job = DraftJob(sequence.speculation, sequence.tokens, stop, chunk.blocks, ask)
+            step.draft_jobs.append(job)
+        if rows:
+            step.asks.append(Ask(chunk, known, picker, scored, sequence.scoring or 0))
+        step.tokens += stop - start
+        step.logit_rows += rows
+        step.computes_prompts |= stop - start > 1
+        self._spare_rows -= len(scored)
+        sequence.scheduled, sequence.sample_row = stop, step.logit_rows - 1
+
+    def _take_drafts(self, sequence: Sequence) -> list[int]:
+        """It also asks for the drafts of the step after, and gets the blocks for them."""
+        known, state, last = len(sequence.tokens), sequence.speculation, sequence.last_position
+        runs_ahead = sequence.scheduled == known
+        drafts = [] if runs_ahead else state.drafts_after(known)
+        reach = min(sequence.scheduled + len(drafts) + 2 + self._max_drafts, last)
+        missing = blocks_for(reach, self._block_size) - len(sequence.blocks)
+        if 0 < missing <= self._pool.available() - self._running + 1:
+            sequence.blocks += self._pool.allocate(missing)
+        room = min(last, len(sequence.blocks) * self._block_size)
+        most = min(self._spare_drafts, self._spare_rows, room - known)
+        if self._states:
+            most = min(most, self._states.spare_for_drafts - self._spare_slots)
+        drafts = drafts[: max(0, most)]
+        self._spare_drafts -= len(drafts)
+        self._spare_rows -= len(drafts)
+        job = DraftJob(state, sequence.tokens, known, sequence.blocks, len(self._step.asks))
+        job.picker, job.room, job.end, job.runs_ahead = sequence.picker, room, last, runs_ahead
+        self._step.draft_jobs.append(job)
+        return drafts
+
+
+def _draws_in_step(sequence: Sequence) -> bool:
+    """Several choices' first tokens come from one row, and a step has no room to repeat it."""
+    if sequence.siblings and not sequence.generated:
+        return False
+    return sequence.sampling is not None and sequence.sampling.max_tokens > 0

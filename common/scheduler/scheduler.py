@@ -1,0 +1,442 @@
+"""Decides what each step computes and who holds which blocks. It touches no tensor.
+
+`fairness` says who goes first: in admission, in the token budget, and in who keeps blocks when they
+run out. A sequence gets blocks for all its tokens when it is admitted, so only a generating one
+ever needs more.
+
+With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
+in each of them, while a generating sequence must wait for its token. With overlap there are two
+steps in flight, and the later one names a token by its row in the earlier. Steps overlap only while
+nothing is worth drafting, since drafts need the tokens before them.
+"""
+
+import itertools
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splitserve.common.base.errors import OverloadedError
+from splitserve.common.cache.layout import blocks_for
+from splitserve.common.scheduler import fairness
+from splitserve.common.scheduler.batching import Batcher, Step
+from splitserve.common.scheduler.draft_counts import DraftCounts
+from splitserve.common.scheduler.fairness import Backlog, can_be_preempted, precedence
+from splitserve.common.scheduler.prefix_cache import Capacity, Match, PrefixCache
+from splitserve.common.scheduler.sequence import Sequence, State
+from splitserve.common.scheduler.step import Chunk, Outcome
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    block_size: int
+    max_batch_tokens: int
+    max_running: int
+    max_queue: int
+    fingerprint: bytes = b""
+    stages: int = 1
+    overlapped: bool = False
+    max_drafts: int = 0  # in one chunk
+    has_drafter: bool = False  # a model, which reads the prompts too
+
+
+class _Need(NamedTuple):
+    blocks: int  # new ones
+    hits: list[bytes]  # the keys of cached blocks that it will hold
+    states: list[bytes]  # and of the cached state that it starts from
+
+
+class Scheduler:
+    def __init__(self, config: SchedulerConfig, capacity: Capacity) -> None:
+        self.config = config
+        self.cache = cache = PrefixCache(capacity, config.block_size, config.fingerprint)
+        self.pool, self.states, self.journal = cache.pool, cache.states, cache.journal
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+        self.suspended = False  # nothing is admitted, and whatever generates is parked
+        self.preemptions = 0
+        self.rejections = 0
+        self.tokens_looked_up = 0
+        self.tokens_found = 0
+        self.draft_counts = DraftCounts()
+        self._arrivals = itertools.count()
+        self._newest: Step | None = None  # in flight
+
+    @property
+    def depth(self) -> int:
+        """How many steps may be in flight now."""
+        if not self.config.overlapped:
+            return self.config.stages
+        if (step := self._newest) is None:
+            return 2
+        return 2 if step.is_overlapped and not self._ends_with_drafting(step) else 1
+
+    @property
+    def queued_tokens(self) -> int:
+        """Of the prompts that will be computed here, as far as is known before their admission."""
+        waiting = (s.prompt_length for s in self.waiting if s.handoff == "never")
+        running = (s.prompt_length - s.computed for s in self.running if s.state is State.RUNNING)
+        return sum(waiting) + sum(max(0, tokens) for tokens in running)
+
+    @property
+    def stuck(self) -> Sequence | None:
+        """With no step to run: the sequence, if any, that only waits for other workers keep out.
+
+        Those are reads in quarantine, and handoffs. A handoff may be waiting for the very worker
+        that waits for one of our exports, so an export gives way.
+        """
+        if self.suspended or any(s.state is not State.RECEIVING for s in self.running):
+            return None
+        return next((s for s in self.waiting if not self.running or s.sampling is None), None)
+
+    def add(self, sequence: Sequence) -> None:
+        """Its siblings follow once it has computed their prompt."""
+        limit = self.config.max_running + self.config.max_queue
+        if (accepted := len(self.running) + len(self.waiting)) >= limit:
+            # A request's choices count as one, or a few requests could shut all others out.
+            accepted = len({other.arrival for other in self.running + self.waiting})
+        if accepted >= limit and not sequence.resumed:
+            self.rejections += 1
+            raise OverloadedError(
+                f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
+            )
+        sequence.arrival = next(self._arrivals)
+        sequence.choices = 1 + len(sequence.siblings)
+        for sibling in sequence.siblings:
+            sibling.state, sibling.scoring = State.UNBORN, None
+            sibling.arrival, sibling.choices = sequence.arrival, sequence.choices
+        self._enqueue(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """The one way out, however a sequence ends. Safe to repeat, and in the midst of a step."""
+        self._branch(sequence)
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.state not in (State.RELEASED, State.UNBORN):
+            self.running.remove(sequence)
+        sequence.state = State.RELEASED
+        if not sequence.in_flight:
+            self._drop_blocks(sequence)
+
+    def next_step(self) -> Step:
+        step, config = Step(), self.config
+        self._set_aside(step)
+        self._grow_running(step)
+        if self.waiting and not (step.held_back or self.suspended):
+            self._admit_waiting(step)
+        batcher = Batcher(
+            step, self.cache, config.max_batch_tokens, config.max_drafts, len(self.running)
+        )
+        batcher.fill(*self._ready(without=step.held_back), others_wait=bool(self.waiting))
+        if step.chunks:
+            step.is_overlapped = config.overlapped and not self._ends_with_drafting(step)
+            self._newest = step
+        return step
+
+    def commit(self, step: Step, outcomes: list[Outcome]) -> None:
+        """Retires the oldest step in flight. Takes one outcome for each ask.
+
+        It runs for every token that is generated, so it makes no call that would do nothing.
+        """
+        remaining, size = iter(outcomes), self.config.block_size
+        notes_more_than_blocks = self.states is not None or self.config.max_drafts > 0
+        running = State.RUNNING
+        for sequence, chunk in step.chunks.items():
+            stop = chunk.start + (count := len(chunk.tokens))
+            if chunk.logit_rows:
+                outcome = next(remaining)
+                if sequence.state is running:
+                    if outcome.scores or outcome.logits:
+                        _take_prompt_outcome(sequence, chunk, outcome)
+                    sequence.extend(outcome.samples)
+                if chunk.drafts:
+                    stop = self._reject_drafts(sequence, chunk)
+            has_news = notes_more_than_blocks or stop % size < count  # it has filled a block
+            if has_news and stop <= len(sequence.tokens):  # or it ended without that token
+                self.cache.publish(sequence, stop)
+            sequence.computed = stop
+            is_over = sequence.finish_reason or sequence.error or sequence.state is not running
+            if is_over or sequence.siblings:
+                self._settle(sequence)
+        if step is self._newest:
+            self._newest = None
+
+    def complete_draw(self, sequence: Sequence) -> None:
+        """Its `drawers` have their next tokens."""
+        sequence.logits = b""
+        if sequence.state is State.DRAWING:
+            sequence.state = State.RUNNING
+            self._settle(sequence)
+
+    def complete_handoff(self, sequence: Sequence, stop: int, exact: bool = True) -> None:
+        """The owner has confirmed its lease, so what was read counts as computed."""
+        if sequence.state is not State.RELEASED:
+            sequence.exact &= exact
+            self.cache.publish(sequence, stop)
+            sequence.scheduled = sequence.computed = stop
+            sequence.state = State.RUNNING
+            self._settle(sequence)
+
+    def abandon_handoff(self, sequence: Sequence) -> None:
+        """Goes back to the queue, for other blocks: a read may still land in these."""
+        if sequence.finished or sequence.state is State.RELEASED:
+            self.release(sequence)
+        else:
+            self._requeue(sequence)
+            sequence.cached_tokens, sequence.borrowed_tokens = None, 0
+
+    def _ends_with_drafting(self, step: Step) -> bool:
+        """A drafter uses the device once the step has been read, and drafts shape the next one."""
+        if not step.draft_jobs:
+            return False
+        reads = self.config.has_drafter and any(job.picker is None for job in step.draft_jobs)
+        return reads or any(job.state.depth for job in step.draft_jobs)
+
+    def _reject_drafts(self, sequence: Sequence, chunk: Chunk) -> int:
+        """Takes back the positions of those that it did not keep. Returns where the rest end."""
+        certain = chunk.stop - chunk.drafts
+        sequence.scheduled = stop = max(certain, len(sequence.tokens) - 1)
+        for counts in (sequence.speculation.counts, self.draft_counts):
+            counts.add(chunk.drafts, stop - certain)
+        if self.states:
+            self.states.keep(sequence, stop)
+        return stop
+
+    def _settle(self, sequence: Sequence) -> None:
+        if sequence.finished or sequence.state is State.RELEASED:
+            self.release(sequence)
+        elif sequence.state is State.RUNNING and sequence.computed >= sequence.prompt_length:
+            self._branch(sequence)
+
+    def _branch(self, first: Sequence) -> None:
+        """Its siblings share its blocks if they can, and otherwise look for them in the cache."""
+        while first.siblings:
+            sibling = first.siblings.pop(0)
+            if sibling.finished or sibling.state is State.RELEASED:
+                sibling.state = State.RELEASED
+            elif not self._fork(first, sibling):
+                # Or each would hash the prompt again, and all in one step.
+                sibling.keys = first.keys[: first.prompt_length // self.config.block_size]
+                self._enqueue(sibling)
+
+    def _fork(self, first: Sequence, sibling: Sequence) -> bool:
+        stop = first.prompt_length
+        full, rest = divmod(stop, self.config.block_size)
+        if not (first.blocks and first.computed == stop == len(sibling.tokens) - 1):
+            return False
+        if len(self.running) >= self.config.max_running or not self.pool.available():
+            return False
+        if self.states and not self.states.fork(first, sibling):
+            return False
+        self.pool.hold(shared := first.blocks[:full])
+        sibling.blocks = [*shared, self.pool.duplicate(first.blocks[full])] if rest else shared
+        sibling.keys = first.keys[:full]
+        sibling.scheduled = sibling.computed = sibling.cached_tokens = stop
+        sibling.speculation.cached = min(first.speculation.cached, stop)
+        sibling.state, sibling.exact, sibling.lendable = State.RUNNING, first.exact, 0
+        insort(self.running, sibling, key=precedence)
+        return True
+
+    def _admit_waiting(self, step: Step) -> None:
+        config, waiting, running = self.config, self.waiting, self.running
+        is_full = len(running) >= config.max_running
+        if is_full and not fairness.has_victims(running, min([s.priority for s in waiting])):
+            return
+        backlog = Backlog(running, config.max_batch_tokens, config.stages, config.block_size)
+        overtakers = fairness.overtakers(waiting)
+
+        def is_short(sequence: Sequence) -> bool:
+            return sequence.priority <= waiting[0].priority and backlog.dwarfs(sequence)
+
+        for sequence in overtakers:
+            if is_short(sequence):
+                self._admit(step, sequence, backlog)
+        while waiting and not fairness.stays_out(waiting[0], overtakers, running):
+            if not self._admit(step, waiting[0], backlog):
+                break
+        for sequence in overtakers:
+            if sequence.state is State.WAITING and sequence is not (head := waiting[0]):
+                may_go = is_short(sequence) or fairness.may_overtake(sequence, head, running)
+                # Room that only this one can preempt is not room that the head is waiting for.
+                may_go = may_go or (any(self._victims(sequence)) and not any(self._victims(head)))
+                if may_go and self._admit(step, sequence, backlog):
+                    head.overtaken_by += sequence.expected_tokens
+
+    def _admit(self, step: Step, sequence: Sequence, backlog: Backlog) -> bool:
+        if step.held_back:
+            return False
+        size, match = self.config.block_size, self.cache.look_up(sequence)
+        state = _first_state(sequence, match, size)
+        if state is not State.RECEIVING and not backlog.leaves_tokens(sequence, match):
+            return False
+        # A handoff brings the recurrent state, so all the cached blocks are of use to it.
+        start = match.stored if state is State.RECEIVING else match.usable
+        hits = match.keys[: blocks_for(start, size)]
+        missing = blocks_for(len(sequence.tokens), size) - len(hits)
+        source = match.state_key if state is State.RUNNING else b""
+        if not self._make_room(step, sequence, _Need(missing, hits, [source] if source else [])):
+            held = sum(map(self.pool.is_held, hits))
+            sequence.expected_tokens = max(1, len(sequence.tokens) - held * size)
+            return False
+        if self.states:
+            self.states.admit(sequence, source, start, match.stored)
+            if state is State.RECEIVING:
+                sequence.wanted_checkpoint = self.states.missing_checkpoint(sequence)
+
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=precedence)
+        sequence.speculation.cached = self.cache.drafter_stop(hits, start)
+        sequence.speculation.noted_blocks = 0
+        sequence.blocks = self.cache.claim(hits) + self.pool.allocate(missing)
+        sequence.scheduled = sequence.computed = start
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = start
+            self.tokens_looked_up += len(sequence.tokens)
+            self.tokens_found += start
+        sequence.state, sequence.exact = state, match.exact
+        sequence.handoff, sequence.lendable, sequence.parked_at = "never", 0, 0
+        step.admitted.append(sequence)
+        backlog.add(sequence)
+        return True
+
+    def _make_room(self, step: Step, sequence: Sequence, need: _Need) -> bool:
+        """Preempts as few as it takes, and none if all who must give way would not be enough."""
+        if self._has_room(need, without=[]):
+            return True
+        candidates = (victim for victim in self._victims(sequence) if victim not in step.admitted)
+        # Their number doubles, as one or two mostly do, and it is dear to count the blocks of all.
+        victims: list[Sequence] = []
+        while not (victims and self._has_room(need, victims)):
+            if not (more := list(itertools.islice(candidates, len(victims) + 1))):
+                return False
+            victims += more
+        count = bisect_left(
+            range(len(victims)), True, key=lambda count: self._has_room(need, victims[:count])
+        )
+        return self._preempt(step, victims[:count])
+
+    def _has_room(self, need: _Need, without: list[Sequence]) -> bool:
+        if len(self.running) - len(without) >= self.config.max_running:
+            return False
+        if self.states and not self.states.has_room(need.states, without):
+            return False
+        # A spare block for each sequence that may grow, or it would preempt this one at once.
+        spare = sum(other.sampling is not None for other in self.running) - len(without)
+        freed = self.pool.freed_by((b for other in without for b in other.blocks), need.hits)
+        return need.blocks + spare <= self.pool.available(claiming=need.hits) + freed
+
+    def _set_aside(self, step: Step) -> None:
+        """Parks the sequences that are pausing or suspended, once they are between two steps."""
+        for sequence in [s for s in self.running if s.pausing or self.suspended]:
+            if sequence.in_flight or not can_be_preempted(sequence):
+                continue
+            if sequence.pausing and sequence.generated and _is_generating(sequence):
+                self.cache.park(sequence)
+                self.release(sequence)
+                step.paused.append(sequence)
+            elif self.suspended:
+                self.cache.park(sequence)
+                self._requeue(sequence)
+
+    def _grow_running(self, step: Step) -> None:
+        size = self.config.block_size
+        generating, _, _ = self._classify(
+            [s for s in self.running if s.scheduled == len(s.blocks) * size]
+        )
+        for sequence in generating:
+            while sequence.state is State.RUNNING:
+                if self.pool.available():
+                    sequence.blocks.append(self.pool.allocate_one())
+                    break
+                youngest = next(s for s in reversed(self.running) if can_be_preempted(s))
+                # Or the youngest would only come back, and preempt that one itself.
+                if not self._preempt(step, [next(self._victims(youngest), youngest)]):
+                    step.held_back.append(sequence)
+                    break
+
+    def _victims(self, claimant: Sequence) -> Iterator[Sequence]:
+        return fairness.victims(claimant, self.running, self.config.max_running)
+
+    def _preempt(self, step: Step, victims: list[Sequence]) -> bool:
+        """All or none. While one is in a step, they are kept out of further ones."""
+        if any(victim.in_flight for victim in victims):
+            step.held_back += victims
+            return False
+        for victim in victims:
+            victim.preemptions += 1
+            self.preemptions += 1
+            self.cache.park(victim)
+            self._requeue(victim)
+        return True
+
+    def _ready(self, without: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+        """One stage's share of the generating sequences, and the unfinished prompts."""
+        candidates = self.running
+        if without or self.suspended:
+            held_back = {*without, *(s for s in candidates if self.suspended and s.sampling)}
+            candidates = [sequence for sequence in candidates if sequence not in held_back]
+        generating, prompts, in_flight = self._classify(candidates)
+        return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
+
+    def _classify(self, sequences: list[Sequence]) -> tuple[list[Sequence], list[Sequence], int]:
+        """Those with one token to compute, those with a prompt, and how many wait for a step."""
+        generating: list[Sequence] = []
+        prompts: list[Sequence] = []
+        in_flight = 0
+        running, overlapped = State.RUNNING, self.config.overlapped
+        for sequence in sequences:
+            if sequence.state is not running:
+                continue
+            left = len(sequence.tokens) - (scheduled := sequence.scheduled)
+            if left > 0:
+                is_prompt = left > 1 or scheduled < sequence.prompt_length
+                (prompts if is_prompt else generating).append(sequence)
+            # It runs ahead on the token that is being drawn, if the step is sure to give one.
+            elif (
+                overlapped
+                and not (left or sequence.grammar or sequence.siblings or sequence.pausing)
+                and scheduled < sequence.last_position
+            ):
+                generating.append(sequence)
+            else:
+                in_flight += 1
+        return generating, prompts, in_flight
+
+    def _requeue(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self._drop_blocks(sequence)
+        sequence.computed = sequence.scheduled = 0
+        self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        sequence.state, sequence.overtaken_by = State.WAITING, 0
+        sequence.expected_tokens = len(sequence.tokens) - self.cache.look_up(sequence).usable
+        insort(self.waiting, sequence, key=precedence)
+
+    def _drop_blocks(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        if self.states:
+            self.states.release(sequence)
+
+
+def _first_state(sequence: Sequence, match: Match, block_size: int) -> State:
+    if match.usable and match.usable == sequence.parked_at:
+        return State.RUNNING
+    nearly_cached = match.usable > 0 and len(sequence.tokens) - match.usable <= block_size
+    if sequence.handoff == "always" or (sequence.handoff == "unless_cached" and not nearly_cached):
+        return State.RECEIVING
+    lendable = 0 if sequence.is_scoring else min(sequence.lendable, len(sequence.tokens) - 1)
+    return State.BORROWING if lendable > match.usable else State.RUNNING
+
+
+def _take_prompt_outcome(sequence: Sequence, chunk: Chunk, outcome: Outcome) -> None:
+    if outcome.scores:
+        sequence.score(chunk.stop - chunk.logit_rows, outcome.scores)
+    if outcome.logits and not sequence.finished:
+        sequence.logits = outcome.logits
+        sequence.state = State.DRAWING if sequence.sampling else State.EXPORTING
+
+
+def _is_generating(sequence: Sequence) -> bool:
+    return sequence.computed == len(sequence.tokens) - 1

@@ -1,0 +1,159 @@
+"""The config keys that families share. Defaults are those of `transformers`."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+
+from splitserve.common.base.dtypes import WEIGHT_DTYPES
+from splitserve.common.checkpoint.formats import refuse_quantisation
+from splitserve.common.spec.model import AttentionSpec, LayerSpec, ModelSpec
+from splitserve.common.spec.rope import Rope
+
+Multiplier = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+def spelled(default: Any, *keys: str) -> Any:
+    """A field with several keys, of which the first that is present counts."""
+    return Field(default, validation_alias=AliasChoices(*keys))
+
+
+class Fp8Config(BaseModel):
+    """Which matrices are quantised shows in their dtype, so a list of exceptions is not needed."""
+
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[PositiveInt, PositiveInt]
+    fmt: Literal["e4m3"] = "e4m3"
+    activation_scheme: Literal["dynamic"] = "dynamic"
+
+
+class ModelConfig(BaseModel):
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    tie_word_embeddings: bool = False
+    dtype: str | None = None
+    quantization_config: Fp8Config | None = None
+
+    @abstractmethod
+    def spec(self) -> ModelSpec:
+        """Raises a ValueError that names the keys, if their values do not fit together."""
+
+    def model(self, **fields: Any) -> ModelSpec:
+        fp8 = self.quantization_config
+        return ModelSpec(
+            vocab_size=self.vocab_size,
+            hidden_size=self.hidden_size,
+            tied_embeddings=self.tie_word_embeddings,
+            dtype=self.dtype if self.dtype in WEIGHT_DTYPES else "float32",
+            fp8_block=fp8.weight_block_size if fp8 else None,
+            **fields,
+        )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_older_dtype(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return {"dtype": config.get("torch_dtype"), **config}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_other_quantisation(cls, config: dict[str, Any]) -> dict[str, Any]:
+        refuse_quantisation(config)
+        return config
+
+    @model_validator(mode="after")
+    def _values_fit_together(self) -> Self:
+        self.spec()
+        return self
+
+
+class AttentionConfig(ModelConfig):
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    max_position_embeddings: PositiveInt
+    # Listed so that any other value is refused by name.
+    is_causal: Literal[True] = True
+    dual_chunk_attention_config: None = None
+
+    def rope(self) -> Rope | None:
+        return None
+
+    def context(self) -> int:
+        rope = self.rope()
+        return rope.context(self.max_position_embeddings) if rope else self.max_position_embeddings
+
+    def attention(self, **options: Any) -> AttentionSpec:
+        spec = AttentionSpec(
+            query_heads=self.num_attention_heads,
+            kv_heads=self.num_key_value_heads or self.num_attention_heads,
+            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
+            rope=self.rope(),
+            **options,
+        )
+        if spec.query_heads % spec.kv_heads:
+            raise ValueError("num_key_value_heads must divide num_attention_heads")
+        if spec.head_dim % 2 or not spec.head_dim:
+            raise ValueError(f"head_dim must be even, and is {spec.head_dim}")
+        return spec
+
+
+class DecoderConfig(AttentionConfig):
+    """For families that descend from Llama: a mixer and an MLP in each layer."""
+
+    default_theta: ClassVar[float] = 10000
+
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    rms_norm_eps: Multiplier = 1e-6
+    rope_parameters: Rope
+    hidden_act: Literal["silu", "swish"] = "silu"
+    rope_interleaved: Literal[False] = False
+
+    @abstractmethod
+    def layer(self, index: int) -> LayerSpec: ...
+
+    def rope(self) -> Rope | None:
+        return self.rope_parameters
+
+    def spec(self) -> ModelSpec:
+        return self.model(
+            layers=tuple(map(self.layer, range(self.num_hidden_layers))),
+            norm_eps=self.rms_norm_eps,
+            context=self.context(),
+        )
+
+    def layer_type(self, layer_types: list[Any], index: int) -> Any:
+        if len(layer_types) != self.num_hidden_layers:
+            raise ValueError("layer_types must have num_hidden_layers entries")
+        return layer_types[index]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_older_rope(cls, config: dict[str, Any]) -> dict[str, Any]:
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if isinstance(rope, dict):
+            longest = config.get("max_position_embeddings")
+            longest = longest or cls.model_fields["max_position_embeddings"].default
+            rope = {
+                "rope_type": rope.get("type", "default"),
+                "rope_theta": config.get("rope_theta") or cls.default_theta,
+                "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
+                "original_max_position_embeddings": longest,
+            } | {key: value for key, value in rope.items() if value is not None}
+        return {**config, "rope_parameters": rope}
+
+
+class WindowedLayersConfig(DecoderConfig):
+    """For families in which some layers slide and others see everything."""
+
+    use_sliding_window: bool = False
+    sliding_window: NonNegativeInt | None = 4096
+    max_window_layers: NonNegativeInt = 28
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def window(self, index: int) -> int | None:
+        if self.layer_types is None:
+            slides = index >= self.max_window_layers
+        else:
+            slides = self.layer_type(self.layer_types, index) == "sliding_attention"
+        return self.sliding_window if slides and self.use_sliding_window else None

@@ -1,0 +1,43 @@
+"""Mixtral: Mistral with a mixture of experts in every layer."""
+
+from dataclasses import replace
+
+from pydantic import PositiveInt
+
+from splitserve.common.spec.families.base import Multiplier, spelled
+from splitserve.common.spec.families.mistral import MistralConfig
+from splitserve.common.spec.families.parts import checked_router
+from splitserve.common.spec.model import (
+    LayerSpec,
+    MlpSpec,
+    ModelNames,
+    ModelSpec,
+    MoeSpec,
+    RouterSpec,
+)
+
+_NAMES = ModelNames(aliases=((r"\.mlp\.", ".block_sparse_moe."),))
+
+
+class MixtralConfig(MistralConfig):
+    default_theta = 1e6
+
+    rms_norm_eps: Multiplier = 1e-5
+    sliding_window: PositiveInt | None = None
+    num_local_experts: PositiveInt = spelled(8, "num_local_experts", "num_experts")
+    num_experts_per_tok: PositiveInt = 2
+
+    def layer(self, index: int) -> LayerSpec:
+        router = RouterSpec(
+            self.num_local_experts, self.num_experts_per_tok, module="block_sparse_moe.gate"
+        )
+        expert = MlpSpec(
+            self.intermediate_size,
+            module="block_sparse_moe.experts",
+            inputs=("w1", "w3"),
+            output="w2",
+        )
+        return replace(super().layer(index), mlp=MoeSpec(checked_router(router), expert))
+
+    def spec(self) -> ModelSpec:
+        return replace(super().spec(), names=_NAMES)

@@ -1,0 +1,240 @@
+"""An architecture as data. A family turns its config into this, and the decoder runs it.
+
+Weights are named as the family's published checkpoints name them. Within a layer, a name is
+relative to that layer.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from splitserve.common.spec.rope import Rope
+
+KV = "kv"
+SSM = "ssm"
+CONV_X = "conv_x"
+CONV_BC = "conv_bc"
+DRAFT_KV = "draft_kv"
+FEATURES = "draft_features"  # what an EAGLE head reads of the target
+PAGED = KV, DRAFT_KV, FEATURES  # kept for every token, in blocks
+
+Axes = list[tuple[str, int]]
+
+
+@dataclass(frozen=True, slots=True)
+class StateSpec:
+    """Something that a mixer keeps: [heads or groups, planes, width].
+
+    The state named `KV` has that for every token, in blocks. Any other has it once for a sequence,
+    in a float32 slot. All the layers that keep a state of one name keep it in one shape.
+    """
+
+    heads: int
+    groups: int
+    per_group: bool  # which ranks replicate, where they outnumber the groups
+    planes: int
+    width: int
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    rope: Rope | None
+    scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    window: int | None = None
+    first_position: int = 0  # that any query sees
+    qkv_bias: bool = False
+    output_bias: bool = False
+    head_norms: bool = False
+    module: str = "self_attn"
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        return {KV: StateSpec(self.query_heads, self.kv_heads, True, 2, self.head_dim)}
+
+    def splittable(self) -> Axes:
+        return [("query heads", self.query_heads)]
+
+
+@dataclass(frozen=True, slots=True)
+class LatentAttentionSpec:
+    """Every head's keys and values derive from one latent a token, and only that is cached."""
+
+    query_heads: int
+    query_rank: int | None
+    latent_rank: int
+    unrotated_dim: int  # of a query or key head, whose other part is `rotated_dim`
+    rotated_dim: int
+    value_dim: int
+    rope: Rope
+    interleaved: bool  # the rotation pairs neighbours, not the two halves
+    scale: float
+    norm_eps: float
+    bias: bool = False
+    module: str = "self_attn"
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        return {KV: StateSpec(self.query_heads, 1, True, 1, self.latent_rank + self.rotated_dim)}
+
+    def splittable(self) -> Axes:
+        return [("query heads", self.query_heads)]
+
+
+@dataclass(frozen=True, slots=True)
+class MambaSpec:
+    """Mamba-2. The heads of a group share their B and C, and their output is normed together."""
+
+    heads: int
+    groups: int
+    head_dim: int
+    state_size: int
+    taps: int
+    step_limits: tuple[float, float] = (0, math.inf)
+    conv_bias: bool = True
+    projection_bias: bool = False
+    module: str = "mixer"
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        heads, groups, kept = self.heads, self.groups, self.taps - 1
+        return {
+            SSM: StateSpec(heads, groups, False, 1, self.state_size * self.head_dim),
+            CONV_X: StateSpec(heads, groups, False, 1, kept * self.head_dim),
+            CONV_BC: StateSpec(heads, groups, True, 2, kept * self.state_size),
+        }
+
+    def splittable(self) -> Axes:
+        return [("Mamba heads", self.heads)]
+
+
+@dataclass(frozen=True, slots=True)
+class MlpSpec:
+    width: int
+    bias: bool = False
+    activation: Literal["gated_silu", "relu_squared"] = "gated_silu"
+    module: str = "mlp"
+    inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # one tensor may hold both, gate first
+    output: str = "down_proj"
+
+    @property
+    def gated(self) -> bool:
+        return self.activation == "gated_silu"
+
+    def splittable(self) -> Axes:
+        return [("MLP units", self.width)]
+
+
+@dataclass(frozen=True, slots=True)
+class RouterSpec:
+    """The fields mean what those of the kernels' `Routing` do. A sigmoid router has a bias."""
+
+    experts: int
+    top_k: int
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    normalize: bool = True
+    scale: float = 1.0
+    groups: int = 1
+    top_groups: int = 1
+    module: str = "mlp.gate"
+
+
+@dataclass(frozen=True, slots=True)
+class BottleneckSpec:
+    """Projections around the routed experts, which then work in a narrower space."""
+
+    width: int
+    bias: bool
+    down: str
+    up: str
+
+
+@dataclass(frozen=True, slots=True)
+class MoeSpec:
+    """The experts' module holds one numbered module for each, or tensors that stack them all."""
+
+    router: RouterSpec
+    expert: MlpSpec
+    shared: MlpSpec | None = None
+    bottleneck: BottleneckSpec | None = None
+
+    def splittable(self) -> Axes:
+        shared = self.shared.splittable() if self.shared else []
+        return [("units in an expert", self.expert.width), *shared]
+
+
+MixerSpec = AttentionSpec | LatentAttentionSpec | MambaSpec
+
+
+@dataclass(frozen=True, slots=True)
+class LayerSpec:
+    """A mixer moves information between positions and owns the layer's cached state."""
+
+    mixer: MixerSpec | None
+    mlp: MlpSpec | MoeSpec | None
+    mixer_norm: str = "input_layernorm"
+    mlp_norm: str = "post_attention_layernorm"
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        return self.mixer.states if self.mixer else {}
+
+
+@dataclass(frozen=True, slots=True)
+class ModelNames:
+    embedding: str = "model.embed_tokens"
+    layers: str = "model.layers"
+    final_norm: str = "model.norm"
+    head: str = "lm_head"
+    # Patterns and their replacements, which turn other spellings into the published ones.
+    aliases: tuple[tuple[str, str], ...] = ()
+    # A weight that only a multi-token-prediction layer has. Those follow the model's own layers.
+    draft_marker: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSpec:
+    vocab_size: int
+    hidden_size: int
+    layers: tuple[LayerSpec, ...]
+    norm_eps: float
+    tied_embeddings: bool
+    context: int
+    dtype: str
+    names: ModelNames = ModelNames()
+    context_is_limit: bool = True  # otherwise it is only a default, and any length will run
+    fp8_block: tuple[int, int] | None = None  # the part of a matrix that shares a scale
+    embedding_scale: float = 1.0
+    branch_scale: float = 1.0  # of each mixer's and MLP's output
+    logit_scale: float = 1.0
+
+    @property
+    def experts(self) -> int:
+        """In each mixture-of-experts layer. 0 if there is none."""
+        mlps = (layer.mlp for layer in self.layers)
+        return next((mlp.router.experts for mlp in mlps if isinstance(mlp, MoeSpec)), 0)
+
+    def splittable(self) -> Axes:
+        """The axes that tensor parallelism splits, and their lengths."""
+        parts = [part for layer in self.layers for part in (layer.mixer, layer.mlp) if part]
+        axes = [axis for part in parts for axis in part.splittable()]
+        return [*axes, ("tokens in its vocabulary", self.vocab_size)]
+
+
+@dataclass(frozen=True, slots=True)
+class EagleSpec:
+    taps: tuple[int, ...]  # it reads the target's residual stream where that enters these layers
+    vocab_size: int  # of its logits
+    norms_taps: Literal["together", "apart"] | None
+    norms_residual: bool
+    norms_output: bool
+
+
+@dataclass(frozen=True, slots=True)
+class DraftSpec:
+    """A draft model, or with `eagle` the layers of an EAGLE head."""
+
+    model: ModelSpec
+    eagle: EagleSpec | None = None

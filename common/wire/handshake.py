@@ -1,0 +1,47 @@
+"""What two workers must agree on before any byte moves between them."""
+
+from dataclasses import dataclass
+
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.checkpoint.identity import Identity
+
+
+@dataclass(frozen=True, slots=True)
+class Versions:
+    """Of the handoff protocol. Adding a field or a kind of message needs no new version.
+
+    A release keeps speaking the newest version of the one before it, so that a fleet can be
+    upgraded a worker at a time.
+    """
+
+    oldest: int
+    newest: int
+
+    def __str__(self) -> str:
+        return f"{self.oldest} to {self.newest}"
+
+    def newest_shared(self, other: "Versions") -> int | None:
+        version = min(self.newest, other.newest)
+        return version if version >= max(self.oldest, other.oldest) else None
+
+
+VERSIONS = Versions(1, 1)
+
+
+@dataclass(frozen=True, slots=True)
+class Credentials:
+    versions: Versions
+    fingerprint: bytes
+    identity: Identity | None  # only explains a difference in the fingerprint
+
+    def agree(self, other: "Credentials") -> int:
+        """The protocol version to use. Raises with what differs."""
+        if (version := self.versions.newest_shared(other.versions)) is None:
+            raise HandoffError(
+                f"one speaks protocol versions {self.versions} and the other {other.versions}. "
+                "Upgrade one release at a time."
+            )
+        if self.fingerprint != other.fingerprint:
+            known = self.identity and other.identity and self.identity.differences(other.identity)
+            raise HandoffError(f"one has another model: they differ in {known or 'fingerprint'}.")
+        return version

@@ -1,0 +1,127 @@
+"""Our own types as wire messages, and back."""
+
+from dataclasses import asdict, fields
+
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.cache.layout import PoolLayout
+from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.config.settings import Role
+from splitserve.common.sampling.params import Limits, Sample, SamplingParams
+from splitserve.common.spec.model import KV
+from splitserve.common.wire.handshake import Credentials, Versions
+from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
+
+# With 20 alternatives each, this many tokens' logprobs stay far below any limit on a message.
+TOKENS_PER_MESSAGE = 1024
+FEED_WINDOW = 64  # see FeedRequest.received
+# In the initial metadata of a call of Decode.
+ACCEPTED = "splitserve-accepted", "true"
+
+
+def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
+    return inference_pb2.SamplingParams(**{f.name: getattr(params, f.name) for f in fields(params)})
+
+
+def sampling_from_proto(message: inference_pb2.SamplingParams) -> SamplingParams:
+    given = {field.name: value for field, value in message.ListFields()}
+    given.pop("ignore_eos", None)  # the router has turned it into stop tokens
+    given["max_tokens"] = message.max_tokens
+    given["stop_token_ids"] = frozenset(message.stop_token_ids)
+    given["logit_bias"] = dict(message.logit_bias)
+    return SamplingParams(**given)
+
+
+def logprobs_to_proto(samples: list[Sample]) -> list[inference_pb2.TokenLogprobs]:
+    return [
+        inference_pb2.TokenLogprobs(
+            logprob=sample.logprob,
+            top=[inference_pb2.Candidate(token_id=id, logprob=value) for id, value in sample.top],
+        )
+        for sample in samples
+        if sample.logprob is not None
+    ]
+
+
+def sample_from_proto(token: int, entry: inference_pb2.TokenLogprobs) -> Sample:
+    return Sample(token, entry.logprob, tuple((top.token_id, top.logprob) for top in entry.top))
+
+
+def role_from_proto(role: worker_pb2.Role.ValueType) -> Role:
+    return "prefill" if role == worker_pb2.ROLE_PREFILL else "decode"
+
+
+def role_to_proto(role: Role) -> worker_pb2.Role.ValueType:
+    return {"prefill": worker_pb2.ROLE_PREFILL, "decode": worker_pb2.ROLE_DECODE}[role]
+
+
+def model_to_proto(limits: Limits, identity: Identity) -> worker_pb2.ServedModel:
+    return worker_pb2.ServedModel(
+        fingerprint=identity.fingerprint,
+        config_digest=identity.config,
+        identity=identity_to_proto(identity),
+        vocab_size=limits.vocab_size,
+        max_model_len=limits.max_model_len,
+        pool_tokens=limits.pool_tokens,
+    )
+
+
+def limits_from_proto(message: worker_pb2.ServedModel) -> Limits:
+    return Limits(message.vocab_size, message.max_model_len, message.pool_tokens)
+
+
+def identity_to_proto(identity: Identity) -> transfer_pb2.ModelIdentity:
+    return transfer_pb2.ModelIdentity(**asdict(identity))
+
+
+def versions_to_proto(versions: Versions) -> transfer_pb2.Versions:
+    return transfer_pb2.Versions(**asdict(versions))
+
+
+def credentials_from_proto(
+    versions: transfer_pb2.Versions, fingerprint: bytes, identity: transfer_pb2.ModelIdentity
+) -> Credentials:
+    parts = Identity(identity.config, identity.weights, identity.tokenizer)
+    return Credentials(
+        Versions(versions.oldest or 1, versions.newest or 1),
+        fingerprint,
+        parts if identity.config else None,
+    )
+
+
+def span_to_proto(span: Span) -> transfer_pb2.Span:
+    return transfer_pb2.Span(start=span.start, stop=span.stop)
+
+
+def span_from_proto(message: transfer_pb2.Span) -> Span:
+    return Span(message.start, message.stop)
+
+
+def layout_to_proto(layout: PoolLayout) -> transfer_pb2.KvLayout:
+    return transfer_pb2.KvLayout(
+        layers=span_to_proto(layout.layers),
+        heads=span_to_proto(layout.heads),
+        block_size=layout.block_size,
+        head_dim=layout.width,
+        dtype=layout.dtype,
+        planes=layout.planes,
+    )
+
+
+def layout_from_proto(message: transfer_pb2.KvLayout) -> PoolLayout:
+    return PoolLayout(
+        layers=span_from_proto(message.layers),
+        heads=span_from_proto(message.heads),
+        block_size=message.block_size,
+        width=message.head_dim,
+        dtype=message.dtype,
+        planes=message.planes or 2,
+    )
+
+
+def pool_of(shard: transfer_pb2.Shard, name: str) -> transfer_pb2.Pool:
+    if name == KV:
+        return transfer_pb2.Pool(layout=shard.layout)
+    if name not in shard.states:
+        raise HandoffError(f"the owner keeps no {name} state")
+    return shard.states[name]

@@ -1,0 +1,1 @@
+"""The routes that show and change the fleet, and the status page."""

@@ -1,0 +1,47 @@
+"""Asks a live worker to profile its next steps."""
+
+from typing import Annotated
+
+import grpc
+from pydantic import BaseModel, ConfigDict, Field
+
+from splitserve.common.base.errors import UnavailableError
+from splitserve.common.base.tasks import together
+from splitserve.common.config.settings import MAX_PROFILE_STEPS
+from splitserve.common.rpc.channels import connect
+from splitserve.protos.v1.worker_pb2 import ProfileRequest
+from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
+from splitserve.router.api.openai.schema import WHOLE, Body
+from splitserve.router.fleet.workers import RemoteWorker
+
+_SECONDS = 30
+
+
+class ProfileBody(Body):
+    steps: Annotated[int, Field(ge=1, le=MAX_PROFILE_STEPS), WHOLE] | None = None
+    """Of each phase. Default: the worker's --profile-steps."""
+
+
+class Profiling(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    folder: str
+    """On the worker's hosts. It fills as steps of each phase come."""
+
+
+async def start_profiling(worker: RemoteWorker, body: ProfileBody) -> Profiling:
+    """Replica 0 names the capture, so that all the replicas share a folder."""
+    request = ProfileRequest(worker_id=worker.info.id, steps=body.steps or 0)
+
+    async def ask(replica: RemoteWorker) -> str:
+        async with connect(replica.address) as channel:
+            try:
+                response = await WorkerStub(channel).Profile(request, timeout=_SECONDS)
+            except grpc.aio.AioRpcError as error:
+                raise UnavailableError(f"{worker.info.id}: {error.details()}") from None
+        request.number = response.number
+        return response.folder
+
+    folder = await ask(worker)
+    await together(map(ask, worker.replicas[1:]))
+    return Profiling(folder=folder)

@@ -1,0 +1,186 @@
+"""`splitserve.v1.Inference`."""
+
+from collections.abc import AsyncIterator, Sized
+from contextlib import aclosing
+from typing import Any
+
+from splitserve.common.base.errors import InvalidRequestError, RequestError
+from splitserve.common.base.tasks import Watchdog
+from splitserve.common.rpc.status import Context, errors_as_status
+from splitserve.common.sampling.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
+from splitserve.common.telemetry.tracing import CARRIER_KEYS
+from splitserve.protos.v1 import inference_pb2 as pb
+from splitserve.protos.v1.inference_pb2_grpc import InferenceServicer
+from splitserve.router.core.conversation import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Conversation,
+    Named,
+    Tool,
+    ToolChoice,
+)
+from splitserve.router.core.forms import Form
+from splitserve.router.core.json_input import MAX_NODES, Json, ValueCounter, read_object
+from splitserve.router.core.request import (
+    MAX_PROMPT_TOKENS_IN_ALL,
+    MAX_PROMPTS,
+    MAX_STOP_STRINGS,
+    Batch,
+    Prompt,
+    Request,
+)
+from splitserve.router.pipeline.parse_queues import parsed
+from splitserve.router.pipeline.router import UNREAD_SECONDS, Router
+
+
+class InferenceService(InferenceServicer):
+    def __init__(self, router: Router[Any]) -> None:
+        self._router = router
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context):
+            caller = {
+                k: str(v) for k, v in context.invocation_metadata() or () if k in CARRIER_KEYS
+            }
+            with self._router.monitor.reading("grpc", caller) as watch, self._router.admitted():
+                read = await parsed(request.ByteSize(), lambda: read_request(request))
+            async with aclosing(self._router.generate(read, watch)) as stream:
+                await _write_all(context, stream)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
+        async with errors_as_status(context):
+            given: str | Conversation = request.prompt
+            if request.WhichOneof("input") is None:
+                raise InvalidRequestError("prompt", "set one of prompt and chat")
+            if request.HasField("chat"):
+                with self._router.admitted():
+                    given = await parsed(request.ByteSize(), lambda: _read_chat(request.chat))
+            add_special_tokens = _optional(request, "add_special_tokens")
+            return await self._router.tokenize(request.model, given, add_special_tokens)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: Context
+    ) -> pb.DetokenizeResponse:
+        async with errors_as_status(context):
+            text = await self._router.detokenize(request.model, request.token_ids, "token_ids")
+            return pb.DetokenizeResponse(text=text)
+
+
+async def _write_all(context: Context, stream: AsyncIterator[pb.GenerateResponse]) -> None:
+    try:
+        async with Watchdog.of(UNREAD_SECONDS) as unread:
+            async for response in stream:
+                with unread:
+                    await context.write(response)
+    except TimeoutError:
+        raise RequestError(f"the stream was left unread for {UNREAD_SECONDS} s") from None
+
+
+def read_request(message: pb.GenerateRequest) -> Request:
+    sampling = {field.name: value for field, value in message.sampling.ListFields()}
+    _at_most(MAX_STOP_STRINGS, message.stop, "stop")
+    _at_most(MAX_STOP_TOKENS, message.sampling.stop_token_ids, "stop_token_ids")
+    _at_most(MAX_BIASED_TOKENS, message.sampling.logit_bias, "logit_bias")
+    if "logit_bias" in sampling:
+        sampling["logit_bias"] = dict(sampling["logit_bias"])
+    return Request(
+        model=message.model,
+        input=_read_input(message),
+        stop=list(message.stop),
+        stop_token_ids=list(sampling.pop("stop_token_ids", ())),
+        ignore_eos=sampling.pop("ignore_eos", False),
+        sampling=sampling,
+        cache_salt=message.cache_salt,
+        priority=message.priority,
+        n=message.n if message.HasField("n") else 1,
+        echo=message.echo,
+        form=_read_form(message.structured_output),
+        add_special_tokens=_optional(message, "add_special_tokens"),
+        skip_special_tokens=_optional(message, "skip_special_tokens") is not False,
+        include_stop_str_in_output=message.include_stop_str_in_output,
+        usage_in_every_message=message.continuous_usage_stats,
+    )
+
+
+def _read_input(message: pb.GenerateRequest) -> Prompt | Batch:
+    match message.WhichOneof("input"):
+        case "prompt":
+            return message.prompt
+        case "prompt_token_ids":
+            _at_most(MAX_PROMPT_TOKENS_IN_ALL, message.prompt_token_ids.ids, "prompt")
+            return list(message.prompt_token_ids.ids)
+        case "chat":
+            return _read_chat(message.chat)
+        case "prompts":
+            prompts = message.prompts.prompts
+            _at_most(MAX_PROMPTS, prompts, "prompt")
+            tokens = sum(len(prompt.token_ids.ids) for prompt in prompts)
+            _at_most(MAX_PROMPT_TOKENS_IN_ALL, range(tokens), "prompt")
+            return Batch([prompt.text or list(prompt.token_ids.ids) for prompt in prompts])
+    raise InvalidRequestError("prompt", "set one of prompt, prompt_token_ids, prompts and chat")
+
+
+def _read_chat(chat: pb.Chat) -> Conversation:
+    _at_most(MAX_MESSAGES, chat.messages, "messages")
+    _at_most(MAX_TOOLS, chat.tools, "tools")
+    _at_most(MAX_MESSAGES, range(sum(len(turn.tool_calls) for turn in chat.messages)), "messages")
+    counter = ValueCounter("tools")
+    return Conversation(
+        [_read_turn(turn) for turn in chat.messages],
+        [
+            Tool(
+                tool.name,
+                tool.description,
+                read_object(tool.parameters, "tools", counter) if tool.parameters else None,
+                tool.strict,
+            )
+            for tool in chat.tools
+        ],
+        _read_tool_choice(chat.tool_choice),
+        _optional(chat, "parallel_tool_calls") is not False,
+        read_object(chat.template_kwargs or "{}", "template_kwargs"),
+        _optional(chat, "add_generation_prompt"),
+        chat.continue_final_message,
+    )
+
+
+def _read_turn(turn: pb.ChatMessage) -> Json:
+    message = {"role": turn.role, "content": ""} | {f.name: v for f, v in turn.ListFields()}
+    message["tool_calls"] = [
+        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
+        for call in turn.tool_calls
+    ]
+    return message
+
+
+def _read_tool_choice(choice: pb.ToolChoice) -> ToolChoice:
+    if choice.HasField("name"):
+        return Named(choice.name)
+    return "none" if choice.none else "required" if choice.required else "auto"
+
+
+def _read_form(output: pb.StructuredOutput) -> Form | None:
+    field = "structured_output"
+    match output.WhichOneof("form"):
+        case "json_object" if output.json_object:
+            return Form.json_object(field)
+        case "json_schema":
+            return Form.json_schema(field, output.json_schema)
+        case "regex":
+            return Form.regex(field, output.regex)
+        case "choice":
+            _at_most(MAX_NODES, output.choice.values, field)
+            return Form.choice(field, list(output.choice.values))
+        case "grammar":
+            return Form.lark_or_gbnf(field, output.grammar)
+    return None
+
+
+def _optional(message: Any, name: str) -> bool | None:
+    return getattr(message, name) if message.HasField(name) else None
+
+
+def _at_most(most: int, items: Sized, field: str) -> None:
+    """Checked before they become Python objects, which holds the GIL."""
+    if len(items) > most:
+        raise InvalidRequestError(field, f"at most {most} items are allowed, not {len(items)}")

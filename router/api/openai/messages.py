@@ -1,0 +1,133 @@
+"""A message and a tool in OpenAI's shape, with what other servers add to them."""
+
+from typing import Literal
+
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.router.api.openai.schema import Items, Object
+from splitserve.router.core import conversation
+from splitserve.router.core.json_input import Json
+
+_MEDIA = {"image": "images", "audio": "audio", "video": "video", "file": "files"}
+_USE_CONTINUE = "Set continue_final_message"
+# Fields that would change the prompt on other servers, and what to do instead.
+_UNSUPPORTED_IN_MESSAGES = {
+    "audio": "This model takes no audio, only text",
+    "images": "This model takes no images, only text",
+    "tools": "Put them in the request's tools",
+    "tool_responses": "Send each as a message with the role tool",
+    "task": "Leave it out",
+    "prefix": _USE_CONTINUE,
+    "partial": _USE_CONTINUE,
+}
+
+
+class ContentPart(Object):
+    type: str | None = None
+    """text, refusal or thinking. Each has its text in the field of that name."""
+    text: str | None = None
+    refusal: str | None = None
+    thinking: str | None = None
+
+    @property
+    def is_thinking(self) -> bool:
+        return self.type in ("thinking", "reasoning")
+
+    def read(self, place: int) -> str:
+        texts = [text for text in (self.thinking, self.text, self.refusal) if text is not None]
+        has_text = self.type in (None, "text", "input_text", "output_text", "refusal")
+        # vLLM lets a part go without a type, and tells it by its one key.
+        kind = self.type or " ".join(self.model_extra or ())
+        if media := next((name for word, name in _MEDIA.items() if word in kind), None):
+            problem = f"has a part of the type {kind:.100}, and this model takes no {media}"
+        elif not (has_text or self.is_thinking):
+            problem = f"has a part of the unknown type {kind:.100}"
+        elif not texts:
+            problem = "has a part without its text"
+        else:
+            return "\n".join(dict.fromkeys(texts))
+        raise InvalidRequestError("messages", f"message {place} {problem}. Send only text")
+
+
+class CalledFunction(Object):
+    name: str
+    arguments: str | Json | None = None
+    """A JSON object, or as much of one as was written."""
+
+
+class PastCall(Object):
+    id: str | None = None
+    type: Literal["function"] | None = None
+    function: CalledFunction
+
+
+class ChatMessage(Object):
+    role: str
+    """system, developer, user, assistant, tool or function."""
+    content: str | Items[ContentPart | str] | None = None
+    """Parts are joined by newlines."""
+    name: str | None = None
+    refusal: str | None = None
+    """Follows the content."""
+    tool_calls: Items[PastCall] | None = None
+    function_call: CalledFunction | None = None
+    """The older form of a tool call."""
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+    """Another name for reasoning_content."""
+    thinking: str | None = None
+    """And a third."""
+
+    def plain(self, place: int) -> Json:
+        for name, fix in _UNSUPPORTED_IN_MESSAGES.items():
+            if (self.model_extra or {}).get(name):
+                problem = f"message {place} has {name}, which is not supported. {fix}"
+                raise InvalidRequestError("messages", problem)
+        texts, thoughts = [], [self.reasoning_content, self.reasoning, self.thinking]
+        for part in [self.content] if isinstance(self.content, str) else self.content or ():
+            if isinstance(part, str):
+                texts.append(part)
+            elif part.is_thinking:
+                thoughts.append(part.read(place))
+            else:
+                texts.append(part.read(place))
+        if self.refusal:
+            texts = [*filter(None, texts), self.refusal]
+        calls = self.tool_calls or []
+        # Some clients fill in both forms, with the same call.
+        if self.function_call and self.function_call not in [call.function for call in calls]:
+            calls = [*calls, PastCall(function=self.function_call)]
+        optional = {
+            "name": self.name,
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": "\n".join(dict.fromkeys(filter(None, thoughts))),
+            "tool_calls": [
+                {"id": call.id, "function": call.function.model_dump(include={"name", "arguments"})}
+                for call in calls
+            ],
+        }
+        message = {"role": self.role, "content": "\n".join(texts)}
+        return message | {name: value for name, value in optional.items() if value}
+
+
+class Function(Object):
+    name: str
+    description: str | None = None
+    parameters: Json | None = None
+    """A JSON schema of an object."""
+    strict: bool | None = None
+    """Enforce that schema even when tool_choice is auto."""
+
+
+class Tool(Object):
+    type: Literal["function"] | None = None
+    function: Function
+
+    def plain(self) -> conversation.Tool:
+        function, beside = self.function, self.model_extra or {}
+        if (beside | (function.model_extra or {})).get("defer_loading"):
+            raise InvalidRequestError("tools", "defer_loading is not supported. Leave it out")
+        strict = bool(function.strict or beside.get("strict"))
+        return conversation.Tool(
+            function.name, function.description or "", function.parameters, strict
+        )

@@ -1,0 +1,160 @@
+"""The fields that completions and chats share."""
+
+from abc import abstractmethod
+from typing import Annotated, ClassVar
+
+from pydantic import BeforeValidator, Field
+
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.sampling.params import MAX_BIASED_TOKENS
+from splitserve.router.api.openai.forms import FormFields
+from splitserve.router.api.openai.schema import WHOLE, Body, Integer, Items, Object
+from splitserve.router.api.openai.unsupported import OF_STREAM_OPTIONS, Table
+from splitserve.router.core.request import Batch, Prompt, Request
+
+_PASSED_ON = {
+    "temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "prompt_logprobs",
+    "presence_penalty", "frequency_penalty", "repetition_penalty",
+}  # fmt: skip
+# An empty salt is most likely an unset variable, and would share the cache with everybody.
+Salt = Annotated[str, Field(min_length=1)]
+
+
+def _few_enough_biases(biases: object) -> object:
+    """Before they are read, or each of a great many bad ones would make an error."""
+    if isinstance(biases, dict) and len(biases) > MAX_BIASED_TOKENS:
+        raise InvalidRequestError("logit_bias", f"may name {MAX_BIASED_TOKENS} tokens at most")
+    return biases
+
+
+class StreamOptions(Object):
+    unsupported: ClassVar[Table] = OF_STREAM_OPTIONS
+
+    include_usage: bool | None = None
+    """End with a chunk that has the usage and no choices."""
+    continuous_usage_stats: bool | None = None
+    """With include_usage, every chunk has the usage so far."""
+
+
+class GenerationBody(FormFields, Body):
+    synonyms: ClassVar[dict[str, str]] = {
+        "max_new_tokens": "max_tokens",
+        "min_new_tokens": "min_tokens",
+        "sampling_seed": "seed",
+        "no_stop_trim": "include_stop_str_in_output",
+        "extra_key": "cache_salt",
+    }
+
+    max_tokens: Integer | None = None
+    """The most tokens in each choice. Default: 16, and in a chat all that fits."""
+    max_completion_tokens: Annotated[int, Field(ge=0), WHOLE] | None = None
+    """The same, and it goes first."""
+    min_tokens: Integer | None = None
+    """No stop token or stop string ends a choice within this many tokens."""
+    n: Integer | None = None
+    """Choices for each prompt, from 1 to 128."""
+    best_of: Integer | None = None
+    """Only the value of n is supported."""
+    temperature: float | None = None
+    """0 is greedy."""
+    top_k: Integer | None = None
+    """Keep this many of the likeliest tokens. 0 and -1 keep all."""
+    top_p: float | None = None
+    """Keep the fewest tokens whose probabilities reach this sum."""
+    min_p: float | None = None
+    """Drop tokens that are less than this fraction as likely as the likeliest."""
+    presence_penalty: float | None = None
+    """Subtracted from the logit of each token that has been generated. From -2 to 2."""
+    frequency_penalty: float | None = None
+    """The same, for each time that it has been generated."""
+    repetition_penalty: float | None = None
+    """Above 1, makes the tokens of the prompt and the output less likely."""
+    logit_bias: Annotated[dict[str, float], BeforeValidator(_few_enough_biases)] | None = None
+    """From token ids to numbers, from -100 to 100, that are added to their logits."""
+    seed: Integer | None = None
+    """The same seed gives the same tokens."""
+    stop: str | Items[str] | None = None
+    """The text ends before the first of these."""
+    stop_token_ids: Items[int] | None = None
+    """Tokens that end a choice, beside the model's own."""
+    ignore_eos: bool | None = None
+    """Go on past the model's end-of-sequence tokens."""
+    include_stop_str_in_output: bool | None = None
+    """The text ends after the stop string or stop token."""
+    skip_special_tokens: bool | None = None
+    """Leave special tokens out of the text. Default: true."""
+    add_special_tokens: bool | None = None
+    """Let the tokenizer add its special tokens. Default: to a text, and not to a chat."""
+    prompt_logprobs: Integer | None = None
+    """Score the prompt's tokens, with this many alternatives each."""
+    stream: bool | None = None
+    """Answer with server-sent events."""
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    """Add token_ids to each choice."""
+    cache_salt: Salt | None = None
+    """Only requests with the same salt share cached prompts."""
+    priority: Integer | None = None
+    """Lower goes first."""
+    timeout: float | None = None
+    """Seconds in which the whole reply must be generated."""
+    max_new_tokens: Integer | None = None
+    """SGLang's name of max_tokens."""
+    min_new_tokens: Integer | None = None
+    """SGLang's name of min_tokens."""
+    sampling_seed: Integer | None = None
+    """SGLang's name of seed."""
+    no_stop_trim: bool | None = None
+    """SGLang's name of include_stop_str_in_output."""
+    extra_key: Salt | None = None
+    """SGLang's name of cache_salt."""
+
+    @abstractmethod
+    def request(self) -> Request: ...
+
+    @property
+    def includes_usage(self) -> bool:
+        return bool(self.stream and self.stream_options and self.stream_options.include_usage)
+
+    def _request(
+        self,
+        given: Prompt | Batch,
+        max_tokens: int | None,
+        logprobs: int | None,
+        echo: bool = False,
+    ) -> Request:
+        n = 1 if self.n is None else self.n
+        if self.best_of not in (None, 1, n):
+            raise InvalidRequestError("best_of", "is supported only if it equals n")
+        limits = (self.max_completion_tokens, self.max_tokens, max_tokens)
+        sampling = self.model_dump(include=_PASSED_ON) | {
+            "max_tokens": next((limit for limit in limits if limit is not None), None),
+            "logprobs": logprobs,
+            "logit_bias": self._biases() or None,
+        }
+        continuous = self.stream_options and self.stream_options.continuous_usage_stats
+        return Request(
+            model=self.model,
+            input=given,
+            sampling={name: value for name, value in sampling.items() if value is not None},
+            stop=[self.stop] if isinstance(self.stop, str) and self.stop else list(self.stop or ()),
+            stop_token_ids=self.stop_token_ids or [],
+            ignore_eos=bool(self.ignore_eos),
+            cache_salt=self.cache_salt or "",
+            priority=self.priority or 0,
+            timeout=self.timeout,
+            n=n,
+            echo=echo,
+            form=self.form(),
+            add_special_tokens=self.add_special_tokens,
+            skip_special_tokens=self.skip_special_tokens is not False,
+            include_stop_str_in_output=bool(self.include_stop_str_in_output),
+            usage_in_every_message=self.includes_usage and bool(continuous),
+        )
+
+    def _biases(self) -> dict[int, float]:
+        biases = self.logit_bias or {}
+        try:
+            return {int(token): bias for token, bias in biases.items()}
+        except ValueError:
+            raise InvalidRequestError("logit_bias", "its keys must be token ids") from None

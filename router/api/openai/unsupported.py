@@ -1,0 +1,133 @@
+"""The fields of OpenAI, vLLM and SGLang that would change the output, and are not implemented.
+
+Each has the values that ask for nothing, as null does. Any other value is refused. A field that
+is neither here nor implemented is ignored, which is right for hints such as `user`.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from splitserve.router.core.errors import UnsupportedError
+
+
+class Unsupported(NamedTuple):
+    feature: str
+    neutral: list[object]
+
+
+Table = dict[str, Unsupported]
+
+
+def refuse(table: Table, given: Mapping[str, Any], within: str | None = None) -> None:
+    for name, (feature, neutral) in table.items():
+        if (value := given.get(name)) is not None and value not in neutral:
+            problem = f"asks for {feature}, which is not supported"
+            raise UnsupportedError(within or name, f"{name} {problem}" if within else problem)
+
+
+def _asking_for(feature: str, **neutral: list[object]) -> Table:
+    return {name: Unsupported(feature, values) for name, values in neutral.items()}
+
+
+# They change the prompt, so they matter to /tokenize too.
+OF_PROMPTS = {
+    **_asking_for("a template of the request's own", chat_template=[]),
+    **_asking_for("documents beside the messages", documents=[[]], doc_split_options=[{}]),
+    **_asking_for("a special task", task=[]),
+    **_asking_for("the older form of tools", functions=[[]], function_call=["none", "auto"]),
+    **_asking_for("a prompt to be cut short", truncate_prompt_tokens=[]),
+    **_asking_for("a prompt in another form", prompt_embeds=[], input_ids=[]),
+    **_asking_for("text to be inserted", suffix=[""]),
+    **_asking_for("a session kept by the server", session_params=[{}]),
+}
+OF_GENERATION = {
+    **OF_PROMPTS,
+    **_asking_for("a LoRA adapter", lora_path=["", [], [None]], lora_request=[]),
+    **_asking_for("beam search", use_beam_search=[False], beam_width=[1], length_penalty=[1]),
+    **_asking_for("a list of allowed or banned words", allowed_token_ids=[], bad_words=[[]]),
+    **_asking_for("another way to stop", stop_regex=["", []], repetition_detection=[{}]),
+    **_asking_for("a limit on thinking", thinking_token_budget=[-1]),
+    **_asking_for("a structural tag", structural_tag=[]),
+    **_asking_for("other white space in JSON", guided_whitespace_pattern=[]),
+    **_asking_for("a watermark", watermarking=[False], watermark=[{}, {"enabled": False}]),
+    **_asking_for("output other than text", audio=[], modalities=[["text"]], detokenize=[True]),
+    **_asking_for("a level of verbosity", verbosity=["medium"]),
+    **_asking_for("a web search", web_search_options=[]),
+    **_asking_for("moderation", moderation=[]),
+    **_asking_for("sampling options in an object of their own", sampling_params=[{}]),
+    **_asking_for(
+        "code to be run on the logits",
+        logits_processors=[[]],
+        custom_logit_processor=["", [], [None]],
+        custom_params=[{}],
+        vllm_xargs=[{}],
+    ),
+    **_asking_for(
+        "another server's handoff",
+        kv_transfer_params=[{}],
+        ec_transfer_params=[{}],
+        bootstrap_host=[],
+        bootstrap_port=[],
+        bootstrap_room=[],
+    ),
+    **_asking_for(
+        "another kind of logprob",
+        logprobs_mode=["raw_logprobs"],
+        sampling_logprobs_mode=[],
+        logprob_token_ids=[[]],
+        prompt_logprob_token_ids=[[]],
+        token_ids_logprob=[[]],
+        return_logprob=[False],
+        top_logprobs_num=[0],
+        return_tokens_as_token_ids=[False],
+        return_flat_raw_output_top_logprobs=[False],
+    ),
+    **_asking_for(
+        "further data in the reply",
+        return_cached_tokens_details=[False],
+        return_flat_raw_sampling_mask=[False],
+        return_hidden_states=[False],
+        return_input_ids_in_sglext=[False],
+        return_meta_info=[False],
+        return_output_ids_in_sglext=[False],
+        return_prompt_text=[False],
+        return_prompt_token_ids=[False],
+        return_routed_experts=[False],
+        return_sampling_mask=[False],
+        return_spec_tokens_details=[False],
+        return_token_offsets=[False],
+        return_weight_versions=[False],
+    ),
+}
+OF_COMPLETIONS = {
+    **OF_GENERATION,
+    **_asking_for(
+        "a feature of chats in a completion",
+        top_logprobs=[0],
+        tools=[[]],
+        tool_choice=["none", "auto"],
+        chat_template_kwargs=[{}],
+        reasoning_effort=["none"],
+    ),
+}
+OF_CHATS = {**OF_GENERATION, **_asking_for("a chat to be echoed", echo=[False])}
+# They change nothing on a model that does not think.
+OF_THINKING_MODELS = _asking_for(
+    "the thinking to be delivered in another way",
+    include_reasoning=[True],
+    separate_reasoning=[True],
+    stream_reasoning=[True],
+)
+
+OF_STREAM_OPTIONS = _asking_for("further data in the reply", include_internal_content=[False])
+OF_STRUCTURED_OUTPUTS = {
+    **_asking_for("a structural tag", structural_tag=[""]),
+    **_asking_for("a change to the schema", disable_additional_properties=[False]),
+    **_asking_for(
+        "other white space in JSON", whitespace_pattern=[], disable_any_whitespace=[False]
+    ),
+}
+OF_THINKING_OPTIONS = {
+    **_asking_for("a limit on thinking", budget_tokens=[], max_tokens=[]),
+    **_asking_for("the thinking to be left out", exclude=[False]),
+}

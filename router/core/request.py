@@ -1,0 +1,100 @@
+"""A request as either client API hands it over."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.sampling.params import MAX_CHOICES
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.forms import Form
+
+MAX_PROMPTS = 2048
+MAX_CHOICES_IN_ALL = 4096
+MAX_PROMPT_TOKENS_IN_ALL = 2**21
+MAX_ECHOED_ENTRIES = 2**23  # each choice repeats its prompt's tokens, and their alternatives
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 256
+MAX_SALT_LENGTH = 256
+MAX_TIMEOUT_SECONDS = 86_400
+
+Prompt = str | list[int] | Conversation
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    prompts: list[str | list[int]]
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    model: str | None
+    input: Prompt | Batch
+    # Fields of `SamplingParams` that the client set, beside the stop tokens.
+    sampling: dict[str, Any] = field(default_factory=dict)
+    stop: list[str] = field(default_factory=list)
+    stop_token_ids: list[int] = field(default_factory=list)
+    ignore_eos: bool = False
+    cache_salt: str = ""
+    priority: int = 0
+    timeout: float | None = None
+    n: int = 1
+    echo: bool = False
+    form: Form | None = None
+    add_special_tokens: bool | None = None  # by default to a text, and not to a conversation
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    usage_in_every_message: bool = False
+
+    def __post_init__(self) -> None:
+        prompts, seconds = len(self.prompts), MAX_TIMEOUT_SECONDS
+        checks = [
+            ("prompt", 0 < prompts <= MAX_PROMPTS, f"a batch must have 1 to {MAX_PROMPTS} prompts"),
+            ("n", 0 < self.n <= MAX_CHOICES, f"must be from 1 to {MAX_CHOICES}"),
+            (
+                "n",
+                prompts * self.n <= MAX_CHOICES_IN_ALL,
+                f"a batch may have {MAX_CHOICES_IN_ALL} choices in all",
+            ),
+            ("echo", not (self.echo and isinstance(self.input, Conversation)), "is not for chats"),
+            (
+                "stop",
+                len(self.stop) <= MAX_STOP_STRINGS
+                and all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop),
+                f"may be {MAX_STOP_STRINGS} strings at most, of 1 to {MAX_STOP_LENGTH} characters",
+            ),
+            (
+                "cache_salt",
+                len(self.cache_salt) <= MAX_SALT_LENGTH and _is_unicode(self.cache_salt),
+                f"may have {MAX_SALT_LENGTH} Unicode characters at most",
+            ),
+            ("priority", -(2**31) <= self.priority < 2**31, "must be a signed 32-bit integer"),
+            (
+                "timeout",
+                self.timeout is None or 0 < self.timeout <= seconds,
+                f"must be above 0 and at most {seconds} seconds",
+            ),
+        ]
+        for name, holds, rule in checks:
+            if not holds:
+                raise InvalidRequestError(name, rule)
+
+    @property
+    def prompts(self) -> list[Prompt]:
+        return list(self.input.prompts) if isinstance(self.input, Batch) else [self.input]
+
+
+def size_of(prompt: Prompt) -> int:
+    """Roughly the characters or tokens that must be read."""
+    if not isinstance(prompt, Conversation):
+        return len(prompt)
+    per_item = 256
+    calls = [call for message in prompt.messages for call in message.get("tool_calls") or ()]
+    texts = [value for message in prompt.messages for value in message.values()]
+    texts += [call["function"].get("arguments") for call in calls]
+    texts += [tool.description for tool in prompt.tools]
+    items = len(prompt.messages) + len(prompt.tools) + len(calls)
+    return per_item * items + sum(len(text) for text in texts if isinstance(text, str))
+
+
+def _is_unicode(text: str) -> bool:
+    return not any("\ud800" <= character <= "\udfff" for character in text)

@@ -1,0 +1,99 @@
+"""The router's settings."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from splitserve.common.base.addresses import split_address
+from splitserve.common.config.settings import (
+    Addresses,
+    Count,
+    ModelSettings,
+    Port,
+    Secret,
+    ServiceSettings,
+)
+from splitserve.router.routing.facts import Disagg, Policy
+
+RequestLog = Literal["troubled", "all", "prompts"]
+
+DNS_SCHEME = "dns:///"
+_DNS_ENTRY = re.compile(rf"{DNS_SCHEME}([\w-]{{1,63}}\.)*[\w-]{{1,63}}\.?:\d+", re.ASCII)
+
+
+def _check_entries(entries: tuple[str, ...]) -> tuple[str, ...]:
+    for entry in entries:
+        if "//" in entry and not _DNS_ENTRY.fullmatch(entry):
+            raise ValueError(f"{entry} is neither host:port nor {DNS_SCHEME}name:port")
+        if not 0 < split_address(entry)[1] < 2**16:
+            raise ValueError(f"the port of {entry} is not from 1 to 65535")
+    return entries
+
+
+Workers = Annotated[Addresses, AfterValidator(_check_entries)]
+
+
+class ServingSettings(ModelSettings):
+    served_model_name: str | None = None
+    """The name that clients use. Default: MODEL."""
+    chat_template: Path | None = None
+    """A Jinja file to use in place of the checkpoint's chat template."""
+    disagg: Disagg = "auto"
+    """When a prefill worker computes the prompt. auto: unless decode has nearly all of it, or
+    would be done before its turn came."""
+    router_policy: Policy = "kv"
+    """How workers are chosen. kv weighs their caches against their load."""
+    tool_format: Literal["auto", "hermes", "llama3", "mistral"] = "auto"
+    """How the model writes tool calls. auto follows the chat template."""
+    failover_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 60
+    """Seconds that a request waits for a decode worker, once none is left to go on with it."""
+    max_failovers: Annotated[int, Field(ge=0)] = 3
+    """How many decode workers a request may lose and still go on."""
+
+    @property
+    def name(self) -> str:
+        return self.served_model_name or self.model
+
+
+class FleetSettings(ServingSettings):
+    """One model and its workers."""
+
+    prefill_workers: Workers = ()
+    """host:port of each prefill worker, or dns:///name:port, separated by commas."""
+    decode_workers: Annotated[Workers, Field(min_length=1)]
+    """host:port of each decode worker, or dns:///name:port, separated by commas."""
+
+    @model_validator(mode="after")
+    def _has_someone_to_hand_off_to(self) -> Self:
+        if self.disagg == "always" and not self.prefill_workers:
+            raise ValueError("--disagg always needs a prefill worker. Add --prefill-workers.")
+        return self
+
+
+class FrontendSettings(ServiceSettings, ServingSettings):
+    http_port: Port = 8000
+    """The HTTP port. 0 picks a free one."""
+    max_requests: Count = 16384
+    """The most requests that the router has open at once. Beyond that, clients get 429."""
+    log_requests: RequestLog = "troubled"
+    """Which requests get a log line: those that failed or moved, all, or all with their prompts."""
+    api_key: Secret = None
+    """A key that clients must send as a bearer token."""
+    admin_key: Secret = None
+    """The same for the admin routes. Without it they work only on loopback."""
+    tls_cert: Path | None = None
+    """A certificate chain, with which HTTP and gRPC serve clients over TLS."""
+    tls_key: Path | None = None
+    """Its private key."""
+
+    @model_validator(mode="after")
+    def _tls_is_whole(self) -> Self:
+        self._require_together("tls_cert", "tls_key")
+        return self
+
+
+class RouterSettings(FrontendSettings, FleetSettings):
+    more_models: Path | None = None
+    """A TOML file with a [[models]] table for each further model and its workers."""

@@ -1,0 +1,102 @@
+"""One request's stay on one decode worker."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
+from typing import TYPE_CHECKING
+
+import grpc
+
+from splitserve.common.base.errors import UnavailableError
+from splitserve.common.rpc.status import error_from_status
+from splitserve.common.wire.messages import ACCEPTED
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, SteerRequest
+from splitserve.router.core.errors import DeadlineError
+from splitserve.router.fleet.token_feed import can_be_fed
+
+if TYPE_CHECKING:
+    from splitserve.router.fleet.workers import RemoteWorker
+
+_STEER_SECONDS = 2
+_BUFFERED_READ_SECONDS = 1
+
+
+class DecodeCall:
+    """Closing it cancels the work, and so does the end of `seconds`."""
+
+    def __init__(
+        self, worker: "RemoteWorker", request: DecodeRequest, seconds: float | None
+    ) -> None:
+        self.worker = worker
+        self.worker_id = worker.info.id
+        self._id = request.call_id = secrets.token_hex(12)
+        self._leave_feed: Callable[[], None] = lambda: None
+        self._read: Callable[[], Awaitable[object]]
+        if worker.info.has_feed and can_be_fed(request):
+            inbox = (feed := worker.token_feed()).call(request, seconds)
+            self._call, self._read = inbox.call, inbox.read
+            self._leave_feed = partial(feed.leave, request.number_in_feed)
+        else:
+            self._call = worker.decode_stub.Decode(request, timeout=seconds)
+            self._read = self._call.read
+        self._has_answered = False
+        self._is_reading = False
+        self._has_lost_its_worker = False
+        worker.calls.add(self)
+
+    @property
+    def is_open(self) -> bool:
+        return not (self._call.done() or self._has_lost_its_worker)
+
+    async def read(self) -> DecodeResponse:
+        """The caller knows from the messages when to stop, so an end is always an early one."""
+        self._is_reading = True
+        try:
+            if self._has_lost_its_worker:
+                async with asyncio.timeout(_BUFFERED_READ_SECONDS):
+                    response = await self._read()
+            else:
+                response = await self._read()
+        except TimeoutError:
+            raise UnavailableError(f"lost {self.worker_id}") from None
+        except grpc.aio.AioRpcError as error:
+            # The worker's own timer may be the first to end the call, with another status.
+            timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
+            if timed_out or self._call.time_remaining() == 0:
+                raise DeadlineError from None
+            raise error_from_status(error, self.worker_id) from None
+        except asyncio.CancelledError:
+            # gRPC raises this for a cancelled call too, and not only for a cancelled task.
+            task = asyncio.current_task()
+            if self in self.worker.calls or (task is not None and task.cancelling()):
+                raise
+            raise UnavailableError(f"{self.worker_id} {self.worker.problem}") from None
+        finally:
+            self._is_reading = False
+        if not isinstance(response, DecodeResponse):
+            raise UnavailableError(f"lost {self.worker_id}: its stream ended early")
+        self._has_answered = True
+        return response
+
+    async def was_accepted(self) -> bool:
+        """Whether the worker began on it. Only for a call that has failed."""
+        return self._has_answered or bool((await self._call.initial_metadata()).get(ACCEPTED[0]))
+
+    async def steer(self, dismissed: Iterable[int] = (), pause: bool = False) -> None:
+        """If the worker does not hear it, the stream shows why."""
+        request = SteerRequest(call_id=self._id, dismissed=dismissed, pause=pause)
+        with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
+            await self.worker.decode_stub.Steer(request, timeout=_STEER_SECONDS)
+
+    def lose_worker(self) -> None:
+        """A call whose client lags may hold the rest of its reply, and gets to read that."""
+        self._has_lost_its_worker = True
+        if self._is_reading:
+            self.close()
+
+    def close(self) -> None:
+        self.worker.calls.discard(self)
+        self._call.cancel()
+        self._leave_feed()

@@ -1,0 +1,164 @@
+"""The workers of one model, as they come and go."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterable
+
+from splitserve.common.base.errors import UnavailableError
+from splitserve.common.config.settings import Role
+from splitserve.common.sampling.params import Limits
+from splitserve.protos.v1.decode_pb2 import DecodeResponse
+from splitserve.router.core.errors import StoppingError
+from splitserve.router.core.settings import FleetSettings
+from splitserve.router.fleet.capacity import Capacity
+from splitserve.router.fleet.discovery import Source
+from splitserve.router.fleet.placement import Placement
+from splitserve.router.fleet.worker_registry import Roster
+from splitserve.router.fleet.workers import RemoteWorker, Surroundings
+from splitserve.router.pipeline.dispatch_request import Order
+from splitserve.router.routing.dispatcher import Dispatcher
+from splitserve.router.routing.facts import Rules
+from splitserve.router.text.served_model import ServedModel
+
+logger = logging.getLogger(__name__)
+
+_PATIENCE_SECONDS = 1
+_MOST_REASONS = 8
+
+
+class Fleet:
+    def __init__(self, settings: FleetSettings, model: ServedModel, timeout: float) -> None:
+        self.model = model
+        self.settings = settings
+        self.is_closed = False
+        self.changing_roles = asyncio.Lock()
+        # Routers that start together must not all take the same turns.
+        rules = Rules(settings.router_policy, settings.disagg)
+        self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
+        self.places = Capacity()
+        self._surroundings = Surroundings(model, self.dispatcher, timeout, self._outdate_roster)
+        self._sources: dict[Role, list[Source]] = {
+            "prefill": [Source(entry) for entry in settings.prefill_workers],
+            "decode": [Source(entry) for entry in settings.decode_workers],
+        }
+        self._workers: dict[tuple[Role, str], RemoteWorker] = {}
+        self._refreshes: dict[Source | RemoteWorker, asyncio.Task[None]] = {}
+        self._roster, self._roster_is_current = Roster(), False
+        self._last_served: tuple[Limits, float] | None = None
+        self._surveyed = asyncio.Event()
+
+    @property
+    def workers(self) -> list[RemoteWorker]:
+        return list(self._workers.values())
+
+    @property
+    def roster(self) -> Roster:
+        if not self._roster_is_current:
+            before, self._roster = self._roster, Roster.of(self.workers)
+            self._roster_is_current = True
+            for worker, reason in self._roster.left_out.items() - before.left_out.items():
+                logger.warning(
+                    "%s at %s is not used: it %s", worker.info.id, worker.address, reason
+                )
+        return self._roster
+
+    @property
+    def can_serve(self) -> bool:
+        return self.roster.limits is not None
+
+    def limits(self) -> Limits:
+        """Once it has served, requests wait a while for a decode worker to come back."""
+        if self.roster.limits is not None:
+            return self.roster.limits
+        if self._last_served is not None:
+            limits, when = self._last_served
+            if time.monotonic() < when + self.settings.failover_timeout:
+                return limits
+        raise self.unavailable()
+
+    def capacity(self) -> float:
+        members = (r.member for w in self._workers.values() for r in w.replicas if r.member)
+        return self.places.total(members, self.roster.replicas, time.monotonic())
+
+    def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
+        return Placement(order, self).stream()
+
+    async def surveyed_within(self, seconds: float) -> bool:
+        """Waits for the workers' next reports."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                return await self._surveyed.wait()
+        return False
+
+    def unavailable(self) -> UnavailableError:
+        if self.is_closed:
+            return StoppingError()
+        reasons = [f"{s.entry} {s.problem}" for s in self._sources["decode"] if s.problem]
+        reasons += [
+            f"{w.address} is {w.state}" + (f" and {w.problem}" if w.problem else "")
+            for w in self.workers
+            if w.role == "decode"
+        ]
+        said = "; ".join(reasons[:_MOST_REASONS]) or "none has been found yet"
+        return UnavailableError(f"no decode worker is ready for {self.model.name}: {said}")
+
+    async def discover(self) -> None:
+        """Resolves the names again. A worker that they no longer list finishes its requests."""
+        await self._refresh(s for pool in self._sources.values() for s in pool if s.is_name)
+        if self.is_closed:
+            return
+        listed = {
+            (role, address): self._workers.get((role, address))
+            or RemoteWorker(role, address, self._surroundings)
+            for role, sources in self._sources.items()
+            for source in sources
+            for address in source.addresses
+        }
+        for key, worker in self._workers.items():
+            worker.is_listed = key in listed
+        gone = [w for w in self.workers if not w.is_listed and not w.is_busy]
+        self._workers = listed | {k: w for k, w in self._workers.items() if w not in gone}
+        self._outdate_roster()
+        for worker in gone:
+            logger.info("The %s worker at %s has left", worker.role, worker.address)
+            if refresh := self._refreshes.pop(worker, None):
+                refresh.cancel()
+            await worker.close("has left")
+
+    async def refresh(self) -> None:
+        await self._refresh(self.workers)
+        self._outdate_roster()  # for the new speeds
+        if (limits := self.roster.limits) is not None:
+            self._last_served = limits, time.monotonic()
+        self._announce_survey()
+
+    def close(self) -> None:
+        self.is_closed = True
+        for refresh in self._refreshes.values():
+            refresh.cancel()
+        for worker in self.workers:
+            worker.disconnect("is out of reach, as the router is shutting down")
+        self._announce_survey()
+
+    async def _refresh(self, subjects: Iterable[Source | RemoteWorker]) -> None:
+        """Asks them all, but waits only briefly: one that hangs must not hide the others."""
+        tasks = []
+        for subject in () if self.is_closed else subjects:
+            task = self._refreshes.get(subject)
+            if task is not None and task.done() and not task.cancelled():
+                task.result()  # a bug there ends the process
+            if task is None or task.done():
+                task = self._refreshes[subject] = asyncio.create_task(subject.refresh())
+            tasks.append(task)
+        if tasks:
+            await asyncio.wait(tasks, timeout=_PATIENCE_SECONDS)
+
+    def _announce_survey(self) -> None:
+        self._surveyed.set()
+        self._surveyed.clear()
+
+    def _outdate_roster(self) -> None:
+        self._roster_is_current = False

@@ -1,0 +1,42 @@
+"""A worker's description of itself, as the values that routing works with."""
+
+from splitserve.common.base.dtypes import DTYPES
+from splitserve.common.config.settings import Role
+from splitserve.common.wire.handshake import Credentials
+from splitserve.common.wire.messages import credentials_from_proto, limits_from_proto
+from splitserve.protos.v1.worker_pb2 import DescribeResponse
+from splitserve.router.routing.facts import Load, Profile, Speed
+
+# For a worker of an earlier release, which leaves these out.
+_DEFAULT_BLOCK_SIZE = 16
+_NO_LIMIT = 2**31
+
+
+def credentials_of(info: DescribeResponse) -> Credentials:
+    return credentials_from_proto(info.versions, info.model.fingerprint, info.model.identity)
+
+
+def profile_of(info: DescribeResponse, role: Role) -> Profile:
+    dtype = DTYPES.get(info.layout.kv_dtype)
+    return Profile(
+        role=role,
+        block_size=info.layout.block_size or _DEFAULT_BLOCK_SIZE,
+        max_length=limits_from_proto(info.model).max_length,
+        pool_tokens=info.model.pool_tokens,
+        max_requests=info.max_requests or _NO_LIMIT,
+        token_bytes=info.token_bytes,
+        state_bytes=max(1, info.state_bytes) if info.state_slots_total else 0,
+        # A model without attention has no pages to lose precision in.
+        precision=dtype.precision if dtype and info.token_bytes else 0,
+        numerics=info.numerics,
+        versions=credentials_of(info).versions,
+    )
+
+
+def load_of(info: DescribeResponse) -> Load:
+    active_tokens = info.blocks_held * info.layout.block_size
+    return Load(info.running + info.waiting, info.queued_tokens, active_tokens)
+
+
+def speed_of(info: DescribeResponse) -> Speed:
+    return Speed(info.prefill_tokens_per_second, info.read_bytes_per_second)

@@ -1,0 +1,55 @@
+"""What `/v1/workers` says of each worker."""
+
+from functools import reduce
+from operator import xor
+from typing import Any
+
+from splitserve.common.scheduler.draft_counts import summed
+from splitserve.router.fleet.cache_feed import CacheFeed
+from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.fleet.workers import RemoteWorker
+
+_LAYOUT = ("tp", "pp", "dp", "ep", "block_size", "kv_dtype")
+_COUNTS = (
+    "running", "waiting", "blocks_total", "blocks_held", "leases", "queued_tokens",
+    "state_slots_total", "state_slots_held", "checksum_mismatches", "steps",
+    "host_blocks_total", "host_blocks_used", "blocks_cached",
+)  # fmt: skip
+
+
+def describe_worker(worker: RemoteWorker, fleet: Fleet) -> dict[str, Any]:
+    info, layout = worker.info, worker.info.layout
+    replicas = [{name: getattr(r.info, name) for name in _COUNTS} for r in worker.replicas]
+    feeds = [replica.feed for replica in worker.replicas if replica.feed is not None]
+    return {
+        "id": info.id or None,
+        "model": fleet.model.name,
+        "role": worker.role,
+        "address": worker.address,
+        "pids": list(info.pids),
+        "state": worker.state,
+        "problem": worker.problem or fleet.roster.left_out.get(worker),
+        **{name: sum(replica[name] for replica in replicas) for name in _COUNTS},
+        "drafted_tokens": summed(replica.info.drafted_tokens for replica in worker.replicas),
+        "accepted_tokens": summed(replica.info.accepted_tokens for replica in worker.replicas),
+        "fingerprint": info.model.fingerprint.hex() or None,
+        "numerics": info.numerics or None,
+        "layout": {name: getattr(layout, name) for name in _LAYOUT} if layout.tp else None,
+        "index": _describe_index(feeds) if feeds else None,
+        "replicas": replicas,
+    }
+
+
+def _describe_index(feeds: list[CacheFeed]) -> dict[str, Any]:
+    mirrors = [feed.mirror for feed in feeds]
+    blocks = [mirror.cache.blocks for mirror in mirrors]
+    checkpoints = [mirror.cache.checkpoints for mirror in mirrors]
+    return {
+        "in_sync": all(feed.in_sync for feed in feeds),
+        "blocks": sum(len(shelf.hashes) for shelf in blocks),
+        "checkpoints": sum(len(shelf.hashes) for shelf in checkpoints),
+        "checksum": f"{reduce(xor, (shelf.checksum for shelf in blocks + checkpoints)):016x}",
+        "resyncs": sum(mirror.resyncs for mirror in mirrors),
+        "dropped_events": sum(mirror.dropped_events for mirror in mirrors),
+        "malformed_events": sum(mirror.malformed_events for mirror in mirrors),
+    }

@@ -1,0 +1,100 @@
+"""One choice's tokens as text, thinking and tool calls."""
+
+import codecs
+import secrets
+import string
+from collections.abc import Sequence
+
+from splitserve.common.sampling.params import SamplingParams
+from splitserve.protos.v1.inference_pb2 import (
+    FINISH_REASON_STOP,
+    FINISH_REASON_TOOL_CALLS,
+    FinishReason,
+    GenerateResponse,
+    TokenLogprobs,
+)
+from splitserve.router.core.request import Request
+from splitserve.router.pipeline.preparation import Prepared
+from splitserve.router.text.beginning import begins_a_text
+from splitserve.router.text.reply_parser import Parts, ReplyParser
+from splitserve.router.text.tokenizer import Tokenizer
+
+_CALL_ID_LENGTH = 9  # Mistral's templates accept nothing but nine letters and digits
+
+
+class Choice:
+    def __init__(
+        self,
+        index: int,
+        request: Request,
+        params: SamplingParams,
+        prepared: Prepared,
+        tokenizer: Tokenizer,
+    ) -> None:
+        self._index = index
+        self._min_tokens = params.min_tokens
+        self._tokenizer = tokenizer
+        self._shows_stop = request.include_stop_str_in_output
+        self._stop_ids = params.stop_token_ids
+        self._skipped = tokenizer.specials if request.skip_special_tokens else {}
+        self._markers = {tokenizer.added_id(marker) for marker in prepared.markup.markers}
+        self._stand_ins = prepared.stops.stand_ins
+        self._is_first = begins_a_text(request)
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        drops_space = tokenizer.drops_first_space and request.form is None
+        self._parser = ReplyParser(prepared.markup, prepared.stops, drops_space)
+        self._length = 0
+
+    def extend(
+        self,
+        tokens: Sequence[int],
+        logprobs: Sequence[TokenLogprobs],
+        ending: FinishReason.ValueType | None,
+    ) -> GenerateResponse:
+        """It reads token by token, so that where it stops does not depend on how they arrive."""
+        before, parser = self._length, self._parser
+        for token in tokens:
+            self._length += 1
+            parser.push(self._text_of(token), may_stop=self._length > self._min_tokens)
+            if parser.is_done:
+                ending = FINISH_REASON_STOP
+                break
+        count = self._length - before
+        response = GenerateResponse(index=self._index, token_ids=tokens[:count])
+        if logprobs:
+            response.logprobs.extend(logprobs[:count])
+        if ending:
+            rest = self._utf8.decode(b"", final=True)
+            parser.push(rest, final=True, may_stop=self._length > self._min_tokens)
+            response.finish_reason = FINISH_REASON_STOP if parser.is_done else ending
+            if response.finish_reason == FINISH_REASON_STOP and parser.has_called:
+                response.finish_reason = FINISH_REASON_TOOL_CALLS
+        _add_parts(response, parser.take())
+        return response
+
+    def _text_of(self, token: int) -> str:
+        is_trimmed = token in self._stop_ids and (self._parser.in_markup or not self._shows_stop)
+        if is_trimmed or (token in self._skipped and token not in self._markers):
+            return "" if self._parser.in_markup else self._stand_ins.get(token, "")
+        if self._is_first:
+            self._is_first = False
+            return self._utf8.decode(self._tokenizer.first_token_bytes(token))
+        return self._utf8.decode(self._tokenizer.token_bytes(token))
+
+
+def _add_parts(response: GenerateResponse, parts: Parts) -> None:
+    response.text = parts.text
+    if parts.reasoning:
+        response.reasoning_content = parts.reasoning
+    for call in parts.calls:
+        response.tool_calls.add(
+            index=call.index,
+            id=_new_call_id() if call.name else "",
+            name=call.name,
+            arguments=call.arguments,
+        )
+
+
+def _new_call_id() -> str:
+    alphabet = string.ascii_letters + string.digits
+    return "".join(secrets.choice(alphabet) for _ in range(_CALL_ID_LENGTH))

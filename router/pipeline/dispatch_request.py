@@ -1,0 +1,58 @@
+"""One prompt, checked and tokenised, and whatever can generate from it."""
+
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from splitserve.common.sampling.params import Limits, SamplingParams
+from splitserve.common.wire.messages import sampling_to_proto
+from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
+from splitserve.router.telemetry.timeline import Watch
+from splitserve.router.text.served_model import ServedModel
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    id: str
+    prompt: list[int]
+    params: SamplingParams
+    n: int = 1
+    grammar: Grammar | None = None
+    cache_salt: str = ""
+    priority: int = 0
+    deadline: float | None = None  # by `time.monotonic`
+    # The client gave no max_tokens, so a worker with less room than the roomiest will do.
+    open_ended: bool = False
+    # The reader of the stream adds each choice that it wants no more of, as after a stop string.
+    dismissed: set[int] = field(default_factory=set)
+    watch: Watch = field(default_factory=Watch)
+
+    def message(self) -> DecodeRequest:
+        return DecodeRequest(
+            request_id=self.id,
+            prompt_token_ids=self.prompt,
+            sampling=sampling_to_proto(self.params),
+            choices=[Choice(index=index) for index in range(self.n)],
+            grammar=self.grammar,
+            cache_salt=self.cache_salt,
+            priority=self.priority,
+        )
+
+
+class Backend(Protocol):
+    """A model's workers, or an engine in this process."""
+
+    model: ServedModel
+
+    def limits(self) -> Limits:
+        """Raises `UnavailableError` if nothing can generate."""
+
+    def capacity(self) -> float:
+        """It would refuse a request that came while this many of the router's were open."""
+
+    def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
+        """Any prompt logprobs, and then each choice's tokens, once and in order.
+
+        It ends when every choice has finished or been dismissed, or else raises. Nothing comes
+        for a choice after its dismissal. Closing the generator cancels the work.
+        """

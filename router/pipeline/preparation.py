@@ -1,0 +1,173 @@
+"""Checks and tokenises a request, and fills in its defaults."""
+
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.sampling.params import Limits, SamplingParams
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.request import (
+    MAX_ECHOED_ENTRIES,
+    MAX_PROMPT_TOKENS_IN_ALL,
+    Prompt,
+    Request,
+)
+from splitserve.router.grammar.assembly import Draft, draft_grammar
+from splitserve.router.text.beginning import find_beginning
+from splitserve.router.text.markup import HERMES, Markup
+from splitserve.router.text.prompts import detokenize, encode, field_of
+from splitserve.router.text.served_model import ServedModel
+from splitserve.router.text.stops import Stops
+from splitserve.router.text.tokenizer import Tokenizer
+
+# Each choice parses the calls that a continued message has begun, while other streams wait.
+MAX_CONTINUED_CALL_CHARACTERS = 2**18
+
+
+@dataclass(frozen=True, slots=True)
+class PreparedPrompt:
+    tokens: list[int]
+    params: SamplingParams
+    text: str  # of token ids only if it is to be echoed
+    offsets: list[int]  # of the tokens in the text, only if it is echoed with logprobs
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    prompts: list[PreparedPrompt]
+    markup: Markup
+    grammar: Draft | None
+    eos_ids: list[int]
+    stops: Stops
+
+
+def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
+    eos_ids = sorted(token for token in model.eos_ids if 0 <= token < limits.vocab_size)
+    chat = request.input if isinstance(request.input, Conversation) else None
+    stop_ids = frozenset(request.stop_token_ids + ([] if request.ignore_eos else eos_ids))
+    if chat is not None and chat.must_call:
+        # Like stop strings, tokens of ordinary text would only cut the call short.
+        limits.check_ids("stop_token_ids", stop_ids)
+        stop_ids = frozenset(t for t in stop_ids if t in eos_ids or model.tokenizer.is_added(t))
+    prompts, room = [], MAX_PROMPT_TOKENS_IN_ALL
+    for given in request.prompts:
+        text, tokens = _read_prompt(given, request, model, limits)
+        if (room := room - len(tokens)) < 0:
+            raise InvalidRequestError("prompt", f"at most {MAX_PROMPT_TOKENS_IN_ALL} tokens in all")
+        params = _sampling(request, model, limits.max_length - len(tokens), stop_ids)
+        limits.check_sampling(tokens, params)
+        prompts.append(PreparedPrompt(tokens, params, text, _offsets(given, text, request, model)))
+    _check_size_of_echo(request, prompts)
+
+    markup = Markup() if chat is None else _markup(chat, prompts[0].text, model)
+    _check_size_of_continued_calls(markup, request.n)
+    if grammar := draft_grammar(request.form, markup, model.tokenizer):
+        _check_that_it_can_end(grammar, request, eos_ids)
+    stops = _stops(request, markup, stop_ids, model.tokenizer)
+    return Prepared(prompts, markup, grammar, eos_ids, stops)
+
+
+def _read_prompt(
+    given: Prompt, request: Request, model: ServedModel, limits: Limits
+) -> tuple[str, list[int]]:
+    if isinstance(given, list):
+        limits.check_prompt(given)
+        return detokenize(given, model, "prompt") if request.echo else "", given
+    add_special = request.add_special_tokens
+    text, tokens = encode(given, model, add_special, limits.max_length, limits.too_long)
+    limits.check_prompt(tokens, field_of(given))
+    return text, tokens
+
+
+def _offsets(given: Prompt, text: str, request: Request, model: ServedModel) -> list[int]:
+    if not (request.echo and "logprobs" in request.sampling):
+        return []
+    if isinstance(given, list):
+        return [min(offset, len(text)) for offset in model.tokenizer.decoded_offsets(given)]
+    return model.tokenizer.offsets(text, request.add_special_tokens is not False)
+
+
+def _sampling(
+    request: Request, model: ServedModel, room: int, stop_ids: frozenset[int]
+) -> SamplingParams:
+    defaults = {"max_tokens": room, "seed": secrets.randbits(63)}
+    values: dict[str, Any] = defaults | model.sampling_defaults | request.sampling
+    # A worker takes max_tokens 0 only for a prompt that it is to score.
+    if request.echo and ("logprobs" in values or values["max_tokens"] == 0):
+        values.setdefault("prompt_logprobs", values.get("logprobs", 0))
+    return SamplingParams(**values, stop_token_ids=stop_ids)
+
+
+def _check_size_of_echo(request: Request, prompts: list[PreparedPrompt]) -> None:
+    """It costs the workers next to nothing, so nothing else bounds what the router must hold."""
+    alternatives = prompts[0].params.prompt_logprobs
+    if request.echo or alternatives is not None:
+        entries = request.n * sum(len(p.tokens) for p in prompts) * (1 + (alternatives or 0))
+        if entries > MAX_ECHOED_ENTRIES:
+            raise InvalidRequestError(
+                "echo" if request.echo else "prompt_logprobs",
+                f"would give {entries} tokens and alternatives, of {MAX_ECHOED_ENTRIES} at most. "
+                "Lower n or the logprobs, or send fewer prompts",
+            )
+
+
+def _markup(chat: Conversation, prompt: str, model: ServedModel) -> Markup:
+    thinking, given = find_beginning(chat, prompt, model.thinks)
+    if not (tools := chat.callable_tools):
+        return Markup(thinking, given=given)
+    if model.tool_format is None and not chat.must_call:
+        raise _no_tool_format(model)
+    # A grammar can hold any model to any format.
+    tool_format = model.tool_format or HERMES
+    return Markup(thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several, given)
+
+
+def _no_tool_format(model: ServedModel) -> InvalidRequestError:
+    advice = "Set tool_choice to 'required' or to a tool"
+    if model.chat_template is not None and model.chat_template.sample_call:
+        problem = f"writes tool calls in a format that the server cannot read. {advice}."
+    else:
+        problem = (
+            f"shows no known format of tool calls. {advice}, "
+            "or start the server with --tool-format."
+        )
+    return InvalidRequestError("tools", f"this model's chat template {problem}")
+
+
+def _check_size_of_continued_calls(markup: Markup, n: int) -> None:
+    if (form := markup.tool_format) is None:
+        return
+    calls = markup.given.partition(form.opener)[2]
+    if form.opener_is_optional:
+        calls = max(calls, markup.given.partition("{")[2], key=len)
+    if n * len(calls) > MAX_CONTINUED_CALL_CHARACTERS:
+        raise InvalidRequestError(
+            "messages",
+            f"the last one's tool calls may have {MAX_CONTINUED_CALL_CHARACTERS} characters, "
+            "counted once for each of the n choices",
+        )
+
+
+def _stops(
+    request: Request, markup: Markup, stop_ids: frozenset[int], tokenizer: Tokenizer
+) -> Stops:
+    if not request.stop or markup.must_call:  # which leaves the reply no answer to stop
+        return Stops()
+    markers = markup.markers
+    trimmed = () if request.include_stop_str_in_output else stop_ids
+    hidden = {
+        token: spelling
+        for token, spelling in tokenizer.specials.items()
+        if token in trimmed or (request.skip_special_tokens and spelling not in markers)
+    }
+    return Stops.of(request.stop, request.include_stop_str_in_output, hidden)
+
+
+def _check_that_it_can_end(grammar: Draft, request: Request, eos_ids: list[int]) -> None:
+    if not eos_ids:
+        raise InvalidRequestError(grammar.field, "needs a model with an end-of-sequence token")
+    asked = {"ignore_eos": request.ignore_eos, "min_tokens": request.sampling.get("min_tokens")}
+    for name, value in asked.items():
+        if value:
+            raise InvalidRequestError(name, f"cannot be combined with {grammar.field}")

@@ -1,0 +1,187 @@
+"""The one path that every request takes, whichever API it came by.
+
+It is admitted, checked and tokenised. Each of its prompts becomes an order for the model's
+workers, and the tokens that come back are turned into text, thinking and tool calls.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from typing import Generic, TypeVar
+
+from splitserve.common.base.errors import (
+    InvalidRequestError,
+    OverloadedError,
+    UnavailableError,
+    UnknownModelError,
+)
+from splitserve.common.sampling.params import Limits
+from splitserve.protos.v1.decode_pb2 import Grammar
+from splitserve.protos.v1.inference_pb2 import GenerateResponse, TokenizeResponse
+from splitserve.router.core.conversation import Conversation
+from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.request import Request, size_of
+from splitserve.router.core.settings import RequestLog
+from splitserve.router.grammar.checker import GrammarChecker
+from splitserve.router.pipeline.dispatch_request import Backend, Order
+from splitserve.router.pipeline.merge import merge
+from splitserve.router.pipeline.parse_queues import off_the_loop
+from splitserve.router.pipeline.preparation import Prepared, prepare
+from splitserve.router.pipeline.transcript import Tally, Transcript
+from splitserve.router.telemetry.monitor import Monitor
+from splitserve.router.telemetry.timeline import Watch
+from splitserve.router.text import prompts
+
+B = TypeVar("B", bound=Backend)
+
+# How long a client may leave its stream unread before it loses it.
+UNREAD_SECONDS = 600
+# A batch must not fill the workers' queues, and so be refused for its own size.
+_PROMPTS_AT_ONCE = 64
+
+
+class Router(Generic[B]):
+    def __init__(self, fleets: list[B], max_requests: int, log: RequestLog = "troubled") -> None:
+        """The first fleet gets the requests that name no model."""
+        self.fleets = fleets
+        self.monitor = Monitor([fleet.model.name for fleet in fleets], log)
+        self._max_requests = max_requests
+        self._open_requests = 0
+        # By model: those that a decode worker holds, or is about to be given.
+        self._places_taken = Counter[str]()
+        self._grammars = GrammarChecker()
+
+    def fleet(self, model: str | None) -> B:
+        for fleet in self.fleets:
+            if not model or model == fleet.model.name:
+                return fleet
+        names = " or ".join(repr(fleet.model.name) for fleet in self.fleets)
+        raise UnknownModelError(f"model: {model!r:.200} is not served here. Use {names}.")
+
+    async def generate(
+        self, request: Request, watch: Watch | None = None
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        """Finishes every choice or raises. Closing the generator cancels the work."""
+        watch = watch or Watch()
+        with self.monitor.following(watch, request):
+            tally, fleet = Tally(len(request.prompts) * request.n, watch), self.fleet(request.model)
+            self.monitor.assign(watch, name := fleet.model.name)
+            with self.admitted(), self._place_in(fleet):
+                streams = await self._streams(request, fleet, tally)
+                at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
+                whole = merge(streams, at_once) if at_once > 1 else next(streams)
+                async with aclosing(whole):
+                    async for response in whole:
+                        if tally.count(response, request.usage_in_every_message):
+                            break
+                        # While a client lags, its worker may finish and have the place free.
+                        self._places_taken[name] -= 1
+                        try:
+                            yield response
+                        finally:
+                            self._places_taken[name] += 1
+        # Only now, so that a client's next request does not meet the load of this one.
+        yield response
+
+    async def tokenize(
+        self, model: str | None, given: str | Conversation, add_special_tokens: bool | None
+    ) -> TokenizeResponse:
+        fleet = self.fleet(model)
+        with self.admitted():
+            ids = await off_the_loop(
+                size_of(given), lambda: prompts.tokenize(given, fleet.model, add_special_tokens)
+            )
+        return TokenizeResponse(token_ids=ids, max_model_len=_limits_if_any(fleet).max_length)
+
+    async def detokenize(
+        self, model: str | None, ids: Sequence[int], field: str, skip_special_tokens: bool = False
+    ) -> str:
+        fleet = self.fleet(model)
+        limits = _limits_if_any(fleet)
+        if len(ids) > prompts.MAX_TOKENIZED:
+            raise InvalidRequestError(field, f"at most {prompts.MAX_TOKENIZED} are allowed")
+
+        def read() -> str:
+            limits.check_ids(field, tokens := list(ids))
+            if skip_special_tokens:
+                tokens = [t for t in tokens if not fleet.model.tokenizer.is_special(t)]
+            return prompts.detokenize(tokens, fleet.model, field)
+
+        with self.admitted():
+            return await off_the_loop(len(ids), read)
+
+    @contextmanager
+    def admitted(self) -> Iterator[None]:
+        """Bounds whatever queues inside the block."""
+        if self._open_requests >= self._max_requests:
+            raise OverloadedError(
+                f"the router is full: {self._open_requests} requests (--max-requests)"
+            )
+        self._open_requests += 1
+        try:
+            yield
+        finally:
+            self._open_requests -= 1
+
+    @contextmanager
+    def _place_in(self, fleet: B) -> Iterator[None]:
+        """Taken before tokenising, so that those beyond a burst's first wait for nothing."""
+        name = fleet.model.name
+        if self._places_taken[name] >= fleet.capacity():
+            raise OverloadedError(
+                f"every decode worker for {name} is full (--max-running plus --max-queue)"
+            )
+        self._places_taken[name] += 1
+        try:
+            yield
+        finally:
+            self._places_taken[name] -= 1
+
+    async def _streams(
+        self, request: Request, fleet: B, tally: Tally
+    ) -> Iterator[AsyncGenerator[GenerateResponse, None]]:
+        """One for each prompt. None is placed before all of them have been checked."""
+        deadline = None if request.timeout is None else time.monotonic() + request.timeout
+        prepared, grammar = await self._prepare(request, fleet)
+        tally.watch.mark_prepared()
+
+        def stream(number: int) -> AsyncGenerator[GenerateResponse, None]:
+            prompt = prepared.prompts[number]
+            order = Order(
+                f"{tally.request_id}-{number}" if len(prepared.prompts) > 1 else tally.request_id,
+                prompt.tokens,
+                prompt.params,
+                request.n,
+                grammar,
+                request.cache_salt,
+                request.priority,
+                deadline,
+                open_ended="max_tokens" not in request.sampling,
+                watch=tally.watch,
+            )
+            transcript = Transcript(request, prepared, number, order, fleet.model.tokenizer, tally)
+            return transcript.follow(fleet.generate(order))
+
+        return map(stream, range(len(prepared.prompts)))
+
+    async def _prepare(self, request: Request, fleet: B) -> tuple[Prepared, Grammar | None]:
+        limits, size = fleet.limits(), sum(map(size_of, request.prompts))
+        try:
+            async with asyncio.timeout(request.timeout):
+                prepared = await off_the_loop(size, lambda: prepare(request, fleet.model, limits))
+                if (draft := prepared.grammar) is None:
+                    return prepared, None
+                definition = await self._grammars.define(draft)
+        except TimeoutError:
+            raise DeadlineError from None
+        ends = prepared.eos_ids
+        return prepared, Grammar(definition=definition, end_token_ids=ends, field=draft.field)
+
+
+def _limits_if_any(backend: Backend) -> Limits:
+    try:
+        return backend.limits()
+    except UnavailableError:
+        return Limits(backend.model.tokenizer.size, max_model_len=0, pool_tokens=0)

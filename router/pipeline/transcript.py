@@ -1,0 +1,144 @@
+"""Turns a back end's tokens into the messages that a client gets."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing
+
+from splitserve.common.base.errors import RequestError
+from splitserve.protos.v1.decode_pb2 import DecodeResponse
+from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, TokenLogprobs
+from splitserve.router.core.request import Request
+from splitserve.router.pipeline.choice import Choice
+from splitserve.router.pipeline.dispatch_request import Order
+from splitserve.router.pipeline.preparation import Prepared
+from splitserve.router.telemetry.timeline import Watch
+from splitserve.router.text.tokenizer import Tokenizer
+
+# These keep a message far below the 4 MiB that a gRPC client accepts, and quick to convert.
+_TOKENS_PER_MESSAGE = 64
+_CHARACTERS_PER_MESSAGE = 2**16
+
+
+class Tally:
+    """What belongs to a request as a whole."""
+
+    def __init__(self, choices: int, watch: Watch) -> None:
+        self.watch = watch
+        self.request_id = watch.id
+        self.usage = watch.usage
+        self.route = Route()
+        self._unfinished = choices
+
+    def count(self, response: GenerateResponse, with_usage: bool) -> bool:
+        """Completes the message, and says whether it is the last."""
+        response.request_id = self.request_id
+        self.usage.completion_tokens += len(response.token_ids)
+        self._unfinished -= bool(response.finish_reason)
+        self.watch.see(response)
+        if with_usage or not self._unfinished:
+            response.usage.CopyFrom(self.usage)
+        if not self._unfinished:
+            response.route.CopyFrom(self.route)
+            response.route.timings.first_token_ms = 1000 * (self.watch.first_token or 0)
+            response.route.timings.total_ms = 1000 * self.watch.elapsed
+        return not self._unfinished
+
+
+class Transcript:
+    """Of one prompt and its choices."""
+
+    def __init__(
+        self,
+        request: Request,
+        prepared: Prepared,
+        number: int,
+        order: Order,
+        tokenizer: Tokenizer,
+        tally: Tally,
+    ) -> None:
+        self._order = order
+        self._tally = tally
+        self._indexes = range(number * order.n, (number + 1) * order.n)
+        self._open = {
+            choice: Choice(index, request, order.params, prepared, tokenizer)
+            for choice, index in enumerate(self._indexes)
+        }
+        self._echo = prepared.prompts[number].text if request.echo else None
+        self._offsets = prepared.prompts[number].offsets
+        asked = request.sampling
+        self._scored = "prompt_logprobs" in asked or (request.echo and "logprobs" in asked)
+        self._has_logprobs = order.params.logprobs is not None
+        self._prompt_sent = 0
+        self._begun = False
+        self._route = Route()
+
+    async def follow(
+        self, stream: AsyncGenerator[DecodeResponse, None]
+    ) -> AsyncGenerator[GenerateResponse, None]:
+        self._tally.usage.prompt_tokens += len(self._order.prompt)
+        async with aclosing(stream):
+            async for decoded in stream:
+                for count, response in enumerate(self._extend(decoded)):
+                    if count:
+                        await asyncio.sleep(0)  # a backlog must not hold up other streams
+                    if self._open:
+                        yield response
+                if not self._open:
+                    break
+            else:
+                raise RequestError("the generation ended before its choices had finished")
+        computed = self._route.computed_prompt_tokens
+        self._tally.usage.cached_tokens += max(0, len(self._order.prompt) - computed)
+        self._tally.route = self._route
+        yield response
+
+    def _extend(self, decoded: DecodeResponse) -> Iterator[GenerateResponse]:
+        if decoded.HasField("route"):
+            self._route = self._tally.watch.routes[self._order.id] = decoded.route
+        if not self._begun:
+            self._begun = True
+            yield from self._begin()
+        if self._scored:
+            yield from self._prompt_part(len(decoded.prompt_logprobs), decoded.prompt_logprobs)
+        tokens, choice = decoded.token_ids[:], self._open.get(decoded.choice)
+        if choice is None or not (tokens or decoded.finish_reason):
+            return
+        for start in range(0, len(tokens) or 1, _TOKENS_PER_MESSAGE):
+            part = slice(start, start + _TOKENS_PER_MESSAGE)
+            ending = decoded.finish_reason if part.stop >= len(tokens) else None
+            response = choice.extend(
+                tokens[part], decoded.logprobs[part] if self._has_logprobs else (), ending
+            )
+            if response.finish_reason:
+                del self._open[decoded.choice]
+                if not decoded.finish_reason:
+                    self._order.dismissed.add(decoded.choice)
+                yield response
+                return
+            yield response
+
+    def _begin(self) -> Iterator[GenerateResponse]:
+        text = self._echo or ""
+        for start in range(0, len(text), _CHARACTERS_PER_MESSAGE):
+            part = text[start : start + _CHARACTERS_PER_MESSAGE]
+            yield from (GenerateResponse(index=index, text=part) for index in self._indexes)
+        if self._scored:
+            yield from self._prompt_part(1, [TokenLogprobs()])  # nothing predicts the first token
+        elif self._echo is not None:
+            yield from self._prompt_part(len(self._order.prompt), [])
+
+    def _prompt_part(
+        self, count: int, logprobs: Sequence[TokenLogprobs]
+    ) -> Iterator[GenerateResponse]:
+        new = slice(self._prompt_sent, self._prompt_sent + count)
+        tokens, offsets = self._order.prompt[new], self._offsets[new]
+        self._prompt_sent += count
+        for start in range(0, count, _TOKENS_PER_MESSAGE):
+            part = slice(start, start + _TOKENS_PER_MESSAGE)
+            for index in self._indexes:
+                yield GenerateResponse(
+                    index=index,
+                    prompt_token_ids=tokens[part],
+                    prompt_logprobs=logprobs[part],
+                    prompt_text_offsets=offsets[part],
+                )
