@@ -179,7 +179,7 @@ def _read_choices(worker: Worker, request: DecodeRequest) -> list[Sequence]:
             prompt + list(choice.output_token_ids),
             params,
             lendable=request.lender.tokens,
-            cache_salt=request.cache_salt,
+            namespace=worker.engine.namespace(request.cache_salt),
             priority=request.priority,
             resumed=request.resumed,
             prompt_length=len(prompt),

@@ -35,7 +35,7 @@ class PrefillService(PrefillServicer):
                 sampling=None,
                 wanted_checkpoint=request.checkpoint,
                 lendable=request.lender.tokens,
-                cache_salt=request.cache_salt,
+                namespace=worker.engine.namespace(request.cache_salt),
                 priority=request.priority,
                 scoring=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
             )

@@ -9,18 +9,13 @@ _KEY_BYTES = 32
 def extend_keys(keys: list[bytes], tokens: list[int], block_size: int, root: bytes) -> None:
     """Appends the keys of the full blocks that `keys` does not cover yet.
 
-    A key hashes its parent's, so it stands for the whole prefix and for `root`, which names
-    everything beside the tokens that the contents depend on.
+    A key hashes its parent's, so it stands for the whole prefix and for the `root` of its
+    namespace.
     """
     for index in range(len(keys), len(tokens) // block_size):
         block = tokens[index * block_size : (index + 1) * block_size]
         parent = keys[-1] if keys else root
         keys.append(hashlib.sha256(parent + struct.pack(f"<{block_size}i", *block)).digest())
-
-
-def root_key(fingerprint: bytes, cache_salt: str) -> bytes:
-    """Prompts with different salts share no block."""
-    return hashlib.sha256(b"salt" + fingerprint + cache_salt.encode()).digest()
 
 
 def event_hash(key: bytes) -> int:

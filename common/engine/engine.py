@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from splitserve.common.base.errors import RequestError
 from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import CacheLayout, block_bytes, slot_bytes
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.device.gpu_memory import explaining_exhaustion, release_unused
@@ -60,6 +61,9 @@ class Engine:
         """The target's, and any drafter's."""
         proposer = self.speculator and self.speculator.proposer
         return [self.runner, proposer.runner] if isinstance(proposer, Drafter) else [self.runner]
+
+    def namespace(self, salt: str) -> CacheNamespace:
+        return CacheNamespace(self.identity.fingerprint, salt)
 
     def add(self, sequence: Sequence) -> None:
         for choice in (sequence, *sequence.siblings):

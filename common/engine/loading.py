@@ -117,7 +117,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         if settings.speculate and leads:
             speculator = make_speculator(settings, drafter, config, storage)
     engine = Engine(
-        scheduler=Scheduler(_scheduler_config(settings, identity, batch, overlapped), capacity),
+        scheduler=Scheduler(_scheduler_config(settings, batch, overlapped), capacity),
         runner=runner,
         compute=ComputeThread(storage),
         ops=ops,
@@ -222,14 +222,13 @@ def _agree_on_batch(settings: EngineSettings, mesh: Mesh, device: Device) -> Bat
 
 
 def _scheduler_config(
-    settings: EngineSettings, identity: Identity, batch: BatchLimits, overlapped: bool
+    settings: EngineSettings, batch: BatchLimits, overlapped: bool
 ) -> SchedulerConfig:
     return SchedulerConfig(
         block_size=settings.block_size,
         max_batch_tokens=batch.tokens,
         max_running=batch.requests,
         max_queue=settings.max_queue,
-        fingerprint=identity.fingerprint,
         stages=settings.pp,
         overlapped=overlapped,
         max_drafts=settings.speculate_tokens if settings.speculate else 0,

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from splitserve.common.cache.copies import Copy
 from splitserve.common.cache.events import CHECKPOINT_GROUP, KV_GROUP, Journal
-from splitserve.common.cache.keys import extend_keys, is_public, lossy_key, root_key, tail_key
+from splitserve.common.cache.keys import extend_keys, is_public, lossy_key, tail_key
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.cache.pool import BlockPool, Way
 from splitserve.common.scheduler.sequence import Sequence
@@ -43,10 +43,9 @@ class Loan(NamedTuple):
 
 
 class PrefixCache:
-    def __init__(self, capacity: Capacity, block_size: int, fingerprint: bytes) -> None:
+    def __init__(self, capacity: Capacity, block_size: int) -> None:
         self.journal = Journal(block_size)
         self.block_size = block_size
-        self._fingerprint = fingerprint
         self._copies: list[Copy] = []
         self._read_by_drafter: set[bytes] = set()  # the keys of blocks in which its pages are good
         self.pool = self._pool(KV_GROUP, capacity.blocks, capacity.host_blocks)
@@ -91,7 +90,7 @@ class PrefixCache:
         for index in range(sequence.computed // size, computed // size):
             keys = self._keys(sequence)
             if sequence.exact and self._publish(sequence.blocks[index], keys[index]):
-                self.journal.stored(KV_GROUP, keys, sequence.tokens, index, sequence.cache_salt)
+                self.journal.stored(KV_GROUP, keys, sequence.tokens, index, sequence.namespace.salt)
         state = sequence.speculation
         if state.cached:
             for index in range(state.noted_blocks, min(state.cached, computed) // size):
@@ -169,12 +168,12 @@ class PrefixCache:
         full, rest = divmod(stop, self.block_size)
         keys = self._keys(sequence)[:full]
         if rest:
-            parent = keys[-1] if keys else root_key(self._fingerprint, sequence.cache_salt)
+            parent = keys[-1] if keys else sequence.namespace.root
             keys.append(tail_key(parent, sequence.tokens[stop - rest : stop]))
         return keys
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
-        root = b"" if sequence.keys else root_key(self._fingerprint, sequence.cache_salt)
+        root = b"" if sequence.keys else sequence.namespace.root
         extend_keys(sequence.keys, sequence.tokens, self.block_size, root)
         return sequence.keys
 

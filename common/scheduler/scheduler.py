@@ -33,7 +33,6 @@ class SchedulerConfig:
     max_batch_tokens: int
     max_running: int
     max_queue: int
-    fingerprint: bytes = b""
     stages: int = 1
     overlapped: bool = False
     max_drafts: int = 0  # in one chunk
@@ -49,7 +48,7 @@ class _Need(NamedTuple):
 class Scheduler:
     def __init__(self, config: SchedulerConfig, capacity: Capacity) -> None:
         self.config = config
-        self.cache = cache = PrefixCache(capacity, config.block_size, config.fingerprint)
+        self.cache = cache = PrefixCache(capacity, config.block_size)
         self.pool, self.states, self.journal = cache.pool, cache.states, cache.journal
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []

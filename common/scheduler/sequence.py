@@ -7,6 +7,7 @@ from enum import Enum, auto
 from typing import Literal
 
 from splitserve.common.base.errors import RequestError
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.sampling.picker import Picker
@@ -45,7 +46,7 @@ class Sequence:
     # After how many tokens the reader of a handoff would like a checkpoint of the state.
     wanted_checkpoint: int = 0
     lendable: int = 0  # how many of its tokens another worker is thought to have cached
-    cache_salt: str = ""
+    namespace: CacheNamespace = field(default_factory=CacheNamespace)
     priority: int = 0  # lower goes first
     resumed: bool = False  # from another worker, which puts it ahead of any priority
     prompt_length: int = 0  # default: all of `tokens`. The rest were generated

@@ -143,7 +143,7 @@ class StateSlots:
     def _record(self, sequence: Sequence, position: int) -> None:
         index = position // self._block_size - 1
         self._journal.stored(
-            CHECKPOINT_GROUP, sequence.keys, sequence.tokens, index, sequence.cache_salt
+            CHECKPOINT_GROUP, sequence.keys, sequence.tokens, index, sequence.namespace.salt
         )
 
     def _reserve(self, slots: Slots, position: int) -> bool:

@@ -32,7 +32,11 @@ class CacheService(CacheServicer):
         worker = self._worker
         async with exporting(worker, context) as export:
             request = export.request
-            sequence = Sequence(list(request.prompt_token_ids), None, cache_salt=request.cache_salt)
+            sequence = Sequence(
+                list(request.prompt_token_ids),
+                None,
+                namespace=self._worker.engine.namespace(request.cache_salt),
+            )
             sequence.parked_at = (len(sequence.tokens) - 1) * request.resumed
             with worker.loop.lending(sequence, request.first_missing) as loan:
                 if loan is None:

@@ -201,7 +201,7 @@ async def pulling(
             identity=identity_to_proto(worker.engine.identity),
             prompt_token_ids=sequence.tokens,
             first_missing=request.first_missing or sequence.computed,
-            cache_salt=sequence.cache_salt,
+            cache_salt=sequence.namespace.salt,
             trace=current_scope().parent.carrier(),
         )
     )

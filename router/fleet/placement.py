@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from splitserve.common.base.errors import OverloadedError, RequestError, UnavailableError
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import DeadlineError, StoppingError
 from splitserve.router.fleet.decode_call import DecodeCall
@@ -168,7 +169,8 @@ class Placement:
         journey, order = self._journey, self._order
         fingerprint = self._fingerprint if journey.has_answered else self._fleet.roster.fingerprint
         blocks = BlockHashes(
-            order.prompt + journey.outputs[journey.lead], fingerprint, order.cache_salt
+            order.prompt + journey.outputs[journey.lead],
+            CacheNamespace(fingerprint, order.cache_salt),
         )
         if blocks.prompt_length > _LONG_PROMPT:
             sizes = {member.profile.block_size for member in self._fleet.roster.replicas}

@@ -13,6 +13,7 @@ import psutil
 
 from splitserve.bench.routing_settings import DecisionsSettings
 from splitserve.common.cache.events import Batch, BlockStored
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.figures import spread, table
 from splitserve.router.routing.dispatcher import Dispatcher, Member
@@ -40,7 +41,7 @@ def measure_decisions(settings: DecisionsSettings) -> None:
     fleet.keep_busy(prompt)
 
     rows = []
-    hashes = BlockHashes(prompt, _FINGERPRINT, "").reusable(_BLOCK_SIZE)
+    hashes = BlockHashes(prompt, CacheNamespace(_FINGERPRINT)).reusable(_BLOCK_SIZE)
     for case in ("none", "each a different part", "each all of it"):
         for number, mirror in enumerate(fleet.mirrors if case != "none" else [], 1):
             share = 1 if case == "each all of it" else number / settings.workers
@@ -91,12 +92,12 @@ class _SimulatedFleet:
         """With requests that start as the prompt does, and whose tickets stay open."""
         for number in range(_PROMPTS_IN_FLIGHT_PER_WORKER * len(self._members)):
             other = prompt[: 2 * _BLOCK_SIZE] + [number] * 20 * _BLOCK_SIZE
-            blocks = BlockHashes(other[: len(prompt)], _FINGERPRINT, "")
+            blocks = BlockHashes(other[: len(prompt)], CacheNamespace(_FINGERPRINT))
             self.dispatcher.dispatch(Job(blocks.prompt_length), blocks, self._members, now=0)
 
     def decide(self, prompt: list[int]) -> None:
         """All that routing does for a request: hashing, the look-up, the choice and the books."""
-        blocks = BlockHashes(prompt, _FINGERPRINT, "")
+        blocks = BlockHashes(prompt, CacheNamespace(_FINGERPRINT))
         ticket = self.dispatcher.dispatch(Job(len(prompt)), blocks, self._members, now=0)
         assert ticket is not None
         ticket.close(now=0)

@@ -116,7 +116,10 @@ def _request(
 def _race(
     engines: list[Engine], requests: list[tuple[list[int], SamplingParams]], salt: str
 ) -> list[_Run]:
-    runs = [_Run(e, [Sequence(*request, cache_salt=salt) for request in requests]) for e in engines]
+    runs = [
+        _Run(e, [Sequence(*request, namespace=e.namespace(salt)) for request in requests])
+        for e in engines
+    ]
     for run in runs:
         for sequence in run.sequences:
             run.engine.add(sequence)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from splitserve.common.base.errors import OverloadedError
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.scheduler.batching import Step
@@ -111,7 +112,7 @@ class Simulator:
     def _arrive(self, arrival: Arrival, seen: Observation) -> None:
         prompt, job = self._prompt(arrival), Job(arrival.prompt_tokens, arrival.output_tokens)
         ticket = self._dispatcher.dispatch(
-            job, BlockHashes(prompt, b"", ""), self._members, self.now
+            job, BlockHashes(prompt, CacheNamespace()), self._members, self.now
         )
         if ticket is None:
             seen.error = "it is longer than a decode worker's context or cache"

@@ -131,7 +131,7 @@ async def test_a_router_is_sent_the_hashes_of_a_prompt_and_neither_its_tokens_no
         message = await watch(WatchRequest(worker_id=worker.id, next_event=1), timeout=60).read()
         with pytest.raises(grpc.RpcError, match="worker_id"):
             await watch(WatchRequest(worker_id="its predecessor"), timeout=60).read()
-        expected = BlockHashes(prompt, worker.engine.identity.fingerprint, "tenant").reusable(16)
+        expected = BlockHashes(prompt, worker.engine.namespace("tenant")).reusable(16)
     [event] = msgspec.msgpack.decode(message.batches[0])[1]
     assert (event["block_hashes"], event["token_ids"], event["extra_keys"]) == (expected, [], None)
 

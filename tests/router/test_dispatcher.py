@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.router.routing.dispatcher import CLAIM_SECONDS, Dispatcher
 from splitserve.router.routing.facts import Job, Load, Rules, Speed
 from splitserve.router.routing.hashes import BlockHashes
@@ -26,7 +27,7 @@ class Books:
             member.speed = Speed(1000, 1e9)
 
     def send(self, prompt, now=0):
-        blocks = BlockHashes(prompt, b"", "")
+        blocks = BlockHashes(prompt, CacheNamespace())
         return self.dispatcher.dispatch(Job(len(prompt)), blocks, self.members, now)
 
     def serve(self, prompt, reply=(1,), now=0):
@@ -37,7 +38,7 @@ class Books:
 
     def hits(self, prompt):
         caches = [member.cache for member in self.members]
-        return self.dispatcher.index.look_up(BlockHashes(prompt, b"", ""), caches)
+        return self.dispatcher.index.look_up(BlockHashes(prompt, CacheNamespace()), caches)
 
 
 @pytest.mark.parametrize("token_bytes", [100, 10**7], ids=["movable", "immovable"])
@@ -75,7 +76,7 @@ def test_once_events_confirm_a_prompt_they_alone_count():
     books, prompt = Books(0, 1), [*PREFIX, 5]
     books.serve(prompt)
     cache = books.members[0].cache
-    cache.replace(BlockHashes(prompt, b"", "").reusable(BLOCK))
+    cache.replace(BlockHashes(prompt, CacheNamespace()).reusable(BLOCK))
     cache.settle_claims()
     cache.replace()
     assert books.hits(prompt) == [(0, 0, 0)]

@@ -17,6 +17,7 @@ from splitserve.common.cache.events import (
     BlockRemoved,
     BlockStored,
 )
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.router.routing.facts import Hit
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.index import PrefixIndex
@@ -33,7 +34,7 @@ EVENTS = (
 
 
 def blocks_of(tokens, salt="", fingerprint=b"model"):
-    return BlockHashes(tokens, fingerprint, salt)
+    return BlockHashes(tokens, CacheNamespace(fingerprint, salt))
 
 
 def batch(*events):

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from splitserve.common.cache.events import CHECKPOINT_GROUP, KV_GROUP, BlockStored
 from splitserve.common.cache.keys import event_hash, is_public
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.prefix_cache import Capacity
@@ -47,7 +48,6 @@ class Simulation:
             budget,
             max_running,
             max_queue,
-            b"",
             stages or 1,
             not stages,
             drafts,
@@ -77,10 +77,11 @@ class Simulation:
         scoring = 0 if scored else None
         sampling = SamplingParams(max_tokens, prompt_logprobs=scoring) if max_tokens else None
         checkpoint = 0 if sampling else len(prompt) // 2
-        sequence = Sequence(prompt, sampling, handoff, checkpoint, lendable, salt, priority)
+        namespace = CacheNamespace(salt=salt)
+        sequence = Sequence(prompt, sampling, handoff, checkpoint, lendable, namespace, priority)
         sequence.scoring = scoring
         sequence.siblings = [
-            Sequence(prompt, sampling, cache_salt=salt, priority=priority, choice=choice)
+            Sequence(prompt, sampling, namespace=namespace, priority=priority, choice=choice)
             for choice in range(1, n if sampling else 1)
         ]
         self.lendable[sequence] = min(lendable, len(prompt) - 1)
