@@ -1,4 +1,4 @@
-"""The router process: both client APIs and the watch on the workers, on one event loop."""
+"""The router process: both client APIs and the polling of workers, on one event loop."""
 
 import asyncio
 import contextlib
@@ -52,7 +52,7 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
         for entry in read_catalog(settings)
     ]
     router = Router(fleets, settings.max_requests, settings.log_requests)
-    await together(map(_survey, fleets))
+    await together(map(_poll, fleets))
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
     services: dict[str, AddService] = {"splitserve.v1.Inference": add}
     alive = Operation("/livez", _alive, "Says that the router runs, whatever its workers do.")
@@ -71,7 +71,7 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
         terminated = asyncio.Event()
         try:
             with draining_on_sigterm(terminated.set):
-                async with alongside(_watch(server, fleets)):
+                async with alongside(_poll_workers(server, fleets)):
                     on_ready(endpoints)
                     await terminated.wait()
                     await _finish_streams(server, http, settings.drain_timeout)
@@ -85,10 +85,10 @@ async def _alive(request: Request) -> Response:
     return JSONResponse({"status": "ok"})
 
 
-async def _watch(server: RunningServer, fleets: list[Fleet]) -> None:
+async def _poll_workers(server: RunningServer, fleets: list[Fleet]) -> None:
     while True:
         await asyncio.sleep(_POLL_SECONDS)
-        await together(map(_survey, fleets))
+        await together(map(_poll, fleets))
         await _report_health(server, fleets)
 
 
@@ -108,7 +108,7 @@ async def _finish_streams(server: RunningServer, http: HttpServer, seconds: floa
             await together([server.finish_calls(2 * seconds), http_finished()])
 
 
-async def _survey(fleet: Fleet) -> None:
+async def _poll(fleet: Fleet) -> None:
     await fleet.discover()
     await fleet.refresh()
 

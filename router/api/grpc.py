@@ -25,8 +25,8 @@ from splitserve.router.core.request import (
     MAX_PROMPT_TOKENS_IN_ALL,
     MAX_PROMPTS,
     MAX_STOP_STRINGS,
-    Batch,
     Prompt,
+    PromptBatch,
     Request,
 )
 from splitserve.router.pipeline.parse_queues import parsed
@@ -42,9 +42,9 @@ class InferenceService(InferenceServicer):
             caller = {
                 k: str(v) for k, v in context.invocation_metadata() or () if k in CARRIER_KEYS
             }
-            with self._router.monitor.reading("grpc", caller) as watch, self._router.admitted():
+            with self._router.monitor.reading("grpc", caller) as timeline, self._router.admitted():
                 read = await parsed(request.ByteSize(), lambda: read_request(request))
-            async with aclosing(self._router.generate(read, watch)) as stream:
+            async with aclosing(self._router.generate(read, timeline)) as stream:
                 await _write_all(context, stream)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
@@ -102,7 +102,7 @@ def read_request(message: pb.GenerateRequest) -> Request:
     )
 
 
-def _read_input(message: pb.GenerateRequest) -> Prompt | Batch:
+def _read_input(message: pb.GenerateRequest) -> Prompt | PromptBatch:
     match message.WhichOneof("input"):
         case "prompt":
             return message.prompt
@@ -116,7 +116,7 @@ def _read_input(message: pb.GenerateRequest) -> Prompt | Batch:
             _at_most(MAX_PROMPTS, prompts, "prompt")
             tokens = sum(len(prompt.token_ids.ids) for prompt in prompts)
             _at_most(MAX_PROMPT_TOKENS_IN_ALL, range(tokens), "prompt")
-            return Batch([prompt.text or list(prompt.token_ids.ids) for prompt in prompts])
+            return PromptBatch([prompt.text or list(prompt.token_ids.ids) for prompt in prompts])
     raise InvalidRequestError("prompt", "set one of prompt, prompt_token_ids, prompts and chat")
 
 

@@ -93,10 +93,12 @@ class HttpApi:
     async def _generate(
         self, http: Request, schema: type[GenerationBody], reply_type: type[Reply]
     ) -> Response:
-        with self._router.monitor.reading("http", http.headers) as watch:
+        with self._router.monitor.reading("http", http.headers) as timeline:
             body, request = await self._read(http, schema, lambda body: body.request())
             reply = reply_type(body, request, self._router.fleet(request.model).model)
-        return GenerationResponse(self._router.generate(request, watch), reply, bool(body.stream))
+        return GenerationResponse(
+            self._router.generate(request, timeline), reply, bool(body.stream)
+        )
 
     async def _tokenize(self, request: Request) -> Response:
         body, given = await self._read(request, TokenizeBody, TokenizeBody.given)

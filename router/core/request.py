@@ -21,14 +21,14 @@ Prompt = str | list[int] | Conversation
 
 
 @dataclass(frozen=True, slots=True)
-class Batch:
+class PromptBatch:
     prompts: list[str | list[int]]
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
     model: str | None
-    input: Prompt | Batch
+    input: Prompt | PromptBatch
     # Fields of `SamplingParams` that the client set, beside the stop tokens.
     sampling: dict[str, Any] = field(default_factory=dict)
     stop: list[str] = field(default_factory=list)
@@ -80,7 +80,7 @@ class Request:
 
     @property
     def prompts(self) -> list[Prompt]:
-        return list(self.input.prompts) if isinstance(self.input, Batch) else [self.input]
+        return list(self.input.prompts) if isinstance(self.input, PromptBatch) else [self.input]
 
 
 def size_of(prompt: Prompt) -> int:

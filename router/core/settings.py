@@ -15,7 +15,7 @@ from splitserve.common.config.settings import (
     Secret,
     ServiceSettings,
 )
-from splitserve.router.routing.facts import Disagg, Policy
+from splitserve.router.routing.types import Disagg, Policy
 
 RequestLog = Literal["troubled", "all", "prompts"]
 

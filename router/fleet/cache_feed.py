@@ -8,7 +8,7 @@ import grpc
 
 from splitserve.protos.v1.cache_pb2 import SnapshotRequest, WatchRequest
 from splitserve.protos.v1.cache_pb2_grpc import CacheStub
-from splitserve.router.routing.mirror import Mirror
+from splitserve.router.routing.mirror import CacheMirror
 
 logger = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ _SECONDS_AFTER_FAILURE = 1
 
 class CacheFeed:
     def __init__(
-        self, mirror: Mirror, worker_id: str, channel: grpc.aio.Channel, timeout: float
+        self, mirror: CacheMirror, worker_id: str, channel: grpc.aio.Channel, timeout: float
     ) -> None:
         self.mirror = mirror
         self._worker_id = worker_id

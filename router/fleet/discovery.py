@@ -13,7 +13,7 @@ logger = logging.getLogger(__name__)
 _NO_RECORDS = {socket.EAI_NONAME, getattr(socket, "EAI_NODATA", socket.EAI_NONAME)}
 
 
-class Source:
+class AddressSource:
     """One entry of a list of workers: an address, or a name that stands for all of its own."""
 
     def __init__(self, entry: str) -> None:

@@ -13,14 +13,14 @@ from splitserve.common.sampling.params import Limits
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
-from splitserve.router.fleet.capacity import Capacity
-from splitserve.router.fleet.discovery import Source
+from splitserve.router.fleet.capacity import DecodeCapacity
+from splitserve.router.fleet.discovery import AddressSource
 from splitserve.router.fleet.placement import Placement
-from splitserve.router.fleet.worker_registry import Roster
+from splitserve.router.fleet.worker_registry import WorkerRegistry
 from splitserve.router.fleet.workers import RemoteWorker, Surroundings
-from splitserve.router.pipeline.dispatch_request import Order
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.routing.dispatcher import Dispatcher
-from splitserve.router.routing.facts import Rules
+from splitserve.router.routing.types import RoutingRules
 from splitserve.router.text.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -36,17 +36,17 @@ class Fleet:
         self.is_closed = False
         self.changing_roles = asyncio.Lock()
         # Routers that start together must not all take the same turns.
-        rules = Rules(settings.router_policy, settings.disagg)
+        rules = RoutingRules(settings.router_policy, settings.disagg)
         self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
-        self.places = Capacity()
-        self._surroundings = Surroundings(model, self.dispatcher, timeout, self._outdate_roster)
-        self._sources: dict[Role, list[Source]] = {
-            "prefill": [Source(entry) for entry in settings.prefill_workers],
-            "decode": [Source(entry) for entry in settings.decode_workers],
+        self.places = DecodeCapacity()
+        self._surroundings = Surroundings(model, self.dispatcher, timeout, self._outdate_registry)
+        self._sources: dict[Role, list[AddressSource]] = {
+            "prefill": [AddressSource(entry) for entry in settings.prefill_workers],
+            "decode": [AddressSource(entry) for entry in settings.decode_workers],
         }
         self._workers: dict[tuple[Role, str], RemoteWorker] = {}
-        self._refreshes: dict[Source | RemoteWorker, asyncio.Task[None]] = {}
-        self._roster, self._roster_is_current = Roster(), False
+        self._refreshes: dict[AddressSource | RemoteWorker, asyncio.Task[None]] = {}
+        self._registry, self._registry_is_current = WorkerRegistry(), False
         self._last_served: tuple[Limits, float] | None = None
         self._surveyed = asyncio.Event()
 
@@ -55,24 +55,24 @@ class Fleet:
         return list(self._workers.values())
 
     @property
-    def roster(self) -> Roster:
-        if not self._roster_is_current:
-            before, self._roster = self._roster, Roster.of(self.workers)
-            self._roster_is_current = True
-            for worker, reason in self._roster.left_out.items() - before.left_out.items():
+    def registry(self) -> WorkerRegistry:
+        if not self._registry_is_current:
+            before, self._registry = self._registry, WorkerRegistry.of(self.workers)
+            self._registry_is_current = True
+            for worker, reason in self._registry.left_out.items() - before.left_out.items():
                 logger.warning(
                     "%s at %s is not used: it %s", worker.info.id, worker.address, reason
                 )
-        return self._roster
+        return self._registry
 
     @property
     def can_serve(self) -> bool:
-        return self.roster.limits is not None
+        return self.registry.limits is not None
 
     def limits(self) -> Limits:
         """Once it has served, requests wait a while for a decode worker to come back."""
-        if self.roster.limits is not None:
-            return self.roster.limits
+        if self.registry.limits is not None:
+            return self.registry.limits
         if self._last_served is not None:
             limits, when = self._last_served
             if time.monotonic() < when + self.settings.failover_timeout:
@@ -81,10 +81,10 @@ class Fleet:
 
     def capacity(self) -> float:
         members = (r.member for w in self._workers.values() for r in w.replicas if r.member)
-        return self.places.total(members, self.roster.replicas, time.monotonic())
+        return self.places.total(members, self.registry.replicas, time.monotonic())
 
-    def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
-        return Placement(order, self).stream()
+    def generate(self, dispatch: DispatchRequest) -> AsyncGenerator[DecodeResponse, None]:
+        return Placement(dispatch, self).stream()
 
     async def surveyed_within(self, seconds: float) -> bool:
         """Waits for the workers' next reports."""
@@ -121,7 +121,7 @@ class Fleet:
             worker.is_listed = key in listed
         gone = [w for w in self.workers if not w.is_listed and not w.is_busy]
         self._workers = listed | {k: w for k, w in self._workers.items() if w not in gone}
-        self._outdate_roster()
+        self._outdate_registry()
         for worker in gone:
             logger.info("The %s worker at %s has left", worker.role, worker.address)
             if refresh := self._refreshes.pop(worker, None):
@@ -130,8 +130,8 @@ class Fleet:
 
     async def refresh(self) -> None:
         await self._refresh(self.workers)
-        self._outdate_roster()  # for the new speeds
-        if (limits := self.roster.limits) is not None:
+        self._outdate_registry()  # for the new speeds
+        if (limits := self.registry.limits) is not None:
             self._last_served = limits, time.monotonic()
         self._announce_survey()
 
@@ -143,7 +143,7 @@ class Fleet:
             worker.disconnect("is out of reach, as the router is shutting down")
         self._announce_survey()
 
-    async def _refresh(self, subjects: Iterable[Source | RemoteWorker]) -> None:
+    async def _refresh(self, subjects: Iterable[AddressSource | RemoteWorker]) -> None:
         """Asks them all, but waits only briefly: one that hangs must not hide the others."""
         tasks = []
         for subject in () if self.is_closed else subjects:
@@ -160,5 +160,5 @@ class Fleet:
         self._surveyed.set()
         self._surveyed.clear()
 
-    def _outdate_roster(self) -> None:
-        self._roster_is_current = False
+    def _outdate_registry(self) -> None:
+        self._registry_is_current = False

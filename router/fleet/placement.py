@@ -15,9 +15,9 @@ from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import DeadlineError, StoppingError
 from splitserve.router.fleet.decode_call import DecodeCall
 from splitserve.router.fleet.workers import RemoteWorker
-from splitserve.router.pipeline.dispatch_request import Order
-from splitserve.router.pipeline.failover import Journey
-from splitserve.router.routing.dispatcher import Member, Ticket
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
+from splitserve.router.pipeline.failover import Failover
+from splitserve.router.routing.dispatcher import ReplicaState, Reservation
 from splitserve.router.routing.hashes import BlockHashes
 
 if TYPE_CHECKING:
@@ -39,46 +39,46 @@ class _Donor:
 
 
 class Placement:
-    def __init__(self, order: Order, fleet: "Fleet") -> None:
-        self._order = order
+    def __init__(self, dispatch: DispatchRequest, fleet: "Fleet") -> None:
+        self._dispatch = dispatch
         self._fleet = fleet
-        self._journey = Journey(order)
+        self._failover = Failover(dispatch)
         self._fingerprint = b""  # of the weights that it has begun on
-        self._failures: dict[Member, RequestError] = {}
+        self._failures: dict[ReplicaState, RequestError] = {}
         self._give_up_at: float | None = None
         self._donor: _Donor | None = None
 
     async def stream(self) -> AsyncGenerator[DecodeResponse, None]:
-        journey = self._journey
+        failover = self._failover
         try:
-            while journey.outputs:
-                ticket, worker = await self._find_workers()
+            while failover.outputs:
+                reservation, worker = await self._find_workers()
                 try:
-                    async with aclosing(self._stay(ticket, worker)) as responses:
+                    async with aclosing(self._stay(reservation, worker)) as responses:
                         async for response in responses:
                             yield response
                 finally:
-                    ticket.close(time.monotonic())
-                    if isinstance(self._failures.get(ticket.decode), OverloadedError):
-                        ticket.decode.report_full()
-                        self._fleet.places.note_refusal(ticket.decode, time.monotonic())
+                    reservation.close(time.monotonic())
+                    if isinstance(self._failures.get(reservation.decode), OverloadedError):
+                        reservation.decode.report_full()
+                        self._fleet.places.note_refusal(reservation.decode, time.monotonic())
         finally:
             self._let_donor_go()
 
     async def _stay(
-        self, ticket: Ticket, worker: RemoteWorker
+        self, reservation: Reservation, worker: RemoteWorker
     ) -> AsyncGenerator[DecodeResponse, None]:
         """Until the request has ended, or needs another worker."""
-        journey, lead, deadline = self._journey, self._journey.lead, self._order.deadline
+        failover, lead, deadline = self._failover, self._failover.lead, self._dispatch.deadline
         seconds = None if deadline is None else deadline - time.monotonic()
         request, attempt = (
-            self._request_for(ticket, worker),
-            self._order.watch.attempt(worker.info.id),
+            self._request_for(reservation, worker),
+            self._dispatch.timeline.attempt(worker.info.id),
         )
         request.trace.update(attempt.carrier())
         call = worker.decode(request, seconds)
         try:
-            while journey.outputs:
+            while failover.outputs:
                 decoded = await call.read()
                 if self._donor is not None:
                     self._hear_from_successor(self._donor, worker, decoded)
@@ -90,19 +90,19 @@ class Placement:
                         worker.note_leaving()
                     if self._has_somewhere_to_go():
                         await call.steer(pause=True)
-                elif journey.take(decoded):
+                elif failover.take(decoded):
                     if decoded.choice == lead:
-                        ticket.advance(decoded.token_ids[:], time.monotonic())
+                        reservation.advance(decoded.token_ids[:], time.monotonic())
                     yield decoded
-                    if (dismissed := journey.take_dismissals()) and journey.outputs:
+                    if (dismissed := failover.take_dismissals()) and failover.outputs:
                         await call.steer(dismissed=dismissed)
-                if journey.is_out_of_room:
+                if failover.is_out_of_room:
                     raise UnavailableError(f"{call.worker_id} has no room for the whole reply")
         except (OverloadedError, UnavailableError) as error:
             if self._fleet.is_closed:  # the router ended the call, and no worker has failed
                 raise StoppingError from None
             attempt.fail(str(error))
-            self._note_failure(ticket.decode, error, await call.was_accepted(), call.worker_id)
+            self._note_failure(reservation.decode, error, await call.was_accepted(), call.worker_id)
         finally:
             attempt.end()
             if self._donor is None or self._donor.call is not call:
@@ -110,17 +110,17 @@ class Placement:
 
     def _leave(self, call: DecodeCall) -> None:
         self._let_donor_go()
-        self._journey.migrations += 1
-        self._order.watch.moved("migration", call.worker_id)
+        self._failover.migrations += 1
+        self._dispatch.timeline.moved("migration", call.worker_id)
         self._failures, self._give_up_at = {}, None
-        self._donor = _Donor(call, set(self._journey.outputs))
+        self._donor = _Donor(call, set(self._failover.outputs))
 
     def _hear_from_successor(
         self, donor: _Donor, successor: RemoteWorker, decoded: DecodeResponse
     ) -> None:
         if decoded.token_ids or decoded.finish_reason:
             donor.awaited.discard(decoded.choice)
-        if successor is donor.call.worker or donor.awaited.isdisjoint(self._journey.outputs):
+        if successor is donor.call.worker or donor.awaited.isdisjoint(self._failover.outputs):
             self._let_donor_go()
 
     def _let_donor_go(self) -> None:
@@ -129,7 +129,7 @@ class Placement:
         self._donor = None
 
     def _note_failure(
-        self, member: Member, error: RequestError, was_accepted: bool, worker_id: str
+        self, member: ReplicaState, error: RequestError, was_accepted: bool, worker_id: str
     ) -> None:
         self._failures[member] = error
         if isinstance(error, OverloadedError):
@@ -138,24 +138,24 @@ class Placement:
                 raise error
         elif was_accepted:
             # Without a limit, a request that kills workers could take down the whole fleet.
-            if self._journey.failovers == self._fleet.settings.max_failovers:
+            if self._failover.failovers == self._fleet.settings.max_failovers:
                 raise UnavailableError(f"{error}. That was one too many (--max-failovers)")
-            self._journey.failovers += 1
-            self._order.watch.moved("failover", worker_id)
+            self._failover.failovers += 1
+            self._dispatch.timeline.moved("failover", worker_id)
             # Those that were full take a resumed request.
             self._failures, self._give_up_at = {member: error}, None
-            logger.debug("Resuming %s elsewhere: %s", self._order.id, error)
+            logger.debug("Resuming %s elsewhere: %s", self._dispatch.id, error)
 
-    async def _find_workers(self) -> tuple[Ticket, RemoteWorker]:
+    async def _find_workers(self) -> tuple[Reservation, RemoteWorker]:
         fleet = self._fleet
-        while not (found := await self._dispatch()):
+        while not (found := await self._reserve()):
             if fleet.is_closed:
                 raise StoppingError
             errors = list(self._failures.values())
             # If any worker was merely full, the client should come back.
             if full := [error for error in errors if isinstance(error, OverloadedError)]:
                 raise full[0]
-            now, deadline = time.monotonic(), self._order.deadline or float("inf")
+            now, deadline = time.monotonic(), self._dispatch.deadline or float("inf")
             self._give_up_at = self._give_up_at or now + fleet.settings.failover_timeout
             if now >= deadline:
                 raise DeadlineError
@@ -165,62 +165,66 @@ class Placement:
                 self._failures.clear()
         return found
 
-    async def _dispatch(self) -> tuple[Ticket, RemoteWorker] | None:
-        journey, order = self._journey, self._order
-        fingerprint = self._fingerprint if journey.has_answered else self._fleet.roster.fingerprint
+    async def _reserve(self) -> tuple[Reservation, RemoteWorker] | None:
+        failover, dispatch = self._failover, self._dispatch
+        fingerprint = (
+            self._fingerprint if failover.has_answered else self._fleet.registry.fingerprint
+        )
         blocks = BlockHashes(
-            order.prompt + journey.outputs[journey.lead],
-            CacheNamespace(fingerprint, order.cache_salt),
+            dispatch.prompt + failover.outputs[failover.lead],
+            CacheNamespace(fingerprint, dispatch.cache_salt),
         )
         if blocks.prompt_length > _LONG_PROMPT:
-            sizes = {member.profile.block_size for member in self._fleet.roster.replicas}
+            sizes = {member.profile.block_size for member in self._fleet.registry.replicas}
             await asyncio.to_thread(lambda: list(map(blocks.reusable, sizes)))
         dispatcher = self._fleet.dispatcher
         # A request that moves needs neither a prefill worker nor a lender of the router's choosing.
         rules = replace(dispatcher.rules, disagg="never") if self._is_moving else None
-        for job, replicas in itertools.product(journey.jobs, self._candidates()):
+        for lengths, replicas in itertools.product(failover.wanted_lengths, self._candidates()):
             members = [member for member in replicas if member not in self._failures]
-            if ticket := dispatcher.dispatch(job, blocks, members, time.monotonic(), rules):
-                worker = replicas[ticket.decode]
+            if reservation := dispatcher.dispatch(
+                lengths, blocks, members, time.monotonic(), rules
+            ):
+                worker = replicas[reservation.decode]
                 self._fingerprint = worker.info.model.fingerprint
-                return ticket, worker
+                return reservation, worker
         return None
 
-    def _candidates(self) -> list[dict[Member, RemoteWorker]]:
+    def _candidates(self) -> list[dict[ReplicaState, RemoteWorker]]:
         """Best first: those that give the same bits, any that are ready, and the last resorts."""
-        roster, journey = self._fleet.roster, self._journey
-        if not journey.is_resumed:
-            return [roster.replicas]
-        if not journey.has_answered:
-            return [roster.replicas, roster.last_resorts(self._fingerprint)]
-        ready = roster.replicas if roster.fingerprint == self._fingerprint else {}
-        alike = {m: w for m, w in ready.items() if m.profile.numerics == journey.numerics}
-        return [alike, ready, roster.last_resorts(self._fingerprint)]
+        registry, failover = self._fleet.registry, self._failover
+        if not failover.is_resumed:
+            return [registry.replicas]
+        if not failover.has_answered:
+            return [registry.replicas, registry.last_resorts(self._fingerprint)]
+        ready = registry.replicas if registry.fingerprint == self._fingerprint else {}
+        alike = {m: w for m, w in ready.items() if m.profile.numerics == failover.numerics}
+        return [alike, ready, registry.last_resorts(self._fingerprint)]
 
     def _has_somewhere_to_go(self) -> bool:
-        roster, job = self._fleet.roster, self._journey.jobs[0]
-        if self._journey.has_answered and roster.fingerprint != self._fingerprint:
+        registry, lengths = self._fleet.registry, self._failover.wanted_lengths[0]
+        if self._failover.has_answered and registry.fingerprint != self._fingerprint:
             return False
-        return any(member.profile.can_generate(job) for member in roster.replicas)
+        return any(member.profile.can_generate(lengths) for member in registry.replicas)
 
     @property
     def _is_moving(self) -> bool:
         donor = self._donor
-        return donor is not None and self._journey.has_begun and donor.call.is_open
+        return donor is not None and self._failover.has_begun and donor.call.is_open
 
-    def _request_for(self, ticket: Ticket, worker: RemoteWorker) -> DecodeRequest:
-        choice = ticket.choice
-        call = self._journey.depart(choice.decode.profile)
+    def _request_for(self, reservation: Reservation, worker: RemoteWorker) -> DecodeRequest:
+        choice = reservation.decision
+        call = self._failover.depart(choice.decode.profile)
         if self._donor is not None and self._is_moving:
             if self._donor.call.worker is not worker:
                 call.lender.address = self._donor.call.worker.address
-                call.lender.tokens = len(self._order.prompt) + call.sampling.max_tokens
+                call.lender.tokens = len(self._dispatch.prompt) + call.sampling.max_tokens
             return call
         if choice.prefill is not None:
             call.prefill.address = choice.prefill.name
             call.prefill.always = self._fleet.dispatcher.rules.disagg == "always"
             # One that has already lost a worker gets no more chances to kill others.
-            if choice.spare is not None and not self._journey.failovers:
+            if choice.spare is not None and not self._failover.failovers:
                 call.prefill.spare_address = choice.spare.name
         if choice.lender is not None:
             call.lender.address, call.lender.tokens = choice.lender.name, choice.lender.hit.usable

@@ -5,7 +5,7 @@ from splitserve.common.config.settings import Role
 from splitserve.common.wire.handshake import Credentials
 from splitserve.common.wire.messages import credentials_from_proto, limits_from_proto
 from splitserve.protos.v1.worker_pb2 import DescribeResponse
-from splitserve.router.routing.facts import Load, Profile, Speed
+from splitserve.router.routing.types import Load, ReplicaProfile, Speed
 
 # For a worker of an earlier release, which leaves these out.
 _DEFAULT_BLOCK_SIZE = 16
@@ -16,9 +16,9 @@ def credentials_of(info: DescribeResponse) -> Credentials:
     return credentials_from_proto(info.versions, info.model.fingerprint, info.model.identity)
 
 
-def profile_of(info: DescribeResponse, role: Role) -> Profile:
+def profile_of(info: DescribeResponse, role: Role) -> ReplicaProfile:
     dtype = DTYPES.get(info.layout.kv_dtype)
-    return Profile(
+    return ReplicaProfile(
         role=role,
         block_size=info.layout.block_size or _DEFAULT_BLOCK_SIZE,
         max_length=limits_from_proto(info.model).max_length,

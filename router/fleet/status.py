@@ -28,7 +28,7 @@ def describe_worker(worker: RemoteWorker, fleet: Fleet) -> dict[str, Any]:
         "address": worker.address,
         "pids": list(info.pids),
         "state": worker.state,
-        "problem": worker.problem or fleet.roster.left_out.get(worker),
+        "problem": worker.problem or fleet.registry.left_out.get(worker),
         **{name: sum(replica[name] for replica in replicas) for name in _COUNTS},
         "drafted_tokens": summed(replica.info.drafted_tokens for replica in worker.replicas),
         "accepted_tokens": summed(replica.info.accepted_tokens for replica in worker.replicas),

@@ -10,12 +10,12 @@ from splitserve.common.wire.messages import limits_from_proto
 from splitserve.router.fleet.reports import credentials_of, speed_of
 from splitserve.router.fleet.workers import RemoteWorker
 from splitserve.router.routing.costs import pooled_speeds
-from splitserve.router.routing.dispatcher import Member
+from splitserve.router.routing.dispatcher import ReplicaState
 
 
 @dataclass(frozen=True, slots=True)
-class Roster:
-    replicas: dict[Member, RemoteWorker] = field(default_factory=dict)
+class WorkerRegistry:
+    replicas: dict[ReplicaState, RemoteWorker] = field(default_factory=dict)
     fingerprint: bytes = b""
     # Of the roomiest decode worker. None if there is no decode worker.
     limits: Limits | None = None
@@ -23,13 +23,13 @@ class Roster:
     left_out: dict[RemoteWorker, str] = field(default_factory=dict)
 
     # Decode workers that answer and get no new requests, by the weights that they hold.
-    reserves: dict[bytes, dict[Member, RemoteWorker]] = field(default_factory=dict)
+    reserves: dict[bytes, dict[ReplicaState, RemoteWorker]] = field(default_factory=dict)
 
-    def last_resorts(self, fingerprint: bytes) -> dict[Member, RemoteWorker]:
+    def last_resorts(self, fingerprint: bytes) -> dict[ReplicaState, RemoteWorker]:
         return self.reserves.get(fingerprint, {})
 
     @classmethod
-    def of(cls, workers: list[RemoteWorker]) -> "Roster":
+    def of(cls, workers: list[RemoteWorker]) -> "WorkerRegistry":
         ready: dict[str, RemoteWorker] = {}
         left_out = {}
         for worker in workers:
@@ -53,7 +53,7 @@ class Roster:
         return cls(replicas, fingerprint, roomiest, left_out, _reserves(workers, replicas))
 
 
-def _members(workers: Iterable[RemoteWorker]) -> dict[Member, RemoteWorker]:
+def _members(workers: Iterable[RemoteWorker]) -> dict[ReplicaState, RemoteWorker]:
     replicas = (replica for worker in workers for replica in worker.replicas)
     return {replica.member: replica for replica in replicas if replica.member is not None}
 
@@ -66,9 +66,9 @@ def _pool_speeds(workers: list[RemoteWorker]) -> None:
 
 
 def _reserves(
-    workers: list[RemoteWorker], in_use: dict[Member, RemoteWorker]
-) -> dict[bytes, dict[Member, RemoteWorker]]:
-    reserves: dict[bytes, dict[Member, RemoteWorker]] = {}
+    workers: list[RemoteWorker], in_use: dict[ReplicaState, RemoteWorker]
+) -> dict[bytes, dict[ReplicaState, RemoteWorker]]:
+    reserves: dict[bytes, dict[ReplicaState, RemoteWorker]] = {}
     awake = (w for w in workers if w.role == "decode" and w.state != "suspended")
     for member, replica in _members(awake).items():
         if member not in in_use:

@@ -27,8 +27,8 @@ from splitserve.router.fleet.cache_feed import CacheFeed
 from splitserve.router.fleet.decode_call import DecodeCall
 from splitserve.router.fleet.reports import load_of, profile_of
 from splitserve.router.fleet.token_feed import TokenFeed
-from splitserve.router.routing.dispatcher import Dispatcher, Member
-from splitserve.router.routing.mirror import Mirror
+from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState
+from splitserve.router.routing.mirror import CacheMirror
 from splitserve.router.text.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class RemoteWorker:
         self.problem: str | None = None
         self.is_listed = True
         # Both last for as long as one process keeps answering.
-        self.member: Member | None = None
+        self.member: ReplicaState | None = None
         self.feed: CacheFeed | None = None
         self._surroundings = surroundings
         self._channel = connect(address)
@@ -184,7 +184,7 @@ class RemoteWorker:
         self._leave()
         around, self.role = self._surroundings, role_from_proto(info.role)
         self.member = around.dispatcher.join(self.address, profile_of(info, self.role))
-        mirror = Mirror(self.member.cache)
+        mirror = CacheMirror(self.member.cache)
         self.feed = CacheFeed(mirror, info.id, self._channel, around.timeout)
         around.on_change()
         if not info.dp_rank:

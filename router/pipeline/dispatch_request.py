@@ -7,12 +7,12 @@ from typing import Protocol
 from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
-from splitserve.router.telemetry.timeline import Watch
+from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text.served_model import ServedModel
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class DispatchRequest:
     id: str
     prompt: list[int]
     params: SamplingParams
@@ -25,7 +25,7 @@ class Order:
     open_ended: bool = False
     # The reader of the stream adds each choice that it wants no more of, as after a stop string.
     dismissed: set[int] = field(default_factory=set)
-    watch: Watch = field(default_factory=Watch)
+    timeline: Timeline = field(default_factory=Timeline)
 
     def message(self) -> DecodeRequest:
         return DecodeRequest(
@@ -50,7 +50,7 @@ class Backend(Protocol):
     def capacity(self) -> float:
         """It would refuse a request that came while this many of the router's were open."""
 
-    def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
+    def generate(self, dispatch: DispatchRequest) -> AsyncGenerator[DecodeResponse, None]:
         """Any prompt logprobs, and then each choice's tokens, once and in order.
 
         It ends when every choice has finished or been dismissed, or else raises. Nothing comes

@@ -7,19 +7,19 @@ with exactly those that would have followed.
 from splitserve.common.scheduler.draft_counts import summed
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, Route
-from splitserve.router.pipeline.dispatch_request import Order
-from splitserve.router.routing.facts import Job, Profile
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
+from splitserve.router.routing.types import ReplicaProfile, RequestLengths
 
 
-class Journey:
-    def __init__(self, order: Order) -> None:
-        self.order = order
-        self.outputs: dict[int, list[int]] = {index: [] for index in range(order.n)}  # open ones
+class Failover:
+    def __init__(self, dispatch: DispatchRequest) -> None:
+        self.dispatch = dispatch
+        self.outputs: dict[int, list[int]] = {index: [] for index in range(dispatch.n)}  # open ones
         self.failovers = 0
         self.migrations = 0
         self.is_out_of_room = False  # on the present worker, which has less than the first had
         self.numerics: str | None = None  # of the worker that sent the first token
-        self._max_tokens = order.params.max_tokens
+        self._max_tokens = dispatch.params.max_tokens
         self._scores = 0  # passed on
         self._scores_heard = 0  # from the present worker, which starts again from the first
         self._route = Route()
@@ -46,27 +46,27 @@ class Journey:
         return next(iter(self.outputs))
 
     @property
-    def jobs(self) -> list[Job]:
+    def wanted_lengths(self) -> list[RequestLengths]:
         """What the next worker should have room for, and then what will do for a while."""
         generated = max(map(len, self.outputs.values()))
         # One that has all its tokens still needs a worker to say why it ended.
         generated = min(generated, max(0, self._max_tokens - 1))
-        length = len(self.order.prompt) + generated
-        whole, some = Job(length, self._max_tokens - generated), Job(length)
-        if not self.order.open_ended:
+        length = len(self.dispatch.prompt) + generated
+        whole, some = RequestLengths(length, self._max_tokens - generated), RequestLengths(length)
+        if not self.dispatch.open_ended:
             return [whole]
         return [whole, some] if self.has_begun else [some]
 
-    def depart(self, worker: Profile) -> DecodeRequest:
+    def depart(self, worker: ReplicaProfile) -> DecodeRequest:
         """What to ask of the next worker."""
         self._scores_heard, self._earlier = 0, self._route if self.has_begun else None
         self.is_out_of_room = False
-        call = self.order.message()
+        call = self.dispatch.message()
         call.resumed = self.is_resumed
         del call.choices[:]
         call.choices.extend(Choice(index=i, output_token_ids=o) for i, o in self.outputs.items())
         # The default is all that fits, and this worker may have less room than the roomiest.
-        room = min(self._max_tokens, worker.max_length - len(self.order.prompt))
+        room = min(self._max_tokens, worker.max_length - len(self.dispatch.prompt))
         call.sampling.max_tokens = room
         call.sampling.min_tokens = min(call.sampling.min_tokens, room)
         if self.has_begun and room:
@@ -102,7 +102,7 @@ class Journey:
         return True
 
     def take_dismissals(self) -> list[int]:
-        dismissed = [index for index in self.order.dismissed if index in self.outputs]
+        dismissed = [index for index in self.dispatch.dismissed if index in self.outputs]
         for index in dismissed:
             del self.outputs[index]
         return dismissed

@@ -18,12 +18,12 @@ _large = ThreadPoolExecutor(2, "large-request")
 
 
 async def off_the_loop(size: int, work: Callable[[], T]) -> T:
-    lane = _large if size >= LARGE else _ordinary
+    executor = _large if size >= LARGE else _ordinary
     try:
-        return await asyncio.get_running_loop().run_in_executor(lane, work)
+        return await asyncio.get_running_loop().run_in_executor(executor, work)
     finally:
         if size >= _HUGE:
-            lane.submit(return_freed_memory)
+            executor.submit(return_freed_memory)
 
 
 async def parsed(size: int, parse: Callable[[], T]) -> T:

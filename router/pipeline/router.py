@@ -1,6 +1,6 @@
 """The one path that every request takes, whichever API it came by.
 
-It is admitted, checked and tokenised. Each of its prompts becomes an order for the model's
+It is admitted, checked and tokenised. Each of its prompts is dispatched to the model's
 workers, and the tokens that come back are turned into text, thinking and tool calls.
 """
 
@@ -25,13 +25,13 @@ from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.request import Request, size_of
 from splitserve.router.core.settings import RequestLog
 from splitserve.router.grammar.checker import GrammarChecker
-from splitserve.router.pipeline.dispatch_request import Backend, Order
+from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
 from splitserve.router.pipeline.merge import merge
 from splitserve.router.pipeline.parse_queues import off_the_loop
 from splitserve.router.pipeline.preparation import Prepared, prepare
-from splitserve.router.pipeline.transcript import Tally, Transcript
+from splitserve.router.pipeline.transcript import RequestTotals, Transcript
 from splitserve.router.telemetry.monitor import Monitor
-from splitserve.router.telemetry.timeline import Watch
+from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text import prompts
 
 B = TypeVar("B", bound=Backend)
@@ -61,20 +61,23 @@ class Router(Generic[B]):
         raise UnknownModelError(f"model: {model!r:.200} is not served here. Use {names}.")
 
     async def generate(
-        self, request: Request, watch: Watch | None = None
+        self, request: Request, timeline: Timeline | None = None
     ) -> AsyncGenerator[GenerateResponse, None]:
         """Finishes every choice or raises. Closing the generator cancels the work."""
-        watch = watch or Watch()
-        with self.monitor.following(watch, request):
-            tally, fleet = Tally(len(request.prompts) * request.n, watch), self.fleet(request.model)
-            self.monitor.assign(watch, name := fleet.model.name)
+        timeline = timeline or Timeline()
+        with self.monitor.following(timeline, request):
+            totals, fleet = (
+                RequestTotals(len(request.prompts) * request.n, timeline),
+                self.fleet(request.model),
+            )
+            self.monitor.assign(timeline, name := fleet.model.name)
             with self.admitted(), self._place_in(fleet):
-                streams = await self._streams(request, fleet, tally)
+                streams = await self._streams(request, fleet, totals)
                 at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
                 whole = merge(streams, at_once) if at_once > 1 else next(streams)
                 async with aclosing(whole):
                     async for response in whole:
-                        if tally.count(response, request.usage_in_every_message):
+                        if totals.count(response, request.usage_in_every_message):
                             break
                         # While a client lags, its worker may finish and have the place free.
                         self._places_taken[name] -= 1
@@ -140,17 +143,17 @@ class Router(Generic[B]):
             self._places_taken[name] -= 1
 
     async def _streams(
-        self, request: Request, fleet: B, tally: Tally
+        self, request: Request, fleet: B, totals: RequestTotals
     ) -> Iterator[AsyncGenerator[GenerateResponse, None]]:
         """One for each prompt. None is placed before all of them have been checked."""
         deadline = None if request.timeout is None else time.monotonic() + request.timeout
         prepared, grammar = await self._prepare(request, fleet)
-        tally.watch.mark_prepared()
+        totals.timeline.mark_prepared()
 
         def stream(number: int) -> AsyncGenerator[GenerateResponse, None]:
             prompt = prepared.prompts[number]
-            order = Order(
-                f"{tally.request_id}-{number}" if len(prepared.prompts) > 1 else tally.request_id,
+            dispatch = DispatchRequest(
+                f"{totals.request_id}-{number}" if len(prepared.prompts) > 1 else totals.request_id,
                 prompt.tokens,
                 prompt.params,
                 request.n,
@@ -159,10 +162,12 @@ class Router(Generic[B]):
                 request.priority,
                 deadline,
                 open_ended="max_tokens" not in request.sampling,
-                watch=tally.watch,
+                timeline=totals.timeline,
             )
-            transcript = Transcript(request, prepared, number, order, fleet.model.tokenizer, tally)
-            return transcript.follow(fleet.generate(order))
+            transcript = Transcript(
+                request, prepared, number, dispatch, fleet.model.tokenizer, totals
+            )
+            return transcript.follow(fleet.generate(dispatch))
 
         return map(stream, range(len(prepared.prompts)))
 

@@ -9,9 +9,9 @@ from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, TokenLogprobs
 from splitserve.router.core.request import Request
 from splitserve.router.pipeline.choice import Choice
-from splitserve.router.pipeline.dispatch_request import Order
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.pipeline.preparation import Prepared
-from splitserve.router.telemetry.timeline import Watch
+from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text.tokenizer import Tokenizer
 
 # These keep a message far below the 4 MiB that a gRPC client accepts, and quick to convert.
@@ -19,13 +19,13 @@ _TOKENS_PER_MESSAGE = 64
 _CHARACTERS_PER_MESSAGE = 2**16
 
 
-class Tally:
+class RequestTotals:
     """What belongs to a request as a whole."""
 
-    def __init__(self, choices: int, watch: Watch) -> None:
-        self.watch = watch
-        self.request_id = watch.id
-        self.usage = watch.usage
+    def __init__(self, choices: int, timeline: Timeline) -> None:
+        self.timeline = timeline
+        self.request_id = timeline.id
+        self.usage = timeline.usage
         self.route = Route()
         self._unfinished = choices
 
@@ -34,13 +34,13 @@ class Tally:
         response.request_id = self.request_id
         self.usage.completion_tokens += len(response.token_ids)
         self._unfinished -= bool(response.finish_reason)
-        self.watch.see(response)
+        self.timeline.see(response)
         if with_usage or not self._unfinished:
             response.usage.CopyFrom(self.usage)
         if not self._unfinished:
             response.route.CopyFrom(self.route)
-            response.route.timings.first_token_ms = 1000 * (self.watch.first_token or 0)
-            response.route.timings.total_ms = 1000 * self.watch.elapsed
+            response.route.timings.first_token_ms = 1000 * (self.timeline.first_token or 0)
+            response.route.timings.total_ms = 1000 * self.timeline.elapsed
         return not self._unfinished
 
 
@@ -52,22 +52,22 @@ class Transcript:
         request: Request,
         prepared: Prepared,
         number: int,
-        order: Order,
+        dispatch: DispatchRequest,
         tokenizer: Tokenizer,
-        tally: Tally,
+        totals: RequestTotals,
     ) -> None:
-        self._order = order
-        self._tally = tally
-        self._indexes = range(number * order.n, (number + 1) * order.n)
+        self._dispatch = dispatch
+        self._totals = totals
+        self._indexes = range(number * dispatch.n, (number + 1) * dispatch.n)
         self._open = {
-            choice: Choice(index, request, order.params, prepared, tokenizer)
+            choice: Choice(index, request, dispatch.params, prepared, tokenizer)
             for choice, index in enumerate(self._indexes)
         }
         self._echo = prepared.prompts[number].text if request.echo else None
         self._offsets = prepared.prompts[number].offsets
         asked = request.sampling
         self._scored = "prompt_logprobs" in asked or (request.echo and "logprobs" in asked)
-        self._has_logprobs = order.params.logprobs is not None
+        self._has_logprobs = dispatch.params.logprobs is not None
         self._prompt_sent = 0
         self._begun = False
         self._route = Route()
@@ -75,7 +75,7 @@ class Transcript:
     async def follow(
         self, stream: AsyncGenerator[DecodeResponse, None]
     ) -> AsyncGenerator[GenerateResponse, None]:
-        self._tally.usage.prompt_tokens += len(self._order.prompt)
+        self._totals.usage.prompt_tokens += len(self._dispatch.prompt)
         async with aclosing(stream):
             async for decoded in stream:
                 for count, response in enumerate(self._extend(decoded)):
@@ -88,13 +88,13 @@ class Transcript:
             else:
                 raise RequestError("the generation ended before its choices had finished")
         computed = self._route.computed_prompt_tokens
-        self._tally.usage.cached_tokens += max(0, len(self._order.prompt) - computed)
-        self._tally.route = self._route
+        self._totals.usage.cached_tokens += max(0, len(self._dispatch.prompt) - computed)
+        self._totals.route = self._route
         yield response
 
     def _extend(self, decoded: DecodeResponse) -> Iterator[GenerateResponse]:
         if decoded.HasField("route"):
-            self._route = self._tally.watch.routes[self._order.id] = decoded.route
+            self._route = self._totals.timeline.routes[self._dispatch.id] = decoded.route
         if not self._begun:
             self._begun = True
             yield from self._begin()
@@ -112,7 +112,7 @@ class Transcript:
             if response.finish_reason:
                 del self._open[decoded.choice]
                 if not decoded.finish_reason:
-                    self._order.dismissed.add(decoded.choice)
+                    self._dispatch.dismissed.add(decoded.choice)
                 yield response
                 return
             yield response
@@ -125,13 +125,13 @@ class Transcript:
         if self._scored:
             yield from self._prompt_part(1, [TokenLogprobs()])  # nothing predicts the first token
         elif self._echo is not None:
-            yield from self._prompt_part(len(self._order.prompt), [])
+            yield from self._prompt_part(len(self._dispatch.prompt), [])
 
     def _prompt_part(
         self, count: int, logprobs: Sequence[TokenLogprobs]
     ) -> Iterator[GenerateResponse]:
         new = slice(self._prompt_sent, self._prompt_sent + count)
-        tokens, offsets = self._order.prompt[new], self._offsets[new]
+        tokens, offsets = self._dispatch.prompt[new], self._offsets[new]
         self._prompt_sent += count
         for start in range(0, count, _TOKENS_PER_MESSAGE):
             part = slice(start, start + _TOKENS_PER_MESSAGE)

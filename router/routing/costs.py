@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from splitserve.router.routing.facts import Candidate, Job, Profile, Speed
+from splitserve.router.routing.types import Candidate, ReplicaProfile, RequestLengths, Speed
 
 # What it takes to open and confirm a lease, however little is read.
 LEASE_SECONDS = 0.002
@@ -16,7 +16,7 @@ _TYPICAL_REPLY_TOKENS = 256
 _CONTEXT_PER_TOKEN = 1000
 
 
-def pooled_speeds(workers: Sequence[tuple[Profile, Speed]]) -> list[Speed]:
+def pooled_speeds(workers: Sequence[tuple[ReplicaProfile, Speed]]) -> list[Speed]:
     """Gives workers of one role and numerics class the median of their measurements.
 
     By its own figure, a worker that was slow once would get no work with which to correct it.
@@ -50,8 +50,8 @@ def reading(reader: Candidate, owner: Candidate, tokens: int) -> float:
     return size / reader.speed.read_bytes
 
 
-def sharing_steps(worker: Candidate, job: Job) -> float:
+def sharing_steps(worker: Candidate, lengths: RequestLengths) -> float:
     """What a decode worker's other requests add to the steps of this one."""
-    steps = min(job.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)
+    steps = min(lengths.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)
     others = worker.load.requests + worker.load.active_tokens / _CONTEXT_PER_TOKEN
     return others * computing(worker, steps)

@@ -4,21 +4,29 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from splitserve.router.routing.facts import Candidate, Choice, Job, Load, Profile, Rules, Speed
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.index import Claim, IndexedCache, PrefixIndex
 from splitserve.router.routing.policy import FAIR_SHARE, choose
+from splitserve.router.routing.types import (
+    Candidate,
+    Load,
+    ReplicaProfile,
+    RequestLengths,
+    RoutingDecision,
+    RoutingRules,
+    Speed,
+)
 
 # Computed blocks that no event has confirmed by then were not kept.
 CLAIM_SECONDS = 2
 
 
 @dataclass(slots=True, eq=False)
-class Member:
+class ReplicaState:
     """One life of one replica."""
 
     name: str
-    profile: Profile
+    profile: ReplicaProfile
     cache: IndexedCache
     speed: Speed = field(default_factory=Speed)
     ours: Load = field(default_factory=Load)
@@ -46,43 +54,47 @@ class Member:
 
 
 class Dispatcher:
-    def __init__(self, rules: Rules, first_turn: int = 0) -> None:
+    def __init__(self, rules: RoutingRules, first_turn: int = 0) -> None:
         self.rules = rules
         self.index = PrefixIndex()
         self._turn = first_turn
         self._expiring: deque[tuple[float, IndexedCache, Claim]] = deque()
 
-    def join(self, name: str, profile: Profile) -> Member:
-        return Member(name, profile, self.index.open(profile.block_size, profile.state_bytes > 0))
+    def join(self, name: str, profile: ReplicaProfile) -> ReplicaState:
+        return ReplicaState(
+            name, profile, self.index.open(profile.block_size, profile.state_bytes > 0)
+        )
 
-    def leave(self, member: Member) -> None:
-        self.index.close(member.cache)
+    def leave(self, replica: ReplicaState) -> None:
+        self.index.close(replica.cache)
 
     def dispatch(
         self,
-        job: Job,
+        lengths: RequestLengths,
         prompt: BlockHashes,
-        members: Sequence[Member],
+        replicas: Sequence[ReplicaState],
         now: float,
-        rules: Rules | None = None,
-    ) -> "Ticket | None":
-        """The request counts from this moment until its ticket is closed."""
+        rules: RoutingRules | None = None,
+    ) -> "Reservation | None":
+        """The request counts from this moment until its reservation is closed."""
         self._expire_claims(now)
-        hits = self.index.look_up(prompt, [member.cache for member in members])
+        hits = self.index.look_up(prompt, [replica.cache for replica in replicas])
         candidates = {
             Candidate(m.name, m.profile, m.speed, m.ours.plus(m.others), hit, m.recent): m
-            for m, hit in zip(members, hits, strict=True)
+            for m, hit in zip(replicas, hits, strict=True)
         }
-        if (choice := choose(job, list(candidates), rules or self.rules, self._turn)) is None:
+        if (decision := choose(lengths, list(candidates), rules or self.rules, self._turn)) is None:
             return None
         self._turn += 1
-        computer = candidates[choice.computer]
-        pool = [member for member in members if member.profile.role == computer.profile.role]
+        prompt_worker = candidates[decision.prompt_worker]
+        pool = [
+            replica for replica in replicas if replica.profile.role == prompt_worker.profile.role
+        ]
         kept = 1 - 1 / (FAIR_SHARE * len(pool))
-        for member in pool:
-            member.recent *= kept
-        computer.recent += 1
-        return Ticket(self, choice, candidates[choice.decode], computer, prompt)
+        for replica in pool:
+            replica.recent *= kept
+        prompt_worker.recent += 1
+        return Reservation(self, decision, candidates[decision.decode], prompt_worker, prompt)
 
     def presume(self, cache: IndexedCache, claim: Claim, now: float) -> None:
         """The claim's blocks have been computed, and their events are on the way."""
@@ -97,33 +109,36 @@ class Dispatcher:
             cache.claims.discard(claim)
 
 
-class Ticket:
+class Reservation:
     """A request's part in its workers' load and caches. Closing it takes back all of its load."""
 
     def __init__(
         self,
         dispatcher: Dispatcher,
-        choice: Choice,
-        decode: Member,
-        computer: Member,
+        decision: RoutingDecision,
+        decode: ReplicaState,
+        prompt_worker: ReplicaState,
         blocks: BlockHashes,
     ) -> None:
-        self.choice = choice
+        self.decision = decision
         self.decode = decode
         self._dispatcher = dispatcher
         self._blocks = blocks
-        self._computer = computer
+        self._prompt_worker = prompt_worker
         # Pages that passed through a narrower dtype stay out of a cache.
-        self._decode_keeps = computer.profile.precision >= decode.profile.precision
+        self._decode_keeps = prompt_worker.profile.precision >= decode.profile.precision
 
         length = blocks.prompt_length
-        cached = max(choice.computer.hit.expected, choice.lender.hit.usable if choice.lender else 0)
-        handed_off = computer is not decode
+        cached = max(
+            decision.prompt_worker.hit.expected,
+            decision.lender.hit.usable if decision.lender else 0,
+        )
+        handed_off = prompt_worker is not decode
         self._prefill_load = Load(int(handed_off), length - cached, length * handed_off)
-        computer.charge(self._prefill_load)
+        prompt_worker.charge(self._prefill_load)
         decode.charge(Load(requests=1, active_tokens=length))
-        keepers = {computer, decode} if self._decode_keeps else {computer}
-        self._claims = {member.cache: self._claim(member) for member in keepers}
+        keepers = {prompt_worker, decode} if self._decode_keeps else {prompt_worker}
+        self._claims = {replica.cache: self._claim(replica) for replica in keepers}
 
     @property
     def has_begun(self) -> bool:
@@ -148,9 +163,9 @@ class Ticket:
         self._end_prefill()
         self.decode.charge(Load(requests=1, active_tokens=len(self._blocks.tokens)), -1)
 
-    def _claim(self, member: Member) -> Claim:
-        return member.cache.claim(self._blocks.reusable(member.profile.block_size))
+    def _claim(self, replica: ReplicaState) -> Claim:
+        return replica.cache.claim(self._blocks.reusable(replica.profile.block_size))
 
     def _end_prefill(self) -> None:
-        self._computer.charge(self._prefill_load, -1)
+        self._prompt_worker.charge(self._prefill_load, -1)
         self._prefill_load, self._claims = Load(), {}

@@ -8,8 +8,8 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from splitserve.router.routing.facts import Hit
 from splitserve.router.routing.hashes import BlockHashes
+from splitserve.router.routing.types import Hit
 
 Holders = dict[int, int]
 

@@ -17,7 +17,7 @@ from splitserve.router.routing.index import IndexedCache
 _BATCHES = msgspec.msgpack.Decoder(Batch)
 
 
-class Mirror:
+class CacheMirror:
     def __init__(self, cache: IndexedCache) -> None:
         self.cache = cache
         self.needs_snapshot = True

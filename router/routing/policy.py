@@ -6,7 +6,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from splitserve.router.routing import costs
-from splitserve.router.routing.facts import Candidate, Choice, Job, Profile, Rules
+from splitserve.router.routing.types import (
+    Candidate,
+    ReplicaProfile,
+    RequestLengths,
+    RoutingDecision,
+    RoutingRules,
+)
 
 # In a pool that shares its work evenly, each worker's `recent` settles at this.
 FAIR_SHARE = 8
@@ -15,37 +21,45 @@ _LONGEST_LEAD = 6
 _NEAR_ENOUGH = 1.05
 
 
-def choose(job: Job, workers: Sequence[Candidate], rules: Rules, turn: int) -> Choice | None:
+def choose(
+    lengths: RequestLengths, workers: Sequence[Candidate], rules: RoutingRules, turn: int
+) -> RoutingDecision | None:
     """None if no decode worker has room for a request of that length.
 
     The workers hold one model. `turn` counts requests, and seeds the random policy.
     """
-    decoders = [worker for worker in workers if worker.profile.can_generate(job)]
+    decoders = [worker for worker in workers if worker.profile.can_generate(lengths)]
     if not decoders:
         return None
     decoders = _not_full(decoders)
     prefillers = [
         w
         for w in (workers if rules.disagg != "never" else ())
-        if w.profile.role == "prefill" and job.prompt_tokens < w.profile.max_length
+        if w.profile.role == "prefill" and lengths.prompt_tokens < w.profile.max_length
     ]
     if rules.policy == "kv":
-        return _with_spare(_ByCost(job, workers, prefillers, rules).choose(decoders), prefillers)
+        return _with_spare(
+            _ByCost(lengths, workers, prefillers, rules).choose(decoders), prefillers
+        )
     decode = _blindly(decoders, rules, turn)
     partners = _not_full([w for w in prefillers if w.profile.speaks_with(decode.profile)])
-    choice = Choice(decode, _blindly(partners, rules, turn) if partners else None)
-    return _with_spare(choice, prefillers)
+    decision = RoutingDecision(decode, _blindly(partners, rules, turn) if partners else None)
+    return _with_spare(decision, prefillers)
 
 
-def _with_spare(choice: Choice, prefillers: list[Candidate]) -> Choice:
-    if (first := choice.prefill) is None:
-        return choice
+def _with_spare(decision: RoutingDecision, prefillers: list[Candidate]) -> RoutingDecision:
+    if (first := decision.prefill) is None:
+        return decision
     spare = min(
-        (w for w in prefillers if w is not first and w.profile.speaks_with(choice.decode.profile)),
+        (
+            w
+            for w in prefillers
+            if w is not first and w.profile.speaks_with(decision.decode.profile)
+        ),
         key=lambda w: (w.profile.numerics != first.profile.numerics, w.load.queued_tokens),
         default=None,
     )
-    return replace(choice, spare=spare)
+    return replace(decision, spare=spare)
 
 
 def _not_full(pool: list[Candidate]) -> list[Candidate]:
@@ -53,7 +67,7 @@ def _not_full(pool: list[Candidate]) -> list[Candidate]:
     return [w for w in pool if w.load.requests < w.profile.max_requests] or pool
 
 
-def _blindly(pool: list[Candidate], rules: Rules, turn: int) -> Candidate:
+def _blindly(pool: list[Candidate], rules: RoutingRules, turn: int) -> Candidate:
     if rules.policy == "least-loaded":
         return min(pool, key=lambda worker: worker.load.requests)
     if rules.policy == "round-robin":
@@ -73,16 +87,20 @@ class _ByCost:
     """Partners are found once for each kind of worker, so the work is linear in the fleet."""
 
     def __init__(
-        self, job: Job, workers: Sequence[Candidate], prefillers: list[Candidate], rules: Rules
+        self,
+        lengths: RequestLengths,
+        workers: Sequence[Candidate],
+        prefillers: list[Candidate],
+        rules: RoutingRules,
     ) -> None:
-        self._job = job
+        self._job = lengths
         self._rules = rules
         self._holders = [worker for worker in workers if worker.hit.usable]
         self._lenders: dict[object, Candidate | None] = {}
         self._partners: dict[object, _Offer | None] = {}
         self._prefill_offers = {worker: self._prefill_offer(worker) for worker in prefillers}
 
-    def choose(self, decoders: list[Candidate]) -> Choice:
+    def choose(self, decoders: list[Candidate]) -> RoutingDecision:
         decoders = [worker for worker in decoders if self._has_blocks(worker)] or decoders
         plans = {worker: self._plan(worker) for worker in decoders}
         offers = [
@@ -99,26 +117,28 @@ class _ByCost:
         missing = self._job.prompt_tokens - worker.hit.stored
         return worker.load.active_tokens + missing <= worker.profile.pool_tokens
 
-    def _plan(self, decode: Candidate) -> tuple[float, Choice]:
+    def _plan(self, decode: Candidate) -> tuple[float, RoutingDecision]:
         """The best way to get the prompt to this decode worker."""
         local, remote = self._offer(decode, decode.hit.expected), self._partner(decode.profile)
         if remote is None:
-            return local.seconds, Choice(decode, lender=local.lender)
+            return local.seconds, RoutingDecision(decode, lender=local.lender)
         if self._rules.disagg == "auto":
             # A prompt that is still on its way would be computed a second time.
             local = self._offer(decode, decode.hit.usable)
             uncached = self._job.prompt_tokens - decode.hit.usable
             if decode.hit.usable and uncached <= decode.profile.block_size:
-                return local.seconds, Choice(decode, remote.worker, prefill_on_standby=True)
+                return local.seconds, RoutingDecision(
+                    decode, remote.worker, prefill_on_standby=True
+                )
             # A local prefill holds up every stream on the worker for as long as it takes.
             disruption = local.seconds * (1 + decode.load.requests)
             if costs.queueing(remote.worker) > disruption:
-                return disruption, Choice(decode, lender=local.lender)
+                return disruption, RoutingDecision(decode, lender=local.lender)
         handoff = costs.reading(decode, remote.worker, self._job.prompt_tokens - decode.hit.stored)
         seconds = remote.seconds + costs.LEASE_SECONDS + handoff
-        return seconds, Choice(decode, remote.worker, lender=remote.lender)
+        return seconds, RoutingDecision(decode, remote.worker, lender=remote.lender)
 
-    def _partner(self, decode: Profile) -> _Offer | None:
+    def _partner(self, decode: ReplicaProfile) -> _Offer | None:
         kind = decode.versions, decode.numerics
         if kind not in self._partners:
             able = _not_full([w for w in self._prefill_offers if w.profile.speaks_with(decode)])
@@ -173,7 +193,7 @@ def _least_seconds(offers: list[_Offer]) -> float:
     return min(offer.seconds for offer in offers)
 
 
-def _cheapest_within_its_share(offers: list[_Offer], job: Job) -> _Offer:
+def _cheapest_within_its_share(offers: list[_Offer], lengths: RequestLengths) -> _Offer:
     """By cost alone, a prefix that all prompts share would draw them all to one worker's cache."""
 
     def rank(offer: _Offer) -> tuple[float, float]:
@@ -181,7 +201,7 @@ def _cheapest_within_its_share(offers: list[_Offer], job: Job) -> _Offer:
 
     best = min(offers, key=rank)
     favourite = best.worker
-    longest_wait = costs.queueing(favourite) + costs.computing(favourite, job.prompt_tokens)
+    longest_wait = costs.queueing(favourite) + costs.computing(favourite, lengths.prompt_tokens)
     neglected = [
         offer
         for offer in offers

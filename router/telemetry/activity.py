@@ -6,7 +6,7 @@ from typing import Literal, Self
 from pydantic import BaseModel, ConfigDict
 
 from splitserve.protos.v1.inference_pb2 import Route
-from splitserve.router.telemetry.timeline import Watch
+from splitserve.router.telemetry.timeline import Timeline
 
 Outcome = Literal["running", "ok", "cancelled", "rejected", "timeout", "failed"]
 
@@ -51,33 +51,35 @@ class RequestSummary(_Shape):
     total_ms: float
 
     @classmethod
-    def of(cls, watch: Watch, outcome: Outcome = "running", reason: str | None = None) -> Self:
+    def of(
+        cls, timeline: Timeline, outcome: Outcome = "running", reason: str | None = None
+    ) -> Self:
         """For a batch, the workers and their transfer are those of the first prompt to answer."""
-        route = next(iter(watch.routes.values()), None) or Route()
-        cached = watch.usage.cached_tokens  # which counts a prompt only once it has finished
-        if outcome != "ok" and len(watch.routes) == 1:
-            cached = max(0, watch.usage.prompt_tokens - route.computed_prompt_tokens)
+        route = next(iter(timeline.routes.values()), None) or Route()
+        cached = timeline.usage.cached_tokens  # which counts a prompt only once it has finished
+        if outcome != "ok" and len(timeline.routes) == 1:
+            cached = max(0, timeline.usage.prompt_tokens - route.computed_prompt_tokens)
         return cls(
-            id=watch.id,
-            trace_id=watch.span.trace_id,
-            api=watch.api,
-            model=watch.model,
-            received_at=watch.received_at,
+            id=timeline.id,
+            trace_id=timeline.span.trace_id,
+            api=timeline.api,
+            model=timeline.model,
+            received_at=timeline.received_at,
             outcome=outcome,
             reason=reason,
-            prompt_tokens=watch.usage.prompt_tokens,
+            prompt_tokens=timeline.usage.prompt_tokens,
             cached_tokens=cached,
-            completion_tokens=watch.usage.completion_tokens,
+            completion_tokens=timeline.usage.completion_tokens,
             prefill_worker=route.prefill_worker or None,
-            decode_worker=route.decode_worker or watch.decode_worker,
+            decode_worker=route.decode_worker or timeline.decode_worker,
             transport=route.transport or None,
             transferred_bytes=route.transferred_bytes,
             transfer_ms=round(route.timings.transfer_ms, 2),
             preemptions=route.preemptions,
-            moves=[RequestMove(kind=k, at_ms=_ms(at), worker=w) for k, at, w in watch.moves],
-            stages_ms={stage: _ms(seconds) for stage, seconds in watch.stages.items()},
-            first_token_ms=None if watch.first_token is None else _ms(watch.first_token),
-            total_ms=_ms(watch.elapsed),
+            moves=[RequestMove(kind=k, at_ms=_ms(at), worker=w) for k, at, w in timeline.moves],
+            stages_ms={stage: _ms(seconds) for stage, seconds in timeline.stages.items()},
+            first_token_ms=None if timeline.first_token is None else _ms(timeline.first_token),
+            total_ms=_ms(timeline.elapsed),
         )
 
 

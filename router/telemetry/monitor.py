@@ -23,8 +23,8 @@ from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.request import Prompt, Request
 from splitserve.router.core.settings import RequestLog
 from splitserve.router.telemetry.activity import Activity, Outcome, RequestSummary, transfers_of
-from splitserve.router.telemetry.meters import Endings, Meters, ModelMeters
-from splitserve.router.telemetry.timeline import Watch
+from splitserve.router.telemetry.metrics import ModelMetrics, OutcomeCounters, RouterMetrics
+from splitserve.router.telemetry.timeline import Timeline
 
 logger = logging.getLogger(__name__)
 
@@ -41,74 +41,74 @@ _REJECTIONS = {
 
 class Monitor:
     def __init__(self, models: Iterable[str], log: RequestLog) -> None:
-        self.meters = meters = Meters()
-        self._models = {model: ModelMeters(meters, model) for model in models}
+        self.metrics = metrics = RouterMetrics()
+        self._models = {model: ModelMetrics(metrics, model) for model in models}
         # A name that a client made up must not become a label.
-        self._endings = {model: Endings(meters, model) for model in ("", *self._models)}
+        self._outcomes = {model: OutcomeCounters(metrics, model) for model in ("", *self._models)}
         self._log = log
-        self._open: dict[str, Watch] = {}
+        self._open: dict[str, Timeline] = {}
         self._ended = deque[RequestSummary](maxlen=_REMEMBERED)
 
     @contextmanager
-    def reading(self, api: str, caller: Carrier) -> Iterator[Watch]:
+    def reading(self, api: str, caller: Carrier) -> Iterator[Timeline]:
         """For an API, while it reads a request. If that goes well, `following` takes over."""
-        watch = Watch(api, caller)
+        timeline = Timeline(api, caller)
         try:
-            yield watch
+            yield timeline
         except BaseException as error:
-            self._end(watch, error)
+            self._end(timeline, error)
             raise
 
     @contextmanager
-    def following(self, watch: Watch, request: Request) -> Iterator[None]:
-        self._open[watch.id] = watch
+    def following(self, timeline: Timeline, request: Request) -> Iterator[None]:
+        self._open[timeline.id] = timeline
         try:
             yield
         except BaseException as error:
-            self._end(watch, error, request)
+            self._end(timeline, error, request)
             raise
-        self._end(watch, None, request)
+        self._end(timeline, None, request)
 
-    def assign(self, watch: Watch, model: str) -> None:
-        watch.model, watch.meters = model, self._models[model]
-        watch.meters.open.inc()
+    def assign(self, timeline: Timeline, model: str) -> None:
+        timeline.model, timeline.metrics = model, self._models[model]
+        timeline.metrics.open.inc()
 
     def activity(self, wanted: str = "") -> Activity:
         """`wanted` is a request's id, as any of its forms has it, or a trace's."""
-        every: Iterable[Watch | RequestSummary] = chain(self._open.values(), self._ended)
+        every: Iterable[Timeline | RequestSummary] = chain(self._open.values(), self._ended)
         if wanted:
             every = (one for one in every if one.id in wanted or _trace_id(one) == wanted)
         newest = heapq.nlargest(_LISTED, every, attrgetter("received_at"))
-        requests = [RequestSummary.of(one) if isinstance(one, Watch) else one for one in newest]
+        requests = [RequestSummary.of(one) if isinstance(one, Timeline) else one for one in newest]
         return Activity(requests=requests, transfers=transfers_of(self._ended))
 
     def _end(
-        self, watch: Watch, error: BaseException | None, request: Request | None = None
+        self, timeline: Timeline, error: BaseException | None, request: Request | None = None
     ) -> None:
-        self._open.pop(watch.id, None)
-        watch.mark_prepared()
-        outcome, reason = _judge(error, has_begun=watch.first_token is not None)
-        self._ended.append(summary := RequestSummary.of(watch, outcome, reason))
-        self._count(watch, summary)
-        if watch.span.trace_id:
-            watch.span.set(_attributes(summary))
+        self._open.pop(timeline.id, None)
+        timeline.mark_prepared()
+        outcome, reason = _judge(error, has_begun=timeline.first_token is not None)
+        self._ended.append(summary := RequestSummary.of(timeline, outcome, reason))
+        self._count(timeline, summary)
+        if timeline.span.trace_id:
+            timeline.span.set(_attributes(summary))
             if outcome not in ("ok", "cancelled"):
-                watch.span.fail(reason or outcome)
-            watch.span.end()
-        if self._log != "troubled" or outcome in ("failed", "timeout") or watch.moves:
+                timeline.span.fail(reason or outcome)
+            timeline.span.end()
+        if self._log != "troubled" or outcome in ("failed", "timeout") or timeline.moves:
             self._write(summary, request)
 
-    def _count(self, watch: Watch, summary: RequestSummary) -> None:
-        endings = self._endings[watch.model]
-        endings.requests[summary.outcome].inc()
+    def _count(self, timeline: Timeline, summary: RequestSummary) -> None:
+        outcomes = self._outcomes[timeline.model]
+        outcomes.requests[summary.outcome].inc()
         if summary.outcome == "rejected" and summary.reason:
-            endings.rejections[summary.reason].inc()
-        if meters := watch.meters:
-            meters.open.dec()
+            outcomes.rejections[summary.reason].inc()
+        if metrics := timeline.metrics:
+            metrics.open.dec()
             if summary.outcome == "ok":
-                meters.prompt_tokens.inc(summary.prompt_tokens)
-                meters.cached_tokens.inc(summary.cached_tokens)
-                meters.durations.observe(summary.total_ms / 1000)
+                metrics.prompt_tokens.inc(summary.prompt_tokens)
+                metrics.cached_tokens.inc(summary.cached_tokens)
+                metrics.durations.observe(summary.total_ms / 1000)
 
     def _write(self, summary: RequestSummary, request: Request | None) -> None:
         fields = {"request_id": summary.id} | summary.model_dump(exclude={"id", "received_at"})
@@ -133,8 +133,8 @@ def _judge(error: BaseException | None, has_begun: bool) -> tuple[Outcome, str |
     return "failed", str(error) if is_safe else kind or type(error).__name__
 
 
-def _trace_id(request: Watch | RequestSummary) -> str | None:
-    return request.span.trace_id if isinstance(request, Watch) else request.trace_id
+def _trace_id(request: Timeline | RequestSummary) -> str | None:
+    return request.span.trace_id if isinstance(request, Timeline) else request.trace_id
 
 
 def _attributes(summary: RequestSummary) -> Attributes:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from splitserve.common.telemetry.tracing import Carrier, TraceSpan, join_trace
 from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, Timings, Usage
-from splitserve.router.telemetry.meters import ModelMeters
+from splitserve.router.telemetry.metrics import ModelMetrics
 
 _MOST_MOVES = 16
 
@@ -18,7 +18,7 @@ class Move(NamedTuple):
     worker: str  # that it left
 
 
-class Watch:
+class Timeline:
     """Times are in seconds since the receipt."""
 
     def __init__(self, api: str = "python", caller: Carrier | None = None) -> None:
@@ -26,10 +26,10 @@ class Watch:
         self.api = api
         self.received_at = time.time()
         self.model = ""
-        self.meters: ModelMeters | None = None
+        self.metrics: ModelMetrics | None = None
         self.usage = Usage()
         self.decode_worker: str | None = None  # known before any route is
-        self.routes: dict[str, Route] = {}  # by order, with that of the first token first
+        self.routes: dict[str, Route] = {}  # by prompt, with that of the first token first
         self.moves = deque[Move](maxlen=_MOST_MOVES)
         self.first_token: float | None = None
         self.stages: dict[str, float] = {}  # that add up to `first_token`
@@ -55,29 +55,29 @@ class Watch:
 
     def moved(self, kind: Literal["failover", "migration"], worker: str) -> None:
         self.moves.append(Move(kind, self.elapsed, worker))
-        if self.meters:
-            self.meters.moves[kind].inc()
+        if self.metrics:
+            self.metrics.moves[kind].inc()
 
     def see(self, response: GenerateResponse) -> None:
         """Runs for every token."""
-        count, meters = len(response.token_ids), self.meters
-        if meters is None or not (count or response.finish_reason):
+        count, metrics = len(response.token_ids), self.metrics
+        if metrics is None or not (count or response.finish_reason):
             return
         now = time.perf_counter() - self._started
         if self.first_token is None:
-            self._mark_first_token(now, meters)
+            self._mark_first_token(now, metrics)
         if count:
-            meters.generated_tokens.inc(count)
+            metrics.generated_tokens.inc(count)
             if (before := self._last_heard.get(response.index)) is not None:
-                meters.gaps.observe(now - before)
+                metrics.gaps.observe(now - before)
             self._last_heard[response.index] = now
 
-    def _mark_first_token(self, now: float, meters: ModelMeters) -> None:
+    def _mark_first_token(self, now: float, metrics: ModelMetrics) -> None:
         timings = next(iter(self.routes.values()), Route()).timings
         self.first_token, self.stages = now, split(now, self.stages["prepare"], timings)
-        meters.first_token.observe(now)
+        metrics.first_token.observe(now)
         for stage, seconds in self.stages.items():
-            meters.stages[stage].observe(seconds)
+            metrics.stages[stage].observe(seconds)
 
 
 def split(first_token: float, prepared: float, timings: Timings) -> dict[str, float]:

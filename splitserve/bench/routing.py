@@ -31,7 +31,7 @@ from splitserve.figures import table
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from splitserve.router.core.settings import RouterSettings
-from splitserve.router.routing.facts import Policy
+from splitserve.router.routing.types import Policy
 from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
 
 logger = logging.getLogger(__name__)

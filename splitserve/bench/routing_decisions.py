@@ -16,10 +16,16 @@ from splitserve.common.cache.events import Batch, BlockStored
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.figures import spread, table
-from splitserve.router.routing.dispatcher import Dispatcher, Member
-from splitserve.router.routing.facts import Job, Load, Profile, Rules, Speed
+from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState
 from splitserve.router.routing.hashes import BlockHashes
-from splitserve.router.routing.mirror import Mirror
+from splitserve.router.routing.mirror import CacheMirror
+from splitserve.router.routing.types import (
+    Load,
+    ReplicaProfile,
+    RequestLengths,
+    RoutingRules,
+    Speed,
+)
 from splitserve.router.text.tokenizer import Tokenizer
 
 _BLOCK_SIZE = 16
@@ -75,10 +81,10 @@ def _text_of(tokenizer: Tokenizer, tokens: int) -> str:
 
 class _SimulatedFleet:
     def __init__(self, workers: int, max_length: int) -> None:
-        self.dispatcher = Dispatcher(Rules())
+        self.dispatcher = Dispatcher(RoutingRules())
         self._random = random.Random(0)
-        self._members = [self._join(number, max_length) for number in range(workers)]
-        self.mirrors = [Mirror(member.cache) for member in self._members]
+        self._replicas = [self._join(number, max_length) for number in range(workers)]
+        self.mirrors = [CacheMirror(replica.cache) for replica in self._replicas]
         for mirror in self.mirrors:
             mirror.restore(0, (), ())
 
@@ -90,20 +96,24 @@ class _SimulatedFleet:
 
     def keep_busy(self, prompt: list[int]) -> None:
         """With requests that start as the prompt does, and whose tickets stay open."""
-        for number in range(_PROMPTS_IN_FLIGHT_PER_WORKER * len(self._members)):
+        for number in range(_PROMPTS_IN_FLIGHT_PER_WORKER * len(self._replicas)):
             other = prompt[: 2 * _BLOCK_SIZE] + [number] * 20 * _BLOCK_SIZE
             blocks = BlockHashes(other[: len(prompt)], CacheNamespace(_FINGERPRINT))
-            self.dispatcher.dispatch(Job(blocks.prompt_length), blocks, self._members, now=0)
+            self.dispatcher.dispatch(
+                RequestLengths(blocks.prompt_length), blocks, self._replicas, now=0
+            )
 
     def decide(self, prompt: list[int]) -> None:
         """All that routing does for a request: hashing, the look-up, the choice and the books."""
         blocks = BlockHashes(prompt, CacheNamespace(_FINGERPRINT))
-        ticket = self.dispatcher.dispatch(Job(len(prompt)), blocks, self._members, now=0)
-        assert ticket is not None
-        ticket.close(now=0)
+        reservation = self.dispatcher.dispatch(
+            RequestLengths(len(prompt)), blocks, self._replicas, now=0
+        )
+        assert reservation is not None
+        reservation.close(now=0)
 
-    def _join(self, number: int, max_length: int) -> Member:
-        profile = Profile(
+    def _join(self, number: int, max_length: int) -> ReplicaState:
+        profile = ReplicaProfile(
             role="decode" if number % 2 else "prefill",
             block_size=_BLOCK_SIZE,
             max_length=max_length,
@@ -111,12 +121,12 @@ class _SimulatedFleet:
             max_requests=1024,
             token_bytes=23_040,
         )
-        member = self.dispatcher.join(f"worker-{number}", profile)
-        member.speed = Speed(prompt_tokens=1000, read_bytes=1e9)
-        member.report(Load(*(self._random.randrange(most) for most in (32, 4000, max_length))))
-        return member
+        replica = self.dispatcher.join(f"worker-{number}", profile)
+        replica.speed = Speed(prompt_tokens=1000, read_bytes=1e9)
+        replica.report(Load(*(self._random.randrange(most) for most in (32, 4000, max_length))))
+        return replica
 
 
-def _store(mirror: Mirror, hashes: list[int]) -> None:
+def _store(mirror: CacheMirror, hashes: list[int]) -> None:
     batch = Batch(0, [BlockStored(hashes, None, [], _BLOCK_SIZE)])
     mirror.receive(mirror.next_event, [msgspec.msgpack.encode(batch)])

@@ -8,7 +8,7 @@ from splitserve.common.sampling.params import Limits
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.service import DecodeService
 from splitserve.protos.v1.decode_pb2 import DecodeResponse, SteerRequest
-from splitserve.router.pipeline.dispatch_request import Order
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.text.served_model import ServedModel
 
 
@@ -24,9 +24,9 @@ class LocalBackend:
     def capacity(self) -> float:
         return math.inf  # the scheduler is at hand, and refuses for itself
 
-    async def generate(self, order: Order) -> AsyncGenerator[DecodeResponse, None]:
-        request, steered = order.message(), set[int]()
-        request.call_id = order.id
+    async def generate(self, dispatch: DispatchRequest) -> AsyncGenerator[DecodeResponse, None]:
+        request, steered = dispatch.message(), set[int]()
+        request.call_id = dispatch.id
         mailbox = asyncio.Queue[DecodeResponse | Exception | None](1)
 
         async def decode() -> None:
@@ -42,11 +42,11 @@ class LocalBackend:
             while (response := await mailbox.get()) is not None:
                 if isinstance(response, Exception):
                     raise response
-                if response.prompt_logprobs or response.choice not in order.dismissed:
+                if response.prompt_logprobs or response.choice not in dispatch.dismissed:
                     yield response
-                if fresh := order.dismissed - steered:
+                if fresh := dispatch.dismissed - steered:
                     steered |= fresh
-                    self._service.steer(SteerRequest(call_id=order.id, dismissed=fresh))
+                    self._service.steer(SteerRequest(call_id=dispatch.id, dismissed=fresh))
         finally:
             decoding.cancel()
             await asyncio.wait([decoding])

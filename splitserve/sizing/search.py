@@ -14,7 +14,7 @@ from splitserve.load.latency import Observation, Summary
 from splitserve.load.report import describe
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import plan_load
-from splitserve.router.routing.facts import Rules
+from splitserve.router.routing.types import RoutingRules
 from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.settings import SizeSettings
 from splitserve.sizing.simulator import Fleet, Pool, Simulator
@@ -55,7 +55,7 @@ def size_fleet(settings: SizeSettings) -> None:
 def simulate(
     settings: SizeSettings, arrivals: list[Arrival], fleet: Fleet, most_misses: float | None = None
 ) -> Summary:
-    simulator, misses = Simulator(fleet, Rules(settings.router_policy, settings.disagg)), 0
+    simulator, misses = Simulator(fleet, RoutingRules(settings.router_policy, settings.disagg)), 0
     name = f"{fleet.prefill.count} + {fleet.decode.count} workers"
     with tqdm(total=len(arrivals), desc=name, unit=" requests", leave=False, disable=None) as bar:
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from splitserve.common.config.settings import Count, EngineSettings, split_commas
 from splitserve.load.settings import LoadSettings
-from splitserve.router.routing.facts import Disagg, Policy
+from splitserve.router.routing.types import Disagg, Policy
 
 
 class StepsSettings(EngineSettings):

@@ -21,10 +21,10 @@ from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Outcome
 from splitserve.load.latency import Observation
 from splitserve.load.traces import TOKENS_PER_HASH, Arrival
-from splitserve.router.routing.dispatcher import Dispatcher, Member, Ticket
-from splitserve.router.routing.facts import Job, Profile, Rules, Speed
+from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState, Reservation
 from splitserve.router.routing.hashes import BlockHashes
-from splitserve.router.routing.mirror import Mirror
+from splitserve.router.routing.mirror import CacheMirror
+from splitserve.router.routing.types import ReplicaProfile, RequestLengths, RoutingRules, Speed
 from splitserve.sizing.profile import StepProfile
 
 _TOKEN = Sample(0)
@@ -53,21 +53,21 @@ class Fleet:
 class _Worker:
     profile: StepProfile
     scheduler: Scheduler
-    member: Member
+    replica: ReplicaState
     is_busy: bool = False
 
 
 @dataclass(slots=True, eq=False)
 class _Request:
     seen: Observation
-    ticket: Ticket
+    reservation: Reservation
     sequence: Sequence
     decode: _Worker
     prefill: _Worker | None = None
 
 
 class Simulator:
-    def __init__(self, fleet: Fleet, rules: Rules) -> None:
+    def __init__(self, fleet: Fleet, rules: RoutingRules) -> None:
         self.now = 0.0
         self.on_end: Callable[[Observation], None] = lambda _: None
         self._dispatcher = Dispatcher(rules)
@@ -80,7 +80,7 @@ class Simulator:
             self._add_worker("prefill", fleet.prefill.profile)
         for _ in range(fleet.decode.count):
             self._add_worker("decode", fleet.decode.profile)
-        self._members = [worker.member for worker in self._workers.values()]
+        self._replicas = [worker.replica for worker in self._workers.values()]
 
     def run(self, arrivals: list[Arrival]) -> list[Observation]:
         observations = [Observation(a.time, a.prompt_tokens) for a in arrivals]
@@ -98,29 +98,32 @@ class Simulator:
     def _add_worker(self, role: Role, of: StepProfile) -> None:
         name, size = f"{role}-{len(self._workers)}", of.block_size
         limits = of.max_length, of.blocks * size, of.max_running + of.max_queue
-        member = self._dispatcher.join(
-            name, Profile(role, size, *limits, of.token_bytes, of.state_bytes)
+        replica = self._dispatcher.join(
+            name, ReplicaProfile(role, size, *limits, of.token_bytes, of.state_bytes)
         )
-        member.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
+        replica.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
         config = SchedulerConfig(size, of.max_batch_tokens, of.max_running, of.max_queue)
         scheduler = Scheduler(config, Capacity(of.blocks, of.state_slots))
-        self._workers[name] = _Worker(of, scheduler, member)
+        self._workers[name] = _Worker(of, scheduler, replica)
 
     def _after(self, seconds: float, act: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (self.now + seconds, next(self._numbers), act))
 
     def _arrive(self, arrival: Arrival, seen: Observation) -> None:
-        prompt, job = self._prompt(arrival), Job(arrival.prompt_tokens, arrival.output_tokens)
-        ticket = self._dispatcher.dispatch(
-            job, BlockHashes(prompt, CacheNamespace()), self._members, self.now
+        prompt, lengths = (
+            self._prompt(arrival),
+            RequestLengths(arrival.prompt_tokens, arrival.output_tokens),
         )
-        if ticket is None:
+        reservation = self._dispatcher.dispatch(
+            lengths, BlockHashes(prompt, CacheNamespace()), self._replicas, self.now
+        )
+        if reservation is None:
             seen.error = "it is longer than a decode worker's context or cache"
             return self.on_end(seen)
         sequence = Sequence(prompt, SamplingParams(arrival.output_tokens))
-        request = _Request(seen, ticket, sequence, self._workers[ticket.decode.name])
-        if ticket.choice.prefill is not None:
-            request.prefill = self._workers[ticket.choice.prefill.name]
+        request = _Request(seen, reservation, sequence, self._workers[reservation.decode.name])
+        if reservation.decision.prefill is not None:
+            request.prefill = self._workers[reservation.decision.prefill.name]
             always = self._dispatcher.rules.disagg == "always"
             sequence.handoff = "always" if always else "unless_cached"
         self._requests[sequence] = request
@@ -166,7 +169,7 @@ class Simulator:
                     self._end(request)
         worker.is_busy = False
         if events := worker.scheduler.journal.take():
-            Mirror(worker.member.cache).apply(events)
+            CacheMirror(worker.replica.cache).apply(events)
         self._wake(worker)
 
     def _export(self, sequence: Sequence) -> None:
@@ -206,9 +209,9 @@ class Simulator:
     def _emit(self, request: _Request) -> None:
         request.seen.times.append(self.now)
         request.seen.output_tokens += 1
-        request.ticket.advance([_TOKEN.token], self.now)
+        request.reservation.advance([_TOKEN.token], self.now)
 
     def _end(self, request: _Request) -> None:
         del self._requests[request.sequence]
-        request.ticket.close(self.now)
+        request.reservation.close(self.now)
         self.on_end(request.seen)

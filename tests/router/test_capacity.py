@@ -12,12 +12,12 @@ from splitserve.common.base.errors import OverloadedError
 from splitserve.router.core.request import Request
 from splitserve.router.core.settings import FleetSettings
 from splitserve.router.fleet import capacity
-from splitserve.router.fleet.capacity import Capacity
+from splitserve.router.fleet.capacity import DecodeCapacity
 from splitserve.router.fleet.fleet import Fleet
-from splitserve.router.pipeline import parse_queues as lanes
+from splitserve.router.pipeline import parse_queues
 from splitserve.router.pipeline.router import Router
 from splitserve.router.routing.dispatcher import Dispatcher
-from splitserve.router.routing.facts import Load, Profile, Rules
+from splitserve.router.routing.types import Load, ReplicaProfile, RoutingRules
 from splitserve.router.text.served_model import ServedModel
 from tests.support.asgi import client_of
 from tests.support.fake_workers import fake_worker
@@ -25,21 +25,23 @@ from tests.support.fake_workers import fake_worker
 pytestmark = pytest.mark.anyio
 
 
-def member(role, places, held=0):
-    joined = Dispatcher(Rules()).join("worker", Profile(role, 16, 100, 100, places, 1))
+def replica(role, places, held=0):
+    joined = Dispatcher(RoutingRules()).join(
+        "worker", ReplicaProfile(role, 16, 100, 100, places, 1)
+    )
     joined.charge(Load(requests=held))
     return joined
 
 
 def test_capacity_is_the_ready_decode_workers_places_and_whatever_is_held_beyond_them():
-    ready = [member("decode", 4, held=1), member("decode", 4, held=6), member("prefill", 50)]
-    leaving = member("decode", 100, held=2)
-    assert Capacity().total([*ready, leaving], ready, now=0) == 4 + 6 + 2
-    assert Capacity().total([ready[2], leaving], ready[2:], now=0) == inf
+    ready = [replica("decode", 4, held=1), replica("decode", 4, held=6), replica("prefill", 50)]
+    leaving = replica("decode", 100, held=2)
+    assert DecodeCapacity().total([*ready, leaving], ready, now=0) == 4 + 6 + 2
+    assert DecodeCapacity().total([ready[2], leaving], ready[2:], now=0) == inf
 
 
 def test_a_worker_that_has_refused_counts_as_full_for_a_moment():
-    places, workers = Capacity(), [member("decode", 10, held=3), member("decode", 10)]
+    places, workers = DecodeCapacity(), [replica("decode", 10, held=3), replica("decode", 10)]
     places.note_refusal(workers[0], now=0)
     assert [places.total(workers, workers, now) for now in (0.1, 1)] == [13, 20]
 
@@ -58,7 +60,7 @@ async def small(tiny):
 
 async def test_a_burst_is_refused_while_its_first_requests_still_wait_to_be_tokenised(small):
     (router, worker), release = small, threading.Event()
-    busy = [asyncio.ensure_future(lanes.off_the_loop(0, release.wait)) for _ in range(4)]
+    busy = [asyncio.ensure_future(parse_queues.off_the_loop(0, release.wait)) for _ in range(4)]
     async with client_of(router) as client:
         burst = [client.post("/v1/completions", json={"prompt": "a"}) for _ in range(6)]
         replies = asyncio.as_completed(burst, timeout=60)

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.router.routing.dispatcher import CLAIM_SECONDS, Dispatcher
-from splitserve.router.routing.facts import Job, Load, Rules, Speed
 from splitserve.router.routing.hashes import BlockHashes
+from splitserve.router.routing.types import Load, RequestLengths, RoutingRules, Speed
 from tests.support.routing import BLOCK, profile
 
 PREFIX = list(range(20 * BLOCK))
@@ -17,27 +17,27 @@ PREFIX = list(range(20 * BLOCK))
 
 class Books:
     def __init__(self, prefill, decode, disagg="always", **changes):
-        self.dispatcher = Dispatcher(Rules(disagg=disagg))
+        self.dispatcher = Dispatcher(RoutingRules(disagg=disagg))
         roles = ["prefill"] * prefill + ["decode"] * decode
-        self.members = [
+        self.replicas = [
             self.dispatcher.join(str(number), profile(role, **changes))
             for number, role in enumerate(roles)
         ]
-        for member in self.members:
-            member.speed = Speed(1000, 1e9)
+        for replica in self.replicas:
+            replica.speed = Speed(1000, 1e9)
 
     def send(self, prompt, now=0):
         blocks = BlockHashes(prompt, CacheNamespace())
-        return self.dispatcher.dispatch(Job(len(prompt)), blocks, self.members, now)
+        return self.dispatcher.dispatch(RequestLengths(len(prompt)), blocks, self.replicas, now)
 
     def serve(self, prompt, reply=(1,), now=0):
-        ticket = self.send(prompt, now)
-        ticket.advance(reply, now)
-        ticket.close(now)
-        return ticket.choice
+        reservation = self.send(prompt, now)
+        reservation.advance(reply, now)
+        reservation.close(now)
+        return reservation.decision
 
     def hits(self, prompt):
-        caches = [member.cache for member in self.members]
+        caches = [replica.cache for replica in self.replicas]
         return self.dispatcher.index.look_up(BlockHashes(prompt, CacheNamespace()), caches)
 
 
@@ -50,8 +50,8 @@ def test_a_herd_with_one_prefix_is_spread(token_bytes, earlier, overlapping, own
     for number in range(earlier):
         books.serve(PREFIX if earlier == 1 else [number] * 99)
     prompts = [PREFIX + [number] * own_tokens for number in range(32)]
-    choices = [books.send(p).choice if overlapping else books.serve(p) for p in prompts]
-    counts = Counter(choice.prefill.name for choice in choices)
+    choices = [books.send(p).decision if overlapping else books.serve(p) for p in prompts]
+    counts = Counter(decision.prefill.name for decision in choices)
     assert 8 <= counts["0"] <= 24
 
 
@@ -59,14 +59,14 @@ def test_a_herd_with_one_prefix_is_spread(token_bytes, earlier, overlapping, own
 def test_a_shared_first_block_does_not_draw_a_quiet_fleet_to_one_worker(prefill, decode):
     books = Books(prefill, decode)
     choices = [books.serve(PREFIX[:BLOCK] + [number] * 99) for number in range(200)]
-    assert max(Counter(choice.computer.name for choice in choices).values()) <= 60
+    assert max(Counter(decision.prompt_worker.name for decision in choices).values()) <= 60
 
 
 def test_a_prompt_counts_when_sent_can_be_lent_once_computed_and_lapses_without_an_event():
     books, longer = Books(1, 1), [*PREFIX, 5, 6]
-    ticket = books.send([*PREFIX, 5])
+    reservation = books.send([*PREFIX, 5])
     assert books.hits(longer) == [(0, len(PREFIX), 0)] * 2
-    ticket.advance([1], now=10)
+    reservation.advance([1], now=10)
     assert books.hits(longer) == [(len(PREFIX),) * 3] * 2
     books.send([9], now=10 + CLAIM_SECONDS)
     assert books.hits(longer) == [(0, 0, 0)] * 2
@@ -75,7 +75,7 @@ def test_a_prompt_counts_when_sent_can_be_lent_once_computed_and_lapses_without_
 def test_once_events_confirm_a_prompt_they_alone_count():
     books, prompt = Books(0, 1), [*PREFIX, 5]
     books.serve(prompt)
-    cache = books.members[0].cache
+    cache = books.replicas[0].cache
     cache.replace(BlockHashes(prompt, CacheNamespace()).reusable(BLOCK))
     cache.settle_claims()
     cache.replace()
@@ -100,33 +100,35 @@ def test_a_hybrid_prompt_just_sent_counts_only_at_its_checkpoint():
 
 def test_a_decode_worker_is_not_credited_with_pages_of_a_narrower_dtype():
     books = Books(1, 1)
-    books.members[1].profile = profile("decode", precision=8)
+    books.replicas[1].profile = profile("decode", precision=8)
     books.serve([*PREFIX, 5])
     assert [hit.usable for hit in books.hits([*PREFIX, 5])] == [len(PREFIX), 0]
 
 
 def test_reported_load_beyond_our_own_is_other_routers():
     books = Books(0, 1)
-    [member] = books.members
-    member.await_report()
+    [replica] = books.replicas
+    replica.await_report()
     books.serve(PREFIX)
-    member.report(Load(1, 0, 999))
-    assert member.others == Load()
+    replica.report(Load(1, 0, 999))
+    assert replica.others == Load()
     books.send([1] * 10)
-    member.await_report()
-    member.report(Load(3, 110, 510))
-    assert member.others == Load(2, 100, 500)
+    replica.await_report()
+    replica.report(Load(3, 110, 510))
+    assert replica.others == Load(2, 100, 500)
 
 
 @given(st.lists(st.tuples(st.integers(1, 80), st.integers(0, 3)), max_size=12), st.randoms())
 def test_however_requests_end_no_load_or_claim_is_left(requests, rng):
     books = Books(2, 2, disagg="auto")
-    tickets = [(books.send(PREFIX[:length]), steps) for length, steps in requests]
-    assert sum(member.ours.requests for member in books.members[2:]) == len(requests)
-    rng.shuffle(tickets)
-    for ticket, steps in tickets:
+    reservations = [(books.send(PREFIX[:length]), steps) for length, steps in requests]
+    assert sum(replica.ours.requests for replica in books.replicas[2:]) == len(requests)
+    rng.shuffle(reservations)
+    for reservation, steps in reservations:
         for _ in range(steps):
-            ticket.advance([1] * 9, now=0)
-        ticket.close(now=0)
+            reservation.advance([1] * 9, now=0)
+        reservation.close(now=0)
     books.send([1], now=CLAIM_SECONDS).close(now=CLAIM_SECONDS)
-    assert [(member.ours, member.cache.claims) for member in books.members] == [(Load(), set())] * 4
+    assert [(replica.ours, replica.cache.claims) for replica in books.replicas] == [
+        (Load(), set())
+    ] * 4

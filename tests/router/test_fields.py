@@ -224,8 +224,8 @@ async def test_an_effort_reaches_the_prompt_or_is_refused(models, template, fiel
         assert tokenized == chat.json()
         assert (chat.status_code, tokenized["error"]["param"]) == (400, next(iter(fields)))
     else:
-        assert model.tokenizer.decode(backend.orders[0].prompt) == "hello" + end
-        assert tokenized["tokens"] == backend.orders[0].prompt
+        assert model.tokenizer.decode(backend.dispatches[0].prompt) == "hello" + end
+        assert tokenized["tokens"] == backend.dispatches[0].prompt
 
 
 @pytest.mark.anyio

@@ -11,14 +11,14 @@ from splitserve.common.base.errors import InvalidRequestError, OverloadedError, 
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.worker_pb2 import ControlRequest
-from splitserve.router.core.request import Batch, Request
+from splitserve.router.core.request import PromptBatch, Request
 from splitserve.router.core.settings import FleetSettings
-from splitserve.router.fleet.discovery import Source
+from splitserve.router.fleet.discovery import AddressSource
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.status import describe_worker
-from splitserve.router.pipeline.dispatch_request import Order
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.pipeline.router import Router
-from splitserve.router.routing.facts import Load
+from splitserve.router.routing.types import Load
 from splitserve.router.text.served_model import ServedModel
 from tests.support.fake_workers import fake_worker
 from tests.support.services import soon
@@ -133,8 +133,10 @@ async def test_nor_do_a_prompts_scores(scene):
     first, other = await scene.worker("d1"), await scene.worker("d2", weights=b"other")
     await scene.route_to([first, other])
     first.breaks_off, first.opening = True, [DecodeResponse(prompt_logprobs=[{"logprob": -1}])]
-    order = Order("id", [5] * 10, SamplingParams(1, prompt_logprobs=0), 1, None, "", 0, None)
-    stream = scene.fleet.generate(order)
+    dispatch = DispatchRequest(
+        "id", [5] * 10, SamplingParams(1, prompt_logprobs=0), 1, None, "", 0, None
+    )
+    stream = scene.fleet.generate(dispatch)
     await anext(stream)
     first.is_down = True
     await scene.refresh()
@@ -182,16 +184,16 @@ async def test_a_default_length_does_not_shrink_in_a_failover(scene):
 async def test_an_order_to_a_worker_ends_when_that_is_found_dead(scene):
     worker = await scene.worker("d1")
     await scene.route_to([worker])
-    order = asyncio.create_task(scene.fleet.workers[0].control(ControlRequest(suspend=True)))
+    dispatch = asyncio.create_task(scene.fleet.workers[0].control(ControlRequest(suspend=True)))
     worker.is_down = True
     await scene.refresh()
     with pytest.raises(UnavailableError, match="does not answer"):
-        await asyncio.wait_for(order, 60)
+        await asyncio.wait_for(dispatch, 60)
 
 
 async def test_an_echo_that_the_router_could_not_hold_is_refused(scene):
     await scene.route_to([await scene.worker("d1")])
-    request = Request(None, Batch([[5] * 900] * 4), {"logprobs": 20}, n=128, echo=True)
+    request = Request(None, PromptBatch([[5] * 900] * 4), {"logprobs": 20}, n=128, echo=True)
     with pytest.raises(InvalidRequestError, match="echo: would give 9676800"):
         await anext(Router([scene.fleet], 1).generate(request))
 
@@ -240,7 +242,7 @@ async def test_workers_without_a_protocol_version_in_common_are_not_paired(scene
 
 async def test_one_process_at_two_addresses_is_one_worker(scene):
     await scene.route_to([await scene.worker("d"), await scene.worker("d")])
-    assert len(scene.fleet.roster.replicas) == 1
+    assert len(scene.fleet.registry.replicas) == 1
     assert "is the same process" in scene.status("problem")[1]
 
 
@@ -263,7 +265,7 @@ async def test_a_failing_resolver_keeps_the_workers_and_a_vanished_name_does_not
         return [(0, 0, 0, "", (address, port)) for address in answer]
 
     monkeypatch.setattr(asyncio.get_running_loop(), "getaddrinfo", look_up)
-    source, both = Source("dns:///name:7"), ["127.0.0.2:7", "[::1]:7"]
+    source, both = AddressSource("dns:///name:7"), ["127.0.0.2:7", "[::1]:7"]
     for answer, expected in [  # noqa: B007
         (["::1", "127.0.0.2", "::1"], both),
         (socket.gaierror(socket.EAI_AGAIN, "try again"), both),

@@ -18,10 +18,10 @@ from splitserve.common.cache.events import (
     BlockStored,
 )
 from splitserve.common.cache.namespace import CacheNamespace
-from splitserve.router.routing.facts import Hit
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.index import PrefixIndex
-from splitserve.router.routing.mirror import Mirror
+from splitserve.router.routing.mirror import CacheMirror
+from splitserve.router.routing.types import Hit
 
 PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=9)
 HASHES = st.lists(st.integers(0, 9) | st.just(2**64 - 1), max_size=4)
@@ -42,7 +42,7 @@ def batch(*events):
 
 
 def synced_mirror():
-    mirror = Mirror(PrefixIndex().open(16, recurrent=True))
+    mirror = CacheMirror(PrefixIndex().open(16, recurrent=True))
     mirror.restore(0, (), ())
     return mirror
 

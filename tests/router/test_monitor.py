@@ -55,7 +55,7 @@ async def test_each_ending_is_counted_once(model, caplog, after, error, outcome,
         await run(router)
     [request] = router.monitor.activity().requests
     assert (request.outcome, request.reason) == (outcome, reason)
-    scrape = Scrape(exposition(router.monitor.meters.collect()).decode())
+    scrape = Scrape(exposition(router.monitor.metrics.collect()).decode())
     assert scrape("splitserve_requests_total", outcome=outcome) == 1
     assert scrape("splitserve_requests_total") == 1
     assert scrape("splitserve_rejections_total", reason=reason) == (outcome == "rejected")

@@ -9,11 +9,20 @@ from hypothesis import strategies as st
 
 from splitserve.common.wire.handshake import Versions
 from splitserve.router.routing.costs import pooled_speeds
-from splitserve.router.routing.facts import Candidate, Disagg, Hit, Job, Load, Policy, Rules, Speed
 from splitserve.router.routing.policy import choose
+from splitserve.router.routing.types import (
+    Candidate,
+    Disagg,
+    Hit,
+    Load,
+    Policy,
+    RequestLengths,
+    RoutingRules,
+    Speed,
+)
 from tests.support.routing import profile
 
-JOB = Job(prompt_tokens=1000, max_tokens=10)
+JOB = RequestLengths(prompt_tokens=1000, max_tokens=10)
 SPEED = Speed(prompt_tokens=1000, read_bytes=1e9)
 IMMOVABLE = {"token_bytes": 10**7}
 
@@ -25,15 +34,19 @@ def worker(name, cached=0, load=(), recent=0, **changes):
     return Candidate(name, profile(role, **changes), SPEED, Load(*load), hit, recent)
 
 
-def route(*workers, job=JOB, turn=0, **rules):
+def route(*workers, lengths=JOB, turn=0, **rules):
     """The names of the decode worker, the one that computes, and the lender."""
-    choice = choose(job, workers, Rules(**rules), turn)
-    return choice.decode.name, choice.computer.name, choice.lender and choice.lender.name
+    decision = choose(lengths, workers, RoutingRules(**rules), turn)
+    return (
+        decision.decode.name,
+        decision.prompt_worker.name,
+        decision.lender and decision.lender.name,
+    )
 
 
 @pytest.mark.parametrize("length", [1, 16, 17, 5000])
 def test_an_idle_fleet_hands_off_a_new_prompt_however_short(length):
-    assert route(worker("d"), worker("p"), job=Job(length)) == ("d", "p", None)
+    assert route(worker("d"), worker("p"), lengths=RequestLengths(length)) == ("d", "p", None)
 
 
 def test_the_prefill_worker_with_the_prefix_wins_until_its_queue_costs_more():
@@ -63,8 +76,8 @@ def test_a_prompt_still_on_its_way_attracts_but_is_not_borrowed():
 
 def test_decode_computes_a_last_block_itself_with_prefill_on_standby():
     workers = [worker("d1"), worker("d2", 992), worker("p")]
-    choice = choose(JOB, workers, Rules(), 0)
-    assert (choice.computer.name, choice.prefill.name) == ("d2", "p")
+    decision = choose(JOB, workers, RoutingRules(), 0)
+    assert (decision.prompt_worker.name, decision.prefill.name) == ("d2", "p")
     assert route(*workers, disagg="always") == ("d2", "p", "d2")
 
 
@@ -116,7 +129,7 @@ def test_the_blind_policies_ignore_caches():
     def shares(policy):
         routes = [route(*workers, turn=turn, policy=policy) for turn in range(300)]
         assert {lender for *_, lender in routes} == {None}
-        return Counter(computer for _, computer, _ in routes)
+        return Counter(prompt_worker for _, prompt_worker, _ in routes)
 
     assert shares("least-loaded") == {"p2": 300}
     assert shares("round-robin") == {"p1": 100, "p2": 100, "p3": 100}
@@ -138,10 +151,10 @@ def test_speeds_are_shared_within_a_kind_and_never_zero():
 
 @st.composite
 def situations(draw):
-    job = Job(draw(st.integers(1, 300)), draw(st.none() | st.integers(1, 100)))
+    lengths = RequestLengths(draw(st.integers(1, 300)), draw(st.none() | st.integers(1, 100)))
     workers = []
     for number in range(draw(st.integers(0, 7))):
-        usable, more = sorted(draw(st.integers(0, job.prompt_tokens - 1)) for _ in range(2))
+        usable, more = sorted(draw(st.integers(0, lengths.prompt_tokens - 1)) for _ in range(2))
         workers.append(
             worker(
                 draw(st.sampled_from("pd")) + str(number),
@@ -156,42 +169,44 @@ def situations(draw):
                 versions=draw(st.sampled_from([Versions(1, 1), Versions(1, 2), Versions(2, 2)])),
             )
         )
-    rules = Rules(*(draw(st.sampled_from(get_args(kind))) for kind in (Policy, Disagg)))
-    return job, workers, rules, draw(st.integers(0, 99))
+    rules = RoutingRules(*(draw(st.sampled_from(get_args(kind))) for kind in (Policy, Disagg)))
+    return lengths, workers, rules, draw(st.integers(0, 99))
 
 
 @settings(max_examples=400)
 @given(situations())
 def test_any_choice_can_be_carried_out(situation):
-    job, workers, rules, _ = situation
-    length = job.prompt_tokens + (job.max_tokens or 1)
+    lengths, workers, rules, _ = situation
+    length = lengths.prompt_tokens + (lengths.max_tokens or 1)
     able = [w for w in workers if w.profile.role == "decode" and length <= w.profile.max_length]
-    choice = choose(*situation)
-    assert (choice is None) == (not able)
-    if choice is None:
+    decision = choose(*situation)
+    assert (decision is None) == (not able)
+    if decision is None:
         return
-    assert choice.decode in ([w for w in able if w.load.requests < w.profile.max_requests] or able)
-    if prefill := choice.prefill:
+    assert decision.decode in (
+        [w for w in able if w.load.requests < w.profile.max_requests] or able
+    )
+    if prefill := decision.prefill:
         assert (prefill.profile.role, rules.disagg != "never") == ("prefill", True)
-        assert job.prompt_tokens < prefill.profile.max_length
-        assert prefill.profile.speaks_with(choice.decode.profile)
+        assert lengths.prompt_tokens < prefill.profile.max_length
+        assert prefill.profile.speaks_with(decision.decode.profile)
     if rules.disagg == "always":
-        assert (choice.computer is choice.decode) == all(
+        assert (decision.prompt_worker is decision.decode) == all(
             w.profile.role == "decode"
-            or job.prompt_tokens >= w.profile.max_length
-            or not w.profile.speaks_with(choice.decode.profile)
+            or lengths.prompt_tokens >= w.profile.max_length
+            or not w.profile.speaks_with(decision.decode.profile)
             for w in workers
         )
-    if lender := choice.lender:
-        assert lender.hit.usable > choice.computer.hit.usable
-        assert lender.profile.precision >= choice.computer.profile.precision
-        assert lender.profile.speaks_with(choice.computer.profile)
+    if lender := decision.lender:
+        assert lender.hit.usable > decision.prompt_worker.hit.usable
+        assert lender.profile.precision >= decision.prompt_worker.profile.precision
+        assert lender.profile.speaks_with(decision.prompt_worker.profile)
 
 
 @given(situations())
 def test_a_choice_depends_on_its_arguments_alone_and_leaves_them_as_they_were(situation):
-    def values(choice):
-        return choice and astuple(choice)
+    def values(decision):
+        return decision and astuple(decision)
 
     untouched = copy.deepcopy(situation)
     assert values(choose(*situation)) == values(choose(*copy.deepcopy(untouched)))

@@ -18,9 +18,9 @@ from splitserve.router.api import grpc as grpc_api
 from splitserve.router.api.grpc import InferenceService
 from splitserve.router.api.http import HttpApi
 from splitserve.router.api.openai import response
-from splitserve.router.core.request import Batch, Request
+from splitserve.router.core.request import PromptBatch, Request
 from splitserve.router.grammar import checker
-from splitserve.router.pipeline import parse_queues as lanes
+from splitserve.router.pipeline import parse_queues
 from splitserve.router.pipeline.router import Router
 from tests.support.asgi import post
 from tests.support.scripted import ScriptedBackend, family_model
@@ -79,7 +79,9 @@ async def test_earlier_calls_reach_the_template_as_objects_over_both_apis(model)
     async with grpc_stub(backend) as stub:
         turns = {"messages": [*HELLO, turn | {"tool_calls": [call]}], "tools": [{"name": "get"}]}
         [_ async for _ in stub.Generate(GenerateRequest(chat=turns))]
-    over_http, over_grpc = (model.tokenizer.decode(order.prompt) for order in backend.orders)
+    over_http, over_grpc = (
+        model.tokenizer.decode(dispatch.prompt) for dispatch in backend.dispatches
+    )
     assert CALL in over_http
     assert over_grpc == over_http
 
@@ -108,7 +110,7 @@ async def test_echo_places_each_token_in_the_text(model):
 
 async def test_a_batch_waits_for_its_reader_and_closes_every_order(model):
     backend = ScriptedBackend(model, None)
-    stream = Router([backend], 1).generate(Request(None, Batch([[5]] * 200)))
+    stream = Router([backend], 1).generate(Request(None, PromptBatch([[5]] * 200)))
     async with contextlib.aclosing(stream):
         await anext(stream)
         for _ in range(1000):
@@ -149,7 +151,7 @@ async def test_no_grpc_message_exceeds_what_a_client_accepts(model):
     async with grpc_stub(backend) as stub:
         messages = [message async for message in stub.Generate(request)]
     assert sum(message.ByteSize() for message in messages) > 2**22
-    assert [t for m in messages for t in m.prompt_token_ids] == backend.orders[0].prompt
+    assert [t for m in messages for t in m.prompt_token_ids] == backend.dispatches[0].prompt
     assert sum(len(message.prompt_logprobs) for message in messages) == length + 1
 
 
@@ -191,7 +193,9 @@ async def test_large_requests_and_slow_grammars_hold_up_only_their_like(model, m
         return {"definition": grammars}
 
     monkeypatch.setattr(checker, "_run_trial", trial)
-    held = [lanes.off_the_loop(lanes.LARGE, partial(release.wait, 60)) for _ in range(8)]
+    held = [
+        parse_queues.off_the_loop(parse_queues.LARGE, partial(release.wait, 60)) for _ in range(8)
+    ]
     held += [post(backend, prompt="a", guided_regex=f"slow{number}") for number in range(8)]
     held = [asyncio.ensure_future(work) for work in [*held, post(backend, prompt="x" * 2**16)]]
     try:

@@ -129,5 +129,5 @@ async def test_a_forced_call_is_ended_by_no_stop_token_of_ordinary_text(model):
     for tool_choice in ("auto", "required"):
         options = {"tools": TOOLS, "tool_choice": tool_choice, "stop_token_ids": [newline, closer]}
         await ask(backend, messages=HELLO, **options)
-    sent = [order.params.stop_token_ids for order in backend.orders]
+    sent = [dispatch.params.stop_token_ids for dispatch in backend.dispatches]
     assert sent == [{EOS, newline, closer}, {EOS, closer}]

@@ -13,7 +13,7 @@ from jsonschema import validate
 from splitserve.common.base.errors import FatalError
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import plan_load
-from splitserve.router.routing.facts import Rules
+from splitserve.router.routing.types import RoutingRules
 from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.search import simulate, size_fleet
 from splitserve.sizing.settings import SizeSettings
@@ -36,7 +36,7 @@ def fleet(prefill, decode, profile=PROFILE):
 
 
 def times(of, *arrivals):
-    return [seen.times for seen in Simulator(of, Rules(disagg="always")).run(list(arrivals))]
+    return [seen.times for seen in Simulator(of, RoutingRules(disagg="always")).run(list(arrivals))]
 
 
 def test_one_request_takes_its_chunks_its_handoff_and_its_steps():
@@ -80,7 +80,7 @@ def test_a_shared_prefix_goes_to_the_worker_that_has_it():
 def test_every_request_ends_whole_or_as_a_failure(arrivals, prefill, slots, disagg):
     small = {"blocks": 50, "max_length": 800, "max_running": 3, "max_queue": 2}
     profile = PROFILE.model_copy(update=small | {"state_slots": slots, "state_bytes": slots})
-    observations = Simulator(fleet(prefill, 2, profile), Rules(disagg=disagg)).run(arrivals)
+    observations = Simulator(fleet(prefill, 2, profile), RoutingRules(disagg=disagg)).run(arrivals)
     for arrival, seen in zip(arrivals, observations, strict=True):
         assert seen.output_tokens == (0 if seen.error else arrival.output_tokens)
         assert seen.error or arrival.prompt_tokens + arrival.output_tokens <= 800

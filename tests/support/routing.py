@@ -1,6 +1,6 @@
 """Values for the tests of the router's decisions."""
 
-from splitserve.router.routing.facts import Profile
+from splitserve.router.routing.types import ReplicaProfile
 
 BLOCK = 16
 
@@ -13,4 +13,4 @@ def profile(role, **changes):
         "max_requests": 100,
         "token_bytes": 20_000,
     }
-    return Profile(role, **usual | changes)
+    return ReplicaProfile(role, **usual | changes)

@@ -57,7 +57,7 @@ class ScriptedBackend:
 
     def __init__(self, model, *texts, tokens_per_message=1):
         self.model = model
-        self.orders = []
+        self.dispatches = []
         self.open = self.sent = 0
         self.failures = {}  # by the count of messages sent
         self._texts = texts
@@ -69,11 +69,11 @@ class ScriptedBackend:
     def capacity(self):
         return math.inf
 
-    async def generate(self, order):
-        self.orders.append(order)
+    async def generate(self, dispatch):
+        self.dispatches.append(dispatch)
         self.open += 1
         try:
-            for message in self._messages(order):
+            for message in self._messages(dispatch):
                 await asyncio.sleep(0)
                 if failure := self.failures.get(self.sent):
                     raise failure
@@ -82,14 +82,14 @@ class ScriptedBackend:
         finally:
             self.open -= 1
 
-    def _messages(self, order):
-        if order.params.prompt_logprobs is not None:
-            entries = _scores(order.prompt[1:], order.params.prompt_logprobs)
+    def _messages(self, dispatch):
+        if dispatch.params.prompt_logprobs is not None:
+            entries = _scores(dispatch.prompt[1:], dispatch.params.prompt_logprobs)
             yield DecodeResponse(prompt_logprobs=entries)
-        left = {choice: self._tokens(self._texts[choice]) for choice in range(order.n)}
+        left = {choice: self._tokens(self._texts[choice]) for choice in range(dispatch.n)}
         while left:
             for choice, tokens in list(left.items()):
-                if choice in order.dismissed or tokens == []:
+                if choice in dispatch.dismissed or tokens == []:
                     del left[choice]
                     continue
                 part = [5] * self._step if tokens is None else tokens[: self._step]
@@ -99,7 +99,7 @@ class ScriptedBackend:
                 yield DecodeResponse(
                     choice=choice,
                     token_ids=part,
-                    logprobs=_scores(part, order.params.logprobs),
+                    logprobs=_scores(part, dispatch.params.logprobs),
                     finish_reason=ending if left[choice] == [] else None,
                 )
 

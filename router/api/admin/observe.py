@@ -49,7 +49,7 @@ class TelemetryApi:
             for fleet in fleets
         }
         metrics = chain(
-            self._router.monitor.meters.collect(),
+            self._router.monitor.metrics.collect(),
             list(_fleet_metrics(fleets)),
             picker_metrics(reports),
             replica_metrics(reports) if relayed == "true" else (),

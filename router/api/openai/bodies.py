@@ -19,7 +19,7 @@ from splitserve.router.api.openai.unsupported import (
     refuse,
 )
 from splitserve.router.core.conversation import Conversation
-from splitserve.router.core.request import Batch, Request
+from splitserve.router.core.request import PromptBatch, Request
 from splitserve.router.text.served_model import ServedModel
 
 _COMPLETION_DEFAULT_MAX_TOKENS = 16
@@ -38,7 +38,7 @@ class CompletionBody(GenerationBody):
     def request(self) -> Request:
         prompt: Any = self.prompt
         if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int):
-            prompt = Batch(prompt) if len(prompt) > 1 else prompt[0]
+            prompt = PromptBatch(prompt) if len(prompt) > 1 else prompt[0]
         return self._request(prompt, _COMPLETION_DEFAULT_MAX_TOKENS, self.logprobs, bool(self.echo))
 
 

@@ -10,7 +10,7 @@ from splitserve.common.sampling.params import MAX_BIASED_TOKENS
 from splitserve.router.api.openai.forms import FormFields
 from splitserve.router.api.openai.schema import WHOLE, Body, Integer, Items, Object
 from splitserve.router.api.openai.unsupported import OF_STREAM_OPTIONS, Table
-from splitserve.router.core.request import Batch, Prompt, Request
+from splitserve.router.core.request import Prompt, PromptBatch, Request
 
 _PASSED_ON = {
     "temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "prompt_logprobs",
@@ -118,7 +118,7 @@ class GenerationBody(FormFields, Body):
 
     def _request(
         self,
-        given: Prompt | Batch,
+        given: Prompt | PromptBatch,
         max_tokens: int | None,
         logprobs: int | None,
         echo: bool = False,

@@ -11,20 +11,20 @@ Disagg = Literal["auto", "always", "never"]
 
 
 @dataclass(frozen=True, slots=True)
-class Rules:
+class RoutingRules:
     policy: Policy = "kv"
     disagg: Disagg = "auto"
 
 
 @dataclass(frozen=True, slots=True)
-class Job:
+class RequestLengths:
     prompt_tokens: int
     # None for as many as the worker has room for.
     max_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)
-class Profile:
+class ReplicaProfile:
     """What a worker is, whatever it is doing."""
 
     role: Role
@@ -38,11 +38,11 @@ class Profile:
     numerics: str = ""
     versions: Versions = VERSIONS
 
-    def can_generate(self, job: Job) -> bool:
-        length = job.prompt_tokens + (job.max_tokens or 1)
+    def can_generate(self, lengths: RequestLengths) -> bool:
+        length = lengths.prompt_tokens + (lengths.max_tokens or 1)
         return self.role == "decode" and length <= self.max_length
 
-    def speaks_with(self, other: "Profile") -> bool:
+    def speaks_with(self, other: "ReplicaProfile") -> bool:
         return self.versions.newest_shared(other.versions) is not None
 
 
@@ -79,7 +79,7 @@ class Candidate:
     """A worker, or one data-parallel replica of it, as it stands towards one prompt."""
 
     name: str
-    profile: Profile
+    profile: ReplicaProfile
     speed: Speed
     load: Load
     hit: Hit
@@ -87,7 +87,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
-class Choice:
+class RoutingDecision:
     decode: Candidate
     prefill: Candidate | None = None
     # Decode should not need the prefill worker, and uses it only if its cache has lost the prompt.
@@ -96,6 +96,6 @@ class Choice:
     spare: Candidate | None = None  # a second prefill worker, for if the first fails
 
     @property
-    def computer(self) -> Candidate:
+    def prompt_worker(self) -> Candidate:
         """Who is expected to compute the prompt."""
         return self.decode if self.prefill is None or self.prefill_on_standby else self.prefill

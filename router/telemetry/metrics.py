@@ -18,7 +18,7 @@ _GAPS = (
 )  # fmt: skip
 
 
-class Meters:
+class RouterMetrics:
     def __init__(self) -> None:
         self._registry = CollectorRegistry()
         self.open = Gauge(
@@ -65,27 +65,27 @@ class Meters:
         )
 
 
-class Endings:
+class OutcomeCounters:
     """Each series starts at 0, or `rate` would miss its first event."""
 
-    def __init__(self, meters: Meters, model: str) -> None:
-        self.requests = {name: meters.requests.labels(model, name) for name in OUTCOMES}
-        self.rejections = {name: meters.rejections.labels(model, name) for name in REJECTIONS}
+    def __init__(self, metrics: RouterMetrics, model: str) -> None:
+        self.requests = {name: metrics.requests.labels(model, name) for name in OUTCOMES}
+        self.rejections = {name: metrics.rejections.labels(model, name) for name in REJECTIONS}
 
 
-class ModelMeters:
+class ModelMetrics:
     """With the labels looked up once, and not for every token."""
 
-    def __init__(self, meters: Meters, model: str) -> None:
-        self.open = meters.open.labels(model)
+    def __init__(self, metrics: RouterMetrics, model: str) -> None:
+        self.open = metrics.open.labels(model)
         self.moves = {
-            "failover": meters.failovers.labels(model),
-            "migration": meters.migrations.labels(model),
+            "failover": metrics.failovers.labels(model),
+            "migration": metrics.migrations.labels(model),
         }
-        self.prompt_tokens = meters.prompt_tokens.labels(model)
-        self.cached_tokens = meters.cached_tokens.labels(model)
-        self.generated_tokens = meters.generated_tokens.labels(model)
-        self.first_token = meters.first_token.labels(model)
-        self.stages = {stage: meters.stages.labels(model, stage) for stage in STAGES}
-        self.gaps = meters.gaps.labels(model)
-        self.durations = meters.durations.labels(model)
+        self.prompt_tokens = metrics.prompt_tokens.labels(model)
+        self.cached_tokens = metrics.cached_tokens.labels(model)
+        self.generated_tokens = metrics.generated_tokens.labels(model)
+        self.first_token = metrics.first_token.labels(model)
+        self.stages = {stage: metrics.stages.labels(model, stage) for stage in STAGES}
+        self.gaps = metrics.gaps.labels(model)
+        self.durations = metrics.durations.labels(model)
