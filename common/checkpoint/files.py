@@ -9,7 +9,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.checkpoint import formats
+from splitserve.common.checkpoint import refusals
 from splitserve.common.checkpoint.bucket import Bucket, copy_small_files
 from splitserve.common.checkpoint.stores import StoredObject, is_url
 
@@ -23,7 +23,7 @@ _TEXT_FILES = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     "model.safetensors.index.json",
-    *formats.DESCRIBING_FILES,
+    *refusals.DESCRIBING_FILES,
 ]
 _SINGLE_WEIGHTS_FILE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
@@ -46,7 +46,7 @@ class Checkpoint:
         """Fetches only the small files, so a model that cannot run costs no large download."""
         path = Path(model).expanduser()
         if not path.is_dir() and (is_url(model) or path.exists() or model.count("/") != 1):
-            formats.refuse_other_formats(model, [path.name])  # unlike a hub id, it may name a file
+            refusals.refuse_other_formats(model, [path.name])  # unlike a hub id, it may name a file
         if is_url(model) or path.is_dir():
             if revision is not None:
                 raise StartupError(f"{model} is a folder, which has no revisions. Drop --revision.")
@@ -86,7 +86,7 @@ class Checkpoint:
             names = sorted(set(map(str, index.values())))
         if bucket:
             if not bucket.objects.keys() >= set(names):
-                formats.refuse_other_formats(bucket.url, self._file_names())
+                refusals.refuse_other_formats(bucket.url, self._file_names())
             return [bucket.weight_file(name) for name in names]
         for name in names:
             if self.hub_id and not (self.folder / name).is_file():
@@ -94,22 +94,22 @@ class Checkpoint:
 
                 hub.download_file(self.hub_id, self.folder.name, name)
             if not (self.folder / name).is_file():
-                formats.refuse_other_formats(self.hub_id or str(self.folder), self._file_names())
+                refusals.refuse_other_formats(self.hub_id or str(self.folder), self._file_names())
                 if self.hub_id:
                     raise StartupError(f"{self.hub_id} lacks {name}. Use a complete checkpoint.")
             _check_weights_file(self.folder / name)
         return [self.folder / name for name in names]
 
     def _check_format(self, model: str) -> None:
-        for name in formats.DESCRIBING_FILES:
+        for name in refusals.DESCRIBING_FILES:
             if (self.folder / name).is_file():
-                formats.refuse_described(model, name, self.read_json(name))
+                refusals.refuse_described(model, name, self.read_json(name))
         if not (self.folder / "config.json").is_file():
-            formats.refuse_other_formats(model, self._file_names())
+            refusals.refuse_other_formats(model, self._file_names())
             raise StartupError(f"{model} has no config.json. Use a Hugging Face checkpoint.")
         # A GGUF file has its tokenizer inside, and often the original's config.json beside it.
         if not (self.folder / "tokenizer.json").is_file():
-            formats.refuse_gguf(model, self._file_names())
+            refusals.refuse_gguf(model, self._file_names())
 
     def _file_names(self) -> list[str]:
         """At the source, where there may be more than has been fetched."""

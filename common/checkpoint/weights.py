@@ -2,11 +2,10 @@
 
 import itertools
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors import safe_open
 from torch import Tensor
 
@@ -14,10 +13,8 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.base.spans import Cut, Span
 from splitserve.common.checkpoint.files import WeightFile
 from splitserve.common.checkpoint.streamed import StreamedFiles
+from splitserve.common.checkpoint.weight_formats import WeightFormat
 
-_FLOAT_DTYPES = {"F32", "BF16", "F16"}
-_FP8_DTYPE = "F8_E4M3"
-_SCALES_SUFFIX = "_scale_inv"  # despite the name, stored values are multiplied by them
 _DERIVED_BUFFER = "rotary_emb.inv_freq"  # older checkpoints saved it
 # `transformers` can save stacked experts as bare parameters, where all else has a ".weight".
 _BARE_STACK = r"(\.experts\.[a-z_]+_proj)(_scale_inv)?$", r"\1.weight\2"
@@ -28,7 +25,7 @@ class Weights:
         self._on_read = on_read
         self._stored: dict[str, tuple[Any, str]] = {}  # a tensor's file, and its name there
         self._accounted_for: set[str] = set()  # tensors, and whole modules
-        self._fp8_block: tuple[int, int] | None = None
+        self._format = WeightFormat()
         handles: list[Any] = [safe_open(f, framework="pt") for f in files if isinstance(f, Path)]
         if objects := [file for file in files if not isinstance(file, Path)]:
             handles.append(StreamedFiles(objects))
@@ -36,11 +33,9 @@ class Weights:
             names = handle.keys()
             self._stored |= {name: (handle, name) for name in names}
 
-    def set_format(
-        self, aliases: Iterable[tuple[str, str]], fp8_block: tuple[int, int] | None
-    ) -> None:
-        """Renames tensors by each pattern and its replacement in turn, and allows FP8 or not."""
-        self._fp8_block = fp8_block
+    def set_format(self, aliases: Iterable[tuple[str, str]], weight_format: WeightFormat) -> None:
+        """Renames tensors by each pattern and its replacement in turn."""
+        self._format = weight_format
         for pattern, replacement in (_BARE_STACK, *aliases):
             self._stored = {re.sub(pattern, replacement, n): at for n, at in self._stored.items()}
 
@@ -50,17 +45,8 @@ class Weights:
     def read(self, name: str, *axes: int | Cut) -> Tensor:
         """A part of the tensor: as stored, perhaps a view of the file, or dequantised."""
         cuts = [axis if isinstance(axis, Cut) else Cut(Span(0, axis), axis) for axis in axes]
-        stored, stored_name = self._find(name, [cut.of for cut in cuts])
-        block = self._fp8_block if stored.get_dtype() == _FP8_DTYPE and len(cuts) > 1 else None
-        if stored.get_dtype() not in _FLOAT_DTYPES and not block:
-            raise StartupError(
-                f"{stored_name} is stored as {stored.get_dtype()}. Use an unquantised checkpoint, "
-                "or block-scaled FP8 with its quantization_config."
-            )
-        tensor: Tensor = stored[tuple(slice(cut.span.start, cut.span.stop) for cut in cuts)]
-        self._accounted_for.add(name)
-        self._on_read(tensor.nbytes)
-        return tensor.float().mul_(self._scales(name, cuts, block)) if block else tensor
+        tensor: Tensor = self._format.read(self._read_stored, name, cuts)
+        return tensor
 
     def read_integers(self, name: str, length: int) -> list[int]:
         values: Tensor = self._find(name, [length])[0][:]
@@ -83,6 +69,18 @@ class Weights:
                     "Use the config.json that they came with."
                 )
 
+    def _read_stored(self, name: str, cuts: list[Cut], dtypes: Collection[str]) -> Tensor:
+        stored, stored_name = self._find(name, [cut.of for cut in cuts])
+        if stored.get_dtype() not in dtypes:
+            raise StartupError(
+                f"{stored_name} is stored as {stored.get_dtype()}. Use an unquantised checkpoint, "
+                "or block-scaled FP8 with its quantization_config."
+            )
+        tensor: Tensor = stored[tuple(slice(cut.span.start, cut.span.stop) for cut in cuts)]
+        self._accounted_for.add(name)
+        self._on_read(tensor.nbytes)
+        return tensor
+
     def _find(self, name: str, shape: list[int]) -> tuple[Any, str]:
         if name not in self._stored:
             raise StartupError(f"the weights lack {name}. Use the config.json they came with.")
@@ -94,19 +92,3 @@ class Weights:
                 "Use the config.json that the weights came with."
             )
         return stored, stored_name
-
-    def _scales(self, name: str, cuts: list[Cut], block: tuple[int, int]) -> Tensor:
-        """One for each element of a part, which may begin and end inside a block."""
-        sizes = [*[1] * (len(cuts) - 2), *block]
-        blocks = [
-            torch.arange(cut.span.start, cut.span.stop) // size
-            for cut, size in zip(cuts, sizes, strict=True)
-        ]
-        covering = [
-            Cut(Span(int(indices[0]), int(indices[-1]) + 1), -(-cut.of // size))
-            for indices, cut, size in zip(blocks, cuts, sizes, strict=True)
-        ]
-        scales = self.read(name + _SCALES_SUFFIX, *covering).float()
-        for dim, indices in reversed(list(enumerate(blocks))):
-            scales = scales.index_select(dim, indices - indices[0])
-        return scales

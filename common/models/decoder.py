@@ -14,6 +14,7 @@ from splitserve.common.models.layers.latent_attention import LatentAttention
 from splitserve.common.models.layers.mamba import Mamba
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.layers.moe import Moe
+from splitserve.common.models.linear import Embedding
 from splitserve.common.models.loader import Loader, Rotations
 from splitserve.common.spec.model import (
     FEATURES,
@@ -27,7 +28,7 @@ from splitserve.common.spec.model import (
     MoeSpec,
 )
 from splitserve.common.spec.rope import Rope, rotation_table
-from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, PackedWeight, Pages
+from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, Pages
 
 Mixer = Callable[[Tensor, dict[str, Pages], Batch], Tensor]
 
@@ -52,14 +53,12 @@ class Decoder:
         """`on_features` gets the residual stream as it enters each of the layers in `taps`."""
         _check_page_width(spec)
         names = spec.names
-        load.weights.set_format(names.aliases, spec.fp8_block)
+        load.weights.set_format(names.aliases, spec.weight_format)
         self.ops = load.ops
         self.collectives = load.collectives
         self.on_features: Callable[[list[Tensor], Pages, Tensor], None] | None = None
         self._spec = spec
         self._tap_order = [sorted(set(taps)).index(tap) for tap in taps]
-        self._vocabularies = load.partition.shares(spec.vocab_size)
-        self._first_id = load.partition.share(spec.vocab_size).span.start
 
         own, layers = load.partition.layers(len(spec.layers)), load.under(names.layers)
         rotations = cache(partial(load_rotations, load, positions))
@@ -82,14 +81,14 @@ class Decoder:
         self._after_last_mixer = [part for part in branches[tail:] if isinstance(part, _Branch)]
 
         self.table_names = embedding, head = _embedding_and_head_names(load, spec)
-        table = cache(partial(_load_table, load, spec))
+        table = cache(lambda name: Embedding(load, name, spec.vocab_size, spec.hidden_size))
         self._embedding = table(embedding) if own.start == 0 else None
         self._head = table(head) if own.stop == len(spec.layers) else None
         self._final_norm = load.norm(names.final_norm, spec.hidden_size) * spec.logit_scale
 
     @property
-    def whole_embedding(self) -> PackedWeight | None:
-        return self._embedding if len(self._vocabularies) == 1 else None
+    def whole_embedding(self) -> Embedding | None:
+        return self._embedding if self._embedding and self._embedding.is_whole else None
 
     def __call__(
         self,
@@ -111,8 +110,7 @@ class Decoder:
             received = collectives.receive(len(tokens), (1 + self._earlier_taps) * spec.hidden_size)
             residual, *tapped = received.chunk(1 + self._earlier_taps, dim=1)  # [rows, hidden]
         else:
-            own = ops.embed(tokens, self._embedding, self._first_id, spec.embedding_scale)
-            residual = collectives.sum(own)
+            residual = self._embedding.embed(tokens, spec.embedding_scale)
         x, unused = None, {name: iter(layers) for name, layers in pages.items()}
         for branch in self._up_to_last_mixer:
             if isinstance(branch, _Tap):
@@ -137,7 +135,7 @@ class Decoder:
         if self._head is None:
             collectives.send_onward(residual, *tapped)
             return ops.empty(0, spec.vocab_size, torch.float32)
-        return collectives.join(ops.linear(normed, self._head, wide=True), self._vocabularies)
+        return self._head.logits(normed)
 
     def _add_norm(self, x: Tensor | None, residual: Tensor, norm: Tensor) -> Tensor:
         return self.ops.add_norm(x, residual, norm, self._spec.norm_eps, self._spec.branch_scale)
@@ -189,7 +187,3 @@ def _embedding_and_head_names(load: Loader, spec: ModelSpec) -> tuple[str, str]:
         ):
             names.pop()
     return names[0], names[-1]
-
-
-def _load_table(load: Loader, spec: ModelSpec, name: str) -> PackedWeight:
-    return load.matrix({name: load.partition.share(spec.vocab_size)}, spec.hidden_size)

@@ -13,6 +13,7 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.models.decoder import Decoder, load_rotations
 from splitserve.common.models.layers.attention import Attention
 from splitserve.common.models.layers.mlp import Mlp
+from splitserve.common.models.linear import Embedding, Linear
 from splitserve.common.models.loader import Loader
 from splitserve.common.spec.model import (
     FEATURES,
@@ -22,7 +23,7 @@ from splitserve.common.spec.model import (
     MlpSpec,
     ModelSpec,
 )
-from splitserve.kernels.ops import Batch, PackedWeight, Pages
+from splitserve.kernels.ops import Batch, Pages
 
 
 class EagleHead:
@@ -37,14 +38,14 @@ class EagleHead:
     ) -> None:
         assert draft.eagle is not None
         spec, eagle, hidden = draft.model, draft.eagle, draft.model.hidden_size
-        load.weights.set_format(spec.names.aliases, spec.fp8_block)
+        load.weights.set_format(spec.names.aliases, spec.weight_format)
         self.ops = load.ops
         self.collectives = load.collectives
         self._eagle = eagle
         self._spec = spec
         self._rows = torch.arange(max_rows, dtype=torch.int32, device=load.ops.device)
 
-        self._fuse = load.matrix({"fc": hidden}, len(eagle.taps) * hidden)
+        self._fuse = Linear(load, {"fc": hidden}, len(eagle.taps) * hidden)
         self._tap_norms: list[Tensor] = []
         if eagle.norms_taps == "together":
             self._tap_norms = [load.norm("input_norm", len(eagle.taps) * hidden)]
@@ -67,10 +68,10 @@ class EagleHead:
         self.token_ids = ids = _token_ids(load, eagle.vocab_size, spec.vocab_size)
         self.embedding = _embedding(load, spec, target, load_target)
         if load.has("lm_head.weight") or not load_target.has(f"{target.table_names[1]}.weight"):
-            self._head = load.matrix({"lm_head": eagle.vocab_size}, hidden)
+            self._head = Embedding(load, "lm_head", eagle.vocab_size, hidden)
         else:
-            rows = {target.table_names[1]: spec.vocab_size}
-            self._head = load_target.matrix(rows, hidden, order=None if ids is None else ids.cpu())
+            name, order = target.table_names[1], None if ids is None else ids.cpu()
+            self._head = Embedding(load_target, name, spec.vocab_size, hidden, order)
 
     def store_features(self, taps: list[Tensor], pages: Pages, slots: Tensor) -> None:
         """As part of the target's step."""
@@ -79,7 +80,7 @@ class EagleHead:
         joined = self._side_by_side(taps)
         if self._eagle.norms_taps == "together":
             joined = self._add_norm(None, joined, self._tap_norms[0])
-        self._write(self.ops.linear(joined, self._fuse), pages, slots)
+        self._write(self._fuse(joined), pages, slots)
 
     def __call__(
         self,
@@ -98,7 +99,7 @@ class EagleHead:
         for (attention, mlp, mixer_norm, mlp_norm), kv in zip(self._layers, pages[KV], strict=True):
             if x is None:
                 normed = self._add_norm(None, residual, self._feature_norm)
-                embedded = self._add_norm(None, ops.embed(tokens, self.embedding), mixer_norm)
+                embedded = self._add_norm(None, self.embedding.embed(tokens), mixer_norm)
                 x = self._side_by_side([embedded, normed])
                 if self._eagle.norms_residual:
                     ops.call_out(_copy, residual, normed)
@@ -109,7 +110,7 @@ class EagleHead:
         residual = ops.take_rows(residual, logit_rows)
         normed = self._add_norm(ops.take_rows(x, logit_rows), residual, self._final_norm)
         self._write(normed if self._eagle.norms_output else residual, features, logit_slots)
-        return ops.linear(normed, self._head, wide=True)
+        return self._head.logits(normed)
 
     def _write(self, values: Tensor, features: Pages, slots: Tensor) -> None:
         self.ops.copy_tokens(
@@ -148,12 +149,12 @@ def _token_ids(load: Loader, count: int, vocab_size: int) -> Tensor | None:
     return torch.tensor(ids).to(load.ops.device)
 
 
-def _embedding(load: Loader, spec: ModelSpec, target: Decoder, load_target: Loader) -> PackedWeight:
+def _embedding(load: Loader, spec: ModelSpec, target: Decoder, load_target: Loader) -> Embedding:
     """The target's, unless the head has a different one. Training may leave zeros in its place."""
     shape, name = (spec.vocab_size, spec.hidden_size), target.table_names[0]
     if load.has("embed_tokens.weight"):
         own = load.weights.read("embed_tokens.weight", *shape)
         targets = load_target.weights.read(f"{name}.weight", *shape).to(own.dtype)
         if own.any() and not torch.equal(own, targets):
-            return load.ops.pack(own, dtype=load.dtype)
-    return target.whole_embedding or load_target.matrix({name: shape[0]}, shape[1])
+            return Embedding(load, "embed_tokens", *shape)
+    return target.whole_embedding or Embedding(load_target, name, *shape)

@@ -12,7 +12,7 @@ from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.spec.rope import Rope
 from splitserve.common.spec.topology import Partition
-from splitserve.kernels.ops import Ops, PackedWeight
+from splitserve.kernels.ops import Ops
 
 Rows = int | Cut | list[Cut]  # a list is several parts of one axis, to be put end to end
 Rotations = Callable[[Rope, int], Tensor]  # the table for a width, which layers share
@@ -31,7 +31,7 @@ def bands(*parts: Cut) -> list[Cut]:
 class Loader:
     weights: Weights
     ops: Ops
-    dtype: torch.dtype  # of matrices, which may be int8
+    dtype: torch.dtype  # that a `Linear` stores its matrix in, which may be int8
     partition: Partition
     collectives: Collectives
     prefix: str = ""
@@ -71,21 +71,3 @@ class Loader:
 
     def norm(self, name: str, width: int | Cut) -> Tensor:
         return self.vector(f"{name}.weight", width)
-
-    def matrix(
-        self,
-        outputs: Mapping[str, Rows],
-        inputs: int | Cut,
-        bias: bool = False,
-        order: Tensor | None = None,
-    ) -> PackedWeight:
-        """The named matrices, stacked so that one product computes them all, in `order` if given.
-
-        With its inputs cut, a product is a partial sum, and only column 0 adds the bias.
-        """
-        rows = slice(None) if order is None else order
-        biases = self.read(outputs, "bias")[rows] if bias else None
-        if isinstance(inputs, Cut) and self.partition.column:
-            biases = None
-        weight = self.read(outputs, "weight", inputs)[rows]
-        return self.ops.pack(weight, biases, self.dtype)

@@ -5,9 +5,10 @@ relative to that layer.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
+from splitserve.common.checkpoint.weight_formats import WeightFormat
 from splitserve.common.spec.rope import Rope
 
 KV = "kv"
@@ -205,7 +206,7 @@ class ModelSpec:
     dtype: str
     names: ModelNames = ModelNames()
     context_is_limit: bool = True  # otherwise it is only a default, and any length will run
-    fp8_block: tuple[int, int] | None = None  # the part of a matrix that shares a scale
+    weight_format: WeightFormat = field(default_factory=WeightFormat)
     embedding_scale: float = 1.0
     branch_scale: float = 1.0  # of each mixer's and MLP's output
     logit_scale: float = 1.0

@@ -11,6 +11,7 @@ import pytest
 from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint import hub
 from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.checkpoint.weight_formats import WeightFormat
 from splitserve.common.spec.registry import read_spec
 from tests.support.buckets import imitation_gcs, isolate_from_the_cloud
 from tests.support.checkpoints import copy_with
@@ -135,7 +136,7 @@ def test_files_that_change_nothing_are_no_reason_to_refuse(tiny, tmp_path):
     for file, values in (modelopt(None, None) | {"a.gguf": {}, "pytorch_model.bin": {}}).items():
         (folder / file).write_text(json.dumps(values))
     checkpoint = Checkpoint.locate(str(folder))
-    assert read_spec(checkpoint.read_json("config.json")).fp8_block is None
+    assert read_spec(checkpoint.read_json("config.json")).weight_format == WeightFormat()
     assert checkpoint.weight_files() == [folder / "model.safetensors"]
 
 

@@ -160,7 +160,7 @@ def test_deepseek_scales_its_scores_and_not_its_rotations():
     attention = spec.layers[0].mixer
     assert attention.scale == pytest.approx(0.135234, abs=1e-6)
     assert (attention.rope.amplitude(), attention.interleaved) == (1, True)
-    assert spec.fp8_block == (128, 128)
+    assert spec.weight_format.weight_block_size == (128, 128)
 
 
 def test_the_older_key_for_nemotrons_head_width_counts():

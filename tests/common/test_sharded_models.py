@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.spans import Cut, Span
+from splitserve.common.checkpoint.weight_formats.block_fp8 import BlockFp8
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.loading import load_engine
@@ -164,7 +165,7 @@ def fp8_llama(tiny, tmp_path):
 def test_a_slice_of_fp8_reads_only_its_bytes_and_the_scales_that_cover_it(fp8_llama):
     read = []
     weights = Weights([fp8_llama / "model.safetensors"], read.append)
-    weights.set_format((), BLOCK)
+    weights.set_format((), BlockFp8(weight_block_size=BLOCK))
     weights.read("model.layers.0.mlp.up_proj.weight", Cut(Span(15, 33), 101), Cut(Span(24, 49), 72))
     assert read == [18 * 25, 3 * 2 * 4]
 

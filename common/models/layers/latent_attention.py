@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
+from splitserve.common.models.linear import LatentLinear, Linear
 from splitserve.common.models.loader import Loader, Rotations
 from splitserve.common.spec.model import KV, LatentAttentionSpec, ModelSpec
-from splitserve.kernels.ops import Batch, LatentWeights, PackedStack, Pages
+from splitserve.kernels.ops import Batch, Pages
 
 
 class LatentAttention:
@@ -16,7 +17,6 @@ class LatentAttention:
     ) -> None:
         load = load.under(spec.module)
         self._ops = load.ops
-        self._collectives = load.collectives
         self._spec = spec
         self._rotations = rotations(spec.rope, spec.rotated_dim)
         hidden, rank = model.hidden_size, spec.latent_rank
@@ -25,16 +25,18 @@ class LatentAttention:
         self._query_bottleneck = None
         if spec.query_rank:
             self._query_bottleneck = (
-                load.matrix({"q_a_proj": spec.query_rank}, hidden, spec.bias),
+                Linear(load, {"q_a_proj": spec.query_rank}, hidden, spec.bias),
                 load.norm("q_a_layernorm", spec.query_rank),
             )
         query_width = heads * (spec.unrotated_dim + spec.rotated_dim)
-        self._query = load.matrix(
+        self._query = Linear(
+            load,
             {"q_b_proj" if spec.query_rank else "q_proj": query_width},
             spec.query_rank or hidden,
             order=_halves_order(spec, len(heads), spec.unrotated_dim),
         )
-        self._latent = load.matrix(
+        self._latent = Linear(
+            load,
             {"kv_a_proj_with_mqa": rank + spec.rotated_dim},
             hidden,
             spec.bias,
@@ -43,19 +45,17 @@ class LatentAttention:
         self._latent_norm = load.norm("kv_a_layernorm", rank)
 
         widths = [spec.unrotated_dim, spec.value_dim]
-        expansion = load.read({"kv_b_proj": heads * sum(widths)}, "weight", rank)
-        keys, values = expansion.reshape(len(heads), -1, rank).split_with_sizes(widths, dim=1)
-        self._weights = LatentWeights(_stack(load, keys.transpose(1, 2)), _stack(load, values))
-        self._output = load.matrix({"o_proj": hidden}, heads * spec.value_dim, spec.bias)
+        self._expansion = LatentLinear(load, "kv_b_proj", heads, widths, rank)
+        self._output = Linear(load, {"o_proj": hidden}, heads * spec.value_dim, spec.bias)
 
     def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
         ops, spec, pages = self._ops, self._spec, states[KV]
-        latent = ops.linear(x, self._latent)  # [rows, latent_rank + rotated_dim]
+        latent = self._latent(x)  # [rows, latent_rank + rotated_dim]
         if self._query_bottleneck:
             down, norm = self._query_bottleneck
-            x = ops.add_norm(None, ops.linear(x, down), norm, spec.norm_eps)
-        queries = ops.linear(x, self._query)  # [rows, heads * (unrotated_dim + rotated_dim)]
-        absorbed = ops.head_linear(queries, self._weights.into_latent)  # [rows, heads * rank]
+            x = ops.add_norm(None, down(x), norm, spec.norm_eps)
+        queries = self._query(x)  # [rows, heads * (unrotated_dim + rotated_dim)]
+        absorbed = self._expansion.absorb(queries)
         absorbed = ops.latent_append(
             queries,
             absorbed,
@@ -66,8 +66,9 @@ class LatentAttention:
             self._latent_norm,
             spec.norm_eps,
         )
-        values = ops.latent_attention(absorbed, queries, pages, batch, spec.scale, self._weights)
-        return self._collectives.sum(ops.linear(values, self._output))
+        weights = self._expansion.weights
+        values = ops.latent_attention(absorbed, queries, pages, batch, spec.scale, weights)
+        return self._output(values)
 
 
 def _halves_order(spec: LatentAttentionSpec, heads: int, unrotated: int) -> Tensor | None:
@@ -77,11 +78,3 @@ def _halves_order(spec: LatentAttentionSpec, heads: int, unrotated: int) -> Tens
     rows = torch.arange(heads * (unrotated + spec.rotated_dim)).view(heads, -1)
     parts = rows[:, :unrotated], rows[:, unrotated::2], rows[:, unrotated + 1 :: 2]
     return torch.cat(parts, dim=1).flatten()
-
-
-def _stack(load: Loader, matrices: Tensor) -> PackedStack:
-    count, outputs, inputs = matrices.shape
-    stack = load.ops.empty_stack(count, outputs, inputs, load.dtype)
-    for index, matrix in enumerate(matrices):
-        load.ops.pack_into(stack, index, matrix)
-    return stack

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from splitserve.common.models.linear import Linear
 from splitserve.common.models.loader import Loader, bands
 from splitserve.common.spec.model import CONV_BC, CONV_X, SSM, MambaSpec, ModelSpec
 from splitserve.kernels.ops import Batch, MambaState, Pages, ScanWeights
@@ -22,8 +23,8 @@ class Mamba:
         x, b = heads * spec.head_dim, groups * spec.state_size
         gate, c, dt = x, b, heads
 
-        self._input = load.matrix(
-            {"in_proj": bands(gate, x, b, c, dt)}, model.hidden_size, spec.projection_bias
+        self._input = Linear(
+            load, {"in_proj": bands(gate, x, b, c, dt)}, model.hidden_size, spec.projection_bias
         )
         self._input_widths = [len(gate), len(x) + len(b) + len(c), len(dt)]
         channels = {"conv1d": bands(x, b, c)}
@@ -36,7 +37,7 @@ class Mamba:
             dt_limits=spec.step_limits,
         )
         self._norm = load.norm("norm", x).view(len(heads), spec.head_dim)
-        self._output = load.matrix({"out_proj": model.hidden_size}, x, spec.projection_bias)
+        self._output = Linear(load, {"out_proj": model.hidden_size}, x, spec.projection_bias)
 
         # With more columns than groups, a group's norm spans several columns' heads.
         tp = partition.topology.tp
@@ -53,11 +54,11 @@ class Mamba:
             conv_bc=states[CONV_BC].data[:, :, :, 0],
             head_dim=spec.head_dim,
         )
-        gate, xbc, dt = ops.linear(x, self._input).split_with_sizes(self._input_widths, dim=1)
+        gate, xbc, dt = self._input(x).split_with_sizes(self._input_widths, dim=1)
         xbc = ops.causal_conv(xbc, state, batch, self._taps, self._conv_bias)
         y, squares = ops.scan(xbc, dt, gate, state, batch, self._scan)
         if self._shares:
             squares = self._collectives.gather(squares, self._shares)
         span = spec.heads // spec.groups
         y = ops.span_norm(y, squares, self._norm, self._norm_eps, span, self._first_square)
-        return self._collectives.sum(ops.linear(y, self._output))
+        return self._output(y)

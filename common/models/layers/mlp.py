@@ -5,6 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from splitserve.common.base.spans import Cut
+from splitserve.common.models.linear import Linear
 from splitserve.common.models.loader import Loader, Rows, bands
 from splitserve.common.spec.model import MlpSpec, ModelSpec
 from splitserve.kernels.ops import Batch, Ops
@@ -13,19 +14,16 @@ from splitserve.kernels.ops import Batch, Ops
 class Mlp:
     def __init__(self, load: Loader, spec: MlpSpec, model: ModelSpec) -> None:
         load = load.under(spec.module)
-        self._ops = load.ops
-        self._collectives = load.collectives
         self._activate = activation(load.ops, spec)
         width = load.partition.share(spec.width)
-        self._input = load.matrix(input_rows(spec, width), model.hidden_size, spec.bias)
-        self._output = load.matrix({spec.output: model.hidden_size}, width, spec.bias)
+        self._input = Linear(load, input_rows(spec, width), model.hidden_size, spec.bias)
+        self._output = Linear(load, {spec.output: model.hidden_size}, width, spec.bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        return self._collectives.sum(self.partial_sum(x))
+        return self._output(self._activate(self._input(x)))
 
     def partial_sum(self, x: Tensor) -> Tensor:
-        ops = self._ops
-        return ops.linear(self._activate(ops.linear(x, self._input)), self._output)
+        return self._output.partial(self._activate(self._input(x)))
 
 
 def activation(ops: Ops, spec: MlpSpec) -> Callable[[Tensor], Tensor]:

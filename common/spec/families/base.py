@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
 
 from splitserve.common.base.dtypes import WEIGHT_DTYPES
-from splitserve.common.checkpoint.formats import refuse_quantisation
+from splitserve.common.checkpoint.weight_formats import WeightFormat, read_weight_format
 from splitserve.common.spec.model import AttentionSpec, LayerSpec, ModelSpec
 from splitserve.common.spec.rope import Rope
 
@@ -18,47 +18,35 @@ def spelled(default: Any, *keys: str) -> Any:
     return Field(default, validation_alias=AliasChoices(*keys))
 
 
-class Fp8Config(BaseModel):
-    """Which matrices are quantised shows in their dtype, so a list of exceptions is not needed."""
-
-    quant_method: Literal["fp8"]
-    weight_block_size: tuple[PositiveInt, PositiveInt]
-    fmt: Literal["e4m3"] = "e4m3"
-    activation_scheme: Literal["dynamic"] = "dynamic"
-
-
 class ModelConfig(BaseModel):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     tie_word_embeddings: bool = False
     dtype: str | None = None
-    quantization_config: Fp8Config | None = None
+    weight_format: WeightFormat
 
     @abstractmethod
     def spec(self) -> ModelSpec:
         """Raises a ValueError that names the keys, if their values do not fit together."""
 
     def model(self, **fields: Any) -> ModelSpec:
-        fp8 = self.quantization_config
         return ModelSpec(
             vocab_size=self.vocab_size,
             hidden_size=self.hidden_size,
             tied_embeddings=self.tie_word_embeddings,
             dtype=self.dtype if self.dtype in WEIGHT_DTYPES else "float32",
-            fp8_block=fp8.weight_block_size if fp8 else None,
+            weight_format=self.weight_format,
             **fields,
         )
 
     @model_validator(mode="before")
     @classmethod
-    def _read_older_dtype(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return {"dtype": config.get("torch_dtype"), **config}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _name_other_quantisation(cls, config: dict[str, Any]) -> dict[str, Any]:
-        refuse_quantisation(config)
-        return config
+    def _read_storage(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return {
+            "dtype": config.get("torch_dtype"),
+            **config,
+            "weight_format": read_weight_format(config),
+        }
 
     @model_validator(mode="after")
     def _values_fit_together(self) -> Self:

@@ -54,24 +54,19 @@ def refuse_described(model: str, file: str, values: dict[str, Any]) -> None:
     raise _quantised(model, tool, file)
 
 
-def refuse_quantisation(config: dict[str, Any]) -> None:
-    """Any that config.json declares, but block-scaled FP8."""
-    for key in ("quantization", "quantization_config", "compression_config"):
-        if not (isinstance(details := config.get(key), dict) and details):
-            continue
-        method, algorithm = details.get("quant_method"), details.get("quant_algo")
-        if method == "fp8" and not algorithm:
-            if key == "quantization_config" and details.get("weight_block_size"):
-                continue
-            method = "FP8 that has no weight_block_size"
-        elif algorithm:
-            method = f"ModelOpt {algorithm}"
-        elif not method and key == "quantization" and "bits" in details:
-            method = "MLX"
-        elif not method and (details.get("load_in_4bit") or details.get("load_in_8bit")):
-            method = "bitsandbytes"
-        name = str(method or "an unknown method")
-        raise _quantised("the checkpoint", _METHOD_NAMES.get(name, name), f"{key} in config.json")
+def unsupported_quantisation(key: str, details: dict[str, Any]) -> StartupError:
+    """`details` are what config.json has under `key`."""
+    method, algorithm = details.get("quant_method"), details.get("quant_algo")
+    if algorithm:
+        method = f"ModelOpt {algorithm}"
+    elif method == "fp8":
+        method = "FP8 that has no weight_block_size"
+    elif not method and key == "quantization" and "bits" in details:
+        method = "MLX"
+    elif not method and (details.get("load_in_4bit") or details.get("load_in_8bit")):
+        method = "bitsandbytes"
+    name = str(method or "an unknown method")
+    return _quantised("the checkpoint", _METHOD_NAMES.get(name, name), f"{key} in config.json")
 
 
 def _quantised(model: str, method: str, where: str) -> StartupError:

@@ -1,0 +1,29 @@
+"""The ways in which a checkpoint may store its matrices, with a file for each.
+
+To add one, subclass `WeightFormat` and list it in `WEIGHT_FORMATS`. The router reads configs too,
+so a format imports no torch: it calls the methods of the tensors that it is handed.
+"""
+
+from typing import Any
+
+from splitserve.common.checkpoint.config import parse_config
+from splitserve.common.checkpoint.refusals import unsupported_quantisation
+from splitserve.common.checkpoint.weight_formats.base import WeightFormat
+from splitserve.common.checkpoint.weight_formats.block_fp8 import BlockFp8
+
+__all__ = ["WEIGHT_FORMATS", "WeightFormat", "read_weight_format"]
+
+WEIGHT_FORMATS: list[type[WeightFormat]] = [BlockFp8]
+
+
+def read_weight_format(config: dict[str, Any]) -> WeightFormat:
+    """The one that config.json declares. Refuses any other by name."""
+    found = WeightFormat()
+    for key in ("quantization", "quantization_config", "compression_config"):
+        if details := config.get(key):
+            details = details if isinstance(details, dict) else {}
+            kind = next((kind for kind in WEIGHT_FORMATS if kind.is_declared(key, details)), None)
+            if kind is None:
+                raise unsupported_quantisation(key, details)
+            found = parse_config(kind, details, f"the {key} in config.json")
+    return found

@@ -1,0 +1,117 @@
+"""Matrices. Only these types know how one is stored, cut between ranks, and summed over them.
+
+A layer names each axis by its length, or by this rank's `Cut` of it. With its outputs cut, a matrix
+is column-parallel. With its inputs cut it is row-parallel, and its products are partial sums.
+"""
+
+from collections.abc import Iterable, Mapping
+
+import torch
+from torch import Tensor
+
+from splitserve.common.base.spans import Cut, Span
+from splitserve.common.models.loader import Loader, Rows
+from splitserve.kernels.ops import LatentWeights, PackedStack, Plans
+
+
+class Linear:
+    def __init__(
+        self,
+        load: Loader,
+        outputs: Mapping[str, Rows],
+        inputs: int | Cut,
+        bias: bool = False,
+        order: Tensor | None = None,
+        exact: bool = False,
+    ) -> None:
+        """The named matrices, stacked so that one product computes them all, in `order` if given.
+
+        An `exact` one keeps its weights and its products in float32.
+        """
+        self._ops, self._collectives, self._exact = load.ops, load.collectives, exact
+        self._is_row_parallel = isinstance(inputs, Cut)
+        rows = slice(None) if order is None else order
+        biases = load.read(outputs, "bias")[rows] if bias else None
+        if self._is_row_parallel and load.partition.column:
+            biases = None  # it must count once in the sum
+        weight = load.read(outputs, "weight", inputs)[rows]
+        self._weight = load.ops.pack(weight, biases, torch.float32 if exact else load.dtype)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product = self.partial(x)
+        return self._collectives.sum(product) if self._is_row_parallel else product
+
+    def partial(self, x: Tensor) -> Tensor:
+        """This rank's part alone, for a caller that adds several parts up before one reduction."""
+        return self._ops.linear(x, self._weight, self._exact)
+
+
+class Embedding(Linear):
+    """A row for each token, of which each rank holds a share. It is also the output head."""
+
+    def __init__(
+        self, load: Loader, name: str, tokens: int, width: int, order: Tensor | None = None
+    ) -> None:
+        own, self._shares = load.partition.share(tokens), load.partition.shares(tokens)
+        super().__init__(load, {name: own}, width, order=order)
+        self._first = own.span.start
+        self.is_whole = len(self._shares) == 1
+
+    def embed(self, ids: Tensor, scale: float = 1.0) -> Tensor:
+        return self._collectives.sum(self._ops.embed(ids, self._weight, self._first, scale))
+
+    def logits(self, x: Tensor) -> Tensor:
+        """[rows, tokens] in float32, on column 0. The others get no rows."""
+        return self._collectives.join(self._ops.linear(x, self._weight, wide=True), self._shares)
+
+
+class ExpertLinear:
+    """The same matrix of each of this replica's experts."""
+
+    def __init__(
+        self, load: Loader, count: int, outputs: Mapping[str, Rows], inputs: int | Cut
+    ) -> None:
+        own = load.partition.experts(count)
+        self._ops, self._collectives, self._first = load.ops, load.collectives, own.start
+        if all(load.has(f"{name}.weight") for name in outputs):  # one tensor holds every expert
+            layers = (Cut(Span(expert, expert + 1), count) for expert in own)
+            matrices = (load.read(outputs, "weight", inputs, layer=layer) for layer in layers)
+        else:
+            matrices = (load.under(str(expert)).read(outputs, "weight", inputs) for expert in own)
+        for expert in range(count):
+            if expert not in own:
+                load.leave(str(expert))
+        self._stack = _stack(load, len(own), matrices)
+
+    def partial(self, x: Tensor, ids: Tensor, plans: Plans) -> Tensor:
+        """A row for each of `ids`: zeros for an expert that is held elsewhere."""
+        return self._ops.expert_linear(x, self._stack, ids, self._first, plans)
+
+    def reduce(self, x: Tensor) -> Tensor:
+        """Completes any linear mix of partial products."""
+        return self._collectives.sum(x)
+
+
+class LatentLinear:
+    """The matrix that expands a latent into each head's key and value, in its absorbed form."""
+
+    def __init__(self, load: Loader, name: str, heads: Cut, widths: list[int], rank: int) -> None:
+        whole = load.read({name: heads * sum(widths)}, "weight", rank)
+        keys, values = whole.reshape(len(heads), -1, rank).split_with_sizes(widths, dim=1)
+        self._ops = load.ops
+        self.weights = LatentWeights(
+            _stack(load, len(heads), keys.transpose(1, 2)), _stack(load, len(heads), values)
+        )
+
+    def absorb(self, queries: Tensor) -> Tensor:
+        """[rows, heads * rank]"""
+        return self._ops.head_linear(queries, self.weights.into_latent)
+
+
+def _stack(load: Loader, count: int, matrices: Iterable[Tensor]) -> PackedStack:
+    """It holds only one unpacked matrix at a time."""
+    for index, matrix in enumerate(matrices):
+        if not index:
+            stack = load.ops.empty_stack(count, len(matrix), matrix.shape[1], load.dtype)
+        load.ops.pack_into(stack, index, matrix)
+    return stack
