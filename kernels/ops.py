@@ -323,7 +323,8 @@ class Ops(Protocol):
 
         Keys are the first plane. Values are the last, which may be the same one, cut to
         `value_width`. A key or value that is not finite spoils only the rows that may see it.
-        No row sees the positions before `first_position`.
+        No row sees the positions before `first_position`. The block table's entries that lie
+        behind the window of a sequence's first row are stale, and are not followed.
         """
 
     def latent_attention(

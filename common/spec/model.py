@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from splitserve.common.checkpoint.weight_formats import WeightFormat
+from splitserve.common.spec.retention import FULL, RECURRENT, Retention, sliding_window
 from splitserve.common.spec.rope import Rope
 
 KV = "kv"
@@ -26,8 +27,7 @@ Axes = list[tuple[str, int]]
 class StateSpec:
     """Something that a mixer keeps: [heads or groups, planes, width].
 
-    The state named `KV` has that for every token, in blocks. Any other has it once for a sequence,
-    in a float32 slot. All the layers that keep a state of one name keep it in one shape.
+    A paged state has that for each token. Any other has it once for a sequence, in float32.
     """
 
     heads: int
@@ -35,6 +35,7 @@ class StateSpec:
     per_group: bool  # which ranks replicate, where they outnumber the groups
     planes: int
     width: int
+    retention: Retention = FULL
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +54,8 @@ class AttentionSpec:
 
     @property
     def states(self) -> dict[str, StateSpec]:
-        return {KV: StateSpec(self.query_heads, self.kv_heads, True, 2, self.head_dim)}
+        retention = sliding_window(self.window) if self.window else FULL
+        return {KV: StateSpec(self.query_heads, self.kv_heads, True, 2, self.head_dim, retention)}
 
     def splittable(self) -> Axes:
         return [("query heads", self.query_heads)]
@@ -102,9 +104,9 @@ class MambaSpec:
     def states(self) -> dict[str, StateSpec]:
         heads, groups, kept = self.heads, self.groups, self.taps - 1
         return {
-            SSM: StateSpec(heads, groups, False, 1, self.state_size * self.head_dim),
-            CONV_X: StateSpec(heads, groups, False, 1, kept * self.head_dim),
-            CONV_BC: StateSpec(heads, groups, True, 2, kept * self.state_size),
+            SSM: StateSpec(heads, groups, False, 1, self.state_size * self.head_dim, RECURRENT),
+            CONV_X: StateSpec(heads, groups, False, 1, kept * self.head_dim, RECURRENT),
+            CONV_BC: StateSpec(heads, groups, True, 2, kept * self.state_size, RECURRENT),
         }
 
     def splittable(self) -> Axes:
@@ -216,6 +218,24 @@ class ModelSpec:
         """In each mixture-of-experts layer. 0 if there is none."""
         mlps = (layer.mlp for layer in self.layers)
         return next((mlp.router.experts for mlp in mlps if isinstance(mlp, MoeSpec)), 0)
+
+    @property
+    def pools(self) -> dict[tuple[str, StateSpec], str]:
+        """The name of the pool for each state. Layers share one if they keep it in the same way."""
+        pools: dict[tuple[str, StateSpec], str] = {}
+        for name, state in (pair for layer in self.layers for pair in layer.states.items()):
+            earlier = sum(other == name for other, _ in pools)
+            pools.setdefault((name, state), f"{name}.{earlier}" if earlier else name)
+        return pools
+
+    @property
+    def retentions(self) -> list[Retention]:
+        """Of its cache groups, in the order of their indices.
+
+        The first keeps all tokens, even if no layer does: its keys say which prompts have been
+        seen, and it is where a drafter's pages go.
+        """
+        return list(dict.fromkeys([FULL, *(state.retention for _, state in self.pools)]))
 
     def splittable(self) -> Axes:
         """The axes that tensor parallelism splits, and their lengths."""

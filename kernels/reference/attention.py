@@ -68,8 +68,10 @@ class AttentionOps:
             if not len(positions):
                 continue
             context = torch.arange(int(positions[-1]) + 1, device=positions.device)
-            blocks = batch.block_table[table_start + context // block_size]
-            entries = _read(pages, blocks * block_size + context % block_size)
+            # The blocks behind a window may be another sequence's by now.
+            kept = context.clamp(min=int(positions[0]) - window + 1) if window else context
+            blocks = batch.block_table[table_start + kept // block_size]
+            entries = _read(pages, blocks * block_size + kept % block_size)
             planes = entries.permute(2, 1, 0, 3)  # [planes, kv_heads, context, head_dim]
             keys, values = planes[0], planes[-1, ..., :value_width]
             grouped = torch.unflatten(queries[rows], 1, (kv_heads, -1, head_dim))

@@ -126,6 +126,16 @@ def test_a_block_beyond_32_bit_offsets():
     assert torch.equal(ops.attention(queries, pages, batch, 1, None), qkv[:, 128:])
 
 
+def test_the_table_behind_a_window_is_not_followed(ops):
+    cache, qkv = Cache([90], 1, 8, block_size=4, dtype=torch.float32), torch.randn(90, 24)
+    queries = reference.rope_append(qkv, cache.pages, cache.batch([(0, 0, 90)]), None, None)[83:]
+    whole, stale = cache.batch([(0, 83, 90)]), cache.batch([(0, 83, 90)])
+    stale.block_table[: (83 - 11) // 4] = 2**28
+    for backend in (ops, reference):
+        outputs = [backend.attention(queries, cache.pages, b, 1, 12) for b in (whole, stale)]
+        assert torch.equal(*outputs)
+
+
 @pytest.mark.parametrize("window", [None, 5])
 def test_positions_before_the_first_are_as_if_they_were_not_there(ops, window):
     whole, rest = (Cache([n], 1, 8, block_size=4, dtype=torch.float32) for n in (70, 69))

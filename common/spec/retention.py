@@ -1,0 +1,27 @@
+"""How much of a sequence's past a layer keeps. Layers that agree on it form a cache group."""
+
+from dataclasses import dataclass
+
+from splitserve.common.base.spans import Span
+
+
+@dataclass(frozen=True, slots=True)
+class Retention:
+    """What planners and routers need to know of a group. `scheduler/groups` has its behaviour."""
+
+    kind: str  # as vLLM's KV events name it
+    lookback: int | None = None  # how many of the latest positions it needs, if not all
+    paged: bool = True  # an entry for each token, in blocks. Otherwise one state, in a slot
+
+    def needed(self, stop: int) -> Span:
+        """The positions whose entries a sequence needs to go on after `stop` tokens."""
+        return Span(0 if self.lookback is None else max(0, stop - self.lookback), stop)
+
+
+FULL = Retention("full_attention")
+RECURRENT = Retention("mamba", lookback=1, paged=False)
+
+
+def sliding_window(window: int) -> Retention:
+    """The window counts a query's own position."""
+    return Retention("sliding_window", window - 1)
