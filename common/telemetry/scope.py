@@ -45,13 +45,14 @@ class Stages:
 
     def __init__(self, first: str) -> None:
         self.current: str | None = first
+        self._parent = current_scope().parent  # a later stage may begin in another task
         self._span = span(first)
         self._started = time.perf_counter()
 
     def begin(self, name: str | None) -> float:
         """Returns the milliseconds of the stage that this ends. None is a gap between stages."""
         self._span.end()
-        self.current, self._span = name, span(name) if name else NO_SPAN
+        self.current, self._span = name, self._parent.child(name) if name else NO_SPAN
         started, self._started = self._started, time.perf_counter()
         return 1000 * (self._started - started)
 

@@ -26,23 +26,51 @@ class FeedRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class ReadBytesEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.int
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.int = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     FEED_ID_FIELD_NUMBER: _builtins.int
     RECEIVED_FIELD_NUMBER: _builtins.int
+    READ_BYTES_FIELD_NUMBER: _builtins.int
     feed_id: _builtins.str
     """Unguessable. In the first only."""
     received: _builtins.int
     """How many of the calls' messages the router has had. While 64 more have been sent, the worker
     holds the rest back, so a busy router gets fewer and larger batches.
     """
+    @_builtins.property
+    def read_bytes(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
+        """By number_in_feed: how many bytes of a call's messages its client has read. While 256 KiB more
+        have been sent, the worker holds back that call's alone, and goes on generating.
+        """
+
     def __init__(
         self,
         *,
         feed_id: _builtins.str = ...,
         received: _builtins.int = ...,
+        read_bytes: _abc.Mapping[_builtins.int, _builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["feed_id", b"feed_id", "received", b"received"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["feed_id", b"feed_id", "read_bytes", b"read_bytes", "received", b"received"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -131,7 +159,7 @@ class DecodeRequest(_message.Message):
     resumed: _builtins.bool
     """Another worker had accepted it, so it goes ahead of the queue and its limit."""
     feed_id: _builtins.str
-    """If set, the messages go to this feed, and the call itself brings only its status."""
+    """The feed that its messages go to. Required."""
     number_in_feed: _builtins.int
     """Tells its messages from those of the feed's other calls."""
     @_builtins.property

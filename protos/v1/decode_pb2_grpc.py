@@ -57,7 +57,8 @@ class DecodeServicer:
     """
 
     def Decode(self, request, context):
-        """Obtains the prompt's state and streams token ids. Cancelling the call frees everything.
+        """Obtains the prompt's state and generates. The messages go to the feed that the request names,
+        and the call itself brings only its status. Cancelling it frees everything.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

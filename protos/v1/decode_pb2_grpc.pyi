@@ -34,7 +34,9 @@ class DecodeStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> DecodeAsyncStub: ...
     Decode: _grpc.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]
-    """Obtains the prompt's state and streams token ids. Cancelling the call frees everything."""
+    """Obtains the prompt's state and generates. The messages go to the feed that the request names,
+    and the call itself brings only its status. Cancelling it frees everything.
+    """
     Steer: _grpc.UnaryUnaryMultiCallable[_decode_pb2.SteerRequest, _decode_pb2.SteerResponse]
     """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
     Feed: _grpc.StreamStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
@@ -46,7 +48,9 @@ class DecodeAsyncStub(DecodeStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Decode: _aio.UnaryStreamMultiCallable[_decode_pb2.DecodeRequest, _decode_pb2.DecodeResponse]  # type: ignore[assignment]
-    """Obtains the prompt's state and streams token ids. Cancelling the call frees everything."""
+    """Obtains the prompt's state and generates. The messages go to the feed that the request names,
+    and the call itself brings only its status. Cancelling it frees everything.
+    """
     Steer: _aio.UnaryUnaryMultiCallable[_decode_pb2.SteerRequest, _decode_pb2.SteerResponse]  # type: ignore[assignment]
     """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
     Feed: _aio.StreamStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
@@ -61,7 +65,9 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         request: _decode_pb2.DecodeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.DecodeResponse], _abc.AsyncIterator[_decode_pb2.DecodeResponse]]:
-        """Obtains the prompt's state and streams token ids. Cancelling the call frees everything."""
+        """Obtains the prompt's state and generates. The messages go to the feed that the request names,
+        and the call itself brings only its status. Cancelling it frees everything.
+        """
 
     @_abc_1.abstractmethod
     def Steer(

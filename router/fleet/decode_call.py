@@ -3,8 +3,7 @@
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import grpc
@@ -14,7 +13,6 @@ from splitserve.common.rpc.status import error_from_status
 from splitserve.common.wire.messages import ACCEPTED
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, SteerRequest
 from splitserve.router.core.errors import DeadlineError
-from splitserve.router.fleet.token_feed import can_be_fed
 
 if TYPE_CHECKING:
     from splitserve.router.fleet.workers import RemoteWorker
@@ -32,15 +30,8 @@ class DecodeCall:
         self.worker = worker
         self.worker_id = worker.info.id
         self._id = request.call_id = secrets.token_hex(12)
-        self._leave_feed: Callable[[], None] = lambda: None
-        self._read: Callable[[], Awaitable[object]]
-        if worker.info.has_feed and can_be_fed(request):
-            inbox = (feed := worker.token_feed()).call(request, seconds)
-            self._call, self._read = inbox.call, inbox.read
-            self._leave_feed = partial(feed.leave, request.number_in_feed)
-        else:
-            self._call = worker.decode_stub.Decode(request, timeout=seconds)
-            self._read = self._call.read
+        self._inbox = worker.decode_client.decode(request, seconds)
+        self._call = self._inbox.call
         self._has_answered = False
         self._is_reading = False
         self._has_lost_its_worker = False
@@ -56,9 +47,9 @@ class DecodeCall:
         try:
             if self._has_lost_its_worker:
                 async with asyncio.timeout(_BUFFERED_READ_SECONDS):
-                    response = await self._read()
+                    response = await self._inbox.read()
             else:
-                response = await self._read()
+                response = await self._inbox.read()
         except TimeoutError:
             raise UnavailableError(f"lost {self.worker_id}") from None
         except grpc.aio.AioRpcError as error:
@@ -75,7 +66,7 @@ class DecodeCall:
             raise UnavailableError(f"{self.worker_id} {self.worker.problem}") from None
         finally:
             self._is_reading = False
-        if not isinstance(response, DecodeResponse):
+        if response is None:
             raise UnavailableError(f"lost {self.worker_id}: its stream ended early")
         self._has_answered = True
         return response
@@ -88,7 +79,7 @@ class DecodeCall:
         """If the worker does not hear it, the stream shows why."""
         request = SteerRequest(call_id=self._id, dismissed=dismissed, pause=pause)
         with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
-            await self.worker.decode_stub.Steer(request, timeout=_STEER_SECONDS)
+            await self.worker.decode_client.stub.Steer(request, timeout=_STEER_SECONDS)
 
     def lose_worker(self) -> None:
         """A call whose client lags may hold the rest of its reply, and gets to read that."""
@@ -98,5 +89,4 @@ class DecodeCall:
 
     def close(self) -> None:
         self.worker.calls.discard(self)
-        self._call.cancel()
-        self._leave_feed()
+        self._inbox.close()

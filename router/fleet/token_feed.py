@@ -1,7 +1,7 @@
-"""One stream that brings the messages of many calls to one decode worker.
+"""Calls a decode worker, and gets the messages of all the calls on one stream, the feed.
 
 A gRPC read costs more than all else that the router does for a token. The feed is never held up
-by a client: what one has yet to read waits in its inbox, which is no larger than its reply.
+by a client: what one has yet to read waits in its inbox, and beyond `CALL_WINDOW` on the worker.
 """
 
 import asyncio
@@ -10,37 +10,62 @@ import itertools
 import secrets
 from collections import deque
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import grpc
 
-from splitserve.common.wire.messages import FEED_WINDOW, TOKENS_PER_MESSAGE
+from splitserve.common.base.errors import UnavailableError
+from splitserve.common.wire.feed import CALL_WINDOW, END_OF_CALL, FEED_WINDOW
+from splitserve.common.wire.messages import TOKENS_PER_MESSAGE
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
+from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 
 if TYPE_CHECKING:
     from splitserve.protos.v1.decode_pb2_grpc import DecodeAsyncStub
 
-_END = b""
 _READS_IN_A_TURN = 32
 
 
-def can_be_fed(request: DecodeRequest) -> bool:
-    """Logprobs are too bulky to keep for a client that lags, so gRPC holds those back."""
-    sampling = request.sampling
-    return not (sampling.HasField("logprobs") or sampling.HasField("prompt_logprobs"))
+class DecodeClient:
+    def __init__(self, channel: grpc.aio.Channel) -> None:
+        self.stub = DecodeStub(channel)
+        self._feed: _TokenFeed | None = None
+
+    def decode(self, request: DecodeRequest, seconds: float | None = None) -> "Inbox":
+        if self._feed is None or not self._feed.is_open:
+            self._feed = _TokenFeed(self.stub)
+        request.feed_id, request.number_in_feed = self._feed.id, next(self._feed.numbers)
+        return Inbox(self.stub.Decode(request, timeout=seconds), self._feed, request.number_in_feed)
 
 
 class Inbox:
-    def __init__(self, call: "grpc.aio.UnaryStreamCall[DecodeRequest, DecodeResponse]") -> None:
+    """The messages of one call."""
+
+    def __init__(
+        self,
+        call: "grpc.aio.UnaryStreamCall[DecodeRequest, DecodeResponse]",
+        feed: "_TokenFeed",
+        number: int,
+    ) -> None:
         self.call = call
+        self._feed = feed
+        self._number = number
         self._messages = deque[bytes]()
-        self._has_ended = False
+        self._is_complete = False
+        self._read_bytes = self._reported_bytes = 0
         self._reads_without_waiting = 0
         self._reader: asyncio.Future[None] | None = None
-        call.add_done_callback(lambda _: self._wake())
+        feed.inboxes[number] = self
+        call.add_done_callback(lambda _: self.wake())
 
-    async def read(self) -> DecodeResponse | object:
-        """As the call's own `read` would be. A reader that lags gets larger messages."""
+    async def __aiter__(self) -> AsyncIterator[DecodeResponse]:
+        while (response := await self.read()) is not None:
+            yield response
+        if not self._is_complete:
+            raise UnavailableError("lost the worker: its stream ended early")
+
+    async def read(self) -> DecodeResponse | None:
+        """None if no more will come. A reader that lags gets larger messages."""
         messages, call = self._messages, self.call
         self._reads_without_waiting = self._reads_without_waiting + 1 if messages else 0
         if messages and not self._reads_without_waiting % _READS_IN_A_TURN:
@@ -48,11 +73,12 @@ class Inbox:
         while not messages:
             # A call that has ended well may have overtaken its last messages.
             if call.done() and await call.code() != grpc.StatusCode.OK:
-                return await call.read()  # which raises
-            if self._has_ended:
+                return cast(None, await call.read())  # which raises
+            if self._is_complete or not self._feed.is_open:
                 return None
             self._reader = asyncio.Future()
             await self._reader
+        self._read_bytes += len(messages[0])
         response = DecodeResponse.FromString(messages.popleft())
         while messages and _can_grow(response):
             following = DecodeResponse.FromString(messages[0])
@@ -61,53 +87,60 @@ class Inbox:
             if following.HasField("route"):
                 response.ClearField("route")
             response.MergeFrom(following)
-            messages.popleft()
+            self._read_bytes += len(messages.popleft())
+        if self._read_bytes - self._reported_bytes >= CALL_WINDOW // 2:
+            self._reported_bytes = self._read_bytes
+            self._feed.report_read(self._number, self._read_bytes)
         return response
 
+    def close(self) -> None:
+        """It cancels the work."""
+        self.call.cancel()
+        self._feed.leave(self._number)
+
     def put(self, message: bytes) -> None:
-        if message != _END:
+        if message != END_OF_CALL:
             self._messages.append(message)
         else:
-            self._has_ended = True
-        self._wake()
+            self._is_complete = True
+            self._feed.leave(self._number)
+        self.wake()
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         if self._reader is not None and not self._reader.done():
             self._reader.set_result(None)
 
 
-class TokenFeed:
+class _TokenFeed:
     """It closes once its calls' last messages have come, and a worker's drain waits for that."""
 
     def __init__(self, stub: "DecodeAsyncStub") -> None:
         self.is_open = True
-        self._stub = stub
-        self._id = secrets.token_hex(12)
-        self._numbers = itertools.count()
-        self._inboxes: dict[int, Inbox] = {}
+        self.id = secrets.token_hex(12)
+        self.numbers = itertools.count()
+        self.inboxes: dict[int, Inbox] = {}
         self._received = 0
+        self._read_bytes: dict[int, int] = {}  # for the next receipt
         self._receipt_is_due = asyncio.Event()
         self._stream = stub.Feed(self._requests())
         self._task = asyncio.create_task(self._deliver())
 
-    def call(self, request: DecodeRequest, seconds: float | None) -> Inbox:
-        request.feed_id, request.number_in_feed = self._id, next(self._numbers)
-        inbox = Inbox(self._stub.Decode(request, timeout=seconds))
-        self._inboxes[request.number_in_feed] = inbox
-        return inbox
+    def report_read(self, number: int, read_bytes: int) -> None:
+        self._read_bytes[number] = read_bytes
+        self._receipt_is_due.set()
 
     def leave(self, number: int) -> None:
-        if inbox := self._inboxes.pop(number, None):
-            inbox.put(_END)
-        if not self._inboxes:
+        self.inboxes.pop(number, None)
+        if not self.inboxes:
             self.is_open = False
             self._stream.cancel()
 
     async def _requests(self) -> AsyncIterator[FeedRequest]:
-        yield FeedRequest(feed_id=self._id)
+        yield FeedRequest(feed_id=self.id)
         while await self._receipt_is_due.wait() and self.is_open:
             self._receipt_is_due.clear()
-            yield FeedRequest(received=self._received)
+            read_bytes, self._read_bytes = self._read_bytes, {}
+            yield FeedRequest(received=self._received, read_bytes=read_bytes)
 
     async def _deliver(self) -> None:
         receipted = 0
@@ -115,9 +148,7 @@ class TokenFeed:
             with contextlib.suppress(grpc.aio.AioRpcError):  # the calls say what went wrong
                 async for batch in self._stream:
                     for number, message in zip(batch.calls, batch.messages, strict=False):
-                        if message == _END:
-                            self.leave(number)
-                        elif inbox := self._inboxes.get(number):
+                        if inbox := self.inboxes.get(number):
                             inbox.put(message)
                     self._received += len(batch.calls)
                     if self._received - receipted >= FEED_WINDOW // 2:
@@ -126,8 +157,8 @@ class TokenFeed:
         finally:
             self.is_open = False
             self._receipt_is_due.set()
-            for inbox in self._inboxes.values():
-                inbox.put(_END)
+            for inbox in self.inboxes.values():
+                inbox.wake()
 
 
 def _can_grow(response: DecodeResponse) -> bool:

@@ -14,7 +14,6 @@ from splitserve.common.config.settings import Role
 from splitserve.common.rpc.channels import connect, describe_failure
 from splitserve.common.wire.messages import role_from_proto, role_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.worker_pb2 import (
     PHASE_DRAINING,
     PHASE_SUSPENDED,
@@ -26,7 +25,7 @@ from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from splitserve.router.fleet.cache_feed import CacheFeed
 from splitserve.router.fleet.decode_call import DecodeCall
 from splitserve.router.fleet.reports import load_of, profile_of
-from splitserve.router.fleet.token_feed import TokenFeed
+from splitserve.router.fleet.token_feed import DecodeClient
 from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState
 from splitserve.router.routing.mirror import CacheMirror
 from splitserve.router.text.served_model import ServedModel
@@ -65,9 +64,8 @@ class RemoteWorker:
         self._surroundings = surroundings
         self._channel = connect(address)
         self._stub = WorkerStub(self._channel)
-        self.decode_stub = DecodeStub(self._channel)
+        self.decode_client = DecodeClient(self._channel)
         self.calls: set[DecodeCall] = set()
-        self._token_feed: TokenFeed | None = None
         self._controls: set[grpc.aio.Call] = set()
         self._is_leaving = False
         self._one_refresh_at_a_time = asyncio.Lock()
@@ -123,11 +121,6 @@ class RemoteWorker:
 
     def decode(self, request: DecodeRequest, seconds: float | None) -> DecodeCall:
         return DecodeCall(self, request, seconds)
-
-    def token_feed(self) -> TokenFeed:
-        if self._token_feed is None or not self._token_feed.is_open:
-            self._token_feed = TokenFeed(self.decode_stub)
-        return self._token_feed
 
     async def control(self, request: ControlRequest) -> None:
         request.worker_id = self.info.id

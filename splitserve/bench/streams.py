@@ -85,9 +85,7 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
         model = worker_pb2.ServedModel(
             vocab_size=tokenizer.size, max_model_len=2**20, pool_tokens=2**40
         )
-        self._info = worker_pb2.DescribeResponse(
-            id=name, role=worker_pb2.ROLE_DECODE, model=model, has_feed=True
-        )
+        self._info = worker_pb2.DescribeResponse(id=name, role=worker_pb2.ROLE_DECODE, model=model)
 
     async def _refuse(self, request: object, context: Context) -> NoReturn:
         raise NotImplementedError

@@ -19,9 +19,9 @@ from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.wire.messages import limits_from_proto, sampling_to_proto
 from splitserve.dynamo.messages import Json, chunk_of, read_request, summary
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, Grammar
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.inference_pb2 import Route
 from splitserve.protos.v1.worker_pb2 import DescribeResponse
+from splitserve.router.fleet.token_feed import DecodeClient
 from splitserve.router.grammar.checker import GrammarChecker
 from splitserve.router.pipeline.preparation import prepare
 from splitserve.router.text.served_model import ServedModel
@@ -43,6 +43,7 @@ class Relay:
         self._is_prefill = is_prefill
         self._limits = limits_from_proto(replicas[0].info.model)
         self._grammars = GrammarChecker()
+        self._clients = [DecodeClient(replica.channel) for replica in replicas]
         self._streams = [0] * len(replicas)
 
     async def generate(
@@ -54,12 +55,12 @@ class Relay:
             request.prefill.address, request.prefill.always = handed["address"], True
         rank = self._choose_replica(given)
         replica, route, generated = self._replicas[rank], Route(), 0
-        call = DecodeStub(replica.channel).Decode(request)
+        inbox = self._clients[rank].decode(request)
         # Not between tokens only: it may be in a queue, or in a long prompt.
-        stopped.add_done_callback(lambda _: call.cancel())
+        stopped.add_done_callback(lambda _: inbox.close())
         self._streams[rank] += 1
         try:
-            async for response in call:
+            async for response in inbox:
                 route = response.route if response.HasField("route") else route
                 generated += len(response.token_ids)
                 chunk = chunk_of(response, self._model.tokenizer)
@@ -80,7 +81,7 @@ class Relay:
             yield {"token_ids": [], "index": 0, "finish_reason": "cancelled"}
         finally:
             self._streams[rank] -= 1
-            call.cancel()
+            inbox.close()
 
     async def _translate(self, given: Json, tokens: list[int], request_id: str) -> DecodeRequest:
         request = read_request(given, tokens)

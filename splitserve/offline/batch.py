@@ -14,7 +14,7 @@ from splitserve.common.base.errors import RequestError
 from splitserve.offline.thread import EngineThread
 
 
-class Batch:
+class BatchRunner:
     def __init__(self, thread: EngineThread, window: int, progress: bool) -> None:
         self._thread = thread
         self._window = window

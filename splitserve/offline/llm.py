@@ -12,7 +12,7 @@ from splitserve.client.async_api import AsyncApi
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
 from splitserve.client.record import Record
 from splitserve.client.results import Result
-from splitserve.offline.batch import Batch
+from splitserve.offline.batch import BatchRunner
 from splitserve.offline.engine import LocalEngine
 from splitserve.offline.settings import read_settings
 from splitserve.offline.thread import EngineThread
@@ -43,7 +43,7 @@ class LLM:
         **options: Unpack[Options],
     ) -> list[Result]:
         """One result for each prompt, in order. A prompt that fails has its `error` set."""
-        batch = Batch(self._thread, self._window, progress)
+        batch = BatchRunner(self._thread, self._window, progress)
         return batch.run(
             _several(prompts, Integral), lambda p: requests.completion_call(p, options)
         )
@@ -56,7 +56,7 @@ class LLM:
         **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """As `generate`, with the assistant's next turn in each conversation."""
-        batch = Batch(self._thread, self._window, progress)
+        batch = BatchRunner(self._thread, self._window, progress)
         return batch.run(_several(conversations, Mapping), lambda c: requests.chat_call(c, options))
 
     def tokenize(self, text: Conversation, **options: Unpack[TokenizeOptions]) -> list[int]:

@@ -29,14 +29,12 @@ FULL, LOST = grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE
 
 
 class Scene:
-    def __init__(self, folder, stack, has_feed):
-        self._folder, self._stack, self._has_feed = str(folder), stack, has_feed
+    def __init__(self, folder, stack):
+        self._folder, self._stack = str(folder), stack
 
     async def worker(self, name, **options):
         role = "prefill" if name.startswith("p") else "decode"
-        worker = await self._stack.enter_async_context(fake_worker(role, name, **options))
-        worker.info.has_feed = self._has_feed
-        return worker
+        return await self._stack.enter_async_context(fake_worker(role, name, **options))
 
     async def route_to(self, decode, prefill=()):
         settings = FleetSettings(
@@ -63,10 +61,10 @@ class Scene:
         return [describe_worker(worker, self.fleet)[field] for worker in self.fleet.workers]
 
 
-@pytest.fixture(params=["feed", "own streams"])
-async def scene(tiny, request):
+@pytest.fixture
+async def scene(tiny):
     async with contextlib.AsyncExitStack() as stack:
-        yield Scene(tiny, stack, request.param == "feed")
+        yield Scene(tiny, stack)
 
 
 @pytest.mark.parametrize(

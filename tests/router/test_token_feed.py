@@ -14,7 +14,7 @@ from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
-from splitserve.router.fleet.token_feed import Inbox, TokenFeed, can_be_fed
+from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.services import local_worker, soon
 
 pytestmark = pytest.mark.anyio
@@ -52,7 +52,7 @@ async def echoing():
         grpc_server("127.0.0.1", 0, services) as server,
         connect(f"127.0.0.1:{server.port}") as channel,
     ):
-        yield worker, DecodeStub(channel)
+        yield worker, DecodeClient(channel)
 
 
 async def messages_of(inbox):
@@ -64,12 +64,11 @@ async def messages_of(inbox):
 
 async def test_each_call_gets_its_own_tokens_and_one_that_lags_holds_up_no_other():
     prompts = [list(range(1000 * n, 1000 * n + 300)) for n in range(20)]
-    async with echoing() as (worker, stub):
-        feed = TokenFeed(stub)
-        lagging, *eager = [feed.call(DecodeRequest(prompt_token_ids=p), None) for p in prompts]
+    async with echoing() as (worker, client):
+        lagging, *eager = [client.decode(DecodeRequest(prompt_token_ids=p)) for p in prompts]
         replies = await asyncio.gather(*map(messages_of, eager))
         await soon(lambda: worker.finished == len(prompts) and not worker.feeds._feeds)
-        assert not feed.is_open
+        assert not client._feed.is_open
         late = await messages_of(lagging)
         assert [[t for m in reply for t in m.token_ids] for reply in [late, *replies]] == prompts
         assert len(late) < 30
@@ -77,8 +76,8 @@ async def test_each_call_gets_its_own_tokens_and_one_that_lags_holds_up_no_other
 
 
 async def test_a_backlog_of_several_choices_is_read_in_turns_with_other_work():
-    async with echoing() as (_, stub):
-        inbox = Inbox(stub.Decode(DecodeRequest()))
+    async with echoing() as (_, client):
+        inbox = client.decode(DecodeRequest())
         for number in range(1000):
             inbox.put(DecodeResponse(token_ids=[7], choice=number % 2).SerializeToString())
         turns = []
@@ -90,28 +89,26 @@ async def test_a_backlog_of_several_choices_is_read_in_turns_with_other_work():
 
 
 async def test_a_refusal_reaches_only_its_own_call():
-    async with echoing() as (_, stub):
-        feed = TokenFeed(stub)
-        refused = feed.call(DecodeRequest(cache_salt="refuse"), None)
-        served = feed.call(DecodeRequest(prompt_token_ids=[7]), None)
+    async with echoing() as (_, client):
+        refused = client.decode(DecodeRequest(cache_salt="refuse"))
+        served = client.decode(DecodeRequest(prompt_token_ids=[7]))
         with pytest.raises(grpc.aio.AioRpcError, match="full"):
             await refused.read()
         assert (await messages_of(served))[0].token_ids == [7]
 
 
 async def test_the_loss_of_the_feed_ends_calls_that_have_ended_well():
-    async with echoing() as (worker, stub):
+    async with echoing() as (worker, client):
         worker.is_broken = True
-        feed = TokenFeed(stub)
-        assert await feed.call(DecodeRequest(prompt_token_ids=[7]), None).read() is None
-        assert not feed.is_open
+        assert await client.decode(DecodeRequest(prompt_token_ids=[7])).read() is None
+        assert not client._feed.is_open
 
 
 async def test_a_reply_that_is_complete_before_its_feed_opens_still_arrives():
-    async with echoing() as (_, stub):
-        call = stub.Decode(DecodeRequest(prompt_token_ids=[7], feed_id="a"))
+    async with echoing() as (_, client):
+        call = client.stub.Decode(DecodeRequest(prompt_token_ids=[7], feed_id="a"))
         await asyncio.wait([ended := asyncio.create_task(call.code())], timeout=0.3)
-        await (stream := stub.Feed(timeout=10)).write(FeedRequest(feed_id="a"))
+        await (stream := client.stub.Feed(timeout=10)).write(FeedRequest(feed_id="a"))
         assert DecodeResponse.FromString((await stream.read()).messages[0]).token_ids == [7]
         assert await ended == grpc.StatusCode.OK
 
@@ -125,22 +122,17 @@ async def test_a_call_whose_feed_never_opens_fails(tiny, monkeypatch):
 
 
 async def test_a_worker_holds_messages_back_until_the_router_has_had_the_earlier_ones():
-    async with echoing() as (_, stub):
-        await (stream := stub.Feed()).write(FeedRequest(feed_id="a"))
-        await stub.Decode(DecodeRequest(prompt_token_ids=range(9), feed_id="a")).code()
+    async with echoing() as (_, client):
+        await (stream := client.stub.Feed()).write(FeedRequest(feed_id="a"))
+        await client.stub.Decode(DecodeRequest(prompt_token_ids=range(9), feed_id="a")).code()
         received = len((await stream.read()).calls)
-        await stub.Decode(DecodeRequest(prompt_token_ids=range(5000), feed_id="a")).code()
+        await client.stub.Decode(DecodeRequest(prompt_token_ids=range(5000), feed_id="a")).code()
         while received < FEED_WINDOW:
             received += len((await stream.read()).calls)
         await stream.write(FeedRequest(received=received))
         assert (
             received + len((await stream.read()).calls) == 9 + 5000 + 2 * 2
         )  # a finish and an end each
-
-
-def test_logprobs_keep_to_their_own_stream():
-    samplings = [{}, {"logprobs": 0}, {"prompt_logprobs": 0}]
-    assert [can_be_fed(DecodeRequest(sampling=one)) for one in samplings] == [True, False, False]
 
 
 async def test_a_drain_waits_for_the_tokens_that_a_feed_holds_back(tiny):
