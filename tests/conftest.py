@@ -49,8 +49,12 @@ def smollm():
 
 @pytest.fixture(scope="session")
 def stack(tiny):
-    """Disaggregated over NIXL, with small chunks and pools so that ordinary loads strain both."""
-    with up(tiny, "--disagg", "always", "--served-model-name", "tiny", *TINY_STACK_FLAGS) as server:
+    """Disaggregated over NIXL, with small chunks and pools so that ordinary loads strain both.
+
+    No process of it is a fork, so that most tests run the command line just as a user does.
+    """
+    flags = ["--disagg", "always", "--served-model-name", "tiny", *TINY_STACK_FLAGS]
+    with up(tiny, *flags, from_scratch=True) as server:
         yield server
 
 

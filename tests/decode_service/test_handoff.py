@@ -5,6 +5,7 @@ import contextlib
 import os
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -88,7 +89,8 @@ class Decoder:
 
 async def stop(owner):
     owner.popen.send_signal(signal.SIGSTOP)
-    await asyncio.to_thread(os.waitpid, owner.popen.pid, os.WUNTRACED)
+    threads = Path(f"/proc/{owner.popen.pid}/task")
+    await soon(lambda: all(") T " in stat.read_text() for stat in threads.glob("*/stat")))
 
 
 async def collect(call):

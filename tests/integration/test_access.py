@@ -11,7 +11,6 @@ from types import SimpleNamespace
 
 import grpc
 import httpx
-import psutil
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -147,9 +146,9 @@ def test_chat_says_which_flag_it_lacks(locked):
 
 
 def test_no_secret_is_in_a_childs_command_line_or_in_the_log(locked):
-    children = psutil.Process(locked.server.process.popen.pid).children(recursive=True)
+    children = locked.server.process.descendants()
     assert len(children) == 4
-    assert not [word for child in children for word in child.cmdline() if "sesame" in word]
+    assert not [word for command in children.values() for word in command if "sesame" in word]
     assert "sesame" not in locked.server.process.output
 
 

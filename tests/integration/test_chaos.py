@@ -152,7 +152,7 @@ def test_memory_and_open_files_stay_level_through_requests_and_restarts(tiny):
         doomed = [0, 2]
         spared = {workers[n]["pids"][0] for n in doomed}
         supervisor = psutil.Process(server.process.popen.pid)
-        survivors = [supervisor, *(p for p in supervisor.children() if p.pid not in spared)]
+        survivors = [supervisor, *(p for p in server.process.descendants() if p.pid not in spared)]
         list(serve(range(1000)))
         before = levels()
         for round_number in range(10):

@@ -25,8 +25,7 @@ DESCRIBE = "/splitserve.v1.Worker/Describe"
 
 
 def family_of(process):
-    parent = psutil.Process(process.popen.pid)
-    return [parent, *parent.children(recursive=True)]
+    return [psutil.Process(process.popen.pid), *process.descendants()]
 
 
 def ports_of(process):

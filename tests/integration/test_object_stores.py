@@ -80,7 +80,7 @@ def test_a_sharded_stack_on_s3_gives_the_folders_tokens_and_keeps_no_weights(
 ):
     flags = ["--disagg=always", "--prefill-tp=2", "--decode-pp=2", "--kv-cache-gb=0.01"]
     folders = {"XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
-    with up(tiny_url, *flags, env=folders) as server:
+    with up(tiny_url, *flags, env=folders, from_scratch=True) as server:
         reply = server.complete(PROMPT, max_tokens=12, model=tiny_url)
         kept = [path for path in tmp_path.rglob("*") if path.is_file()]
         assert "config.json" in {path.name for path in kept}

@@ -14,7 +14,15 @@ from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import flip_one_bit
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.owners import NIXL_OVER_TCP
-from tests.support.processes import COMMAND, Process, assert_handed_off, eventually, free_port, up
+from tests.support.processes import (
+    COMMAND,
+    Process,
+    assert_handed_off,
+    eventually,
+    free_port,
+    run_command,
+    up,
+)
 from tests.support.programs import require_program
 from tests.support.workers import (
     WorkerProcess,
@@ -65,9 +73,8 @@ def test_when_one_rank_dies_or_hangs_all_of_them_exit(tiny, layout, rank, number
 def test_a_layout_that_the_model_cannot_take_is_refused_with_those_that_work(
     tiny, arguments, message
 ):
-    environment = os.environ | {"SPLITSERVE_HTTP_PORT": "0", "SPLITSERVE_GRPC_PORT": "0"}
-    command = [*COMMAND, *arguments.split(), tiny]
-    result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60)
+    free_ports = {"SPLITSERVE_HTTP_PORT": "0", "SPLITSERVE_GRPC_PORT": "0"}
+    result = run_command(*arguments.split(), tiny, env=free_ports)
     assert (result.returncode, result.stderr.count("\n")) == (1, 1)
     assert message in result.stderr
 

@@ -5,24 +5,17 @@ import os
 import re
 import signal
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 from tests.support.checkpoints import copy_with
-from tests.support.processes import COMMAND, FREE_PORTS, Process, eventually, free_port, up
+from tests.support.processes import FREE_PORTS, Process, eventually, free_port, run_command, up
 
 
 def assert_one_line_error(arguments, *expected, env=None):
-    result = subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=180,
-        env=os.environ | (env or {}),
-    )
+    result = run_command(*arguments, env=env)
     assert result.returncode != 0
     [line] = (result.stdout + result.stderr).splitlines()
     assert line.startswith("error: ")
@@ -82,8 +75,7 @@ def test_an_error_that_every_worker_finds_is_printed_once(tiny, tmp_path):
 
 
 def test_chat_without_a_server():
-    command = [*COMMAND, "chat", "--url", f"http://127.0.0.1:{free_port()}"]
-    result = subprocess.run(command, input="hi\n", capture_output=True, text=True)
+    result = run_command("chat", "--url", f"http://127.0.0.1:{free_port()}", typed="hi\n")
     assert result.returncode == 1
     assert "Start `splitserve up`" in result.stderr
 
@@ -99,7 +91,7 @@ def is_running(process):
 def test_no_process_outlives_the_supervisor(tiny, number):
     with up(tiny, "--kv-cache-gb", "0.01") as server:
         supervisor = server.process.popen
-        children = psutil.Process(supervisor.pid).children(recursive=True)
+        children = server.process.descendants()
         assert len(children) == 3
         supervisor.send_signal(number)
         if number == signal.SIGKILL:
@@ -112,9 +104,9 @@ def test_no_process_outlives_the_supervisor(tiny, number):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_nor_when_it_is_stopped_while_they_start(tiny, number):
-    with Process("up", tiny, *FREE_PORTS) as process:
+    with Process("up", tiny, *FREE_PORTS, from_scratch=True) as process:
         supervisor = psutil.Process(process.popen.pid)
-        eventually(lambda: len(supervisor.children()) == 2)
+        eventually(lambda: len(supervisor.children()) >= 2)
         children = supervisor.children()
         supervisor.send_signal(number)
         eventually(lambda: not any(map(is_running, children)))
@@ -154,9 +146,7 @@ def test_workers_are_started_again_and_the_stack_stops_without_its_router(tiny):
         for old, new in zip(before, server.workers(), strict=True):
             assert (old["address"], old["id"] == new["id"]) == (new["address"], False)
 
-        processes = psutil.Process(server.process.popen.pid).children()
-        [router] = [process for process in processes if "router" in process.cmdline()]
-        router.kill()
+        server.process.child("router").kill()
         assert server.process.popen.wait(60) == 1
         assert "error: the router process" in server.process.output
 
@@ -164,7 +154,9 @@ def test_workers_are_started_again_and_the_stack_stops_without_its_router(tiny):
 def test_everything_listens_on_loopback_and_only_workers_load_torch(stack):
     workers = {pid for worker in stack.workers() for pid in worker["pids"]}
     supervisor = psutil.Process(stack.process.popen.pid)
-    for process in [supervisor, *supervisor.children()]:
+    children = supervisor.children()
+    assert len(children) == 3
+    for process in [supervisor, *children]:
         hosts = {c.laddr.ip for c in process.net_connections() if c.status == psutil.CONN_LISTEN}
         assert hosts <= {"127.0.0.1", "::ffff:127.0.0.1"}
         if psutil.LINUX:

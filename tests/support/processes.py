@@ -12,9 +12,11 @@ import time
 from pathlib import Path
 
 import httpx
+import psutil
 
 from splitserve.common.rpc.channels import Access, connect_blocking
 from splitserve.supervisor.tokens import saved_token
+from tests.support.fork_server import Fork, can_fork, forks_of
 
 COMMAND = (sys.executable, "-P", "-m", "splitserve")
 FREE_PORTS = ("--http-port", "0", "--grpc-port", "0")
@@ -46,18 +48,41 @@ def channel_to(address):
     return contextlib.closing(connect_blocking(address, Access(saved_token(address))))
 
 
+def _start(command, streams, env, cwd, from_scratch):
+    command, env = list(map(str, command)), os.environ | (env or {})
+    if not from_scratch and can_fork(command, env):
+        return Fork(command, env, {n: file.fileno() for n, file in enumerate(streams)}, cwd)
+    stdin, stdout, stderr = streams
+    return subprocess.Popen(command, stdin=stdin, stdout=stdout, stderr=stderr, env=env, cwd=cwd)
+
+
+def run_command(*arguments, typed="", env=None, cwd=None, from_scratch=False):
+    """Runs `splitserve` to its end. `env` adds to the environment."""
+    with contextlib.ExitStack() as stack:
+        streams = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(3)]
+        stdin, stdout, stderr = streams
+        stdin.write(typed)
+        stdin.seek(0)
+        process = _start([*COMMAND, *arguments], streams, env, cwd, from_scratch)
+        stack.callback(process.kill)
+        status = process.wait(300)
+        stdout.seek(0)
+        stderr.seek(0)
+        return subprocess.CompletedProcess(arguments, status, stdout.read(), stderr.read())
+
+
+def _children_of(process):
+    return {child: child.cmdline() for child in process.children()} | forks_of(process.pid)
+
+
 class Process:
-    def __init__(self, *arguments, command=COMMAND, env=None, cwd=None):
+    """Our own commands come from the fork server, unless `from_scratch` is set."""
+
+    def __init__(self, *arguments, command=COMMAND, env=None, cwd=None, from_scratch=False):
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        with self._log.open("w") as log:
-            self.popen = subprocess.Popen(
-                [*command, *map(str, arguments)],
-                stdout=log,
-                stderr=log,
-                env=os.environ | (env or {}),
-                cwd=cwd,
-            )
+        with Path(os.devnull).open() as nothing, self._log.open("w") as log:
+            self.popen = _start([*command, *arguments], [nothing, log, log], env, cwd, from_scratch)
 
     def __enter__(self):
         return self
@@ -75,6 +100,20 @@ class Process:
     @property
     def output(self):
         return self._log.read_text()
+
+    def descendants(self):
+        """Each `psutil.Process` that it has started, directly or not, with its command line."""
+        found, parents = {}, [psutil.Process(self.popen.pid)]
+        while parents:
+            children = _children_of(parents.pop())
+            found |= children
+            parents += children
+        return found
+
+    def child(self, word):
+        """The one with that word in its command line."""
+        [child] = [child for child, command in self.descendants().items() if word in command]
+        return child
 
     def wait_for(self, pattern):
         def found():
