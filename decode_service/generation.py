@@ -12,14 +12,15 @@ from dataclasses import replace
 
 from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.base.tasks import alongside
-from splitserve.common.engine.loop import Until
+from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.loop import EngineLoop, Until
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import MAX_CHOICES
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.telemetry.scope import Stages, span
+from splitserve.common.transfer.pull import Puller
 from splitserve.common.wire.messages import sampling_from_proto
-from splitserve.common.worker.borrow import borrow_prefix
-from splitserve.common.worker.worker import Worker
+from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.decode_service.feed import Write
 from splitserve.decode_service.handoff import hand_off
 from splitserve.decode_service.reply import Reply
@@ -33,10 +34,20 @@ _QUEUED = State.UNBORN, State.WAITING
 
 
 class Generation:
-    def __init__(self, worker: Worker, request: DecodeRequest, stages: Stages) -> None:
-        self._worker = worker
+    def __init__(
+        self,
+        loop: EngineLoop,
+        puller: Puller,
+        lifecycle: Lifecycle,
+        here: Route,
+        request: DecodeRequest,
+        stages: Stages,
+    ) -> None:
+        self._loop = loop
+        self._puller = puller
+        self._lifecycle = lifecycle
         self._request = request
-        self._choices = _read_choices(worker, request)
+        self._choices = _read_choices(loop.engine, request)
         # One may have ended with the last token that another worker sent.
         open_ones = [choice for choice in self._choices if not choice.finished]
         for choice in self._choices:
@@ -45,10 +56,10 @@ class Generation:
         self._first.siblings = siblings
         if request.prefill.address:
             self._first.handoff = "always" if request.prefill.always else "unless_cached"
-        route = Route(decode_worker=worker.id, decode_dp_rank=worker.dp_rank)
+        route = Route(decode_worker=here.decode_worker, decode_dp_rank=here.decode_dp_rank)
         self._reply = Reply(self._choices, self._first, route, stages)
         self._is_pausing = False
-        self._should_plead = worker.lifecycle.is_leaving
+        self._should_plead = self._lifecycle.is_leaving
         self._next_plea: asyncio.TimerHandle | None = None
 
     async def run(self, write: Write) -> None:
@@ -57,10 +68,10 @@ class Generation:
             for response in self._reply.news():
                 await write(response)
             return
-        worker, others = self._worker, self._first.siblings * self._request.HasField("lender")
+        others = self._first.siblings * self._request.HasField("lender")
         with (
-            worker.loop.scheduled(self._first) as until,
-            worker.lifecycle.generating(self._plead),
+            self._loop.scheduled(self._first) as until,
+            self._lifecycle.generating(self._plead),
         ):
             # In tasks of their own, so that a failed transfer never interrupts a write.
             work = [self._obtain_prompt(until), *(self._borrow(other, until) for other in others)]
@@ -78,14 +89,14 @@ class Generation:
                 choice.finish_reason = "stop"
                 # In any other state it is released once its transfer or draw is over.
                 if choice.state in (*_QUEUED, State.RUNNING):
-                    self._worker.engine.scheduler.release(choice)
-        self._worker.loop.wake(self._first)
+                    self._loop.engine.scheduler.release(choice)
+        self._loop.wake(self._first)
 
     def pause(self) -> None:
         self._is_pausing = True
         for choice in self._choices:
             choice.pausing = True
-        self._worker.loop.wake(self._first)
+        self._loop.wake(self._first)
 
     async def _stream(self, write: Write, until: Until) -> None:
         reply = self._reply
@@ -93,8 +104,8 @@ class Generation:
             await until(lambda: reply.has_news() or self._should_plead or self._can_let_go())
             if self._can_let_go():
                 for choice in reversed(self._choices):
-                    self._worker.engine.scheduler.release(choice)
-                self._worker.loop.wake(self._first)
+                    self._loop.engine.scheduler.release(choice)
+                self._loop.wake(self._first)
             for response in reply.news():
                 await write(response)
             if self._should_plead:
@@ -114,11 +125,11 @@ class Generation:
     def _plead(self) -> None:
         if self._next_plea is not None:
             self._next_plea.cancel()
-        self._should_plead = self._worker.lifecycle.is_leaving and not self._is_pausing
-        self._worker.loop.wake(self._first)
+        self._should_plead = self._lifecycle.is_leaving and not self._is_pausing
+        self._loop.wake(self._first)
 
     async def _obtain_prompt(self, until: Until) -> None:
-        first, worker, prefill = self._first, self._worker, self._request.prefill
+        first, prefill = self._first, self._request.prefill
         await until(lambda: first.state is not State.WAITING)
         self._reply.mark_admitted()
         if first.grammar is not None:
@@ -129,10 +140,17 @@ class Generation:
             try:
                 with span("decode.handoff") as handoff:
                     handoff.set({"splitserve.prefill_address": addresses[0]})
-                    await hand_off(worker, first, self._request, addresses[0], self._reply.route)
+                    await hand_off(
+                        self._loop,
+                        self._puller,
+                        first,
+                        self._request,
+                        addresses[0],
+                        self._reply.route,
+                    )
                     handoff.set(_describe_handoff(self._reply.route))
             except HandoffError as error:
-                worker.totals.handoff_failures += 1
+                self._puller.stats.totals.handoff_failures += 1
                 failed = addresses.pop(0)
                 logger.warning(
                     "Prefilling %r %s, as the handoff from %r failed after %d bytes: %s",
@@ -144,8 +162,8 @@ class Generation:
                 )
                 self._reply.mark_handoff_failed()
                 first.handoff = "always" if addresses else "never"
-                worker.engine.scheduler.abandon_handoff(first)
-            worker.loop.wake(first)
+                self._loop.engine.scheduler.abandon_handoff(first)
+            self._loop.wake(first)
             await until(lambda: first.state is not State.WAITING)
         self._reply.mark_computing()
 
@@ -153,7 +171,7 @@ class Generation:
         await until(lambda: choice.state not in _QUEUED)
         if choice.state is State.BORROWING:
             request = self._request
-            await borrow_prefix(self._worker, choice, request.lender.address, request.request_id)
+            await self._puller.borrow(choice, request.lender.address, request.request_id)
 
 
 def _describe_handoff(route: Route) -> dict[str, str | int]:
@@ -161,25 +179,25 @@ def _describe_handoff(route: Route) -> dict[str, str | int]:
     return {f"splitserve.{name}": getattr(route, name) for name in names}
 
 
-def _read_choices(worker: Worker, request: DecodeRequest) -> list[Sequence]:
+def _read_choices(engine: Engine, request: DecodeRequest) -> list[Sequence]:
     choices, prompt = request.choices or [Choice()], list(request.prompt_token_ids)
     if len(choices) > MAX_CHOICES:
         raise InvalidRequestError("n", f"must be at most {MAX_CHOICES}")
-    worker.engine.limits.check_prompt(prompt)
+    engine.limits.check_prompt(prompt)
     params, grammar = sampling_from_proto(request.sampling), None
     if any(choice.output_token_ids for choice in choices):
         params = replace(params, prompt_logprobs=None)  # they come before any token
     if request.HasField("grammar"):
         given = request.grammar
-        worker.engine.limits.check_ids(given.field, given.end_token_ids or [-1])
+        engine.limits.check_ids(given.field, given.end_token_ids or [-1])
         ends = tuple(given.end_token_ids)
-        grammar = Grammar(worker.engine.vocabulary, given.definition, ends, given.field)
+        grammar = Grammar(engine.vocabulary, given.definition, ends, given.field)
     return [
         Sequence(
             prompt + list(choice.output_token_ids),
             params,
             lendable=request.lender.tokens,
-            namespace=worker.engine.namespace(request.cache_salt),
+            namespace=engine.namespace(request.cache_salt),
             priority=request.priority,
             resumed=request.resumed,
             prompt_length=len(prompt),

@@ -6,14 +6,14 @@ from functools import partial
 
 from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import blocks_covering
-from splitserve.common.engine.loop import Until
+from splitserve.common.engine.loop import EngineLoop, Until
 from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.status import Context
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.telemetry.scope import Stages
+from splitserve.common.transfer.export import Export, Exporter
+from splitserve.common.transfer.pull import Puller
 from splitserve.common.wire.messages import TOKENS_PER_MESSAGE
-from splitserve.common.worker.borrow import borrow_prefix
-from splitserve.common.worker.export import Export, exporting
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.prefill_pb2 import Pages
 from splitserve.protos.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
@@ -22,12 +22,13 @@ logger = logging.getLogger(__name__)
 
 
 class PrefillService(PrefillServicer):
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, loop: EngineLoop, exporter: Exporter, puller: Puller) -> None:
+        self._loop = loop
+        self._exporter = exporter
+        self._puller = puller
 
     async def Prefill(self, requests: object, context: Context) -> None:  # type: ignore[override]
-        worker = self._worker
-        async with exporting(worker, context) as export:
+        async with self._exporter.open(context) as export:
             request = export.request
             logger.debug("Prefilling %r", request.request_id)
             sequence = Sequence(
@@ -35,21 +36,19 @@ class PrefillService(PrefillServicer):
                 sampling=None,
                 wanted_checkpoint=request.checkpoint,
                 lendable=request.lender.tokens,
-                namespace=worker.engine.namespace(request.cache_salt),
+                namespace=self._loop.engine.namespace(request.cache_salt),
                 priority=request.priority,
                 scoring=request.prompt_logprobs if request.HasField("prompt_logprobs") else None,
             )
             with (
                 closing(Stages("prefill.queue")) as stages,
-                worker.loop.scheduled(sequence) as until,
+                self._loop.scheduled(sequence) as until,
             ):
                 await until(lambda: sequence.state is not State.WAITING)
                 queue_ms = stages.begin(None)
                 # Before anything is announced: if it fails, the sequence moves to other blocks.
                 if sequence.state is State.BORROWING:
-                    await borrow_prefix(
-                        worker, sequence, request.lender.address, request.request_id
-                    )
+                    await self._puller.borrow(sequence, request.lender.address, request.request_id)
                 stages.begin("prefill.compute")
                 await self._announce_as_computed(export, sequence, until, stages, queue_ms)
                 await export.confirm()
@@ -57,7 +56,7 @@ class PrefillService(PrefillServicer):
     async def _announce_as_computed(
         self, export: Export, sequence: Sequence, until: Until, stages: Stages, queue_ms: float
     ) -> None:
-        length, block_size = len(sequence.tokens), self._worker.settings.block_size
+        length, block_size = len(sequence.tokens), self._loop.engine.scheduler.config.block_size
 
         def readable() -> int:
             """Whole blocks, until the last: no block is read while it is being written."""
@@ -93,4 +92,5 @@ class PrefillService(PrefillServicer):
 
 
 def services(worker: Worker) -> dict[str, AddService]:
-    return {"splitserve.v1.Prefill": partial(add_PrefillServicer_to_server, PrefillService(worker))}
+    service = PrefillService(worker.loop, worker.exporter, worker.puller)
+    return {"splitserve.v1.Prefill": partial(add_PrefillServicer_to_server, service)}

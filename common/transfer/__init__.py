@@ -1,4 +1,4 @@
 """Moving cached state: an owner exports it under a lease, and a reader plans and pulls it.
 
-It uses `wire` and below.
+`export` and `pull` are a lease's two sides. It uses `wire` and below.
 """

@@ -32,7 +32,7 @@ VERSIONS = Versions(1, 1)
 class Credentials:
     versions: Versions
     fingerprint: bytes
-    identity: Identity | None  # only explains a difference in the fingerprint
+    identity: Identity  # only explains a difference in the fingerprint
 
     def agree(self, other: "Credentials") -> int:
         """The protocol version to use. Raises with what differs."""
@@ -42,6 +42,6 @@ class Credentials:
                 "Upgrade one release at a time."
             )
         if self.fingerprint != other.fingerprint:
-            known = self.identity and other.identity and self.identity.differences(other.identity)
-            raise HandoffError(f"one has another model: they differ in {known or 'fingerprint'}.")
+            differences = self.identity.differences(other.identity) or "fingerprint"
+            raise HandoffError(f"one has another model: they differ in {differences}.")
         return version

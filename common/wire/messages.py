@@ -82,11 +82,7 @@ def credentials_from_proto(
     versions: transfer_pb2.Versions, fingerprint: bytes, identity: transfer_pb2.ModelIdentity
 ) -> Credentials:
     parts = Identity(identity.config, identity.weights, identity.tokenizer)
-    return Credentials(
-        Versions(versions.oldest or 1, versions.newest or 1),
-        fingerprint,
-        parts if identity.config else None,
-    )
+    return Credentials(Versions(versions.oldest, versions.newest), fingerprint, parts)
 
 
 def span_to_proto(span: Span) -> transfer_pb2.Span:
@@ -115,7 +111,7 @@ def layout_from_proto(message: transfer_pb2.KvLayout) -> PoolLayout:
         block_size=message.block_size,
         width=message.head_dim,
         dtype=message.dtype,
-        planes=message.planes or 2,
+        planes=message.planes,
     )
 
 

@@ -6,11 +6,11 @@ from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.base.spans import Span
 from splitserve.common.cache.keys import event_hash, is_public
 from splitserve.common.cache.pool import BlockPool
+from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.transfer.export import Exporter
 from splitserve.common.worker.event_log import EventLog
-from splitserve.common.worker.export import exporting
-from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.cache_pb2 import (
     SnapshotRequest,
     SnapshotResponse,
@@ -24,23 +24,26 @@ _KEYS_PER_MESSAGE = 8192
 
 
 class CacheService(CacheServicer):
-    def __init__(self, worker: Worker, events: EventLog) -> None:
-        self._worker = worker
+    def __init__(
+        self, worker_id: str, loop: EngineLoop, exporter: Exporter, events: EventLog
+    ) -> None:
+        self._worker_id = worker_id
+        self._loop = loop
+        self._exporter = exporter
         self._events = events
 
     async def Lend(self, requests: object, context: Context) -> None:  # type: ignore[override]
-        worker = self._worker
-        async with exporting(worker, context) as export:
+        async with self._exporter.open(context) as export:
             request = export.request
             sequence = Sequence(
                 list(request.prompt_token_ids),
                 None,
-                namespace=self._worker.engine.namespace(request.cache_salt),
+                namespace=self._loop.engine.namespace(request.cache_salt),
             )
             sequence.parked_at = (len(sequence.tokens) - 1) * request.resumed
-            with worker.loop.lending(sequence, request.first_missing) as loan:
+            with self._loop.lending(sequence, request.first_missing) as loan:
                 if loan is None:
-                    raise HandoffError(f"{worker.id} can lend no more than its reader has")
+                    raise HandoffError(f"{self._worker_id} can lend no more than its reader has")
                 pages = Pages(stop=loan.stop, blocks=loan.blocks, slots=loan.slots)
                 pages.lossy, pages.drafter_stop = not loan.exact, loan.drafter_stop
                 await export.announce(pages)
@@ -49,13 +52,13 @@ class CacheService(CacheServicer):
     async def Snapshot(
         self, request: SnapshotRequest, context: Context
     ) -> AsyncIterator[SnapshotResponse]:
-        scheduler = self._worker.engine.scheduler
+        scheduler = self._loop.engine.scheduler
         self._events.flush()
         next_event, blocks = self._events.next_number, _public_keys(scheduler.pool)
         checkpoints = _public_keys(scheduler.states.pool) if scheduler.states else []
         for part in Span(0, max(1, len(blocks), len(checkpoints))).pieces(_KEYS_PER_MESSAGE):
             yield SnapshotResponse(
-                worker_id=self._worker.id,
+                worker_id=self._worker_id,
                 next_event=next_event,
                 blocks=map(event_hash, blocks[part.start : part.stop]),
                 checkpoints=map(event_hash, checkpoints[part.start : part.stop]),
@@ -63,7 +66,7 @@ class CacheService(CacheServicer):
 
     async def Watch(self, request: WatchRequest, context: Context) -> AsyncIterator[WatchResponse]:
         async with errors_as_status(context):
-            if request.worker_id != self._worker.id:
+            if request.worker_id != self._worker_id:
                 raise InvalidRequestError("worker_id", "is not that of the worker at this address")
         async for first, batches in self._events.follow(request.next_event):
             yield WatchResponse(first_event=first, batches=batches)

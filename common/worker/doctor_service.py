@@ -25,7 +25,9 @@ from splitserve.common.transfer.nixl_transport import NixlTransport
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import Source, Transport
-from splitserve.common.worker.worker import Worker
+from splitserve.common.wire.handshake import VERSIONS
+from splitserve.common.worker.rank import Rank
+from splitserve.common.worker.replica import Replica
 from splitserve.protos.v1.doctor_pb2 import (
     ExamineRequest,
     ExamineResponse,
@@ -58,19 +60,20 @@ def examine(device: Device, kernels: str, transports: list[Transport]) -> Examin
 
 
 class DoctorService(DoctorServicer):
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
-        self._storage = worker.engine.storage
+    def __init__(self, leader: Rank, replica: Replica) -> None:
+        self._replica = replica
+        self._storage, self._kernels = leader.engine.storage, leader.engine.ops.name
+        self._transports, self._peers, self._reader = leader.transports, leader.peers, leader.reader
+        self._timeout = leader.settings.peer_timeout
         self._one_at_a_time = asyncio.Lock()  # handoffs need the other buffers
 
     async def Examine(self, request: ExamineRequest, context: Context) -> ExamineResponse:
-        worker = self._worker
-        return examine(self._storage.device, worker.engine.ops.name, worker.rank.transports)
+        return examine(self._storage.device, self._kernels, self._transports)
 
     async def Offer(self, request: OfferRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context), self._buffer() as (lease, at):
             checksum = await to_the_end(asyncio.to_thread(self._fill, at))
-            self._worker.rank.leases.grant_bytes(lease.id, Span(at, at + STAGING_BYTES))
+            self._replica.leases.grant_bytes(lease.id, Span(at, at + STAGING_BYTES))
             await context.write(
                 OfferResponse(lease=lease, offset=at, length=STAGING_BYTES, checksum=checksum)
             )
@@ -80,7 +83,7 @@ class DoctorService(DoctorServicer):
         async with (
             errors_as_status(context),
             self._buffer() as (_, at),
-            self._worker.rank.peers.use(request.address) as peer,
+            self._peers.use(request.address) as peer,
         ):
             call = DoctorStub(peer.channel).Offer(OfferRequest(), timeout=_OFFER_SECONDS)
             try:
@@ -98,16 +101,13 @@ class DoctorService(DoctorServicer):
     @asynccontextmanager
     async def _buffer(self) -> AsyncIterator[tuple[Lease, int]]:
         """Under a lease, for which a worker waits before it gives its memory back."""
-        worker = self._worker
         try:
-            await asyncio.wait_for(self._one_at_a_time.acquire(), worker.settings.peer_timeout)
+            await asyncio.wait_for(self._one_at_a_time.acquire(), self._timeout)
         except TimeoutError:
-            raise HandoffError(f"{worker.id} is in another measurement") from None
+            raise HandoffError(f"{self._replica.worker_id} is in another measurement") from None
         try:
-            if worker.lifecycle.is_suspended:
-                raise HandoffError(f"{worker.id} is suspended")
-            with worker.lease(worker.credentials.versions.newest) as lease:
-                async with worker.rank.reader.staging_buffer() as offset:
+            with self._replica.lease(VERSIONS.newest) as lease:
+                async with self._reader.staging_buffer() as offset:
                     yield lease, offset
         finally:
             self._one_at_a_time.release()

@@ -6,16 +6,18 @@ to move its requests, and goes on with those for which they find no other place.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from splitserve.common.base.addresses import is_loopback
 from splitserve.common.base.errors import HandoffError, InvalidRequestError, UnavailableError
 from splitserve.common.base.tasks import to_the_end, together
+from splitserve.common.config.settings import Role
 from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.parallel.channel import Channel
 from splitserve.common.wire.messages import role_from_proto
 from splitserve.common.worker.commands import Control
-from splitserve.common.worker.rank import Rank
+from splitserve.common.worker.replica import Replica
 from splitserve.protos.v1.worker_pb2 import (
     PHASE_DRAINING,
     PHASE_SUSPENDED,
@@ -35,23 +37,29 @@ class Lifecycle:
 
     def __init__(
         self,
-        rank: Rank,
+        role: Role,
+        replica: Replica,
         loop: EngineLoop,
-        give_back: Callable[[], Awaitable[None]],
-        take_back: Callable[[], Awaitable[None]],
+        channel: Channel,
+        leaders: Iterable[int],
+        drain_timeout: float,
     ) -> None:
-        """The two functions act on the cache's memory, on every rank of the replica."""
-        self.role = rank.role
-        self.is_suspended = False
-        self._rank = rank
+        """`leaders` are the first ranks of all the worker's replicas."""
+        self.role = role
+        self._replica = replica
         self._loop = loop
-        self._give_back = give_back
-        self._take_back = take_back
+        self._channel = channel
+        self._leaders = list(leaders)
+        self._drain_timeout = drain_timeout
         self._has_memory = True
         self._draining = asyncio.Event()
         self._one_change_at_a_time = asyncio.Lock()
         self._generations: set[Callable[[], None]] = set()
         self._fault: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+
+    @property
+    def is_suspended(self) -> bool:
+        return self._replica.is_suspended
 
     @property
     def phase(self) -> Phase.ValueType:
@@ -80,7 +88,7 @@ class Lifecycle:
 
     async def drain(self) -> None:
         """For replica 0. Returns when no replica has work left, or the time is up."""
-        logger.info("%s is draining", self._rank.worker_id)
+        logger.info("%s is draining", self._replica.worker_id)
         await self._apply_everywhere(ControlRequest(drain=True))
 
     async def raise_faults(self) -> None:
@@ -112,14 +120,16 @@ class Lifecycle:
 
     async def _change(self, request: ControlRequest) -> None:
         if self._draining.is_set() and not request.resume:
-            raise UnavailableError(f"{self._rank.worker_id} is draining")
+            raise UnavailableError(f"{self._replica.worker_id} is draining")
         try:
             await self._apply_everywhere(request)
         except HandoffError as error:
             await self._apply_everywhere(ControlRequest(resume=True))
-            raise UnavailableError(f"{self._rank.worker_id} was not suspended: {error}") from None
+            raise UnavailableError(
+                f"{self._replica.worker_id} was not suspended: {error}"
+            ) from None
         state = "suspended" if self.is_suspended else f"a {self.role} worker"
-        logger.info("%s is now %s", self._rank.worker_id, state)
+        logger.info("%s is now %s", self._replica.worker_id, state)
 
     async def _apply_everywhere(self, request: ControlRequest) -> None:
         """Every replica has got as far as it can, even if one has failed."""
@@ -127,34 +137,34 @@ class Lifecycle:
         async def on(leader: int) -> HandoffError | None:
             try:
                 if leader:
-                    await self._rank.channel.call(leader, command, None)
+                    await self._channel.call(leader, command, None)
                 else:
                     await self.apply(request)
             except HandoffError as error:
                 return error
             return None
 
-        topology, command = self._rank.settings.topology, Control(request.SerializeToString())
-        for error in await together(map(on, range(0, topology.size, topology.replica_size))):
+        command = Control(request.SerializeToString())
+        for error in await together(map(on, self._leaders)):
             if error is not None:
                 raise error
 
     async def _drain(self) -> None:
         self._draining.set()
         self._tell_generations()
-        if not is_loopback(self._rank.host):
+        if not is_loopback(self._replica.host):
             # A container's address goes with it, and a call to it then hangs rather than fails.
             await asyncio.sleep(_NOTICE_SECONDS)
-        if not await self._wait_for(lambda: not (self._generations or self._rank.leases)):
+        if not await self._wait_for(lambda: not (self._generations or self._replica.leases)):
             logger.warning(
                 "Leaving %d requests to fail over, as --drain-timeout has passed",
-                len(self._generations) + len(self._rank.leases),
+                len(self._generations) + len(self._replica.leases),
             )
 
     async def _suspend(self) -> None:
         scheduler = self._loop.engine.scheduler
-        self.is_suspended = True  # so it grants no new lease
-        if not await self._wait_for(lambda: not self._rank.leases):
+        self._replica.is_suspended = True  # so it grants no new lease
+        if not await self._wait_for(lambda: not self._replica.leases):
             raise HandoffError("its leases outlasted --drain-timeout")
         scheduler.suspended = True
         self._loop.wake()
@@ -163,12 +173,12 @@ class Lifecycle:
         if self._has_memory:
             for pool in scheduler.cache.pools:
                 pool.evict_all()
-            await self._change_memory(self._give_back)
+            await self._change_memory(self._replica.give_back)
 
     async def _resume(self) -> None:
         if not self._has_memory:
-            await self._change_memory(self._take_back)
-        self.is_suspended = self._loop.engine.scheduler.suspended = False
+            await self._change_memory(self._replica.take_back)
+        self._replica.is_suspended = self._loop.engine.scheduler.suspended = False
         self._loop.wake()
 
     async def _change_memory(self, change: Callable[[], Awaitable[None]]) -> None:
@@ -185,7 +195,7 @@ class Lifecycle:
 
     async def _wait_for(self, condition: Callable[[], bool]) -> bool:
         clock = asyncio.get_running_loop().time
-        deadline = clock() + self._rank.settings.drain_timeout
+        deadline = clock() + self._drain_timeout
         while not condition() and clock() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         return condition()

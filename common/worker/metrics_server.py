@@ -21,7 +21,6 @@ from splitserve.common.wire.worker_metrics import (
     picker_metrics,
     replica_metrics,
 )
-from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 
@@ -30,13 +29,12 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serving_metrics(
-    worker: Worker, report: Callable[[], DescribeResponse], port: int, model: str
+    report: Callable[[], DescribeResponse], host: str, port: int, model: str, seconds: float
 ) -> AsyncIterator[None]:
-    listener = listen(worker.rank.host, port, "--metrics-port")
-    own = join_address(reachable_host(worker.rank.host), listener.getsockname()[1])
+    listener = listen(host, port, "--metrics-port")
+    own = join_address(reachable_host(host), listener.getsockname()[1])
 
     async def ask(channel: grpc.aio.Channel) -> DescribeResponse:
-        seconds = worker.settings.peer_timeout
         return await WorkerStub(channel).Describe(DescribeRequest(), timeout=seconds)
 
     async def metrics(request: Request) -> Response:
@@ -50,7 +48,7 @@ async def serving_metrics(
     async with AsyncExitStack() as stack:
         others = [
             await stack.enter_async_context(connect(as_seen_from(address, own)))
-            for address in worker.replica_addresses
+            for address in report().replica_addresses
         ]
         app = Starlette(routes=[Route("/metrics", metrics)])
         await stack.enter_async_context(http_server(app, listener))

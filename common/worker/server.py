@@ -14,7 +14,7 @@ from splitserve.common.parallel.channel import Dismissed
 from splitserve.common.rpc.channels import AddService, RunningServer, grpc_server
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.common.worker.cache_service import CacheService
-from splitserve.common.worker.describe import WorkerService
+from splitserve.common.worker.describe import WorkerService, describe
 from splitserve.common.worker.doctor_service import DoctorService
 from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.follower import follow
@@ -53,22 +53,24 @@ async def serve_worker(
     worker: Worker, own_services: Sequence[Services], on_ready: Callable[[Endpoints], None]
 ) -> None:
     """Until it has drained or the engine fails, so health never outlives the engine loop."""
-    host, settings, dp_rank = worker.rank.host, worker.settings, worker.dp_rank
+    rank, loop, replica, dp_rank = worker.rank, worker.loop, worker.replica, worker.dp_rank
+    host, settings = rank.host, rank.settings
     with publishing(settings, host, dp_rank) as (publishers, events_address):
         events = EventLog(worker.engine.scheduler.journal, dp_rank, publishers)
-        describer = WorkerService(worker, events, events_address)
+        parts = worker.lifecycle, worker.profiler, worker.puller.stats, events
+        describer = WorkerService(describe(rank, events_address), loop, replica, *parts)
+        doctor = DoctorService(rank, replica)
+        cache = CacheService(worker.id, loop, worker.exporter, events)
         services = {name: add for of in own_services for name, add in of(worker).items()}
-        services |= worker.rank.services | {
+        services |= rank.services | {
             "splitserve.v1.Worker": partial(add_WorkerServicer_to_server, describer),
-            "splitserve.v1.Doctor": partial(add_DoctorServicer_to_server, DoctorService(worker)),
-            "splitserve.v1.Cache": partial(
-                add_CacheServicer_to_server, CacheService(worker, events)
-            ),
+            "splitserve.v1.Doctor": partial(add_DoctorServicer_to_server, doctor),
+            "splitserve.v1.Cache": partial(add_CacheServicer_to_server, cache),
         }
         port = 0 if dp_rank else settings.grpc_port
         async with (
-            grpc_server(host, port, services, worker.meet) as server,
-            _metrics(worker, describer),
+            grpc_server(host, port, services, replica.exchange_shards) as server,
+            _metrics(settings, host, dp_rank, describer),
         ):
             with contextlib.closing(events):  # first, or the server would wait for its streams
                 await _serve_until_drained(worker, server, on_ready)
@@ -92,12 +94,12 @@ async def _serve_until_drained(
 
 
 def _metrics(
-    worker: Worker, describer: WorkerService
+    settings: WorkerSettings, host: str, dp_rank: int, describer: WorkerService
 ) -> contextlib.AbstractAsyncContextManager[None]:
-    if (port := worker.settings.metrics_port) is None or worker.dp_rank:
+    if (port := settings.metrics_port) is None or dp_rank:
         return contextlib.nullcontext()
     # Only now, as it brings a whole HTTP stack.
     from splitserve.common.worker.metrics_server import serving_metrics
 
-    model = worker.settings.served_model_name or worker.settings.model
-    return serving_metrics(worker, describer.report, port, model)
+    model = settings.served_model_name or settings.model
+    return serving_metrics(describer.report, host, port, model, settings.peer_timeout)

@@ -16,7 +16,7 @@ class LocalBackend:
     def __init__(self, model: ServedModel, worker: Worker) -> None:
         self.model = model
         self._limits = worker.engine.limits
-        self._service = DecodeService(worker)
+        self._service = DecodeService.of(worker)
 
     def limits(self) -> Limits:
         return self._limits

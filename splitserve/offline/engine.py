@@ -76,7 +76,7 @@ async def running_engine(
         running_rank("decode", node.settings, node.first_rank, node.rendezvous_token) as rank,
     ):
         worker = Worker(rank)
-        await worker.meet(0)  # the other ranks wait for this one's port, and never dial it
+        await worker.replica.exchange_shards(0)  # the others wait for a port, and never dial it
         async with alongside(worker.loop.run(), worker.lifecycle.raise_faults()):
             places = rank.engine.scheduler.config.max_running + settings.max_queue
             yield LocalEngine(worker, model, places)

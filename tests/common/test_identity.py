@@ -63,8 +63,8 @@ def test_a_broken_cache_only_costs_time(copy, tmp_path, monkeypatch, damage):
 
 
 def test_neighbouring_releases_agree_on_the_newest_version_that_both_speak():
-    ours, newest = Credentials(VERSIONS, b"model", None), VERSIONS.newest
-    following = Credentials(Versions(newest, newest + 1), b"model", None)
+    ours, newest = Credentials(VERSIONS, b"model", Identity(b"", b"", b"")), VERSIONS.newest
+    following = Credentials(Versions(newest, newest + 1), b"model", Identity(b"", b"", b""))
     assert ours.agree(following) == following.agree(ours) == newest
     with pytest.raises(HandoffError, match="one release at a time"):
-        ours.agree(Credentials(Versions(newest + 1, newest + 2), b"model", None))
+        ours.agree(Credentials(Versions(newest + 1, newest + 2), b"model", Identity(b"", b"", b"")))

@@ -24,7 +24,11 @@ class Reader:
         self.call = PrefillStub(channel).Prefill()
 
     async def open(self, **changes):
-        fields = {"fingerprint": self.worker.credentials.fingerprint, "prompt_token_ids": PROMPT}
+        fields = {
+            "fingerprint": self.worker.engine.identity.fingerprint,
+            "versions": {"oldest": VERSIONS.oldest, "newest": VERSIONS.newest},
+            "prompt_token_ids": PROMPT,
+        }
         await self.call.write(PrefillRequest(open=fields | changes))
 
     async def next(self):

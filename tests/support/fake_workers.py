@@ -7,7 +7,8 @@ from functools import partial
 import grpc
 
 from splitserve.common.rpc.channels import grpc_server
-from splitserve.common.wire.messages import ACCEPTED, role_to_proto
+from splitserve.common.wire.handshake import VERSIONS
+from splitserve.common.wire.messages import ACCEPTED, role_to_proto, versions_to_proto
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.cache_pb2 import SnapshotResponse
 from splitserve.protos.v1.cache_pb2_grpc import CacheServicer, add_CacheServicer_to_server
@@ -26,6 +27,7 @@ class FakeWorker(CacheServicer):
         self.info = DescribeResponse(
             id=name, role=role_to_proto(role), model=model | {"fingerprint": weights}
         )
+        self.info.versions.CopyFrom(versions_to_proto(VERSIONS))
         self.address = None
         self.blocks = []
         self.requests = []

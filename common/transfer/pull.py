@@ -1,10 +1,11 @@
 """The reader's side of a lease: has every rank read its part of each announced range."""
 
 import asyncio
+import logging
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from types import TracebackType
 from typing import Any, Self
 
@@ -15,15 +16,18 @@ from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import mark_error_as_seen
 from splitserve.common.cache.layout import blocks_covering
+from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.spec.model import KV, PAGED
+from splitserve.common.telemetry.rates import Rate
 from splitserve.common.telemetry.scope import current_scope, span
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.link import Link
 from splitserve.common.transfer.owner import seconds_allowed
-from splitserve.common.transfer.peers import Peer
+from splitserve.common.transfer.peers import Peer, Peers
 from splitserve.common.transfer.planner import check_readable
-from splitserve.common.transfer.reader import Wanted
+from splitserve.common.transfer.reader import Receipt, Wanted
+from splitserve.common.wire.handshake import VERSIONS
 from splitserve.common.wire.messages import (
     identity_to_proto,
     layout_from_proto,
@@ -31,8 +35,7 @@ from splitserve.common.wire.messages import (
     sample_from_proto,
     versions_to_proto,
 )
-from splitserve.common.worker.commands import Fetch
-from splitserve.common.worker.worker import Worker
+from splitserve.protos.v1.cache_pb2_grpc import CacheStub
 from splitserve.protos.v1.prefill_pb2 import (
     Heartbeat,
     Open,
@@ -42,6 +45,19 @@ from splitserve.protos.v1.prefill_pb2 import (
     Scores,
 )
 from splitserve.protos.v1.transfer_pb2 import Lease
+from splitserve.protos.v1.worker_pb2 import Totals
+
+logger = logging.getLogger(__name__)
+
+# Has every rank of the replica read its part from the owner at that address.
+Fetch = Callable[[str, Lease, list[Wanted]], Awaitable[list[Receipt]]]
+
+
+@dataclass(slots=True)
+class PullStats:
+    totals: Totals = field(default_factory=Totals)
+    rate: Rate = field(default_factory=Rate)
+    checksum_mismatches: int = 0
 
 
 class Pull:
@@ -53,13 +69,19 @@ class Pull:
 
     def __init__(
         self,
-        worker: Worker,
+        loop: EngineLoop,
+        fetch: Fetch,
+        stats: PullStats,
+        timeout: float,
         peer: Peer,
         link: Link[PrefillRequest],
         lease: Lease,
         sequence: Sequence,
     ) -> None:
-        self._worker = worker
+        self._loop, self._engine = loop, loop.engine
+        self._fetch = fetch
+        self._stats = stats
+        self._timeout = timeout
         self._address = peer.address
         self._link = link
         self._sequence = sequence
@@ -68,12 +90,12 @@ class Pull:
         self._one_at_a_time = asyncio.Lock()
 
         sources = [layout_from_proto(shard.layout) for shard in lease.shards]
-        layouts = worker.engine.layouts
+        layouts = loop.engine.layouts
         targets = [layout[KV] for layout in layouts]
         check_readable(sources, targets[0])
         size, dtype = sources[0].block_size, sources[0].dtype
         self._source_block_size = size
-        has_our_drafter = lease.drafter == worker.engine.drafter_fingerprint
+        has_our_drafter = lease.drafter == loop.engine.drafter_fingerprint
         self._paged = [n for n in PAGED if n in layouts[0] and (n == KV or has_our_drafter)]
         theirs = {name: pool_of(lease.shards[0], name).layout.dtype for name in self._paged}
         self._bytes_per_block = sum(
@@ -117,19 +139,21 @@ class Pull:
         expected = blocks_covering(tokens, self._source_block_size)
         if not tokens or len(source_blocks) != expected.stop - expected.start:
             raise HandoffError(f"the owner announced {len(source_blocks)} blocks for {tokens}")
-        blocks = self._sequence.blocks[blocks_covering(tokens, self._worker.settings.block_size)]
+        blocks = self._sequence.blocks[
+            blocks_covering(tokens, self._engine.storage.kv.layout.block_size)
+        ]
         slots = self._slots_for(tokens.stop, source_slots) if is_last else []
         wanted = [Wanted(tokens, source_blocks, blocks, name) for name in self._paged]
         speculation = self._sequence.speculation
         if len(self._paged) > 1 and speculation.cached >= tokens.start:
             speculation.cached = min(max(pages.drafter_stop, tokens.start), tokens.stop)
-        for name in self._worker.engine.storage.pools:
+        for name in self._engine.storage.pools:
             if slots and name not in PAGED:
                 wanted.append(Wanted(Span(0, len(slots)), source_slots[: len(slots)], slots, name))
         self.total_bytes += len(source_blocks) * self._bytes_per_block
-        self.total_bytes += len(slots) * self._worker.engine.slot_bytes
+        self.total_bytes += len(slots) * self._engine.slot_bytes
         pin = ExitStack()
-        pin.enter_context(self._worker.loop.pinned(blocks, slots))
+        pin.enter_context(self._loop.pinned(blocks, slots))
         read = asyncio.create_task(self._read(wanted))
         read.add_done_callback(lambda _: pin.close())
         # Nobody awaits a read whose handoff has already failed for another reason.
@@ -137,7 +161,7 @@ class Pull:
         self._reads.append(read)
 
     async def finish(self) -> None:
-        timeout = seconds_allowed(self._worker.settings.peer_timeout, self.total_bytes)
+        timeout = seconds_allowed(self._timeout, self.total_bytes)
         done, pending = await asyncio.wait(
             self._reads, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION
         )
@@ -145,9 +169,9 @@ class Pull:
             read.result()
         if pending:
             raise HandoffError(f"a {self.transport} read took over {timeout:.0f} s")
-        self._worker.read_rate.add(self.total_bytes, self.seconds)
-        self._worker.totals.read_bytes[self.transport] += self.total_bytes
-        self._worker.totals.read_seconds[self.transport] += self.seconds
+        self._stats.rate.add(self.total_bytes, self.seconds)
+        self._stats.totals.read_bytes[self.transport] += self.total_bytes
+        self._stats.totals.read_seconds[self.transport] += self.seconds
 
     def _take(self, scores: Scores) -> None:
         sequence, first = self._sequence, self._scored
@@ -156,10 +180,10 @@ class Pull:
             raise HandoffError("the owner scored more tokens than the prompt has")
         tokens = sequence.tokens[first + 1 : self._scored + 1]
         sequence.score(first, list(map(sample_from_proto, tokens, scores.entries)))
-        self._worker.loop.wake(sequence)
+        self._loop.wake(sequence)
 
     def _slots_for(self, stop: int, source_slots: list[int]) -> list[int]:
-        sequence, states = self._sequence, self._worker.engine.scheduler.states
+        sequence, states = self._sequence, self._engine.scheduler.states
         if states is None:
             return []
         if not source_slots:
@@ -170,53 +194,94 @@ class Pull:
         # A stalled owner then holds one range in quarantine, and not the whole prompt.
         async with self._one_at_a_time:
             started = time.perf_counter()
-            command = Fetch(self._address, self.lease.SerializeToString(), wanted)
             with span("transfer.read") as reading:
                 reading.set({"splitserve.tokens": len(wanted[0].tokens)})
-                receipts = await self._worker.fetch(command)
+                receipts = await self._fetch(self._address, self.lease, wanted)
             self.seconds += time.perf_counter() - started
-        if any(receipt.mismatches for receipt in receipts):
+        if mismatches := sum(receipt.mismatches for receipt in receipts):
+            self._stats.checksum_mismatches += mismatches
             raise HandoffError("the pages that arrived do not match the owner's checksums")
         if any(receipt.transport == GrpcTransport.name for receipt in receipts):
             self.transport = GrpcTransport.name  # a fallback on any rank is the one to report
 
 
-@asynccontextmanager
-async def pulling(
-    worker: Worker,
-    sequence: Sequence,
-    address: str,
-    method: Callable[[grpc.aio.Channel], Any],
-    request: Open,
-) -> AsyncIterator[Pull]:
-    """Opens a lease on what the sequence lacks. The block is to finish the pull.
+class Puller:
+    def __init__(self, loop: EngineLoop, fetch: Fetch, peers: Peers, timeout: float) -> None:
+        self.stats = PullStats()
+        self._loop = loop
+        self._fetch = fetch
+        self._peers = peers
+        self._timeout = timeout
 
-    It is left only once the owner has confirmed its lease, or else with `HandoffError`.
-    """
-    ours = worker.credentials.versions
-    request.MergeFrom(
-        Open(
-            versions=versions_to_proto(ours),
-            fingerprint=worker.credentials.fingerprint,
-            identity=identity_to_proto(worker.engine.identity),
-            prompt_token_ids=sequence.tokens,
-            first_missing=request.first_missing or sequence.computed,
-            cache_salt=sequence.namespace.salt,
-            trace=current_scope().parent.carrier(),
+    @asynccontextmanager
+    async def open(
+        self,
+        sequence: Sequence,
+        address: str,
+        method: Callable[[grpc.aio.Channel], Any],
+        request: Open,
+    ) -> AsyncIterator[Pull]:
+        """Opens a lease on what the sequence lacks. The block is to finish the pull.
+
+        It is left only once the owner has confirmed its lease, or else with `HandoffError`.
+        """
+        identity = self._loop.engine.identity
+        request.MergeFrom(
+            Open(
+                versions=versions_to_proto(VERSIONS),
+                fingerprint=identity.fingerprint,
+                identity=identity_to_proto(identity),
+                prompt_token_ids=sequence.tokens,
+                first_missing=request.first_missing or sequence.computed,
+                cache_salt=sequence.namespace.salt,
+                trace=current_scope().parent.carrier(),
+            )
         )
-    )
-    async with worker.rank.peers.use(address) as peer:
-        call = method(peer.channel)()
-        link = Link(call, PrefillRequest(heartbeat=Heartbeat()), worker.settings.peer_timeout)
-        try:
-            async with link.alive():
-                await link.send(PrefillRequest(open=request))
-                lease: Lease = await link.receive("lease")
-                if not ours.oldest <= (chosen := lease.protocol_version or 1) <= ours.newest:
-                    raise HandoffError(f"the owner chose protocol version {chosen}, outside {ours}")
-                with Pull(worker, peer, link, lease, sequence) as pull:
-                    yield pull
-                await link.send(PrefillRequest(read_complete=ReadComplete()))
-                await link.receive("confirmed")
-        finally:
-            call.cancel()
+        async with self._peers.use(address) as peer:
+            call = method(peer.channel)()
+            link = Link(call, PrefillRequest(heartbeat=Heartbeat()), self._timeout)
+            try:
+                async with link.alive():
+                    await link.send(PrefillRequest(open=request))
+                    lease: Lease = await link.receive("lease")
+                    if not VERSIONS.oldest <= (chosen := lease.protocol_version) <= VERSIONS.newest:
+                        raise HandoffError(
+                            f"the owner chose protocol version {chosen}, outside {VERSIONS}"
+                        )
+                    shared = self._loop, self._fetch, self.stats, self._timeout
+                    with Pull(*shared, peer, link, lease, sequence) as pull:
+                        yield pull
+                    await link.send(PrefillRequest(read_complete=ReadComplete()))
+                    await link.receive("confirmed")
+            finally:
+                call.cancel()
+
+    async def borrow(self, sequence: Sequence, address: str, request_id: str) -> None:
+        """Fetches the start of a prompt from the worker that has it cached.
+
+        It only saves work, so whatever goes wrong, the sequence goes on to be computed.
+        """
+        start, scheduler = sequence.computed, self._loop.engine.scheduler
+        request = Open(request_id=request_id, resumed=bool(sequence.generated))
+        with span("transfer.borrow") as borrowing:
+            try:
+                async with self.open(
+                    sequence, address, lambda c: CacheStub(c).Lend, request
+                ) as pull:
+                    pages = await pull.next_pages(up_to=len(sequence.tokens) - 1)
+                    # A request that moves has been generating from those pages already.
+                    if not pull.exact and not request.resumed:
+                        raise HandoffError("its pages are less precise than ours")
+                    pull.start(Span(start, pages.stop), pages, is_last=True)
+                    await pull.finish()
+            except HandoffError as error:
+                logger.info(
+                    "Computing all of %r, as %r lent nothing: %s", request_id, address, error
+                )
+                scheduler.abandon_handoff(sequence)
+            else:
+                sequence.cached_tokens, sequence.borrowed_tokens = pages.stop, pages.stop - start
+                scheduler.complete_handoff(sequence, pages.stop, pull.exact)
+            self._loop.wake(sequence)
+            tokens = sequence.borrowed_tokens
+            borrowing.set({"splitserve.lender": address, "splitserve.tokens": tokens})

@@ -1,0 +1,110 @@
+"""The ranks of one replica, as their leader directs them."""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.tasks import together
+from splitserve.common.cache.copies import Copy
+from splitserve.common.engine.loop import Followers
+from splitserve.common.parallel.channel import Channel
+from splitserve.common.runner.block_tables import TableRows
+from splitserve.common.runner.phases import Shot
+from splitserve.common.scheduler.step import Chunk, StepSize
+from splitserve.common.transfer.reader import Receipt, Wanted
+from splitserve.common.worker.commands import (
+    Call,
+    Fetch,
+    GiveBack,
+    Grant,
+    MakeCopies,
+    Revoke,
+    RunStep,
+    TakeBack,
+)
+from splitserve.common.worker.rank import Rank
+from splitserve.protos.v1.transfer_pb2 import Lease, Shard
+
+
+class StepBroadcast(Followers):
+    """Has the other ranks run the steps and copies that the leader runs."""
+
+    def __init__(self, channel: Channel, ranks: Sequence[int], max_running: int) -> None:
+        self._channel = channel
+        self._ranks = ranks
+        self._sent = TableRows(max_running)
+
+    def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
+        if self._ranks:
+            self._channel.tell(self._ranks, RunStep.of(chunks, self._sent, padded, shot))
+
+    def copy(self, copies: list[Copy]) -> None:
+        self._channel.tell(self._ranks, MakeCopies(copies))
+
+
+class Replica:
+    """What every rank must do to its part of the cache: lend it, fill it, or give it back."""
+
+    def __init__(self, leader: Rank, terms: Lease, issue_copies: Callable[[], None]) -> None:
+        """`terms` has what all its leases share."""
+        self.worker_id = terms.owner_id
+        self.host = leader.host
+        self.leases = leader.leases
+        self.is_suspended = False
+        self.leader_addresses: list[str] = []  # of all the worker's replicas
+        self._leader = leader
+        self._channel = leader.channel
+        self._ranks = leader.mesh.partition.replica_ranks
+        self._terms = terms
+        self._issue_copies = issue_copies
+        self._shards = [Shard()] * len(self._ranks)
+
+    async def exchange_shards(self, port: int) -> None:
+        """Learns where every rank can be reached."""
+        shards = await self._leader.exchange_shards(port)
+        self.leader_addresses = [shard.address for shard in shards[:: len(self._ranks)]]
+        self._shards = [shards[rank] for rank in self._ranks]
+        self._shards[0].ClearField("address")
+
+    @contextmanager
+    def lease(self, protocol_version: int) -> Iterator[Lease]:
+        """It covers nothing until `grant` adds to it."""
+        if self.is_suspended:
+            raise HandoffError(f"{self.worker_id} is suspended")
+        lease = Lease(id=secrets.token_hex(16), shards=self._shards)
+        lease.MergeFrom(self._terms)
+        lease.protocol_version = protocol_version
+        self.leases.grant(lease.id)
+        try:
+            yield lease
+        finally:
+            self.leases.revoke(lease.id)
+            self._channel.tell(self._ranks[1:], Revoke(lease.id))
+
+    async def grant(self, lease: Lease, blocks: list[int], slots: list[int]) -> None:
+        await self._ask_every_rank(Grant(lease.id, blocks, slots), None)
+
+    async def fetch(self, address: str, lease: Lease, wanted: list[Wanted]) -> list[Receipt]:
+        """However it ends, it ends only once no rank can write any more."""
+        command = Fetch(address, lease.SerializeToString(), wanted)
+        return await self._ask_every_rank(command, Receipt)
+
+    async def give_back(self) -> None:
+        await self._ask_every_rank(GiveBack(), None)
+
+    async def take_back(self) -> None:
+        commands = [TakeBack(shard.SerializeToString()) for shard in self._shards]
+        self._shards = list(map(Shard.FromString, await self._ask_each_rank(commands, bytes)))
+        self._terms.epoch += 1
+
+    async def _ask_every_rank(self, command: Call, answer: Any) -> list[Any]:
+        return await self._ask_each_rank([command] * len(self._ranks), answer)
+
+    async def _ask_each_rank(self, commands: Sequence[Call], answer: Any) -> list[Any]:
+        self._issue_copies()
+        own, *theirs = commands
+        calls = map(partial(self._channel.call, answer=answer), self._ranks[1:], theirs)
+        return await together([self._leader.answer(own), *calls])
