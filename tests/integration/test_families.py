@@ -122,15 +122,15 @@ async def test_zeroing_a_transferred_state_changes_the_output(hybrid, workers, e
         local_worker("decode", hybrid, peer_timeout=60) as (worker, at),
         connect(at) as channel,
     ):
-        fetch = worker.fetch
+        fetch = worker.puller._fetch
 
-        async def fetch_and_erase(command):
-            receipts = await fetch(command)
+        async def fetch_and_erase(*arguments):
+            receipts = await fetch(*arguments)
             if pool := worker.engine.storage.pools.get(erased):
                 pool.memory[pool.offset : pool.stop].zero_()
             return receipts
 
-        worker.fetch = fetch_and_erase
+        worker.puller._fetch = fetch_and_erase
         tokens = [t async for part in DecodeStub(channel).Decode(message) for t in part.token_ids]
     [(expected, _)] = Oracle(hybrid).outputs([request])
     assert (tokens == expected) == (erased is None)
