@@ -99,6 +99,7 @@ class SnapshotResponse(_message.Message):
     NEXT_EVENT_FIELD_NUMBER: _builtins.int
     BLOCKS_FIELD_NUMBER: _builtins.int
     CHECKPOINTS_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """As in DescribeResponse. Sequence numbers start again with each id."""
     next_event: _builtins.int
@@ -111,6 +112,10 @@ class SnapshotResponse(_message.Message):
     def checkpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Hashes of the blocks that a checkpoint of recurrent state ends."""
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockHashes]:
+        """One for each cache group."""
+
     def __init__(
         self,
         *,
@@ -118,11 +123,36 @@ class SnapshotResponse(_message.Message):
         next_event: _builtins.int = ...,
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         checkpoints: _abc.Iterable[_builtins.int] | None = ...,
+        groups: _abc.Iterable[Global___BlockHashes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checkpoints", b"checkpoints", "next_event", b"next_event", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checkpoints", b"checkpoints", "groups", b"groups", "next_event", b"next_event", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SnapshotResponse: _TypeAlias = SnapshotResponse  # noqa: Y015
+
+@_typing.final
+class BlockHashes(_message.Message):
+    """Some of what one cache group has cached."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HASHES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """As in the events. A state snapshot has the hash of the block that it ends."""
+
+    def __init__(
+        self,
+        *,
+        hashes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["hashes", b"hashes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___BlockHashes: _TypeAlias = BlockHashes  # noqa: Y015

@@ -241,6 +241,7 @@ class DescribeResponse(_message.Message):
     HAS_FEED_FIELD_NUMBER: _builtins.int
     MAX_BATCH_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
+    GROUPS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -333,6 +334,10 @@ class DescribeResponse(_message.Message):
     def totals(self) -> Global___Totals:
         """For its metrics."""
 
+    @_builtins.property
+    def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___CacheGroup]:
+        """By their index in KV events. The counts of blocks, slots and bytes above are sums over these."""
+
     def __init__(
         self,
         *,
@@ -373,14 +378,63 @@ class DescribeResponse(_message.Message):
         has_feed: _builtins.bool = ...,
         max_batch_tokens: _builtins.int = ...,
         max_running: _builtins.int = ...,
+        groups: _abc.Iterable[Global___CacheGroup] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "totals", b"totals", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "first_role", b"first_role", "has_feed", b"has_feed", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_batch_tokens", b"max_batch_tokens", "max_requests", b"max_requests", "max_running", b"max_running", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "first_role", b"first_role", "groups", b"groups", "has_feed", b"has_feed", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_batch_tokens", b"max_batch_tokens", "max_requests", b"max_requests", "max_running", b"max_running", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class CacheGroup(_message.Message):
+    """The layers that keep the same part of a sequence's past. They share a block table."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    LOOKBACK_FIELD_NUMBER: _builtins.int
+    PAGED_FIELD_NUMBER: _builtins.int
+    BLOCK_BYTES_FIELD_NUMBER: _builtins.int
+    BLOCKS_TOTAL_FIELD_NUMBER: _builtins.int
+    BLOCKS_HELD_FIELD_NUMBER: _builtins.int
+    BLOCKS_CACHED_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """As in KV events, such as "full_attention", "sliding_window" or "mamba"."""
+    lookback: _builtins.int
+    """How many of the latest positions a sequence needs in order to go on. Unset means all."""
+    paged: _builtins.bool
+    """Whether it has an entry for each token. Otherwise a block is a slot for one state."""
+    block_bytes: _builtins.int
+    """Of one block, over all the ranks of a replica. 0 if no layer is in the group."""
+    blocks_total: _builtins.int
+    """The size of its pool."""
+    blocks_held: _builtins.int
+    """Blocks in use or in quarantine."""
+    blocks_cached: _builtins.int
+    """Blocks that only the prefix cache keeps."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        lookback: _builtins.int | None = ...,
+        paged: _builtins.bool = ...,
+        block_bytes: _builtins.int = ...,
+        blocks_total: _builtins.int = ...,
+        blocks_held: _builtins.int = ...,
+        blocks_cached: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_lookback", b"_lookback", "lookback", b"lookback"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_lookback", b"_lookback", "block_bytes", b"block_bytes", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "kind", b"kind", "lookback", b"lookback", "paged", b"paged"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__lookback: _TypeAlias = _typing.Literal["lookback"]  # noqa: Y015
+    _WhichOneofArgType__lookback: _TypeAlias = _typing.Literal["_lookback", b"_lookback"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lookback) -> _WhichOneofReturnType__lookback | None: ...
+
+Global___CacheGroup: _TypeAlias = CacheGroup  # noqa: Y015
 
 @_typing.final
 class Totals(_message.Message):
