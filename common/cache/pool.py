@@ -2,6 +2,9 @@
 
 A pool may have a second, in host memory, below it. What it evicts goes there, and comes back
 when it is claimed. A key is in one tier at a time.
+
+A block may have *deferred* pages, which are filled later than the model's own, or never. Its
+watermark says how many of its positions they hold, and goes wherever its contents go.
 """
 
 import heapq
@@ -26,6 +29,7 @@ class BlockPool:
         `copy` is given a source and a target, and must be done before the next use of either.
         """
         self.total = total
+        self.watermarks = [0] * total
         self.host = BlockPool(host_total, on_removed) if host_total else None
         self._on_removed = on_removed
         self._copy = copy
@@ -49,9 +53,6 @@ class BlockPool:
 
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_by_key or (self.host is not None and key in self.host)
-
-    def names(self, key: bytes, block: int) -> bool:
-        return self._block_by_key.get(key) == block
 
     def is_held(self, key: bytes) -> bool:
         return self._block_by_key.get(key) in self._holders
@@ -77,12 +78,13 @@ class BlockPool:
 
     def allocate_one(self) -> int:
         block = heapq.heappop(self._free) if self._free else self._evict()
-        self._holders[block] = 1
+        self._holders[block], self.watermarks[block] = 1, 0
         return block
 
     def duplicate(self, block: int) -> int:
         twin = self.allocate_one()
         self._copy("within", block, twin)
+        self.watermarks[twin] = self.watermarks[block]
         return twin
 
     def claim(self, keys: list[bytes]) -> list[int]:
@@ -93,6 +95,7 @@ class BlockPool:
             for key, source in zip(away, self.host.claim(away), strict=True):
                 block = self.allocate_one()
                 self._copy("from_host", source, block)
+                self.watermarks[block] = self.host.watermarks[source]
                 self.host._unlink(key)
                 self.host.release([source])
                 self._link(block, key)
@@ -172,6 +175,7 @@ class BlockPool:
         if self.host is not None and self.host.available():
             target = self.host.allocate_one()
             self._copy("to_host", block, target)
+            self.host.watermarks[target] = self.watermarks[block]
             self.host._link(target, key)
             self.host.release([target])
         else:

@@ -36,7 +36,7 @@ from splitserve.common.runner.warmup import rehearse
 from splitserve.common.sampling.grammar import Vocabulary
 from splitserve.common.sampling.params import Limits
 from splitserve.common.scheduler.batch_limits import CPU_LIMITS, BatchLimits, gpu_limits
-from splitserve.common.scheduler.prefix_cache import Capacity
+from splitserve.common.scheduler.prefix_cache import Capacity, PrefixCache
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sizing import (
     cache_layouts,
@@ -112,12 +112,13 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     capacity = with_host_tier(settings, layouts, blocks, slots)
     fix = f"Lower {'--kv-cache-gb' if settings.kv_cache_gb else '--gpu-memory-utilization'}."
     storage = _allocate(layout, capacity, device, fix if device.is_gpu else "Lower --kv-cache-gb.")
+    cache = PrefixCache(capacity, settings.block_size)
     with explaining_exhaustion(device.where, "a step's buffers", fix):
         runner = Runner(config, model, storage)
         if settings.speculate and leads:
-            speculator = make_speculator(settings, drafter, config, storage)
+            speculator = make_speculator(settings, drafter, config, storage, cache)
     engine = Engine(
-        scheduler=Scheduler(_scheduler_config(settings, batch, overlapped), capacity),
+        scheduler=Scheduler(_scheduler_config(settings, batch, overlapped), cache, speculator),
         runner=runner,
         compute=ComputeThread(storage),
         ops=ops,
@@ -231,8 +232,6 @@ def _scheduler_config(
         max_queue=settings.max_queue,
         stages=settings.pp,
         overlapped=overlapped,
-        max_drafts=settings.speculate_tokens if settings.speculate else 0,
-        has_drafter=settings.speculate not in (None, "ngram"),
     )
 
 

@@ -5,12 +5,12 @@ Drafts never keep a request waiting for blocks or slots, and leave prompts half 
 
 import itertools
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.scheduler import fairness
 from splitserve.common.scheduler.prefix_cache import PrefixCache
 from splitserve.common.scheduler.sequence import Sequence
-from splitserve.common.scheduler.speculation import DraftJob
 from splitserve.common.scheduler.state_slots import FEWEST_SLOTS
 from splitserve.common.scheduler.step import NO_SLOT, SPARE_LOGIT_ROWS, Ask, Chunk
 
@@ -19,7 +19,6 @@ from splitserve.common.scheduler.step import NO_SLOT, SPARE_LOGIT_ROWS, Ask, Chu
 class Step:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     asks: list[Ask] = field(default_factory=list)  # one for each chunk that needs logits
-    draft_jobs: list[DraftJob] = field(default_factory=list)  # one for each chunk, or none
     admitted: list[Sequence] = field(default_factory=list)
     paused: list[Sequence] = field(default_factory=list)
     # Sequences that wait for a block, or that must land so that they can be preempted.
@@ -30,16 +29,28 @@ class Step:
     is_overlapped: bool = False  # the next step may be launched before this one has been read
 
 
+class DraftSource(Protocol):
+    """All that the scheduler knows of speculation."""
+
+    max_drafts: int  # in one chunk
+
+    def drafts(self, sequence: Sequence) -> list[int]:
+        """Guesses at the tokens after those that it has, which are worth checking."""
+
+    def prevents_overlap(self, step: Step) -> bool:
+        """Whether the next step must wait until this one has been read."""
+
+
 class Batcher:
     """For one step."""
 
     def __init__(
-        self, step: Step, cache: PrefixCache, budget: int, max_drafts: int, running: int
+        self, step: Step, cache: PrefixCache, budget: int, source: DraftSource | None, running: int
     ) -> None:
         self._step = step
         self._pool, self._states, self._block_size = cache.pool, cache.states, cache.block_size
         self._budget = budget
-        self._max_drafts = max_drafts
+        self._draft_source = source
         self._running = running
         self._spare_rows = SPARE_LOGIT_ROWS
         self._spare_drafts = 0
@@ -66,12 +77,12 @@ class Batcher:
 
     def _add_tokens(self, generating: list[Sequence]) -> None:
         """The loop that runs for every token that is generated, so it calls little."""
-        step, states, speculates = self._step, self._states, self._max_drafts > 0
+        step, states, source = self._step, self._states, self._draft_source
         chunks, asks, rows = step.chunks, step.asks, step.logit_rows
         for sequence in generating[: self._budget - step.tokens]:
             start, known = sequence.scheduled, len(sequence.tokens)
             token = sequence.tokens[start] if start < known else -1 - sequence.sample_row
-            tokens = (token, *self._take_drafts(sequence)) if speculates else (token,)
+            tokens = (token, *self._take_drafts(sequence, source)) if source else (token,)
             count = len(tokens)
             if states is None:
                 chunk = Chunk(tokens, start, sequence.blocks, count, NO_SLOT, (), count - 1)
@@ -100,12 +111,8 @@ class Batcher:
         slots = self._states.schedule(sequence, stop) if self._states else (NO_SLOT, ())
         chunk = Chunk(sequence.tokens[start:stop], start, sequence.blocks, rows, *slots)
         step.chunks[sequence] = chunk
-        picker = sequence.picker if stop == known and _draws_in_step(sequence) else None
-        if self._max_drafts:
-            ask = len(step.asks) if picker else None
-            job = DraftJob(sequence.speculation, sequence.tokens, stop, chunk.blocks, ask)
-            step.draft_jobs.append(job)
         if rows:
+            picker = sequence.picker if stop == known and _draws_in_step(sequence) else None
             step.asks.append(Ask(chunk, known, picker, scored, sequence.scoring or 0))
         step.tokens += stop - start
         step.logit_rows += rows
@@ -113,12 +120,11 @@ class Batcher:
         self._spare_rows -= len(scored)
         sequence.scheduled, sequence.sample_row = stop, step.logit_rows - 1
 
-    def _take_drafts(self, sequence: Sequence) -> list[int]:
-        """It also asks for the drafts of the step after, and gets the blocks for them."""
-        known, state, last = len(sequence.tokens), sequence.speculation, sequence.last_position
-        runs_ahead = sequence.scheduled == known
-        drafts = [] if runs_ahead else state.drafts_after(known)
-        reach = min(sequence.scheduled + len(drafts) + 2 + self._max_drafts, last)
+    def _take_drafts(self, sequence: Sequence, source: DraftSource) -> list[int]:
+        """It also gets the blocks for the drafts of the step after."""
+        known, last = len(sequence.tokens), sequence.last_position
+        drafts = source.drafts(sequence) if sequence.scheduled < known else []
+        reach = min(sequence.scheduled + len(drafts) + 2 + source.max_drafts, last)
         missing = blocks_for(reach, self._block_size) - len(sequence.blocks)
         if 0 < missing <= self._pool.available() - self._running + 1:
             sequence.blocks += self._pool.allocate(missing)
@@ -129,9 +135,6 @@ class Batcher:
         drafts = drafts[: max(0, most)]
         self._spare_drafts -= len(drafts)
         self._spare_rows -= len(drafts)
-        job = DraftJob(state, sequence.tokens, known, sequence.blocks, len(self._step.asks))
-        job.picker, job.room, job.end, job.runs_ahead = sequence.picker, room, last, runs_ahead
-        self._step.draft_jobs.append(job)
         return drafts
 
 

@@ -13,9 +13,8 @@ holds up the rest:
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from splitserve.common.cache.layout import blocks_for
 from splitserve.common.scheduler.prefix_cache import Match
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
@@ -62,7 +61,43 @@ def victims(claimant: Sequence, running: list[Sequence], places: int) -> Iterato
             yield holder
 
 
-def stays_out(choice: Sequence, others: list[Sequence], running: list[Sequence]) -> bool:
+def admit_in_order(
+    waiting: list[Sequence],
+    running: list[Sequence],
+    places: int,
+    backlog: "Backlog",
+    try_admit: Callable[[Sequence], bool],
+) -> None:
+    """Short prompts, then the queue as far as it fits, then those that may pass its head.
+
+    `try_admit` moves a sequence from `waiting` to `running` if it can, and may preempt others.
+    """
+    overtakers = _overtakers(waiting)
+
+    def is_short(sequence: Sequence) -> bool:
+        return sequence.priority <= waiting[0].priority and backlog.has_much_longer(sequence)
+
+    def can_preempt(sequence: Sequence) -> bool:
+        return any(victims(sequence, running, places))
+
+    for sequence in overtakers:
+        if is_short(sequence):
+            try_admit(sequence)
+    while waiting and not _would_be_preempted_again(waiting[0], overtakers, running):
+        if not try_admit(waiting[0]):
+            break
+    for sequence in overtakers:
+        if sequence.state is State.WAITING and sequence is not (head := waiting[0]):
+            may_go = is_short(sequence) or _may_overtake(sequence, head, running)
+            # Room that only this one can preempt is not room that the head is waiting for.
+            may_go = may_go or (can_preempt(sequence) and not can_preempt(head))
+            if may_go and try_admit(sequence):
+                head.overtaken_by += sequence.expected_tokens
+
+
+def _would_be_preempted_again(
+    choice: Sequence, others: list[Sequence], running: list[Sequence]
+) -> bool:
     """Whether one that has been preempted would only have to give way again, to one of those."""
     if not choice.preemptions:
         return False
@@ -71,7 +106,7 @@ def stays_out(choice: Sequence, others: list[Sequence], running: list[Sequence])
     return any(_is_large(count, rival.choices, len(running) + 1) for rival in rivals)
 
 
-def overtakers(waiting: list[Sequence]) -> list[Sequence]:
+def _overtakers(waiting: list[Sequence]) -> list[Sequence]:
     """The smallest few requests behind the head of the queue, each by its first choice."""
     requests = _first_choices(waiting)
     del requests[waiting[0].arrival]
@@ -82,7 +117,7 @@ def overtakers(waiting: list[Sequence]) -> list[Sequence]:
     )
 
 
-def may_overtake(sequence: Sequence, head: Sequence, running: list[Sequence]) -> bool:
+def _may_overtake(sequence: Sequence, head: Sequence, running: list[Sequence]) -> bool:
     """Whether it may take room that the head of the queue is waiting for."""
     if sequence.priority < head.priority or any(s.arrival == head.arrival for s in running):
         return True
@@ -115,17 +150,19 @@ def share_tokens(prompts: list[Sequence], room: int) -> list[tuple[Sequence, int
 class Backlog:
     """The prompts that have been admitted, and that are yet to be computed here or elsewhere."""
 
-    def __init__(self, running: list[Sequence], budget: int, stages: int, block_size: int) -> None:
-        self._prompts = [sequence for sequence in running if _left(sequence) > 1]
-        self._block_size = block_size
-        generating = [s for s in running if s.state is State.RUNNING and _left(s) <= 1]
-        self._generating = generating[: blocks_for(len(generating), stages)]
+    def __init__(
+        self, generating: list[Sequence], prompts: list[Sequence], budget: int, block_size: int
+    ) -> None:
+        """`generating` are those of the next step."""
+        self._generating = generating
+        self._prompts = prompts
         self._budget = budget
+        self._block_size = block_size
 
     def add(self, sequence: Sequence) -> None:
         self._prompts.append(sequence)
 
-    def dwarfs(self, sequence: Sequence) -> bool:
+    def has_much_longer(self, sequence: Sequence) -> bool:
         """The head of the queue would wait for a far longer prompt than this one anyway."""
         return any(_lets_pass(p, sequence, sequence.expected_tokens) for p in self._prompts)
 

@@ -8,8 +8,10 @@ last, it goes on from exactly where it stopped: on this worker, or on one that b
 import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.copies import Copy
 from splitserve.common.cache.events import CHECKPOINT_GROUP, KV_GROUP, Journal
 from splitserve.common.cache.keys import extend_keys, is_public, lossy_key, tail_key
@@ -39,7 +41,7 @@ class Loan(NamedTuple):
     blocks: list[int]
     slots: list[int]
     exact: bool
-    drafter_stop: int  # a drafter's pages are good up to here
+    drafter_stop: int  # the deferred pages are filled up to this position
 
 
 class PrefixCache:
@@ -47,7 +49,6 @@ class PrefixCache:
         self.journal = Journal(block_size)
         self.block_size = block_size
         self._copies: list[Copy] = []
-        self._read_by_drafter: set[bytes] = set()  # the keys of blocks in which its pages are good
         self.pool = self._pool(KV_GROUP, capacity.blocks, capacity.host_blocks)
         self.states: StateSlots | None = None
         if capacity.slots:
@@ -89,20 +90,26 @@ class PrefixCache:
         size = self.block_size
         for index in range(sequence.computed // size, computed // size):
             keys = self._keys(sequence)
-            if sequence.exact and self._publish(sequence.blocks[index], keys[index]):
+            if sequence.exact and self.pool.publish(sequence.blocks[index], keys[index]):
                 self.journal.stored(KV_GROUP, keys, sequence.tokens, index, sequence.namespace.salt)
-        state = sequence.speculation
-        if state.cached:
-            for index in range(state.noted_blocks, min(state.cached, computed) // size):
-                self._note_drafter(sequence.blocks[index], self._keys(sequence)[index])
-                state.noted_blocks = index + 1
         if self.states:
             self.states.advance(sequence, computed)
 
-    def drafter_stop(self, keys: list[bytes], stop: int) -> int:
-        """How many of the first `stop` positions in those blocks a drafter need not read again."""
-        good = itertools.takewhile(self._read_by_drafter.__contains__, keys)
-        return min(stop, len(list(good)) * self.block_size)
+    def watermark(self, blocks: list[int]) -> int:
+        """How many positions of those blocks, from the first, their deferred pages hold."""
+        size, watermarks = self.block_size, self.pool.watermarks
+        for index, block in enumerate(blocks):
+            if watermarks[block] < size:
+                return index * size + watermarks[block]
+        return len(blocks) * size
+
+    def raise_watermark(self, blocks: list[int], filled: Span) -> None:
+        """Notes that deferred pages hold those positions. Any beyond a gap do not count."""
+        size, watermarks = self.block_size, self.pool.watermarks
+        for index in range(filled.start // size, blocks_for(filled.stop, size)):
+            block, first = blocks[index], index * size
+            if filled.start <= first + watermarks[block] < filled.stop:
+                watermarks[block] = min(filled.stop - first, size)
 
     def park(self, sequence: Sequence) -> None:
         """For just before it releases its blocks."""
@@ -111,11 +118,9 @@ class PrefixCache:
             return
         keys = self._chain(sequence, stop)
         keys = keys if sequence.exact else list(map(lossy_key, keys))
-        for count, (block, key) in enumerate(zip(sequence.blocks, keys, strict=False), 1):
+        for block, key in zip(sequence.blocks, keys, strict=False):
             if not is_public(key):
-                self._publish(block, key)
-                if sequence.speculation.cached >= min(count * self.block_size, stop):
-                    self._note_drafter(block, key)
+                self.pool.publish(block, key)
         if self.states:
             self.states.park(sequence, keys[-1])
 
@@ -130,24 +135,12 @@ class PrefixCache:
             return
         held = [pool.claim(keys) for pool, keys in claims]
         try:
-            slots, read = (
-                held[1] if self.states else [],
-                self.drafter_stop(match.keys, match.usable),
-            )
-            yield Loan(match.usable, held[0], slots, match.exact, read)
+            slots = held[1] if self.states else []
+            watermark = first // size * size + self.watermark(held[0])
+            yield Loan(match.usable, held[0], slots, match.exact, watermark)
         finally:
             for pool, blocks in zip(self.pools, held, strict=True):
                 pool.release(blocks)
-
-    def _publish(self, block: int, key: bytes) -> bool:
-        is_new = self.pool.publish(block, key)
-        if not is_new and self.pool.names(key, block):  # in place of another block
-            self._read_by_drafter.discard(key)
-        return is_new
-
-    def _note_drafter(self, block: int, key: bytes) -> None:
-        if self.pool.names(key, block):
-            self._read_by_drafter.add(key)
 
     def _find_parked(self, sequence: Sequence) -> Match | None:
         stop, chain = sequence.parked_at, self._chain(sequence, sequence.parked_at)
@@ -181,9 +174,4 @@ class PrefixCache:
         def copy(way: Way, source: int, target: int) -> None:
             self._copies.append(Copy(group == CHECKPOINT_GROUP, way, source, target))
 
-        def removed(key: bytes) -> None:
-            self.journal.removed(group, key)
-            if group == KV_GROUP:
-                self._read_by_drafter.discard(key)
-
-        return BlockPool(total, removed, host_total, copy)
+        return BlockPool(total, partial(self.journal.removed, group), host_total, copy)

@@ -6,25 +6,28 @@ ever needs more.
 
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
 in each of them, while a generating sequence must wait for its token. With overlap there are two
-steps in flight, and the later one names a token by its row in the earlier. Steps overlap only while
-nothing is worth drafting, since drafts need the tokens before them.
+steps in flight, and the later one names a token by its row in the earlier. A chunk may end with
+draft tokens, of which it keeps those that turn out to be right.
 """
 
 import itertools
 from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from splitserve.common.base.errors import OverloadedError
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.scheduler import fairness
-from splitserve.common.scheduler.batching import Batcher, Step
+from splitserve.common.scheduler.batching import Batcher, DraftSource, Step
 from splitserve.common.scheduler.draft_counts import DraftCounts
 from splitserve.common.scheduler.fairness import Backlog, can_be_preempted, precedence
-from splitserve.common.scheduler.prefix_cache import Capacity, Match, PrefixCache
+from splitserve.common.scheduler.prefix_cache import Match, PrefixCache
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Chunk, Outcome
+
+_INBOUND = State.RECEIVING, State.BORROWING
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,8 +38,6 @@ class SchedulerConfig:
     max_queue: int
     stages: int = 1
     overlapped: bool = False
-    max_drafts: int = 0  # in one chunk
-    has_drafter: bool = False  # a model, which reads the prompts too
 
 
 class _Need(NamedTuple):
@@ -46,9 +47,11 @@ class _Need(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, config: SchedulerConfig, capacity: Capacity) -> None:
+    def __init__(
+        self, config: SchedulerConfig, cache: PrefixCache, draft_source: DraftSource | None = None
+    ) -> None:
         self.config = config
-        self.cache = cache = PrefixCache(capacity, config.block_size)
+        self.cache = cache
         self.pool, self.states, self.journal = cache.pool, cache.states, cache.journal
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
@@ -58,6 +61,7 @@ class Scheduler:
         self.tokens_looked_up = 0
         self.tokens_found = 0
         self.draft_counts = DraftCounts()
+        self._draft_source = draft_source
         self._arrivals = itertools.count()
         self._newest: Step | None = None  # in flight
 
@@ -68,7 +72,7 @@ class Scheduler:
             return self.config.stages
         if (step := self._newest) is None:
             return 2
-        return 2 if step.is_overlapped and not self._ends_with_drafting(step) else 1
+        return 2 if step.is_overlapped and self._may_overlap(step) else 1
 
     @property
     def queued_tokens(self) -> int:
@@ -124,11 +128,11 @@ class Scheduler:
         if self.waiting and not (step.held_back or self.suspended):
             self._admit_waiting(step)
         batcher = Batcher(
-            step, self.cache, config.max_batch_tokens, config.max_drafts, len(self.running)
+            step, self.cache, config.max_batch_tokens, self._draft_source, len(self.running)
         )
         batcher.fill(*self._ready(without=step.held_back), others_wait=bool(self.waiting))
         if step.chunks:
-            step.is_overlapped = config.overlapped and not self._ends_with_drafting(step)
+            step.is_overlapped = config.overlapped and self._may_overlap(step)
             self._newest = step
         return step
 
@@ -138,8 +142,7 @@ class Scheduler:
         It runs for every token that is generated, so it makes no call that would do nothing.
         """
         remaining, size = iter(outcomes), self.config.block_size
-        notes_more_than_blocks = self.states is not None or self.config.max_drafts > 0
-        running = State.RUNNING
+        running, has_states = State.RUNNING, self.states is not None
         for sequence, chunk in step.chunks.items():
             stop = chunk.start + (count := len(chunk.tokens))
             if chunk.logit_rows:
@@ -150,7 +153,7 @@ class Scheduler:
                     sequence.extend(outcome.samples)
                 if chunk.drafts:
                     stop = self._reject_drafts(sequence, chunk)
-            has_news = notes_more_than_blocks or stop % size < count  # it has filled a block
+            has_news = has_states or stop % size < count  # it has filled a block
             if has_news and stop <= len(sequence.tokens):  # or it ended without that token
                 self.cache.publish(sequence, stop)
             sequence.computed = stop
@@ -184,18 +187,14 @@ class Scheduler:
             self._requeue(sequence)
             sequence.cached_tokens, sequence.borrowed_tokens = None, 0
 
-    def _ends_with_drafting(self, step: Step) -> bool:
-        """A drafter uses the device once the step has been read, and drafts shape the next one."""
-        if not step.draft_jobs:
-            return False
-        reads = self.config.has_drafter and any(job.picker is None for job in step.draft_jobs)
-        return reads or any(job.state.depth for job in step.draft_jobs)
+    def _may_overlap(self, step: Step) -> bool:
+        return not (self._draft_source and self._draft_source.prevents_overlap(step))
 
     def _reject_drafts(self, sequence: Sequence, chunk: Chunk) -> int:
         """Takes back the positions of those that it did not keep. Returns where the rest end."""
         certain = chunk.stop - chunk.drafts
         sequence.scheduled = stop = max(certain, len(sequence.tokens) - 1)
-        for counts in (sequence.speculation.counts, self.draft_counts):
+        for counts in (sequence.draft_counts, self.draft_counts):
             counts.add(chunk.drafts, stop - certain)
         if self.states:
             self.states.keep(sequence, stop)
@@ -213,9 +212,10 @@ class Scheduler:
             sibling = first.siblings.pop(0)
             if sibling.finished or sibling.state is State.RELEASED:
                 sibling.state = State.RELEASED
-            elif not self._fork(first, sibling):
-                # Or each would hash the prompt again, and all in one step.
-                sibling.keys = first.keys[: first.prompt_length // self.config.block_size]
+                continue
+            # Or each would hash the prompt again, and all in one step.
+            sibling.keys = first.keys[: first.prompt_length // self.config.block_size]
+            if not self._fork(first, sibling):
                 self._enqueue(sibling)
 
     def _fork(self, first: Sequence, sibling: Sequence) -> bool:
@@ -229,9 +229,7 @@ class Scheduler:
             return False
         self.pool.hold(shared := first.blocks[:full])
         sibling.blocks = [*shared, self.pool.duplicate(first.blocks[full])] if rest else shared
-        sibling.keys = first.keys[:full]
         sibling.scheduled = sibling.computed = sibling.cached_tokens = stop
-        sibling.speculation.cached = min(first.speculation.cached, stop)
         sibling.state, sibling.exact, sibling.lendable = State.RUNNING, first.exact, 0
         insort(self.running, sibling, key=precedence)
         return True
@@ -241,27 +239,13 @@ class Scheduler:
         is_full = len(running) >= config.max_running
         if is_full and not fairness.has_victims(running, min([s.priority for s in waiting])):
             return
-        backlog = Backlog(running, config.max_batch_tokens, config.stages, config.block_size)
-        overtakers = fairness.overtakers(waiting)
+        generating, prompts = self._ready(without=[])
+        prompts += [sequence for sequence in running if sequence.state in _INBOUND]
+        backlog = Backlog(generating, prompts, config.max_batch_tokens, self.config.block_size)
+        admit = partial(self._admit, step, backlog)
+        fairness.admit_in_order(waiting, running, config.max_running, backlog, admit)
 
-        def is_short(sequence: Sequence) -> bool:
-            return sequence.priority <= waiting[0].priority and backlog.dwarfs(sequence)
-
-        for sequence in overtakers:
-            if is_short(sequence):
-                self._admit(step, sequence, backlog)
-        while waiting and not fairness.stays_out(waiting[0], overtakers, running):
-            if not self._admit(step, waiting[0], backlog):
-                break
-        for sequence in overtakers:
-            if sequence.state is State.WAITING and sequence is not (head := waiting[0]):
-                may_go = is_short(sequence) or fairness.may_overtake(sequence, head, running)
-                # Room that only this one can preempt is not room that the head is waiting for.
-                may_go = may_go or (any(self._victims(sequence)) and not any(self._victims(head)))
-                if may_go and self._admit(step, sequence, backlog):
-                    head.overtaken_by += sequence.expected_tokens
-
-    def _admit(self, step: Step, sequence: Sequence, backlog: Backlog) -> bool:
+    def _admit(self, step: Step, backlog: Backlog, sequence: Sequence) -> bool:
         if step.held_back:
             return False
         size, match = self.config.block_size, self.cache.look_up(sequence)
@@ -284,8 +268,6 @@ class Scheduler:
 
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=precedence)
-        sequence.speculation.cached = self.cache.drafter_stop(hits, start)
-        sequence.speculation.noted_blocks = 0
         sequence.blocks = self.cache.claim(hits) + self.pool.allocate(missing)
         sequence.scheduled = sequence.computed = start
         if sequence.cached_tokens is None:

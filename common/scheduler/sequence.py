@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from types import SimpleNamespace
 from typing import Literal
 
 from splitserve.common.base.errors import RequestError
@@ -11,7 +12,7 @@ from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.sampling.picker import Picker
-from splitserve.common.scheduler.speculation import Speculation
+from splitserve.common.scheduler.draft_counts import DraftCounts
 
 
 class State(Enum):
@@ -36,7 +37,7 @@ class Slots:
     reply_key: bytes = b""  # of the reply's latest checkpoint
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]
     # None computes the prompt for export, and samples nothing.
@@ -77,7 +78,7 @@ class Sequence:
     # Of the longest reply's last token, which is never computed.
     last_position: int = field(init=False, default=0)
     _stop_tokens: frozenset[int] = field(init=False, default=frozenset())
-    speculation: Speculation = field(default_factory=Speculation)
+    draft_counts: DraftCounts = field(default_factory=DraftCounts)
     scores: list[Sample] = field(default_factory=list)  # of the prompt, from its second token
     samples: list[Sample] = field(default_factory=list)  # that were drawn here
     logits: bytes = b""  # of the last position while it is drawing or exporting, as float32
@@ -98,6 +99,11 @@ class Sequence:
         if self.generated:
             self.parked_at = len(self.tokens) - 1
             self._check_for_end()
+
+    @property
+    def speculation(self) -> SimpleNamespace:
+        """Until its last callers use `draft_counts` and the cache's watermarks."""
+        return SimpleNamespace(counts=self.draft_counts, cached=0)
 
     @property
     def generated(self) -> int:

@@ -23,10 +23,10 @@ _RECENT_STEPS = 7
 _KEPT_OF_UNIT = 0.99
 
 
-class Prospect(NamedTuple):
+class Candidate(NamedTuple):
     chance: float  # that a token is right if those before it are
-    most: int  # tokens that could be drafted
-    backlog: int = 0  # tokens that the drafter would have to read first
+    max_depth: int  # tokens that could be drafted
+    backlog: int = 0  # tokens that the drafter would have to prefill first
     left: int = _STEPS_TO_PAY_OFF  # tokens that the sequence may still generate
 
 
@@ -76,13 +76,13 @@ class DepthPolicy:
     def __init__(self) -> None:
         self._steps = _Timings(_FEWEST_STEPS)  # by rows
         self._passes = _Timings(_FEWEST_PASSES)  # of the drafter, by sequences
-        self._reading = Rate()  # the drafter's, in tokens
+        self._prefill_rate = Rate()  # the drafter's, in tokens
         # Timings are kept in this unit, so that old and new compare when the machine slows down.
         self._unit = 1.0
         self._slowdowns = deque([1.0] * _RECENT_STEPS, _RECENT_STEPS)
         self._now = 0
 
-    def note_step(self, rows: int, seconds: float) -> None:
+    def record_step(self, rows: int, seconds: float) -> None:
         """Of one that computed no prompt."""
         if expected := self._steps.settled(rows):
             self._slowdowns.append(seconds / expected)
@@ -93,20 +93,20 @@ class DepthPolicy:
         for timings in (self._steps, self._passes):
             timings.forget_before(self._now - _FORGOTTEN_AFTER_STEPS)
 
-    def note_pass(self, sequences: int, seconds: float) -> None:
+    def record_pass(self, sequences: int, seconds: float) -> None:
         self._passes.add(sequences, seconds / self._unit, self._now)
 
-    def note_reading(self, tokens: int, seconds: float) -> None:
-        self._reading.add(tokens, seconds)
+    def record_prefill(self, tokens: int, seconds: float) -> None:
+        self._prefill_rate.add(tokens, seconds)
 
-    def choose(self, prospects: list[Prospect], budget: int) -> list[int]:
+    def choose(self, candidates: list[Candidate], budget: int) -> list[int]:
         """One for each sequence of the next step. The depths add up to `budget` at most."""
-        count = len(prospects)
-        if not (self._steps.known and any(prospect.most for prospect in prospects)):
+        count = len(candidates)
+        if not (self._steps.known and any(candidate.max_depth for candidate in candidates)):
             return [0] * count
-        chances, most, backlogs, left = map(np.array, zip(*prospects, strict=True))
+        chances, deepest, backlogs, left = map(np.array, zip(*candidates, strict=True))
         # Every token that could be drafted, the likeliest to be kept first.
-        owners, places = np.nonzero(np.arange(most.max()) < most[:, None])
+        owners, places = np.nonzero(np.arange(deepest.max()) < deepest[:, None])
         worth = chances[owners] ** (places + 1)
         reach = max(2 * max(self._steps.known) + 1 - count, 1)  # a bad size must not cost much
         order = np.argsort(-worth, kind="stable")[: min(budget, reach)]
@@ -115,7 +115,7 @@ class DepthPolicy:
         seconds = self._steps.at(count + np.arange(len(order) + 1))
         drafting = np.cumsum(places == 0)
         seconds[1:] += (np.maximum.accumulate(places) + 1) * self._passes.at(drafting)
-        if speed := self._reading.per_second * self._unit:
+        if speed := self._prefill_rate.per_second * self._unit:
             instalments = backlogs / np.clip(left, 1, _STEPS_TO_PAY_OFF)
             seconds[1:] += np.cumsum(instalments[owners] * (places == 0)) / speed
         rates = np.cumsum([count, *worth]) / seconds

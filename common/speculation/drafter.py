@@ -1,71 +1,85 @@
-"""Guesses with a smaller model: a draft model or an EAGLE head.
+"""Drafts with a smaller model: a draft model or an EAGLE head.
 
-Its pages share the target's blocks, and what lies at a position depends on no later token. So they
-are cached, forked, swapped out and handed over with the target's. They may lag behind: while
-drafting does not pay, the drafter does not run at all.
+Its pages are deferred pages of the target's blocks, and what lies at a position depends on no later
+token. So they are cached, forked, swapped out and handed over with the target's. They may lag
+behind: while drafting does not pay, the drafter does not run at all.
 """
 
 import math
 import time
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
+from splitserve.common.base.spans import Span
 from splitserve.common.runner.runner import Runner
 from splitserve.common.sampling.sampler import draw_tokens
-from splitserve.common.scheduler.speculation import DraftJob
+from splitserve.common.scheduler.prefix_cache import PrefixCache
+from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.scheduler.step import Chunk
 from splitserve.common.speculation.depth import DepthPolicy
-from splitserve.common.speculation.proposer import Offer
+from splitserve.common.speculation.proposer import Context, Estimate
 from splitserve.kernels.ops import Ops
 
-_READING_PASSES = 3  # after one step. It bounds the pause in every stream
-_SHORT_BACKLOG = 16  # tokens that are read in the pass that gives the first draft
+_PREFILL_PASSES = 3  # after one step. It bounds the pause in every stream
+_SHORT_BACKLOG = 16  # tokens that are prefilled in the pass that gives the first draft
 
 
 class Drafter:
     prior = 0.7
 
     def __init__(
-        self, ops: Ops, runner: Runner, policy: DepthPolicy, ids: Tensor | None, vocab_size: int
+        self,
+        ops: Ops,
+        runner: Runner,
+        cache: PrefixCache,
+        policy: DepthPolicy,
+        ids: Tensor | None,
+        vocab_size: int,
     ) -> None:
         """`ids` has the target's id for each of the drafter's logits, unless they are the same."""
+        self.runners = [runner]
         self.runner = runner
         self._ops = ops
+        self._cache = cache
         self._policy = policy
         self._ids = ids
         self._vocab_size = vocab_size
         self._first = int(runner.config.looks_back)
+        # How many positions it has computed, and in which block table.
+        self._progress = WeakKeyDictionary[Sequence, tuple[int, list[int]]]()
 
-    def read(self, jobs: list[DraftJob]) -> None:
-        self._read_up_to([(job, job.length) for job in jobs])
+    def prefill(self, prompts: list[Context]) -> None:
+        self._prefill([(context, context.length) for context in prompts])
 
-    def offer(self, job: DraftJob, most: int) -> Offer:
-        backlog = job.length - self._start(job)
-        return Offer(most, backlog=backlog * (backlog > _SHORT_BACKLOG))
+    def estimate(self, context: Context, max_depth: int) -> Estimate:
+        backlog = context.length - self._start(context)
+        return Estimate(max_depth, backlog=backlog * (backlog > _SHORT_BACKLOG))
 
-    def guess(self, jobs: list[DraftJob], depths: list[int]) -> list[list[int]]:
-        guesses: list[list[int]] = [[] for _ in jobs]
-        wanted = [n for n, depth in enumerate(depths) if depth]
-        behind = (jobs[n] for n in wanted if self.offer(jobs[n], 0).backlog)
-        self._read_up_to([(job, job.length - 1) for job in behind])
+    def propose(self, contexts: list[Context], depths: list[int]) -> list[list[int]]:
+        drafts: list[list[int]] = [[] for _ in contexts]
+        wanted = {n: contexts[n] for n, depth in enumerate(depths) if depth}
+        self._prefill([(c, c.length - 1) for c in wanted.values() if self.estimate(c, 0).backlog])
 
         chunks, room = {}, self.runner.config.max_rows
-        for n in wanted:
-            job, start = jobs[n], self._start(jobs[n])
-            if job.length - start <= min(room, _SHORT_BACKLOG + depths[n]):
-                chunks[n] = Chunk(job.since(start), start, job.blocks, logit_rows=1)
-                room -= job.length - start
-                job.state.cached = job.length
+        for n, context in wanted.items():
+            start = self._start(context)
+            if context.length - start <= min(room, _SHORT_BACKLOG + depths[n]):
+                chunks[n] = Chunk(context.since(start), start, context.chunk.blocks, logit_rows=1)
+                room -= context.length - start
+        caught_up = [contexts[n] for n in chunks]
         while chunks:
-            tokens = self._pass([(jobs[n], guesses[n]) for n in chunks], list(chunks.values()))
+            tokens = self._sample([(contexts[n], drafts[n]) for n in chunks], list(chunks.values()))
             for (n, chunk), token in zip(list(chunks.items()), tokens, strict=True):
                 if token >= 0:  # or its logits are broken
-                    guesses[n].append(token)
+                    drafts[n].append(token)
                     chunks[n] = Chunk([token], chunk.stop, chunk.blocks, logit_rows=1)
-                if token < 0 or len(guesses[n]) == depths[n]:
+                if token < 0 or len(drafts[n]) == depths[n]:
                     del chunks[n]
-        return guesses
+        for context in caught_up:
+            self._advance(context, context.length)
+        return drafts
 
     def logits(self, chunks: list[Chunk]) -> Tensor:
         """[chunks, the target's vocabulary]"""
@@ -75,29 +89,48 @@ class Drafter:
         whole = torch.full((len(chunks), self._vocab_size), -math.inf, device=logits.device)
         return whole.index_copy_(1, self._ids, logits)
 
-    def _pass(self, guesses: list[tuple[DraftJob, list[int]]], chunks: list[Chunk]) -> list[int]:
-        """Draws as the target will, with the same random numbers."""
+    def _sample(self, drafts: list[tuple[Context, list[int]]], chunks: list[Chunk]) -> list[int]:
+        """As the target will, with the same random numbers."""
         started, device = time.perf_counter(), self.runner.device
         logits = self.logits(chunks)
-        draws = [j.picker.draw(j.known, j.fresh + guess) for j, guess in guesses if j.picker]
+        draws = [
+            picker.draw(context.known, context.sampled + draft)
+            for context, draft in drafts
+            if (picker := context.sequence.picker)
+        ]
         tokens = device.download(draw_tokens(self._ops, device, logits, draws))
         device.fence()()
-        self._policy.note_pass(len(chunks), time.perf_counter() - started)
+        self._policy.record_pass(len(chunks), time.perf_counter() - started)
         return tokens.tolist()
 
-    def _read_up_to(self, stops: list[tuple[DraftJob, int]]) -> None:
-        for _ in range(_READING_PASSES):
+    def _prefill(self, stops: list[tuple[Context, int]]) -> None:
+        for _ in range(_PREFILL_PASSES):
             started, chunks, rows = time.perf_counter(), [], 0
-            for job, stop in stops:
-                start = self._start(job)
+            for context, stop in stops:
+                start = self._start(context)
                 if (count := min(stop - start, self.runner.config.max_rows - rows)) > 0:
-                    chunks.append(Chunk(job.since(start)[:count], start, job.blocks, logit_rows=0))
-                    job.state.cached, rows = start + count, rows + count
+                    tokens = context.since(start)[:count]
+                    chunks.append((context, Chunk(tokens, start, context.chunk.blocks, 0)))
+                    rows += count
             if not chunks:
                 return
-            self.runner.forward(chunks)
+            self.runner.forward([chunk for _, chunk in chunks])
             self.runner.device.fence()()
-            self._policy.note_reading(rows, time.perf_counter() - started)
+            self._policy.record_prefill(rows, time.perf_counter() - started)
+            for context, chunk in chunks:
+                self._advance(context, chunk.stop)
 
-    def _start(self, job: DraftJob) -> int:
-        return max(job.state.cached, self._first)
+    def _start(self, context: Context) -> int:
+        """The first position that it has yet to compute."""
+        computed, blocks = self._progress.get(context.sequence, (0, None))
+        if blocks is not context.chunk.blocks:  # each admission makes a new table
+            computed = self._cache.watermark(blocks := context.chunk.blocks)
+            self._progress[context.sequence] = computed, blocks
+        return max(computed, self._first)
+
+    def _advance(self, context: Context, stop: int) -> None:
+        before, blocks = self._progress[context.sequence]
+        self._progress[context.sequence] = stop, blocks
+        # No key covers the token just sampled, so whoever finds the block may have another there.
+        keyed = min(stop, context.length - bool(context.sampled))
+        self._cache.raise_watermark(blocks, Span(max(0, before - 1), keyed))

@@ -17,11 +17,12 @@ from splitserve.common.models.loader import Loader
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.runner.runner import Model, Runner, RunnerConfig
+from splitserve.common.scheduler.prefix_cache import PrefixCache
 from splitserve.common.spec.model import DRAFT_KV, FEATURES, KV
 from splitserve.common.spec.topology import Partition
 from splitserve.common.speculation.depth import DepthPolicy
 from splitserve.common.speculation.drafter import Drafter
-from splitserve.common.speculation.ngram import NgramLookup
+from splitserve.common.speculation.ngram import NgramProposer
 from splitserve.common.speculation.proposer import Proposer
 from splitserve.common.speculation.spec import Draft
 from splitserve.common.speculation.speculator import Speculator
@@ -60,7 +61,9 @@ class LoadedDraft:
             raise StartupError(f"--speculate {settings.speculate}: {error}") from None
         self.fingerprint = Identity.of(draft.checkpoint, is_real).fingerprint
 
-    def drafter(self, config: RunnerConfig, storage: Storage, policy: DepthPolicy) -> Drafter:
+    def drafter(
+        self, config: RunnerConfig, storage: Storage, cache: PrefixCache, policy: DepthPolicy
+    ) -> Drafter:
         eagle, vocab_size = self._spec.eagle, config.vocab_size
         config = replace(
             config,
@@ -71,12 +74,22 @@ class LoadedDraft:
         )
         pools = {KV: DRAFT_KV} | ({FEATURES: FEATURES} if eagle else {})
         runner = Runner(config, self.model, storage, pools)
-        return Drafter(self.model.ops, runner, policy, self._ids, vocab_size)
+        return Drafter(self.model.ops, runner, cache, policy, self._ids, vocab_size)
 
 
 def make_speculator(
-    settings: EngineSettings, draft: LoadedDraft | None, config: RunnerConfig, storage: Storage
+    settings: EngineSettings,
+    draft: LoadedDraft | None,
+    config: RunnerConfig,
+    storage: Storage,
+    cache: PrefixCache,
 ) -> Speculator:
     policy = DepthPolicy()
-    proposer: Proposer = draft.drafter(config, storage, policy) if draft else NgramLookup()
-    return Speculator(proposer, policy, settings.speculate_tokens, not settings.speculate_always)
+    proposer: Proposer = draft.drafter(config, storage, cache, policy) if draft else NgramProposer()
+    return Speculator(
+        proposer,
+        policy,
+        settings.speculate_tokens,
+        settings.block_size,
+        not settings.speculate_always,
+    )

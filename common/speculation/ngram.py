@@ -1,28 +1,34 @@
 """Guesses that a request's last few tokens go on as they did earlier in its own text."""
 
-from splitserve.common.scheduler.speculation import DraftJob
-from splitserve.common.speculation.proposer import Offer
+from weakref import WeakKeyDictionary
+
+from splitserve.common.runner.runner import Runner
+from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.speculation.proposer import Context, Estimate
 
 _MATCH_LENGTHS = 1, 2, 3, 5, 8
 
 
-class NgramLookup:
+class NgramProposer:
     prior = 0.5
 
     def __init__(self) -> None:
-        self._found: dict[int | None, list[int]] = {}  # by ask, from `offer` until `guess`
+        self.runners: list[Runner] = []
+        self._texts = WeakKeyDictionary[Sequence, str]()
+        self._found: dict[Sequence, list[int]] = {}  # from `estimate` until `propose`
 
-    def read(self, jobs: list[DraftJob]) -> None:
+    def prefill(self, prompts: list[Context]) -> None:
         pass
 
-    def offer(self, job: DraftJob, most: int) -> Offer:
-        job.state.text += "".join(map(chr, job.since(len(job.state.text))))
-        matched, following = look_up(job.state.text, most)
-        self._found[job.ask] = list(map(ord, following))
-        return Offer(len(following), kind=matched)
+    def estimate(self, context: Context, max_depth: int) -> Estimate:
+        text = self._texts.get(sequence := context.sequence, "")
+        self._texts[sequence] = text = text + "".join(map(chr, context.since(len(text))))
+        matched, following = look_up(text, max_depth)
+        self._found[sequence] = list(map(ord, following))
+        return Estimate(len(following), kind=matched)
 
-    def guess(self, jobs: list[DraftJob], depths: list[int]) -> list[list[int]]:
-        return [self._found.pop(job.ask) for job in jobs]
+    def propose(self, contexts: list[Context], depths: list[int]) -> list[list[int]]:
+        return [self._found.pop(context.sequence) for context in contexts]
 
 
 def look_up(text: str, count: int) -> tuple[int, str]:

@@ -134,7 +134,7 @@ def _race(
 
 def _figures(runs: list[_Run], plain: list[_Run]) -> list[str]:
     speeds, usual = ([run.decoded / run.decode_seconds for run in side] for side in (runs, plain))
-    counts = [sequence.speculation.counts for run in runs for sequence in run.sequences]
+    counts = [sequence.draft_counts for run in runs for sequence in run.sequences]
     drafted, accepted = sum(sum(c.drafted) for c in counts), sum(sum(c.accepted) for c in counts)
     prefills = [a.prefill_seconds / b.prefill_seconds for a, b in zip(runs, plain, strict=True)]
     return [

@@ -15,7 +15,7 @@ from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.scheduler.batching import Step
-from splitserve.common.scheduler.prefix_cache import Capacity
+from splitserve.common.scheduler.prefix_cache import Capacity, PrefixCache
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Outcome
@@ -103,7 +103,7 @@ class Simulator:
         )
         replica.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
         config = SchedulerConfig(size, of.max_batch_tokens, of.max_running, of.max_queue)
-        scheduler = Scheduler(config, Capacity(of.blocks, of.state_slots))
+        scheduler = Scheduler(config, PrefixCache(Capacity(of.blocks, of.state_slots), size))
         self._workers[name] = _Worker(of, scheduler, replica)
 
     def _after(self, seconds: float, act: Callable[[], None]) -> None:

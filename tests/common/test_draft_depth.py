@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from splitserve.common.scheduler.draft_odds import Odds
-from splitserve.common.speculation.depth import DepthPolicy, Prospect
+from splitserve.common.speculation.acceptance import AcceptanceRates
+from splitserve.common.speculation.depth import Candidate, DepthPolicy
 from splitserve.common.speculation.ngram import look_up
 
 
@@ -16,15 +16,15 @@ def memory_bound(rows):
     return max(1 + 0.02 * rows, 0.12 * rows)
 
 
-def depths_over_time(chances, pass_cost=0.0, steps=60, slowdown=lambda _: 1, **prospect):
+def depths_over_time(chances, pass_cost=0.0, steps=60, slowdown=lambda _: 1, **candidate):
     policy, depths, history = DepthPolicy(), [0] * len(chances), []
-    policy.note_reading(100, 4)
+    policy.record_prefill(100, 4)
     for step in range(steps):
         rows = len(chances) + sum(depths)
-        policy.note_step(rows, memory_bound(rows) * slowdown(step))
-        depths = policy.choose([Prospect(chance, 8, **prospect) for chance in chances], 128)
+        policy.record_step(rows, memory_bound(rows) * slowdown(step))
+        depths = policy.choose([Candidate(chance, 8, **candidate) for chance in chances], 128)
         for place in range(max(depths) * bool(pass_cost)):
-            policy.note_pass(sum(depth > place for depth in depths), pass_cost * slowdown(step))
+            policy.record_pass(sum(depth > place for depth in depths), pass_cost * slowdown(step))
         history.append(depths)
     return history
 
@@ -56,18 +56,18 @@ def test_a_machine_that_slows_down_keeps_its_depth():
 def test_uneven_timings_leave_the_depth_alone_however_long_it_runs(hiccup):
     policy, rng = DepthPolicy(), random.Random(0)
     for step in range(20_000):
-        policy.note_step(1, rng.lognormvariate(0, 0.03) * (1 if step % 10 else hiccup))
+        policy.record_step(1, rng.lognormvariate(0, 0.03) * (1 if step % 10 else hiccup))
     assert 0.5 < policy._unit < 2
-    assert policy.choose([Prospect(0.9, 8)], 128) == [2]  # as far as it dares at first
+    assert policy.choose([Candidate(0.9, 8)], 128) == [2]  # as far as it dares at first
 
 
 def test_passes_that_recorded_their_programs_do_not_put_a_good_drafter_to_rest():
     policy = DepthPolicy()
     for rows in (1, 1, 2, 2):
-        policy.note_step(rows, memory_bound(rows))
+        policy.record_step(rows, memory_bound(rows))
     for seconds in (1.5, 1.5, 0.3, 0.3, 0.3, 0.3):
-        policy.note_pass(1, seconds)
-        assert policy.choose([Prospect(0.7, 8)], 128) != [0]
+        policy.record_pass(1, seconds)
+        assert policy.choose([Candidate(0.7, 8)], 128) != [0]
 
 
 def test_a_drafter_that_is_far_behind_stays_at_rest():
@@ -77,25 +77,25 @@ def test_a_drafter_that_is_far_behind_stays_at_rest():
 
 
 @given(
-    st.lists(st.builds(Prospect, st.floats(0, 1), st.integers(0, 9), st.integers(0, 99))),
+    st.lists(st.builds(Candidate, st.floats(0, 1), st.integers(0, 9), st.integers(0, 99))),
     st.lists(st.tuples(st.integers(1, 200), st.floats(1e-6, 10))),
     st.integers(0, 20),
 )
-def test_depths_stay_within_every_limit(prospects, steps, budget):
+def test_depths_stay_within_every_limit(candidates, steps, budget):
     policy = DepthPolicy()
     for step in steps * 2:
-        policy.note_step(*step)
-    depths = policy.choose(prospects, budget)
+        policy.record_step(*step)
+    depths = policy.choose(candidates, budget)
     assert sum(depths) <= budget
-    assert all(0 <= depth <= one.most for depth, one in zip(depths, prospects, strict=True))
+    assert all(0 <= depth <= one.max_depth for depth, one in zip(depths, candidates, strict=True))
 
 
 def test_odds_count_up_to_the_first_wrong_token_and_fade_back_to_the_prior():
-    odds = Odds()
+    odds = AcceptanceRates()
     odds.add(0, [1, 2, 3, 4], [1, 2, 9, 4])
-    assert (odds.chance(0, prior=0), odds.chance(1, prior=0.5)) == (2 / 6, 0.5)
-    odds.fade(1e-9)
-    assert odds.chance(0, prior=0.7) == pytest.approx(0.7)
+    assert (odds.estimate(0, prior=0), odds.estimate(1, prior=0.5)) == (2 / 6, 0.5)
+    odds.decay(1e-9)
+    assert odds.estimate(0, prior=0.7) == pytest.approx(0.7)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def results(sequences):
 
 
 def counts(sequences):
-    return [(s.speculation.counts.drafted, s.speculation.counts.accepted) for s in sequences]
+    return [(s.draft_counts.drafted, s.draft_counts.accepted) for s in sequences]
 
 
 def run(engine, first):
@@ -76,9 +76,9 @@ async def test_steps_overlap_whenever_nothing_is_drafted_and_no_bit_changes(
     engine = make_engine(models.target(family), **flags)
     launch, depths, ran_ahead = engine.runner.launch, itertools.cycle([0] * 5 + [4] * 4), []
 
-    def choose(prospects, _):
+    def choose(candidates, _):
         depth = next(depths)
-        return [min(depth, prospect.most) for prospect in prospects]
+        return [min(depth, candidate.max_depth) for candidate in candidates]
 
     def watching(chunks, *rest):
         ran_ahead.append(any(chunk.tokens[0] < 0 for chunk in chunks))
@@ -97,8 +97,8 @@ async def test_a_drafter_knows_the_tokens_that_steps_ran_ahead_on(tiny, monkeypa
     engine = make_engine(tiny, speculate=f"draft:{tiny}", overlap_steps="on")
     depths = itertools.cycle([0] * 4 + [3] * 3)
 
-    def choose(prospects, _):
-        return [min(next(depths), prospect.most) for prospect in prospects]
+    def choose(candidates, _):
+        return [min(next(depths), candidate.max_depth) for candidate in candidates]
 
     monkeypatch.setattr(engine.speculator._policy, "choose", choose)
     params = SamplingParams(90, seed=3, presence_penalty=1.5)
@@ -182,16 +182,16 @@ def test_a_drafter_that_has_rested_catches_up_and_guesses_the_same(models, kind,
         )
         sequence = Sequence(prompt, replace(params, max_tokens=150))
 
-        def choose(prospects, _, sequence=sequence, rests=rests):
-            return [4 * (not rests or sequence.generated > 100) for _ in prospects]
+        def choose(candidates, _, sequence=sequence, rests=rests):
+            return [4 * (not rests or sequence.generated > 100) for _ in candidates]
 
         monkeypatch.setattr(engine.speculator._policy, "choose", choose)
         guesses.append(made := {})
         engine.add(sequence)
         while engine.step().chunks:
-            made[len(sequence.tokens)] = sequence.speculation.guess
+            made[len(sequence.tokens)] = engine.speculator.drafts(sequence)
             if rests and sequence.generated < 100:
-                assert sequence.speculation.cached == len(prompt)
+                assert engine.scheduler.cache.watermark(sequence.blocks) == len(prompt)
     both = [at for at in guesses[0] if guesses[1].get(at)]
     assert len(both) > 5
     assert all(guesses[0][at] == guesses[1][at] for at in both)
@@ -225,7 +225,7 @@ def test_what_cannot_draft_is_refused_with_the_reason(models, tiny):
 def test_a_paused_request_that_comes_back_with_drafts_stays_within_the_budget(tiny):
     engine = make_engine(tiny, speculate=f"draft:{tiny}", max_batch_tokens=32, **ALWAYS)
     engine.add(paused := Sequence([4, 5], SamplingParams(50)))
-    while not paused.speculation.guess:
+    while not engine.speculator.drafts(paused):
         engine.step()
     engine.scheduler.suspended = True
     engine.step()
@@ -253,5 +253,5 @@ def test_drafts_do_not_take_the_last_cached_mamba_states(models):
     repeated = random_prompt(0, 40), SamplingParams(1)
     generate(engine, [repeated])
     [other] = generate(engine, [([4, 5], SamplingParams(12))])
-    assert other.speculation.counts.drafted
+    assert other.draft_counts.drafted
     assert generate(engine, [repeated])[0].cached_tokens == 32

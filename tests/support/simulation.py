@@ -1,6 +1,7 @@
 """The scheduler, run on a model whose every result can be worked out by hand."""
 
 import itertools
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import strategies as st
@@ -10,10 +11,13 @@ from splitserve.common.cache.keys import event_hash, is_public
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.scheduler.batching import Step
-from splitserve.common.scheduler.prefix_cache import Capacity
+from splitserve.common.scheduler.prefix_cache import Capacity, PrefixCache
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import NO_SLOT, Outcome
+from splitserve.common.speculation.depth import DepthPolicy
+from splitserve.common.speculation.drafter import Drafter
+from splitserve.common.speculation.speculator import Speculator
 
 
 def next_token(context, choice=0):
@@ -44,18 +48,16 @@ class Simulation:
     ):
         """0 stages stands for one stage with overlapped steps."""
         config = SchedulerConfig(
-            block_size,
-            budget,
-            max_running,
-            max_queue,
-            stages or 1,
-            not stages,
-            drafts,
-            has_drafter=True,
+            block_size, budget, max_running, max_queue, stages or 1, not stages
         )
+        cache = PrefixCache(Capacity(blocks, slots, host, host * bool(slots)), block_size)
+        self.speculator = None
+        if drafts:
+            drafter = _HandDrafter(self, cache, budget)
+            self.speculator = Speculator(drafter, DepthPolicy(), drafts, block_size, False)
         self.sampled = []
         self.in_flight = []
-        self.scheduler = Scheduler(config, Capacity(blocks, slots, host, host * bool(slots)))
+        self.scheduler = Scheduler(config, cache, self.speculator)
         self.scheduler.journal.on_news = lambda: None
         self.published = {KV_GROUP: set(), CHECKPOINT_GROUP: set()}
         self.pool = self.scheduler.pool
@@ -153,8 +155,8 @@ class Simulation:
                 sampled += [None] * len(outcome.scores) + [s.token for s in outcome.samples]
                 sampled += [None] * bool(outcome.logits)
         self.sampled = sampled
-        for job, sequence in zip(step.draft_jobs, step.chunks, strict=False):
-            self._draft(job, outcomes, sequence.choice, step.is_overlapped)
+        if self.speculator:
+            self.speculator.follow(step, outcomes, 0)
         self.scheduler.commit(step, outcomes)
         holders = itertools.chain(self.scheduler.running, *(s.chunks for s in self.in_flight))
         held = {block for sequence in holders for block in sequence.blocks}
@@ -162,28 +164,6 @@ class Simulation:
         assert self.pool.free + self.pool.cached + self.pool.held == self.pool.total
         self.check_events()
         return step
-
-    def _draft(self, job, outcomes, choice, is_overlapped):
-        """Its pages are at negative offsets. It rests now and then, and some guesses are wrong."""
-        state = job.state
-        if job.ask is not None:
-            drawn = [sample.token for sample in outcomes[job.ask].samples]
-            job.fresh = [state.drawn] * job.runs_ahead + drawn if job.picker else []
-            state.drawn = drawn[-1]
-        tokens, state.depth = job.since(0), 0
-        if job.picker and (job.room <= job.length or sum(tokens) % 4 == 0):
-            return
-        if is_overlapped:
-            state.guess, state.depth = [], 1
-            return
-        assert not (self.scheduler.config.overlapped and self.in_flight), "it met a step"
-        for position in range(state.cached):
-            assert self.read(job.blocks, position, drafter=True) == tokens[: position + 1]
-        for _ in range(min(self.scheduler.config.max_drafts, job.room - job.length)):
-            tokens.append(next_token(tokens, choice) + (sum(tokens) % 5 == 0))
-        self.write(job.blocks, tokens, state.cached, len(tokens), drafter=True)
-        state.cached = state.guessed_at = job.length
-        state.guess, state.depth = tokens[job.length :], len(tokens) - job.length
 
     def _forward(self, sequence, chunk):
         own = [self.sampled[-1 - token] if token < 0 else token for token in chunk.tokens]
@@ -243,6 +223,40 @@ class Simulation:
             self.step()
             self.end_transfers(succeed=True)
         pytest.fail("the scheduler stopped making progress")
+
+
+class _HandDrafter(Drafter):
+    """Its pages are at negative offsets. It rests now and then, and some drafts are wrong."""
+
+    def __init__(self, simulation, cache, max_rows):
+        runner = SimpleNamespace(
+            config=SimpleNamespace(looks_back=False, max_rows=max_rows),
+            device=SimpleNamespace(fence=lambda: lambda: None),
+            forward=lambda chunks: list(map(self._forward, chunks)),
+        )
+        super().__init__(None, runner, cache, DepthPolicy(), None, 0)
+        self._simulation = simulation
+
+    def estimate(self, context, max_depth):
+        return super().estimate(context, max_depth * (sum(context.since(0)) % 4 > 0))
+
+    def _sample(self, drafts, chunks):
+        guesses = []
+        for (context, draft), chunk in zip(drafts, chunks, strict=True):
+            tokens = self._forward(chunk)
+            assert tokens == context.since(0) + draft
+            guesses.append(next_token(tokens, context.sequence.choice) + (sum(tokens) % 5 == 0))
+        return guesses
+
+    def _forward(self, chunk):
+        simulation, blocks = self._simulation, chunk.blocks
+        assert not (simulation.scheduler.config.overlapped and simulation.in_flight), "met a step"
+        tokens = simulation.read(blocks, chunk.start - 1, drafter=True) if chunk.start else []
+        for position in range(chunk.start):
+            assert simulation.read(blocks, position, drafter=True) == tokens[: position + 1]
+        tokens = tokens + list(chunk.tokens)
+        simulation.write(blocks, tokens, chunk.start, chunk.stop, drafter=True)
+        return tokens
 
 
 def _answer(ask, tokens, choice):
