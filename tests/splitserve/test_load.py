@@ -12,6 +12,17 @@ from splitserve.load.serve import run_load
 from splitserve.load.settings import LoadSettings, ServeSettings
 from splitserve.load.traces import Arrival
 from tests.support.processes import COMMAND, free_port
+from tests.support.programs import REPOSITORY
+
+
+def paths_in(value, path=""):
+    yield path
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from paths_in(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from paths_in(item, f"{path}[]")
 
 
 def bench(*flags):
@@ -39,6 +50,10 @@ def test_a_trace_over_http_gives_a_table_json_and_a_plot_and_counts_failures(sta
     assert [request["output_tokens"] for request in run["requests"]] == [9, 0, 1, 20]
     assert run["summary"]["output_tokens_per_second"] == 30 / run["summary"]["seconds"]
     assert "Gap between tokens" in (tmp_path / "run.svg").read_text()
+    # Programs that read the first release's results read these too.
+    released = json.loads((REPOSITORY / "tests/splitserve/saved/serve-results-v1.json").read_text())
+    assert run["version"] == released["version"]
+    assert set(paths_in(released)) <= set(paths_in(run))
 
 
 @pytest.mark.anyio

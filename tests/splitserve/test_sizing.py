@@ -146,3 +146,10 @@ def test_a_measured_profile_can_be_simulated(tiny, tmp_path):
     )
     assert "9 requests in" in printed
     assert "of which 0 failed" in printed
+
+
+def test_a_profile_saved_by_the_first_release_opens_whole(capsys):
+    path = REPOSITORY / "tests/splitserve/saved/step-profile-v1.json"
+    assert StepProfile.read(path).model_dump(mode="json") == json.loads(path.read_text())
+    size_fleet(SizeSettings(profiles=str(path), rate=5, requests=9, prefill=1, decode=1))
+    assert "of which 0 failed" in capsys.readouterr().out
