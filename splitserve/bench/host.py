@@ -12,14 +12,14 @@ from splitserve.figures import spread, table
 
 _BATCHES = [(128, 1000), (512, 700), (512, 8000)]  # requests, and the tokens of each
 _PARTS = {"step": "Schedule, inputs and commit", "with_sampling": "With the sampler's part"}
-_PROGRAM = Path(__file__).with_name("host_steps.py")
+_PROGRAM = "splitserve.bench.host_steps"
 _SECONDS_PER_RUN = 1200
 
 
 def measure_host_time(settings: HostSettings) -> None:
     other = settings.against
-    if other and not (other / "splitserve" / "__init__.py").is_file():
-        raise StartupError(f"--against {other} is not a checkout of splitserve.")
+    if other and not (other / f"{_PROGRAM.replace('.', '/')}.py").is_file():
+        raise StartupError(f"--against {other} is not a checkout that has this benchmark.")
     rows = []
     for requests, tokens in _BATCHES:
         arguments, ours, theirs = [requests, tokens, settings.steps], [], []
@@ -40,7 +40,7 @@ def measure_host_time(settings: HostSettings) -> None:
 
 def _run(checkout: Path | None, arguments: list[int]) -> dict[str, float]:
     run = subprocess.run(
-        [sys.executable, "-P", _PROGRAM, *map(str, arguments)],
+        [sys.executable, "-P", "-m", _PROGRAM, *map(str, arguments)],
         env=os.environ | ({"PYTHONPATH": str(checkout)} if checkout else {}),
         capture_output=True,
         text=True,

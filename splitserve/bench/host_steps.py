@@ -1,7 +1,6 @@
 """A program that times the host's share of decode steps, and prints the seconds of one as JSON.
 
-The model is left out, as on a GPU it runs from a graph. `bench host` also runs this file on other
-checkouts, so it uses little of the engine.
+The model is left out, as on a GPU it runs from a graph.
 """
 
 import json

@@ -51,6 +51,10 @@ class Command:
     run: Callable[[Any], None]
 
 
+def _benchmark(help: str, schema: type[Settings], function: str) -> Command:
+    return Command(help, schema, partial(commands.benchmark, function))
+
+
 COMMANDS = {
     "up": Command("Start a router and its workers on this machine.", StackSettings, commands.up),
     "router": Command("Start a router.", RouterSettings, commands.router),
@@ -68,41 +72,61 @@ COMMANDS = {
 }
 _RANK = Command("One rank of a worker. Its node starts it.", RankSettings, commands.rank)
 BENCHMARKS = {
-    "serve": Command("Put a load on a running server.", ServeSettings, commands.bench_serve),
-    "steps": Command("Time a layout's steps, for `size`.", StepsSettings, commands.bench_steps),
-    "peers": Command("Race other servers on this machine.", PeersSettings, commands.bench_peers),
-    "families": Command(
-        "Race a hybrid and a mixture of experts.", WorkloadSettings, commands.bench_families
+    "serve": _benchmark(
+        "Put a load on a running server.", ServeSettings, "load.serve:measure_serving"
     ),
-    "kernels": Command("Time each op, and a whole model.", KernelsSettings, commands.bench_kernels),
-    "host": Command(
+    "steps": _benchmark(
+        "Time a layout's steps, for `size`.", StepsSettings, "sizing.measure:measure_steps"
+    ),
+    "peers": _benchmark(
+        "Race other servers on this machine.", PeersSettings, "bench.peers.compare:compare"
+    ),
+    "families": _benchmark(
+        "Race a hybrid and a mixture of experts.",
+        WorkloadSettings,
+        "bench.families:compare_families",
+    ),
+    "kernels": _benchmark(
+        "Time each op, and a whole model.",
+        KernelsSettings,
+        "bench.one_stream:measure_ops_and_model",
+    ),
+    "host": _benchmark(
         "Time what a decode step costs the host, beside the model.",
         HostSettings,
-        commands.bench_host,
+        "bench.host:measure_host_time",
     ),
-    "transfer": Command(
-        "Compare resharding with a raw read.", TransferSettings, commands.bench_transfer
+    "transfer": _benchmark(
+        "Compare resharding with a raw read.", TransferSettings, "bench.transfer:measure_transfers"
     ),
-    "perplexity": Command("Compare the KV dtypes.", PerplexitySettings, commands.bench_perplexity),
-    "speculation": Command(
-        "Compare the proposers with none.", SpeculationSettings, commands.bench_speculation
+    "perplexity": _benchmark(
+        "Compare the KV dtypes.", PerplexitySettings, "bench.perplexity:measure_perplexity"
     ),
-    "faults": Command(
-        "Time the pause that each fault causes.", FaultsSettings, commands.bench_faults
+    "speculation": _benchmark(
+        "Compare the proposers with none.",
+        SpeculationSettings,
+        "bench.speculation:compare_proposers",
     ),
-    "fairness": Command(
+    "faults": _benchmark(
+        "Time the pause that each fault causes.", FaultsSettings, "bench.faults:measure_pauses"
+    ),
+    "fairness": _benchmark(
         "Time a short request's wait behind large ones, and what it costs them.",
         FairnessSettings,
-        commands.bench_fairness,
+        "bench.fairness:measure_waits",
     ),
-    "routing": Command(
-        "Compare the routing policies on a trace.", RoutingSettings, commands.bench_routing
+    "routing": _benchmark(
+        "Compare the routing policies on a trace.",
+        RoutingSettings,
+        "bench.routing:compare_policies",
     ),
-    "streams": Command(
-        "Measure the router's cost for each token.", StreamsSettings, commands.bench_streams
+    "streams": _benchmark(
+        "Measure the router's cost for each token.", StreamsSettings, "bench.streams:measure_router"
     ),
-    "decisions": Command(
-        "Time the router's choice in a large fleet.", DecisionsSettings, commands.bench_decisions
+    "decisions": _benchmark(
+        "Time the router's choice in a large fleet.",
+        DecisionsSettings,
+        "bench.routing_decisions:measure_decisions",
     ),
 }
 

@@ -2,32 +2,25 @@
 
 import gc
 import os
+import pkgutil
 
-from splitserve.bench.peers.settings import PeersSettings
-from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
-from splitserve.bench.settings import (
-    FairnessSettings,
-    FaultsSettings,
-    HostSettings,
-    KernelsSettings,
-    PerplexitySettings,
-    SpeculationSettings,
-    StreamsSettings,
-    TransferSettings,
-    WorkloadSettings,
-)
 from splitserve.common.base.addresses import Endpoints, listen
 from splitserve.common.base.resources import return_freed_memory
 from splitserve.common.base.signals import run_until_signalled
-from splitserve.common.config.settings import RankSettings, Role, ServiceSettings, WorkerSettings
+from splitserve.common.config.settings import (
+    RankSettings,
+    Role,
+    ServiceSettings,
+    Settings,
+    WorkerSettings,
+)
 from splitserve.common.rpc.channels import secure_services
 from splitserve.common.telemetry.logs import configure_logging
 from splitserve.doctor.settings import DoctorSettings
 from splitserve.dynamo.settings import DynamoSettings
-from splitserve.load.settings import ServeSettings
 from splitserve.plan import PlanSettings, describe_handoff
 from splitserve.router.core.settings import RouterSettings
-from splitserve.sizing.settings import SizeSettings, StepsSettings
+from splitserve.sizing.settings import SizeSettings
 from splitserve.supervisor.lifeline import lifeline
 from splitserve.supervisor.node import running_node
 from splitserve.supervisor.settings import StackSettings
@@ -96,101 +89,12 @@ def size(settings: SizeSettings) -> None:
     size_fleet(settings)
 
 
-def bench_serve(settings: ServeSettings) -> None:
-    from splitserve.load.serve import measure_serving
-
-    run_until_signalled(measure_serving(settings))
-
-
-def bench_steps(settings: StepsSettings) -> None:
-    from splitserve.sizing.measure import measure_steps
-
+def benchmark(function: str, settings: Settings) -> None:
+    """`function` is a module and a name, as in `bench.host:measure_host_time`."""
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # or it remarks on each new process
     configure_logging("bench", "info")
-    run_until_signalled(measure_steps(settings))
-
-
-def bench_peers(settings: PeersSettings) -> None:
-    from splitserve.bench.peers.compare import compare
-
-    configure_logging("bench", "info")
-    run_until_signalled(compare(settings))
-
-
-def bench_families(settings: WorkloadSettings) -> None:
-    from splitserve.bench.families import compare_families
-
-    configure_logging("bench", "info")
-    run_until_signalled(compare_families(settings))
-
-
-def bench_kernels(settings: KernelsSettings) -> None:
-    from splitserve.bench.one_stream import measure_ops_and_model
-
-    configure_logging("bench", "info")
-    measure_ops_and_model(settings)
-
-
-def bench_host(settings: HostSettings) -> None:
-    from splitserve.bench.host import measure_host_time
-
-    configure_logging("bench", "info")
-    measure_host_time(settings)
-
-
-def bench_transfer(settings: TransferSettings) -> None:
-    from splitserve.bench.transfer import measure_transfers
-
-    configure_logging("bench", "info")
-    run_until_signalled(measure_transfers(settings))
-
-
-def bench_perplexity(settings: PerplexitySettings) -> None:
-    from splitserve.bench.perplexity import measure_perplexity
-
-    configure_logging("bench", "info")
-    measure_perplexity(settings)
-
-
-def bench_speculation(settings: SpeculationSettings) -> None:
-    from splitserve.bench.speculation import compare_proposers
-
-    configure_logging("bench", "info")
-    compare_proposers(settings)
-
-
-def bench_faults(settings: FaultsSettings) -> None:
-    from splitserve.bench.faults import measure_pauses
-
-    configure_logging("bench", "info")
-    run_until_signalled(measure_pauses(settings))
-
-
-def bench_fairness(settings: FairnessSettings) -> None:
-    from splitserve.bench.fairness import measure_waits
-
-    configure_logging("bench", "info")
-    run_until_signalled(measure_waits(settings))
-
-
-def bench_routing(settings: RoutingSettings) -> None:
-    from splitserve.bench.routing import compare_policies
-
-    configure_logging("bench", "info")
-    run_until_signalled(compare_policies(settings))
-
-
-def bench_decisions(settings: DecisionsSettings) -> None:
-    from splitserve.bench.routing_decisions import measure_decisions
-
-    measure_decisions(settings)
-
-
-def bench_streams(settings: StreamsSettings) -> None:
-    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # or it remarks on each new router
-    from splitserve.bench.streams import measure_router
-
-    configure_logging("bench", "info")
-    run_until_signalled(measure_router(settings))
+    if work := pkgutil.resolve_name(f"splitserve.{function}")(settings):
+        run_until_signalled(work)
 
 
 def _begin(process: str, settings: ServiceSettings) -> None:

@@ -1,6 +1,8 @@
+import pkgutil
 import re
 import shlex
 import subprocess
+import typing
 
 import pytest
 
@@ -161,3 +163,10 @@ def test_the_docs_list_exactly_the_flags_that_exist():
     flags = {flag_name(name) for schema in schemas for name in schema.model_fields} - {"--model"}
     documented = re.findall(r"`(--[a-z0-9-]+)", (REPOSITORY / "docs/running.md").read_text())
     assert set(documented) - {"--help"} == flags
+
+
+@pytest.mark.parametrize("name", BENCHMARKS)
+def test_a_benchmark_names_a_function_that_takes_its_settings(name):
+    [path] = BENCHMARKS[name].run.args
+    settings, _result = typing.get_type_hints(pkgutil.resolve_name(f"splitserve.{path}")).values()
+    assert settings is BENCHMARKS[name].schema
