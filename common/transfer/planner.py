@@ -68,19 +68,20 @@ def plan_pull(
         return []
     check_readable(sources, target)
     size, dtype = sources[0].block_size, sources[0].dtype
-    first = tokens.start // size
-    if (size, dtype) == (target.block_size, target.dtype) and tokens.start % size == 0:
-        reads = _reads(sources, source_blocks, target, target_blocks, first + target_rank)
-        return [Round(list(reads), tokens, None)]
-
-    rounds: list[Round] = []
     alike = replace(target, block_size=size, dtype=dtype)
-    whole = Span(first, blocks_for(tokens.stop, size))
-    for blocks, staging in _tiles(whole, alike, staging_bytes):
-        turn = len(rounds) + first + target_rank
+    whole = Span(tokens.start // size, blocks_for(tokens.stop, size))
+    # A page that the range enters midway must not overwrite the positions before it.
+    staged = Span(whole.start, blocks_for(tokens.start, size) if alike == target else whole.stop)
+    rounds: list[Round] = []
+    for blocks, staging in _tiles(staged, alike, staging_bytes) if staged else ():
+        turn = len(rounds) + whole.start + target_rank
         landing = range(len(blocks))
         reads = _reads(sources, source_blocks[blocks.within(whole)], staging, landing, turn)
         rounds.append(Round(list(reads), blocks * size & tokens, staging))
+    if direct := Span(staged.stop, whole.stop):
+        part, turn = direct.within(whole), direct.start + target_rank
+        reads = _reads(sources, source_blocks[part], target, target_blocks[part], turn)
+        rounds.append(Round(list(reads), direct * size & tokens, None))
     return rounds
 
 

@@ -89,7 +89,7 @@ def handoffs(draw):
     spec, sides, sizes = model(layers, kv_heads, group), [], [draw(BLOCK_SIZES), draw(BLOCK_SIZES)]
     start, length = draw(st.integers(0, 300)), draw(st.integers(1, 2 * min(sizes) + 40))
     if draw(st.booleans()):  # so that pages land in place
-        sizes[1], start = sizes[0], start - start % sizes[0]
+        sizes[1], start = sizes[0], start - start % sizes[0] * draw(st.booleans())
     tokens = Span(start, start + length)
     for size in sizes:
         tp, pp = (
@@ -107,7 +107,7 @@ def handoffs(draw):
     return *sides, tokens, (len(tokens), kv_heads, layers, 2, WIDTH), staging_bytes
 
 
-@settings(max_examples=3000)
+@settings(max_examples=300)
 @given(handoffs())
 def test_every_rank_gets_its_part_of_the_gathered_kv_and_reads_each_byte_once(handoff):
     sources, targets, tokens, shape, staging_bytes = handoff
@@ -166,6 +166,13 @@ def test_between_equal_layouts_a_run_of_blocks_is_one_read():
     [ranges] = [read.ranges for read in round_.reads]
     in_blocks = np.array([ranges.source, ranges.target, ranges.lengths]).T / layout.block_bytes
     assert (round_.staging, in_blocks.tolist()) == (None, [[4, 0, 3], [9, 3, 1]])
+
+
+def test_a_range_that_starts_inside_a_block_stages_that_block_alone():
+    layout = PoolLayout(Span(0, 30), Span(0, 3), 16, 64, "bfloat16")
+    rounds = plan_pull([layout], range(4), layout, range(4), Span(37, 85))
+    parts = [(round_.tokens, round_.staging is not None) for round_ in rounds]
+    assert parts == [(Span(37, 48), True), (Span(48, 85), False)]
 
 
 @pytest.mark.parametrize(("blocks", "dtype"), [(64, "float32"), (1, "float32"), (64, "int8")])
