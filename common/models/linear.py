@@ -39,7 +39,7 @@ class Linear:
 
     def __call__(self, x: Tensor) -> Tensor:
         product = self.partial(x)
-        return self._collectives.sum(product) if self._is_row_parallel else product
+        return self._collectives.all_reduce(product) if self._is_row_parallel else product
 
     def partial(self, x: Tensor) -> Tensor:
         """This rank's part alone, for a caller that adds several parts up before one reduction."""
@@ -58,11 +58,11 @@ class Embedding(Linear):
         self.is_whole = len(self._shares) == 1
 
     def embed(self, ids: Tensor, scale: float = 1.0) -> Tensor:
-        return self._collectives.sum(self._ops.embed(ids, self._weight, self._first, scale))
+        return self._collectives.all_reduce(self._ops.embed(ids, self._weight, self._first, scale))
 
     def logits(self, x: Tensor) -> Tensor:
         """[rows, tokens] in float32, on column 0. The others get no rows."""
-        return self._collectives.join(self._ops.linear(x, self._weight, wide=True), self._shares)
+        return self._collectives.gather(self._ops.linear(x, self._weight, wide=True), self._shares)
 
 
 class ExpertLinear:
@@ -89,7 +89,7 @@ class ExpertLinear:
 
     def reduce(self, x: Tensor) -> Tensor:
         """Completes any linear mix of partial products."""
-        return self._collectives.sum(x)
+        return self._collectives.all_reduce(x)
 
 
 class LatentLinear:

@@ -44,8 +44,8 @@ class Collectives:
         exchange = exact if self._in_rank_order else SummedExchange
         self._experts = exchange(ops, group(alike), self._call_out) if topology.ep else None
 
-    def sum(self, x: Tensor) -> Tensor:
-        """Of every column's `x`, which it may overwrite, on every column."""
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of every column's `x`, which it may overwrite, on every column."""
         if self._columns is None:
             return x
         if not self._in_rank_order:
@@ -55,20 +55,20 @@ class Collectives:
         self._call(self._sum, x, out)
         return out
 
-    def join(self, x: Tensor, shares: list[Span]) -> Tensor:
+    def gather(self, x: Tensor, shares: list[Span]) -> Tensor:
         """The columns' `x` side by side, on column 0. The others get no rows."""
         if self._columns is None:
             return x
         out = self._ops.empty(0 if self._partition.column else len(x), shares[-1].stop, x.dtype)
-        self._call(partial(self._join, shares), x, out)
+        self._call(partial(self._gather, shares), x, out)
         return out
 
-    def gather(self, x: Tensor, shares: list[Span]) -> Tensor:
+    def all_gather(self, x: Tensor, shares: list[Span]) -> Tensor:
         """The columns' `x` side by side, on every column."""
         if self._columns is None:
             return x
         out = self._ops.empty(len(x), shares[-1].stop, x.dtype)
-        self._call(partial(self._gather, shares), x, out)
+        self._call(partial(self._all_gather, shares), x, out)
         return out
 
     def broadcast(self, x: Tensor) -> None:
@@ -111,7 +111,7 @@ class Collectives:
             total += part
         out.copy_(total)
 
-    def _join(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
+    def _gather(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
         assert self._columns is not None
         if self._partition.column:
             self._columns.send([x.contiguous()], 0, 0).wait()
@@ -121,7 +121,7 @@ class Collectives:
             work.wait()
         torch.cat(parts, dim=1, out=out)
 
-    def _gather(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
+    def _all_gather(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
         parts = self._from_every_column(functional.pad(x, (0, max(map(len, shares)) - x.shape[1])))
         torch.cat([p[:, : len(s)] for p, s in zip(parts, shares, strict=True)], dim=1, out=out)
 

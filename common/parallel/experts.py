@@ -39,10 +39,10 @@ class Exchange(ABC):
     def mix(self, mixture: Mixture, padded_rows: int) -> Tensor:
         """Each row's weighted sum. A replica with no rows calls it too, to serve the others."""
 
-    def _gather(self, rows: Tensor, guests: Tensor, padding: int = 0) -> None:
-        missing = len(guests) // self.replicas - len(rows)
+    def _gather(self, rows: Tensor, incoming: Tensor, padding: int = 0) -> None:
+        missing = len(incoming) // self.replicas - len(rows)
         padded = functional.pad(rows, (0, 0, 0, missing), value=padding) if missing else rows
-        self._group._allgather_base(guests, padded.contiguous()).wait()
+        self._group._allgather_base(incoming, padded.contiguous()).wait()
 
     def _return_all(self, results: Tensor) -> Tensor:
         received = results.new_empty(results.shape)
@@ -59,23 +59,23 @@ class SummedExchange(Exchange):
     def mix(self, mixture: Mixture, padded_rows: int) -> Tensor:
         ops, x, top_k = self._ops, mixture.x, mixture.ids.shape[1]
         room = self.replicas * padded_rows
-        guests, routes = (
+        incoming, routes = (
             ops.empty(room, x.shape[1], x.dtype),
             ops.empty(room, 2 * top_k, torch.int32),
         )
-        self._call_out(self._dispatch, x, mixture.ids, mixture.weights, guests, routes)
+        self._call_out(self._dispatch, x, mixture.ids, mixture.weights, incoming, routes)
         ids, weights = routes.chunk(2, dim=1)
-        sums = ops.combine(mixture.run(guests, ids), weights.view(torch.float32))
+        sums = ops.combine(mixture.run(incoming, ids), weights.view(torch.float32))
         out = ops.empty(len(x), x.shape[1], sums.dtype)
         self._call_out(self._collect, sums, out)
         return out if mixture.shared is None else ops.add(out, mixture.shared)
 
     def _dispatch(
-        self, x: Tensor, ids: Tensor, weights: Tensor, guests: Tensor, routes: Tensor
+        self, x: Tensor, ids: Tensor, weights: Tensor, incoming: Tensor, routes: Tensor
     ) -> None:
         # The weights travel with the ids. A padding row's are NaN, and its sum is dropped.
         self._gather(torch.cat([ids, weights.view(torch.int32)], dim=1), routes, padding=-1)
-        self._gather(x, guests)
+        self._gather(x, incoming)
 
     def _collect(self, sums: Tensor, out: Tensor) -> None:
         parts = torch.unflatten(self._return_all(sums), 0, (self.replicas, -1))
@@ -90,42 +90,42 @@ class _ExactExchange(Exchange):
 
     def mix(self, mixture: Mixture, padded_rows: int) -> Tensor:
         ops, x, ids, room = self._ops, mixture.x, mixture.ids, self.replicas * padded_rows
-        guests, guest_ids = (ops.empty(room, own.shape[1], own.dtype) for own in (x, ids))
-        self._call_out(partial(self._dispatch, mixture.experts), x, ids, guests, guest_ids)
-        results = mixture.run(guests, guest_ids)
+        incoming, incoming_ids = (ops.empty(room, own.shape[1], own.dtype) for own in (x, ids))
+        self._call_out(partial(self._dispatch, mixture.experts), x, ids, incoming, incoming_ids)
+        results = mixture.run(incoming, incoming_ids)
         outputs = ops.empty(ids.numel(), x.shape[1], results.dtype)
-        self._call_out(self._collect, results, guest_ids, outputs)
+        self._call_out(self._collect, results, incoming_ids, outputs)
         return ops.combine(outputs, mixture.weights, mixture.shared)
 
     def _dispatch(
-        self, experts: int, x: Tensor, ids: Tensor, guests: Tensor, guest_ids: Tensor
+        self, experts: int, x: Tensor, ids: Tensor, incoming: Tensor, incoming_ids: Tensor
     ) -> None:
-        """`guests` has room for every replica's padded rows. Ids that are not ours arrive as -1."""
-        arrivals = guest_ids.view(self.replicas, -1, ids.shape[1])
+        """`incoming` has room for all replicas' padded rows. Ids that are not ours arrive as -1."""
+        arrivals = incoming_ids.view(self.replicas, -1, ids.shape[1])
         departures = torch.full_like(arrivals, -1)
         for replica, held in enumerate(Span(0, experts).split(self.replicas)):
             departures[replica, : len(ids)] = ids.where((ids >= held.start) & (ids < held.stop), -1)
         self._group.alltoall_base(arrivals, departures, [], []).wait()
         self._sent = departures >= 0
-        self._move_rows(x, guests, arrivals)
+        self._move_rows(x, incoming, arrivals)
 
     @abstractmethod
-    def _move_rows(self, x: Tensor, guests: Tensor, arrivals: Tensor) -> None: ...
+    def _move_rows(self, x: Tensor, incoming: Tensor, arrivals: Tensor) -> None: ...
 
     @abstractmethod
-    def _collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
+    def _collect(self, results: Tensor, incoming_ids: Tensor, out: Tensor) -> None:
         """`results` and `out` have a row for each id."""
 
 
 class CompactExchange(_ExactExchange):
     """A row travels only to where it is needed, so the host must look at the ids."""
 
-    def _move_rows(self, x: Tensor, guests: Tensor, arrivals: Tensor) -> None:
+    def _move_rows(self, x: Tensor, incoming: Tensor, arrivals: Tensor) -> None:
         going, coming = self._sent.any(dim=2), (arrivals >= 0).any(dim=2)
-        guests[coming.flatten()] = self._swap(x[going.nonzero()[:, 1]], going, coming)
+        incoming[coming.flatten()] = self._swap(x[going.nonzero()[:, 1]], going, coming)
 
-    def _collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
-        going, coming = guest_ids.view(self.replicas, -1) >= 0, self._sent.flatten(1)
+    def _collect(self, results: Tensor, incoming_ids: Tensor, out: Tensor) -> None:
+        going, coming = incoming_ids.view(self.replicas, -1) >= 0, self._sent.flatten(1)
         out[coming.nonzero()[:, 1]] = self._swap(results[going.flatten()], going, coming)
 
     def _swap(self, rows: Tensor, going: Tensor, coming: Tensor) -> Tensor:
@@ -138,10 +138,10 @@ class CompactExchange(_ExactExchange):
 class PaddedExchange(_ExactExchange):
     """Every replica gets every row. It moves more, and a CUDA graph can hold it."""
 
-    def _move_rows(self, x: Tensor, guests: Tensor, arrivals: Tensor) -> None:
-        self._gather(x, guests)
+    def _move_rows(self, x: Tensor, incoming: Tensor, arrivals: Tensor) -> None:
+        self._gather(x, incoming)
 
-    def _collect(self, results: Tensor, guest_ids: Tensor, out: Tensor) -> None:
+    def _collect(self, results: Tensor, incoming_ids: Tensor, out: Tensor) -> None:
         received = self._return_all(results)
         holders = self._sent.flatten(1)[:, : len(out)].int().argmax(dim=0)
         own_rows = torch.arange(len(out), device=out.device)

@@ -20,10 +20,10 @@ _ANSWER_SECONDS = 600
 class LeaderStore(torch.distributed.Store):  # type: ignore[name-defined, misc]
     """torch calls it from C++, and only for as long as Python keeps a reference to it."""
 
-    def __init__(self, leader: str, token: str | None, patience: float) -> None:
+    def __init__(self, leader: str, token: str | None, timeout: float) -> None:
         super().__init__()
         self._stub = RendezvousStub(connect_blocking(leader, rendezvous_access(token)))
-        self._patience = patience
+        self._timeout = timeout
 
     def greet(self) -> None:
         """Raises gRPC's own error, which says why the leader will not have us."""
@@ -40,10 +40,10 @@ class LeaderStore(torch.distributed.Store):  # type: ignore[name-defined, misc]
         return self._values(keys, 0).keys() >= {*keys}
 
     def get(self, key: str) -> bytes:
-        return self._all_values([key], self._patience)[key]
+        return self._all_values([key], self._timeout)[key]
 
     def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self._all_values(keys, timeout.total_seconds() if timeout else self._patience)
+        self._all_values(keys, timeout.total_seconds() if timeout else self._timeout)
 
     def clone(self) -> Self:
         return self  # its calls do not wait for each other

@@ -19,12 +19,12 @@ _SWEEP_SECONDS = 2
 
 
 class Peer:
-    def __init__(self, address: str, transports: list[Transport], patience: float) -> None:
+    def __init__(self, address: str, transports: list[Transport], timeout: float) -> None:
         self.address = address
         self.users = 0
         self.last_used = time.monotonic()
         self._transports = transports
-        self._patience = patience
+        self._timeout = timeout
         self._owner: Owner | None = None
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._retired: list[grpc.aio.Channel] = []
@@ -48,7 +48,7 @@ class Peer:
         """Another id at this address is another process, with other memory."""
         if self._owner is None or self._owner.name != owner_of(lease):
             self._forget()
-            self._owner = Owner(owner_of(lease), self._transports, self._patience)
+            self._owner = Owner(owner_of(lease), self._transports, self._timeout)
         return self._owner
 
     def reconnect(self) -> None:
@@ -74,9 +74,9 @@ class Peer:
 
 
 class Peers:
-    def __init__(self, transports: list[Transport], patience: float) -> None:
+    def __init__(self, transports: list[Transport], timeout: float) -> None:
         self._transports = transports
-        self._patience = patience
+        self._timeout = timeout
         self._by_address: dict[str, Peer] = {}
 
     def __len__(self) -> int:
@@ -85,7 +85,7 @@ class Peers:
     @asynccontextmanager
     async def use(self, address: str) -> AsyncIterator[Peer]:
         if address not in self._by_address:
-            self._by_address[address] = Peer(address, self._transports, self._patience)
+            self._by_address[address] = Peer(address, self._transports, self._timeout)
         peer = self._by_address[address]
         peer.users += 1
         try:

@@ -20,7 +20,7 @@ from splitserve.common.worker.rank import Rank
 async def follow(rank: Rank) -> None:
     """Until it is cancelled or a step fails."""
     follower = _Follower(rank)
-    rank.channel.handler = follower.obey
+    rank.channel.handler = follower.handle
     async with grpc_server(rank.host, 0, rank.services, rank.exchange_shards) as server:
         await server.set_serving(True)
         with draining_on_sigterm(rank.ask_to_drain):
@@ -36,7 +36,7 @@ class _Follower:
         self._failure: Future[None] = Future()
         self.failure = asyncio.wrap_future(self._failure)
 
-    def obey(self, message: msgspec.Raw) -> Coroutine[Any, Any, object] | None:
+    def handle(self, message: msgspec.Raw) -> Coroutine[Any, Any, object] | None:
         command: Command = self._decoder.decode(message)
         engine = self._rank.engine
         match command:

@@ -21,8 +21,8 @@ _LONGEST_SUBSCRIPTION = 1024
 
 
 class Publisher:
-    def __init__(self, outlet: "zmq.Socket[bytes]", topic: str, is_private: bool) -> None:
-        self._outlet = outlet
+    def __init__(self, pub: "zmq.Socket[bytes]", topic: str, is_private: bool) -> None:
+        self._socket = pub
         self._topic = topic.encode()
         self._is_private = is_private
         self._number = 0
@@ -31,7 +31,7 @@ class Publisher:
         # A reader can match a salted block only if it is told the salt, so it is told of neither.
         if events := [e for e in batch.events if self._is_private or not is_salted(e)]:
             payload = msgspec.msgpack.encode(msgspec.structs.replace(batch, events=events))
-            self._outlet.send_multipart([self._topic, self._number.to_bytes(8), payload])
+            self._socket.send_multipart([self._topic, self._number.to_bytes(8), payload])
             self._number += 1
 
 
@@ -47,13 +47,13 @@ def publishing(
         topic = f"kv@{pod}@{settings.served_model_name or settings.model}"
     with ExitStack() as stack:
         if (port := settings.kv_events_port) is not None:
-            outlet = stack.enter_context(_outlet())
-            address = _bind_port(outlet, host, port and port + dp_rank)
-            publishers.append(Publisher(outlet, topic, is_private=False))
+            pub = stack.enter_context(_pub_socket())
+            address = _bind_port(pub, host, port and port + dp_rank)
+            publishers.append(Publisher(pub, topic, is_private=False))
         if (folder := settings.kv_events_dir) is not None:
-            outlet = stack.enter_context(_outlet())
-            _bind_in_folder(outlet, folder, dp_rank)
-            publishers.append(Publisher(outlet, topic, is_private=True))
+            pub = stack.enter_context(_pub_socket())
+            _bind_in_folder(pub, folder, dp_rank)
+            publishers.append(Publisher(pub, topic, is_private=True))
         yield publishers, address
 
 
@@ -61,31 +61,31 @@ def endpoint_in(folder: Path, dp_rank: int) -> str:
     return f"ipc://{folder.absolute()}/{dp_rank}"
 
 
-def _outlet() -> "zmq.Socket[bytes]":
-    outlet: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
-    outlet.setsockopt(zmq.SNDHWM, _MOST_QUEUED)
-    outlet.setsockopt(zmq.MAXMSGSIZE, _LONGEST_SUBSCRIPTION)
-    outlet.setsockopt(zmq.LINGER, 0)
-    return outlet
+def _pub_socket() -> "zmq.Socket[bytes]":
+    pub: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.PUB)
+    pub.setsockopt(zmq.SNDHWM, _MOST_QUEUED)
+    pub.setsockopt(zmq.MAXMSGSIZE, _LONGEST_SUBSCRIPTION)
+    pub.setsockopt(zmq.LINGER, 0)
+    return pub
 
 
-def _bind_port(outlet: "zmq.Socket[bytes]", host: str, port: int) -> str:
-    outlet.setsockopt(zmq.IPV6, ":" in host)
+def _bind_port(pub: "zmq.Socket[bytes]", host: str, port: int) -> str:
+    pub.setsockopt(zmq.IPV6, ":" in host)
     try:
-        outlet.bind(f"tcp://{join_address(numeric_host(host), port)}")
+        pub.bind(f"tcp://{join_address(numeric_host(host), port)}")
     except (zmq.ZMQError, OSError) as error:
         raise StartupError(
             f"cannot publish on port {port} of {host} ({error}). Change --kv-events-port."
         ) from None
-    bound: str = outlet.getsockopt_string(zmq.LAST_ENDPOINT)
+    bound: str = pub.getsockopt_string(zmq.LAST_ENDPOINT)
     return join_address(host, int(bound.rpartition(":")[2]))
 
 
-def _bind_in_folder(outlet: "zmq.Socket[bytes]", folder: Path, dp_rank: int) -> None:
+def _bind_in_folder(pub: "zmq.Socket[bytes]", folder: Path, dp_rank: int) -> None:
     try:
         if folder.stat().st_mode & 0o077:
             raise StartupError(f"--kv-events-dir: other users can enter {folder}. Use chmod 700.")
-        outlet.bind(endpoint_in(folder, dp_rank))
+        pub.bind(endpoint_in(folder, dp_rank))
     except (zmq.ZMQError, OSError) as error:
         raise StartupError(
             f"cannot publish in {folder} ({error}). Change --kv-events-dir."

@@ -56,7 +56,7 @@ async def test_only_a_rank_with_the_secret_joins(lock, tmp_path, monkeypatch):
 
 async def test_the_store_does_what_torch_asks_of_one_and_says_when_the_leader_is_gone():
     port = free_port()
-    store = LeaderStore(f"127.0.0.1:{port}", "sesame", patience=60)
+    store = LeaderStore(f"127.0.0.1:{port}", "sesame", timeout=60)
     prefixed = distributed.PrefixStore("group", store)  # so that the calls come from C++
 
     def use():

@@ -58,7 +58,7 @@ class Mamba:
         xbc = ops.causal_conv(xbc, state, batch, self._taps, self._conv_bias)
         y, squares = ops.scan(xbc, dt, gate, state, batch, self._scan)
         if self._shares:
-            squares = self._collectives.gather(squares, self._shares)
+            squares = self._collectives.all_gather(squares, self._shares)
         span = spec.heads // spec.groups
         y = ops.span_norm(y, squares, self._norm, self._norm_eps, span, self._first_square)
         return self._output(y)
