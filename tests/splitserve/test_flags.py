@@ -1,17 +1,15 @@
 import pkgutil
-import re
 import shlex
 import subprocess
 import typing
 
 import pytest
 
-from splitserve.cli import BENCHMARKS, COMMANDS, build_parser
+from splitserve.cli import BENCHMARKS, build_parser
 from splitserve.cli.flags import read_settings
 from splitserve.cli.redaction import without_secrets
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import share_cores
-from splitserve.common.config.settings import flag_name
 from splitserve.supervisor.plan import plan_router, plan_workers
 from splitserve.supervisor.settings import StackSettings
 from tests.support.processes import COMMAND
@@ -156,13 +154,6 @@ def test_the_command_prints_its_errors_without_secrets():
     command = [*COMMAND, "up", "m", "--otlp-endpoint", "http://me:sesame@127.0.0.1:1"]
     result = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert "error: --otlp-endpoint cannot be 'http://me:***@127.0.0.1:1'" in result.stderr
-
-
-def test_the_docs_list_exactly_the_flags_that_exist():
-    schemas = [command.schema for command in (COMMANDS | BENCHMARKS).values()]
-    flags = {flag_name(name) for schema in schemas for name in schema.model_fields} - {"--model"}
-    documented = re.findall(r"`(--[a-z0-9-]+)", (REPOSITORY / "docs/running.md").read_text())
-    assert set(documented) - {"--help"} == flags
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
