@@ -1,4 +1,4 @@
-"""The router process: both client APIs and the polling of workers, on one event loop."""
+"""The router process: the APIs and the polling of workers, on one event loop."""
 
 import asyncio
 import contextlib
@@ -6,9 +6,6 @@ import logging
 import secrets
 from collections.abc import Callable
 from functools import partial
-
-from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
 
 from splitserve.common.base.addresses import Endpoints, join_address, listen, reachable_host
 from splitserve.common.base.resources import return_large_blocks_when_freed
@@ -22,19 +19,21 @@ from splitserve.common.rpc.channels import (
 from splitserve.common.rpc.http_server import HttpServer, http_server
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
-from splitserve.router.api.access import KeyCheck, client_access
-from splitserve.router.api.admin.control import AdminApi
+from splitserve.router.api.admin.api import AdminApi
 from splitserve.router.api.grpc import InferenceService
-from splitserve.router.api.http import HttpApi
-from splitserve.router.api.openai.spec import Operation
+from splitserve.router.api.openai.api import OpenAiApi
 from splitserve.router.core.catalog import read_catalog
-from splitserve.router.core.settings import RouterSettings
+from splitserve.router.core.settings import FrontendSettings, RouterSettings
 from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.http.access import client_access
+from splitserve.router.http.api import HttpApi
+from splitserve.router.http.app import HttpApp
 from splitserve.router.pipeline.router import Router
 from splitserve.router.text.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
+HTTP_APIS: list[type[HttpApi]] = [OpenAiApi]
 _POLL_SECONDS = 1
 
 
@@ -55,11 +54,10 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
     await together(map(_poll, fleets))
     add = partial(add_InferenceServicer_to_server, InferenceService(router))
     services: dict[str, AddService] = {"splitserve.v1.Inference": add}
-    alive = Operation("/livez", _alive, "Says that the router runs, whatever its workers do.")
-    app = HttpApi(router, [alive, *AdminApi(fleets).operations()]).app()
+    app = http_app(router, settings)
     async with (
         grpc_server(settings.host, settings.grpc_port, services, access=access) as server,
-        http_server(KeyCheck(app, settings), listener, settings.tls_cert, settings.tls_key) as http,
+        http_server(app, listener, settings.tls_cert, settings.tls_key) as http,
     ):
         await _report_health(server, fleets)
         host, scheme = reachable_host(settings.host), "https" if access.tls else "http"
@@ -81,8 +79,8 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
                 fleet.close()
 
 
-async def _alive(request: Request) -> Response:
-    return JSONResponse({"status": "ok"})
+def http_app(router: Router[Fleet], settings: FrontendSettings) -> HttpApp:
+    return HttpApp(AdminApi(router, settings), *(api(router, settings) for api in HTTP_APIS))
 
 
 async def _poll_workers(server: RunningServer, fleets: list[Fleet]) -> None:

@@ -1,4 +1,5 @@
-"""The client APIs. Each turns its wire format into a request, and events into its wire format.
+"""The APIs. Each turns its wire format into a request, and events into its wire format.
 
-It uses all the rest of the router.
+None imports another. To add one over HTTP, subclass `http.api.HttpApi` in a file or folder here,
+and add it to `HTTP_APIS` in service.py. They use `http` and below.
 """

@@ -19,6 +19,15 @@ from splitserve.router.core.conversation import (
     Tool,
     ToolChoice,
 )
+from splitserve.router.core.events import (
+    CallArguments,
+    CallStart,
+    Finish,
+    PromptTokens,
+    ReplyUpdate,
+    Text,
+    Thinking,
+)
 from splitserve.router.core.forms import Form
 from splitserve.router.core.json_input import MAX_NODES, Json, ValueCounter, read_object
 from splitserve.router.core.request import (
@@ -31,6 +40,12 @@ from splitserve.router.core.request import (
 )
 from splitserve.router.pipeline.parse_queues import parsed
 from splitserve.router.pipeline.router import UNREAD_SECONDS, Router
+
+_FINISH_REASONS = {
+    "stop": pb.FINISH_REASON_STOP,
+    "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
+}
 
 
 class InferenceService(InferenceServicer):
@@ -66,14 +81,44 @@ class InferenceService(InferenceServicer):
             return pb.DetokenizeResponse(text=text)
 
 
-async def _write_all(context: Context, stream: AsyncIterator[pb.GenerateResponse]) -> None:
+async def _write_all(context: Context, stream: AsyncIterator[ReplyUpdate]) -> None:
     try:
         async with Watchdog.of(UNREAD_SECONDS) as unread:
-            async for response in stream:
+            async for update in stream:
                 with unread:
-                    await context.write(response)
+                    await context.write(render(update))
     except TimeoutError:
         raise RequestError(f"the stream was left unread for {UNREAD_SECONDS} s") from None
+
+
+def render(update: ReplyUpdate) -> pb.GenerateResponse:
+    response = pb.GenerateResponse(
+        request_id=update.request_id, index=update.choice, token_ids=update.token_ids
+    )
+    for event in update.events:
+        match event:
+            case Text():
+                response.text += event.text
+            case Thinking():
+                response.reasoning_content = event.text
+            case CallStart():
+                response.tool_calls.add(index=event.index, id=event.id, name=event.name)
+            case CallArguments():
+                calls = response.tool_calls
+                (calls[-1] if calls else calls.add(index=event.index)).arguments += event.text
+            case PromptTokens():
+                response.prompt_token_ids.extend(event.token_ids)
+                response.prompt_logprobs.extend(event.logprobs)
+                response.prompt_text_offsets.extend(event.text_offsets)
+            case Finish():
+                response.finish_reason = _FINISH_REASONS[event.reason]
+    if update.logprobs:
+        response.logprobs.extend(update.logprobs)
+    if update.usage is not None:
+        response.usage.CopyFrom(update.usage)
+    if update.route is not None:
+        response.route.CopyFrom(update.route)
+    return response
 
 
 def read_request(message: pb.GenerateRequest) -> Request:

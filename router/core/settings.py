@@ -18,6 +18,8 @@ from splitserve.common.config.settings import (
 from splitserve.router.routing.types import Disagg, Policy
 
 RequestLog = Literal["troubled", "all", "prompts"]
+# The files of text/tool_formats, in the order in which they are tried on a chat template.
+ToolFormatName = Literal["hermes", "mistral", "llama3"]
 
 DNS_SCHEME = "dns:///"
 _DNS_ENTRY = re.compile(rf"{DNS_SCHEME}([\w-]{{1,63}}\.)*[\w-]{{1,63}}\.?:\d+", re.ASCII)
@@ -45,7 +47,7 @@ class ServingSettings(ModelSettings):
     would be done before its turn came."""
     router_policy: Policy = "kv"
     """How workers are chosen. kv weighs their caches against their load."""
-    tool_format: Literal["auto", "hermes", "llama3", "mistral"] = "auto"
+    tool_format: Literal["auto", ToolFormatName] = "auto"
     """How the model writes tool calls. auto follows the chat template."""
     failover_timeout: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 60
     """Seconds that a request waits for a decode worker, once none is left to go on with it."""

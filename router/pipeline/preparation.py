@@ -15,11 +15,12 @@ from splitserve.router.core.request import (
 )
 from splitserve.router.grammar.assembly import Draft, draft_grammar
 from splitserve.router.text.beginning import find_beginning
-from splitserve.router.text.markup import HERMES, Markup
+from splitserve.router.text.markup import Markup
 from splitserve.router.text.prompts import detokenize, encode, field_of
 from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.stops import Stops
 from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.tool_formats import FALLBACK_FORMAT
 
 # Each choice parses the calls that a continued message has begun, while other streams wait.
 MAX_CONTINUED_CALL_CHARACTERS = 2**18
@@ -119,7 +120,7 @@ def _markup(chat: Conversation, prompt: str, model: ServedModel) -> Markup:
     if model.tool_format is None and not chat.must_call:
         raise _no_tool_format(model)
     # A grammar can hold any model to any format.
-    tool_format = model.tool_format or HERMES
+    tool_format = model.tool_format or FALLBACK_FORMAT
     return Markup(thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several, given)
 
 
@@ -136,12 +137,8 @@ def _no_tool_format(model: ServedModel) -> InvalidRequestError:
 
 
 def _check_size_of_continued_calls(markup: Markup, n: int) -> None:
-    if (form := markup.tool_format) is None:
-        return
-    calls = markup.given.partition(form.opener)[2]
-    if form.opener_is_optional:
-        calls = max(calls, markup.given.partition("{")[2], key=len)
-    if n * len(calls) > MAX_CONTINUED_CALL_CHARACTERS:
+    length = markup.tool_format.length_of_calls(markup.given) if markup.tool_format else 0
+    if n * length > MAX_CONTINUED_CALL_CHARACTERS:
         raise InvalidRequestError(
             "messages",
             f"the last one's tool calls may have {MAX_CONTINUED_CALL_CHARACTERS} characters, "

@@ -1,7 +1,7 @@
 """The one path that every request takes, whichever API it came by.
 
 It is admitted, checked and tokenised. Each of its prompts is dispatched to the model's
-workers, and the tokens that come back are turned into text, thinking and tool calls.
+workers, and the tokens that come back are turned into events.
 """
 
 import asyncio
@@ -19,17 +19,18 @@ from splitserve.common.base.errors import (
 )
 from splitserve.common.sampling.params import Limits
 from splitserve.protos.v1.decode_pb2 import Grammar
-from splitserve.protos.v1.inference_pb2 import GenerateResponse, TokenizeResponse
+from splitserve.protos.v1.inference_pb2 import TokenizeResponse
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.request import Request, size_of
 from splitserve.router.core.settings import RequestLog
 from splitserve.router.grammar.checker import GrammarChecker
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
 from splitserve.router.pipeline.merge import merge
+from splitserve.router.pipeline.output_processor import OutputProcessor, RequestTotals
 from splitserve.router.pipeline.parse_queues import off_the_loop
 from splitserve.router.pipeline.preparation import Prepared, prepare
-from splitserve.router.pipeline.transcript import RequestTotals, Transcript
 from splitserve.router.telemetry.monitor import Monitor
 from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text import prompts
@@ -62,7 +63,7 @@ class Router(Generic[B]):
 
     async def generate(
         self, request: Request, timeline: Timeline | None = None
-    ) -> AsyncGenerator[GenerateResponse, None]:
+    ) -> AsyncGenerator[ReplyUpdate, None]:
         """Finishes every choice or raises. Closing the generator cancels the work."""
         timeline = timeline or Timeline()
         with self.monitor.following(timeline, request):
@@ -76,17 +77,17 @@ class Router(Generic[B]):
                 at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
                 whole = merge(streams, at_once) if at_once > 1 else next(streams)
                 async with aclosing(whole):
-                    async for response in whole:
-                        if totals.count(response, request.usage_in_every_message):
+                    async for update in whole:
+                        if totals.count(update, request.usage_in_every_message):
                             break
                         # While a client lags, its worker may finish and have the place free.
                         self._places_taken[name] -= 1
                         try:
-                            yield response
+                            yield update
                         finally:
                             self._places_taken[name] += 1
         # Only now, so that a client's next request does not meet the load of this one.
-        yield response
+        yield update
 
     async def tokenize(
         self, model: str | None, given: str | Conversation, add_special_tokens: bool | None
@@ -144,13 +145,13 @@ class Router(Generic[B]):
 
     async def _streams(
         self, request: Request, fleet: B, totals: RequestTotals
-    ) -> Iterator[AsyncGenerator[GenerateResponse, None]]:
+    ) -> Iterator[AsyncGenerator[ReplyUpdate, None]]:
         """One for each prompt. None is placed before all of them have been checked."""
         deadline = None if request.timeout is None else time.monotonic() + request.timeout
         prepared, grammar = await self._prepare(request, fleet)
         totals.timeline.mark_prepared()
 
-        def stream(number: int) -> AsyncGenerator[GenerateResponse, None]:
+        def stream(number: int) -> AsyncGenerator[ReplyUpdate, None]:
             prompt = prepared.prompts[number]
             dispatch = DispatchRequest(
                 f"{totals.request_id}-{number}" if len(prepared.prompts) > 1 else totals.request_id,
@@ -164,10 +165,10 @@ class Router(Generic[B]):
                 open_ended="max_tokens" not in request.sampling,
                 timeline=totals.timeline,
             )
-            transcript = Transcript(
+            output = OutputProcessor(
                 request, prepared, number, dispatch, fleet.model.tokenizer, totals
             )
-            return transcript.follow(fleet.generate(dispatch))
+            return output.follow(fleet.generate(dispatch))
 
         return map(stream, range(len(prepared.prompts)))
 

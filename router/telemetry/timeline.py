@@ -6,7 +6,8 @@ from collections import deque
 from typing import Literal, NamedTuple
 
 from splitserve.common.telemetry.tracing import Carrier, TraceSpan, join_trace
-from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, Timings, Usage
+from splitserve.protos.v1.inference_pb2 import Route, Timings, Usage
+from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.telemetry.metrics import ModelMetrics
 
 _MOST_MOVES = 16
@@ -58,19 +59,19 @@ class Timeline:
         if self.metrics:
             self.metrics.moves[kind].inc()
 
-    def see(self, response: GenerateResponse) -> None:
+    def see(self, update: ReplyUpdate) -> None:
         """Runs for every token."""
-        count, metrics = len(response.token_ids), self.metrics
-        if metrics is None or not (count or response.finish_reason):
+        count, metrics = len(update.token_ids), self.metrics
+        if metrics is None or not (count or update.finishes_choice):
             return
         now = time.perf_counter() - self._started
         if self.first_token is None:
             self._mark_first_token(now, metrics)
         if count:
             metrics.generated_tokens.inc(count)
-            if (before := self._last_heard.get(response.index)) is not None:
+            if (before := self._last_heard.get(update.choice)) is not None:
                 metrics.gaps.observe(now - before)
-            self._last_heard[response.index] = now
+            self._last_heard[update.choice] = now
 
     def _mark_first_token(self, now: float, metrics: ModelMetrics) -> None:
         timings = next(iter(self.routes.values()), Route()).timings

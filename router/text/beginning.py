@@ -2,10 +2,10 @@
 
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.request import Request
-from splitserve.router.text.markup import THINK, UNTHINK, Thinking
+from splitserve.router.text.markup import THINK, UNTHINK, ThinkingState
 
 
-def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[Thinking, str]:
+def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[ThinkingState, str]:
     """The `thinking` and the `given` of the reply's `Markup`."""
     if chat.continue_final_message and chat.messages[-1].get("role") != "assistant":
         return "never", ""

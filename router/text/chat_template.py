@@ -10,7 +10,7 @@ from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.final_message import continued_prompt
 from splitserve.router.text.history import Traits, adapt
-from splitserve.router.text.markup import HERMES, THINK, ToolFormat
+from splitserve.router.text.markup import THINK
 from splitserve.router.text.outline import Outline
 from splitserve.router.text.template_sandbox import (
     CrashError,
@@ -19,6 +19,8 @@ from splitserve.router.text.template_sandbox import (
     TemplateError,
 )
 from splitserve.router.text.template_traits import Prober
+from splitserve.router.text.tool_formats import FALLBACK_FORMAT
+from splitserve.router.text.tool_formats.base import ToolFormat
 
 
 class ChatTemplate:
@@ -36,8 +38,8 @@ class ChatTemplate:
                 for_tools = Sandbox(source_for_tools, special_tokens)
         except TemplateError as error:
             raise _unusable(str(error)) from None
-        without_tools = Prober(plain, False, call_format or HERMES)
-        with_tools = Prober(for_tools, True, call_format or HERMES)
+        without_tools = Prober(plain, False, call_format or FALLBACK_FORMAT)
+        with_tools = Prober(for_tools, True, call_format or FALLBACK_FORMAT)
         self._plain = _Renderer(plain, without_tools.traits)
         self._for_tools = _Renderer(for_tools, with_tools.traits)
         self._plain.try_out([])

@@ -86,11 +86,11 @@ class Cursor:
         self.at = len(self._text)
         return self.commit()
 
-    def json_object(self, on_character: Callable[[str], None] | None = None) -> Reading[str | None]:
-        """Finds an object's end by its braces, or gives up at what cannot be JSON."""
+    def json_object(self, on_character: Callable[[str], None] | None = None) -> Reading[str]:
+        """Finds an object's end by its braces, or gives nothing at what cannot be JSON."""
         yield from self.skip()
         if (yield from self.peek()) != "{":
-            return None
+            return ""
         start, depth, in_string, escaped = self.at, 0, False, False
         while character := (yield from self.peek()):
             if not in_string and character not in _JSON_OUTSIDE_STRINGS:
@@ -103,4 +103,4 @@ class Cursor:
             elif not in_string and not (depth := depth + (character == "{") - (character == "}")):
                 return self._text[start : self.at]
             escaped = character == "\\" and not escaped
-        return None
+        return ""

@@ -11,7 +11,9 @@ from typing import Any, Literal, Self
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.errors import TooLargeError
 from splitserve.router.core.json_input import Json, ValueCounter, read_object
-from splitserve.router.text.markup import ARGS, HERMES, THINK, UNTHINK, ToolFormat
+from splitserve.router.text.markup import THINK, UNTHINK
+from splitserve.router.text.tool_formats import FALLBACK_FORMAT
+from splitserve.router.text.tool_formats.base import ToolFormat
 
 Arguments = Literal["object", "text", "either"]
 # In reasoning_content, as a part of the content, or between markers in its text.
@@ -34,7 +36,7 @@ class Traits:
     describes_parameters: bool = False
     thinking: PastThinking = "field"
     thinking_opener: str = ""  # what ends the prompt of a new reply, if that opens its thinking
-    call_format: ToolFormat = HERMES  # of calls that are written as text
+    call_format: ToolFormat = FALLBACK_FORMAT  # of calls that are written as text
 
     # How the messages are arranged.
     system: Literal["anywhere", "first", "never"] = "anywhere"
@@ -171,29 +173,16 @@ def _result_as_user(result: Json, called: set[str]) -> Json:
     return _said("user", f"<tool_response>\n{text}\n</tool_response>")
 
 
-def _calls_in_content(message: Json, form: ToolFormat) -> Json:
-    calls = _calls_text([call["function"] for call in message["tool_calls"]], form)
+def _calls_in_content(message: Json, tool_format: ToolFormat) -> Json:
+    functions = [call["function"] for call in message["tool_calls"]]
+    calls = tool_format.write([(f["name"], f["arguments"]) for f in functions])
     text = "\n".join(filter(None, [message["content"], calls]))
     return _without(message, "tool_calls") | {"content": text}
 
 
-def _calls_text(functions: list[Json], form: ToolFormat) -> str:
-    calls = [
-        f"{f['name']}{ARGS}{f['arguments']}"
-        if form.name_first
-        else f'{{"name": "{f["name"]}", "{form.arguments_key}": {f["arguments"]}}}'
-        for f in functions
-    ]
-    if form.in_a_list:
-        return f"{form.opener}[{form.separator.join(calls)}]"
-    if form.opener_is_optional:
-        return form.separator.join(calls)
-    return form.separator.join(form.padding.join([form.opener, c, form.closer]) for c in calls)
-
-
 def _tools_text(tools: list[Json], traits: Traits) -> str:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = _calls_text([{"name": "NAME", "arguments": "{...}"}], traits.call_format)
+    example = traits.call_format.write([("NAME", "{...}")])
     return f"You have these tools:\n{listed}\nTo call one, write:\n{example}"
 
 

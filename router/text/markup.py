@@ -1,43 +1,23 @@
 """How models mark their thinking and their tool calls."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from splitserve.router.core.conversation import Tool
+from splitserve.router.text.tool_formats.base import ToolFormat
 
 THINK, UNTHINK = "<think>", "</think>"
-ARGS, CALL_ID = "[ARGS]", "[CALL_ID]"
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # in Qwen's templates and in DeepSeek's
 
 # "begun": the chat template has opened the thinking, so the model only closes it.
-Thinking = Literal["never", "optional", "begun"]
-
-
-@dataclass(frozen=True, slots=True)
-class ToolFormat:
-    opener: str
-    closer: str = ""
-    padding: str = ""  # between those and the call
-    separator: str = ""
-    arguments_key: str = "arguments"
-    opener_is_optional: bool = False  # at the start of a reply
-    in_a_list: bool = False  # one opener, and a JSON array of all the calls
-    name_first: bool = False  # name[ARGS]{...}, in place of {"name": ..., "arguments": {...}}
-
-
-HERMES = ToolFormat("<tool_call>", "</tool_call>", padding="\n", separator="\n")
-LLAMA3 = ToolFormat(
-    "<|python_tag|>", separator="; ", arguments_key="parameters", opener_is_optional=True
-)
-MISTRAL = ToolFormat("[TOOL_CALLS]", separator=", ", in_a_list=True)
-MISTRAL_WITH_ARGS = replace(MISTRAL, separator="", in_a_list=False, name_first=True)
+ThinkingState = Literal["never", "optional", "begun"]
 
 
 @dataclass(frozen=True, slots=True)
 class Markup:
     """What one reply may hold beside plain text."""
 
-    thinking: Thinking = "never"
+    thinking: ThinkingState = "never"
     tool_format: ToolFormat | None = None
     tools: tuple[Tool, ...] = ()
     must_call: bool = False
@@ -51,5 +31,5 @@ class Markup:
         """The parser must see these even where they are special tokens."""
         markers = [] if self.thinking == "never" else [THINK, UNTHINK]
         if self.tool_format is not None:
-            markers += [self.tool_format.opener, self.tool_format.closer, ARGS, CALL_ID]
+            markers += [self.tool_format.opener, *self.tool_format.markers]
         return markers

@@ -10,9 +10,10 @@ from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
 from splitserve.router.core.settings import ServingSettings
 from splitserve.router.text.chat_template import ChatTemplate, load_template
-from splitserve.router.text.markup import UNTHINK, ToolFormat
-from splitserve.router.text.template_traits import find_tool_format, named_tool_format
+from splitserve.router.text.markup import UNTHINK
 from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.tool_formats import find_tool_format
+from splitserve.router.text.tool_formats.base import ToolFormat
 
 
 class _EndOfSequence(BaseModel):
@@ -51,7 +52,7 @@ class ServedModel:
         checkpoint = Checkpoint.locate(settings.model, settings.revision)
         tokenizer = Tokenizer.load(checkpoint)
         special_tokens = _special_tokens(checkpoint)
-        named_format = named_tool_format(settings.tool_format, tokenizer)
+        named_format = find_tool_format(settings.tool_format, tokenizer)
         template = load_template(checkpoint, settings.chat_template, special_tokens, named_format)
         sample_call = template.sample_call if template else ""
         config = parse_config(_EndOfSequence, checkpoint.read_json("config.json"), "config.json")
@@ -72,7 +73,7 @@ class ServedModel:
             chat_template=template,
             eos_ids=frozenset(eos_ids),
             sampling_defaults=generation.model_dump(exclude={"eos_token_id"}, exclude_none=True),
-            tool_format=find_tool_format(settings.tool_format, sample_call, tokenizer),
+            tool_format=find_tool_format(settings.tool_format, tokenizer, sample_call),
             thinks=tokenizer.added_id(UNTHINK) is not None
             or bool(template and template.shows_thinking),
         )

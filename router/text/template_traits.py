@@ -5,29 +5,14 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from splitserve.common.base.errors import StartupError
 from splitserve.router.core.conversation import Tool
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.history import Arguments, PastThinking, Traits, adapt
-from splitserve.router.text.markup import (
-    ARGS,
-    HERMES,
-    LLAMA3,
-    MISTRAL,
-    MISTRAL_WITH_ARGS,
-    THINK,
-    THINKING_SWITCHES,
-    ToolFormat,
-)
+from splitserve.router.text.markup import THINK, THINKING_SWITCHES
 from splitserve.router.text.outline import Outline
 from splitserve.router.text.template_sandbox import Sandbox, TemplateError
-from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.tool_formats.base import ToolFormat
 
-_SIGNS = {
-    "hermes": r"<tool_call>\s*\{[^<]*probe_call",
-    "mistral": r"\[TOOL_CALLS\][^\]]*probe_call",
-    "llama3": r'\{\s*"name":\s*"probe_call",\s*"parameters"',
-}
 _SIGN = "probe_sign"
 _THINKING_ON = dict.fromkeys(THINKING_SWITCHES, True)
 
@@ -161,19 +146,3 @@ class Prober:
             return self._sandbox.render(variables | {"add_generation_prompt": True})
         except TemplateError:
             return ""
-
-
-def named_tool_format(name: str, tokenizer: Tokenizer) -> ToolFormat | None:
-    mistral = MISTRAL if tokenizer.added_id(ARGS) is None else MISTRAL_WITH_ARGS
-    return {"hermes": HERMES, "llama3": LLAMA3, "mistral": mistral}.get(name)
-
-
-def find_tool_format(name: str, sample_call: str, tokenizer: Tokenizer) -> ToolFormat | None:
-    shown = next((name for name, sign in _SIGNS.items() if re.search(sign, sample_call)), "")
-    if sample_call and name not in ("auto", shown):
-        own = f"the {shown} format" if shown else "a format that the server cannot read"
-        raise StartupError(
-            f"--tool-format {name} contradicts the chat template, which writes tool calls in "
-            f"{own}. Drop --tool-format, or give --chat-template a template in that format."
-        )
-    return named_tool_format(shown or name, tokenizer)

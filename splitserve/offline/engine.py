@@ -15,7 +15,7 @@ from splitserve.common.worker.worker import Worker
 from splitserve.offline.backend import LocalBackend
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, GenerateRequest, TokenizeRequest
 from splitserve.protos.v1.worker_pb2 import ControlRequest
-from splitserve.router.api.grpc import read_request
+from splitserve.router.api.grpc import read_request, render
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import ServingSettings
@@ -40,9 +40,9 @@ class LocalEngine:
         try:
             async with asyncio.timeout(call.timeout), self._places:
                 record.mark("admitted")
-                async with aclosing(self._router.generate(request)) as responses:
-                    async for response in responses:
-                        record.add(response)
+                async with aclosing(self._router.generate(request)) as updates:
+                    async for update in updates:
+                        record.add(render(update))
         except TimeoutError:
             raise DeadlineError from None
 

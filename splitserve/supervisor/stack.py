@@ -20,7 +20,7 @@ from splitserve.common.scheduler.sizing import (
 )
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.spec import locate_draft
-from splitserve.router.api.access import client_access
+from splitserve.router.http.access import client_access
 from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.child import Child, spawn
 from splitserve.supervisor.gpus import deal_gpus, fit_to_gpus, usable_gpus

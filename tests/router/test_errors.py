@@ -14,13 +14,12 @@ from splitserve.common.base.errors import OverloadedError, UnavailableError
 from splitserve.common.rpc.http_server import http_server
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.sampling.params import Limits
-from splitserve.router.api.access import KeyCheck
-from splitserve.router.api.http import HttpApi
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.request import Request
 from splitserve.router.core.settings import FleetSettings, FrontendSettings
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.pipeline.router import Router
+from splitserve.router.service import http_app
 from splitserve.router.text.served_model import ServedModel
 from tests.support.fake_workers import fake_worker
 from tests.support.scripted import ScriptedBackend
@@ -55,7 +54,7 @@ async def served(settings, model):
     backend.limits = lambda: Limits(model.tokenizer.size, CONTEXT, 2**20)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        async with http_server(KeyCheck(HttpApi(Router([backend], 8)).app(), settings), listener):
+        async with http_server(http_app(Router([backend], 8), settings), listener):
             yield backend, url
 
 

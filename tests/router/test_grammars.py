@@ -12,13 +12,14 @@ from splitserve.common.base.errors import InvalidRequestError, RequestError
 from splitserve.common.sampling.grammar import Grammar, Vocabulary
 from splitserve.common.sampling.params import Limits
 from splitserve.router.core.conversation import Conversation, Named, Tool
+from splitserve.router.core.events import CallArguments, CallStart
 from splitserve.router.core.forms import Form
 from splitserve.router.core.request import Request
 from splitserve.router.grammar import checker
 from splitserve.router.grammar.assembly import Draft, draft_grammar
 from splitserve.router.grammar.compiler import RefusalError, compile_draft
 from splitserve.router.pipeline.preparation import prepare
-from splitserve.router.text.markup import HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS, Markup
+from splitserve.router.text.markup import Markup
 from splitserve.router.text.reply_parser import ReplyParser
 from tests.support.scripted import FAMILIES, family_model
 
@@ -74,8 +75,8 @@ def family(families, request):
 
 
 def test_the_format_follows_the_template(families):
-    formats = [family.model.tool_format for family in families.values()]
-    assert formats == [HERMES, HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS]
+    formats = [type(family.model.tool_format).__name__ for family in families.values()]
+    assert formats == ["Hermes", "Hermes", "Llama3", "Mistral", "MistralWithArgs"]
 
 
 @pytest.mark.parametrize("choice", ["required", Named("get")])
@@ -92,13 +93,14 @@ def test_whatever_a_forced_grammar_allows_is_parsed_as_valid_calls(family, choic
             assert matcher.consume_token(token)
             parser.push(family.model.tokenizer.token_bytes(token).decode())
         parser.push("", final=True)
-        parts = parser.take()
-        assert (parts.text, parser.has_called) == ("", True)
-        counts.add(len(parts.calls))
-        for call in parts.calls:
+        events = parser.take()
+        assert parser.has_called
+        counts.add(len(events) // 2)
+        for call, arguments in zip(events[::2], events[1::2], strict=True):
+            assert (type(call), type(arguments)) == (CallStart, CallArguments)
             assert choice == "required" or call.name == "get"
             schema = UNIT if call.name == "get" else {"const": {}}
-            jsonschema.validate(json.loads(call.arguments), schema)
+            jsonschema.validate(json.loads(arguments.text), schema)
     assert min(counts) == 1
     assert (max(counts) > 1) == (choice == "required")
 

@@ -14,13 +14,13 @@ from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.common.wire.worker_metrics import exposition, picker_metrics
 from splitserve.protos.v1.inference_pb2 import Timings
 from splitserve.protos.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, DescribeResponse
-from splitserve.router.api.http import HttpApi
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.request import Request
 from splitserve.router.core.settings import ServingSettings
 from splitserve.router.pipeline.router import Router
 from splitserve.router.telemetry.timeline import split
 from splitserve.router.text.served_model import ServedModel
+from tests.support.asgi import app_of
 from tests.support.scripted import ScriptedBackend
 from tests.support.telemetry import Scrape
 
@@ -79,7 +79,7 @@ async def test_the_router_remembers_its_last_thousand_requests_and_lists_a_hundr
 
 
 async def test_the_page_serves_its_own_files_alone(model):
-    transport = httpx.ASGITransport(HttpApi(Router([ScriptedBackend(model)], 1)).app())
+    transport = httpx.ASGITransport(app_of(Router([ScriptedBackend(model)], 1)))
     async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
         assert "default-src 'self'" in (await client.get("/")).headers["Content-Security-Policy"]
         for path in ("/static/missing.js", "/static/..%2Fwatch.py", "/static/%2E%2E"):

@@ -7,11 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.router.core.conversation import Tool
-from splitserve.router.text.markup import HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS, Markup
+from splitserve.router.core.events import CallArguments, CallStart, Text, Thinking
+from splitserve.router.text.markup import Markup
 from splitserve.router.text.reply_parser import ReplyParser
+from splitserve.router.text.tool_formats import TOOL_FORMATS
+from splitserve.router.text.tool_formats.mistral import MistralWithArgs
 
 TOOLS = (Tool("get"), Tool("get_all"))
-FORMATS = [HERMES, LLAMA3, MISTRAL, MISTRAL_WITH_ARGS]
+HERMES, LLAMA3, MISTRAL = map(TOOL_FORMATS.get, ("hermes", "llama3", "mistral"))
+MISTRAL_WITH_ARGS = MistralWithArgs()
+FORMATS = [*TOOL_FORMATS.values(), MISTRAL_WITH_ARGS]
 FRAGMENTS = [
     "<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]",
     "<think>", "</think>", '{"name": "get", "arguments": ', '{"name": "get", "parameters": ',
@@ -38,23 +43,40 @@ def parse(markup, text, cuts=()):
     parser, reasoning, content, calls = ReplyParser(markup), "", "", []
     for start, stop in itertools.pairwise([0, *sorted(cuts), None]):
         parser.push(text[start:stop], final=stop is None)
-        parts = parser.take()
-        reasoning, content = reasoning + parts.reasoning, content + parts.text
-        for call in parts.calls:
-            calls += [(call.name, "")] if call.name else []
-            assert call.index == len(calls) - 1
-            calls[-1] = (calls[-1][0], calls[-1][1] + call.arguments)
+        for event in parser.take():
+            match event:
+                case Thinking(new):
+                    assert not content
+                    assert not calls
+                    reasoning += new
+                case Text(new):
+                    assert new
+                    content += new
+                case CallStart(index, _, name):
+                    assert index == len(calls)
+                    calls.append((name, ""))
+                case CallArguments(index, new):
+                    assert index == len(calls) - 1
+                    calls[-1] = (calls[-1][0], calls[-1][1] + new)
     return reasoning, content, calls
 
 
 def write(form, calls):
-    objects = [f'{{"name": "{name}", "{form.arguments_key}": {given}}}' for name, given in calls]
-    return {
-        HERMES: "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in objects),
-        LLAMA3: "<|python_tag|>" + "; ".join(objects),
-        MISTRAL: f"[TOOL_CALLS] [{', '.join(objects)}]",
-        MISTRAL_WITH_ARGS: "".join(f"[TOOL_CALLS]{name}[ARGS]{given}" for name, given in calls),
-    }[form]
+    """With the opener, which a format may leave out."""
+    return form.opener + form.write(calls).removeprefix(form.opener)
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, "\n".join(['<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>'] * 2)),
+        (LLAMA3, '{"name": "f", "parameters": {}}; {"name": "f", "parameters": {}}'),
+        (MISTRAL, '[TOOL_CALLS][{"name": "f", "arguments": {}}, {"name": "f", "arguments": {}}]'),
+        (MISTRAL_WITH_ARGS, "[TOOL_CALLS]f[ARGS]{}[TOOL_CALLS]f[ARGS]{}"),
+    ],
+)
+def test_each_format_writes_as_its_models_do(form, text):
+    assert form.write([("f", "{}")] * 2) == text
 
 
 @settings(max_examples=500)
@@ -88,7 +110,7 @@ def test_written_calls_are_read_back(form, calls, forced, cuts):
         (HERMES, '<tool_call>{"name": "get"}</tool_call>\nDone.', "Done.", "{}"),
         (HERMES, '<tool_call>{ <tool_call>{"name": "get"}', "<tool_call>{", "{}"),
         (LLAMA3, ' {"type": "function", "name": "get", "parameters": {}}', "", "{}"),
-        (MISTRAL, '[TOOL_CALLS][{"name": "get", "arguments": {}, "id": "abcdefghi"}]', "", "{}"),
+        (MISTRAL, '[TOOL_CALLS] [{"name": "get", "arguments": {}, "id": "abcdefghi"}]', "", "{}"),
         (MISTRAL_WITH_ARGS, "[TOOL_CALLS]get[CALL_ID]abcdefghi[ARGS]{}", "", "{}"),
     ],
 )
@@ -118,11 +140,11 @@ def test_near_misses_stay_text(form, text):
 def test_text_and_forced_arguments_are_passed_on_as_they_come():
     parser = ReplyParser(Markup("never", HERMES, TOOLS))
     parser.push("So a <b <tool")
-    assert parser.take().text == "So a <b"
+    assert parser.take() == [Text("So a <b")]
     parser = ReplyParser(Markup("never", HERMES, TOOLS, must_call=True))
     parser.push('<tool_call>\n{"name": "get", "arguments": {"ci')
-    [call] = parser.take().calls
-    assert (call.name, call.arguments, parser.has_called) == ("get", '{"ci', False)
+    start, arguments = parser.take()
+    assert (start.name, arguments, parser.has_called) == ("get", CallArguments(0, '{"ci'), False)
 
 
 @pytest.mark.parametrize(

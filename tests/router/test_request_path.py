@@ -16,13 +16,12 @@ from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
 from splitserve.router.api import grpc as grpc_api
 from splitserve.router.api.grpc import InferenceService
-from splitserve.router.api.http import HttpApi
-from splitserve.router.api.openai import response
 from splitserve.router.core.request import PromptBatch, Request
 from splitserve.router.grammar import checker
+from splitserve.router.http import generation
 from splitserve.router.pipeline import parse_queues
 from splitserve.router.pipeline.router import Router
-from tests.support.asgi import post
+from tests.support.asgi import app_of, post
 from tests.support.scripted import ScriptedBackend, family_model
 from tests.support.services import soon
 
@@ -168,7 +167,7 @@ async def test_a_grpc_client_that_stops_reading_delays_nobody_and_is_dropped(mod
 
 
 async def test_an_http_client_that_stops_reading_is_dropped(model, monkeypatch):
-    monkeypatch.setattr(response, "UNREAD_SECONDS", 0.01)
+    monkeypatch.setattr(generation, "UNREAD_SECONDS", 0.01)
     backend, received = ScriptedBackend(model, None), asyncio.Queue()
     received.put_nowait({"type": "http.request", "body": b'{"prompt": "a", "stream": true}'})
 
@@ -177,7 +176,7 @@ async def test_an_http_client_that_stops_reading_is_dropped(model, monkeypatch):
             await asyncio.Event().wait()
 
     scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}
-    await asyncio.wait_for(HttpApi(Router([backend], 1)).app()(scope, received.get, send), 60)
+    await asyncio.wait_for(app_of(Router([backend], 1))(scope, received.get, send), 60)
     assert (backend.sent, backend.open) == (1, 0)
 
 

@@ -2,12 +2,17 @@
 
 import httpx
 
-from splitserve.router.api.http import HttpApi
+from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.pipeline.router import Router
+from splitserve.router.service import http_app
 
 
-def client_of(router):
-    transport = httpx.ASGITransport(HttpApi(router).app())
+def app_of(router, **settings):
+    return http_app(router, FrontendSettings(model="m", **settings))
+
+
+def client_of(router, **settings):
+    transport = httpx.ASGITransport(app_of(router, **settings))
     return httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
 
 

@@ -4,16 +4,14 @@ import asyncio
 import math
 import shutil
 
-import httpx
 import tokenizers
 
 from splitserve.common.sampling.params import Limits
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
-from splitserve.router.api.http import HttpApi
 from splitserve.router.core.settings import ServingSettings
-from splitserve.router.pipeline.router import Router
 from splitserve.router.text.served_model import ServedModel
+from tests.support.asgi import post
 
 # How each family's template writes a call, and its markers, which are special tokens.
 FAMILIES = {
@@ -112,9 +110,7 @@ class ScriptedBackend:
 async def ask(backend, **body):
     """The HTTP response to a completion, or to a chat if there are `messages`."""
     route = "/v1/chat/completions" if "messages" in body else "/v1/completions"
-    transport = httpx.ASGITransport(HttpApi(Router([backend], 8)).app())
-    async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
-        return await client.post(route, json=body)
+    return await post(backend, route, **body)
 
 
 async def only_choice(model, script, **body):

@@ -8,12 +8,11 @@ from splitserve.common.config.settings import Role
 from splitserve.common.wire.messages import role_to_proto
 from splitserve.protos.v1.worker_pb2 import ControlRequest
 from splitserve.router.api.admin.profiling import ProfileBody, Profiling, start_profiling
-from splitserve.router.api.http import receive_body
-from splitserve.router.api.openai.schema import Body
-from splitserve.router.api.openai.spec import Operation
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.status import describe_worker
 from splitserve.router.fleet.workers import RemoteWorker
+from splitserve.router.http.api import Operation
+from splitserve.router.http.bodies import Body, receive_body
 
 
 class RoleBody(Body):
@@ -21,20 +20,20 @@ class RoleBody(Body):
     """What the worker is to be from now on."""
 
 
-class AdminApi:
+class ControlRoutes:
     def __init__(self, fleets: list[Fleet]) -> None:
         self._fleets = fleets
 
     def operations(self) -> list[Operation]:
         path = "/v1/workers/{id}"
         return [
-            Operation(f"{path}/drain", self._drain, "Admin: has a worker hand over and exit.",
-                      acts=True),
-            Operation(f"{path}/role", self._role, "Admin: changes a worker's role.",
+            Operation("POST", f"{path}/drain", self._drain,
+                      "Admin: has a worker hand over and exit."),
+            Operation("POST", f"{path}/role", self._role, "Admin: changes a worker's role.",
                       None, RoleBody, {"role": "prefill"}),
-            Operation(f"{path}/suspend", self._suspend, "Admin: frees a worker's pool.", acts=True),
-            Operation(f"{path}/resume", self._resume, "Admin: undoes a suspension.", acts=True),
-            Operation(f"{path}/profile", self._profile, "Admin: profiles a worker's next steps.",
+            Operation("POST", f"{path}/suspend", self._suspend, "Admin: frees a worker's pool."),
+            Operation("POST", f"{path}/resume", self._resume, "Admin: undoes a suspension."),
+            Operation("POST", f"{path}/profile", self._profile, "Admin: profiles its next steps.",
                       Profiling, ProfileBody, {"steps": 3}),
         ]  # fmt: skip
 

@@ -4,40 +4,72 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, product
+from typing import Literal
 
+from msgspec import Struct
 from prometheus_client import PROCESS_COLLECTOR
 from prometheus_client.core import GaugeMetricFamily, Metric
 from starlette.requests import Request
 from starlette.responses import Response
 
-from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.base.errors import InvalidRequestError, UnavailableError
+from splitserve.common.base.tasks import together
 from splitserve.common.wire.worker_metrics import (
     CONTENT_TYPE,
     exposition,
     picker_metrics,
     replica_metrics,
 )
-from splitserve.router.api.openai.spec import Operation
 from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.fleet.status import describe_worker
+from splitserve.router.http.api import Operation
+from splitserve.router.http.bodies import json_response
 from splitserve.router.pipeline.router import Router
 from splitserve.router.telemetry.activity import Activity
 
 _STATES = "starting", "ready", "draining", "suspended", "dead"
 
 
-class TelemetryApi:
+class Health(Struct, omit_defaults=True):
+    status: Literal["ok", "degraded"]
+    unavailable: dict[str, str] = {}
+
+
+class StatusRoutes:
     def __init__(self, router: Router[Fleet]) -> None:
         self._router = router
 
     def operations(self) -> list[Operation]:
         return [
-            Operation("/metrics", self._metrics,
+            Operation("GET", "/v1/workers", self._workers, "Lists each worker's state and load."),
+            Operation("GET", "/health", self._health, "Says whether a request can be served.",
+                      Health, query=("model",), needs_key=False),
+            Operation("GET", "/livez", self._alive,
+                      "Says that the router runs, whatever its workers do.", needs_key=False),
+            Operation("GET", "/metrics", self._metrics,
                       "Gives Prometheus metrics, with the workers' unless `workers` is false.",
-                      query=("workers",), media_type="text/plain"),
-            Operation("/v1/activity", self._activity,
+                      query=("workers",), media_type="text/plain", needs_key=False),
+            Operation("GET", "/v1/activity", self._activity,
                       "Lists the latest requests, or the one with this id, and their transfers.",
                       Activity, query=("id",)),
         ]  # fmt: skip
+
+    async def _workers(self, request: Request) -> Response:
+        fleets = self._router.fleets
+        await together(fleet.refresh() for fleet in fleets)
+        return json_response([describe_worker(w, fleet) for fleet in fleets for w in fleet.workers])
+
+    async def _health(self, request: Request) -> Response:
+        """One model's trouble must not take the router, and so the others, out of service."""
+        name = request.query_params.get("model")
+        fleets = [self._router.fleet(name)] if name else self._router.fleets
+        down = {f.model.name: str(f.unavailable()) for f in fleets if not f.can_serve}
+        if len(down) == len(fleets):
+            raise UnavailableError(". ".join(down.values()))
+        return json_response(Health("degraded" if down else "ok", down))
+
+    async def _alive(self, request: Request) -> Response:
+        return json_response(Health("ok"))
 
     async def _metrics(self, request: Request) -> Response:
         """From the reports that come every second, so that a scrape never waits for a worker."""

@@ -11,8 +11,8 @@ from splitserve.common.config.settings import MAX_PROFILE_STEPS
 from splitserve.common.rpc.channels import connect
 from splitserve.protos.v1.worker_pb2 import ProfileRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
-from splitserve.router.api.openai.schema import WHOLE, Body
 from splitserve.router.fleet.workers import RemoteWorker
+from splitserve.router.http.bodies import WHOLE, Body
 
 _SECONDS = 30
 

@@ -1,6 +1,6 @@
 """Serves the status page. Its files hold no data, so they need no key."""
 
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -8,7 +8,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from splitserve.router.api.openai.spec import Operation
+from splitserve.router.http.api import Operation
 
 _MEDIA_TYPES = {
     ".html": "text/html",
@@ -26,9 +26,10 @@ _HEADERS = {
 
 
 def page_operations() -> list[Operation]:
+    route = partial(Operation, "GET", handler=_serve, needs_key=False)
     return [
-        Operation("/", _serve, "Shows the status page.", media_type="text/html"),
-        Operation("/static/{name}", _serve, "Gives one of that page's files.", media_type="*/*"),
+        route("/", summary="Shows the status page.", media_type="text/html"),
+        route("/static/{name}", summary="Gives one of that page's files.", media_type="*/*"),
     ]
 
 

@@ -8,25 +8,23 @@ from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_LOGPROBS
 from splitserve.router.api.openai.chat import Messages
 from splitserve.router.api.openai.options import GenerationBody
-from splitserve.router.api.openai.schema import WHOLE, Body, Integer, Items
 from splitserve.router.api.openai.thinking import ThinkingFields
 from splitserve.router.api.openai.unsupported import (
     OF_CHATS,
     OF_COMPLETIONS,
     OF_PROMPTS,
     OF_THINKING_MODELS,
-    Table,
-    refuse,
 )
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.request import PromptBatch, Request
+from splitserve.router.http.bodies import WHOLE, Body, Integer, Items, UnsupportedFields, refuse
 from splitserve.router.text.served_model import ServedModel
 
 _COMPLETION_DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[Table] = OF_COMPLETIONS
+    unsupported: ClassVar[UnsupportedFields] = OF_COMPLETIONS
 
     prompt: str | Items[int] | Items[str | Items[int]]
     """A text, a list of token ids, or a batch of those."""
@@ -43,7 +41,7 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(ThinkingFields, GenerationBody):
-    unsupported: ClassVar[Table] = OF_CHATS
+    unsupported: ClassVar[UnsupportedFields] = OF_CHATS
 
     messages: Messages
     """The conversation, oldest first."""
@@ -65,7 +63,7 @@ class ChatBody(ThinkingFields, GenerationBody):
 
 
 class TokenizeBody(ThinkingFields):
-    unsupported: ClassVar[Table] = OF_PROMPTS
+    unsupported: ClassVar[UnsupportedFields] = OF_PROMPTS
 
     prompt: str | None = None
     """A text."""

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from splitserve.router.api.openai.messages import ChatMessage, Tool
-from splitserve.router.api.openai.schema import Object
 from splitserve.router.core.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Named
 from splitserve.router.core.json_input import Json
+from splitserve.router.http.bodies import Object
 
 
 class FunctionName(Object):

@@ -6,10 +6,10 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from splitserve.common.base.errors import InvalidRequestError
-from splitserve.router.api.openai.schema import Items, Object
-from splitserve.router.api.openai.unsupported import OF_STRUCTURED_OUTPUTS, Table
+from splitserve.router.api.openai.unsupported import OF_STRUCTURED_OUTPUTS
 from splitserve.router.core.forms import Form
 from splitserve.router.core.json_input import Json
+from splitserve.router.http.bodies import Items, Object, UnsupportedFields
 
 _MAKERS: dict[str, Callable[[str, Any], Form]] = {
     "json": Form.json_schema,
@@ -55,7 +55,7 @@ class ResponseFormat(Object):
 
 
 class StructuredOutputs(Object):
-    unsupported: ClassVar[Table] = OF_STRUCTURED_OUTPUTS
+    unsupported: ClassVar[UnsupportedFields] = OF_STRUCTURED_OUTPUTS
 
     json_: Json | str | None = Field(None, alias="json")
     """A JSON schema."""

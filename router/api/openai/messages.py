@@ -3,9 +3,9 @@
 from typing import Literal
 
 from splitserve.common.base.errors import InvalidRequestError
-from splitserve.router.api.openai.schema import Items, Object
 from splitserve.router.core import conversation
 from splitserve.router.core.json_input import Json
+from splitserve.router.http.bodies import Items, Object
 
 _MEDIA = {"image": "images", "audio": "audio", "video": "video", "file": "files"}
 _USE_CONTINUE = "Set continue_final_message"

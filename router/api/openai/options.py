@@ -1,6 +1,5 @@
 """The fields that completions and chats share."""
 
-from abc import abstractmethod
 from typing import Annotated, ClassVar
 
 from pydantic import BeforeValidator, Field
@@ -8,9 +7,16 @@ from pydantic import BeforeValidator, Field
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_BIASED_TOKENS
 from splitserve.router.api.openai.forms import FormFields
-from splitserve.router.api.openai.schema import WHOLE, Body, Integer, Items, Object
-from splitserve.router.api.openai.unsupported import OF_STREAM_OPTIONS, Table
+from splitserve.router.api.openai.unsupported import OF_STREAM_OPTIONS
 from splitserve.router.core.request import Prompt, PromptBatch, Request
+from splitserve.router.http.bodies import (
+    WHOLE,
+    Integer,
+    Items,
+    Object,
+    StreamableBody,
+    UnsupportedFields,
+)
 
 _PASSED_ON = {
     "temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "prompt_logprobs",
@@ -28,7 +34,7 @@ def _few_enough_biases(biases: object) -> object:
 
 
 class StreamOptions(Object):
-    unsupported: ClassVar[Table] = OF_STREAM_OPTIONS
+    unsupported: ClassVar[UnsupportedFields] = OF_STREAM_OPTIONS
 
     include_usage: bool | None = None
     """End with a chunk that has the usage and no choices."""
@@ -36,7 +42,7 @@ class StreamOptions(Object):
     """With include_usage, every chunk has the usage so far."""
 
 
-class GenerationBody(FormFields, Body):
+class GenerationBody(FormFields, StreamableBody):
     synonyms: ClassVar[dict[str, str]] = {
         "max_new_tokens": "max_tokens",
         "min_new_tokens": "min_tokens",
@@ -87,8 +93,6 @@ class GenerationBody(FormFields, Body):
     """Let the tokenizer add its special tokens. Default: to a text, and not to a chat."""
     prompt_logprobs: Integer | None = None
     """Score the prompt's tokens, with this many alternatives each."""
-    stream: bool | None = None
-    """Answer with server-sent events."""
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     """Add token_ids to each choice."""
@@ -108,9 +112,6 @@ class GenerationBody(FormFields, Body):
     """SGLang's name of include_stop_str_in_output."""
     extra_key: Salt | None = None
     """SGLang's name of cache_salt."""
-
-    @abstractmethod
-    def request(self) -> Request: ...
 
     @property
     def includes_usage(self) -> bool:

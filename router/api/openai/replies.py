@@ -1,33 +1,40 @@
-"""Generated output in OpenAI's shapes. A whole reply is its chunks, joined."""
+"""Renders a reply's events in OpenAI's shapes. A whole reply is its chunks, joined."""
 
 import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from typing import Any, ClassVar
 
-from splitserve.protos.v1.inference_pb2 import FinishReason, GenerateResponse, Route, Usage
+from msgspec import UNSET, Struct
+
+from splitserve.protos.v1.inference_pb2 import Usage
+from splitserve.router.api.openai import answers
 from splitserve.router.api.openai.logprobs import (
-    ChatLogprobs,
-    CompletionLogprobs,
+    ChatLogprobsRenderer,
+    CompletionLogprobsRenderer,
     prompt_logprobs,
-    scored_prompt,
 )
 from splitserve.router.api.openai.options import GenerationBody
-from splitserve.router.core.json_input import Json
+from splitserve.router.core.events import (
+    CallArguments,
+    CallStart,
+    Finish,
+    PromptTokens,
+    ReplyUpdate,
+    Text,
+    Thinking,
+)
 from splitserve.router.core.request import Request
+from splitserve.router.http.answers import Route
+from splitserve.router.http.generation import ReplyRenderer, server_sent_event
 from splitserve.router.text.served_model import ServedModel
 
-_ROUTE_COUNTS = (
-    "decode_dp_rank", "transferred_bytes", "computed_prompt_tokens", "borrowed_prompt_tokens",
-    "preemptions", "failovers", "migrations", "recomputed_tokens",
-)  # fmt: skip
-_REASONS = {n: name.removeprefix("FINISH_REASON_").lower() for name, n in FinishReason.items() if n}
 
-
-class Reply(ABC):
+class _Renderer(ReplyRenderer):
+    answer: ClassVar[type[answers.Generation]]
     id_prefix: ClassVar[str]
     whole_kind: ClassVar[str]
     chunk_kind: ClassVar[str]
-    logprobs_type: ClassVar[type[CompletionLogprobs | ChatLogprobs]]
+    logprobs_type: ClassVar[type[CompletionLogprobsRenderer | ChatLogprobsRenderer]]
 
     def __init__(self, body: GenerationBody, request: Request, model: ServedModel) -> None:
         self._body = body
@@ -41,138 +48,152 @@ class Reply(ABC):
         self._has_extras = body.return_token_ids or body.prompt_logprobs is not None
         self._created = int(time.time())
         self._begun: set[int] = set()
-        self._scored: set[int] = set()
-        self._scores: dict[int, CompletionLogprobs | ChatLogprobs] = {}
-        self._collected: dict[int, Json] = {}
+        self._scores: dict[int, Any] = {}  # of `logprobs_type`
+        self._collected: dict[int, answers.AnswerChoice] = {}
 
-    def chunks(self, response: GenerateResponse) -> list[Json]:
-        chunks = [self._envelope(response, self.chunk_kind, [self._choice(response)])]
-        is_last = response.HasField("route")
+    def stream(self, update: ReplyUpdate) -> bytes:
+        chunk = self._envelope(update, self.chunk_kind, [self._choice(update)])
         if self._includes_usage:
-            chunks[0]["usage"] = _usage(response.usage) if self._usage_so_far else None
-            if is_last:
-                usage = {"usage": _usage(response.usage)}
-                chunks.append(self._envelope(response, self.chunk_kind, []) | usage)
-        return [c | {"splitserve": _route(response.route)} for c in chunks] if is_last else chunks
+            chunk.usage = _usage(update.usage) if self._usage_so_far else None
+        if update.route is None:
+            return server_sent_event(chunk)
+        chunk.splitserve = Route.of(update.route)
+        usage = [self._summed_up(update, self.chunk_kind, [])] if self._includes_usage else []
+        return b"".join(map(server_sent_event, [chunk, *usage]))
 
-    def collect(self, response: GenerateResponse) -> None:
-        _join(self._collected.setdefault(response.index, {}), self._choice(response))
+    def end_stream(self, error: Struct | None) -> bytes:
+        return (server_sent_event(error) if error else b"") + b"data: [DONE]\n\n"
 
-    def whole(self, last: GenerateResponse) -> Json:
+    def collect(self, update: ReplyUpdate) -> None:
+        part = self._choice(update)
+        if (whole := self._collected.setdefault(update.choice, part)) is not part:
+            _join(whole, part)
+
+    def whole(self, last: ReplyUpdate) -> Any:
         choices = [choice for _, choice in sorted(self._collected.items())]
-        summary = {"usage": _usage(last.usage), "splitserve": _route(last.route)}
-        return self._envelope(last, self.whole_kind, choices) | summary
+        return self._summed_up(last, self.whole_kind, choices)
 
     @abstractmethod
-    def _content(self, response: GenerateResponse) -> Json: ...
+    def _render_events(self, update: ReplyUpdate) -> answers.AnswerChoice: ...
 
-    def _logprobs(self, response: GenerateResponse) -> Json:
-        if response.index not in self._scores:
-            self._scores[response.index] = self.logprobs_type(self._model.tokenizer, self._request)
-        return self._scores[response.index].describe(response)
+    def _envelope(self, update: ReplyUpdate, kind: str, choices: list[Any]) -> answers.Generation:
+        id_ = f"{self.id_prefix}-{update.request_id}"
+        return self.answer(id_, kind, self._created, self._name, choices)
 
-    def _envelope(self, response: GenerateResponse, kind: str, choices: list[Json]) -> Json:
-        return {
-            "id": f"{self.id_prefix}-{response.request_id}",
-            "object": kind,
-            "created": self._created,
-            "model": self._name,
-            "choices": choices,
-        }
+    def _summed_up(self, last: ReplyUpdate, kind: str, choices: list[Any]) -> answers.Generation:
+        assert last.route is not None
+        answer = self._envelope(last, kind, choices)
+        answer.usage, answer.splitserve = _usage(last.usage), Route.of(last.route)
+        return answer
 
-    def _choice(self, response: GenerateResponse) -> Json:
-        choice = {
-            "index": response.index,
-            **self._content(response),
-            "logprobs": self._logprobs(response) if self._has_logprobs else None,
-            "finish_reason": _REASONS.get(response.finish_reason),
-        }
-        self._begun.add(response.index)
+    def _choice(self, update: ReplyUpdate) -> answers.AnswerChoice:
+        choice = self._render_events(update)
+        if self._has_logprobs:
+            if update.choice not in self._scores:
+                scores = self.logprobs_type(self._model.tokenizer, self._request)
+                self._scores[update.choice] = scores
+            choice.logprobs = self._scores[update.choice].render(update)
         if self._has_extras:
-            self._add_extras(choice, response)
+            self._add_extras(choice, update)
         return choice
 
-    def _add_extras(self, choice: Json, response: GenerateResponse) -> None:
+    def _add_extras(self, choice: answers.AnswerChoice, update: ReplyUpdate) -> None:
         if self._body.return_token_ids:
-            choice["token_ids"] = list(response.token_ids)
-        if (alternatives := self._body.prompt_logprobs) is not None and response.prompt_logprobs:
-            scored = scored_prompt(response, first=response.index not in self._scored)
-            choice["prompt_logprobs"] = prompt_logprobs(self._model.tokenizer, scored, alternatives)
-            self._scored.add(response.index)
+            choice.token_ids = list(update.token_ids)
+        if (alternatives := self._body.prompt_logprobs) is not None:
+            for event in update.events:
+                if isinstance(event, PromptTokens):
+                    scores = prompt_logprobs(self._model.tokenizer, event, alternatives)
+                    choice.prompt_logprobs = scores
 
 
-class CompletionReply(Reply):
+class CompletionRenderer(_Renderer):
+    answer = answers.Completion
     id_prefix = "cmpl"
     whole_kind = chunk_kind = "text_completion"
-    logprobs_type = CompletionLogprobs
+    logprobs_type = CompletionLogprobsRenderer
 
-    def _content(self, response: GenerateResponse) -> Json:
-        return {"text": response.text}
+    def _render_events(self, update: ReplyUpdate) -> answers.CompletionChoice:
+        choice = answers.CompletionChoice(update.choice)
+        for event in update.events:
+            if isinstance(event, Text):
+                choice.text += event.text
+            elif isinstance(event, Finish):
+                choice.finish_reason = event.reason
+        return choice
 
 
-class ChatReply(Reply):
+class ChatRenderer(_Renderer):
+    answer = answers.ChatCompletion
     id_prefix = "chatcmpl"
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
-    logprobs_type = ChatLogprobs
+    logprobs_type = ChatLogprobsRenderer
 
-    def whole(self, last: GenerateResponse) -> Json:
+    def _render_events(self, update: ReplyUpdate) -> answers.ChatChoice:
+        delta = answers.AssistantMessage()
+        choice = answers.ChatChoice(update.choice, delta)
+        if update.choice not in self._begun:
+            self._begun.add(update.choice)
+            delta.role = "assistant"
+        for event in update.events:
+            match event:
+                case Text():
+                    delta.content = (delta.content or "") + event.text
+                case Thinking():
+                    delta.reasoning_content = event.text
+                case CallStart():
+                    function = answers.FunctionCall(event.name)
+                    call = answers.ToolCall(function, event.index, event.id, "function")
+                    delta.tool_calls = [*(delta.tool_calls or ()), call]
+                case CallArguments():
+                    if not delta.tool_calls:
+                        delta.tool_calls = [answers.ToolCall(answers.FunctionCall(), event.index)]
+                    delta.tool_calls[-1].function.arguments += event.text
+                case Finish():
+                    choice.finish_reason = event.reason
+        return choice
+
+    def whole(self, last: ReplyUpdate) -> Any:
         whole = super().whole(last)
-        for choice in whole["choices"]:
-            message = choice["message"] = choice.pop("delta")
-            calls: dict[int, Json] = {}
-            for part in message.get("tool_calls", ()):
-                _join(calls.setdefault(part.pop("index"), {}), part)
-            if calls:
-                message |= {"tool_calls": [*calls.values()], "content": message["content"] or None}
-            if "prompt_logprobs" in choice:  # vLLM gives a chat's once, beside the choices
-                whole["prompt_logprobs"] = choice.pop("prompt_logprobs")
+        for choice in whole.choices:
+            message = choice.message = choice.delta
+            choice.delta = UNSET
+            if message.tool_calls:
+                message.tool_calls = _whole_calls(message.tool_calls)
+                message.content = message.content or None
+            # vLLM gives a chat's once, beside the choices.
+            whole.prompt_logprobs, choice.prompt_logprobs = choice.prompt_logprobs, UNSET
         return whole
 
-    def _content(self, response: GenerateResponse) -> Json:
-        delta: Json = {} if response.index in self._begun else {"role": "assistant"}
-        delta["content"] = response.text
-        if response.reasoning_content:
-            delta["reasoning_content"] = response.reasoning_content
-        for call in response.tool_calls:
-            part: Json = {"index": call.index, "function": {"arguments": call.arguments}}
-            if call.name:
-                part |= {"id": call.id, "type": "function"}
-                part["function"]["name"] = call.name
-            delta.setdefault("tool_calls", []).append(part)
-        return {"delta": delta}
 
-
-def _join(whole: Json, part: Json) -> None:
-    """As a client joins chunks: texts and lists grow, and any other value is replaced."""
-    for name, value in part.items():
-        before: Any = whole.get(name)
-        if isinstance(before, dict):
-            _join(before, value)
-        elif isinstance(before, str | list):
-            whole[name] += value
+def _whole_calls(parts: list[answers.ToolCall]) -> list[answers.ToolCall]:
+    calls = []
+    for part in parts:
+        if part.id:
+            part.index = UNSET
+            calls.append(part)
         else:
-            whole[name] = value
+            calls[-1].function.arguments += part.function.arguments
+    return calls
 
 
-def _usage(usage: Usage) -> Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+def _join(whole: Struct, part: Struct) -> None:
+    """As a client joins chunks: texts and lists grow, and any other value is replaced."""
+    for name in part.__struct_fields__:
+        if (value := getattr(part, name)) is UNSET:
+            continue
+        before = getattr(whole, name)
+        if isinstance(before, Struct):
+            _join(before, value)
+        elif isinstance(before, list):
+            before += value
+        else:
+            setattr(whole, name, before + value if isinstance(before, str) else value)
 
 
-def _route(route: Route) -> Json:
-    timings = route.timings
-    return {
-        "prefill_worker": route.prefill_worker or None,
-        "decode_worker": route.decode_worker,
-        "transport": route.transport or None,
-        "prefill_dp_rank": route.prefill_dp_rank if route.prefill_worker else None,
-        **{name: getattr(route, name) for name in _ROUTE_COUNTS},
-        "drafted_tokens": list(route.drafted_tokens),
-        "accepted_tokens": list(route.accepted_tokens),
-        "timings": {f.name: round(getattr(timings, f.name), 2) for f in timings.DESCRIPTOR.fields},
-    }
+def _usage(usage: Usage | None) -> answers.Usage:
+    assert usage is not None
+    prompt, completion = usage.prompt_tokens, usage.completion_tokens
+    details = answers.PromptDetails(usage.cached_tokens)
+    return answers.Usage(prompt, completion, prompt + completion, details)

@@ -7,11 +7,11 @@ from pydantic import AliasChoices, Field
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.api.openai.chat import ChatFields
-from splitserve.router.api.openai.schema import Body, Object
-from splitserve.router.api.openai.unsupported import OF_THINKING_OPTIONS, Table
+from splitserve.router.api.openai.unsupported import OF_THINKING_OPTIONS
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.errors import UnsupportedError
 from splitserve.router.core.json_input import Json
+from splitserve.router.http.bodies import Body, Object, UnsupportedFields
 from splitserve.router.text.chat_template import ChatTemplate
 from splitserve.router.text.markup import THINKING_SWITCHES, UNTHINK
 from splitserve.router.text.served_model import ServedModel
@@ -23,7 +23,7 @@ _LEVELS = ("low", "high")
 
 
 class ThinkingOptions(Object):
-    unsupported: ClassVar[Table] = OF_THINKING_OPTIONS
+    unsupported: ClassVar[UnsupportedFields] = OF_THINKING_OPTIONS
 
     effort: Effort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
     """As reasoning_effort."""

@@ -4,28 +4,10 @@ Each has the values that ask for nothing, as null does. Any other value is refus
 is neither here nor implemented is ignored, which is right for hints such as `user`.
 """
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
-
-from splitserve.router.core.errors import UnsupportedError
+from splitserve.router.http.bodies import Unsupported, UnsupportedFields
 
 
-class Unsupported(NamedTuple):
-    feature: str
-    neutral: list[object]
-
-
-Table = dict[str, Unsupported]
-
-
-def refuse(table: Table, given: Mapping[str, Any], within: str | None = None) -> None:
-    for name, (feature, neutral) in table.items():
-        if (value := given.get(name)) is not None and value not in neutral:
-            problem = f"asks for {feature}, which is not supported"
-            raise UnsupportedError(within or name, f"{name} {problem}" if within else problem)
-
-
-def _asking_for(feature: str, **neutral: list[object]) -> Table:
+def _asking_for(feature: str, **neutral: list[object]) -> UnsupportedFields:
     return {name: Unsupported(feature, values) for name, values in neutral.items()}
 
 

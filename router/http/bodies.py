@@ -1,15 +1,62 @@
-"""Reading a JSON body into a typed object, with errors that name the field."""
+"""JSON bodies. A request's is read into a typed object, with errors that name the field."""
 
+import asyncio
 import json
-from typing import Annotated, ClassVar, Self, TypeVar
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, NamedTuple, Self, TypeVar
 
+from msgspec.json import encode
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
 
 from splitserve.common.base.errors import InvalidRequestError
-from splitserve.router.api.openai.unsupported import Table, refuse
+from splitserve.common.rpc.channels import MAX_MESSAGE_BYTES
+from splitserve.router.core import request as core
+from splitserve.router.core.errors import TooLargeError, UnsupportedError
+from splitserve.router.core.json_input import ValueCounter
 from splitserve.router.text.served_model import ServedModel
 
 T = TypeVar("T")
+
+_BODY_SECONDS = 60
+
+
+async def receive_body(request: Request) -> bytes:
+    body, values = bytearray(), ValueCounter()
+    try:
+        async with asyncio.timeout(_BODY_SECONDS):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > MAX_MESSAGE_BYTES:
+                    raise TooLargeError(None, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
+                values.feed(piece)
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
+    return bytes(body)
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(encode(content), status, headers, "application/json")
+
+
+class Unsupported(NamedTuple):
+    feature: str
+    neutral: list[object]  # the values that ask for nothing, as null does
+
+
+UnsupportedFields = dict[str, Unsupported]
+
+
+def refuse(table: UnsupportedFields, given: Mapping[str, Any], within: str | None = None) -> None:
+    for name, (feature, neutral) in table.items():
+        if (value := given.get(name)) is not None and value not in neutral:
+            problem = f"asks for {feature}, which is not supported"
+            raise UnsupportedError(within or name, f"{name} {problem}" if within else problem)
 
 
 def _whole_float_as_int(value: object) -> object:
@@ -26,7 +73,7 @@ Items = Annotated[list[T], Field(fail_fast=True)]
 class Object(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", use_attribute_docstrings=True)
 
-    unsupported: ClassVar[Table] = {}
+    unsupported: ClassVar[UnsupportedFields] = {}
 
 
 class Body(Object):
@@ -59,6 +106,14 @@ class Body(Object):
     def for_model(self, model: ServedModel) -> Self:
         """With the fields settled whose meaning depends on the model."""
         return self
+
+
+class StreamableBody(Body):
+    stream: bool | None = None
+    """Answer with server-sent events."""
+
+    @abstractmethod
+    def request(self) -> core.Request: ...
 
 
 def _invalid_request(error: ValidationError) -> InvalidRequestError:

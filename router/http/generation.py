@@ -1,18 +1,19 @@
 """Sends a generation over HTTP, and cancels it if the client leaves."""
 
-from collections.abc import AsyncGenerator
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 
+from msgspec import Struct
 from msgspec.json import encode
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.common.base.errors import RequestError
 from splitserve.common.base.tasks import Watchdog, alongside
-from splitserve.protos.v1.inference_pb2 import GenerateResponse
-from splitserve.router.api.openai.errors import error_json, error_response
-from splitserve.router.api.openai.replies import Reply
-from splitserve.router.core.json_input import Json
+from splitserve.router.core.events import ReplyUpdate
+from splitserve.router.http.bodies import json_response
+from splitserve.router.http.errors import error_response
 from splitserve.router.pipeline.router import UNREAD_SECONDS
 
 _EVENT_STREAM_HEADERS = [
@@ -22,15 +23,37 @@ _EVENT_STREAM_HEADERS = [
 ]
 
 
+class ReplyRenderer(ABC):
+    """One reply's events in an API's wire format: either streamed, or collected into a whole."""
+
+    @abstractmethod
+    def stream(self, update: ReplyUpdate) -> bytes:
+        """Server-sent events."""
+
+    @abstractmethod
+    def end_stream(self, error: Struct | None) -> bytes: ...
+
+    @abstractmethod
+    def collect(self, update: ReplyUpdate) -> None: ...
+
+    @abstractmethod
+    def whole(self, last: ReplyUpdate) -> Struct: ...
+
+
 class GenerationResponse(Response):
     """Headers wait for the first token, so that an early failure gets its proper status."""
 
     def __init__(
-        self, generation: AsyncGenerator[GenerateResponse, None], reply: Reply, stream: bool
+        self,
+        updates: AsyncGenerator[ReplyUpdate, None],
+        renderer: ReplyRenderer,
+        error_body: Callable[[Exception], Struct],
+        stream: bool,
     ) -> None:
         super().__init__()
-        self._generation = generation
-        self._reply = reply
+        self._updates = updates
+        self._renderer = renderer
+        self._error_body = error_body
         self._stream = stream
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -42,41 +65,42 @@ class GenerationResponse(Response):
                     pass
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._generation):
+        async with aclosing(self._updates):
             try:
-                first = await anext(self._generation)
+                first = await anext(self._updates)
                 if self._stream:
                     await self._send_events(first, send)
                     return
-                response = Response(await self._collect(first), media_type="application/json")
+                response = json_response(await self._collect(first))
             except RequestError as error:
-                response = error_response(error)
+                response = error_response(error, self._error_body(error))
         await response(scope, receive, send)
 
-    async def _collect(self, first: GenerateResponse) -> bytes:
-        self._reply.collect(last := first)
-        async for last in self._generation:
-            self._reply.collect(last)
-        return encode(self._reply.whole(last))
+    async def _collect(self, first: ReplyUpdate) -> Struct:
+        self._renderer.collect(last := first)
+        async for last in self._updates:
+            self._renderer.collect(last)
+        return self._renderer.whole(last)
 
-    async def _send_events(self, first: GenerateResponse, send: Send) -> None:
+    async def _send_events(self, first: ReplyUpdate, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
-        response: GenerateResponse | None = first
-        end = b"data: [DONE]\n\n"
+        update: ReplyUpdate | None = first
+        failure = None
         async with Watchdog.of(UNREAD_SECONDS) as unread:
             try:
-                while response is not None:
-                    body = b"".join(map(_event, self._reply.chunks(response)))
+                while update is not None:
+                    body = self._renderer.stream(update)
                     with unread:
                         await send({"type": "http.response.body", "body": body, "more_body": True})
-                    response = await anext(self._generation, None)
+                    update = await anext(self._updates, None)
             except RequestError as error:
-                end = _event(error_json(error)) + end
+                failure = self._error_body(error)
+            end = self._renderer.end_stream(failure)
             with unread:
                 await send({"type": "http.response.body", "body": end, "more_body": False})
 
 
-def _event(content: Json) -> bytes:
+def server_sent_event(content: Struct) -> bytes:
     data = encode(content)
     if not data.isascii():
         # Clients that split with Python's `splitlines`, as httpx does, end a line at these too.

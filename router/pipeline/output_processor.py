@@ -1,14 +1,21 @@
-"""Turns a back end's tokens into the messages that a client gets."""
+"""Turns a back end's tokens into the events of a reply."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing
+from copy import deepcopy
 
 from splitserve.common.base.errors import RequestError
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
-from splitserve.protos.v1.inference_pb2 import GenerateResponse, Route, TokenLogprobs
+from splitserve.protos.v1.inference_pb2 import (
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    Route,
+    TokenLogprobs,
+)
+from splitserve.router.core.events import FinishReason, PromptTokens, ReplyUpdate, Text
 from splitserve.router.core.request import Request
-from splitserve.router.pipeline.choice import Choice
+from splitserve.router.pipeline.detokenizer import Detokenizer
 from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.pipeline.preparation import Prepared
 from splitserve.router.telemetry.timeline import Timeline
@@ -17,6 +24,7 @@ from splitserve.router.text.tokenizer import Tokenizer
 # These keep a message far below the 4 MiB that a gRPC client accepts, and quick to convert.
 _TOKENS_PER_MESSAGE = 64
 _CHARACTERS_PER_MESSAGE = 2**16
+_ENDINGS: dict[int, FinishReason] = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 
 
 class RequestTotals:
@@ -29,22 +37,22 @@ class RequestTotals:
         self.route = Route()
         self._unfinished = choices
 
-    def count(self, response: GenerateResponse, with_usage: bool) -> bool:
-        """Completes the message, and says whether it is the last."""
-        response.request_id = self.request_id
-        self.usage.completion_tokens += len(response.token_ids)
-        self._unfinished -= bool(response.finish_reason)
-        self.timeline.see(response)
+    def count(self, update: ReplyUpdate, with_usage: bool) -> bool:
+        """Completes the update, and says whether it is the last."""
+        update.request_id = self.request_id
+        self.usage.completion_tokens += len(update.token_ids)
+        self._unfinished -= update.finishes_choice
+        self.timeline.see(update)
         if with_usage or not self._unfinished:
-            response.usage.CopyFrom(self.usage)
+            update.usage = deepcopy(self.usage)
         if not self._unfinished:
-            response.route.CopyFrom(self.route)
-            response.route.timings.first_token_ms = 1000 * (self.timeline.first_token or 0)
-            response.route.timings.total_ms = 1000 * self.timeline.elapsed
+            route = update.route = deepcopy(self.route)
+            route.timings.first_token_ms = 1000 * (self.timeline.first_token or 0)
+            route.timings.total_ms = 1000 * self.timeline.elapsed
         return not self._unfinished
 
 
-class Transcript:
+class OutputProcessor:
     """Of one prompt and its choices."""
 
     def __init__(
@@ -60,7 +68,7 @@ class Transcript:
         self._totals = totals
         self._indexes = range(number * dispatch.n, (number + 1) * dispatch.n)
         self._open = {
-            choice: Choice(index, request, dispatch.params, prepared, tokenizer)
+            choice: Detokenizer(index, request, dispatch.params, prepared, tokenizer)
             for choice, index in enumerate(self._indexes)
         }
         self._echo = prepared.prompts[number].text if request.echo else None
@@ -74,15 +82,15 @@ class Transcript:
 
     async def follow(
         self, stream: AsyncGenerator[DecodeResponse, None]
-    ) -> AsyncGenerator[GenerateResponse, None]:
+    ) -> AsyncGenerator[ReplyUpdate, None]:
         self._totals.usage.prompt_tokens += len(self._dispatch.prompt)
         async with aclosing(stream):
             async for decoded in stream:
-                for count, response in enumerate(self._extend(decoded)):
+                for count, update in enumerate(self._extend(decoded)):
                     if count:
                         await asyncio.sleep(0)  # a backlog must not hold up other streams
                     if self._open:
-                        yield response
+                        yield update
                 if not self._open:
                     break
             else:
@@ -90,9 +98,9 @@ class Transcript:
         computed = self._route.computed_prompt_tokens
         self._totals.usage.cached_tokens += max(0, len(self._dispatch.prompt) - computed)
         self._totals.route = self._route
-        yield response
+        yield update
 
-    def _extend(self, decoded: DecodeResponse) -> Iterator[GenerateResponse]:
+    def _extend(self, decoded: DecodeResponse) -> Iterator[ReplyUpdate]:
         if decoded.HasField("route"):
             self._route = self._totals.timeline.routes[self._dispatch.id] = decoded.route
         if not self._begun:
@@ -105,40 +113,33 @@ class Transcript:
             return
         for start in range(0, len(tokens) or 1, _TOKENS_PER_MESSAGE):
             part = slice(start, start + _TOKENS_PER_MESSAGE)
-            ending = decoded.finish_reason if part.stop >= len(tokens) else None
-            response = choice.extend(
+            ending = _ENDINGS.get(decoded.finish_reason) if part.stop >= len(tokens) else None
+            update = choice.extend(
                 tokens[part], decoded.logprobs[part] if self._has_logprobs else (), ending
             )
-            if response.finish_reason:
+            if update.finishes_choice:
                 del self._open[decoded.choice]
                 if not decoded.finish_reason:
                     self._dispatch.dismissed.add(decoded.choice)
-                yield response
+                yield update
                 return
-            yield response
+            yield update
 
-    def _begin(self) -> Iterator[GenerateResponse]:
+    def _begin(self) -> Iterator[ReplyUpdate]:
         text = self._echo or ""
         for start in range(0, len(text), _CHARACTERS_PER_MESSAGE):
             part = text[start : start + _CHARACTERS_PER_MESSAGE]
-            yield from (GenerateResponse(index=index, text=part) for index in self._indexes)
+            yield from (ReplyUpdate(index, [Text(part)]) for index in self._indexes)
         if self._scored:
             yield from self._prompt_part(1, [TokenLogprobs()])  # nothing predicts the first token
         elif self._echo is not None:
             yield from self._prompt_part(len(self._dispatch.prompt), [])
 
-    def _prompt_part(
-        self, count: int, logprobs: Sequence[TokenLogprobs]
-    ) -> Iterator[GenerateResponse]:
+    def _prompt_part(self, count: int, logprobs: Sequence[TokenLogprobs]) -> Iterator[ReplyUpdate]:
         new = slice(self._prompt_sent, self._prompt_sent + count)
         tokens, offsets = self._dispatch.prompt[new], self._offsets[new]
         self._prompt_sent += count
         for start in range(0, count, _TOKENS_PER_MESSAGE):
             part = slice(start, start + _TOKENS_PER_MESSAGE)
-            for index in self._indexes:
-                yield GenerateResponse(
-                    index=index,
-                    prompt_token_ids=tokens[part],
-                    prompt_logprobs=logprobs[part],
-                    prompt_text_offsets=offsets[part],
-                )
+            event = PromptTokens(tokens[part], logprobs[part], offsets[part], not new.start + start)
+            yield from (ReplyUpdate(index, [event]) for index in self._indexes)

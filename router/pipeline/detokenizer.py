@@ -1,28 +1,19 @@
-"""One choice's tokens as text, thinking and tool calls."""
+"""One choice's tokens as events."""
 
 import codecs
-import secrets
-import string
 from collections.abc import Sequence
 
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.protos.v1.inference_pb2 import (
-    FINISH_REASON_STOP,
-    FINISH_REASON_TOOL_CALLS,
-    FinishReason,
-    GenerateResponse,
-    TokenLogprobs,
-)
+from splitserve.protos.v1.inference_pb2 import TokenLogprobs
+from splitserve.router.core.events import Finish, FinishReason, ReplyUpdate
 from splitserve.router.core.request import Request
 from splitserve.router.pipeline.preparation import Prepared
 from splitserve.router.text.beginning import begins_a_text
-from splitserve.router.text.reply_parser import Parts, ReplyParser
+from splitserve.router.text.reply_parser import ReplyParser
 from splitserve.router.text.tokenizer import Tokenizer
 
-_CALL_ID_LENGTH = 9  # Mistral's templates accept nothing but nine letters and digits
 
-
-class Choice:
+class Detokenizer:
     def __init__(
         self,
         index: int,
@@ -46,31 +37,26 @@ class Choice:
         self._length = 0
 
     def extend(
-        self,
-        tokens: Sequence[int],
-        logprobs: Sequence[TokenLogprobs],
-        ending: FinishReason.ValueType | None,
-    ) -> GenerateResponse:
+        self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs], ending: FinishReason | None
+    ) -> ReplyUpdate:
         """It reads token by token, so that where it stops does not depend on how they arrive."""
         before, parser = self._length, self._parser
         for token in tokens:
             self._length += 1
             parser.push(self._text_of(token), may_stop=self._length > self._min_tokens)
             if parser.is_done:
-                ending = FINISH_REASON_STOP
+                ending = "stop"
                 break
-        count = self._length - before
-        response = GenerateResponse(index=self._index, token_ids=tokens[:count])
-        if logprobs:
-            response.logprobs.extend(logprobs[:count])
         if ending:
             rest = self._utf8.decode(b"", final=True)
             parser.push(rest, final=True, may_stop=self._length > self._min_tokens)
-            response.finish_reason = FINISH_REASON_STOP if parser.is_done else ending
-            if response.finish_reason == FINISH_REASON_STOP and parser.has_called:
-                response.finish_reason = FINISH_REASON_TOOL_CALLS
-        _add_parts(response, parser.take())
-        return response
+        count = self._length - before
+        update = ReplyUpdate(self._index, parser.take(), tokens[:count], logprobs[:count])
+        if ending == "length" and not parser.is_done:
+            update.events.append(Finish("length"))
+        elif ending:
+            update.events.append(Finish("tool_calls" if parser.has_called else "stop"))
+        return update
 
     def _text_of(self, token: int) -> str:
         is_trimmed = token in self._stop_ids and (self._parser.in_markup or not self._shows_stop)
@@ -80,21 +66,3 @@ class Choice:
             self._is_first = False
             return self._utf8.decode(self._tokenizer.first_token_bytes(token))
         return self._utf8.decode(self._tokenizer.token_bytes(token))
-
-
-def _add_parts(response: GenerateResponse, parts: Parts) -> None:
-    response.text = parts.text
-    if parts.reasoning:
-        response.reasoning_content = parts.reasoning
-    for call in parts.calls:
-        response.tool_calls.add(
-            index=call.index,
-            id=_new_call_id() if call.name else "",
-            name=call.name,
-            arguments=call.arguments,
-        )
-
-
-def _new_call_id() -> str:
-    alphabet = string.ascii_letters + string.digits
-    return "".join(secrets.choice(alphabet) for _ in range(_CALL_ID_LENGTH))

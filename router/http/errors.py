@@ -1,11 +1,11 @@
-"""Errors in OpenAI's shape."""
+"""The status of each error, and the shape that it has unless an API has its own: OpenAI's."""
 
 import re
 from http import HTTPStatus
-from typing import Any
 
+from msgspec import Struct
 from starlette.exceptions import HTTPException
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 
 from splitserve.common.base.errors import (
     ContextLengthError,
@@ -16,6 +16,8 @@ from splitserve.common.base.errors import (
     UnknownModelError,
 )
 from splitserve.router.core.errors import DeadlineError, TooLargeError, UnsupportedError
+from splitserve.router.http.answers import Error, ErrorDetails
+from splitserve.router.http.bodies import json_response
 
 # The status and the code. Codes are OpenAI's, where it has one for the cause.
 _KINDS: dict[type, tuple[int, str]] = {
@@ -50,24 +52,19 @@ class UnknownRouteError(HTTPException):
             super().__init__(404, message)
 
 
-def error_json(error: Exception) -> dict[str, Any]:
+def error_body(error: Exception) -> Error:
     status, code = _status_and_code(error)
-    return {
-        "error": {
-            "message": _message(error),
-            "type": _TYPES.get(status, "invalid_request_error"),
-            "param": error.field if isinstance(error, InvalidRequestError) else None,
-            "code": code,
-        }
-    }
+    field = error.field if isinstance(error, InvalidRequestError) else None
+    kind = _TYPES.get(status, "invalid_request_error")
+    return Error(ErrorDetails(_message(error), kind, field, code))
 
 
-def error_response(error: Exception) -> JSONResponse:
+def error_response(error: Exception, body: Struct) -> Response:
     status, _ = _status_and_code(error)
     headers = {"Retry-After": "1"} if status in (429, 503) else None
     if isinstance(error, HTTPException) and error.headers:
         headers = dict(error.headers)
-    return JSONResponse(error_json(error), status, headers)
+    return json_response(body, status, headers)
 
 
 def _status_and_code(error: Exception) -> tuple[int, str]:

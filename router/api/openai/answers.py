@@ -1,0 +1,136 @@
+"""What the routes answer. A streamed chunk has the shape of a whole reply, with less in it."""
+
+from typing import Any, Literal
+
+from msgspec import UNSET, Struct, UnsetType
+
+from splitserve.router.core.events import FinishReason
+from splitserve.router.http.answers import Route
+
+
+class RankedToken(Struct):
+    logprob: float
+    rank: int | None
+    decoded_token: str
+
+
+PromptLogprobs = list[dict[str, RankedToken] | None]
+
+
+class CompletionLogprobs(Struct):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int]
+
+
+class Candidate(Struct):
+    token: str
+    logprob: float
+    bytes: list[int]
+
+
+class ChosenToken(Candidate):
+    top_logprobs: list[Candidate]
+
+
+class ChatLogprobs(Struct):
+    content: list[ChosenToken]
+
+
+class FunctionCall(Struct):
+    name: str | UnsetType = UNSET
+    arguments: str = ""
+
+
+class ToolCall(Struct):
+    """In a stream it has an index, and only a call's first part has its id, type and name."""
+
+    function: FunctionCall
+    index: int | UnsetType = UNSET
+    id: str | UnsetType = UNSET
+    type: Literal["function"] | UnsetType = UNSET
+
+
+class AssistantMessage(Struct):
+    role: Literal["assistant"] | UnsetType = UNSET
+    content: str | None = ""
+    reasoning_content: str | UnsetType = UNSET
+    tool_calls: list[ToolCall] | UnsetType = UNSET
+
+
+class CompletionChoice(Struct):
+    index: int
+    text: str = ""
+    logprobs: CompletionLogprobs | None = None
+    finish_reason: FinishReason | None = None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class ChatChoice(Struct):
+    """It has a delta in a stream, and otherwise a message."""
+
+    index: int
+    delta: AssistantMessage | UnsetType = UNSET
+    logprobs: ChatLogprobs | None = None
+    finish_reason: FinishReason | None = None
+    token_ids: list[int] | UnsetType = UNSET
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    message: AssistantMessage | UnsetType = UNSET
+
+
+AnswerChoice = CompletionChoice | ChatChoice
+
+
+class PromptDetails(Struct):
+    cached_tokens: int
+
+
+class Usage(Struct):
+    prompt_tokens: int
+    completion_tokens: int
+    total_tokens: int
+    prompt_tokens_details: PromptDetails
+
+
+class Generation(Struct):
+    id: str
+    object: str
+    created: int
+    model: str
+    choices: list[Any]
+    usage: Usage | UnsetType | None = UNSET
+    splitserve: Route | UnsetType = UNSET
+
+
+class Completion(Generation):
+    choices: list[CompletionChoice]
+
+
+class ChatCompletion(Generation):
+    choices: list[ChatChoice]
+    prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+
+
+class Tokens(Struct):
+    count: int
+    max_model_len: int
+    tokens: list[int]
+    token_strs: list[str] | None
+
+
+class Detokenized(Struct):
+    prompt: str
+
+
+class ModelCard(Struct):
+    id: str
+    object: Literal["model"]
+    created: int
+    owned_by: str
+
+
+class ModelList(Struct):
+    object: Literal["list"]
+    data: list[ModelCard]

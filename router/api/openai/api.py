@@ -1,0 +1,76 @@
+"""The routes of OpenAI's API, and vLLM's for tokens."""
+
+import time
+from functools import partial
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from splitserve.router.api.openai import answers
+from splitserve.router.api.openai.bodies import (
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    TokenizeBody,
+)
+from splitserve.router.api.openai.replies import ChatRenderer, CompletionRenderer
+from splitserve.router.core.settings import FrontendSettings
+from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.http.api import HttpApi, Operation
+from splitserve.router.http.bodies import json_response
+from splitserve.router.pipeline.parse_queues import off_the_loop
+from splitserve.router.pipeline.router import Router
+
+
+class OpenAiApi(HttpApi):
+    def __init__(self, router: Router[Fleet], settings: FrontendSettings) -> None:
+        super().__init__(router, settings)
+        self._started = int(time.time())
+
+    def operations(self) -> list[Operation]:
+        text = {"prompt": "Three planets are"}
+        turns = {"messages": [{"role": "user", "content": "Name three planets."}], "max_tokens": 16}
+        complete = partial(self.generate, CompletionBody, CompletionRenderer)
+        chat = partial(self.generate, ChatBody, ChatRenderer)
+        return [
+            Operation("POST", "/v1/completions", complete, "Continues prompts.",
+                      answers.Completion, CompletionBody, text),
+            Operation("POST", "/v1/chat/completions", chat, "Answers a conversation.",
+                      answers.ChatCompletion, ChatBody, turns),
+            Operation("POST", "/tokenize", self._tokenize, "Turns a text or a chat into tokens.",
+                      answers.Tokens, TokenizeBody, text),
+            Operation("POST", "/detokenize", self._detokenize, "Turns tokens into text.",
+                      answers.Detokenized, DetokenizeBody, {"tokens": [100, 200]}),
+            Operation("GET", "/v1/models", self._models, "Lists the served models.",
+                      answers.ModelList),
+            Operation("GET", "/v1/models/{name:path}", self._model, "Describes one.",
+                      answers.ModelCard),
+        ]  # fmt: skip
+
+    async def _tokenize(self, request: Request) -> Response:
+        body, given = await self.read(request, TokenizeBody, TokenizeBody.given)
+        answer = await self.router.tokenize(body.model, given, body.add_special_tokens)
+        spell = self.router.fleet(body.model).model.tokenizer.vocabulary_entry
+
+        def write() -> Response:
+            ids = list(answer.token_ids)
+            spellings = [spell(token) for token in ids] if body.return_token_strs else None
+            return json_response(answers.Tokens(len(ids), answer.max_model_len, ids, spellings))
+
+        with self.router.admitted():
+            return await off_the_loop(len(answer.token_ids), write)
+
+    async def _detokenize(self, request: Request) -> Response:
+        body, tokens = await self.read(request, DetokenizeBody, lambda body: body.tokens)
+        skips = bool(body.skip_special_tokens)
+        text = await self.router.detokenize(body.model, tokens, "tokens", skips)
+        return json_response(answers.Detokenized(text))
+
+    async def _models(self, request: Request) -> Response:
+        return json_response(answers.ModelList("list", [*map(self._card, self.router.fleets)]))
+
+    async def _model(self, request: Request) -> Response:
+        return json_response(self._card(self.router.fleet(request.path_params["name"])))
+
+    def _card(self, fleet: Fleet) -> answers.ModelCard:
+        return answers.ModelCard(fleet.model.name, "model", self._started, "splitserve")

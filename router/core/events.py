@@ -1,0 +1,74 @@
+"""A reply, as the pipeline gives it to every API: an ordered stream of typed events.
+
+These are made for every token, so they are structs, which the garbage collector need not track.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from splitserve.protos.v1.inference_pb2 import Route, TokenLogprobs, Usage
+
+FinishReason = Literal["stop", "length", "tool_calls"]
+
+
+class Text(Struct, gc=False):
+    """More of the answer, or before that of an echoed prompt. Never empty."""
+
+    text: str
+
+
+class Thinking(Struct, gc=False):
+    text: str
+
+
+class CallStart(Struct, gc=False):
+    index: int  # among the choice's calls
+    id: str
+    name: str
+
+
+class CallArguments(Struct, gc=False):
+    """More of the JSON object of the latest call."""
+
+    index: int
+    text: str
+
+
+class PromptTokens(Struct, gc=False):
+    """More of an echoed or scored prompt. It all comes before the output."""
+
+    token_ids: Sequence[int]
+    logprobs: Sequence[TokenLogprobs]  # if scored. That of the prompt's first token is empty.
+    text_offsets: Sequence[int]  # if echoed with logprobs
+    is_first: bool
+
+
+class Finish(Struct, gc=False):
+    """A choice's last event."""
+
+    reason: FinishReason
+
+
+ReplyEvent = Text | Thinking | CallStart | CallArguments | PromptTokens | Finish
+
+
+class ReplyUpdate(Struct, gc=False):
+    """One choice's next events, and the tokens that brought them about.
+
+    Tokens are not events, as the two do not line up: text lags while it could still turn out to
+    be a stop string or a call, and a marker is tokens with no text.
+    """
+
+    choice: int
+    events: list[ReplyEvent]
+    token_ids: Sequence[int] = ()
+    logprobs: Sequence[TokenLogprobs] = ()  # of each token, if they were asked for
+    request_id: str = ""
+    usage: Usage | None = None  # of the whole request: in the last update, or if asked in each
+    route: Route | None = None  # in the last update alone
+
+    @property
+    def finishes_choice(self) -> bool:
+        return bool(self.events) and type(self.events[-1]) is Finish

@@ -1,0 +1,87 @@
+"""An HTTP API: its routes, how its clients present a key, and the shape of its errors."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import ClassVar, TypeVar
+
+from msgspec import Struct
+from pydantic import BaseModel
+from starlette.requests import Request
+from starlette.responses import Response
+
+from splitserve.router.core import request as core
+from splitserve.router.core.json_input import Json
+from splitserve.router.core.settings import FrontendSettings
+from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.http.access import NEEDS_API_KEY, require_bearer
+from splitserve.router.http.answers import Error
+from splitserve.router.http.bodies import Body, StreamableBody, receive_body
+from splitserve.router.http.errors import error_body
+from splitserve.router.http.generation import GenerationResponse, ReplyRenderer
+from splitserve.router.pipeline.parse_queues import parsed
+from splitserve.router.pipeline.router import Router
+from splitserve.router.text.served_model import ServedModel
+
+B = TypeVar("B", bound=Body)
+S = TypeVar("S", bound=StreamableBody)
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Operation:
+    """A route, with what the OpenAPI document says of it."""
+
+    method: str
+    path: str
+    handler: Callable[[Request], Awaitable[Response]]
+    summary: str
+    answer: type[Struct | BaseModel] | None = None
+    body: type[Body] | None = None
+    example: Json | None = None
+    query: tuple[str, ...] = ()
+    media_type: str = "application/json"  # of the answer
+    needs_key: bool = True
+
+
+class HttpApi(ABC):
+    error_type: ClassVar[type[Struct]] = Error
+
+    def __init__(self, router: Router[Fleet], settings: FrontendSettings) -> None:
+        self.router = router
+        self.settings = settings
+
+    @abstractmethod
+    def operations(self) -> list[Operation]: ...
+
+    def authorize(self, request: Request) -> None:
+        """Raises `HTTPException`. It runs before any of the body is read."""
+        require_bearer(request, self.settings.api_key, NEEDS_API_KEY)
+
+    def error_body(self, error: Exception) -> Struct:
+        """An `error_type`."""
+        return error_body(error)
+
+    async def read(self, http: Request, schema: type[B], use: Callable[[B], T]) -> tuple[B, T]:
+        """The body, and what `use` makes of it. A large one is read off the event loop."""
+
+        def parse() -> tuple[B, T]:
+            body = schema.parse(data)
+            body = body.for_model(self.router.fleet(body.model).model)
+            return body, use(body)
+
+        data = await receive_body(http)
+        with self.router.admitted():
+            return await parsed(len(data), parse)
+
+    async def generate(
+        self,
+        schema: type[S],
+        make_renderer: Callable[[S, core.Request, ServedModel], ReplyRenderer],
+        http: Request,
+    ) -> Response:
+        with self.router.monitor.reading("http", http.headers) as timeline:
+            body, request = await self.read(http, schema, lambda body: body.request())
+            renderer = make_renderer(body, request, self.router.fleet(request.model).model)
+        updates = self.router.generate(request, timeline)
+        return GenerationResponse(updates, renderer, self.error_body, bool(body.stream))

@@ -1,0 +1,20 @@
+"""Hermes and Qwen: <tool_call>{"name": "f", "arguments": {}}</tool_call>."""
+
+from splitserve.router.text.lark_builder import LarkBuilder
+from splitserve.router.text.tool_formats.json_calls import JsonCalls
+
+
+class Hermes(JsonCalls):
+    signature = r"<tool_call>\s*\{[^<]*probe_call"
+    opener, closer = "<tool_call>", "</tool_call>"
+    markers = (closer,)
+
+    def write(self, calls: list[tuple[str, str]]) -> str:
+        return "\n".join(f"{self.opener}\n{c}\n{self.closer}" for c in self.write_objects(calls))
+
+    def grammar_after_opener(self, lark: LarkBuilder, several: bool) -> str:
+        one = rf'"\n" call "\n" {lark.marker(self.closer)}'
+        return rf'{one} ("\n" {lark.marker(self.opener)} {one})*' if several else one
+
+
+FORMAT = Hermes()

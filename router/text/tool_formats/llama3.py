@@ -1,0 +1,33 @@
+"""Llama 3: {"name": "f", "parameters": {}}, at the start of a reply or after <|python_tag|>."""
+
+from splitserve.router.text.cursor import Cursor, Reading
+from splitserve.router.text.lark_builder import LarkBuilder
+from splitserve.router.text.tool_formats.base import CallSink
+from splitserve.router.text.tool_formats.json_calls import JsonCalls
+
+
+class Llama3(JsonCalls):
+    signature = r'\{\s*"name":\s*"probe_call",\s*"parameters"'
+    opener = "<|python_tag|>"
+    arguments_key = "parameters"
+    absent_arguments = ""  # with no opener, an object that only has a name is likely an answer
+
+    def write(self, calls: list[tuple[str, str]]) -> str:
+        return "; ".join(self.write_objects(calls))
+
+    def length_of_calls(self, text: str) -> int:
+        return max(super().length_of_calls(text), len(text.partition("{")[2]))
+
+    def read(self, cursor: Cursor, sink: CallSink, at_start: bool) -> Reading[bool]:
+        sink.in_markup = yield from cursor.accept(self.opener)
+        return (sink.in_markup or at_start) and (yield from self.read_after_opener(cursor, sink))
+
+    def grammar_after_opener(self, lark: LarkBuilder, several: bool) -> str:
+        return 'call ("; " call)*' if several else "call"
+
+    def answer_grammar(self, lark: LarkBuilder, calls: str, with_text: bool) -> str:
+        calls = f"({lark.marker(self.opener)})? {calls}"
+        return rf"{calls} | /[^{{\s](?s:.*)/" if with_text else calls
+
+
+FORMAT = Llama3()
