@@ -14,6 +14,7 @@ from tests.support.engines import generate, make_engine, random_prompt
 
 STEPS = 4
 TEXT = random_prompt("eagle", 75)
+TRITON = {"kernels": "triton", "pad_steps": True, "block_size": 6}
 
 
 @pytest.fixture(scope="module")
@@ -50,15 +51,16 @@ def their_logits(head, model, text, ids=DRAFT_IDS):
         ("speculators", {"family": "qwen3", "fc_norm": True, "norm_output": True}, {}),
         ("speculators", {"layers": 2, "norm_before_fc": True}, {"max_batch_tokens": 20}),
         ("speculators", {"ids": torch.arange(VOCAB_SIZE)}, {}),
-        ("speculators", {"norm_before_residual": True}, {"kernels": "triton", "pad_steps": True}),
+        ("speculators", {"norm_before_residual": True}, TRITON),
     ],
 )
 def test_logits_match_those_of_speculators(target, tmp_path, layout, options, settings):
     head, model = make_head(target, **options)
     folder = save_head(head, tmp_path, layout)
     engine = make_engine(target, speculate=f"eagle3:{folder}", max_running=2, **settings)
-    expected = their_logits(head, model, TEXT, options.get("ids", DRAFT_IDS))
-    assert_close(our_logits(engine, TEXT)[0], expected, atol=1e-4, rtol=0)
+    text = TEXT[:12] if settings is TRITON else TEXT  # its interpreter is slow
+    expected = their_logits(head, model, text, options.get("ids", DRAFT_IDS))
+    assert_close(our_logits(engine, text)[0], expected, atol=1e-4, rtol=0)
 
 
 def test_a_prefix_hit_serves_a_prompt_that_goes_on_differently(target, tmp_path):

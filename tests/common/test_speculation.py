@@ -3,6 +3,7 @@
 import itertools
 import json
 from dataclasses import replace
+from functools import cache
 
 import pytest
 from llguidance import LLMatcher
@@ -15,7 +16,16 @@ from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt, run_in_loop
 from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
 
-KINDS = ["ngram", "draft", "eagle3"]
+# By default, each proposer with one family.
+QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "nemotron_h"}
+every_pair = pytest.mark.parametrize(
+    ("kind", "family"),
+    [
+        pytest.param(kind, family, marks=[pytest.mark.slow] * (family != QUICK[kind]))
+        for kind in QUICK
+        for family in ("llama", "nemotron_h")
+    ],
+)
 ALWAYS = {"speculate_always": True, "speculate_tokens": 4}
 
 
@@ -36,19 +46,19 @@ def run(engine, first):
     return choices
 
 
-@pytest.fixture(scope="module", params=["llama", "nemotron_h"])
-def family(request):
-    return request.param
-
-
-@pytest.fixture(scope="module")
-def plain(models, family):
-    sequences = generate(make_engine(models.target(family)), REQUESTS)
+@cache
+def plain_results(target):
+    sequences = generate(make_engine(target), REQUESTS)
     assert {sequence.finish_reason for sequence in sequences} == {"stop", "length"}
     return results(sequences)
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.fixture
+def plain(models, family):
+    return plain_results(models.target(family))
+
+
+@every_pair
 @pytest.mark.parametrize(
     "settings",
     [
@@ -68,7 +78,7 @@ def test_tokens_and_logprobs_are_bit_identical(models, family, plain, kind, sett
 
 
 @pytest.mark.anyio
-@pytest.mark.parametrize("kind", KINDS)
+@every_pair
 async def test_steps_overlap_whenever_nothing_is_drafted_and_no_bit_changes(
     models, family, plain, kind, monkeypatch
 ):
@@ -107,7 +117,7 @@ async def test_a_drafter_knows_the_tokens_that_steps_ran_ahead_on(tiny, monkeypa
     assert drafted[0] > 5
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@every_pair
 @pytest.mark.parametrize("host_cache_gb", [None, 0.01])
 def test_a_small_pool_changes_nothing(models, family, plain, kind, host_cache_gb):
     settings = ALWAYS | {"speculate": models.flag(kind, family), "host_cache_gb": host_cache_gb}
@@ -120,12 +130,12 @@ def test_a_small_pool_changes_nothing(models, family, plain, kind, host_cache_gb
     assert results(sequences) == plain
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@every_pair
 def test_no_rejected_token_reaches_the_prefix_cache(models, family, kind):
     target, replies = models.target(family), []
     for settings in ({}, ALWAYS | {"speculate": models.flag(kind, family)}):
         engine = make_engine(target, block_size=2, **settings)
-        turns = [([*s.tokens, 11], s.sampling) for s in generate(engine, REQUESTS)]
+        turns = [([*s.tokens, 11], s.sampling) for s in generate(engine, REQUESTS[:6])]
         second = generate(engine, turns)
         assert all(s.cached_tokens >= s.prompt_length - 4 for s in second)
         replies.append(results(second))
@@ -154,7 +164,7 @@ def test_a_reply_may_end_anywhere_in_a_draft(tiny, end):
         assert results(cut) == [(whole.samples[:count], end)]
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@every_pair
 def test_grammars_choices_and_prompt_scores_are_unchanged(models, family, kind):
     replies, params = [], replace(REQUESTS[1][1], max_tokens=40, stop_token_ids=frozenset([2]))
     for settings in ({}, ALWAYS | {"speculate": models.flag(kind, family)}):

@@ -22,7 +22,7 @@ def counts(replies):
 def counts_in_one_engine(target, flag, requests):
     engine = make_engine(target, speculate=flag, speculate_always=True, speculate_tokens=3)
     sequences = [generate(engine, [request])[0] for request in requests]
-    return [(s.speculation.counts.drafted, s.speculation.counts.accepted) for s in sequences]
+    return [(s.draft_counts.drafted, s.draft_counts.accepted) for s in sequences]
 
 
 @pytest.mark.parametrize(
@@ -83,13 +83,28 @@ def test_a_worker_with_a_drafter_pairs_with_one_that_has_none(models, kind):
         assert counts(replies)[1:6] == counts_in_one_engine(target, flag, REQUESTS)[1:6]
 
 
+def test_a_stack_reports_the_counts_of_its_drafts(models):
+    requests = [(prompt, SamplingParams(22, temperature=0)) for prompt, _ in REQUESTS[1:4]]
+    target = models.target("llama")
+    assert _share(_counts_in_a_stack(target, f"draft:{target}", requests)) == 1
+
+
+@slow
 def test_a_trained_head_is_mostly_right_where_ngrams_are_not(tmp_path):
     target, head = train_pair(tmp_path)
     texts = [text for seed in range(-40, 0) if _has_no_loop(text := task_text(seed, 32))]
     requests = [(text[:10], SamplingParams(22, temperature=0)) for text in texts]
     assert len(requests) >= 20
 
-    flags = "--disagg", "always", "--speculate", f"eagle3:{head}", *ALWAYS.split()
+    eagle = _share(_counts_in_a_stack(target, f"eagle3:{head}", requests))
+    ngram = _share(counts_in_one_engine(target, "ngram", requests))
+    print(f"accepted: EAGLE-3 {eagle:.0%}, n-gram {ngram:.0%}")
+    assert (eagle > 0.5, ngram < 0.2) == (True, True)
+
+
+def _counts_in_a_stack(target, flag, requests):
+    """Checks that the replies, the status and one engine all give the same."""
+    flags = "--disagg", "always", "--speculate", flag, *ALWAYS.split()
     with up(target, *flags, "--kv-cache-gb", "0.01") as server:
         replies = [server.complete(prompt, max_tokens=22) for prompt, _ in requests]
         routes = [reply["splitserve"] for reply in replies]
@@ -98,10 +113,8 @@ def test_a_trained_head_is_mostly_right_where_ngrams_are_not(tmp_path):
         server.wait_until_nothing_is_held()
         eventually(lambda: server.workers("decode")[0]["accepted_tokens"] == by_position)
     assert_handed_off(replies[0])
-    assert split == counts_in_one_engine(target, f"eagle3:{head}", requests)
-    eagle, ngram = _share(split), _share(counts_in_one_engine(target, "ngram", requests))
-    print(f"accepted: EAGLE-3 {eagle:.0%}, n-gram {ngram:.0%}")
-    assert (eagle > 0.5, ngram < 0.2) == (True, True)
+    assert split == counts_in_one_engine(target, flag, requests)
+    return split
 
 
 def _has_no_loop(text):
