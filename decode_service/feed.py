@@ -1,51 +1,120 @@
-"""Carries the messages of many calls on one stream, so that a step costs a router one read."""
+"""Carries the messages of many calls on one stream, so that a step costs a router one read.
+
+The feed pulls each message when it may send it. So a token wakes no task of its own, and what a
+busy router or a slow client is not ready for stays in the engine.
+"""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
-from functools import partial
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from splitserve.common.base.errors import UnavailableError
+from splitserve.common.base.tasks import alongside
 from splitserve.common.rpc.status import Context
-from splitserve.common.wire.messages import FEED_WINDOW
+from splitserve.common.wire.feed import CALL_WINDOW, END_OF_CALL, FEED_WINDOW
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, FeedResponse
 
-Write = Callable[[DecodeResponse], Awaitable[None]]
+# None means that there is no more until the outlet is woken.
+Messages = Iterator[DecodeResponse | None]
 
-_MOST_PENDING_BYTES = 1 << 20
+_BATCH_BYTES = 1 << 20
 _OPENING_SECONDS = 30
+
+
+class Outlet:
+    """One call's place in a feed."""
+
+    def __init__(self, feed: "_Feed", number: int) -> None:
+        self.number = number
+        self.read_bytes = 0
+        self.done = asyncio.Future[Exception | None]()
+        self._feed = feed
+        self._messages: Messages | None = None
+        self._sent_bytes = 0
+        self._is_ready = False
+
+    async def send(self, messages: Messages) -> None:
+        """Returns once the feed has taken them all. Raises what they raise."""
+        self._messages = messages
+        self.wake()
+        try:
+            async with asyncio.timeout(_OPENING_SECONDS):
+                await self._feed.has_opened.wait()
+        except TimeoutError:
+            raise UnavailableError("the feed that feed_id names was never opened") from None
+        if error := await self.done:
+            raise error
+
+    def wake(self) -> None:
+        if not self._is_ready:
+            self._is_ready = True
+            self._feed.ready.append(self)
+            self._feed.has_work.set()
+
+    def take(self) -> list[bytes]:
+        self._is_ready, taken = False, list[bytes]()
+        try:
+            while self._messages and self._sent_bytes - self.read_bytes < CALL_WINDOW:
+                if self.done.done() or (response := next(self._messages)) is None:
+                    break
+                taken.append(message := response.SerializeToString())
+                self._sent_bytes += len(message)
+        except StopIteration:
+            taken.append(END_OF_CALL)
+            self.end()
+        except Exception as error:  # it ends this call alone
+            self.end(error)
+        return taken
+
+    def end(self, error: Exception | None = None) -> None:
+        if not self.done.done():
+            self.done.set_result(error)
 
 
 class _Feed:
     def __init__(self) -> None:
         self.users = 0
+        self.outlets: dict[int, Outlet] = {}
+        self.ready = deque[Outlet]()
         self.has_opened = asyncio.Event()
-        self._calls: list[int] = []
-        self._messages: list[bytes] = []
-        self._size = 0
-        self._has_messages = asyncio.Event()
-        self._has_room = asyncio.Event()
+        self.has_work = asyncio.Event()
+        self._sent = self._received = 0
 
-    async def post(self, call: int, response: DecodeResponse) -> None:
-        while self._size >= _MOST_PENDING_BYTES:
-            self._has_room.clear()
-            await self._has_room.wait()
-        self.add(call, response.SerializeToString())
+    async def serve(self, context: Context) -> None:
+        self.has_opened.set()
+        try:
+            async with alongside(self._send_batches(context)):
+                while isinstance(receipt := await context.read(), FeedRequest):
+                    self._acknowledge(receipt)
+        finally:
+            for outlet in self.outlets.values():
+                outlet.end(UnavailableError("the feed that feed_id names has closed"))
 
-    def add(self, call: int, message: bytes) -> None:
-        self._calls.append(call)
-        self._messages.append(message)
-        self._size += len(message)
-        self._has_messages.set()
+    def _acknowledge(self, receipt: FeedRequest) -> None:
+        self._received = receipt.received
+        self.has_work.set()
+        for number, read_bytes in receipt.read_bytes.items():
+            if outlet := self.outlets.get(number):
+                outlet.read_bytes = read_bytes
+                outlet.wake()
 
-    async def take(self) -> FeedResponse:
-        """A step wakes all its calls before the first of them wakes this, so it gets them all."""
-        await self._has_messages.wait()
-        self._has_messages.clear()
-        batch = FeedResponse(calls=self._calls, messages=self._messages)
-        self._calls, self._messages, self._size = [], [], 0
-        self._has_room.set()
-        return batch
+    async def _send_batches(self, context: Context) -> None:
+        """A step wakes all its outlets before this runs, so one batch has them all."""
+        while True:
+            while not self.ready or self._sent - self._received >= FEED_WINDOW:
+                self.has_work.clear()
+                await self.has_work.wait()
+            calls, messages, size = list[int](), list[bytes](), 0
+            while self.ready and size < _BATCH_BYTES:
+                outlet = self.ready.popleft()
+                for message in outlet.take():
+                    calls.append(outlet.number)
+                    messages.append(message)
+                    size += len(message)
+            if calls:
+                self._sent += len(calls)
+                await context.write(FeedResponse(calls=calls, messages=messages))
 
 
 class Feeds:
@@ -55,35 +124,21 @@ class Feeds:
         self._feeds: dict[str, _Feed] = {}
 
     async def serve(self, context: Context) -> None:
-        if not isinstance(opening := await context.read(), FeedRequest):
-            return
-        sent = received = 0
-        with self._using(opening.feed_id) as feed:
-            feed.has_opened.set()
-            while True:
-                batch = await feed.take()
-                await context.write(batch)
-                sent += len(batch.calls)
-                while sent - received >= FEED_WINDOW:
-                    if not isinstance(receipt := await context.read(), FeedRequest):
-                        return
-                    received = receipt.received
+        if isinstance(opening := await context.read(), FeedRequest):
+            with self._using(opening.feed_id) as feed:
+                await feed.serve(context)
 
-    @asynccontextmanager
-    async def outlet(self, request: DecodeRequest, own_stream: Write) -> AsyncIterator[Write]:
-        """Where the request wants its messages."""
+    @contextmanager
+    def outlet(self, request: DecodeRequest) -> Iterator[Outlet]:
         if not request.feed_id:
-            yield own_stream
-            return
+            raise UnavailableError("the call names no feed for its tokens. Upgrade the router")
         with self._using(request.feed_id) as feed:
-            yield partial(feed.post, request.number_in_feed)
-            feed.add(request.number_in_feed, b"")
-            # A short reply can be complete before its feed opens, and would vanish with this call.
+            feed.outlets[request.number_in_feed] = outlet = Outlet(feed, request.number_in_feed)
             try:
-                async with asyncio.timeout(_OPENING_SECONDS):
-                    await feed.has_opened.wait()
-            except TimeoutError:
-                raise UnavailableError("the feed that feed_id names was never opened") from None
+                yield outlet
+            finally:
+                outlet.end()
+                feed.outlets.pop(outlet.number, None)
 
     @contextmanager
     def _using(self, feed_id: str) -> Iterator[_Feed]:

@@ -1,73 +1,108 @@
-"""Obtains a sequence's state from a prefill worker."""
+"""Obtains a prompt's state from other workers.
+
+A request waits until it has blocks for its prompt, so a prefill worker never computes what nobody
+can take. Its first choice then has the prompt handed over, or computes it, and the others branch
+off from that one.
+"""
+
+import logging
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
-from splitserve.common.engine.engine import give
-from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.engine.handle import RequestHandle
+from splitserve.common.engine.inbound import Inbound
 from splitserve.common.telemetry.scope import span
 from splitserve.common.transfer.pull import Pull, Puller
+from splitserve.decode_service.route import RouteRecorder
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.protos.v1.inference_pb2 import Route
 from splitserve.protos.v1.prefill_pb2 import Open
 from splitserve.protos.v1.prefill_pb2_grpc import PrefillStub
 
+logger = logging.getLogger(__name__)
+
 _FIRST = -(2**31)  # as a priority
+_TRACED = "prefill_worker", "transport", "transferred_bytes"
 
 
-async def hand_off(
-    loop: EngineLoop,
-    puller: Puller,
-    sequence: Sequence,
-    request: DecodeRequest,
-    address: str,
-    route: Route,
+async def obtain_prompt(
+    puller: Puller, handle: RequestHandle, request: DecodeRequest, recorder: RouteRecorder
 ) -> None:
-    """Fills a receiving sequence's blocks, draws its next token, and records the route.
+    """For the first choice. The engine computes whatever no other worker supplies."""
+    first, route, prefill = handle.choices[0], recorder.route, request.prefill
+    inbound = await handle.admitted(first)
+    recorder.mark_admitted()
+    if grammar := handle.request.grammar:
+        grammar.compile_ahead()
+    await borrow_prefix(puller, handle, request, first)
+    addresses = [address for address in (prefill.address, prefill.spare_address) if address]
+    while inbound and inbound.is_handoff:
+        address = addresses.pop(0)
+        try:
+            with span("decode.handoff") as handoff:
+                handoff.set({"splitserve.prefill_address": address})
+                await _hand_off(puller, inbound, request, address, route)
+                handoff.set({f"splitserve.{name}": getattr(route, name) for name in _TRACED})
+        except HandoffError as error:
+            puller.stats.totals.handoff_failures += 1
+            logger.warning(
+                "Prefilling %r %s, as the handoff from %r failed after %d bytes: %s",
+                request.request_id,
+                f"on {addresses[0]!r}" if addresses else "here",
+                address,
+                route.transferred_bytes,
+                error,
+            )
+            recorder.mark_handoff_failed()
+            inbound.abandon(retry=bool(addresses))
+        inbound = await handle.admitted(first)
+    recorder.mark_computing()
 
-    Returns once the owner has confirmed its lease. Otherwise raises `HandoffError`.
-    """
-    length, scores_only = len(sequence.tokens), not request.sampling.max_tokens
+
+async def borrow_prefix(
+    puller: Puller, handle: RequestHandle, request: DecodeRequest, choice: int
+) -> None:
+    if (inbound := await handle.admitted(choice)) and not inbound.is_handoff:
+        await puller.borrow(inbound, request.lender.address, request.request_id)
+
+
+async def _hand_off(
+    puller: Puller, inbound: Inbound, request: DecodeRequest, address: str, route: Route
+) -> None:
+    """Returns once the owner has confirmed its lease. Otherwise raises `HandoffError`."""
+    length, scores_only = len(inbound.tokens), not request.sampling.max_tokens
+    wants_scores = inbound.needs_scores or scores_only
     opening = Open(
         request_id=request.request_id,
         first_missing=length * scores_only,
-        checkpoint=sequence.wanted_checkpoint,
+        checkpoint=inbound.wanted_snapshot,
         lender=request.lender,
-        priority=_FIRST if sequence.resumed else request.priority,
-        prompt_logprobs=sequence.scoring if sequence.is_scoring or scores_only else None,
+        priority=_FIRST if request.resumed else request.priority,
+        prompt_logprobs=inbound.request.prompt_logprobs if wants_scores else None,
     )
-    async with puller.open(sequence, address, lambda c: PrefillStub(c).Prefill, opening) as pull:
+    async with puller.open(inbound, address, lambda c: PrefillStub(c).Prefill, opening) as pull:
         route.prefill_worker, route.prefill_dp_rank = pull.lease.owner_id, pull.lease.dp_rank
         if scores_only:
             await pull.remaining_scores()
         else:
-            await _receive(loop, sequence, pull, route)
+            await _receive(inbound, pull, route)
     if scores_only:
-        sequence.cached_tokens = 0
-        give(sequence.drawers, [])
-        loop.engine.scheduler.release(sequence)
+        inbound.complete_scoring()
     else:
-        loop.engine.scheduler.complete_handoff(sequence, length, pull.exact)
+        inbound.complete(length, pull.exact)
 
 
-async def _receive(loop: EngineLoop, sequence: Sequence, pull: Pull, route: Route) -> None:
-    start, length = sequence.computed, len(sequence.tokens)
+async def _receive(inbound: Inbound, pull: Pull, route: Route) -> None:
+    start, length = inbound.start, len(inbound.tokens)
     while start < length:
         pages = await pull.next_pages(up_to=length)
         pull.start(Span(start, pages.stop), pages, is_last=pages.stop == length)
         start, route.transferred_bytes = pages.stop, pull.total_bytes
-    if len(pages.logits) != 4 * loop.engine.limits.vocab_size:
-        raise HandoffError(f"the owner sent {len(pages.logits)} bytes of logits")
-    if sequence.is_scoring:
-        raise HandoffError("the owner did not score the prompt")
-
-    sequence.cached_tokens = min(pages.cached_tokens, length)
-    sequence.borrowed_tokens = min(pages.borrowed_tokens, length)
     route.transport = pull.transport
     route.timings.prefill_queue_ms, route.timings.compute_ms = pages.queue_ms, pages.compute_ms
     # The logits came in the message, so the first token need not wait for the reads.
     with span("decode.draw"):
-        await loop.draw(sequence, pages.logits)
+        await inbound.deliver_logits(pages.logits, pages.cached_tokens, pages.borrowed_tokens)
     await pull.finish()
     route.transport = pull.transport  # it may have fallen back
     route.timings.transfer_ms = 1000 * pull.seconds

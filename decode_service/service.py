@@ -1,20 +1,25 @@
 """The decode service."""
 
-from contextlib import closing
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, closing
 from functools import partial
 from typing import Self
 
+from splitserve.common.base.tasks import alongside
+from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.telemetry.scope import Stages, serving
+from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.pull import Puller
 from splitserve.common.wire.messages import ACCEPTED
 from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.common.worker.worker import Worker
-from splitserve.decode_service.feed import Feeds, Write
-from splitserve.decode_service.generation import Generation
-from splitserve.decode_service.reply import WAITING
+from splitserve.decode_service.feed import Feeds, Messages
+from splitserve.decode_service.handoff import borrow_prefix, obtain_prompt
+from splitserve.decode_service.reply import reply_messages
+from splitserve.decode_service.request import read_decode_request
+from splitserve.decode_service.route import RouteRecorder
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, SteerRequest, SteerResponse
 from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
 from splitserve.protos.v1.inference_pb2 import Route
@@ -26,7 +31,7 @@ class DecodeService(DecodeServicer):
         self._puller = puller
         self._lifecycle = lifecycle
         self._here = here
-        self._generations: dict[str, Generation] = {}
+        self._handles: dict[str, RequestHandle] = {}  # by call_id
         self._feeds = Feeds()
 
     @classmethod
@@ -36,10 +41,11 @@ class DecodeService(DecodeServicer):
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
-            # Before any work, so that the router can tell which workers a request may have killed.
-            await context.send_initial_metadata([ACCEPTED])
-            async with self._feeds.outlet(request, context.write) as write:
-                await self.decode(request, write)
+            with self._feeds.outlet(request) as outlet:
+                # Before any work, so a router can tell which workers a request may have killed.
+                await context.send_initial_metadata([ACCEPTED])
+                async with self.decoding(request, outlet.wake) as messages:
+                    await outlet.send(messages)
 
     async def Feed(self, requests: object, context: Context) -> None:  # type: ignore[override]
         with self._lifecycle.generating(lambda: None):  # it may hold a reply's last tokens
@@ -49,23 +55,39 @@ class DecodeService(DecodeServicer):
         self.steer(request)
         return SteerResponse()
 
-    async def decode(self, request: DecodeRequest, write: Write) -> None:
-        with serving(request.request_id, request.trace), closing(Stages(WAITING)) as stages:
-            generation = Generation(
-                self._loop, self._puller, self._lifecycle, self._here, request, stages
-            )
+    @asynccontextmanager
+    async def decoding(
+        self, request: DecodeRequest, wake: Callable[[], None]
+    ) -> AsyncIterator[Messages]:
+        """Runs it while the block lasts. Calls `wake` when there may be more messages."""
+        with (
+            serving(request.request_id, request.trace),
+            closing(RouteRecorder(self._here, len(request.prompt_token_ids))) as recorder,
+            self._loop.submit(read_decode_request(request, self._loop.info), wake) as handle,
+            self._lifecycle.generating(wake),
+        ):
+            # In tasks of their own, so that a slow reader never holds up a transfer or a timing.
+            work = [
+                obtain_prompt(self._puller, handle, request, recorder),
+                recorder.time_first_token(handle),
+            ]
+            if request.HasField("lender"):
+                others = handle.choices[1:]
+                work += [borrow_prefix(self._puller, handle, request, one) for one in others]
             if request.call_id:
-                self._generations[request.call_id] = generation
+                self._handles[request.call_id] = handle
             try:
-                await generation.run(write)
+                async with alongside(*work):
+                    yield reply_messages(handle, recorder, self._lifecycle, wake)
             finally:
-                self._generations.pop(request.call_id, None)
+                self._handles.pop(request.call_id, None)
 
     def steer(self, request: SteerRequest) -> None:
-        if generation := self._generations.get(request.call_id):
-            generation.dismiss(request.dismissed)
+        if handle := self._handles.get(request.call_id):
+            for choice in request.dismissed:
+                handle.cancel(choice)
             if request.pause:
-                generation.pause()
+                handle.pause()
 
 
 def services(worker: Worker) -> dict[str, AddService]:

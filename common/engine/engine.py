@@ -1,5 +1,6 @@
 """The engine: a scheduler that decides and a runner that computes."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,69 +9,50 @@ from msgspec.structs import replace
 
 from splitserve.common.base.errors import RequestError
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import CacheLayout, block_bytes, slot_bytes
-from splitserve.common.cache.namespace import CacheNamespace
+from splitserve.common.base.tasks import mark_error_as_seen
 from splitserve.common.cache.storage import Storage
-from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.device.gpu_memory import explaining_exhaustion, release_unused
+from splitserve.common.engine.info import EngineInfo
 from splitserve.common.runner.compute import ComputeThread
 from splitserve.common.runner.runner import Runner
 from splitserve.common.runner.warmup import rehearse
-from splitserve.common.sampling.grammar import Vocabulary
-from splitserve.common.sampling.params import Limits, Sample
+from splitserve.common.sampling.params import Sample
 from splitserve.common.sampling.sampler import sample_exported
 from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.scheduler import Scheduler
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Outcome, StepSize
-from splitserve.common.speculation.drafter import Drafter
 from splitserve.common.speculation.speculator import Speculator
 from splitserve.kernels.ops import Ops
 
 _DRAWS_AT_ONCE = 16  # each takes a row of memory
 
-Drawn = list[Sample | None] | RequestError
+Sampled = list[Sample | None] | RequestError
 
 
 @dataclass(frozen=True, slots=True)
 class Engine:
+    info: EngineInfo
     scheduler: Scheduler
     runner: Runner
     compute: ComputeThread
     ops: Ops
     storage: Storage
-    vocabulary: Vocabulary
-    layouts: list[CacheLayout]  # of every rank of a replica
-    limits: Limits
-    identity: Identity
-    numerics: str  # engines that agree on this give bit-identical results
     speculator: Speculator | None = None
-    drafter_fingerprint: bytes = b""  # engines that agree on this can use each other's draft pages
-
-    @property
-    def block_bytes(self) -> int:
-        """Over all the ranks of a replica, as is `slot_bytes`."""
-        return sum(map(block_bytes, self.layouts))
-
-    @property
-    def slot_bytes(self) -> int:
-        return sum(map(slot_bytes, self.layouts))
 
     @property
     def runners(self) -> list[Runner]:
         """The target's, and any drafter's."""
-        proposer = self.speculator and self.speculator.proposer
-        return [self.runner, proposer.runner] if isinstance(proposer, Drafter) else [self.runner]
-
-    def namespace(self, salt: str) -> CacheNamespace:
-        return CacheNamespace(self.identity.fingerprint, salt)
+        return [self.runner, *(self.speculator.proposer.runners if self.speculator else ())]
 
     def add(self, sequence: Sequence) -> None:
         for choice in (sequence, *sequence.siblings):
             if choice is sequence or choice.generated:
-                self.limits.check_prompt(choice.tokens)
+                self.info.limits.check_prompt(choice.tokens)
         if sequence.sampling is not None:
-            self.limits.check_sampling(sequence.tokens[: sequence.prompt_length], sequence.sampling)
+            self.info.limits.check_sampling(
+                sequence.tokens[: sequence.prompt_length], sequence.sampling
+            )
         self.scheduler.add(sequence)
 
     def launch(self, step: Step, agreed: StepSize | None = None) -> Callable[[], list[Outcome]]:
@@ -97,14 +79,23 @@ class Engine:
             self.scheduler.commit(step, self.launch(step)())
         for sequence in step.chunks:
             if sequence.state is State.DRAWING:
-                drawers = sequence.drawers
-                give(drawers, self.draw_aside(drawers, sequence.logits))
+                choices = sequence.drawers
+                append_sampled(choices, self._sample_row(choices, sequence.logits))
                 self.scheduler.complete_draw(sequence)
         return step
 
-    def draw_aside(self, drawers: list[Sequence], logits: bytes) -> Drawn:
-        """A token for each from the same row, outside the steps. It blocks, and changes nothing."""
-        picker, known = drawers[0].picker, len(drawers[0].tokens)
+    async def sample_aside(self, sequence: Sequence, logits: bytes) -> None:
+        """Gives the choices that share those logits their next tokens, and holds up no step."""
+        choices = sequence.drawers
+        if sequence.picker and (guide := sequence.picker.guide):
+            # Here, so that a slow grammar does not tie up a thread that others need.
+            await asyncio.wait([mask := asyncio.wrap_future(guide.masks(len(sequence.tokens)))])
+            mark_error_as_seen(mask)
+        append_sampled(choices, await asyncio.to_thread(self._sample_row, choices, logits))
+
+    def _sample_row(self, choices: list[Sequence], logits: bytes) -> Sampled:
+        """A token for each from the same row. It blocks, and changes nothing."""
+        picker, known = choices[0].picker, len(choices[0].tokens)
         assert picker is not None
         if not picker.params.max_tokens:
             return []
@@ -114,8 +105,8 @@ class Engine:
             return error
         draw = picker.draw(known, mask=mask)
         samples: list[Sample | None] = []
-        for part in Span(0, len(drawers)).pieces(_DRAWS_AT_ONCE):
-            draws = [replace(draw, choice=drawers[number].choice) for number in part]
+        for part in Span(0, len(choices)).pieces(_DRAWS_AT_ONCE):
+            draws = [replace(draw, choice=choices[number].choice) for number in part]
             samples += sample_exported(self.ops, self.storage.device, logits, draws)
         return samples
 
@@ -140,12 +131,12 @@ class Engine:
                 rehearse(runner, self.ops, runner.buckets.all)
 
 
-def give(drawers: list[Sequence], drawn: Drawn) -> None:
-    if isinstance(drawn, RequestError):
-        drawers[0].error = drawn
-    elif not drawn:  # only the prompt's scores were asked for
-        for sequence in drawers:
+def append_sampled(choices: list[Sequence], sampled: Sampled) -> None:
+    if isinstance(sampled, RequestError):
+        choices[0].error = sampled
+    elif not sampled:  # only the prompt's scores were asked for
+        for sequence in choices:
             sequence.finish_reason = "length"
     else:
-        for sequence, sample in zip(drawers, drawn, strict=True):
+        for sequence, sample in zip(choices, sampled, strict=True):
             sequence.extend([sample])

@@ -26,6 +26,7 @@ from splitserve.common.device.gpu_memory import (
     total_and_spare,
 )
 from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.info import EngineInfo
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.loader import Loader
 from splitserve.common.parallel.collectives import Collectives
@@ -117,19 +118,23 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         runner = Runner(config, model, storage)
         if settings.speculate and leads:
             speculator = make_speculator(settings, drafter, config, storage, cache)
-    engine = Engine(
-        scheduler=Scheduler(_scheduler_config(settings, batch, overlapped), cache, speculator),
-        runner=runner,
-        compute=ComputeThread(storage),
-        ops=ops,
-        storage=storage,
+    info = EngineInfo(
+        config=_scheduler_config(settings, batch, overlapped),
         vocabulary=Vocabulary(checkpoint.folder, spec.vocab_size),
         layouts=layouts,
         limits=Limits(spec.vocab_size, context, blocks * settings.block_size),
         identity=identity,
         numerics=_numerics(ops, weight_dtype(settings, spec), layout[KV].dtype, settings),
-        speculator=speculator,
         drafter_fingerprint=drafter.fingerprint if drafter else b"",
+    )
+    engine = Engine(
+        info=info,
+        scheduler=Scheduler(info.config, cache, speculator),
+        runner=runner,
+        compute=ComputeThread(storage),
+        ops=ops,
+        storage=storage,
+        speculator=speculator,
     )
     for runner in engine.runners if device.is_gpu else ():
         with explaining_exhaustion(device.where, "the graphs", fix):
@@ -272,18 +277,18 @@ def _numerics(ops: Ops, dtype: str, kv_dtype: str, settings: EngineSettings) -> 
 
 
 def _report(engine: Engine, settings: EngineSettings, slots: int, seconds: float) -> None:
-    kv_bytes = engine.scheduler.pool.total * engine.block_bytes
-    state_bytes = slots * engine.slot_bytes
+    kv_bytes = engine.scheduler.pool.total * engine.info.block_bytes
+    state_bytes = slots * engine.info.slot_bytes
     logger.info(
         "Loaded in %.1f s: %s, ranks: %d, threads: %d, a step: %d tokens and %d requests, "
         "KV cache: %d tokens (%.2f GiB)%s",
         seconds,
-        engine.numerics,
+        engine.info.numerics,
         settings.topology.size,
         settings.threads or available_cores(),
         engine.scheduler.config.max_batch_tokens,
         engine.scheduler.config.max_running,
-        engine.limits.pool_tokens,
+        engine.info.limits.pool_tokens,
         kv_bytes / GIB,
         f", states: {slots} ({state_bytes / GIB:.2f} GiB)" if slots else "",
     )

@@ -1,4 +1,4 @@
-"""Drives an engine from asyncio.
+"""Drives an engine from asyncio, and is all that services see of it.
 
 All scheduling state lives on the event loop, so it needs no lock. Only a step's arithmetic goes
 to another thread, where it runs without the GIL while the loop serves the network.
@@ -7,30 +7,33 @@ to another thread, where it runs without the GIL while the loop serves the netwo
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 
 from splitserve.common.base.errors import RankError, UnavailableError
-from splitserve.common.base.tasks import mark_error_as_seen, task_group
+from splitserve.common.base.tasks import task_group
 from splitserve.common.cache.copies import Copy
-from splitserve.common.engine.engine import Engine, give
+from splitserve.common.cache.keys import is_public
+from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.handle import RequestHandle, sequences_of
+from splitserve.common.engine.info import EngineStats, PoolStats
 from splitserve.common.engine.lockstep import Lockstep
 from splitserve.common.runner.phases import Capture, Shot
 from splitserve.common.runner.recorder import Recorder
 from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.prefix_cache import Loan
+from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Chunk, Outcome, StepSize
 from splitserve.common.telemetry.rates import Rate
 
 _TIMER_SLACK_SECONDS = 0.01
 
-Until = Callable[[Callable[[], object]], Awaitable[None]]
 
-
-class Followers:
+class FollowerRanks:
     """The replica's other ranks: by default, none."""
 
     def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
@@ -47,25 +50,28 @@ class EngineLoop:
         step_timeout: float,
         quarantine_timeout: float,
         lockstep: Lockstep | None = None,
-        followers: Followers | None = None,
+        followers: FollowerRanks | None = None,
         rank: int = 0,
     ) -> None:
-        self.engine = engine
-        self.steps = 0
-        self.step_seconds = 0.0
-        self.step_tokens = 0
-        self.prefill_rate = Rate()
+        self.info = engine.info
+        self.journal = engine.scheduler.cache.journal
         self.capture: Capture | None = None
+        self._engine = engine
+        self._scheduler = engine.scheduler
+        self._steps = 0
+        self._step_seconds = 0.0
+        self._step_tokens = 0
+        self._prefill_rate = Rate()
         self._recorder = Recorder(engine.runner.device, rank)
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
         self._lockstep = lockstep or Lockstep()
-        self._followers = followers or Followers()
+        self._followers = followers or FollowerRanks()
         self._waiter = ThreadPoolExecutor(1, "waiter", engine.runner.device.activate)
         self._in_flight: deque[tuple[Step, StepSize, asyncio.Future[list[Outcome]]]] = deque()
         self._stuck: tuple[Sequence, float] | None = None  # and its deadline
         self._work = asyncio.Event()
-        self._watchers: dict[Sequence, asyncio.Event] = {}
+        self._handles: dict[Sequence, RequestHandle] = {}
 
     async def run(self) -> None:
         """Raises if a step fails or hangs. The process then exits, so its peers find out."""
@@ -80,64 +86,74 @@ class EngineLoop:
                         asides.create_task(self._complete_draw(sequence))
 
     @contextmanager
-    def scheduled(self, sequence: Sequence) -> Iterator[Until]:
-        """Runs it and its siblings while the block lasts. Yields a way to wait for a condition."""
-        family, changed = [sequence, *sequence.siblings], asyncio.Event()
-        self.engine.add(sequence)
-        self._watchers.update(dict.fromkeys(family, changed))
-
-        async def until(condition: Callable[[], object]) -> None:
-            while not condition():
-                changed.clear()
-                await changed.wait()
-
+    def submit(
+        self, request: EngineRequest, on_news: Callable[[], None] = lambda: None
+    ) -> Iterator[RequestHandle]:
+        """Runs it while the block lasts. The end of the block is the one way to release it."""
+        sequences = sequences_of(request)
+        if not sequences[0].finished:
+            self._engine.add(sequences[0])
+        handle = RequestHandle(self._engine, request, sequences, self.wake, on_news)
+        self._handles.update(dict.fromkeys(sequences, handle))
         self.wake()
         try:
-            yield until
+            yield handle
         finally:
-            for member in reversed(family):  # or the first would fork those still unborn
-                del self._watchers[member]
-                self.engine.scheduler.release(member)
-            self.wake()
-
-    async def draw(self, sequence: Sequence, logits: bytes) -> None:
-        """Gives its `drawers` their next tokens, and holds up no step."""
-        drawers = sequence.drawers
-        if sequence.picker and (guide := sequence.picker.guide):
-            # Here, so that a slow grammar does not tie up a thread that others need.
-            await asyncio.wait([mask := asyncio.wrap_future(guide.masks(len(sequence.tokens)))])
-            mark_error_as_seen(mask)
-        give(drawers, await asyncio.to_thread(self.engine.draw_aside, drawers, logits))
-        self._notify([sequence])
-
-    def issue_copies(self) -> None:
-        """Must come between a change in the pools and the step or transfer that depends on it."""
-        if copies := self.engine.scheduler.cache.take_copies():
-            self._followers.copy(copies)
-            self.engine.compute.copy(copies)
+            for sequence in sequences:
+                del self._handles[sequence]
+            handle.release()
 
     @contextmanager
-    def pinned(self, blocks: list[int], slots: list[int]) -> Iterator[None]:
-        scheduler = self.engine.scheduler
-        with ExitStack() as pins:
-            pins.callback(self.wake)
-            pins.enter_context(scheduler.pool.pinned(blocks))
-            if scheduler.states:
-                pins.enter_context(scheduler.states.pool.pinned(slots))
-            yield
-
-    @contextmanager
-    def lending(self, sequence: Sequence, first: int) -> Iterator[Loan | None]:
+    def lend(self, request: EngineRequest) -> Iterator[Loan | None]:
+        """Holds what is cached of an export's prompt, if any is of use. Nothing is computed."""
+        [sequence] = sequences_of(request)
+        sequence.parked_at = len(request.prompt) - 1 if request.resumed else 0
         try:
-            with self.engine.scheduler.cache.lend(sequence, first) as loan:
+            with self._scheduler.cache.lend(sequence, request.export.first_missing) as loan:
                 yield loan
         finally:
             self.wake()
 
-    def wake(self, *changed: Sequence) -> None:
-        """Something may have become schedulable, or these sequences changed outside a step."""
+    def set_suspended(self, is_suspended: bool) -> None:
+        """While it is, nothing is admitted, and whatever generates is parked."""
+        self._scheduler.suspended = is_suspended
+        self.wake()
+
+    def evict_all(self) -> None:
+        for pool in self._scheduler.cache.pools:
+            pool.evict_all()
+
+    def cached_keys(self) -> list[list[bytes]]:
+        """For each pool, those that other workers could ask for."""
+        return [list(filter(is_public, pool.findable())) for pool in self._scheduler.cache.pools]
+
+    def stats(self) -> EngineStats:
+        scheduler = self._scheduler
+        return EngineStats(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            queued_tokens=scheduler.queued_tokens,
+            pools=[PoolStats.of(pool) for pool in scheduler.cache.pools],
+            prefill_tokens_per_second=self._prefill_rate.per_second,
+            steps=self._steps,
+            step_seconds=self._step_seconds,
+            step_tokens=self._step_tokens,
+            tokens_looked_up=scheduler.tokens_looked_up,
+            tokens_found=scheduler.tokens_found,
+            preemptions=scheduler.preemptions,
+            rejections=scheduler.rejections,
+            drafts=replace(scheduler.draft_counts),
+        )
+
+    def issue_copies(self) -> None:
+        """Must come between a change in the pools and the step or transfer that depends on it."""
+        if copies := self._scheduler.cache.take_copies():
+            self._followers.copy(copies)
+            self._engine.compute.copy(copies)
+
+    def wake(self) -> None:
+        """Something may have become schedulable."""
         self._work.set()
-        self._notify(changed)
 
     async def _retire_step(self) -> Step:
         (step, size, running), started = self._in_flight[0], time.perf_counter()
@@ -151,24 +167,25 @@ class EngineLoop:
                 f"a step took over {self._step_timeout:g} s (--step-timeout)."
             ) from None
         self._in_flight.popleft()
-        self.steps += 1
-        self.step_seconds += (seconds := time.perf_counter() - started)
-        self.step_tokens += size.tokens
+        self._steps += 1
+        self._step_seconds += (seconds := time.perf_counter() - started)
+        self._step_tokens += size.tokens
         if step.computes_prompts:
-            self.prefill_rate.add(size.tokens, seconds)
-        self.engine.scheduler.commit(step, running.result())
+            self._prefill_rate.add(size.tokens, seconds)
+        self._scheduler.commit(step, running.result())
         self._notify(step.chunks)
         return step
 
     async def _complete_draw(self, sequence: Sequence) -> None:
-        await self.draw(sequence, sequence.logits)
-        self.engine.scheduler.complete_draw(sequence)
-        self.wake(sequence)
+        await self._engine.sample_aside(sequence, sequence.logits)
+        self._scheduler.complete_draw(sequence)
+        self.wake()
+        self._notify([sequence])
 
     def _fill_pipeline(self) -> None:
         self._work.clear()
-        while len(self._in_flight) < self.engine.scheduler.depth:
-            step = self.engine.scheduler.next_step()
+        while len(self._in_flight) < self._scheduler.depth:
+            step = self._scheduler.next_step()
             self.issue_copies()
             self._notify(step.admitted + step.paused)
             if step.admitted:
@@ -184,7 +201,7 @@ class EngineLoop:
             self._lockstep.propose(size, partial(self._start, step, outcomes))
 
     def _start(self, step: Step, outcomes: Future[list[Outcome]], padded: StepSize) -> None:
-        runner, chunks = self.engine.runner, list(step.chunks.values())
+        runner, chunks = self._engine.runner, list(step.chunks.values())
         shot = self.capture.pick(step) if self.capture else None
         if self.capture and self.capture.is_complete:
             self.capture = None
@@ -192,7 +209,7 @@ class EngineLoop:
 
         def launch() -> None:
             with recording:
-                wait = self.engine.launch(step, padded)
+                wait = self._engine.launch(step, padded)
             if runner.device.is_gpu:  # this thread is then free to launch the next step
                 self._waiter.submit(finish, wait).add_done_callback(report_failure)
             else:
@@ -206,11 +223,11 @@ class EngineLoop:
                 outcomes.set_exception(error)
 
         self._followers.run(chunks, padded, shot)
-        self.engine.compute.submit(launch).add_done_callback(report_failure)
+        self._engine.compute.submit(launch).add_done_callback(report_failure)
 
     def _limit_quarantine(self) -> None:
         """It lasts as long as an owner stays stopped, and the whole queue waits behind it."""
-        stuck, loop = self.engine.scheduler.stuck, asyncio.get_running_loop()
+        stuck, loop = self._scheduler.stuck, asyncio.get_running_loop()
         if stuck is None or any(step.chunks for step, *_ in self._in_flight):
             self._stuck = None
             return
@@ -219,10 +236,11 @@ class EngineLoop:
             loop.call_later(self._quarantine_timeout + _TIMER_SLACK_SECONDS, self.wake)
         elif loop.time() >= self._stuck[1]:
             stuck.error = UnavailableError("the KV pool is held by reads from a stalled worker")
-            self.engine.scheduler.release(stuck)
-            self.wake(stuck)
+            self._scheduler.release(stuck)
+            self.wake()
+            self._notify([stuck])
 
     def _notify(self, sequences: Iterable[Sequence]) -> None:
         for sequence in sequences:
-            if changed := self._watchers.get(sequence):
-                changed.set()
+            if handle := self._handles.get(sequence):
+                handle.notify()

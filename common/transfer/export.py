@@ -10,6 +10,7 @@ from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_LOGPROBS, Limits, Sample
+from splitserve.common.scheduler.prefix_cache import Loan
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.link import Link
 from splitserve.common.wire.handshake import VERSIONS, Credentials
@@ -57,6 +58,12 @@ class Export:
         """Returns once the reader has everything, and has been told that the lease held."""
         await self._link.receive("read_complete")
         await self._link.send(PrefillResponse(confirmed=Confirmed()))
+
+
+def pages_of(loan: Loan) -> Pages:
+    pages = Pages(stop=loan.stop, blocks=loan.blocks, slots=loan.slots)
+    pages.lossy, pages.drafter_stop = not loan.exact, loan.drafter_stop
+    return pages
 
 
 class Exporter:

@@ -16,8 +16,8 @@ from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import mark_error_as_seen
 from splitserve.common.cache.layout import blocks_covering
-from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.engine.inbound import Inbound
+from splitserve.common.engine.info import EngineInfo
 from splitserve.common.spec.model import KV, PAGED
 from splitserve.common.telemetry.rates import Rate
 from splitserve.common.telemetry.scope import current_scope, span
@@ -35,6 +35,7 @@ from splitserve.common.wire.messages import (
     sample_from_proto,
     versions_to_proto,
 )
+from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.cache_pb2_grpc import CacheStub
 from splitserve.protos.v1.prefill_pb2 import (
     Heartbeat,
@@ -69,33 +70,33 @@ class Pull:
 
     def __init__(
         self,
-        loop: EngineLoop,
+        info: EngineInfo,
         fetch: Fetch,
         stats: PullStats,
         timeout: float,
         peer: Peer,
         link: Link[PrefillRequest],
         lease: Lease,
-        sequence: Sequence,
+        inbound: Inbound,
     ) -> None:
-        self._loop, self._engine = loop, loop.engine
+        self._info = info
         self._fetch = fetch
         self._stats = stats
         self._timeout = timeout
         self._address = peer.address
         self._link = link
-        self._sequence = sequence
+        self._inbound = inbound
         self._scored = 0
         self._reads: list[asyncio.Task[None]] = []
         self._one_at_a_time = asyncio.Lock()
 
         sources = [layout_from_proto(shard.layout) for shard in lease.shards]
-        layouts = loop.engine.layouts
+        layouts = info.layouts
         targets = [layout[KV] for layout in layouts]
         check_readable(sources, targets[0])
         size, dtype = sources[0].block_size, sources[0].dtype
         self._source_block_size = size
-        has_our_drafter = lease.drafter == loop.engine.drafter_fingerprint
+        has_our_drafter = lease.drafter == info.drafter_fingerprint
         self._paged = [n for n in PAGED if n in layouts[0] and (n == KV or has_our_drafter)]
         theirs = {name: pool_of(lease.shards[0], name).layout.dtype for name in self._paged}
         self._bytes_per_block = sum(
@@ -130,7 +131,7 @@ class Pull:
         return pages
 
     async def remaining_scores(self) -> None:
-        while self._scored < self._sequence.prompt_length - 1:
+        while self._scored < len(self._inbound.request.prompt) - 1:
             self._take(await self._link.receive("scores"))
 
     def start(self, tokens: Span, pages: Pages, is_last: bool) -> None:
@@ -139,21 +140,16 @@ class Pull:
         expected = blocks_covering(tokens, self._source_block_size)
         if not tokens or len(source_blocks) != expected.stop - expected.start:
             raise HandoffError(f"the owner announced {len(source_blocks)} blocks for {tokens}")
-        blocks = self._sequence.blocks[
-            blocks_covering(tokens, self._engine.storage.kv.layout.block_size)
-        ]
-        slots = self._slots_for(tokens.stop, source_slots) if is_last else []
+        pin, watermark = ExitStack(), pages.drafter_stop if len(self._paged) > 1 else 0
+        blocks, slots = pin.enter_context(
+            self._inbound.reserve(tokens, is_last, len(source_slots), watermark)
+        )
         wanted = [Wanted(tokens, source_blocks, blocks, name) for name in self._paged]
-        speculation = self._sequence.speculation
-        if len(self._paged) > 1 and speculation.cached >= tokens.start:
-            speculation.cached = min(max(pages.drafter_stop, tokens.start), tokens.stop)
-        for name in self._engine.storage.pools:
+        for name in self._info.layouts[0]:
             if slots and name not in PAGED:
                 wanted.append(Wanted(Span(0, len(slots)), source_slots[: len(slots)], slots, name))
         self.total_bytes += len(source_blocks) * self._bytes_per_block
-        self.total_bytes += len(slots) * self._engine.slot_bytes
-        pin = ExitStack()
-        pin.enter_context(self._loop.pinned(blocks, slots))
+        self.total_bytes += len(slots) * self._info.slot_bytes
         read = asyncio.create_task(self._read(wanted))
         read.add_done_callback(lambda _: pin.close())
         # Nobody awaits a read whose handoff has already failed for another reason.
@@ -174,21 +170,12 @@ class Pull:
         self._stats.totals.read_seconds[self.transport] += self.seconds
 
     def _take(self, scores: Scores) -> None:
-        sequence, first = self._sequence, self._scored
+        inbound, first = self._inbound, self._scored
         self._scored += len(scores.entries)
-        if self._scored >= sequence.prompt_length:
+        if self._scored >= len(inbound.request.prompt):
             raise HandoffError("the owner scored more tokens than the prompt has")
-        tokens = sequence.tokens[first + 1 : self._scored + 1]
-        sequence.score(first, list(map(sample_from_proto, tokens, scores.entries)))
-        self._loop.wake(sequence)
-
-    def _slots_for(self, stop: int, source_slots: list[int]) -> list[int]:
-        sequence, states = self._sequence, self._engine.scheduler.states
-        if states is None:
-            return []
-        if not source_slots:
-            raise HandoffError("the owner announced no recurrent state")
-        return states.receive(sequence, stop, with_checkpoint=len(source_slots) > 1)
+        tokens = inbound.tokens[first + 1 : self._scored + 1]
+        inbound.deliver_scores(first, list(map(sample_from_proto, tokens, scores.entries)))
 
     async def _read(self, wanted: list[Wanted]) -> None:
         # A stalled owner then holds one range in quarantine, and not the whole prompt.
@@ -206,9 +193,9 @@ class Pull:
 
 
 class Puller:
-    def __init__(self, loop: EngineLoop, fetch: Fetch, peers: Peers, timeout: float) -> None:
+    def __init__(self, info: EngineInfo, fetch: Fetch, peers: Peers, timeout: float) -> None:
         self.stats = PullStats()
-        self._loop = loop
+        self._info = info
         self._fetch = fetch
         self._peers = peers
         self._timeout = timeout
@@ -216,7 +203,7 @@ class Puller:
     @asynccontextmanager
     async def open(
         self,
-        sequence: Sequence,
+        inbound: Inbound,
         address: str,
         method: Callable[[grpc.aio.Channel], Any],
         request: Open,
@@ -225,18 +212,18 @@ class Puller:
 
         It is left only once the owner has confirmed its lease, or else with `HandoffError`.
         """
-        identity = self._loop.engine.identity
+        identity = self._info.identity
         request.MergeFrom(
             Open(
                 versions=versions_to_proto(VERSIONS),
                 fingerprint=identity.fingerprint,
                 identity=identity_to_proto(identity),
-                prompt_token_ids=sequence.tokens,
-                first_missing=request.first_missing or sequence.computed,
-                cache_salt=sequence.namespace.salt,
+                prompt_token_ids=inbound.tokens,
+                first_missing=request.first_missing or inbound.start,
                 trace=current_scope().parent.carrier(),
             )
         )
+        write_namespace(inbound.request.namespace, request)
         async with self._peers.use(address) as peer:
             call = method(peer.channel)()
             link = Link(call, PrefillRequest(heartbeat=Heartbeat()), self._timeout)
@@ -248,27 +235,29 @@ class Puller:
                         raise HandoffError(
                             f"the owner chose protocol version {chosen}, outside {VERSIONS}"
                         )
-                    shared = self._loop, self._fetch, self.stats, self._timeout
-                    with Pull(*shared, peer, link, lease, sequence) as pull:
+                    shared = self._info, self._fetch, self.stats, self._timeout
+                    with Pull(*shared, peer, link, lease, inbound) as pull:
                         yield pull
                     await link.send(PrefillRequest(read_complete=ReadComplete()))
                     await link.receive("confirmed")
             finally:
                 call.cancel()
 
-    async def borrow(self, sequence: Sequence, address: str, request_id: str) -> None:
+    async def borrow(self, inbound: Inbound, address: str, request_id: str) -> None:
         """Fetches the start of a prompt from the worker that has it cached.
 
         It only saves work, so whatever goes wrong, the sequence goes on to be computed.
         """
-        start, scheduler = sequence.computed, self._loop.engine.scheduler
-        request = Open(request_id=request_id, resumed=bool(sequence.generated))
+        start, borrowed = inbound.start, 0
+        request = Open(
+            request_id=request_id, resumed=len(inbound.tokens) > len(inbound.request.prompt)
+        )
         with span("transfer.borrow") as borrowing:
             try:
                 async with self.open(
-                    sequence, address, lambda c: CacheStub(c).Lend, request
+                    inbound, address, lambda c: CacheStub(c).Lend, request
                 ) as pull:
-                    pages = await pull.next_pages(up_to=len(sequence.tokens) - 1)
+                    pages = await pull.next_pages(up_to=len(inbound.tokens) - 1)
                     # A request that moves has been generating from those pages already.
                     if not pull.exact and not request.resumed:
                         raise HandoffError("its pages are less precise than ours")
@@ -278,10 +267,8 @@ class Puller:
                 logger.info(
                     "Computing all of %r, as %r lent nothing: %s", request_id, address, error
                 )
-                scheduler.abandon_handoff(sequence)
+                inbound.abandon()
             else:
-                sequence.cached_tokens, sequence.borrowed_tokens = pages.stop, pages.stop - start
-                scheduler.complete_handoff(sequence, pages.stop, pull.exact)
-            self._loop.wake(sequence)
-            tokens = sequence.borrowed_tokens
-            borrowing.set({"splitserve.lender": address, "splitserve.tokens": tokens})
+                inbound.complete(pages.stop, pull.exact)
+                borrowed = pages.stop - start
+            borrowing.set({"splitserve.lender": address, "splitserve.tokens": borrowed})

@@ -14,7 +14,6 @@ from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
 
 # With 20 alternatives each, this many tokens' logprobs stay far below any limit on a message.
 TOKENS_PER_MESSAGE = 1024
-FEED_WINDOW = 64  # see FeedRequest.received
 # In the initial metadata of a call of Decode.
 ACCEPTED = "splitserve-accepted", "true"
 

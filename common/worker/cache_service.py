@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator
 
 from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.keys import event_hash, is_public
-from splitserve.common.cache.pool import BlockPool
+from splitserve.common.cache.keys import event_hash
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.scheduler.sequence import Sequence
-from splitserve.common.transfer.export import Exporter
+from splitserve.common.scheduler.request import EngineRequest, ExportOptions
+from splitserve.common.transfer.export import Exporter, pages_of
+from splitserve.common.wire.namespace import read_namespace
 from splitserve.common.worker.event_log import EventLog
 from splitserve.protos.v1.cache_pb2 import (
     SnapshotRequest,
@@ -18,7 +18,6 @@ from splitserve.protos.v1.cache_pb2 import (
     WatchResponse,
 )
 from splitserve.protos.v1.cache_pb2_grpc import CacheServicer
-from splitserve.protos.v1.prefill_pb2 import Pages
 
 _KEYS_PER_MESSAGE = 8192
 
@@ -34,28 +33,26 @@ class CacheService(CacheServicer):
 
     async def Lend(self, requests: object, context: Context) -> None:  # type: ignore[override]
         async with self._exporter.open(context) as export:
-            request = export.request
-            sequence = Sequence(
-                list(request.prompt_token_ids),
-                None,
-                namespace=self._loop.engine.namespace(request.cache_salt),
+            opening = export.request
+            request = EngineRequest(
+                list(opening.prompt_token_ids),
+                sampling=None,
+                namespace=read_namespace(opening, self._loop.info.identity.fingerprint),
+                resumed=opening.resumed,
+                export=ExportOptions(opening.first_missing),
             )
-            sequence.parked_at = (len(sequence.tokens) - 1) * request.resumed
-            with self._loop.lending(sequence, request.first_missing) as loan:
+            with self._loop.lend(request) as loan:
                 if loan is None:
                     raise HandoffError(f"{self._worker_id} can lend no more than its reader has")
-                pages = Pages(stop=loan.stop, blocks=loan.blocks, slots=loan.slots)
-                pages.lossy, pages.drafter_stop = not loan.exact, loan.drafter_stop
-                await export.announce(pages)
+                await export.announce(pages_of(loan))
                 await export.confirm()
 
     async def Snapshot(
         self, request: SnapshotRequest, context: Context
     ) -> AsyncIterator[SnapshotResponse]:
-        scheduler = self._loop.engine.scheduler
         self._events.flush()
-        next_event, blocks = self._events.next_number, _public_keys(scheduler.pool)
-        checkpoints = _public_keys(scheduler.states.pool) if scheduler.states else []
+        next_event, (blocks, *states) = self._events.next_number, self._loop.cached_keys()
+        checkpoints = states[0] if states else []
         for part in Span(0, max(1, len(blocks), len(checkpoints))).pieces(_KEYS_PER_MESSAGE):
             yield SnapshotResponse(
                 worker_id=self._worker_id,
@@ -70,7 +67,3 @@ class CacheService(CacheServicer):
                 raise InvalidRequestError("worker_id", "is not that of the worker at this address")
         async for first, batches in self._events.follow(request.next_event):
             yield WatchResponse(first_event=first, batches=batches)
-
-
-def _public_keys(pool: BlockPool) -> list[bytes]:
-    return list(filter(is_public, pool.findable()))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from splitserve.common.base.errors import InvalidRequestError, UnavailableError
 from splitserve.common.config.settings import MAX_PROFILE_STEPS
+from splitserve.common.engine.info import PoolStats
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.transfer.pull import PullStats
@@ -29,15 +30,15 @@ from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer
 
 def describe(leader: Rank, events_address: str) -> DescribeResponse:
     """What stays the same for as long as the replica runs."""
-    engine, settings = leader.engine, leader.settings
-    config = engine.scheduler.config
+    info, settings = leader.engine.info, leader.settings
+    config = info.config
     return DescribeResponse(
         id=leader.worker_id,
         dp_rank=leader.mesh.partition.replica,
         first_role=role_to_proto(leader.role),
         pids=leader.pids,
-        model=model_to_proto(engine.limits, engine.identity),
-        numerics=engine.numerics,
+        model=model_to_proto(info.limits, info.identity),
+        numerics=info.numerics,
         versions=versions_to_proto(VERSIONS),
         layout=WorkerLayout(
             tp=settings.tp,
@@ -45,15 +46,14 @@ def describe(leader: Rank, events_address: str) -> DescribeResponse:
             dp=settings.dp,
             ep=settings.ep,
             block_size=settings.block_size,
-            kv_dtype=engine.storage.kv.layout.dtype,
+            kv_dtype=leader.engine.storage.kv.layout.dtype,
         ),
         events_address=events_address,
         max_requests=config.max_running + config.max_queue,
         max_batch_tokens=config.max_batch_tokens,
         max_running=config.max_running,
-        token_bytes=engine.block_bytes // settings.block_size,
-        state_bytes=engine.slot_bytes,
-        has_feed=True,
+        token_bytes=info.block_bytes // settings.block_size,
+        state_bytes=info.slot_bytes,
     )
 
 
@@ -90,38 +90,38 @@ class WorkerService(WorkerServicer):
         return self.report()
 
     def report(self) -> DescribeResponse:
-        loop, scheduler = self._loop, self._loop.engine.scheduler
-        states, host = scheduler.states, scheduler.pool.host
+        stats = self._loop.stats()
+        blocks, states, *_ = *stats.pools, PoolStats()
         is_first = self._description.dp_rank == 0
         report = DescribeResponse(
             role=role_to_proto(self._lifecycle.role),
             phase=self._lifecycle.phase,
-            running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            queued_tokens=scheduler.queued_tokens,
-            blocks_total=scheduler.pool.total,
-            blocks_held=scheduler.pool.held,
-            blocks_cached=scheduler.pool.cached,
-            host_blocks_total=host.total if host else 0,
-            host_blocks_used=host.cached if host else 0,
-            state_slots_total=states.pool.total if states else 0,
-            state_slots_held=states.pool.held if states else 0,
-            drafted_tokens=scheduler.draft_counts.drafted,
-            accepted_tokens=scheduler.draft_counts.accepted,
-            steps=loop.steps,
-            prefill_tokens_per_second=loop.prefill_rate.per_second,
+            running=stats.running,
+            waiting=stats.waiting,
+            queued_tokens=stats.queued_tokens,
+            blocks_total=blocks.total,
+            blocks_held=blocks.held,
+            blocks_cached=blocks.cached,
+            host_blocks_total=blocks.host_total,
+            host_blocks_used=blocks.host_cached,
+            state_slots_total=states.total,
+            state_slots_held=states.held,
+            drafted_tokens=stats.drafts.drafted,
+            accepted_tokens=stats.drafts.accepted,
+            steps=stats.steps,
+            prefill_tokens_per_second=stats.prefill_tokens_per_second,
             leases=len(self._replica.leases),
             replica_addresses=self._replica.leader_addresses[1:] if is_first else [],
             next_event=self._events.next_number,
             checksum_mismatches=self._pulls.checksum_mismatches,
             read_bytes_per_second=self._pulls.rate.per_second,
             totals=Totals(
-                step_seconds=loop.step_seconds,
-                step_tokens=loop.step_tokens,
-                looked_up=scheduler.tokens_looked_up,
-                found=scheduler.tokens_found,
-                preemptions=scheduler.preemptions,
-                rejections=scheduler.rejections,
+                step_seconds=stats.step_seconds,
+                step_tokens=stats.step_tokens,
+                looked_up=stats.tokens_looked_up,
+                found=stats.tokens_found,
+                preemptions=stats.preemptions,
+                rejections=stats.rejections,
             ),
         )
         report.totals.MergeFrom(self._pulls.totals)

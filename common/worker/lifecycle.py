@@ -162,24 +162,21 @@ class Lifecycle:
             )
 
     async def _suspend(self) -> None:
-        scheduler = self._loop.engine.scheduler
         self._replica.is_suspended = True  # so it grants no new lease
         if not await self._wait_for(lambda: not self._replica.leases):
             raise HandoffError("its leases outlasted --drain-timeout")
-        scheduler.suspended = True
-        self._loop.wake()
-        if not await self._wait_for(lambda: not any(p.held for p in scheduler.cache.pools)):
+        self._loop.set_suspended(True)
+        if not await self._wait_for(lambda: not any(p.held for p in self._loop.stats().pools)):
             raise HandoffError("its reads outlasted --drain-timeout")
         if self._has_memory:
-            for pool in scheduler.cache.pools:
-                pool.evict_all()
+            self._loop.evict_all()
             await self._change_memory(self._replica.give_back)
 
     async def _resume(self) -> None:
         if not self._has_memory:
             await self._change_memory(self._replica.take_back)
-        self._replica.is_suspended = self._loop.engine.scheduler.suspended = False
-        self._loop.wake()
+        self._replica.is_suspended = False
+        self._loop.set_suspended(False)
 
     async def _change_memory(self, change: Callable[[], Awaitable[None]]) -> None:
         try:

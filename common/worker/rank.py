@@ -128,7 +128,7 @@ async def running_rank(
     async with channel.open(addresses, settings.peer_timeout):
         engine = await asyncio.to_thread(load_engine, settings, mesh)
         if role == "decode" and not mesh.partition.rank_in_replica:
-            await asyncio.to_thread(engine.vocabulary.prepare)
+            await asyncio.to_thread(engine.info.vocabulary.prepare)
         loopback_only = is_loopback(settings.host) and is_loopback(mesh.host)
         transports = await asyncio.to_thread(
             open_transports, settings, f"{worker_id}/{number}", engine.storage, loopback_only

@@ -9,7 +9,7 @@ from typing import Any
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.tasks import together
 from splitserve.common.cache.copies import Copy
-from splitserve.common.engine.loop import Followers
+from splitserve.common.engine.loop import FollowerRanks
 from splitserve.common.parallel.channel import Channel
 from splitserve.common.runner.block_tables import TableRows
 from splitserve.common.runner.phases import Shot
@@ -29,7 +29,7 @@ from splitserve.common.worker.rank import Rank
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
 
-class StepBroadcast(Followers):
+class StepBroadcast(FollowerRanks):
     """Has the other ranks run the steps and copies that the leader runs."""
 
     def __init__(self, channel: Channel, ranks: Sequence[int], max_running: int) -> None:

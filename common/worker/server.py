@@ -56,7 +56,7 @@ async def serve_worker(
     rank, loop, replica, dp_rank = worker.rank, worker.loop, worker.replica, worker.dp_rank
     host, settings = rank.host, rank.settings
     with publishing(settings, host, dp_rank) as (publishers, events_address):
-        events = EventLog(worker.engine.scheduler.journal, dp_rank, publishers)
+        events = EventLog(worker.loop.journal, dp_rank, publishers)
         parts = worker.lifecycle, worker.profiler, worker.puller.stats, events
         describer = WorkerService(describe(rank, events_address), loop, replica, *parts)
         doctor = DoctorService(rank, replica)

@@ -31,7 +31,7 @@ class Worker:
         partners = [leader for leader in leaders if settings.ep and leader != number]
         self._lockstep = Lockstep(partners, lambda s: channel.tell(partners, Propose(number, s)))
         followers = StepBroadcast(
-            channel, partition.replica_ranks[1:], engine.scheduler.config.max_running
+            channel, partition.replica_ranks[1:], engine.info.config.max_running
         )
         self.loop = loop = EngineLoop(
             engine, settings.step_timeout, timeout, self._lockstep, followers, number
@@ -39,12 +39,12 @@ class Worker:
         terms = Lease(
             owner_id=self.id,
             dp_rank=self.dp_rank,
-            drafter=engine.drafter_fingerprint,
+            drafter=engine.info.drafter_fingerprint,
             verify=settings.verify_transfers,
         )
         self.replica = replica = Replica(rank, terms, loop.issue_copies)
-        self.exporter = Exporter(replica, engine.identity, engine.limits, timeout)
-        self.puller = Puller(loop, replica.fetch, rank.peers, timeout)
+        self.exporter = Exporter(replica, engine.info.identity, engine.info.limits, timeout)
+        self.puller = Puller(engine.info, replica.fetch, rank.peers, timeout)
         self.lifecycle = Lifecycle(
             rank.role, replica, loop, channel, leaders, settings.drain_timeout
         )

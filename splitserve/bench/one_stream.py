@@ -16,10 +16,11 @@ from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.device.device import choose_device
 from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.events import NewTokens
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.scheduler.request import EngineRequest
 from splitserve.figures import table
 from splitserve.kernels.backends import load_ops
 
@@ -72,13 +73,10 @@ def _tokens_per_second(llama: dict[str, Any], device: str, tokens: int) -> float
 async def _decode(engine: Engine, tokens: int) -> float:
     loop = EngineLoop(engine, _TIMEOUT_SECONDS, _TIMEOUT_SECONDS)
     params = SamplingParams(max_tokens=_WARM_UP_TOKENS + tokens, temperature=0)
-    sequence = Sequence(list(range(_PROMPT_TOKENS)), params)
+    times: list[float] = []
     async with alongside(loop.run()):
-        with loop.scheduled(sequence) as until:
-            await until(lambda: len(sequence.samples) >= _WARM_UP_TOKENS or sequence.finished)
-            started, before = time.perf_counter(), len(sequence.samples)
-            await until(lambda: sequence.finished)
-            seconds = time.perf_counter() - started
-    if sequence.error:
-        raise sequence.error
-    return (len(sequence.samples) - before) / seconds
+        with loop.submit(EngineRequest(list(range(_PROMPT_TOKENS)), params)) as handle:
+            async for event in handle:
+                if isinstance(event, NewTokens):
+                    times += [time.perf_counter()] * len(event.samples)
+    return tokens / (times[-1] - times[_WARM_UP_TOKENS - 1])

@@ -11,6 +11,7 @@ from typing import Literal
 
 from splitserve.bench.settings import SpeculationSettings
 from splitserve.common.base.errors import FatalError, StartupError
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
@@ -117,7 +118,7 @@ def _race(
     engines: list[Engine], requests: list[tuple[list[int], SamplingParams]], salt: str
 ) -> list[_Run]:
     runs = [
-        _Run(e, [Sequence(*request, namespace=e.namespace(salt)) for request in requests])
+        _Run(e, [Sequence(*request, namespace=CacheNamespace(salt=salt)) for request in requests])
         for e in engines
     ]
     for run in runs:

@@ -21,7 +21,7 @@ from splitserve.common.base.tasks import task_group
 from splitserve.common.rpc.channels import AddService, grpc_server
 from splitserve.common.rpc.status import Context
 from splitserve.common.wire.messages import ACCEPTED
-from splitserve.decode_service.feed import Feeds
+from splitserve.decode_service.feed import Feeds, Messages, Outlet
 from splitserve.figures import spread, table
 from splitserve.load.endpoints import Ask, connected
 from splitserve.load.settings import ServeSettings
@@ -58,21 +58,13 @@ class _Cost(NamedTuple):
 
 class _Clock:
     def __init__(self) -> None:
-        self._steps = 0
-        self._tick = asyncio.Event()
+        self.steps = 0
+        self.outlets: set[Outlet] = set()
 
     def step(self) -> None:
-        self._steps += 1
-        self._tick.set()
-        self._tick.clear()
-
-    async def count(self) -> AsyncIterator[int]:
-        """Yields 1 now, and the next number for each step from now on."""
-        start, number = self._steps, 0
-        while True:
-            while self._steps < start + number:
-                await self._tick.wait()
-            yield (number := number + 1)
+        self.steps += 1
+        for outlet in self.outlets:
+            outlet.wake()
 
 
 class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.DecodeServicer):
@@ -106,13 +98,20 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         await context.send_initial_metadata([ACCEPTED])
-        async with self._feeds.outlet(request, context.write) as write:
-            async for number in self._clock.count():
-                if number == request.sampling.max_tokens:
-                    break
-                await write(DecodeResponse(token_ids=[7919 * number % self._vocab_size]))
-            last = DecodeResponse(token_ids=[self._last_token], finish_reason=FINISH_REASON_LENGTH)
-            await write(last)
+        with self._feeds.outlet(request) as outlet:
+            self._clock.outlets.add(outlet)
+            try:
+                await outlet.send(self._messages(self._clock.steps, request.sampling.max_tokens))
+            finally:
+                self._clock.outlets.remove(outlet)
+
+    def _messages(self, start: int, count: int) -> Messages:
+        """A token now, and one for each step from now on."""
+        for number in range(1, count):
+            yield DecodeResponse(token_ids=[7919 * number % self._vocab_size])
+            while self._clock.steps < start + number:
+                yield None
+        yield DecodeResponse(token_ids=[self._last_token], finish_reason=FINISH_REASON_LENGTH)
 
 
 async def measure_router(settings: StreamsSettings) -> None:

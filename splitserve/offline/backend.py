@@ -15,7 +15,7 @@ from splitserve.router.text.served_model import ServedModel
 class LocalBackend:
     def __init__(self, model: ServedModel, worker: Worker) -> None:
         self.model = model
-        self._limits = worker.engine.limits
+        self._limits = worker.loop.info.limits
         self._service = DecodeService.of(worker)
 
     def limits(self) -> Limits:
@@ -27,11 +27,18 @@ class LocalBackend:
     async def generate(self, dispatch: DispatchRequest) -> AsyncGenerator[DecodeResponse, None]:
         request, steered = dispatch.message(), set[int]()
         request.call_id = dispatch.id
+        has_news = asyncio.Event()
         mailbox = asyncio.Queue[DecodeResponse | Exception | None](1)
 
         async def decode() -> None:
             try:
-                await self._service.decode(request, mailbox.put)
+                async with self._service.decoding(request, has_news.set) as messages:
+                    for message in messages:
+                        if message is None:
+                            has_news.clear()
+                            await has_news.wait()
+                        else:
+                            await mailbox.put(message)
             except Exception as error:
                 await mailbox.put(error)
             else:

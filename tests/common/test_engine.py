@@ -15,7 +15,7 @@ from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.scheduler.sequence import Sequence
+from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sizing import pool_sizes
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
@@ -135,7 +135,7 @@ async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
     engine, release = make_engine(tiny), threading.Event()
     monkeypatch.setattr(engine.runner, "launch", lambda *_: release.wait(60))
     loop = EngineLoop(engine, step_timeout=0.05, quarantine_timeout=1)
-    with loop.scheduled(Sequence([1], None)), pytest.raises(RankError, match="--step-timeout"):
+    with loop.submit(EngineRequest([1], None)), pytest.raises(RankError, match="--step-timeout"):
         await asyncio.wait_for(loop.run(), 30)
     release.set()
 

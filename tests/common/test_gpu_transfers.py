@@ -30,10 +30,10 @@ from splitserve.common.transfer.transport import Source, owner_of
 from splitserve.common.transfer.ucx_options import configure_ucx
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, PrefillTarget
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 from splitserve.protos.v1.worker_pb2 import ControlRequest
+from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.engines import random_prompt
 from tests.support.programs import require_extra
 from tests.support.services import local_worker, soon
@@ -206,7 +206,7 @@ async def test_a_worker_frees_its_cache_only_after_its_readers_have_unmapped_it(
                 sampling=sampling_to_proto(SamplingParams(1)),
                 prefill=PrefillTarget(address=source, always=True),
             )
-            assert [response async for response in DecodeStub(channel).Decode(request)]
+            assert [response async for response in DecodeClient(channel).decode(request)]
             await prefill.lifecycle.control(ControlRequest(suspend=True))
             await prefill.lifecycle.control(ControlRequest(resume=True))
         assert gpu.events == ["mapped handle", "unmapped", "freed"] * 2

@@ -12,6 +12,7 @@ import zmq.asyncio
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.cache.events import KV_GROUP, Journal
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect
 from splitserve.common.sampling.params import SamplingParams
@@ -23,8 +24,8 @@ from splitserve.dynamo.settings import DynamoSettings
 from splitserve.protos.v1.cache_pb2 import WatchRequest
 from splitserve.protos.v1.cache_pb2_grpc import CacheStub
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.worker_pb2 import ROLE_DECODE, ROLE_PREFILL, DescribeResponse
+from splitserve.router.fleet.token_feed import DecodeClient
 from splitserve.router.routing.hashes import BlockHashes
 from tests.support.services import local_worker
 
@@ -126,12 +127,14 @@ async def test_a_router_is_sent_the_hashes_of_a_prompt_and_neither_its_tokens_no
     async with local_worker("decode", tiny) as (worker, address), connect(address) as channel:
         request = DecodeRequest(prompt_token_ids=prompt, cache_salt="tenant")
         request.sampling.CopyFrom(sampling_to_proto(SamplingParams(max_tokens=1)))
-        assert [part async for part in DecodeStub(channel).Decode(request)]
+        assert [part async for part in DecodeClient(channel).decode(request)]
         watch = CacheStub(channel).Watch
         message = await watch(WatchRequest(worker_id=worker.id, next_event=1), timeout=60).read()
         with pytest.raises(grpc.RpcError, match="worker_id"):
             await watch(WatchRequest(worker_id="its predecessor"), timeout=60).read()
-        expected = BlockHashes(prompt, worker.engine.namespace("tenant")).reusable(16)
+        expected = BlockHashes(
+            prompt, CacheNamespace(worker.loop.info.identity.fingerprint, "tenant")
+        ).reusable(16)
     [event] = msgspec.msgpack.decode(message.batches[0])[1]
     assert (event["block_hashes"], event["token_ids"], event["extra_keys"]) == (expected, [], None)
 

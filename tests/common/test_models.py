@@ -112,7 +112,7 @@ def test_narrow_dtypes_differ_only_by_rounding(tiny, dtype, tolerance):
     [sequence] = generate(engine, [(PROMPTS[-1], params)])
     ids, values = zip(*sequence.samples[0].top, strict=True)
     _, [expected] = Oracle(tiny).greedy(PROMPTS[-1], 1)
-    if engine.numerics == "native-avx512_bf16/bfloat16":
+    if engine.info.numerics == "native-avx512_bf16/bfloat16":
         # These kernels round a product's inputs too, as `transformers` does in that dtype.
         _, [rounded] = Oracle(tiny, torch.bfloat16).greedy(PROMPTS[-1], 1)
         tolerance = (rounded - expected)[list(ids)].abs().max().item()

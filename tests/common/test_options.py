@@ -1,5 +1,6 @@
 """Sampling options in the engine, against what `transformers` and plain arithmetic give."""
 
+import itertools
 import json
 import re
 import threading
@@ -15,9 +16,10 @@ from splitserve.common.base.tasks import alongside
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sequence import Sequence
 from tests.support.checkpoints import save_tiny_checkpoint
-from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.engines import generate, make_engine, random_prompt, samples_of
 
 PROMPT = random_prompt("options", 37)
 END = 2
@@ -52,7 +54,7 @@ def family(prompt, params, n, **fields):
 
 
 def guided(engine, definition):
-    return Grammar(engine.vocabulary, definition, (END,), "form")
+    return Grammar(engine.info.vocabulary, definition, (END,), "form")
 
 
 PENALISED = [
@@ -148,13 +150,11 @@ def test_every_option_gives_the_same_bits_however_the_engine_runs(tmp_path, name
 async def test_penalties_count_a_token_that_the_host_has_not_seen(tiny, engine):
     params = SamplingParams(30, seed=1, logprobs=0, frequency_penalty=-2, repetition_penalty=0.7)
     loop = EngineLoop(make_engine(tiny, overlap_steps="on"), 60, 60)
-    first = family(PROMPT, params, 2)
-    choices = [first, *first.siblings]
     async with alongside(loop.run()):
-        with loop.scheduled(first) as until:
-            await until(lambda: all(choice.finished for choice in choices))
+        with loop.submit(EngineRequest(PROMPT, params, choices={0: [], 1: []})) as handle:
+            samples = await samples_of(handle)
     expected = run(engine, family(PROMPT, params, 2))
-    assert [choice.samples for choice in choices] == [choice.samples for choice in expected]
+    assert samples == [choice.samples for choice in expected]
 
 
 def test_output_follows_a_grammar_to_its_end(tiny, engine):
@@ -183,20 +183,21 @@ async def test_a_grammar_that_stalls_holds_up_no_other_request(tiny, engine, mon
     definition, params = LLMatcher.grammar_from_regex("[a-z]{200}"), SamplingParams(20, seed=3)
     [expected] = run(engine, Sequence(PROMPT, params, grammar=guided(engine, definition)))
     grammar, go_on = guided(engine, definition), threading.Event()
-    slow = Sequence(PROMPT, params, grammar=grammar)
-    next_tokens = grammar.next_tokens
+    next_tokens, masks = grammar.next_tokens, itertools.count()
     monkeypatch.setattr(
         grammar,
         "next_tokens",
-        lambda matcher: (slow.generated != 3 or go_on.wait(60)) and next_tokens(matcher),
+        lambda matcher: (next(masks) != 3 or go_on.wait(60)) and next_tokens(matcher),
     )
-    loop, other = EngineLoop(make_engine(tiny), 60, 60), Sequence(PROMPT, replace(params, seed=4))
+    loop, samples = EngineLoop(make_engine(tiny), 60, 60), []
     async with alongside(loop.run()):
-        with loop.scheduled(slow) as until_slow:
-            await until_slow(lambda: slow.generated == 3)
-            with loop.scheduled(other) as until:
-                await until(lambda: other.finished)
-            assert slow.generated == 3
-            go_on.set()
-            await until_slow(lambda: slow.finished)
-    assert slow.samples == expected.samples
+        with loop.submit(EngineRequest(PROMPT, params, grammar=grammar)) as slow:
+            async for event in slow:
+                samples += event.samples
+                if len(samples) == 3:
+                    with loop.submit(EngineRequest(PROMPT, replace(params, seed=4))) as other:
+                        await samples_of(other)
+                    assert slow._first.generated == 3
+                    go_on.set()
+    assert go_on.is_set()
+    assert samples == expected.samples

@@ -25,8 +25,8 @@ from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import PROBE_BYTES, Source, owner_of
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, PrefillTarget
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
+from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.owners import (
     LEASED_BYTES,
@@ -245,7 +245,7 @@ async def test_a_handoff_between_block_sizes_gives_the_local_tokens(name, tiny):
             sampling=sampling_to_proto(params),
             prefill=PrefillTarget(address=source, always=True),
         )
-        parts = [part async for part in DecodeStub(channel).Decode(request)]
+        parts = [part async for part in DecodeClient(channel).decode(request)]
         await soon(lambda: not (blocks_held(prefill) or blocks_held(decode)))
     route = [part.route for part in parts if part.HasField("route")][-1]
     assert (route.prefill_worker, route.transport) == (prefill.id, name)

@@ -10,7 +10,6 @@ from types import SimpleNamespace
 from unittest import mock
 
 import grpc
-import psutil
 import pytest
 
 from splitserve.common.base.errors import HandoffError, StartupError
@@ -19,9 +18,8 @@ from splitserve.common.rpc.channels import connect
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.transfer import owner as owners
 from splitserve.common.wire.messages import sampling_to_proto
-from splitserve.decode_service.generation import Generation
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
+from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.owners import NIXL_OVER_TCP
 from tests.support.processes import Process
@@ -76,7 +74,7 @@ class Decoder:
         )
         if handoff:
             request.prefill.address, request.prefill.always = self._owner.worker_address(), True
-        return DecodeStub(self.channel).Decode(request)
+        return DecodeClient(self.channel).decode(request)
 
     async def transport_of_a_handoff(self):
         return (await collect(self.call(random_prompt(os.urandom(8).hex(), 20)))).route.transport
@@ -132,7 +130,7 @@ async def test_the_first_token_does_not_wait_for_the_reads(decoder, expected):
 async def test_the_output_really_comes_from_the_transferred_bytes(decoder, expected):
     async def then_erase():
         yield
-        decoder.worker.loop.engine.storage.memory.zero_()
+        decoder.worker.engine.storage.memory.zero_()
 
     decoder.around_reads(then_erase)
     assert (await collect(decoder.call())).token_ids != expected
@@ -165,7 +163,7 @@ async def test_with_verification_one_wrong_bit_discards_the_blocks_and_is_counte
 async def test_what_was_read_is_discarded_without_the_owners_confirmation(decoder, owner, expected):
     async def then_erase_and_stop_the_owner():
         yield
-        decoder.worker.loop.engine.storage.memory.zero_()
+        decoder.worker.engine.storage.memory.zero_()
         await stop(owner)
 
     decoder.around_reads(then_erase_and_stop_the_owner)
@@ -186,10 +184,10 @@ async def test_blocks_stay_in_quarantine_while_a_read_can_still_land(
 
     assert (await collect(decoder.call([5, 6]))).route.transport  # connects while the owner runs
     decoder.around_reads(with_the_owner_stopped)
-    scheduler, call = decoder.worker.loop.engine.scheduler, decoder.call()
+    scheduler, call = decoder.worker.engine.scheduler, decoder.call()
     if cancel:
         await reading.wait()
-        call.cancel()
+        call.close()
     else:
         assert (await collect(call)).token_ids == expected
     await soon(lambda: not scheduler.running)
@@ -210,7 +208,7 @@ async def test_a_quarantine_that_fills_the_pool_fails_one_request_and_not_the_qu
 
     await collect(decoder.call([5, 6]))
     decoder.around_reads(with_the_owner_stopped)
-    pool = decoder.worker.loop.engine.scheduler.pool
+    pool = decoder.worker.engine.scheduler.pool
     taken = pool.allocate(pool.total - 10)  # leaves room for the prompt once, and not twice
     with pytest.raises(grpc.aio.AioRpcError, match="stalled worker"):
         await collect(decoder.call())
@@ -302,39 +300,12 @@ async def test_nixl_is_used_again_once_its_stall_is_over_though_it_never_worked(
 
 
 @pytest.mark.parametrize("decoder", ["grpc"], indirect=True)
-async def test_a_handoff_that_fails_during_a_write_does_not_interrupt_it(
-    decoder, owner, expected, monkeypatch
-):
-    run, interrupted = Generation.run, []
-
-    async def run_with_a_slow_first_write(generation, write):
-        async def write_while_the_owner_falls_silent(response):
-            if not interrupted:
-                interrupted.append(True)
-                await stop(owner)
-                await soon(lambda: not generation._reply.route.HasField("prefill_worker"))
-                interrupted[0] = False
-            await write(response)
-
-        await run(generation, write_while_the_owner_falls_silent)
-
-    async def once_the_owner_is_stopped():
-        await soon(lambda: psutil.Process(owner.popen.pid).status() == psutil.STATUS_STOPPED)
-        yield
-
-    decoder.around_reads(once_the_owner_is_stopped)
-    monkeypatch.setattr(Generation, "run", run_with_a_slow_first_write)
-    assert (await collect(decoder.call())).token_ids == expected
-    assert interrupted == [False]
-
-
-@pytest.mark.parametrize("decoder", ["grpc"], indirect=True)
 async def test_a_lender_that_has_nothing_costs_no_connection(decoder, owner, prompt, expected):
     request = DecodeRequest(prompt_token_ids=prompt, sampling=sampling_to_proto(PARAMS))
     request.lender.address, request.lender.tokens = owner.worker_address(), 64
     async with decoder.worker.rank.peers.use(request.lender.address) as peer:
         channel = peer.channel
-        reply = await collect(DecodeStub(decoder.channel).Decode(request))
+        reply = await collect(DecodeClient(decoder.channel).decode(request))
         assert peer.channel is channel
     assert (reply.token_ids, reply.route.computed_prompt_tokens) == (expected, len(prompt))
 

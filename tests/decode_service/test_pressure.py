@@ -9,7 +9,7 @@ from splitserve.common.rpc.channels import connect
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
+from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.services import blocks_held, local_worker, soon
 
@@ -20,13 +20,13 @@ PROMPTS = [random_prompt(n, 300) for n in range(4)]
 
 class Side:
     def __init__(self, worker, address, channel):
-        self.worker, self.address, self._stub = worker, address, DecodeStub(channel)
+        self.worker, self.address, self._client = worker, address, DecodeClient(channel)
         self.scheduler = worker.engine.scheduler
 
     def call(self, prompt, prefill):
         request = DecodeRequest(prompt_token_ids=prompt, sampling=sampling_to_proto(PARAMS))
         request.prefill.address, request.prefill.always = prefill.address, True
-        return self._stub.Decode(request)
+        return self._client.decode(request)
 
 
 async def tokens_of(call):
@@ -56,7 +56,7 @@ async def test_prefill_stops_within_a_chunk_of_its_clients_leaving(pair, monkeyp
     loop, launch = asyncio.get_running_loop(), prefill.worker.engine.runner.launch
 
     async def leave():
-        call.cancel()
+        call.close()
         await soon(lambda: not prefill.scheduler.running)
 
     def launch_and_lose_the_client(chunks, *rest):
@@ -66,8 +66,8 @@ async def test_prefill_stops_within_a_chunk_of_its_clients_leaving(pair, monkeyp
 
     monkeypatch.setattr(prefill.worker.engine.runner, "launch", launch_and_lose_the_client)
     call = decode.call(PROMPTS[0], prefill)
-    await soon(lambda: prefill.worker.loop.steps >= 6 and not blocks_held(prefill.worker))
-    assert (prefill.worker.loop.steps, len(prefill.worker.rank.leases)) == (6, 0)
+    await soon(lambda: prefill.worker.loop.stats().steps >= 6 and not blocks_held(prefill.worker))
+    assert (prefill.worker.loop.stats().steps, len(prefill.worker.rank.leases)) == (6, 0)
 
 
 async def test_requests_wait_before_prefill_while_decode_is_full(pair, expected):
@@ -75,7 +75,7 @@ async def test_requests_wait_before_prefill_while_decode_is_full(pair, expected)
     taken = decode.scheduler.pool.allocate(20)
     calls = [decode.call(prompt, prefill) for prompt in PROMPTS]
     await soon(lambda: len(decode.scheduler.waiting) == len(PROMPTS))
-    assert (prefill.worker.loop.steps, len(prefill.worker.rank.leases)) == (0, 0)
+    assert (prefill.worker.loop.stats().steps, len(prefill.worker.rank.leases)) == (0, 0)
 
     decode.scheduler.pool.release(taken)
     decode.worker.loop.wake()

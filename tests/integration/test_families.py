@@ -12,7 +12,7 @@ from splitserve.common.rpc.channels import connect
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
+from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.oracle import Oracle
@@ -131,7 +131,7 @@ async def test_zeroing_a_transferred_state_changes_the_output(hybrid, workers, e
             return receipts
 
         worker.puller._fetch = fetch_and_erase
-        tokens = [t async for part in DecodeStub(channel).Decode(message) for t in part.token_ids]
+        tokens = [t async for part in DecodeClient(channel).decode(message) for t in part.token_ids]
     [(expected, _)] = Oracle(hybrid).outputs([request])
     assert (tokens == expected) == (erased is None)
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import queue
 import re
 import secrets
 import signal
@@ -11,7 +12,7 @@ import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
 import grpc
@@ -20,7 +21,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.protos.v1.decode_pb2 import DecodeRequest
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, FeedRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
@@ -344,16 +345,20 @@ def assert_a_mixed_load_fills_every_phase(router, worker, ranks, drafts):
         "decode_only": (0, 0),
     }
     with grpc.insecure_channel(worker.worker_address()) as channel:
-        calls = []
+        calls, stub, receipts = [], DecodeStub(channel), queue.SimpleQueue()
         for lengths in [(1, 4, 49)] + [(1,)] * (replies - 1):
-            calls.append(DecodeStub(channel).Decode(endless, timeout=240))
-            next(calls[-1])
+            endless.feed_id = str(len(calls))
+            opening = [FeedRequest(feed_id=endless.feed_id)]
+            calls.append(feed := stub.Feed(chain(opening, iter(receipts.get, None))))
+            calls.append(stub.Decode(endless, timeout=240))
+            next(feed)
             worker.generate([(random_prompt(n, n), SamplingParams(1)) for n in lengths])
         # In a pipeline it is luck how many replies share a prompt's step.
         rarest = folder / "decode_heavy/rank0/batches.json"
         eventually(lambda: rarest.exists() or not worker.generate([([6], SamplingParams(1))]))
         for call in calls:
             call.cancel()
+            receipts.put(None)
     worker.wait_until_nothing_is_held()
     for (phase, (low, high)), rank in product(shares.items(), range(ranks)):
         eventually((folder / phase / f"rank{rank}/batches.json").exists)

@@ -25,7 +25,7 @@ class Reader:
 
     async def open(self, **changes):
         fields = {
-            "fingerprint": self.worker.engine.identity.fingerprint,
+            "fingerprint": self.worker.loop.info.identity.fingerprint,
             "versions": {"oldest": VERSIONS.oldest, "newest": VERSIONS.newest},
             "prompt_token_ids": PROMPT,
         }
@@ -63,7 +63,7 @@ async def test_whole_blocks_are_announced_chunk_by_chunk_from_what_the_reader_la
     assert len(pages) > 1
     assert all(part.stop % 16 == 0 and not part.logits for part in pages[:-1])
     assert sum(len(part.blocks) for part in pages) == 6
-    assert len(pages[-1].logits) == 4 * reader.worker.loop.engine.limits.vocab_size
+    assert len(pages[-1].logits) == 4 * reader.worker.loop.info.limits.vocab_size
 
     await reader.call.write(PrefillRequest(read_complete={}))
     assert (await reader.next()).HasField("confirmed")
@@ -106,7 +106,7 @@ async def test_heartbeats_keep_a_lease_and_silence_ends_it(reader):
 
 async def test_a_lease_covers_its_own_blocks_and_ends_with_its_stream(reader):
     lease, _ = await reader.announcements()
-    storage = reader.worker.loop.engine.storage
+    storage = reader.worker.engine.storage
     size = 7 * storage.kv.layout.block_bytes
     assert await reader.read(lease, 0, size) == storage.memory[:size].numpy().tobytes()
     for offset, length in [(0, size + 1), (size, 1), (0, 2**63)]:

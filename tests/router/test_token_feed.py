@@ -7,9 +7,12 @@ from functools import partial
 import grpc
 import pytest
 
+from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.common.rpc.channels import connect, grpc_server
+from splitserve.common.rpc.status import errors_as_status
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.wire.messages import FEED_WINDOW, sampling_to_proto
+from splitserve.common.wire.feed import CALL_WINDOW, FEED_WINDOW
+from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
@@ -26,7 +29,7 @@ class Echo:
     Steer = None
 
     def __init__(self):
-        self.feeds, self.finished, self.is_broken = Feeds(), 0, False
+        self.feeds, self.taken, self.finished, self.is_broken = Feeds(), 0, 0, False
 
     async def Feed(self, requests, context):
         if self.is_broken:
@@ -36,12 +39,23 @@ class Echo:
     async def Decode(self, request, context):
         if request.cache_salt == "refuse":
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, "full")
-        async with self.feeds.outlet(request, context.write) as write:
-            for count, token in enumerate(request.prompt_token_ids, 1):
-                await write(DecodeResponse(token_ids=[token], route={"drafted_tokens": [count]}))
-                await asyncio.sleep(0)
-            await write(DecodeResponse(finish_reason=FINISH_REASON_LENGTH))
+        async with errors_as_status(context):
+            with self.feeds.outlet(request) as outlet:
+                await outlet.send(self._messages(request, outlet.wake))
         self.finished += 1
+
+    def _messages(self, request, wake):
+        logprobs = [{"top": [{"token_id": 1, "logprob": -1}] * request.sampling.logprobs}]
+        for count, token in enumerate(request.prompt_token_ids, 1):
+            if token < 0:
+                raise RequestError("a broken token")
+            yield DecodeResponse(
+                token_ids=[token], logprobs=logprobs, route={"drafted_tokens": [count]}
+            )
+            self.taken += 1
+            wake()
+            yield None
+        yield DecodeResponse(finish_reason=FINISH_REASON_LENGTH)
 
 
 @contextlib.asynccontextmanager
@@ -88,29 +102,57 @@ async def test_a_backlog_of_several_choices_is_read_in_turns_with_other_work():
             assert turns.pop() is None
 
 
-async def test_a_refusal_reaches_only_its_own_call():
+async def test_what_a_client_leaves_unread_is_bounded_and_holds_up_no_other():
+    prompt = list(range(4000))
+    async with echoing() as (worker, client):
+        slow = client.decode(DecodeRequest(prompt_token_ids=prompt, sampling={"logprobs": 20}))
+        await soon(lambda: sum(map(len, slow._messages)) >= CALL_WINDOW)
+        held_back_at = worker.taken
+        assert len(await messages_of(client.decode(DecodeRequest(prompt_token_ids=[7])))) <= 2
+        assert worker.taken == held_back_at + 1 < len(prompt) // 2
+        assert sum(map(len, slow._messages)) < CALL_WINDOW + 300
+        messages = await messages_of(slow)
+        assert [token for message in messages for token in message.token_ids] == prompt
+        assert sum(len(message.logprobs) for message in messages) == len(prompt)
+
+
+@pytest.mark.parametrize(
+    ("request_", "details"),
+    [({"cache_salt": "refuse"}, "full"), ({"prompt_token_ids": [-1]}, "broken")],
+)
+async def test_an_error_reaches_only_its_own_call(request_, details):
     async with echoing() as (_, client):
-        refused = client.decode(DecodeRequest(cache_salt="refuse"))
+        failing = client.decode(DecodeRequest(**request_))
         served = client.decode(DecodeRequest(prompt_token_ids=[7]))
-        with pytest.raises(grpc.aio.AioRpcError, match="full"):
-            await refused.read()
+        with pytest.raises(grpc.aio.AioRpcError, match=details):
+            await failing.read()
         assert (await messages_of(served))[0].token_ids == [7]
 
 
-async def test_the_loss_of_the_feed_ends_calls_that_have_ended_well():
+async def test_a_call_without_a_feed_is_refused_so_that_its_router_tries_another_worker():
+    async with echoing() as (_, client):
+        call = client.stub.Decode(DecodeRequest(prompt_token_ids=[7]))
+        assert await call.code() == grpc.StatusCode.UNAVAILABLE
+        assert "Upgrade the router" in await call.details()
+
+
+async def test_the_loss_of_the_feed_is_an_error_and_not_an_end():
     async with echoing() as (worker, client):
         worker.is_broken = True
-        assert await client.decode(DecodeRequest(prompt_token_ids=[7])).read() is None
+        with pytest.raises(UnavailableError):
+            _ = [message async for message in client.decode(DecodeRequest(prompt_token_ids=[7]))]
         assert not client._feed.is_open
 
 
-async def test_a_reply_that_is_complete_before_its_feed_opens_still_arrives():
-    async with echoing() as (_, client):
-        call = client.stub.Decode(DecodeRequest(prompt_token_ids=[7], feed_id="a"))
-        await asyncio.wait([ended := asyncio.create_task(call.code())], timeout=0.3)
+async def test_a_call_may_arrive_before_its_feed_and_ends_with_it():
+    async with echoing() as (worker, client):
+        bulky = {"prompt_token_ids": range(4000), "sampling": {"logprobs": 20}}
+        call = client.stub.Decode(DecodeRequest(**bulky, feed_id="a"))
+        await soon(lambda: worker.feeds._feeds)
         await (stream := client.stub.Feed(timeout=10)).write(FeedRequest(feed_id="a"))
-        assert DecodeResponse.FromString((await stream.read()).messages[0]).token_ids == [7]
-        assert await ended == grpc.StatusCode.OK
+        assert DecodeResponse.FromString((await stream.read()).messages[0]).token_ids == [0]
+        stream.cancel()
+        assert await call.code() == grpc.StatusCode.UNAVAILABLE
 
 
 async def test_a_call_whose_feed_never_opens_fails(tiny, monkeypatch):
@@ -121,26 +163,19 @@ async def test_a_call_whose_feed_never_opens_fails(tiny, monkeypatch):
         assert await DecodeStub(channel).Decode(request).code() == grpc.StatusCode.UNAVAILABLE
 
 
-async def test_a_worker_holds_messages_back_until_the_router_has_had_the_earlier_ones():
-    async with echoing() as (_, client):
-        await (stream := client.stub.Feed()).write(FeedRequest(feed_id="a"))
-        await client.stub.Decode(DecodeRequest(prompt_token_ids=range(9), feed_id="a")).code()
-        received = len((await stream.read()).calls)
-        await client.stub.Decode(DecodeRequest(prompt_token_ids=range(5000), feed_id="a")).code()
-        while received < FEED_WINDOW:
-            received += len((await stream.read()).calls)
-        await stream.write(FeedRequest(received=received))
-        assert (
-            received + len((await stream.read()).calls) == 9 + 5000 + 2 * 2
-        )  # a finish and an end each
-
-
-async def test_a_drain_waits_for_the_tokens_that_a_feed_holds_back(tiny):
+async def test_a_busy_router_gets_larger_messages_and_a_drain_waits_for_them(tiny):
     async with local_worker("decode", tiny) as (worker, address), connect(address) as channel:
         await (stream := DecodeStub(channel).Feed()).write(FeedRequest(feed_id="a"))
         sampling = sampling_to_proto(SamplingParams(max_tokens=4 * FEED_WINDOW, seed=0))
         request = DecodeRequest(prompt_token_ids=[7], sampling=sampling, feed_id="a")
-        assert await DecodeStub(channel).Decode(request).code() == grpc.StatusCode.OK
+        call, messages = DecodeStub(channel).Decode(request), []
+        while len(messages) < FEED_WINDOW:
+            messages += (await stream.read()).messages
+        await soon(lambda: not worker.loop.stats().running)
+        await stream.write(FeedRequest(received=len(messages)))
+        rest, end = (await stream.read()).messages
+        tokens = [t for one in (*messages, rest) for t in DecodeResponse.FromString(one).token_ids]
+        assert (len(tokens), end, await call.code()) == (4 * FEED_WINDOW, b"", grpc.StatusCode.OK)
         drain = asyncio.create_task(worker.lifecycle._drain())
         assert not (await asyncio.wait([drain], timeout=0.3))[0]
         stream.cancel()

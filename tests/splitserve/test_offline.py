@@ -196,7 +196,7 @@ async def test_cancelling_timing_out_and_closing_end_async_requests(tiny):
         released.set()
         assert (await engine.generate("dog", **GREEDY)).finish_reason == "length"
         await soon(lambda: blocks_held(worker_of(engine)) == 0)
-        assert worker_of(engine).loop.steps < 100
+        assert worker_of(engine).loop.stats().steps < 100
         _, released = gate_steps(engine, after=1)
         await anext(abandoned := engine.stream("fox", **ENDLESS))
     released.set()

@@ -6,9 +6,11 @@ import random
 
 from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import EngineSettings
+from splitserve.common.engine.events import NewTokens
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.scheduler.sequence import Sequence, State
+from splitserve.common.scheduler.request import EngineRequest
+from splitserve.common.scheduler.sequence import Sequence
 from tests.support.checkpoints import VOCAB_SIZE
 
 
@@ -29,15 +31,26 @@ def generate(engine, requests):
     return sequences
 
 
+async def samples_of(handle):
+    """For each choice, once they have all ended."""
+    samples = {choice: [] for choice in handle.choices}
+    async for event in handle:
+        if isinstance(event, NewTokens):
+            samples[event.choice] += event.samples
+    return list(samples.values())
+
+
 async def run_in_loop(engine, requests):
-    loop, sequences = EngineLoop(engine, 60, 60), [Sequence(*request) for request in requests]
+    """Returns the finished sequences, which no service could see."""
+    loop = EngineLoop(engine, 60, 60)
     async with alongside(loop.run()):
         with contextlib.ExitStack() as stack:
-            waits = [stack.enter_context(loop.scheduled(sequence)) for sequence in sequences]
-            for sequence, until in zip(sequences, waits, strict=True):
-                await until(lambda: sequence.state is State.RELEASED)  # noqa: B023
+            handles = [stack.enter_context(loop.submit(EngineRequest(*r))) for r in requests]
+            sequences = list(engine.scheduler.waiting)
+            for handle in handles:
+                await samples_of(handle)
         async with asyncio.timeout(60):
-            while engine.scheduler.pool.held:  # noqa: ASYNC110
+            while any(pool.held for pool in loop.stats().pools):  # noqa: ASYNC110
                 await asyncio.sleep(0.01)
     return sequences
 

@@ -63,11 +63,9 @@ class FakeWorker(CacheServicer):
         if self.refusal:
             await context.abort(self.refusal, "refused")
         await context.send_initial_metadata([ACCEPTED])
-        async with self._feeds.outlet(request, context.write) as write:
-            for response in self.opening:
-                await write(response)
-            if not self.breaks_off:
-                await write(DecodeResponse(finish_reason=FINISH_REASON_LENGTH))
+        ending = [] if self.breaks_off else [DecodeResponse(finish_reason=FINISH_REASON_LENGTH)]
+        with self._feeds.outlet(request) as outlet:
+            await outlet.send(iter(self.opening + ending))
 
 
 @contextlib.asynccontextmanager

@@ -37,7 +37,7 @@ async def local_worker(role, model, **settings):
 
 
 def blocks_held(worker):
-    return worker.loop.engine.scheduler.pool.held
+    return worker.loop.stats().pools[0].held
 
 
 async def soon(condition):

@@ -1,15 +1,16 @@
 """Worker processes, called as a router would call them, so that any two can be paired."""
 
+import asyncio
 import contextlib
-from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 
+from splitserve.common.rpc.channels import connect
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.protos.v1.worker_pb2 import DescribeRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
+from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.processes import Process, eventually
 
 DEFAULT_FLAGS = ["--grpc-port=0", "--kv-cache-gb=0.02", "--threads=1", "--max-batch-tokens=50"]
@@ -29,24 +30,26 @@ class WorkerProcess(Process):
     def generate(self, requests, prefill=None, at_once=1):
         """Takes (prompt, sampling parameters) pairs. Each reply is merged into one message."""
 
-        def one(request):
-            message = DecodeRequest(
-                prompt_token_ids=request[0], sampling=sampling_to_proto(request[1])
-            )
-            if prefill is not None:
-                message.prefill.address, message.prefill.always = prefill.worker_address(), True
+        address, source = self.worker_address(), prefill and prefill.worker_address()
+
+        async def one(client, places, prompt, params):
+            message = DecodeRequest(prompt_token_ids=prompt, sampling=sampling_to_proto(params))
+            if source:
+                message.prefill.address, message.prefill.always = source, True
             whole = DecodeResponse()
-            for part in DecodeStub(channel).Decode(message, timeout=240):
-                if part.HasField("route"):
-                    whole.ClearField("route")
-                whole.MergeFrom(part)
+            async with places:
+                async for part in client.decode(message, 240):
+                    if part.HasField("route"):
+                        whole.ClearField("route")
+                    whole.MergeFrom(part)
             return whole
 
-        with (
-            grpc.insecure_channel(self.worker_address()) as channel,
-            ThreadPoolExecutor(at_once) as clients,
-        ):
-            return list(clients.map(one, requests))
+        async def run():
+            async with connect(address) as channel:
+                shared = DecodeClient(channel), asyncio.Semaphore(at_once)
+                return await asyncio.gather(*(one(*shared, *request) for request in requests))
+
+        return asyncio.run(run())
 
     def wait_until_nothing_is_held(self):
         eventually(

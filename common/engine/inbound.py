@@ -1,0 +1,92 @@
+"""All that the reader of a transfer may do to the sequence that it fills."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.cache.layout import blocks_covering
+from splitserve.common.engine.engine import Engine, append_sampled
+from splitserve.common.sampling.params import Sample
+from splitserve.common.scheduler.request import EngineRequest
+from splitserve.common.scheduler.sequence import Sequence, State
+
+
+class Inbound:
+    """A sequence that has its blocks, and runs no step until `complete` or `abandon`."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        request: EngineRequest,
+        sequence: Sequence,
+        changed: Callable[[], None],
+    ) -> None:
+        self.request = request
+        self.is_handoff = sequence.state is State.RECEIVING  # or a lender has only its start
+        self.tokens = list(sequence.tokens)
+        self.start = sequence.computed  # it lacks the state from here on
+        self.wanted_snapshot = sequence.wanted_checkpoint
+        self._engine = engine
+        self._scheduler = engine.scheduler
+        self._sequence = sequence
+        self._changed = changed
+
+    @property
+    def needs_scores(self) -> bool:
+        return self._sequence.is_scoring
+
+    @contextmanager
+    def reserve(
+        self, tokens: Span, is_last: bool, offered_slots: int, watermark: int
+    ) -> Iterator[tuple[list[int], list[int]]]:
+        """The blocks and slots to read into. They stay pinned even if the request ends."""
+        scheduler, sequence, slots = self._scheduler, self._sequence, []
+        blocks = sequence.blocks[blocks_covering(tokens, scheduler.config.block_size)]
+        if filled := tokens & Span(0, watermark):
+            scheduler.cache.raise_watermark(sequence.blocks, filled)
+        with ExitStack() as pins:
+            pins.callback(self._changed)
+            pins.enter_context(scheduler.pool.pinned(blocks))
+            if is_last and (states := scheduler.states):
+                if not offered_slots:
+                    raise HandoffError("the owner announced no recurrent state")
+                slots = states.receive(sequence, tokens.stop, with_checkpoint=offered_slots > 1)
+                pins.enter_context(states.pool.pinned(slots))
+            yield blocks, slots
+
+    def deliver_scores(self, first: int, scores: list[Sample]) -> None:
+        """Those of the prompt's tokens after position `first`."""
+        self._sequence.score(first, scores)
+        self._changed()
+
+    async def deliver_logits(self, logits: bytes, cached: int, borrowed: int) -> None:
+        """Samples the next tokens. The counts are of the tokens that the owner did not compute."""
+        if len(logits) != 4 * self._engine.info.limits.vocab_size:
+            raise HandoffError(f"the owner sent {len(logits)} bytes of logits")
+        if self.needs_scores:
+            raise HandoffError("the owner did not score the prompt")
+        self._sequence.cached_tokens = min(cached, len(self.tokens))
+        self._sequence.borrowed_tokens = min(borrowed, len(self.tokens))
+        await self._engine.sample_aside(self._sequence, logits)
+        self._changed()
+
+    def complete(self, stop: int, exact: bool) -> None:
+        """The owner has confirmed its lease, so the state up to `stop` counts as computed."""
+        if not self.is_handoff:
+            self._sequence.cached_tokens, self._sequence.borrowed_tokens = stop, stop - self.start
+        self._scheduler.complete_handoff(self._sequence, stop, exact)
+        self._changed()
+
+    def complete_scoring(self) -> None:
+        """For a request that wants no token, and so no state."""
+        self._sequence.cached_tokens = 0
+        append_sampled(self._sequence.drawers, [])
+        self._scheduler.release(self._sequence)
+        self._changed()
+
+    def abandon(self, retry: bool = False) -> None:
+        """It is admitted again: to another handoff if it is to retry, or else to be computed."""
+        self._sequence.handoff = "always" if retry else "never"
+        self._scheduler.abandon_handoff(self._sequence)
+        self._changed()
