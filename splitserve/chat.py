@@ -1,5 +1,6 @@
 """`splitserve chat`: a conversation in the terminal."""
 
+import asyncio
 import contextlib
 import importlib
 import io
@@ -9,13 +10,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from pydantic import Field
 
 from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.common.config.settings import Count, Secret, Settings
 from splitserve.common.rpc.tls import trusting
-from splitserve.http_stream import stream_chunks
 
 _HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D leaves."
 # A model's output must not drive the terminal.
@@ -78,18 +80,26 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _print_reply(settings: ChatSettings, messages: list[dict[str, Any]], interactive: bool) -> str:
-    url = settings.url.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+    from splitserve.http_stream import OpenAiClient  # every command imports this file
+
     body = {"messages": messages, **settings.model_dump(include={"temperature", "max_tokens"})}
     tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
-    if "://" not in url:
-        url = f"{'https' if tls else 'http'}://{url}"
-    reply = ""
+    url = (
+        settings.url if "://" in settings.url else f"{'https' if tls else 'http'}://{settings.url}"
+    )
+    scheme, host, *_ = urlsplit(url)
+    proxy, texts = None if proxy_bypass(host) else getproxies().get(scheme), []
+
+    async def read() -> None:
+        async with OpenAiClient(url, settings.api_key, ssl=tls or True, proxy=proxy) as server:
+            async for chunk in server.stream("chat/completions", body):
+                for choice in chunk.choices or ():
+                    texts.append(choice.delta.get("content") or "")
+                    print(_CONTROL_CHARACTERS.sub("", texts[-1]), end="", flush=True)
+                    if interactive and choice.finish_reason == "length":
+                        print(" [cut off]", end="")
+
     with contextlib.suppress(KeyboardInterrupt):
-        for chunk in stream_chunks(url, body, settings.api_key, tls):
-            [choice] = chunk["choices"]
-            reply += (text := choice["delta"].get("content") or "")
-            print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)
-            if interactive and choice["finish_reason"] == "length":
-                print(" [cut off]", end="")
+        asyncio.run(read())
     print(flush=True)
-    return reply
+    return "".join(texts)

@@ -6,7 +6,7 @@ from splitserve.common.base.errors import StartupError
 
 # A module that each extra brings.
 EXTRAS = {
-    "bench": "aiohttp",
+    "bench": "matplotlib",
     "dynamo": "dynamo",
     "gcs": "runai_model_streamer_gcs",
     "s3": "runai_model_streamer_s3",

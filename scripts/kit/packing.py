@@ -18,7 +18,7 @@ _PLATFORM = "x86_64-manylinux_2_31"  # the oldest that llguidance has a wheel fo
 # What torch and transformers bring to the host. The kit's other packages shadow the host's own.
 _ON_THE_HOST = ["torch", "numpy", "huggingface-hub", "jinja2", "safetensors", "tokenizers", "tqdm"]
 _OTHER_CUDA = ["nixl-cu12"]
-_FOR_CHECKS = ["aiohttp", "httpx", "hypothesis", "nvidia-ml-py", "pytest", "pytest-timeout"]
+_FOR_CHECKS = ["httpx", "hypothesis", "nvidia-ml-py", "pytest", "pytest-timeout"]
 # NIXL's kernels for experts are most of its wheel. Scripts name the packing machine's Python.
 _UNUSED = ["nixl_ep*", "bin"]
 _TESTS = ["conftest.py", "gpu", "kernels", "support"]

@@ -1,19 +1,17 @@
 """`splitserve bench fairness`: how long a short request waits behind large ones, and their loss."""
 
 import asyncio
-import json
 import logging
 import random
 import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from splitserve.bench.settings import FairnessSettings
 from splitserve.common.base.errors import FatalError
+from splitserve.common.base.tasks import task_group
 from splitserve.common.scheduler.batch_limits import CPU_LIMITS
 from splitserve.figures import spread, table
-from splitserve.http_stream import stream_chunks
+from splitserve.http_stream import OpenAiClient
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import running_stack
 
@@ -45,19 +43,21 @@ async def measure_waits(settings: FairnessSettings) -> None:
         _Load(f"One request with n = {places}", 1, _SHORT_PROMPT, settings.output_tokens, places),
         _Load(f"{prompts} prompts of {length} tokens", prompts, length, 1),
     ]
-    async with running_stack(stack_settings) as stack:
-        url = str(stack.endpoints.http)
-        rows = [await asyncio.to_thread(_measure, url, load, settings.rounds) for load in loads]
+    async with (
+        running_stack(stack_settings) as stack,
+        OpenAiClient(str(stack.endpoints.http)) as server,
+    ):
+        rows = [await _measure(server, load, settings.rounds) for load in loads]
     print(f"\n{settings.model}: median (range) of {settings.rounds} rounds.\n")
     print(table(_COLUMNS, rows))
 
 
-def _measure(url: str, load: _Load, rounds: int) -> list[str]:
+async def _measure(server: OpenAiClient, load: _Load, rounds: int) -> list[str]:
     alone, shared = [], []
     for _ in range(rounds):
         logger.info("Load: %s", load.name)
-        alone.append(seconds := _run(url, load).seconds)
-        shared.append(_run(url, load, short_after=seconds / 8))
+        alone.append(seconds := (await _run(server, load)).seconds)
+        shared.append(await _run(server, load, short_after=seconds / 8))
     return [
         load.name,
         spread([run.wait for run in shared], ".2f"),
@@ -67,33 +67,31 @@ def _measure(url: str, load: _Load, rounds: int) -> list[str]:
     ]
 
 
-def _run(url: str, load: _Load, short_after: float | None = None) -> _Run:
+async def _run(server: OpenAiClient, load: _Load, short_after: float | None = None) -> _Run:
     """The first short request has one token, so that only the steps before that are counted."""
     started, wait, steps = time.perf_counter(), 0.0, 0
-    with ThreadPoolExecutor(load.requests) as clients:
-        request = url, load.prompt_tokens, load.max_tokens, load.n
-        replies = [clients.submit(_complete, *request) for _ in range(load.requests)]
+    async with task_group() as clients:
+        request = server, load.prompt_tokens, load.max_tokens, load.n
+        replies = [clients.create_task(_complete(*request)) for _ in range(load.requests)]
         if short_after is not None:
-            time.sleep(short_after)
-            before, sent = _steps(url), time.perf_counter()
+            await asyncio.sleep(short_after)
+            before, sent = await _steps(server), time.perf_counter()
             if all(reply.done() for reply in replies):
                 raise FatalError(f"'{load.name}' ended before the short request came. Raise it.")
-            wait = _complete(url, _SHORT_PROMPT, 1) - sent
-            steps = max(now - then for now, then in zip(_steps(url), before, strict=True))
-            _complete(url, _SHORT_PROMPT, _SHORT_REPLY)
-        return _Run(max(reply.result() for reply in replies) - started, wait, steps)
+            wait = await _complete(server, _SHORT_PROMPT, 1) - sent
+            steps = max(now - then for now, then in zip(await _steps(server), before, strict=True))
+            await _complete(server, _SHORT_PROMPT, _SHORT_REPLY)
+    return _Run(max(reply.result() for reply in replies) - started, wait, steps)
 
 
-def _complete(url: str, prompt_tokens: int, max_tokens: int, n: int = 1) -> float:
+async def _complete(server: OpenAiClient, prompt_tokens: int, max_tokens: int, n: int = 1) -> float:
     """Returns when it ended."""
     prompt = random.choices(range(3, 256), k=prompt_tokens)
     body = {"prompt": prompt, "max_tokens": max_tokens, "n": n, "ignore_eos": True}
-    for _ in stream_chunks(f"{url}/v1/completions", body):
+    async for _ in server.stream("completions", body):
         pass
     return time.perf_counter()
 
 
-def _steps(url: str) -> list[int]:
-    with urllib.request.urlopen(f"{url}/v1/workers", timeout=60) as response:
-        workers: list[dict[str, Any]] = json.load(response)
-    return [worker["steps"] for worker in workers]
+async def _steps(server: OpenAiClient) -> list[int]:
+    return [worker["steps"] for worker in await server.get("workers")]

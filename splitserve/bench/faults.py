@@ -4,16 +4,12 @@ There is a stream on each of two decode workers, so one of them is hit whichever
 """
 
 import asyncio
-import json
 import logging
 import os
 import random
 import secrets
 import signal
-import threading
 import time
-import urllib.request
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,9 +17,10 @@ import psutil
 
 from splitserve.bench.settings import FaultsSettings
 from splitserve.common.base.errors import FatalError
+from splitserve.common.base.tasks import task_group
 from splitserve.common.config.settings import Role
 from splitserve.figures import spread, table
-from splitserve.http_stream import stream_chunks
+from splitserve.http_stream import OpenAiClient
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import running_stack
 
@@ -46,7 +43,7 @@ class _Stream:
     tokens: list[int] = field(default_factory=list)
     waits: list[float] = field(default_factory=list)
     route: dict[str, Any] = field(default_factory=dict)
-    under_way: threading.Event = field(default_factory=threading.Event)
+    under_way: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 async def measure_pauses(settings: FaultsSettings) -> None:
@@ -59,19 +56,22 @@ async def measure_pauses(settings: FaultsSettings) -> None:
         http_port=0,
         grpc_port=0,
     )
-    async with running_stack(stack_settings) as stack:
-        rows = await asyncio.to_thread(_measure, settings, str(stack.endpoints.http))
+    async with (
+        running_stack(stack_settings) as stack,
+        OpenAiClient(str(stack.endpoints.http)) as server,
+    ):
+        rows = await _measure(settings, server)
     print(f"\n{settings.model}: median (range) of {settings.rounds} rounds.\n")
     print(table(_COLUMNS, rows))
 
 
-def _measure(settings: FaultsSettings, url: str) -> list[list[str]]:
-    rows, calm = [], _suffer(settings, url, "decode", None)[0].tokens
+async def _measure(settings: FaultsSettings, server: OpenAiClient) -> list[list[str]]:
+    rows, calm = [], (await _suffer(settings, server, "decode", None))[0].tokens
     for role, number in _FAULTS:
         name, rounds = f"{number.name} to {role}" if number else "None", []
         for _ in range(settings.rounds):
             logger.info("Fault: %s", name)
-            rounds.append(streams := _suffer(settings, url, role, number))
+            rounds.append(streams := await _suffer(settings, server, role, number))
             if any(stream.tokens != calm for stream in streams):
                 raise FatalError(f"{name} changed the output.")
             moved = any(s.route["failovers"] or s.route["migrations"] for s in streams)
@@ -84,27 +84,27 @@ def _measure(settings: FaultsSettings, url: str) -> list[list[str]]:
     return rows
 
 
-def _suffer(
-    settings: FaultsSettings, url: str, role: Role, number: signal.Signals | None
+async def _suffer(
+    settings: FaultsSettings, server: OpenAiClient, role: Role, number: signal.Signals | None
 ) -> list[_Stream]:
-    pid = next(worker for worker in _when_all_are_ready(url) if worker["role"] == role)["pids"][0]
+    workers = await _when_all_are_ready(server)
+    pid = next(worker for worker in workers if worker["role"] == role)["pids"][0]
     streams = [_Stream(), _Stream()]
-    with ThreadPoolExecutor(len(streams)) as clients:
-        reading = [clients.submit(_read, settings, url, stream) for stream in streams]
-        for stream in streams if role == "decode" else ():
-            stream.under_way.wait()
-        try:
+    try:
+        async with task_group() as clients:
+            for stream in streams:
+                clients.create_task(_read(settings, server, stream))
+            for stream in streams if role == "decode" else ():
+                await stream.under_way.wait()
             if number:
                 os.kill(pid, number)
-            for done in reading:
-                done.result()
-        finally:
-            if number == signal.SIGSTOP:
-                os.kill(pid, signal.SIGCONT)
+    finally:
+        if number == signal.SIGSTOP:
+            os.kill(pid, signal.SIGCONT)
     return streams
 
 
-def _read(settings: FaultsSettings, url: str, stream: _Stream) -> None:
+async def _read(settings: FaultsSettings, server: OpenAiClient, stream: _Stream) -> None:
     body = {
         "prompt": random.Random(0).choices(range(3, 256), k=settings.prompt_tokens),
         "max_tokens": settings.output_tokens,
@@ -114,22 +114,18 @@ def _read(settings: FaultsSettings, url: str, stream: _Stream) -> None:
         "cache_salt": secrets.token_hex(8),
     }
     last = time.perf_counter()
-    try:
-        for chunk in stream_chunks(f"{url}/v1/completions", body):
-            stream.waits.append((now := time.perf_counter()) - last)
-            stream.tokens += chunk["choices"][0]["token_ids"]
-            stream.route, last = chunk.get("splitserve") or {}, now
-            if len(stream.tokens) >= settings.output_tokens // 8:
-                stream.under_way.set()
-    finally:
-        stream.under_way.set()
+    async for chunk in server.stream("completions", body):
+        stream.waits.append((now := time.perf_counter()) - last)
+        stream.tokens += [t for choice in chunk.choices or () for t in choice.token_ids or ()]
+        stream.route, last = chunk.splitserve, now
+        if len(stream.tokens) >= settings.output_tokens // 8:
+            stream.under_way.set()
 
 
-def _when_all_are_ready(url: str) -> list[dict[str, Any]]:
+async def _when_all_are_ready(server: OpenAiClient) -> list[dict[str, Any]]:
     for _ in range(10 * _SECONDS_TO_RECOVER):
-        with urllib.request.urlopen(f"{url}/v1/workers", timeout=60) as response:
-            workers: list[dict[str, Any]] = json.load(response)
+        workers: list[dict[str, Any]] = await server.get("workers")
         if all(w["state"] == "ready" and psutil.pid_exists(w["pids"][0]) for w in workers):
             return workers
-        time.sleep(0.1)
+        await asyncio.sleep(0.1)
     raise FatalError(f"a worker was not back after {_SECONDS_TO_RECOVER} s.")
