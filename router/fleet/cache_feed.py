@@ -25,7 +25,7 @@ class CacheFeed:
         self._stub = CacheStub(channel)
         self._timeout = timeout
         self._announced = 0
-        self._complaint: str | None = None
+        self._logged_problem: str | None = None
         self._task = asyncio.create_task(self._follow())
 
     @property
@@ -68,11 +68,11 @@ class CacheFeed:
 
     async def _resync(self) -> None:
         while problem := await self._take_snapshot():
-            if problem != self._complaint:
+            if problem != self._logged_problem:
                 logger.warning("The cache of %s is not known, as %s", self._worker_id, problem)
-            self._complaint = problem
+            self._logged_problem = problem
             await asyncio.sleep(_SECONDS_AFTER_FAILURE)
-        self._complaint = None
+        self._logged_problem = None
 
     async def _take_snapshot(self) -> str | None:
         call = self._stub.Snapshot(SnapshotRequest(), timeout=self._timeout)
@@ -84,9 +84,7 @@ class CacheFeed:
             call.cancel()
         if not parts or parts[0].worker_id != self._worker_id:
             return "another process answers at its address"
-        self.mirror.restore(
-            parts[0].next_event,
-            (block for part in parts for block in part.blocks),
-            (block for part in parts for block in part.checkpoints),
-        )
+        blocks = (block for part in parts for block in part.blocks)
+        snapshots = (block for part in parts for block in part.checkpoints)
+        self.mirror.restore(parts[0].next_event, [blocks, snapshots])
         return None

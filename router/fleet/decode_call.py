@@ -1,4 +1,4 @@
-"""One request's stay on one decode worker."""
+"""One attempt at a request, on one replica of a decode worker."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, Steer
 from splitserve.router.core.errors import DeadlineError
 
 if TYPE_CHECKING:
-    from splitserve.router.fleet.workers import RemoteWorker
+    from splitserve.router.fleet.replica import Replica
 
 _STEER_SECONDS = 2
 _BUFFERED_READ_SECONDS = 1
@@ -24,18 +24,16 @@ _BUFFERED_READ_SECONDS = 1
 class DecodeCall:
     """Closing it cancels the work, and so does the end of `seconds`."""
 
-    def __init__(
-        self, worker: "RemoteWorker", request: DecodeRequest, seconds: float | None
-    ) -> None:
-        self.worker = worker
-        self.worker_id = worker.info.id
+    def __init__(self, replica: "Replica", request: DecodeRequest, seconds: float | None) -> None:
+        self._replica = replica
+        self._worker_id = replica.info.id
         self._id = request.call_id = secrets.token_hex(12)
-        self._inbox = worker.decode_client.decode(request, seconds)
+        self._inbox = replica.decode_client.decode(request, seconds)
         self._call = self._inbox.call
         self._has_answered = False
         self._is_reading = False
         self._has_lost_its_worker = False
-        worker.calls.add(self)
+        replica.calls.add(self)
 
     @property
     def is_open(self) -> bool:
@@ -51,23 +49,23 @@ class DecodeCall:
             else:
                 response = await self._inbox.read()
         except TimeoutError:
-            raise UnavailableError(f"lost {self.worker_id}") from None
+            raise UnavailableError(f"lost {self._worker_id}") from None
         except grpc.aio.AioRpcError as error:
             # The worker's own timer may be the first to end the call, with another status.
             timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
             if timed_out or self._call.time_remaining() == 0:
                 raise DeadlineError from None
-            raise error_from_status(error, self.worker_id) from None
+            raise error_from_status(error, self._worker_id) from None
         except asyncio.CancelledError:
             # gRPC raises this for a cancelled call too, and not only for a cancelled task.
             task = asyncio.current_task()
-            if self in self.worker.calls or (task is not None and task.cancelling()):
+            if self in self._replica.calls or (task is not None and task.cancelling()):
                 raise
-            raise UnavailableError(f"{self.worker_id} {self.worker.problem}") from None
+            raise UnavailableError(f"{self._worker_id} {self._replica.problem}") from None
         finally:
             self._is_reading = False
         if response is None:
-            raise UnavailableError(f"lost {self.worker_id}: its stream ended early")
+            raise UnavailableError(f"lost {self._worker_id}: its stream ended early")
         self._has_answered = True
         return response
 
@@ -79,7 +77,7 @@ class DecodeCall:
         """If the worker does not hear it, the stream shows why."""
         request = SteerRequest(call_id=self._id, dismissed=dismissed, pause=pause)
         with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
-            await self.worker.decode_client.stub.Steer(request, timeout=_STEER_SECONDS)
+            await self._replica.decode_client.stub.Steer(request, timeout=_STEER_SECONDS)
 
     def lose_worker(self) -> None:
         """A call whose client lags may hold the rest of its reply, and gets to read that."""
@@ -88,5 +86,5 @@ class DecodeCall:
             self.close()
 
     def close(self) -> None:
-        self.worker.calls.discard(self)
+        self._replica.calls.discard(self)
         self._inbox.close()

@@ -5,27 +5,29 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import AsyncGenerator, Iterable
+from collections.abc import Iterable
 
 from splitserve.common.base.errors import UnavailableError
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits
-from splitserve.protos.v1.decode_pb2 import DecodeResponse
+from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
-from splitserve.router.fleet.capacity import DecodeCapacity
+from splitserve.router.fleet.decode_call import DecodeCall
 from splitserve.router.fleet.discovery import AddressSource
-from splitserve.router.fleet.placement import Placement
+from splitserve.router.fleet.replica import FleetContext
+from splitserve.router.fleet.worker_process import WorkerProcess
 from splitserve.router.fleet.worker_registry import WorkerRegistry
-from splitserve.router.fleet.workers import RemoteWorker, Surroundings
 from splitserve.router.pipeline.dispatch_request import DispatchRequest
-from splitserve.router.routing.dispatcher import Dispatcher
+from splitserve.router.pipeline.failover import Available
+from splitserve.router.pipeline.failover_driver import FailoverDriver
+from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState, decode_capacity
 from splitserve.router.routing.types import RoutingRules
 from splitserve.router.text.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
-_PATIENCE_SECONDS = 1
+_REFRESH_WAIT_SECONDS = 1
 _MOST_REASONS = 8
 
 
@@ -38,20 +40,19 @@ class Fleet:
         # Routers that start together must not all take the same turns.
         rules = RoutingRules(settings.router_policy, settings.disagg)
         self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
-        self.places = DecodeCapacity()
-        self._surroundings = Surroundings(model, self.dispatcher, timeout, self._outdate_registry)
+        self._context = FleetContext(model, self.dispatcher, timeout, self._outdate_registry)
         self._sources: dict[Role, list[AddressSource]] = {
             "prefill": [AddressSource(entry) for entry in settings.prefill_workers],
             "decode": [AddressSource(entry) for entry in settings.decode_workers],
         }
-        self._workers: dict[tuple[Role, str], RemoteWorker] = {}
-        self._refreshes: dict[AddressSource | RemoteWorker, asyncio.Task[None]] = {}
+        self._workers: dict[tuple[Role, str], WorkerProcess] = {}
+        self._refreshes: dict[AddressSource | WorkerProcess, asyncio.Task[None]] = {}
         self._registry, self._registry_is_current = WorkerRegistry(), False
         self._last_served: tuple[Limits, float] | None = None
-        self._surveyed = asyncio.Event()
+        self._reported = asyncio.Event()
 
     @property
-    def workers(self) -> list[RemoteWorker]:
+    def workers(self) -> list[WorkerProcess]:
         return list(self._workers.values())
 
     @property
@@ -80,17 +81,28 @@ class Fleet:
         raise self.unavailable()
 
     def capacity(self) -> float:
-        members = (r.member for w in self._workers.values() for r in w.replicas if r.member)
-        return self.places.total(members, self.registry.replicas, time.monotonic())
+        return decode_capacity(self.registry.replicas, self.available().ready, time.monotonic())
 
-    def generate(self, dispatch: DispatchRequest) -> AsyncGenerator[DecodeResponse, None]:
-        return Placement(dispatch, self).stream()
+    def generate(self, dispatch: DispatchRequest) -> FailoverDriver:
+        return FailoverDriver(dispatch, self)
 
-    async def surveyed_within(self, seconds: float) -> bool:
+    def available(self) -> Available:
+        return self.registry.available
+
+    def call(self, to: ReplicaState, body: DecodeRequest, seconds: float | None) -> DecodeCall:
+        return DecodeCall(self.registry.replicas[to], body, seconds)
+
+    def note_leaving(self, replica: ReplicaState) -> None:
+        """One that has since taken another role has another state, and is not leaving."""
+        for worker in self.workers:
+            if any(own.routing is replica for own in worker.replicas):
+                worker.note_leaving()
+
+    async def reported_within(self, seconds: float) -> bool:
         """Waits for the workers' next reports."""
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                return await self._surveyed.wait()
+                return await self._reported.wait()
         return False
 
     def unavailable(self) -> UnavailableError:
@@ -112,7 +124,7 @@ class Fleet:
             return
         listed = {
             (role, address): self._workers.get((role, address))
-            or RemoteWorker(role, address, self._surroundings)
+            or WorkerProcess(role, address, self._context)
             for role, sources in self._sources.items()
             for source in sources
             for address in source.addresses
@@ -133,7 +145,7 @@ class Fleet:
         self._outdate_registry()  # for the new speeds
         if (limits := self.registry.limits) is not None:
             self._last_served = limits, time.monotonic()
-        self._announce_survey()
+        self._announce_reports()
 
     def close(self) -> None:
         self.is_closed = True
@@ -141,9 +153,9 @@ class Fleet:
             refresh.cancel()
         for worker in self.workers:
             worker.disconnect("is out of reach, as the router is shutting down")
-        self._announce_survey()
+        self._announce_reports()
 
-    async def _refresh(self, subjects: Iterable[AddressSource | RemoteWorker]) -> None:
+    async def _refresh(self, subjects: Iterable[AddressSource | WorkerProcess]) -> None:
         """Asks them all, but waits only briefly: one that hangs must not hide the others."""
         tasks = []
         for subject in () if self.is_closed else subjects:
@@ -154,11 +166,11 @@ class Fleet:
                 task = self._refreshes[subject] = asyncio.create_task(subject.refresh())
             tasks.append(task)
         if tasks:
-            await asyncio.wait(tasks, timeout=_PATIENCE_SECONDS)
+            await asyncio.wait(tasks, timeout=_REFRESH_WAIT_SECONDS)
 
-    def _announce_survey(self) -> None:
-        self._surveyed.set()
-        self._surveyed.clear()
+    def _announce_reports(self) -> None:
+        self._reported.set()
+        self._reported.clear()
 
     def _outdate_registry(self) -> None:
         self._registry_is_current = False

@@ -2,34 +2,37 @@
 
 from splitserve.common.base.dtypes import DTYPES
 from splitserve.common.config.settings import Role
+from splitserve.common.spec.retention import FULL, RECURRENT
 from splitserve.common.wire.handshake import Credentials
 from splitserve.common.wire.messages import credentials_from_proto, limits_from_proto
 from splitserve.protos.v1.worker_pb2 import DescribeResponse
-from splitserve.router.routing.types import Load, ReplicaProfile, Speed
-
-# For a worker of an earlier release, which leaves these out.
-_DEFAULT_BLOCK_SIZE = 16
-_NO_LIMIT = 2**31
+from splitserve.router.routing.types import GroupProfile, Load, ReplicaProfile, Speed
 
 
 def credentials_of(info: DescribeResponse) -> Credentials:
     return credentials_from_proto(info.versions, info.model.fingerprint, info.model.identity)
 
 
+def groups_of(info: DescribeResponse) -> tuple[GroupProfile, ...]:
+    groups = GroupProfile(FULL, info.token_bytes), GroupProfile(RECURRENT, info.state_bytes)
+    return groups if info.state_slots_total else groups[:1]
+
+
 def profile_of(info: DescribeResponse, role: Role) -> ReplicaProfile:
     dtype = DTYPES.get(info.layout.kv_dtype)
     return ReplicaProfile(
         role=role,
-        block_size=info.layout.block_size or _DEFAULT_BLOCK_SIZE,
+        block_size=info.layout.block_size,
         max_length=limits_from_proto(info.model).max_length,
         pool_tokens=info.model.pool_tokens,
-        max_requests=info.max_requests or _NO_LIMIT,
-        token_bytes=info.token_bytes,
-        state_bytes=max(1, info.state_bytes) if info.state_slots_total else 0,
+        max_requests=info.max_requests,
+        groups=groups_of(info),
         # A model without attention has no pages to lose precision in.
         precision=dtype.precision if dtype and info.token_bytes else 0,
         numerics=info.numerics,
         versions=credentials_of(info).versions,
+        weights=info.model.fingerprint,
+        worker_id=info.id,
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 from splitserve.common.scheduler.draft_counts import summed
 from splitserve.router.fleet.cache_feed import CacheFeed
 from splitserve.router.fleet.fleet import Fleet
-from splitserve.router.fleet.workers import RemoteWorker
+from splitserve.router.fleet.worker_process import WorkerProcess
 
 _LAYOUT = ("tp", "pp", "dp", "ep", "block_size", "kv_dtype")
 _COUNTS = (
@@ -17,10 +17,10 @@ _COUNTS = (
 )  # fmt: skip
 
 
-def describe_worker(worker: RemoteWorker, fleet: Fleet) -> dict[str, Any]:
+def describe_worker(worker: WorkerProcess, fleet: Fleet) -> dict[str, Any]:
     info, layout = worker.info, worker.info.layout
     replicas = [{name: getattr(r.info, name) for name in _COUNTS} for r in worker.replicas]
-    feeds = [replica.feed for replica in worker.replicas if replica.feed is not None]
+    feeds = [r.cache_feed for r in worker.replicas if r.cache_feed is not None]
     return {
         "id": info.id or None,
         "model": fleet.model.name,
@@ -42,13 +42,12 @@ def describe_worker(worker: RemoteWorker, fleet: Fleet) -> dict[str, Any]:
 
 def _describe_index(feeds: list[CacheFeed]) -> dict[str, Any]:
     mirrors = [feed.mirror for feed in feeds]
-    blocks = [mirror.cache.blocks for mirror in mirrors]
-    checkpoints = [mirror.cache.checkpoints for mirror in mirrors]
+    groups = [g for m in mirrors for g in zip(m.cache.retentions, m.cache.groups, strict=True)]
     return {
         "in_sync": all(feed.in_sync for feed in feeds),
-        "blocks": sum(len(shelf.hashes) for shelf in blocks),
-        "checkpoints": sum(len(shelf.hashes) for shelf in checkpoints),
-        "checksum": f"{reduce(xor, (shelf.checksum for shelf in blocks + checkpoints)):016x}",
+        "blocks": sum(len(group.hashes) for retention, group in groups if retention.paged),
+        "checkpoints": sum(len(group.hashes) for retention, group in groups if not retention.paged),
+        "checksum": f"{reduce(xor, (group.checksum for _, group in groups), 0):016x}",
         "resyncs": sum(mirror.resyncs for mirror in mirrors),
         "dropped_events": sum(mirror.dropped_events for mirror in mirrors),
         "malformed_events": sum(mirror.malformed_events for mirror in mirrors),

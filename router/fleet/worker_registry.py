@@ -7,30 +7,26 @@ from dataclasses import dataclass, field
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.sampling.params import Limits
 from splitserve.common.wire.messages import limits_from_proto
+from splitserve.router.fleet.replica import Replica
 from splitserve.router.fleet.reports import credentials_of, speed_of
-from splitserve.router.fleet.workers import RemoteWorker
+from splitserve.router.fleet.worker_process import WorkerProcess
+from splitserve.router.pipeline.failover import Available
 from splitserve.router.routing.costs import pooled_speeds
 from splitserve.router.routing.dispatcher import ReplicaState
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerRegistry:
-    replicas: dict[ReplicaState, RemoteWorker] = field(default_factory=dict)
-    fingerprint: bytes = b""
+    replicas: dict[ReplicaState, Replica] = field(default_factory=dict)  # all that answer
+    available: Available = field(default_factory=Available)
     # Of the roomiest decode worker. None if there is no decode worker.
     limits: Limits | None = None
     # Why a ready worker gets no requests.
-    left_out: dict[RemoteWorker, str] = field(default_factory=dict)
-
-    # Decode workers that answer and get no new requests, by the weights that they hold.
-    reserves: dict[bytes, dict[ReplicaState, RemoteWorker]] = field(default_factory=dict)
-
-    def last_resorts(self, fingerprint: bytes) -> dict[ReplicaState, RemoteWorker]:
-        return self.reserves.get(fingerprint, {})
+    left_out: dict[WorkerProcess, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, workers: list[RemoteWorker]) -> "WorkerRegistry":
-        ready: dict[str, RemoteWorker] = {}
+    def of(cls, workers: list[WorkerProcess]) -> "WorkerRegistry":
+        ready: dict[str, WorkerProcess] = {}
         left_out = {}
         for worker in workers:
             if worker.state != "ready":
@@ -38,63 +34,48 @@ class WorkerRegistry:
             # As when a name has both an IPv4 and an IPv6 address.
             if (first := ready.setdefault(worker.info.id, worker)) is not worker:
                 left_out[worker] = f"is the same process as {first.address}"
-        _pool_speeds(workers)
+        replicas = _answering(workers)
+        speeds = pooled_speeds([(s.profile, speed_of(r.info)) for s, r in replicas.items()])
+        for state, speed in zip(replicas, speeds, strict=True):
+            state.speed = speed
+        awake = _answering(w for w in workers if w.role == "decode" and w.state != "suspended")
         if (leader := _leader(list(ready.values()))) is None:
-            return cls(reserves=_reserves(workers, {}))
+            return cls(replicas, Available(reserves=awake))
 
         fingerprint = leader.info.model.fingerprint
         decoders = [w for w in ready.values() if w.role == "decode" and _holds(w, fingerprint)]
         for worker in ready.values():
             if worker not in decoders and (problem := _mismatch(worker, decoders)):
                 left_out[worker] = problem
-        replicas = _members(worker for worker in ready.values() if worker not in left_out)
+        in_use = _answering(worker for worker in ready.values() if worker not in left_out)
+        available = Available(fingerprint, in_use, [s for s in awake if s not in in_use])
         limits = (limits_from_proto(worker.info.model) for worker in decoders)
-        roomiest = max(limits, key=lambda one: one.max_length)
-        return cls(replicas, fingerprint, roomiest, left_out, _reserves(workers, replicas))
+        return cls(replicas, available, max(limits, key=lambda one: one.max_length), left_out)
 
 
-def _members(workers: Iterable[RemoteWorker]) -> dict[ReplicaState, RemoteWorker]:
-    replicas = (replica for worker in workers for replica in worker.replicas)
-    return {replica.member: replica for replica in replicas if replica.member is not None}
+def _answering(workers: Iterable[WorkerProcess]) -> dict[ReplicaState, Replica]:
+    return {r.routing: r for worker in workers for r in worker.replicas if r.routing is not None}
 
 
-def _pool_speeds(workers: list[RemoteWorker]) -> None:
-    replicas = _members(workers)
-    speeds = pooled_speeds([(m.profile, speed_of(r.info)) for m, r in replicas.items()])
-    for member, speed in zip(replicas, speeds, strict=True):
-        member.speed = speed
-
-
-def _reserves(
-    workers: list[RemoteWorker], in_use: dict[ReplicaState, RemoteWorker]
-) -> dict[bytes, dict[ReplicaState, RemoteWorker]]:
-    reserves: dict[bytes, dict[ReplicaState, RemoteWorker]] = {}
-    awake = (w for w in workers if w.role == "decode" and w.state != "suspended")
-    for member, replica in _members(awake).items():
-        if member not in in_use:
-            reserves.setdefault(replica.info.model.fingerprint, {})[member] = replica
-    return reserves
-
-
-def _holds(worker: RemoteWorker, fingerprint: bytes) -> bool:
+def _holds(worker: WorkerProcess, fingerprint: bytes) -> bool:
     return worker.info.model.fingerprint == fingerprint
 
 
-def _leader(ready: list[RemoteWorker]) -> RemoteWorker | None:
+def _leader(ready: list[WorkerProcess]) -> WorkerProcess | None:
     """The first decode worker with the weights that most decode, then prefill, workers have.
 
     One name must not answer from two models. The rule has no memory, so all routers agree.
     """
     votes = Counter((worker.role, worker.info.model.fingerprint) for worker in ready)
 
-    def support(worker: RemoteWorker) -> tuple[int, int]:
+    def support(worker: WorkerProcess) -> tuple[int, int]:
         fingerprint = worker.info.model.fingerprint
         return votes["decode", fingerprint], votes["prefill", fingerprint]
 
     return max((w for w in ready if w.role == "decode"), key=support, default=None)
 
 
-def _mismatch(worker: RemoteWorker, decoders: list[RemoteWorker]) -> str | None:
+def _mismatch(worker: WorkerProcess, decoders: list[WorkerProcess]) -> str | None:
     """Why it can work with none of those decode workers."""
     ours, problem = credentials_of(worker.info), None
     for decoder in decoders:

@@ -4,8 +4,10 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.common.wire.messages import sampling_to_proto
+from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
 from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text.served_model import ServedModel
@@ -18,25 +20,36 @@ class DispatchRequest:
     params: SamplingParams
     n: int = 1
     grammar: Grammar | None = None
-    cache_salt: str = ""
+    namespace: CacheNamespace = field(default_factory=CacheNamespace)
     priority: int = 0
     deadline: float | None = None  # by `time.monotonic`
     # The client gave no max_tokens, so a worker with less room than the roomiest will do.
     open_ended: bool = False
-    # The reader of the stream adds each choice that it wants no more of, as after a stop string.
-    dismissed: set[int] = field(default_factory=set)
     timeline: Timeline = field(default_factory=Timeline)
 
     def message(self) -> DecodeRequest:
-        return DecodeRequest(
+        message = DecodeRequest(
             request_id=self.id,
             prompt_token_ids=self.prompt,
             sampling=sampling_to_proto(self.params),
             choices=[Choice(index=index) for index in range(self.n)],
             grammar=self.grammar,
-            cache_salt=self.cache_salt,
             priority=self.priority,
         )
+        write_namespace(self.namespace, message)
+        return message
+
+
+class TokenStream(Protocol):
+    def responses(self) -> AsyncGenerator[DecodeResponse, None]:
+        """Any prompt logprobs, and then each choice's tokens, once and in order.
+
+        It ends when every choice has finished or been dismissed, or else raises. Closing the
+        generator cancels the work.
+        """
+
+    def dismiss(self, choice: int) -> None:
+        """For the reader, between two responses: it gets no more of that choice."""
 
 
 class Backend(Protocol):
@@ -50,9 +63,5 @@ class Backend(Protocol):
     def capacity(self) -> float:
         """It would refuse a request that came while this many of the router's were open."""
 
-    def generate(self, dispatch: DispatchRequest) -> AsyncGenerator[DecodeResponse, None]:
-        """Any prompt logprobs, and then each choice's tokens, once and in order.
-
-        It ends when every choice has finished or been dismissed, or else raises. Nothing comes
-        for a choice after its dismissal. Closing the generator cancels the work.
-        """
+    def generate(self, dispatch: DispatchRequest) -> TokenStream:
+        """Nothing happens until its responses are read."""

@@ -1,121 +1,211 @@
-"""What a request has yielded so far, over all the workers that it has been on. It does no I/O.
+"""Where a request goes when workers refuse it, die or leave. It does no I/O and reads no clock.
 
-Output is a function of the request, so a worker that is given the tokens already sent goes on
-with exactly those that would have followed.
+Each `on_` method is an input. It answers by adding to `actions`, which a driver carries out in
+order. While there are none the request is streaming, until all of its choices have ended.
+
+    placing   -- on_placed --------------------------> streaming
+    placing   -- on_no_worker -----------------------> waiting, or failed
+    waiting   -- on_wait_over -----------------------> placing
+    streaming -- on_call_failed ---------------------> placing, or failed
+    streaming -- on_response: paused, or out of room -> placing, or failed
 """
 
-from splitserve.common.scheduler.draft_counts import summed
-from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse
-from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, Route
+from collections import deque
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from math import inf
+from typing import Literal, NamedTuple
+
+from splitserve.common.base.errors import OverloadedError, RequestError, UnavailableError
+from splitserve.common.cache.namespace import CacheNamespace
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
+from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.settings import FleetSettings
 from splitserve.router.pipeline.dispatch_request import DispatchRequest
-from splitserve.router.routing.types import ReplicaProfile, RequestLengths
+from splitserve.router.pipeline.progress import ReplyProgress
+from splitserve.router.routing.dispatcher import ReplicaState
+from splitserve.router.routing.types import Decision, Lengths
+
+# Workers that look full come last, so after this many refusals the rest would refuse too.
+MOST_REFUSALS = 4
+
+
+class Available(NamedTuple):
+    """The replicas that answer, at one moment."""
+
+    weights: bytes = b""  # that the ready ones hold
+    ready: Collection[ReplicaState] = ()
+    reserves: Collection[ReplicaState] = ()  # they decode, but get no new requests
+
+
+@dataclass(frozen=True, slots=True)
+class Place:
+    """Route it among the first `candidates` that will do. Then `on_placed` or `on_no_worker`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """For the workers' next reports, at most this long. Then `on_wait_over`."""
+
+    seconds: float
+
+
+@dataclass(frozen=True, slots=True)
+class Steer:
+    dismissed: tuple[int, ...] = ()
+    pause: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class EndAttempt:
+    """After a migration the call stays open, as the donor's: it lends the request's state."""
+
+    error: RequestError | None = None
+    move: Literal["failover", "migration"] | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ReleaseDonor:
+    """Close its call, which lets it exit."""
+
+
+Action = Place | Wait | Steer | EndAttempt | ReleaseDonor | RequestError  # which is to be raised
 
 
 class Failover:
-    def __init__(self, dispatch: DispatchRequest) -> None:
-        self.dispatch = dispatch
-        self.outputs: dict[int, list[int]] = {index: [] for index in range(dispatch.n)}  # open ones
-        self.failovers = 0
-        self.migrations = 0
-        self.is_out_of_room = False  # on the present worker, which has less than the first had
-        self.numerics: str | None = None  # of the worker that sent the first token
-        self._max_tokens = dispatch.params.max_tokens
-        self._scores = 0  # passed on
-        self._scores_heard = 0  # from the present worker, which starts again from the first
-        self._route = Route()
-        self._route_is_news = False
-        self._earlier: Route | None = None  # as it was when it came to the present worker
-        self._present: tuple[str, int] = "", 0  # its numerics, and the max_tokens it was given
+    def __init__(self, request: DispatchRequest, settings: FleetSettings) -> None:
+        self.actions = deque[Action]([Place()])
+        self.progress = ReplyProgress(request)
+        self._request = request
+        self._settings = settings
+        self._give_up_at: float | None = None
+        self._replica: ReplicaState | None = None  # of the attempt under way
+        self._weights = b""  # of the latest attempt
+        self._failures: dict[ReplicaState, RequestError] = {}
+        self._donor: ReplicaState | None = None
+        self._in_transit: set[int] = set()  # choices that have yet to show that they have arrived
 
-    @property
-    def has_begun(self) -> bool:
-        return self.numerics is not None
+    def namespace(self, available: Available) -> CacheNamespace:
+        """Once it has answered, it keeps to the same weights."""
+        weights = self._weights if self.progress.has_answered else available.weights
+        return replace(self._request.namespace, weights=weights)
 
-    @property
-    def has_answered(self) -> bool:
-        """With a token or a score, after which it must keep to the same weights."""
-        return self.has_begun or bool(self._scores)
+    def candidates(self, available: Available) -> Iterator[tuple[Lengths, list[ReplicaState]]]:
+        """Best first: those that give the same bits, any that are ready, and the last resorts."""
+        progress, pools = self.progress, [self._ready(available)]
+        if progress.has_begun:
+            pools.insert(0, [r for r in pools[0] if r.profile.numerics == progress.numerics])
+        if progress.is_resumed:
+            pools.append([r for r in available.reserves if r.profile.weights == self._weights])
+        for lengths, pool in product(progress.wanted_lengths, pools):
+            yield lengths, [replica for replica in pool if replica not in self._failures]
 
-    @property
-    def is_resumed(self) -> bool:
-        return bool(self.failovers or self.migrations)
-
-    @property
-    def lead(self) -> int:
-        """The choice that obtains the prompt's state."""
-        return next(iter(self.outputs))
-
-    @property
-    def wanted_lengths(self) -> list[RequestLengths]:
-        """What the next worker should have room for, and then what will do for a while."""
-        generated = max(map(len, self.outputs.values()))
-        # One that has all its tokens still needs a worker to say why it ended.
-        generated = min(generated, max(0, self._max_tokens - 1))
-        length = len(self.dispatch.prompt) + generated
-        whole, some = RequestLengths(length, self._max_tokens - generated), RequestLengths(length)
-        if not self.dispatch.open_ended:
-            return [whole]
-        return [whole, some] if self.has_begun else [some]
-
-    def depart(self, worker: ReplicaProfile) -> DecodeRequest:
-        """What to ask of the next worker."""
-        self._scores_heard, self._earlier = 0, self._route if self.has_begun else None
-        self.is_out_of_room = False
-        call = self.dispatch.message()
-        call.resumed = self.is_resumed
-        del call.choices[:]
-        call.choices.extend(Choice(index=i, output_token_ids=o) for i, o in self.outputs.items())
-        # The default is all that fits, and this worker may have less room than the roomiest.
-        room = min(self._max_tokens, worker.max_length - len(self.dispatch.prompt))
-        call.sampling.max_tokens = room
-        call.sampling.min_tokens = min(call.sampling.min_tokens, room)
-        if self.has_begun and room:
-            call.sampling.ClearField("prompt_logprobs")
-        self._present = worker.numerics, room
+    def on_placed(
+        self, replica: ReplicaState, decision: Decision, from_donor: bool
+    ) -> DecodeRequest:
+        """Returns the call to make."""
+        self._replica, self._weights = replica, replica.profile.weights
+        call = self.progress.next_call(replica.profile)
+        if from_donor and self._donor is not None:
+            if self._donor.name != replica.name:
+                call.lender.address = self._donor.name
+                call.lender.tokens = len(self._request.prompt) + call.sampling.max_tokens
+            return call
+        if decision.prefill is not None:
+            call.prefill.address = decision.prefill.name
+            call.prefill.always = self._settings.disagg == "always"
+            # One that has already lost a worker gets no more chances to kill others.
+            if decision.spare is not None and not self.progress.failovers:
+                call.prefill.spare_address = decision.spare.name
+        if (lender := decision.lender) is not None:
+            call.lender.address, call.lender.tokens = lender.name, lender.hit.usable
         return call
 
-    def take(self, decoded: DecodeResponse) -> bool:
+    def on_no_worker(self, now: float, reason: RequestError) -> None:
+        deadline = self._request.deadline or inf
+        if self._give_up_at is None:
+            self._give_up_at = now + self._settings.failover_timeout
+        if refusals := self._refusals():  # a worker was merely full, so the client should come back
+            self.actions.append(refusals[0])
+        elif now >= deadline:
+            self.actions.append(DeadlineError())
+        elif now >= self._give_up_at:
+            errors = [*self._failures.values(), reason]
+            self.actions.append(UnavailableError(". ".join(map(str, errors[-2:]))))
+        else:
+            self.actions.append(Wait(min(self._give_up_at, deadline) - now))
+
+    def on_wait_over(self, has_new_reports: bool) -> None:
+        if has_new_reports:
+            self._failures.clear()
+        self.actions.append(Place())
+
+    def on_response(self, response: DecodeResponse) -> bool:
         """Makes it what the client is to see, and says whether anything is left of it."""
-        if scores := len(decoded.prompt_logprobs):
-            del decoded.prompt_logprobs[: self._scores - self._scores_heard]
-            self._scores_heard += scores
-            self._scores += len(decoded.prompt_logprobs)
-            return bool(decoded.prompt_logprobs)
-        if decoded.HasField("route"):
-            self._route = self._whole_route(decoded.route)
-            self._route_is_news = True
-        is_cramped = self.has_begun and self._present[1] < self._max_tokens
-        if is_cramped and decoded.finish_reason == FINISH_REASON_LENGTH:
-            decoded.ClearField("finish_reason")
-            self.is_out_of_room = decoded.choice in self.outputs
-        is_news = (tokens := decoded.token_ids[:]) or decoded.finish_reason
-        if not is_news or (output := self.outputs.get(decoded.choice)) is None:
+        if self._donor is not None:
+            self._hear_from_successor(response)
+        if response.paused:
+            self._migrate()
             return False
-        if not self.has_begun:
-            self.numerics, self._max_tokens = self._present
-        if self._route_is_news:
-            decoded.route.CopyFrom(self._route)
-            self._route_is_news = False
-        output += tokens
-        if decoded.finish_reason:
-            del self.outputs[decoded.choice]
-        return True
+        is_news = self.progress.record(response)
+        if self.progress.is_out_of_room:
+            assert self._replica is not None
+            error = f"{self._replica.profile.worker_id} has no room for the whole reply"
+            self.on_call_failed(UnavailableError(error), was_accepted=True)
+        return is_news
 
-    def take_dismissals(self) -> list[int]:
-        dismissed = [index for index in self.dispatch.dismissed if index in self.outputs]
-        for index in dismissed:
-            del self.outputs[index]
-        return dismissed
+    def on_leaving(self, available: Available) -> None:
+        """The worker would like to be rid of it, and goes on unless it is paused."""
+        self._hear_from_successor(DecodeResponse())
+        lengths = self.progress.wanted_lengths[0]
+        if any(replica.profile.can_generate(lengths) for replica in self._ready(available)):
+            self.actions.append(Steer(pause=True))
 
-    def _whole_route(self, latest: Route) -> Route:
-        """The prompt's part of it is that of the first worker."""
-        route = Route()
-        route.CopyFrom(self._earlier or latest)
-        if self._earlier is not None:
-            route.decode_worker, route.decode_dp_rank = latest.decode_worker, latest.decode_dp_rank
-            route.preemptions += latest.preemptions
-            route.recomputed_tokens += latest.recomputed_tokens
-            route.drafted_tokens[:] = summed([route.drafted_tokens, latest.drafted_tokens])
-            route.accepted_tokens[:] = summed([route.accepted_tokens, latest.accepted_tokens])
-        route.failovers, route.migrations = self.failovers, self.migrations
-        return route
+    def on_call_failed(self, error: RequestError, was_accepted: bool) -> None:
+        assert self._replica is not None
+        replica, self._replica = self._replica, None
+        self._failures[replica] = error
+        if isinstance(error, OverloadedError) or not was_accepted:
+            is_last = len(self._refusals()) == MOST_REFUSALS
+            self.actions += EndAttempt(error), error if is_last else Place()
+        # Without a limit, a request that kills workers could take down the whole fleet.
+        elif self.progress.failovers == self._settings.max_failovers:
+            last = UnavailableError(f"{error}. That was one too many (--max-failovers)")
+            self.actions += EndAttempt(error), last
+        else:
+            self.progress.failovers += 1
+            # Those that were full take a resumed request.
+            self._failures, self._give_up_at = {replica: error}, None
+            self.actions += EndAttempt(error, "failover"), Place()
+
+    def on_dismiss(self, choice: int) -> None:
+        if self.progress.outputs.pop(choice, None) is not None and self._replica is not None:
+            self.actions.append(Steer(dismissed=(choice,)))
+
+    def _ready(self, available: Available) -> Collection[ReplicaState]:
+        is_bound_elsewhere = self.progress.has_answered and available.weights != self._weights
+        return () if is_bound_elsewhere else available.ready
+
+    def _refusals(self) -> list[RequestError]:
+        return [error for error in self._failures.values() if isinstance(error, OverloadedError)]
+
+    def _migrate(self) -> None:
+        self._release_donor()
+        self.progress.migrations += 1
+        self._donor, self._replica = self._replica, None
+        self._in_transit = set(self.progress.outputs)
+        self._failures, self._give_up_at = {}, None
+        self.actions += EndAttempt(move="migration"), Place()
+
+    def _hear_from_successor(self, response: DecodeResponse) -> None:
+        if response.token_ids or response.finish_reason:
+            self._in_transit.discard(response.choice)
+        is_back = self._donor and self._replica and self._donor.name == self._replica.name
+        if is_back or self._in_transit.isdisjoint(self.progress.outputs):
+            self._release_donor()
+
+    def _release_donor(self) -> None:
+        if self._donor is not None:
+            self._donor = None
+            self.actions.append(ReleaseDonor())

@@ -16,7 +16,7 @@ from splitserve.protos.v1.inference_pb2 import (
 from splitserve.router.core.events import FinishReason, PromptTokens, ReplyUpdate, Text
 from splitserve.router.core.request import Request
 from splitserve.router.pipeline.detokenizer import Detokenizer
-from splitserve.router.pipeline.dispatch_request import DispatchRequest
+from splitserve.router.pipeline.dispatch_request import DispatchRequest, TokenStream
 from splitserve.router.pipeline.preparation import Prepared
 from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text.tokenizer import Tokenizer
@@ -80,13 +80,11 @@ class OutputProcessor:
         self._begun = False
         self._route = Route()
 
-    async def follow(
-        self, stream: AsyncGenerator[DecodeResponse, None]
-    ) -> AsyncGenerator[ReplyUpdate, None]:
+    async def follow(self, source: TokenStream) -> AsyncGenerator[ReplyUpdate, None]:
         self._totals.usage.prompt_tokens += len(self._dispatch.prompt)
-        async with aclosing(stream):
+        async with aclosing(source.responses()) as stream:
             async for decoded in stream:
-                for count, update in enumerate(self._extend(decoded)):
+                for count, update in enumerate(self._extend(decoded, source)):
                     if count:
                         await asyncio.sleep(0)  # a backlog must not hold up other streams
                     if self._open:
@@ -100,7 +98,7 @@ class OutputProcessor:
         self._totals.route = self._route
         yield update
 
-    def _extend(self, decoded: DecodeResponse) -> Iterator[ReplyUpdate]:
+    def _extend(self, decoded: DecodeResponse, source: TokenStream) -> Iterator[ReplyUpdate]:
         if decoded.HasField("route"):
             self._route = self._totals.timeline.routes[self._dispatch.id] = decoded.route
         if not self._begun:
@@ -120,7 +118,7 @@ class OutputProcessor:
             if update.finishes_choice:
                 del self._open[decoded.choice]
                 if not decoded.finish_reason:
-                    self._dispatch.dismissed.add(decoded.choice)
+                    source.dismiss(decoded.choice)
                 yield update
                 return
             yield update

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.request import (
@@ -41,6 +42,7 @@ class Prepared:
     grammar: Draft | None
     eos_ids: list[int]
     stops: Stops
+    namespace: CacheNamespace  # but for the weights, which are those of the worker that gets it
 
 
 def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
@@ -66,7 +68,8 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
     if grammar := draft_grammar(request.form, markup, model.tokenizer):
         _check_that_it_can_end(grammar, request, eos_ids)
     stops = _stops(request, markup, stop_ids, model.tokenizer)
-    return Prepared(prompts, markup, grammar, eos_ids, stops)
+    namespace = CacheNamespace(salt=request.cache_salt)
+    return Prepared(prompts, markup, grammar, eos_ids, stops, namespace)
 
 
 def _read_prompt(

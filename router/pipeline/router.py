@@ -67,10 +67,8 @@ class Router(Generic[B]):
         """Finishes every choice or raises. Closing the generator cancels the work."""
         timeline = timeline or Timeline()
         with self.monitor.following(timeline, request):
-            totals, fleet = (
-                RequestTotals(len(request.prompts) * request.n, timeline),
-                self.fleet(request.model),
-            )
+            totals = RequestTotals(len(request.prompts) * request.n, timeline)
+            fleet = self.fleet(request.model)
             self.monitor.assign(timeline, name := fleet.model.name)
             with self.admitted(), self._place_in(fleet):
                 streams = await self._streams(request, fleet, totals)
@@ -159,7 +157,7 @@ class Router(Generic[B]):
                 prompt.params,
                 request.n,
                 grammar,
-                request.cache_salt,
+                prepared.namespace,
                 request.priority,
                 deadline,
                 open_ended="max_tokens" not in request.sampling,

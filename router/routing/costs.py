@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from splitserve.router.routing.types import Candidate, ReplicaProfile, RequestLengths, Speed
+from splitserve.router.routing.types import Candidate, Lengths, ReplicaProfile, Speed
 
 # What it takes to open and confirm a lease, however little is read.
 LEASE_SECONDS = 0.002
@@ -45,12 +45,16 @@ def queueing(worker: Candidate) -> float:
     return computing(worker, worker.load.queued_tokens)
 
 
-def reading(reader: Candidate, owner: Candidate, tokens: int) -> float:
-    size = tokens * owner.profile.token_bytes + owner.profile.state_bytes
+def reading(reader: Candidate, owner: Candidate, tokens: int, stored: int = 0) -> float:
+    """To go on that many tokens further. Of the first `stored` it has all but windows and state."""
+    size = 0
+    for retention, entry_bytes in owner.profile.groups:
+        lookback = retention.lookback
+        size += entry_bytes * (tokens - stored if lookback is None else min(tokens, lookback))
     return size / reader.speed.read_bytes
 
 
-def sharing_steps(worker: Candidate, lengths: RequestLengths) -> float:
+def sharing_steps(worker: Candidate, lengths: Lengths) -> float:
     """What a decode worker's other requests add to the steps of this one."""
     steps = min(lengths.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)
     others = worker.load.requests + worker.load.active_tokens / _CONTEXT_PER_TOKEN

@@ -1,24 +1,27 @@
 """What a router remembers between choices: each worker's cache and load, and what it has sent."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from math import inf
 
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.index import Claim, IndexedCache, PrefixIndex
 from splitserve.router.routing.policy import FAIR_SHARE, choose
 from splitserve.router.routing.types import (
     Candidate,
+    Decision,
+    Lengths,
     Load,
     ReplicaProfile,
-    RequestLengths,
-    RoutingDecision,
     RoutingRules,
     Speed,
 )
 
 # Computed blocks that no event has confirmed by then were not kept.
 CLAIM_SECONDS = 2
+# Long enough to spare a full worker a crowd, and too short for it to run out of work.
+_REFUSAL_SECONDS = 0.25
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +36,8 @@ class ReplicaState:
     others: Load = field(default_factory=Load)  # from other routers
     recent: float = 0
     _our_peak: Load = field(default_factory=Load)
+    # Until when it is taken to be full, and how many of ours it held when it said so.
+    _refusal: tuple[float, int] = -inf, 0
 
     def charge(self, load: Load, times: int = 1) -> None:
         self.ours = self.ours.plus(load, times)
@@ -48,9 +53,26 @@ class ReplicaState:
         rest = Load(*(max(0, amount) for amount in total.plus(self._our_peak, -1)))
         self.others = rest if rest.requests else Load()
 
-    def report_full(self) -> None:
+    def report_full(self, now: float) -> None:
+        """The rest of its places are taken by other routers' requests."""
         missing = max(0, self.profile.max_requests - self.ours.requests)
         self.others = self.others._replace(requests=missing)
+        self._refusal = now + _REFUSAL_SECONDS, self.ours.requests
+
+    def places(self, now: float) -> int:
+        until, held = self._refusal
+        return held if now < until else self.profile.max_requests
+
+
+def decode_capacity(
+    replicas: Iterable[ReplicaState], ready: Collection[ReplicaState], now: float
+) -> float:
+    """In requests of this router. It errs high, as a worker refuses whatever gets past."""
+    decoders = [replica for replica in replicas if replica.profile.role == "decode"]
+    if not any(replica in ready for replica in decoders):
+        return inf  # requests then wait for one
+    # A worker that is leaving, or has taken in another's requests, holds more than its places.
+    return sum(max(r.ours.requests, r.places(now) if r in ready else 0) for r in decoders)
 
 
 class Dispatcher:
@@ -61,16 +83,15 @@ class Dispatcher:
         self._expiring: deque[tuple[float, IndexedCache, Claim]] = deque()
 
     def join(self, name: str, profile: ReplicaProfile) -> ReplicaState:
-        return ReplicaState(
-            name, profile, self.index.open(profile.block_size, profile.state_bytes > 0)
-        )
+        cache = self.index.open(profile.block_size, [group.retention for group in profile.groups])
+        return ReplicaState(name, profile, cache)
 
     def leave(self, replica: ReplicaState) -> None:
         self.index.close(replica.cache)
 
     def dispatch(
         self,
-        lengths: RequestLengths,
+        lengths: Lengths,
         prompt: BlockHashes,
         replicas: Sequence[ReplicaState],
         now: float,
@@ -115,7 +136,7 @@ class Reservation:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        decision: RoutingDecision,
+        decision: Decision,
         decode: ReplicaState,
         prompt_worker: ReplicaState,
         blocks: BlockHashes,
@@ -128,11 +149,8 @@ class Reservation:
         # Pages that passed through a narrower dtype stay out of a cache.
         self._decode_keeps = prompt_worker.profile.precision >= decode.profile.precision
 
-        length = blocks.prompt_length
-        cached = max(
-            decision.prompt_worker.hit.expected,
-            decision.lender.hit.usable if decision.lender else 0,
-        )
+        length, lent = blocks.prompt_length, decision.lender.hit.usable if decision.lender else 0
+        cached = max(decision.prompt_worker.hit.expected, lent)
         handed_off = prompt_worker is not decode
         self._prefill_load = Load(int(handed_off), length - cached, length * handed_off)
         prompt_worker.charge(self._prefill_load)
@@ -164,7 +182,8 @@ class Reservation:
         self.decode.charge(Load(requests=1, active_tokens=len(self._blocks.tokens)), -1)
 
     def _claim(self, replica: ReplicaState) -> Claim:
-        return replica.cache.claim(self._blocks.reusable(replica.profile.block_size))
+        hashes = self._blocks.reusable(replica.profile.block_size)
+        return replica.cache.claim(hashes, is_received=replica is not self._prompt_worker)
 
     def _end_prefill(self) -> None:
         self._prompt_worker.charge(self._prefill_load, -1)

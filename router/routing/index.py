@@ -1,21 +1,25 @@
-"""Which worker has which blocks.
+"""Which worker has which blocks, in each cache group.
 
 A block's hash stands for the whole prefix that it ends, so there is no tree: a table from hashes to
-holders, with a bit for each worker, finds every worker's hit in one pass over a prompt.
+holders, with a bit for each worker, finds every worker's hit in one pass over a prompt. A hit is
+the longest prefix that every group can serve. Group 0 retains all tokens.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from operator import and_
 
+from splitserve.common.spec.retention import Retention
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.types import Hit
 
 Holders = dict[int, int]
 
 
-class Shelf:
-    """One worker's hashes of one kind, entered in a table that it shares with the others."""
+class GroupBlocks:
+    """One worker's hashes in one cache group, entered in a table that it shares with the others."""
 
     def __init__(self, table: Holders, bit: int) -> None:
         # Not a set, which the garbage collector would walk: a tenth of a second for a million.
@@ -50,25 +54,30 @@ class Shelf:
 
 @dataclass(slots=True, eq=False)
 class Claim:
-    """Blocks that a worker should have, and a checkpoint after them, before any event says so."""
+    """A prefix that a worker should be able to go on from, before any event says so."""
 
     hashes: list[int]
+    only_whole: bool  # some group will lack what it takes to go on from a part of it
     computed: bool = False
 
 
 class IndexedCache:
     def __init__(
-        self, blocks: Holders, checkpoints: Holders, bit: int, block_size: int, recurrent: bool
+        self, tables: list[Holders], bit: int, block_size: int, retentions: Sequence[Retention]
     ) -> None:
         self.bit = bit
         self.block_size = block_size
-        self.recurrent = recurrent
-        self.blocks = Shelf(blocks, bit)
-        self.checkpoints = Shelf(checkpoints, bit)
+        self.retentions = retentions
+        # How many of a prefix's last blocks each group needs, if not all.
+        self.lookbacks = tuple(r.lookback and -(-r.lookback // block_size) for r in retentions)
+        self.groups = [GroupBlocks(table, bit) for table in tables]
         self.claims: set[Claim] = set()
 
-    def claim(self, hashes: list[int]) -> Claim:
-        claim = Claim(hashes)
+    def claim(self, hashes: list[int], is_received: bool) -> Claim:
+        """A state stands at one position, and a handoff brings only the last window."""
+        length = len(hashes) * self.block_size
+        gaps = (not r.paged or (is_received and r.needed(length).start) for r in self.retentions)
+        claim = Claim(hashes, any(gaps))
         if hashes and not self._confirms(claim):
             self.claims.add(claim)
         return claim
@@ -77,9 +86,9 @@ class IndexedCache:
         """Once the events have caught up with a claim, they alone say when its blocks are gone."""
         self.claims = {claim for claim in self.claims if not self._confirms(claim)}
 
-    def replace(self, blocks: Iterable[int] = (), checkpoints: Iterable[int] = ()) -> None:
-        self.blocks.replace(blocks)
-        self.checkpoints.replace(checkpoints)
+    def replace(self, hashes_by_group: Sequence[Iterable[int]] = ()) -> None:
+        for number, group in enumerate(self.groups):
+            group.replace(hashes_by_group[number] if number < len(hashes_by_group) else ())
 
     def hit(self, hashes: list[int], stored: int, usable: int) -> Hit:
         """Adds the claims to what the events have shown, which is given in blocks."""
@@ -87,7 +96,7 @@ class IndexedCache:
         for claim in self.claims:
             # One that is not computed yet counts only if it reaches further than the others.
             shared = _shared_blocks(claim.hashes, hashes, usable if claim.computed else expected)
-            reach = 0 if self.recurrent and shared < len(claim.hashes) else shared
+            reach = 0 if claim.only_whole and shared < len(claim.hashes) else shared
             expected = max(expected, reach)
             if claim.computed:
                 stored, usable = max(stored, shared), max(usable, reach)
@@ -95,25 +104,22 @@ class IndexedCache:
         return Hit(usable * size, expected * size, stored * size)
 
     def _confirms(self, claim: Claim) -> bool:
-        last = claim.hashes[-1]
-        return last in self.blocks.hashes and (
-            not self.recurrent or last in self.checkpoints.hashes
-        )
+        return all(claim.hashes[-1] in group.hashes for group in self.groups)
 
 
 class PrefixIndex:
     def __init__(self) -> None:
-        self._blocks: Holders = {}
-        self._checkpoints: Holders = {}
+        self._tables = defaultdict[int, Holders](dict)  # by group
         self._bits_in_use = 0
 
     def __len__(self) -> int:
-        return len(self._blocks) + len(self._checkpoints)
+        return sum(map(len, self._tables.values()))
 
-    def open(self, block_size: int, recurrent: bool) -> IndexedCache:
+    def open(self, block_size: int, retentions: Sequence[Retention]) -> IndexedCache:
         bit = ~self._bits_in_use & (self._bits_in_use + 1)  # the lowest free one
         self._bits_in_use |= bit
-        return IndexedCache(self._blocks, self._checkpoints, bit, block_size, recurrent)
+        tables = [self._tables[group] for group in range(len(retentions))]
+        return IndexedCache(tables, bit, block_size, retentions)
 
     def close(self, cache: IndexedCache) -> None:
         """Nothing may be added to it afterwards, as its bit goes to the next worker."""
@@ -121,33 +127,41 @@ class PrefixIndex:
         self._bits_in_use &= ~cache.bit
 
     def look_up(self, prompt: BlockHashes, caches: list[IndexedCache]) -> list[Hit]:
-        sizes = {cache.block_size for cache in caches}
-        chains = {size: prompt.reusable(size) for size in sizes}
+        alike = defaultdict[tuple[int, tuple[int | None, ...]], int](int)
+        for cache in caches:
+            alike[cache.block_size, cache.lookbacks] |= cache.bit
+        chains = {size: prompt.reusable(size) for size, _ in alike}
         stored: dict[int, int] = {}
-        restorable: dict[int, int] = {}
-        for size, hashes in chains.items():
-            runs = self._runs(hashes, sum(c.bit for c in caches if c.block_size == size))
-            stored |= _deepest(runs)
-            if self._checkpoints:
-                ends = (self._checkpoints.get(block, 0) for block in hashes)
-                restorable |= _deepest([run & end for run, end in zip(runs, ends, strict=False)])
+        usable: dict[int, int] = {}
+        for (size, lookbacks), bits in alike.items():
+            able = _runs(self._tables[0], chains[size], bits)
+            stored |= (depths := _deepest(able))
+            for group, lookback in enumerate(lookbacks[1:], 1):
+                holders = _windows(self._tables[group], chains[size][: len(able)], lookback)
+                able = list(map(and_, able, holders))
+            usable |= _deepest(able) if lookbacks[1:] else depths
         return [
-            cache.hit(
-                chains[cache.block_size],
-                stored.get(cache.bit, 0),
-                (restorable if cache.recurrent else stored).get(cache.bit, 0),
-            )
-            for cache in caches
+            c.hit(chains[c.block_size], stored.get(c.bit, 0), usable.get(c.bit, 0)) for c in caches
         ]
 
-    def _runs(self, hashes: list[int], holders: int) -> list[int]:
-        """For each block, who has it and all those before it."""
-        runs = []
-        for block in hashes:
-            if not (holders := holders & self._blocks.get(block, 0)):
-                break
-            runs.append(holders)
-        return runs
+
+def _runs(table: Holders, hashes: list[int], holders: int) -> list[int]:
+    """For each block, who has it and all those before it."""
+    runs = []
+    for block in hashes:
+        if not (holders := holders & table.get(block, 0)):
+            break
+        runs.append(holders)
+    return runs
+
+
+def _windows(table: Holders, hashes: list[int], lookback: int | None) -> list[int]:
+    """For each block, who has the `lookback` that end with it. Each pass doubles the width."""
+    holders, width = [table.get(block, 0) for block in hashes], 1
+    while (step := min(width, (lookback or len(hashes)) - width, len(hashes) - width)) > 0:
+        holders[step:] = map(and_, holders[step:], holders)
+        width += step
+    return holders
 
 
 def _deepest(holders_by_block: list[int]) -> dict[int, int]:

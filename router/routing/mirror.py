@@ -4,14 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from splitserve.common.cache.events import (
-    CHECKPOINT_GROUP,
-    KV_GROUP,
-    AllBlocksCleared,
-    Batch,
-    BlockStored,
-    Event,
-)
+from splitserve.common.cache.events import AllBlocksCleared, Batch, BlockStored, Event
 from splitserve.router.routing.index import IndexedCache
 
 _BATCHES = msgspec.msgpack.Decoder(Batch)
@@ -44,8 +37,8 @@ class CacheMirror:
             self.dropped_events += next_event - self.next_event
             self.needs_snapshot = True
 
-    def restore(self, next_event: int, blocks: Iterable[int], checkpoints: Iterable[int]) -> None:
-        self.cache.replace(blocks, checkpoints)
+    def restore(self, next_event: int, hashes_by_group: Sequence[Iterable[int]]) -> None:
+        self.cache.replace(hashes_by_group)
         self.cache.settle_claims()
         self.next_event, self.needs_snapshot = next_event, False
         self.resyncs += 1
@@ -63,7 +56,6 @@ class CacheMirror:
     def _apply(self, event: Event) -> None:
         if isinstance(event, AllBlocksCleared):
             self.cache.replace()
-            return
-        shelves = {KV_GROUP: self.cache.blocks, CHECKPOINT_GROUP: self.cache.checkpoints}
-        if (shelf := shelves.get(event.group_idx or KV_GROUP)) is not None:
-            (shelf.add if isinstance(event, BlockStored) else shelf.remove)(event.block_hashes)
+        elif 0 <= (number := event.group_idx or 0) < len(self.cache.groups):
+            group = self.cache.groups[number]
+            (group.add if isinstance(event, BlockStored) else group.remove)(event.block_hashes)

@@ -8,9 +8,9 @@ from typing import NamedTuple
 from splitserve.router.routing import costs
 from splitserve.router.routing.types import (
     Candidate,
+    Decision,
+    Lengths,
     ReplicaProfile,
-    RequestLengths,
-    RoutingDecision,
     RoutingRules,
 )
 
@@ -22,8 +22,8 @@ _NEAR_ENOUGH = 1.05
 
 
 def choose(
-    lengths: RequestLengths, workers: Sequence[Candidate], rules: RoutingRules, turn: int
-) -> RoutingDecision | None:
+    lengths: Lengths, workers: Sequence[Candidate], rules: RoutingRules, turn: int
+) -> Decision | None:
     """None if no decode worker has room for a request of that length.
 
     The workers hold one model. `turn` counts requests, and seeds the random policy.
@@ -43,19 +43,16 @@ def choose(
         )
     decode = _blindly(decoders, rules, turn)
     partners = _not_full([w for w in prefillers if w.profile.speaks_with(decode.profile)])
-    decision = RoutingDecision(decode, _blindly(partners, rules, turn) if partners else None)
+    decision = Decision(decode, _blindly(partners, rules, turn) if partners else None)
     return _with_spare(decision, prefillers)
 
 
-def _with_spare(decision: RoutingDecision, prefillers: list[Candidate]) -> RoutingDecision:
+def _with_spare(decision: Decision, prefillers: list[Candidate]) -> Decision:
     if (first := decision.prefill) is None:
         return decision
+    others = (w for w in prefillers if w is not first)
     spare = min(
-        (
-            w
-            for w in prefillers
-            if w is not first and w.profile.speaks_with(decision.decode.profile)
-        ),
+        (w for w in others if w.profile.speaks_with(decision.decode.profile)),
         key=lambda w: (w.profile.numerics != first.profile.numerics, w.load.queued_tokens),
         default=None,
     )
@@ -88,55 +85,53 @@ class _ByCost:
 
     def __init__(
         self,
-        lengths: RequestLengths,
+        lengths: Lengths,
         workers: Sequence[Candidate],
         prefillers: list[Candidate],
         rules: RoutingRules,
     ) -> None:
-        self._job = lengths
+        self._lengths = lengths
         self._rules = rules
         self._holders = [worker for worker in workers if worker.hit.usable]
         self._lenders: dict[object, Candidate | None] = {}
         self._partners: dict[object, _Offer | None] = {}
         self._prefill_offers = {worker: self._prefill_offer(worker) for worker in prefillers}
 
-    def choose(self, decoders: list[Candidate]) -> RoutingDecision:
+    def choose(self, decoders: list[Candidate]) -> Decision:
         decoders = [worker for worker in decoders if self._has_blocks(worker)] or decoders
         plans = {worker: self._plan(worker) for worker in decoders}
         offers = [
-            _Offer(worker, seconds + costs.sharing_steps(worker, self._job), None)
+            _Offer(worker, seconds + costs.sharing_steps(worker, self._lengths), None)
             for worker, (seconds, _) in plans.items()
         ]
         if self._prefill_offers:
             best = min(offers, key=lambda offer: offer.seconds)
         else:
-            best = _cheapest_within_its_share(offers, self._job)
+            best = self._cheapest_within_its_share(offers)
         return plans[best.worker][1]
 
     def _has_blocks(self, worker: Candidate) -> bool:
-        missing = self._job.prompt_tokens - worker.hit.stored
+        missing = self._lengths.prompt_tokens - worker.hit.stored
         return worker.load.active_tokens + missing <= worker.profile.pool_tokens
 
-    def _plan(self, decode: Candidate) -> tuple[float, RoutingDecision]:
+    def _plan(self, decode: Candidate) -> tuple[float, Decision]:
         """The best way to get the prompt to this decode worker."""
-        local, remote = self._offer(decode, decode.hit.expected), self._partner(decode.profile)
+        hit, uncached = decode.hit, self._lengths.prompt_tokens - decode.hit.usable
+        local, remote = self._offer(decode, hit.expected), self._partner(decode.profile)
         if remote is None:
-            return local.seconds, RoutingDecision(decode, lender=local.lender)
+            return local.seconds, Decision(decode, lender=local.lender)
         if self._rules.disagg == "auto":
             # A prompt that is still on its way would be computed a second time.
-            local = self._offer(decode, decode.hit.usable)
-            uncached = self._job.prompt_tokens - decode.hit.usable
-            if decode.hit.usable and uncached <= decode.profile.block_size:
-                return local.seconds, RoutingDecision(
-                    decode, remote.worker, prefill_on_standby=True
-                )
+            local = self._offer(decode, hit.usable)
+            if hit.usable and uncached <= decode.profile.block_size:
+                return local.seconds, Decision(decode, remote.worker, prefill_on_standby=True)
             # A local prefill holds up every stream on the worker for as long as it takes.
             disruption = local.seconds * (1 + decode.load.requests)
             if costs.queueing(remote.worker) > disruption:
-                return disruption, RoutingDecision(decode, lender=local.lender)
-        handoff = costs.reading(decode, remote.worker, self._job.prompt_tokens - decode.hit.stored)
+                return disruption, Decision(decode, lender=local.lender)
+        handoff = costs.reading(decode, remote.worker, uncached, hit.stored - hit.usable)
         seconds = remote.seconds + costs.LEASE_SECONDS + handoff
-        return seconds, RoutingDecision(decode, remote.worker, lender=remote.lender)
+        return seconds, Decision(decode, remote.worker, lender=remote.lender)
 
     def _partner(self, decode: ReplicaProfile) -> _Offer | None:
         kind = decode.versions, decode.numerics
@@ -146,7 +141,7 @@ class _ByCost:
             alike = [o for o in offers if o.worker.profile.numerics == decode.numerics]
             if alike and _least_seconds(alike) <= _NEAR_ENOUGH * _least_seconds(offers):
                 offers = alike
-            self._partners[kind] = _cheapest_within_its_share(offers, self._job) if offers else None
+            self._partners[kind] = self._cheapest_within_its_share(offers) if offers else None
         return self._partners[kind]
 
     def _prefill_offer(self, worker: Candidate) -> _Offer:
@@ -154,7 +149,7 @@ class _ByCost:
         return _Offer(worker, seconds + worker.load.requests * costs.LEASE_SECONDS, lender)
 
     def _offer(self, worker: Candidate, cached: int) -> _Offer:
-        length, lender = self._job.prompt_tokens, self._lender(worker)
+        length, lender = self._lengths.prompt_tokens, self._lender(worker)
         seconds = costs.computing(worker, length - cached)
         if lender is not None and lender.hit.usable > cached:
             borrowing = costs.reading(worker, lender, lender.hit.usable - cached)
@@ -188,25 +183,24 @@ class _ByCost:
         worth = costs.computing(borrower, gain) + costs.LEASE_SECONDS
         return lender if costs.reading(borrower, lender, gain) <= worth else None
 
+    def _cheapest_within_its_share(self, offers: list[_Offer]) -> _Offer:
+        """By cost alone, a prefix that all prompts share would draw them all to one worker."""
+
+        def rank(offer: _Offer) -> tuple[float, float]:
+            return offer.seconds, offer.worker.recent
+
+        best = min(offers, key=rank)
+        favourite, length = best.worker, self._lengths.prompt_tokens
+        longest_wait = costs.queueing(favourite) + costs.computing(favourite, length)
+        neglected = [
+            offer
+            for offer in offers
+            if offer.worker.recent < favourite.recent - _LONGEST_LEAD
+            and offer.worker.profile.numerics == favourite.profile.numerics
+            and costs.queueing(offer.worker) <= longest_wait
+        ]
+        return min(neglected, key=rank, default=best)
+
 
 def _least_seconds(offers: list[_Offer]) -> float:
     return min(offer.seconds for offer in offers)
-
-
-def _cheapest_within_its_share(offers: list[_Offer], lengths: RequestLengths) -> _Offer:
-    """By cost alone, a prefix that all prompts share would draw them all to one worker's cache."""
-
-    def rank(offer: _Offer) -> tuple[float, float]:
-        return offer.seconds, offer.worker.recent
-
-    best = min(offers, key=rank)
-    favourite = best.worker
-    longest_wait = costs.queueing(favourite) + costs.computing(favourite, lengths.prompt_tokens)
-    neglected = [
-        offer
-        for offer in offers
-        if offer.worker.recent < favourite.recent - _LONGEST_LEAD
-        and offer.worker.profile.numerics == favourite.profile.numerics
-        and costs.queueing(offer.worker) <= longest_wait
-    ]
-    return min(neglected, key=rank, default=best)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from splitserve.common.config.settings import Role
+from splitserve.common.spec.retention import Retention
 from splitserve.common.wire.handshake import VERSIONS, Versions
 
 Policy = Literal["kv", "least-loaded", "round-robin", "random"]
@@ -17,10 +18,15 @@ class RoutingRules:
 
 
 @dataclass(frozen=True, slots=True)
-class RequestLengths:
+class Lengths:
     prompt_tokens: int
     # None for as many as the worker has room for.
     max_tokens: int | None = None
+
+
+class GroupProfile(NamedTuple):
+    retention: Retention
+    entry_bytes: int  # of one token, or of one state
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,13 +38,14 @@ class ReplicaProfile:
     max_length: int
     pool_tokens: int
     max_requests: int
-    token_bytes: int
-    state_bytes: int = 0  # above 0 for a model with recurrent layers
+    groups: tuple[GroupProfile, ...]
     precision: int = 0  # of its KV dtype
     numerics: str = ""
     versions: Versions = VERSIONS
+    weights: bytes = b""  # their fingerprint
+    worker_id: str = ""
 
-    def can_generate(self, lengths: RequestLengths) -> bool:
+    def can_generate(self, lengths: Lengths) -> bool:
         length = lengths.prompt_tokens + (lengths.max_tokens or 1)
         return self.role == "decode" and length <= self.max_length
 
@@ -71,7 +78,7 @@ class Hit(NamedTuple):
 
     usable: int = 0  # it could go on from here now, or lend this much
     expected: int = 0  # it could once the prompts just sent to it are computed
-    stored: int = 0  # it has their KV, with or without a checkpoint of recurrent state
+    stored: int = 0  # the group that retains all tokens has them, whatever the others have
 
 
 @dataclass(slots=True, eq=False)
@@ -87,7 +94,7 @@ class Candidate:
 
 
 @dataclass(frozen=True, slots=True)
-class RoutingDecision:
+class Decision:
     decode: Candidate
     prefill: Candidate | None = None
     # Decode should not need the prefill worker, and uses it only if its cache has lost the prompt.

@@ -83,13 +83,12 @@ class Timeline:
 
 def split(first_token: float, prepared: float, timings: Timings) -> dict[str, float]:
     """Each worker measures durations by its own clock, so no two clocks are compared."""
-    # A worker of an earlier release does not say how much of the prefill was arithmetic.
-    computing = timings.compute_ms or timings.prefill_ms
+    transfer_ms = timings.prefill_ms - timings.prefill_queue_ms - timings.compute_ms
     on_workers = {
         "decode_wait": timings.queue_ms / 1000,
         "queue": timings.prefill_queue_ms / 1000,
-        "prefill": computing / 1000,
-        "transfer": max(0, timings.prefill_ms - timings.prefill_queue_ms - computing) / 1000,
+        "prefill": timings.compute_ms / 1000,
+        "transfer": max(0, transfer_ms) / 1000,
     }
     rest = max(0, first_token - prepared - sum(on_workers.values()))
     return {"prepare": prepared, "dispatch": rest, **on_workers}

@@ -15,14 +15,16 @@ from splitserve.bench.routing_settings import DecisionsSettings
 from splitserve.common.cache.events import Batch, BlockStored
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.checkpoint.files import Checkpoint
+from splitserve.common.spec.retention import FULL
 from splitserve.figures import spread, table
 from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.mirror import CacheMirror
 from splitserve.router.routing.types import (
+    GroupProfile,
+    Lengths,
     Load,
     ReplicaProfile,
-    RequestLengths,
     RoutingRules,
     Speed,
 )
@@ -86,7 +88,7 @@ class _SimulatedFleet:
         self._replicas = [self._join(number, max_length) for number in range(workers)]
         self.mirrors = [CacheMirror(replica.cache) for replica in self._replicas]
         for mirror in self.mirrors:
-            mirror.restore(0, (), ())
+            mirror.restore(0, ())
 
     def fill(self, blocks: int) -> None:
         for number, start in enumerate(range(0, blocks, _BLOCKS_PER_EVENT)):
@@ -95,20 +97,16 @@ class _SimulatedFleet:
             _store(self.mirrors[number % len(self.mirrors)], hashes)
 
     def keep_busy(self, prompt: list[int]) -> None:
-        """With requests that start as the prompt does, and whose tickets stay open."""
+        """With requests that start as the prompt does, and whose reservations stay open."""
         for number in range(_PROMPTS_IN_FLIGHT_PER_WORKER * len(self._replicas)):
             other = prompt[: 2 * _BLOCK_SIZE] + [number] * 20 * _BLOCK_SIZE
             blocks = BlockHashes(other[: len(prompt)], CacheNamespace(_FINGERPRINT))
-            self.dispatcher.dispatch(
-                RequestLengths(blocks.prompt_length), blocks, self._replicas, now=0
-            )
+            self.dispatcher.dispatch(Lengths(blocks.prompt_length), blocks, self._replicas, now=0)
 
     def decide(self, prompt: list[int]) -> None:
         """All that routing does for a request: hashing, the look-up, the choice and the books."""
         blocks = BlockHashes(prompt, CacheNamespace(_FINGERPRINT))
-        reservation = self.dispatcher.dispatch(
-            RequestLengths(len(prompt)), blocks, self._replicas, now=0
-        )
+        reservation = self.dispatcher.dispatch(Lengths(len(prompt)), blocks, self._replicas, now=0)
         assert reservation is not None
         reservation.close(now=0)
 
@@ -119,7 +117,7 @@ class _SimulatedFleet:
             max_length=max_length,
             pool_tokens=100 * max_length,
             max_requests=1024,
-            token_bytes=23_040,
+            groups=(GroupProfile(FULL, 23_040),),
         )
         replica = self.dispatcher.join(f"worker-{number}", profile)
         replica.speed = Speed(prompt_tokens=1000, read_bytes=1e9)

@@ -77,7 +77,9 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
         model = worker_pb2.ServedModel(
             vocab_size=tokenizer.size, max_model_len=2**20, pool_tokens=2**40
         )
-        self._info = worker_pb2.DescribeResponse(id=name, role=worker_pb2.ROLE_DECODE, model=model)
+        self._info = worker_pb2.DescribeResponse(id=name, model=model, max_requests=2**31)
+        self._info.role = self._info.first_role = worker_pb2.ROLE_DECODE
+        self._info.layout.block_size = 16
 
     async def _refuse(self, request: object, context: Context) -> NoReturn:
         raise NotImplementedError

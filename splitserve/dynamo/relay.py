@@ -17,6 +17,7 @@ from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.wire.messages import limits_from_proto, sampling_to_proto
+from splitserve.common.wire.namespace import write_namespace
 from splitserve.dynamo.messages import Json, chunk_of, read_request, summary
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, Grammar
 from splitserve.protos.v1.inference_pb2 import Route
@@ -89,9 +90,9 @@ class Relay:
         message = DecodeRequest(
             request_id=request_id,
             prompt_token_ids=tokens,
-            cache_salt=request.cache_salt,
             priority=request.priority,
         )
+        write_namespace(prepared.namespace, message)
         if self._is_prefill:  # Dynamo discards its token
             message.sampling.CopyFrom(_ONE_TOKEN)
             return message

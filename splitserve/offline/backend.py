@@ -24,9 +24,23 @@ class LocalBackend:
     def capacity(self) -> float:
         return math.inf  # the scheduler is at hand, and refuses for itself
 
-    async def generate(self, dispatch: DispatchRequest) -> AsyncGenerator[DecodeResponse, None]:
-        request, steered = dispatch.message(), set[int]()
-        request.call_id = dispatch.id
+    def generate(self, dispatch: DispatchRequest) -> "_LocalStream":
+        return _LocalStream(self._service, dispatch)
+
+
+class _LocalStream:
+    def __init__(self, service: DecodeService, dispatch: DispatchRequest) -> None:
+        self._service = service
+        self._dispatch = dispatch
+        self._dismissed = set[int]()
+
+    def dismiss(self, choice: int) -> None:
+        self._dismissed.add(choice)
+        self._service.steer(SteerRequest(call_id=self._dispatch.id, dismissed=[choice]))
+
+    async def responses(self) -> AsyncGenerator[DecodeResponse, None]:
+        request = self._dispatch.message()
+        request.call_id = self._dispatch.id
         has_news = asyncio.Event()
         mailbox = asyncio.Queue[DecodeResponse | Exception | None](1)
 
@@ -49,11 +63,8 @@ class LocalBackend:
             while (response := await mailbox.get()) is not None:
                 if isinstance(response, Exception):
                     raise response
-                if response.prompt_logprobs or response.choice not in dispatch.dismissed:
+                if response.prompt_logprobs or response.choice not in self._dismissed:
                     yield response
-                if fresh := dispatch.dismissed - steered:
-                    steered |= fresh
-                    self._service.steer(SteerRequest(call_id=dispatch.id, dismissed=fresh))
         finally:
             decoding.cancel()
             await asyncio.wait([decoding])

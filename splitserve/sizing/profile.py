@@ -10,6 +10,8 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, field_va
 from splitserve.common.base.errors import StartupError
 from splitserve.common.config.settings import Amount, Count
 from splitserve.common.scheduler.step import Chunk
+from splitserve.common.spec.retention import FULL, RECURRENT
+from splitserve.router.routing.types import GroupProfile
 
 Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
@@ -61,6 +63,11 @@ class StepProfile(BaseModel, frozen=True):
     @property
     def ranks(self) -> int:
         return self.tp * self.pp
+
+    @property
+    def groups(self) -> tuple[GroupProfile, ...]:
+        groups = GroupProfile(FULL, self.token_bytes), GroupProfile(RECURRENT, self.state_bytes)
+        return groups if self.state_slots else groups[:1]
 
     def seconds(self, chunks: Iterable[Chunk]) -> float:
         generating, attending, computing = 0, 0.0, 0.0

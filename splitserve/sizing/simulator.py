@@ -24,7 +24,7 @@ from splitserve.load.traces import TOKENS_PER_HASH, Arrival
 from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState, Reservation
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.mirror import CacheMirror
-from splitserve.router.routing.types import ReplicaProfile, RequestLengths, RoutingRules, Speed
+from splitserve.router.routing.types import Lengths, ReplicaProfile, RoutingRules, Speed
 from splitserve.sizing.profile import StepProfile
 
 _TOKEN = Sample(0)
@@ -98,9 +98,7 @@ class Simulator:
     def _add_worker(self, role: Role, of: StepProfile) -> None:
         name, size = f"{role}-{len(self._workers)}", of.block_size
         limits = of.max_length, of.blocks * size, of.max_running + of.max_queue
-        replica = self._dispatcher.join(
-            name, ReplicaProfile(role, size, *limits, of.token_bytes, of.state_bytes)
-        )
+        replica = self._dispatcher.join(name, ReplicaProfile(role, size, *limits, of.groups))
         replica.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
         config = SchedulerConfig(size, of.max_batch_tokens, of.max_running, of.max_queue)
         scheduler = Scheduler(config, PrefixCache(Capacity(of.blocks, of.state_slots), size))
@@ -110,13 +108,10 @@ class Simulator:
         heapq.heappush(self._agenda, (self.now + seconds, next(self._numbers), act))
 
     def _arrive(self, arrival: Arrival, seen: Observation) -> None:
-        prompt, lengths = (
-            self._prompt(arrival),
-            RequestLengths(arrival.prompt_tokens, arrival.output_tokens),
-        )
-        reservation = self._dispatcher.dispatch(
-            lengths, BlockHashes(prompt, CacheNamespace()), self._replicas, self.now
-        )
+        prompt = self._prompt(arrival)
+        lengths = Lengths(arrival.prompt_tokens, arrival.output_tokens)
+        blocks = BlockHashes(prompt, CacheNamespace())
+        reservation = self._dispatcher.dispatch(lengths, blocks, self._replicas, self.now)
         if reservation is None:
             seen.error = "it is longer than a decode worker's context or cache"
             return self.on_end(seen)

@@ -11,12 +11,11 @@ import pytest
 from splitserve.common.base.errors import OverloadedError
 from splitserve.router.core.request import Request
 from splitserve.router.core.settings import FleetSettings
-from splitserve.router.fleet import capacity
-from splitserve.router.fleet.capacity import DecodeCapacity
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.pipeline import parse_queues
 from splitserve.router.pipeline.router import Router
-from splitserve.router.routing.dispatcher import Dispatcher
+from splitserve.router.routing import dispatcher
+from splitserve.router.routing.dispatcher import Dispatcher, decode_capacity
 from splitserve.router.routing.types import Load, ReplicaProfile, RoutingRules
 from splitserve.router.text.served_model import ServedModel
 from tests.support.asgi import client_of
@@ -27,7 +26,7 @@ pytestmark = pytest.mark.anyio
 
 def replica(role, places, held=0):
     joined = Dispatcher(RoutingRules()).join(
-        "worker", ReplicaProfile(role, 16, 100, 100, places, 1)
+        "worker", ReplicaProfile(role, 16, 100, 100, places, ())
     )
     joined.charge(Load(requests=held))
     return joined
@@ -36,14 +35,14 @@ def replica(role, places, held=0):
 def test_capacity_is_the_ready_decode_workers_places_and_whatever_is_held_beyond_them():
     ready = [replica("decode", 4, held=1), replica("decode", 4, held=6), replica("prefill", 50)]
     leaving = replica("decode", 100, held=2)
-    assert DecodeCapacity().total([*ready, leaving], ready, now=0) == 4 + 6 + 2
-    assert DecodeCapacity().total([ready[2], leaving], ready[2:], now=0) == inf
+    assert decode_capacity([*ready, leaving], ready, now=0) == 4 + 6 + 2
+    assert decode_capacity([ready[2], leaving], ready[2:], now=0) == inf
 
 
 def test_a_worker_that_has_refused_counts_as_full_for_a_moment():
-    places, workers = DecodeCapacity(), [replica("decode", 10, held=3), replica("decode", 10)]
-    places.note_refusal(workers[0], now=0)
-    assert [places.total(workers, workers, now) for now in (0.1, 1)] == [13, 20]
+    workers = [replica("decode", 10, held=3), replica("decode", 10)]
+    workers[0].report_full(now=0)
+    assert [decode_capacity(workers, workers, now) for now in (0.1, 1)] == [13, 20]
 
 
 @pytest.fixture
@@ -89,7 +88,7 @@ async def test_clients_that_lag_take_no_place_from_others(small):
 async def test_a_worker_that_other_routers_have_filled_is_not_asked_again_at_once(
     small, monkeypatch
 ):
-    monkeypatch.setattr(capacity, "_REFUSAL_SECONDS", 600)
+    monkeypatch.setattr(dispatcher, "_REFUSAL_SECONDS", 600)
     router, worker = small
     worker.refusal = grpc.StatusCode.RESOURCE_EXHAUSTED
     for _ in range(3):

@@ -82,7 +82,7 @@ async def test_a_refused_request_goes_to_another_worker(scene, refusal, error, a
     assert (
         sorted(len(worker.requests) for worker in workers) == [0] * (6 - attempts) + [1] * attempts
     )
-    assert {worker.member.ours for worker in scene.fleet.workers} == {Load()}
+    assert {replica.ours for replica in scene.fleet.registry.replicas} == {Load()}
 
 
 async def test_a_worker_that_was_full_comes_last_until_it_reports_again(scene):
@@ -115,7 +115,7 @@ async def test_a_request_that_kills_workers_stops_short_of_the_whole_fleet(scene
     with pytest.raises(UnavailableError, match="--max-failovers"):
         await scene.generate()
     assert sum(len(worker.requests) for worker in workers) == 4
-    assert {worker.member.ours for worker in scene.fleet.workers} == {Load()}
+    assert {replica.ours for replica in scene.fleet.registry.replicas} == {Load()}
 
 
 async def test_a_stream_does_not_go_on_with_other_weights(scene):
@@ -131,10 +131,8 @@ async def test_nor_do_a_prompts_scores(scene):
     first, other = await scene.worker("d1"), await scene.worker("d2", weights=b"other")
     await scene.route_to([first, other])
     first.breaks_off, first.opening = True, [DecodeResponse(prompt_logprobs=[{"logprob": -1}])]
-    dispatch = DispatchRequest(
-        "id", [5] * 10, SamplingParams(1, prompt_logprobs=0), 1, None, "", 0, None
-    )
-    stream = scene.fleet.generate(dispatch)
+    dispatch = DispatchRequest("id", [5] * 10, SamplingParams(1, prompt_logprobs=0))
+    stream = scene.fleet.generate(dispatch).responses()
     await anext(stream)
     first.is_down = True
     await scene.refresh()
@@ -179,14 +177,14 @@ async def test_a_default_length_does_not_shrink_in_a_failover(scene):
     assert small.requests[0].sampling.max_tokens == 30
 
 
-async def test_an_order_to_a_worker_ends_when_that_is_found_dead(scene):
+async def test_a_control_call_to_a_worker_ends_when_that_is_found_dead(scene):
     worker = await scene.worker("d1")
     await scene.route_to([worker])
-    dispatch = asyncio.create_task(scene.fleet.workers[0].control(ControlRequest(suspend=True)))
+    control = asyncio.create_task(scene.fleet.workers[0].control(ControlRequest(suspend=True)))
     worker.is_down = True
     await scene.refresh()
     with pytest.raises(UnavailableError, match="does not answer"):
-        await asyncio.wait_for(dispatch, 60)
+        await asyncio.wait_for(control, 60)
 
 
 async def test_an_echo_that_the_router_could_not_hold_is_refused(scene):
@@ -240,8 +238,26 @@ async def test_workers_without_a_protocol_version_in_common_are_not_paired(scene
 
 async def test_one_process_at_two_addresses_is_one_worker(scene):
     await scene.route_to([await scene.worker("d"), await scene.worker("d")])
-    assert len(scene.fleet.registry.replicas) == 1
+    assert len(scene.fleet.available().ready) == 1
     assert "is the same process" in scene.status("problem")[1]
+
+
+async def test_a_replica_dies_alone_but_all_go_with_their_process(scene):
+    first, second, later = [await scene.worker(name) for name in ("d1", "d1", "d2")]
+    first.info.replica_addresses.append(second.address)
+    await scene.route_to([first])
+
+    async def routed_to():
+        await scene.refresh()
+        return [replica.name for replica in scene.fleet.available().ready]
+
+    assert await routed_to() == [first.address, second.address]
+    second.is_down = True
+    assert (await routed_to(), scene.status("state")) == ([first.address], ["ready"])
+    first.is_down, second.is_down = True, False
+    assert (await routed_to(), scene.fleet.registry.replicas) == ([], {})
+    first.is_down, first.info.id, first.info.replica_addresses[0] = False, "d2", later.address
+    assert await routed_to() == [first.address, later.address]
 
 
 async def test_snapshots_follow_a_worker_whose_events_never_arrive_and_then_its_successor(scene):

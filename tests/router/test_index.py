@@ -1,6 +1,5 @@
 """The index, and the events and snapshots that fill it."""
 
-import itertools
 from functools import reduce
 from operator import xor
 
@@ -10,22 +9,22 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.common.cache.events import (
-    CHECKPOINT_GROUP,
-    KV_GROUP,
     AllBlocksCleared,
     Batch,
     BlockRemoved,
     BlockStored,
 )
 from splitserve.common.cache.namespace import CacheNamespace
+from splitserve.common.spec.retention import FULL, RECURRENT, Retention, sliding_window
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.index import PrefixIndex
 from splitserve.router.routing.mirror import CacheMirror
 from splitserve.router.routing.types import Hit
 
-PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=9)
+PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=14)
+RETENTIONS = st.sampled_from([RECURRENT, Retention("other"), *map(sliding_window, (2, 4, 6, 7))])
 HASHES = st.lists(st.integers(0, 9) | st.just(2**64 - 1), max_size=4)
-GROUPS = st.sampled_from([KV_GROUP, CHECKPOINT_GROUP])
+GROUPS = st.sampled_from([0, 1])
 EVENTS = (
     st.builds(lambda h, group: BlockStored(h, None, [], 16, group_idx=group), HASHES, GROUPS)
     | st.builds(lambda h, group: BlockRemoved(h, group_idx=group), HASHES, GROUPS)
@@ -42,8 +41,8 @@ def batch(*events):
 
 
 def synced_mirror():
-    mirror = CacheMirror(PrefixIndex().open(16, recurrent=True))
-    mirror.restore(0, (), ())
+    mirror = CacheMirror(PrefixIndex().open(16, [FULL, RECURRENT]))
+    mirror.restore(0, ())
     return mirror
 
 
@@ -55,23 +54,32 @@ def test_a_look_up_equals_a_search_of_each_cache_as_workers_come_and_go(data, pr
         if held and data.draw(st.booleans()):
             index.close(cache := data.draw(st.sampled_from(list(held))))
             del held[cache]
-        cache = index.open(data.draw(st.integers(1, 3)), recurrent=data.draw(st.booleans()))
+        retentions = [FULL, *data.draw(st.lists(RETENTIONS, max_size=2))]
+        cache = index.open(data.draw(st.integers(1, 3)), retentions)
         known = [
             block
             for tokens in (prompt, data.draw(PROMPTS))
             for block in blocks_of([*tokens, 0]).reusable(cache.block_size)
         ]
-        some = st.sets(st.sampled_from(known or [0]), max_size=2)
-        lost, checkpoints = data.draw(some), data.draw(some)
-        cache.replace(known, checkpoints)
-        cache.blocks.remove(lost)
-        held[cache] = set(known) - lost, checkpoints
+        lost = [data.draw(st.sets(st.sampled_from(known or [0]), max_size=3)) for _ in retentions]
+        cache.replace([known] * len(retentions))
+        for group, hashes in zip(cache.groups, lost, strict=True):
+            group.remove(hashes)
+        held[cache] = [(r, set(known) - gone) for r, gone in zip(retentions, lost, strict=True)]
+
+    def longest(groups, size):
+        hashes = blocks_of(prompt).reusable(size)
+        return size * max(
+            n
+            for n in range(len(hashes) + 1)
+            if all(
+                has.issuperset(hashes[r.needed(n * size).start // size : n]) for r, has in groups
+            )
+        )
 
     def search(cache):
-        (blocks, checkpoints), size = held[cache], cache.block_size
-        run = list(itertools.takewhile(blocks.__contains__, blocks_of(prompt).reusable(size)))
-        ends = [n for n, block in enumerate(run, 1) if block in checkpoints or not cache.recurrent]
-        return Hit(*[max(ends, default=0) * size] * 2, len(run) * size)
+        usable = longest(held[cache], cache.block_size)
+        return Hit(usable, usable, longest(held[cache][:1], cache.block_size))
 
     assert index.look_up(blocks_of(prompt), list(held)) == list(map(search, held))
     for cache in held:
@@ -81,8 +89,8 @@ def test_a_look_up_equals_a_search_of_each_cache_as_workers_come_and_go(data, pr
 
 def test_a_hit_needs_the_same_salt_and_model_and_leaves_the_last_token():
     index, prompt = PrefixIndex(), list(range(32))
-    cache = index.open(16, recurrent=False)
-    cache.replace(blocks_of([*prompt, 0], "a").reusable(16))
+    cache = index.open(16, [FULL])
+    cache.replace([blocks_of([*prompt, 0], "a").reusable(16)])
     asked = [blocks_of(prompt, "a"), blocks_of(prompt, "b"), blocks_of(prompt, "a", b"other")]
     assert [index.look_up(blocks, [cache])[0].usable for blocks in asked] == [16, 0, 0]
 
@@ -102,7 +110,7 @@ def test_a_mirror_equals_the_cache_or_knows_that_it_does_not(history):
                 truth[event.group_idx] -= set(event.block_hashes)
         payload = batch(*events)
         if fate == "s":
-            mirror.restore(number + 1, *truth)
+            mirror.restore(number + 1, truth)
         if fate == "g":
             payload = payload[:-1]
             garbled += mirror.next_event == number and not mirror.needs_snapshot
@@ -114,10 +122,8 @@ def test_a_mirror_equals_the_cache_or_knows_that_it_does_not(history):
     assert mirror.needs_snapshot == bool({"l", "g"} & set(since_snapshot))
     assert mirror.malformed_events == garbled
     if not mirror.needs_snapshot:
-        for shelf, hashes in zip(
-            [mirror.cache.blocks, mirror.cache.checkpoints], truth, strict=True
-        ):
-            assert (set(shelf.hashes), shelf.checksum) == (hashes, reduce(xor, hashes, 0))
+        for group, hashes in zip(mirror.cache.groups, truth, strict=True):
+            assert (set(group.hashes), group.checksum) == (hashes, reduce(xor, hashes, 0))
 
 
 def test_a_gap_is_noticed_at_the_next_batch_and_counted():
@@ -128,9 +134,9 @@ def test_a_gap_is_noticed_at_the_next_batch_and_counted():
 
 def test_of_a_run_of_batches_those_that_a_snapshot_covers_are_skipped():
     mirror = synced_mirror()
-    mirror.restore(2, (), ())
+    mirror.restore(2, ())
     mirror.receive(1, [batch(BlockStored([block], None, [], 16)) for block in (1, 2, 3)])
-    assert (set(mirror.cache.blocks.hashes), mirror.next_event) == ({2, 3}, 4)
+    assert (set(mirror.cache.groups[0].hashes), mirror.next_event) == ({2, 3}, 4)
 
 
 @pytest.mark.parametrize(

@@ -8,21 +8,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.common.wire.handshake import Versions
-from splitserve.router.routing.costs import pooled_speeds
+from splitserve.router.routing.costs import pooled_speeds, reading
 from splitserve.router.routing.policy import choose
 from splitserve.router.routing.types import (
     Candidate,
     Disagg,
     Hit,
+    Lengths,
     Load,
     Policy,
-    RequestLengths,
     RoutingRules,
     Speed,
 )
 from tests.support.routing import profile
 
-JOB = RequestLengths(prompt_tokens=1000, max_tokens=10)
+JOB = Lengths(prompt_tokens=1000, max_tokens=10)
 SPEED = Speed(prompt_tokens=1000, read_bytes=1e9)
 IMMOVABLE = {"token_bytes": 10**7}
 
@@ -46,7 +46,21 @@ def route(*workers, lengths=JOB, turn=0, **rules):
 
 @pytest.mark.parametrize("length", [1, 16, 17, 5000])
 def test_an_idle_fleet_hands_off_a_new_prompt_however_short(length):
-    assert route(worker("d"), worker("p"), lengths=RequestLengths(length)) == ("d", "p", None)
+    assert route(worker("d"), worker("p"), lengths=Lengths(length)) == ("d", "p", None)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens", "stored", "moved"),
+    [
+        ({}, 1000, 0, 1000 * 10),
+        ({"state_bytes": 7}, 1000, 400, 600 * 10 + 7),
+        ({"window": 65}, 1000, 990, 64 * 10),
+        ({"window": 65}, 30, 0, 30 * 10),
+    ],
+)
+def test_a_read_costs_only_the_bytes_that_it_moves(kind, tokens, stored, moved):
+    owner = worker("p", token_bytes=10, **kind)
+    assert reading(worker("d"), owner, tokens, stored) == moved / SPEED.read_bytes
 
 
 def test_the_prefill_worker_with_the_prefix_wins_until_its_queue_costs_more():
@@ -151,7 +165,7 @@ def test_speeds_are_shared_within_a_kind_and_never_zero():
 
 @st.composite
 def situations(draw):
-    lengths = RequestLengths(draw(st.integers(1, 300)), draw(st.none() | st.integers(1, 100)))
+    lengths = Lengths(draw(st.integers(1, 300)), draw(st.none() | st.integers(1, 100)))
     workers = []
     for number in range(draw(st.integers(0, 7))):
         usable, more = sorted(draw(st.integers(0, lengths.prompt_tokens - 1)) for _ in range(2))

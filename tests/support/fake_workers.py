@@ -28,6 +28,8 @@ class FakeWorker(CacheServicer):
             id=name, role=role_to_proto(role), model=model | {"fingerprint": weights}
         )
         self.info.versions.CopyFrom(versions_to_proto(VERSIONS))
+        self.info.first_role, self.info.max_requests = self.info.role, 1000
+        self.info.layout.block_size = 16
         self.address = None
         self.blocks = []
         self.requests = []

@@ -3,6 +3,8 @@
 import asyncio
 import math
 import shutil
+from functools import partial
+from types import SimpleNamespace
 
 import tokenizers
 
@@ -67,11 +69,16 @@ class ScriptedBackend:
     def capacity(self):
         return math.inf
 
-    async def generate(self, dispatch):
+    def generate(self, dispatch):
+        dismissed = set()
+        responses = partial(self._responses, dispatch, dismissed)
+        return SimpleNamespace(responses=responses, dismiss=dismissed.add)
+
+    async def _responses(self, dispatch, dismissed):
         self.dispatches.append(dispatch)
         self.open += 1
         try:
-            for message in self._messages(dispatch):
+            for message in self._messages(dispatch, dismissed):
                 await asyncio.sleep(0)
                 if failure := self.failures.get(self.sent):
                     raise failure
@@ -80,14 +87,14 @@ class ScriptedBackend:
         finally:
             self.open -= 1
 
-    def _messages(self, dispatch):
+    def _messages(self, dispatch, dismissed):
         if dispatch.params.prompt_logprobs is not None:
             entries = _scores(dispatch.prompt[1:], dispatch.params.prompt_logprobs)
             yield DecodeResponse(prompt_logprobs=entries)
         left = {choice: self._tokens(self._texts[choice]) for choice in range(dispatch.n)}
         while left:
             for choice, tokens in list(left.items()):
-                if choice in dispatch.dismissed or tokens == []:
+                if choice in dismissed or tokens == []:
                     del left[choice]
                     continue
                 part = [5] * self._step if tokens is None else tokens[: self._step]

@@ -10,7 +10,7 @@ from splitserve.protos.v1.worker_pb2 import ControlRequest
 from splitserve.router.api.admin.profiling import ProfileBody, Profiling, start_profiling
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.status import describe_worker
-from splitserve.router.fleet.workers import RemoteWorker
+from splitserve.router.fleet.worker_process import WorkerProcess
 from splitserve.router.http.api import Operation
 from splitserve.router.http.bodies import Body, receive_body
 
@@ -71,7 +71,7 @@ class ControlRoutes:
             await worker.refresh()
         return JSONResponse(describe_worker(worker, fleet), status)
 
-    def _find(self, request: Request) -> tuple[Fleet, RemoteWorker]:
+    def _find(self, request: Request) -> tuple[Fleet, WorkerProcess]:
         wanted = request.path_params["id"]
         for fleet in self._fleets:
             for worker in fleet.workers:

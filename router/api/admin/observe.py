@@ -77,7 +77,7 @@ class StatusRoutes:
             raise InvalidRequestError("workers", "must be true or false")
         fleets = self._router.fleets
         reports = {
-            fleet.model.name: [r.info for w in fleet.workers for r in w.replicas if r.member]
+            fleet.model.name: [r.info for w in fleet.workers for r in w.replicas if r.routing]
             for fleet in fleets
         }
         metrics = chain(

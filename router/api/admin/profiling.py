@@ -8,10 +8,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from splitserve.common.base.errors import UnavailableError
 from splitserve.common.base.tasks import together
 from splitserve.common.config.settings import MAX_PROFILE_STEPS
-from splitserve.common.rpc.channels import connect
 from splitserve.protos.v1.worker_pb2 import ProfileRequest
-from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
-from splitserve.router.fleet.workers import RemoteWorker
+from splitserve.router.fleet.replica import Replica
+from splitserve.router.fleet.worker_process import WorkerProcess
 from splitserve.router.http.bodies import WHOLE, Body
 
 _SECONDS = 30
@@ -29,19 +28,18 @@ class Profiling(BaseModel):
     """On the worker's hosts. It fills as steps of each phase come."""
 
 
-async def start_profiling(worker: RemoteWorker, body: ProfileBody) -> Profiling:
+async def start_profiling(worker: WorkerProcess, body: ProfileBody) -> Profiling:
     """Replica 0 names the capture, so that all the replicas share a folder."""
     request = ProfileRequest(worker_id=worker.info.id, steps=body.steps or 0)
 
-    async def ask(replica: RemoteWorker) -> str:
-        async with connect(replica.address) as channel:
-            try:
-                response = await WorkerStub(channel).Profile(request, timeout=_SECONDS)
-            except grpc.aio.AioRpcError as error:
-                raise UnavailableError(f"{worker.info.id}: {error.details()}") from None
+    async def ask(replica: Replica) -> str:
+        try:
+            response = await replica.stub.Profile(request, timeout=_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise UnavailableError(f"{worker.info.id}: {error.details()}") from None
         request.number = response.number
         return response.folder
 
-    folder = await ask(worker)
+    folder = await ask(worker.replicas[0])
     await together(map(ask, worker.replicas[1:]))
     return Profiling(folder=folder)
