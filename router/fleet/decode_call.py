@@ -1,90 +1,136 @@
-"""One attempt at a request, on one replica of a decode worker."""
+"""One request's stay on one decode worker."""
 
 import asyncio
 import contextlib
 import secrets
-from collections.abc import Iterable
+from collections import deque
+from collections.abc import AsyncIterator, Iterable
 from typing import TYPE_CHECKING
 
 import grpc
 
-from splitserve.common.base.errors import UnavailableError
+from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.common.rpc.status import error_from_status
-from splitserve.common.wire.messages import ACCEPTED
+from splitserve.common.wire.feed import CALL_WINDOW, END_OF_CALL
+from splitserve.common.wire.messages import ACCEPTED, TOKENS_PER_MESSAGE
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, SteerRequest
 from splitserve.router.core.errors import DeadlineError
 
 if TYPE_CHECKING:
-    from splitserve.router.fleet.replica import Replica
+    from splitserve.router.fleet.token_feed import DecodeClient, TokenFeed
 
 _STEER_SECONDS = 2
-_BUFFERED_READ_SECONDS = 1
+_READS_IN_A_TURN = 32
 
 
 class DecodeCall:
     """Closing it cancels the work, and so does the end of `seconds`."""
 
-    def __init__(self, replica: "Replica", request: DecodeRequest, seconds: float | None) -> None:
-        self._replica = replica
-        self._worker_id = replica.info.id
+    def __init__(
+        self,
+        client: "DecodeClient",
+        feed: "TokenFeed",
+        request: DecodeRequest,
+        seconds: float | None,
+        worker_id: str,
+    ) -> None:
+        self._client = client
+        self._feed = feed
+        self._worker_id = worker_id
         self._id = request.call_id = secrets.token_hex(12)
-        self._inbox = replica.decode_client.decode(request, seconds)
-        self._call = self._inbox.call
-        self._has_answered = False
-        self._is_reading = False
-        self._has_lost_its_worker = False
-        replica.calls.add(self)
+        request.feed_id = feed.id
+        self._number = request.number_in_feed = feed.join(self)
+        self._call = client.stub.Decode(request, timeout=seconds)
+        self._call.add_done_callback(lambda _: self.wake())
+        self._messages = deque[bytes]()
+        self._is_complete = False
+        self._problem: str | None = None  # once it has been closed
+        self._read_bytes = self._reported_bytes = 0
+        self._reads_without_waiting = 0
+        self._reader: asyncio.Future[None] | None = None
+        client.calls.add(self)
 
     @property
     def is_open(self) -> bool:
-        return not (self._call.done() or self._has_lost_its_worker)
+        return not self._call.done()
+
+    async def __aiter__(self) -> AsyncIterator[DecodeResponse]:
+        while await self._has_more():
+            yield await self.read()
 
     async def read(self) -> DecodeResponse:
-        """The caller knows from the messages when to stop, so an end is always an early one."""
-        self._is_reading = True
-        try:
-            if self._has_lost_its_worker:
-                async with asyncio.timeout(_BUFFERED_READ_SECONDS):
-                    response = await self._inbox.read()
-            else:
-                response = await self._inbox.read()
-        except TimeoutError:
-            raise UnavailableError(f"lost {self._worker_id}") from None
-        except grpc.aio.AioRpcError as error:
-            # The worker's own timer may be the first to end the call, with another status.
-            timed_out = error.code() == grpc.StatusCode.DEADLINE_EXCEEDED
-            if timed_out or self._call.time_remaining() == 0:
-                raise DeadlineError from None
-            raise error_from_status(error, self._worker_id) from None
-        except asyncio.CancelledError:
-            # gRPC raises this for a cancelled call too, and not only for a cancelled task.
-            task = asyncio.current_task()
-            if self in self._replica.calls or (task is not None and task.cancelling()):
-                raise
-            raise UnavailableError(f"{self._worker_id} {self._replica.problem}") from None
-        finally:
-            self._is_reading = False
-        if response is None:
-            raise UnavailableError(f"lost {self._worker_id}: its stream ended early")
-        self._has_answered = True
+        """For a caller that knows when to stop. One that lags gets larger messages."""
+        messages = self._messages
+        self._reads_without_waiting = self._reads_without_waiting + 1 if messages else 0
+        if not (messages or await self._has_more()):
+            raise self._ended_early()
+        if self._reads_without_waiting % _READS_IN_A_TURN == _READS_IN_A_TURN - 1:
+            await asyncio.sleep(0)  # a long backlog must not hold up the other streams
+        self._read_bytes += len(messages[0])
+        response = DecodeResponse.FromString(messages.popleft())
+        while messages and _can_grow(response):
+            following = DecodeResponse.FromString(messages[0])
+            if following.choice != response.choice or not following.token_ids:
+                break
+            if following.HasField("route"):
+                response.ClearField("route")
+            response.MergeFrom(following)
+            self._read_bytes += len(messages.popleft())
+        if self._read_bytes - self._reported_bytes >= CALL_WINDOW // 2:
+            self._reported_bytes = self._read_bytes
+            self._feed.report_read(self._number, self._read_bytes)
         return response
 
     async def was_accepted(self) -> bool:
         """Whether the worker began on it. Only for a call that has failed."""
-        return self._has_answered or bool((await self._call.initial_metadata()).get(ACCEPTED[0]))
+        return bool(self._read_bytes or (await self._call.initial_metadata()).get(ACCEPTED[0]))
 
     async def steer(self, dismissed: Iterable[int] = (), pause: bool = False) -> None:
         """If the worker does not hear it, the stream shows why."""
         request = SteerRequest(call_id=self._id, dismissed=dismissed, pause=pause)
         with contextlib.suppress(grpc.aio.AioRpcError, grpc.aio.UsageError):
-            await self._replica.decode_client.stub.Steer(request, timeout=_STEER_SECONDS)
+            await self._client.stub.Steer(request, timeout=_STEER_SECONDS)
 
-    def lose_worker(self) -> None:
-        """A call whose client lags may hold the rest of its reply, and gets to read that."""
-        self._has_lost_its_worker = True
-        if self._is_reading:
-            self.close()
+    def close(self, problem: str = "was asked to stop") -> None:
+        """A reader that lags still gets what has arrived, which may be the rest of its reply."""
+        self._problem = self._problem or problem
+        self._client.calls.discard(self)
+        self._call.cancel()
+        self._feed.leave(self._number)
+        self.wake()
 
-    def close(self) -> None:
-        self._replica.calls.discard(self)
-        self._inbox.close()
+    def put(self, message: bytes) -> None:
+        if message != END_OF_CALL:
+            self._messages.append(message)
+        else:
+            self._is_complete = True
+            self._feed.leave(self._number)
+        self.wake()
+
+    def wake(self) -> None:
+        if self._reader is not None and not self._reader.done():
+            self._reader.set_result(None)
+
+    async def _has_more(self) -> bool:
+        while not (self._messages or self._is_complete):
+            if self._problem:
+                raise UnavailableError(f"{self._worker_id} {self._problem}")
+            # A call that has ended well may have overtaken its last messages.
+            if self._call.done() and (code := await self._call.code()) != grpc.StatusCode.OK:
+                # The worker's own timer may be the first to end the call, with another status.
+                if code == grpc.StatusCode.DEADLINE_EXCEEDED or self._call.time_remaining() == 0:
+                    raise DeadlineError
+                status = grpc.aio.AioRpcError(code, details=await self._call.details())
+                raise error_from_status(status, self._worker_id)
+            if not self._feed.is_open:
+                raise self._ended_early()
+            self._reader = asyncio.Future()
+            await self._reader
+        return bool(self._messages)
+
+    def _ended_early(self) -> RequestError:
+        return UnavailableError(f"lost {self._worker_id}: its stream ended early")
+
+
+def _can_grow(response: DecodeResponse) -> bool:
+    return 0 < len(response.token_ids) < TOKENS_PER_MESSAGE and not response.finish_reason

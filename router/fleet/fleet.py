@@ -90,7 +90,8 @@ class Fleet:
         return self.registry.available
 
     def call(self, to: ReplicaState, body: DecodeRequest, seconds: float | None) -> DecodeCall:
-        return DecodeCall(self.registry.replicas[to], body, seconds)
+        replica = self.registry.replicas[to]
+        return replica.decode_client.decode(body, seconds, replica.info.id)
 
     def note_leaving(self, replica: ReplicaState) -> None:
         """One that has since taken another role has another state, and is not leaving."""

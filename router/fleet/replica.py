@@ -12,7 +12,6 @@ from splitserve.common.wire.messages import role_from_proto, role_to_proto
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from splitserve.router.fleet.cache_feed import CacheFeed
-from splitserve.router.fleet.decode_call import DecodeCall
 from splitserve.router.fleet.reports import load_of, profile_of
 from splitserve.router.fleet.token_feed import DecodeClient
 from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState
@@ -44,7 +43,6 @@ class Replica:
         self.channel = connect(address)
         self.stub = WorkerStub(self.channel)
         self.decode_client = DecodeClient(self.channel)
-        self.calls: set[DecodeCall] = set()
         self._context = context
 
     async def refresh(self, is_leaving: bool) -> None:
@@ -66,15 +64,15 @@ class Replica:
         self.info, self.problem = info, None
         self.cache_feed.announce(info.next_event)
 
-    def disconnect(self, problem: str, end: Callable[[DecodeCall], None]) -> None:
+    def disconnect(self, problem: str) -> None:
         """Ends its open streams with an error, and forgets its cache."""
         self.problem = problem
         self._leave()
-        for call in list(self.calls):
-            end(call)
+        for call in list(self.decode_client.calls):
+            call.close(problem)
 
     async def close(self, reason: str) -> None:
-        self.disconnect(reason, DecodeCall.close)
+        self.disconnect(reason)
         await self.channel.close()
 
     def _objection(self, info: DescribeResponse) -> str | None:
@@ -110,4 +108,4 @@ class Replica:
         if problem != self.problem:
             level = logging.INFO if expected else logging.WARNING
             logger.log(level, "The %s worker at %s %s", self.role, self.address, problem)
-        self.disconnect(problem, DecodeCall.lose_worker)
+        self.disconnect(problem)

@@ -1,7 +1,6 @@
 """A worker as discovery lists it and an operator controls it. Replica 0 speaks for it."""
 
 import asyncio
-from collections.abc import Callable
 from typing import Literal
 
 import grpc
@@ -15,7 +14,6 @@ from splitserve.protos.v1.worker_pb2 import (
     ControlRequest,
     DescribeResponse,
 )
-from splitserve.router.fleet.decode_call import DecodeCall
 from splitserve.router.fleet.replica import FleetContext, Replica
 
 _CONTROL_SECONDS = 3600  # the worker limits each change by its own --drain-timeout
@@ -54,14 +52,16 @@ class WorkerProcess:
     @property
     def is_busy(self) -> bool:
         """With requests of this router."""
-        return any(r.calls or (r.routing and r.routing.ours.requests) for r in self.replicas)
+        return any(
+            r.decode_client.calls or (r.routing and r.routing.ours.requests) for r in self.replicas
+        )
 
     async def refresh(self) -> None:
         async with self._one_refresh_at_a_time:
             (first, *others), before = self.replicas, self.info
             await first.refresh(self._is_leaving)
             if first.problem is not None:
-                self.disconnect(first.problem, DecodeCall.lose_worker)
+                self.disconnect(first.problem)
                 return
             is_leaving = self.info.phase == PHASE_DRAINING
             if (self.info.phase, is_leaving) != (before.phase, self._is_leaving):
@@ -96,11 +96,9 @@ class WorkerProcess:
             self._is_leaving = True
             self._context.on_change()
 
-    def disconnect(
-        self, problem: str, end: Callable[[DecodeCall], None] = DecodeCall.close
-    ) -> None:
+    def disconnect(self, problem: str) -> None:
         for replica in self.replicas:
-            replica.disconnect(problem, end)
+            replica.disconnect(problem)
         for control in list(self._controls):
             control.cancel()
 

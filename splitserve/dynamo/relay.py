@@ -13,8 +13,7 @@ from typing import Any
 
 import grpc
 
-from splitserve.common.base.errors import InvalidRequestError
-from splitserve.common.rpc.status import error_from_status
+from splitserve.common.base.errors import InvalidRequestError, UnavailableError
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.wire.messages import limits_from_proto, sampling_to_proto
 from splitserve.common.wire.namespace import write_namespace
@@ -56,12 +55,12 @@ class Relay:
             request.prefill.address, request.prefill.always = handed["address"], True
         rank = self._choose_replica(given)
         replica, route, generated = self._replicas[rank], Route(), 0
-        inbox = self._clients[rank].decode(request)
+        call = self._clients[rank].decode(request, worker_id=replica.info.id)
         # Not between tokens only: it may be in a queue, or in a long prompt.
-        stopped.add_done_callback(lambda _: inbox.close())
+        stopped.add_done_callback(lambda _: call.close())
         self._streams[rank] += 1
         try:
-            async for response in inbox:
+            async for response in call:
                 route = response.route if response.HasField("route") else route
                 generated += len(response.token_ids)
                 chunk = chunk_of(response, self._model.tokenizer)
@@ -74,15 +73,13 @@ class Relay:
                         chunk["disaggregated_params"] = onward
                 if response.token_ids or response.finish_reason:
                     yield chunk
-        except grpc.aio.AioRpcError as error:
-            raise error_from_status(error, replica.info.id) from None
-        except asyncio.CancelledError:
+        except (UnavailableError, asyncio.CancelledError):
             if not stopped.done():
                 raise
             yield {"token_ids": [], "index": 0, "finish_reason": "cancelled"}
         finally:
             self._streams[rank] -= 1
-            inbox.close()
+            call.close()
 
     async def _translate(self, given: Json, tokens: list[int], request_id: str) -> DecodeRequest:
         request = read_request(given, tokens)

@@ -78,5 +78,5 @@ async def running_engine(
         worker = Worker(rank)
         await worker.replica.exchange_shards(0)  # the others wait for a port, and never dial it
         async with alongside(worker.loop.run(), worker.lifecycle.raise_faults()):
-            places = rank.engine.scheduler.config.max_running + settings.max_queue
+            places = worker.loop.info.config.max_running + settings.max_queue
             yield LocalEngine(worker, model, places)

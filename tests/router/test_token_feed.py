@@ -69,10 +69,10 @@ async def echoing():
         yield worker, DecodeClient(channel)
 
 
-async def messages_of(inbox):
-    messages = [await inbox.read()]
+async def messages_of(call):
+    messages = [await call.read()]
     while not messages[-1].finish_reason:
-        messages.append(await inbox.read())
+        messages.append(await call.read())
     return messages
 
 
@@ -91,14 +91,14 @@ async def test_each_call_gets_its_own_tokens_and_one_that_lags_holds_up_no_other
 
 async def test_a_backlog_of_several_choices_is_read_in_turns_with_other_work():
     async with echoing() as (_, client):
-        inbox = client.decode(DecodeRequest())
+        call = client.decode(DecodeRequest())
         for number in range(1000):
-            inbox.put(DecodeResponse(token_ids=[7], choice=number % 2).SerializeToString())
+            call.put(DecodeResponse(token_ids=[7], choice=number % 2).SerializeToString())
         turns = []
         for _ in range(10):
             asyncio.get_running_loop().call_soon(turns.append, None)
             for _ in range(100):
-                await inbox.read()
+                await call.read()
             assert turns.pop() is None
 
 
@@ -124,7 +124,7 @@ async def test_an_error_reaches_only_its_own_call(request_, details):
     async with echoing() as (_, client):
         failing = client.decode(DecodeRequest(**request_))
         served = client.decode(DecodeRequest(prompt_token_ids=[7]))
-        with pytest.raises(grpc.aio.AioRpcError, match=details):
+        with pytest.raises(RequestError, match=details):
             await failing.read()
         assert (await messages_of(served))[0].token_ids == [7]
 
