@@ -1,5 +1,6 @@
 """`splitserve plan`: who reads what in a handoff, from a model's config alone."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,11 +9,11 @@ from typing import Annotated
 from pydantic import Field
 
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import CacheLayout, PoolLayout, blocks_for
+from splitserve.common.cache.layout import CacheLayout, PoolLayout, blocks_covering
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.config.settings import Role, SideSettings
-from splitserve.common.scheduler.sizing import cache_layouts, check_side
-from splitserve.common.spec.model import KV
+from splitserve.common.scheduler.sizing import cache_layouts, check_side, kv_dtype
+from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.transfer.planner import Read, plan_pull
 
@@ -42,18 +43,16 @@ def describe_handoff(settings: PlanSettings) -> str:
     for role in _ROLES:
         check_side(settings, role, spec)
     sources, targets = (cache_layouts(settings.side(role), spec) for role in _ROLES)
-    traffic = _tally(sources, targets, settings.tokens)
+    traffic = _count_traffic(sources, targets, settings.tokens)
 
     rows = [_COLUMNS]
     for pair, one in sorted(traffic.items()):
         rows.append([*map(str, pair), _extent(one.layers), _extent(one.heads), *_totals([one])])
     rows.append(["total", "", "", "", "", *_totals(list(traffic.values()))])
-    source, target = sources[0][KV], targets[0][KV]
-    alike = (source.block_size, source.dtype) == (target.block_size, target.dtype)
+    alike = len({_page_format(settings, role, spec) for role in _ROLES}) == 1
     lines = [
         f"A prompt of {settings.tokens:,} tokens of {settings.model}",
-        _describe_side(settings, "prefill", source),
-        _describe_side(settings, "decode", target),
+        *(_describe_side(settings, role, spec) for role in _ROLES),
         "",
         *_table(rows),
         "",
@@ -62,19 +61,22 @@ def describe_handoff(settings: PlanSettings) -> str:
         if alike
         else "KV pages land in a staging buffer, and are converted.",
     ]
-    if len(sources[0]) > 1:
-        lines.append("Each state counts its own layers. A checkpoint is as much again, KV aside.")
+    if len(spec.pools) > 1:
+        lines.append("Each state counts its own layers.")
+    if not all(retention.paged for retention in spec.retentions):
+        lines.append("A snapshot of the recurrent state is as much again, KV aside.")
     return "\n".join(lines)
 
 
-def _tally(
+def _count_traffic(
     sources: list[CacheLayout], targets: list[CacheLayout], prompt_tokens: int
 ) -> dict[tuple[str, int, int], _Traffic]:
     traffic: defaultdict[tuple[str, int, int], _Traffic] = defaultdict(_Traffic)
-    for rank, pools in enumerate(targets):
-        for name, target in pools.items():
-            origins = [source[name] for source in sources]
-            tokens = Span(0, prompt_tokens if name == KV else 1)
+    for rank, index in itertools.product(range(len(targets)), range(len(targets[0]))):
+        group = targets[rank][index]
+        tokens = group.retention.needed(prompt_tokens) if group.retention.paged else Span(0, 1)
+        for name, target in group.pools.items() if tokens else ():
+            origins = [source[index].pools[name] for source in sources]
             for read in _reads(origins, target, rank, tokens, spacing=1):
                 one = traffic[name, rank, read.rank]
                 one.heads.update(read.heads)
@@ -90,17 +92,21 @@ def _reads(
     sources: list[PoolLayout], target: PoolLayout, rank: int, tokens: Span, spacing: int
 ) -> Iterator[Read]:
     def blocks(layout: PoolLayout) -> range:
-        return range(0, spacing * blocks_for(tokens.stop, layout.block_size), spacing)
+        covering = blocks_covering(tokens, layout.block_size)
+        return range(0, spacing * (covering.stop - covering.start), spacing)
 
     for round_ in plan_pull(sources, blocks(sources[0]), target, blocks(target), tokens, rank):
         yield from round_.reads
 
 
-def _describe_side(settings: PlanSettings, role: Role, kv: PoolLayout) -> str:
-    side = settings.side(role)
+def _describe_side(settings: PlanSettings, role: Role, spec: ModelSpec) -> str:
+    side, cache = settings.side(role), _page_format(settings, role, spec)
     replicas = f", in each of {side.dp} replicas" * (side.dp > 1)
-    cache = f"{kv.dtype}, blocks of {kv.block_size}"
     return f"  {role + ':':<8} TP {side.tp}, PP {side.pp}, {cache}{replicas}"
+
+
+def _page_format(settings: PlanSettings, role: Role, spec: ModelSpec) -> str:
+    return f"{kv_dtype(side := settings.side(role), spec)}, blocks of {side.block_size}"
 
 
 def _totals(traffic: list[_Traffic]) -> list[str]:

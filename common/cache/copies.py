@@ -6,7 +6,7 @@ from splitserve.common.cache.pool import Way
 
 
 class Copy(NamedTuple):
-    is_state: bool
+    group: int
     way: Way
     source: int
     target: int

@@ -1,7 +1,7 @@
 """Changes to what a replica has cached, in vLLM's format, which Dynamo and llm-d read too.
 
-In msgpack a batch is an array, and each event is a map with its kind under "type". Checkpoints of
-recurrent state are a cache group of their own, of the kind "mamba".
+In msgpack a batch is an array, and each event is a map with its kind under "type". An event
+names its cache group. A snapshot of recurrent state goes by the block that it ends.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,6 @@ import msgspec
 from splitserve.common.cache.keys import event_hash, is_public
 
 KV_GROUP, CHECKPOINT_GROUP = 0, 1
-_KINDS = {KV_GROUP: "full_attention", CHECKPOINT_GROUP: "mamba"}
 _MEDIUM = "GPU"  # what readers call an engine's own pool, on any device
 
 
@@ -28,14 +27,14 @@ class BlockStored(_Event):
     medium: str | None = _MEDIUM
     lora_name: str | None = None
     extra_keys: list[list[str] | None] | None = None
-    group_idx: int | None = KV_GROUP
+    group_idx: int | None = 0
     kv_cache_spec_kind: str | None = None
 
 
 class BlockRemoved(_Event):
     block_hashes: list[int]
     medium: str | None = _MEDIUM
-    group_idx: int | None = KV_GROUP
+    group_idx: int | None = 0
 
 
 class AllBlocksCleared(_Event):
@@ -65,9 +64,11 @@ def hashes_only(event: Event) -> Event:
 class Journal:
     """Collects events, merging neighbours. It records nothing until somebody listens."""
 
-    def __init__(self, block_size: int) -> None:
+    def __init__(self, block_size: int, kinds: list[str]) -> None:
+        """`kinds` has that of each group."""
         self.on_news: Callable[[], object] | None = None
         self._block_size = block_size
+        self._kinds = kinds
         self._events: list[Event] = []
 
     def take(self) -> list[Event]:
@@ -84,7 +85,7 @@ class Journal:
         parent = event_hash(keys[index - 1]) if index else None
         if not (isinstance(last, BlockStored) and last.block_hashes[-1] == parent):
             last = BlockStored(
-                [], parent, [], size, group_idx=group, kv_cache_spec_kind=_KINDS[group]
+                [], parent, [], size, group_idx=group, kv_cache_spec_kind=self._kinds[group]
             )
             last.extra_keys = [] if salt else None
             self._add(last)

@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 
 from splitserve.common.base.dtypes import DTYPES
 from splitserve.common.base.spans import Span
-from splitserve.common.spec.model import DRAFT_KV, FEATURES, KV, PAGED, DraftSpec, ModelSpec
+from splitserve.common.spec.model import DRAFT_PREFIX, FEATURES, DraftSpec, ModelSpec
+from splitserve.common.spec.retention import Retention
 from splitserve.common.spec.topology import Partition
 
 SCALE_BYTES = 4
@@ -48,47 +49,68 @@ class PoolLayout:
         return len(self.heads) * len(self.layers) * self.layer_bytes
 
 
-# A rank's pools, by the name of their state. There is always one for KV, though it may be empty.
-CacheLayout = dict[str, PoolLayout]
+@dataclass(frozen=True, slots=True)
+class GroupLayout:
+    """The pools of one cache group. Each has its own shape, and a block has a part in each."""
+
+    retention: Retention
+    block_size: int  # a state slot is a block of one token
+    pools: dict[str, PoolLayout]  # no two groups have the same name for one
+    deferred: frozenset[str] = frozenset()  # a drafter's, which may be filled later or never
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(pool.block_bytes for pool in self.pools.values())
+
+
+# One rank's part of each cache group. Every rank has every pool, if only with no layers.
+CacheLayout = list[GroupLayout]
 
 
 def cache_layout(
     model: ModelSpec, partition: Partition, block_size: int, dtype: str
 ) -> CacheLayout:
-    """A pool numbers only the layers that keep its state. A slot is a block of one token."""
+    """A pool numbers only the layers that keep their state in it."""
     own = partition.layers(len(model.layers))
-    pools = {KV: PoolLayout(Span(0, 0), Span(0, 0), block_size, 0, dtype)}
-    for name, state in {n: s for layer in model.layers for n, s in layer.states.items()}.items():
-        keeps = [name in layer.states for layer in model.layers]
-        layers = Span(sum(keeps[: own.start]), sum(keeps[: own.stop]))
-        heads, groups = partition.heads(state.heads, state.groups)
-        size, kind = (block_size, dtype) if name == KV else (1, "float32")
-        units = groups if state.per_group else heads
-        pools[name] = PoolLayout(layers, units.span, size, state.width, kind, state.planes)
-    return pools
+    groups = {r: GroupLayout(r, block_size if r.paged else 1, {}) for r in model.retentions}
+    for (name, state), pool in model.pools.items():
+        keeps = [layer.states.get(name) == state for layer in model.layers]
+        heads, head_groups = partition.heads(state.heads, state.groups)
+        groups[state.retention].pools[pool] = PoolLayout(
+            layers=Span(sum(keeps[: own.start]), sum(keeps[: own.stop])),
+            heads=(head_groups if state.per_group else heads).span,
+            block_size=groups[state.retention].block_size,
+            width=state.width,
+            dtype=dtype if state.retention.paged else "float32",
+            planes=state.planes,
+        )
+    return list(groups.values())
 
 
-def draft_layout(
-    draft: DraftSpec, partition: Partition, kv: PoolLayout, weight_dtype: str
+def with_drafter(
+    layout: CacheLayout, draft: DraftSpec, partition: Partition, dtype: str, weight_dtype: str
 ) -> CacheLayout:
-    """A drafter's pools share the blocks of `kv`. They are empty but on a replica's leader."""
-    pools = {DRAFT_KV: cache_layout(draft.model, Partition(), kv.block_size, kv.dtype)[KV]}
+    """A drafter may lag far behind, so its pools keep all tokens. A replica's leader has them."""
+    first, *others = layout
+    own = pools_of(cache_layout(draft.model, Partition(), first.block_size, dtype))
+    pools = {DRAFT_PREFIX + name: pool for name, pool in own.items()}
     if draft.eagle:
         hidden = draft.model.hidden_size
         width = max(n for n in range(1, _WIDEST_FEATURE_PAGE + 1) if hidden % n == 0)
         heads = Span(0, hidden // width)
-        pools[FEATURES] = PoolLayout(Span(0, 1), heads, kv.block_size, width, weight_dtype, 1)
+        pools[FEATURES] = PoolLayout(Span(0, 1), heads, first.block_size, width, weight_dtype, 1)
     if partition.rank_in_replica:
-        return {name: replace(pool, layers=Span(0, 0)) for name, pool in pools.items()}
-    return pools
+        pools = {name: replace(pool, layers=Span(0, 0)) for name, pool in pools.items()}
+    return [replace(first, pools=first.pools | pools, deferred=frozenset(pools)), *others]
 
 
-def block_bytes(layout: CacheLayout) -> int:
-    return sum(pool.block_bytes for name, pool in layout.items() if name in PAGED)
+def pools_of(layout: CacheLayout) -> dict[str, PoolLayout]:
+    return {name: pool for group in layout for name, pool in group.pools.items()}
 
 
-def slot_bytes(layout: CacheLayout) -> int:
-    return sum(pool.block_bytes for name, pool in layout.items() if name not in PAGED)
+def group_bytes(layouts: list[CacheLayout]) -> list[int]:
+    """Of one block of each group, over those ranks."""
+    return [sum(part.block_bytes for part in parts) for parts in zip(*layouts, strict=True)]
 
 
 def blocks_covering(tokens: Span, block_size: int) -> slice:

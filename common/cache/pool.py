@@ -9,8 +9,7 @@ watermark says how many of its positions they hold, and goes wherever its conten
 
 import heapq
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable
 from typing import Literal
 
 Way = Literal["within", "to_host", "from_host"]
@@ -107,7 +106,7 @@ class BlockPool:
             self._cached.pop(block, None)
             self._holders[block] += 1
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: list[int], evict_first: bool = False) -> None:
         # Last first: a block is of no use without those before it, so it must be evicted sooner.
         for block in reversed(blocks):
             assert block in self._holders
@@ -117,16 +116,10 @@ class BlockPool:
             del self._holders[block]
             if block in self._key_by_block:
                 self._cached[block] = None
+                if evict_first:
+                    self._cached.move_to_end(block, last=False)
             else:
                 heapq.heappush(self._free, block)
-
-    @contextmanager
-    def pinned(self, blocks: list[int]) -> Iterator[None]:
-        self.hold(blocks)
-        try:
-            yield
-        finally:
-            self.release(blocks)
 
     def publish(self, block: int, key: bytes) -> bool:
         """Makes a held block findable, unless it is so already or another held one has the key.

@@ -1,7 +1,6 @@
 """The memory behind a rank's blocks and state slots."""
 
 import itertools
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +12,6 @@ from splitserve.common.base.spans import Span
 from splitserve.common.cache.copies import Copy
 from splitserve.common.cache.layout import SCALE_BYTES, STAGING_BYTES, CacheLayout, PoolLayout
 from splitserve.common.device.device import Device
-from splitserve.common.spec.model import KV, PAGED
 from splitserve.kernels.ops import Pages
 
 _STAGING_BUFFERS = 4
@@ -29,6 +27,7 @@ class Pool:
     blocks: int
     memory: Tensor  # all the rank's bytes
     offset: int
+    group: int = 0
 
     @property
     def stop(self) -> int:
@@ -59,40 +58,42 @@ class Storage:
     """One allocation, so that a transport registers it once."""
 
     def __init__(
-        self, layout: CacheLayout, blocks: int, slots: int = 0, device: Device | None = None
+        self, layout: CacheLayout, blocks: list[int], device: Device | None = None
     ) -> None:
+        """`blocks` has the size of each group."""
+        self.layout = layout
         self.device = device = device or Device()
-        counts = {name: blocks if name in PAGED else slots for name in layout}
-        sizes = [_aligned(counts[name] * pool.block_bytes) for name, pool in layout.items()]
+        parts = [(g, *pair) for g, group in enumerate(layout) for pair in group.pools.items()]
+        sizes = [_aligned(blocks[group] * pool.block_bytes) for group, _, pool in parts]
         *offsets, staging = itertools.accumulate(sizes, initial=0)
         self.staging_bytes = size = _GPU_STAGING_BYTES if device.is_gpu else STAGING_BYTES
         self.memory = device.allocate(staging + _STAGING_BUFFERS * size)
         self.pools = {
-            name: Pool(pool, counts[name], self.memory, offset)
-            for (name, pool), offset in zip(layout.items(), offsets, strict=True)
+            name: Pool(pool, blocks[group], self.memory, offset, group)
+            for (group, name, pool), offset in zip(parts, offsets, strict=True)
         }
-        self.kv = self.pools[KV]
         self.staging_offsets = [staging + n * size for n in range(_STAGING_BUFFERS)]
-        self._rows = {  # [blocks, bytes]
-            name: self.memory[pool.offset : pool.stop].view(pool.blocks, pool.layout.block_bytes)
-            for name, pool in self.pools.items()
-            if pool.stop > pool.offset
-        }
-        self._host_rows: dict[str, Tensor] = {}
+        self._rows: list[list[Tensor]] = [[] for _ in layout]  # of each pool: [blocks, bytes]
+        for pool in self.pools.values():
+            if pool.stop > pool.offset:
+                rows = self.memory[pool.offset : pool.stop].view(pool.blocks, -1)
+                self._rows[pool.group].append(rows)
+        self._host_rows: list[list[Tensor]] = []
 
-    def add_host_tier(self, blocks: int, slots: int) -> None:
-        for name, rows in self._rows.items():
-            shape = blocks if name in PAGED else slots, rows.shape[1]
-            self._host_rows[name] = self.device.allocate_on_host(math.prod(shape)).view(shape)
+    def add_host_tier(self, blocks: list[int]) -> None:
+        allocate = self.device.allocate_on_host
+        self._host_rows = [
+            [allocate(count * rows.shape[1]).view(count, -1) for rows in pools]
+            for count, pools in zip(blocks, self._rows, strict=True)
+        ]
 
     def copy(self, copies: list[Copy]) -> None:
         """In order, as one may overwrite what an earlier one has read."""
-        for is_state, way, source, target in copies:
+        for group, way, source, target in copies:
             sources = self._host_rows if way == "from_host" else self._rows
             targets = self._host_rows if way == "to_host" else self._rows
-            for name in self._rows:
-                if (name not in PAGED) == is_state:
-                    targets[name][target].copy_(sources[name][source], non_blocking=True)
+            for origin, end in zip(sources[group], targets[group], strict=True):
+                end[target].copy_(origin[source], non_blocking=True)
 
     def read(self, ranges: list[slice]) -> bytes:
         """Those bytes of the memory, end to end."""

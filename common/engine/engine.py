@@ -15,7 +15,7 @@ from splitserve.common.device.gpu_memory import explaining_exhaustion, release_u
 from splitserve.common.engine.info import EngineInfo
 from splitserve.common.runner.compute import ComputeThread
 from splitserve.common.runner.runner import Runner
-from splitserve.common.runner.warmup import rehearse
+from splitserve.common.runner.warmup import warm_up
 from splitserve.common.sampling.params import Sample
 from splitserve.common.sampling.sampler import sample_exported
 from splitserve.common.scheduler.batching import Step
@@ -128,7 +128,7 @@ class Engine:
         with explaining_exhaustion(device.where, "the cache", "Free the GPU before resuming."):
             device.take_back(self.storage.memory)
             for runner in self.runners:
-                rehearse(runner, self.ops, runner.buckets.all)
+                warm_up(runner, self.ops, runner.buckets.all)
 
 
 def append_sampled(choices: list[Sequence], sampled: Sampled) -> None:

@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct
 
 from splitserve.common.sampling.params import Sample
-from splitserve.common.scheduler.prefix_cache import Loan
+from splitserve.common.scheduler.cache_manager import Loan
 
 
 class Usage(Struct, frozen=True):

@@ -4,12 +4,11 @@ import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import blocks_covering
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.events import Computed, Event, NewTokens, Paused, PromptScores, Usage
 from splitserve.common.engine.inbound import Inbound
+from splitserve.common.scheduler.cache_manager import Loan
 from splitserve.common.scheduler.draft_counts import summed
-from splitserve.common.scheduler.prefix_cache import Loan
 from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sequence import Sequence, State
 
@@ -161,11 +160,8 @@ class RequestHandle:
                 yield None
 
     def _loan(self, tokens: Span) -> Loan:
-        sequence, cache = self._first, self._engine.scheduler.cache
-        blocks = sequence.blocks[blocks_covering(tokens, cache.block_size)]
-        slots = sequence.export_slots if tokens.stop == len(sequence.tokens) else []
-        watermark = min(cache.watermark(sequence.blocks), tokens.stop)
-        return Loan(tokens.stop, blocks, slots, sequence.exact, watermark)
+        extents = self._engine.scheduler.cache.export(self._first, tokens)
+        return Loan(tokens.stop, extents, self._first.exact)
 
     def _next_scores(self) -> PromptScores:
         scores = self._first.scores[self._scores_read : self._scores_read + _TOKENS_PER_EVENT]
@@ -194,7 +190,7 @@ def sequences_of(request: EngineRequest) -> list[Sequence]:
         Sequence(
             request.prompt + given,
             request.sampling,
-            wanted_checkpoint=request.export.snapshot,
+            wanted_snapshot=request.export.snapshot,
             lendable=request.remote.lendable,
             namespace=request.namespace,
             priority=request.priority,

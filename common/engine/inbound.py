@@ -1,11 +1,11 @@
 """All that the reader of a transfer may do to the sequence that it fills."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import blocks_covering
+from splitserve.common.cache.extent import Extent
 from splitserve.common.engine.engine import Engine, append_sampled
 from splitserve.common.sampling.params import Sample
 from splitserve.common.scheduler.request import EngineRequest
@@ -26,7 +26,7 @@ class Inbound:
         self.is_handoff = sequence.state is State.RECEIVING  # or a lender has only its start
         self.tokens = list(sequence.tokens)
         self.start = sequence.computed  # it lacks the state from here on
-        self.wanted_snapshot = sequence.wanted_checkpoint
+        self.wanted_snapshot = sequence.wanted_snapshot
         self._engine = engine
         self._scheduler = engine.scheduler
         self._sequence = sequence
@@ -37,23 +37,17 @@ class Inbound:
         return self._sequence.is_scoring
 
     @contextmanager
-    def reserve(
-        self, tokens: Span, is_last: bool, offered_slots: int, watermark: int
-    ) -> Iterator[tuple[list[int], list[int]]]:
-        """The blocks and slots to read into. They stay pinned even if the request ends."""
-        scheduler, sequence, slots = self._scheduler, self._sequence, []
-        blocks = sequence.blocks[blocks_covering(tokens, scheduler.config.block_size)]
-        if filled := tokens & Span(0, watermark):
-            scheduler.cache.raise_watermark(sequence.blocks, filled)
-        with ExitStack() as pins:
-            pins.callback(self._changed)
-            pins.enter_context(scheduler.pool.pinned(blocks))
-            if is_last and (states := scheduler.states):
-                if not offered_slots:
-                    raise HandoffError("the owner announced no recurrent state")
-                slots = states.receive(sequence, tokens.stop, with_checkpoint=offered_slots > 1)
-                pins.enter_context(states.pool.pinned(slots))
-            yield blocks, slots
+    def reserve(self, tokens: Span, end: int, offered: list[Extent]) -> Iterator[list[Extent]]:
+        """Where to read each group's offer, in a transfer that goes on until `end`.
+
+        The blocks stay pinned even if the request ends.
+        """
+        cache = self._scheduler.cache
+        try:
+            with cache.pinned(extents := cache.receive(self._sequence, tokens, end, offered)):
+                yield extents
+        finally:
+            self._changed()
 
     def deliver_scores(self, first: int, scores: list[Sample]) -> None:
         """Those of the prompt's tokens after position `first`."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from splitserve.common.cache.layout import CacheLayout, block_bytes, slot_bytes
+from splitserve.common.cache.layout import CacheLayout, group_bytes
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.sampling.grammar import Vocabulary
@@ -19,19 +19,16 @@ class EngineInfo:
     config: SchedulerConfig
     vocabulary: Vocabulary
     layouts: list[CacheLayout]  # of every rank of a replica
+    kv_dtype: str
     limits: Limits
     identity: Identity
     numerics: str  # engines that agree on this give bit-identical results
     drafter_fingerprint: bytes = b""  # engines that agree on this can use each other's draft pages
 
     @property
-    def block_bytes(self) -> int:
-        """Over all the ranks of a replica, as is `slot_bytes`."""
-        return sum(map(block_bytes, self.layouts))
-
-    @property
-    def slot_bytes(self) -> int:
-        return sum(map(slot_bytes, self.layouts))
+    def group_bytes(self) -> list[int]:
+        """Of one block of each cache group, over all the ranks of a replica."""
+        return group_bytes(self.layouts)
 
 
 class PoolStats(NamedTuple):
@@ -51,7 +48,7 @@ class EngineStats(NamedTuple):
     running: int
     waiting: int
     queued_tokens: int
-    pools: list[PoolStats]
+    pools: list[PoolStats]  # by cache group
     prefill_tokens_per_second: float
     # The rest are totals since the start.
     steps: int

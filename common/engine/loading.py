@@ -10,7 +10,7 @@ import torch
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import GIB, available_cores, free_memory, share_cores
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import CacheLayout, block_bytes, blocks_for, slot_bytes
+from splitserve.common.cache.layout import CacheLayout, blocks_for
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.files import Checkpoint, total_bytes
 from splitserve.common.checkpoint.identity import Identity
@@ -33,22 +33,24 @@ from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.runner.compute import ComputeThread
 from splitserve.common.runner.runner import Runner, RunnerConfig
-from splitserve.common.runner.warmup import rehearse
+from splitserve.common.runner.warmup import warm_up
 from splitserve.common.sampling.grammar import Vocabulary
 from splitserve.common.sampling.params import Limits
 from splitserve.common.scheduler.batch_limits import CPU_LIMITS, BatchLimits, gpu_limits
-from splitserve.common.scheduler.prefix_cache import Capacity, PrefixCache
+from splitserve.common.scheduler.cache_manager import CacheManager, GroupSize
+from splitserve.common.scheduler.groups.base import StepLimits
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sizing import (
     cache_layouts,
     check_cache_fits,
     context_length,
+    kv_dtype,
     pool_sizes,
     weight_dtype,
     with_host_tier,
 )
 from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
-from splitserve.common.spec.model import KV, ModelSpec
+from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.loading import LoadedDraft, make_speculator
 from splitserve.common.speculation.spec import locate_draft
@@ -107,13 +109,14 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         sharers = Span(mesh.rank, mesh.rank + 1)
     else:
         budget, sharers = int(free_memory() * settings.cpu_memory_utilization), mesh.neighbours
-    affordable = pool_sizes(settings, layouts, sharers, batch.requests, context, budget)
-    blocks, slots = map(min, zip(*mesh.exchange("sizes", affordable, tuple[int, int]), strict=True))
+    limits = StepLimits(settings.block_size, batch.tokens, 2 if overlapped else settings.pp)
+    affordable = pool_sizes(settings, layouts, sharers, limits, batch.requests, context, budget)
+    blocks = list(map(min, zip(*mesh.exchange("sizes", affordable, list[int]), strict=True)))
 
-    capacity = with_host_tier(settings, layouts, blocks, slots)
+    sizes = with_host_tier(settings, layouts, blocks)
     fix = f"Lower {'--kv-cache-gb' if settings.kv_cache_gb else '--gpu-memory-utilization'}."
-    storage = _allocate(layout, capacity, device, fix if device.is_gpu else "Lower --kv-cache-gb.")
-    cache = PrefixCache(capacity, settings.block_size)
+    storage = _allocate(layout, sizes, device, fix if device.is_gpu else "Lower --kv-cache-gb.")
+    cache = CacheManager(sizes, limits)
     with explaining_exhaustion(device.where, "a step's buffers", fix):
         runner = Runner(config, model, storage)
         if settings.speculate and leads:
@@ -122,9 +125,10 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         config=_scheduler_config(settings, batch, overlapped),
         vocabulary=Vocabulary(checkpoint.folder, spec.vocab_size),
         layouts=layouts,
-        limits=Limits(spec.vocab_size, context, blocks * settings.block_size),
+        kv_dtype=kv_dtype(settings, spec),
+        limits=Limits(spec.vocab_size, context, cache.longest_request),
         identity=identity,
-        numerics=_numerics(ops, weight_dtype(settings, spec), layout[KV].dtype, settings),
+        numerics=_numerics(ops, settings, spec),
         drafter_fingerprint=drafter.fingerprint if drafter else b"",
     )
     engine = Engine(
@@ -138,9 +142,9 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     )
     for runner in engine.runners if device.is_gpu else ():
         with explaining_exhaustion(device.where, "the graphs", fix):
-            rehearse(runner, ops, runner.buckets.all, report=mesh.rank == 0)
+            warm_up(runner, ops, runner.buckets.all, report=mesh.rank == 0)
     if mesh.rank == 0:
-        _report(engine, settings, slots, time.monotonic() - started)
+        _report(engine, settings, time.monotonic() - started)
     return engine
 
 
@@ -240,16 +244,15 @@ def _scheduler_config(
     )
 
 
-def _allocate(layout: CacheLayout, capacity: Capacity, device: Device, fix: str) -> Storage:
-    blocks, slots, host_blocks, host_slots = capacity
-    size = (blocks * block_bytes(layout) + slots * slot_bytes(layout)) / GIB
-    what = f"a cache of {size:.1f} GiB"
+def _allocate(layout: CacheLayout, sizes: list[GroupSize], device: Device, fix: str) -> Storage:
+    total = sum(size.blocks * group.block_bytes for size, group in zip(sizes, layout, strict=True))
+    what = f"a cache of {total / GIB:.1f} GiB"
     try:
         with explaining_exhaustion(device.where, what, fix):
-            storage = Storage(layout, blocks, slots, device)
-        if host_blocks:
+            storage = Storage(layout, [size.blocks for size in sizes], device)
+        if sizes[0].host_blocks:
             what, fix = "the host tier", "Lower --host-cache-gb."
-            storage.add_host_tier(host_blocks, host_slots)
+            storage.add_host_tier([size.host_blocks for size in sizes])
     except (OSError, OverflowError, RuntimeError):
         raise StartupError(f"the system cannot reserve {what}. {fix}") from None
     return storage
@@ -260,15 +263,17 @@ def _gpu_budget(
 ) -> int:
     with explaining_exhaustion(gpu.where, "a step", "Lower --max-batch-tokens or --max-running."):
         # Its storage is nearly all staging buffers, which are thus counted too.
-        trial = Runner(replace(config, captured=False), model, Storage(layout, 1, 1, gpu))
+        storage = Storage(layout, [1] * len(layout), gpu)
+        trial = Runner(replace(config, captured=False), model, storage)
         largest = {shape.decode_only: shape for shape in reversed(trial.buckets.all)}
-        largest_step = partial(rehearse, trial, model.ops, [largest[False], largest[True]])
+        largest_step = partial(warm_up, trial, model.ops, [largest[False], largest[True]])
         return cache_budget(gpu.where, settings.gpu_memory_utilization, largest_step)
 
 
-def _numerics(ops: Ops, dtype: str, kv_dtype: str, settings: EngineSettings) -> str:
+def _numerics(ops: Ops, settings: EngineSettings, spec: ModelSpec) -> str:
     """Stages, replicas and blocks change no sum, so they are not part of it."""
-    parts = [ops.name, dtype, f"kv-{kv_dtype}" * (kv_dtype != dtype)]
+    dtype, pages = weight_dtype(settings, spec), kv_dtype(settings, spec)
+    parts = [ops.name, dtype, f"kv-{pages}" * (pages != dtype)]
     parts += [
         "weights-int8" * (settings.quantize == "int8"),
         f"tp{settings.tp}" * (settings.tp > 1),
@@ -276,19 +281,21 @@ def _numerics(ops: Ops, dtype: str, kv_dtype: str, settings: EngineSettings) -> 
     return "/".join(filter(None, parts))
 
 
-def _report(engine: Engine, settings: EngineSettings, slots: int, seconds: float) -> None:
-    kv_bytes = engine.scheduler.pool.total * engine.info.block_bytes
-    state_bytes = slots * engine.info.slot_bytes
+def _report(engine: Engine, settings: EngineSettings, seconds: float) -> None:
+    sizes = []
+    for group, cost in zip(engine.scheduler.cache.groups, engine.info.group_bytes, strict=True):
+        count, lookback = group.pool.total, group.retention.lookback
+        what = "KV cache" if lookback is None else f"KV cache for windows of {lookback + 1}"
+        what = f"{what}: {count * settings.block_size} tokens"
+        what = what if group.retention.paged else f"states: {count}"
+        sizes += [f"{what} ({count * cost / GIB:.2f} GiB)"] * bool(cost)
     logger.info(
-        "Loaded in %.1f s: %s, ranks: %d, threads: %d, a step: %d tokens and %d requests, "
-        "KV cache: %d tokens (%.2f GiB)%s",
+        "Loaded in %.1f s: %s, ranks: %d, threads: %d, a step: %d tokens and %d requests, %s",
         seconds,
         engine.info.numerics,
         settings.topology.size,
         settings.threads or available_cores(),
         engine.scheduler.config.max_batch_tokens,
         engine.scheduler.config.max_running,
-        engine.info.limits.pool_tokens,
-        kv_bytes / GIB,
-        f", states: {slots} ({state_bytes / GIB:.2f} GiB)" if slots else "",
+        ", ".join(sizes),
     )

@@ -24,7 +24,7 @@ from splitserve.common.engine.lockstep import Lockstep
 from splitserve.common.runner.phases import Capture, Shot
 from splitserve.common.runner.recorder import Recorder
 from splitserve.common.scheduler.batching import Step
-from splitserve.common.scheduler.prefix_cache import Loan
+from splitserve.common.scheduler.cache_manager import Loan
 from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Chunk, Outcome, StepSize

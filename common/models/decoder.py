@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 
 import torch
@@ -17,8 +17,6 @@ from splitserve.common.models.layers.moe import Moe
 from splitserve.common.models.linear import Embedding
 from splitserve.common.models.loader import Loader, Rotations
 from splitserve.common.spec.model import (
-    FEATURES,
-    KV,
     AttentionSpec,
     LatentAttentionSpec,
     LayerSpec,
@@ -34,12 +32,21 @@ Mixer = Callable[[Tensor, dict[str, Pages], Batch], Tensor]
 
 
 @dataclass(frozen=True, slots=True)
+class PoolView:
+    layers: list[Pages]  # of each of this rank's layers that keep a state there
+    batch: int = 0  # which of a step's batches has the block table of its cache group
+
+
+HiddenStatesHook = Callable[[list[Tensor], dict[str, PoolView], list[Batch]], None]
+
+
+@dataclass(frozen=True, slots=True)
 class _Branch:
     """A mixer or an MLP: it reads the normed residual stream, and its output is added to that."""
 
     norm: Tensor
     compute: Mixer
-    states: tuple[str, ...] = ()
+    pools: dict[str, str] = field(default_factory=dict)  # of each of its states
 
 
 class _Tap:
@@ -48,15 +55,19 @@ class _Tap:
 
 class Decoder:
     def __init__(
-        self, load: Loader, spec: ModelSpec, positions: int, taps: tuple[int, ...] = ()
+        self,
+        load: Loader,
+        spec: ModelSpec,
+        positions: int,
+        hidden_state_layers: tuple[int, ...] = (),
     ) -> None:
-        """`on_features` gets the residual stream as it enters each of the layers in `taps`."""
+        """`on_hidden_states` gets the residual stream as it enters the `hidden_state_layers`."""
         _check_page_width(spec)
-        names = spec.names
+        names, taps = spec.names, hidden_state_layers
         load.weights.set_format(names.aliases, spec.weight_format)
         self.ops = load.ops
         self.collectives = load.collectives
-        self.on_features: Callable[[list[Tensor], Pages, Tensor], None] | None = None
+        self.on_hidden_states: HiddenStatesHook | None = None
         self._spec = spec
         self._tap_order = [sorted(set(taps)).index(tap) for tap in taps]
 
@@ -76,7 +87,7 @@ class Decoder:
             layers.leave(str(index))
         load.weights.check_all_read(layers.prefix)
         branches += [_Tap()] * (own.stop == len(spec.layers) and own.stop in taps)
-        kept = (n + 1 for n, part in enumerate(branches) if isinstance(part, _Tap) or part.states)
+        kept = (n + 1 for n, part in enumerate(branches) if isinstance(part, _Tap) or part.pools)
         self._up_to_last_mixer = branches[: (tail := max(kept, default=0))]
         self._after_last_mixer = [part for part in branches[tail:] if isinstance(part, _Branch)]
 
@@ -93,25 +104,25 @@ class Decoder:
     def __call__(
         self,
         tokens: Tensor,
-        pages: dict[str, list[Pages]],
-        batch: Batch,
+        pools: dict[str, PoolView],
+        batches: list[Batch],
         logit_rows: Tensor,
         logit_slots: Tensor,
     ) -> Tensor:
         """Advances every layer's state by its rows. Rank 0 gets [len(logit_rows), vocab].
 
-        `pages` has, for each state, an entry for each of this rank's layers that keep it.
-        `logit_slots` is `batch.slots` for the `logit_rows`, and so says which of them are padding.
+        The `batches` differ only in their block tables and slots. `logit_slots` has the slots of
+        the `logit_rows`, and so says which of them are padding.
         """
         ops, collectives, spec = self.ops, self.collectives, self._spec
-        batch = replace(batch, plans={})
+        batches = [replace(batch, plans={}) for batch in batches]
         tapped: list[Tensor] = []
         if self._embedding is None:
             received = collectives.receive(len(tokens), (1 + self._earlier_taps) * spec.hidden_size)
             residual, *tapped = received.chunk(1 + self._earlier_taps, dim=1)  # [rows, hidden]
         else:
             residual = self._embedding.embed(tokens, spec.embedding_scale)
-        x, unused = None, {name: iter(layers) for name, layers in pages.items()}
+        x, unused = None, {name: iter(pool.layers) for name, pool in pools.items()}
         for branch in self._up_to_last_mixer:
             if isinstance(branch, _Tap):
                 self._add_norm(x, residual, self._final_norm)
@@ -119,10 +130,12 @@ class Decoder:
                 ops.call_out(Tensor.copy_, copy, residual)
                 tapped.append(copy)
                 continue
-            states = {name: next(unused[name]) for name in branch.states}
+            states = {state: next(unused[pool]) for state, pool in branch.pools.items()}
+            batch = batches[next((pools[pool].batch for pool in branch.pools.values()), 0)]
             x = branch.compute(self._add_norm(x, residual, branch.norm), states, batch)
-        if self.on_features is not None:
-            self.on_features([tapped[n] for n in self._tap_order], pages[FEATURES][0], batch.slots)
+        if self.on_hidden_states is not None:
+            self.on_hidden_states([tapped[n] for n in self._tap_order], pools, batches)
+        batch = batches[0]
         if self._head is not None:
             # Nothing from here on is cached, so only the rows that need logits go on.
             x = None if x is None else ops.take_rows(x, logit_rows)
@@ -146,7 +159,8 @@ def _load_branches(
 ) -> Iterator[_Branch]:
     if spec.mixer:
         norm = load.norm(spec.mixer_norm, model.hidden_size)
-        yield _Branch(norm, _load_mixer(load, spec.mixer, model, rotations), tuple(spec.states))
+        pools = {name: model.pools[name, state] for name, state in spec.states.items()}
+        yield _Branch(norm, _load_mixer(load, spec.mixer, model, rotations), pools)
     if part := spec.mlp:
         norm = load.norm(spec.mlp_norm, model.hidden_size)
         mlp = Moe(load, part, model) if isinstance(part, MoeSpec) else Mlp(load, part, model)
@@ -168,7 +182,7 @@ def load_rotations(load: Loader, positions: int, rope: Rope, width: int) -> Tens
 
 
 def _check_page_width(spec: ModelSpec) -> None:
-    width = max((layer.states[KV].width for layer in spec.layers if KV in layer.states), default=0)
+    width = max((state.width for _, state in spec.pools if state.retention.paged), default=0)
     if width > MAX_HEAD_DIM:
         raise StartupError(
             f"a head_dim or a latent of {width} is not supported. "

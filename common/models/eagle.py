@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.models.decoder import Decoder, load_rotations
+from splitserve.common.models.decoder import Decoder, PoolView, load_rotations
 from splitserve.common.models.layers.attention import Attention
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.linear import Embedding, Linear
@@ -73,30 +73,34 @@ class EagleHead:
             name, order = target.table_names[1], None if ids is None else ids.cpu()
             self._head = Embedding(load_target, name, spec.vocab_size, hidden, order)
 
-    def store_features(self, taps: list[Tensor], pages: Pages, slots: Tensor) -> None:
+    def store_features(
+        self, taps: list[Tensor], pools: dict[str, PoolView], batches: list[Batch]
+    ) -> None:
         """As part of the target's step."""
+        features = pools[FEATURES]
         if self._eagle.norms_taps == "apart":
             taps = [self._add_norm(None, *pair) for pair in zip(taps, self._tap_norms, strict=True)]
         joined = self._side_by_side(taps)
         if self._eagle.norms_taps == "together":
             joined = self._add_norm(None, joined, self._tap_norms[0])
-        self._write(self._fuse(joined), pages, slots)
+        self._write(self._fuse(joined), features.layers[0], batches[features.batch].slots)
 
     def __call__(
         self,
         tokens: Tensor,
-        pages: dict[str, list[Pages]],
-        batch: Batch,
+        pools: dict[str, PoolView],
+        batches: list[Batch],
         logit_rows: Tensor,
         logit_slots: Tensor,
     ) -> Tensor:
         """[len(logit_rows), its own vocabulary]. The target must not have computed those rows."""
+        [batch], layers = batches, pools[KV].layers
         assert batch.previous_slots is not None
-        ops, [features], rows = self.ops, pages[FEATURES], self._rows[: len(tokens)]
+        ops, [features], rows = self.ops, pools[FEATURES].layers, self._rows[: len(tokens)]
         residual = ops.empty(len(tokens), self._spec.hidden_size, torch.float32)
         ops.copy_tokens(features, batch.previous_slots, _as_pages(residual, features), rows)
         x = None
-        for (attention, mlp, mixer_norm, mlp_norm), kv in zip(self._layers, pages[KV], strict=True):
+        for (attention, mlp, mixer_norm, mlp_norm), kv in zip(self._layers, layers, strict=True):
             if x is None:
                 normed = self._add_norm(None, residual, self._feature_norm)
                 embedded = self._add_norm(None, self.embedding.embed(tokens), mixer_norm)

@@ -1,6 +1,6 @@
-"""Keeps each sequence's block table in one row from step to step, so that only news is copied.
+"""Keeps each block table in one row from step to step, so that only news is copied.
 
-A sequence's list of blocks only ever grows, and it gets a new list when it loses them. So a list
+A table only ever grows, and a sequence gets new ones when it loses its blocks. So a table
 is known by its identity, and its length tells what is new. It touches no tensor.
 """
 
@@ -15,7 +15,7 @@ Extension = tuple[int, int, list[int]]
 
 class TableRows:
     def __init__(self, count: int) -> None:
-        """No step may have more than `count` sequences."""
+        """No step may have more than `count` tables."""
         self._row_by_id: dict[int, int] = {}
         self._tables: list[list[int] | None] = [None] * count  # held, so that no id is reused
         self._lengths = np.zeros(count, np.int64)

@@ -22,7 +22,7 @@ Integers = NDArray[np.signedinteger[Any]]
 @dataclass(frozen=True, slots=True)
 class Views:
     tokens: Tensor
-    batch: Batch
+    batches: list[Batch]  # one for each block table
     logit_rows: Tensor
     logit_slots: Tensor  # as `Batch.slots`, for those rows: -1 marks padding
 
@@ -32,34 +32,42 @@ class Inputs:
         self,
         device: Device,
         block_size: int,
+        groups: list[int],
         max_rows: int,
         max_sequences: int,
         max_table_entries: int,
         looks_back: bool = False,
     ) -> None:
+        """It keeps the block tables of those cache `groups`. The limits are for each."""
         self._looks_back = looks_back
         self._device = device
         self._block_size = block_size
-        self._buffer = device.allocate(4 * (10 * max_rows + 1)).view(torch.int32)
-        self._table = device.allocate(4 * max_table_entries).view(torch.int32)
-        self._table_on_host = np.zeros(max_table_entries, np.int32)
-        self._table_rows = TableRows(max_sequences)
+        self._groups = groups
+        self._buffer = device.allocate(4 * ((8 + 2 * len(groups)) * max_rows + 1)).view(torch.int32)
+        self._table = device.allocate(4 * len(groups) * max_table_entries).view(torch.int32)
+        self._table_on_host = np.zeros(len(groups) * max_table_entries, np.int32)
+        self._table_rows = TableRows(len(groups) * max_sequences)
         self._table_width = max_table_entries // max_sequences
 
     def views(self, shape: Shape) -> Views:
         parts = self._buffer.tensor_split(list(itertools.accumulate(self._lengths(shape))))
-        tokens, positions, slots, targets, sources, table_starts, row_starts, *rest = parts
-        logit_rows, logit_slots, previous, _ = rest
-        tables = row_starts, table_starts, self._table
-        batch = Batch(positions, slots, *tables, sources, targets, shape.decode_only, previous)
-        return Views(tokens, batch, logit_rows, logit_slots)
+        tokens, positions, targets, sources, row_starts, *rest = parts
+        logit_rows, logit_slots, previous, *by_group, _ = rest
+        shared = self._table, sources, targets, shape.decode_only, previous
+        batches = [
+            Batch(positions, slots, row_starts, table_starts, *shared)
+            for slots, table_starts in zip(by_group[::2], by_group[1::2], strict=True)
+        ]
+        return Views(tokens, batches, logit_rows, logit_slots)
 
     def write(self, chunks: list[Chunk], shape: Shape, sampled: Tensor) -> None:
         """`sampled` has the previous step's tokens, which the host may not have seen yet."""
-        rows, extensions = self._table_rows.update([chunk.blocks for chunk in chunks])
+        tables = [chunk.tables[group] for group in self._groups for chunk in chunks]
+        rows, extensions = self._table_rows.update(tables)
         if extensions:
             self._extend_table(extensions)
-        values = self._flatten(chunks, rows * self._table_width, shape)
+        table_starts = (rows * self._table_width).reshape(len(self._groups), len(chunks))
+        values = self._flatten(chunks, table_starts, shape)
         self._buffer[: len(values)].copy_(self._device.upload(values))
         if len(promised := np.flatnonzero(values[: shape.rows] < 0)):
             tokens = sampled.index_select(0, self._device.upload(-1 - values[promised]))
@@ -84,10 +92,10 @@ class Inputs:
         else:
             tokens = _integers([token for chunk in chunks for token in chunk.tokens])
             counts = _integers([len(chunk.tokens) for chunk in chunks])
-            positions, tables = _runs(starts + counts, counts), table_starts.repeat(counts)
+            positions, tables = _runs(starts + counts, counts), table_starts.repeat(counts, axis=1)
         row_stops = counts.cumsum()
-        slots = self._slots(tables, positions)
-        previous = self._slots(tables, np.maximum(positions - 1, 0)) if self._looks_back else ()
+        slots = self._slots(tables, positions)  # [groups, rows]
+        previous = self._slots(tables[0], np.maximum(positions - 1, 0)) if self._looks_back else ()
         logit_rows = _runs(row_stops, _integers([chunk.logit_rows for chunk in chunks]))
         sources: list[int] = []
         targets: list[int] = []
@@ -100,15 +108,15 @@ class Inputs:
         parts_and_padding: list[tuple[Sequence[int] | Integers, int]] = [
             (tokens, 0),
             (positions, 0),
-            (slots, NO_SLOT),
             (targets, NO_SLOT),
             (sources, NO_SLOT),
-            (table_starts, 0),
             (row_stops - counts, len(tokens)),
             (logit_rows, 0),
-            (slots[logit_rows], NO_SLOT),
+            (slots[0][logit_rows], NO_SLOT),
             (previous, 0),
         ]
+        for index in range(len(self._groups)):
+            parts_and_padding += (slots[index], NO_SLOT), (table_starts[index], 0)
         lengths = self._lengths(shape)
         flat = np.array([padding for _, padding in parts_and_padding], np.int32).repeat(lengths)
         offsets = itertools.accumulate(lengths, initial=0)
@@ -122,8 +130,9 @@ class Inputs:
         return slots
 
     def _lengths(self, shape: Shape) -> list[int]:
-        rows, sequences = [shape.rows] * 4, [shape.sequences] * 2 + [shape.sequences + 1]
-        return [*rows, *sequences, *[shape.logit_rows] * 2, shape.rows * self._looks_back]
+        rows, sequences, logit_rows = shape.rows, shape.sequences, shape.logit_rows
+        shared = [rows, rows, rows, sequences, sequences + 1, logit_rows, logit_rows]
+        return [*shared, rows * self._looks_back, *[rows, sequences] * len(self._groups)]
 
 
 def _integers(values: list[int]) -> Integers:

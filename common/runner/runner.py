@@ -9,12 +9,13 @@ import torch
 from torch import Tensor
 
 from splitserve.common.cache.storage import Storage
+from splitserve.common.models.decoder import PoolView
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.runner.inputs import Inputs
 from splitserve.common.runner.readout import Readout
 from splitserve.common.runner.shapes import Buckets, ExactShapes, Shape
 from splitserve.common.scheduler.step import Ask, Chunk, Outcome, StepSize
-from splitserve.kernels.ops import Batch, Ops, Pages
+from splitserve.kernels.ops import Batch, Ops
 
 _CAPTURED_SHAPES = 256
 
@@ -28,8 +29,8 @@ class Model(Protocol):
     def __call__(
         self,
         tokens: Tensor,
-        pages: dict[str, list[Pages]],
-        batch: Batch,
+        pools: dict[str, PoolView],
+        batches: list[Batch],
         logit_rows: Tensor,
         logit_slots: Tensor,
     ) -> Tensor: ...
@@ -57,15 +58,21 @@ class Runner:
         storage: Storage,
         pools: dict[str, str] | None = None,
     ) -> None:
-        """`pools` has the storage's name for each of the model's states, if those differ."""
+        """`pools` has the storage's name for each of the model's pools, if those differ."""
         self.device = device = storage.device
         self.config = config
         self._model = model
-        pools = pools or {name: name for name in storage.pools}
-        self._pages = {state: storage.pools[name].pages_by_layer() for state, name in pools.items()}
-        block_size = storage.kv.layout.block_size
+        own = {name: storage.pools[there] for name, there in (pools or {}).items()} or storage.pools
+        paged = {p.group for p in own.values() if storage.layout[p.group].retention.paged}
+        groups = sorted(paged) or [0]  # even without pages, slots tell rows from padding
+        batches = {group: index for index, group in enumerate(groups)}
+        self._pools = {
+            name: PoolView(pool.pages_by_layer(), batches.get(pool.group, 0))
+            for name, pool in own.items()
+        }
         sizes = config.max_rows, config.max_sequences, config.max_table_entries
-        self._inputs = Inputs(device, block_size, *sizes, config.looks_back)
+        block_size = storage.layout[0].block_size
+        self._inputs = Inputs(device, block_size, groups, *sizes, config.looks_back)
         self._sampled = device.allocate(4 * config.max_logit_rows).view(torch.int32)
         # Or each CUDA graph would keep logits of its own.
         size = 4 * config.max_logit_rows * config.vocab_size * device.is_gpu
@@ -113,9 +120,8 @@ class Runner:
 
     def _capture(self, shape: Shape) -> Callable[[], Tensor]:
         views = self._inputs.views(shape)
-        forward = partial(
-            self._model, views.tokens, self._pages, views.batch, views.logit_rows, views.logit_slots
-        )
+        arguments = views.tokens, self._pools, views.batches, views.logit_rows, views.logit_slots
+        forward = partial(self._model, *arguments)
         if not self.config.captured:
             return forward
         return self._model.ops.capture(lambda: self._kept(forward()))

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _DEAREST = SamplingParams(max_tokens=1, top_k=2, top_p=0.5, min_p=0.1, logprobs=MAX_LOGPROBS)
 
 
-def rehearse(runner: Runner, ops: Ops, shapes: list[Shape], report: bool = False) -> None:
+def warm_up(runner: Runner, ops: Ops, shapes: list[Shape], report: bool = False) -> None:
     task, next_line = "Capturing CUDA graphs" if runner.config.captured else "Compiling", 0.0
     gc.disable()  # a graph that is destroyed during a capture would break it
     try:

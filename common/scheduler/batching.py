@@ -7,11 +7,9 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from splitserve.common.cache.layout import blocks_for
 from splitserve.common.scheduler import fairness
-from splitserve.common.scheduler.prefix_cache import PrefixCache
+from splitserve.common.scheduler.cache_manager import CacheManager
 from splitserve.common.scheduler.sequence import Sequence
-from splitserve.common.scheduler.state_slots import FEWEST_SLOTS
 from splitserve.common.scheduler.step import NO_SLOT, SPARE_LOGIT_ROWS, Ask, Chunk
 
 
@@ -45,16 +43,16 @@ class Batcher:
     """For one step."""
 
     def __init__(
-        self, step: Step, cache: PrefixCache, budget: int, source: DraftSource | None, running: int
+        self, step: Step, cache: CacheManager, budget: int, source: DraftSource | None, running: int
     ) -> None:
         self._step = step
-        self._pool, self._states, self._block_size = cache.pool, cache.states, cache.block_size
+        self._cache = cache
         self._budget = budget
         self._draft_source = source
         self._running = running
         self._spare_rows = SPARE_LOGIT_ROWS
         self._spare_drafts = 0
-        self._spare_slots = 0  # that drafts must leave
+        self._others_wait = False
 
     def fill(self, generating: list[Sequence], prompts: list[Sequence], others_wait: bool) -> None:
         """Generating sequences come first, so that a long prompt cannot stall their streams."""
@@ -62,7 +60,7 @@ class Batcher:
         # Half is kept for prompts, which need logits too if they are scored.
         spare = min(self._budget - len(generating), SPARE_LOGIT_ROWS)
         self._spare_drafts = spare // 2 if prompts or others_wait else spare
-        self._spare_slots = FEWEST_SLOTS * others_wait
+        self._others_wait = others_wait
         first = generating
         if len(generating) >= self._budget:
             priority = min(sequence.priority for sequence in prompts or generating)
@@ -77,18 +75,18 @@ class Batcher:
 
     def _add_tokens(self, generating: list[Sequence]) -> None:
         """The loop that runs for every token that is generated, so it calls little."""
-        step, states, source = self._step, self._states, self._draft_source
+        step, slots, source = self._step, self._cache.slots, self._draft_source
         chunks, asks, rows = step.chunks, step.asks, step.logit_rows
         for sequence in generating[: self._budget - step.tokens]:
             start, known = sequence.scheduled, len(sequence.tokens)
             token = sequence.tokens[start] if start < known else -1 - sequence.sample_row
             tokens = (token, *self._take_drafts(sequence, source)) if source else (token,)
             count = len(tokens)
-            if states is None:
-                chunk = Chunk(tokens, start, sequence.blocks, count, NO_SLOT, (), count - 1)
+            if slots is None:
+                chunk = Chunk(tokens, start, sequence.tables, count, NO_SLOT, (), count - 1)
             else:
-                slots = states.schedule(sequence, start + count, count - 1)
-                chunk = Chunk(tokens, start, sequence.blocks, count, *slots, count - 1)
+                states = slots.schedule(sequence, start + count, count - 1)
+                chunk = Chunk(tokens, start, sequence.tables, count, *states, count - 1)
             chunks[sequence] = chunk
             asks.append(Ask(chunk, known, sequence.picker))
             rows += count
@@ -100,16 +98,15 @@ class Batcher:
         """Or whatever of its reply a preempted sequence must compute again."""
         step, start, known = self._step, sequence.scheduled, len(sequence.tokens)
         stop = min(start + self._budget - step.tokens - reserved, known)
-        scored: tuple[int, ...] = ()
+        first = max(start, len(sequence.scores))  # that is to be scored
         if sequence.is_scoring:
-            first = max(start, len(sequence.scores))
             stop = min(stop, first + self._spare_rows)
-            scored = tuple(sequence.tokens[first + 1 : stop + 1])
-        if stop <= start:
+        if stop <= start or (stop := self._cache.fit_chunk(sequence, stop)) <= start:
             return
-        rows = len(scored) + (stop == known)
-        slots = self._states.schedule(sequence, stop) if self._states else (NO_SLOT, ())
-        chunk = Chunk(sequence.tokens[start:stop], start, sequence.blocks, rows, *slots)
+        scored = tuple(sequence.tokens[first + 1 : stop + 1]) if sequence.is_scoring else ()
+        rows, slots = len(scored) + (stop == known), self._cache.slots
+        states = slots.schedule(sequence, stop) if slots else (NO_SLOT, ())
+        chunk = Chunk(sequence.tokens[start:stop], start, sequence.tables, rows, *states)
         step.chunks[sequence] = chunk
         if rows:
             picker = sequence.picker if stop == known and _draws_in_step(sequence) else None
@@ -125,13 +122,11 @@ class Batcher:
         known, last = len(sequence.tokens), sequence.last_position
         drafts = source.drafts(sequence) if sequence.scheduled < known else []
         reach = min(sequence.scheduled + len(drafts) + 2 + source.max_drafts, last)
-        missing = blocks_for(reach, self._block_size) - len(sequence.blocks)
-        if 0 < missing <= self._pool.available() - self._running + 1:
-            sequence.blocks += self._pool.allocate(missing)
-        room = min(last, len(sequence.blocks) * self._block_size)
-        most = min(self._spare_drafts, self._spare_rows, room - known)
-        if self._states:
-            most = min(most, self._states.spare_for_drafts - self._spare_slots)
+        if reach > sequence.room:
+            self._cache.grow(sequence, reach, spare=self._running - 1)
+        most = min(self._spare_drafts, self._spare_rows, min(last, sequence.room) - known)
+        if slots := self._cache.slots:
+            most = min(most, slots.most_drafts(self._others_wait))
         drafts = drafts[: max(0, most)]
         self._spare_drafts -= len(drafts)
         self._spare_rows -= len(drafts)

@@ -15,7 +15,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
 
-from splitserve.common.scheduler.prefix_cache import Match
+from splitserve.common.scheduler.cache_manager import CacheManager, Match
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
 
@@ -151,13 +151,13 @@ class Backlog:
     """The prompts that have been admitted, and that are yet to be computed here or elsewhere."""
 
     def __init__(
-        self, generating: list[Sequence], prompts: list[Sequence], budget: int, block_size: int
+        self, generating: list[Sequence], prompts: list[Sequence], budget: int, cache: CacheManager
     ) -> None:
         """`generating` are those of the next step."""
         self._generating = generating
         self._prompts = prompts
         self._budget = budget
-        self._block_size = block_size
+        self._cache = cache
 
     def add(self, sequence: Sequence) -> None:
         self._prompts.append(sequence)
@@ -174,9 +174,11 @@ class Backlog:
         if sum(map(_next_chunk, ahead)) < room:
             return True
         # It would compute again what it is about to find in the cache.
-        missing = slice(index := match.stored // self._block_size, index + 1)
+        missing = slice(index := match.stored // self._cache.block_size, index + 1)
         if (key := sequence.keys[missing]) and any(p.keys[missing] == key for p in ahead):
             return False
+        if sum(min(_next_chunk(prompt), self._cache.longest_chunk) for prompt in ahead) < room:
+            return True
         tokens = len(sequence.tokens) - match.usable
         rivals = [prompt for prompt in ahead if not _lets_pass(prompt, sequence, tokens)]
         return 2 * sum(map(_next_chunk, rivals)) < room

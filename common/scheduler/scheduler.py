@@ -1,8 +1,8 @@
-"""Decides what each step computes and who holds which blocks. It touches no tensor.
+"""Decides who runs and what each step computes. It touches no tensor.
 
 `fairness` says who goes first: in admission, in the token budget, and in who keeps blocks when they
-run out. A sequence gets blocks for all its tokens when it is admitted, so only a generating one
-ever needs more.
+run out. A sequence is admitted only when the cache can see it through all its tokens, so only a
+generating one ever has to preempt for more.
 
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
 in each of them, while a generating sequence must wait for its token. With overlap there are two
@@ -15,15 +15,14 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 from splitserve.common.base.errors import OverloadedError
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.scheduler import fairness
 from splitserve.common.scheduler.batching import Batcher, DraftSource, Step
+from splitserve.common.scheduler.cache_manager import Admission, CacheManager, Match
 from splitserve.common.scheduler.draft_counts import DraftCounts
 from splitserve.common.scheduler.fairness import Backlog, can_be_preempted, precedence
-from splitserve.common.scheduler.prefix_cache import Match, PrefixCache
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Chunk, Outcome
 
@@ -40,19 +39,12 @@ class SchedulerConfig:
     overlapped: bool = False
 
 
-class _Need(NamedTuple):
-    blocks: int  # new ones
-    hits: list[bytes]  # the keys of cached blocks that it will hold
-    states: list[bytes]  # and of the cached state that it starts from
-
-
 class Scheduler:
     def __init__(
-        self, config: SchedulerConfig, cache: PrefixCache, draft_source: DraftSource | None = None
+        self, config: SchedulerConfig, cache: CacheManager, draft_source: DraftSource | None = None
     ) -> None:
         self.config = config
         self.cache = cache
-        self.pool, self.states, self.journal = cache.pool, cache.states, cache.journal
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.suspended = False  # nothing is admitted, and whatever generates is parked
@@ -119,7 +111,7 @@ class Scheduler:
             self.running.remove(sequence)
         sequence.state = State.RELEASED
         if not sequence.in_flight:
-            self._drop_blocks(sequence)
+            self.cache.release(sequence)
 
     def next_step(self) -> Step:
         step, config = Step(), self.config
@@ -142,7 +134,7 @@ class Scheduler:
         It runs for every token that is generated, so it makes no call that would do nothing.
         """
         remaining, size = iter(outcomes), self.config.block_size
-        running, has_states = State.RUNNING, self.states is not None
+        running, has_slots = State.RUNNING, self.cache.slots is not None
         for sequence, chunk in step.chunks.items():
             stop = chunk.start + (count := len(chunk.tokens))
             if chunk.logit_rows:
@@ -153,9 +145,9 @@ class Scheduler:
                     sequence.extend(outcome.samples)
                 if chunk.drafts:
                     stop = self._reject_drafts(sequence, chunk)
-            has_news = has_states or stop % size < count  # it has filled a block
+            has_news = has_slots or stop % size < count  # it has filled a block
             if has_news and stop <= len(sequence.tokens):  # or it ended without that token
-                self.cache.publish(sequence, stop)
+                self.cache.advance(sequence, stop)
             sequence.computed = stop
             is_over = sequence.finish_reason or sequence.error or sequence.state is not running
             if is_over or sequence.siblings:
@@ -174,7 +166,7 @@ class Scheduler:
         """The owner has confirmed its lease, so what was read counts as computed."""
         if sequence.state is not State.RELEASED:
             sequence.exact &= exact
-            self.cache.publish(sequence, stop)
+            self.cache.advance(sequence, stop)
             sequence.scheduled = sequence.computed = stop
             sequence.state = State.RUNNING
             self._settle(sequence)
@@ -196,8 +188,7 @@ class Scheduler:
         sequence.scheduled = stop = max(certain, len(sequence.tokens) - 1)
         for counts in (sequence.draft_counts, self.draft_counts):
             counts.add(chunk.drafts, stop - certain)
-        if self.states:
-            self.states.keep(sequence, stop)
+        self.cache.rewind(sequence, stop)
         return stop
 
     def _settle(self, sequence: Sequence) -> None:
@@ -220,15 +211,10 @@ class Scheduler:
 
     def _fork(self, first: Sequence, sibling: Sequence) -> bool:
         stop = first.prompt_length
-        full, rest = divmod(stop, self.config.block_size)
-        if not (first.blocks and first.computed == stop == len(sibling.tokens) - 1):
+        if not first.computed == stop == len(sibling.tokens) - 1:
             return False
-        if len(self.running) >= self.config.max_running or not self.pool.available():
+        if len(self.running) >= self.config.max_running or not self.cache.fork(first, sibling):
             return False
-        if self.states and not self.states.fork(first, sibling):
-            return False
-        self.pool.hold(shared := first.blocks[:full])
-        sibling.blocks = [*shared, self.pool.duplicate(first.blocks[full])] if rest else shared
         sibling.scheduled = sibling.computed = sibling.cached_tokens = stop
         sibling.state, sibling.exact, sibling.lendable = State.RUNNING, first.exact, 0
         insort(self.running, sibling, key=precedence)
@@ -241,7 +227,7 @@ class Scheduler:
             return
         generating, prompts = self._ready(without=[])
         prompts += [sequence for sequence in running if sequence.state in _INBOUND]
-        backlog = Backlog(generating, prompts, config.max_batch_tokens, self.config.block_size)
+        backlog = Backlog(generating, prompts, config.max_batch_tokens, self.cache)
         admit = partial(self._admit, step, backlog)
         fairness.admit_in_order(waiting, running, config.max_running, backlog, admit)
 
@@ -252,24 +238,16 @@ class Scheduler:
         state = _first_state(sequence, match, size)
         if state is not State.RECEIVING and not backlog.leaves_tokens(sequence, match):
             return False
-        # A handoff brings the recurrent state, so all the cached blocks are of use to it.
-        start = match.stored if state is State.RECEIVING else match.usable
-        hits = match.keys[: blocks_for(start, size)]
-        missing = blocks_for(len(sequence.tokens), size) - len(hits)
-        source = match.state_key if state is State.RUNNING else b""
-        if not self._make_room(step, sequence, _Need(missing, hits, [source] if source else [])):
-            held = sum(map(self.pool.is_held, hits))
-            sequence.expected_tokens = max(1, len(sequence.tokens) - held * size)
+        admission = self.cache.plan(sequence, match, state)
+        if not self._make_room(step, sequence, admission):
+            shared = self.cache.shared_tokens(admission)
+            sequence.expected_tokens = max(1, len(sequence.tokens) - shared)
             return False
-        if self.states:
-            self.states.admit(sequence, source, start, match.stored)
-            if state is State.RECEIVING:
-                sequence.wanted_checkpoint = self.states.missing_checkpoint(sequence)
 
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=precedence)
-        sequence.blocks = self.cache.claim(hits) + self.pool.allocate(missing)
-        sequence.scheduled = sequence.computed = start
+        self.cache.admit(sequence, admission)
+        sequence.scheduled = sequence.computed = start = admission.start.position
         if sequence.cached_tokens is None:
             sequence.cached_tokens = start
             self.tokens_looked_up += len(sequence.tokens)
@@ -280,7 +258,7 @@ class Scheduler:
         backlog.add(sequence)
         return True
 
-    def _make_room(self, step: Step, sequence: Sequence, need: _Need) -> bool:
+    def _make_room(self, step: Step, sequence: Sequence, need: Admission) -> bool:
         """Preempts as few as it takes, and none if all who must give way would not be enough."""
         if self._has_room(need, without=[]):
             return True
@@ -296,15 +274,11 @@ class Scheduler:
         )
         return self._preempt(step, victims[:count])
 
-    def _has_room(self, need: _Need, without: list[Sequence]) -> bool:
+    def _has_room(self, need: Admission, without: list[Sequence]) -> bool:
         if len(self.running) - len(without) >= self.config.max_running:
             return False
-        if self.states and not self.states.has_room(need.states, without):
-            return False
-        # A spare block for each sequence that may grow, or it would preempt this one at once.
-        spare = sum(other.sampling is not None for other in self.running) - len(without)
-        freed = self.pool.freed_by((b for other in without for b in other.blocks), need.hits)
-        return need.blocks + spare <= self.pool.available(claiming=need.hits) + freed
+        growing = sum(other.sampling is not None for other in self.running) - len(without)
+        return self.cache.has_room(need, without, growing)
 
     def _set_aside(self, step: Step) -> None:
         """Parks the sequences that are pausing or suspended, once they are between two steps."""
@@ -320,14 +294,10 @@ class Scheduler:
                 self._requeue(sequence)
 
     def _grow_running(self, step: Step) -> None:
-        size = self.config.block_size
-        generating, _, _ = self._classify(
-            [s for s in self.running if s.scheduled == len(s.blocks) * size]
-        )
+        generating, _, _ = self._classify([s for s in self.running if s.scheduled == s.room])
         for sequence in generating:
             while sequence.state is State.RUNNING:
-                if self.pool.available():
-                    sequence.blocks.append(self.pool.allocate_one())
+                if self.cache.grow(sequence, sequence.room + 1):
                     break
                 youngest = next(s for s in reversed(self.running) if can_be_preempted(s))
                 # Or the youngest would only come back, and preempt that one itself.
@@ -385,7 +355,7 @@ class Scheduler:
 
     def _requeue(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
-        self._drop_blocks(sequence)
+        self.cache.release(sequence)
         sequence.computed = sequence.scheduled = 0
         self._enqueue(sequence)
 
@@ -393,12 +363,6 @@ class Scheduler:
         sequence.state, sequence.overtaken_by = State.WAITING, 0
         sequence.expected_tokens = len(sequence.tokens) - self.cache.look_up(sequence).usable
         insort(self.waiting, sequence, key=precedence)
-
-    def _drop_blocks(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.blocks)
-        sequence.blocks = []
-        if self.states:
-            self.states.release(sequence)
 
 
 def _first_state(sequence: Sequence, match: Match, block_size: int) -> State:

@@ -4,7 +4,6 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from types import SimpleNamespace
 from typing import Literal
 
 from splitserve.common.base.errors import RequestError
@@ -26,17 +25,6 @@ class State(Enum):
     RELEASED = auto()
 
 
-@dataclass(slots=True)
-class Slots:
-    """The state slots that a sequence of a recurrent model holds. See `StateSlots`."""
-
-    live: int  # its own, and overwritten by each step
-    current: int  # has the state after the last scheduled token: `live`, a checkpoint, or NO_SLOT
-    checkpoints: dict[int, int]  # by the count of tokens that they stand for
-    planned: set[int]  # where in the prompt to take more
-    reply_key: bytes = b""  # of the reply's latest checkpoint
-
-
 @dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     tokens: list[int]
@@ -44,8 +32,8 @@ class Sequence:
     sampling: SamplingParams | None
     # Whether to expect the prompt's state from another worker.
     handoff: Literal["never", "unless_cached", "always"] = "never"
-    # After how many tokens the reader of a handoff would like a checkpoint of the state.
-    wanted_checkpoint: int = 0
+    # After how many tokens the reader of a handoff would like a snapshot of the state.
+    wanted_snapshot: int = 0
     lendable: int = 0  # how many of its tokens another worker is thought to have cached
     namespace: CacheNamespace = field(default_factory=CacheNamespace)
     priority: int = 0  # lower goes first
@@ -59,9 +47,10 @@ class Sequence:
     state: State = State.WAITING
     computed: int = 0
     scheduled: int = 0  # computed, or in a step in flight
-    blocks: list[int] = field(default_factory=list)  # it grows in place. See `block_tables`
+    # Its block table in each paged cache group. They only grow, and in place. See `block_tables`.
+    tables: tuple[list[int], ...] = ()
+    room: int = 0  # the position at which the shortest of them ends
     keys: list[bytes] = field(default_factory=list)
-    slots: Slots | None = None
     exact: bool = True  # if not, its pages came through a narrower dtype and are not shared
     pausing: bool = False  # it is to be parked and released, for another worker to go on with
     parked_at: int = 0  # the cache may have its state after this many tokens
@@ -101,11 +90,6 @@ class Sequence:
             self._check_for_end()
 
     @property
-    def speculation(self) -> SimpleNamespace:
-        """Until its last callers use `draft_counts` and the cache's watermarks."""
-        return SimpleNamespace(counts=self.draft_counts, cached=0)
-
-    @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
@@ -122,14 +106,6 @@ class Sequence:
         """The choices whose next token comes from the logits after this one's tokens."""
         same = (s for s in self.siblings if not s.generated and not self.generated)
         return [self, *(sibling for sibling in same if sibling.state is State.UNBORN)]
-
-    @property
-    def export_slots(self) -> list[int]:
-        """Of the state after the prompt, and of the wanted checkpoint if it has one."""
-        if self.slots is None:
-            return []
-        checkpoint = self.slots.checkpoints.get(self.wanted_checkpoint)
-        return [self.slots.current] if checkpoint is None else [self.slots.current, checkpoint]
 
     @property
     def finished(self) -> bool:

@@ -16,13 +16,15 @@ NO_SLOT = -1
 # Rows of logits that a step may have beside one for each sequence. It bounds their memory.
 SPARE_LOGIT_ROWS = 128
 
+StateSlots = tuple[int, tuple[tuple[int, int], ...]]  # a chunk's state source and targets
+
 
 class Chunk(Struct, frozen=True, gc=False, array_like=True):
     """The next tokens of one sequence. A rank needs nothing else to compute them."""
 
     tokens: Sequence[int]  # or -1 - n for the token drawn from row n of the previous step's logits
     start: int
-    blocks: list[int]
+    tables: tuple[list[int], ...]  # its blocks in each paged cache group
     logit_rows: int  # how many of its last rows need logits
     state_source: int = NO_SLOT  # the slot with the recurrent state at `start`
     state_targets: tuple[tuple[int, int], ...] = ()  # (tokens computed, the slot for that state)

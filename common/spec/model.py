@@ -16,9 +16,8 @@ KV = "kv"
 SSM = "ssm"
 CONV_X = "conv_x"
 CONV_BC = "conv_bc"
-DRAFT_KV = "draft_kv"
+DRAFT_PREFIX = "draft_"  # before the names of a drafter's own pools
 FEATURES = "draft_features"  # what an EAGLE head reads of the target
-PAGED = KV, DRAFT_KV, FEATURES  # kept for every token, in blocks
 
 Axes = list[tuple[str, int]]
 
@@ -233,9 +232,10 @@ class ModelSpec:
         """Of its cache groups, in the order of their indices.
 
         The first keeps all tokens, even if no layer does: its keys say which prompts have been
-        seen, and it is where a drafter's pages go.
+        seen, and it is where a drafter's pages go. Those with block tables come before any without.
         """
-        return list(dict.fromkeys([FULL, *(state.retention for _, state in self.pools)]))
+        retentions = dict.fromkeys([FULL, *(state.retention for _, state in self.pools)])
+        return sorted(retentions, key=lambda retention: not retention.paged)
 
     def splittable(self) -> Axes:
         """The axes that tensor parallelism splits, and their lengths."""

@@ -15,7 +15,7 @@ from torch import Tensor
 from splitserve.common.base.spans import Span
 from splitserve.common.runner.runner import Runner
 from splitserve.common.sampling.sampler import draw_tokens
-from splitserve.common.scheduler.prefix_cache import PrefixCache
+from splitserve.common.scheduler.cache_manager import CacheManager
 from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.scheduler.step import Chunk
 from splitserve.common.speculation.depth import DepthPolicy
@@ -33,7 +33,7 @@ class Drafter:
         self,
         ops: Ops,
         runner: Runner,
-        cache: PrefixCache,
+        cache: CacheManager,
         policy: DepthPolicy,
         ids: Tensor | None,
         vocab_size: int,
@@ -66,7 +66,7 @@ class Drafter:
         for n, context in wanted.items():
             start = self._start(context)
             if context.length - start <= min(room, _SHORT_BACKLOG + depths[n]):
-                chunks[n] = Chunk(context.since(start), start, context.chunk.blocks, logit_rows=1)
+                chunks[n] = Chunk(context.since(start), start, context.chunk.tables, logit_rows=1)
                 room -= context.length - start
         caught_up = [contexts[n] for n in chunks]
         while chunks:
@@ -74,7 +74,7 @@ class Drafter:
             for (n, chunk), token in zip(list(chunks.items()), tokens, strict=True):
                 if token >= 0:  # or its logits are broken
                     drafts[n].append(token)
-                    chunks[n] = Chunk([token], chunk.stop, chunk.blocks, logit_rows=1)
+                    chunks[n] = Chunk([token], chunk.stop, chunk.tables, logit_rows=1)
                 if token < 0 or len(drafts[n]) == depths[n]:
                     del chunks[n]
         for context in caught_up:
@@ -110,7 +110,7 @@ class Drafter:
                 start = self._start(context)
                 if (count := min(stop - start, self.runner.config.max_rows - rows)) > 0:
                     tokens = context.since(start)[:count]
-                    chunks.append((context, Chunk(tokens, start, context.chunk.blocks, 0)))
+                    chunks.append((context, Chunk(tokens, start, context.chunk.tables, 0)))
                     rows += count
             if not chunks:
                 return
@@ -123,8 +123,8 @@ class Drafter:
     def _start(self, context: Context) -> int:
         """The first position that it has yet to compute."""
         computed, blocks = self._progress.get(context.sequence, (0, None))
-        if blocks is not context.chunk.blocks:  # each admission makes a new table
-            computed = self._cache.watermark(blocks := context.chunk.blocks)
+        if blocks is not context.chunk.tables[0]:  # each admission makes a new table
+            computed = self._cache.watermark(blocks := context.chunk.tables[0])
             self._progress[context.sequence] = computed, blocks
         return max(computed, self._first)
 

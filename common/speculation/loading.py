@@ -17,8 +17,8 @@ from splitserve.common.models.loader import Loader
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.runner.runner import Model, Runner, RunnerConfig
-from splitserve.common.scheduler.prefix_cache import PrefixCache
-from splitserve.common.spec.model import DRAFT_KV, FEATURES, KV
+from splitserve.common.scheduler.cache_manager import CacheManager
+from splitserve.common.spec.model import DRAFT_PREFIX, FEATURES
 from splitserve.common.spec.topology import Partition
 from splitserve.common.speculation.depth import DepthPolicy
 from splitserve.common.speculation.drafter import Drafter
@@ -54,7 +54,7 @@ class LoadedDraft:
             with explaining_exhaustion(ops.device, "the drafter", "Use a smaller one."):
                 if spec.eagle:
                     self.model = head = EagleHead(own, spec, target, whole, rows, positions)
-                    self._ids, target.on_features = head.token_ids, head.store_features
+                    self._ids, target.on_hidden_states = head.token_ids, head.store_features
                 else:
                     self.model = Decoder(own, spec.model, positions)
         except StartupError as error:
@@ -62,7 +62,7 @@ class LoadedDraft:
         self.fingerprint = Identity.of(draft.checkpoint, is_real).fingerprint
 
     def drafter(
-        self, config: RunnerConfig, storage: Storage, cache: PrefixCache, policy: DepthPolicy
+        self, config: RunnerConfig, storage: Storage, cache: CacheManager, policy: DepthPolicy
     ) -> Drafter:
         eagle, vocab_size = self._spec.eagle, config.vocab_size
         config = replace(
@@ -72,8 +72,10 @@ class LoadedDraft:
             shares_experts=False,
             looks_back=eagle is not None,
         )
-        pools = {KV: DRAFT_KV} | ({FEATURES: FEATURES} if eagle else {})
-        runner = Runner(config, self.model, storage, pools)
+        pools = {name: DRAFT_PREFIX + name for name in self._spec.model.pools.values()}
+        runner = Runner(
+            config, self.model, storage, pools | ({FEATURES: FEATURES} if eagle else {})
+        )
         return Drafter(self.model.ops, runner, cache, policy, self._ids, vocab_size)
 
 
@@ -82,7 +84,7 @@ def make_speculator(
     draft: LoadedDraft | None,
     config: RunnerConfig,
     storage: Storage,
-    cache: PrefixCache,
+    cache: CacheManager,
 ) -> Speculator:
     policy = DepthPolicy()
     proposer: Proposer = draft.drafter(config, storage, cache, policy) if draft else NgramProposer()
@@ -90,6 +92,5 @@ def make_speculator(
         proposer,
         policy,
         settings.speculate_tokens,
-        settings.block_size,
         not settings.speculate_always,
     )

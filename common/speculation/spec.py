@@ -9,7 +9,7 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.spec.families.eagle3 import read_eagle_spec
-from splitserve.common.spec.model import KV, DraftSpec, ModelSpec
+from splitserve.common.spec.model import DraftSpec, ModelSpec
 from splitserve.common.spec.registry import read_spec
 
 
@@ -49,7 +49,7 @@ def _read_draft_model(config: dict[str, Any]) -> DraftSpec:
     if "draft_vocab_size" in config:
         raise StartupError("this is an EAGLE head. Use eagle3: in place of draft:.")
     model = read_spec(config)
-    if any(set(layer.states) - {KV} for layer in model.layers):
+    if not all(retention.paged for retention in model.retentions):
         raise StartupError(
             "its Mamba states could not be taken back after a wrong guess. "
             "Use a draft model with attention layers only."

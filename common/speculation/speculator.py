@@ -36,13 +36,11 @@ class Speculator:
         proposer: Proposer,
         policy: DepthPolicy,
         max_drafts: int,
-        block_size: int,
         is_adaptive: bool,
     ) -> None:
         self.proposer = proposer
         self.max_drafts = max_drafts
         self._policy = policy
-        self._block_size = block_size
         self._is_adaptive = is_adaptive
         self._rates = AcceptanceRates()
         self._states = WeakKeyDictionary[Sequence, _SequenceState]()
@@ -121,7 +119,7 @@ class Speculator:
 
     def _candidate(self, context: Context, state: _SequenceState) -> Candidate:
         left = context.sequence.last_position - context.length
-        room = len(context.chunk.blocks) * self._block_size - context.length
+        room = context.sequence.room - context.length
         estimate = self.proposer.estimate(context, max(0, min(self.max_drafts, left, room)))
         state.kind = kind = estimate.kind
         chance = state.rates.estimate(kind, self._rates.estimate(kind, self.proposer.prior))

@@ -19,22 +19,26 @@ class _Command(msgspec.Struct, tag=True, frozen=True):
 class RunStep(_Command, frozen=True):
     """A follower keeps the sequences' blocks, so a message does not grow with their length."""
 
-    chunks: list[Chunk]  # without their blocks
-    rows: list[int]
+    chunks: list[Chunk]  # without their tables
+    rows: list[int]  # of each table of each chunk
     extensions: list[Extension]
     padded: StepSize
     shot: Shot | None = None
 
     @classmethod
     def of(cls, chunks: list[Chunk], sent: TableRows, padded: StepSize, shot: Shot | None) -> Self:
-        rows, extensions = sent.update([chunk.blocks for chunk in chunks])
-        bare = [replace(chunk, blocks=[]) for chunk in chunks]
+        rows, extensions = sent.update([table for chunk in chunks for table in chunk.tables])
+        bare = [replace(chunk, tables=()) for chunk in chunks]
         return cls(bare, rows.tolist(), extensions, padded, shot)
 
     def whole_chunks(self, received: TableCopies) -> list[Chunk]:
         """Once for each step, in order."""
         tables = received.update(self.rows, self.extensions)
-        return [replace(c, blocks=table) for c, table in zip(self.chunks, tables, strict=True)]
+        count = len(tables) // max(1, len(self.chunks))
+        return [
+            replace(chunk, tables=tuple(tables[n * count : (n + 1) * count]))
+            for n, chunk in enumerate(self.chunks)
+        ]
 
 
 class Grant(_Command, frozen=True):

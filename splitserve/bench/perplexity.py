@@ -70,12 +70,12 @@ def _perplexity(
         max_batch_tokens=len(windows),
     )
     engine, loss = load_engine(options), 0.0
-    scheduler, count = engine.scheduler, blocks_for(settings.tokens, options.block_size)
-    if scheduler.states:
+    cache, count = engine.scheduler.cache, blocks_for(settings.tokens, options.block_size)
+    if cache.slots:
         raise StartupError("this compares KV dtypes, and takes only models without Mamba layers.")
-    if scheduler.pool.total < count * len(windows):
+    if any(pool.total < count * len(windows) for pool in cache.pools):
         raise StartupError("the windows do not fit in memory. Lower --windows or --tokens.")
-    tables = [scheduler.pool.allocate(count) for _ in windows]
+    tables = [tuple(pool.allocate(count) for pool in cache.pools) for _ in windows]
     for at in range(settings.tokens - 1):
         chunks = [Chunk([w[at]], at, b, 1) for w, b in zip(windows, tables, strict=True)]
         following = torch.tensor([window[at + 1] for window in windows])

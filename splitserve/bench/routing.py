@@ -25,7 +25,7 @@ from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.rpc.channels import connect
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.scheduler.sizing import cache_layouts
-from splitserve.common.spec.model import KV, ModelSpec
+from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.figures import table
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
@@ -130,11 +130,11 @@ def _worker(folder: str, spec: ModelSpec, blocks: int) -> WorkerSettings:
         log_level="warning",
     )
     [layout] = cache_layouts(worker, spec)
-    if set(layout) != {KV}:
+    if len(layout) > 1:
         raise StartupError(
-            "this benchmark sizes KV caches alone. Use a model without Mamba layers."
+            "this benchmark sizes one KV cache. Use a model without Mamba layers or windows."
         )
-    return worker.model_copy(update={"kv_cache_gb": (blocks + 0.5) * layout[KV].block_bytes / GIB})
+    return worker.model_copy(update={"kv_cache_gb": (blocks + 0.5) * layout[0].block_bytes / GIB})
 
 
 async def _replay(address: str, prompts: list[list[int]], name: str, streams: int) -> list[Served]:

@@ -19,14 +19,15 @@ def message(chunks, sent):
 
 @given(STEPS)
 def test_a_follower_rebuilds_every_table_from_its_news(steps):
-    sent, received, blocks = TableRows(4), TableCopies(), iter(range(1000))
-    tables = [[next(blocks)] for _ in range(6)]
+    sent, received, blocks = TableRows(8), TableCopies(), iter(range(1000))
+    tables = [([next(blocks)], [next(blocks)]) for _ in range(6)]
     for step in steps:
         for sequence, change in step.items():
             if change == "lose":
-                tables[sequence] = []
+                tables[sequence] = [], []
             if change != "keep":
-                tables[sequence] += [next(blocks), next(blocks)]
+                for count, table in enumerate(tables[sequence], 1):
+                    table += [next(blocks) for _ in range(count)]
         chunks = [Chunk([7], 0, tables[sequence], 1) for sequence in step]
         heard = msgspec.msgpack.decode(message(chunks, sent), type=RunStep)
         assert heard.whole_chunks(received) == chunks
@@ -34,9 +35,9 @@ def test_a_follower_rebuilds_every_table_from_its_news(steps):
 
 def test_a_step_carries_only_the_blocks_that_are_new():
     sent, table = TableRows(2), list(range(5000))
-    message([Chunk([7], 0, table, 1)], sent)
+    message([Chunk([7], 0, (table,), 1)], sent)
     table.append(9)
-    assert len(message([Chunk([7], 1, table, 1)], sent)) < 120
+    assert len(message([Chunk([7], 1, (table,), 1)], sent)) < 120
 
 
 def test_the_micro_batches_of_a_pipeline_keep_their_rows_while_sequences_come_and_go():

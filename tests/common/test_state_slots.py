@@ -48,7 +48,7 @@ def test_an_edited_reply_reuses_the_prompt_however_long_the_reply_was():
     assert finish(simulation, [*history[:30], 5, *history[30:]]).cached_tokens == 8
 
 
-def test_a_shared_prefix_gets_a_checkpoint_once_a_second_prompt_has_left_it():
+def test_a_shared_prefix_gets_a_snapshot_once_a_second_prompt_has_left_it():
     simulation = Simulation(blocks=64, slots=8)
     cached = [finish(simulation, [2] * 12 + [n] * 10).cached_tokens for n in (3, 4, 5)]
     assert cached == [0, 0, 12]

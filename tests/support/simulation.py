@@ -1,20 +1,24 @@
 """The scheduler, run on a model whose every result can be worked out by hand."""
 
-import itertools
 from types import SimpleNamespace
 
 import pytest
 from hypothesis import strategies as st
 
-from splitserve.common.cache.events import CHECKPOINT_GROUP, KV_GROUP, BlockStored
+from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.spans import Span
+from splitserve.common.cache.events import BlockStored
+from splitserve.common.cache.extent import Extent
 from splitserve.common.cache.keys import event_hash, is_public
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.scheduler.batching import Step
-from splitserve.common.scheduler.prefix_cache import Capacity, PrefixCache
+from splitserve.common.scheduler.cache_manager import CacheManager, GroupSize
+from splitserve.common.scheduler.groups.base import StepLimits
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import NO_SLOT, Outcome
+from splitserve.common.spec.retention import FULL, RECURRENT, sliding_window
 from splitserve.common.speculation.depth import DepthPolicy
 from splitserve.common.speculation.drafter import Drafter
 from splitserve.common.speculation.speculator import Speculator
@@ -45,24 +49,29 @@ class Simulation:
         slots=0,
         host=0,
         drafts=0,
+        windows=(),
     ):
-        """0 stages stands for one stage with overlapped steps."""
+        """0 stages stands for one with overlapped steps. A window is its length and its blocks."""
         config = SchedulerConfig(
             block_size, budget, max_running, max_queue, stages or 1, not stages
         )
-        cache = PrefixCache(Capacity(blocks, slots, host, host * bool(slots)), block_size)
+        sizes = [(FULL, blocks), *((sliding_window(length), n) for length, n in windows)]
+        sizes += [(RECURRENT, slots)] * bool(slots)
+        limits = StepLimits(block_size, budget, stages or 2)
+        self.cache = cache = CacheManager([GroupSize(*size, host) for size in sizes], limits)
         self.speculator = None
         if drafts:
             drafter = _HandDrafter(self, cache, budget)
-            self.speculator = Speculator(drafter, DepthPolicy(), drafts, block_size, False)
+            self.speculator = Speculator(drafter, DepthPolicy(), drafts, False)
         self.sampled = []
         self.in_flight = []
         self.scheduler = Scheduler(config, cache, self.speculator)
-        self.scheduler.journal.on_news = lambda: None
-        self.published = {KV_GROUP: set(), CHECKPOINT_GROUP: set()}
-        self.pool = self.scheduler.pool
-        self.memory, self.states, self.host = {}, {NO_SLOT: []}, {}
+        cache.journal.on_news = lambda: None
+        self.published = [set() for _ in sizes]
+        self.pool = cache.pools[0]
+        self.memory, self.host = [{} for _ in sizes], [{} for _ in sizes]  # by group, and by block
         self.lendable = {}
+        self.least_offers = True
         self.computed_tokens = 0
 
     def add(
@@ -78,9 +87,9 @@ class Simulation:
     ):
         scoring = 0 if scored else None
         sampling = SamplingParams(max_tokens, prompt_logprobs=scoring) if max_tokens else None
-        checkpoint = 0 if sampling else len(prompt) // 2
+        snapshot = 0 if sampling else len(prompt) // 2
         namespace = CacheNamespace(salt=salt)
-        sequence = Sequence(prompt, sampling, handoff, checkpoint, lendable, namespace, priority)
+        sequence = Sequence(prompt, sampling, handoff, snapshot, lendable, namespace, priority)
         sequence.scoring = scoring
         sequence.siblings = [
             Sequence(prompt, sampling, namespace=namespace, priority=priority, choice=choice)
@@ -105,34 +114,29 @@ class Simulation:
 
     def check_events(self):
         """A subscriber that follows them knows exactly what is cached."""
-        for event in self.scheduler.journal.take():
+        for event in self.cache.journal.take():
             known, hashes = self.published[event.group_idx], set(event.block_hashes)
             assert known.isdisjoint(hashes) if isinstance(event, BlockStored) else hashes <= known
             known ^= hashes
-        for known, pool in zip(self.published.values(), self.scheduler.cache.pools, strict=False):
+        for known, pool in zip(self.published, self.cache.pools, strict=True):
             assert known == set(map(event_hash, filter(is_public, pool.findable())))
 
-    def read(self, blocks, position, drafter=False):
-        block, offset = divmod(position, self.scheduler.config.block_size)
-        return self.memory[blocks[block]][~offset if drafter else offset]
+    def read(self, blocks, position, drafter=False, group=0):
+        block, offset = divmod(position, self.cache.block_size)
+        return self.memory[group][blocks[block]][~offset if drafter else offset]
 
-    def write(self, blocks, tokens, start, stop, drafter=False):
+    def write(self, blocks, tokens, start, stop, drafter=False, group=0):
         for position in range(start, stop):
-            block, offset = divmod(position, self.scheduler.config.block_size)
-            old = self.memory.get(blocks[block], {})
-            self.memory[blocks[block]] = old | {
-                ~offset if drafter else offset: tokens[: position + 1]
-            }
+            block, offset = divmod(position, self.cache.block_size)
+            entry = {~offset if drafter else offset: tokens[: position + 1]}
+            self.memory[group][blocks[block]] = self.memory[group].get(blocks[block], {}) | entry
 
     def make_copies(self):
         """At once, and so ahead of the steps in flight: the earliest that a rank could."""
-        for is_state, way, source, target in self.scheduler.cache.take_copies():
-            device, host = self.states if is_state else self.memory, self.host
-            value = host[is_state, source] if way == "from_host" else device[source]
-            if way == "to_host":
-                host[is_state, target] = value
-            else:
-                device[target] = value
+        for group, way, source, target in self.cache.take_copies():
+            sources = self.host if way == "from_host" else self.memory
+            targets = self.host if way == "to_host" else self.memory
+            targets[group][target] = sources[group].get(source, {})
 
     def fill_pipeline(self):
         scheduler, config = self.scheduler, self.scheduler.config
@@ -158,10 +162,10 @@ class Simulation:
         if self.speculator:
             self.speculator.follow(step, outcomes, 0)
         self.scheduler.commit(step, outcomes)
-        holders = itertools.chain(self.scheduler.running, *(s.chunks for s in self.in_flight))
-        held = {block for sequence in holders for block in sequence.blocks}
-        assert self.pool.held == len(held)
-        assert self.pool.free + self.pool.cached + self.pool.held == self.pool.total
+        holders = {*self.scheduler.running, *(s for step in self.in_flight for s in step.chunks)}
+        for group, pool in zip(self.cache.groups, self.cache.pools, strict=True):
+            assert pool.held == len({block for other in holders for block in group.held(other)})
+            assert pool.free + pool.cached + pool.held == pool.total
         self.check_events()
         return step
 
@@ -169,15 +173,21 @@ class Simulation:
         own = [self.sampled[-1 - token] if token < 0 else token for token in chunk.tokens]
         tokens = sequence.tokens[: chunk.start] + own
         assert own
-        assert sequence.blocks[: len(chunk.blocks)] == chunk.blocks, "freed under a step"
+        assert sequence.tables is chunk.tables, "freed under a step"
         self.computed_tokens += len(own)
-        self.write(chunk.blocks, tokens, chunk.start, chunk.stop)
-        for position in range(chunk.stop):
-            assert self.read(chunk.blocks, position) == tokens[: position + 1]
-        if self.scheduler.states:
-            assert self.states[chunk.state_source] == tokens[: chunk.start]
+        for index, table in enumerate(chunk.tables):
+            group = self.cache.groups[index]
+            self.write(table, tokens, chunk.start, chunk.stop, group=index)
+            held = group.held(sequence)
+            for position in range(group.retention.needed(chunk.start).start, chunk.stop):
+                assert table[position // self.cache.block_size] in held
+                assert self.read(table, position, group=index) == tokens[: position + 1]
+        if self.cache.slots:
+            states = self.memory[-1]
+            source = [] if chunk.state_source == NO_SLOT else states[chunk.state_source]
+            assert source == tokens[: chunk.start]
             for position, slot in chunk.state_targets:
-                self.states[slot] = tokens[:position]
+                states[slot] = tokens[:position]
         return tokens
 
     def end_transfers(self, succeed, exact=True):
@@ -185,10 +195,8 @@ class Simulation:
         for sequence in list(self.scheduler.running):
             self.make_copies()
             if sequence.state is State.EXPORTING:
-                for slot, stop in zip(
-                    sequence.export_slots, [None, sequence.wanted_checkpoint], strict=False
-                ):
-                    assert self.states[slot] == sequence.tokens[:stop]
+                whole = Span(0, len(sequence.tokens))
+                self._check_offer(sequence, whole, self.cache.export(sequence, whole))
                 self.scheduler.release(sequence)
             elif sequence.state is State.DRAWING:
                 _draw(sequence)
@@ -196,16 +204,43 @@ class Simulation:
             elif sequence.state in (State.RECEIVING, State.BORROWING):
                 self._receive(sequence, succeed, exact)
 
+    def lend(self, like, first):
+        """To a worker that has the first tokens of that sequence. Returns where the loan ends."""
+        sequence = Sequence(like.tokens, None, namespace=like.namespace)
+        sequence.parked_at = like.parked_at
+        with self.cache.lend(sequence, first) as loan:
+            self.make_copies()
+            if loan is not None:
+                self._check_offer(sequence, Span(first, loan.stop), loan.extents)
+            return loan and loan.stop
+
+    def _check_offer(self, sequence, tokens, extents):
+        """It has all that a reader needs of those tokens, and nothing in it is wrong."""
+        for group, extent in zip(self.cache.groups, extents, strict=True):
+            if not group.retention.paged:
+                states = [self.memory[-1][slot] for slot in extent.blocks]
+                stops = [tokens.stop, sequence.wanted_snapshot][: max(1, len(states))]
+                assert states == [sequence.tokens[:stop] for stop in stops]
+                continue
+            assert set(tokens & group.retention.needed(tokens.stop)) <= set(extent.tokens)
+            for position in extent.tokens:
+                entry = self.read(self._table_of(extent), position, group=group.index)
+                assert entry == sequence.tokens[: position + 1]
+
+    def _table_of(self, extent):
+        return [None] * (extent.tokens.start // self.cache.block_size) + extent.blocks
+
     def _receive(self, sequence, succeed, exact):
         whole = sequence.state is State.RECEIVING
         stop = sequence.prompt_length if whole else self.lendable[sequence]
         source = sequence.tokens if succeed else [-1] * stop
-        self.write(sequence.blocks, source, sequence.computed, stop)
-        if states := self.scheduler.states:
-            slots = states.receive(sequence, stop, with_checkpoint=whole)
-            self.make_copies()
-            for slot, at in zip(slots, [stop, sequence.wanted_checkpoint], strict=False):
-                self.states[slot] = source[:at]
+        parts = Span(sequence.computed, stop).split(1 + whole)
+        try:
+            for tokens in filter(None, parts):
+                self._take_offer(sequence, tokens, stop, source)
+        except HandoffError:
+            assert not whole, "a handoff has its blocks from the start"
+            succeed = False
         if whole:
             if sequence.is_scoring:
                 sequence.score(0, [Sample(t, n) for n, t in enumerate(sequence.tokens[1:], 1)])
@@ -214,6 +249,26 @@ class Simulation:
             self.scheduler.complete_handoff(sequence, stop, exact)
         else:
             self.scheduler.abandon_handoff(sequence)
+
+    def _take_offer(self, sequence, tokens, end, source):
+        """An owner with smaller blocks may offer no more than is needed, and that is tried too."""
+        is_least = self.least_offers and sum(source) % 2
+        offer = [
+            Extent(tokens & retention.needed(end) if is_least else tokens)
+            if retention.paged
+            else Extent(Span(0, 1 + (sequence.state is State.RECEIVING)))
+            for retention in self.cache.retentions
+        ]
+        extents = self.cache.receive(sequence, tokens, end, offer)
+        self.make_copies()
+        for group, extent in zip(self.cache.groups, extents, strict=True):
+            assert set(extent.tokens) <= set(offer[group.index].tokens)
+            if group.retention.paged:
+                span = extent.tokens.start, extent.tokens.stop
+                self.write(self._table_of(extent), source, *span, group=group.index)
+            else:
+                for slot, at in zip(extent.blocks, [end, sequence.wanted_snapshot], strict=False):
+                    self.memory[-1][slot] = source[:at]
 
     def drain(self):
         self.scheduler.suspended = False
@@ -249,7 +304,7 @@ class _HandDrafter(Drafter):
         return guesses
 
     def _forward(self, chunk):
-        simulation, blocks = self._simulation, chunk.blocks
+        simulation, blocks = self._simulation, chunk.tables[0]
         assert not (simulation.scheduler.config.overlapped and simulation.in_flight), "met a step"
         tokens = simulation.read(blocks, chunk.start - 1, drafter=True) if chunk.start else []
         for position in range(chunk.start):
@@ -295,6 +350,7 @@ EVENTS = st.one_of(
     st.tuples(st.just("step")),
     st.tuples(st.just("step")),
     st.tuples(st.just("cancel"), st.integers(0, 50), st.booleans()),
+    st.tuples(st.just("lend"), st.integers(0, 50), st.integers(0, 6)),
     st.tuples(st.just("pause"), st.integers(0, 50)),
     st.tuples(st.just("suspend"), st.booleans()),
     st.tuples(st.just("end_transfers"), st.booleans(), st.booleans()),
@@ -317,11 +373,13 @@ def play(simulation, events):
                 if mid_step:
                     simulation.step(lambda: simulation.scheduler.release(victim))
                 simulation.scheduler.release(victim)
+            case "lend", index, first if sequences:
+                simulation.lend(sequences[index % len(sequences)], first)
             case "pause", index if sequences:
                 sequences[index % len(sequences)].pausing = True
             case "suspend", suspended:
                 simulation.scheduler.suspended = suspended
-                for pool in simulation.scheduler.cache.pools:
+                for pool in simulation.cache.pools:
                     pool.evict_all()
             case "end_transfers", *outcome:
                 simulation.end_transfers(*outcome)
@@ -332,7 +390,7 @@ def play(simulation, events):
     resumed = list(map(simulation.resume, paused))
     simulation.drain()
 
-    assert not any(pool.held for pool in simulation.scheduler.cache.pools)
+    assert not any(pool.held for pool in simulation.cache.pools)
     for sequence in kept + resumed:
         if sequence.scoring is not None:
             prompt = sequence.tokens[1 : sequence.prompt_length]

@@ -9,7 +9,6 @@ from splitserve.bench.peers import contenders
 from splitserve.bench.peers.hardware import Model
 from splitserve.bench.peers.race import Row, Track, Turn
 from splitserve.bench.peers.settings import PeersSettings
-from splitserve.common.cache.layout import block_bytes
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.scheduler.sizing import cache_layouts
 from splitserve.common.spec.registry import read_spec
@@ -24,7 +23,8 @@ async def memory(track: Track, settings: PeersSettings, model: Model) -> Row:
     stack = contenders.stack_settings(settings)
     spec = read_spec(Checkpoint.locate(settings.model, settings.revision).read_json("config.json"))
     [layout] = cache_layouts(stack, spec)
-    cache = block_bytes(layout) * settings.streams * settings.long_prompt_tokens // stack.block_size
+    block = sum(group.block_bytes for group in layout if group.retention.paged)
+    cache = block * settings.streams * settings.long_prompt_tokens // stack.block_size
 
     async def fill(turn: Turn) -> int:
         length, streams = settings.long_prompt_tokens, settings.streams
