@@ -8,7 +8,6 @@ off from that one.
 import logging
 
 from splitserve.common.base.errors import HandoffError
-from splitserve.common.base.spans import Span
 from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.inbound import Inbound
 from splitserve.common.telemetry.scope import span
@@ -75,7 +74,7 @@ async def _hand_off(
     opening = Open(
         request_id=request.request_id,
         first_missing=length * scores_only,
-        checkpoint=inbound.wanted_snapshot,
+        snapshot=inbound.wanted_snapshot,
         lender=request.lender,
         priority=_FIRST if request.resumed else request.priority,
         prompt_logprobs=inbound.request.prompt_logprobs if wants_scores else None,
@@ -93,11 +92,10 @@ async def _hand_off(
 
 
 async def _receive(inbound: Inbound, pull: Pull, route: Route) -> None:
-    start, length = inbound.start, len(inbound.tokens)
-    while start < length:
-        pages = await pull.next_pages(up_to=length)
-        pull.start(Span(start, pages.stop), pages, is_last=pages.stop == length)
-        start, route.transferred_bytes = pages.stop, pull.total_bytes
+    length = len(inbound.tokens)
+    while pull.position < length:
+        pull.start(pages := await pull.next_pages(up_to=length), end=length)
+        route.transferred_bytes = pull.total_bytes
     route.transport = pull.transport
     route.timings.prefill_queue_ms, route.timings.compute_ms = pages.queue_ms, pages.compute_ms
     # The logits came in the message, so the first token need not wait for the reads.

@@ -62,7 +62,7 @@ class PrefillService(PrefillServicer):
             namespace=read_namespace(opening, self._loop.info.identity.fingerprint),
             priority=opening.priority,
             remote=RemoteState(lendable=opening.lender.tokens),
-            export=ExportOptions(opening.first_missing, opening.checkpoint, scoring),
+            export=ExportOptions(opening.first_missing, opening.snapshot, scoring),
         )
 
 

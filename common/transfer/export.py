@@ -14,7 +14,11 @@ from splitserve.common.scheduler.prefix_cache import Loan
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.link import Link
 from splitserve.common.wire.handshake import VERSIONS, Credentials
-from splitserve.common.wire.messages import credentials_from_proto, logprobs_to_proto
+from splitserve.common.wire.messages import (
+    credentials_from_proto,
+    extent_to_proto,
+    logprobs_to_proto,
+)
 from splitserve.protos.v1.prefill_pb2 import (
     Confirmed,
     Heartbeat,
@@ -35,7 +39,7 @@ class Lessor(Protocol):
 
     def lease(self, protocol_version: int) -> AbstractContextManager[Lease]: ...
 
-    async def grant(self, lease: Lease, blocks: list[int], slots: list[int]) -> None: ...
+    async def grant(self, lease: Lease, blocks: list[list[int]]) -> None: ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +52,7 @@ class Export:
     _lease: Lease
 
     async def announce(self, pages: Pages) -> None:
-        await self._lessor.grant(self._lease, list(pages.blocks), list(pages.slots))
+        await self._lessor.grant(self._lease, [list(extent.blocks) for extent in pages.extents])
         await self._link.send(PrefillResponse(pages=pages))
 
     async def send_scores(self, scores: list[Sample]) -> None:
@@ -61,9 +65,7 @@ class Export:
 
 
 def pages_of(loan: Loan) -> Pages:
-    pages = Pages(stop=loan.stop, blocks=loan.blocks, slots=loan.slots)
-    pages.lossy, pages.drafter_stop = not loan.exact, loan.drafter_stop
-    return pages
+    return Pages(stop=loan.stop, extents=map(extent_to_proto, loan.extents), lossy=not loan.exact)
 
 
 class Exporter:

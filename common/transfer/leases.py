@@ -1,40 +1,37 @@
 """What readers may take from one rank."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass, field
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
-from splitserve.common.spec.model import KV, PAGED
+
+
+@dataclass(slots=True)
+class Coverage:
+    blocks: dict[int, set[int]] = field(default_factory=lambda: defaultdict(set))  # by group
+    other_bytes: Span = Span(0, 0)  # of memory that is in no pool
 
 
 class Leases:
-    """A sequence holds the blocks and the state slots. A lease only names them to readers."""
+    """A sequence holds the blocks. A lease only names them to readers."""
 
     def __init__(self) -> None:
-        self._granted: dict[str, tuple[set[int], set[int]]] = {}
-        self._bytes: dict[str, Span] = {}
+        self._granted: dict[str, Coverage] = {}
 
     def __len__(self) -> int:
         return len(self._granted)
 
-    def grant(self, lease_id: str, blocks: Iterable[int] = (), slots: Iterable[int] = ()) -> None:
-        granted_blocks, granted_slots = self._granted.setdefault(lease_id, (set(), set()))
-        granted_blocks.update(blocks)
-        granted_slots.update(slots)
-
-    def grant_bytes(self, lease_id: str, span: Span) -> None:
-        """Memory that is in no pool."""
-        self._bytes[lease_id] = span
-
-    def covered_bytes(self, lease_id: str) -> Span:
-        return self._bytes.get(lease_id, Span(0, 0))
+    def grant(self, lease_id: str, blocks_by_group: Iterable[Iterable[int]] = ()) -> None:
+        coverage = self._granted.setdefault(lease_id, Coverage())
+        for group, blocks in enumerate(blocks_by_group):
+            coverage.blocks[group].update(blocks)
 
     def revoke(self, lease_id: str) -> None:
-        self._bytes.pop(lease_id, None)
         self._granted.pop(lease_id, None)
 
-    def covered(self, lease_id: str, pool: str = KV) -> set[int]:
+    def covered(self, lease_id: str) -> Coverage:
         if lease_id not in self._granted:
             raise HandoffError("the lease has ended")
-        blocks, slots = self._granted[lease_id]
-        return blocks if pool in PAGED else slots
+        return self._granted[lease_id]

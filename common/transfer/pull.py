@@ -4,34 +4,30 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass, field, replace
-from types import TracebackType
-from typing import Any, Self
+from contextlib import ExitStack, asynccontextmanager, closing
+from dataclasses import dataclass, field
+from typing import Any
 
 import grpc
 
-from splitserve.common.base.dtypes import DTYPES
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import mark_error_as_seen
-from splitserve.common.cache.layout import blocks_covering
 from splitserve.common.engine.inbound import Inbound
 from splitserve.common.engine.info import EngineInfo
-from splitserve.common.spec.model import KV, PAGED
 from splitserve.common.telemetry.rates import Rate
 from splitserve.common.telemetry.scope import current_scope, span
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.link import Link
 from splitserve.common.transfer.owner import seconds_allowed
+from splitserve.common.transfer.pairing import BlockMapping, PoolPairing
 from splitserve.common.transfer.peers import Peer, Peers
-from splitserve.common.transfer.planner import check_readable
-from splitserve.common.transfer.reader import Receipt, Wanted
+from splitserve.common.transfer.reader import Receipt
 from splitserve.common.wire.handshake import VERSIONS
 from splitserve.common.wire.messages import (
+    extent_from_proto,
     identity_to_proto,
     layout_from_proto,
-    pool_of,
     sample_from_proto,
     versions_to_proto,
 )
@@ -51,7 +47,7 @@ from splitserve.protos.v1.worker_pb2 import Totals
 logger = logging.getLogger(__name__)
 
 # Has every rank of the replica read its part from the owner at that address.
-Fetch = Callable[[str, Lease, list[Wanted]], Awaitable[list[Receipt]]]
+Fetch = Callable[[str, Lease, list[BlockMapping]], Awaitable[list[Receipt]]]
 
 
 @dataclass(slots=True)
@@ -62,7 +58,7 @@ class PullStats:
 
 
 class Pull:
-    """Reads run in the background, and each pins the blocks and slots that it writes.
+    """Reads run in the background, and each pins the blocks that it writes.
 
     So the blocks of a read that was given up stay in quarantine until it really is over, whatever
     has become of their request.
@@ -79,7 +75,6 @@ class Pull:
         lease: Lease,
         inbound: Inbound,
     ) -> None:
-        self._info = info
         self._fetch = fetch
         self._stats = stats
         self._timeout = timeout
@@ -90,33 +85,20 @@ class Pull:
         self._reads: list[asyncio.Task[None]] = []
         self._one_at_a_time = asyncio.Lock()
 
-        sources = [layout_from_proto(shard.layout) for shard in lease.shards]
-        layouts = info.layouts
-        targets = [layout[KV] for layout in layouts]
-        check_readable(sources, targets[0])
-        size, dtype = sources[0].block_size, sources[0].dtype
-        self._source_block_size = size
-        has_our_drafter = lease.drafter == info.drafter_fingerprint
-        self._paged = [n for n in PAGED if n in layouts[0] and (n == KV or has_our_drafter)]
-        theirs = {name: pool_of(lease.shards[0], name).layout.dtype for name in self._paged}
-        self._bytes_per_block = sum(
-            replace(layout[name], block_size=size, dtype=theirs[name]).block_bytes
-            for layout in layouts
-            for name in self._paged
-        )
+        sources = [
+            {name: layout_from_proto(pool.layout) for name, pool in shard.pools.items()}
+            for shard in lease.shards
+        ]
+        same_drafter = lease.drafter == info.drafter_fingerprint
+        self._pairing = PoolPairing(sources, info.layouts, with_deferred=same_drafter)
         self.lease = lease
         self.transport = peer.identify(lease).transport_for(lease).name
-        narrower = DTYPES[dtype].precision < DTYPES[targets[0].dtype].precision
-        self.exact = not (narrower and any(target.block_bytes for target in targets))
+        self.position = inbound.start  # reads have begun for all before it
+        self.exact = self._pairing.is_exact
         self.total_bytes = 0
         self.seconds = 0.0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
-    ) -> None:
+    def close(self) -> None:
         for read in self._reads:
             read.cancel()
 
@@ -125,8 +107,10 @@ class Pull:
         while isinstance(pages, Scores):
             self._take(pages)
             pages = await self._link.receive("pages", "scores")
-        if pages.stop > up_to:
-            raise HandoffError(f"the owner announced {pages.stop} tokens, of at most {up_to}")
+        if not self.position < pages.stop <= up_to:
+            raise HandoffError(
+                f"the owner announced {pages.stop} tokens, after {self.position} of at most {up_to}"
+            )
         self.exact &= not pages.lossy
         return pages
 
@@ -134,23 +118,15 @@ class Pull:
         while self._scored < len(self._inbound.request.prompt) - 1:
             self._take(await self._link.receive("scores"))
 
-    def start(self, tokens: Span, pages: Pages, is_last: bool) -> None:
-        """The last announcement has the recurrent state."""
-        source_blocks, source_slots = list(pages.blocks), list(pages.slots)
-        expected = blocks_covering(tokens, self._source_block_size)
-        if not tokens or len(source_blocks) != expected.stop - expected.start:
-            raise HandoffError(f"the owner announced {len(source_blocks)} blocks for {tokens}")
-        pin, watermark = ExitStack(), pages.drafter_stop if len(self._paged) > 1 else 0
-        blocks, slots = pin.enter_context(
-            self._inbound.reserve(tokens, is_last, len(source_slots), watermark)
-        )
-        wanted = [Wanted(tokens, source_blocks, blocks, name) for name in self._paged]
-        for name in self._info.layouts[0]:
-            if slots and name not in PAGED:
-                wanted.append(Wanted(Span(0, len(slots)), source_slots[: len(slots)], slots, name))
-        self.total_bytes += len(source_blocks) * self._bytes_per_block
-        self.total_bytes += len(slots) * self._info.slot_bytes
-        read = asyncio.create_task(self._read(wanted))
+    def start(self, pages: Pages, end: int) -> None:
+        """Reads what a sequence needs of the announcement in order to go on from `end`."""
+        tokens, self.position = Span(self.position, pages.stop), pages.stop
+        offered = self._pairing.accept(list(map(extent_from_proto, pages.extents)))
+        pin = ExitStack()
+        reserved = pin.enter_context(self._inbound.reserve(tokens, end, offered))
+        mappings = self._pairing.mappings(offered, reserved)
+        self.total_bytes += self._pairing.total_bytes(mappings)
+        read = asyncio.create_task(self._read(tokens, mappings))
         read.add_done_callback(lambda _: pin.close())
         # Nobody awaits a read whose handoff has already failed for another reason.
         read.add_done_callback(mark_error_as_seen)
@@ -177,13 +153,13 @@ class Pull:
         tokens = inbound.tokens[first + 1 : self._scored + 1]
         inbound.deliver_scores(first, list(map(sample_from_proto, tokens, scores.entries)))
 
-    async def _read(self, wanted: list[Wanted]) -> None:
+    async def _read(self, tokens: Span, mappings: list[BlockMapping]) -> None:
         # A stalled owner then holds one range in quarantine, and not the whole prompt.
         async with self._one_at_a_time:
             started = time.perf_counter()
             with span("transfer.read") as reading:
-                reading.set({"splitserve.tokens": len(wanted[0].tokens)})
-                receipts = await self._fetch(self._address, self.lease, wanted)
+                reading.set({"splitserve.tokens": len(tokens)})
+                receipts = await self._fetch(self._address, self.lease, mappings)
             self.seconds += time.perf_counter() - started
         if mismatches := sum(receipt.mismatches for receipt in receipts):
             self._stats.checksum_mismatches += mismatches
@@ -236,7 +212,7 @@ class Puller:
                             f"the owner chose protocol version {chosen}, outside {VERSIONS}"
                         )
                     shared = self._info, self._fetch, self.stats, self._timeout
-                    with Pull(*shared, peer, link, lease, inbound) as pull:
+                    with closing(Pull(*shared, peer, link, lease, inbound)) as pull:
                         yield pull
                     await link.send(PrefillRequest(read_complete=ReadComplete()))
                     await link.receive("confirmed")
@@ -261,7 +237,7 @@ class Puller:
                     # A request that moves has been generating from those pages already.
                     if not pull.exact and not request.resumed:
                         raise HandoffError("its pages are less precise than ours")
-                    pull.start(Span(start, pages.stop), pages, is_last=True)
+                    pull.start(pages, end=pages.stop)
                     await pull.finish()
             except HandoffError as error:
                 logger.info(

@@ -15,28 +15,18 @@ from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import to_the_end, together
 from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.device.device import Device
-from splitserve.common.spec.model import DRAFT_KV, KV
 from splitserve.common.transfer.checksums import checksum
 from splitserve.common.transfer.owner import Owner
+from splitserve.common.transfer.pairing import BlockMapping
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges, Read, Round, plan_pull
 from splitserve.common.transfer.transport import Source, Transport
-from splitserve.common.wire.messages import layout_from_proto, pool_of, span_to_proto
+from splitserve.common.wire.messages import layout_from_proto, span_to_proto
 from splitserve.kernels.ops import Ops, Pages
 from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, Lease
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub
 
 Slots = NDArray[np.int32]
-
-
-@dataclass(frozen=True, slots=True)
-class Wanted:
-    """A token range of one pool, and the blocks that cover it on each side."""
-
-    tokens: Span
-    source_blocks: list[int]
-    target_blocks: list[int]
-    pool: str = KV
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,26 +53,26 @@ class Reader:
         for offset in storage.staging_offsets:
             self._staging.put_nowait(offset)
 
-    async def read(self, peer: Peer, lease: Lease, everything: list[Wanted]) -> Receipt:
+    async def read(self, peer: Peer, lease: Lease, mappings: list[BlockMapping]) -> Receipt:
         """However it ends, even cancelled, it ends only once nothing more can be written."""
         owner = peer.identify(lease)
         origin, mismatches = _Origin(peer, owner, lease, owner.transport_for(lease)), 0
-        for wanted in everything:
-            target = self._storage.pools[wanted.pool]
-            for round_ in self.plan(lease, wanted):
+        for mapping in mappings:
+            target = self._storage.pools[mapping.pool]
+            for round_ in self.plan(lease, mapping):
                 if round_.staging is None:
-                    mismatches += await self._land(origin, wanted.pool, round_, target)
+                    mismatches += await self._land(origin, mapping.pool, round_, target)
                 else:
-                    mismatches += await self._stage(origin, wanted, round_)
+                    mismatches += await self._stage(origin, mapping, round_)
         return Receipt(owner.or_fallback(origin.transport).name, mismatches)
 
-    def plan(self, lease: Lease, wanted: Wanted) -> list[Round]:
+    def plan(self, lease: Lease, mapping: BlockMapping) -> list[Round]:
         return plan_pull(
-            [layout_from_proto(pool_of(shard, wanted.pool).layout) for shard in lease.shards],
-            wanted.source_blocks,
-            self._storage.pools[wanted.pool].layout,
-            wanted.target_blocks,
-            wanted.tokens,
+            [layout_from_proto(shard.pools[mapping.pool].layout) for shard in lease.shards],
+            mapping.source_blocks,
+            self._storage.pools[mapping.pool].layout,
+            mapping.target_blocks,
+            mapping.tokens,
             self._rank,
             self._storage.staging_bytes,
         )
@@ -96,21 +86,21 @@ class Reader:
         finally:
             self._staging.put_nowait(offset)
 
-    async def _stage(self, origin: _Origin, wanted: Wanted, round_: Round) -> int:
-        layout, tokens, target = round_.staging, round_.tokens, self._storage.pools[wanted.pool]
+    async def _stage(self, origin: _Origin, mapping: BlockMapping, round_: Round) -> int:
+        layout, tokens, target = round_.staging, round_.tokens, self._storage.pools[mapping.pool]
         assert layout is not None
         blocks = 1 + max(read.landing_blocks[-1] for read in round_.reads)
         size = target.layout.block_size
-        skipped = tokens.start // size - wanted.tokens.start // size
+        skipped = tokens.start // size - mapping.tokens.start // size
         async with origin.owner.staging_turn(origin.transport), self.staging_buffer() as offset:
             staging = Pool(layout, blocks, target.memory, offset)
-            mismatches = await self._land(origin, wanted.pool, round_, staging)
+            mismatches = await self._land(origin, mapping.pool, round_, staging)
             scatter = partial(
                 self._scatter,
                 staging.pages(layout.heads, layout.layers),
                 _slots(range(blocks), layout.block_size, tokens),
                 target.pages(layout.heads, layout.layers),
-                _slots(wanted.target_blocks[skipped:], size, tokens),
+                _slots(mapping.target_blocks[skipped:], size, tokens),
             )
             await to_the_end(asyncio.to_thread(scatter))
         return mismatches
@@ -123,12 +113,13 @@ class Reader:
     async def _land(self, origin: _Origin, pool: str, round_: Round, landing: Pool) -> int:
         lease = origin.lease
         # The owner may be bringing a drafter's pages up to date, and no output depends on them.
-        verify = (self._verify or lease.verify) and pool != DRAFT_KV
+        is_deferred = any(pool in group.deferred for group in self._storage.layout)
+        verify = (self._verify or lease.verify) and not is_deferred
 
         async def one(read: Read) -> bool:
             shard, ranges = lease.shards[read.rank], read.ranges
             source = Source(origin.peer.channel_to(shard), lease, read.rank)
-            origins = ranges.source + pool_of(shard, pool).offset
+            origins = ranges.source + shard.pools[pool].offset
             placed = Ranges(origins, ranges.target + landing.offset, ranges.lengths)
             await origin.owner.read(origin.transport, source, placed)
             return verify and await _differs(self._storage.device, source, pool, read, landing)
@@ -142,7 +133,7 @@ async def _differs(device: Device, source: Source, pool: str, read: Read, landin
         blocks=read.source_blocks,
         heads=span_to_proto(read.heads),
         layers=span_to_proto(read.layers),
-        state="" if pool == KV else pool,
+        pool=pool,
     )
     call = TransferStub(source.channel).Checksum(request)
     try:

@@ -9,7 +9,6 @@ from splitserve.common.base.tasks import to_the_end
 from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.device import machine
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.spec.model import KV
 from splitserve.common.transfer.checksums import checksum
 from splitserve.common.transfer.grpc_transport import ByteRanges, copying
 from splitserve.common.transfer.leases import Leases
@@ -74,10 +73,10 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
         self, request: transfer_pb2.ChecksumRequest, context: Context
     ) -> transfer_pb2.ChecksumResponse:
         async with errors_as_status(context):
-            name, blocks = request.state or KV, set(request.blocks)
-            if (pool := self._storage.pools.get(name)) is None:
-                raise InvalidRequestError("state", "is none that this model keeps")
-            covered = self._leases.covered(request.lease_id, name)
+            if (pool := self._storage.pools.get(request.pool)) is None:
+                raise InvalidRequestError("pool", "is none that this model keeps")
+            blocks = set(request.blocks)
+            covered = self._leases.covered(request.lease_id).blocks[pool.group]
             if len(blocks) < len(request.blocks) or blocks - covered:
                 raise InvalidRequestError("blocks", "must be distinct, and not outside the lease")
             heads, layers = span_from_proto(request.heads), span_from_proto(request.layers)
@@ -91,16 +90,13 @@ class TransferService(transfer_pb2_grpc.TransferServicer):
     def _check_ranges(self, request: transfer_pb2.ReadRequest) -> None:
         if len(request.offsets) != len(request.lengths):
             raise InvalidRequestError("lengths", "must have one entry per offset")
-        pools = [
-            (pool, self._leases.covered(request.lease_id, name))
-            for name, pool in self._storage.pools.items()
-            if pool.layout.block_bytes
-        ]
-        other = self._leases.covered_bytes(request.lease_id)
+        covered = self._leases.covered(request.lease_id)
+        pools = [pool for pool in self._storage.pools.values() if pool.layout.block_bytes]
+        other = covered.other_bytes
         for offset, length in zip(request.offsets, request.lengths, strict=True):
             if other.start <= offset <= offset + length <= other.stop:
                 continue
-            if not any(_lies_in(pool, blocks, offset, length) for pool, blocks in pools):
+            if not any(_lies_in(p, covered.blocks[p.group], offset, length) for p in pools):
                 raise InvalidRequestError("offsets", f"{offset}+{length} is outside the lease")
 
 

@@ -8,10 +8,10 @@ from splitserve.common.checkpoint.identity import Identity
 
 @dataclass(frozen=True, slots=True)
 class Versions:
-    """Of the handoff protocol. Adding a field or a kind of message needs no new version.
+    """Of the handoff protocol. A field or a message that is safe to skip needs no new version.
 
-    A release keeps speaking the newest version of the one before it, so that a fleet can be
-    upgraded a worker at a time.
+    Workers with none in common exchange no state, and each computes its own prompts. So a fleet
+    can always be upgraded a worker at a time.
     """
 
     oldest: int
@@ -25,7 +25,7 @@ class Versions:
         return version if version >= max(self.oldest, other.oldest) else None
 
 
-VERSIONS = Versions(1, 1)
+VERSIONS = Versions(2, 2)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +39,7 @@ class Credentials:
         if (version := self.versions.newest_shared(other.versions)) is None:
             raise HandoffError(
                 f"one speaks protocol versions {self.versions} and the other {other.versions}. "
-                "Upgrade one release at a time."
+                "Upgrade the older one."
             )
         if self.fingerprint != other.fingerprint:
             differences = self.identity.differences(other.identity) or "fingerprint"

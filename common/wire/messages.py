@@ -2,13 +2,12 @@
 
 from dataclasses import asdict, fields
 
-from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
+from splitserve.common.cache.extent import Extent
 from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits, Sample, SamplingParams
-from splitserve.common.spec.model import KV
 from splitserve.common.wire.handshake import Credentials, Versions
 from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
 
@@ -92,31 +91,32 @@ def span_from_proto(message: transfer_pb2.Span) -> Span:
     return Span(message.start, message.stop)
 
 
-def layout_to_proto(layout: PoolLayout) -> transfer_pb2.KvLayout:
-    return transfer_pb2.KvLayout(
+def layout_to_proto(layout: PoolLayout) -> transfer_pb2.PoolLayout:
+    return transfer_pb2.PoolLayout(
         layers=span_to_proto(layout.layers),
         heads=span_to_proto(layout.heads),
         block_size=layout.block_size,
-        head_dim=layout.width,
+        width=layout.width,
         dtype=layout.dtype,
         planes=layout.planes,
     )
 
 
-def layout_from_proto(message: transfer_pb2.KvLayout) -> PoolLayout:
+def layout_from_proto(message: transfer_pb2.PoolLayout) -> PoolLayout:
     return PoolLayout(
         layers=span_from_proto(message.layers),
         heads=span_from_proto(message.heads),
         block_size=message.block_size,
-        width=message.head_dim,
+        width=message.width,
         dtype=message.dtype,
         planes=message.planes,
     )
 
 
-def pool_of(shard: transfer_pb2.Shard, name: str) -> transfer_pb2.Pool:
-    if name == KV:
-        return transfer_pb2.Pool(layout=shard.layout)
-    if name not in shard.states:
-        raise HandoffError(f"the owner keeps no {name} state")
-    return shard.states[name]
+def extent_to_proto(extent: Extent) -> transfer_pb2.Extent:
+    tokens = span_to_proto(extent.tokens)
+    return transfer_pb2.Extent(tokens=tokens, blocks=extent.blocks, watermark=extent.watermark)
+
+
+def extent_from_proto(message: transfer_pb2.Extent) -> Extent:
+    return Extent(span_from_proto(message.tokens), list(message.blocks), message.watermark)

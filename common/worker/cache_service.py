@@ -12,6 +12,7 @@ from splitserve.common.transfer.export import Exporter, pages_of
 from splitserve.common.wire.namespace import read_namespace
 from splitserve.common.worker.event_log import EventLog
 from splitserve.protos.v1.cache_pb2 import (
+    BlockHashes,
     SnapshotRequest,
     SnapshotResponse,
     WatchRequest,
@@ -51,15 +52,10 @@ class CacheService(CacheServicer):
         self, request: SnapshotRequest, context: Context
     ) -> AsyncIterator[SnapshotResponse]:
         self._events.flush()
-        next_event, (blocks, *states) = self._events.next_number, self._loop.cached_keys()
-        checkpoints = states[0] if states else []
-        for part in Span(0, max(1, len(blocks), len(checkpoints))).pieces(_KEYS_PER_MESSAGE):
-            yield SnapshotResponse(
-                worker_id=self._worker_id,
-                next_event=next_event,
-                blocks=map(event_hash, blocks[part.start : part.stop]),
-                checkpoints=map(event_hash, checkpoints[part.start : part.stop]),
-            )
+        next_event, groups = self._events.next_number, self._loop.cached_keys()
+        for part in Span(0, max(1, *map(len, groups))).pieces(_KEYS_PER_MESSAGE):
+            some = (BlockHashes(hashes=map(event_hash, k[part.start : part.stop])) for k in groups)
+            yield SnapshotResponse(worker_id=self._worker_id, next_event=next_event, groups=some)
 
     async def Watch(self, request: WatchRequest, context: Context) -> AsyncIterator[WatchResponse]:
         async with errors_as_status(context):

@@ -9,7 +9,7 @@ from splitserve.common.cache.copies import Copy
 from splitserve.common.runner.block_tables import Extension, TableCopies, TableRows
 from splitserve.common.runner.phases import Shot
 from splitserve.common.scheduler.step import Chunk, StepSize
-from splitserve.common.transfer.reader import Wanted
+from splitserve.common.transfer.pairing import BlockMapping
 
 
 class _Command(msgspec.Struct, tag=True, frozen=True):
@@ -42,11 +42,10 @@ class RunStep(_Command, frozen=True):
 
 
 class Grant(_Command, frozen=True):
-    """Answered once readers may take the blocks and the state slots."""
+    """Answered once readers may take the blocks."""
 
     lease_id: str
-    blocks: list[int]
-    slots: list[int]
+    blocks: list[list[int]]  # by cache group
 
 
 class Revoke(_Command, frozen=True):
@@ -58,7 +57,7 @@ class Fetch(_Command, frozen=True):
 
     address: str
     lease: bytes  # the protobuf message
-    wanted: list[Wanted]
+    mappings: list[BlockMapping]
 
 
 class MakeCopies(_Command, frozen=True):

@@ -1,8 +1,9 @@
 """Tells routers what a replica serves and how busy it is, and takes their orders."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 from splitserve.common.base.errors import InvalidRequestError, UnavailableError
+from splitserve.common.cache.layout import CacheLayout, group_bytes
 from splitserve.common.config.settings import MAX_PROFILE_STEPS
 from splitserve.common.engine.info import PoolStats
 from splitserve.common.engine.loop import EngineLoop
@@ -16,6 +17,7 @@ from splitserve.common.worker.profiler import Profiler
 from splitserve.common.worker.rank import Rank
 from splitserve.common.worker.replica import Replica
 from splitserve.protos.v1.worker_pb2 import (
+    CacheGroup,
     ControlRequest,
     ControlResponse,
     DescribeRequest,
@@ -46,14 +48,40 @@ def describe(leader: Rank, events_address: str) -> DescribeResponse:
             dp=settings.dp,
             ep=settings.ep,
             block_size=settings.block_size,
-            kv_dtype=leader.engine.storage.kv.layout.dtype,
+            kv_dtype=info.kv_dtype,
         ),
         events_address=events_address,
         max_requests=config.max_running + config.max_queue,
         max_batch_tokens=config.max_batch_tokens,
         max_running=config.max_running,
-        token_bytes=info.block_bytes // settings.block_size,
-        state_bytes=info.slot_bytes,
+    )
+
+
+def _describe_cache(layouts: list[CacheLayout], pools: list[PoolStats]) -> DescribeResponse:
+    groups = [
+        CacheGroup(
+            **asdict(group.retention),
+            block_bytes=size,
+            blocks_total=pool.total,
+            blocks_held=pool.held,
+            blocks_cached=pool.cached,
+        )
+        for group, size, pool in zip(layouts[0], group_bytes(layouts), pools, strict=True)
+    ]
+    # A group without layers only indexes prefixes, and counts only if there is no other.
+    paged = [p for p, g in zip(pools, groups, strict=True) if g.paged and g.block_bytes]
+    blocks = PoolStats(*map(sum, zip(*paged or pools[:1], strict=True)))
+    return DescribeResponse(
+        groups=groups,
+        blocks_total=blocks.total,
+        blocks_held=blocks.held,
+        blocks_cached=blocks.cached,
+        host_blocks_total=blocks.host_total,
+        host_blocks_used=blocks.host_cached,
+        token_bytes=sum(g.block_bytes for g in groups if g.paged) // layouts[0][0].block_size,
+        state_bytes=sum(g.block_bytes for g in groups if not g.paged),
+        state_slots_total=sum(g.blocks_total for g in groups if not g.paged),
+        state_slots_held=sum(g.blocks_held for g in groups if not g.paged),
     )
 
 
@@ -91,7 +119,6 @@ class WorkerService(WorkerServicer):
 
     def report(self) -> DescribeResponse:
         stats = self._loop.stats()
-        blocks, states, *_ = *stats.pools, PoolStats()
         is_first = self._description.dp_rank == 0
         report = DescribeResponse(
             role=role_to_proto(self._lifecycle.role),
@@ -99,13 +126,6 @@ class WorkerService(WorkerServicer):
             running=stats.running,
             waiting=stats.waiting,
             queued_tokens=stats.queued_tokens,
-            blocks_total=blocks.total,
-            blocks_held=blocks.held,
-            blocks_cached=blocks.cached,
-            host_blocks_total=blocks.host_total,
-            host_blocks_used=blocks.host_cached,
-            state_slots_total=states.total,
-            state_slots_held=states.held,
             drafted_tokens=stats.drafts.drafted,
             accepted_tokens=stats.drafts.accepted,
             steps=stats.steps,
@@ -125,5 +145,6 @@ class WorkerService(WorkerServicer):
             ),
         )
         report.totals.MergeFrom(self._pulls.totals)
+        report.MergeFrom(_describe_cache(self._loop.info.layouts, stats.pools))
         report.MergeFrom(self._description)
         return report

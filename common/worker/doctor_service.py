@@ -73,7 +73,7 @@ class DoctorService(DoctorServicer):
     async def Offer(self, request: OfferRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context), self._buffer() as (lease, at):
             checksum = await to_the_end(asyncio.to_thread(self._fill, at))
-            self._replica.leases.grant_bytes(lease.id, Span(at, at + STAGING_BYTES))
+            self._replica.leases.covered(lease.id).other_bytes = Span(at, at + STAGING_BYTES)
             await context.write(
                 OfferResponse(lease=lease, offset=at, length=STAGING_BYTES, checksum=checksum)
             )

@@ -17,7 +17,6 @@ from splitserve.common.engine.loading import load_engine
 from splitserve.common.parallel.channel import Channel, Inbox
 from splitserve.common.parallel.mesh import Mesh, join_mesh
 from splitserve.common.rpc.channels import AddService
-from splitserve.common.spec.model import KV
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.peers import Peers
@@ -60,12 +59,11 @@ class Rank:
 
     async def exchange_shards(self, port: int) -> list[Shard]:
         """The last step of start-up: every rank says how it can be read."""
-        states = {
+        pools = {
             name: Pool(layout=layout_to_proto(pool.layout), offset=pool.offset)
             for name, pool in self.engine.storage.pools.items()
         }
-        kv = states.pop(KV).layout
-        shard = Shard(layout=kv, states=states, address=join_address(self.host, port))
+        shard = Shard(pools=pools, address=join_address(self.host, port))
         for transport in self.transports:
             transport.advertise(shard)
         every = await asyncio.to_thread(
@@ -86,13 +84,13 @@ class Rank:
             case TakeBack():
                 return self._take_back(Shard.FromString(command.shard))
         # At once, so that it cannot come after the lease's end.
-        self.leases.grant(command.lease_id, command.blocks, command.slots)
+        self.leases.grant(command.lease_id, command.blocks)
         return self.engine.compute.copied()
 
     async def _fetch(self, command: Fetch) -> Receipt:
         await self.engine.compute.copied()
         async with self.peers.use(command.address) as peer:
-            return await self.reader.read(peer, Lease.FromString(command.lease), command.wanted)
+            return await self.reader.read(peer, Lease.FromString(command.lease), command.mappings)
 
     async def _give_back(self) -> None:
         def work() -> None:

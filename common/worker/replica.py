@@ -14,7 +14,8 @@ from splitserve.common.parallel.channel import Channel
 from splitserve.common.runner.block_tables import TableRows
 from splitserve.common.runner.phases import Shot
 from splitserve.common.scheduler.step import Chunk, StepSize
-from splitserve.common.transfer.reader import Receipt, Wanted
+from splitserve.common.transfer.pairing import BlockMapping
+from splitserve.common.transfer.reader import Receipt
 from splitserve.common.worker.commands import (
     Call,
     Fetch,
@@ -84,12 +85,14 @@ class Replica:
             self.leases.revoke(lease.id)
             self._channel.tell(self._ranks[1:], Revoke(lease.id))
 
-    async def grant(self, lease: Lease, blocks: list[int], slots: list[int]) -> None:
-        await self._ask_every_rank(Grant(lease.id, blocks, slots), None)
+    async def grant(self, lease: Lease, blocks: list[list[int]]) -> None:
+        await self._ask_every_rank(Grant(lease.id, blocks), None)
 
-    async def fetch(self, address: str, lease: Lease, wanted: list[Wanted]) -> list[Receipt]:
+    async def fetch(
+        self, address: str, lease: Lease, mappings: list[BlockMapping]
+    ) -> list[Receipt]:
         """However it ends, it ends only once no rank can write any more."""
-        command = Fetch(address, lease.SerializeToString(), wanted)
+        command = Fetch(address, lease.SerializeToString(), mappings)
         return await self._ask_every_rank(command, Receipt)
 
     async def give_back(self) -> None:

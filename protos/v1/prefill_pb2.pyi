@@ -140,7 +140,7 @@ class Open(_message.Message):
     FIRST_MISSING_FIELD_NUMBER: _builtins.int
     VERSIONS_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
-    CHECKPOINT_FIELD_NUMBER: _builtins.int
+    SNAPSHOT_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     PRIORITY_FIELD_NUMBER: _builtins.int
     LENDER_FIELD_NUMBER: _builtins.int
@@ -155,7 +155,7 @@ class Open(_message.Message):
     """The reader already has the positions before this one. With prompt_logprobs it may be the
     prompt's length, which asks for no pages at all.
     """
-    checkpoint: _builtins.int
+    snapshot: _builtins.int
     """Asks for the recurrent state after this many tokens too, for the reader's prefix cache."""
     cache_salt: _builtins.str
     """Only prompts with the same salt share cached blocks."""
@@ -194,7 +194,7 @@ class Open(_message.Message):
         first_missing: _builtins.int = ...,
         versions: _transfer_pb2.Versions | None = ...,
         identity: _transfer_pb2.ModelIdentity | None = ...,
-        checkpoint: _builtins.int = ...,
+        snapshot: _builtins.int = ...,
         cache_salt: _builtins.str = ...,
         priority: _builtins.int = ...,
         lender: Global___Lender | None = ...,
@@ -204,7 +204,7 @@ class Open(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "lender", b"lender", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "checkpoint", b"checkpoint", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "trace", b"trace", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "snapshot", b"snapshot", "trace", b"trace", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
@@ -269,13 +269,11 @@ class Pages(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     STOP_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
+    EXTENTS_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
-    SLOTS_FIELD_NUMBER: _builtins.int
     BORROWED_TOKENS_FIELD_NUMBER: _builtins.int
     LOSSY_FIELD_NUMBER: _builtins.int
-    DRAFTER_STOP_FIELD_NUMBER: _builtins.int
     QUEUE_MS_FIELD_NUMBER: _builtins.int
     COMPUTE_MS_FIELD_NUMBER: _builtins.int
     stop: _builtins.int
@@ -288,39 +286,29 @@ class Pages(_message.Message):
     """Those of the cached tokens that the owner fetched from a lender."""
     lossy: _builtins.bool
     """These pages have passed through a narrower dtype than the owner's."""
-    drafter_stop: _builtins.int
-    """One past the last position that the owner's drafter has read."""
     queue_ms: _builtins.float
     """With the last position: the milliseconds that the prompt waited in the owner's queue."""
     compute_ms: _builtins.float
     """And those that it took to compute."""
     @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The owner's blocks that hold those positions, in order."""
-
-    @_builtins.property
-    def slots(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """With the last position of a recurrent model: the slot of the state after it, and then, if the
-        owner has it, the slot of the checkpoint.
-        """
+    def extents(self) -> _containers.RepeatedCompositeFieldContainer[_transfer_pb2.Extent]:
+        """One for each cache group."""
 
     def __init__(
         self,
         *,
         stop: _builtins.int = ...,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        extents: _abc.Iterable[_transfer_pb2.Extent] | None = ...,
         logits: _builtins.bytes = ...,
         cached_tokens: _builtins.int = ...,
-        slots: _abc.Iterable[_builtins.int] | None = ...,
         borrowed_tokens: _builtins.int = ...,
         lossy: _builtins.bool = ...,
-        drafter_stop: _builtins.int = ...,
         queue_ms: _builtins.float = ...,
         compute_ms: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "drafter_stop", b"drafter_stop", "logits", b"logits", "lossy", b"lossy", "queue_ms", b"queue_ms", "slots", b"slots", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["borrowed_tokens", b"borrowed_tokens", "cached_tokens", b"cached_tokens", "compute_ms", b"compute_ms", "extents", b"extents", "logits", b"logits", "lossy", b"lossy", "queue_ms", b"queue_ms", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,49 +24,51 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/transfer.proto\x12\rsplitserve.v1\"\x1e\n\nMapRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"5\n\x0bMapResponse\x12\x12\n\nipc_handle\x18\x01 \x01(\x0c\x12\x12\n\nmachine_id\x18\x02 \x01(\t\"\x8b\x01\n\x0f\x43hecksumRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\"\n\x05heads\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Span\x12#\n\x06layers\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\r\n\x05state\x18\x05 \x01(\t\"$\n\x10\x43hecksumResponse\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\r\x12\x0e\n\x06newest\x18\x02 \x01(\r\"C\n\rModelIdentity\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\x0c\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\x12\x11\n\ttokenizer\x18\x03 \x01(\x0c\"A\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\"s\n\x0bSendRequest\x12*\n\x06ranges\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReadRequest\x12\x13\n\x0bucx_address\x18\x02 \x01(\x0c\x12\x11\n\tfirst_tag\x18\x03 \x01(\x06\x12\x10\n\x08greeting\x18\x04 \x01(\x08\"\x0e\n\x0cSendResponse\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xa6\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\t\x12$\n\x06shards\x18\x03 \x03(\x0b\x32\x14.splitserve.v1.Shard\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06verify\x18\x05 \x01(\x08\x12\x0f\n\x07\x64p_rank\x18\x06 \x01(\r\x12\r\n\x05\x65poch\x18\x07 \x01(\r\x12\x0f\n\x07\x64rafter\x18\x08 \x01(\x0c\"\xef\x01\n\x05Shard\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12)\n\x04nixl\x18\x02 \x01(\x0b\x32\x1b.splitserve.v1.NixlEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x30\n\x06states\x18\x04 \x03(\x0b\x32 .splitserve.v1.Shard.StatesEntry\x12\x0b\n\x03ucx\x18\x05 \x01(\x08\x1a\x42\n\x0bStatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Pool:\x02\x38\x01\"?\n\x04Pool\x12\'\n\x06layout\x18\x01 \x01(\x0b\x32\x17.splitserve.v1.KvLayout\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x98\x01\n\x08KvLayout\x12#\n\x06layers\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\"\n\x05heads\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08head_dim\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0e\n\x06planes\x18\x06 \x01(\r\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"d\n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nipc_domain\x18\x04 \x01(\tB\x06\n\x04_gpu2\x9b\x02\n\x08Transfer\x12\x41\n\x04Read\x12\x1a.splitserve.v1.ReadRequest\x1a\x1b.splitserve.v1.ReadResponse0\x01\x12?\n\x04Send\x12\x1a.splitserve.v1.SendRequest\x1a\x1b.splitserve.v1.SendResponse\x12K\n\x08\x43hecksum\x12\x1e.splitserve.v1.ChecksumRequest\x1a\x1f.splitserve.v1.ChecksumResponse\x12>\n\x03Map\x12\x19.splitserve.v1.MapRequest\x1a\x1a.splitserve.v1.MapResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1csplitserve/v1/transfer.proto\x12\rsplitserve.v1\"\x1e\n\nMapRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\"5\n\x0bMapResponse\x12\x12\n\nipc_handle\x18\x01 \x01(\x0c\x12\x12\n\nmachine_id\x18\x02 \x01(\t\"\x8a\x01\n\x0f\x43hecksumRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\"\n\x05heads\x18\x03 \x01(\x0b\x32\x13.splitserve.v1.Span\x12#\n\x06layers\x18\x04 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\x0c\n\x04pool\x18\x05 \x01(\t\"$\n\x10\x43hecksumResponse\x12\x10\n\x08\x63hecksum\x18\x01 \x01(\x06\"*\n\x08Versions\x12\x0e\n\x06oldest\x18\x01 \x01(\r\x12\x0e\n\x06newest\x18\x02 \x01(\r\"C\n\rModelIdentity\x12\x0e\n\x06\x63onfig\x18\x01 \x01(\x0c\x12\x0f\n\x07weights\x18\x02 \x01(\x0c\x12\x11\n\ttokenizer\x18\x03 \x01(\x0c\"A\n\x0bReadRequest\x12\x10\n\x08lease_id\x18\x01 \x01(\t\x12\x0f\n\x07offsets\x18\x02 \x03(\x04\x12\x0f\n\x07lengths\x18\x03 \x03(\x04\"s\n\x0bSendRequest\x12*\n\x06ranges\x18\x01 \x01(\x0b\x32\x1a.splitserve.v1.ReadRequest\x12\x13\n\x0bucx_address\x18\x02 \x01(\x0c\x12\x11\n\tfirst_tag\x18\x03 \x01(\x06\x12\x10\n\x08greeting\x18\x04 \x01(\x08\"\x0e\n\x0cSendResponse\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\xa6\x01\n\x05Lease\x12\n\n\x02id\x18\x01 \x01(\t\x12\x10\n\x08owner_id\x18\x02 \x01(\t\x12$\n\x06shards\x18\x03 \x03(\x0b\x32\x14.splitserve.v1.Shard\x12\x18\n\x10protocol_version\x18\x04 \x01(\r\x12\x0e\n\x06verify\x18\x05 \x01(\x08\x12\x0f\n\x07\x64p_rank\x18\x06 \x01(\r\x12\r\n\x05\x65poch\x18\x07 \x01(\r\x12\x0f\n\x07\x64rafter\x18\x08 \x01(\x0c\"\xc9\x01\n\x05Shard\x12)\n\x04nixl\x18\x02 \x01(\x0b\x32\x1b.splitserve.v1.NixlEndpoint\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12.\n\x05pools\x18\x04 \x03(\x0b\x32\x1f.splitserve.v1.Shard.PoolsEntry\x12\x0b\n\x03ucx\x18\x05 \x01(\x08\x1a\x41\n\nPoolsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Pool:\x02\x38\x01J\x04\x08\x01\x10\x02\"A\n\x04Pool\x12)\n\x06layout\x18\x01 \x01(\x0b\x32\x19.splitserve.v1.PoolLayout\x12\x0e\n\x06offset\x18\x02 \x01(\x04\"\x97\x01\n\nPoolLayout\x12#\n\x06layers\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\"\n\x05heads\x18\x02 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\r\n\x05width\x18\x04 \x01(\r\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x0e\n\x06planes\x18\x06 \x01(\r\"P\n\x06\x45xtent\x12#\n\x06tokens\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.Span\x12\x0e\n\x06\x62locks\x18\x02 \x03(\r\x12\x11\n\twatermark\x18\x03 \x01(\r\"#\n\x04Span\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04stop\x18\x02 \x01(\r\"d\n\x0cNixlEndpoint\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x14\n\x0c\x62\x61se_address\x18\x02 \x01(\x04\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x12\n\nipc_domain\x18\x04 \x01(\tB\x06\n\x04_gpu2\x9b\x02\n\x08Transfer\x12\x41\n\x04Read\x12\x1a.splitserve.v1.ReadRequest\x1a\x1b.splitserve.v1.ReadResponse0\x01\x12?\n\x04Send\x12\x1a.splitserve.v1.SendRequest\x1a\x1b.splitserve.v1.SendResponse\x12K\n\x08\x43hecksum\x12\x1e.splitserve.v1.ChecksumRequest\x1a\x1f.splitserve.v1.ChecksumResponse\x12>\n\x03Map\x12\x19.splitserve.v1.MapRequest\x1a\x1a.splitserve.v1.MapResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.protos.v1.transfer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_SHARD_STATESENTRY']._loaded_options = None
-  _globals['_SHARD_STATESENTRY']._serialized_options = b'8\001'
+  _globals['_SHARD_POOLSENTRY']._loaded_options = None
+  _globals['_SHARD_POOLSENTRY']._serialized_options = b'8\001'
   _globals['_MAPREQUEST']._serialized_start=47
   _globals['_MAPREQUEST']._serialized_end=77
   _globals['_MAPRESPONSE']._serialized_start=79
   _globals['_MAPRESPONSE']._serialized_end=132
   _globals['_CHECKSUMREQUEST']._serialized_start=135
-  _globals['_CHECKSUMREQUEST']._serialized_end=274
-  _globals['_CHECKSUMRESPONSE']._serialized_start=276
-  _globals['_CHECKSUMRESPONSE']._serialized_end=312
-  _globals['_VERSIONS']._serialized_start=314
-  _globals['_VERSIONS']._serialized_end=356
-  _globals['_MODELIDENTITY']._serialized_start=358
-  _globals['_MODELIDENTITY']._serialized_end=425
-  _globals['_READREQUEST']._serialized_start=427
-  _globals['_READREQUEST']._serialized_end=492
-  _globals['_SENDREQUEST']._serialized_start=494
-  _globals['_SENDREQUEST']._serialized_end=609
-  _globals['_SENDRESPONSE']._serialized_start=611
-  _globals['_SENDRESPONSE']._serialized_end=625
-  _globals['_READRESPONSE']._serialized_start=627
-  _globals['_READRESPONSE']._serialized_end=655
-  _globals['_LEASE']._serialized_start=658
-  _globals['_LEASE']._serialized_end=824
-  _globals['_SHARD']._serialized_start=827
-  _globals['_SHARD']._serialized_end=1066
-  _globals['_SHARD_STATESENTRY']._serialized_start=1000
-  _globals['_SHARD_STATESENTRY']._serialized_end=1066
-  _globals['_POOL']._serialized_start=1068
-  _globals['_POOL']._serialized_end=1131
-  _globals['_KVLAYOUT']._serialized_start=1134
-  _globals['_KVLAYOUT']._serialized_end=1286
-  _globals['_SPAN']._serialized_start=1288
-  _globals['_SPAN']._serialized_end=1323
-  _globals['_NIXLENDPOINT']._serialized_start=1325
-  _globals['_NIXLENDPOINT']._serialized_end=1425
-  _globals['_TRANSFER']._serialized_start=1428
-  _globals['_TRANSFER']._serialized_end=1711
+  _globals['_CHECKSUMREQUEST']._serialized_end=273
+  _globals['_CHECKSUMRESPONSE']._serialized_start=275
+  _globals['_CHECKSUMRESPONSE']._serialized_end=311
+  _globals['_VERSIONS']._serialized_start=313
+  _globals['_VERSIONS']._serialized_end=355
+  _globals['_MODELIDENTITY']._serialized_start=357
+  _globals['_MODELIDENTITY']._serialized_end=424
+  _globals['_READREQUEST']._serialized_start=426
+  _globals['_READREQUEST']._serialized_end=491
+  _globals['_SENDREQUEST']._serialized_start=493
+  _globals['_SENDREQUEST']._serialized_end=608
+  _globals['_SENDRESPONSE']._serialized_start=610
+  _globals['_SENDRESPONSE']._serialized_end=624
+  _globals['_READRESPONSE']._serialized_start=626
+  _globals['_READRESPONSE']._serialized_end=654
+  _globals['_LEASE']._serialized_start=657
+  _globals['_LEASE']._serialized_end=823
+  _globals['_SHARD']._serialized_start=826
+  _globals['_SHARD']._serialized_end=1027
+  _globals['_SHARD_POOLSENTRY']._serialized_start=956
+  _globals['_SHARD_POOLSENTRY']._serialized_end=1021
+  _globals['_POOL']._serialized_start=1029
+  _globals['_POOL']._serialized_end=1094
+  _globals['_POOLLAYOUT']._serialized_start=1097
+  _globals['_POOLLAYOUT']._serialized_end=1248
+  _globals['_EXTENT']._serialized_start=1250
+  _globals['_EXTENT']._serialized_end=1330
+  _globals['_SPAN']._serialized_start=1332
+  _globals['_SPAN']._serialized_end=1367
+  _globals['_NIXLENDPOINT']._serialized_start=1369
+  _globals['_NIXLENDPOINT']._serialized_end=1469
+  _globals['_TRANSFER']._serialized_start=1472
+  _globals['_TRANSFER']._serialized_end=1755
 # @@protoc_insertion_point(module_scope)

@@ -76,11 +76,11 @@ class ChecksumRequest(_message.Message):
     BLOCKS_FIELD_NUMBER: _builtins.int
     HEADS_FIELD_NUMBER: _builtins.int
     LAYERS_FIELD_NUMBER: _builtins.int
-    STATE_FIELD_NUMBER: _builtins.int
+    POOL_FIELD_NUMBER: _builtins.int
     lease_id: _builtins.str
     """The lease that covers them."""
-    state: _builtins.str
-    """The name of a state, whose slots `blocks` then are. Empty for KV."""
+    pool: _builtins.str
+    """As Shard names it."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The owner's blocks."""
@@ -100,11 +100,11 @@ class ChecksumRequest(_message.Message):
         blocks: _abc.Iterable[_builtins.int] | None = ...,
         heads: Global___Span | None = ...,
         layers: Global___Span | None = ...,
-        state: _builtins.str = ...,
+        pool: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "heads", b"heads", "layers", b"layers", "lease_id", b"lease_id", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "heads", b"heads", "layers", b"layers", "lease_id", b"lease_id", "pool", b"pool"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -134,7 +134,7 @@ Global___ChecksumResponse: _TypeAlias = ChecksumResponse  # noqa: Y015
 
 @_typing.final
 class Versions(_message.Message):
-    """The versions of the handoff protocol that a worker speaks. Unset means version 1 alone."""
+    """The versions of the handoff protocol that a worker speaks."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -355,12 +355,14 @@ Global___Lease: _TypeAlias = Lease  # noqa: Y015
 
 @_typing.final
 class Shard(_message.Message):
-    """One rank's pool, and the ways to reach it. A block has the same id on every rank."""
+    """One rank's pools, and the ways to reach them. A block has the same id on every rank, and in every
+    pool of its cache group.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     @_typing.final
-    class StatesEntry(_message.Message):
+    class PoolsEntry(_message.Message):
         DESCRIPTOR: _descriptor.Descriptor
 
         KEY_FIELD_NUMBER: _builtins.int
@@ -380,10 +382,9 @@ class Shard(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-    LAYOUT_FIELD_NUMBER: _builtins.int
     NIXL_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
-    STATES_FIELD_NUMBER: _builtins.int
+    POOLS_FIELD_NUMBER: _builtins.int
     UCX_FIELD_NUMBER: _builtins.int
     address: _builtins.str
     """host:port of its Transfer service. Empty if that is where the lease came from. A wildcard host
@@ -392,31 +393,24 @@ class Shard(_message.Message):
     ucx: _builtins.bool
     """Whether it answers Send."""
     @_builtins.property
-    def layout(self) -> Global___KvLayout:
-        """Which part of the model it holds, and how."""
-
-    @_builtins.property
     def nixl(self) -> Global___NixlEndpoint:
         """Set if NIXL can read it."""
 
     @_builtins.property
-    def states(self) -> _containers.MessageMap[_builtins.str, Global___Pool]:
-        """The other pools, by name. A slot has the same id in all those of recurrent state. A drafter's
-        pools, whose names start with "draft_", have the KV pool's blocks.
-        """
+    def pools(self) -> _containers.MessageMap[_builtins.str, Global___Pool]:
+        """By name. A model has the same ones, in the same cache groups, in every layout."""
 
     def __init__(
         self,
         *,
-        layout: Global___KvLayout | None = ...,
         nixl: Global___NixlEndpoint | None = ...,
         address: _builtins.str = ...,
-        states: _abc.Mapping[_builtins.str, Global___Pool] | None = ...,
+        pools: _abc.Mapping[_builtins.str, Global___Pool] | None = ...,
         ucx: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "nixl", b"nixl"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["nixl", b"nixl"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "layout", b"layout", "nixl", b"nixl", "states", b"states", "ucx", b"ucx"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "nixl", b"nixl", "pools", b"pools", "ucx", b"ucx"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -424,7 +418,7 @@ Global___Shard: _TypeAlias = Shard  # noqa: Y015
 
 @_typing.final
 class Pool(_message.Message):
-    """A pool beside the KV pool, which is at offset 0."""
+    """The blocks of one kind and shape of state."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -433,13 +427,13 @@ class Pool(_message.Message):
     offset: _builtins.int
     """Where it starts in the rank's memory."""
     @_builtins.property
-    def layout(self) -> Global___KvLayout:
-        """A slot is a block of one token."""
+    def layout(self) -> Global___PoolLayout:
+        """A state slot is a block of one token."""
 
     def __init__(
         self,
         *,
-        layout: Global___KvLayout | None = ...,
+        layout: Global___PoolLayout | None = ...,
         offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout"]  # noqa: Y015
@@ -451,8 +445,8 @@ class Pool(_message.Message):
 Global___Pool: _TypeAlias = Pool  # noqa: Y015
 
 @_typing.final
-class KvLayout(_message.Message):
-    """A pool is an array of pages, [block][head][layer][plane]. A page is [token][head_dim]. In
+class PoolLayout(_message.Message):
+    """A pool is an array of pages, [block][head][layer][plane]. A page is [token][width]. In
     an 8-bit dtype it is then padded to a multiple of 4 bytes, and ends with a float32 scale for each
     token.
     """
@@ -462,24 +456,24 @@ class KvLayout(_message.Message):
     LAYERS_FIELD_NUMBER: _builtins.int
     HEADS_FIELD_NUMBER: _builtins.int
     BLOCK_SIZE_FIELD_NUMBER: _builtins.int
-    HEAD_DIM_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     PLANES_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in a block."""
-    head_dim: _builtins.int
+    width: _builtins.int
     """Elements in one token of one head."""
     dtype: _builtins.str
     """"float32", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2" or "int8"."""
     planes: _builtins.int
-    """Pages for each head and layer. Unset means 2: keys and values."""
+    """Pages for each head and layer, such as keys and values."""
     @_builtins.property
     def layers(self) -> Global___Span:
         """The layers that it holds, counting only those that keep this kind of state."""
 
     @_builtins.property
     def heads(self) -> Global___Span:
-        """The model's KV heads that it holds."""
+        """The heads that it holds."""
 
     def __init__(
         self,
@@ -487,17 +481,51 @@ class KvLayout(_message.Message):
         layers: Global___Span | None = ...,
         heads: Global___Span | None = ...,
         block_size: _builtins.int = ...,
-        head_dim: _builtins.int = ...,
+        width: _builtins.int = ...,
         dtype: _builtins.str = ...,
         planes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dtype", b"dtype", "head_dim", b"head_dim", "heads", b"heads", "layers", b"layers", "planes", b"planes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dtype", b"dtype", "heads", b"heads", "layers", b"layers", "planes", b"planes", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___KvLayout: _TypeAlias = KvLayout  # noqa: Y015
+Global___PoolLayout: _TypeAlias = PoolLayout  # noqa: Y015
+
+@_typing.final
+class Extent(_message.Message):
+    """What one cache group has of a range of tokens. A window starts late, and may be empty."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    BLOCKS_FIELD_NUMBER: _builtins.int
+    WATERMARK_FIELD_NUMBER: _builtins.int
+    watermark: _builtins.int
+    """The position up to which a drafter's pools in those blocks are filled."""
+    @_builtins.property
+    def tokens(self) -> Global___Span:
+        """State slots count as blocks of one token, from 0: the state, and then any snapshot."""
+
+    @_builtins.property
+    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The owner's blocks, from the one that holds the first position."""
+
+    def __init__(
+        self,
+        *,
+        tokens: Global___Span | None = ...,
+        blocks: _abc.Iterable[_builtins.int] | None = ...,
+        watermark: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["tokens", b"tokens"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "tokens", b"tokens", "watermark", b"watermark"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Extent: _TypeAlias = Extent  # noqa: Y015
 
 @_typing.final
 class Span(_message.Message):

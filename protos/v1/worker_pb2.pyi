@@ -262,7 +262,7 @@ class DescribeResponse(_message.Message):
     state_slots_total: _builtins.int
     """Its slots for recurrent state. 0 for a model that has none."""
     state_slots_held: _builtins.int
-    """Slots in use or in quarantine. Checkpoints that could be evicted are left out."""
+    """Slots in use or in quarantine. Snapshots that could be evicted are left out."""
     dp_rank: _builtins.int
     """Which data-parallel replica answers. The counts above are that replica's alone."""
     steps: _builtins.int
@@ -549,7 +549,7 @@ class WorkerLayout(_message.Message):
     block_size: _builtins.int
     """Tokens in a KV block."""
     kv_dtype: _builtins.str
-    """As in KvLayout."""
+    """As in PoolLayout."""
     dp: _builtins.int
     """Data-parallel replicas."""
     ep: _builtins.bool

@@ -26,14 +26,15 @@ from splitserve.common.rpc.channels import connect
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.spec.topology import Topology
 from splitserve.common.transfer.nixl_transport import NixlTransport
+from splitserve.common.transfer.pairing import BlockMapping
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges
-from splitserve.common.transfer.reader import Reader, Wanted
+from splitserve.common.transfer.reader import Reader
 from splitserve.common.transfer.transport import Source
 from splitserve.common.wire.messages import layout_to_proto
 from splitserve.figures import spread, table
 from splitserve.kernels.backends import load_ops
-from splitserve.protos.v1.transfer_pb2 import Lease, Shard
+from splitserve.protos.v1.transfer_pb2 import Lease, Pool, Shard
 
 logger = logging.getLogger(__name__)
 
@@ -66,13 +67,14 @@ _CASES = {
 class _Ranks:
     def __init__(self, name: str, side: _Side, tokens: int) -> None:
         blocks = _POOL_PROMPTS * blocks_for(tokens, side.block_size)
-        self.storages = [Storage(layout, blocks) for layout in side.layouts()]
+        self.storages = [Storage(layout, [blocks]) for layout in side.layouts()]
         self.transports = []
         self.lease = Lease(owner_id=f"{name} {side}")
         for rank, storage in enumerate(self.storages):
             storage.memory.fill_(1)  # so that no first touch of a page is timed
             transport = NixlTransport(f"{self.lease.owner_id}/{rank}", storage, loopback_only=True)
-            transport.advertise(shard := Shard(layout=layout_to_proto(storage.kv.layout)))
+            pool = Pool(layout=layout_to_proto(storage.pools["kv"].layout))
+            transport.advertise(shard := Shard(pools={"kv": pool}))
             self.transports.append(transport)
             self.lease.shards.append(shard)
 
@@ -85,13 +87,15 @@ class _Readers(_Ranks):
             Reader(n, memory, ops, verify=False) for n, memory in enumerate(self.storages)
         ]
 
-    async def read(self, lease: Lease, wanted: Wanted) -> tuple[float, float, int]:
+    async def read(self, lease: Lease, mapping: BlockMapping) -> tuple[float, float, int]:
         """The seconds in all, the seconds of those spent planning, and the descriptors."""
         peers = [Peer("127.0.0.1:0", [transport], _START_SECONDS) for transport in self.transports]
         started = time.perf_counter()
-        await together(r.read(p, lease, [wanted]) for r, p in zip(self.readers, peers, strict=True))
+        await together(
+            r.read(p, lease, [mapping]) for r, p in zip(self.readers, peers, strict=True)
+        )
         read = time.perf_counter()
-        plans = [reader.plan(lease, wanted) for reader in self.readers]
+        plans = [reader.plan(lease, mapping) for reader in self.readers]
         planned = time.perf_counter()
         reads = [one for plan in plans for round_ in plan for one in round_.reads]
         return read - started, planned - read, sum(len(one.ranges.lengths) for one in reads)
@@ -105,7 +109,7 @@ class _Readers(_Ranks):
 
 async def measure_transfers(settings: TransferSettings) -> None:
     tokens, rng = settings.tokens, random.Random(0)
-    size = blocks_for(tokens, _Side().block_size) * _Side().layouts()[0]["kv"].block_bytes
+    size = blocks_for(tokens, _Side().block_size) * _Side().layouts()[0][0].block_bytes
     readers = {side: _Readers(side, tokens) for side in {target for _, target in _CASES.values()}}
     results: dict[str, list[tuple[float, ...]]] = {name: [] for name in _CASES}
     with _owners({source for source, _ in _CASES.values()}, tokens) as leases:
@@ -116,9 +120,9 @@ async def measure_transfers(settings: TransferSettings) -> None:
                     _scattered_blocks(blocks_for(tokens, side.block_size), rng)
                     for side in (source, target)
                 )
-                wanted = Wanted(Span(0, tokens), origins, ends)
+                mapping = BlockMapping("kv", Span(0, tokens), origins, ends)
                 raw = await readers[_Side()].read_raw(leases[_Side()], size)
-                seconds, planning, descriptors = await readers[target].read(leases[source], wanted)
+                seconds, planning, descriptors = await readers[target].read(leases[source], mapping)
                 if round_number:  # the first makes the connections
                     figures = size / seconds / 1e9, raw / seconds, planning / seconds, descriptors
                     results[name].append(figures)

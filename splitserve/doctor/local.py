@@ -5,11 +5,11 @@ import torch
 from splitserve.common.base.extras import EXTRAS, has_extra
 from splitserve.common.base.resources import GIB, available_cores, free_memory
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import PoolLayout
+from splitserve.common.cache.layout import GroupLayout, PoolLayout
 from splitserve.common.cache.storage import Storage
 from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.device.device import choose_device
-from splitserve.common.spec.model import KV
+from splitserve.common.spec.retention import FULL
 from splitserve.common.transfer.selection import open_transports
 from splitserve.common.worker.doctor_service import examine
 from splitserve.doctor.findings import Finding, of_process
@@ -20,7 +20,8 @@ def examine_this_machine() -> Finding:
     settings, one = WorkerSettings(model=""), Span(0, 1)
     device = choose_device(settings, 0, one)
     device.activate()
-    storage = Storage({KV: PoolLayout(one, one, 1, 1, "float32")}, 1, device=device)
+    group = GroupLayout(FULL, 1, {"probe": PoolLayout(one, one, 1, 1, "float32")})
+    storage = Storage([group], [1], device)
     transports = open_transports(settings, "doctor", storage, loopback_only=True)
     try:
         kernels, warnings = load_ops("auto", 1, device.where).name, []

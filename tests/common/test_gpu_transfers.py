@@ -13,14 +13,14 @@ import pytest
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import PoolLayout
+from splitserve.common.cache.layout import GroupLayout, PoolLayout
 from splitserve.common.cache.storage import Storage
 from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.device import machine
 from splitserve.common.device.device import Device
 from splitserve.common.rpc.channels import connect, grpc_server
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.spec.model import KV
+from splitserve.common.spec.retention import FULL
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.planner import Ranges
@@ -85,7 +85,9 @@ def own_environment():
 
 
 def open_rank(name):
-    storage = Storage({KV: LAYOUT}, 1, device=PretendGpu())
+    storage = Storage(
+        [GroupLayout(FULL, LAYOUT.block_size, {"kv": LAYOUT})], [1], device=PretendGpu()
+    )
     settings = WorkerSettings(model="none", transport=name)
     return storage, open_transports(settings, os.urandom(8).hex(), storage, True)[0]
 
@@ -97,7 +99,7 @@ async def pair(name):
     (theirs, offered), (ours, transport) = open_rank(name), open_rank(name)
     theirs.memory[:SIZE] = 7
     lease, leases, users = Lease(id="lease", owner_id="owner"), Leases(), MemoryUsers()
-    leases.grant(lease.id, [0])
+    leases.grant(lease.id, [[0]])
     offered.advertise(lease.shards.add())
     service = TransferService(theirs, leases, [offered], users)
     services = {"splitserve.v1.Transfer": partial(add_TransferServicer_to_server, service)}

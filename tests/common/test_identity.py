@@ -66,5 +66,5 @@ def test_neighbouring_releases_agree_on_the_newest_version_that_both_speak():
     ours, newest = Credentials(VERSIONS, b"model", Identity(b"", b"", b"")), VERSIONS.newest
     following = Credentials(Versions(newest, newest + 1), b"model", Identity(b"", b"", b""))
     assert ours.agree(following) == following.agree(ours) == newest
-    with pytest.raises(HandoffError, match="one release at a time"):
+    with pytest.raises(HandoffError, match="Upgrade the older"):
         ours.agree(Credentials(Versions(newest + 1, newest + 2), b"model", Identity(b"", b"", b"")))

@@ -10,9 +10,12 @@ from hypothesis import strategies as st
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import PoolLayout, blocks_covering, cache_layout
+from splitserve.common.cache.extent import Extent
+from splitserve.common.cache.layout import PoolLayout, blocks_covering, cache_layout, pools_of
+from splitserve.common.spec.model import AttentionSpec, LayerSpec, MambaSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.spec.topology import Topology
+from splitserve.common.transfer.pairing import PoolPairing
 from splitserve.common.transfer.planner import plan_pull
 
 EMPTY = -1
@@ -29,7 +32,8 @@ def model(layers, kv_heads, group, head_dim=WIDTH):
 
 def layouts(spec, tp, pp, block_size, dtype="float32"):
     return [
-        cache_layout(spec, part, block_size, dtype)["kv"] for part in Topology(tp, pp).partitions
+        pools_of(cache_layout(spec, part, block_size, dtype))["kv"]
+        for part in Topology(tp, pp).partitions
     ]
 
 
@@ -38,11 +42,17 @@ class Pool:
 
     def __init__(self, layout, blocks):
         self.layout, self.blocks = layout, np.array(blocks)
-        shape = len(layout.heads), len(layout.layers), 2, layout.block_size, WIDTH
+        shape = (
+            len(layout.heads),
+            len(layout.layers),
+            layout.planes,
+            layout.block_size,
+            layout.width,
+        )
         self.array = np.full((len(blocks) + SPARE_BLOCKS, *shape), EMPTY, np.int32)
 
     def place(self, tokens, start, heads, layers):
-        """The index of [tokens, heads, layers, 2, WIDTH], if the first block holds `start`."""
+        """The index of [tokens, heads, layers, planes, width], if the first block holds `start`."""
         size, at = self.layout.block_size, np.arange(tokens.start, tokens.stop)
         blocks = self.blocks[at // size - start // size]
         own = heads.within(self.layout.heads), layers.within(self.layout.layers)
@@ -140,6 +150,108 @@ def test_every_rank_gets_its_part_of_the_gathered_kv_and_reads_each_byte_once(ha
         for round_ in rounds:
             if round_.staging:
                 assert sum(read.ranges.total_bytes for read in round_.reads) <= staging_bytes
+
+
+MIXERS = st.builds(
+    AttentionSpec,
+    st.just(4),
+    kv_heads=st.sampled_from([1, 2, 4]),
+    head_dim=st.integers(1, 3),
+    rope=st.none(),
+    window=st.sampled_from([None, 6, 20]),
+) | st.just(MambaSpec(heads=4, groups=2, head_dim=2, state_size=3, taps=3))
+
+
+def ranks_of(mixers, tp=1, pp=1, block_size=4, dtype="float32"):
+    spec = replace(model(1, 1, 1), layers=tuple(LayerSpec(mixer, None) for mixer in mixers))
+    return [cache_layout(spec, part, block_size, dtype) for part in Topology(tp, pp).partitions]
+
+
+def extents_of(layout, tokens, rng):
+    """What each group keeps of a prompt that ends with those tokens, in shuffled blocks."""
+    extents = []
+    for group in layout:
+        retention = group.retention
+        kept = tokens & retention.needed(tokens.stop) if retention.paged else Span(0, 2)
+        covered = blocks_covering(kept, group.block_size)
+        count = covered.stop - covered.start
+        extents.append(Extent(kept, rng.sample(range(count + SPARE_BLOCKS), count)))
+    return extents
+
+
+@settings(max_examples=150)
+@given(st.lists(MIXERS, min_size=1, max_size=6), st.data())
+def test_every_pool_of_every_group_gets_its_part_and_the_bytes_are_counted(mixers, data):
+    side = st.tuples(st.integers(1, 4), st.integers(1, len(mixers)), st.sampled_from([1, 4, 7]))
+    owner, reader = (ranks_of(mixers, *data.draw(side)) for _ in range(2))
+    start, rng = data.draw(st.integers(0, 30)), random.Random(0)
+    tokens = Span(start, start + data.draw(st.integers(1, 40)))
+    offered, reserved = (extents_of(ranks[0], tokens, rng) for ranks in (owner, reader))
+
+    pairing = PoolPairing(list(map(pools_of, owner)), reader, with_deferred=True)
+    mappings = pairing.mappings(pairing.accept(offered), reserved)
+
+    [whole], moved = ranks_of(mixers), 0
+    groups = {name: index for index, group in enumerate(whole) for name in group.pools}
+    assert sorted(mapping.pool for mapping in mappings) == sorted(groups)
+    for mapping in mappings:
+        name, pool = mapping.pool, pools_of(whole)[mapping.pool]
+        theirs, ours = offered[groups[name]], reserved[groups[name]]
+        shape = len(ours.tokens), len(pool.heads), len(pool.layers), pool.planes, pool.width
+        state = np.arange(np.prod(shape), dtype=np.int32).reshape(shape)
+        sources = [Pool(pools_of(rank)[name], theirs.blocks) for rank in owner]
+        for source in sources:
+            source.array[source.whole(theirs.tokens)] = part_of(state, source.layout)
+        for rank in reader:
+            target, expected = (Pool(pools_of(rank)[name], ours.blocks) for _ in range(2))
+            rounds = plan_pull(
+                [source.layout for source in sources],
+                mapping.source_blocks,
+                target.layout,
+                mapping.target_blocks,
+                mapping.tokens,
+            )
+            moved += 4 * sum(count.sum() for count in run(rounds, sources, target, mapping.tokens))
+            expected.array[expected.whole(ours.tokens)] = part_of(state, target.layout)
+            assert np.array_equal(target.array, expected.array)
+    assert pairing.total_bytes(mappings) == moved
+
+
+FULL_AND_WINDOW = [AttentionSpec(4, 2, 2, None), AttentionSpec(4, 2, 2, None, window=6)]
+
+
+def test_a_reader_takes_the_part_of_an_offer_that_it_has_blocks_for():
+    pairing = PoolPairing([pools_of(*ranks_of(FULL_AND_WINDOW))], ranks_of(FULL_AND_WINDOW), True)
+    offered = [Extent(Span(0, 12), [7, 8, 9])] * 2
+    [mapping] = pairing.mappings(offered, [Extent(), Extent(Span(6, 12), [1, 2])])
+    assert (mapping.source_blocks, mapping.target_blocks) == ([8, 9], [1, 2])
+
+
+@pytest.mark.parametrize("with_deferred", [False, True])
+def test_deferred_pools_come_only_from_the_same_drafter_and_never_make_pages_lossy(with_deferred):
+    [[group]], [narrow] = (ranks_of(FULL_AND_WINDOW[:1], dtype=d) for d in ("float32", "int8"))
+    ours = replace(group, pools=group.pools | {"draft": group.pools["kv"]}, deferred={"draft"})
+    theirs = group.pools | {"draft": pools_of(narrow)["kv"]}
+    pairing = PoolPairing([theirs], [[ours]], with_deferred)
+    offered = pairing.accept([Extent(Span(0, 4), [0], watermark=3)])
+    pools = [mapping.pool for mapping in pairing.mappings(offered, offered)]
+    assert (pools, offered[0].watermark) == ((["kv", "draft"], 3) if with_deferred else (["kv"], 0))
+    assert pairing.is_exact
+    assert not PoolPairing([pools_of(narrow)], [[group]], with_deferred).is_exact
+
+
+@pytest.mark.parametrize(
+    ("mixers", "offered", "reason"),
+    [
+        (FULL_AND_WINDOW[:1], [], "no pool"),
+        (FULL_AND_WINDOW, [Extent()], "1 cache groups"),
+        (FULL_AND_WINDOW, [Extent(), Extent(Span(3, 5), [0])], "1 blocks"),
+    ],
+)
+def test_an_owner_that_lacks_a_pool_a_group_or_a_block_is_refused(mixers, offered, reason):
+    sources = [pools_of(*ranks_of(mixers))]
+    with pytest.raises(HandoffError, match=reason):
+        PoolPairing(sources, ranks_of(FULL_AND_WINDOW), True).accept(offered)
 
 
 @given(st.integers(1, 9), st.integers(1, 8), st.data())

@@ -62,7 +62,7 @@ async def test_whole_blocks_are_announced_chunk_by_chunk_from_what_the_reader_la
     _, pages = await reader.announcements(first_missing=16)
     assert len(pages) > 1
     assert all(part.stop % 16 == 0 and not part.logits for part in pages[:-1])
-    assert sum(len(part.blocks) for part in pages) == 6
+    assert sum(len(part.extents[0].blocks) for part in pages) == 6
     assert len(pages[-1].logits) == 4 * reader.worker.loop.info.limits.vocab_size
 
     await reader.call.write(PrefillRequest(read_complete={}))
@@ -84,11 +84,17 @@ async def test_a_reader_of_the_next_release_is_served_in_the_version_that_both_s
 async def test_a_checksum_is_given_only_for_leased_pages(reader):
     lease, _ = await reader.announcements()
     checksum = TransferStub(reader.channel).Checksum
-    good = {"lease_id": lease.id, "blocks": [0], "heads": {"stop": 1}, "layers": {"stop": 3}}
+    good = {
+        "lease_id": lease.id,
+        "pool": "kv",
+        "blocks": [0],
+        "heads": {"stop": 1},
+        "layers": {"stop": 3},
+    }
     assert await checksum(ChecksumRequest(**good)) != await checksum(
         ChecksumRequest(**good | {"blocks": [1]})
     )
-    for field, value in {"blocks": [7], "heads": {"stop": 3}, "state": "ssm"}.items():
+    for field, value in {"blocks": [7], "heads": {"stop": 3}, "pool": "ssm"}.items():
         with pytest.raises(grpc.aio.AioRpcError, match=field):
             await checksum(ChecksumRequest(**good | {field: value}))
 
@@ -107,7 +113,7 @@ async def test_heartbeats_keep_a_lease_and_silence_ends_it(reader):
 async def test_a_lease_covers_its_own_blocks_and_ends_with_its_stream(reader):
     lease, _ = await reader.announcements()
     storage = reader.worker.engine.storage
-    size = 7 * storage.kv.layout.block_bytes
+    size = 7 * storage.pools["kv"].layout.block_bytes
     assert await reader.read(lease, 0, size) == storage.memory[:size].numpy().tobytes()
     for offset, length in [(0, size + 1), (size, 1), (0, 2**63)]:
         with pytest.raises(grpc.aio.AioRpcError, match="outside the lease"):
@@ -124,6 +130,7 @@ async def test_a_lease_covers_its_own_blocks_and_ends_with_its_stream(reader):
     [
         ({"fingerprint": b"other"}, "another model"),
         ({"versions": {"oldest": VERSIONS.newest + 1, "newest": 99}}, "protocol versions"),
+        ({"versions": {"oldest": 1, "newest": 1}}, "protocol versions"),  # it knows no cache groups
         ({"prompt_token_ids": [10**6]}, "vocabulary"),
         ({"first_missing": len(PROMPT)}, "first_missing"),
     ],

@@ -10,11 +10,11 @@ from functools import partial
 import numpy as np
 
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import PoolLayout
+from splitserve.common.cache.layout import GroupLayout, PoolLayout
 from splitserve.common.cache.storage import Storage
 from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect, grpc_server
-from splitserve.common.spec.model import KV
+from splitserve.common.spec.retention import FULL
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.owner import Owner
 from splitserve.common.transfer.planner import Ranges
@@ -41,7 +41,7 @@ def open_rank(transport):
 
 
 def open_rank_with_fallback(transport):
-    storage = Storage({KV: _LAYOUT}, _LEASED_BLOCKS + 1)
+    storage = Storage([GroupLayout(FULL, 64, {"kv": _LAYOUT})], [_LEASED_BLOCKS + 1])
     settings = WorkerSettings(model="none", transport=transport)
     return storage, open_transports(settings, os.urandom(8).hex(), storage, loopback_only=True)
 
@@ -117,6 +117,6 @@ def _own(name, environment, connection):
     transport.withdraw()
     storage.memory.numpy()[:LEASED_BYTES] = contents()
     lease, leases = Lease(id="lease", owner_id=str(os.getpid())), Leases()
-    leases.grant(lease.id, range(_LEASED_BLOCKS))
+    leases.grant(lease.id, [range(_LEASED_BLOCKS)])
     transport.advertise(lease.shards.add())
     asyncio.run(serve())
