@@ -33,10 +33,10 @@ from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 class StepBroadcast(FollowerRanks):
     """Has the other ranks run the steps and copies that the leader runs."""
 
-    def __init__(self, channel: Channel, ranks: Sequence[int], max_running: int) -> None:
+    def __init__(self, channel: Channel, ranks: Sequence[int], max_tables: int) -> None:
         self._channel = channel
         self._ranks = ranks
-        self._sent = TableRows(max_running)
+        self._sent = TableRows(max_tables)
 
     def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
         if self._ranks:

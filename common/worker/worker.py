@@ -30,9 +30,8 @@ class Worker:
         leaders = range(0, settings.topology.size, settings.topology.replica_size)
         partners = [leader for leader in leaders if settings.ep and leader != number]
         self._lockstep = Lockstep(partners, lambda s: channel.tell(partners, Propose(number, s)))
-        followers = StepBroadcast(
-            channel, partition.replica_ranks[1:], engine.info.config.max_running
-        )
+        tables = engine.info.config.max_running * len(engine.info.layouts[0])
+        followers = StepBroadcast(channel, partition.replica_ranks[1:], tables)
         self.loop = loop = EngineLoop(
             engine, settings.step_timeout, timeout, self._lockstep, followers, number
         )

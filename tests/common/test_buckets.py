@@ -28,7 +28,7 @@ def test_every_step_fits_a_bucket_that_was_captured_and_is_not_much_larger(rows,
     buckets, chunks, left = Buckets(rows, sequences, sequences), [], rows
     while left and len(chunks) < min(sequences, 20) and data.draw(st.integers(0, 9)):
         length = data.draw(st.just(1) | st.integers(1, left))
-        chunks.append(Chunk([0] * length, 0, [], 1))
+        chunks.append(Chunk([0] * length, 0, ([],), 1))
         left -= length
     shape, used = buckets.fit(chunks, None), rows - left
     assert shape in buckets.all

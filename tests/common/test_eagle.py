@@ -29,7 +29,7 @@ def our_logits(engine, text):
     while not sequence.generated:
         engine.step()
     rows = [
-        engine.speculator.proposer.logits([Chunk([text[at]], at, sequence.blocks, 1)]).clone()
+        engine.speculator.proposer.logits([Chunk([text[at]], at, sequence.tables, 1)]).clone()
         for at in range(len(text) - STEPS, len(text))
     ]
     engine.scheduler.release(sequence)

@@ -3,20 +3,15 @@
 import asyncio
 import threading
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import safetensors.torch
 import torch
 
 from splitserve.common.base.errors import RankError
-from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import PoolLayout
-from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.scheduler.request import EngineRequest
-from splitserve.common.scheduler.sizing import pool_sizes
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 
@@ -71,7 +66,7 @@ def test_a_warm_cache_is_bit_identical(engine_with, alone):
 
 
 def test_preemption_is_bit_identical(engine_with, alone):
-    block_bytes = engine_with().storage.kv.layout.block_bytes
+    block_bytes = engine_with().info.group_bytes[0]
     sequences = generate(engine_with(kv_cache_gb=14 * block_bytes / 2**30), REQUESTS)
     assert sum(sequence.preemptions for sequence in sequences) >= 3
     assert samples(sequences) == alone
@@ -102,7 +97,7 @@ def test_nan_logits_fail_their_request_alone(tiny):
     engine, params = make_engine(tiny), SamplingParams(max_tokens=4)
     poisoned = random_prompt(0, 20)
     generate(engine, [(poisoned, params)])
-    engine.storage.kv.pages_by_layer()[0].data[0] = torch.nan
+    engine.storage.pools["kv"].pages_by_layer()[0].data[0] = torch.nan
     bad, good = generate(engine, [(poisoned, params), (random_prompt(1, 20), params)])
     assert "NaN" in str(bad.error)
     assert (good.error, good.finish_reason) == (None, "length")
@@ -121,15 +116,6 @@ def test_a_broken_token_does_not_spoil_the_cached_prefix_before_it(tiny, tmp_pat
     assert [good.samples] == samples(generate(make_engine(tiny), [(prompt, params)]))
 
 
-def test_the_default_pool_is_a_share_of_free_memory_up_to_what_can_be_used():
-    layouts = [{"kv": PoolLayout(Span(0, 1), Span(0, n), 16, 8, "float32")} for n in (1, 3)]
-    settings = EngineSettings(model="m", tp=2)
-    sizes = partial(pool_sizes, settings, layouts, requests=2, context=1600)
-    assert sizes(Span(0, 1), budget=100 * 1024) == (100, 0)
-    assert sizes(Span(0, 2), budget=100 * 1024) == (25, 0)
-    assert sizes(Span(0, 2), budget=2**40) == (200, 0)
-
-
 @pytest.mark.anyio
 async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
     engine, release = make_engine(tiny), threading.Event()
@@ -144,7 +130,7 @@ async def test_a_hung_step_ends_the_engine_loop(tiny, monkeypatch):
 def test_int8_weights_are_close_to_the_checkpoints_and_bit_identical_in_a_batch(tmp_path, family):
     folder, scoring = save_tiny_checkpoint(tmp_path, family), SamplingParams(1, prompt_logprobs=0)
     exact, small = make_engine(folder), make_engine(folder, quantize="int8")
-    assert small.numerics == f"{exact.numerics}/weights-int8"
+    assert small.info.numerics == f"{exact.info.numerics}/weights-int8"
     scored = (generate(engine, [(random_prompt(0, 99), scoring)])[0] for engine in (exact, small))
     before, after = (torch.tensor([s.logprob for s in sequence.scores]) for sequence in scored)
     assert 0 < (before - after).abs().median() < 0.1

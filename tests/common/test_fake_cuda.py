@@ -130,8 +130,8 @@ def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog,
 def test_a_drafter_has_graphs_and_no_stray_cpu_tensor(models, cuda, kind):
     target, flag = models.target("llama"), models.flag(kind)
     with fake_engine(target, speculate=flag) as engine, HostWatch() as watch:
-        engine.runner.forward([Chunk([5, 6, 7], 0, [0], 3, drafts=2)])
-        logits = engine.speculator.proposer.logits([Chunk([6, 7], 1, [0], 1)])
+        engine.runner.forward([Chunk([5, 6, 7], 0, ([0],), 3, drafts=2)])
+        logits = engine.speculator.proposer.logits([Chunk([6, 7], 1, ([0],), 1)])
     assert [runner.config.captured for runner in engine.runners] == [True, True]
     assert (logits.shape, logits.device.type, watch.faults) == ((1, 331), "cuda", [])
 
@@ -139,7 +139,7 @@ def test_a_drafter_has_graphs_and_no_stray_cpu_tensor(models, cuda, kind):
 @pytest.mark.parametrize("layout", ["tp", "pp"])
 def test_a_follower_starts_and_steps_too(tiny, cuda, layout):
     with fake_engine(tiny, rank=1, **{layout: 2}) as engine, HostWatch() as watch:
-        engine.runner.follow([Chunk([5, 6], 0, [0], 1)])
+        engine.runner.follow([Chunk([5, 6], 0, ([0],), 1)])
     assert (watch.ops > 20, watch.faults) == (True, [])
 
 
@@ -148,7 +148,7 @@ def test_layers_share_their_work_lists_and_sort_their_rows_once(tmp_path, cuda, 
         launches = Counter()
         monkeypatch.setattr(engine.ops, "_run", lambda run: launches.update([run.kernel.__name__]))
         for _ in range(2):  # a pass must not take the last one's plans
-            engine.runner.forward([Chunk([5], 0, [0], 1), Chunk([6], 0, [1], 1)])
+            engine.runner.forward([Chunk([5], 0, ([0],), 1), Chunk([6], 0, ([1],), 1)])
     assert launches["list_work"] == 2 < launches["attend"]
     assert launches["multiply_experts"] == 2 * launches["sort_pairs"] > 0
 
@@ -178,4 +178,4 @@ def test_the_watch_sees_both_faults():
 
 def test_the_pool_is_what_the_profiling_step_leaves_of_the_gpu(tiny, cuda):
     with fake_engine(tiny, gpu_memory_utilization=(3.5 + 2**-10) / 80) as engine:
-        assert engine.scheduler.pool.total == 2**20 // engine.storage.kv.layout.block_bytes
+        assert engine.scheduler.cache.pools[0].total == 2**20 // engine.info.group_bytes[0]

@@ -28,7 +28,7 @@ on_fake_cuda = pytest.mark.usefixtures("cuda")
 @pytest.fixture
 def limits_of(tiny, monkeypatch):
     """Starts an engine with the default limits, and runs none of its shapes."""
-    monkeypatch.setattr(loading, "rehearse", lambda *_, **__: None)
+    monkeypatch.setattr(loading, "warm_up", lambda *_, **__: None)
 
     def start(mesh=None, **options):
         settings = EngineSettings(model=str(tiny), load_format="random", **options)

@@ -124,7 +124,7 @@ def test_every_option_gives_the_same_bits_however_the_engine_runs(tmp_path, name
     params = SamplingParams(30, seed=5, logprobs=1, min_p=0.001, **PENALISED[-1])
     plain = make_engine(folder)
     letters = LLMatcher.grammar_from_regex("[a-z ]{300}")
-    tight = {"kv_cache_gb": 6.5 * plain.block_bytes / 2**30, "state_cache_gb": 0.001}
+    tight = {"kv_cache_gb": 6.5 * plain.info.group_bytes[0] / 2**30, "state_cache_gb": 0.001}
     others = [
         make_engine(folder, **settings)
         for settings in [tight, tight | {"host_cache_gb": 0.01}, {"max_running": 2}]
@@ -143,7 +143,7 @@ def test_every_option_gives_the_same_bits_however_the_engine_runs(tmp_path, name
         resumed = Sequence(tokens, params, prompt_length=len(PROMPT), choice=1, grammar=grammar)
         assert run(others[-1], resumed)[0].samples == alone[1][11:]
     assert others[0].scheduler.preemptions
-    assert others[1].scheduler.pool.host.cached
+    assert others[1].scheduler.cache.pools[0].host.cached
 
 
 @pytest.mark.anyio

@@ -69,7 +69,7 @@ def logits_at_stops(folder, kernels="native", **degrees):
         runner, logits = load_engine(settings, mesh).runner, []
         for start, stop in zip([0, *STOPS], STOPS, strict=False):
             source = 0 if start else NO_SLOT
-            chunk = Chunk(TOKENS[start:stop], start, [1, 0], 1, source, ((stop, 0),))
+            chunk = Chunk(TOKENS[start:stop], start, ([1, 0],), 1, source, ((stop, 0),))
             size = StepSize(stop - start, 1, 0)
             logits.append(runner.forward([] if partition.replica else [chunk], size)[:1].clone())
         mesh.exchange("finished", None, None)  # a stage may still be sending

@@ -123,8 +123,8 @@ def test_a_small_pool_changes_nothing(models, family, plain, kind, host_cache_gb
     settings = ALWAYS | {"speculate": models.flag(kind, family), "host_cache_gb": host_cache_gb}
     settings["block_size"] = 4
     roomy = make_engine(models.target(family), **settings)
-    settings["kv_cache_gb"] = 30.5 * roomy.block_bytes / 2**30
-    settings["state_cache_gb"] = 12.5 * roomy.slot_bytes / 2**30 or None
+    settings["kv_cache_gb"] = 30.5 * roomy.info.group_bytes[0] / 2**30
+    settings["state_cache_gb"] = 12.5 * sum(roomy.info.group_bytes[1:]) / 2**30 or None
     sequences = generate(make_engine(models.target(family), **settings), REQUESTS)
     assert sum(sequence.preemptions for sequence in sequences)
     assert results(sequences) == plain
@@ -201,7 +201,7 @@ def test_a_drafter_that_has_rested_catches_up_and_guesses_the_same(models, kind,
         while engine.step().chunks:
             made[len(sequence.tokens)] = engine.speculator.drafts(sequence)
             if rests and sequence.generated < 100:
-                assert engine.scheduler.cache.watermark(sequence.blocks) == len(prompt)
+                assert engine.scheduler.cache.watermark(sequence.tables[0]) == len(prompt)
     both = [at for at in guesses[0] if guesses[1].get(at)]
     assert len(both) > 5
     assert all(guesses[0][at] == guesses[1][at] for at in both)
@@ -258,7 +258,7 @@ def test_drafts_leave_rows_for_a_prompt_that_is_scored(tiny):
 
 def test_drafts_do_not_take_the_last_cached_mamba_states(models):
     target, flag = models.target("nemotron_h"), models.flag("draft", "nemotron_h")
-    gb = 8.5 * make_engine(target).slot_bytes / 2**30
+    gb = 8.5 * make_engine(target).info.group_bytes[-1] / 2**30
     engine = make_engine(target, speculate=flag, speculate_always=True, state_cache_gb=gb)
     repeated = random_prompt(0, 40), SamplingParams(1)
     generate(engine, [repeated])

@@ -208,7 +208,7 @@ async def test_a_quarantine_that_fills_the_pool_fails_one_request_and_not_the_qu
 
     await collect(decoder.call([5, 6]))
     decoder.around_reads(with_the_owner_stopped)
-    pool = decoder.worker.engine.scheduler.pool
+    pool = decoder.worker.engine.scheduler.cache.pools[0]
     taken = pool.allocate(pool.total - 10)  # leaves room for the prompt once, and not twice
     with pytest.raises(grpc.aio.AioRpcError, match="stalled worker"):
         await collect(decoder.call())

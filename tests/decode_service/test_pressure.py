@@ -72,12 +72,12 @@ async def test_prefill_stops_within_a_chunk_of_its_clients_leaving(pair, monkeyp
 
 async def test_requests_wait_before_prefill_while_decode_is_full(pair, expected):
     prefill, decode = pair
-    taken = decode.scheduler.pool.allocate(20)
+    taken = decode.scheduler.cache.pools[0].allocate(20)
     calls = [decode.call(prompt, prefill) for prompt in PROMPTS]
     await soon(lambda: len(decode.scheduler.waiting) == len(PROMPTS))
     assert (prefill.worker.loop.stats().steps, len(prefill.worker.rank.leases)) == (0, 0)
 
-    decode.scheduler.pool.release(taken)
+    decode.scheduler.cache.pools[0].release(taken)
     decode.worker.loop.wake()
     replies, most_leases = asyncio.gather(*map(tokens_of, calls)), 0
     while not replies.done():

@@ -87,7 +87,7 @@ def test_a_hybrid_is_bit_identical_on_every_route(hybrid, workers):
     assert [s.cached_tokens for s in warm] == [(len(p) - 1) // 16 * 16 for p, _ in requests]
     assert outputs_of_sequences(warm) == alone
 
-    block_bytes = engine.storage.kv.layout.block_bytes
+    block_bytes = engine.info.group_bytes[0]
     tight = make_engine(
         hybrid, kv_cache_gb=14 * block_bytes / 2**30, state_cache_gb=0.001, max_batch_tokens=13
     )

@@ -234,7 +234,7 @@ def test_a_peer_reads_from_a_worker_whose_memory_was_given_back(hybrid, steady):
     "flags", ["--host-cache-gb=0.05 --pp 2", pytest.param("", marks=pytest.mark.slow)]
 )
 def test_a_pool_a_quarter_the_size_of_the_load_changes_no_output(hybrid, expected, flags):
-    block_bytes = make_engine(hybrid).block_bytes
+    block_bytes = make_engine(hybrid).info.group_bytes[0]
     load = sum(len(prompt) + LENGTH for prompt in PROMPTS) // 16 * block_bytes
     flags += f" --kv-cache-gb={load / 4 / 2**30} --state-cache-gb=0.01"
     with WorkerProcess("decode", hybrid, flags) as small, router(hybrid, small) as server:

@@ -27,7 +27,7 @@ def generate(engine, requests):
     while engine.step().chunks:
         pass
     assert all(sequence.finished for sequence in sequences)
-    assert engine.scheduler.pool.held == 0
+    assert not any(pool.held for pool in engine.scheduler.cache.pools)
     return sequences
 
 
