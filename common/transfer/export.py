@@ -10,7 +10,7 @@ from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_LOGPROBS, Limits, Sample
-from splitserve.common.scheduler.prefix_cache import Loan
+from splitserve.common.scheduler.cache_manager import Loan
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.link import Link
 from splitserve.common.wire.handshake import VERSIONS, Credentials

@@ -11,11 +11,13 @@ from dataclasses import dataclass
 from functools import partial
 
 from splitserve.common.base.errors import OverloadedError
+from splitserve.common.base.spans import Span
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.scheduler.batching import Step
-from splitserve.common.scheduler.prefix_cache import Capacity, PrefixCache
+from splitserve.common.scheduler.cache_manager import CacheManager, GroupSize
+from splitserve.common.scheduler.groups.base import StepLimits
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Outcome
@@ -86,7 +88,7 @@ class Simulator:
         observations = [Observation(a.time, a.prompt_tokens) for a in arrivals]
         if any(arrival.hash_ids for arrival in arrivals):  # or nothing is worth indexing
             for worker in self._workers.values():
-                worker.scheduler.journal.on_news = lambda: None
+                worker.scheduler.cache.journal.on_news = lambda: None
         for arrival, seen in zip(arrivals, observations, strict=True):
             self._after(arrival.time, partial(self._arrive, arrival, seen))
         while self._agenda:
@@ -101,7 +103,9 @@ class Simulator:
         replica = self._dispatcher.join(name, ReplicaProfile(role, size, *limits, of.groups))
         replica.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
         config = SchedulerConfig(size, of.max_batch_tokens, of.max_running, of.max_queue)
-        scheduler = Scheduler(config, PrefixCache(Capacity(of.blocks, of.state_slots), size))
+        sizes = map(GroupSize, (g.retention for g in of.groups), (of.blocks, of.state_slots))
+        cache = CacheManager(list(sizes), StepLimits(size, of.max_batch_tokens))
+        scheduler = Scheduler(config, cache)
         self._workers[name] = _Worker(of, scheduler, replica)
 
     def _after(self, seconds: float, act: Callable[[], None]) -> None:
@@ -163,14 +167,14 @@ class Simulator:
                 if sequence.finished:
                     self._end(request)
         worker.is_busy = False
-        if events := worker.scheduler.journal.take():
+        if events := worker.scheduler.cache.journal.take():
             CacheMirror(worker.replica.cache).apply(events)
         self._wake(worker)
 
     def _export(self, sequence: Sequence) -> None:
         request = self._requests[sequence]
         assert request.prefill is not None
-        export = Sequence(sequence.tokens, None, wanted_checkpoint=sequence.wanted_checkpoint)
+        export = Sequence(sequence.tokens, None, wanted_snapshot=sequence.wanted_snapshot)
         try:
             request.prefill.scheduler.add(export)
         except OverloadedError:
@@ -192,8 +196,9 @@ class Simulator:
     def _confirm(self, request: _Request, export: Sequence) -> None:
         assert request.prefill is not None
         sequence, scheduler = request.sequence, request.decode.scheduler
-        if scheduler.states:
-            scheduler.states.receive(sequence, sequence.prompt_length, len(export.export_slots) > 1)
+        tokens = Span(sequence.computed, sequence.prompt_length)
+        offered = request.prefill.scheduler.cache.export(export, tokens)
+        scheduler.cache.receive(sequence, tokens, tokens.stop, offered)
         scheduler.complete_handoff(sequence, sequence.prompt_length)
         request.prefill.scheduler.release(export)
         if sequence.finished:

@@ -66,7 +66,7 @@ def test_a_warm_cache_is_bit_identical(engine_with, alone):
 
 
 def test_preemption_is_bit_identical(engine_with, alone):
-    block_bytes = engine_with().info.group_bytes[0]
+    block_bytes = sum(engine_with().info.group_bytes)
     sequences = generate(engine_with(kv_cache_gb=14 * block_bytes / 2**30), REQUESTS)
     assert sum(sequence.preemptions for sequence in sequences) >= 3
     assert samples(sequences) == alone
