@@ -3,6 +3,7 @@
 `Client` and `AsyncClient` talk to a server. `LLM` and `AsyncLLM` run the engine in this process.
 """
 
+# ruff: noqa: F403, F405
 from importlib import import_module
 from typing import TYPE_CHECKING
 
@@ -35,31 +36,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from splitserve.client import (
-        AsyncClient,
-        AsyncStream,
-        AuthenticationError,
-        ChatOptions,
-        Choice,
-        Client,
-        ContextLengthError,
-        DeadlineError,
-        Delta,
-        Event,
-        InvalidRequestError,
-        Logprob,
-        Options,
-        OverloadedError,
-        RequestError,
-        Result,
-        Route,
-        StartupError,
-        Stream,
-        ToolCall,
-        UnavailableError,
-        UnknownModelError,
-        Usage,
-    )
+    from splitserve.client import *
     from splitserve.offline.llm import LLM, AsyncLLM
 else:
     # Every process imports this package, and only the engine may cost it torch.

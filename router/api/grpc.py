@@ -11,24 +11,16 @@ from splitserve.common.sampling.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
 from splitserve.common.telemetry.tracing import CARRIER_KEYS
 from splitserve.protos.v1 import inference_pb2 as pb
 from splitserve.protos.v1.inference_pb2_grpc import InferenceServicer
+from splitserve.router.core import events
 from splitserve.router.core.conversation import (
     MAX_MESSAGES,
     MAX_TOOLS,
     Conversation,
-    Named,
+    NamedTool,
     Tool,
     ToolChoice,
 )
-from splitserve.router.core.events import (
-    CallArguments,
-    CallStart,
-    Finish,
-    PromptTokens,
-    ReplyUpdate,
-    Text,
-    Thinking,
-)
-from splitserve.router.core.forms import Form
+from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.json_input import MAX_NODES, Json, ValueCounter, read_object
 from splitserve.router.core.request import (
     MAX_PROMPT_TOKENS_IN_ALL,
@@ -38,6 +30,7 @@ from splitserve.router.core.request import (
     PromptBatch,
     Request,
 )
+from splitserve.router.core.structured_output import StructuredOutput
 from splitserve.router.pipeline.parse_queues import parsed
 from splitserve.router.pipeline.router import UNREAD_SECONDS, Router
 
@@ -97,20 +90,20 @@ def render(update: ReplyUpdate) -> pb.GenerateResponse:
     )
     for event in update.events:
         match event:
-            case Text():
+            case events.Text():
                 response.text += event.text
-            case Thinking():
+            case events.Thinking():
                 response.reasoning_content = event.text
-            case CallStart():
+            case events.CallStart():
                 response.tool_calls.add(index=event.index, id=event.id, name=event.name)
-            case CallArguments():
+            case events.CallArguments():
                 calls = response.tool_calls
                 (calls[-1] if calls else calls.add(index=event.index)).arguments += event.text
-            case PromptTokens():
+            case events.PromptTokens():
                 response.prompt_token_ids.extend(event.token_ids)
                 response.prompt_logprobs.extend(event.logprobs)
                 response.prompt_text_offsets.extend(event.text_offsets)
-            case Finish():
+            case events.Finish():
                 response.finish_reason = _FINISH_REASONS[event.reason]
     if update.logprobs:
         response.logprobs.extend(update.logprobs)
@@ -139,7 +132,7 @@ def read_request(message: pb.GenerateRequest) -> Request:
         priority=message.priority,
         n=message.n if message.HasField("n") else 1,
         echo=message.echo,
-        form=_read_form(message.structured_output),
+        structured_output=_read_structured_output(message.structured_output),
         add_special_tokens=_optional(message, "add_special_tokens"),
         skip_special_tokens=_optional(message, "skip_special_tokens") is not False,
         include_stop_str_in_output=message.include_stop_str_in_output,
@@ -200,24 +193,24 @@ def _read_turn(turn: pb.ChatMessage) -> Json:
 
 def _read_tool_choice(choice: pb.ToolChoice) -> ToolChoice:
     if choice.HasField("name"):
-        return Named(choice.name)
+        return NamedTool(choice.name)
     return "none" if choice.none else "required" if choice.required else "auto"
 
 
-def _read_form(output: pb.StructuredOutput) -> Form | None:
+def _read_structured_output(output: pb.StructuredOutput) -> StructuredOutput | None:
     field = "structured_output"
     match output.WhichOneof("form"):
         case "json_object" if output.json_object:
-            return Form.json_object(field)
+            return StructuredOutput.json_object(field)
         case "json_schema":
-            return Form.json_schema(field, output.json_schema)
+            return StructuredOutput.json_schema(field, output.json_schema)
         case "regex":
-            return Form.regex(field, output.regex)
+            return StructuredOutput.regex(field, output.regex)
         case "choice":
             _at_most(MAX_NODES, output.choice.values, field)
-            return Form.choice(field, list(output.choice.values))
+            return StructuredOutput.choice(field, list(output.choice.values))
         case "grammar":
-            return Form.lark_or_gbnf(field, output.grammar)
+            return StructuredOutput.lark_or_gbnf(field, output.grammar)
     return None
 
 

@@ -48,13 +48,13 @@ class Tool:
 
 
 @dataclass(frozen=True, slots=True)
-class Named:
+class NamedTool:
     """The one tool that must be called."""
 
     name: str
 
 
-ToolChoice = Literal["auto", "none", "required"] | Named
+ToolChoice = Literal["auto", "none", "required"] | NamedTool
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,11 +93,11 @@ class Conversation:
 
     @property
     def may_call_several(self) -> bool:
-        return self.parallel_tool_calls and not isinstance(self.tool_choice, Named)
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, NamedTool)
 
     @property
     def callable_tools(self) -> list[Tool]:
-        if isinstance(self.tool_choice, Named):
+        if isinstance(self.tool_choice, NamedTool):
             return [tool for tool in self.tools if tool.name == self.tool_choice.name]
         return [] if self.tool_choice == "none" else self.tools
 

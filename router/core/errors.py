@@ -12,7 +12,7 @@ class TooLargeError(InvalidRequestError):
     pass
 
 
-class UnsupportedError(InvalidRequestError):
+class UnsupportedFieldError(InvalidRequestError):
     """The field means something to another server, and this one cannot do it."""
 
 

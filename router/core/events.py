@@ -65,10 +65,7 @@ class ReplyUpdate(Struct, gc=False):
     events: list[ReplyEvent]
     token_ids: Sequence[int] = ()
     logprobs: Sequence[TokenLogprobs] = ()  # of each token, if they were asked for
+    finishes_choice: bool = False  # its last event is a `Finish`
     request_id: str = ""
     usage: Usage | None = None  # of the whole request: in the last update, or if asked in each
     route: Route | None = None  # in the last update alone
-
-    @property
-    def finishes_choice(self) -> bool:
-        return bool(self.events) and type(self.events[-1]) is Finish

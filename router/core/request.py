@@ -6,7 +6,7 @@ from typing import Any
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_CHOICES
 from splitserve.router.core.conversation import Conversation
-from splitserve.router.core.forms import Form
+from splitserve.router.core.structured_output import StructuredOutput
 
 MAX_PROMPTS = 2048
 MAX_CHOICES_IN_ALL = 4096
@@ -39,7 +39,7 @@ class Request:
     timeout: float | None = None
     n: int = 1
     echo: bool = False
-    form: Form | None = None
+    structured_output: StructuredOutput | None = None
     add_special_tokens: bool | None = None  # by default to a text, and not to a conversation
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False

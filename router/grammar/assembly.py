@@ -5,22 +5,24 @@ from dataclasses import dataclass
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.conversation import Tool
-from splitserve.router.core.forms import MAX_GRAMMAR_BYTES, Form
 from splitserve.router.core.json_input import Json
+from splitserve.router.core.structured_output import MAX_GRAMMAR_BYTES, StructuredOutput
 from splitserve.router.text.lark_builder import LarkBuilder
-from splitserve.router.text.markup import THINK, UNTHINK, Markup
+from splitserve.router.text.markup import THINK, UNTHINK, ReplyMarkup
 from splitserve.router.text.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, slots=True)
-class Draft:
+class GrammarSource:
     """A grammar that has yet to be checked."""
 
     field: str
-    source: str  # the arguments of `compile_draft`, as JSON
+    source: str  # the arguments of `compile_grammar`, as JSON
 
 
-def draft_grammar(form: Form | None, markup: Markup, tokenizer: Tokenizer) -> Draft | None:
+def assemble_grammar(
+    form: StructuredOutput | None, markup: ReplyMarkup, tokenizer: Tokenizer
+) -> GrammarSource | None:
     if markup.must_call:
         form = None  # it is the form of an answer, and this reply gives none
     elif form is None and not any(tool.strict for tool in markup.tools):
@@ -33,10 +35,10 @@ def draft_grammar(form: Form | None, markup: Markup, tokenizer: Tokenizer) -> Dr
     ids = {marker: tokenizer.added_id(marker) for marker in markup.markers}
     markers = {marker: token for marker, token in ids.items() if token is not None}
     source = {"grammars": grammars, "given": markup.given, "markers": markers}
-    return Draft(field, json.dumps(source, ensure_ascii=False))
+    return GrammarSource(field, json.dumps(source, ensure_ascii=False))
 
 
-def _grammars(form: Form | None, markup: Markup, lark: LarkBuilder) -> list[Json]:
+def _grammars(form: StructuredOutput | None, markup: ReplyMarkup, lark: LarkBuilder) -> list[Json]:
     """The first refers to the others."""
     if form is not None and not markup.markers:
         return [form.grammar]
@@ -51,13 +53,13 @@ def _grammars(form: Form | None, markup: Markup, lark: LarkBuilder) -> list[Json
     return [{"lark": "\n".join([start, *lark.rules])}, *lark.inner_grammars]
 
 
-def _thinking(markup: Markup, lark: LarkBuilder) -> str:
+def _thinking(markup: ReplyMarkup, lark: LarkBuilder) -> str:
     if markup.thinking == "never":
         return ""
     thought = rf'{lark.text_through(UNTHINK)} "\n"? "\n"?'
     return thought if markup.thinking == "begun" else f"({lark.marker(THINK)} {thought})?"
 
 
-def _schema(tool: Tool, markup: Markup) -> Json:
+def _schema(tool: Tool, markup: ReplyMarkup) -> Json:
     schema = tool.parameters or {"additionalProperties": False}
     return (schema if tool.strict or markup.must_call else {}) | {"type": "object"}

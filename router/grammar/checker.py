@@ -10,7 +10,7 @@ from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 
 from splitserve.common.base.errors import InvalidRequestError, OverloadedError, RequestError
-from splitserve.router.grammar.assembly import Draft
+from splitserve.router.grammar.assembly import GrammarSource
 
 CPU_SECONDS = 5
 _WALL_SECONDS = 120
@@ -35,16 +35,16 @@ class GrammarChecker:
         self._characters = 0
         self._lock = threading.Lock()
 
-    async def define(self, draft: Draft) -> str:
+    async def define(self, grammar: GrammarSource) -> str:
         """The grammar as workers take it."""
-        run, source = asyncio.get_running_loop().run_in_executor, draft.source
+        run, source = asyncio.get_running_loop().run_in_executor, grammar.source
         verdict = (
             self._recall(source)
             or await run(_quick, self._judge, source, _QUICK_CPU_SECONDS, {})
             or await run(_slow, self._judge, source, CPU_SECONDS, _TOO_COMPLEX)
         )
         if "problem" in verdict:
-            raise InvalidRequestError(draft.field, verdict["problem"].strip()[:500])
+            raise InvalidRequestError(grammar.field, verdict["problem"].strip()[:500])
         return verdict["definition"]
 
     def _judge(self, source: str, cpu_seconds: int, if_it_dies: Verdict) -> Verdict:

@@ -1,4 +1,4 @@
-"""Turns a draft into the definition that workers get, and finds what would fail there."""
+"""Turns a source into the definition that workers get, and finds what would fail there."""
 
 import json
 import random
@@ -13,7 +13,7 @@ from splitserve.common.base.bugs import BUGS
 from splitserve.common.sampling.grammar_limits import consume, parser_limits
 from splitserve.router.grammar.schema.errors import SchemaError
 from splitserve.router.grammar.schema.lark import schema_to_lark
-from splitserve.router.grammar.stand_in import StandIn
+from splitserve.router.grammar.stand_in import StandInVocabulary
 
 MAX_DEFINITION_BYTES = 2**23
 _WALKS, _WALK_LENGTH = 16, 64
@@ -23,11 +23,11 @@ _WHITE_SPACE = "[ \t\n\r]"
 Piece = str | int  # text, or a marker's token
 
 
-class RefusalError(Exception):
+class GrammarError(Exception):
     """What is wrong with the client's grammar."""
 
 
-def compile_draft(grammars: list[dict[str, Any]], given: str, markers: dict[str, int]) -> str:
+def compile_grammar(grammars: list[dict[str, Any]], given: str, markers: dict[str, int]) -> str:
     """The grammars in llguidance's format, with the pieces of `given` that lead to their start."""
     is_ours = not any("source" in grammar or "regex" in grammar for grammar in grammars)
     larks = [_as_lark(grammar) for grammar in grammars]
@@ -40,7 +40,7 @@ def compile_draft(grammars: list[dict[str, Any]], given: str, markers: dict[str,
             walker = _Walker(larks, markers, is_ours)
             pieces = walker.follow(given, skip_white_space=True)
     if pieces is None:
-        raise RefusalError(
+        raise GrammarError(
             "the message to continue is not the beginning of a reply in this form. Change the "
             "message, or leave out continue_final_message."
         )
@@ -56,7 +56,7 @@ def _as_lark(grammar: dict[str, Any], free_white_space: bool = False) -> dict[st
                 lark = schema_to_lark(schema, free_white_space)
             except SchemaError as error:
                 tool = f"in the parameters of {grammar['tool']}, " if "tool" in grammar else ""
-                raise RefusalError(f"{tool}{error}") from None
+                raise GrammarError(f"{tool}{error}") from None
         case {"regex": pattern}:
             # As in JSON Schema, \d and \w are ASCII.
             lark = f"start: /{regex_to_lark(pattern, 'dw')}/" if pattern else 'start: ""'
@@ -66,7 +66,7 @@ def _as_lark(grammar: dict[str, Any], free_white_space: bool = False) -> dict[st
             except (*BUGS, RecursionError, MemoryError):
                 raise
             except Exception as error:  # the converter raises plain ones
-                raise RefusalError(f"is neither Lark nor GBNF: {error}") from None
+                raise GrammarError(f"is neither Lark nor GBNF: {error}") from None
         case _:
             lark = grammar["lark"]
     return {"lark_grammar": lark} | ({"name": grammar["name"]} if "name" in grammar else {})
@@ -76,9 +76,11 @@ class _Walker:
     def __init__(self, larks: list[dict[str, str]], markers: dict[str, int], is_ours: bool) -> None:
         definition = json.dumps({"grammars": larks}, ensure_ascii=False)
         if len(definition.encode()) > MAX_DEFINITION_BYTES:
-            raise RefusalError(f"makes a grammar of over {MAX_DEFINITION_BYTES} bytes")
+            raise GrammarError(f"makes a grammar of over {MAX_DEFINITION_BYTES} bytes")
         self._markers = markers
-        self._vocabulary = StandIn(" ".join(g["lark_grammar"] for g in larks), markers.values())
+        self._vocabulary = StandInVocabulary(
+            " ".join(g["lark_grammar"] for g in larks), markers.values()
+        )
         tokenizer = LLTokenizer(TokenizerWrapper(self._vocabulary))
         self._matcher = LLMatcher(
             tokenizer, definition, log_level=0, limits=parser_limits(definition)
@@ -88,7 +90,7 @@ class _Walker:
             problem = start.get_error().removesuffix("<non-verbose/>")
             if is_ours and not _OVER_A_LIMIT.search(problem):
                 raise RuntimeError(f"llguidance refuses a grammar that we wrote: {problem}")
-            raise RefusalError(problem.replace("NoExtensionBias", "no text has this form"))
+            raise GrammarError(problem.replace("NoExtensionBias", "no text has this form"))
 
     def follow(self, given: str, skip_white_space: bool) -> list[Piece] | None:
         """Moves past that text, and returns what it took. Nothing, if it cannot go on after it."""
@@ -126,7 +128,7 @@ class _Walker:
             if matcher.is_error():
                 reason = matcher.get_error().partition("\n")[0]
                 reason = reason.replace("NoExtensionBias", "no text can follow")
-                raise RefusalError(f"fails after {text!r}: {reason}")
+                raise GrammarError(f"fails after {text!r}: {reason}")
 
     def _walk(self, matcher: LLMatcher, chance: random.Random) -> Iterator[bytes]:
         for _ in range(_WALK_LENGTH):

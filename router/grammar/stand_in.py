@@ -6,7 +6,7 @@ from collections.abc import Iterable
 _LARGEST_VOCABULARY = 2**19
 
 
-class StandIn:
+class StandInVocabulary:
     """Every token that the grammar names, at its own id if it gives one, and then the bytes."""
 
     bos_token_id = None

@@ -1,7 +1,7 @@
-"""A program that compiles one draft, from standard input, and prints its verdict.
+"""A program that compiles one grammar, from standard input, and prints its verdict.
 
 llguidance overflows its stack on some grammars and takes minutes over others, and neither can be
-caught in a thread. It imports little, so that it starts quickly. Only a `RefusalError` is the
+caught in a thread. It imports little, so that it starts quickly. Only a `GrammarError` is the
 client's fault: any other exception ends the program with a traceback.
 """
 
@@ -11,16 +11,16 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from splitserve.router.grammar.compiler import RefusalError, compile_draft
+from splitserve.router.grammar.compiler import GrammarError, compile_grammar
 
 _STACK_BYTES = 2**22  # half of what a worker's threads have, so what passes here is safe there
 _MEMORY_BYTES = 2**31
 
 
-def _verdict(draft: bytes) -> dict[str, str]:
+def _verdict(source: bytes) -> dict[str, str]:
     try:
-        return {"definition": compile_draft(**json.loads(draft))}
-    except RefusalError as error:
+        return {"definition": compile_grammar(**json.loads(source))}
+    except GrammarError as error:
         return {"problem": str(error)}
     except (RecursionError, MemoryError):
         return {"problem": "is too deep or too large. Simplify it."}

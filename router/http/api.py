@@ -15,9 +15,8 @@ from splitserve.router.core.json_input import Json
 from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.http.access import NEEDS_API_KEY, require_bearer
-from splitserve.router.http.answers import Error
 from splitserve.router.http.bodies import Body, StreamableBody, receive_body
-from splitserve.router.http.errors import error_body
+from splitserve.router.http.errors import Error, error_body
 from splitserve.router.http.generation import GenerationResponse, ReplyRenderer
 from splitserve.router.pipeline.parse_queues import parsed
 from splitserve.router.pipeline.router import Router

@@ -15,7 +15,7 @@ from starlette.responses import Response
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.rpc.channels import MAX_MESSAGE_BYTES
 from splitserve.router.core import request as core
-from splitserve.router.core.errors import TooLargeError, UnsupportedError
+from splitserve.router.core.errors import TooLargeError, UnsupportedFieldError
 from splitserve.router.core.json_input import ValueCounter
 from splitserve.router.text.served_model import ServedModel
 
@@ -56,7 +56,7 @@ def refuse(table: UnsupportedFields, given: Mapping[str, Any], within: str | Non
     for name, (feature, neutral) in table.items():
         if (value := given.get(name)) is not None and value not in neutral:
             problem = f"asks for {feature}, which is not supported"
-            raise UnsupportedError(within or name, f"{name} {problem}" if within else problem)
+            raise UnsupportedFieldError(within or name, f"{name} {problem}" if within else problem)
 
 
 def _whole_float_as_int(value: object) -> object:
@@ -70,13 +70,13 @@ Integer = Annotated[int, WHOLE]
 Items = Annotated[list[T], Field(fail_fast=True)]
 
 
-class Object(BaseModel):
+class JsonObject(BaseModel):
     model_config = ConfigDict(strict=True, extra="allow", use_attribute_docstrings=True)
 
     unsupported: ClassVar[UnsupportedFields] = {}
 
 
-class Body(Object):
+class Body(JsonObject):
     # Another server's name for a field, and ours. Both are declared.
     synonyms: ClassVar[dict[str, str]] = {}
 
@@ -94,7 +94,7 @@ class Body(Object):
             raise _invalid_request(error) from None
         refuse(cls.unsupported, body.model_extra or {})
         for name in cls.model_fields:
-            if isinstance(part := getattr(body, name), Object):
+            if isinstance(part := getattr(body, name), JsonObject):
                 refuse(part.unsupported, part.model_extra or {}, within=name)
         for synonym, name in cls.synonyms.items():
             if (value := getattr(body, synonym)) is not None:

@@ -15,14 +15,13 @@ from splitserve.common.base.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from splitserve.router.core.errors import DeadlineError, TooLargeError, UnsupportedError
-from splitserve.router.http.answers import Error, ErrorDetails
+from splitserve.router.core.errors import DeadlineError, TooLargeError, UnsupportedFieldError
 from splitserve.router.http.bodies import json_response
 
 # The status and the code. Codes are OpenAI's, where it has one for the cause.
 _KINDS: dict[type, tuple[int, str]] = {
     InvalidRequestError: (400, "invalid_value"),
-    UnsupportedError: (400, "unsupported_parameter"),
+    UnsupportedFieldError: (400, "unsupported_parameter"),
     ContextLengthError: (400, "context_length_exceeded"),
     UnknownModelError: (404, "model_not_found"),
     DeadlineError: (408, "request_timeout"),  # the client chose it, so it is no fault of the server
@@ -43,6 +42,17 @@ _CALL_OF_A_MODEL = re.compile(
 )
 
 
+class ErrorDetails(Struct):
+    message: str
+    type: str
+    param: str | None
+    code: str
+
+
+class Error(Struct):
+    error: ErrorDetails
+
+
 class UnknownRouteError(HTTPException):
     def __init__(self, method: str, path: str) -> None:
         message = f"this server has no route {method} {path:.200}. /docs lists those that it has"
@@ -53,21 +63,21 @@ class UnknownRouteError(HTTPException):
 
 
 def error_body(error: Exception) -> Error:
-    status, code = _status_and_code(error)
+    status, code = status_and_code(error)
     field = error.field if isinstance(error, InvalidRequestError) else None
     kind = _TYPES.get(status, "invalid_request_error")
-    return Error(ErrorDetails(_message(error), kind, field, code))
+    return Error(ErrorDetails(error_message(error), kind, field, code))
 
 
 def error_response(error: Exception, body: Struct) -> Response:
-    status, _ = _status_and_code(error)
+    status, _ = status_and_code(error)
     headers = {"Retry-After": "1"} if status in (429, 503) else None
     if isinstance(error, HTTPException) and error.headers:
         headers = dict(error.headers)
     return json_response(body, status, headers)
 
 
-def _status_and_code(error: Exception) -> tuple[int, str]:
+def status_and_code(error: Exception) -> tuple[int, str]:
     if not isinstance(error, HTTPException):
         return next(_KINDS[kind] for kind in type(error).__mro__ if kind in _KINDS)
     status = HTTPStatus(error.status_code)
@@ -76,7 +86,7 @@ def _status_and_code(error: Exception) -> tuple[int, str]:
     return status, "invalid_api_key" if status == HTTPStatus.UNAUTHORIZED else status.name.lower()
 
 
-def _message(error: Exception) -> str:
+def error_message(error: Exception) -> str:
     if isinstance(error, HTTPException):
         return error.detail
     return str(error) if isinstance(error, RequestError) else "internal error: see the router's log"

@@ -32,7 +32,7 @@ class Detokenizer:
         self._stand_ins = prepared.stops.stand_ins
         self._is_first = begins_a_text(request)
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
-        drops_space = tokenizer.drops_first_space and request.form is None
+        drops_space = tokenizer.drops_first_space and request.structured_output is None
         self._parser = ReplyParser(prepared.markup, prepared.stops, drops_space)
         self._length = 0
 
@@ -50,13 +50,12 @@ class Detokenizer:
         if ending:
             rest = self._utf8.decode(b"", final=True)
             parser.push(rest, final=True, may_stop=self._length > self._min_tokens)
-        count = self._length - before
-        update = ReplyUpdate(self._index, parser.take(), tokens[:count], logprobs[:count])
+        events, count = parser.take(), self._length - before
         if ending == "length" and not parser.is_done:
-            update.events.append(Finish("length"))
+            events.append(Finish("length"))
         elif ending:
-            update.events.append(Finish("tool_calls" if parser.has_called else "stop"))
-        return update
+            events.append(Finish("tool_calls" if parser.has_called else "stop"))
+        return ReplyUpdate(self._index, events, tokens[:count], logprobs[:count], bool(ending))
 
     def _text_of(self, token: int) -> str:
         is_trimmed = token in self._stop_ids and (self._parser.in_markup or not self._shows_stop)

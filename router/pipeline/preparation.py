@@ -14,12 +14,12 @@ from splitserve.router.core.request import (
     Prompt,
     Request,
 )
-from splitserve.router.grammar.assembly import Draft, draft_grammar
+from splitserve.router.grammar.assembly import GrammarSource, assemble_grammar
 from splitserve.router.text.beginning import find_beginning
-from splitserve.router.text.markup import Markup
+from splitserve.router.text.markup import ReplyMarkup
 from splitserve.router.text.prompts import detokenize, encode, field_of
 from splitserve.router.text.served_model import ServedModel
-from splitserve.router.text.stops import Stops
+from splitserve.router.text.stops import StopStrings
 from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.router.text.tool_formats import FALLBACK_FORMAT
 
@@ -38,10 +38,10 @@ class PreparedPrompt:
 @dataclass(frozen=True, slots=True)
 class Prepared:
     prompts: list[PreparedPrompt]
-    markup: Markup
-    grammar: Draft | None
+    markup: ReplyMarkup
+    grammar: GrammarSource | None
     eos_ids: list[int]
-    stops: Stops
+    stops: StopStrings
     namespace: CacheNamespace  # but for the weights, which are those of the worker that gets it
 
 
@@ -63,9 +63,9 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
         prompts.append(PreparedPrompt(tokens, params, text, _offsets(given, text, request, model)))
     _check_size_of_echo(request, prompts)
 
-    markup = Markup() if chat is None else _markup(chat, prompts[0].text, model)
+    markup = ReplyMarkup() if chat is None else _markup(chat, prompts[0].text, model)
     _check_size_of_continued_calls(markup, request.n)
-    if grammar := draft_grammar(request.form, markup, model.tokenizer):
+    if grammar := assemble_grammar(request.structured_output, markup, model.tokenizer):
         _check_that_it_can_end(grammar, request, eos_ids)
     stops = _stops(request, markup, stop_ids, model.tokenizer)
     namespace = CacheNamespace(salt=request.cache_salt)
@@ -116,15 +116,17 @@ def _check_size_of_echo(request: Request, prompts: list[PreparedPrompt]) -> None
             )
 
 
-def _markup(chat: Conversation, prompt: str, model: ServedModel) -> Markup:
+def _markup(chat: Conversation, prompt: str, model: ServedModel) -> ReplyMarkup:
     thinking, given = find_beginning(chat, prompt, model.thinks)
     if not (tools := chat.callable_tools):
-        return Markup(thinking, given=given)
+        return ReplyMarkup(thinking, given=given)
     if model.tool_format is None and not chat.must_call:
         raise _no_tool_format(model)
     # A grammar can hold any model to any format.
     tool_format = model.tool_format or FALLBACK_FORMAT
-    return Markup(thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several, given)
+    return ReplyMarkup(
+        thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several, given
+    )
 
 
 def _no_tool_format(model: ServedModel) -> InvalidRequestError:
@@ -139,7 +141,7 @@ def _no_tool_format(model: ServedModel) -> InvalidRequestError:
     return InvalidRequestError("tools", f"this model's chat template {problem}")
 
 
-def _check_size_of_continued_calls(markup: Markup, n: int) -> None:
+def _check_size_of_continued_calls(markup: ReplyMarkup, n: int) -> None:
     length = markup.tool_format.length_of_calls(markup.given) if markup.tool_format else 0
     if n * length > MAX_CONTINUED_CALL_CHARACTERS:
         raise InvalidRequestError(
@@ -150,10 +152,10 @@ def _check_size_of_continued_calls(markup: Markup, n: int) -> None:
 
 
 def _stops(
-    request: Request, markup: Markup, stop_ids: frozenset[int], tokenizer: Tokenizer
-) -> Stops:
+    request: Request, markup: ReplyMarkup, stop_ids: frozenset[int], tokenizer: Tokenizer
+) -> StopStrings:
     if not request.stop or markup.must_call:  # which leaves the reply no answer to stop
-        return Stops()
+        return StopStrings()
     markers = markup.markers
     trimmed = () if request.include_stop_str_in_output else stop_ids
     hidden = {
@@ -161,10 +163,10 @@ def _stops(
         for token, spelling in tokenizer.specials.items()
         if token in trimmed or (request.skip_special_tokens and spelling not in markers)
     }
-    return Stops.of(request.stop, request.include_stop_str_in_output, hidden)
+    return StopStrings.of(request.stop, request.include_stop_str_in_output, hidden)
 
 
-def _check_that_it_can_end(grammar: Draft, request: Request, eos_ids: list[int]) -> None:
+def _check_that_it_can_end(grammar: GrammarSource, request: Request, eos_ids: list[int]) -> None:
     if not eos_ids:
         raise InvalidRequestError(grammar.field, "needs a model with an end-of-sequence token")
     asked = {"ignore_eos": request.ignore_eos, "min_tokens": request.sampling.get("min_tokens")}

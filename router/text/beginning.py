@@ -6,7 +6,7 @@ from splitserve.router.text.markup import THINK, UNTHINK, ThinkingState
 
 
 def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[ThinkingState, str]:
-    """The `thinking` and the `given` of the reply's `Markup`."""
+    """The `thinking` and the `given` of the reply's `ReplyMarkup`."""
     if chat.continue_final_message and chat.messages[-1].get("role") != "assistant":
         return "never", ""
     given = _as_in_prompt(_continued_text(chat), prompt)
@@ -29,7 +29,11 @@ def begins_a_text(request: Request) -> bool:
     A form is matched against the tokens' own bytes, so those stay as they are.
     """
     chat = request.input
-    return isinstance(chat, Conversation) and not _continued_text(chat) and request.form is None
+    return (
+        isinstance(chat, Conversation)
+        and not _continued_text(chat)
+        and request.structured_output is None
+    )
 
 
 def _continued_text(chat: Conversation) -> str:

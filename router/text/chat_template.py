@@ -9,16 +9,16 @@ from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.final_message import continued_prompt
-from splitserve.router.text.history import Traits, adapt
+from splitserve.router.text.history import TemplateTraits, adapt
 from splitserve.router.text.markup import THINK
-from splitserve.router.text.outline import Outline
+from splitserve.router.text.outline import ChatOutline
 from splitserve.router.text.template_sandbox import (
-    CrashError,
-    RefusalError,
-    Sandbox,
+    TemplateCrashError,
     TemplateError,
+    TemplateRefusalError,
+    TemplateSandbox,
 )
-from splitserve.router.text.template_traits import Prober
+from splitserve.router.text.template_traits import TemplateProber
 from splitserve.router.text.tool_formats import FALLBACK_FORMAT
 from splitserve.router.text.tool_formats.base import ToolFormat
 
@@ -33,15 +33,15 @@ class ChatTemplate:
     ) -> None:
         """`call_format` is for a template that writes no calls itself."""
         try:
-            plain = for_tools = Sandbox(source, special_tokens)
+            plain = for_tools = TemplateSandbox(source, special_tokens)
             if source_for_tools is not None:
-                for_tools = Sandbox(source_for_tools, special_tokens)
+                for_tools = TemplateSandbox(source_for_tools, special_tokens)
         except TemplateError as error:
             raise _unusable(str(error)) from None
-        without_tools = Prober(plain, False, call_format or FALLBACK_FORMAT)
-        with_tools = Prober(for_tools, True, call_format or FALLBACK_FORMAT)
-        self._plain = _Renderer(plain, without_tools.traits)
-        self._for_tools = _Renderer(for_tools, with_tools.traits)
+        without_tools = TemplateProber(plain, False, call_format or FALLBACK_FORMAT)
+        with_tools = TemplateProber(for_tools, True, call_format or FALLBACK_FORMAT)
+        self._plain = _PromptRenderer(plain, without_tools.traits)
+        self._for_tools = _PromptRenderer(for_tools, with_tools.traits)
         self._plain.try_out([])
         self._for_tools.try_out(with_tools.tools)
         self.sample_call = with_tools.sample_call()
@@ -50,9 +50,9 @@ class ChatTemplate:
     def render(self, chat: Conversation) -> str:
         try:
             return (self._for_tools if chat.tools else self._plain).render(chat)
-        except RefusalError as error:
+        except TemplateRefusalError as error:
             raise InvalidRequestError("messages", f"the chat template {error}") from None
-        except CrashError as error:
+        except TemplateCrashError as error:
             if not chat.template_kwargs:
                 raise RequestError(
                     f"the server's chat template {error}. Give --chat-template a correct one."
@@ -62,8 +62,8 @@ class ChatTemplate:
         raise InvalidRequestError("chat_template_kwargs", problem)
 
 
-class _Renderer:
-    def __init__(self, sandbox: Sandbox, traits: Traits) -> None:
+class _PromptRenderer:
+    def __init__(self, sandbox: TemplateSandbox, traits: TemplateTraits) -> None:
         self._sandbox = sandbox
         self._traits = traits
         # Messages are rearranged only if the template would not otherwise take them whole.
@@ -77,7 +77,7 @@ class _Renderer:
         *before, last = messages
         is_reply = last["role"] == "assistant"
         if is_reply and "name" in last and "assistant" in self._traits.nameless_roles:
-            raise RefusalError("has no place for the name of a message that is continued")
+            raise TemplateRefusalError("has no place for the name of a message that is continued")
         variables = chat.template_kwargs | {"add_generation_prompt": False}
         return continued_prompt(
             last,
@@ -86,7 +86,7 @@ class _Renderer:
         )
 
     def try_out(self, tools: list[Json]) -> None:
-        outline = Outline([{"role": "user", "content": "Hello."}], tools, self._traits)
+        outline = ChatOutline([{"role": "user", "content": "Hello."}], tools, self._traits)
         variables = adapt(outline.messages, outline.tools, self._traits)
         try:
             prompt = self._sandbox.render(variables | {"add_generation_prompt": True})
@@ -100,7 +100,7 @@ class _Renderer:
     def _whole(
         self, messages: list[Json], tools: list[Json], variables: Json, continued: bool = False
     ) -> str:
-        outline, errors = Outline(messages, tools, self._traits), []
+        outline, errors = ChatOutline(messages, tools, self._traits), []
         for traits in self._tries:
             try:
                 marks = self._sandbox.render(
@@ -109,11 +109,13 @@ class _Renderer:
                 if continued and (end := outline.messages[-1]["content"].strip()):
                     marks = "".join(marks.rpartition(end)[:2]) or marks
                 if missing := outline.missing_from(marks):
-                    raise RefusalError(f"cannot express {missing}")
+                    raise TemplateRefusalError(f"cannot express {missing}")
                 return self._sandbox.render(variables | adapt(messages, tools, traits))
             except TemplateError as error:
                 errors.append(error)
-        raise next((error for error in errors if isinstance(error, RefusalError)), errors[-1])
+        raise next(
+            (error for error in errors if isinstance(error, TemplateRefusalError)), errors[-1]
+        )
 
 
 def load_template(

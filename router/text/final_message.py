@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.json_input import Json
-from splitserve.router.text.history import Traits, inline_thinking
+from splitserve.router.text.history import TemplateTraits, inline_thinking
 from splitserve.router.text.markup import THINK, UNTHINK
 
 # Renders the conversation with this as its last message.
@@ -15,7 +15,7 @@ Render = Callable[[Json], str]
 _NO_THINKING = re.compile(rf"({THINK}\s*)?{UNTHINK}\s*\Z")
 
 
-def continued_prompt(message: Json, traits: Traits, render: Render) -> str:
+def continued_prompt(message: Json, traits: TemplateTraits, render: Render) -> str:
     if "reasoning_content" in message:
         if traits.thinking != "inline" and (prompt := _with_thinking_in_its_field(message, render)):
             return prompt

@@ -21,7 +21,7 @@ PastThinking = Literal["field", "part", "inline"]
 
 
 @dataclass(frozen=True, slots=True)
-class Traits:
+class TemplateTraits:
     """What a template needs. With the defaults, a conversation reaches it as it was sent."""
 
     # How a message is spelled.
@@ -69,7 +69,7 @@ class Traits:
         )
 
 
-def adapt(messages: list[Json], tools: list[Json], traits: Traits) -> Json:
+def adapt(messages: list[Json], tools: list[Json], traits: TemplateTraits) -> Json:
     """The template's `messages` and `tools`. Nothing that is given is changed in place."""
     called = called_tools(messages)
     messages = [_with_text_in_content(message, called, traits) for message in messages]
@@ -107,7 +107,7 @@ def inline_thinking(message: Json) -> Json:
     return _without(message, "reasoning_content") | {"content": thought + message["content"]}
 
 
-def _with_text_in_content(message: Json, called: set[str], traits: Traits) -> Json:
+def _with_text_in_content(message: Json, called: set[str], traits: TemplateTraits) -> Json:
     if message["role"] in traits.nameless_roles and names_a_speaker(message, called):
         message = _name_in_content(message)
     if traits.thinking == "inline" and "reasoning_content" in message:
@@ -136,7 +136,7 @@ def _turns(messages: list[Json]) -> list[tuple[Json, list[Json]]]:
 
 
 def _arrange_turn(
-    message: Json, results: list[Json], called: set[str], traits: Traits
+    message: Json, results: list[Json], called: set[str], traits: TemplateTraits
 ) -> Iterator[Json]:
     if not (calls := message.get("tool_calls")):
         is_stray = message["role"] == "tool" and traits.results != "anywhere"
@@ -180,13 +180,13 @@ def _calls_in_content(message: Json, tool_format: ToolFormat) -> Json:
     return _without(message, "tool_calls") | {"content": text}
 
 
-def _tools_text(tools: list[Json], traits: Traits) -> str:
+def _tools_text(tools: list[Json], traits: TemplateTraits) -> str:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
     example = traits.call_format.write([("NAME", "{...}")])
     return f"You have these tools:\n{listed}\nTo call one, write:\n{example}"
 
 
-def _arrange_system(messages: list[Json], traits: Traits) -> list[Json]:
+def _arrange_system(messages: list[Json], traits: TemplateTraits) -> list[Json]:
     if traits.system == "anywhere":
         return messages
     count = 0
@@ -218,7 +218,7 @@ def _joined(messages: list[Json]) -> Json:
     return _said(messages[0]["role"], "\n\n".join(filter(None, texts)))
 
 
-def _spelled(message: Json, counter: ValueCounter, traits: Traits) -> Json:
+def _spelled(message: Json, counter: ValueCounter, traits: TemplateTraits) -> Json:
     message = dict(message)
     if calls := message.get("tool_calls"):
         message["tool_calls"] = [_spelled_call(call, counter, traits) for call in calls]
@@ -236,7 +236,7 @@ def _spelled(message: Json, counter: ValueCounter, traits: Traits) -> Json:
     return message
 
 
-def _spelled_call(call: Json, counter: ValueCounter, traits: Traits) -> Json:
+def _spelled_call(call: Json, counter: ValueCounter, traits: TemplateTraits) -> Json:
     arguments: Any = call["function"]["arguments"]
     if traits.arguments != "text":
         try:
@@ -249,7 +249,7 @@ def _spelled_call(call: Json, counter: ValueCounter, traits: Traits) -> Json:
     return {"id": _spelled_id(call["id"], traits), "type": "function", "function": function}
 
 
-def _spelled_id(given: str, traits: Traits) -> str:
+def _spelled_id(given: str, traits: TemplateTraits) -> str:
     if not traits.short_ids or re.fullmatch("[A-Za-z0-9]{9}", given):
         return given
     return hashlib.sha256(given.encode(errors="surrogatepass")).hexdigest()[:9]

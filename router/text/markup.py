@@ -14,7 +14,7 @@ ThinkingState = Literal["never", "optional", "begun"]
 
 
 @dataclass(frozen=True, slots=True)
-class Markup:
+class ReplyMarkup:
     """What one reply may hold beside plain text."""
 
     thinking: ThinkingState = "never"

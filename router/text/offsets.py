@@ -3,7 +3,7 @@
 import codecs
 
 
-class Offsets:
+class TextOffsets:
     """Follows the bytes of one text, and counts its characters as decoding does."""
 
     def __init__(self, start: int = 0) -> None:

@@ -7,15 +7,15 @@ import re
 from collections.abc import Iterator
 
 from splitserve.router.core.json_input import Json
-from splitserve.router.text.history import Traits, called_tools, names_a_speaker
+from splitserve.router.text.history import TemplateTraits, called_tools, names_a_speaker
 
 _MARK = re.compile(r"piece\d+mark")
 
 
-class Outline:
+class ChatOutline:
     """The same conversation, with a unique mark in place of each piece of text."""
 
-    def __init__(self, messages: list[Json], tools: list[Json], traits: Traits) -> None:
+    def __init__(self, messages: list[Json], tools: list[Json], traits: TemplateTraits) -> None:
         self._thinking_is_content = traits.thinking == "inline"
         self._describes_parameters = traits.describes_parameters
         self._pieces: dict[str, str] = {}

@@ -5,10 +5,11 @@ import string
 
 from splitserve.router.core.events import CallArguments, CallStart, ReplyEvent, Text, Thinking
 from splitserve.router.text.cursor import Cursor, Reading
-from splitserve.router.text.markup import THINK, UNTHINK, Markup
-from splitserve.router.text.stops import StopMatcher, Stops
+from splitserve.router.text.markup import THINK, UNTHINK, ReplyMarkup
+from splitserve.router.text.stops import StopMatcher, StopStrings
 
-_CALL_ID_LENGTH = 9  # Mistral's templates accept nothing but nine letters and digits
+# Mistral's templates accept no other ids.
+_CALL_ID_LENGTH, _CALL_ID_ALPHABET = 9, string.ascii_letters + string.digits
 
 
 class ReplyParser:
@@ -19,18 +20,18 @@ class ReplyParser:
     """
 
     def __init__(
-        self, markup: Markup, stops: Stops | None = None, drops_space: bool = False
+        self, markup: ReplyMarkup, stops: StopStrings | None = None, drops_space: bool = False
     ) -> None:
         """With `drops_space`, the space that a tokenizer puts before a text is not the answer's."""
         self.has_called = False  # and the last call is complete
         self.is_done = False  # it has met a stop string, or has the one call that is allowed
         self.in_markup = False  # in thinking, or in what may be a call
+        self.tools = {tool.name: tool for tool in markup.tools}
         self.must_call = markup.must_call
         self._markup = markup
         self._stops = StopMatcher(stops) if stops is not None and stops.strings else None
         self._stops_from = 0  # a stop string must end beyond this much of the pushed text
         self._drops_space = drops_space
-        self._names = {tool.name for tool in markup.tools}
         self._events: list[ReplyEvent] = []
         self._calls = 0
         self._cursor = Cursor(markup.given)
@@ -104,14 +105,12 @@ class ReplyParser:
         elif text:
             self._events.append(kind(text))
 
-    def start_call(self, name: str) -> bool:
-        if name not in self._names:
-            return False
+    def start_call(self, name: str) -> None:
         self._end_text()
-        self._events.append(CallStart(self._calls, _new_call_id(), name))
+        call_id = "".join(secrets.choice(_CALL_ID_ALPHABET) for _ in range(_CALL_ID_LENGTH))
+        self._events.append(CallStart(self._calls, call_id, name))
         self._calls += 1
         self.has_called = False
-        return True
 
     def add_arguments(self, text: str) -> None:
         if self._events and isinstance(last := self._events[-1], CallArguments):
@@ -123,8 +122,3 @@ class ReplyParser:
         self.has_called = True
         # A grammar ends the reply by itself.
         self.is_done = not self._markup.several_calls and not self.must_call
-
-
-def _new_call_id() -> str:
-    alphabet = string.ascii_letters + string.digits
-    return "".join(secrets.choice(alphabet) for _ in range(_CALL_ID_LENGTH))

@@ -9,7 +9,7 @@ _FIRST_SURROGATE = 0xD800
 
 
 @dataclass(frozen=True, slots=True)
-class Stops:
+class StopStrings:
     strings: Sequence[str] = ()
     keep_match: bool = False
     # Each special token that is left out of the text, and that a stop string spells, passes
@@ -33,7 +33,7 @@ class Stops:
 
 
 class StopMatcher:
-    def __init__(self, stops: Stops) -> None:
+    def __init__(self, stops: StopStrings) -> None:
         self.stopped = False
         self._strings = stops.strings
         self._keep_match = stops.keep_match

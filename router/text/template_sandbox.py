@@ -25,15 +25,15 @@ class TemplateError(Exception):
     """The template gave no prompt, or not a whole one."""
 
 
-class RefusalError(TemplateError):
+class TemplateRefusalError(TemplateError):
     """It cannot express this conversation."""
 
 
-class CrashError(TemplateError):
+class TemplateCrashError(TemplateError):
     """It failed in a way that its author did not intend."""
 
 
-class Sandbox:
+class TemplateSandbox:
     def __init__(self, source: str, special_tokens: dict[str, str]) -> None:
         environment = _Environment(
             trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
@@ -47,16 +47,20 @@ class Sandbox:
         try:
             self._template = environment.from_string(source)
         except jinja2.TemplateSyntaxError as error:
-            raise CrashError(f"has an error on line {error.lineno} ({error.message})") from None
+            raise TemplateCrashError(
+                f"has an error on line {error.lineno} ({error.message})"
+            ) from None
 
     def render(self, variables: Json) -> str:
         counting = _lookups.set(itertools.count())
         try:
             return self._template.render({"documents": None} | variables)
-        except (RefusalError, InvalidRequestError):
+        except (TemplateRefusalError, InvalidRequestError):
             raise
         except Exception as error:  # a template is a program, and can fail in any way
-            raise CrashError(f"fails with {type(error).__name__}: {error!s:.500}") from error
+            raise TemplateCrashError(
+                f"fails with {type(error).__name__}: {error!s:.500}"
+            ) from error
         finally:
             _lookups.reset(counting)
 
@@ -100,4 +104,4 @@ def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
 
 
 def _raise_exception(message: object) -> NoReturn:
-    raise RefusalError(f"refused: {message!s:.500}")
+    raise TemplateRefusalError(f"refused: {message!s:.500}")

@@ -7,10 +7,10 @@ from typing import Any
 
 from splitserve.router.core.conversation import Tool
 from splitserve.router.core.json_input import Json
-from splitserve.router.text.history import Arguments, PastThinking, Traits, adapt
+from splitserve.router.text.history import Arguments, PastThinking, TemplateTraits, adapt
 from splitserve.router.text.markup import THINK, THINKING_SWITCHES
-from splitserve.router.text.outline import Outline
-from splitserve.router.text.template_sandbox import Sandbox, TemplateError
+from splitserve.router.text.outline import ChatOutline
+from splitserve.router.text.template_sandbox import TemplateError, TemplateSandbox
 from splitserve.router.text.tool_formats.base import ToolFormat
 
 _SIGN = "probe_sign"
@@ -65,13 +65,13 @@ _PROBES: list[tuple[list[list[Json]], dict[str, tuple[Any, ...]]]] = [
 ]
 
 
-class Prober:
+class TemplateProber:
     """Of one template, for requests with tools or for those without."""
 
-    def __init__(self, sandbox: Sandbox, with_tools: bool, call_format: ToolFormat) -> None:
+    def __init__(self, sandbox: TemplateSandbox, with_tools: bool, call_format: ToolFormat) -> None:
         self._sandbox = sandbox
         self.tools = [_TOOL.for_template()] if with_tools else []
-        self.traits = Traits(call_format=call_format)
+        self.traits = TemplateTraits(call_format=call_format)
         for conversations, options in _PROBES:
             tries = (dict(zip(options, row, strict=True)) for row in product(*options.values()))
             for traits in (self.traits, *(replace(self.traits, **changes) for changes in tries)):
@@ -132,8 +132,8 @@ class Prober:
         # One that strips thinking from the content has no use for it.
         return "inline" if _SIGN in self._sample(past, thinking="inline") else "field"
 
-    def _takes_whole(self, messages: list[Json], traits: Traits) -> bool:
-        outline = Outline(messages, self.tools, traits)
+    def _takes_whole(self, messages: list[Json], traits: TemplateTraits) -> bool:
+        outline = ChatOutline(messages, self.tools, traits)
         prompt = self._render(adapt(outline.messages, outline.tools, traits))
         return outline.missing_from(prompt) is None
 

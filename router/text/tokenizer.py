@@ -11,7 +11,7 @@ import tokenizers
 from splitserve.common.base.bugs import BUGS
 from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.router.text.offsets import Offsets
+from splitserve.router.text.offsets import TextOffsets
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -89,7 +89,7 @@ class Tokenizer:
     def decoded_offsets(self, ids: list[int]) -> list[int]:
         """Where each token begins in what `decode` gives."""
         spellings = chain(map(self.first_token_bytes, ids[:1]), map(self.token_bytes, ids[1:]))
-        return list(map(Offsets().place, spellings))
+        return list(map(TextOffsets().place, spellings))
 
     def decode(self, ids: list[int]) -> str:
         return str(self._backend.decode_batch([ids], skip_special_tokens=False)[0])

@@ -6,8 +6,8 @@ from typing import Any
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, Route, TokenLogprobs
-from splitserve.router.core.forms import Form
 from splitserve.router.core.request import Request
+from splitserve.router.core.structured_output import StructuredOutput
 from splitserve.router.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
@@ -23,11 +23,11 @@ _SAMPLING = {
     "output_options": ("logprobs",),
 }
 _STOP_TOKENS = ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible")
-_FORMS: dict[str, Callable[[str, Any], Form]] = {
-    "json": Form.json_schema,
-    "regex": Form.regex,
-    "choice": Form.choice,
-    "grammar": Form.lark_or_gbnf,
+_FORMS: dict[str, Callable[[str, Any], StructuredOutput]] = {
+    "json": StructuredOutput.json_schema,
+    "regex": StructuredOutput.regex,
+    "choice": StructuredOutput.choice,
+    "grammar": StructuredOutput.lark_or_gbnf,
 }
 
 
@@ -70,7 +70,7 @@ def read_request(given: Json, tokens: list[int]) -> Request:
         ignore_eos=bool(stops.get("ignore_eos")),
         cache_salt=_SALT_PREFIX + salt if salt else "",
         priority=-(routing.get("priority") or 0),  # in Dynamo, higher goes first
-        form=forms[0] if forms else None,
+        structured_output=forms[0] if forms else None,
     )
 
 

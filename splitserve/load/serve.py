@@ -36,7 +36,7 @@ async def run_load(
     """
     async with connected(settings) as ask:
         with tqdm(total=len(arrivals), unit=" requests", disable=not progress) as bar:
-            run = _Run(settings, ask, bar)
+            run = _LoadRun(settings, ask, bar)
             async with task_group() as clients:
                 if settings.streams or not (settings.rate or settings.trace):
                     remaining = iter(enumerate(arrivals))
@@ -52,7 +52,7 @@ async def run_load(
             return run.observations, run.now()
 
 
-class _Run:
+class _LoadRun:
     def __init__(self, settings: ServeSettings, ask: Ask, bar: "tqdm[Never]") -> None:
         self.observations: list[Observation] = []
         self._settings = settings

@@ -11,7 +11,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.api.openai import unsupported
 from splitserve.router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
-from splitserve.router.core.errors import UnsupportedError
+from splitserve.router.core.errors import UnsupportedFieldError
 from splitserve.router.core.settings import ServingSettings
 from splitserve.router.text.served_model import ServedModel
 from tests.support.asgi import post
@@ -135,7 +135,7 @@ def test_an_unsupported_field_is_refused_by_name_unless_it_asks_for_nothing(
         return read(schema, models["always"], **fields)
 
     for name, (_, neutral) in table.items():
-        with pytest.raises(UnsupportedError, match=name) as raised:
+        with pytest.raises(UnsupportedFieldError, match=name) as raised:
             given(name, "something")
         assert raised.value.field == (within or name)
         for value in [None, *neutral]:
@@ -175,9 +175,9 @@ SCHEMA = {"type": "integer"}
 )
 def test_another_spelling_makes_the_same_request(models, schema, theirs, ours):
     asked, wanted = (read(schema, models["plain"], **fields) for fields in (theirs, ours))
-    if wanted.form:
-        form = dataclasses.replace(wanted.form, field=next(iter(theirs)))
-        wanted = dataclasses.replace(wanted, form=form)
+    if wanted.structured_output:
+        form = dataclasses.replace(wanted.structured_output, field=next(iter(theirs)))
+        wanted = dataclasses.replace(wanted, structured_output=form)
     assert asked == wanted != read(schema, models["plain"])
 
 

@@ -11,15 +11,15 @@ import pytest
 from splitserve.common.base.errors import InvalidRequestError, RequestError
 from splitserve.common.sampling.grammar import Grammar, Vocabulary
 from splitserve.common.sampling.params import Limits
-from splitserve.router.core.conversation import Conversation, Named, Tool
+from splitserve.router.core.conversation import Conversation, NamedTool, Tool
 from splitserve.router.core.events import CallArguments, CallStart
-from splitserve.router.core.forms import Form
 from splitserve.router.core.request import Request
+from splitserve.router.core.structured_output import StructuredOutput
 from splitserve.router.grammar import checker
-from splitserve.router.grammar.assembly import Draft, draft_grammar
-from splitserve.router.grammar.compiler import RefusalError, compile_draft
+from splitserve.router.grammar.assembly import GrammarSource, assemble_grammar
+from splitserve.router.grammar.compiler import GrammarError, compile_grammar
 from splitserve.router.pipeline.preparation import prepare
-from splitserve.router.text.markup import Markup
+from splitserve.router.text.markup import ReplyMarkup
 from splitserve.router.text.reply_parser import ReplyParser
 from tests.support.scripted import FAMILIES, family_model
 
@@ -47,15 +47,15 @@ class Family:
         self._vocabulary = Vocabulary(folder, self.model.tokenizer.size)
 
     def prepare(self, form=None, **chat):
-        request = Request(None, Conversation(HELLO, **chat), form=form)
+        request = Request(None, Conversation(HELLO, **chat), structured_output=form)
         return prepare(request, self.model, Limits(400, 4000, 4000))
 
     def matcher(self, prepared):
-        definition = compile_draft(**json.loads(prepared.grammar.source))
+        definition = compile_grammar(**json.loads(prepared.grammar.source))
         return Grammar(self._vocabulary, definition, (EOS,), "").matcher()
 
     def continued(self, form, markup):
-        return replace(self.prepare(), grammar=draft_grammar(form, markup, self.model.tokenizer))
+        return replace(self.prepare(), grammar=assemble_grammar(form, markup, self.model.tokenizer))
 
     def accepted(self, prepared, *texts):
         matcher, encode = self.matcher(prepared), self.model.tokenizer.encode
@@ -79,7 +79,7 @@ def test_the_format_follows_the_template(families):
     assert formats == ["Hermes", "Hermes", "Llama3", "Mistral", "MistralWithArgs"]
 
 
-@pytest.mark.parametrize("choice", ["required", Named("get")])
+@pytest.mark.parametrize("choice", ["required", NamedTool("get")])
 def test_whatever_a_forced_grammar_allows_is_parsed_as_valid_calls(family, choice):
     closed = {"opening": "<think></think>\n\n"}
     prepared = family.prepare(tools=TOOLS, tool_choice=choice, template_kwargs=closed)
@@ -112,7 +112,7 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(family):
 
 
 def test_a_form_applies_to_the_answer_and_not_to_thinking_or_calls(family):
-    form, thought = Form.regex("f", r"\d/"), "so {x}\n</think>\n\n1/"
+    form, thought = StructuredOutput.regex("f", r"\d/"), "so {x}\n</think>\n\n1/"
     texts = ["1/", f"<think>{thought}", thought, CALLS[family.name], "12"]
     prepared = family.prepare(form, tools=[Tool("get")])
     assert family.accepted(prepared, *texts) == [True, True, False, True, False]
@@ -123,13 +123,17 @@ def test_a_form_applies_to_the_answer_and_not_to_thinking_or_calls(family):
 @pytest.mark.parametrize(
     ("form", "good", "bad"),
     [
-        (Form.json_object("f"), '{"a": [1,2], "b":{}}', '{"a":  1}'),
-        (Form.json_schema("f", {"x-guidance": {"whitespace_flexible": True}}), "[1]", "[\n1]"),
-        (Form.json_schema("f", json.dumps(UNIT)), '{"unit": "F"}', "{}"),
-        (Form.choice("f", ['é"\\\n\x7f🙂', "", "b"]), 'é"\\\n\x7f🙂', "bb"),
-        (Form.regex("f", "a\nb|/"), "a\nb", "a"),
-        (Form.lark_or_gbnf("f", 'root ::= "a" [0-9]+'), "a12", "a"),
-        (Form.lark_or_gbnf("f", 'start: "(" start ")" | "x"'), "((x))", "((x)"),
+        (StructuredOutput.json_object("f"), '{"a": [1,2], "b":{}}', '{"a":  1}'),
+        (
+            StructuredOutput.json_schema("f", {"x-guidance": {"whitespace_flexible": True}}),
+            "[1]",
+            "[\n1]",
+        ),
+        (StructuredOutput.json_schema("f", json.dumps(UNIT)), '{"unit": "F"}', "{}"),
+        (StructuredOutput.choice("f", ['é"\\\n\x7f🙂', "", "b"]), 'é"\\\n\x7f🙂', "bb"),
+        (StructuredOutput.regex("f", "a\nb|/"), "a\nb", "a"),
+        (StructuredOutput.lark_or_gbnf("f", 'root ::= "a" [0-9]+'), "a12", "a"),
+        (StructuredOutput.lark_or_gbnf("f", 'start: "(" start ")" | "x"'), "((x))", "((x)"),
     ],
 )
 def test_each_kind_of_form(families, form, good, bad):
@@ -142,22 +146,22 @@ def nested(depth):
 
 
 def test_the_deepest_schema_allowed_compiles(families):
-    prepared = families["hermes"].prepare(Form.json_schema("f", nested(64)))
+    prepared = families["hermes"].prepare(StructuredOutput.json_schema("f", nested(64)))
     assert families["hermes"].accepted(prepared, "[[]]") == [True]
     assert define(prepared.grammar)
     with pytest.raises(InvalidRequestError, match="64 levels"):
-        Form.json_schema("f", nested(65))
+        StructuredOutput.json_schema("f", nested(65))
 
 
 def test_a_replys_schema_may_have_a_mebibyte(families):
-    form = Form.json_schema("f", {"const": 1, "description": "a" * (2**20 - 1000)})
+    form = StructuredOutput.json_schema("f", {"const": 1, "description": "a" * (2**20 - 1000)})
     assert families["hermes"].accepted(families["hermes"].prepare(form), "1") == [True]
     with pytest.raises(InvalidRequestError, match="1048576 bytes"):
-        Form.json_schema("f", {"description": "a" * 2**20})
+        StructuredOutput.json_schema("f", {"description": "a" * 2**20})
 
 
-def define(draft):
-    return asyncio.run(checker.GrammarChecker().define(draft))
+def define(source):
+    return asyncio.run(checker.GrammarChecker().define(source))
 
 
 CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 'r9000: "b"'
@@ -166,13 +170,22 @@ CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 
 @pytest.mark.parametrize(
     ("form", "cause"),
     [
-        (Form.regex("mine", "("), "unclosed group"),
-        (Form.json_schema("mine", {"type": "array", "uniqueItems": True}), "uniqueItems"),
-        (Form.lark_or_gbnf("mine", "root ::= ("), "neither Lark nor GBNF"),
-        (Form.json_schema("mine", {"minimum": 2, "maximum": 1, "type": "number"}), "minimum"),
-        (Form.lark_or_gbnf("mine", 'start: /[ab]/ "c" | "d" /[a&&b]/'), "fails after 'd'"),
-        (Form.lark_or_gbnf("mine", CHAIN), "too deep"),
-        (Form.regex("mine", "a?" * 60_000), "to compile"),
+        (StructuredOutput.regex("mine", "("), "unclosed group"),
+        (
+            StructuredOutput.json_schema("mine", {"type": "array", "uniqueItems": True}),
+            "uniqueItems",
+        ),
+        (StructuredOutput.lark_or_gbnf("mine", "root ::= ("), "neither Lark nor GBNF"),
+        (
+            StructuredOutput.json_schema("mine", {"minimum": 2, "maximum": 1, "type": "number"}),
+            "minimum",
+        ),
+        (
+            StructuredOutput.lark_or_gbnf("mine", 'start: /[ab]/ "c" | "d" /[a&&b]/'),
+            "fails after 'd'",
+        ),
+        (StructuredOutput.lark_or_gbnf("mine", CHAIN), "too deep"),
+        (StructuredOutput.regex("mine", "a?" * 60_000), "to compile"),
     ],
     ids=[
         "regex",
@@ -194,7 +207,7 @@ def test_a_bad_grammar_is_refused_by_name(families, monkeypatch, form, cause):
 def test_a_fault_of_ours_is_not_blamed_on_the_grammar():
     broken = {"grammars": [{"lark": "start: ("}], "given": "", "markers": {}}
     with pytest.raises(RequestError, match="a grammar that we wrote") as raised:
-        define(Draft("mine", json.dumps(broken)))
+        define(GrammarSource("mine", json.dumps(broken)))
     assert not isinstance(raised.value, InvalidRequestError)
 
 
@@ -204,11 +217,13 @@ def test_a_tools_parameters_are_rewritten_and_refused_as_any_schema_is(families)
     prepared = family.prepare(tools=[tool], tool_choice="required")
     assert family.accepted(prepared, call("a"), call("ab")) == [True, False]
     tool = Tool("f", parameters={"additionalProperties": {"uniqueItems": True}})
-    with pytest.raises(RefusalError, match="parameters of f, uniqueItems"):
+    with pytest.raises(GrammarError, match="parameters of f, uniqueItems"):
         family.matcher(family.prepare(tools=[tool], tool_choice="required"))
 
 
-OK = Form.json_schema("f", {"type": "object", "properties": {"ok": {"type": "boolean"}}})
+OK = StructuredOutput.json_schema(
+    "f", {"type": "object", "properties": {"ok": {"type": "boolean"}}}
+)
 
 
 @pytest.mark.parametrize(
@@ -224,18 +239,20 @@ OK = Form.json_schema("f", {"type": "object", "properties": {"ok": {"type": "boo
 )
 def test_a_grammar_starts_where_the_given_text_ends(families, thinking, given, good, bad):
     for family in (families["hermes"], families["hermes in plain text"]):
-        prepared = family.continued(OK, Markup(thinking, given=given))
+        prepared = family.continued(OK, ReplyMarkup(thinking, given=given))
         assert family.accepted(prepared, good, bad) == [True, False]
 
 
 def test_a_forced_call_goes_on_from_its_given_half(family):
     given, rest = CALLS[family.name].split('"C')
-    markup = Markup("never", family.model.tool_format, tuple(TOOLS), must_call=True, given=given)
+    markup = ReplyMarkup(
+        "never", family.model.tool_format, tuple(TOOLS), must_call=True, given=given
+    )
     prepared = family.continued(None, markup)
     assert family.accepted(prepared, f'"F{rest}', f'"K{rest}') == [True, False]
 
 
 @pytest.mark.parametrize("given", ["Sure", '{"ok": 1', '{"ok": tr ue', '{"a\nb', '{"a": 1 ', "{}{"])
 def test_text_that_cannot_begin_the_form_is_refused(families, given):
-    with pytest.raises(RefusalError, match="not the beginning"):
-        families["hermes"].matcher(families["hermes"].continued(OK, Markup(given=given)))
+    with pytest.raises(GrammarError, match="not the beginning"):
+        families["hermes"].matcher(families["hermes"].continued(OK, ReplyMarkup(given=given)))

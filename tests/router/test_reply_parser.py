@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from splitserve.router.core.conversation import Tool
 from splitserve.router.core.events import CallArguments, CallStart, Text, Thinking
-from splitserve.router.text.markup import Markup
+from splitserve.router.text.markup import ReplyMarkup
 from splitserve.router.text.reply_parser import ReplyParser
 from splitserve.router.text.tool_formats import TOOL_FORMATS
 from splitserve.router.text.tool_formats.mistral import MistralWithArgs
@@ -29,7 +29,7 @@ ARGUMENTS = st.dictionaries(
 CALLS = st.lists(st.tuples(st.sampled_from(["get", "get_all"]), ARGUMENTS), min_size=1, max_size=3)
 CUTS = st.lists(st.integers(0, 200))
 MARKUPS = st.builds(
-    Markup,
+    ReplyMarkup,
     st.sampled_from(["never", "optional", "begun"]),
     st.sampled_from([None, *FORMATS]),
     st.just(TOOLS),
@@ -90,7 +90,7 @@ def test_any_split_of_any_text_gives_the_same_result(markup, text, cuts):
 @settings(max_examples=300)
 @given(form=st.sampled_from(FORMATS), text=SOUP, cuts=CUTS)
 def test_what_is_not_a_well_formed_call_comes_back_as_text(form, text, cuts):
-    _, content, calls = parse(Markup("never", form, TOOLS), text, cuts)
+    _, content, calls = parse(ReplyMarkup("never", form, TOOLS), text, cuts)
     assert calls or content == text
     assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
 
@@ -99,7 +99,7 @@ def test_what_is_not_a_well_formed_call_comes_back_as_text(form, text, cuts):
 def test_written_calls_are_read_back(form, calls, forced, cuts):
     before = "" if forced else "Let me look.\n"
     text = f"<think>\nHm <b>.\n</think>\n\n{before}{write(form, calls)}"
-    markup = Markup("optional", form, TOOLS, must_call=forced)
+    markup = ReplyMarkup("optional", form, TOOLS, must_call=forced)
     assert parse(markup, text, cuts) == ("Hm <b>.", before.strip(), calls)
 
 
@@ -115,7 +115,7 @@ def test_written_calls_are_read_back(form, calls, forced, cuts):
     ],
 )
 def test_the_variations_that_models_write(form, text, content, arguments):
-    assert parse(Markup("never", form, TOOLS), text) == ("", content, [("get", arguments)])
+    assert parse(ReplyMarkup("never", form, TOOLS), text) == ("", content, [("get", arguments)])
 
 
 @pytest.mark.parametrize(
@@ -134,14 +134,14 @@ def test_the_variations_that_models_write(form, text, content, arguments):
     ids=lambda value: str(value)[-20:],
 )
 def test_near_misses_stay_text(form, text):
-    assert parse(Markup("never", form, TOOLS), text) == ("", text, [])
+    assert parse(ReplyMarkup("never", form, TOOLS), text) == ("", text, [])
 
 
 def test_text_and_forced_arguments_are_passed_on_as_they_come():
-    parser = ReplyParser(Markup("never", HERMES, TOOLS))
+    parser = ReplyParser(ReplyMarkup("never", HERMES, TOOLS))
     parser.push("So a <b <tool")
     assert parser.take() == [Text("So a <b")]
-    parser = ReplyParser(Markup("never", HERMES, TOOLS, must_call=True))
+    parser = ReplyParser(ReplyMarkup("never", HERMES, TOOLS, must_call=True))
     parser.push('<tool_call>\n{"name": "get", "arguments": {"ci')
     start, arguments = parser.take()
     assert (start.name, arguments, parser.has_called) == ("get", CallArguments(0, '{"ci'), False)
@@ -157,7 +157,7 @@ def test_text_and_forced_arguments_are_passed_on_as_they_come():
     ],
 )
 def test_only_thinking_at_the_start_is_split_out(thinking, text, expected):
-    assert parse(Markup(thinking), text)[:2] == expected
+    assert parse(ReplyMarkup(thinking), text)[:2] == expected
 
 
 @settings(max_examples=300)
@@ -179,6 +179,6 @@ def test_a_reply_can_be_continued_from_any_of_its_characters(form, forced):
     thought, answer, calls = "Hm, so.", "" if forced else "I see.", [("get", '{"a": "}"}')] * 2
     text = f"<think>\n{thought}\n</think>\n\n{answer}{write(form, calls)}"
     for cut in range(len(text) + 1):
-        markup = Markup("optional", form, TOOLS, must_call=forced, given=text[:cut])
+        markup = ReplyMarkup("optional", form, TOOLS, must_call=forced, given=text[:cut])
         new = [part[max(0, cut - text.index(part)) :] for part in (thought, answer)]
         assert parse(markup, text[cut:]) == (*new, calls)

@@ -12,7 +12,7 @@ from splitserve.router.core.request import Request
 from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.pipeline.preparation import prepare
 from splitserve.router.text.served_model import ServedModel
-from splitserve.router.text.stops import StopMatcher, Stops
+from splitserve.router.text.stops import StopMatcher, StopStrings
 from splitserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import copy_with
 
@@ -33,7 +33,7 @@ def prompt_of(model, given):
 
 
 def stream_text(pieces, stops=()):
-    matcher = StopMatcher(Stops(stops))
+    matcher = StopMatcher(StopStrings(stops))
     return [*map(matcher.push, pieces), matcher.flush()], matcher.stopped
 
 
@@ -49,7 +49,7 @@ def test_text_ends_before_the_first_stop_string_to_be_completed(pieces, stops):
 
 
 def test_a_stop_string_counts_only_if_it_ends_once_stopping_is_allowed():
-    stream = StopMatcher(Stops(["ab"], keep_match=True))
+    stream = StopMatcher(StopStrings(["ab"], keep_match=True))
     parts = [stream.push("ab", may_stop=False), stream.push("a", may_stop=False)]
     assert ("".join(parts), stream.stopped) == ("ab", False)
     assert (stream.push("bc"), stream.stopped) == ("ab", True)

@@ -2,7 +2,7 @@
 
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from splitserve.common.config.settings import Role
 from splitserve.common.wire.messages import role_to_proto
@@ -12,7 +12,7 @@ from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.status import describe_worker
 from splitserve.router.fleet.worker_process import WorkerProcess
 from splitserve.router.http.api import Operation
-from splitserve.router.http.bodies import Body, receive_body
+from splitserve.router.http.bodies import Body, json_response, receive_body
 
 
 class RoleBody(Body):
@@ -40,7 +40,7 @@ class ControlRoutes:
     async def _profile(self, request: Request) -> Response:
         _, worker = self._find(request)
         body = ProfileBody.parse(await receive_body(request) or b"{}")
-        return JSONResponse((await start_profiling(worker, body)).model_dump())
+        return json_response(await start_profiling(worker, body))
 
     async def _drain(self, request: Request) -> Response:
         return await self._control(request, ControlRequest(drain=True), status=202)
@@ -69,7 +69,7 @@ class ControlRoutes:
             worker.note_leaving()  # it may be gone before it could say so
         else:
             await worker.refresh()
-        return JSONResponse(describe_worker(worker, fleet), status)
+        return json_response(describe_worker(worker, fleet), status)
 
     def _find(self, request: Request) -> tuple[Fleet, WorkerProcess]:
         wanted = request.path_params["id"]

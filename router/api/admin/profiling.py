@@ -3,7 +3,8 @@
 from typing import Annotated
 
 import grpc
-from pydantic import BaseModel, ConfigDict, Field
+from msgspec import Struct
+from pydantic import Field
 
 from splitserve.common.base.errors import UnavailableError
 from splitserve.common.base.tasks import together
@@ -21,11 +22,10 @@ class ProfileBody(Body):
     """Of each phase. Default: the worker's --profile-steps."""
 
 
-class Profiling(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+class Profiling(Struct):
+    """The folder is on the worker's hosts. It fills as steps of each phase come."""
 
     folder: str
-    """On the worker's hosts. It fills as steps of each phase come."""
 
 
 async def start_profiling(worker: WorkerProcess, body: ProfileBody) -> Profiling:

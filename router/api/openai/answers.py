@@ -5,7 +5,7 @@ from typing import Any, Literal
 from msgspec import UNSET, Struct, UnsetType
 
 from splitserve.router.core.events import FinishReason
-from splitserve.router.http.answers import Route
+from splitserve.router.http.route_field import Route
 
 
 class RankedToken(Struct):
@@ -24,18 +24,18 @@ class CompletionLogprobs(Struct):
     text_offset: list[int]
 
 
-class Candidate(Struct):
+class TopLogprob(Struct):
     token: str
     logprob: float
     bytes: list[int]
 
 
-class ChosenToken(Candidate):
-    top_logprobs: list[Candidate]
+class TokenLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
 
 
 class ChatLogprobs(Struct):
-    content: list[ChosenToken]
+    content: list[TokenLogprob]
 
 
 class FunctionCall(Struct):

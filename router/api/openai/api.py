@@ -14,19 +14,15 @@ from splitserve.router.api.openai.bodies import (
     TokenizeBody,
 )
 from splitserve.router.api.openai.replies import ChatRenderer, CompletionRenderer
-from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
 from splitserve.router.pipeline.parse_queues import off_the_loop
-from splitserve.router.pipeline.router import Router
+
+_STARTED = int(time.time())
 
 
 class OpenAiApi(HttpApi):
-    def __init__(self, router: Router[Fleet], settings: FrontendSettings) -> None:
-        super().__init__(router, settings)
-        self._started = int(time.time())
-
     def operations(self) -> list[Operation]:
         text = {"prompt": "Three planets are"}
         turns = {"messages": [{"role": "user", "content": "Name three planets."}], "max_tokens": 16}
@@ -73,4 +69,4 @@ class OpenAiApi(HttpApi):
         return json_response(self._card(self.router.fleet(request.path_params["name"])))
 
     def _card(self, fleet: Fleet) -> answers.ModelCard:
-        return answers.ModelCard(fleet.model.name, "model", self._started, "splitserve")
+        return answers.ModelCard(fleet.model.name, "model", _STARTED, "splitserve")

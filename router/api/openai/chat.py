@@ -5,16 +5,16 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from splitserve.router.api.openai.messages import ChatMessage, Tool
-from splitserve.router.core.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, Named
+from splitserve.router.core.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, NamedTool
 from splitserve.router.core.json_input import Json
-from splitserve.router.http.bodies import Object
+from splitserve.router.http.bodies import JsonObject
 
 
-class FunctionName(Object):
+class FunctionName(JsonObject):
     name: str
 
 
-class NamedChoice(Object):
+class NamedChoice(JsonObject):
     type: Literal["function"] | None = None
     function: FunctionName
 
@@ -22,7 +22,7 @@ class NamedChoice(Object):
 Messages = Annotated[list[ChatMessage], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
-class ChatFields(Object):
+class ChatFields(JsonObject):
     tools: Annotated[list[Tool], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
     """Functions that the assistant may call."""
     tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
@@ -41,7 +41,7 @@ class ChatFields(Object):
         return Conversation(
             [message.plain(place) for place, message in enumerate(messages)],
             [tool.plain() for tool in self.tools or ()],
-            Named(choice.function.name) if isinstance(choice, NamedChoice) else choice,
+            NamedTool(choice.function.name) if isinstance(choice, NamedChoice) else choice,
             self.parallel_tool_calls is not False,
             self.chat_template_kwargs or {},
             self.add_generation_prompt,

@@ -11,17 +11,17 @@ from msgspec.json import encode
 
 from splitserve.protos.v1.inference_pb2 import TokenLogprobs
 from splitserve.router.api.openai.answers import (
-    Candidate,
     ChatLogprobs,
-    ChosenToken,
     CompletionLogprobs,
     PromptLogprobs,
     RankedToken,
+    TokenLogprob,
+    TopLogprob,
 )
 from splitserve.router.core.events import PromptTokens, ReplyUpdate, Text
 from splitserve.router.core.request import Request
 from splitserve.router.text.beginning import begins_a_text
-from splitserve.router.text.offsets import Offsets
+from splitserve.router.text.offsets import TextOffsets
 from splitserve.router.text.tokenizer import Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
@@ -39,7 +39,7 @@ class CompletionLogprobsRenderer:
         self._echoes = request.echo
         self._skipped = tokenizer.specials if request.skip_special_tokens else {}
         self._length = 0  # of the text so far
-        self._output: Offsets | None = None
+        self._output: TextOffsets | None = None
         self._waiting: list[tuple[Scored, int]] = []
 
     def render(self, update: ReplyUpdate) -> CompletionLogprobs:
@@ -65,7 +65,7 @@ class CompletionLogprobsRenderer:
     def _placed(self, update: ReplyUpdate) -> Iterable[tuple[Scored, int]]:
         if not (tokens := update.token_ids):
             return ()
-        self._output = self._output or Offsets(self._length)
+        self._output = self._output or TextOffsets(self._length)
         shown = (b"" if t in self._skipped else self._tokenizer.token_bytes(t) for t in tokens)
         offsets = map(self._output.place, shown)
         return zip(zip(tokens, update.logprobs, strict=True), offsets, strict=True)
@@ -95,9 +95,9 @@ class ChatLogprobsRenderer:
         pairs = zip(update.token_ids, update.logprobs, strict=True)
         return ChatLogprobs([self._position(token, entry) for token, entry in pairs])
 
-    def _position(self, token: int, entry: TokenLogprobs) -> ChosenToken:
-        top = [Candidate(*self._fields(other.token_id, other.logprob)) for other in entry.top]
-        chosen = ChosenToken(*self._fields(token, entry.logprob), top)
+    def _position(self, token: int, entry: TokenLogprobs) -> TokenLogprob:
+        top = [TopLogprob(*self._fields(other.token_id, other.logprob)) for other in entry.top]
+        chosen = TokenLogprob(*self._fields(token, entry.logprob), top)
         self._is_first = self._is_first and token in self._skipped
         return _encoded(chosen)
 

@@ -5,7 +5,7 @@ from typing import Literal
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core import conversation
 from splitserve.router.core.json_input import Json
-from splitserve.router.http.bodies import Items, Object
+from splitserve.router.http.bodies import Items, JsonObject
 
 _MEDIA = {"image": "images", "audio": "audio", "video": "video", "file": "files"}
 _USE_CONTINUE = "Set continue_final_message"
@@ -21,7 +21,7 @@ _UNSUPPORTED_IN_MESSAGES = {
 }
 
 
-class ContentPart(Object):
+class ContentPart(JsonObject):
     type: str | None = None
     """text, refusal or thinking. Each has its text in the field of that name."""
     text: str | None = None
@@ -48,19 +48,19 @@ class ContentPart(Object):
         raise InvalidRequestError("messages", f"message {place} {problem}. Send only text")
 
 
-class CalledFunction(Object):
+class CalledFunction(JsonObject):
     name: str
     arguments: str | Json | None = None
     """A JSON object, or as much of one as was written."""
 
 
-class PastCall(Object):
+class PastCall(JsonObject):
     id: str | None = None
     type: Literal["function"] | None = None
     function: CalledFunction
 
 
-class ChatMessage(Object):
+class ChatMessage(JsonObject):
     role: str
     """system, developer, user, assistant, tool or function."""
     content: str | Items[ContentPart | str] | None = None
@@ -110,7 +110,7 @@ class ChatMessage(Object):
         return message | {name: value for name, value in optional.items() if value}
 
 
-class Function(Object):
+class Function(JsonObject):
     name: str
     description: str | None = None
     parameters: Json | None = None
@@ -119,7 +119,7 @@ class Function(Object):
     """Enforce that schema even when tool_choice is auto."""
 
 
-class Tool(Object):
+class Tool(JsonObject):
     type: Literal["function"] | None = None
     function: Function
 

@@ -6,14 +6,14 @@ from pydantic import BeforeValidator, Field
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_BIASED_TOKENS
-from splitserve.router.api.openai.forms import FormFields
+from splitserve.router.api.openai.structured_output import StructuredOutputFields
 from splitserve.router.api.openai.unsupported import OF_STREAM_OPTIONS
 from splitserve.router.core.request import Prompt, PromptBatch, Request
 from splitserve.router.http.bodies import (
     WHOLE,
     Integer,
     Items,
-    Object,
+    JsonObject,
     StreamableBody,
     UnsupportedFields,
 )
@@ -33,7 +33,7 @@ def _few_enough_biases(biases: object) -> object:
     return biases
 
 
-class StreamOptions(Object):
+class StreamOptions(JsonObject):
     unsupported: ClassVar[UnsupportedFields] = OF_STREAM_OPTIONS
 
     include_usage: bool | None = None
@@ -42,7 +42,7 @@ class StreamOptions(Object):
     """With include_usage, every chunk has the usage so far."""
 
 
-class GenerationBody(FormFields, StreamableBody):
+class GenerationBody(StructuredOutputFields, StreamableBody):
     synonyms: ClassVar[dict[str, str]] = {
         "max_new_tokens": "max_tokens",
         "min_new_tokens": "min_tokens",
@@ -146,7 +146,7 @@ class GenerationBody(FormFields, StreamableBody):
             timeout=self.timeout,
             n=n,
             echo=echo,
-            form=self.form(),
+            structured_output=self.structured_output(),
             add_special_tokens=self.add_special_tokens,
             skip_special_tokens=self.skip_special_tokens is not False,
             include_stop_str_in_output=bool(self.include_stop_str_in_output),

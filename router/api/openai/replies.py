@@ -2,6 +2,8 @@
 
 import time
 from abc import abstractmethod
+from collections import defaultdict
+from functools import partial
 from typing import Any, ClassVar
 
 from msgspec import UNSET, Struct
@@ -14,18 +16,11 @@ from splitserve.router.api.openai.logprobs import (
     prompt_logprobs,
 )
 from splitserve.router.api.openai.options import GenerationBody
-from splitserve.router.core.events import (
-    CallArguments,
-    CallStart,
-    Finish,
-    PromptTokens,
-    ReplyUpdate,
-    Text,
-    Thinking,
-)
+from splitserve.router.core import events
+from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.request import Request
-from splitserve.router.http.answers import Route
 from splitserve.router.http.generation import ReplyRenderer, server_sent_event
+from splitserve.router.http.route_field import Route
 from splitserve.router.text.served_model import ServedModel
 
 
@@ -38,8 +33,7 @@ class _Renderer(ReplyRenderer):
 
     def __init__(self, body: GenerationBody, request: Request, model: ServedModel) -> None:
         self._body = body
-        self._request = request
-        self._model = model
+        self._tokenizer = model.tokenizer
         # What is read for every token is kept here, as other objects will have left the cache.
         self._name = model.name
         self._includes_usage = body.includes_usage
@@ -48,7 +42,9 @@ class _Renderer(ReplyRenderer):
         self._has_extras = body.return_token_ids or body.prompt_logprobs is not None
         self._created = int(time.time())
         self._begun: set[int] = set()
-        self._scores: dict[int, Any] = {}  # of `logprobs_type`
+        self._scores: dict[int, Any] = defaultdict(
+            partial(self.logprobs_type, model.tokenizer, request)
+        )
         self._collected: dict[int, answers.AnswerChoice] = {}
 
     def stream(self, update: ReplyUpdate) -> bytes:
@@ -89,9 +85,6 @@ class _Renderer(ReplyRenderer):
     def _choice(self, update: ReplyUpdate) -> answers.AnswerChoice:
         choice = self._render_events(update)
         if self._has_logprobs:
-            if update.choice not in self._scores:
-                scores = self.logprobs_type(self._model.tokenizer, self._request)
-                self._scores[update.choice] = scores
             choice.logprobs = self._scores[update.choice].render(update)
         if self._has_extras:
             self._add_extras(choice, update)
@@ -102,9 +95,8 @@ class _Renderer(ReplyRenderer):
             choice.token_ids = list(update.token_ids)
         if (alternatives := self._body.prompt_logprobs) is not None:
             for event in update.events:
-                if isinstance(event, PromptTokens):
-                    scores = prompt_logprobs(self._model.tokenizer, event, alternatives)
-                    choice.prompt_logprobs = scores
+                if isinstance(event, events.PromptTokens):
+                    choice.prompt_logprobs = prompt_logprobs(self._tokenizer, event, alternatives)
 
 
 class CompletionRenderer(_Renderer):
@@ -116,9 +108,9 @@ class CompletionRenderer(_Renderer):
     def _render_events(self, update: ReplyUpdate) -> answers.CompletionChoice:
         choice = answers.CompletionChoice(update.choice)
         for event in update.events:
-            if isinstance(event, Text):
+            if isinstance(event, events.Text):
                 choice.text += event.text
-            elif isinstance(event, Finish):
+            elif isinstance(event, events.Finish):
                 choice.finish_reason = event.reason
         return choice
 
@@ -138,19 +130,19 @@ class ChatRenderer(_Renderer):
             delta.role = "assistant"
         for event in update.events:
             match event:
-                case Text():
+                case events.Text():
                     delta.content = (delta.content or "") + event.text
-                case Thinking():
+                case events.Thinking():
                     delta.reasoning_content = event.text
-                case CallStart():
+                case events.CallStart():
                     function = answers.FunctionCall(event.name)
                     call = answers.ToolCall(function, event.index, event.id, "function")
                     delta.tool_calls = [*(delta.tool_calls or ()), call]
-                case CallArguments():
+                case events.CallArguments():
                     if not delta.tool_calls:
                         delta.tool_calls = [answers.ToolCall(answers.FunctionCall(), event.index)]
                     delta.tool_calls[-1].function.arguments += event.text
-                case Finish():
+                case events.Finish():
                     choice.finish_reason = event.reason
         return choice
 

@@ -9,9 +9,9 @@ from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.api.openai.chat import ChatFields
 from splitserve.router.api.openai.unsupported import OF_THINKING_OPTIONS
 from splitserve.router.core.conversation import Conversation
-from splitserve.router.core.errors import UnsupportedError
+from splitserve.router.core.errors import UnsupportedFieldError
 from splitserve.router.core.json_input import Json
-from splitserve.router.http.bodies import Body, Object, UnsupportedFields
+from splitserve.router.http.bodies import Body, JsonObject, UnsupportedFields
 from splitserve.router.text.chat_template import ChatTemplate
 from splitserve.router.text.markup import THINKING_SWITCHES, UNTHINK
 from splitserve.router.text.served_model import ServedModel
@@ -22,7 +22,7 @@ _USUAL: Effort = "medium"  # OpenAI's default, and so however a model thinks whe
 _LEVELS = ("low", "high")
 
 
-class ThinkingOptions(Object):
+class ThinkingOptions(JsonObject):
     unsupported: ClassVar[UnsupportedFields] = OF_THINKING_OPTIONS
 
     effort: Effort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
@@ -73,16 +73,16 @@ def _variables(field: str, effort: Effort, model: ServedModel, given: Json) -> J
     )
     sample = _sample(template, variables)
     if sample is None:
-        raise UnsupportedError(field, f"this model's chat template does not take {effort!r}")
+        raise UnsupportedFieldError(field, f"this model's chat template does not take {effort!r}")
     thinks = model.thinks and not sample.rstrip().endswith(UNTHINK)
     if effort == "none":
         if thinks:
-            raise UnsupportedError(field, "this model's chat template leaves thinking on")
+            raise UnsupportedFieldError(field, "this model's chat template leaves thinking on")
     elif all(_sample(template, variables | {"reasoning_effort": e}) == sample for e in _LEVELS):
         if not thinks:
-            raise UnsupportedError(field, "this model does not think, so it takes only 'none'")
+            raise UnsupportedFieldError(field, "this model does not think, so it takes only 'none'")
         if effort != _USUAL:
-            raise UnsupportedError(
+            raise UnsupportedFieldError(
                 field, f"this model's chat template has no levels. Use 'none' or {_USUAL!r}"
             )
     return variables

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar, Protocol
 
+from splitserve.router.core.conversation import Tool
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.cursor import Cursor, Reading
 from splitserve.router.text.lark_builder import LarkBuilder
@@ -12,12 +13,12 @@ from splitserve.router.text.tokenizer import Tokenizer
 class CallSink(Protocol):
     """The reply's parser, to which a format reports the calls that it reads."""
 
+    tools: dict[str, Tool]  # by name. A call of any other is text.
     must_call: bool  # a grammar forces the calls, so they can be passed on before they are whole
     is_done: bool  # no more calls are wanted
     in_markup: bool  # the format sets it while it is in what may be a call
 
-    def start_call(self, name: str) -> bool:
-        """Refuses a name that is not a tool's."""
+    def start_call(self, name: str) -> None: ...
 
     def add_arguments(self, text: str) -> None:
         """The next piece of a JSON object, however the model spells it."""

@@ -79,11 +79,11 @@ def read_arguments(cursor: Cursor, sink: CallSink, name: str) -> Reading[bool]:
     """A call is held back until it is known to be well formed, unless a grammar forces it."""
     if not sink.must_call:
         return _report_whole(sink, name, (yield from cursor.json_object()))
-    if not sink.start_call(name):
-        return False
-    if (yield from cursor.json_object(sink.add_arguments)):
-        sink.end_call()
-    return True
+    if name in sink.tools:
+        sink.start_call(name)
+        if (yield from cursor.json_object(sink.add_arguments)):
+            sink.end_call()
+    return name in sink.tools
 
 
 def _report_whole(sink: CallSink, name: str, arguments: str) -> bool:
@@ -91,7 +91,8 @@ def _report_whole(sink: CallSink, name: str, arguments: str) -> bool:
         msgspec.json.decode(arguments, type=dict[str, msgspec.Raw])
     except (msgspec.DecodeError, RecursionError):
         return False
-    if is_call := sink.start_call(name):
+    if name in sink.tools:
+        sink.start_call(name)
         sink.add_arguments(arguments)
         sink.end_call()
-    return is_call
+    return name in sink.tools

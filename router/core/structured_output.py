@@ -17,7 +17,7 @@ MAX_GRAMMAR_BYTES = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class Form:
+class StructuredOutput:
     field: str  # the client's name for it
     grammar: Json  # under "schema", "regex", "source" (the client's Lark or GBNF) or "lark" (ours)
 

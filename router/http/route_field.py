@@ -1,4 +1,4 @@
-"""The parts of an answer that belong to this server, and not to one API."""
+"""The `splitserve` field, which a reply has in every API."""
 
 from typing import Any, Self
 
@@ -7,19 +7,8 @@ from msgspec import Struct
 from splitserve.protos.v1 import inference_pb2
 
 
-class ErrorDetails(Struct):
-    message: str
-    type: str
-    param: str | None
-    code: str
-
-
-class Error(Struct):
-    error: ErrorDetails
-
-
 class Route(Struct):
-    """How a request was served. Every reply has it, as `splitserve`."""
+    """How a request was served."""
 
     prefill_worker: str | None
     decode_worker: str

@@ -7,16 +7,16 @@ from pydantic import Field
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.api.openai.unsupported import OF_STRUCTURED_OUTPUTS
-from splitserve.router.core.forms import Form
 from splitserve.router.core.json_input import Json
-from splitserve.router.http.bodies import Items, Object, UnsupportedFields
+from splitserve.router.core.structured_output import StructuredOutput
+from splitserve.router.http.bodies import Items, JsonObject, UnsupportedFields
 
-_MAKERS: dict[str, Callable[[str, Any], Form]] = {
-    "json": Form.json_schema,
-    "json_object": lambda field, _: Form.json_object(field),
-    "regex": Form.regex,
-    "choice": Form.choice,
-    "grammar": Form.lark_or_gbnf,
+_MAKERS: dict[str, Callable[[str, Any], StructuredOutput]] = {
+    "json": StructuredOutput.json_schema,
+    "json_object": lambda field, _: StructuredOutput.json_object(field),
+    "regex": StructuredOutput.regex,
+    "choice": StructuredOutput.choice,
+    "grammar": StructuredOutput.lark_or_gbnf,
 }
 _SINGLE_FIELDS = {
     "guided_json": "json",
@@ -29,14 +29,14 @@ _SINGLE_FIELDS = {
 }
 
 
-class JsonSchemaFormat(Object):
+class JsonSchemaFormat(JsonObject):
     name: str | None = None
     schema_: Json = Field(alias="schema")
     """A JSON schema. It is enforced whatever `strict` says."""
     strict: bool | None = None
 
 
-class ResponseFormat(Object):
+class ResponseFormat(JsonObject):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: JsonSchemaFormat | None = None
     schema_: Json | None = Field(None, alias="schema")
@@ -54,7 +54,7 @@ class ResponseFormat(Object):
         yield from (("json", schema) for schema in schemas)
 
 
-class StructuredOutputs(Object):
+class StructuredOutputs(JsonObject):
     unsupported: ClassVar[UnsupportedFields] = OF_STRUCTURED_OUTPUTS
 
     json_: Json | str | None = Field(None, alias="json")
@@ -76,7 +76,7 @@ class StructuredOutputs(Object):
         yield from ((kind, values[kind]) for kind in kinds)
 
 
-class FormFields(Object):
+class StructuredOutputFields(JsonObject):
     response_format: ResponseFormat | None = None
     """JSON, with or without a schema."""
     structured_outputs: StructuredOutputs | None = None
@@ -96,7 +96,7 @@ class FormFields(Object):
     ebnf: str | None = None
     """SGLang's name of structured_outputs.grammar."""
 
-    def form(self) -> Form | None:
+    def structured_output(self) -> StructuredOutput | None:
         if not (asked := list(self._asked())):
             return None
         field, kind, value = asked[0]
