@@ -10,7 +10,6 @@ import msgspec
 
 from splitserve.common.cache.keys import event_hash, is_public
 
-KV_GROUP, CHECKPOINT_GROUP = 0, 1
 _MEDIUM = "GPU"  # what readers call an engine's own pool, on any device
 
 
@@ -44,7 +43,7 @@ class AllBlocksCleared(_Event):
 Event = BlockStored | BlockRemoved | AllBlocksCleared
 
 
-class Batch(msgspec.Struct, array_like=True, gc=False):
+class KVEventBatch(msgspec.Struct, array_like=True, gc=False):
     timestamp: float
     events: list[Event]
     dp_rank: int | None = None

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 
-from splitserve.common.cache.events import Batch, Journal, hashes_only
+from splitserve.common.cache.events import Journal, KVEventBatch, hashes_only
 from splitserve.common.worker.publisher import Publisher
 
 # A router that lags by more misses batches, sees the gap, and asks for a snapshot.
@@ -33,8 +33,8 @@ class EventLog:
             return
         now = time.time()
         for publisher in self._publishers:
-            publisher.publish(Batch(now, events, self._dp_rank))
-        private = Batch(now, list(map(hashes_only, events)), self._dp_rank)
+            publisher.publish(KVEventBatch(now, events, self._dp_rank))
+        private = KVEventBatch(now, list(map(hashes_only, events)), self._dp_rank)
         self._batches.append(msgspec.msgpack.encode(private))
         self.next_number += 1
         self._changed.set()

@@ -13,7 +13,7 @@ import zmq
 
 from splitserve.common.base.addresses import is_wildcard, join_address, numeric_host
 from splitserve.common.base.errors import StartupError
-from splitserve.common.cache.events import Batch, is_salted
+from splitserve.common.cache.events import KVEventBatch, is_salted
 from splitserve.common.config.settings import WorkerSettings
 
 _MOST_QUEUED = 10_000
@@ -27,7 +27,7 @@ class Publisher:
         self._is_private = is_private
         self._number = 0
 
-    def publish(self, batch: Batch) -> None:
+    def publish(self, batch: KVEventBatch) -> None:
         # A reader can match a salted block only if it is told the salt, so it is told of neither.
         if events := [e for e in batch.events if self._is_private or not is_salted(e)]:
             payload = msgspec.msgpack.encode(msgspec.structs.replace(batch, events=events))

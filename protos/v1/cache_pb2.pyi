@@ -97,21 +97,11 @@ class SnapshotResponse(_message.Message):
 
     WORKER_ID_FIELD_NUMBER: _builtins.int
     NEXT_EVENT_FIELD_NUMBER: _builtins.int
-    BLOCKS_FIELD_NUMBER: _builtins.int
-    CHECKPOINTS_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """As in DescribeResponse. Sequence numbers start again with each id."""
     next_event: _builtins.int
     """The snapshot reflects exactly the batches of events with lower sequence numbers."""
-    @_builtins.property
-    def blocks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Hashes of cached blocks, as in the events."""
-
-    @_builtins.property
-    def checkpoints(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Hashes of the blocks that a checkpoint of recurrent state ends."""
-
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___BlockHashes]:
         """One for each cache group."""
@@ -121,13 +111,11 @@ class SnapshotResponse(_message.Message):
         *,
         worker_id: _builtins.str = ...,
         next_event: _builtins.int = ...,
-        blocks: _abc.Iterable[_builtins.int] | None = ...,
-        checkpoints: _abc.Iterable[_builtins.int] | None = ...,
         groups: _abc.Iterable[Global___BlockHashes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["blocks", b"blocks", "checkpoints", b"checkpoints", "groups", b"groups", "next_event", b"next_event", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["groups", b"groups", "next_event", b"next_event", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

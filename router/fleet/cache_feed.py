@@ -84,7 +84,7 @@ class CacheFeed:
             call.cancel()
         if not parts or parts[0].worker_id != self._worker_id:
             return "another process answers at its address"
-        blocks = (block for part in parts for block in part.blocks)
-        snapshots = (block for part in parts for block in part.checkpoints)
-        self.mirror.restore(parts[0].next_event, [blocks, snapshots])
+        groups = zip(*(part.groups for part in parts), strict=False)
+        hashes = [[block for piece in group for block in piece.hashes] for group in groups]
+        self.mirror.restore(parts[0].next_event, hashes)
         return None

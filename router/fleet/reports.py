@@ -2,10 +2,10 @@
 
 from splitserve.common.base.dtypes import DTYPES
 from splitserve.common.config.settings import Role
-from splitserve.common.spec.retention import FULL, RECURRENT
+from splitserve.common.spec.retention import Retention
 from splitserve.common.wire.handshake import Credentials
 from splitserve.common.wire.messages import credentials_from_proto, limits_from_proto
-from splitserve.protos.v1.worker_pb2 import DescribeResponse
+from splitserve.protos.v1.worker_pb2 import CacheGroup, DescribeResponse
 from splitserve.router.routing.types import GroupProfile, Load, ReplicaProfile, Speed
 
 
@@ -14,8 +14,12 @@ def credentials_of(info: DescribeResponse) -> Credentials:
 
 
 def groups_of(info: DescribeResponse) -> tuple[GroupProfile, ...]:
-    groups = GroupProfile(FULL, info.token_bytes), GroupProfile(RECURRENT, info.state_bytes)
-    return groups if info.state_slots_total else groups[:1]
+    def of(group: CacheGroup) -> GroupProfile:
+        lookback = group.lookback if group.HasField("lookback") else None
+        entry_bytes = group.block_bytes // (info.layout.block_size if group.paged else 1)
+        return GroupProfile(Retention(group.kind, lookback, group.paged), entry_bytes)
+
+    return tuple(map(of, info.groups))
 
 
 def profile_of(info: DescribeResponse, role: Role) -> ReplicaProfile:
@@ -37,7 +41,8 @@ def profile_of(info: DescribeResponse, role: Role) -> ReplicaProfile:
 
 
 def load_of(info: DescribeResponse) -> Load:
-    active_tokens = info.blocks_held * info.layout.block_size
+    # Group 0 holds each token once, whatever the others hold.
+    active_tokens = sum(group.blocks_held for group in info.groups[:1]) * info.layout.block_size
     return Load(info.running + info.waiting, info.queued_tokens, active_tokens)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from splitserve.common.cache.events import AllBlocksCleared, Batch, BlockStored, Event
+from splitserve.common.cache.events import AllBlocksCleared, BlockStored, Event, KVEventBatch
 from splitserve.router.routing.index import IndexedCache
 
-_BATCHES = msgspec.msgpack.Decoder(Batch)
+_BATCHES = msgspec.msgpack.Decoder(KVEventBatch)
 
 
 class CacheMirror:

@@ -48,7 +48,7 @@ class Timeline:
         self.stages.setdefault("prepare", self.elapsed)
 
     def attempt(self, worker: str) -> TraceSpan:
-        """A stay on one decode worker, and the parent of all that workers do for it."""
+        """Its time on one decode worker, and the parent of all that workers do for it."""
         self.decode_worker = worker
         span = self.span.child("router.attempt", "client")
         span.set({"splitserve.decode_worker": worker})

@@ -12,7 +12,7 @@ import msgspec
 import psutil
 
 from splitserve.bench.routing_settings import DecisionsSettings
-from splitserve.common.cache.events import Batch, BlockStored
+from splitserve.common.cache.events import BlockStored, KVEventBatch
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.spec.retention import FULL
@@ -126,5 +126,5 @@ class _SimulatedFleet:
 
 
 def _store(mirror: CacheMirror, hashes: list[int]) -> None:
-    batch = Batch(0, [BlockStored(hashes, None, [], _BLOCK_SIZE)])
+    batch = KVEventBatch(0, [BlockStored(hashes, None, [], _BLOCK_SIZE)])
     mirror.receive(mirror.next_event, [msgspec.msgpack.encode(batch)])

@@ -80,6 +80,7 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
         self._info = worker_pb2.DescribeResponse(id=name, model=model, max_requests=2**31)
         self._info.role = self._info.first_role = worker_pb2.ROLE_DECODE
         self._info.layout.block_size = 16
+        self._info.groups.add(kind="full_attention", paged=True)
 
     async def _refuse(self, request: object, context: Context) -> NoReturn:
         raise NotImplementedError

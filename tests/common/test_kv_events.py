@@ -11,7 +11,7 @@ import zmq
 import zmq.asyncio
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.cache.events import KV_GROUP, Journal
+from splitserve.common.cache.events import Journal
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect
@@ -56,7 +56,7 @@ async def subscribed(host="127.0.0.1", **settings):
         async with asyncio.timeout(60):
             while not await reader.poll(20):  # until the subscription has arrived
                 journal.cleared()
-            journal.removed(KV_GROUP, KEYS[2])
+            journal.removed(0, KEYS[2])
             while (await read())[2][1][-1]["type"] != "BlockRemoved":
                 pass
             yield journal, read
@@ -67,8 +67,8 @@ async def test_a_named_port_publishes_maps_in_an_array_under_the_topic_that_llm_
     async with subscribed(kv_events_port=0) as (journal, read):
         journal.cleared()
         for index in (0, 1):
-            journal.stored(KV_GROUP, KEYS, [5, 6, 7, 8], index, "")
-        journal.removed(KV_GROUP, KEYS[0])
+            journal.stored(0, KEYS, [5, 6, 7, 8], index, "")
+        journal.removed(0, KEYS[0])
         topic, _, (timestamp, events, dp_rank) = await read()
     assert (topic, type(timestamp), dp_rank) == ("kv@127.0.0.1@org/name", float, 3)
     assert events == [
@@ -95,9 +95,9 @@ async def test_a_port_tells_nothing_of_a_salted_prompt_and_skips_no_number():
         journal.cleared()
         _, before, _ = await read()
         for index in (0, 1):  # each in a batch of its own
-            journal.stored(KV_GROUP, KEYS, [5, 6, 7, 8], index, "tenant")
+            journal.stored(0, KEYS, [5, 6, 7, 8], index, "tenant")
             await asyncio.sleep(0)
-        journal.stored(KV_GROUP, KEYS[2:], [1, 2], 0, "")
+        journal.stored(0, KEYS[2:], [1, 2], 0, "")
         topic, number, (_, [event], _) = await read()
     assert (topic, number, event["token_ids"]) == ("kv@pod@m", before + 1, [1, 2])
 
@@ -105,7 +105,7 @@ async def test_a_port_tells_nothing_of_a_salted_prompt_and_skips_no_number():
 async def test_a_private_folder_has_salted_prompts_too_and_any_other_is_refused(tmp_path_factory):
     folder = tmp_path_factory.mktemp("e")
     async with subscribed("0.0.0.0", kv_events_dir=folder) as (journal, read):
-        journal.stored(KV_GROUP, KEYS, [5, 6], 0, "tenant")
+        journal.stored(0, KEYS, [5, 6], 0, "tenant")
         topic, _, (_, [event], _) = await read()
     assert (topic, event["extra_keys"]) == (f"kv@{socket.gethostname()}@org/name", [["tenant"]])
     folder.chmod(0o750)

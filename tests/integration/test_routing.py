@@ -246,8 +246,8 @@ def index_equals_the_caches(server):
     for worker in server.workers():
         with grpc.insecure_channel(worker["address"]) as channel:
             parts = list(CacheStub(channel).Snapshot(SnapshotRequest(), timeout=60))
-        blocks = [block for part in parts for block in part.blocks]
-        checkpoints = [block for part in parts for block in part.checkpoints]
+        blocks = [block for part in parts for block in part.groups[0].hashes]
+        checkpoints = [block for part in parts for g in part.groups[1:] for block in g.hashes]
         expected = len(blocks), len(checkpoints), f"{reduce(xor, blocks + checkpoints, 0):016x}"
         if tuple(map(worker["index"].get, ("blocks", "checkpoints", "checksum"))) != expected:
             return False

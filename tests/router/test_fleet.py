@@ -9,6 +9,8 @@ import pytest
 
 from splitserve.common.base.errors import InvalidRequestError, OverloadedError, UnavailableError
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.spec.retention import FULL as FULL_ATTENTION
+from splitserve.common.spec.retention import RECURRENT, sliding_window
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.worker_pb2 import ControlRequest
 from splitserve.router.core.request import PromptBatch, Request
@@ -270,6 +272,22 @@ async def test_snapshots_follow_a_worker_whose_events_never_arrive_and_then_its_
         assert (
             scene.status("index")[0]["blocks"] == len(scene.fleet.dispatcher.index) == len(blocks)
         )
+
+
+async def test_a_workers_groups_are_taken_from_its_report_and_without_any_it_still_serves(scene):
+    windowed, bare = await scene.worker("d1"), await scene.worker("d2")
+    windowed.info.groups[0].blocks_held, windowed.info.running = 5, 1
+    windowed.info.groups.add(kind="sliding_window", lookback=63, paged=True, block_bytes=160)
+    windowed.info.groups.add(kind="mamba", lookback=1, block_bytes=7, blocks_held=1)
+    bare.info.ClearField("groups")
+    await scene.route_to([windowed, bare])
+    first, second = scene.fleet.available().ready
+    groups = [(group.retention, group.entry_bytes) for group in first.profile.groups]
+    assert groups == [(FULL_ATTENTION, 0), (sliding_window(64), 10), (RECURRENT, 7)]
+    assert (first.others, second.profile.groups) == (Load(1, 0, 80), ())
+    await soon(lambda: all(index["in_sync"] for index in scene.status("index")))
+    stream = Router([scene.fleet], 1).generate(Request(None, [5] * 100))
+    assert [update async for update in stream][-1].route.decode_worker == "d2"
 
 
 async def test_a_failing_resolver_keeps_the_workers_and_a_vanished_name_does_not(monkeypatch):

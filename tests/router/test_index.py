@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from splitserve.common.cache.events import (
     AllBlocksCleared,
-    Batch,
     BlockRemoved,
     BlockStored,
+    KVEventBatch,
 )
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.spec.retention import FULL, RECURRENT, Retention, sliding_window
@@ -37,7 +37,7 @@ def blocks_of(tokens, salt="", fingerprint=b"model"):
 
 
 def batch(*events):
-    return msgspec.msgpack.encode(Batch(0.0, list(events)))
+    return msgspec.msgpack.encode(KVEventBatch(0.0, list(events)))
 
 
 def synced_mirror():

@@ -30,6 +30,7 @@ class FakeWorker(CacheServicer):
         self.info.versions.CopyFrom(versions_to_proto(VERSIONS))
         self.info.first_role, self.info.max_requests = self.info.role, 1000
         self.info.layout.block_size = 16
+        self.info.groups.add(kind="full_attention", paged=True)
         self.address = None
         self.blocks = []
         self.requests = []
@@ -46,7 +47,9 @@ class FakeWorker(CacheServicer):
 
     async def Snapshot(self, request, context):
         yield SnapshotResponse(
-            worker_id=self.info.id, next_event=self.info.next_event, blocks=self.blocks
+            worker_id=self.info.id,
+            next_event=self.info.next_event,
+            groups=[{"hashes": self.blocks}],
         )
 
     async def Watch(self, request, context):
