@@ -1,16 +1,15 @@
 """Which part of a model's state a pool holds, and where each byte of it lies."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from splitserve.common.base.dtypes import DTYPES
 from splitserve.common.base.spans import Span
-from splitserve.common.spec.model import DRAFT_PREFIX, FEATURES, DraftSpec, ModelSpec
+from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.retention import Retention
 from splitserve.common.spec.topology import Partition
 
 SCALE_BYTES = 4
 STAGING_BYTES = 8 << 20  # of a buffer that takes pages on their way into another layout
-_WIDEST_FEATURE_PAGE = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,23 +84,6 @@ def cache_layout(
             planes=state.planes,
         )
     return list(groups.values())
-
-
-def with_drafter(
-    layout: CacheLayout, draft: DraftSpec, partition: Partition, dtype: str, weight_dtype: str
-) -> CacheLayout:
-    """A drafter may lag far behind, so its pools keep all tokens. A replica's leader has them."""
-    first, *others = layout
-    own = pools_of(cache_layout(draft.model, Partition(), first.block_size, dtype))
-    pools = {DRAFT_PREFIX + name: pool for name, pool in own.items()}
-    if draft.eagle:
-        hidden = draft.model.hidden_size
-        width = max(n for n in range(1, _WIDEST_FEATURE_PAGE + 1) if hidden % n == 0)
-        heads = Span(0, hidden // width)
-        pools[FEATURES] = PoolLayout(Span(0, 1), heads, first.block_size, width, weight_dtype, 1)
-    if partition.rank_in_replica:
-        pools = {name: replace(pool, layers=Span(0, 0)) for name, pool in pools.items()}
-    return [replace(first, pools=first.pools | pools, deferred=frozenset(pools)), *others]
 
 
 def pools_of(layout: CacheLayout) -> dict[str, PoolLayout]:

@@ -41,7 +41,6 @@ from splitserve.common.scheduler.cache_manager import CacheManager, GroupSize
 from splitserve.common.scheduler.groups.base import StepLimits
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sizing import (
-    cache_layouts,
     check_cache_fits,
     context_length,
     kv_dtype,
@@ -53,7 +52,7 @@ from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
 from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.loading import LoadedDraft, make_speculator
-from splitserve.common.speculation.spec import locate_draft
+from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
 from splitserve.common.telemetry.progress import Progress
 from splitserve.kernels.backends import KernelsMissingError, load_ops
 from splitserve.kernels.ops import Ops
@@ -69,7 +68,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     spec = read_spec(checkpoint.read_json("config.json"))
     settings.topology.check(spec)
     draft = locate_draft(settings, checkpoint, spec)
-    layouts = cache_layouts(settings, spec, draft.spec if draft else None)
+    layouts = layouts_with_draft(settings, spec, draft)
     check_cache_fits(settings, layouts)
     context = context_length(settings, spec)
     device = choose_device(settings, mesh.rank, mesh.neighbours)
@@ -83,7 +82,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     collectives = Collectives(
         ops, mesh, settings.deterministic, settings.pad_steps or device.is_gpu
     )
-    taps = draft.spec.eagle.taps if draft and draft.spec.eagle else ()
+    taps = draft.spec.hidden_state_layers if draft else ()
     model, loader = _load_model(settings, mesh, checkpoint, spec, ops, collectives, taps)
     batch = _agree_on_batch(settings, mesh, device)
     config = RunnerConfig(

@@ -1,7 +1,8 @@
 """An EAGLE-3 head: it predicts the token after x[p] from x[p] and the target's features at p - 1.
 
-That entry is kept at position p, so it depends on no token after its block. The features are paged
-too. Where the target has not been yet, the head's own output stands in for them.
+Features are the hidden states of a few of the target's layers, fused into one. The entry is kept
+at position p, so it depends on no token after its block. The features are paged too. Where the
+target has not been yet, the head's own output stands in for them.
 """
 
 from functools import cache, partial
@@ -15,14 +16,8 @@ from splitserve.common.models.layers.attention import Attention
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.linear import Embedding, Linear
 from splitserve.common.models.loader import Loader
-from splitserve.common.spec.model import (
-    FEATURES,
-    KV,
-    AttentionSpec,
-    DraftSpec,
-    MlpSpec,
-    ModelSpec,
-)
+from splitserve.common.spec.families.eagle3 import EagleSpec
+from splitserve.common.spec.model import HIDDEN_STATES, KV, AttentionSpec, MlpSpec, ModelSpec
 from splitserve.kernels.ops import Batch, Pages
 
 
@@ -30,14 +25,13 @@ class EagleHead:
     def __init__(
         self,
         load: Loader,
-        draft: DraftSpec,
+        eagle: EagleSpec,
         target: Decoder,
         load_target: Loader,
         max_rows: int,
         positions: int,
     ) -> None:
-        assert draft.eagle is not None
-        spec, eagle, hidden = draft.model, draft.eagle, draft.model.hidden_size
+        spec, hidden, inputs = eagle.model, eagle.model.hidden_size, len(eagle.hidden_state_layers)
         load.weights.set_format(spec.names.aliases, spec.weight_format)
         self.ops = load.ops
         self.collectives = load.collectives
@@ -45,12 +39,12 @@ class EagleHead:
         self._spec = spec
         self._rows = torch.arange(max_rows, dtype=torch.int32, device=load.ops.device)
 
-        self._fuse = Linear(load, {"fc": hidden}, len(eagle.taps) * hidden)
-        self._tap_norms: list[Tensor] = []
-        if eagle.norms_taps == "together":
-            self._tap_norms = [load.norm("input_norm", len(eagle.taps) * hidden)]
-        elif eagle.norms_taps == "apart":
-            self._tap_norms = [load.norm(f"fc_norm.{n}", hidden) for n in range(len(eagle.taps))]
+        self._fuse = Linear(load, {"fc": hidden}, inputs * hidden)
+        self._input_norms: list[Tensor] = []
+        if eagle.norms_inputs == "together":
+            self._input_norms = [load.norm("input_norm", inputs * hidden)]
+        elif eagle.norms_inputs == "apart":
+            self._input_norms = [load.norm(f"fc_norm.{n}", hidden) for n in range(inputs)]
 
         rotations = cache(partial(load_rotations, load, positions))
         self._feature_norm = load.norm("layers.0.hidden_norm", hidden)
@@ -73,16 +67,18 @@ class EagleHead:
             name, order = target.table_names[1], None if ids is None else ids.cpu()
             self._head = Embedding(load_target, name, spec.vocab_size, hidden, order)
 
-    def store_features(
-        self, taps: list[Tensor], pools: dict[str, PoolView], batches: list[Batch]
+    def store_hidden_states(
+        self, states: list[Tensor], pools: dict[str, PoolView], batches: list[Batch]
     ) -> None:
         """As part of the target's step."""
-        features = pools[FEATURES]
-        if self._eagle.norms_taps == "apart":
-            taps = [self._add_norm(None, *pair) for pair in zip(taps, self._tap_norms, strict=True)]
-        joined = self._side_by_side(taps)
-        if self._eagle.norms_taps == "together":
-            joined = self._add_norm(None, joined, self._tap_norms[0])
+        features = pools[HIDDEN_STATES]
+        if self._eagle.norms_inputs == "apart":
+            states = [
+                self._add_norm(None, *pair) for pair in zip(states, self._input_norms, strict=True)
+            ]
+        joined = self._side_by_side(states)
+        if self._eagle.norms_inputs == "together":
+            joined = self._add_norm(None, joined, self._input_norms[0])
         self._write(self._fuse(joined), features.layers[0], batches[features.batch].slots)
 
     def __call__(
@@ -96,7 +92,7 @@ class EagleHead:
         """[len(logit_rows), its own vocabulary]. The target must not have computed those rows."""
         [batch], layers = batches, pools[KV].layers
         assert batch.previous_slots is not None
-        ops, [features], rows = self.ops, pools[FEATURES].layers, self._rows[: len(tokens)]
+        ops, [features], rows = self.ops, pools[HIDDEN_STATES].layers, self._rows[: len(tokens)]
         residual = ops.empty(len(tokens), self._spec.hidden_size, torch.float32)
         ops.copy_tokens(features, batch.previous_slots, _as_pages(residual, features), rows)
         x = None

@@ -7,13 +7,7 @@ from functools import partial
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import GIB
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.layout import (
-    CacheLayout,
-    blocks_for,
-    cache_layout,
-    group_bytes,
-    with_drafter,
-)
+from splitserve.common.cache.layout import CacheLayout, blocks_for, cache_layout, group_bytes
 from splitserve.common.config.settings import EngineSettings, LayoutSettings, Role, SideSettings
 from splitserve.common.scheduler.batch_limits import CPU_LIMITS
 from splitserve.common.scheduler.cache_manager import GroupSize
@@ -21,7 +15,7 @@ from splitserve.common.scheduler.groups import GROUP_KINDS
 from splitserve.common.scheduler.groups.base import StepLimits
 from splitserve.common.scheduler.groups.recurrent import FEWEST_SLOTS
 from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
-from splitserve.common.spec.model import DraftSpec, ModelSpec
+from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.topology import Topology
 
 _TURNS_PER_REQUEST = 2  # in a group that holds only the latest tokens: its own, and a cached one
@@ -50,17 +44,10 @@ def kv_dtype(settings: LayoutSettings, spec: ModelSpec) -> str:
     return aliases.get(settings.kv_dtype, settings.kv_dtype)
 
 
-def cache_layouts(
-    settings: LayoutSettings, spec: ModelSpec, draft: DraftSpec | None = None
-) -> list[CacheLayout]:
+def cache_layouts(settings: LayoutSettings, spec: ModelSpec) -> list[CacheLayout]:
     """Of each rank of one replica."""
-    layouts, dtype = [], kv_dtype(settings, spec)
-    for part in Topology(settings.tp, settings.pp).partitions:
-        layout = cache_layout(spec, part, settings.block_size, dtype)
-        if draft is not None:
-            layout = with_drafter(layout, draft, part, dtype, weight_dtype(settings, spec))
-        layouts.append(layout)
-    return layouts
+    parts, dtype = Topology(settings.tp, settings.pp).partitions, kv_dtype(settings, spec)
+    return [cache_layout(spec, part, settings.block_size, dtype) for part in parts]
 
 
 def check_side(settings: SideSettings, role: Role, spec: ModelSpec) -> None:

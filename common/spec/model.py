@@ -16,8 +16,7 @@ KV = "kv"
 SSM = "ssm"
 CONV_X = "conv_x"
 CONV_BC = "conv_bc"
-DRAFT_PREFIX = "draft_"  # before the names of a drafter's own pools
-FEATURES = "draft_features"  # what an EAGLE head reads of the target
+HIDDEN_STATES = "draft_features"  # the pool with what a draft head reads of its target
 
 Axes = list[tuple[str, int]]
 
@@ -245,17 +244,9 @@ class ModelSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class EagleSpec:
-    taps: tuple[int, ...]  # it reads the target's residual stream where that enters these layers
-    vocab_size: int  # of its logits
-    norms_taps: Literal["together", "apart"] | None
-    norms_residual: bool
-    norms_output: bool
-
-
-@dataclass(frozen=True, slots=True)
 class DraftSpec:
-    """A draft model, or with `eagle` the layers of an EAGLE head."""
+    """A draft model, or the layers of a head that drafts from its target's hidden states."""
 
     model: ModelSpec
-    eagle: EagleSpec | None = None
+    vocab_size: int  # of its logits
+    hidden_state_layers: tuple[int, ...] = ()  # a head reads the residual stream entering these

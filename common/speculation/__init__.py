@@ -1,4 +1,5 @@
-"""Guesses at the next tokens, which a step then checks. They never change the output.
+"""Drafts of the next tokens, which a step then checks. They never change the output.
 
-It uses `runner` and below.
+`Speculator` is all that the engine and the scheduler see. Behind it is a `Proposer`: n-gram lookup,
+or a `Drafter` with one of the models in `methods`. It uses `runner` and below.
 """

@@ -1,5 +1,6 @@
 """Builds what `--speculate` asks for. A drafter lives whole on each replica's leader."""
 
+import pkgutil
 from dataclasses import replace
 
 from torch import Tensor
@@ -12,19 +13,18 @@ from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.device.gpu_memory import explaining_exhaustion
 from splitserve.common.models.decoder import Decoder
-from splitserve.common.models.eagle import EagleHead
 from splitserve.common.models.loader import Loader
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.runner.runner import Model, Runner, RunnerConfig
 from splitserve.common.scheduler.cache_manager import CacheManager
-from splitserve.common.spec.model import DRAFT_PREFIX, FEATURES
+from splitserve.common.spec.model import HIDDEN_STATES
 from splitserve.common.spec.topology import Partition
 from splitserve.common.speculation.depth import DepthPolicy
 from splitserve.common.speculation.drafter import Drafter
+from splitserve.common.speculation.methods import METHODS, POOL_PREFIX, Draft
 from splitserve.common.speculation.ngram import NgramProposer
 from splitserve.common.speculation.proposer import Proposer
-from splitserve.common.speculation.spec import Draft
 from splitserve.common.speculation.speculator import Speculator
 
 
@@ -52,9 +52,10 @@ class LoadedDraft:
                 whole, weights=Weights(files, lambda _: None) if is_real else RandomWeights()
             )
             with explaining_exhaustion(ops.device, "the drafter", "Use a smaller one."):
-                if spec.eagle:
-                    self.model = head = EagleHead(own, spec, target, whole, rows, positions)
-                    self._ids, target.on_hidden_states = head.token_ids, head.store_features
+                if name := METHODS[draft.method].head:
+                    head = pkgutil.resolve_name(name)(own, spec, target, whole, rows, positions)
+                    self.model, self._ids = head, head.token_ids
+                    target.on_hidden_states = head.store_hidden_states
                 else:
                     self.model = Decoder(own, spec.model, positions)
         except StartupError as error:
@@ -64,19 +65,18 @@ class LoadedDraft:
     def drafter(
         self, config: RunnerConfig, storage: Storage, cache: CacheManager, policy: DepthPolicy
     ) -> Drafter:
-        eagle, vocab_size = self._spec.eagle, config.vocab_size
-        config = replace(
+        spec, is_head = self._spec, bool(self._spec.hidden_state_layers)
+        own = replace(
             config,
             max_logit_rows=config.max_sequences,
-            vocab_size=eagle.vocab_size if eagle else vocab_size,
+            vocab_size=spec.vocab_size,
             shares_experts=False,
-            looks_back=eagle is not None,
+            looks_back=is_head,
         )
-        pools = {name: DRAFT_PREFIX + name for name in self._spec.model.pools.values()}
-        runner = Runner(
-            config, self.model, storage, pools | ({FEATURES: FEATURES} if eagle else {})
-        )
-        return Drafter(self.model.ops, runner, cache, policy, self._ids, vocab_size)
+        pools = {name: POOL_PREFIX + name for name in spec.model.pools.values()}
+        pools |= {HIDDEN_STATES: HIDDEN_STATES} if is_head else {}
+        runner = Runner(own, self.model, storage, pools)
+        return Drafter(self.model.ops, runner, cache, policy, self._ids, config.vocab_size)
 
 
 def make_speculator(
@@ -88,9 +88,4 @@ def make_speculator(
 ) -> Speculator:
     policy = DepthPolicy()
     proposer: Proposer = draft.drafter(config, storage, cache, policy) if draft else NgramProposer()
-    return Speculator(
-        proposer,
-        policy,
-        settings.speculate_tokens,
-        not settings.speculate_always,
-    )
+    return Speculator(proposer, policy, settings.speculate_tokens, not settings.speculate_always)

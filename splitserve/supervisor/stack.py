@@ -13,13 +13,12 @@ from splitserve.common.base.tasks import alongside
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import weights_digest
 from splitserve.common.scheduler.sizing import (
-    cache_layouts,
     check_cache_fits,
     check_side,
     context_length,
 )
 from splitserve.common.spec.registry import read_spec
-from splitserve.common.speculation.spec import locate_draft
+from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
 from splitserve.router.http.access import client_access
 from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.child import Child, spawn
@@ -69,10 +68,12 @@ def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bo
     spec, folder = read_spec(checkpoint.read_json("config.json")), str(checkpoint.folder)
     context_length(settings, spec)
     if draft := locate_draft(settings, checkpoint, spec):
-        settings = settings.model_copy(update={"speculate": draft.setting})
+        # By its folder, so that every process gets the same commit.
+        pinned = f"{draft.method}:{draft.checkpoint.folder}"
+        settings = settings.model_copy(update={"speculate": pinned})
     for role, worker in plan_workers(settings, folder, available_cores()):
         check_side(settings, role, spec)
-        check_cache_fits(worker, cache_layouts(worker, spec, draft.spec if draft else None))
+        check_cache_fits(worker, layouts_with_draft(worker, spec, draft))
     model = ServedModel.load(settings.model_copy(update={"model": folder, "revision": None}))
     if settings.load_format != "random":
         for files in (checkpoint, draft.checkpoint) if draft else (checkpoint,):

@@ -1,6 +1,6 @@
 """EAGLE-3 heads, in the layout of the original release and in that of `speculators`."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveInt
@@ -9,7 +9,7 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.spec.families.llama import LlamaConfig
 from splitserve.common.spec.families.qwen3 import Qwen3Config
-from splitserve.common.spec.model import AttentionSpec, DraftSpec, EagleSpec, ModelNames
+from splitserve.common.spec.model import AttentionSpec, DraftSpec, ModelNames, ModelSpec
 
 _NAMES = ModelNames(
     embedding="embed_tokens",
@@ -17,6 +17,13 @@ _NAMES = ModelNames(
     final_norm="norm",
     aliases=((r"^model\.", ""), (r"^midlayer\.", "layers.0.")),
 )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EagleSpec(DraftSpec):
+    norms_inputs: Literal["together", "apart"] | None
+    norms_residual: bool
+    norms_output: bool
 
 
 class _HeadConfig(BaseModel):
@@ -32,7 +39,7 @@ class _HeadConfig(BaseModel):
     norm_output: bool = False
 
 
-def read_eagle_spec(config: dict[str, Any], target_layers: int) -> DraftSpec:
+def read_eagle_spec(config: dict[str, Any], target: ModelSpec) -> EagleSpec:
     layers = _section(config, "transformer_layer_config") or config
     options = config | _section(config, "eagle_config") | {"model_type": layers.get("model_type")}
     head = parse_config(_HeadConfig, options, "config.json")
@@ -43,11 +50,11 @@ def read_eagle_spec(config: dict[str, Any], target_layers: int) -> DraftSpec:
             f"its hidden size is {model.hidden_size}, and its target_hidden_size "
             f"{head.target_hidden_size}. Use a head in which they are equal."
         )
-    taps = head.eagle_aux_hidden_state_layer_ids or [2, target_layers // 2, target_layers - 3]
-    if not 0 <= min(taps) <= max(taps) <= target_layers:
+    depth = len(target.layers)
+    read = head.eagle_aux_hidden_state_layer_ids or [2, depth // 2, depth - 3]
+    if not 0 <= min(read) <= max(read) <= depth:
         raise StartupError(
-            f"it reads layers {taps}, and the target has {target_layers}. "
-            "Use one made for this model."
+            f"it reads layers {read}, and the target has {depth}. Use one made for this model."
         )
     # The first token has no hidden state before it, and so no entry.
     blind = [
@@ -55,14 +62,14 @@ def read_eagle_spec(config: dict[str, Any], target_layers: int) -> DraftSpec:
         for layer in model.layers
         if isinstance(layer.mixer, AttentionSpec)
     ]
-    eagle = EagleSpec(
-        taps=tuple(taps),
+    return EagleSpec(
+        model=replace(model, layers=tuple(blind), names=_NAMES),
+        hidden_state_layers=tuple(read),
         vocab_size=head.draft_vocab_size,
-        norms_taps="together" if head.norm_before_fc else "apart" if head.fc_norm else None,
+        norms_inputs="together" if head.norm_before_fc else "apart" if head.fc_norm else None,
         norms_residual=head.norm_before_residual,
         norms_output=head.norm_output,
     )
-    return DraftSpec(replace(model, layers=tuple(blind), names=_NAMES), eagle)
 
 
 def _section(config: dict[str, Any], key: str) -> dict[str, Any]:
