@@ -17,7 +17,8 @@ def groups_of(info: DescribeResponse) -> tuple[GroupProfile, ...]:
     def of(group: CacheGroup) -> GroupProfile:
         lookback = group.lookback if group.HasField("lookback") else None
         entry_bytes = group.block_bytes // (info.layout.block_size if group.paged else 1)
-        return GroupProfile(Retention(group.kind, lookback, group.paged), entry_bytes)
+        retention = Retention(group.kind, lookback, group.paged)
+        return GroupProfile(retention, entry_bytes, group.blocks_total)
 
     return tuple(map(of, info.groups))
 

@@ -4,7 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 
-from splitserve.router.routing.types import Candidate, Lengths, ReplicaProfile, Speed
+from splitserve.router.routing.types import Candidate, GroupProfile, Lengths, ReplicaProfile, Speed
 
 # What it takes to open and confirm a lease, however little is read.
 LEASE_SECONDS = 0.002
@@ -45,13 +45,17 @@ def queueing(worker: Candidate) -> float:
     return computing(worker, worker.load.queued_tokens)
 
 
-def reading(reader: Candidate, owner: Candidate, tokens: int, stored: int = 0) -> float:
-    """To go on that many tokens further. Of the first `stored` it has all but windows and state."""
+def moved_bytes(groups: Sequence[GroupProfile], tokens: int, stored: int = 0) -> int:
+    """To go on that many tokens further. Group 0 already has the first `stored` of them."""
     size = 0
-    for retention, entry_bytes in owner.profile.groups:
+    for retention, entry_bytes, _ in groups:
         lookback = retention.lookback
         size += entry_bytes * (tokens - stored if lookback is None else min(tokens, lookback))
-    return size / reader.speed.read_bytes
+    return size
+
+
+def reading(reader: Candidate, owner: Candidate, tokens: int, stored: int = 0) -> float:
+    return moved_bytes(owner.profile.groups, tokens, stored) / reader.speed.read_bytes
 
 
 def sharing_steps(worker: Candidate, lengths: Lengths) -> float:

@@ -27,6 +27,7 @@ class Lengths:
 class GroupProfile(NamedTuple):
     retention: Retention
     entry_bytes: int  # of one token, or of one state
+    blocks: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -66,8 +66,9 @@ class StepProfile(BaseModel, frozen=True):
 
     @property
     def groups(self) -> tuple[GroupProfile, ...]:
-        groups = GroupProfile(FULL, self.token_bytes), GroupProfile(RECURRENT, self.state_bytes)
-        return groups if self.state_slots else groups[:1]
+        pages = GroupProfile(FULL, self.token_bytes, self.blocks)
+        states = GroupProfile(RECURRENT, self.state_bytes, self.state_slots)
+        return (pages, states) if self.state_slots else (pages,)
 
     def seconds(self, chunks: Iterable[Chunk]) -> float:
         generating, attending, computing = 0, 0.0, 0.0

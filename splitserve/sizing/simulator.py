@@ -23,6 +23,7 @@ from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Outcome
 from splitserve.load.latency import Observation
 from splitserve.load.traces import TOKENS_PER_HASH, Arrival
+from splitserve.router.routing.costs import moved_bytes
 from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState, Reservation
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.mirror import CacheMirror
@@ -99,12 +100,12 @@ class Simulator:
 
     def _add_worker(self, role: Role, of: StepProfile) -> None:
         name, size = f"{role}-{len(self._workers)}", of.block_size
-        limits = of.max_length, of.blocks * size, of.max_running + of.max_queue
+        limits = of.max_length, of.groups[0].blocks * size, of.max_running + of.max_queue
         replica = self._dispatcher.join(name, ReplicaProfile(role, size, *limits, of.groups))
         replica.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
         config = SchedulerConfig(size, of.max_batch_tokens, of.max_running, of.max_queue)
-        sizes = map(GroupSize, (g.retention for g in of.groups), (of.blocks, of.state_slots))
-        cache = CacheManager(list(sizes), StepLimits(size, of.max_batch_tokens))
+        sizes = [GroupSize(group.retention, group.blocks) for group in of.groups]
+        cache = CacheManager(sizes, StepLimits(size, of.max_batch_tokens))
         scheduler = Scheduler(config, cache)
         self._workers[name] = _Worker(of, scheduler, replica)
 
@@ -188,7 +189,7 @@ class Simulator:
         request, cached = self._requests.pop(export), export.cached_tokens or 0
         sequence, profile = request.sequence, request.decode.profile
         tokens = last_chunk + max(0, cached - sequence.computed)
-        size = tokens * profile.token_bytes + profile.state_bytes
+        size = moved_bytes(profile.groups, tokens)
         sequence.extend([_TOKEN])
         self._emit(request)
         self._after(size / profile.read_bytes_per_second, partial(self._confirm, request, export))
