@@ -68,9 +68,9 @@ class WorkerProcess:
                 self._context.on_change()
             self._is_leaving = is_leaving
             if self.info.id != before.id:
-                addresses = (as_seen_from(a, self.address) for a in self.info.replica_addresses)
                 self.replicas[1:] = (
-                    Replica(first.listed_role, a, self._context) for a in addresses
+                    Replica(first.listed_role, as_seen_from(address, self.address), self._context)
+                    for address in self.info.replica_addresses
                 )
                 await asyncio.gather(*(replica.close("has restarted") for replica in others))
             await asyncio.gather(*(replica.refresh(is_leaving) for replica in self.replicas[1:]))

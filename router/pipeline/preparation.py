@@ -7,6 +7,7 @@ from typing import Any
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
+from splitserve.protos.v1.decode_pb2 import Grammar
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.request import (
     MAX_ECHOED_ENTRIES,
@@ -15,6 +16,7 @@ from splitserve.router.core.request import (
     Request,
 )
 from splitserve.router.grammar.assembly import GrammarSource, assemble_grammar
+from splitserve.router.grammar.checker import GrammarChecker
 from splitserve.router.text.beginning import find_beginning
 from splitserve.router.text.markup import ReplyMarkup
 from splitserve.router.text.prompts import detokenize, encode, field_of
@@ -43,6 +45,12 @@ class Prepared:
     eos_ids: list[int]
     stops: StopStrings
     namespace: CacheNamespace  # but for the weights, which are those of the worker that gets it
+
+    async def checked_grammar(self, checker: GrammarChecker) -> Grammar | None:
+        if (source := self.grammar) is None:
+            return None
+        definition = await checker.define(source)
+        return Grammar(definition=definition, end_token_ids=self.eos_ids, field=source.field)
 
 
 def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:

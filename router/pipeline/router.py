@@ -175,13 +175,9 @@ class Router(Generic[B]):
         try:
             async with asyncio.timeout(request.timeout):
                 prepared = await off_the_loop(size, lambda: prepare(request, fleet.model, limits))
-                if (source := prepared.grammar) is None:
-                    return prepared, None
-                definition = await self._grammars.define(source)
+                return prepared, await prepared.checked_grammar(self._grammars)
         except TimeoutError:
             raise DeadlineError from None
-        ends = prepared.eos_ids
-        return prepared, Grammar(definition=definition, end_token_ids=ends, field=source.field)
 
 
 def _limits_if_any(backend: Backend) -> Limits:

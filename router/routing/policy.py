@@ -117,8 +117,8 @@ class _ByCost:
     def _plan(self, decode: Candidate) -> tuple[float, Decision]:
         """The best way to get the prompt to this decode worker."""
         hit, uncached = decode.hit, self._lengths.prompt_tokens - decode.hit.usable
-        local, remote = self._offer(decode, hit.expected), self._partner(decode.profile)
-        if remote is None:
+        if (remote := self._partner(decode.profile)) is None:
+            local = self._offer(decode, hit.expected)
             return local.seconds, Decision(decode, lender=local.lender)
         if self._rules.disagg == "auto":
             # A prompt that is still on its way would be computed a second time.

@@ -46,9 +46,8 @@ def read_request(given: Json, tokens: list[int]) -> Request:
     for name, value in unsupported.items():
         if value:
             raise InvalidRequestError(name, "is not supported by splitserve under Dynamo")
-    if (
-        options.get("n") or 1
-    ) > 1:  # the other choices would be cut short, and nothing would say so
+    # The other choices would be cut short, and nothing would say so.
+    if (options.get("n") or 1) > 1:
         raise InvalidRequestError("n", "must be 1, as Dynamo ends a stream when one choice ends")
     forms = [
         make(f"guided_{kind}", guide[kind])

@@ -15,18 +15,18 @@ import grpc
 
 from splitserve.common.base.errors import InvalidRequestError, UnavailableError
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.wire.messages import limits_from_proto, sampling_to_proto
-from splitserve.common.wire.namespace import write_namespace
+from splitserve.common.wire.messages import limits_from_proto
 from splitserve.dynamo.messages import Json, chunk_of, read_request, summary
-from splitserve.protos.v1.decode_pb2 import DecodeRequest, Grammar
+from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.protos.v1.inference_pb2 import Route
 from splitserve.protos.v1.worker_pb2 import DescribeResponse
 from splitserve.router.fleet.token_feed import DecodeClient
 from splitserve.router.grammar.checker import GrammarChecker
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.pipeline.preparation import prepare
 from splitserve.router.text.served_model import ServedModel
 
-_ONE_TOKEN = sampling_to_proto(SamplingParams(max_tokens=1, temperature=0))
+_ONE_TOKEN = SamplingParams(max_tokens=1, temperature=0)
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,6 @@ class Relay:
         self._limits = limits_from_proto(replicas[0].info.model)
         self._grammars = GrammarChecker()
         self._clients = [DecodeClient(replica.channel) for replica in replicas]
-        self._streams = [0] * len(replicas)
 
     async def generate(
         self, given: Json, tokens: list[int], request_id: str, stopped: asyncio.Future[Any]
@@ -58,7 +57,6 @@ class Relay:
         call = self._clients[rank].decode(request, worker_id=replica.info.id)
         # Not between tokens only: it may be in a queue, or in a long prompt.
         stopped.add_done_callback(lambda _: call.close())
-        self._streams[rank] += 1
         try:
             async for response in call:
                 route = response.route if response.HasField("route") else route
@@ -78,34 +76,24 @@ class Relay:
                 raise
             yield {"token_ids": [], "index": 0, "finish_reason": "cancelled"}
         finally:
-            self._streams[rank] -= 1
             call.close()
 
     async def _translate(self, given: Json, tokens: list[int], request_id: str) -> DecodeRequest:
         request = read_request(given, tokens)
         prepared = prepare(request, self._model, self._limits)
-        message = DecodeRequest(
-            request_id=request_id,
-            prompt_token_ids=tokens,
-            priority=request.priority,
-        )
-        write_namespace(prepared.namespace, message)
-        if self._is_prefill:  # Dynamo discards its token
-            message.sampling.CopyFrom(_ONE_TOKEN)
-            return message
-        message.sampling.CopyFrom(sampling_to_proto(prepared.prompts[0].params))
-        if draft := prepared.grammar:
-            definition = await self._grammars.define(draft)
-            message.grammar.CopyFrom(
-                Grammar(definition=definition, end_token_ids=prepared.eos_ids, field=draft.field)
-            )
-        return message
+        params, grammar = _ONE_TOKEN, None  # Dynamo discards a prefill worker's token
+        if not self._is_prefill:
+            params = prepared.prompts[0].params
+            grammar = await prepared.checked_grammar(self._grammars)
+        return DispatchRequest(
+            request_id, tokens, params, 1, grammar, prepared.namespace, request.priority
+        ).message()
 
     def _choose_replica(self, given: Json) -> int:
         """Only Dynamo's KV router names one."""
         rank: int | None = (given.get("routing") or {}).get("dp_rank")
         if rank is None:
-            return self._streams.index(min(self._streams))
+            return min(range(len(self._clients)), key=lambda at: len(self._clients[at].calls))
         if not 0 <= rank < len(self._replicas):
             raise InvalidRequestError("dp_rank", f"must be below {len(self._replicas)}")
         return rank

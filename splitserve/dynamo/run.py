@@ -59,8 +59,8 @@ async def run_under_dynamo(settings: DynamoSettings) -> None:
 
 async def _relay(settings: DynamoSettings, model: ServedModel) -> None:
     async with spawn(settings.worker_role, settings.worker) as child:
-        first = await _meet((await child.ready()).grpc)
-        replicas = [first, *[await _meet(address) for address in first.info.replica_addresses]]
+        first = await _connect((await child.ready()).grpc)
+        replicas = [first, *[await _connect(address) for address in first.info.replica_addresses]]
         for variable in _HOST_VARIABLES:
             os.environ.setdefault(variable, numeric_host(settings.host))
         # Dynamo ends the process when this has passed, so the drain must fit in it.
@@ -70,15 +70,15 @@ async def _relay(settings: DynamoSettings, model: ServedModel) -> None:
 
         # Dynamo's runtime gets the signal too. It leaves discovery, drains, and returns.
         with draining_on_sigterm(lambda: None):
-            async with alongside(_watch(child)):
+            async with alongside(_fail_on_exit(child)):
                 await serve(settings, model, replicas)
 
 
-async def _meet(address: str) -> Replica:
+async def _connect(address: str) -> Replica:
     channel = connect(address)
     info = await WorkerStub(channel).Describe(DescribeRequest(), timeout=_ANSWER_SECONDS)
     return Replica(address, channel, info)
 
 
-async def _watch(child: Child) -> NoReturn:
+async def _fail_on_exit(child: Child) -> NoReturn:
     raise FatalError(f"{await child.exited()}.")
