@@ -34,6 +34,9 @@ def filled_cache(lengths, kv_heads, width, block_size, dtype, planes=2):
 def check_attention(ops, cache, spans, heads, window=None, value_width=None):
     decode_only = all(stop - start <= 1 for _, start, stop in spans)
     batch = dataclasses.replace(with_scattered_table(cache.batch(spans)), decode_only=decode_only)
+    for first, (_, start, _) in zip(batch.table_starts.tolist(), spans, strict=True):
+        stale = max(0, start - window + 1) // cache.pages.data.shape[3] if window else 0
+        batch.block_table[first : first + stale] = 2**28  # those blocks have been freed
     width, dtype = cache.pages.data.shape[-1], ops.activation_dtype
     queries = strided(len(batch.slots), heads * width, dtype)
     options = width**-0.5, window, value_width
