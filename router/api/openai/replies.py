@@ -173,7 +173,7 @@ def _whole_calls(parts: list[answers.ToolCall]) -> list[answers.ToolCall]:
 def _join(whole: Struct, part: Struct) -> None:
     """As a client joins chunks: texts and lists grow, and any other value is replaced."""
     for name in part.__struct_fields__:
-        if (value := getattr(part, name)) is UNSET:
+        if (value := getattr(part, name)) is UNSET or value is None:
             continue
         before = getattr(whole, name)
         if isinstance(before, Struct):
