@@ -49,10 +49,8 @@ class Engine:
         for choice in (sequence, *sequence.siblings):
             if choice is sequence or choice.generated:
                 self.info.limits.check_prompt(choice.tokens)
-        if sequence.sampling is not None:
-            self.info.limits.check_sampling(
-                sequence.tokens[: sequence.prompt_length], sequence.sampling
-            )
+        if params := sequence.request.sampling:
+            self.info.limits.check_sampling(sequence.request.prompt, params)
         self.scheduler.add(sequence)
 
     def launch(self, step: Step, agreed: StepSize | None = None) -> Callable[[], list[Outcome]]:
@@ -78,15 +76,15 @@ class Engine:
         if step.chunks:
             self.scheduler.commit(step, self.launch(step)())
         for sequence in step.chunks:
-            if sequence.state is State.DRAWING:
-                choices = sequence.drawers
-                append_sampled(choices, self._sample_row(choices, sequence.logits))
-                self.scheduler.complete_draw(sequence)
+            if sequence.state is State.SAMPLING:
+                choices = sequence.sharing_logits
+                append_sampled(choices, self._sample_row(choices, sequence.output.logits))
+                self.scheduler.complete_sampling(sequence)
         return step
 
     async def sample_aside(self, sequence: Sequence, logits: bytes) -> None:
         """Gives the choices that share those logits their next tokens, and holds up no step."""
-        choices = sequence.drawers
+        choices = sequence.sharing_logits
         if sequence.picker and (guide := sequence.picker.guide):
             # Here, so that a slow grammar does not tie up a thread that others need.
             await asyncio.wait([mask := asyncio.wrap_future(guide.masks(len(sequence.tokens)))])
@@ -133,10 +131,10 @@ class Engine:
 
 def append_sampled(choices: list[Sequence], sampled: Sampled) -> None:
     if isinstance(sampled, RequestError):
-        choices[0].error = sampled
+        choices[0].output.error = sampled
     elif not sampled:  # only the prompt's scores were asked for
         for sequence in choices:
-            sequence.finish_reason = "length"
+            sequence.output.finish_reason = "length"
     else:
         for sequence, sample in zip(choices, sampled, strict=True):
             sequence.extend([sample])

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
+from operator import attrgetter
 
 from splitserve.common.base.spans import Span
 from splitserve.common.engine.engine import Engine
@@ -9,12 +10,12 @@ from splitserve.common.engine.events import Computed, Event, NewTokens, Paused, 
 from splitserve.common.engine.inbound import Inbound
 from splitserve.common.scheduler.cache_manager import Loan
 from splitserve.common.scheduler.draft_counts import summed
-from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sequence import Sequence, State
 
 # With 20 alternatives each, this many tokens' logprobs stay far below any limit on a message.
 _TOKENS_PER_EVENT = 1024
-_QUEUED = State.UNBORN, State.WAITING
+_QUEUED = State.AWAITING_FORK, State.WAITING
+_COUNTERS = attrgetter("cached_tokens", "borrowed_tokens", "preemptions", "drafts.drafted")
 
 
 class RequestHandle:
@@ -23,20 +24,19 @@ class RequestHandle:
     def __init__(
         self,
         engine: Engine,
-        request: EngineRequest,
         sequences: list[Sequence],
         wake_engine: Callable[[], None],
         on_news: Callable[[], None],
     ) -> None:
+        self.request = sequences[0].request
+        self.is_pausing = False
         self._engine = engine
-        self.request = request
         self._sequences = {sequence.choice: sequence for sequence in sequences}
         self._first = sequences[0]
         self._wake_engine = wake_engine
         self._on_news = on_news
         self._changed = asyncio.Event()
         self._has_news = False
-        self.is_pausing = False
         self._scores_read = 0
 
     @property
@@ -49,16 +49,16 @@ class RequestHandle:
         sequence = self._sequences[choice]
         await self._until(lambda: sequence.state not in _QUEUED)
         if sequence.state in (State.RECEIVING, State.BORROWING):
-            return Inbound(self._engine, self.request, sequence, self._after_command)
+            return Inbound(self._engine, sequence, self._after_command)
         return None
 
     async def first_token(self) -> None:
-        await self._until(lambda: self._first.samples)
+        await self._until(lambda: self._first.output.samples)
 
     def cancel(self, choice: int) -> None:
         """It finishes as at a stop token."""
         if (sequence := self._sequences.get(choice)) and not sequence.finished:
-            sequence.finish_reason = "stop"
+            sequence.output.finish_reason = "stop"
             # In any other state it is released once its transfer or its sampling is over.
             if sequence.state in (*_QUEUED, State.RUNNING):
                 self._engine.scheduler.release(sequence)
@@ -112,28 +112,29 @@ class RequestHandle:
 
     def _outputs(self) -> Iterator[Event | None]:
         """The loop that runs for every token that is generated, so it calls little."""
-        sequences, scores = list(self._sequences.values()), self._first.scores
+        sequences, scores = list(self._sequences.values()), self._first.output.scores
         cursors, reported = dict.fromkeys(sequences, 0), None
         while cursors:
             self._has_news, may_be_stale = False, True
             for sequence, read in list(cursors.items()):
-                if sequence.error:
-                    raise sequence.error
+                output = sequence.output
+                if output.error:
+                    raise output.error
                 while self._scores_read < len(scores):
                     yield self._next_scores()
-                samples = sequence.samples[read : read + _TOKENS_PER_EVENT]
+                samples = output.samples[read : read + _TOKENS_PER_EVENT]
                 cursors[sequence] = read = read + len(samples)
                 finish_reason = usage = None
-                if read < len(sequence.samples):
+                if read < len(output.samples):
                     self._has_news = True
                 # One that ends at its first token still sees its handoff through.
-                elif sequence.state is State.RELEASED and not sequence.error:
+                elif sequence.state is State.RELEASED and not output.error:
                     del cursors[sequence]
-                    finish_reason = sequence.finish_reason
+                    finish_reason = output.finish_reason
                 if not (samples or finish_reason):
                     continue
                 if may_be_stale or finish_reason:  # it is too dear to sum for each choice
-                    may_be_stale, counters = False, [_counters(s) for s in sequences]
+                    may_be_stale, counters = False, [_COUNTERS(s.counters) for s in sequences]
                     if counters != reported:
                         reported, usage = counters, self._usage()
                 yield NewTokens(sequence.choice, samples, finish_reason, usage)
@@ -144,73 +145,40 @@ class RequestHandle:
 
     def _exports(self) -> Iterator[Event | None]:
         sequence, announced = self._first, self.request.export.first_missing
-        length, block_size = len(sequence.tokens), self._engine.info.config.block_size
-        while announced < length or sequence.is_scoring or self._scores_read < len(sequence.scores):
-            if sequence.error:
-                raise sequence.error
+        length, output, cache = len(sequence.tokens), sequence.output, self._engine.scheduler.cache
+        while announced < length or sequence.is_scoring or self._scores_read < len(output.scores):
+            if output.error:
+                raise output.error
             # Whole blocks, until the last: no block is read while it is being written.
             stop = sequence.computed
-            stop -= 0 if stop == length else stop % block_size
-            if self._scores_read < len(sequence.scores):
+            stop -= 0 if stop == length else stop % cache.block_size
+            if self._scores_read < len(output.scores):
                 yield self._next_scores()
             elif stop > announced:
-                yield Computed(self._loan(Span(announced, stop)), sequence.logits, self._usage())
+                extents = cache.export(sequence, Span(announced, stop))
+                yield Computed(Loan(stop, extents, exact=True), output.logits, self._usage())
                 announced = stop
             else:
                 yield None
 
-    def _loan(self, tokens: Span) -> Loan:
-        extents = self._engine.scheduler.cache.export(self._first, tokens)
-        return Loan(tokens.stop, extents, self._first.exact)
-
     def _next_scores(self) -> PromptScores:
-        scores = self._first.scores[self._scores_read : self._scores_read + _TOKENS_PER_EVENT]
+        start = self._scores_read
+        scores = self._first.output.scores[start : start + _TOKENS_PER_EVENT]
         self._scores_read += len(scores)
         return PromptScores(scores)
 
     def _usage(self) -> Usage:
-        sequences, prompt_length = self._sequences.values(), len(self.request.prompt)
+        prompt_length, given = len(self.request.prompt), self.request.choices
+        counters = {choice: sequence.counters for choice, sequence in self._sequences.items()}
         return Usage(
-            cached_tokens=self._first.cached_tokens or 0,
-            borrowed_tokens=self._first.borrowed_tokens,
+            cached_tokens=self._first.counters.cached_tokens or 0,
+            borrowed_tokens=self._first.counters.borrowed_tokens,
             recomputed_tokens=sum(
-                max(0, prompt_length + len(given) - 1 - s.cached_tokens)
-                for s in sequences
-                if (given := self.request.choices[s.choice]) and s.cached_tokens is not None
+                max(0, prompt_length + len(given[choice]) - 1 - one.cached_tokens)
+                for choice, one in counters.items()
+                if given[choice] and one.cached_tokens is not None
             ),
-            preemptions=sum(s.preemptions for s in sequences),
-            drafted_tokens=summed(s.draft_counts.drafted for s in sequences),
-            accepted_tokens=summed(s.draft_counts.accepted for s in sequences),
+            preemptions=sum(one.preemptions for one in counters.values()),
+            drafted_tokens=summed(one.drafts.drafted for one in counters.values()),
+            accepted_tokens=summed(one.drafts.accepted for one in counters.values()),
         )
-
-
-def sequences_of(request: EngineRequest) -> list[Sequence]:
-    """One for each choice. The first is the one to schedule, and has the others as siblings."""
-    sequences = [
-        Sequence(
-            request.prompt + given,
-            request.sampling,
-            wanted_snapshot=request.export.snapshot,
-            lendable=request.remote.lendable,
-            namespace=request.namespace,
-            priority=request.priority,
-            resumed=request.resumed,
-            prompt_length=len(request.prompt),
-            choice=choice,
-            grammar=request.grammar,
-        )
-        for choice, given in request.choices.items()
-    ]
-    # One may have ended with the last token that another worker sent.
-    sequences.sort(key=lambda sequence: sequence.finished)
-    for sequence in sequences:
-        sequence.state = State.RELEASED if sequence.finished else State.WAITING
-    first = sequences[0]
-    first.siblings = [sequence for sequence in sequences[1:] if not sequence.finished]
-    first.handoff, first.scoring = request.remote.handoff, request.prompt_logprobs
-    return sequences
-
-
-def _counters(sequence: Sequence) -> tuple[object, ...]:
-    drafted = sequence.draft_counts.drafted
-    return sequence.cached_tokens, sequence.borrowed_tokens, sequence.preemptions, drafted

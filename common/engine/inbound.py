@@ -8,28 +8,22 @@ from splitserve.common.base.spans import Span
 from splitserve.common.cache.extent import Extent
 from splitserve.common.engine.engine import Engine, append_sampled
 from splitserve.common.sampling.params import Sample
-from splitserve.common.scheduler.request import EngineRequest
+from splitserve.common.scheduler.request import RemoteState
 from splitserve.common.scheduler.sequence import Sequence, State
 
 
 class Inbound:
     """A sequence that has its blocks, and runs no step until `complete` or `abandon`."""
 
-    def __init__(
-        self,
-        engine: Engine,
-        request: EngineRequest,
-        sequence: Sequence,
-        changed: Callable[[], None],
-    ) -> None:
-        self.request = request
+    def __init__(self, engine: Engine, sequence: Sequence, changed: Callable[[], None]) -> None:
+        self.request = sequence.request
         self.is_handoff = sequence.state is State.RECEIVING  # or a lender has only its start
         self.tokens = list(sequence.tokens)
         self.start = sequence.computed  # it lacks the state from here on
-        self.wanted_snapshot = sequence.wanted_snapshot
+        self.wanted_snapshot = sequence.cache.wanted_snapshot
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._sequence = sequence
+        self._sequence, self._counters = sequence, sequence.counters
         self._changed = changed
 
     @property
@@ -60,27 +54,27 @@ class Inbound:
             raise HandoffError(f"the owner sent {len(logits)} bytes of logits")
         if self.needs_scores:
             raise HandoffError("the owner did not score the prompt")
-        self._sequence.cached_tokens = min(cached, len(self.tokens))
-        self._sequence.borrowed_tokens = min(borrowed, len(self.tokens))
+        self._counters.cached_tokens = min(cached, len(self.tokens))
+        self._counters.borrowed_tokens = min(borrowed, len(self.tokens))
         await self._engine.sample_aside(self._sequence, logits)
         self._changed()
 
     def complete(self, stop: int, exact: bool) -> None:
         """The owner has confirmed its lease, so the state up to `stop` counts as computed."""
         if not self.is_handoff:
-            self._sequence.cached_tokens, self._sequence.borrowed_tokens = stop, stop - self.start
+            self._counters.cached_tokens, self._counters.borrowed_tokens = stop, stop - self.start
         self._scheduler.complete_handoff(self._sequence, stop, exact)
         self._changed()
 
     def complete_scoring(self) -> None:
         """For a request that wants no token, and so no state."""
-        self._sequence.cached_tokens = 0
-        append_sampled(self._sequence.drawers, [])
+        self._counters.cached_tokens = 0
+        append_sampled(self._sequence.sharing_logits, [])
         self._scheduler.release(self._sequence)
         self._changed()
 
     def abandon(self, retry: bool = False) -> None:
         """It is admitted again: to another handoff if it is to retry, or else to be computed."""
-        self._sequence.handoff = "always" if retry else "never"
+        self._sequence.remote = RemoteState("always" if retry else "never")
         self._scheduler.abandon_handoff(self._sequence)
         self._changed()

@@ -18,7 +18,7 @@ from splitserve.common.base.tasks import task_group
 from splitserve.common.cache.copies import Copy
 from splitserve.common.cache.keys import is_public
 from splitserve.common.engine.engine import Engine
-from splitserve.common.engine.handle import RequestHandle, sequences_of
+from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.info import EngineStats, PoolStats
 from splitserve.common.engine.lockstep import Lockstep
 from splitserve.common.runner.phases import Capture, Shot
@@ -82,18 +82,18 @@ class EngineLoop:
                     await self._work.wait()
                     continue
                 for sequence in (await self._retire_step()).chunks:
-                    if sequence.logits and sequence.state is State.DRAWING:
-                        asides.create_task(self._complete_draw(sequence))
+                    if sequence.output.logits and sequence.state is State.SAMPLING:
+                        asides.create_task(self._complete_sampling(sequence))
 
     @contextmanager
     def submit(
         self, request: EngineRequest, on_news: Callable[[], None] = lambda: None
     ) -> Iterator[RequestHandle]:
         """Runs it while the block lasts. The end of the block is the one way to release it."""
-        sequences = sequences_of(request)
+        sequences = Sequence.for_choices(request)
         if not sequences[0].finished:
             self._engine.add(sequences[0])
-        handle = RequestHandle(self._engine, request, sequences, self.wake, on_news)
+        handle = RequestHandle(self._engine, sequences, self.wake, on_news)
         self._handles.update(dict.fromkeys(sequences, handle))
         self.wake()
         try:
@@ -106,8 +106,8 @@ class EngineLoop:
     @contextmanager
     def lend(self, request: EngineRequest) -> Iterator[Loan | None]:
         """Holds what is cached of an export's prompt, if any is of use. Nothing is computed."""
-        [sequence] = sequences_of(request)
-        sequence.parked_at = len(request.prompt) - 1 if request.resumed else 0
+        sequence = Sequence(request)
+        sequence.cache.parked_at = len(request.prompt) - 1 if request.resumed else 0
         try:
             with self._scheduler.cache.lend(sequence, request.export.first_missing) as loan:
                 yield loan
@@ -176,9 +176,9 @@ class EngineLoop:
         self._notify(step.chunks)
         return step
 
-    async def _complete_draw(self, sequence: Sequence) -> None:
-        await self._engine.sample_aside(sequence, sequence.logits)
-        self._scheduler.complete_draw(sequence)
+    async def _complete_sampling(self, sequence: Sequence) -> None:
+        await self._engine.sample_aside(sequence, sequence.output.logits)
+        self._scheduler.complete_sampling(sequence)
         self.wake()
         self._notify([sequence])
 
@@ -235,7 +235,8 @@ class EngineLoop:
             self._stuck = stuck, loop.time() + self._quarantine_timeout
             loop.call_later(self._quarantine_timeout + _TIMER_SLACK_SECONDS, self.wake)
         elif loop.time() >= self._stuck[1]:
-            stuck.error = UnavailableError("the KV pool is held by reads from a stalled worker")
+            problem = "the KV pool is held by reads from a stalled worker"
+            stuck.output.error = UnavailableError(problem)
             self._scheduler.release(stuck)
             self.wake()
             self._notify([stuck])

@@ -83,10 +83,10 @@ class Batcher:
             tokens = (token, *self._take_drafts(sequence, source)) if source else (token,)
             count = len(tokens)
             if slots is None:
-                chunk = Chunk(tokens, start, sequence.tables, count, NO_SLOT, (), count - 1)
+                chunk = Chunk(tokens, start, sequence.cache.tables, count, NO_SLOT, (), count - 1)
             else:
                 states = slots.schedule(sequence, start + count, count - 1)
-                chunk = Chunk(tokens, start, sequence.tables, count, *states, count - 1)
+                chunk = Chunk(tokens, start, sequence.cache.tables, count, *states, count - 1)
             chunks[sequence] = chunk
             asks.append(Ask(chunk, known, sequence.picker))
             rows += count
@@ -98,7 +98,7 @@ class Batcher:
         """Or whatever of its reply a preempted sequence must compute again."""
         step, start, known = self._step, sequence.scheduled, len(sequence.tokens)
         stop = min(start + self._budget - step.tokens - reserved, known)
-        first = max(start, len(sequence.scores))  # that is to be scored
+        first = max(start, len(sequence.output.scores))  # that is to be scored
         if sequence.is_scoring:
             stop = min(stop, first + self._spare_rows)
         if stop <= start or (stop := self._cache.fit_chunk(sequence, stop)) <= start:
@@ -106,11 +106,12 @@ class Batcher:
         scored = tuple(sequence.tokens[first + 1 : stop + 1]) if sequence.is_scoring else ()
         rows, slots = len(scored) + (stop == known), self._cache.slots
         states = slots.schedule(sequence, stop) if slots else (NO_SLOT, ())
-        chunk = Chunk(sequence.tokens[start:stop], start, sequence.tables, rows, *states)
+        chunk = Chunk(sequence.tokens[start:stop], start, sequence.cache.tables, rows, *states)
         step.chunks[sequence] = chunk
         if rows:
             picker = sequence.picker if stop == known and _draws_in_step(sequence) else None
-            step.asks.append(Ask(chunk, known, picker, scored, sequence.scoring or 0))
+            alternatives = sequence.request.prompt_logprobs or 0
+            step.asks.append(Ask(chunk, known, picker, scored, alternatives))
         step.tokens += stop - start
         step.logit_rows += rows
         step.computes_prompts |= stop - start > 1
@@ -122,9 +123,9 @@ class Batcher:
         known, last = len(sequence.tokens), sequence.last_position
         drafts = source.drafts(sequence) if sequence.scheduled < known else []
         reach = min(sequence.scheduled + len(drafts) + 2 + source.max_drafts, last)
-        if reach > sequence.room:
+        if reach > sequence.cache.room:
             self._cache.grow(sequence, reach, spare=self._running - 1)
-        most = min(self._spare_drafts, self._spare_rows, min(last, sequence.room) - known)
+        most = min(self._spare_drafts, self._spare_rows, min(last, sequence.cache.room) - known)
         if slots := self._cache.slots:
             most = min(most, slots.most_drafts(self._others_wait))
         drafts = drafts[: max(0, most)]
@@ -137,4 +138,4 @@ def _draws_in_step(sequence: Sequence) -> bool:
     """Several choices' first tokens come from one row, and a step has no room to repeat it."""
     if sequence.siblings and not sequence.generated:
         return False
-    return sequence.sampling is not None and sequence.sampling.max_tokens > 0
+    return (params := sequence.request.sampling) is not None and params.max_tokens > 0

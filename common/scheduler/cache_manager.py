@@ -74,14 +74,18 @@ class CacheManager:
         return copies
 
     def look_up(self, sequence: Sequence) -> Match:
-        if sequence.parked_at and (parked := self._find_parked(sequence)):
+        if sequence.cache.parked_at and (parked := self._find_parked(sequence)):
             return parked
         size = self.block_size
         # The last token is always computed, since its logits are not cached.
         keys = self._keys(sequence)[: (len(sequence.tokens) - 1) // size]
         keys = list(itertools.takewhile(self.pools[0].__contains__, keys))
         # Nor are those of the tokens that it has yet to score.
-        count = min(len(keys), len(sequence.scores) // size) if sequence.is_scoring else len(keys)
+        count = (
+            min(len(keys), len(sequence.output.scores) // size)
+            if sequence.is_scoring
+            else len(keys)
+        )
         others = self.groups[1:]
         while others and (hit := min(group.longest_hit(keys, count) for group in others)) < count:
             count = hit
@@ -107,16 +111,16 @@ class CacheManager:
         return sum(map(self.pools[0].is_held, admission.needs[0].hits)) * self.block_size
 
     def admit(self, sequence: Sequence, admission: Admission) -> None:
-        sequence.tables = tuple([] for _ in self._table_pools)
+        sequence.cache.tables = tuple([] for _ in self._table_pools)
         for group, need in zip(self.groups, admission.needs, strict=True):
             group.admit(sequence, need, admission.start)
         self._note_room(sequence)
 
     def fork(self, first: Sequence, sibling: Sequence) -> bool:
         """Lets the sibling go on from the prompt that the first has just computed, if it can."""
-        if not (first.tables and all(group.can_fork(first) for group in self.groups)):
+        if not (first.cache.tables and all(group.can_fork(first) for group in self.groups)):
             return False
-        sibling.tables = tuple([] for _ in self._table_pools)
+        sibling.cache.tables = tuple([] for _ in self._table_pools)
         for group in self.groups:
             group.fork(first, sibling)
         self._note_room(sibling)
@@ -125,13 +129,13 @@ class CacheManager:
     def grow(self, sequence: Sequence, stop: int, spare: int = 0) -> bool:
         """Extends a generating sequence's room to `stop`, if that leaves `spare` blocks."""
         count = blocks_for(stop, self.block_size)
-        tables = list(zip(self._table_pools, sequence.tables, strict=True))
+        tables = list(zip(self._table_pools, sequence.cache.tables, strict=True))
         for pool, table in tables:
             if len(table) < count and count - len(table) + spare > pool.available():
                 return False
         for pool, table in tables:
             table += pool.allocate(count - len(table))
-        sequence.room = count * self.block_size
+        sequence.cache.room = count * self.block_size
         return True
 
     def fit_chunk(self, sequence: Sequence, stop: int) -> int:
@@ -157,17 +161,17 @@ class CacheManager:
 
     def park(self, sequence: Sequence) -> None:
         """For just before it releases its blocks."""
-        sequence.parked_at = sequence.computed
+        sequence.cache.parked_at = sequence.computed
         if keys := self._chain(sequence, sequence.computed):
-            keys = keys if sequence.exact else list(map(lossy_key, keys))
+            keys = keys if sequence.cache.exact else list(map(lossy_key, keys))
             for group in self.groups:
                 group.park(sequence, keys)
 
     def release(self, sequence: Sequence) -> None:
-        if sequence.tables:
+        if sequence.cache.tables:
             for group in self.groups:
                 group.release(sequence)
-            sequence.tables, sequence.room = (), 0
+            sequence.cache.tables, sequence.cache.room = (), 0
 
     def export(self, sequence: Sequence, tokens: Span) -> list[Extent]:
         """What a reader of its whole prompt gets of those tokens. They stay until its release."""
@@ -194,7 +198,7 @@ class CacheManager:
         Raises `HandoffError` if it could not go on from `end` with that.
         """
         extents = [g.receive(sequence, tokens, end, offered[g.index]) for g in self.groups]
-        self.raise_watermark(sequence.tables[0], tokens & Span(0, offered[0].watermark))
+        self.raise_watermark(sequence.cache.tables[0], tokens & Span(0, offered[0].watermark))
         self._note_room(sequence)
         return extents
 
@@ -235,10 +239,10 @@ class CacheManager:
                 pool.release(extent.blocks)
 
     def _note_room(self, sequence: Sequence) -> None:
-        sequence.room = min(map(len, sequence.tables)) * self.block_size
+        sequence.cache.room = min(map(len, sequence.cache.tables)) * self.block_size
 
     def _find_parked(self, sequence: Sequence) -> Match | None:
-        stop, chain = sequence.parked_at, self._chain(sequence, sequence.parked_at)
+        stop, chain = sequence.cache.parked_at, self._chain(sequence, sequence.cache.parked_at)
         found = [keys for group in self.groups if (keys := group.find_parked(chain, stop))]
         if len(found) < len(self.groups):
             return None
@@ -249,14 +253,14 @@ class CacheManager:
         full, rest = divmod(stop, self.block_size)
         keys = self._keys(sequence)[:full]
         if rest:
-            parent = keys[-1] if keys else sequence.namespace.root
+            parent = keys[-1] if keys else sequence.request.namespace.root
             keys.append(tail_key(parent, sequence.tokens[stop - rest : stop]))
         return keys
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
-        root = b"" if sequence.keys else sequence.namespace.root
-        extend_keys(sequence.keys, sequence.tokens, self.block_size, root)
-        return sequence.keys
+        root = b"" if sequence.cache.keys else sequence.request.namespace.root
+        extend_keys(sequence.cache.keys, sequence.tokens, self.block_size, root)
+        return sequence.cache.keys
 
     def _make_group(self, number: int, size: GroupSize, limits: StepLimits) -> CacheGroup:
         def copy(way: Way, source: int, target: int) -> None:

@@ -25,12 +25,12 @@ _LARGE_SHARE = 1 / 8
 
 
 def precedence(sequence: Sequence) -> tuple[bool, int, int]:
-    return not sequence.resumed, sequence.priority, sequence.arrival
+    return not sequence.request.resumed, sequence.priority, sequence.arrival
 
 
 def can_be_preempted(sequence: Sequence) -> bool:
     """Not while a transfer may be reading or writing its blocks."""
-    return sequence.state is State.RUNNING and sequence.sampling is not None
+    return sequence.state is State.RUNNING and sequence.request.sampling is not None
 
 
 def has_victims(running: list[Sequence], priority: int) -> bool:
@@ -51,7 +51,7 @@ def victims(claimant: Sequence, running: list[Sequence], places: int) -> Iterato
         count = held[holder.arrival]
         if holder.priority > claimant.priority or count == places > 1:
             return True
-        is_large = _is_large(count, claimant.choices, len(running))
+        is_large = _is_large(count, claimant.queueing.choices, len(running))
         return is_large and holder.priority == claimant.priority
 
     holders = [s for s in reversed(running) if gives_way(s) and can_be_preempted(s)]
@@ -92,18 +92,18 @@ def admit_in_order(
             # Room that only this one can preempt is not room that the head is waiting for.
             may_go = may_go or (can_preempt(sequence) and not can_preempt(head))
             if may_go and try_admit(sequence):
-                head.overtaken_by += sequence.expected_tokens
+                head.queueing.overtaken_by += sequence.queueing.expected_tokens
 
 
 def _would_be_preempted_again(
     choice: Sequence, others: list[Sequence], running: list[Sequence]
 ) -> bool:
     """Whether one that has been preempted would only have to give way again, to one of those."""
-    if not choice.preemptions:
+    if not choice.counters.preemptions:
         return False
     count = 1 + sum(sequence.arrival == choice.arrival for sequence in running)
     rivals = (s for s in others if s.state is State.WAITING and s.priority == choice.priority)
-    return any(_is_large(count, rival.choices, len(running) + 1) for rival in rivals)
+    return any(_is_large(count, rival.queueing.choices, len(running) + 1) for rival in rivals)
 
 
 def _overtakers(waiting: list[Sequence]) -> list[Sequence]:
@@ -113,7 +113,7 @@ def _overtakers(waiting: list[Sequence]) -> list[Sequence]:
     return heapq.nsmallest(
         _MOST_OVERTAKERS,
         requests.values(),
-        key=lambda s: (s.priority, s.expected_tokens * s.choices, s.arrival),
+        key=lambda s: (s.priority, s.queueing.expected_tokens * s.queueing.choices, s.arrival),
     )
 
 
@@ -121,7 +121,7 @@ def _may_overtake(sequence: Sequence, head: Sequence, running: list[Sequence]) -
     """Whether it may take room that the head of the queue is waiting for."""
     if sequence.priority < head.priority or any(s.arrival == head.arrival for s in running):
         return True
-    is_aged = head.overtaken_by + sequence.expected_tokens > len(head.tokens)
+    is_aged = head.queueing.overtaken_by + sequence.queueing.expected_tokens > len(head.tokens)
     return sequence.priority == head.priority and not is_aged
 
 
@@ -164,7 +164,8 @@ class Backlog:
 
     def has_much_longer(self, sequence: Sequence) -> bool:
         """The head of the queue would wait for a far longer prompt than this one anyway."""
-        return any(_lets_pass(p, sequence, sequence.expected_tokens) for p in self._prompts)
+        tokens = sequence.queueing.expected_tokens
+        return any(_lets_pass(prompt, sequence, tokens) for prompt in self._prompts)
 
     def leaves_tokens(self, sequence: Sequence, match: Match) -> bool:
         """Whether the next step would compute some of it. If not, it would hold blocks in vain."""
@@ -175,7 +176,8 @@ class Backlog:
             return True
         # It would compute again what it is about to find in the cache.
         missing = slice(index := match.stored // self._cache.block_size, index + 1)
-        if (key := sequence.keys[missing]) and any(p.keys[missing] == key for p in ahead):
+        key = sequence.cache.keys[missing]
+        if key and any(prompt.cache.keys[missing] == key for prompt in ahead):
             return False
         if sum(min(_next_chunk(prompt), self._cache.longest_chunk) for prompt in ahead) < room:
             return True

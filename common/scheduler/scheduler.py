@@ -23,6 +23,7 @@ from splitserve.common.scheduler.batching import Batcher, DraftSource, Step
 from splitserve.common.scheduler.cache_manager import Admission, CacheManager, Match
 from splitserve.common.scheduler.draft_counts import DraftCounts
 from splitserve.common.scheduler.fairness import Backlog, can_be_preempted, precedence
+from splitserve.common.scheduler.request import RemoteState
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Chunk, Outcome
 
@@ -69,7 +70,7 @@ class Scheduler:
     @property
     def queued_tokens(self) -> int:
         """Of the prompts that will be computed here, as far as is known before their admission."""
-        waiting = (s.prompt_length for s in self.waiting if s.handoff == "never")
+        waiting = (s.prompt_length for s in self.waiting if s.remote.handoff == "never")
         running = (s.prompt_length - s.computed for s in self.running if s.state is State.RUNNING)
         return sum(waiting) + sum(max(0, tokens) for tokens in running)
 
@@ -82,7 +83,7 @@ class Scheduler:
         """
         if self.suspended or any(s.state is not State.RECEIVING for s in self.running):
             return None
-        return next((s for s in self.waiting if not self.running or s.sampling is None), None)
+        return next((s for s in self.waiting if not (self.running and s.request.sampling)), None)
 
     def add(self, sequence: Sequence) -> None:
         """Its siblings follow once it has computed their prompt."""
@@ -90,16 +91,14 @@ class Scheduler:
         if (accepted := len(self.running) + len(self.waiting)) >= limit:
             # A request's choices count as one, or a few requests could shut all others out.
             accepted = len({other.arrival for other in self.running + self.waiting})
-        if accepted >= limit and not sequence.resumed:
+        if accepted >= limit and not sequence.request.resumed:
             self.rejections += 1
             raise OverloadedError(
                 f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
             )
-        sequence.arrival = next(self._arrivals)
-        sequence.choices = 1 + len(sequence.siblings)
-        for sibling in sequence.siblings:
-            sibling.state, sibling.scoring = State.UNBORN, None
-            sibling.arrival, sibling.choices = sequence.arrival, sequence.choices
+        arrival, choices = next(self._arrivals), [sequence, *sequence.siblings]
+        for choice in choices:
+            choice.arrival, choice.queueing.choices = arrival, len(choices)
         self._enqueue(sequence)
 
     def release(self, sequence: Sequence) -> None:
@@ -107,7 +106,7 @@ class Scheduler:
         self._branch(sequence)
         if sequence.state is State.WAITING:
             self.waiting.remove(sequence)
-        elif sequence.state not in (State.RELEASED, State.UNBORN):
+        elif sequence.state not in (State.RELEASED, State.AWAITING_FORK):
             self.running.remove(sequence)
         sequence.state = State.RELEASED
         if not sequence.in_flight:
@@ -149,23 +148,24 @@ class Scheduler:
             if has_news and stop <= len(sequence.tokens):  # or it ended without that token
                 self.cache.advance(sequence, stop)
             sequence.computed = stop
-            is_over = sequence.finish_reason or sequence.error or sequence.state is not running
+            output = sequence.output
+            is_over = output.finish_reason or output.error or sequence.state is not running
             if is_over or sequence.siblings:
                 self._settle(sequence)
         if step is self._newest:
             self._newest = None
 
-    def complete_draw(self, sequence: Sequence) -> None:
-        """Its `drawers` have their next tokens."""
-        sequence.logits = b""
-        if sequence.state is State.DRAWING:
+    def complete_sampling(self, sequence: Sequence) -> None:
+        """The choices that share its logits have their next tokens."""
+        sequence.output.logits = b""
+        if sequence.state is State.SAMPLING:
             sequence.state = State.RUNNING
             self._settle(sequence)
 
     def complete_handoff(self, sequence: Sequence, stop: int, exact: bool = True) -> None:
         """The owner has confirmed its lease, so what was read counts as computed."""
         if sequence.state is not State.RELEASED:
-            sequence.exact &= exact
+            sequence.cache.exact &= exact
             self.cache.advance(sequence, stop)
             sequence.scheduled = sequence.computed = stop
             sequence.state = State.RUNNING
@@ -177,7 +177,7 @@ class Scheduler:
             self.release(sequence)
         else:
             self._requeue(sequence)
-            sequence.cached_tokens, sequence.borrowed_tokens = None, 0
+            sequence.counters.cached_tokens, sequence.counters.borrowed_tokens = None, 0
 
     def _may_overlap(self, step: Step) -> bool:
         return not (self._draft_source and self._draft_source.prevents_overlap(step))
@@ -186,7 +186,7 @@ class Scheduler:
         """Takes back the positions of those that it did not keep. Returns where the rest end."""
         certain = chunk.stop - chunk.drafts
         sequence.scheduled = stop = max(certain, len(sequence.tokens) - 1)
-        for counts in (sequence.draft_counts, self.draft_counts):
+        for counts in (sequence.counters.drafts, self.draft_counts):
             counts.add(chunk.drafts, stop - certain)
         self.cache.rewind(sequence, stop)
         return stop
@@ -205,7 +205,7 @@ class Scheduler:
                 sibling.state = State.RELEASED
                 continue
             # Or each would hash the prompt again, and all in one step.
-            sibling.keys = first.keys[: first.prompt_length // self.config.block_size]
+            sibling.cache.keys = first.cache.keys[: first.prompt_length // self.config.block_size]
             if not self._fork(first, sibling):
                 self._enqueue(sibling)
 
@@ -215,8 +215,9 @@ class Scheduler:
             return False
         if len(self.running) >= self.config.max_running or not self.cache.fork(first, sibling):
             return False
-        sibling.scheduled = sibling.computed = sibling.cached_tokens = stop
-        sibling.state, sibling.exact, sibling.lendable = State.RUNNING, first.exact, 0
+        sibling.scheduled = sibling.computed = sibling.counters.cached_tokens = stop
+        sibling.state, sibling.remote = State.RUNNING, RemoteState()
+        sibling.cache.exact = first.cache.exact
         insort(self.running, sibling, key=precedence)
         return True
 
@@ -241,19 +242,19 @@ class Scheduler:
         admission = self.cache.plan(sequence, match, state)
         if not self._make_room(step, sequence, admission):
             shared = self.cache.shared_tokens(admission)
-            sequence.expected_tokens = max(1, len(sequence.tokens) - shared)
+            sequence.queueing.expected_tokens = max(1, len(sequence.tokens) - shared)
             return False
 
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=precedence)
         self.cache.admit(sequence, admission)
         sequence.scheduled = sequence.computed = start = admission.start.position
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = start
+        if sequence.counters.cached_tokens is None:
+            sequence.counters.cached_tokens = start
             self.tokens_looked_up += len(sequence.tokens)
             self.tokens_found += start
-        sequence.state, sequence.exact = state, match.exact
-        sequence.handoff, sequence.lendable, sequence.parked_at = "never", 0, 0
+        sequence.state, sequence.cache.exact = state, match.exact
+        sequence.remote, sequence.cache.parked_at = RemoteState(), 0
         step.admitted.append(sequence)
         backlog.add(sequence)
         return True
@@ -277,7 +278,7 @@ class Scheduler:
     def _has_room(self, need: Admission, without: list[Sequence]) -> bool:
         if len(self.running) - len(without) >= self.config.max_running:
             return False
-        growing = sum(other.sampling is not None for other in self.running) - len(without)
+        growing = sum(other.request.sampling is not None for other in self.running) - len(without)
         return self.cache.has_room(need, without, growing)
 
     def _set_aside(self, step: Step) -> None:
@@ -294,10 +295,10 @@ class Scheduler:
                 self._requeue(sequence)
 
     def _grow_running(self, step: Step) -> None:
-        generating, _, _ = self._classify([s for s in self.running if s.scheduled == s.room])
+        generating, _, _ = self._classify([s for s in self.running if s.scheduled == s.cache.room])
         for sequence in generating:
             while sequence.state is State.RUNNING:
-                if self.cache.grow(sequence, sequence.room + 1):
+                if self.cache.grow(sequence, sequence.cache.room + 1):
                     break
                 youngest = next(s for s in reversed(self.running) if can_be_preempted(s))
                 # Or the youngest would only come back, and preempt that one itself.
@@ -314,7 +315,7 @@ class Scheduler:
             step.held_back += victims
             return False
         for victim in victims:
-            victim.preemptions += 1
+            victim.counters.preemptions += 1
             self.preemptions += 1
             self.cache.park(victim)
             self._requeue(victim)
@@ -324,7 +325,9 @@ class Scheduler:
         """One stage's share of the generating sequences, and the unfinished prompts."""
         candidates = self.running
         if without or self.suspended:
-            held_back = {*without, *(s for s in candidates if self.suspended and s.sampling)}
+            held_back = {s for s in candidates if self.suspended and s.request.sampling} | {
+                *without
+            }
             candidates = [sequence for sequence in candidates if sequence not in held_back]
         generating, prompts, in_flight = self._classify(candidates)
         return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
@@ -345,7 +348,7 @@ class Scheduler:
             # It runs ahead on the token that is being drawn, if the step is sure to give one.
             elif (
                 overlapped
-                and not (left or sequence.grammar or sequence.siblings or sequence.pausing)
+                and not (left or sequence.request.grammar or sequence.siblings or sequence.pausing)
                 and scheduled < sequence.last_position
             ):
                 generating.append(sequence)
@@ -360,18 +363,20 @@ class Scheduler:
         self._enqueue(sequence)
 
     def _enqueue(self, sequence: Sequence) -> None:
-        sequence.state, sequence.overtaken_by = State.WAITING, 0
-        sequence.expected_tokens = len(sequence.tokens) - self.cache.look_up(sequence).usable
+        sequence.state, sequence.queueing.overtaken_by = State.WAITING, 0
+        cached = self.cache.look_up(sequence).usable
+        sequence.queueing.expected_tokens = len(sequence.tokens) - cached
         insort(self.waiting, sequence, key=precedence)
 
 
 def _first_state(sequence: Sequence, match: Match, block_size: int) -> State:
-    if match.usable and match.usable == sequence.parked_at:
+    if match.usable and match.usable == sequence.cache.parked_at:
         return State.RUNNING
     nearly_cached = match.usable > 0 and len(sequence.tokens) - match.usable <= block_size
-    if sequence.handoff == "always" or (sequence.handoff == "unless_cached" and not nearly_cached):
+    remote = sequence.remote
+    if remote.handoff == "always" or (remote.handoff == "unless_cached" and not nearly_cached):
         return State.RECEIVING
-    lendable = 0 if sequence.is_scoring else min(sequence.lendable, len(sequence.tokens) - 1)
+    lendable = 0 if sequence.is_scoring else min(remote.lendable, len(sequence.tokens) - 1)
     return State.BORROWING if lendable > match.usable else State.RUNNING
 
 
@@ -379,8 +384,8 @@ def _take_prompt_outcome(sequence: Sequence, chunk: Chunk, outcome: Outcome) -> 
     if outcome.scores:
         sequence.score(chunk.stop - chunk.logit_rows, outcome.scores)
     if outcome.logits and not sequence.finished:
-        sequence.logits = outcome.logits
-        sequence.state = State.DRAWING if sequence.sampling else State.EXPORTING
+        sequence.output.logits = outcome.logits
+        sequence.state = State.SAMPLING if sequence.request.sampling else State.EXPORTING
 
 
 def _is_generating(sequence: Sequence) -> bool:

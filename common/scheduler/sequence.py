@@ -4,90 +4,116 @@ import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Literal
+from typing import Final, Literal
 
 from splitserve.common.base.errors import RequestError
-from splitserve.common.cache.namespace import CacheNamespace
-from splitserve.common.sampling.grammar import Grammar
-from splitserve.common.sampling.params import Sample, SamplingParams
+from splitserve.common.sampling.params import Sample
 from splitserve.common.sampling.picker import Picker
 from splitserve.common.scheduler.draft_counts import DraftCounts
+from splitserve.common.scheduler.request import EngineRequest, RemoteState
 
 
 class State(Enum):
-    UNBORN = auto()  # waits for the first choice of its request to compute their prompt
+    AWAITING_FORK = auto()  # waits for the first choice of its request to compute their prompt
     WAITING = auto()  # holds no blocks
     RUNNING = auto()
     RECEIVING = auto()  # has its blocks, and another worker's state is being read into them
     BORROWING = auto()  # the same, for only the start of its tokens
-    DRAWING = auto()  # computed to the end, and its next token is being drawn outside the steps
+    SAMPLING = auto()  # computed to the end, and its next token is being sampled outside the steps
     EXPORTING = auto()  # computed to the end, and kept for a reader
     RELEASED = auto()
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Sequence:
-    tokens: list[int]
-    # None computes the prompt for export, and samples nothing.
-    sampling: SamplingParams | None
-    # Whether to expect the prompt's state from another worker.
-    handoff: Literal["never", "unless_cached", "always"] = "never"
-    # After how many tokens the reader of a handoff would like a snapshot of the state.
-    wanted_snapshot: int = 0
-    lendable: int = 0  # how many of its tokens another worker is thought to have cached
-    namespace: CacheNamespace = field(default_factory=CacheNamespace)
-    priority: int = 0  # lower goes first
-    resumed: bool = False  # from another worker, which puts it ahead of any priority
-    prompt_length: int = 0  # default: all of `tokens`. The rest were generated
-    choice: int = 0
-    grammar: Grammar | None = None
-    scoring: int | None = None  # if set, the prompt is scored, with this many alternatives
-    siblings: list["Sequence"] = field(default_factory=list)  # the choices that are unborn
+@dataclass(slots=True)
+class Output:
+    """What it has yielded here. The lists only grow, so a reader needs only a cursor."""
 
-    state: State = State.WAITING
-    computed: int = 0
-    scheduled: int = 0  # computed, or in a step in flight
+    scores: list[Sample] = field(default_factory=list)  # of the prompt, from its second token
+    samples: list[Sample] = field(default_factory=list)
+    logits: bytes = b""  # of the last position while it is sampling or exporting, as float32
+    finish_reason: Literal["stop", "length"] | None = None
+    error: RequestError | None = None
+
+
+@dataclass(slots=True)
+class CacheState:
+    """What it holds in the cache, and looks for there. See `CacheManager`."""
+
     # Its block table in each paged cache group. They only grow, and in place. See `block_tables`.
     tables: tuple[list[int], ...] = ()
     room: int = 0  # the position at which the shortest of them ends
     keys: list[bytes] = field(default_factory=list)
     exact: bool = True  # if not, its pages came through a narrower dtype and are not shared
-    pausing: bool = False  # it is to be parked and released, for another worker to go on with
     parked_at: int = 0  # the cache may have its state after this many tokens
+    wanted_snapshot: int = 0  # by the reader of a handoff, as in `ExportOptions`
 
-    cached_tokens: int | None = None  # known once it has been admitted
-    borrowed_tokens: int = 0
-    sample_row: int = 0  # among the logits of its latest step
-    arrival: int = 0  # the same for all the choices of a request
-    choices: int = 1  # how many those are
+
+@dataclass(slots=True)
+class Queueing:
+    """What `fairness` goes by, beside its priority and its arrival."""
+
+    choices: int = 1  # that its request came with
     expected_tokens: int = 0  # what it would take to compute or to hold, judged while it waits
     overtaken_by: int = 0  # tokens that were admitted while it headed the queue
-    preemptions: int = 0
-    picker: Picker | None = field(init=False, default=None)
-    # Of the longest reply's last token, which is never computed.
-    last_position: int = field(init=False, default=0)
-    _stop_tokens: frozenset[int] = field(init=False, default=frozenset())
-    draft_counts: DraftCounts = field(default_factory=DraftCounts)
-    scores: list[Sample] = field(default_factory=list)  # of the prompt, from its second token
-    samples: list[Sample] = field(default_factory=list)  # that were drawn here
-    logits: bytes = b""  # of the last position while it is drawing or exporting, as float32
-    finish_reason: Literal["stop", "length"] | None = None
-    error: RequestError | None = None
 
-    def __post_init__(self) -> None:
-        self.tokens = list(self.tokens)
-        self.prompt_length = self.prompt_length or len(self.tokens)
-        if self.sampling is None:
-            return
-        self.scoring = self.sampling.prompt_logprobs
-        self._stop_tokens = self.sampling.stop_token_ids
-        self.last_position = self.prompt_length + self.sampling.max_tokens - 1
-        self.picker = Picker(
-            self.sampling, self.tokens, self.prompt_length, self.choice, self.grammar
-        )
+
+@dataclass(slots=True)
+class Counters:
+    cached_tokens: int | None = None  # known once it has been admitted
+    borrowed_tokens: int = 0
+    preemptions: int = 0
+    drafts: DraftCounts = field(default_factory=DraftCounts)
+
+
+class Sequence:
+    """Only the engine and its scheduler may change one."""
+
+    def __init__(self, request: EngineRequest, choice: int = 0) -> None:
+        self.request: Final = request
+        self.choice: Final = choice
+        self.priority: Final = request.priority
+        self.prompt_length: Final = len(request.prompt)
+        self.tokens: Final = request.prompt + request.choices[choice]
+        self.output: Final = Output()
+        self.cache: Final = CacheState(wanted_snapshot=request.export.snapshot)
+        self.queueing: Final = Queueing()
+        self.counters: Final = Counters()
+
+        self.state = State.WAITING
+        self.arrival = 0  # the same for all the choices of a request
+        self.computed = 0
+        self.scheduled = 0  # computed, or in a step in flight
+        self.sample_row = 0  # among the logits of its latest step
+        self.pausing = False  # it is to be parked and released, for another worker to go on with
+        self.remote = request.remote  # for its next admission
+        self.siblings: list[Sequence] = []  # the choices that are yet to fork from it
+
+        self._scores_prompt = request.prompt_logprobs is not None
+        self.picker: Picker | None = None
+        self.last_position = 0  # of the longest reply's last token, which is never computed
+        if params := request.sampling:
+            self.picker = Picker(params, self.tokens, self.prompt_length, choice, request.grammar)
+            self.last_position = self.prompt_length + params.max_tokens - 1
+            self._stop_tokens = params.stop_token_ids
         if self.generated:
-            self.parked_at = len(self.tokens) - 1
+            self.cache.parked_at = len(self.tokens) - 1
             self._check_for_end()
+
+    @classmethod
+    def for_choices(cls, request: EngineRequest) -> list["Sequence"]:
+        """The first obtains the prompt, and is the one to schedule. The rest are its siblings."""
+        first, *others = sorted(
+            (cls(request, choice) for choice in request.choices), key=lambda one: one.finished
+        )
+        for sibling in others:
+            sibling.state, sibling._scores_prompt = State.AWAITING_FORK, False
+            sibling.remote = RemoteState(lendable=request.remote.lendable)
+        # One may have ended with the last token that another worker sent.
+        for sequence in (first, *others):
+            if sequence.finished:
+                sequence.state = State.RELEASED
+        first.siblings = [sibling for sibling in others if not sibling.finished]
+        return [first, *others]
 
     @property
     def generated(self) -> int:
@@ -99,44 +125,45 @@ class Sequence:
 
     @property
     def is_scoring(self) -> bool:
-        return self.scoring is not None and len(self.scores) < self.prompt_length - 1
+        return self._scores_prompt and len(self.output.scores) < self.prompt_length - 1
 
     @property
-    def drawers(self) -> list["Sequence"]:
+    def sharing_logits(self) -> list["Sequence"]:
         """The choices whose next token comes from the logits after this one's tokens."""
         same = (s for s in self.siblings if not s.generated and not self.generated)
-        return [self, *(sibling for sibling in same if sibling.state is State.UNBORN)]
+        return [self, *(sibling for sibling in same if sibling.state is State.AWAITING_FORK)]
 
     @property
     def finished(self) -> bool:
-        return self.finish_reason is not None or self.error is not None
+        return self.output.finish_reason is not None or self.output.error is not None
 
     def score(self, first: int, scores: Iterable[Sample | None]) -> None:
         """Takes those of the tokens after position `first`. Some may be known already."""
-        for score in itertools.islice(scores, len(self.scores) - first, None):
+        for score in itertools.islice(scores, len(self.output.scores) - first, None):
             if score is None:
-                self.error = _broken_logits()
+                self.output.error = _broken_logits()
                 return
-            self.scores.append(score)
+            self.output.scores.append(score)
 
     def extend(self, samples: Iterable[Sample | None]) -> None:
         """As far as it goes on. None stands for broken logits."""
+        output = self.output
         for sample in samples:
-            if self.finish_reason or self.error:
+            if output.finish_reason or output.error:
                 return
             if sample is None:
-                self.error = _broken_logits()
+                output.error = _broken_logits()
                 return
             self.tokens.append(token := sample.token)
-            self.samples.append(sample)
+            output.samples.append(sample)
             if token in self._stop_tokens or len(self.tokens) > self.last_position:
                 self._check_for_end()
 
     def _check_for_end(self) -> None:
         if self.tokens[-1] in self._stop_tokens:
-            self.finish_reason = "stop"
+            self.output.finish_reason = "stop"
         elif len(self.tokens) > self.last_position:
-            self.finish_reason = "length"
+            self.output.finish_reason = "length"
 
 
 def _broken_logits() -> RequestError:

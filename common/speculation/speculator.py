@@ -119,7 +119,7 @@ class Speculator:
 
     def _candidate(self, context: Context, state: _SequenceState) -> Candidate:
         left = context.sequence.last_position - context.length
-        room = context.sequence.room - context.length
+        room = context.sequence.cache.room - context.length
         estimate = self.proposer.estimate(context, max(0, min(self.max_drafts, left, room)))
         state.kind = kind = estimate.kind
         chance = state.rates.estimate(kind, self._rates.estimate(kind, self.proposer.prior))
@@ -132,6 +132,6 @@ def _is_decode(sequence: Sequence, chunk: Chunk) -> bool:
 
 
 def _before_stop(sequence: Sequence, tokens: list[int]) -> list[int]:
-    assert sequence.sampling is not None
-    stops = sequence.sampling.stop_token_ids
+    assert sequence.request.sampling is not None
+    stops = sequence.request.sampling.stop_token_ids
     return list(itertools.takewhile(lambda token: token not in stops, tokens))

@@ -18,6 +18,7 @@ from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.runner.runner import Runner
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sequence import Sequence
 
 _VOCABULARY = 16
@@ -57,7 +58,7 @@ def _time_steps(requests: int, tokens: int, steps: int) -> dict[str, float]:
     scheduler, runner = engine.scheduler, engine.runner
     for number in range(requests):  # of uneven lengths, so that they fill their blocks in turn
         prompt = torch.randint(_VOCABULARY, [tokens - number % 16]).tolist()
-        sequences.append(Sequence(prompt, SamplingParams(2**14, seed=number)))
+        sequences.append(Sequence(EngineRequest(prompt, SamplingParams(2**14, seed=number))))
         engine.add(sequences[-1])
     while not all(sequence.generated for sequence in sequences):
         engine.step()

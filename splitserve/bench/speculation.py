@@ -16,6 +16,7 @@ from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sequence import Sequence
 from splitserve.figures import spread, table
 from splitserve.router.core.conversation import Conversation
@@ -117,10 +118,8 @@ def _request(
 def _race(
     engines: list[Engine], requests: list[tuple[list[int], SamplingParams]], salt: str
 ) -> list[_Run]:
-    runs = [
-        _Run(e, [Sequence(*request, namespace=CacheNamespace(salt=salt)) for request in requests])
-        for e in engines
-    ]
+    salted = [EngineRequest(*request, CacheNamespace(salt=salt)) for request in requests]
+    runs = [_Run(engine, list(map(Sequence, salted))) for engine in engines]
     for run in runs:
         for sequence in run.sequences:
             run.engine.add(sequence)
@@ -135,7 +134,7 @@ def _race(
 
 def _figures(runs: list[_Run], plain: list[_Run]) -> list[str]:
     speeds, usual = ([run.decoded / run.decode_seconds for run in side] for side in (runs, plain))
-    counts = [sequence.draft_counts for run in runs for sequence in run.sequences]
+    counts = [sequence.counters.drafts for run in runs for sequence in run.sequences]
     drafted, accepted = sum(sum(c.drafted) for c in counts), sum(sum(c.accepted) for c in counts)
     prefills = [a.prefill_seconds / b.prefill_seconds for a, b in zip(runs, plain, strict=True)]
     return [

@@ -18,6 +18,7 @@ from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.cache_manager import CacheManager, GroupSize
 from splitserve.common.scheduler.groups.base import StepLimits
+from splitserve.common.scheduler.request import EngineRequest, ExportOptions, RemoteState
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Outcome
@@ -120,12 +121,14 @@ class Simulator:
         if reservation is None:
             seen.error = "it is longer than a decode worker's context or cache"
             return self.on_end(seen)
-        sequence = Sequence(prompt, SamplingParams(arrival.output_tokens))
-        request = _Request(seen, reservation, sequence, self._workers[reservation.decode.name])
-        if reservation.decision.prefill is not None:
-            request.prefill = self._workers[reservation.decision.prefill.name]
+        prefill, remote = reservation.decision.prefill, RemoteState()
+        if prefill is not None:
             always = self._dispatcher.rules.disagg == "always"
-            sequence.handoff = "always" if always else "unless_cached"
+            remote = RemoteState("always" if always else "unless_cached")
+        params = SamplingParams(arrival.output_tokens)
+        sequence = Sequence(EngineRequest(prompt, params, remote=remote))
+        request = _Request(seen, reservation, sequence, self._workers[reservation.decode.name])
+        request.prefill = self._workers[prefill.name] if prefill else None
         self._requests[sequence] = request
         return self._after(request.decode.profile.per_request, partial(self._accept, request))
 
@@ -175,7 +178,8 @@ class Simulator:
     def _export(self, sequence: Sequence) -> None:
         request = self._requests[sequence]
         assert request.prefill is not None
-        export = Sequence(sequence.tokens, None, wanted_snapshot=sequence.wanted_snapshot)
+        wanted = ExportOptions(snapshot=sequence.cache.wanted_snapshot)
+        export = Sequence(EngineRequest(sequence.tokens, None, export=wanted))
         try:
             request.prefill.scheduler.add(export)
         except OverloadedError:
@@ -186,7 +190,7 @@ class Simulator:
 
     def _read(self, export: Sequence, last_chunk: int) -> None:
         """Earlier chunks were read while later ones were computed, but not what was cached."""
-        request, cached = self._requests.pop(export), export.cached_tokens or 0
+        request, cached = self._requests.pop(export), export.counters.cached_tokens or 0
         sequence, profile = request.sequence, request.decode.profile
         tokens = last_chunk + max(0, cached - sequence.computed)
         size = moved_bytes(profile.groups, tokens)

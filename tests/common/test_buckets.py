@@ -45,7 +45,7 @@ def model(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(model):
-    return [sequence.samples for sequence in generate(make_engine(model), REQUESTS)]
+    return [sequence.output.samples for sequence in generate(make_engine(model), REQUESTS)]
 
 
 def test_padding_changes_no_bit_of_the_output_or_of_the_cache(model, expected):
@@ -54,7 +54,7 @@ def test_padding_changes_no_bit_of_the_output_or_of_the_cache(model, expected):
         padded.runner.run_at(shape, [])
     assert not padded.storage.memory.any()
     generate(exact, REQUESTS)
-    assert [sequence.samples for sequence in generate(padded, REQUESTS)] == expected
+    assert [sequence.output.samples for sequence in generate(padded, REQUESTS)] == expected
     assert torch.equal(padded.storage.memory, exact.storage.memory)
     assert padded.runner._program.cache_info().misses == len(padded.runner.buckets.all)
 
@@ -82,7 +82,7 @@ async def test_a_step_scheduled_before_its_token_is_known_changes_no_bit(model, 
         return launch(chunks, *rest)
 
     engine.runner.launch = watching
-    assert [s.samples for s in await run_in_loop(engine, REQUESTS)] == expected
+    assert [s.output.samples for s in await run_in_loop(engine, REQUESTS)] == expected
     assert sum(promised) > 0.8 * len(promised)
 
     # A stop token shows only after the next step has been launched, whose token must not.
@@ -90,4 +90,4 @@ async def test_a_step_scheduled_before_its_token_is_known_changes_no_bit(model, 
     tokens = [sample.token for sample in expected[9]]
     stopping = replace(params, stop_token_ids=frozenset([tokens[12]]))
     [stopped] = await run_in_loop(engine, [(prompt, stopping)])
-    assert stopped.samples == expected[9][: tokens.index(tokens[12]) + 1]
+    assert stopped.output.samples == expected[9][: tokens.index(tokens[12]) + 1]

@@ -82,4 +82,4 @@ def test_random_weights_need_only_a_config(tmp_path, family):
     [sequence] = generate(
         make_engine(tmp_path, load_format="random"), [([5, 6], SamplingParams(8))]
     )
-    assert (sequence.error, len(sequence.samples)) == (None, 8)
+    assert (sequence.output.error, len(sequence.output.samples)) == (None, 8)

@@ -6,11 +6,10 @@ from torch.testing import assert_close
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.scheduler.step import Chunk
 from tests.support.checkpoints import VOCAB_SIZE, edited_weights, save_tiny_checkpoint
 from tests.support.eagle import DRAFT_IDS, draft_logits, make_head, save_head
-from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.engines import generate, make_engine, random_prompt, sequence_of
 
 STEPS = 4
 TEXT = random_prompt("eagle", 75)
@@ -24,16 +23,16 @@ def target(tmp_path_factory):
 
 def our_logits(engine, text):
     """The target computes all but the last tokens, which the head is then fed one by one."""
-    sequence = Sequence(text[:-STEPS], SamplingParams(max_tokens=9))
+    sequence = sequence_of(text[:-STEPS], SamplingParams(max_tokens=9))
     engine.add(sequence)
     while not sequence.generated:
         engine.step()
     rows = [
-        engine.speculator.proposer.logits([Chunk([text[at]], at, sequence.tables, 1)]).clone()
+        engine.speculator.proposer.logits([Chunk([text[at]], at, sequence.cache.tables, 1)]).clone()
         for at in range(len(text) - STEPS, len(text))
     ]
     engine.scheduler.release(sequence)
-    return torch.cat(rows), sequence.cached_tokens
+    return torch.cat(rows), sequence.counters.cached_tokens
 
 
 def their_logits(head, model, text, ids=DRAFT_IDS):

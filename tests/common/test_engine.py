@@ -36,11 +36,11 @@ def engine_with(request, tmp_path_factory):
 @pytest.fixture(scope="module")
 def alone(engine_with):
     engine = engine_with()
-    return [generate(engine, [request])[0].samples for request in REQUESTS]
+    return [generate(engine, [request])[0].output.samples for request in REQUESTS]
 
 
 def samples(sequences):
-    return [sequence.samples for sequence in sequences]
+    return [sequence.output.samples for sequence in sequences]
 
 
 def test_a_batch_of_16_is_bit_identical(engine_with, alone):
@@ -61,21 +61,23 @@ def test_a_warm_cache_is_bit_identical(engine_with, alone):
     engine = engine_with()
     generate(engine, REQUESTS)
     warm = generate(engine, REQUESTS)
-    assert [s.cached_tokens for s in warm] == [(len(p) - 1) // 16 * 16 for p, _ in REQUESTS]
+    assert [s.counters.cached_tokens for s in warm] == [
+        (len(p) - 1) // 16 * 16 for p, _ in REQUESTS
+    ]
     assert samples(warm) == alone
 
 
 def test_preemption_is_bit_identical(engine_with, alone):
     block_bytes = sum(engine_with().info.group_bytes)
     sequences = generate(engine_with(kv_cache_gb=14 * block_bytes / 2**30), REQUESTS)
-    assert sum(sequence.preemptions for sequence in sequences) >= 3
+    assert sum(sequence.counters.preemptions for sequence in sequences) >= 3
     assert samples(sequences) == alone
 
 
 def test_prefilling_a_reply_continues_it_exactly(engine_with, alone):
     prompt, params = REQUESTS[5]
     resumed = prompt + [sample.token for sample in alone[5][:25]], replace(params, max_tokens=15)
-    assert generate(engine_with(), [resumed])[0].samples == alone[5][25:]
+    assert generate(engine_with(), [resumed])[0].output.samples == alone[5][25:]
 
 
 def test_another_seed_gives_other_tokens(tiny):
@@ -87,9 +89,9 @@ def test_another_seed_gives_other_tokens(tiny):
 def test_a_stop_token_ends_the_reply_and_is_part_of_it(tiny):
     engine, params = make_engine(tiny), SamplingParams(max_tokens=20, seed=3)
     [free] = generate(engine, [([5, 6], params)])
-    stop = free.samples[7].token
+    stop = free.output.samples[7].token
     [stopped] = generate(engine, [([5, 6], replace(params, stop_token_ids=frozenset([stop])))])
-    assert (free.finish_reason, stopped.finish_reason) == ("length", "stop")
+    assert (free.output.finish_reason, stopped.output.finish_reason) == ("length", "stop")
     assert stopped.tokens == free.tokens[: free.tokens.index(stop, 2) + 1]
 
 
@@ -99,8 +101,8 @@ def test_nan_logits_fail_their_request_alone(tiny):
     generate(engine, [(poisoned, params)])
     engine.storage.pools["kv"].pages_by_layer()[0].data[0] = torch.nan
     bad, good = generate(engine, [(poisoned, params), (random_prompt(1, 20), params)])
-    assert "NaN" in str(bad.error)
-    assert (good.error, good.finish_reason) == (None, "length")
+    assert "NaN" in str(bad.output.error)
+    assert (good.output.error, good.output.finish_reason) == (None, "length")
 
 
 def test_a_broken_token_does_not_spoil_the_cached_prefix_before_it(tiny, tmp_path):
@@ -111,9 +113,9 @@ def test_a_broken_token_does_not_spoil_the_cached_prefix_before_it(tiny, tmp_pat
     prompt, params = random_prompt(0, 20), SamplingParams(max_tokens=1, logprobs=0)
     engine = make_engine(weights.parent)
     [bad], [good] = (generate(engine, [(p, params)]) for p in ([*prompt, 0, 5], prompt))
-    assert "NaN" in str(bad.error)
-    assert good.cached_tokens == 16
-    assert [good.samples] == samples(generate(make_engine(tiny), [(prompt, params)]))
+    assert "NaN" in str(bad.output.error)
+    assert good.counters.cached_tokens == 16
+    assert [good.output.samples] == samples(generate(make_engine(tiny), [(prompt, params)]))
 
 
 @pytest.mark.anyio
@@ -132,7 +134,9 @@ def test_int8_weights_are_close_to_the_checkpoints_and_bit_identical_in_a_batch(
     exact, small = make_engine(folder), make_engine(folder, quantize="int8")
     assert small.info.numerics == f"{exact.info.numerics}/weights-int8"
     scored = (generate(engine, [(random_prompt(0, 99), scoring)])[0] for engine in (exact, small))
-    before, after = (torch.tensor([s.logprob for s in sequence.scores]) for sequence in scored)
+    before, after = (
+        torch.tensor([s.logprob for s in sequence.output.scores]) for sequence in scored
+    )
     assert 0 < (before - after).abs().median() < 0.1
-    alone = [generate(small, [request])[0].samples for request in REQUESTS[:4]]
+    alone = [generate(small, [request])[0].output.samples for request in REQUESTS[:4]]
     assert samples(generate(make_engine(folder, quantize="int8"), REQUESTS[:4])) == alone

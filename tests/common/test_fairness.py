@@ -27,7 +27,7 @@ def steps_until(simulation, condition, meanwhile=lambda: None, most=400):
 
 
 def first_token(simulation, sequence):
-    return steps_until(simulation, lambda: sequence.generated or sequence.logits)
+    return steps_until(simulation, lambda: sequence.generated or sequence.output.logits)
 
 
 @pytest.mark.parametrize(("stages", "depth"), DEPTHS)
@@ -45,7 +45,7 @@ def test_a_request_with_every_place_gives_one_up_and_computes_nothing_twice(
     assert first_token(simulation, short) <= 2 * depth - 1
     simulation.drain()
     assert [choice.tokens for choice in choices] == list(map(expected_tokens, choices))
-    assert (simulation.scheduler.preemptions, short.preemptions) == (1, 0)
+    assert (simulation.scheduler.preemptions, short.counters.preemptions) == (1, 0)
     assert simulation.computed_tokens == 4 + n * 29 + 3 + 3
 
 
@@ -73,7 +73,7 @@ def test_a_choice_that_gave_way_does_not_come_back_only_to_give_way_again(scarce
         simulation.add([n + 2] * 12, max_tokens=3 + n % 7)
     simulation.drain()
     assert [choice.tokens for choice in choices] == list(map(expected_tokens, choices))
-    assert 1 <= max(choice.preemptions for choice in choices) <= 2
+    assert 1 <= max(choice.counters.preemptions for choice in choices) <= 2
 
 
 def test_requests_with_equally_many_choices_keep_theirs_together():
@@ -95,7 +95,7 @@ def test_a_higher_priority_preempts_and_an_equal_one_waits(scarce):
     assert (equal.state, simulation.scheduler.preemptions) == (State.WAITING, 0)
     urgent = simulation.add([6] * 17, max_tokens=2, priority=-1)
     assert first_token(simulation, urgent) == 1
-    assert [sequence.preemptions for sequence in running] == [0, 0, 0, 1]
+    assert [sequence.counters.preemptions for sequence in running] == [0, 0, 0, 1]
 
 
 def test_nobody_is_preempted_in_vain():
@@ -160,7 +160,7 @@ def test_a_short_prompt_waits_for_a_prefix_that_is_being_computed():
     advance(simulation)
     short = simulation.add([1] * 24 + [3] * 2)
     assert first_token(simulation, short) == 3
-    assert (short.cached_tokens, long.generated) == (24, 0)
+    assert (short.counters.cached_tokens, long.generated) == (24, 0)
 
 
 @given(st.integers(2, 9), st.booleans(), st.sampled_from([0, 1, 2]))

@@ -20,12 +20,11 @@ from splitserve.common.device import device as devices
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.scheduler.step import Chunk, StepSize
 from splitserve.common.spec.topology import Partition
 from splitserve.common.transfer.selection import open_transports
 from tests.support.checkpoints import save_tiny_checkpoint
-from tests.support.engines import random_prompt
+from tests.support.engines import random_prompt, sequence_of
 
 GIB = 1 << 30
 aten = torch.ops.aten
@@ -111,8 +110,8 @@ def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog,
     with fake_engine(save_tiny_checkpoint(tmp_path, family), **options) as engine:
         assert (engine.storage.memory.device.type, engine.ops.name[:11]) == ("cuda", "triton-sm90")
         assert ("Capturing CUDA graphs" in caplog.text) != ("no_cuda_graphs" in options)
-        engine.add(Sequence(random_prompt(0, 9), SHAPED))
-        engine.add(Sequence(random_prompt(1, 20), None))
+        engine.add(sequence_of(random_prompt(0, 9), SHAPED))
+        engine.add(sequence_of(random_prompt(1, 20), None))
         cuda.reset_mock()
         with HostWatch() as watch:
             # Where steps overlap, the second is a decode on a token that the host has not seen:

@@ -8,10 +8,9 @@ from torch.testing import assert_close
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.spec.model import CONV_BC, CONV_X, SSM
 from tests.support.checkpoints import copy_with, edited_weights, save_tiny_checkpoint
-from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.engines import generate, make_engine, random_prompt, sequence_of
 from tests.support.oracle import Oracle
 
 SHORT = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
@@ -74,8 +73,8 @@ def assert_matches_transformers(folder, **settings):
         PROMPTS, generate(engine, [(p, params) for p in PROMPTS]), strict=True
     ):
         tokens, logprobs = oracle.greedy(prompt, 24)
-        assert [sample.token for sample in sequence.samples] == tokens
-        for sample, expected in zip(sequence.samples, logprobs, strict=True):
+        assert [sample.token for sample in sequence.output.samples] == tokens
+        for sample, expected in zip(sequence.output.samples, logprobs, strict=True):
             ids, values = zip((sample.token, sample.logprob), *sample.top, strict=True)
             assert_close(torch.tensor(values), expected[list(ids)], atol=1e-3, rtol=0)
             assert_close(torch.tensor(values[1:]), expected.topk(5).values, atol=1e-3, rtol=0)
@@ -110,7 +109,7 @@ def test_narrow_dtypes_differ_only_by_rounding(tiny, dtype, tolerance):
     params = SamplingParams(max_tokens=1, temperature=0, logprobs=20)
     engine = make_engine(tiny, dtype=dtype)
     [sequence] = generate(engine, [(PROMPTS[-1], params)])
-    ids, values = zip(*sequence.samples[0].top, strict=True)
+    ids, values = zip(*sequence.output.samples[0].top, strict=True)
     _, [expected] = Oracle(tiny).greedy(PROMPTS[-1], 1)
     if engine.info.numerics == "native-avx512_bf16/bfloat16":
         # These kernels round a product's inputs too, as `transformers` does in that dtype.
@@ -141,10 +140,10 @@ def test_time_step_limits_apply_to_every_token(tmp_path, kernels):
     folder = save_tiny_checkpoint(tmp_path, "mamba2", time_step_limit=[0.3, 0.9])
     prompt, params = PROMPTS[2], SamplingParams(max_tokens=12, temperature=0, logprobs=0)
     [sequence] = generate(make_engine(folder, kernels=kernels), [(prompt, params)])
-    tokens = [sample.token for sample in sequence.samples]
+    tokens = [sample.token for sample in sequence.output.samples]
     expected = Oracle(folder).logprobs(prompt + tokens)[len(prompt) - 1 : -1].max(dim=1)
     assert tokens == expected.indices.tolist()
-    logprobs = torch.tensor([sample.logprob for sample in sequence.samples])
+    logprobs = torch.tensor([sample.logprob for sample in sequence.output.samples])
     assert_close(logprobs, expected.values, atol=1e-3, rtol=0)
 
 
@@ -155,14 +154,14 @@ def test_the_test_models_depend_on_every_part_of_their_state(tmp_path, family):
 
     def last_logprobs(prompt, wiped):
         engine = make_engine(folder, max_batch_tokens=64)
-        sequence = Sequence(prompt, SamplingParams(max_tokens=1, temperature=0, logprobs=20))
+        sequence = sequence_of(prompt, SamplingParams(max_tokens=1, temperature=0, logprobs=20))
         engine.add(sequence)
         assert [c.stop for c in engine.step().chunks.values()] == [64]
         for pages in engine.storage.pools[wiped].pages_by_layer() if wiped else []:
             pages.data.zero_()
         while engine.step().chunks:
             pass
-        return torch.tensor([logprob for _, logprob in sequence.samples[0].top])
+        return torch.tensor([logprob for _, logprob in sequence.output.samples[0].top])
 
     for state, tokens_later in [(SSM, 60), (CONV_X, 1), (CONV_BC, 1)]:
         prompt = random_prompt(0, 64 + tokens_later)

@@ -17,9 +17,8 @@ from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.scheduler.request import EngineRequest
-from splitserve.common.scheduler.sequence import Sequence
 from tests.support.checkpoints import save_tiny_checkpoint
-from tests.support.engines import generate, make_engine, random_prompt, samples_of
+from tests.support.engines import generate, make_engine, random_prompt, samples_of, sequence_of
 
 PROMPT = random_prompt("options", 37)
 END = 2
@@ -45,12 +44,6 @@ def run(engine, first):
         pass
     assert not any(pool.held for pool in engine.scheduler.cache.pools)
     return choices
-
-
-def family(prompt, params, n, **fields):
-    first, *siblings = (Sequence(prompt, params, choice=c, **fields) for c in range(n))
-    first.siblings = siblings
-    return first
 
 
 def guided(engine, definition):
@@ -79,7 +72,7 @@ def test_penalties_and_biases_follow_their_formulas(engine, logits_of, options):
             )
         for token, bias in params.logit_bias.items():
             logits[token] += bias
-        sample = sequence.samples[step]
+        sample = sequence.output.samples[step]
         assert sample.token == logits.argmax()
         assert sample.logprob == pytest.approx(float(raw.log_softmax(0)[sample.token]), abs=1e-3)
 
@@ -88,14 +81,14 @@ def test_min_p_keeps_exactly_the_tokens_that_are_likely_enough(engine, logits_of
     probabilities = (logits_of(PROMPT)[-1] / 2).softmax(0)
     best = probabilities.topk(5)
     min_p = float((best.values[3] + best.values[4]) / 2 / best.values[0])
-    choices = run(engine, family(PROMPT, SamplingParams(1, temperature=2, min_p=min_p), 100))
+    choices = run(engine, sequence_of(PROMPT, SamplingParams(1, temperature=2, min_p=min_p), 100))
     assert {choice.tokens[-1] for choice in choices} == set(best.indices[:4].tolist())
 
 
 def test_no_stop_token_comes_before_min_tokens(engine):
     params = SamplingParams(9, stop_token_ids=frozenset([7]), logit_bias={7: 100}, min_tokens=4)
     [sequence] = generate(engine, [(PROMPT, params)])
-    assert (sequence.tokens[len(PROMPT) :].index(7), sequence.finish_reason) == (4, "stop")
+    assert (sequence.tokens[len(PROMPT) :].index(7), sequence.output.finish_reason) == (4, "stop")
 
 
 @pytest.mark.parametrize("max_tokens", [0, 3])
@@ -103,14 +96,14 @@ def test_a_prompt_is_scored_cold_and_warm_in_few_rows(tiny, logits_of, max_token
     engine, prompt = make_engine(tiny), random_prompt("scores", 300)
     expected = logits_of(prompt)[:-1].log_softmax(1)
     for _ in range(2):
-        engine.add(sequence := Sequence(prompt, SamplingParams(max_tokens, prompt_logprobs=2)))
+        engine.add(sequence := sequence_of(prompt, SamplingParams(max_tokens, prompt_logprobs=2)))
         while not sequence.finished:
             assert engine.step().logit_rows <= 129
-        assert ([score.token for score in sequence.scores], sequence.generated) == (
+        assert ([score.token for score in sequence.output.scores], sequence.generated) == (
             prompt[1:],
             max_tokens,
         )
-        for score, row in zip(sequence.scores, expected, strict=True):
+        for score, row in zip(sequence.output.scores, expected, strict=True):
             assert score.logprob == pytest.approx(float(row[score.token]), abs=1e-3)
             assert [value for _, value in score.top] == pytest.approx(
                 row.topk(2).values.tolist(), abs=1e-3
@@ -132,16 +125,18 @@ def test_every_option_gives_the_same_bits_however_the_engine_runs(tmp_path, name
     for definition in [None, letters]:
         grammar = definition and guided(plain, definition)
         alone = [
-            run(plain, Sequence(PROMPT, params, choice=choice, grammar=grammar))[0].samples
+            run(plain, sequence_of(PROMPT, params, choices={choice: []}, grammar=grammar))[
+                0
+            ].output.samples
             for choice in range(3)
         ]
         assert len({tuple(samples) for samples in alone}) == 3
         for engine in [plain, *others]:
-            choices = run(engine, family(PROMPT, params, 3, grammar=grammar))
-            assert [choice.samples for choice in choices] == alone
-        tokens = PROMPT + [sample.token for sample in alone[1][:11]]
-        resumed = Sequence(tokens, params, prompt_length=len(PROMPT), choice=1, grammar=grammar)
-        assert run(others[-1], resumed)[0].samples == alone[1][11:]
+            choices = run(engine, sequence_of(PROMPT, params, 3, grammar=grammar))
+            assert [choice.output.samples for choice in choices] == alone
+        tokens = [sample.token for sample in alone[1][:11]]
+        resumed = sequence_of(PROMPT, params, choices={1: tokens}, grammar=grammar)
+        assert run(others[-1], resumed)[0].output.samples == alone[1][11:]
     assert others[0].scheduler.preemptions
     assert others[1].scheduler.cache.pools[0].host.cached
 
@@ -153,8 +148,8 @@ async def test_penalties_count_a_token_that_the_host_has_not_seen(tiny, engine):
     async with alongside(loop.run()):
         with loop.submit(EngineRequest(PROMPT, params, choices={0: [], 1: []})) as handle:
             samples = await samples_of(handle)
-    expected = run(engine, family(PROMPT, params, 2))
-    assert samples == [choice.samples for choice in expected]
+    expected = run(engine, sequence_of(PROMPT, params, 2))
+    assert samples == [choice.output.samples for choice in expected]
 
 
 def test_output_follows_a_grammar_to_its_end(tiny, engine):
@@ -166,22 +161,26 @@ def test_output_follows_a_grammar_to_its_end(tiny, engine):
         (LLMatcher.grammar_from_regex("[0-9]{3}-(x|é)"), re.compile("[0-9]{3}-(x|é)").fullmatch),
         (LLMatcher.grammar_from_json_schema(schema, compact), lambda t: len(json.loads(t)) > 1),
     ]:
-        for choice in run(engine, family(PROMPT, params, 4, grammar=guided(engine, definition))):
-            assert choice.finish_reason == "stop"
+        for choice in run(
+            engine, sequence_of(PROMPT, params, 4, grammar=guided(engine, definition))
+        ):
+            assert choice.output.finish_reason == "stop"
             assert holds(tokenizer.decode(choice.tokens[len(PROMPT) : -1]))
 
 
 def test_a_bad_grammar_fails_its_own_request_alone(engine):
-    engine.add(other := Sequence(PROMPT, SamplingParams(5)))
-    [bad] = run(engine, Sequence(PROMPT, SamplingParams(5), grammar=guided(engine, "start: nope")))
-    assert (type(bad.error), bad.error.field) == (InvalidRequestError, "form")
-    assert other.finish_reason == "length"
+    engine.add(other := sequence_of(PROMPT, SamplingParams(5)))
+    [bad] = run(
+        engine, sequence_of(PROMPT, SamplingParams(5), grammar=guided(engine, "start: nope"))
+    )
+    assert (type(bad.output.error), bad.output.error.field) == (InvalidRequestError, "form")
+    assert other.output.finish_reason == "length"
 
 
 @pytest.mark.anyio
 async def test_a_grammar_that_stalls_holds_up_no_other_request(tiny, engine, monkeypatch):
     definition, params = LLMatcher.grammar_from_regex("[a-z]{200}"), SamplingParams(20, seed=3)
-    [expected] = run(engine, Sequence(PROMPT, params, grammar=guided(engine, definition)))
+    [expected] = run(engine, sequence_of(PROMPT, params, grammar=guided(engine, definition)))
     grammar, go_on = guided(engine, definition), threading.Event()
     next_tokens, masks = grammar.next_tokens, itertools.count()
     monkeypatch.setattr(
@@ -200,4 +199,4 @@ async def test_a_grammar_that_stalls_holds_up_no_other_request(tiny, engine, mon
                     assert slow._first.generated == 3
                     go_on.set()
     assert go_on.is_set()
-    assert samples == expected.samples
+    assert samples == expected.output.samples

@@ -54,7 +54,7 @@ def test_pages_from_a_narrower_dtype_and_all_that_follow_stay_out_of_the_prefix_
     simulation.step()
     simulation.end_transfers(succeed=True, exact=False)
     simulation.drain()
-    assert (len(sequence.keys), simulation.pool.cached) == (4, 0)
+    assert (len(sequence.cache.keys), simulation.pool.cached) == (4, 0)
 
 
 def test_a_generating_request_goes_before_an_older_prompt():
@@ -72,7 +72,7 @@ def test_the_youngest_is_preempted_and_still_finishes():
     simulation = Simulation(blocks=6)
     old, young = simulation.add([1] * 4, 16), simulation.add([2] * 4, 16)
     simulation.drain()
-    assert (old.preemptions, young.preemptions) == (0, 1)
+    assert (old.counters.preemptions, young.counters.preemptions) == (0, 1)
     assert young.tokens == expected_tokens(young)
 
 
@@ -82,7 +82,7 @@ def test_a_fully_cached_prompt_still_computes_its_last_block():
     simulation.drain()
     again = simulation.add([1] * 8)
     simulation.drain()
-    assert again.cached_tokens == 4
+    assert again.counters.cached_tokens == 4
 
 
 def test_auto_hands_off_unless_only_one_block_is_missing():
@@ -100,9 +100,9 @@ def test_received_blocks_enter_the_prefix_cache_only_once_confirmed():
     simulation = Simulation()
     sequence = simulation.add([1] * 9, handoff="always")
     simulation.step()
-    assert not any(key in simulation.pool for key in sequence.keys)
+    assert not any(key in simulation.pool for key in sequence.cache.keys)
     simulation.end_transfers(succeed=True)
-    assert sum(key in simulation.pool for key in sequence.keys) == 2
+    assert sum(key in simulation.pool for key in sequence.cache.keys) == 2
 
 
 def test_priority_decides_who_is_admitted_and_who_is_preempted():
@@ -116,7 +116,7 @@ def test_priority_decides_who_is_admitted_and_who_is_preempted():
     simulation.step()
     young = simulation.add([2] * 4, 16)
     simulation.drain()
-    assert (old.preemptions, young.preemptions) == (1, 0)
+    assert (old.counters.preemptions, young.counters.preemptions) == (1, 0)
 
 
 def test_prompts_share_blocks_only_with_the_same_salt():
@@ -124,7 +124,7 @@ def test_prompts_share_blocks_only_with_the_same_salt():
     for salt in ["", "a", "b", "a", ""]:
         sequence = simulation.add([1] * 9, salt=salt)
         simulation.drain()
-        cached.append(sequence.cached_tokens)
+        cached.append(sequence.counters.cached_tokens)
     assert cached == [0, 0, 0, 8, 8]
 
 
@@ -166,7 +166,7 @@ def test_with_a_host_tier_a_preempted_request_computes_nothing_twice(slots, stag
     simulation.step()
     simulation.end_transfers(succeed=True, exact=exact)
     simulation.drain()
-    assert sum(sequence.preemptions for sequence in sequences) >= 3
+    assert sum(sequence.counters.preemptions for sequence in sequences) >= 3
     assert simulation.computed_tokens == 4 * 21
 
 
@@ -175,7 +175,7 @@ def test_an_evicted_prefix_comes_back_from_the_host_tier():
     for prompt, cached in [([1] * 13, 0), ([2] * 13, 0), ([1] * 13, 12)]:
         sequence = simulation.add(prompt)
         simulation.drain()
-        assert sequence.cached_tokens == cached
+        assert sequence.counters.cached_tokens == cached
 
 
 def test_a_resumed_request_goes_ahead_of_the_queue_and_its_limit():

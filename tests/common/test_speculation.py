@@ -11,9 +11,8 @@ from llguidance import LLMatcher
 from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.scheduler.sequence import Sequence
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
-from tests.support.engines import generate, make_engine, random_prompt, run_in_loop
+from tests.support.engines import generate, make_engine, random_prompt, run_in_loop, sequence_of
 from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
 
 # By default, each proposer with one family.
@@ -30,11 +29,11 @@ ALWAYS = {"speculate_always": True, "speculate_tokens": 4}
 
 
 def results(sequences):
-    return [(sequence.samples, sequence.finish_reason) for sequence in sequences]
+    return [(sequence.output.samples, sequence.output.finish_reason) for sequence in sequences]
 
 
 def counts(sequences):
-    return [(s.draft_counts.drafted, s.draft_counts.accepted) for s in sequences]
+    return [(s.counters.drafts.drafted, s.counters.drafts.accepted) for s in sequences]
 
 
 def run(engine, first):
@@ -49,7 +48,7 @@ def run(engine, first):
 @cache
 def plain_results(target):
     sequences = generate(make_engine(target), REQUESTS)
-    assert {sequence.finish_reason for sequence in sequences} == {"stop", "length"}
+    assert {sequence.output.finish_reason for sequence in sequences} == {"stop", "length"}
     return results(sequences)
 
 
@@ -126,7 +125,7 @@ def test_a_small_pool_changes_nothing(models, family, plain, kind, host_cache_gb
     settings["kv_cache_gb"] = 30.5 * roomy.info.group_bytes[0] / 2**30
     settings["state_cache_gb"] = 12.5 * sum(roomy.info.group_bytes[1:]) / 2**30 or None
     sequences = generate(make_engine(models.target(family), **settings), REQUESTS)
-    assert sum(sequence.preemptions for sequence in sequences)
+    assert sum(sequence.counters.preemptions for sequence in sequences)
     assert results(sequences) == plain
 
 
@@ -135,9 +134,9 @@ def test_no_rejected_token_reaches_the_prefix_cache(models, family, kind):
     target, replies = models.target(family), []
     for settings in ({}, ALWAYS | {"speculate": models.flag(kind, family)}):
         engine = make_engine(target, block_size=2, **settings)
-        turns = [([*s.tokens, 11], s.sampling) for s in generate(engine, REQUESTS[:6])]
+        turns = [([*s.tokens, 11], s.request.sampling) for s in generate(engine, REQUESTS[:6])]
         second = generate(engine, turns)
-        assert all(s.cached_tokens >= s.prompt_length - 4 for s in second)
+        assert all(s.counters.cached_tokens >= s.prompt_length - 4 for s in second)
         replies.append(results(second))
     assert replies[0] == replies[1]
 
@@ -147,8 +146,7 @@ def test_a_model_that_drafts_for_itself_is_always_right(tiny, temperature):
     """So the drafter draws with the target's random numbers and penalties."""
     engine = make_engine(tiny, speculate=f"draft:{tiny}", **ALWAYS)
     params = SamplingParams(42, temperature, top_p=0.9, seed=3, presence_penalty=1.5)
-    first, second = (Sequence(random_prompt(0, 30), params, choice=n) for n in range(2))
-    first.siblings = [second]
+    first = sequence_of(random_prompt(0, 30), params, n=2)
     assert counts(run(engine, first)) == [([8] * 4, [8] * 4)] * 2
 
 
@@ -161,7 +159,7 @@ def test_a_reply_may_end_anywhere_in_a_draft(tiny, end):
     for count, last in enumerate(whole.tokens[2:], 1):
         limit = {"max_tokens": count} if end == "length" else {"stop_token_ids": frozenset([last])}
         cut = generate(engine, [([4, 5], replace(params, **limit))])
-        assert results(cut) == [(whole.samples[:count], end)]
+        assert results(cut) == [(whole.output.samples[:count], end)]
 
 
 @every_pair
@@ -171,14 +169,11 @@ def test_grammars_choices_and_prompt_scores_are_unchanged(models, family, kind):
         engine = make_engine(models.target(family), **settings)
         # The biased tokens are #, % and '.
         definition = LLMatcher.grammar_from_regex("([#%]{3}'){6}")
-        grammar = Grammar(engine.vocabulary, definition, (2,), "regex")
-        first, *first.siblings = (
-            Sequence([4] * 21, replace(params, prompt_logprobs=1), choice=n, grammar=grammar)
-            for n in range(12)
-        )
+        grammar = Grammar(engine.info.vocabulary, definition, (2,), "regex")
+        first = sequence_of([4] * 21, replace(params, prompt_logprobs=1), n=12, grammar=grammar)
         choices = run(engine, first)
         assert [choice.generated for choice in choices] == [25] * 12
-        replies.append((results(choices), first.scores))
+        replies.append((results(choices), first.output.scores))
     assert replies[0] == replies[1]
     assert_some_right_and_some_wrong(counts(choices))
 
@@ -190,7 +185,7 @@ def test_a_drafter_that_has_rested_catches_up_and_guesses_the_same(models, kind,
         engine = make_engine(
             models.target("llama"), speculate=models.flag(kind), max_batch_tokens=40
         )
-        sequence = Sequence(prompt, replace(params, max_tokens=150))
+        sequence = sequence_of(prompt, replace(params, max_tokens=150))
 
         def choose(candidates, _, sequence=sequence, rests=rests):
             return [4 * (not rests or sequence.generated > 100) for _ in candidates]
@@ -201,7 +196,7 @@ def test_a_drafter_that_has_rested_catches_up_and_guesses_the_same(models, kind,
         while engine.step().chunks:
             made[len(sequence.tokens)] = engine.speculator.drafts(sequence)
             if rests and sequence.generated < 100:
-                assert engine.scheduler.cache.watermark(sequence.tables[0]) == len(prompt)
+                assert engine.scheduler.cache.watermark(sequence.cache.tables[0]) == len(prompt)
     both = [at for at in guesses[0] if guesses[1].get(at)]
     assert len(both) > 5
     assert all(guesses[0][at] == guesses[1][at] for at in both)
@@ -234,13 +229,13 @@ def test_what_cannot_draft_is_refused_with_the_reason(models, tiny):
 
 def test_a_paused_request_that_comes_back_with_drafts_stays_within_the_budget(tiny):
     engine = make_engine(tiny, speculate=f"draft:{tiny}", max_batch_tokens=32, **ALWAYS)
-    engine.add(paused := Sequence([4, 5], SamplingParams(50)))
+    engine.add(paused := sequence_of([4, 5], SamplingParams(50)))
     while not engine.speculator.drafts(paused):
         engine.step()
     engine.scheduler.suspended = True
     engine.step()
     engine.scheduler.suspended = False
-    engine.add(Sequence(random_prompt(0, 30), SamplingParams(1), priority=-1))
+    engine.add(sequence_of(random_prompt(0, 30), SamplingParams(1), priority=-1))
     step = engine.step()
     assert (step.tokens, step.chunks[paused].drafts) == (32, 4)
 
@@ -248,10 +243,10 @@ def test_a_paused_request_that_comes_back_with_drafts_stays_within_the_budget(ti
 def test_drafts_leave_rows_for_a_prompt_that_is_scored(tiny):
     engine = make_engine(tiny, speculate=f"draft:{tiny}", speculate_always=True)
     for n in range(17):
-        engine.add(Sequence([4, n], SamplingParams(200)))
+        engine.add(sequence_of([4, n], SamplingParams(200)))
     while engine.step().tokens < 17 + 128:
         pass
-    engine.add(scored := Sequence(random_prompt(0, 20), SamplingParams(1, prompt_logprobs=0)))
+    engine.add(scored := sequence_of(random_prompt(0, 20), SamplingParams(1, prompt_logprobs=0)))
     engine.step()
     assert scored.finished
 
@@ -263,5 +258,5 @@ def test_drafts_do_not_take_the_last_cached_mamba_states(models):
     repeated = random_prompt(0, 40), SamplingParams(1)
     generate(engine, [repeated])
     [other] = generate(engine, [([4, 5], SamplingParams(12))])
-    assert other.draft_counts.drafted
-    assert generate(engine, [repeated])[0].cached_tokens == 32
+    assert other.counters.drafts.drafted
+    assert generate(engine, [repeated])[0].counters.cached_tokens == 32

@@ -39,18 +39,18 @@ def finish(simulation, prompt, max_tokens=1, handoff="never"):
 def test_the_next_turn_computes_at_most_its_new_tokens_and_one_block(prompt, reply, new, handoff):
     simulation = Simulation(blocks=64, slots=4)
     history = finish(simulation, [2] * prompt, reply, handoff).tokens
-    assert len(history) - finish(simulation, history + [1] * new).cached_tokens <= 4
+    assert len(history) - finish(simulation, history + [1] * new).counters.cached_tokens <= 4
 
 
 def test_an_edited_reply_reuses_the_prompt_however_long_the_reply_was():
     simulation = Simulation(blocks=64, slots=4)
     history = finish(simulation, [2] * 10, max_tokens=80).tokens
-    assert finish(simulation, [*history[:30], 5, *history[30:]]).cached_tokens == 8
+    assert finish(simulation, [*history[:30], 5, *history[30:]]).counters.cached_tokens == 8
 
 
 def test_a_shared_prefix_gets_a_snapshot_once_a_second_prompt_has_left_it():
     simulation = Simulation(blocks=64, slots=8)
-    cached = [finish(simulation, [2] * 12 + [n] * 10).cached_tokens for n in (3, 4, 5)]
+    cached = [finish(simulation, [2] * 12 + [n] * 10).counters.cached_tokens for n in (3, 4, 5)]
     assert cached == [0, 0, 12]
 
 

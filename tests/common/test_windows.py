@@ -69,7 +69,7 @@ def test_a_prompt_waits_for_a_long_prefix_that_is_being_computed():
     simulation = windowed()
     _, second = (simulation.add([1] * 100 + [token] * 100) for token in (2, 3))
     simulation.drain()
-    assert second.cached_tokens == 100
+    assert second.counters.cached_tokens == 100
 
 
 @pytest.mark.parametrize("handoff", ["never", "always"])
@@ -78,20 +78,20 @@ def test_the_same_prompt_and_the_next_turn_start_from_their_last_block(handoff, 
     simulation = windowed()
     simulation.least_offers = False
     history = finish(simulation, [2] * length, 30, handoff).tokens
-    assert finish(simulation, [2] * length).cached_tokens == (length - 1) // 4 * 4
-    assert len(history) - finish(simulation, [*history, 1]).cached_tokens <= 4
+    assert finish(simulation, [2] * length).counters.cached_tokens == (length - 1) // 4 * 4
+    assert len(history) - finish(simulation, [*history, 1]).counters.cached_tokens <= 4
 
 
 def test_a_long_prompt_leaves_another_conversations_window_in_the_cache():
     simulation = windowed(blocks=16)
     history = finish(simulation, [2] * 41).tokens
     finish(simulation, [1] * 300)
-    assert finish(simulation, [*history, 1]).cached_tokens == 40
+    assert finish(simulation, [*history, 1]).counters.cached_tokens == 40
 
 
 def test_a_shared_prefix_keeps_its_window_once_a_second_prompt_has_left_it():
     simulation = windowed(blocks=24)
-    cached = [finish(simulation, [2] * 120 + [n] * 100).cached_tokens for n in (3, 4, 5)]
+    cached = [finish(simulation, [2] * 120 + [n] * 100).counters.cached_tokens for n in (3, 4, 5)]
     assert cached[1] < cached[2] == 120
 
 
@@ -123,7 +123,7 @@ def test_exports_that_share_a_window_never_wait_for_each_other(blocks, lengths, 
     finish(simulation, [1] * 41)
     exports = [simulation.add([1] * 40 + [2 + n] * (1 + m), 0) for n, m in enumerate(lengths)]
     simulation.drain()
-    assert all(export.logits and export.state is State.RELEASED for export in exports)
+    assert all(export.output.logits and export.state is State.RELEASED for export in exports)
 
 
 def test_long_prompts_in_a_small_pool_take_turns_without_preemption():

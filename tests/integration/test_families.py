@@ -84,7 +84,9 @@ def test_a_hybrid_is_bit_identical_on_every_route(hybrid, workers):
     engine = make_engine(hybrid)
     alone = outputs_of_sequences([generate(engine, [request])[0] for request in requests])
     warm = generate(engine, requests)
-    assert [s.cached_tokens for s in warm] == [(len(p) - 1) // 16 * 16 for p, _ in requests]
+    assert [s.counters.cached_tokens for s in warm] == [
+        (len(p) - 1) // 16 * 16 for p, _ in requests
+    ]
     assert outputs_of_sequences(warm) == alone
 
     block_bytes = engine.info.group_bytes[0]
@@ -92,7 +94,7 @@ def test_a_hybrid_is_bit_identical_on_every_route(hybrid, workers):
         hybrid, kv_cache_gb=14 * block_bytes / 2**30, state_cache_gb=0.001, max_batch_tokens=13
     )
     preempted = generate(tight, requests)
-    assert sum(sequence.preemptions for sequence in preempted) > 0
+    assert sum(sequence.counters.preemptions for sequence in preempted) > 0
     assert outputs_of_sequences(preempted) == alone
 
     for at_once in (16, 1):  # cold, then cached
@@ -107,7 +109,7 @@ def test_the_next_turn_of_a_hybrid_skips_its_history_and_changes_no_bit(hybrid):
     following = first.tokens + random_prompt(1, 9)
     edited = [*first.tokens[:75], 3, *following[75:]]
     turns = generate(engine, [(following, params), (edited, params)])
-    assert [turn.cached_tokens for turn in turns] == [112, 64]
+    assert [turn.counters.cached_tokens for turn in turns] == [112, 64]
     cold = generate(make_engine(hybrid), [(following, params), (edited, params)])
     assert outputs_of_sequences(turns) == outputs_of_sequences(cold)
 

@@ -85,7 +85,10 @@ def total(streams, count):
 def expected(hybrid):
     params = SamplingParams(LENGTH, seed=1, logprobs=0)
     sequences = generate(make_engine(hybrid, kv_cache_gb=0.05), [(p, params) for p in PROMPTS])
-    return [[([s.token for s in q.samples], [s.logprob for s in q.samples])] for q in sequences]
+    return [
+        [([s.token for s in q.output.samples], [s.logprob for s in q.output.samples])]
+        for q in sequences
+    ]
 
 
 def start_on_the_first(server, prompts):
@@ -116,7 +119,9 @@ def test_a_drain_from_tp_2_to_tp_1_moves_16_requests_and_computes_nothing_again(
     scoring = SamplingParams(1, prompt_logprobs=0)
     scored = generate(make_engine(hybrid), [(text, scoring) for text in texts])
     for sequence, [(_, logprobs)] in zip(scored, replies, strict=True):
-        assert logprobs == pytest.approx([s.logprob for s in sequence.scores[-LENGTH:]], abs=1e-3)
+        assert logprobs == pytest.approx(
+            [s.logprob for s in sequence.output.scores[-LENGTH:]], abs=1e-3
+        )
 
 
 def test_a_stopped_rank_ends_its_worker_and_its_requests_finish_elsewhere(

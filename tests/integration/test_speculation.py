@@ -22,7 +22,7 @@ def counts(replies):
 def counts_in_one_engine(target, flag, requests):
     engine = make_engine(target, speculate=flag, speculate_always=True, speculate_tokens=3)
     sequences = [generate(engine, [request])[0] for request in requests]
-    return [(s.draft_counts.drafted, s.draft_counts.accepted) for s in sequences]
+    return [(s.counters.drafts.drafted, s.counters.drafts.accepted) for s in sequences]
 
 
 @pytest.mark.parametrize(

@@ -19,9 +19,15 @@ def make_engine(folder, **settings):
     return load_engine(EngineSettings(**usual | settings))
 
 
+def sequence_of(prompt, params, n=1, **fields):
+    """The first of the request's sequences, with the others as its siblings."""
+    fields.setdefault("choices", {choice: [] for choice in range(n)})
+    return Sequence.for_choices(EngineRequest(list(prompt), params, **fields))[0]
+
+
 def generate(engine, requests):
     """Takes (prompt, sampling parameters) pairs, and returns their finished sequences."""
-    sequences = [Sequence(prompt, params) for prompt, params in requests]
+    sequences = [sequence_of(prompt, params) for prompt, params in requests]
     for sequence in sequences:
         engine.add(sequence)
     while engine.step().chunks:

@@ -1,5 +1,6 @@
 """The scheduler, run on a model whose every result can be worked out by hand."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.cache_manager import CacheManager, GroupSize
 from splitserve.common.scheduler.groups.base import StepLimits
+from splitserve.common.scheduler.request import EngineRequest, ExportOptions, RemoteState
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import NO_SLOT, Outcome
@@ -30,7 +32,7 @@ def next_token(context, choice=0):
 
 def expected_tokens(sequence):
     tokens = sequence.tokens[: sequence.prompt_length]
-    for _ in range(sequence.sampling.max_tokens):
+    for _ in range(sequence.request.sampling.max_tokens):
         tokens.append(next_token(tokens, sequence.choice))
     return tokens
 
@@ -70,7 +72,6 @@ class Simulation:
         self.published = [set() for _ in sizes]
         self.pool = cache.pools[0]
         self.memory, self.host = [{} for _ in sizes], [{} for _ in sizes]  # by group, and by block
-        self.lendable = {}
         self.least_offers = True
         self.computed_tokens = 0
 
@@ -87,28 +88,24 @@ class Simulation:
     ):
         scoring = 0 if scored else None
         sampling = SamplingParams(max_tokens, prompt_logprobs=scoring) if max_tokens else None
-        snapshot = 0 if sampling else len(prompt) // 2
-        namespace = CacheNamespace(salt=salt)
-        sequence = Sequence(prompt, sampling, handoff, snapshot, lendable, namespace, priority)
-        sequence.scoring = scoring
-        sequence.siblings = [
-            Sequence(prompt, sampling, namespace=namespace, priority=priority, choice=choice)
-            for choice in range(1, n if sampling else 1)
-        ]
-        self.lendable[sequence] = min(lendable, len(prompt) - 1)
-        self.scheduler.add(sequence)
-        return sequence
+        sequences = Sequence.for_choices(
+            EngineRequest(
+                list(prompt),
+                sampling,
+                CacheNamespace(salt=salt),
+                choices={choice: [] for choice in range(n if sampling else 1)},
+                priority=priority,
+                remote=RemoteState(handoff, lendable),
+                export=ExportOptions(0, 0 if sampling else len(prompt) // 2, scoring),
+            )
+        )
+        self.scheduler.add(sequences[0])
+        return sequences[0]
 
     def resume(self, paused):
-        sequence = Sequence(
-            paused.tokens,
-            paused.sampling,
-            priority=paused.priority,
-            resumed=True,
-            prompt_length=paused.prompt_length,
-            choice=paused.choice,
-        )
-        sequence.scoring = None
+        choices = {paused.choice: paused.tokens[paused.prompt_length :]}
+        request = replace(paused.request, choices=choices, resumed=True, remote=RemoteState())
+        sequence = Sequence(request, paused.choice)
         self.scheduler.add(sequence)
         return sequence
 
@@ -173,7 +170,7 @@ class Simulation:
         own = [self.sampled[-1 - token] if token < 0 else token for token in chunk.tokens]
         tokens = sequence.tokens[: chunk.start] + own
         assert own
-        assert sequence.tables is chunk.tables, "freed under a step"
+        assert sequence.cache.tables is chunk.tables, "freed under a step"
         self.computed_tokens += len(own)
         for index, table in enumerate(chunk.tables):
             group = self.cache.groups[index]
@@ -198,16 +195,16 @@ class Simulation:
                 whole = Span(0, len(sequence.tokens))
                 self._check_offer(sequence, whole, self.cache.export(sequence, whole))
                 self.scheduler.release(sequence)
-            elif sequence.state is State.DRAWING:
+            elif sequence.state is State.SAMPLING:
                 _draw(sequence)
-                self.scheduler.complete_draw(sequence)
+                self.scheduler.complete_sampling(sequence)
             elif sequence.state in (State.RECEIVING, State.BORROWING):
                 self._receive(sequence, succeed, exact)
 
     def lend(self, like, first):
         """To a worker that has the first tokens of that sequence. Returns where the loan ends."""
-        sequence = Sequence(like.tokens, None, namespace=like.namespace)
-        sequence.parked_at = like.parked_at
+        sequence = Sequence(EngineRequest(like.tokens, None, like.request.namespace))
+        sequence.cache.parked_at = like.cache.parked_at
         with self.cache.lend(sequence, first) as loan:
             self.make_copies()
             if loan is not None:
@@ -219,7 +216,7 @@ class Simulation:
         for group, extent in zip(self.cache.groups, extents, strict=True):
             if not group.retention.paged:
                 states = [self.memory[-1][slot] for slot in extent.blocks]
-                stops = [tokens.stop, sequence.wanted_snapshot][: max(1, len(states))]
+                stops = [tokens.stop, sequence.cache.wanted_snapshot][: max(1, len(states))]
                 assert states == [sequence.tokens[:stop] for stop in stops]
                 continue
             assert set(tokens & group.retention.needed(tokens.stop)) <= set(extent.tokens)
@@ -232,7 +229,8 @@ class Simulation:
 
     def _receive(self, sequence, succeed, exact):
         whole = sequence.state is State.RECEIVING
-        stop = sequence.prompt_length if whole else self.lendable[sequence]
+        lent = min(sequence.request.remote.lendable, len(sequence.tokens) - 1)
+        stop = sequence.prompt_length if whole else lent
         source = sequence.tokens if succeed else [-1] * stop
         parts = Span(sequence.computed, stop).split(1 + whole)
         try:
@@ -267,7 +265,9 @@ class Simulation:
                 span = extent.tokens.start, extent.tokens.stop
                 self.write(self._table_of(extent), source, *span, group=group.index)
             else:
-                for slot, at in zip(extent.blocks, [end, sequence.wanted_snapshot], strict=False):
+                for slot, at in zip(
+                    extent.blocks, [end, sequence.cache.wanted_snapshot], strict=False
+                ):
                     self.memory[-1][slot] = source[:at]
 
     def drain(self):
@@ -332,8 +332,8 @@ def _answer(ask, tokens, choice):
 
 def _draw(sequence):
     context = list(sequence.tokens)
-    for drawer in sequence.drawers:
-        drawer.extend([Sample(next_token(context, drawer.choice))])
+    for choice in sequence.sharing_logits:
+        choice.extend([Sample(next_token(context, choice.choice))])
 
 
 EVENTS = st.one_of(
@@ -385,17 +385,17 @@ def play(simulation, events):
                 simulation.end_transfers(*outcome)
     simulation.drain()
     kept = [sequence for sequence in sequences if sequence not in cancelled]
-    paused = [sequence for sequence in kept if sequence.sampling and not sequence.finished]
+    paused = [sequence for sequence in kept if sequence.request.sampling and not sequence.finished]
     assert all(sequence.pausing for sequence in paused)
     resumed = list(map(simulation.resume, paused))
     simulation.drain()
 
     assert not any(pool.held for pool in simulation.cache.pools)
     for sequence in kept + resumed:
-        if sequence.scoring is not None:
+        if sequence.request.prompt_logprobs is not None and not sequence.choice:
             prompt = sequence.tokens[1 : sequence.prompt_length]
-            assert sequence.scores == [Sample(t, at) for at, t in enumerate(prompt, 1)]
-        if sequence.sampling is None:
-            assert sequence.logits
+            assert sequence.output.scores == [Sample(t, at) for at, t in enumerate(prompt, 1)]
+        if sequence.request.sampling is None:
+            assert sequence.output.logits
         elif sequence not in paused:
             assert sequence.tokens == expected_tokens(sequence)

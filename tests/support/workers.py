@@ -78,7 +78,10 @@ def outputs(replies):
 
 
 def outputs_of_sequences(sequences):
-    return [([s.token for s in q.samples], [s.logprob for s in q.samples]) for q in sequences]
+    return [
+        ([s.token for s in q.output.samples], [s.logprob for s in q.output.samples])
+        for q in sequences
+    ]
 
 
 def assert_close_outputs(actual, expected, tolerance=1e-3):

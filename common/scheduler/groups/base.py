@@ -170,6 +170,7 @@ class CacheGroup(ABC):
 
     def _publish(self, sequence: Sequence, block: int, index: int) -> None:
         """Under the key of the sequence's block `index`."""
-        keys = sequence.keys
+        keys = sequence.cache.keys
         if self.pool.publish(block, keys[index]):
-            self._journal.stored(self.index, keys, sequence.tokens, index, sequence.namespace.salt)
+            salt = sequence.request.namespace.salt
+            self._journal.stored(self.index, keys, sequence.tokens, index, salt)

@@ -19,23 +19,24 @@ class FullGroup(CacheGroup):
         return Need(hits, blocks_for(len(sequence.tokens), self._block_size) - len(hits))
 
     def admit(self, sequence: Sequence, need: Need, start: Start) -> None:
-        sequence.tables[self.index].extend(self._claim(need.hits) + self.pool.allocate(need.blocks))
+        blocks = self._claim(need.hits) + self.pool.allocate(need.blocks)
+        sequence.cache.tables[self.index].extend(blocks)
 
     def fork(self, first: Sequence, sibling: Sequence) -> None:
         """They share the full blocks."""
         full, rest = divmod(first.prompt_length, self._block_size)
-        theirs, table = first.tables[self.index], sibling.tables[self.index]
+        theirs, table = first.cache.tables[self.index], sibling.cache.tables[self.index]
         table += theirs[:full]
         self.pool.hold(self.held(sibling))
         if rest:
             table.append(self.pool.duplicate(theirs[full]))
 
     def held(self, sequence: Sequence) -> list[int]:
-        return sequence.tables[self.index]
+        return sequence.cache.tables[self.index]
 
     def advance(self, sequence: Sequence, computed: int) -> None:
-        size, table = self._block_size, sequence.tables[self.index]
-        if sequence.exact:
+        size, table = self._block_size, sequence.cache.tables[self.index]
+        if sequence.cache.exact:
             first = max(sequence.computed // size, self._first_whole_block(sequence))
             for index in range(first, computed // size):
                 self._publish(sequence, table[index], index)
@@ -43,7 +44,7 @@ class FullGroup(CacheGroup):
     def park(self, sequence: Sequence, keys: list[bytes]) -> None:
         for index in range(self._first_whole_block(sequence), len(keys)):
             if not is_public(keys[index]):
-                self.pool.publish(sequence.tables[self.index][index], keys[index])
+                self.pool.publish(sequence.cache.tables[self.index][index], keys[index])
 
     def export(self, sequence: Sequence, tokens: Span) -> Extent:
         return self._extent(sequence, tokens)
@@ -59,7 +60,7 @@ class FullGroup(CacheGroup):
 
     def _extent(self, sequence: Sequence, tokens: Span) -> Extent:
         part = blocks_covering(tokens, self._block_size)
-        return Extent(tokens, sequence.tables[self.index][part]) if tokens else Extent()
+        return Extent(tokens, sequence.cache.tables[self.index][part]) if tokens else Extent()
 
     def _first_whole_block(self, sequence: Sequence) -> int:
         """Of those that it holds."""

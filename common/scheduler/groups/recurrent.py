@@ -50,14 +50,14 @@ class RecurrentGroup(CacheGroup):
 
     def admit(self, sequence: Sequence, need: Need, start: Start) -> None:
         boundary = self._prompt_boundary(sequence)
-        planned = {start.seen, boundary, sequence.wanted_snapshot}
+        planned = {start.seen, boundary, sequence.cache.wanted_snapshot}
         if sequence.siblings:
             planned.add(sequence.prompt_length)
         source = {start.position: self._claim(need.hits)[0]} if need.hits else {}
         self._begin(sequence, source, planned)
         if start.by_handoff:
             is_cached = boundary and self._key(sequence, boundary) in self.pool
-            sequence.wanted_snapshot = 0 if is_cached else boundary
+            sequence.cache.wanted_snapshot = 0 if is_cached else boundary
 
     def can_fork(self, first: Sequence) -> bool:
         return first.prompt_length in self._slots[first].snapshots and super().can_fork(first)
@@ -81,7 +81,7 @@ class RecurrentGroup(CacheGroup):
         if is_one_token and stop % self._block_size and stop not in slots.planned:
             source, slots.current = slots.current, slots.live
             return source, ((stop, slots.live),)
-        latest = {length - length % self._block_size} if sequence.sampling else set()
+        latest = {length - length % self._block_size} if sequence.request.sampling else set()
         for position in range(stop - drafts, stop):
             self._reserve(slots, position)
             latest.add(position)
@@ -104,14 +104,14 @@ class RecurrentGroup(CacheGroup):
     def advance(self, sequence: Sequence, computed: int) -> None:
         slots = self._slots[sequence]
         for position, slot in sorted(slots.snapshots.items()):
-            if position <= computed and sequence.exact and position % self._block_size == 0:
+            if position <= computed and sequence.cache.exact and position % self._block_size == 0:
                 self._publish(sequence, slot, position // self._block_size - 1)
                 key = self._key(sequence, position)
                 if position >= sequence.prompt_length and key != slots.reply_key:
                     # Or one long reply would push every other conversation's snapshot out.
                     self.pool.discard(slots.reply_key)
                     slots.reply_key = key
-            exported = sequence.sampling is None and position == sequence.wanted_snapshot
+            exported = position == sequence.cache.wanted_snapshot and not sequence.request.sampling
             if position < computed and not exported:
                 self.pool.release([slots.snapshots.pop(position)])
 
@@ -131,7 +131,7 @@ class RecurrentGroup(CacheGroup):
         if tokens.stop < len(sequence.tokens):
             return Extent()
         slots = self._slots[sequence]
-        snapshot = slots.snapshots.get(sequence.wanted_snapshot)
+        snapshot = slots.snapshots.get(sequence.cache.wanted_snapshot)
         return _extent([slots.current] if snapshot is None else [slots.current, snapshot])
 
     def loan(self, keys: list[bytes], tokens: Span) -> tuple[Span, list[bytes]]:
@@ -142,7 +142,7 @@ class RecurrentGroup(CacheGroup):
             return Extent()
         if 0 not in offered.tokens:
             raise HandoffError("the owner offered no recurrent state")
-        slots, wanted = self._slots[sequence], sequence.wanted_snapshot
+        slots, wanted = self._slots[sequence], sequence.cache.wanted_snapshot
         if end % self._block_size == 0 or end == wanted or sequence.siblings:
             self._reserve(slots, end)
         slots.current = slots.snapshots.get(end, slots.live)
@@ -164,7 +164,7 @@ class RecurrentGroup(CacheGroup):
         return (sequence.prompt_length - 1) // self._block_size * self._block_size
 
     def _key(self, sequence: Sequence, position: int) -> bytes:
-        return sequence.keys[position // self._block_size - 1]
+        return sequence.cache.keys[position // self._block_size - 1]
 
 
 def _extent(slots: list[int]) -> Extent:

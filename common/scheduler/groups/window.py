@@ -76,7 +76,7 @@ class WindowGroup(FullGroup):
     def has_room(self, need: Need, leaving: list[Sequence], growing: int) -> bool:
         owed = need.later
         for other in self._windows.keys() - leaving:
-            if (missing := self._blocks_of(other) - len(other.tables[self.index])) > 0:
+            if (missing := self._blocks_of(other) - len(other.cache.tables[self.index])) > 0:
                 own = self.pool.freed_by(self.held(other), need.hits)
                 owed += min(missing, max(0, self._quota - own))
         return super().has_room(need._replace(later=owed), leaving, growing)
@@ -92,7 +92,7 @@ class WindowGroup(FullGroup):
         super().fork(first, sibling)
 
     def held(self, sequence: Sequence) -> list[int]:
-        return sequence.tables[self.index][self._windows[sequence].first :]
+        return sequence.cache.tables[self.index][self._windows[sequence].first :]
 
     def fit_chunk(self, sequence: Sequence, stop: int) -> int:
         room = self._refill(sequence)
@@ -127,7 +127,7 @@ class WindowGroup(FullGroup):
         return self._extent(sequence, wanted & Span(start, end))
 
     def _slide(self, sequence: Sequence, first: int) -> None:
-        window, table = self._windows[sequence], sequence.tables[self.index]
+        window, table = self._windows[sequence], sequence.cache.tables[self.index]
         for index in range(window.first, min(first, len(table))):
             # Or one long prompt would push every other conversation's window out of the cache.
             is_useful = any(0 < boundary - index <= self._reach for boundary in window.restarts)
@@ -137,7 +137,7 @@ class WindowGroup(FullGroup):
 
     def _refill(self, sequence: Sequence) -> int:
         """Takes what it can of its quota. Returns the position at which its blocks end."""
-        table = sequence.tables[self.index]
+        table = sequence.cache.tables[self.index]
         stop = min(self._blocks_of(sequence), self._windows[sequence].first + self._quota)
         table += self.pool.allocate(min(stop - len(table), self.pool.available()))
         return len(table) * self._block_size
