@@ -2,13 +2,11 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
-from functools import partial
 from typing import Self
 
 from splitserve.common.base.tasks import alongside
 from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.pull import Puller
@@ -21,7 +19,7 @@ from splitserve.decode_service.reply import reply_messages
 from splitserve.decode_service.request import read_decode_request
 from splitserve.decode_service.route import RouteRecorder
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, SteerRequest, SteerResponse
-from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer, add_DecodeServicer_to_server
+from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer
 from splitserve.protos.v1.inference_pb2 import Route
 
 
@@ -88,7 +86,3 @@ class DecodeService(DecodeServicer):
                 handle.cancel(choice)
             if request.pause:
                 handle.pause()
-
-
-def services(worker: Worker) -> dict[str, AddService]:
-    return {"splitserve.v1.Decode": partial(add_DecodeServicer_to_server, DecodeService.of(worker))}

@@ -2,11 +2,10 @@
 
 import logging
 from contextlib import closing
-from functools import partial
+from typing import Self
 
 from splitserve.common.engine.events import Computed, PromptScores
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.rpc.channels import AddService
 from splitserve.common.rpc.status import Context
 from splitserve.common.scheduler.request import EngineRequest, ExportOptions, RemoteState
 from splitserve.common.telemetry.scope import Stages
@@ -15,7 +14,7 @@ from splitserve.common.transfer.pull import Puller
 from splitserve.common.wire.namespace import read_namespace
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.prefill_pb2 import Open
-from splitserve.protos.v1.prefill_pb2_grpc import PrefillServicer, add_PrefillServicer_to_server
+from splitserve.protos.v1.prefill_pb2_grpc import PrefillServicer
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +24,10 @@ class PrefillService(PrefillServicer):
         self._loop = loop
         self._exporter = exporter
         self._puller = puller
+
+    @classmethod
+    def of(cls, worker: Worker) -> Self:
+        return cls(worker.loop, worker.exporter, worker.puller)
 
     async def Prefill(self, requests: object, context: Context) -> None:  # type: ignore[override]
         async with self._exporter.open(context) as export:
@@ -64,8 +67,3 @@ class PrefillService(PrefillServicer):
             remote=RemoteState(lendable=opening.lender.tokens),
             export=ExportOptions(opening.first_missing, opening.snapshot, scoring),
         )
-
-
-def services(worker: Worker) -> dict[str, AddService]:
-    service = PrefillService(worker.loop, worker.exporter, worker.puller)
-    return {"splitserve.v1.Prefill": partial(add_PrefillServicer_to_server, service)}

@@ -5,20 +5,17 @@ import contextlib
 import logging
 import secrets
 from collections.abc import Callable
-from functools import partial
 
 from splitserve.common.base.addresses import Endpoints, join_address, listen, reachable_host
 from splitserve.common.base.resources import return_large_blocks_when_freed
 from splitserve.common.base.signals import draining_on_sigterm
 from splitserve.common.base.tasks import alongside, together
 from splitserve.common.rpc.channels import (
-    AddService,
     RunningServer,
     grpc_server,
 )
 from splitserve.common.rpc.http_server import HttpServer, http_server
 from splitserve.common.telemetry.tracing import exporting_traces
-from splitserve.protos.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from splitserve.router.api.admin.api import AdminApi
 from splitserve.router.api.grpc import InferenceService
 from splitserve.router.api.openai.api import OpenAiApi
@@ -52,8 +49,7 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
     ]
     router = Router(fleets, settings.max_requests, settings.log_requests)
     await together(map(_poll, fleets))
-    add = partial(add_InferenceServicer_to_server, InferenceService(router))
-    services: dict[str, AddService] = {"splitserve.v1.Inference": add}
+    services: list[object] = [InferenceService(router)]
     app = http_app(router, settings)
     async with (
         grpc_server(settings.host, settings.grpc_port, services, access=access) as server,

@@ -6,9 +6,8 @@ It holds their keys, and how to read their memory. torch's own store would show 
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from functools import partial
 
-from splitserve.common.rpc.channels import Access, AddService, grpc_server
+from splitserve.common.rpc.channels import Access, grpc_server
 from splitserve.common.rpc.status import Context
 from splitserve.protos.v1.rendezvous_pb2 import (
     AddRequest,
@@ -18,10 +17,7 @@ from splitserve.protos.v1.rendezvous_pb2 import (
     SetRequest,
     SetResponse,
 )
-from splitserve.protos.v1.rendezvous_pb2_grpc import (
-    RendezvousServicer,
-    add_RendezvousServicer_to_server,
-)
+from splitserve.protos.v1.rendezvous_pb2_grpc import RendezvousServicer
 
 
 def rendezvous_access(token: str | None) -> Access | None:
@@ -31,10 +27,7 @@ def rendezvous_access(token: str | None) -> Access | None:
 
 @contextlib.asynccontextmanager
 async def serving_rendezvous(host: str, port: int, token: str | None) -> AsyncIterator[None]:
-    services: dict[str, AddService] = {
-        "splitserve.v1.Rendezvous": partial(add_RendezvousServicer_to_server, _Table())
-    }
-    async with grpc_server(host, port, services, access=rendezvous_access(token)) as server:
+    async with grpc_server(host, port, [_Table()], access=rendezvous_access(token)) as server:
         try:
             yield
         finally:

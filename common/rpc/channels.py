@@ -1,6 +1,7 @@
 """gRPC channels and servers, with settings that match at both ends."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -15,8 +16,6 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.config.settings import ServiceCredentials
 from splitserve.common.rpc.bearer import BearerCheck, with_bearer
 from splitserve.common.rpc.tls import SERVICE_NAME, Tls
-
-AddService = Callable[[grpc.aio.Server], None]
 
 MAX_MESSAGE_BYTES = 16 << 20
 SHUTDOWN_GRACE_SECONDS = 1
@@ -125,11 +124,11 @@ class RunningServer:
 async def grpc_server(
     host: str,
     port: int,
-    services: dict[str, AddService],
+    servicers: list[object],
     prepare: Callable[[int], Awaitable[object]] | None = None,
     access: Access | None = None,
 ) -> AsyncIterator[RunningServer]:
-    """Serves the named services, with standard health and reflection. It starts not serving.
+    """Serves our servicers, with standard health and reflection. It starts not serving.
 
     `prepare` is given the port, and no call is answered until it is done. Without `access`, the
     callers are other services.
@@ -137,8 +136,7 @@ async def grpc_server(
     access = access or _service_access
     checks = [BearerCheck(access.secret, access.refusal)] if access.secret else []
     server = grpc.aio.server(interceptors=checks, options=list(_SERVER_OPTIONS.items()))
-    for add in services.values():
-        add(server)
+    services = [name for servicer in servicers for name in _add(servicer, server)]
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     reflection.enable_server_reflection(
@@ -146,7 +144,7 @@ async def grpc_server(
     )
     listen(host, port, "--grpc-port").close()  # gRPC's own error does not name the cause
     port = _bind(server, join_address(host, port), access.tls)
-    running = RunningServer(port, list(services), health_service, server)
+    running = RunningServer(port, services, health_service, server)
     await running.set_serving(False)
     if prepare is not None:
         await prepare(port)
@@ -155,6 +153,14 @@ async def grpc_server(
         yield running
     finally:
         await running.finish_calls(SHUTDOWN_GRACE_SECONDS)
+
+
+def _add(servicer: object, server: grpc.aio.Server) -> Iterator[str]:
+    """As each generated class that it derives from. Yields the names of those services."""
+    for base in type(servicer).__mro__:
+        if add := getattr(sys.modules[base.__module__], f"add_{base.__name__}_to_server", None):
+            add(servicer, server)
+            yield f"splitserve.v1.{base.__name__.removesuffix('Servicer')}"
 
 
 def _bind(server: grpc.aio.Server, address: str, tls: Tls | None) -> int:

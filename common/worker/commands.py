@@ -71,8 +71,6 @@ class GiveBack(_Command, frozen=True):
 class TakeBack(_Command, frozen=True):
     """Answered with the shard, as peers can read it from then on."""
 
-    shard: bytes  # the protobuf message
-
 
 class Control(_Command, frozen=True):
     """From rank 0 to the other replicas' leaders. A drain is answered when it is over."""

@@ -21,7 +21,7 @@ async def follow(rank: Rank) -> None:
     """Until it is cancelled or a step fails."""
     follower = _Follower(rank)
     rank.channel.handler = follower.handle
-    async with grpc_server(rank.host, 0, rank.services, rank.exchange_shards) as server:
+    async with grpc_server(rank.host, 0, [rank.transfer_service()], rank.exchange_shards) as server:
         await server.set_serving(True)
         with draining_on_sigterm(rank.ask_to_drain):
             await follower.failure

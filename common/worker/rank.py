@@ -6,7 +6,6 @@ import secrets
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from splitserve.common.base.addresses import is_loopback, is_wildcard, join_address
@@ -16,7 +15,6 @@ from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.parallel.channel import Channel, Inbox
 from splitserve.common.parallel.mesh import Mesh, join_mesh
-from splitserve.common.rpc.channels import AddService
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.peers import Peers
@@ -27,7 +25,6 @@ from splitserve.common.transfer.transport import Transport
 from splitserve.common.wire.messages import layout_to_proto
 from splitserve.common.worker.commands import AskToDrain, Call, Fetch, GiveBack, TakeBack
 from splitserve.protos.v1.transfer_pb2 import Lease, Pool, Shard
-from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,15 +37,14 @@ class Rank:
     pids: list[int]  # of all the worker's ranks
     engine: Engine
     transports: list[Transport]
-    leases: Leases
     peers: Peers
     reader: Reader
+    leases: Leases = field(default_factory=Leases)
     users: MemoryUsers = field(default_factory=MemoryUsers)
+    _shard: Shard = field(default_factory=Shard)
 
-    @property
-    def services(self) -> dict[str, AddService]:
-        transfers = TransferService(self.engine.storage, self.leases, self.transports, self.users)
-        return {"splitserve.v1.Transfer": partial(add_TransferServicer_to_server, transfers)}
+    def transfer_service(self) -> TransferService:
+        return TransferService(self.engine.storage, self.leases, self.transports, self.users)
 
     @property
     def host(self) -> str:
@@ -59,16 +55,12 @@ class Rank:
 
     async def exchange_shards(self, port: int) -> list[Shard]:
         """The last step of start-up: every rank says how it can be read."""
-        pools = {
-            name: Pool(layout=layout_to_proto(pool.layout), offset=pool.offset)
-            for name, pool in self.engine.storage.pools.items()
-        }
-        shard = Shard(pools=pools, address=join_address(self.host, port))
-        for transport in self.transports:
-            transport.advertise(shard)
-        every = await asyncio.to_thread(
-            self.mesh.exchange, "shard", shard.SerializeToString(), bytes
-        )
+        self._shard.address = join_address(self.host, port)
+        for name, pool in self.engine.storage.pools.items():
+            self._shard.pools[name].CopyFrom(
+                Pool(layout=layout_to_proto(pool.layout), offset=pool.offset)
+            )
+        every = await asyncio.to_thread(self.mesh.exchange, "shard", self._advertise(), bytes)
         return list(map(Shard.FromString, every))
 
     def ask_to_drain(self) -> None:
@@ -82,7 +74,7 @@ class Rank:
             case GiveBack():
                 return self._give_back()
             case TakeBack():
-                return self._take_back(Shard.FromString(command.shard))
+                return self._take_back()
         # At once, so that it cannot come after the lease's end.
         self.leases.grant(command.lease_id, command.blocks)
         return self.engine.compute.copied()
@@ -101,14 +93,14 @@ class Rank:
         await self.users.recall(self.settings.peer_timeout)
         await asyncio.wrap_future(self.engine.compute.submit(work))
 
-    async def _take_back(self, shard: Shard) -> bytes:
-        def work() -> None:
-            self.engine.take_back_cache()
-            for transport in self.transports:
-                transport.advertise(shard)
+    async def _take_back(self) -> bytes:
+        await asyncio.wrap_future(self.engine.compute.submit(self.engine.take_back_cache))
+        return await asyncio.wrap_future(self.engine.compute.submit(self._advertise))
 
-        await asyncio.wrap_future(self.engine.compute.submit(work))
-        return shard.SerializeToString()
+    def _advertise(self) -> bytes:
+        for transport in self.transports:
+            transport.advertise(self._shard)
+        return self._shard.SerializeToString()
 
 
 @asynccontextmanager
@@ -135,15 +127,5 @@ async def running_rank(
         peers = Peers(transports, settings.peer_timeout)
         async with alongside(peers.sweep()):
             yield Rank(
-                worker_id,
-                role,
-                settings,
-                mesh,
-                channel,
-                pids,
-                engine,
-                transports,
-                Leases(),
-                peers,
-                reader,
+                worker_id, role, settings, mesh, channel, pids, engine, transports, peers, reader
             )

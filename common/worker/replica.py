@@ -3,7 +3,6 @@
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from splitserve.common.base.errors import HandoffError
@@ -61,14 +60,13 @@ class Replica:
         self._ranks = leader.mesh.partition.replica_ranks
         self._terms = terms
         self._issue_copies = issue_copies
-        self._shards = [Shard()] * len(self._ranks)
+        self._shards: list[Shard] = []
 
     async def exchange_shards(self, port: int) -> None:
         """Learns where every rank can be reached."""
         shards = await self._leader.exchange_shards(port)
         self.leader_addresses = [shard.address for shard in shards[:: len(self._ranks)]]
         self._shards = [shards[rank] for rank in self._ranks]
-        self._shards[0].ClearField("address")
 
     @contextmanager
     def lease(self, protocol_version: int) -> Iterator[Lease]:
@@ -77,6 +75,7 @@ class Replica:
             raise HandoffError(f"{self.worker_id} is suspended")
         lease = Lease(id=secrets.token_hex(16), shards=self._shards)
         lease.MergeFrom(self._terms)
+        lease.shards[0].ClearField("address")  # the reader has reached this rank already
         lease.protocol_version = protocol_version
         self.leases.grant(lease.id)
         try:
@@ -99,15 +98,10 @@ class Replica:
         await self._ask_every_rank(GiveBack(), None)
 
     async def take_back(self) -> None:
-        commands = [TakeBack(shard.SerializeToString()) for shard in self._shards]
-        self._shards = list(map(Shard.FromString, await self._ask_each_rank(commands, bytes)))
+        self._shards = list(map(Shard.FromString, await self._ask_every_rank(TakeBack(), bytes)))
         self._terms.epoch += 1
 
     async def _ask_every_rank(self, command: Call, answer: Any) -> list[Any]:
-        return await self._ask_each_rank([command] * len(self._ranks), answer)
-
-    async def _ask_each_rank(self, commands: Sequence[Call], answer: Any) -> list[Any]:
         self._issue_copies()
-        own, *theirs = commands
-        calls = map(partial(self._channel.call, answer=answer), self._ranks[1:], theirs)
-        return await together([self._leader.answer(own), *calls])
+        calls = (self._channel.call(rank, command, answer) for rank in self._ranks[1:])
+        return await together([self._leader.answer(command), *calls])

@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 
 from splitserve.common.base.addresses import Endpoints, join_address, reachable_host
 from splitserve.common.base.signals import draining_on_sigterm
 from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.parallel.channel import Dismissed
-from splitserve.common.rpc.channels import AddService, RunningServer, grpc_server
+from splitserve.common.rpc.channels import RunningServer, grpc_server
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.common.worker.cache_service import CacheService
 from splitserve.common.worker.describe import WorkerService, describe
@@ -21,14 +20,11 @@ from splitserve.common.worker.follower import follow
 from splitserve.common.worker.publisher import publishing
 from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.worker import Worker
-from splitserve.protos.v1.cache_pb2_grpc import add_CacheServicer_to_server
-from splitserve.protos.v1.doctor_pb2_grpc import add_DoctorServicer_to_server
-from splitserve.protos.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 logger = logging.getLogger(__name__)
 
 
-Services = Callable[[Worker], dict[str, AddService]]
+MakeServicer = Callable[[Worker], object]
 
 
 async def run_rank(
@@ -36,7 +32,7 @@ async def run_rank(
     settings: WorkerSettings,
     number: int,
     rendezvous_token: str | None,
-    services: Sequence[Services],
+    services: Sequence[MakeServicer],
     on_ready: Callable[[Endpoints], None],
 ) -> None:
     """Leads a replica or follows its leader, until rank 0 stops."""
@@ -50,23 +46,22 @@ async def run_rank(
 
 
 async def serve_worker(
-    worker: Worker, own_services: Sequence[Services], on_ready: Callable[[Endpoints], None]
+    worker: Worker, own_services: Sequence[MakeServicer], on_ready: Callable[[Endpoints], None]
 ) -> None:
     """Until it has drained or the engine fails, so health never outlives the engine loop."""
     rank, loop, replica, dp_rank = worker.rank, worker.loop, worker.replica, worker.dp_rank
     host, settings = rank.host, rank.settings
     with publishing(settings, host, dp_rank) as (publishers, events_address):
-        events = EventLog(worker.loop.journal, dp_rank, publishers)
+        events = EventLog(loop.journal, dp_rank, publishers)
         parts = worker.lifecycle, worker.profiler, worker.puller.stats, events
         describer = WorkerService(describe(rank, events_address), loop, replica, *parts)
-        doctor = DoctorService(rank, replica)
-        cache = CacheService(worker.id, loop, worker.exporter, events)
-        services = {name: add for of in own_services for name, add in of(worker).items()}
-        services |= rank.services | {
-            "splitserve.v1.Worker": partial(add_WorkerServicer_to_server, describer),
-            "splitserve.v1.Doctor": partial(add_DoctorServicer_to_server, doctor),
-            "splitserve.v1.Cache": partial(add_CacheServicer_to_server, cache),
-        }
+        services = [
+            *(make(worker) for make in own_services),
+            describer,
+            rank.transfer_service(),
+            DoctorService(rank, replica),
+            CacheService(worker.id, loop, worker.exporter, events),
+        ]
         port = 0 if dp_rank else settings.grpc_port
         async with (
             grpc_server(host, port, services, replica.exchange_shards) as server,

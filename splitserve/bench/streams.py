@@ -9,7 +9,6 @@ import logging
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import partial
 from itertools import product
 from typing import NamedTuple, NoReturn
 
@@ -18,7 +17,7 @@ import psutil
 from splitserve.bench.settings import StreamsSettings
 from splitserve.common.base.errors import FatalError
 from splitserve.common.base.tasks import task_group
-from splitserve.common.rpc.channels import AddService, grpc_server
+from splitserve.common.rpc.channels import grpc_server
 from splitserve.common.rpc.status import Context
 from splitserve.common.wire.messages import ACCEPTED
 from splitserve.decode_service.feed import Feeds, Messages, Outlet
@@ -28,7 +27,7 @@ from splitserve.load.settings import ServeSettings
 from splitserve.protos.v1 import cache_pb2, cache_pb2_grpc, decode_pb2_grpc, worker_pb2
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
-from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer, add_WorkerServicer_to_server
+from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer
 from splitserve.router.core.settings import RouterSettings
 from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.tokenizer import Tokenizer
@@ -220,11 +219,6 @@ async def _running_workers(tokenizer: Tokenizer, clock: _Clock) -> AsyncIterator
         addresses = []
         for number in range(_WORKERS):
             worker = _Worker(f"simulated-{number}", tokenizer, clock)
-            services: dict[str, AddService] = {
-                "Worker": partial(add_WorkerServicer_to_server, worker),
-                "Cache": partial(cache_pb2_grpc.add_CacheServicer_to_server, worker),
-                "Decode": partial(decode_pb2_grpc.add_DecodeServicer_to_server, worker),
-            }
-            server = await servers.enter_async_context(grpc_server("127.0.0.1", 0, services))
+            server = await servers.enter_async_context(grpc_server("127.0.0.1", 0, [worker]))
             addresses.append(f"127.0.0.1:{server.port}")
         yield addresses

@@ -114,13 +114,13 @@ async def _run_rank(
     gc.disable()  # collections would take a quarter of the time that importing torch does
     # Only now, so that all the ranks of a node import torch side by side.
     from splitserve.common.worker.server import run_rank
-    from splitserve.decode_service import service as decode
-    from splitserve.prefill_service import service as prefill
+    from splitserve.decode_service.service import DecodeService
+    from splitserve.prefill_service.service import PrefillService
 
     gc.freeze()
     gc.enable()
     # Every worker serves both, so that its role can change.
-    services = [prefill.services, decode.services]
+    services = [PrefillService.of, DecodeService.of]
     await run_rank(role, settings, rank, rendezvous_token, services, _on_ready)
 
 

@@ -16,13 +16,11 @@ from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.decode_pb2_grpc import (
     DecodeServicer,
     DecodeStub,
-    add_DecodeServicer_to_server,
 )
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from splitserve.protos.v1.worker_pb2_grpc import (
     WorkerServicer,
     WorkerStub,
-    add_WorkerServicer_to_server,
 )
 from splitserve.router.core.settings import FleetSettings
 from splitserve.router.fleet.fleet import Fleet
@@ -49,10 +47,6 @@ class Guarded(WorkerServicer, DecodeServicer):
     def __init__(self):
         self.requests = []
 
-    def add_to(self, server):
-        add_WorkerServicer_to_server(self, server)
-        add_DecodeServicer_to_server(self, server)
-
     async def Describe(self, request, context):
         return DescribeResponse(id="guarded")
 
@@ -65,7 +59,7 @@ class Guarded(WorkerServicer, DecodeServicer):
 async def worker_and_channel(theirs, ours):
     secure_services(ServiceSettings(**theirs))
     worker = Guarded()
-    async with grpc_server("127.0.0.1", 0, {"Guarded": worker.add_to}) as server:
+    async with grpc_server("127.0.0.1", 0, [worker]) as server:
         secure_services(ServiceSettings(**ours))
         async with connect(f"127.0.0.1:{server.port}") as channel:
             yield worker, channel

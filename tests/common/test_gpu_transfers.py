@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import os
 import threading
-from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -31,7 +30,6 @@ from splitserve.common.transfer.ucx_options import configure_ucx
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, PrefillTarget
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
-from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 from splitserve.protos.v1.worker_pb2 import ControlRequest
 from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.engines import random_prompt
@@ -102,7 +100,7 @@ async def pair(name):
     leases.grant(lease.id, [[0]])
     offered.advertise(lease.shards.add())
     service = TransferService(theirs, leases, [offered], users)
-    services = {"splitserve.v1.Transfer": partial(add_TransferServicer_to_server, service)}
+    services = [service]
     async with (
         asyncio.timeout(120),
         grpc_server("127.0.0.1", 0, services) as server,

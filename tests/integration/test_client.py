@@ -16,7 +16,6 @@ from splitserve.common.rpc.channels import grpc_server
 from splitserve.protos.v1.inference_pb2 import GenerateResponse
 from splitserve.protos.v1.inference_pb2_grpc import (
     InferenceServicer,
-    add_InferenceServicer_to_server,
 )
 from tests.support.processes import free_port
 
@@ -135,8 +134,7 @@ class Stalling(InferenceServicer):
 @contextlib.asynccontextmanager
 async def cancelled_at_the_server():
     servicer = Stalling()
-    services = {"Inference": partial(add_InferenceServicer_to_server, servicer)}
-    async with grpc_server("127.0.0.1", 0, services) as server:
+    async with grpc_server("127.0.0.1", 0, [servicer]) as server:
         yield f"127.0.0.1:{server.port}"
         await asyncio.wait_for(servicer.cancelled.wait(), 60)
 

@@ -13,7 +13,7 @@ import pytest
 from splitserve.common.base.errors import UnavailableError
 from splitserve.common.rpc.channels import grpc_server
 from splitserve.protos.v1.inference_pb2 import GenerateRequest
-from splitserve.protos.v1.inference_pb2_grpc import InferenceStub, add_InferenceServicer_to_server
+from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from splitserve.router.api import grpc as grpc_api
 from splitserve.router.api.grpc import InferenceService
 from splitserve.router.core.request import PromptBatch, Request
@@ -43,9 +43,9 @@ async def chat(backend, **body):
 
 @contextlib.asynccontextmanager
 async def grpc_stub(backend):
-    add = partial(add_InferenceServicer_to_server, InferenceService(Router([backend], 8)))
+    service = InferenceService(Router([backend], 8))
     async with (
-        grpc_server("127.0.0.1", 0, {"splitserve.v1.Inference": add}) as server,
+        grpc_server("127.0.0.1", 0, [service]) as server,
         grpc.aio.insecure_channel(f"127.0.0.1:{server.port}") as channel,
     ):
         yield InferenceStub(channel)

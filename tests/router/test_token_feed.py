@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from functools import partial
 
 import grpc
 import pytest
@@ -15,7 +14,10 @@ from splitserve.common.wire.feed import CALL_WINDOW, FEED_WINDOW
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
-from splitserve.protos.v1.decode_pb2_grpc import DecodeStub, add_DecodeServicer_to_server
+from splitserve.protos.v1.decode_pb2_grpc import (
+    DecodeServicer,
+    DecodeStub,
+)
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 from splitserve.router.fleet.token_feed import DecodeClient
 from tests.support.services import local_worker, soon
@@ -23,7 +25,7 @@ from tests.support.services import local_worker, soon
 pytestmark = pytest.mark.anyio
 
 
-class Echo:
+class Echo(DecodeServicer):
     """Sends a prompt's tokens back one by one, with a route that counts them."""
 
     Steer = None
@@ -61,7 +63,7 @@ class Echo:
 @contextlib.asynccontextmanager
 async def echoing():
     worker = Echo()
-    services = {"Decode": partial(add_DecodeServicer_to_server, worker)}
+    services = [worker]
     async with (
         grpc_server("127.0.0.1", 0, services) as server,
         connect(f"127.0.0.1:{server.port}") as channel,

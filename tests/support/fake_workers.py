@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-from functools import partial
 
 import grpc
 
@@ -11,15 +10,15 @@ from splitserve.common.wire.handshake import VERSIONS
 from splitserve.common.wire.messages import ACCEPTED, role_to_proto, versions_to_proto
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.cache_pb2 import SnapshotResponse
-from splitserve.protos.v1.cache_pb2_grpc import CacheServicer, add_CacheServicer_to_server
+from splitserve.protos.v1.cache_pb2_grpc import CacheServicer
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
-from splitserve.protos.v1.decode_pb2_grpc import add_DecodeServicer_to_server
+from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 from splitserve.protos.v1.worker_pb2 import DescribeResponse
-from splitserve.protos.v1.worker_pb2_grpc import add_WorkerServicer_to_server
+from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer
 
 
-class FakeWorker(CacheServicer):
+class FakeWorker(WorkerServicer, CacheServicer, DecodeServicer):
     """It publishes no events, and replies with one token."""
 
     def __init__(self, role, name, weights, length):
@@ -76,11 +75,6 @@ class FakeWorker(CacheServicer):
 @contextlib.asynccontextmanager
 async def fake_worker(role, name, weights=b"usual", length=1000):
     worker = FakeWorker(role, name, weights, length)
-    services = {
-        "Worker": partial(add_WorkerServicer_to_server, worker),
-        "Cache": partial(add_CacheServicer_to_server, worker),
-        "Decode": partial(add_DecodeServicer_to_server, worker),
-    }
-    async with grpc_server("127.0.0.1", 0, services) as server:
+    async with grpc_server("127.0.0.1", 0, [worker]) as server:
         worker.address = f"127.0.0.1:{server.port}"
         yield worker

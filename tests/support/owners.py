@@ -5,7 +5,6 @@ import contextlib
 import multiprocessing
 import os
 import signal
-from functools import partial
 
 import numpy as np
 
@@ -22,7 +21,6 @@ from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Source, owner_of
 from splitserve.protos.v1.transfer_pb2 import Lease
-from splitserve.protos.v1.transfer_pb2_grpc import add_TransferServicer_to_server
 
 _LAYOUT = PoolLayout(Span(0, 1), Span(0, 1), 64, 128, "float32")
 _LEASED_BLOCKS = 256
@@ -105,7 +103,7 @@ def _read_and_die(name, environment, owner_pid, lease, address, death):
 def _own(name, environment, connection):
     async def serve():
         service = TransferService(storage, leases, [transport])
-        services = {"splitserve.v1.Transfer": partial(add_TransferServicer_to_server, service)}
+        services = [service]
         async with grpc_server("127.0.0.1", 0, services) as server:
             connection.send_bytes(lease.SerializeToString())
             connection.send_bytes(f"127.0.0.1:{server.port}".encode())

@@ -7,10 +7,10 @@ from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.server import serve_worker
 from splitserve.common.worker.worker import Worker
-from splitserve.decode_service import service as decode
-from splitserve.prefill_service import service as prefill
+from splitserve.decode_service.service import DecodeService
+from splitserve.prefill_service.service import PrefillService
 
-SERVICES = [prefill.services, decode.services]
+SERVICES = [PrefillService.of, DecodeService.of]
 
 
 @contextlib.asynccontextmanager
