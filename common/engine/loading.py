@@ -71,7 +71,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     layouts = layouts_with_draft(settings, spec, draft)
     check_cache_fits(settings, layouts)
     context = context_length(settings, spec)
-    device = choose_device(settings, mesh.rank, mesh.neighbours)
+    device = choose_device(settings, mesh.rank, mesh.local_ranks)
     overlapped, graphs = _overlaps_steps(settings, device), _uses_graphs(settings, device)
     fix = "Stop what else uses it, or choose another with --first-gpu."
     with explaining_exhaustion(device.where, "another process", fix):
@@ -107,7 +107,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         release_unused()
         sharers = Span(mesh.rank, mesh.rank + 1)
     else:
-        budget, sharers = int(free_memory() * settings.cpu_memory_utilization), mesh.neighbours
+        budget, sharers = int(free_memory() * settings.cpu_memory_utilization), mesh.local_ranks
     limits = StepLimits(settings.block_size, batch.tokens, 2 if overlapped else settings.pp)
     affordable = pool_sizes(settings, layouts, sharers, limits, batch.requests, context, budget)
     blocks = list(map(min, zip(*mesh.exchange("sizes", affordable, list[int]), strict=True)))
@@ -150,8 +150,8 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
 def _load_ops(settings: EngineSettings, mesh: Mesh, device: Device, spec: ModelSpec) -> Ops:
     if settings.deterministic and settings.kernels == "torch":
         raise StartupError("--kernels torch is not batch-invariant. Drop it, or --deterministic.")
-    shares = share_cores(settings.threads or available_cores(), [1] * len(mesh.neighbours))
-    threads, dtype = shares[mesh.rank - mesh.neighbours.start], weight_dtype(settings, spec)
+    shares = share_cores(settings.threads or available_cores(), [1] * len(mesh.local_ranks))
+    threads, dtype = shares[mesh.rank - mesh.local_ranks.start], weight_dtype(settings, spec)
     try:
         return load_ops(
             settings.kernels, threads, device.where, settings.deterministic, getattr(torch, dtype)
@@ -165,7 +165,7 @@ def _agree_on_model(
 ) -> Identity:
     """Each node has its own files and its own processors, and its first rank speaks for it."""
     own = None
-    if mesh.rank == mesh.neighbours.start:
+    if mesh.rank == mesh.local_ranks.start:
         own = Identity.of(checkpoint, with_weights=settings.load_format != "random")
     all_ranks = mesh.exchange("model", (own, ops.name), tuple[Identity | None, str])
     leaders, kernels = all_ranks[0]

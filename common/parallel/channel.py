@@ -34,7 +34,7 @@ _MAX_MESSAGE_BYTES = 256 << 20
 _GOODBYE_MILLISECONDS = 200
 
 
-class Dismissed(Exception):  # noqa: N818
+class LeaderStopped(Exception):  # noqa: N818
     """The leader was asked to stop, so this rank's work is over."""
 
 
@@ -108,32 +108,32 @@ class Channel:
         finally:
             for rank in self._missed_beats:
                 self._outbox(rank).setsockopt(zmq.LINGER, _GOODBYE_MILLISECONDS)
-                self._send(rank, _Kind.GOODBYE, body=reason)
+                self._send_frame(rank, _Kind.GOODBYE, body=reason)
             for outbox in self._outboxes.values():
                 outbox.close()
             self._inbox.close(linger=0)
             self._authenticator.stop()
             self._context.term()
 
-    def tell(self, ranks: Sequence[int], message: object) -> None:
+    def send(self, ranks: Sequence[int], message: object) -> None:
         if not ranks:
             return
         encoded = msgspec.Raw(msgspec.msgpack.encode(message))
         for rank in ranks:
-            self._send(rank, _Kind.MESSAGE, body=encoded)
+            self._send_frame(rank, _Kind.MESSAGE, body=encoded)
 
     async def call(self, rank: int, message: object, answer: Any) -> Any:
         """Even cancelled, it ends only when the other rank has stopped working on it."""
         call = next(self._call_ids)
         self._calls[call] = answered = asyncio.get_running_loop().create_future()
         try:
-            self._send(rank, _Kind.MESSAGE, call, message)
-            body = await to_the_end(answered, lambda: self._send(rank, _Kind.CANCEL, call))
+            self._send_frame(rank, _Kind.MESSAGE, call, message)
+            body = await to_the_end(answered, lambda: self._send_frame(rank, _Kind.CANCEL, call))
         finally:
             del self._calls[call]
         return msgspec.msgpack.decode(body, type=answer)
 
-    def _send(self, rank: int, kind: _Kind, call: int = 0, body: Any = None) -> None:
+    def _send_frame(self, rank: int, kind: _Kind, call: int = 0, body: Any = None) -> None:
         if self._inbox.closed:
             return
         frame = _Frame(self._rank, self._sent[rank], kind, call, body)
@@ -164,7 +164,7 @@ class Channel:
                 if missed > silence * _BEATS_PER_SECOND:
                     raise RankError(f"rank {rank} was silent for {silence:g} s (--peer-timeout).")
                 self._missed_beats[rank] += 1
-                self._send(rank, _Kind.BEAT)
+                self._send_frame(rank, _Kind.BEAT)
             await asyncio.sleep(1 / _BEATS_PER_SECOND)
 
     async def _listen(self) -> None:
@@ -198,15 +198,15 @@ class Channel:
             case _Kind.GOODBYE if reason := _text(frame.body):
                 raise RankError(f"rank {sender} has stopped: {reason}")
             case _Kind.GOODBYE:
-                raise Dismissed
+                raise LeaderStopped
 
     def _answer(self, key: tuple[int, int], done: asyncio.Task[object]) -> None:
         del self._answering[key]
         match error := HandoffError("cancelled") if done.cancelled() else done.exception():
             case None:
-                self._send(key[0], _Kind.ANSWER, key[1], done.result())
+                self._send_frame(key[0], _Kind.ANSWER, key[1], done.result())
             case HandoffError():
-                self._send(key[0], _Kind.REFUSAL, key[1], f"rank {self._rank}: {error}")
+                self._send_frame(key[0], _Kind.REFUSAL, key[1], f"rank {self._rank}: {error}")
             case _ if not self._fault.done():
                 self._fault.set_exception(error)
 

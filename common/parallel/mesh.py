@@ -45,7 +45,7 @@ class Mesh:
     """The default is a worker of one rank, which needs no network. Its methods block."""
 
     partition: Partition = Partition()
-    neighbours: Span = Span(0, 1)  # the ranks on this node
+    local_ranks: Span = Span(0, 1)  # the ranks on this node
     host: str = "127.0.0.1"  # where the other ranks reach this one
     store: Store | None = None
     join_timeout: float = 0
@@ -120,9 +120,9 @@ def join_mesh(role: Role, settings: WorkerSettings, rank: int, token: str | None
                 f"the worker at {settings.leader} already has a node {settings.node_rank}. "
                 "Give each node its own --node-rank, and restart them together."
             )
-    neighbours = topology.ranks_on(settings.node_rank, settings.nnodes)
+    local_ranks = topology.ranks_on(settings.node_rank, settings.nnodes)
     partition = Partition(topology, rank)
-    return Mesh(partition, neighbours, host, store, settings.join_timeout, settings.step_timeout)
+    return Mesh(partition, local_ranks, host, store, settings.join_timeout, settings.step_timeout)
 
 
 def _wait_for_route(leader: str, port: int, timeout: float) -> str:

@@ -12,18 +12,18 @@ from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_LOGPROBS, Limits, Sample
 from splitserve.common.scheduler.cache_manager import Loan
 from splitserve.common.telemetry.scope import serving
-from splitserve.common.transfer.link import Link
-from splitserve.common.wire.handshake import VERSIONS, Credentials
+from splitserve.common.transfer.lease_stream import LeaseStream
+from splitserve.common.wire.handshake import VERSIONS, Handshake
 from splitserve.common.wire.messages import (
-    credentials_from_proto,
     extent_to_proto,
+    handshake_from_proto,
     logprobs_to_proto,
 )
 from splitserve.protos.v1.prefill_pb2 import (
+    Announcement,
     Confirmed,
     Heartbeat,
     Open,
-    Pages,
     PrefillResponse,
     Scores,
 )
@@ -32,7 +32,7 @@ from splitserve.protos.v1.transfer_pb2 import Lease
 logger = logging.getLogger(__name__)
 
 
-class Lessor(Protocol):
+class OwnerRanks(Protocol):
     """All the ranks of the owner."""
 
     worker_id: str
@@ -47,54 +47,58 @@ class Export:
     """Whatever is announced must stay held until `confirm` has returned."""
 
     request: Open
-    _lessor: Lessor
-    _link: Link[PrefillResponse]
+    _ranks: OwnerRanks
+    _stream: LeaseStream[PrefillResponse]
     _lease: Lease
 
-    async def announce(self, pages: Pages) -> None:
-        await self._lessor.grant(self._lease, [list(extent.blocks) for extent in pages.extents])
-        await self._link.send(PrefillResponse(pages=pages))
+    async def announce(self, pages: Announcement) -> None:
+        await self._ranks.grant(self._lease, [list(extent.blocks) for extent in pages.extents])
+        await self._stream.send(PrefillResponse(pages=pages))
 
     async def send_scores(self, scores: list[Sample]) -> None:
-        await self._link.send(PrefillResponse(scores=Scores(entries=logprobs_to_proto(scores))))
+        await self._stream.send(PrefillResponse(scores=Scores(entries=logprobs_to_proto(scores))))
 
     async def confirm(self) -> None:
         """Returns once the reader has everything, and has been told that the lease held."""
-        await self._link.receive("read_complete")
-        await self._link.send(PrefillResponse(confirmed=Confirmed()))
+        await self._stream.receive("read_complete")
+        await self._stream.send(PrefillResponse(confirmed=Confirmed()))
 
 
-def pages_of(loan: Loan) -> Pages:
-    return Pages(stop=loan.stop, extents=map(extent_to_proto, loan.extents), lossy=not loan.exact)
+def pages_of(loan: Loan) -> Announcement:
+    return Announcement(
+        stop=loan.stop, extents=map(extent_to_proto, loan.extents), lossy=not loan.exact
+    )
 
 
 class Exporter:
-    def __init__(self, lessor: Lessor, identity: Identity, limits: Limits, timeout: float) -> None:
-        self._lessor = lessor
-        self._credentials = Credentials(VERSIONS, identity.fingerprint, identity)
+    def __init__(
+        self, ranks: OwnerRanks, identity: Identity, limits: Limits, timeout: float
+    ) -> None:
+        self._ranks = ranks
+        self._handshake = Handshake(VERSIONS, identity.fingerprint, identity)
         self._limits = limits
         self._timeout = timeout
 
     @asynccontextmanager
     async def open(self, context: Context) -> AsyncIterator[Export]:
         """Shakes hands and opens a lease. The block is interrupted if the reader goes away."""
-        link = Link(context, PrefillResponse(heartbeat=Heartbeat()), self._timeout)
-        async with errors_as_status(context), link.alive():
-            request: Open = await link.receive("open")
+        stream = LeaseStream(context, PrefillResponse(heartbeat=Heartbeat()), self._timeout)
+        async with errors_as_status(context), stream.alive():
+            request: Open = await stream.receive("open")
             with (
                 serving(request.request_id, request.trace),
-                self._lessor.lease(self._accept(request)) as lease,
+                self._ranks.lease(self._accept(request)) as lease,
             ):
-                await link.send(PrefillResponse(lease=lease))
-                yield Export(request, self._lessor, link, lease)
+                await stream.send(PrefillResponse(lease=lease))
+                yield Export(request, self._ranks, stream, lease)
 
     def _accept(self, request: Open) -> int:
         """Returns the protocol version to use."""
-        theirs = credentials_from_proto(request.versions, request.fingerprint, request.identity)
+        theirs = handshake_from_proto(request.versions, request.fingerprint, request.identity)
         try:
-            version = self._credentials.agree(theirs)
+            version = self._handshake.agree(theirs)
         except HandoffError as error:
-            refusal = f"{self._lessor.worker_id} cannot serve its reader, as {error}"
+            refusal = f"{self._ranks.worker_id} cannot serve its reader, as {error}"
             logger.warning("%s", refusal)
             raise HandoffError(refusal) from None
         self._limits.check_prompt(list(request.prompt_token_ids))

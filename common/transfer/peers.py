@@ -10,7 +10,7 @@ import grpc
 from splitserve.common.base.addresses import as_seen_from
 from splitserve.common.base.errors import PeerLostError
 from splitserve.common.rpc.channels import connect
-from splitserve.common.transfer.owner import Owner
+from splitserve.common.transfer.selector import TransportSelector
 from splitserve.common.transfer.transport import Transport, owner_of
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
@@ -25,7 +25,7 @@ class Peer:
         self.last_used = time.monotonic()
         self._transports = transports
         self._timeout = timeout
-        self._owner: Owner | None = None
+        self._selector: TransportSelector | None = None
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._retired: list[grpc.aio.Channel] = []
 
@@ -44,12 +44,12 @@ class Peer:
             self._channels[address] = connect(address)
         return self._channels[address]
 
-    def identify(self, lease: Lease) -> Owner:
+    def selector_for(self, lease: Lease) -> TransportSelector:
         """Another id at this address is another process, with other memory."""
-        if self._owner is None or self._owner.name != owner_of(lease):
+        if self._selector is None or self._selector.name != owner_of(lease):
             self._forget()
-            self._owner = Owner(owner_of(lease), self._transports, self._timeout)
-        return self._owner
+            self._selector = TransportSelector(owner_of(lease), self._transports, self._timeout)
+        return self._selector
 
     def reconnect(self) -> None:
         """The next calls get new connections, and the old ones are closed when nobody uses them."""
@@ -68,9 +68,9 @@ class Peer:
         await self.rest()
 
     def _forget(self) -> None:
-        if self._owner is not None:
+        if self._selector is not None:
             self.reconnect()
-            self._owner.forget()
+            self._selector.forget()
 
 
 class Peers:

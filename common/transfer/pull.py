@@ -18,11 +18,11 @@ from splitserve.common.engine.info import EngineInfo
 from splitserve.common.telemetry.rates import Rate
 from splitserve.common.telemetry.scope import current_scope, span
 from splitserve.common.transfer.grpc_transport import GrpcTransport
-from splitserve.common.transfer.link import Link
-from splitserve.common.transfer.owner import seconds_allowed
+from splitserve.common.transfer.lease_stream import LeaseStream
 from splitserve.common.transfer.pairing import BlockMapping, PoolPairing
 from splitserve.common.transfer.peers import Peer, Peers
-from splitserve.common.transfer.reader import Receipt
+from splitserve.common.transfer.reader import ReadResult
+from splitserve.common.transfer.selector import seconds_allowed
 from splitserve.common.wire.handshake import VERSIONS
 from splitserve.common.wire.messages import (
     extent_from_proto,
@@ -34,9 +34,9 @@ from splitserve.common.wire.messages import (
 from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.cache_pb2_grpc import CacheStub
 from splitserve.protos.v1.prefill_pb2 import (
+    Announcement,
     Heartbeat,
     Open,
-    Pages,
     PrefillRequest,
     ReadComplete,
     Scores,
@@ -47,7 +47,7 @@ from splitserve.protos.v1.worker_pb2 import Totals
 logger = logging.getLogger(__name__)
 
 # Has every rank of the replica read its part from the owner at that address.
-Fetch = Callable[[str, Lease, list[BlockMapping]], Awaitable[list[Receipt]]]
+Fetch = Callable[[str, Lease, list[BlockMapping]], Awaitable[list[ReadResult]]]
 
 
 @dataclass(slots=True)
@@ -71,7 +71,7 @@ class Pull:
         stats: PullStats,
         timeout: float,
         peer: Peer,
-        link: Link[PrefillRequest],
+        stream: LeaseStream[PrefillRequest],
         lease: Lease,
         inbound: Inbound,
     ) -> None:
@@ -79,7 +79,7 @@ class Pull:
         self._stats = stats
         self._timeout = timeout
         self._address = peer.address
-        self._link = link
+        self._stream = stream
         self._inbound = inbound
         self._scored = 0
         self._reads: list[asyncio.Task[None]] = []
@@ -92,7 +92,7 @@ class Pull:
         same_drafter = lease.drafter == info.drafter_fingerprint
         self._pairing = PoolPairing(sources, info.layouts, with_deferred=same_drafter)
         self.lease = lease
-        self.transport = peer.identify(lease).transport_for(lease).name
+        self.transport = peer.selector_for(lease).transport_for(lease).name
         self.position = inbound.start  # reads have begun for all before it
         self.exact = self._pairing.is_exact
         self.total_bytes = 0
@@ -102,11 +102,11 @@ class Pull:
         for read in self._reads:
             read.cancel()
 
-    async def next_pages(self, up_to: int) -> Pages:
-        pages: Pages | Scores = await self._link.receive("pages", "scores")
+    async def next_pages(self, up_to: int) -> Announcement:
+        pages: Announcement | Scores = await self._stream.receive("pages", "scores")
         while isinstance(pages, Scores):
             self._take(pages)
-            pages = await self._link.receive("pages", "scores")
+            pages = await self._stream.receive("pages", "scores")
         if not self.position < pages.stop <= up_to:
             raise HandoffError(
                 f"the owner announced {pages.stop} tokens, after {self.position} of at most {up_to}"
@@ -116,9 +116,9 @@ class Pull:
 
     async def remaining_scores(self) -> None:
         while self._scored < len(self._inbound.request.prompt) - 1:
-            self._take(await self._link.receive("scores"))
+            self._take(await self._stream.receive("scores"))
 
-    def start(self, pages: Pages, end: int) -> None:
+    def start(self, pages: Announcement, end: int) -> None:
         """Reads what a sequence needs of the announcement in order to go on from `end`."""
         tokens, self.position = Span(self.position, pages.stop), pages.stop
         offered = self._pairing.accept(list(map(extent_from_proto, pages.extents)))
@@ -159,12 +159,12 @@ class Pull:
             started = time.perf_counter()
             with span("transfer.read") as reading:
                 reading.set({"splitserve.tokens": len(tokens)})
-                receipts = await self._fetch(self._address, self.lease, mappings)
+                results = await self._fetch(self._address, self.lease, mappings)
             self.seconds += time.perf_counter() - started
-        if mismatches := sum(receipt.mismatches for receipt in receipts):
+        if mismatches := sum(result.mismatches for result in results):
             self._stats.checksum_mismatches += mismatches
             raise HandoffError("the pages that arrived do not match the owner's checksums")
-        if any(receipt.transport == GrpcTransport.name for receipt in receipts):
+        if any(result.transport == GrpcTransport.name for result in results):
             self.transport = GrpcTransport.name  # a fallback on any rank is the one to report
 
 
@@ -202,20 +202,20 @@ class Puller:
         write_namespace(inbound.request.namespace, request)
         async with self._peers.use(address) as peer:
             call = method(peer.channel)()
-            link = Link(call, PrefillRequest(heartbeat=Heartbeat()), self._timeout)
+            stream = LeaseStream(call, PrefillRequest(heartbeat=Heartbeat()), self._timeout)
             try:
-                async with link.alive():
-                    await link.send(PrefillRequest(open=request))
-                    lease: Lease = await link.receive("lease")
+                async with stream.alive():
+                    await stream.send(PrefillRequest(open=request))
+                    lease: Lease = await stream.receive("lease")
                     if not VERSIONS.oldest <= (chosen := lease.protocol_version) <= VERSIONS.newest:
                         raise HandoffError(
                             f"the owner chose protocol version {chosen}, outside {VERSIONS}"
                         )
                     shared = self._info, self._fetch, self.stats, self._timeout
-                    with closing(Pull(*shared, peer, link, lease, inbound)) as pull:
+                    with closing(Pull(*shared, peer, stream, lease, inbound)) as pull:
                         yield pull
-                    await link.send(PrefillRequest(read_complete=ReadComplete()))
-                    await link.receive("confirmed")
+                    await stream.send(PrefillRequest(read_complete=ReadComplete()))
+                    await stream.receive("confirmed")
             finally:
                 call.cancel()
 

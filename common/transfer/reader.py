@@ -16,10 +16,10 @@ from splitserve.common.base.tasks import to_the_end, together
 from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.device.device import Device
 from splitserve.common.transfer.checksums import checksum
-from splitserve.common.transfer.owner import Owner
 from splitserve.common.transfer.pairing import BlockMapping
 from splitserve.common.transfer.peers import Peer
 from splitserve.common.transfer.planner import Ranges, Read, Round, plan_pull
+from splitserve.common.transfer.selector import TransportSelector
 from splitserve.common.transfer.transport import Source, Transport
 from splitserve.common.wire.messages import layout_from_proto, span_to_proto
 from splitserve.kernels.ops import Ops, Pages
@@ -30,7 +30,7 @@ Slots = NDArray[np.int32]
 
 
 @dataclass(frozen=True, slots=True)
-class Receipt:
+class ReadResult:
     transport: str
     mismatches: int  # reads whose checksum was not the owner's
 
@@ -38,7 +38,7 @@ class Receipt:
 @dataclass(frozen=True, slots=True)
 class _Origin:
     peer: Peer
-    owner: Owner
+    selector: TransportSelector
     lease: Lease
     transport: Transport
 
@@ -53,10 +53,10 @@ class Reader:
         for offset in storage.staging_offsets:
             self._staging.put_nowait(offset)
 
-    async def read(self, peer: Peer, lease: Lease, mappings: list[BlockMapping]) -> Receipt:
+    async def read(self, peer: Peer, lease: Lease, mappings: list[BlockMapping]) -> ReadResult:
         """However it ends, even cancelled, it ends only once nothing more can be written."""
-        owner = peer.identify(lease)
-        origin, mismatches = _Origin(peer, owner, lease, owner.transport_for(lease)), 0
+        selector = peer.selector_for(lease)
+        origin, mismatches = _Origin(peer, selector, lease, selector.transport_for(lease)), 0
         for mapping in mappings:
             target = self._storage.pools[mapping.pool]
             for round_ in self.plan(lease, mapping):
@@ -64,7 +64,7 @@ class Reader:
                     mismatches += await self._land(origin, mapping.pool, round_, target)
                 else:
                     mismatches += await self._stage(origin, mapping, round_)
-        return Receipt(owner.or_fallback(origin.transport).name, mismatches)
+        return ReadResult(selector.or_fallback(origin.transport).name, mismatches)
 
     def plan(self, lease: Lease, mapping: BlockMapping) -> list[Round]:
         return plan_pull(
@@ -92,7 +92,7 @@ class Reader:
         blocks = 1 + max(read.landing_blocks[-1] for read in round_.reads)
         size = target.layout.block_size
         skipped = tokens.start // size - mapping.tokens.start // size
-        async with origin.owner.staging_turn(origin.transport), self.staging_buffer() as offset:
+        async with origin.selector.staging_turn(origin.transport), self.staging_buffer() as offset:
             staging = Pool(layout, blocks, target.memory, offset)
             mismatches = await self._land(origin, mapping.pool, round_, staging)
             scatter = partial(
@@ -121,7 +121,7 @@ class Reader:
             source = Source(origin.peer.channel_to(shard), lease, read.rank)
             origins = ranges.source + shard.pools[pool].offset
             placed = Ranges(origins, ranges.target + landing.offset, ranges.lengths)
-            await origin.owner.read(origin.transport, source, placed)
+            await origin.selector.read(origin.transport, source, placed)
             return verify and await _differs(self._storage.device, source, pool, read, landing)
 
         return sum(await together(map(one, round_.reads)))

@@ -29,12 +29,12 @@ VERSIONS = Versions(2, 2)
 
 
 @dataclass(frozen=True, slots=True)
-class Credentials:
+class Handshake:
     versions: Versions
     fingerprint: bytes
     identity: Identity  # only explains a difference in the fingerprint
 
-    def agree(self, other: "Credentials") -> int:
+    def agree(self, other: "Handshake") -> int:
         """The protocol version to use. Raises with what differs."""
         if (version := self.versions.newest_shared(other.versions)) is None:
             raise HandoffError(

@@ -8,7 +8,7 @@ from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits, Sample, SamplingParams
-from splitserve.common.wire.handshake import Credentials, Versions
+from splitserve.common.wire.handshake import Handshake, Versions
 from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
 
 # With 20 alternatives each, this many tokens' logprobs stay far below any limit on a message.
@@ -76,11 +76,11 @@ def versions_to_proto(versions: Versions) -> transfer_pb2.Versions:
     return transfer_pb2.Versions(**asdict(versions))
 
 
-def credentials_from_proto(
+def handshake_from_proto(
     versions: transfer_pb2.Versions, fingerprint: bytes, identity: transfer_pb2.ModelIdentity
-) -> Credentials:
+) -> Handshake:
     parts = Identity(identity.config, identity.weights, identity.tokenizer)
-    return Credentials(Versions(versions.oldest, versions.newest), fingerprint, parts)
+    return Handshake(Versions(versions.oldest, versions.newest), fingerprint, parts)
 
 
 def span_to_proto(span: Span) -> transfer_pb2.Span:

@@ -3,7 +3,7 @@
 Nothing is computed until a scrape, and the engine only adds to a few plain numbers.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from prometheus_client import generate_latest
@@ -11,7 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from splitserve.common.wire.messages import role_from_proto
-from splitserve.protos.v1.worker_pb2 import ROLE_DECODE, DescribeResponse
+from splitserve.protos.v1.worker_pb2 import ROLE_DECODE, CacheGroup, DescribeResponse
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -121,10 +121,13 @@ def picker_metrics(reports: Reports) -> Iterator[Metric]:
 
 
 def _usage(replicas: list[DescribeResponse]) -> float:
-    """For a recurrent model, of the blocks or the slots: whichever runs out first."""
-    blocks = sum(r.blocks_held for r in replicas) / max(1, sum(r.blocks_total for r in replicas))
-    slots = max(1, sum(r.state_slots_total for r in replicas))
-    return max(blocks, sum(r.state_slots_held for r in replicas) / slots)
+    """Of all the blocks or of one cache group: whichever runs out first."""
+    groups = zip(*(replica.groups for replica in replicas), strict=False)
+    pools: list[Sequence[DescribeResponse | CacheGroup]] = [replicas, *groups]
+    return max(
+        sum(p.blocks_held for p in pool) / max(1, sum(p.blocks_total for p in pool))
+        for pool in pools
+    )
 
 
 def exposition(metrics: Iterable[Metric]) -> bytes:

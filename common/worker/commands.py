@@ -53,7 +53,7 @@ class Revoke(_Command, frozen=True):
 
 
 class Fetch(_Command, frozen=True):
-    """Answered with a `Receipt`, once the rank has its part."""
+    """Answered with a `ReadResult`, once the rank has its part."""
 
     address: str
     lease: bytes  # the protobuf message
@@ -64,11 +64,11 @@ class MakeCopies(_Command, frozen=True):
     copies: list[Copy]
 
 
-class GiveBack(_Command, frozen=True):
+class ReleaseMemory(_Command, frozen=True):
     """Answered once the rank's cache takes no memory."""
 
 
-class TakeBack(_Command, frozen=True):
+class RestoreMemory(_Command, frozen=True):
     """Answered with the shard, as peers can read it from then on."""
 
 
@@ -82,13 +82,13 @@ class AskToDrain(_Command, frozen=True):
     """To rank 0, from a rank that got SIGTERM."""
 
 
-class Propose(_Command, frozen=True):
+class ProposeStep(_Command, frozen=True):
     """From one replica's leader to the others that it shares experts with."""
 
     leader: int
     size: StepSize
 
 
-Call = Grant | Fetch | GiveBack | TakeBack
+Call = Grant | Fetch | ReleaseMemory | RestoreMemory
 Command = RunStep | MakeCopies | Revoke | Call
-LeaderCommand = Propose | Control | AskToDrain
+LeaderCommand = ProposeStep | Control | AskToDrain

@@ -113,22 +113,22 @@ class DoctorService(DoctorServicer):
             self._one_at_a_time.release()
 
     async def _measure(self, peer: Peer, offer: OfferResponse, at: int) -> MeasureResponse:
-        owner, source = peer.identify(offer.lease), Source(peer.channel, offer.lease, 0)
+        selector, source = peer.selector_for(offer.lease), Source(peer.channel, offer.lease, 0)
         pieces = Span(0, offer.length).pieces(_RANGE_BYTES) * _COPIES_PER_READ
         starts, lengths = np.array([(piece.start, len(piece)) for piece in pieces], np.int64).T
         ranges = Ranges(offer.offset + starts, at + starts, lengths)
-        transport = owner.transport_for(offer.lease)
-        await owner.read(transport, source, ranges)  # this one connects, and falls back if it must
+        transport = selector.transport_for(offer.lease)
+        await selector.read(transport, source, ranges)  # it connects, and falls back if it must
 
         before = await asyncio.to_thread(machine.tcp_bytes_received)
         result, started = MeasureResponse(), time.perf_counter()
         while result.seconds < _MEASURE_SECONDS:
-            await owner.read(transport, source, ranges)
+            await selector.read(transport, source, ranges)
             result.moved_bytes += ranges.total_bytes
             result.seconds = time.perf_counter() - started
         after = await asyncio.to_thread(machine.tcp_bytes_received)
         result.tcp_bytes = sum(max(0, n - before.get(inode, 0)) for inode, n in after.items())
-        result.transport = owner.or_fallback(transport).name
+        result.transport = selector.or_fallback(transport).name
 
         arrived = await asyncio.to_thread(self._storage.read, [slice(at, at + offer.length)])
         if xxhash.xxh3_64_intdigest(arrived) != offer.checksum:

@@ -170,11 +170,11 @@ class Lifecycle:
             raise HandoffError("its reads outlasted --drain-timeout")
         if self._has_memory:
             self._loop.evict_all()
-            await self._change_memory(self._replica.give_back)
+            await self._change_memory(self._replica.release_memory)
 
     async def _resume(self) -> None:
         if not self._has_memory:
-            await self._change_memory(self._replica.take_back)
+            await self._change_memory(self._replica.restore_memory)
         self._replica.is_suspended = False
         self._loop.set_suspended(False)
 

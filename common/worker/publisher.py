@@ -20,7 +20,7 @@ _MOST_QUEUED = 10_000
 _LONGEST_SUBSCRIPTION = 1024
 
 
-class Publisher:
+class EventPublisher:
     def __init__(self, pub: "zmq.Socket[bytes]", topic: str, is_private: bool) -> None:
         self._socket = pub
         self._topic = topic.encode()
@@ -38,7 +38,7 @@ class Publisher:
 @contextmanager
 def publishing(
     settings: WorkerSettings, host: str, dp_rank: int
-) -> Iterator[tuple[list[Publisher], str]]:
+) -> Iterator[tuple[list[EventPublisher], str]]:
     """Those that the settings ask for, and the host:port of the one on the network, if any."""
     publishers, address = [], ""
     topic = settings.kv_events_topic
@@ -49,11 +49,11 @@ def publishing(
         if (port := settings.kv_events_port) is not None:
             pub = stack.enter_context(_pub_socket())
             address = _bind_port(pub, host, port and port + dp_rank)
-            publishers.append(Publisher(pub, topic, is_private=False))
+            publishers.append(EventPublisher(pub, topic, is_private=False))
         if (folder := settings.kv_events_dir) is not None:
             pub = stack.enter_context(_pub_socket())
             _bind_in_folder(pub, folder, dp_rank)
-            publishers.append(Publisher(pub, topic, is_private=True))
+            publishers.append(EventPublisher(pub, topic, is_private=True))
         yield publishers, address
 
 

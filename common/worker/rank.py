@@ -18,12 +18,12 @@ from splitserve.common.parallel.mesh import Mesh, join_mesh
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.peers import Peers
-from splitserve.common.transfer.reader import Reader, Receipt
+from splitserve.common.transfer.reader import Reader, ReadResult
 from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
 from splitserve.common.wire.messages import layout_to_proto
-from splitserve.common.worker.commands import AskToDrain, Call, Fetch, GiveBack, TakeBack
+from splitserve.common.worker.commands import AskToDrain, Call, Fetch, ReleaseMemory, RestoreMemory
 from splitserve.protos.v1.transfer_pb2 import Lease, Pool, Shard
 
 
@@ -65,26 +65,26 @@ class Rank:
 
     def ask_to_drain(self) -> None:
         """For any rank but 0. A worker drains as a whole, whichever process got the signal."""
-        self.channel.tell([0], AskToDrain())
+        self.channel.send([0], AskToDrain())
 
-    def answer(self, command: Call) -> Coroutine[Any, Any, Receipt | bytes | None]:
+    def answer(self, command: Call) -> Coroutine[Any, Any, ReadResult | bytes | None]:
         match command:
             case Fetch():
                 return self._fetch(command)
-            case GiveBack():
-                return self._give_back()
-            case TakeBack():
-                return self._take_back()
+            case ReleaseMemory():
+                return self._release_memory()
+            case RestoreMemory():
+                return self._restore_memory()
         # At once, so that it cannot come after the lease's end.
         self.leases.grant(command.lease_id, command.blocks)
         return self.engine.compute.copied()
 
-    async def _fetch(self, command: Fetch) -> Receipt:
+    async def _fetch(self, command: Fetch) -> ReadResult:
         await self.engine.compute.copied()
         async with self.peers.use(command.address) as peer:
             return await self.reader.read(peer, Lease.FromString(command.lease), command.mappings)
 
-    async def _give_back(self) -> None:
+    async def _release_memory(self) -> None:
         def work() -> None:
             for transport in self.transports:
                 transport.withdraw()
@@ -93,7 +93,7 @@ class Rank:
         await self.users.recall(self.settings.peer_timeout)
         await asyncio.wrap_future(self.engine.compute.submit(work))
 
-    async def _take_back(self) -> bytes:
+    async def _restore_memory(self) -> bytes:
         await asyncio.wrap_future(self.engine.compute.submit(self.engine.take_back_cache))
         return await asyncio.wrap_future(self.engine.compute.submit(self._advertise))
 

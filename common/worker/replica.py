@@ -14,16 +14,16 @@ from splitserve.common.runner.block_tables import TableRows
 from splitserve.common.runner.phases import Shot
 from splitserve.common.scheduler.step import Chunk, StepSize
 from splitserve.common.transfer.pairing import BlockMapping
-from splitserve.common.transfer.reader import Receipt
+from splitserve.common.transfer.reader import ReadResult
 from splitserve.common.worker.commands import (
     Call,
     Fetch,
-    GiveBack,
     Grant,
     MakeCopies,
+    ReleaseMemory,
+    RestoreMemory,
     Revoke,
     RunStep,
-    TakeBack,
 )
 from splitserve.common.worker.rank import Rank
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
@@ -39,10 +39,10 @@ class StepBroadcast(FollowerRanks):
 
     def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
         if self._ranks:
-            self._channel.tell(self._ranks, RunStep.of(chunks, self._sent, padded, shot))
+            self._channel.send(self._ranks, RunStep.of(chunks, self._sent, padded, shot))
 
     def copy(self, copies: list[Copy]) -> None:
-        self._channel.tell(self._ranks, MakeCopies(copies))
+        self._channel.send(self._ranks, MakeCopies(copies))
 
 
 class Replica:
@@ -82,23 +82,25 @@ class Replica:
             yield lease
         finally:
             self.leases.revoke(lease.id)
-            self._channel.tell(self._ranks[1:], Revoke(lease.id))
+            self._channel.send(self._ranks[1:], Revoke(lease.id))
 
     async def grant(self, lease: Lease, blocks: list[list[int]]) -> None:
         await self._ask_every_rank(Grant(lease.id, blocks), None)
 
     async def fetch(
         self, address: str, lease: Lease, mappings: list[BlockMapping]
-    ) -> list[Receipt]:
+    ) -> list[ReadResult]:
         """However it ends, it ends only once no rank can write any more."""
         command = Fetch(address, lease.SerializeToString(), mappings)
-        return await self._ask_every_rank(command, Receipt)
+        return await self._ask_every_rank(command, ReadResult)
 
-    async def give_back(self) -> None:
-        await self._ask_every_rank(GiveBack(), None)
+    async def release_memory(self) -> None:
+        await self._ask_every_rank(ReleaseMemory(), None)
 
-    async def take_back(self) -> None:
-        self._shards = list(map(Shard.FromString, await self._ask_every_rank(TakeBack(), bytes)))
+    async def restore_memory(self) -> None:
+        self._shards = list(
+            map(Shard.FromString, await self._ask_every_rank(RestoreMemory(), bytes))
+        )
         self._terms.epoch += 1
 
     async def _ask_every_rank(self, command: Call, answer: Any) -> list[Any]:

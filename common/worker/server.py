@@ -9,7 +9,7 @@ from splitserve.common.base.addresses import Endpoints, join_address, reachable_
 from splitserve.common.base.signals import draining_on_sigterm
 from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import Role, WorkerSettings
-from splitserve.common.parallel.channel import Dismissed
+from splitserve.common.parallel.channel import LeaderStopped
 from splitserve.common.rpc.channels import RunningServer, grpc_server
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.common.worker.cache_service import CacheService
@@ -36,7 +36,7 @@ async def run_rank(
     on_ready: Callable[[Endpoints], None],
 ) -> None:
     """Leads a replica or follows its leader, until rank 0 stops."""
-    with contextlib.suppress(Dismissed):
+    with contextlib.suppress(LeaderStopped):
         async with running_rank(role, settings, number, rendezvous_token) as rank:
             if rank.mesh.partition.rank_in_replica:
                 await follow(rank)

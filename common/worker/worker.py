@@ -9,7 +9,7 @@ from splitserve.common.engine.lockstep import Lockstep
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.transfer.export import Exporter
 from splitserve.common.transfer.pull import Puller
-from splitserve.common.worker.commands import AskToDrain, Control, LeaderCommand, Propose
+from splitserve.common.worker.commands import AskToDrain, Control, LeaderCommand, ProposeStep
 from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.common.worker.profiler import Profiler
 from splitserve.common.worker.rank import Rank
@@ -29,7 +29,9 @@ class Worker:
 
         leaders = range(0, settings.topology.size, settings.topology.replica_size)
         partners = [leader for leader in leaders if settings.ep and leader != number]
-        self._lockstep = Lockstep(partners, lambda s: channel.tell(partners, Propose(number, s)))
+        self._lockstep = Lockstep(
+            partners, lambda s: channel.send(partners, ProposeStep(number, s))
+        )
         tables = engine.info.config.max_running * len(engine.info.layouts[0])
         followers = StepBroadcast(channel, partition.replica_ranks[1:], tables)
         self.loop = loop = EngineLoop(
@@ -55,7 +57,7 @@ class Worker:
     def _dispatch(self, message: msgspec.Raw) -> Coroutine[Any, Any, None] | None:
         command: LeaderCommand = msgspec.msgpack.decode(message, type=LeaderCommand)
         match command:
-            case Propose():
+            case ProposeStep():
                 self._lockstep.receive(command.leader, command.size)
                 self.loop.wake()
             case AskToDrain():

@@ -78,7 +78,7 @@ class PrefillResponse(_message.Message):
         """The owner is alive."""
 
     @_builtins.property
-    def pages(self) -> Global___Pages:
+    def pages(self) -> Global___Announcement:
         """More of the prompt can be read."""
 
     @_builtins.property
@@ -94,7 +94,7 @@ class PrefillResponse(_message.Message):
         *,
         lease: _transfer_pb2.Lease | None = ...,
         heartbeat: Global___Heartbeat | None = ...,
-        pages: Global___Pages | None = ...,
+        pages: Global___Announcement | None = ...,
         confirmed: Global___Confirmed | None = ...,
         scores: Global___Scores | None = ...,
     ) -> None: ...
@@ -263,7 +263,7 @@ class Lender(_message.Message):
 Global___Lender: _TypeAlias = Lender  # noqa: Y015
 
 @_typing.final
-class Pages(_message.Message):
+class Announcement(_message.Message):
     """Announces the positions from the end of the previous announcement, or from first_missing."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -312,7 +312,7 @@ class Pages(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Pages: _TypeAlias = Pages  # noqa: Y015
+Global___Announcement: _TypeAlias = Announcement  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):

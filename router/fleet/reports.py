@@ -3,14 +3,14 @@
 from splitserve.common.base.dtypes import DTYPES
 from splitserve.common.config.settings import Role
 from splitserve.common.spec.retention import Retention
-from splitserve.common.wire.handshake import Credentials
-from splitserve.common.wire.messages import credentials_from_proto, limits_from_proto
+from splitserve.common.wire.handshake import Handshake
+from splitserve.common.wire.messages import handshake_from_proto, limits_from_proto
 from splitserve.protos.v1.worker_pb2 import CacheGroup, DescribeResponse
 from splitserve.router.routing.types import GroupProfile, Load, ReplicaProfile, Speed
 
 
-def credentials_of(info: DescribeResponse) -> Credentials:
-    return credentials_from_proto(info.versions, info.model.fingerprint, info.model.identity)
+def handshake_of(info: DescribeResponse) -> Handshake:
+    return handshake_from_proto(info.versions, info.model.fingerprint, info.model.identity)
 
 
 def groups_of(info: DescribeResponse) -> tuple[GroupProfile, ...]:
@@ -35,7 +35,7 @@ def profile_of(info: DescribeResponse, role: Role) -> ReplicaProfile:
         # A model without attention has no pages to lose precision in.
         precision=dtype.precision if dtype and info.token_bytes else 0,
         numerics=info.numerics,
-        versions=credentials_of(info).versions,
+        versions=handshake_of(info).versions,
         weights=info.model.fingerprint,
         worker_id=info.id,
     )

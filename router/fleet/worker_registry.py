@@ -8,7 +8,7 @@ from splitserve.common.base.errors import HandoffError
 from splitserve.common.sampling.params import Limits
 from splitserve.common.wire.messages import limits_from_proto
 from splitserve.router.fleet.replica import Replica
-from splitserve.router.fleet.reports import credentials_of, speed_of
+from splitserve.router.fleet.reports import handshake_of, speed_of
 from splitserve.router.fleet.worker_process import WorkerProcess
 from splitserve.router.pipeline.failover import Available
 from splitserve.router.routing.costs import pooled_speeds
@@ -77,10 +77,10 @@ def _leader(ready: list[WorkerProcess]) -> WorkerProcess | None:
 
 def _mismatch(worker: WorkerProcess, decoders: list[WorkerProcess]) -> str | None:
     """Why it can work with none of those decode workers."""
-    ours, problem = credentials_of(worker.info), None
+    ours, problem = handshake_of(worker.info), None
     for decoder in decoders:
         try:
-            ours.agree(credentials_of(decoder.info))
+            ours.agree(handshake_of(decoder.info))
         except HandoffError as error:
             problem = problem or f"cannot be paired with {decoder.address}, as {error}"
         else:

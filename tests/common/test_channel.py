@@ -9,7 +9,7 @@ from zmq.utils.monitor import parse_monitor_message
 
 from splitserve.common.base.errors import HandoffError, RankError
 from splitserve.common.base.tasks import to_the_end
-from splitserve.common.parallel.channel import Channel, Dismissed, Inbox
+from splitserve.common.parallel.channel import Channel, Inbox, LeaderStopped
 
 pytestmark = pytest.mark.anyio
 
@@ -46,11 +46,11 @@ async def test_messages_arrive_in_order_and_a_refusal_fails_only_its_call():
 
     async with leader_of(handle) as (leader, following):
         for number in range(5000):
-            leader.tell([1], number)
+            leader.send([1], number)
         with pytest.raises(HandoffError, match="rank 1: no"):
             await leader.call(1, "refuse", None)
         assert await leader.call(1, "report", list[int]) == list(range(5000))
-    assert isinstance(following.exception(), Dismissed)
+    assert isinstance(following.exception(), LeaderStopped)
 
 
 async def test_a_cancelled_call_lasts_as_long_as_its_work_but_a_rank_can_leave_meanwhile():
@@ -70,9 +70,9 @@ async def test_a_cancelled_call_lasts_as_long_as_its_work_but_a_rank_can_leave_m
 
         started.clear()
         never.clear()
-        leader.tell([1], "read")
+        leader.send([1], "read")
         await started.wait()
-    assert isinstance(following.exception(), Dismissed)
+    assert isinstance(following.exception(), LeaderStopped)
     never.set()
 
 
@@ -82,7 +82,7 @@ async def test_a_bug_in_an_answer_fails_both_ranks():
 
     with pytest.raises(RankError, match="rank 1 has stopped: a bug"):  # noqa: PT012
         async with leader_of(broken) as (leader, following):
-            leader.tell([1], "work")
+            leader.send([1], "work")
             await asyncio.Event().wait()
     assert isinstance(following.exception(), ZeroDivisionError)
 
@@ -133,7 +133,7 @@ async def test_a_message_is_unreadable_on_the_wire():
             leader.open(addresses, silence=60),
             follower.open(addresses, silence=60),
         ):
-            leader.tell([1], "a private prompt" * 100)
+            leader.send([1], "a private prompt" * 100)
             await heard.wait()
     assert len(seen) > 1600
     assert b"private" not in seen

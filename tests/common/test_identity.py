@@ -8,7 +8,7 @@ from splitserve.common.base.errors import HandoffError
 from splitserve.common.checkpoint import identity
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import Identity
-from splitserve.common.wire.handshake import VERSIONS, Credentials, Versions
+from splitserve.common.wire.handshake import VERSIONS, Handshake, Versions
 from tests.support.checkpoints import copy_with, flip_one_bit, save_tiny_checkpoint
 
 
@@ -63,8 +63,8 @@ def test_a_broken_cache_only_costs_time(copy, tmp_path, monkeypatch, damage):
 
 
 def test_neighbouring_releases_agree_on_the_newest_version_that_both_speak():
-    ours, newest = Credentials(VERSIONS, b"model", Identity(b"", b"", b"")), VERSIONS.newest
-    following = Credentials(Versions(newest, newest + 1), b"model", Identity(b"", b"", b""))
+    ours, newest = Handshake(VERSIONS, b"model", Identity(b"", b"", b"")), VERSIONS.newest
+    following = Handshake(Versions(newest, newest + 1), b"model", Identity(b"", b"", b""))
     assert ours.agree(following) == following.agree(ours) == newest
     with pytest.raises(HandoffError, match="Upgrade the older"):
-        ours.agree(Credentials(Versions(newest + 1, newest + 2), b"model", Identity(b"", b"", b"")))
+        ours.agree(Handshake(Versions(newest + 1, newest + 2), b"model", Identity(b"", b"", b"")))

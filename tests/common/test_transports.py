@@ -20,7 +20,7 @@ from splitserve.common.base.spans import Span
 from splitserve.common.device import machine
 from splitserve.common.rpc.channels import connect
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.transfer import owner as owners
+from splitserve.common.transfer import selector
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.transport import PROBE_BYTES, Source, owner_of
 from splitserve.common.wire.messages import sampling_to_proto
@@ -176,7 +176,7 @@ def drop_connections(process, but_port):
 
 @pytest.mark.parametrize("name", ["nixl/tcp"], indirect=True)
 async def test_a_pair_returns_to_nixl_after_losing_its_connection(name, monkeypatch):
-    monkeypatch.setattr(owners, "_FIRST_BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr(selector, "_FIRST_BACKOFF_SECONDS", 0.01)
     storage, transports = open_rank_with_fallback(name)
     memory = storage.memory.numpy()[:LEASED_BYTES]
 
@@ -187,7 +187,7 @@ async def test_a_pair_returns_to_nixl_after_losing_its_connection(name, monkeypa
         return reading.or_fallback(chosen).name
 
     with owner(name) as (process, lease, address):
-        reading = owners.Owner(owner_of(lease), transports, patience=60)
+        reading = selector.TransportSelector(owner_of(lease), transports, timeout=60)
         async with asyncio.timeout(120), connect(address) as channel:
             assert await read() == name
             drop_connections(process, but_port=int(address.rpartition(":")[2]))

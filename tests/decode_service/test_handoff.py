@@ -16,7 +16,7 @@ from splitserve.common.base.errors import HandoffError, StartupError
 from splitserve.common.base.tasks import to_the_end
 from splitserve.common.rpc.channels import connect
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.transfer import owner as owners
+from splitserve.common.transfer import selector
 from splitserve.common.wire.messages import sampling_to_proto
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.fleet.token_feed import DecodeClient
@@ -221,7 +221,7 @@ async def test_where_nixl_reads_fail_grpc_takes_over_until_a_probe_works(
     decoder, expected, monkeypatch
 ):
     now, reads, probes = 0, [], []
-    monkeypatch.setattr(owners, "time", SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(selector, "time", SimpleNamespace(monotonic=lambda: now))
 
     def failing(attempts):
         async def fail(*arguments):
@@ -242,7 +242,7 @@ async def test_where_nixl_reads_fail_grpc_takes_over_until_a_probe_works(
 
 @pytest.mark.parametrize("decoder", ["nixl"], indirect=True)
 async def test_a_probe_that_hangs_holds_up_no_request_and_pins_no_block(decoder, monkeypatch):
-    monkeypatch.setattr(owners, "_FIRST_BACKOFF_SECONDS", 0)
+    monkeypatch.setattr(selector, "_FIRST_BACKOFF_SECONDS", 0)
     landed, probes = asyncio.Event(), []
 
     async def hanging(*arguments):

@@ -15,9 +15,9 @@ from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect, grpc_server
 from splitserve.common.spec.retention import FULL
 from splitserve.common.transfer.leases import Leases
-from splitserve.common.transfer.owner import Owner
 from splitserve.common.transfer.planner import Ranges
 from splitserve.common.transfer.selection import open_transports
+from splitserve.common.transfer.selector import TransportSelector
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Source, owner_of
 from splitserve.protos.v1.transfer_pb2 import Lease
@@ -96,7 +96,7 @@ def _read_and_die(name, environment, owner_pid, lease, address, death):
     os.environ.clear()
     os.environ.update(environment)
     lease = Lease.FromString(lease)
-    owner = Owner(owner_of(lease), open_rank_with_fallback(name)[1], patience=60)
+    owner = TransportSelector(owner_of(lease), open_rank_with_fallback(name)[1], timeout=60)
     asyncio.run(read())
 
 

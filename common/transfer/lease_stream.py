@@ -25,7 +25,7 @@ class Stream(Protocol):
     async def write(self, message: Any, /) -> None: ...
 
 
-class Link(Generic[Outgoing]):
+class LeaseStream(Generic[Outgoing]):
     def __init__(self, stream: Stream, heartbeat: Outgoing, silence_limit: float) -> None:
         self._stream = stream
         self._heartbeat: Outgoing = heartbeat

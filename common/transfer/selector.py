@@ -21,9 +21,9 @@ _FIRST_BACKOFF_SECONDS = 1
 _LONGEST_BACKOFF_SECONDS = 300
 
 
-def seconds_allowed(patience: float, size: int) -> float:
+def seconds_allowed(timeout: float, size: int) -> float:
     """For reading that many bytes."""
-    return patience + size / _SLOWEST_BYTES_PER_SECOND
+    return timeout + size / _SLOWEST_BYTES_PER_SECOND
 
 
 @dataclass(slots=True)
@@ -49,7 +49,7 @@ class _Health:
         self.retry_at = time.monotonic() + self.backoff
 
 
-class Owner:
+class TransportSelector:
     """How to read from one start of one replica.
 
     The last transport works wherever the services can talk. Another is set aside once it has
@@ -57,12 +57,12 @@ class Owner:
     It is used again when a probe works. No request waits for a probe, and a probe pins no block.
     """
 
-    def __init__(self, name: str, transports: list[Transport], patience: float) -> None:
+    def __init__(self, name: str, transports: list[Transport], timeout: float) -> None:
         self.name = name
         self._staging_turns = {transport: asyncio.Lock() for transport in transports}
         *preferred, self._fallback = transports
         self._health = {transport: _Health() for transport in preferred}
-        self._patience = patience
+        self._timeout = timeout
 
     def transport_for(self, lease: Lease) -> Transport:
         usable = (transport for transport, health in self._health.items() if health.is_usable)
@@ -136,7 +136,7 @@ class Owner:
             is_overdue = True
             health.overdue_reads += 1
 
-        seconds = seconds_allowed(self._patience, ranges.total_bytes)
+        seconds = seconds_allowed(self._timeout, ranges.total_bytes)
         timer = asyncio.get_running_loop().call_later(seconds, mark)
         try:
             yield
