@@ -77,11 +77,14 @@ async def test_a_cancelled_call_lasts_as_long_as_its_work_but_a_rank_can_leave_m
 
 
 async def test_a_bug_in_an_answer_fails_both_ranks():
-    async def broken(_):
-        raise ZeroDivisionError("a bug")
+    async def broken(message):
+        if message == "work":
+            raise ZeroDivisionError("a bug")
 
     with pytest.raises(RankError, match="rank 1 has stopped: a bug"):  # noqa: PT012
         async with leader_of(broken) as (leader, following):
+            # The ranks share this loop, so one that is leaving could not be admitted by the other.
+            await leader.call(1, "connect", None)
             leader.send([1], "work")
             await asyncio.Event().wait()
     assert isinstance(following.exception(), ZeroDivisionError)
