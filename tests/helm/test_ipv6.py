@@ -65,8 +65,8 @@ def test_pods_with_ipv6_addresses_pass_their_probes_and_hand_off(tiny, tmp_path)
     hosts = tmp_path / "hosts"
     hosts.write_text("".join(f"{address} {names}\n" for address, names in PODS.values()))
     with private_network() as network, contextlib.ExitStack() as stack:
-        with_hosts = f'mount --bind {hosts} /etc/hosts && exec "$@"'
-        inside = [*network.enter, require_program("unshare"), "--mount", "sh", "-c", with_hosts, ""]
+        inside = network.enter
+        subprocess.run([*inside, "mount", "--bind", hosts, "/etc/hosts"], check=True)
 
         def run(command, variables):
             environment = {"PATH": os.defpath} | variables

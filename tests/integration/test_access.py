@@ -21,7 +21,13 @@ from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from splitserve.protos.v1.worker_pb2 import DescribeRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from tests.support.certificates import issue
-from tests.support.processes import COMMAND, TINY_STACK_FLAGS, assert_handed_off, output_of, up
+from tests.support.processes import (
+    TINY_STACK_FLAGS,
+    assert_handed_off,
+    output_of,
+    run_command,
+    up,
+)
 from tests.support.programs import require_program
 
 API_KEY, ADMIN_KEY, TOKEN = "sesame-api", "sesame-admin", "sesame-service"
@@ -139,8 +145,7 @@ def test_the_commands_in_the_ready_message_work(locked):
 
 def test_chat_says_which_flag_it_lacks(locked):
     for flags, lacking in [((), "--tls-ca"), (("--tls-ca", locked.public.ca), "--api-key")]:
-        command = [*COMMAND, "chat", "--url", locked.url, *flags]
-        result = subprocess.run(command, input="Hi\n", capture_output=True, text=True, timeout=120)
+        result = run_command("chat", "--url", locked.url, *flags, typed="Hi\n")
         assert result.returncode == 1
         assert lacking in result.stderr
 

@@ -7,7 +7,6 @@ from types import SimpleNamespace
 
 import httpx
 import openai
-import psutil
 import pytest
 
 from splitserve.common.base.errors import StartupError
@@ -185,7 +184,7 @@ def test_what_cannot_be_served_is_refused_by_name(fleet, model, options):
 def test_the_command_drains_on_sigterm_and_fails_with_its_worker(fleet):
     """Last, as it ends some of the fleet."""
     one, *_, decode = fleet.workers
-    [child], [doomed] = (psutil.Process(p.popen.pid).children() for p in (decode, one))
+    [child], [doomed] = decode.descendants(), one.descendants()
     options = {"max_tokens": 150, "stream": True, "extra_body": {"ignore_eos": True}}
     stream = chat(fleet.dynamo, "split", **options)
     next(stream)

@@ -138,8 +138,7 @@ def two_hosts():
         holder.wait_for("held")
         return [
             nsenter,
-            "--target",
-            str(holder.popen.pid),
+            f"--target={holder.popen.pid}",
             "--user",
             "--net",
             "--mount",

@@ -1,6 +1,5 @@
 import re
 import shlex
-import subprocess
 
 import pytest
 import torch
@@ -9,7 +8,7 @@ import transformers
 from splitserve.bench.peers import contenders
 from splitserve.common.base.errors import StartupError
 from tests.support.checkpoints import tiny_tokenizer
-from tests.support.processes import COMMAND
+from tests.support.processes import COMMAND, run_command
 from tests.support.programs import REPOSITORY
 
 
@@ -21,8 +20,7 @@ def peer_command(model, *flags):
 
 def race(model, *flags):
     small = ["--rounds=1", "--streams=3", "--prompt-tokens=20", "--output-tokens=8"]
-    command = [*COMMAND, "bench", "peers", model, *small, *flags]
-    return subprocess.run(command, capture_output=True, text=True)
+    return run_command("bench", "peers", model, *small, *flags)
 
 
 def rows_of(result):
@@ -81,14 +79,13 @@ async def test_a_peer_that_does_not_start_is_explained(command, complaint):
 @pytest.mark.slow
 def test_the_router_benchmark_has_a_worst_case_of_one_token_a_message(tiny):
     flags = "--streams=10", "--output-tokens=8", "--rounds=1"
-    command = [*COMMAND, "bench", "streams", tiny, *flags]
-    rows = rows_of(subprocess.run(command, capture_output=True, text=True))
+    rows = rows_of(run_command("bench", "streams", tiny, *flags))
     worst = [(row[0], row[2], median(row[4])) for row in rows if row[1] == "one at a time"]
     assert worst == [(api, streams, 1) for api in ("HTTP", "gRPC") for streams in ("10", "100")]
 
 
 def table_of(*arguments):
-    result = subprocess.run([*COMMAND, "bench", *arguments], capture_output=True, text=True)
+    result = run_command("bench", *arguments)
     assert result.returncode == 0, result.stderr
     rows = [line.strip("| ").split(" | ") for line in result.stdout.splitlines() if " | " in line]
     return {name: cells for name, *cells in rows[1:]}
@@ -126,9 +123,7 @@ def test_the_family_benchmark_has_two_models_of_about_150m_parameters():
 
 def test_the_speculation_benchmark_counts_what_each_proposer_gets_right(tiny):
     flags = [f"--speculate=draft:{tiny}", "--rounds=1", "--streams=2", "--output-tokens=24"]
-    result = subprocess.run(
-        [*COMMAND, "bench", "speculation", tiny, *flags], capture_output=True, text=True
-    )
+    result = run_command("bench", "speculation", tiny, *flags)
     assert result.returncode == 0, result.stderr
     rows = re.findall(r"\| (none|ngram|draft) \|.*\| (\d+) of (\d+) \|", result.stdout)
     assert [name for name, *_ in rows] == ["none", "ngram", "draft"] * 3

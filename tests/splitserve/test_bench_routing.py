@@ -1,19 +1,18 @@
 import json
 import random
 import re
-import subprocess
 
 import pytest
 
 from splitserve.bench.routing_trace import prompts_of, read_trace
 from splitserve.common.base.errors import StartupError
-from tests.support.processes import COMMAND
+from tests.support.processes import run_command
 
 ROWS = '{"timestamp": 0, "hash_ids": [0, 1]}\n{"timestamp": 9, "hash_ids": [0, 2, 3]}\n'
 
 
 def bench(*arguments):
-    return subprocess.run([*COMMAND, "bench", *map(str, arguments)], capture_output=True, text=True)
+    return run_command("bench", *arguments)
 
 
 def read(tmp_path, data, limit=100):

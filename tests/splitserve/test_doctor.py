@@ -1,6 +1,5 @@
 import os
 import re
-import subprocess
 from unittest import mock
 
 import pytest
@@ -14,7 +13,7 @@ from splitserve.kernels.backends import KernelsMissingError, load_ops
 from splitserve.protos.v1.doctor_pb2 import ExamineResponse, MeasureResponse
 from splitserve.protos.v1.worker_pb2 import ControlRequest
 from tests.support.owners import NIXL_OVER_TCP
-from tests.support.processes import COMMAND, free_port
+from tests.support.processes import free_port, run_command
 from tests.support.programs import require_extra
 from tests.support.services import local_worker, soon
 
@@ -22,7 +21,7 @@ PAIR = r"  (\S+) -> (\S+): ([\d.]+) GB/s, (.*)"
 
 
 def doctor(*flags):
-    return subprocess.run([*COMMAND, "doctor", *flags], capture_output=True, text=True, timeout=240)
+    return run_command("doctor", *flags)
 
 
 def test_it_measures_a_running_stack_both_ways(stack):

@@ -1,7 +1,6 @@
 """`splitserve bench serve`, against the real stack and against a server that misbehaves."""
 
 import json
-import subprocess
 
 import pytest
 from aiohttp import web
@@ -11,7 +10,7 @@ from splitserve.load.latency import Observation, Summary
 from splitserve.load.serve import run_load
 from splitserve.load.settings import LoadSettings, ServeSettings
 from splitserve.load.traces import Arrival
-from tests.support.processes import COMMAND, free_port
+from tests.support.processes import free_port, run_command
 from tests.support.programs import REPOSITORY
 
 
@@ -26,8 +25,7 @@ def paths_in(value, path=""):
 
 
 def bench(*flags):
-    command = [*COMMAND, "bench", "serve", "--vocab-size=300", *map(str, flags)]
-    return subprocess.run(command, capture_output=True, text=True)
+    return run_command("bench", "serve", "--vocab-size=300", *flags)
 
 
 def test_a_trace_over_http_gives_a_table_json_and_a_plot_and_counts_failures(stack, tmp_path):

@@ -1,17 +1,19 @@
 """Starts our command line from a process that has imported torch and our modules already.
 
 Importing takes about four seconds for each rank, and the tests start hundreds. A fork is a real
-process with its own pid, environment, descriptors and exit status, and the workers and ranks that
-it starts are forks too. Two things differ: its parent is the fork server, and the system shows the
-fork server's command line for it. `forks_of` makes up for both.
+process with its own pid, environment, descriptors, namespaces and exit status, and the workers and
+ranks that it starts are forks too. Two things differ: its parent is the fork server, and the system
+shows the fork server's command line for it. `forks_of` makes up for both.
 """
 
 import asyncio
 import atexit
 import contextlib
+import ctypes
 import fcntl
 import gc
 import importlib
+import itertools
 import json
 import mmap
 import os
@@ -73,6 +75,7 @@ class Fork:
         self.connection.settimeout(_START_SECONDS)
         self.connection.connect(_address)
         request = {
+            "namespaces_of": _without_nsenter(command)[0],
             "command": list(map(str, command)),
             "env": {name: str(value) for name, value in env.items()},
             "cwd": str(cwd or Path.cwd()),
@@ -146,8 +149,17 @@ def _is_readable(connection, timeout):
     return bool(poll.poll(None if timeout is None else 1000 * timeout))
 
 
+def _without_nsenter(command):
+    """The pid whose namespaces the command is to run in, and the rest of the command."""
+    program, *rest = map(str, command)
+    if Path(program).name == "nsenter" and rest[0].startswith("--target="):
+        pid = int(rest[0].removeprefix("--target="))
+        return pid, list(itertools.dropwhile(lambda word: word.startswith("--"), rest))
+    return os.getpid(), [program, *rest]
+
+
 def _module_and_arguments(command):
-    match list(map(str, command)):
+    match _without_nsenter(command)[1]:
         case [python, "-P", "-m", module, *arguments] | [python, "-m", module, *arguments]:
             if python == sys.executable and _FORKABLE.fullmatch(module):
                 return module, arguments
@@ -224,6 +236,16 @@ def _tell(client, number):
         client.send(b"%d" % number)
 
 
+def _join_namespaces_of(pid):
+    libc = ctypes.CDLL(None, use_errno=True)
+    for kind in ("user", "net", "mnt"):
+        theirs = Path(f"/proc/{pid}/ns/{kind}")
+        if not theirs.samefile(f"/proc/self/ns/{kind}"):
+            with theirs.open() as namespace:
+                failed = libc.setns(namespace.fileno(), 0)
+            assert not failed, os.strerror(ctypes.get_errno())
+
+
 def _become(request, files):
     if request["new_session"]:
         os.setsid()
@@ -235,6 +257,10 @@ def _become(request, files):
     for number, file in zip(request["descriptors"], moved, strict=True):
         os.dup2(file, number)
         os.close(file)
+    try:
+        _join_namespaces_of(request["namespaces_of"])
+    except OSError:  # the caller has been killed, and nobody is left to tell
+        os._exit(1)
     os.chdir(request["cwd"])
     os.environ.clear()
     os.environ.update(request["env"])

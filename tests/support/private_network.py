@@ -1,4 +1,5 @@
 """A network namespace with only a loopback, for programs that listen on every interface.
+What is mounted in it is private too.
 
 Run as a script it holds the namespace, and relays from a Unix socket to each port it is given.
 """
@@ -26,7 +27,7 @@ def private_network(*ports):
     from tests.support.programs import require_program
 
     unshare, nsenter, ip = map(require_program, ["unshare", "nsenter", "ip"])
-    hold = [unshare, "--map-root-user", "--net", sys.executable, "-I", __file__]
+    hold = [unshare, "--map-root-user", "--net", "--mount", sys.executable, "-I", __file__]
     with tempfile.TemporaryDirectory() as folder, Process(folder, *ports, command=hold) as holder:
         holder.wait_for("relaying")
         enter = [
@@ -34,6 +35,7 @@ def private_network(*ports):
             f"--target={holder.popen.pid}",
             "--user",
             "--net",
+            "--mount",
             "--preserve-credentials",
         ]
         subprocess.run([*enter, ip, "link", "set", "lo", "up"], check=True)

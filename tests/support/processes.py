@@ -1,7 +1,9 @@
 """Runs the real command line, and talks to it."""
 
+import atexit
 import contextlib
 import os
+import random
 import re
 import signal
 import socket
@@ -39,8 +41,22 @@ def patiently(condition):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that stays free until the test binds it, however many tests run beside it.
+
+    The system hands out no port this low by itself. Other test processes pass it over, as this one
+    holds the UDP port of the same number from now on.
+    """
+    for port in random.SystemRandom().sample(range(20_000, 29_000), 100):
+        claim = socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            claim.bind(("127.0.0.1", port))
+            socket.create_server(("127.0.0.1", port)).close()
+        except OSError:
+            claim.close()
+        else:
+            atexit.register(claim.close)
+            return port
+    raise AssertionError("no port is free")
 
 
 def channel_to(address):
