@@ -71,6 +71,7 @@ def flag(field: Schema) -> Schema:
 
 def service(fewest: int, own_flags: Schema, **own: Schema) -> Schema:
     return table(
+        optional=False,
         replicas=whole(fewest),
         flags=own_flags,
         resources=table(optional=True, requests=ANY_MAP, limits=ANY_MAP, claims=MAPS),
