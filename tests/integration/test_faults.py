@@ -121,10 +121,10 @@ def test_a_silent_prefill_worker_does_not_show_in_the_output(fleet, calm):
 def test_a_stream_that_no_worker_can_continue_ends_with_an_error(fleet, number):
     with fleet.server.stream(PROMPT, max_tokens=LONG) as response:
         events = (line.removeprefix("data: ") for line in response.iter_lines() if line)
-        next(events)
+        first = next(events)
         fleet.workers["decode"].send_signal(number)
         *chunks, error, done = events
-    assert not any(json.loads(chunk)["choices"][0]["finish_reason"] for chunk in chunks)
+    assert not any(json.loads(chunk)["choices"][0]["finish_reason"] for chunk in [first, *chunks])
     assert (json.loads(error)["error"]["code"], done) == ("service_unavailable", "[DONE]")
     eventually(lambda: fleet.server.http.get("/health").status_code == 503)
     if number == signal.SIGKILL:

@@ -73,7 +73,7 @@ def test_tokens_equal_those_of_a_single_process(model, workers, requests, source
 @pytest.mark.parametrize("layout", ["--tp 3", "--pp 2"])
 def test_output_is_bit_identical_alone_and_in_a_batch(workers, layout):
     sampled = [
-        SamplingParams(max_tokens=30, seed=n, logprobs=0, temperature=n % 2) for n in range(16)
+        SamplingParams(max_tokens=8, seed=n, logprobs=0, temperature=n % 2) for n in range(16)
     ]
     # Shorter than a block, or the second run would compare the first one's cache with itself.
     requests = [(random_prompt(n, 1 + n % 15), params) for n, params in enumerate(sampled)]

@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 
@@ -80,17 +79,20 @@ def test_a_sharded_stack_on_s3_gives_the_folders_tokens_and_keeps_no_weights(
 ):
     flags = ["--disagg=always", "--prefill-tp=2", "--decode-pp=2", "--kv-cache-gb=0.01"]
     folders = {"XDG_CACHE_HOME": str(tmp_path), "TMPDIR": str(tmp_path)}
-    with up(tiny_url, *flags, env=folders, from_scratch=True) as server:
+    with up(tiny_url, *flags, env=folders) as server:
         reply = server.complete(PROMPT, max_tokens=12, model=tiny_url)
         kept = [path for path in tmp_path.rglob("*") if path.is_file()]
         assert "config.json" in {path.name for path in kept}
         assert sum(p.stat().st_size for p in kept) < (tiny / "model.safetensors").stat().st_size / 4
-        supervisor = psutil.Process(server.process.popen.pid)
-        [router] = [child for child in supervisor.children() if "router" in child.cmdline()]
-        for process in (supervisor, router):
-            assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
     assert_handed_off(reply)
     assert reply["choices"][0]["token_ids"] == output(tiny)[0][0]
+
+
+def test_only_the_workers_load_torch_to_read_a_bucket(tiny_url):
+    with up(tiny_url, "--prefill=0", "--kv-cache-gb=0.01", from_scratch=True) as server:
+        server.complete(PROMPT, max_tokens=1, model=tiny_url)
+        for process in (server.process.popen, server.process.child("router")):
+            assert "libtorch" not in Path(f"/proc/{process.pid}/maps").read_text()
 
 
 @pytest.mark.parametrize("family", ["nemotron_h", "qwen3_moe"])

@@ -51,23 +51,32 @@ def server():
         yield server
 
 
-def test_20_varied_prompts_match_transformers(server, smollm):
+@pytest.mark.parametrize(
+    "prompts",
+    [
+        pytest.param([PROMPTS[n] for n in (0, 2, 7, 16, 18)], id="5"),
+        pytest.param(PROMPTS, id="20", marks=pytest.mark.slow),
+    ],
+)
+def test_varied_prompts_match_transformers(server, smollm, prompts):
     sampling = SamplingParams(max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True, logprobs=3)
     with grpc.insecure_channel(server.grpc) as channel, ThreadPoolExecutor(20) as pool:
         call = InferenceStub(channel).Generate
         streams = list(
-            pool.map(lambda p: list(call(GenerateRequest(prompt=p, sampling=sampling))), PROMPTS)
+            pool.map(lambda p: list(call(GenerateRequest(prompt=p, sampling=sampling))), prompts)
         )
 
     oracle, tokenizer = Oracle(smollm), transformers.AutoTokenizer.from_pretrained(smollm)
     worst = 0
-    for prompt, stream in zip(PROMPTS, streams, strict=True):
+    for prompt, stream in zip(prompts, streams, strict=True):
         assert (stream[-1].route.transport, stream[-1].route.transferred_bytes > 0) == (
             "nixl",
             True,
         )
-        tokens, logprobs = oracle.greedy(tokenizer.encode(prompt), NEW_TOKENS)
-        assert [token for message in stream for token in message.token_ids] == tokens
+        tokens = [token for message in stream for token in message.token_ids]
+        # If each token is the oracle's choice after those before it, this is its greedy reply.
+        logprobs = oracle.logprobs(tokenizer.encode(prompt) + tokens[:-1])[-NEW_TOKENS:]
+        assert tokens == logprobs.argmax(dim=1).tolist()
         assert "".join(m.text for m in stream) == tokenizer.decode(tokens, skip_special_tokens=True)
         entries = [entry for message in stream for entry in message.logprobs]
         for token, entry, expected in zip(tokens, entries, logprobs, strict=True):

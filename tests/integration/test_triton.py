@@ -12,10 +12,10 @@ from tests.support.workers import assert_close_outputs, outputs_of_sequences
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        ("llama", "--decode-block-size 7"),
         ("nemotron_h", "--pad-steps --overlap-steps on"),
-        ("qwen3_moe", "--deterministic"),
-        ("deepseek_v3", ""),
+        ("deepseek_v3", "--decode-block-size 7"),
+        pytest.param("llama", "--decode-block-size 7", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "--deterministic", marks=pytest.mark.slow),
     ],
 )
 def test_greedy_tokens_equal_those_of_the_c_kernels(tmp_path, family, flags):

@@ -40,9 +40,6 @@ NEWEST_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100
 MOST_SPILLED_BYTES = 256
 PREFILL = 8192, 8  # rows, sequences
 
-each_card = pytest.mark.parametrize(
-    "card", [90, *(pytest.param(card, marks=pytest.mark.slow) for card in (80, 100))]
-)
 every_card = pytest.mark.parametrize("card", CARDS)
 
 
@@ -91,7 +88,14 @@ def test_the_models_leave_no_kernel_out():
     assert kernels > ON_TENSOR_CORES
 
 
-@each_card
+def test_each_kernel_compiles_within_an_h100():
+    """As the first of the models that uses it launches it."""
+    launches = [launch for model in MODELS for launch in record(model, 90, *PREFILL)]
+    check({launch.kernel.__name__: launch for launch in reversed(launches)}.values(), 90)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("card", [80, 90, 100])
 def test_a_mixed_step_compiles_within_the_card(card):
     check([launch for model in MODELS for launch in record(model, card, *PREFILL)], card)
 
