@@ -84,10 +84,11 @@ class Vocabulary:
         return LLTokenizer(TokenizerWrapper(_Tokens(tokenizer, self.size)))
 
 
-class _Start(msgspec.Struct):
-    """What the router adds to llguidance's format."""
+class _Continuation(msgspec.Struct):
+    """It is not in llguidance's format, so no reader can take it for a reply from the start."""
 
-    given: list[str | int] = []  # the text and the markers that a continued reply begins with
+    given: list[str | int]  # the text and the markers that the reply begins with
+    whole: msgspec.Raw  # the whole reply's grammar
 
 
 class Grammar:
@@ -116,12 +117,15 @@ class Grammar:
     def compile(self) -> LLMatcher:
         if isinstance(tokenizer := self._vocabulary.prepare(), str):
             raise self._failure(tokenizer)
-        self._end, definition = tokenizer.eos_token, self._definition
+        self._end, definition, given = tokenizer.eos_token, self._definition, []
+        with contextlib.suppress(msgspec.DecodeError):  # it is then for llguidance to judge
+            continuation = msgspec.json.decode(definition, type=_Continuation)
+            definition, given = bytes(continuation.whole).decode(), continuation.given
         matcher = LLMatcher(tokenizer, definition, log_level=0, limits=parser_limits(definition))
-        if not matcher.is_error() and definition.startswith("{"):  # and not plain Lark
-            for piece in msgspec.json.decode(definition, type=_Start).given:
-                tokens = [piece] if isinstance(piece, int) else tokenizer.greedy_tokenize(piece)
-                consume(matcher, tokens)
+        for piece in () if matcher.is_error() else given:
+            consume(
+                matcher, [piece] if isinstance(piece, int) else tokenizer.greedy_tokenize(piece)
+            )
         return matcher
 
     def next_tokens(self, matcher: LLMatcher) -> Mask:

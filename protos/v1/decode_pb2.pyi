@@ -254,8 +254,8 @@ class Grammar(_message.Message):
     END_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int
     definition: _builtins.str
-    """In llguidance's own format. Its JSON may also have `given`: the texts and token ids that a
-    continued reply begins with.
+    """In llguidance's own format. For a continued reply it is a JSON object with that as `whole`,
+    and as `given` the texts and token ids that the reply begins with.
     """
     field: _builtins.str
     """The client's name for it, for errors."""

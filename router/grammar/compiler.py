@@ -46,7 +46,8 @@ def compile_grammar(grammars: list[dict[str, Any]], given: str, markers: dict[st
         )
     if any("source" in grammar for grammar in grammars):
         walker.look_for_dead_ends()
-    return json.dumps({"grammars": larks, "given": pieces}, ensure_ascii=False)
+    whole = {"grammars": larks}
+    return json.dumps({"given": pieces, "whole": whole} if pieces else whole, ensure_ascii=False)
 
 
 def _as_lark(grammar: dict[str, Any], free_white_space: bool = False) -> dict[str, str]:

@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import tokenizers
-from llguidance import LLParserLimits
+from llguidance import LLMatcher, LLParserLimits
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling import grammar as module
@@ -73,6 +73,12 @@ def test_so_does_one_in_a_schema(model):
 def test_forced_text_keeps_the_tokens_that_the_model_knows_it_by(model):
     text = "unbelievably straightforward tokenisation"
     assert model.allows(StructuredOutput.choice("f", [text]), text)
+
+
+def test_a_reader_that_cannot_continue_a_reply_refuses_its_grammar():
+    grammars = [StructuredOutput.choice("f", ["abc"]).grammar]
+    errors = [LLMatcher.validate_grammar(compile_grammar(grammars, text, {})) for text in ("", "a")]
+    assert list(map(bool, errors)) == [False, True]
 
 
 def test_a_reply_goes_on_from_text_that_the_model_could_not_have_written(model):
