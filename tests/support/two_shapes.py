@@ -1,5 +1,6 @@
 """A family whose layers keep KV of two shapes. As a module, the command line that knows it."""
 
+import asyncio
 from dataclasses import replace
 
 from splitserve.__main__ import main
@@ -27,6 +28,17 @@ def with_two_shapes(qwen2, target):
     return target
 
 
+def _start_ranks_as_this_module():
+    start = asyncio.create_subprocess_exec
+
+    def start_this(python, *command, **options):
+        arguments = command[command.index("splitserve") + 1 :]
+        return start(python, "-m", "tests.support.two_shapes", *arguments, **options)
+
+    asyncio.create_subprocess_exec = start_this
+
+
 if __name__ == "__main__":
+    _start_ranks_as_this_module()
     FAMILIES["two_shapes"] = TwoShapesConfig
     main()

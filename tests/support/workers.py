@@ -27,13 +27,15 @@ class WorkerProcess(Process):
         with grpc.insecure_channel(replica_address or self.worker_address()) as channel:
             return WorkerStub(channel).Describe(DescribeRequest(), timeout=60)
 
-    def generate(self, requests, prefill=None, at_once=1):
+    def generate(self, requests, prefill=None, at_once=1, **fields):
         """Takes (prompt, sampling parameters) pairs. Each reply is merged into one message."""
 
         address, source = self.worker_address(), prefill and prefill.worker_address()
 
         async def one(client, places, prompt, params):
-            message = DecodeRequest(prompt_token_ids=prompt, sampling=sampling_to_proto(params))
+            message = DecodeRequest(
+                prompt_token_ids=prompt, sampling=sampling_to_proto(params), **fields
+            )
             if source:
                 message.prefill.address, message.prefill.always = source, True
             whole = DecodeResponse()
