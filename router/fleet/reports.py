@@ -29,7 +29,6 @@ def profile_of(info: DescribeResponse, role: Role) -> ReplicaProfile:
         role=role,
         block_size=info.layout.block_size,
         max_length=limits_from_proto(info.model).max_length,
-        pool_tokens=info.model.pool_tokens,
         max_requests=info.max_requests,
         groups=groups_of(info),
         # A model without attention has no pages to lose precision in.

@@ -111,8 +111,13 @@ class _ByCost:
         return plans[best.worker][1]
 
     def _has_blocks(self, worker: Candidate) -> bool:
-        missing = self._lengths.prompt_tokens - worker.hit.stored
-        return worker.load.active_tokens + missing <= worker.profile.pool_tokens
+        load, profile = worker.load, worker.profile
+        tokens = load.active_tokens + self._lengths.prompt_tokens - worker.hit.stored
+        for retention, _, blocks in profile.groups:
+            held = min(tokens, (load.requests + 1) * (retention.lookback or tokens))
+            if retention.paged and held > blocks * profile.block_size:
+                return False
+        return True
 
     def _plan(self, decode: Candidate) -> tuple[float, Decision]:
         """The best way to get the prompt to this decode worker."""

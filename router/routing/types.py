@@ -27,7 +27,7 @@ class Lengths:
 class GroupProfile(NamedTuple):
     retention: Retention
     entry_bytes: int  # of one token, or of one state
-    blocks: int = 0
+    blocks: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,7 +37,6 @@ class ReplicaProfile:
     role: Role
     block_size: int
     max_length: int
-    pool_tokens: int
     max_requests: int
     groups: tuple[GroupProfile, ...]
     precision: int = 0  # of its KV dtype

@@ -115,9 +115,8 @@ class _SimulatedFleet:
             role="decode" if number % 2 else "prefill",
             block_size=_BLOCK_SIZE,
             max_length=max_length,
-            pool_tokens=100 * max_length,
             max_requests=1024,
-            groups=(GroupProfile(FULL, 23_040),),
+            groups=(GroupProfile(FULL, 23_040, 100 * max_length // _BLOCK_SIZE),),
         )
         replica = self.dispatcher.join(f"worker-{number}", profile)
         replica.speed = Speed(prompt_tokens=1000, read_bytes=1e9)

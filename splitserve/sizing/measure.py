@@ -18,6 +18,7 @@ from splitserve.load.settings import ServeSettings
 from splitserve.load.traces import Arrival
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
+from splitserve.router.fleet.reports import groups_of
 from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.settings import StepsSettings
 from splitserve.supervisor.settings import StackSettings
@@ -54,6 +55,7 @@ async def measure_steps(settings: StepsSettings) -> None:
             "max_length": limits_from_proto(info.model).max_length,
             "token_bytes": info.token_bytes,
             "state_bytes": info.state_bytes,
+            "cache_groups": groups_of(info),
             "read_bytes_per_second": info.read_bytes_per_second,
         }
     )

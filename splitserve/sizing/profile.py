@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError, field_va
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.config.settings import Amount, Count
+from splitserve.common.scheduler.groups import GROUP_KINDS
 from splitserve.common.scheduler.step import Chunk
 from splitserve.common.spec.retention import FULL, RECURRENT
 from splitserve.router.routing.types import GroupProfile
@@ -32,6 +33,8 @@ class StepProfile(BaseModel, frozen=True):
     max_queue: NonNegativeInt
     token_bytes: NonNegativeInt
     state_bytes: NonNegativeInt
+    # The sizes above are sums over these. Without them, it has no window.
+    cache_groups: tuple[GroupProfile, ...] = ()
 
     # Of a step with that many generating requests, with no context.
     decode_steps: Annotated[list[tuple[Count, Amount]], Field(min_length=1)]
@@ -46,6 +49,13 @@ class StepProfile(BaseModel, frozen=True):
     @classmethod
     def _in_order(cls, steps: list[tuple[int, float]]) -> list[tuple[int, float]]:
         return sorted(dict(steps).items())
+
+    @field_validator("cache_groups")
+    @classmethod
+    def _can_be_simulated(cls, groups: tuple[GroupProfile, ...]) -> tuple[GroupProfile, ...]:
+        if not all(group.retention.kind in GROUP_KINDS and group.blocks > 0 for group in groups):
+            raise ValueError("each must be of a known kind, and have blocks")
+        return groups
 
     @classmethod
     def read(cls, path: Path) -> "StepProfile":
@@ -68,7 +78,7 @@ class StepProfile(BaseModel, frozen=True):
     def groups(self) -> tuple[GroupProfile, ...]:
         pages = GroupProfile(FULL, self.token_bytes, self.blocks)
         states = GroupProfile(RECURRENT, self.state_bytes, self.state_slots)
-        return (pages, states) if self.state_slots else (pages,)
+        return self.cache_groups or ((pages, states) if self.state_slots else (pages,))
 
     def seconds(self, chunks: Iterable[Chunk]) -> float:
         generating, attending, computing = 0, 0.0, 0.0

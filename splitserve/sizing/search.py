@@ -17,7 +17,7 @@ from splitserve.load.workload import plan_load
 from splitserve.router.routing.types import RoutingRules
 from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.settings import SizeSettings
-from splitserve.sizing.simulator import Fleet, Pool, Simulator
+from splitserve.sizing.simulator import FleetPlan, RolePlan, Simulator
 
 _COLUMNS = ["Prefill", "Decode", "Ranks", "Good", "First token p90, ms", "Gap p99, ms"]
 
@@ -31,7 +31,9 @@ def size_fleet(settings: SizeSettings) -> None:
     if len(models := {profile.model for profile in profiles}) > 1:
         raise StartupError(f"--profiles are of {' and '.join(sorted(models))}. Give one model's.")
     if settings.prefill is not None and settings.decode is not None:
-        fleet = Fleet(Pool(profiles[0], settings.prefill), Pool(profiles[-1], settings.decode))
+        fleet = FleetPlan(
+            RolePlan(profiles[0], settings.prefill), RolePlan(profiles[-1], settings.decode)
+        )
         print(describe(simulate(settings, arrivals, fleet), settings))
         return
     _check_that_requests_fit(settings, arrivals, profiles)
@@ -53,7 +55,10 @@ def size_fleet(settings: SizeSettings) -> None:
 
 
 def simulate(
-    settings: SizeSettings, arrivals: list[Arrival], fleet: Fleet, most_misses: float | None = None
+    settings: SizeSettings,
+    arrivals: list[Arrival],
+    fleet: FleetPlan,
+    most_misses: float | None = None,
 ) -> Summary:
     simulator, misses = Simulator(fleet, RoutingRules(settings.router_policy, settings.disagg)), 0
     name = f"{fleet.prefill.count} + {fleet.decode.count} workers"
@@ -71,7 +76,7 @@ def simulate(
     return Summary.of(observations, simulator.now or 1, settings)
 
 
-def helm_values(fleet: Fleet) -> str:
+def helm_values(fleet: FleetPlan) -> str:
     lines = [f"model: {json.dumps(fleet.decode.profile.model)}"]
     for role, pool in [("prefill", fleet.prefill), ("decode", fleet.decode)]:
         profile, values = pool.profile, dict[str, object](replicas=pool.count)
@@ -104,12 +109,12 @@ def _smallest(
     arrivals: list[Arrival],
     prefill: StepProfile | None,
     decode: StepProfile,
-) -> tuple[Fleet, Summary] | None:
+) -> tuple[FleetPlan, Summary] | None:
     """Doubles both roles until that is enough, and then takes back from each what it can."""
 
     @cache
-    def attempt(prefills: int, decodes: int) -> tuple[Fleet, Summary] | None:
-        fleet = Fleet(Pool(prefill or decode, prefills), Pool(decode, decodes))
+    def attempt(prefills: int, decodes: int) -> tuple[FleetPlan, Summary] | None:
+        fleet = FleetPlan(RolePlan(prefill or decode, prefills), RolePlan(decode, decodes))
         try:
             return fleet, simulate(settings, arrivals, fleet, _most_misses(settings, arrivals))
         except _TooManyMissesError:
@@ -135,8 +140,8 @@ def _fewest(enough: int, suffices: Callable[[int], object]) -> int:
     return 1 + bisect_left(range(1, enough), True, key=lambda count: bool(suffices(count)))
 
 
-def _row(fleet: Fleet, summary: Summary) -> list[object]:
-    def pool(of: Pool) -> str:
+def _row(fleet: FleetPlan, summary: Summary) -> list[object]:
+    def pool(of: RolePlan) -> str:
         return f"{of.count} x TP {of.profile.tp}, PP {of.profile.pp}" if of.count else "none"
 
     first, gap = summary.latencies["first_token"], summary.latencies.get("gap", {"p99": 0})

@@ -36,7 +36,7 @@ _DRAWN, _EXPORTED = Outcome([], [_TOKEN]), Outcome([], [], b"logits")
 
 
 @dataclass(frozen=True, slots=True)
-class Pool:
+class RolePlan:
     """The workers of one role."""
 
     profile: StepProfile
@@ -44,9 +44,9 @@ class Pool:
 
 
 @dataclass(frozen=True, slots=True)
-class Fleet:
-    prefill: Pool
-    decode: Pool
+class FleetPlan:
+    prefill: RolePlan
+    decode: RolePlan
 
     @property
     def ranks(self) -> int:
@@ -71,7 +71,7 @@ class _Request:
 
 
 class Simulator:
-    def __init__(self, fleet: Fleet, rules: RoutingRules) -> None:
+    def __init__(self, fleet: FleetPlan, rules: RoutingRules) -> None:
         self.now = 0.0
         self.on_end: Callable[[Observation], None] = lambda _: None
         self._dispatcher = Dispatcher(rules)
@@ -101,7 +101,7 @@ class Simulator:
 
     def _add_worker(self, role: Role, of: StepProfile) -> None:
         name, size = f"{role}-{len(self._workers)}", of.block_size
-        limits = of.max_length, of.groups[0].blocks * size, of.max_running + of.max_queue
+        limits = of.max_length, of.max_running + of.max_queue
         replica = self._dispatcher.join(name, ReplicaProfile(role, size, *limits, of.groups))
         replica.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
         config = SchedulerConfig(size, of.max_batch_tokens, of.max_running, of.max_queue)

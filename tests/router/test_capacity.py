@@ -25,9 +25,7 @@ pytestmark = pytest.mark.anyio
 
 
 def replica(role, places, held=0):
-    joined = Dispatcher(RoutingRules()).join(
-        "worker", ReplicaProfile(role, 16, 100, 100, places, ())
-    )
+    joined = Dispatcher(RoutingRules()).join("worker", ReplicaProfile(role, 16, 100, places, ()))
     joined.charge(Load(requests=held))
     return joined
 

@@ -120,6 +120,12 @@ def test_a_worker_without_room_comes_last_whatever_it_has_cached():
         assert route(warm)[0] == "d1"
 
 
+@pytest.mark.parametrize(("pool_tokens", "chosen"), [(128, "d1"), (112, "d2")])
+def test_a_windowed_worker_needs_room_for_a_window_of_each_request(pool_tokens, chosen):
+    warm = worker("d1", 992, (1, 0, 1000), window=65, pool_tokens=pool_tokens)
+    assert route(warm, worker("d2", window=65, precision=9))[0] == chosen
+
+
 def test_one_numerics_class_is_kept_only_where_that_costs_nothing():
     decode, other = worker("d", numerics="a"), worker("p1", numerics="b")
     assert route(decode, other, worker("p2", numerics="a"))[1] == "p2"

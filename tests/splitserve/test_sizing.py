@@ -10,14 +10,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jsonschema import validate
 
-from splitserve.common.base.errors import FatalError
+from splitserve.common.base.errors import FatalError, StartupError
+from splitserve.common.spec.retention import FULL, sliding_window
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import plan_load
-from splitserve.router.routing.types import RoutingRules
+from splitserve.router.routing.types import GroupProfile, RoutingRules
 from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.search import simulate, size_fleet
 from splitserve.sizing.settings import SizeSettings
-from splitserve.sizing.simulator import Fleet, Pool, Simulator
+from splitserve.sizing.simulator import FleetPlan, RolePlan, Simulator
 from tests.support.processes import COMMAND
 from tests.support.programs import REPOSITORY
 
@@ -32,7 +33,7 @@ PROFILE = StepProfile(
 
 
 def fleet(prefill, decode, profile=PROFILE):
-    return Fleet(Pool(profile, prefill), Pool(profile, decode))
+    return FleetPlan(RolePlan(profile, prefill), RolePlan(profile, decode))
 
 
 def times(of, *arrivals):
@@ -44,6 +45,17 @@ def test_one_request_takes_its_chunks_its_handoff_and_its_steps():
     assert times(fleet(0, 1), request)[0] == pytest.approx([1.802, 1.812, 1.822])
     # The last chunk's 300 tokens are read in 3 ms, after the first token.
     assert times(fleet(1, 1), request)[0] == pytest.approx([1.805, 1.818, 1.828])
+
+
+def test_a_saved_windowed_profile_hands_off_only_its_window(tmp_path):
+    groups = GroupProfile(FULL, 0, 1000), GroupProfile(sliding_window(11), 1000, 1000)
+    saved = PROFILE.model_copy(update={"cache_groups": groups}).model_dump_json()
+    (path := tmp_path / "windowed.json").write_text(saved)
+    [seen] = times(fleet(1, 1, StepProfile.read(path)), Arrival(1, 800, 3))
+    assert seen == pytest.approx([1.805, 1.8151, 1.8251])  # 10 tokens are read in 0.1 ms
+    path.write_text(saved.replace("sliding_window", "unheard"))
+    with pytest.raises(StartupError, match="cache_groups"):
+        StepProfile.read(path)
 
 
 def test_a_prompt_interrupts_a_stream_only_on_the_same_worker():
@@ -141,6 +153,7 @@ def test_a_measured_profile_can_be_simulated(tiny, tmp_path):
     profile = StepProfile.read(path)
     assert [batch for batch, _ in profile.decode_steps] == [1, 2, 3]
     assert (profile.max_length, profile.token_bytes, profile.flags["block_size"]) == (1024, 576, 8)
+    assert profile.cache_groups == ((FULL, 576, profile.blocks),)
     printed = run(
         "size", f"--profiles={path}", "--rate=5", "--requests=9", "--prefill=1", "--decode=1"
     )
@@ -150,6 +163,8 @@ def test_a_measured_profile_can_be_simulated(tiny, tmp_path):
 
 def test_a_profile_saved_by_the_first_release_opens_whole(capsys):
     path = REPOSITORY / "tests/splitserve/saved/step-profile-v1.json"
-    assert StepProfile.read(path).model_dump(mode="json") == json.loads(path.read_text())
+    assert StepProfile.read(path).model_dump(mode="json", exclude_unset=True) == json.loads(
+        path.read_text()
+    )
     size_fleet(SizeSettings(profiles=str(path), rate=5, requests=9, prefill=1, decode=1))
     assert "of which 0 failed" in capsys.readouterr().out
