@@ -60,7 +60,7 @@ def hashes_only(event: Event) -> Event:
     return msgspec.structs.replace(event, token_ids=[], extra_keys=None)
 
 
-class Journal:
+class KVEventJournal:
     """Collects events, merging neighbours. It records nothing until somebody listens."""
 
     def __init__(self, block_size: int, kinds: list[str]) -> None:

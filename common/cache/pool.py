@@ -10,9 +10,16 @@ watermark says how many of its positions they hold, and goes wherever its conten
 import heapq
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Collection, Iterable
-from typing import Literal
+from typing import Literal, NamedTuple
 
-Way = Literal["within", "to_host", "from_host"]
+
+class Copy(NamedTuple):
+    """Of one block. It must be done before the next use of its source or its target."""
+
+    group: int
+    direction: Literal["within", "to_host", "from_host"]
+    source: int
+    target: int
 
 
 class BlockPool:
@@ -21,17 +28,15 @@ class BlockPool:
         total: int,
         on_removed: Callable[[bytes], None] = lambda _: None,
         host_total: int = 0,
-        copy: Callable[[Way, int, int], None] = lambda *_: None,
+        group: int = 0,
     ) -> None:
-        """`on_removed` hears of each key that can no longer be found.
-
-        `copy` is given a source and a target, and must be done before the next use of either.
-        """
+        """`on_removed` hears of each key that can no longer be found."""
+        self.group = group
         self.total = total
         self.watermarks = [0] * total
         self.host = BlockPool(host_total, on_removed) if host_total else None
+        self.copies: list[Copy] = []  # that are due, in order
         self._on_removed = on_removed
-        self._copy = copy
         self._free = list(range(total))  # a heap: lowest first gives runs, and touches least memory
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: Counter[int] = Counter()
@@ -82,7 +87,7 @@ class BlockPool:
 
     def duplicate(self, block: int) -> int:
         twin = self.allocate_one()
-        self._copy("within", block, twin)
+        self.copies.append(Copy(self.group, "within", block, twin))
         self.watermarks[twin] = self.watermarks[block]
         return twin
 
@@ -93,7 +98,7 @@ class BlockPool:
             assert self.host is not None
             for key, source in zip(away, self.host.claim(away), strict=True):
                 block = self.allocate_one()
-                self._copy("from_host", source, block)
+                self.copies.append(Copy(self.group, "from_host", source, block))
                 self.watermarks[block] = self.host.watermarks[source]
                 self.host._unlink(key)
                 self.host.release([source])
@@ -167,7 +172,7 @@ class BlockPool:
         self._unlink(key := self._key_by_block[block])
         if self.host is not None and self.host.available():
             target = self.host.allocate_one()
-            self._copy("to_host", block, target)
+            self.copies.append(Copy(self.group, "to_host", block, target))
             self.host.watermarks[target] = self.watermarks[block]
             self.host._link(target, key)
             self.host.release([target])

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from splitserve.common.base.dtypes import DTYPES
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.copies import Copy
 from splitserve.common.cache.layout import SCALE_BYTES, STAGING_BYTES, CacheLayout, PoolLayout
+from splitserve.common.cache.pool import Copy
 from splitserve.common.device.device import Device
 from splitserve.kernels.ops import Pages
 
@@ -89,9 +89,9 @@ class Storage:
 
     def copy(self, copies: list[Copy]) -> None:
         """In order, as one may overwrite what an earlier one has read."""
-        for group, way, source, target in copies:
-            sources = self._host_rows if way == "from_host" else self._rows
-            targets = self._host_rows if way == "to_host" else self._rows
+        for group, direction, source, target in copies:
+            sources = self._host_rows if direction == "from_host" else self._rows
+            targets = self._host_rows if direction == "to_host" else self._rows
             for origin, end in zip(sources[group], targets[group], strict=True):
                 end[target].copy_(origin[source], non_blocking=True)
 

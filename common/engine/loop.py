@@ -15,14 +15,14 @@ from functools import partial
 
 from splitserve.common.base.errors import RankError, UnavailableError
 from splitserve.common.base.tasks import task_group
-from splitserve.common.cache.copies import Copy
 from splitserve.common.cache.keys import is_public
+from splitserve.common.cache.pool import Copy
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.info import EngineStats, PoolStats
 from splitserve.common.engine.lockstep import Lockstep
-from splitserve.common.runner.phases import Capture, Shot
-from splitserve.common.runner.recorder import Recorder
+from splitserve.common.runner.phases import ProfileCapture, ProfiledStep
+from splitserve.common.runner.recorder import StepRecorder
 from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.cache_manager import Loan
 from splitserve.common.scheduler.request import EngineRequest
@@ -36,7 +36,7 @@ _TIMER_SLACK_SECONDS = 0.01
 class FollowerRanks:
     """The replica's other ranks: by default, none."""
 
-    def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
+    def run(self, chunks: list[Chunk], padded: StepSize, profiled: ProfiledStep | None) -> None:
         pass
 
     def copy(self, copies: list[Copy]) -> None:
@@ -55,14 +55,14 @@ class EngineLoop:
     ) -> None:
         self.info = engine.info
         self.journal = engine.scheduler.cache.journal
-        self.capture: Capture | None = None
+        self.capture: ProfileCapture | None = None
         self._engine = engine
         self._scheduler = engine.scheduler
         self._steps = 0
         self._step_seconds = 0.0
         self._step_tokens = 0
         self._prefill_rate = Rate()
-        self._recorder = Recorder(engine.runner.device, rank)
+        self._recorder = StepRecorder(engine.runner.device, rank)
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
         self._lockstep = lockstep or Lockstep()
@@ -202,10 +202,10 @@ class EngineLoop:
 
     def _start(self, step: Step, outcomes: Future[list[Outcome]], padded: StepSize) -> None:
         runner, chunks = self._engine.runner, list(step.chunks.values())
-        shot = self.capture.pick(step) if self.capture else None
+        profiled = self.capture.pick(step) if self.capture else None
         if self.capture and self.capture.is_complete:
             self.capture = None
-        recording = self._recorder.step(padded, shot)
+        recording = self._recorder.step(padded, profiled)
 
         def launch() -> None:
             with recording:
@@ -222,7 +222,7 @@ class EngineLoop:
             if (error := work.exception()) and not outcomes.done():
                 outcomes.set_exception(error)
 
-        self._followers.run(chunks, padded, shot)
+        self._followers.run(chunks, padded, profiled)
         self._engine.compute.submit(launch).add_done_callback(report_failure)
 
     def _limit_quarantine(self) -> None:

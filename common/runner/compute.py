@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from splitserve.common.cache.copies import Copy
+from splitserve.common.cache.pool import Copy
 from splitserve.common.cache.storage import Storage
 
 T = TypeVar("T")

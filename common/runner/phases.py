@@ -27,7 +27,7 @@ def phase_of(prefill_tokens: int, decode_tokens: int) -> str | None:
 
 
 @dataclass(frozen=True, slots=True)
-class Row:
+class ChunkSummary:
     """One sequence's part in a step."""
 
     is_prefill: bool
@@ -36,25 +36,25 @@ class Row:
     drafts: int
 
     @classmethod
-    def of(cls, sequence: Sequence, chunk: Chunk) -> "Row":
+    def of(cls, sequence: Sequence, chunk: Chunk) -> "ChunkSummary":
         # After a preemption or a failover, a reply is computed again like a prompt.
         is_prefill = chunk.start < sequence.prompt_length or len(chunk.tokens) - chunk.drafts > 1
         return cls(is_prefill, len(chunk.tokens), chunk.start, chunk.drafts)
 
 
 @dataclass(frozen=True, slots=True)
-class Shot:
+class ProfiledStep:
     """A step that every rank of the replica is to record."""
 
     folder: str  # of the capture
     phase: str
     prefill_tokens: int
     decode_tokens: int
-    rows: list[Row]
+    rows: list[ChunkSummary]
     is_last: bool  # of its phase
 
 
-class Capture:
+class ProfileCapture:
     """On a replica's leader, as only it decides."""
 
     def __init__(self, folder: Path, steps: int) -> None:
@@ -65,14 +65,15 @@ class Capture:
     def is_complete(self) -> bool:
         return not any(self._wanted.values())
 
-    def pick(self, step: Step) -> Shot | None:
-        rows = [Row.of(sequence, chunk) for sequence, chunk in step.chunks.items()]
+    def pick(self, step: Step) -> ProfiledStep | None:
+        rows = [ChunkSummary.of(sequence, chunk) for sequence, chunk in step.chunks.items()]
         prefill = sum(row.tokens for row in rows if row.is_prefill)
         decode = sum(row.tokens for row in rows) - prefill
         if (phase := phase_of(prefill, decode)) is None or not self._wanted[phase]:
             return None
         self._wanted[phase] -= 1
-        return Shot(str(self._folder), phase, prefill, decode, rows, not self._wanted[phase])
+        is_last = not self._wanted[phase]
+        return ProfiledStep(str(self._folder), phase, prefill, decode, rows, is_last)
 
 
 def check_writable(folder: Path) -> None:

@@ -16,14 +16,14 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.copies import Copy
-from splitserve.common.cache.events import Journal
+from splitserve.common.cache.events import KVEventJournal
 from splitserve.common.cache.extent import Extent
 from splitserve.common.cache.keys import extend_keys, lossy_key, tail_key
 from splitserve.common.cache.layout import blocks_for
-from splitserve.common.cache.pool import BlockPool, Way
+from splitserve.common.cache.pool import BlockPool, Copy
 from splitserve.common.scheduler.groups import GROUP_KINDS
-from splitserve.common.scheduler.groups.base import CacheGroup, GroupConfig, Need, Start, StepLimits
+from splitserve.common.scheduler.groups.base import Need, Start, StepLimits
+from splitserve.common.scheduler.groups.recurrent import RecurrentGroup
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.spec.retention import Retention
 
@@ -56,21 +56,28 @@ class CacheManager:
     def __init__(self, sizes: list[GroupSize], limits: StepLimits) -> None:
         self.block_size = limits.block_size
         self.retentions = [size.retention for size in sizes]
-        self.journal = Journal(self.block_size, [retention.kind for retention in self.retentions])
-        self._copies: list[Copy] = []
-        self.groups = [self._make_group(number, size, limits) for number, size in enumerate(sizes)]
-        self.pools = [group.pool for group in self.groups]
+        self.journal = KVEventJournal(self.block_size, [r.kind for r in self.retentions])
+        self.pools = [
+            BlockPool(size.blocks, partial(self.journal.removed, group), size.host_blocks, group)
+            for group, size in enumerate(sizes)
+        ]
+        self.groups = [
+            GROUP_KINDS[retention.kind](retention, pool, limits, self.journal)
+            for retention, pool in zip(self.retentions, self.pools, strict=True)
+        ]
         self.longest_request = min(group.longest_request for group in self.groups)
         self.longest_chunk = min(group.longest_chunk for group in self.groups)
         self._table_pools = [group.pool for group in self.groups if group.retention.paged]
-        # The group that is not paged, if any. It hears of every step. A chunk can name only one.
-        unpaged = self.groups[len(self._table_pools) :]
-        assert len(unpaged) <= 1
-        self.slots = unpaged[0] if unpaged else None
+        # A chunk names the slots of one group at most, and that one must hear of every step.
+        self.slots = next((g for g in self.groups if isinstance(g, RecurrentGroup)), None)
+        assert len(self._table_pools) + bool(self.slots) == len(self.groups)
 
     def take_copies(self) -> list[Copy]:
         """Every rank must make them, in order, before its next step or transfer."""
-        copies, self._copies = self._copies, []
+        copies: list[Copy] = []
+        for pool in self.pools:
+            copies += pool.copies
+            pool.copies.clear()
         return copies
 
     def look_up(self, sequence: Sequence) -> Match:
@@ -81,12 +88,8 @@ class CacheManager:
         keys = self._keys(sequence)[: (len(sequence.tokens) - 1) // size]
         keys = list(itertools.takewhile(self.pools[0].__contains__, keys))
         # Nor are those of the tokens that it has yet to score.
-        count = (
-            min(len(keys), len(sequence.output.scores) // size)
-            if sequence.is_scoring
-            else len(keys)
-        )
-        others = self.groups[1:]
+        count = len(sequence.output.scores) // size if sequence.is_scoring else len(keys)
+        count, others = min(count, len(keys)), self.groups[1:]
         while others and (hit := min(group.longest_hit(keys, count) for group in others)) < count:
             count = hit
         return Match([keys] * len(self.groups), len(keys) * size, count * size)
@@ -147,8 +150,8 @@ class CacheManager:
 
     def rewind(self, sequence: Sequence, stop: int) -> None:
         """Its drafts from there on were wrong."""
-        for group in self.groups:
-            group.rewind(sequence, stop)
+        if self.slots:
+            self.slots.rewind(sequence, stop)
 
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Publishes what is complete with that many tokens, and lets go of what is behind."""
@@ -261,11 +264,3 @@ class CacheManager:
         root = b"" if sequence.cache.keys else sequence.request.namespace.root
         extend_keys(sequence.cache.keys, sequence.tokens, self.block_size, root)
         return sequence.cache.keys
-
-    def _make_group(self, number: int, size: GroupSize, limits: StepLimits) -> CacheGroup:
-        def copy(way: Way, source: int, target: int) -> None:
-            self._copies.append(Copy(number, way, source, target))
-
-        pool = BlockPool(size.blocks, partial(self.journal.removed, number), size.host_blocks, copy)
-        config = GroupConfig(number, size.retention, pool, limits, self.journal)
-        return GROUP_KINDS[size.retention.kind](config)

@@ -16,8 +16,6 @@ NO_SLOT = -1
 # Rows of logits that a step may have beside one for each sequence. It bounds their memory.
 SPARE_LOGIT_ROWS = 128
 
-StateSlots = tuple[int, tuple[tuple[int, int], ...]]  # a chunk's state source and targets
-
 
 class Chunk(Struct, frozen=True, gc=False, array_like=True):
     """The next tokens of one sequence. A rank needs nothing else to compute them."""

@@ -5,9 +5,9 @@ from typing import Self
 import msgspec
 from msgspec.structs import replace
 
-from splitserve.common.cache.copies import Copy
+from splitserve.common.cache.pool import Copy
 from splitserve.common.runner.block_tables import Extension, TableCopies, TableRows
-from splitserve.common.runner.phases import Shot
+from splitserve.common.runner.phases import ProfiledStep
 from splitserve.common.scheduler.step import Chunk, StepSize
 from splitserve.common.transfer.pairing import BlockMapping
 
@@ -23,13 +23,15 @@ class RunStep(_Command, frozen=True):
     rows: list[int]  # of each table of each chunk
     extensions: list[Extension]
     padded: StepSize
-    shot: Shot | None = None
+    profiled: ProfiledStep | None = None
 
     @classmethod
-    def of(cls, chunks: list[Chunk], sent: TableRows, padded: StepSize, shot: Shot | None) -> Self:
+    def of(
+        cls, chunks: list[Chunk], sent: TableRows, padded: StepSize, profiled: ProfiledStep | None
+    ) -> Self:
         rows, extensions = sent.update([table for chunk in chunks for table in chunk.tables])
         bare = [replace(chunk, tables=()) for chunk in chunks]
-        return cls(bare, rows.tolist(), extensions, padded, shot)
+        return cls(bare, rows.tolist(), extensions, padded, profiled)
 
     def whole_chunks(self, received: TableCopies) -> list[Chunk]:
         """Once for each step, in order."""

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Sequence
 
 import msgspec
 
-from splitserve.common.cache.events import Journal, KVEventBatch, hashes_only
+from splitserve.common.cache.events import KVEventBatch, KVEventJournal, hashes_only
 from splitserve.common.worker.publisher import EventPublisher
 
 # A router that lags by more misses batches, sees the gap, and asks for a snapshot.
@@ -18,7 +18,7 @@ _BATCHES_PER_MESSAGE = 64
 
 class EventLog:
     def __init__(
-        self, journal: Journal, dp_rank: int, publishers: Sequence[EventPublisher]
+        self, journal: KVEventJournal, dp_rank: int, publishers: Sequence[EventPublisher]
     ) -> None:
         self.next_number = 0
         self._journal = journal

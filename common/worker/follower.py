@@ -12,7 +12,7 @@ import msgspec
 from splitserve.common.base.signals import draining_on_sigterm
 from splitserve.common.rpc.channels import grpc_server
 from splitserve.common.runner.block_tables import TableCopies
-from splitserve.common.runner.recorder import Recorder
+from splitserve.common.runner.recorder import StepRecorder
 from splitserve.common.worker.commands import Command, MakeCopies, Revoke, RunStep
 from splitserve.common.worker.rank import Rank
 
@@ -30,7 +30,7 @@ async def follow(rank: Rank) -> None:
 class _Follower:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._recorder = Recorder(rank.engine.runner.device, rank.mesh.rank)
+        self._recorder = StepRecorder(rank.engine.runner.device, rank.mesh.rank)
         self._decoder = msgspec.msgpack.Decoder(Command)
         self._tables = TableCopies()
         self._failure: Future[None] = Future()
@@ -42,7 +42,7 @@ class _Follower:
         match command:
             case RunStep():
                 step = partial(
-                    self._run, command, self._recorder.step(command.padded, command.shot)
+                    self._run, command, self._recorder.step(command.padded, command.profiled)
                 )
                 engine.compute.submit(step).add_done_callback(self._check)
             case MakeCopies():

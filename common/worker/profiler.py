@@ -4,7 +4,7 @@ import tempfile
 from pathlib import Path
 
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.runner.phases import Capture
+from splitserve.common.runner.phases import ProfileCapture
 
 
 class Profiler:
@@ -21,5 +21,5 @@ class Profiler:
         root = self._root or Path(tempfile.gettempdir())
         folder = root.absolute() / f"{self._worker_id}-{self.number}"
         folder.mkdir(parents=True, exist_ok=True)
-        self._loop.capture = Capture(folder, steps or self._steps)
+        self._loop.capture = ProfileCapture(folder, steps or self._steps)
         return folder

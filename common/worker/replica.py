@@ -7,11 +7,11 @@ from typing import Any
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.tasks import together
-from splitserve.common.cache.copies import Copy
+from splitserve.common.cache.pool import Copy
 from splitserve.common.engine.loop import FollowerRanks
 from splitserve.common.parallel.channel import Channel
 from splitserve.common.runner.block_tables import TableRows
-from splitserve.common.runner.phases import Shot
+from splitserve.common.runner.phases import ProfiledStep
 from splitserve.common.scheduler.step import Chunk, StepSize
 from splitserve.common.transfer.pairing import BlockMapping
 from splitserve.common.transfer.reader import ReadResult
@@ -37,9 +37,9 @@ class StepBroadcast(FollowerRanks):
         self._ranks = ranks
         self._sent = TableRows(max_tables)
 
-    def run(self, chunks: list[Chunk], padded: StepSize, shot: Shot | None) -> None:
+    def run(self, chunks: list[Chunk], padded: StepSize, profiled: ProfiledStep | None) -> None:
         if self._ranks:
-            self._channel.send(self._ranks, RunStep.of(chunks, self._sent, padded, shot))
+            self._channel.send(self._ranks, RunStep.of(chunks, self._sent, padded, profiled))
 
     def copy(self, copies: list[Copy]) -> None:
         self._channel.send(self._ranks, MakeCopies(copies))

@@ -11,7 +11,7 @@ import zmq
 import zmq.asyncio
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.cache.events import Journal
+from splitserve.common.cache.events import KVEventJournal
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect
@@ -44,7 +44,7 @@ async def subscribed(host="127.0.0.1", **settings):
         zmq.asyncio.Context() as context,
         context.socket(zmq.SUB) as reader,
     ):
-        log = EventLog(journal := Journal(2, ["full_attention", "mamba"]), 3, publishers)
+        log = EventLog(journal := KVEventJournal(2, ["full_attention", "mamba"]), 3, publishers)
         reader.subscribe(b"kv@")
         folder, port = settings.kv_events_dir, address.rpartition(":")[2]
         reader.connect(endpoint_in(folder, 3) if folder else f"tcp://127.0.0.1:{port}")
@@ -140,7 +140,7 @@ async def test_a_router_is_sent_the_hashes_of_a_prompt_and_neither_its_tokens_no
 
 
 async def test_a_follower_that_lags_far_goes_on_from_the_oldest_batch_that_is_kept():
-    log = EventLog(journal := Journal(2, ["full_attention"]), 0, [])
+    log = EventLog(journal := KVEventJournal(2, ["full_attention"]), 0, [])
     for _ in range(1030):
         journal.cleared()
         log.flush()

@@ -13,16 +13,19 @@ class PoolMachine(RuleBasedStateMachine):
     @initialize(host_total=st.sampled_from([0, 1, 3]))
     def begin(self, host_total):
         self.findable, self.holdings, self.contents, self.on_host = set(), [], {}, {}
-        self.pool = BlockPool(5, self.findable.remove, host_total, self.copy)
+        self.pool = BlockPool(5, self.findable.remove, host_total)
 
-    def copy(self, way, source, target):
-        sources = self.on_host if way == "from_host" else self.contents
-        (self.on_host if way == "to_host" else self.contents)[target] = sources[source]
+    def make_copies(self):
+        while self.pool.copies:
+            _, direction, source, target = self.pool.copies.pop(0)
+            sources = self.on_host if direction == "from_host" else self.contents
+            (self.on_host if direction == "to_host" else self.contents)[target] = sources[source]
 
     @rule(count=st.integers(1, 4))
     def allocate(self, count):
         if count <= self.pool.available():
             blocks = self.pool.allocate(count)
+            self.make_copies()
             assert len(set(blocks) - self.holders().keys()) == count
             self.holdings.append(blocks)
             self.contents |= dict.fromkeys(blocks)
@@ -41,12 +44,14 @@ class PoolMachine(RuleBasedStateMachine):
         keys = [key for key in keys if key in self.pool]
         if (left := self.pool.available(claiming=keys)) >= 0:
             self.holdings.append(blocks := self.pool.claim(keys))
+            self.make_copies()
             assert [self.contents[block] for block in blocks] == keys
             assert self.pool.available() == left
 
     @rule()
     def evict_all(self):
         self.pool.evict_all()
+        self.make_copies()
 
     @precondition(lambda self: self.holdings)
     @rule(data=st.data())

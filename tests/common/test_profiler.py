@@ -3,8 +3,8 @@ import json
 import pytest
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.runner.phases import Capture, check_writable, phase_of
-from splitserve.common.runner.recorder import Recorder
+from splitserve.common.runner.phases import ProfileCapture, check_writable, phase_of
+from splitserve.common.runner.recorder import StepRecorder
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.scheduler.step import StepSize
 from tests.support.engines import make_engine, sequence_of
@@ -24,7 +24,7 @@ def test_the_phases_have_their_bands():
 
 
 def profile_a_request(engine, folder):
-    capture, recorder = Capture(folder, 2), Recorder(engine.runner.device)
+    capture, recorder = ProfileCapture(folder, 2), StepRecorder(engine.runner.device)
     engine.add(sequence := sequence_of([5] * 9, SamplingParams(5, temperature=0)))
     while (step := engine.scheduler.next_step()).chunks:
         with recorder.step(StepSize(), capture.pick(step)):

@@ -130,9 +130,9 @@ class Simulation:
 
     def make_copies(self):
         """At once, and so ahead of the steps in flight: the earliest that a rank could."""
-        for group, way, source, target in self.cache.take_copies():
-            sources = self.host if way == "from_host" else self.memory
-            targets = self.host if way == "to_host" else self.memory
+        for group, direction, source, target in self.cache.take_copies():
+            sources = self.host if direction == "from_host" else self.memory
+            targets = self.host if direction == "to_host" else self.memory
             targets[group][target] = sources[group].get(source, {})
 
     def fill_pipeline(self):

@@ -5,13 +5,12 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from splitserve.common.base.spans import Span
-from splitserve.common.cache.events import Journal
+from splitserve.common.cache.events import KVEventJournal
 from splitserve.common.cache.extent import Extent
 from splitserve.common.cache.keys import is_public, lossy_key
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.scheduler.sequence import Sequence
-from splitserve.common.scheduler.step import NO_SLOT, StateSlots
 from splitserve.common.spec.retention import Retention
 
 UNLIMITED = sys.maxsize
@@ -21,14 +20,6 @@ class StepLimits(NamedTuple):
     block_size: int
     tokens: int  # in a step
     depth: int = 1  # steps in flight
-
-
-class GroupConfig(NamedTuple):
-    number: int
-    retention: Retention
-    pool: BlockPool
-    limits: StepLimits
-    journal: Journal
 
 
 class Start(NamedTuple):
@@ -49,9 +40,15 @@ class Need(NamedTuple):
 class CacheGroup(ABC):
     """Decides who holds the blocks of one pool. `keys` always name a sequence's blocks in order."""
 
-    def __init__(self, config: GroupConfig) -> None:
-        self.index, self.retention, self.pool, limits, self._journal = config
+    def __init__(
+        self, retention: Retention, pool: BlockPool, limits: StepLimits, journal: KVEventJournal
+    ) -> None:
+        self.index = pool.group
+        self.retention = retention
+        self.pool = pool
+        self._limits = limits
         self._block_size = limits.block_size
+        self._journal = journal
 
     @classmethod
     def blocks_per_request(cls, retention: Retention, limits: StepLimits) -> int:
@@ -123,17 +120,6 @@ class CacheGroup(ABC):
     def fit_chunk(self, sequence: Sequence, stop: int) -> int:
         """Where a prompt's next chunk must end, if before `stop`. It may take blocks for it."""
         return stop
-
-    def most_drafts(self, others_wait: bool) -> int:
-        """For a group that is not paged: how many it has slots for."""
-        return UNLIMITED
-
-    def schedule(self, sequence: Sequence, stop: int, drafts: int = 0) -> StateSlots:
-        """For a group that is not paged: the slots of the chunk that ends there."""
-        return NO_SLOT, ()
-
-    def rewind(self, sequence: Sequence, stop: int) -> None:  # noqa: B027
-        """Its drafts from there on were wrong."""
 
     @abstractmethod
     def advance(self, sequence: Sequence, computed: int) -> None:

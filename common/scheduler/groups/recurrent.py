@@ -14,11 +14,13 @@ from dataclasses import dataclass
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
+from splitserve.common.cache.events import KVEventJournal
 from splitserve.common.cache.extent import Extent
 from splitserve.common.cache.keys import is_public
-from splitserve.common.scheduler.groups.base import CacheGroup, GroupConfig, Need, Start, StepLimits
+from splitserve.common.cache.pool import BlockPool
+from splitserve.common.scheduler.groups.base import CacheGroup, Need, Start, StepLimits
 from splitserve.common.scheduler.sequence import Sequence
-from splitserve.common.scheduler.step import NO_SLOT, StateSlots
+from splitserve.common.scheduler.step import NO_SLOT
 from splitserve.common.spec.retention import Retention
 
 FEWEST_SLOTS = 3  # a live state, the snapshot that it started from, and a new one
@@ -34,8 +36,10 @@ class _Slots:
 
 
 class RecurrentGroup(CacheGroup):
-    def __init__(self, config: GroupConfig) -> None:
-        super().__init__(config)
+    def __init__(
+        self, retention: Retention, pool: BlockPool, limits: StepLimits, journal: KVEventJournal
+    ) -> None:
+        super().__init__(retention, pool, limits, journal)
         self._slots: dict[Sequence, _Slots] = {}
 
     @classmethod
@@ -71,11 +75,14 @@ class RecurrentGroup(CacheGroup):
         return [slots.live, *slots.snapshots.values()]
 
     def most_drafts(self, others_wait: bool) -> int:
-        """Each takes a slot. Snapshots in time fill the pool, so those beyond half of it may go."""
+        """Each takes a slot. Snapshots fill the pool in time, so any beyond half of it may go."""
         spare = self.pool.free + max(0, self.pool.cached - self.pool.total // 2)
         return spare - FEWEST_SLOTS * others_wait
 
-    def schedule(self, sequence: Sequence, stop: int, drafts: int = 0) -> StateSlots:
+    def schedule(
+        self, sequence: Sequence, stop: int, drafts: int = 0
+    ) -> tuple[int, tuple[tuple[int, int], ...]]:
+        """The source and the targets of the chunk that ends there."""
         slots, length = self._slots[sequence], max(stop, len(sequence.tokens))
         is_one_token = stop == length == sequence.scheduled + 1
         if is_one_token and stop % self._block_size and stop not in slots.planned:
@@ -94,6 +101,7 @@ class RecurrentGroup(CacheGroup):
         return source, tuple(targets.items())
 
     def rewind(self, sequence: Sequence, stop: int) -> None:
+        """Goes on from the state after the drafts that were right, and drops the later ones."""
         slots = self._slots[sequence]
         if stop in slots.snapshots and stop % self._block_size:
             slots.live, spent = slots.snapshots.pop(stop), slots.live

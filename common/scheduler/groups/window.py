@@ -13,9 +13,11 @@ from dataclasses import dataclass, replace
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
+from splitserve.common.cache.events import KVEventJournal
 from splitserve.common.cache.extent import Extent
 from splitserve.common.cache.layout import blocks_for
-from splitserve.common.scheduler.groups.base import UNLIMITED, GroupConfig, Need, Start, StepLimits
+from splitserve.common.cache.pool import BlockPool
+from splitserve.common.scheduler.groups.base import UNLIMITED, Need, Start, StepLimits
 from splitserve.common.scheduler.groups.full import FullGroup
 from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.spec.retention import Retention
@@ -31,12 +33,13 @@ class _Window:
 
 
 class WindowGroup(FullGroup):
-    def __init__(self, config: GroupConfig) -> None:
-        super().__init__(config)
+    def __init__(
+        self, retention: Retention, pool: BlockPool, limits: StepLimits, journal: KVEventJournal
+    ) -> None:
+        super().__init__(retention, pool, limits, journal)
         self._windows: dict[Sequence, _Window] = {}
-        self._depth = config.limits.depth
-        self._reach = blocks_for(self.retention.lookback or 0, self._block_size)
-        self._quota = min(self.blocks_per_request(self.retention, config.limits), self.pool.total)
+        self._reach = blocks_for(retention.lookback or 0, self._block_size)
+        self._quota = min(self.blocks_per_request(retention, limits), pool.total)
 
     @classmethod
     def blocks_per_request(cls, retention: Retention, limits: StepLimits) -> int:
@@ -55,7 +58,7 @@ class WindowGroup(FullGroup):
     @property
     def longest_chunk(self) -> int:
         ahead = (self._quota - self._reach) * self._block_size
-        return blocks_for(ahead, self._depth) if ahead > self._block_size else UNLIMITED
+        return blocks_for(ahead, self._limits.depth) if ahead > self._block_size else UNLIMITED
 
     def needed_blocks(self, stop: int) -> Span:
         size = self._block_size
