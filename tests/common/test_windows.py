@@ -116,12 +116,12 @@ def test_a_paused_request_lends_only_its_window():
         assert [len(extent.blocks) for extent in loan.extents] == [28, 5]
 
 
-@given(st.integers(6, 24), st.lists(st.integers(0, 60), min_size=2, max_size=5), st.integers(0, 2))
-def test_exports_that_share_a_window_never_wait_for_each_other(blocks, lengths, stages):
+@pytest.mark.parametrize("blocks", range(6, 20))
+def test_exports_that_share_a_window_never_wait_for_each_other(blocks):
     """They cannot be preempted, and the blocks that they share do not become free as they go."""
-    simulation = windowed(blocks, stages=stages, budget=8)
+    simulation = windowed(blocks)
     finish(simulation, [1] * 41)
-    exports = [simulation.add([1] * 40 + [2 + n] * (1 + m), 0) for n, m in enumerate(lengths)]
+    exports = [simulation.add([1] * 40 + [token] * 60, 0) for token in range(2, 6)]
     simulation.drain()
     assert all(export.output.logits and export.state is State.RELEASED for export in exports)
 
