@@ -9,20 +9,22 @@ import pytest
 from llguidance import LLMatcher
 
 from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt, run_in_loop, sequence_of
+from tests.support.simulation import Simulation
 from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
 
-# By default, each proposer with one family.
-QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "nemotron_h"}
+# By default, each proposer with one family. The Mistral has a narrow window in every layer.
+QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "mistral"}
 every_pair = pytest.mark.parametrize(
     ("kind", "family"),
     [
         pytest.param(kind, family, marks=[pytest.mark.slow] * (family != QUICK[kind]))
         for kind in QUICK
-        for family in ("llama", "nemotron_h")
+        for family in ("llama", "nemotron_h", "mistral")
     ],
 )
 ALWAYS = {"speculate_always": True, "speculate_tokens": 4}
@@ -122,9 +124,19 @@ def test_a_small_pool_changes_nothing(models, family, plain, kind, host_cache_gb
     settings = ALWAYS | {"speculate": models.flag(kind, family), "host_cache_gb": host_cache_gb}
     settings["block_size"] = 4
     roomy = make_engine(models.target(family), **settings)
-    settings["kv_cache_gb"] = 30.5 * roomy.info.group_bytes[0] / 2**30
-    settings["state_cache_gb"] = 12.5 * sum(roomy.info.group_bytes[1:]) / 2**30 or None
-    sequences = generate(make_engine(models.target(family), **settings), REQUESTS)
+    block, *others = roomy.info.group_bytes
+    if family == "nemotron_h":
+        settings["state_cache_gb"] = 12.5 * others.pop() / 2**30
+    settings["kv_cache_gb"] = (30.5 * block + 20 * sum(others)) / 2**30
+    engine = make_engine(models.target(family), **settings)
+    sequences = [sequence_of(*request) for request in REQUESTS]
+    for sequence in sequences:
+        engine.add(sequence)
+    while not sequences[0].counters.drafts.drafted:
+        engine.step()
+    # A window stops growing, so only an urgent request is sure to preempt.
+    engine.add(sequence_of(*REQUESTS[-1], priority=-1))
+    generate(engine, [])
     assert sum(sequence.counters.preemptions for sequence in sequences)
     assert results(sequences) == plain
 
@@ -141,10 +153,11 @@ def test_no_rejected_token_reaches_the_prefix_cache(models, family, kind):
     assert replies[0] == replies[1]
 
 
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_a_model_that_drafts_for_itself_is_always_right(tiny, temperature):
-    """So the drafter draws with the target's random numbers and penalties."""
-    engine = make_engine(tiny, speculate=f"draft:{tiny}", **ALWAYS)
+@pytest.mark.parametrize(("family", "temperature"), [("llama", 0), ("llama", 1), ("mistral", 1)])
+def test_a_model_that_drafts_for_itself_is_always_right(models, family, temperature):
+    """So the drafter draws with the target's random numbers and penalties, and in its window."""
+    target = models.target(family)
+    engine = make_engine(target, speculate=f"draft:{target}", **ALWAYS)
     params = SamplingParams(42, temperature, top_p=0.9, seed=3, presence_penalty=1.5)
     first = sequence_of(random_prompt(0, 30), params, n=2)
     assert counts(run(engine, first)) == [([8] * 4, [8] * 4)] * 2
@@ -200,6 +213,48 @@ def test_a_drafter_that_has_rested_catches_up_and_guesses_the_same(models, kind,
     both = [at for at in guesses[0] if guesses[1].get(at)]
     assert len(both) > 5
     assert all(guesses[0][at] == guesses[1][at] for at in both)
+
+
+@pytest.mark.parametrize("route", ["hit", "host", "fork", "parked"])
+def test_a_drafter_does_not_compute_again_what_the_cache_has(tiny, route, monkeypatch):
+    engine = make_engine(tiny, speculate=f"draft:{tiny}", host_cache_gb=0.01, **ALWAYS)
+    prompt, params, starts = random_prompt(0, 40), SamplingParams(12), []
+    forward = engine.runners[1].forward
+
+    def watching(chunks):
+        starts.extend(chunk.start for chunk in chunks)
+        return forward(chunks)
+
+    monkeypatch.setattr(engine.runners[1], "forward", watching)
+    engine.add(sequence_of(prompt, params, n=1 + (route == "fork")))
+    engine.step()
+    assert starts == [0]
+    starts.clear()
+    if route == "parked":
+        engine.scheduler.suspended = True
+        assert not engine.step().chunks
+        engine.scheduler.suspended = False
+    generate(engine, [])
+    assert min(starts) == 40
+    if route in ("hit", "host"):
+        if route == "host":
+            engine.scheduler.cache.pools[0].evict_all()
+        generate(engine, [(prompt, params)])
+        assert min(starts) == 32
+
+
+@pytest.mark.parametrize("filled", [0, 7, 14, 20])
+def test_a_transfer_says_how_far_a_drafter_has_got(filled):
+    owner, reader = Simulation(block_size=4), Simulation(block_size=3)
+    source, sink = owner.add([1] * 20, max_tokens=0), reader.add([1] * 20, handoff="always")
+    owner.step()
+    reader.step()
+    owner.cache.raise_watermark(source.cache.tables[0], Span(0, filled))
+    for part in (Span(0, 8), Span(8, 20)):
+        reader.cache.receive(sink, part, 20, owner.cache.export(source, part))
+    assert reader.cache.watermark(sink.cache.tables[0]) == filled
+    with owner.cache.lend(sequence_of([1] * 20, None), first=6) as loan:
+        assert loan.extents[0].watermark == min(max(filled, 4), loan.stop)
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused_with_both(tiny, tmp_path):

@@ -29,9 +29,11 @@ def counts_in_one_engine(target, flag, requests):
     ("kind", "family", "prefill", "decode"),
     [
         ("ngram", "nemotron_h", "", "--pp 2"),
-        ("draft", "llama", "--transport grpc", "--block-size 7"),
+        ("draft", "mistral", "--transport grpc", "--block-size 7"),
         ("eagle3", "nemotron_h", "--pp 3 --block-size 5", ""),
+        pytest.param("eagle3", "mistral", "--block-size 5", "--pp 2", marks=slow),
         pytest.param("ngram", "llama", "", "", marks=slow),
+        pytest.param("draft", "llama", "", "--block-size 7", marks=slow),
         pytest.param("draft", "nemotron_h", "--pp 2", "--pp 2", marks=slow),
         pytest.param("eagle3", "llama", "", "--pp 3", marks=slow),
     ],
@@ -47,8 +49,7 @@ def test_a_handoff_changes_neither_the_output_nor_the_drafts(models, kind, famil
         assert outputs(sink.generate(REQUESTS, source, at_once=12)) == plain
         sink.wait_until_nothing_is_held()
     assert_some_right_and_some_wrong(counts(alone))
-    # One engine computes a prompt of one token as it does a reply's, and so drafts a step sooner.
-    assert counts(alone)[1:] == counts_in_one_engine(target, flag, REQUESTS)[1:]
+    assert counts(alone) == counts_in_one_engine(target, flag, REQUESTS)
 
 
 @pytest.mark.parametrize(

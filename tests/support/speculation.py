@@ -31,7 +31,8 @@ class Models:
         self.target, self.flag = cache(self._target), cache(self._flag)
 
     def _target(self, family):
-        return save_tiny_checkpoint(self._folder / family, family)
+        window = {"sliding_window": 11} if family == "mistral" else {}
+        return save_tiny_checkpoint(self._folder / family, family, **window)
 
     def _flag(self, kind, family="llama"):
         if kind == "ngram":
