@@ -43,9 +43,12 @@ pytestmark = [pytest.mark.docker, pytest.mark.timeout(2400), pytest.mark.usefixt
 
 
 @pytest.fixture(scope="module")
-def images(tmp_path_factory):
+def images(request, tmp_path_factory):
+    """If any of the slow tests here is to run, all run on the images that a release publishes."""
     require_engine()
-    with built_images(tmp_path_factory.mktemp("index")):
+    selected = [test for test in request.session.items if test.path == request.path]
+    as_released = any(test.get_closest_marker("slow") for test in selected)
+    with built_images(tmp_path_factory.mktemp("index"), as_released):
         yield
 
 
@@ -76,7 +79,7 @@ def test_the_routers_image_has_no_torch_and_no_image_runs_as_root():
     assert docker("inspect", "--format={{.Config.User}}", *names).split() == ["65532:65532"] * 2
 
 
-@pytest.mark.parametrize("variant", ["router", "cpu"])
+@pytest.mark.parametrize("variant", ["router", pytest.param("cpu", marks=pytest.mark.slow)])
 def test_an_image_holds_the_pinned_versions(variant):
     code = "import importlib.metadata as m\nfor d in m.distributions(): print(d.name, d.version)"
     python = ("run", "--rm", "--network=none", "--entrypoint=python")
@@ -171,6 +174,7 @@ def test_services_start_in_any_order(dense, workload, order):
         assert_serves(fleet.router, workload)
 
 
+@pytest.mark.slow
 def test_a_hybrid_goes_from_tp_2_in_two_containers_to_tp_1_with_the_router_last(tmp_path):
     saved = save_tiny_checkpoint(tmp_path / "saved", "nemotron_h")
     model = open_to_all(saved, tmp_path / "model")

@@ -1,5 +1,7 @@
 """What can be checked of the images with no Docker engine."""
 
+import importlib.util
+import re
 import subprocess
 
 import pytest
@@ -21,6 +23,15 @@ def test_a_missing_engine_skips_and_in_ci_fails(monkeypatch, tmp_path, ci, outco
     assert raised.type is outcome
 
 
-def test_the_release_workflow_passes_actionlint():
-    workflows = REPOSITORY.glob(".github/workflows/*")
+def test_every_module_that_the_dockerfile_compiles_exists():
+    """Only the slow tests build the worker's stage."""
+    imports = re.findall(r'-c "import ([^"]*)"', (REPOSITORY / "Dockerfile").read_text())
+    router, worker = (re.findall(r"[\w.]+", modules) for modules in imports)
+    assert set(router) < set(worker)
+    assert [module for module in worker if not importlib.util.find_spec(module)] == []
+
+
+def test_the_workflows_pass_actionlint():
+    workflows = list(REPOSITORY.glob(".github/workflows/*"))
+    assert workflows
     subprocess.run([require_program("actionlint"), *workflows], check=True)

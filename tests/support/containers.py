@@ -14,6 +14,8 @@ from tests.support.processes import Server, patiently
 from tests.support.programs import require_program
 
 LOCKED_DOWN = ("--read-only", "--cap-drop=ALL", "--security-opt=no-new-privileges")
+# What every container of an image needs beside its own options.
+OPTIONS_OF_IMAGES = {}
 
 
 def require_engine():
@@ -128,6 +130,7 @@ class Network:
         names = [f"--network-alias={alias}" for alias in aliases]
         network = f"container:{beside.name}" if beside else self.name
         where = [f"--name={container.name}", f"--network={network}", *names]
+        options = [*OPTIONS_OF_IMAGES.get(image, ()), *options]
         docker("run", "--detach", *where, *options, image, *arguments)
         return container
 
