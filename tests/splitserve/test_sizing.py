@@ -67,9 +67,14 @@ def test_a_prompt_interrupts_a_stream_only_on_the_same_worker():
     assert longest_gap(fleet(1, 1)) < 0.011
 
 
-def test_a_shared_prefix_goes_to_the_worker_that_has_it():
+WINDOWED = GroupProfile(FULL, 0, 1000), GroupProfile(sliding_window(600), 1000, 1000)
+
+
+@pytest.mark.parametrize("groups", [(), WINDOWED], ids=["dense", "windowed"])
+def test_a_shared_prefix_goes_to_the_worker_that_has_it(groups):
+    profile = PROFILE.model_copy(update={"cache_groups": groups})
     arrivals = [Arrival(10 * n, 1100, 1, (n % 3, 7)) for n in range(6)]
-    firsts = [seen[0] % 10 for seen in times(fleet(0, 4), *arrivals)]
+    firsts = [seen[0] % 10 for seen in times(fleet(0, 4, profile), *arrivals)]
     assert firsts == pytest.approx([1.102] * 3 + [0.078] * 3)
 
 
