@@ -56,7 +56,6 @@ def role_to_proto(role: Role) -> worker_pb2.Role.ValueType:
 def model_to_proto(limits: Limits, identity: Identity) -> worker_pb2.ServedModel:
     return worker_pb2.ServedModel(
         fingerprint=identity.fingerprint,
-        config_digest=identity.config,
         identity=identity_to_proto(identity),
         vocab_size=limits.vocab_size,
         max_model_len=limits.max_model_len,

@@ -1,4 +1,4 @@
-"""Tells routers what a replica serves and how busy it is, and takes their orders."""
+"""Tells routers what a replica serves and how busy it is, and applies their controls."""
 
 from dataclasses import asdict, dataclass
 

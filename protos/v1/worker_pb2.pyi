@@ -582,7 +582,6 @@ class ServedModel(_message.Message):
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     POOL_TOKENS_FIELD_NUMBER: _builtins.int
-    CONFIG_DIGEST_FIELD_NUMBER: _builtins.int
     IDENTITY_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
     """Equal between workers that may exchange state."""
@@ -592,8 +591,6 @@ class ServedModel(_message.Message):
     """The most tokens of prompt and output that the model, or --max-model-len, allows."""
     pool_tokens: _builtins.int
     """The tokens that the worker's whole KV pool holds."""
-    config_digest: _builtins.bytes
-    """Of config.json alone, which a router can compare with its own without the weights."""
     @_builtins.property
     def identity(self) -> _transfer_pb2.ModelIdentity:
         """The parts of the fingerprint."""
@@ -605,12 +602,11 @@ class ServedModel(_message.Message):
         vocab_size: _builtins.int = ...,
         max_model_len: _builtins.int = ...,
         pool_tokens: _builtins.int = ...,
-        config_digest: _builtins.bytes = ...,
         identity: _transfer_pb2.ModelIdentity | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["identity", b"identity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config_digest", b"config_digest", "fingerprint", b"fingerprint", "identity", b"identity", "max_model_len", b"max_model_len", "pool_tokens", b"pool_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "identity", b"identity", "max_model_len", b"max_model_len", "pool_tokens", b"pool_tokens", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -80,7 +80,7 @@ class Replica:
             return f"is not a {self.listed_role} worker"
         model = self._context.model
         for file, theirs, ours in [
-            ("config.json", info.model.config_digest, model.config_digest),
+            ("config.json", info.model.identity.config, model.config_digest),
             ("tokenizer.json", info.model.identity.tokenizer, model.tokenizer_digest),
         ]:
             if theirs and theirs != ours:

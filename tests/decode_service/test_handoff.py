@@ -9,10 +9,9 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
-import grpc
 import pytest
 
-from splitserve.common.base.errors import HandoffError, StartupError
+from splitserve.common.base.errors import HandoffError, StartupError, UnavailableError
 from splitserve.common.base.tasks import to_the_end
 from splitserve.common.rpc.channels import connect
 from splitserve.common.sampling.params import SamplingParams
@@ -210,7 +209,7 @@ async def test_a_quarantine_that_fills_the_pool_fails_one_request_and_not_the_qu
     decoder.around_reads(with_the_owner_stopped)
     pool = decoder.worker.engine.scheduler.cache.pools[0]
     taken = pool.allocate(pool.total - 10)  # leaves room for the prompt once, and not twice
-    with pytest.raises(grpc.aio.AioRpcError, match="stalled worker"):
+    with pytest.raises(UnavailableError, match="stalled worker"):
         await collect(decoder.call())
     assert len((await collect(decoder.call([7], handoff=False))).token_ids) == 20
     pool.release(taken)
