@@ -21,7 +21,7 @@ from splitserve.common.sampling.sampler import sample_exported
 from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.scheduler import Scheduler
 from splitserve.common.scheduler.sequence import Sequence, State
-from splitserve.common.scheduler.step import Outcome, StepSize
+from splitserve.common.scheduler.step import ChunkOutput, StepSize
 from splitserve.common.speculation.speculator import Speculator
 from splitserve.kernels.ops import Ops
 
@@ -53,21 +53,21 @@ class Engine:
             self.info.limits.check_sampling(sequence.request.prompt, params)
         self.scheduler.add(sequence)
 
-    def launch(self, step: Step, agreed: StepSize | None = None) -> Callable[[], list[Outcome]]:
+    def launch(self, step: Step, agreed: StepSize | None = None) -> Callable[[], list[ChunkOutput]]:
         """On the compute thread. The result waits for the step."""
         started, chunks = time.perf_counter(), list(step.chunks.values())
-        wait = self.runner.launch(chunks, step.asks, agreed)
+        wait = self.runner.launch(chunks, step.logits_requests, agreed)
         if (speculator := self.speculator) is None:
             return wait
 
-        def finish() -> list[Outcome]:
-            speculator.follow(step, outcomes := wait(), started)
-            return outcomes
+        def finish() -> list[ChunkOutput]:
+            speculator.follow(step, outputs := wait(), started)
+            return outputs
 
         if self.scheduler.config.overlapped:
             return finish
-        outcomes = finish()  # here, or the drafter would meet a pipeline's next launch
-        return lambda: outcomes
+        outputs = finish()  # here, or the drafter would meet a pipeline's next launch
+        return lambda: outputs
 
     def step(self) -> Step:
         """One whole step, for callers with nothing else to do meanwhile."""
@@ -85,23 +85,23 @@ class Engine:
     async def sample_aside(self, sequence: Sequence, logits: bytes) -> None:
         """Gives the choices that share those logits their next tokens, and holds up no step."""
         choices = sequence.sharing_logits
-        if sequence.picker and (guide := sequence.picker.guide):
+        if sequence.sampling_state and (grammar := sequence.sampling_state.grammar):
             # Here, so that a slow grammar does not tie up a thread that others need.
-            await asyncio.wait([mask := asyncio.wrap_future(guide.masks(len(sequence.tokens)))])
+            await asyncio.wait([mask := asyncio.wrap_future(grammar.masks(len(sequence.tokens)))])
             mark_error_as_seen(mask)
         append_sampled(choices, await asyncio.to_thread(self._sample_row, choices, logits))
 
     def _sample_row(self, choices: list[Sequence], logits: bytes) -> Sampled:
         """A token for each from the same row. It blocks, and changes nothing."""
-        picker, known = choices[0].picker, len(choices[0].tokens)
-        assert picker is not None
-        if not picker.params.max_tokens:
+        state, known = choices[0].sampling_state, len(choices[0].tokens)
+        assert state is not None
+        if not state.params.max_tokens:
             return []
         try:
-            mask = picker.guide.masks(known).result()[0] if picker.guide else None
+            mask = state.grammar.masks(known).result()[0] if state.grammar else None
         except RequestError as error:
             return error
-        draw = picker.draw(known, mask=mask)
+        draw = state.draw(known, mask=mask)
         samples: list[Sample | None] = []
         for part in Span(0, len(choices)).pieces(_DRAWS_AT_ONCE):
             draws = [replace(draw, choice=choices[number].choice) for number in part]

@@ -27,7 +27,7 @@ from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.cache_manager import Loan
 from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.sequence import Sequence, State
-from splitserve.common.scheduler.step import Chunk, Outcome, StepSize
+from splitserve.common.scheduler.step import Chunk, ChunkOutput, StepSize
 from splitserve.common.telemetry.rates import Rate
 
 _TIMER_SLACK_SECONDS = 0.01
@@ -68,7 +68,7 @@ class EngineLoop:
         self._lockstep = lockstep or Lockstep()
         self._followers = followers or FollowerRanks()
         self._waiter = ThreadPoolExecutor(1, "waiter", engine.runner.device.activate)
-        self._in_flight: deque[tuple[Step, StepSize, asyncio.Future[list[Outcome]]]] = deque()
+        self._in_flight: deque[tuple[Step, StepSize, asyncio.Future[list[ChunkOutput]]]] = deque()
         self._stuck: tuple[Sequence, float] | None = None  # and its deadline
         self._work = asyncio.Event()
         self._handles: dict[Sequence, RequestHandle] = {}
@@ -194,13 +194,13 @@ class EngineLoop:
                 self._limit_quarantine()
                 if not self._lockstep.is_awaited:
                     return
-            size, outcomes = StepSize.of(list(step.chunks.values())), Future[list[Outcome]]()
-            running = asyncio.wrap_future(outcomes)
+            size, outputs = StepSize.of(list(step.chunks.values())), Future[list[ChunkOutput]]()
+            running = asyncio.wrap_future(outputs)
             running.add_done_callback(lambda _: self._work.set())
             self._in_flight.append((step, size, running))
-            self._lockstep.propose(size, partial(self._start, step, outcomes))
+            self._lockstep.propose(size, partial(self._start, step, outputs))
 
-    def _start(self, step: Step, outcomes: Future[list[Outcome]], padded: StepSize) -> None:
+    def _start(self, step: Step, outputs: Future[list[ChunkOutput]], padded: StepSize) -> None:
         runner, chunks = self._engine.runner, list(step.chunks.values())
         profiled = self.capture.pick(step) if self.capture else None
         if self.capture and self.capture.is_complete:
@@ -215,12 +215,12 @@ class EngineLoop:
             else:
                 finish(wait)
 
-        def finish(wait: Callable[[], list[Outcome]]) -> None:
-            outcomes.set_result(wait())
+        def finish(wait: Callable[[], list[ChunkOutput]]) -> None:
+            outputs.set_result(wait())
 
         def report_failure(work: Future[None]) -> None:
-            if (error := work.exception()) and not outcomes.done():
-                outcomes.set_exception(error)
+            if (error := work.exception()) and not outputs.done():
+                outputs.set_exception(error)
 
         self._followers.run(chunks, padded, profiled)
         self._engine.compute.submit(launch).add_done_callback(report_failure)

@@ -1,4 +1,4 @@
-"""Turns a step's logits into its outcomes. Nothing in `issue` waits for this step's arithmetic."""
+"""Turns a step's logits into its outputs. Nothing in `issue` waits for this step's arithmetic."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,9 +10,9 @@ from torch import Tensor
 from splitserve.common.device.device import Device
 from splitserve.common.sampling.grammar import Guide, Mask
 from splitserve.common.sampling.params import Sample, SamplingParams
-from splitserve.common.sampling.picker import Draw
-from splitserve.common.sampling.sampler import Samples
-from splitserve.common.scheduler.step import Ask, Outcome
+from splitserve.common.sampling.sampler import PendingSamples
+from splitserve.common.sampling.state import Draw
+from splitserve.common.scheduler.step import ChunkOutput, LogitsRequest
 from splitserve.kernels.ops import Ops
 
 # A choice whose mask takes longer than the forward pass and this is drawn aside, and misses steps.
@@ -20,19 +20,19 @@ _PATIENCE_SECONDS = 0.002
 
 
 class Readout:
-    def __init__(self, ops: Ops, device: Device, asks: list[Ask]) -> None:
+    def __init__(self, ops: Ops, device: Device, requests: list[LogitsRequest]) -> None:
         """Made before the forward pass, so that grammars do their work beside it."""
         self._ops = ops
         self._device = device
-        self._asks = asks
+        self._requests = requests
         self._masks = {
-            guide: guide.masks(ask.known, _drafts(ask))
-            for ask in asks
-            if ask.picker and (guide := ask.picker.guide)
+            grammar: grammar.masks(request.known, _drafts(request))
+            for request in requests
+            if request.sampling_state and (grammar := request.sampling_state.grammar)
         }
-        self._drawn: list[int] = []  # for each ask, how many of its rows were drawn from
+        self._drawn: list[int] = []  # for each request, how many of its rows were drawn from
         self._exports: dict[int, Tensor] = {}  # by row
-        self._samples: Samples | None = None
+        self._samples: PendingSamples | None = None
         self._done: Callable[[], None] = lambda: None
         self._read: list[Sample | None] | None = None
 
@@ -40,38 +40,40 @@ class Readout:
         """Returns each row's token, on the device."""
         draws: list[Draw] = []
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        for ask in self._asks:
-            if (picker := ask.picker) and ask.chunk.logit_rows == 1 and picker.needs_no_tokens:
-                draws.append(picker.draw_at(ask.chunk.stop))  # as nearly all are
+        for request in self._requests:
+            state, chunk = request.sampling_state, request.chunk
+            if state and chunk.logit_rows == 1 and state.ignores_history:
+                draws.append(state.draw_at(chunk.stop))  # as nearly all are
                 self._drawn.append(1)
                 continue
-            draws += [Draw(_greedy(ask.alternatives), 0, given=token) for token in ask.scored]
-            rows = ask.chunk.logit_rows - len(ask.scored)
-            own = self._draws(ask, previous, deadline) if rows else []
+            scoring = _greedy(request.alternatives)
+            draws += [Draw(scoring, 0, scored_token=token) for token in request.scored]
+            rows = chunk.logit_rows - len(request.scored)
+            own = self._draws(request, previous, deadline) if rows else []
             if rows and not own:
                 self._exports[len(draws)] = self._device.download(logits[len(draws)])
             self._drawn.append(len(own))
             draws += own + [Draw(_greedy(None), 0)] * (rows - len(own))
         if not draws:
             return None
-        self._samples = Samples(self._ops, self._device, logits[: len(draws)], draws)
+        self._samples = PendingSamples(self._ops, self._device, logits[: len(draws)], draws)
         self._done = self._device.fence()
         return self._samples.tokens
 
-    def outcomes(self) -> list[Outcome]:
-        samples, outcomes, row = self._rows(), [], 0
-        for ask, count in zip(self._asks, self._drawn, strict=True):
-            drawn, stop = row + len(ask.scored), row + ask.chunk.logit_rows
+    def outputs(self) -> list[ChunkOutput]:
+        samples, outputs, row = self._rows(), [], 0
+        for request, count in zip(self._requests, self._drawn, strict=True):
+            drawn, stop = row + len(request.scored), row + request.chunk.logit_rows
             if count == stop - row == 1:
-                outcomes.append(Outcome((), (samples[row],)))
+                outputs.append(ChunkOutput((), (samples[row],)))
             elif drawn < stop and drawn in self._exports:
                 logits = self._exports[drawn].numpy().tobytes()
-                outcomes.append(Outcome(samples[row:drawn], [], logits))
+                outputs.append(ChunkOutput(samples[row:drawn], [], logits))
             else:
-                kept = _verified(samples[drawn : drawn + count], _drafts(ask))
-                outcomes.append(Outcome(samples[row:drawn], kept))
+                kept = _verified(samples[drawn : drawn + count], _drafts(request))
+                outputs.append(ChunkOutput(samples[row:drawn], kept))
             row = stop
-        return outcomes
+        return outputs
 
     def _rows(self) -> list[Sample | None]:
         if self._read is None:
@@ -79,26 +81,28 @@ class Readout:
             self._read = self._samples.read() if self._samples else []
         return self._read
 
-    def _draws(self, ask: Ask, previous: "Readout | None", deadline: float) -> list[Draw]:
+    def _draws(
+        self, request: LogitsRequest, previous: "Readout | None", deadline: float
+    ) -> list[Draw]:
         """For as many of its rows as can matter. With none, the first row is exported."""
-        if (picker := ask.picker) is None:
+        if (state := request.sampling_state) is None:
             return []
-        masks: Sequence[Mask | None] = [None] * (1 + ask.chunk.drafts)
-        if picker.guide:
-            masks = _in_time(picker.guide, self._masks[picker.guide], deadline)
-        pending = ask.chunk.tokens[ask.known - ask.chunk.start :]
-        if ask.chunk.drafts:
-            return [picker.draw(ask.known, pending[:n], mask) for n, mask in enumerate(masks)]
-        if pending and picker.params.has_penalties:
+        masks: Sequence[Mask | None] = [None] * (1 + request.chunk.drafts)
+        if state.grammar:
+            masks = _in_time(state.grammar, self._masks[state.grammar], deadline)
+        pending = request.chunk.tokens[request.known - request.chunk.start :]
+        if request.chunk.drafts:
+            return [state.draw(request.known, pending[:n], mask) for n, mask in enumerate(masks)]
+        if pending and state.params.has_penalties:
             # The device has this step's forward pass to get on with meanwhile.
             assert previous is not None
             sample = previous._rows()[-1 - pending[0]]
             pending = [sample.token if sample else 0]
-        return [picker.draw(ask.known, pending, mask) for mask in masks[:1]]
+        return [state.draw(request.known, pending, mask) for mask in masks[:1]]
 
 
-def _drafts(ask: Ask) -> Sequence[int]:
-    return ask.chunk.tokens[len(ask.chunk.tokens) - ask.chunk.drafts :]
+def _drafts(request: LogitsRequest) -> Sequence[int]:
+    return request.chunk.tokens[len(request.chunk.tokens) - request.chunk.drafts :]
 
 
 def _verified(samples: list[Sample | None], drafts: Sequence[int]) -> list[Sample | None]:
@@ -109,12 +113,12 @@ def _verified(samples: list[Sample | None], drafts: Sequence[int]) -> list[Sampl
     return samples
 
 
-def _in_time(guide: Guide, masks: Future[list[Mask]], deadline: float) -> list[Mask]:
+def _in_time(grammar: Guide, masks: Future[list[Mask]], deadline: float) -> list[Mask]:
     """A grammar's failure, too, is left for the draw aside to report."""
-    if not guide.was_late:
+    if not grammar.was_late:
         wait([masks], max(0, deadline - time.monotonic()))
-    guide.was_late = not masks.done()
-    return [] if guide.was_late or masks.exception() else masks.result()
+    grammar.was_late = not masks.done()
+    return [] if grammar.was_late or masks.exception() else masks.result()
 
 
 @cache

@@ -14,7 +14,7 @@ from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.runner.inputs import Inputs
 from splitserve.common.runner.readout import Readout
 from splitserve.common.runner.shapes import Buckets, ExactShapes, Shape
-from splitserve.common.scheduler.step import Ask, Chunk, Outcome, StepSize
+from splitserve.common.scheduler.step import Chunk, ChunkOutput, LogitsRequest, StepSize
 from splitserve.kernels.ops import Batch, Ops
 
 _CAPTURED_SHAPES = 256
@@ -83,16 +83,16 @@ class Runner:
         self._previous: Readout | None = None
 
     def launch(
-        self, chunks: list[Chunk], asks: list[Ask], agreed: StepSize | None = None
-    ) -> Callable[[], list[Outcome]]:
-        """For a leader. The result waits for the step, and gives an outcome for each ask."""
-        readout = Readout(self._model.ops, self.device, asks)
+        self, chunks: list[Chunk], requests: list[LogitsRequest], agreed: StepSize | None = None
+    ) -> Callable[[], list[ChunkOutput]]:
+        """For a leader. The result waits for the step, and gives an output for each request."""
+        readout = Readout(self._model.ops, self.device, requests)
         tokens = readout.issue(self.forward(chunks, agreed), self._previous)
         if self.config.overlapped:
             self._previous = readout
             if tokens is not None:
                 self._model.collectives.broadcast(self._sampled[: len(tokens)].copy_(tokens))
-        return partial(_after, self.device.fence(), readout.outcomes)
+        return partial(_after, self.device.fence(), readout.outputs)
 
     def follow(self, chunks: list[Chunk], agreed: StepSize | None = None) -> None:
         """For the other ranks."""
@@ -132,6 +132,6 @@ class Runner:
         return self._logits[: logits.numel()].view(logits.shape).copy_(logits)
 
 
-def _after(wait: Callable[[], None], read: Callable[[], list[Outcome]]) -> list[Outcome]:
+def _after(wait: Callable[[], None], read: Callable[[], list[ChunkOutput]]) -> list[ChunkOutput]:
     wait()
     return read()

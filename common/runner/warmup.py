@@ -8,8 +8,8 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.runner.runner import Runner
 from splitserve.common.runner.shapes import Shape
 from splitserve.common.sampling.params import MAX_LOGPROBS, SamplingParams
-from splitserve.common.sampling.picker import Draw
-from splitserve.common.sampling.sampler import Samples
+from splitserve.common.sampling.sampler import PendingSamples
+from splitserve.common.sampling.state import Draw
 from splitserve.common.telemetry.progress import SECONDS_BETWEEN_LINES
 from splitserve.kernels.ops import Ops, UnsupportedError
 
@@ -27,7 +27,7 @@ def warm_up(runner: Runner, ops: Ops, shapes: list[Shape], report: bool = False)
                 logger.info("%s: %d of %d", task, done, len(shapes))
                 next_line = time.monotonic() + SECONDS_BETWEEN_LINES
             if rows := len(logits := runner.run_at(shape, [])):  # only a leader has any
-                Samples(ops, runner.device, logits, [Draw(_DEAREST, 0)] * rows)
+                PendingSamples(ops, runner.device, logits, [Draw(_DEAREST, 0)] * rows)
     except UnsupportedError as error:
         raise StartupError(str(error)) from None
     finally:

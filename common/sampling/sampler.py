@@ -10,8 +10,8 @@ from torch import Tensor
 
 from splitserve.common.device.device import Device
 from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
-from splitserve.common.sampling.picker import Draw
-from splitserve.common.sampling.shaping import shape_logits
+from splitserve.common.sampling.processors import process_logits
+from splitserve.common.sampling.state import Draw
 from splitserve.kernels.ops import Draws, Ops
 
 _LARGEST_TEMPERATURE = torch.finfo(torch.float32).max
@@ -22,19 +22,19 @@ def random_key(seed: int, position: int, choice: int = 0) -> bytes:
     return hashlib.blake2b(struct.pack("<qqq", seed, choice, position), digest_size=8).digest()
 
 
-def draw_tokens(ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def sample_tokens(ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """On the device, with -1 for logits that are broken."""
-    return ops.sample(shape_logits(device, logits, draws), _uploaded(device, draws))
+    return ops.sample(process_logits(device, logits, draws), _uploaded(device, draws))
 
 
-class Samples:
+class PendingSamples:
     """Making one issues the work. `read` is for when the device has done it."""
 
     def __init__(self, ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> None:
-        self.tokens = draw_tokens(ops, device, logits, draws)
-        if any(draw.given >= 0 for draw in draws):
-            given = device.upload(np.array([draw.given for draw in draws], np.int32))
-            self.tokens = torch.where((given < 0) | (self.tokens < 0), self.tokens, given)
+        self.tokens = sample_tokens(ops, device, logits, draws)
+        if any(draw.scored_token >= 0 for draw in draws):
+            forced = device.upload(np.array([draw.scored_token for draw in draws], np.int32))
+            self.tokens = torch.where((forced < 0) | (self.tokens < 0), self.tokens, forced)
         self._on_host = device.download(self.tokens)
         self._tops = {n: top for n, d in enumerate(draws) if (top := d.params.logprobs) is not None}
         self._logprobs: list[Tensor] = []
@@ -66,7 +66,7 @@ def sample_exported(
     """Makes every draw from that one row."""
     with device.aside():
         row = device.upload(np.frombuffer(bytearray(logits), np.float32))
-        samples = Samples(ops, device, row.repeat(len(draws), 1), draws)
+        samples = PendingSamples(ops, device, row.repeat(len(draws), 1), draws)
     return samples.read()
 
 

@@ -10,13 +10,13 @@ from typing import Protocol
 from splitserve.common.scheduler import fairness
 from splitserve.common.scheduler.cache_manager import CacheManager
 from splitserve.common.scheduler.sequence import Sequence
-from splitserve.common.scheduler.step import NO_SLOT, SPARE_LOGIT_ROWS, Ask, Chunk
+from splitserve.common.scheduler.step import NO_SLOT, SPARE_LOGIT_ROWS, Chunk, LogitsRequest
 
 
 @dataclass(slots=True)
 class Step:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
-    asks: list[Ask] = field(default_factory=list)  # one for each chunk that needs logits
+    logits_requests: list[LogitsRequest] = field(default_factory=list)  # of chunks with logit rows
     admitted: list[Sequence] = field(default_factory=list)
     paused: list[Sequence] = field(default_factory=list)
     # Sequences that wait for a block, or that must land so that they can be preempted.
@@ -76,7 +76,7 @@ class Batcher:
     def _add_tokens(self, generating: list[Sequence]) -> None:
         """The loop that runs for every token that is generated, so it calls little."""
         step, slots, source = self._step, self._cache.slots, self._draft_source
-        chunks, asks, rows = step.chunks, step.asks, step.logit_rows
+        chunks, requests, rows = step.chunks, step.logits_requests, step.logit_rows
         for sequence in generating[: self._budget - step.tokens]:
             start, known = sequence.scheduled, len(sequence.tokens)
             token = sequence.tokens[start] if start < known else -1 - sequence.sample_row
@@ -88,7 +88,7 @@ class Batcher:
                 states = slots.schedule(sequence, start + count, count - 1)
                 chunk = Chunk(tokens, start, sequence.cache.tables, count, *states, count - 1)
             chunks[sequence] = chunk
-            asks.append(Ask(chunk, known, sequence.picker))
+            requests.append(LogitsRequest(chunk, known, sequence.sampling_state))
             rows += count
             sequence.scheduled, sequence.sample_row = start + count, rows - 1
         step.tokens += rows - step.logit_rows
@@ -109,9 +109,9 @@ class Batcher:
         chunk = Chunk(sequence.tokens[start:stop], start, sequence.cache.tables, rows, *states)
         step.chunks[sequence] = chunk
         if rows:
-            picker = sequence.picker if stop == known and _draws_in_step(sequence) else None
+            state = sequence.sampling_state if stop == known and _draws_in_step(sequence) else None
             alternatives = sequence.request.prompt_logprobs or 0
-            step.asks.append(Ask(chunk, known, picker, scored, alternatives))
+            step.logits_requests.append(LogitsRequest(chunk, known, state, scored, alternatives))
         step.tokens += stop - start
         step.logit_rows += rows
         step.computes_prompts |= stop - start > 1

@@ -25,7 +25,7 @@ from splitserve.common.scheduler.draft_counts import DraftCounts
 from splitserve.common.scheduler.fairness import Backlog, can_be_preempted, precedence
 from splitserve.common.scheduler.request import RemoteState
 from splitserve.common.scheduler.sequence import Sequence, State
-from splitserve.common.scheduler.step import Chunk, Outcome
+from splitserve.common.scheduler.step import Chunk, ChunkOutput
 
 _INBOUND = State.RECEIVING, State.BORROWING
 
@@ -127,21 +127,21 @@ class Scheduler:
             self._newest = step
         return step
 
-    def commit(self, step: Step, outcomes: list[Outcome]) -> None:
-        """Retires the oldest step in flight. Takes one outcome for each ask.
+    def commit(self, step: Step, outputs: list[ChunkOutput]) -> None:
+        """Retires the oldest step in flight. Takes one output for each logits request.
 
         It runs for every token that is generated, so it makes no call that would do nothing.
         """
-        remaining, size = iter(outcomes), self.config.block_size
+        remaining, size = iter(outputs), self.config.block_size
         running, has_slots = State.RUNNING, self.cache.slots is not None
         for sequence, chunk in step.chunks.items():
             stop = chunk.start + (count := len(chunk.tokens))
             if chunk.logit_rows:
-                outcome = next(remaining)
+                result = next(remaining)
                 if sequence.state is running:
-                    if outcome.scores or outcome.logits:
-                        _take_prompt_outcome(sequence, chunk, outcome)
-                    sequence.extend(outcome.samples)
+                    if result.scores or result.logits:
+                        _take_prompt_output(sequence, chunk, result)
+                    sequence.extend(result.samples)
                 if chunk.drafts:
                     stop = self._reject_drafts(sequence, chunk)
             has_news = has_slots or stop % size < count  # it has filled a block
@@ -380,11 +380,11 @@ def _first_state(sequence: Sequence, match: Match, block_size: int) -> State:
     return State.BORROWING if lendable > match.usable else State.RUNNING
 
 
-def _take_prompt_outcome(sequence: Sequence, chunk: Chunk, outcome: Outcome) -> None:
-    if outcome.scores:
-        sequence.score(chunk.stop - chunk.logit_rows, outcome.scores)
-    if outcome.logits and not sequence.finished:
-        sequence.output.logits = outcome.logits
+def _take_prompt_output(sequence: Sequence, chunk: Chunk, output: ChunkOutput) -> None:
+    if output.scores:
+        sequence.score(chunk.stop - chunk.logit_rows, output.scores)
+    if output.logits and not sequence.finished:
+        sequence.output.logits = output.logits
         sequence.state = State.SAMPLING if sequence.request.sampling else State.EXPORTING
 
 

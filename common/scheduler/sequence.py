@@ -8,7 +8,7 @@ from typing import Final, Literal
 
 from splitserve.common.base.errors import RequestError
 from splitserve.common.sampling.params import Sample
-from splitserve.common.sampling.picker import Picker
+from splitserve.common.sampling.state import SamplingState
 from splitserve.common.scheduler.draft_counts import DraftCounts
 from splitserve.common.scheduler.request import EngineRequest, RemoteState
 
@@ -89,10 +89,12 @@ class Sequence:
         self.siblings: list[Sequence] = []  # the choices that are yet to fork from it
 
         self._scores_prompt = request.prompt_logprobs is not None
-        self.picker: Picker | None = None
+        self.sampling_state: SamplingState | None = None
         self.last_position = 0  # of the longest reply's last token, which is never computed
         if params := request.sampling:
-            self.picker = Picker(params, self.tokens, self.prompt_length, choice, request.grammar)
+            self.sampling_state = SamplingState(
+                params, self.tokens, self.prompt_length, choice, request.grammar
+            )
             self.last_position = self.prompt_length + params.max_tokens - 1
             self._stop_tokens = params.stop_token_ids
         if self.generated:

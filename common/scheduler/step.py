@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from splitserve.common.sampling.params import Sample
-from splitserve.common.sampling.picker import Picker
+from splitserve.common.sampling.state import SamplingState
 
 NO_SLOT = -1
 # Rows of logits that a step may have beside one for each sequence. It bounds their memory.
@@ -33,18 +33,18 @@ class Chunk(Struct, frozen=True, gc=False, array_like=True):
         return self.start + len(self.tokens)
 
 
-class Ask(Struct, frozen=True, gc=False):
+class LogitsRequest(Struct, frozen=True, gc=False):
     """What the leader makes of a chunk's rows of logits."""
 
     chunk: Chunk
     known: int  # how many tokens the sequence had. Any later ones in the chunk are not yet certain
-    picker: Picker | None  # draws from the rows that score nothing. Without it they are exported
+    sampling_state: SamplingState | None  # for the rows that score nothing. None exports them
     scored: tuple[int, ...] = ()  # the prompt tokens that the first rows predict
     alternatives: int = 0  # to each of those
 
 
-class Outcome(Struct, frozen=True, gc=False):
-    """The answer to an `Ask`. None stands for broken logits."""
+class ChunkOutput(Struct, frozen=True, gc=False):
+    """The answer to a `LogitsRequest`. None stands for broken logits."""
 
     scores: Sequence[Sample | None]
     samples: Sequence[Sample | None]  # one, and one more for each draft that was right

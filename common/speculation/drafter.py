@@ -14,7 +14,7 @@ from torch import Tensor
 
 from splitserve.common.base.spans import Span
 from splitserve.common.runner.runner import Runner
-from splitserve.common.sampling.sampler import draw_tokens
+from splitserve.common.sampling.sampler import sample_tokens
 from splitserve.common.scheduler.cache_manager import CacheManager
 from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.scheduler.step import Chunk
@@ -94,11 +94,11 @@ class Drafter:
         started, device = time.perf_counter(), self.runner.device
         logits = self.logits(chunks)
         draws = [
-            picker.draw(context.known, context.sampled + draft)
+            state.draw(context.known, context.sampled + draft)
             for context, draft in drafts
-            if (picker := context.sequence.picker)
+            if (state := context.sequence.sampling_state)
         ]
-        tokens = device.download(draw_tokens(self._ops, device, logits, draws))
+        tokens = device.download(sample_tokens(self._ops, device, logits, draws))
         device.fence()()
         self._policy.record_pass(len(chunks), time.perf_counter() - started)
         return tokens.tolist()

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from splitserve.common.scheduler.batching import Step
 from splitserve.common.scheduler.sequence import Sequence
-from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS, Chunk, Outcome
+from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS, Chunk, ChunkOutput
 from splitserve.common.speculation.acceptance import AcceptanceRates
 from splitserve.common.speculation.depth import Candidate, DepthPolicy
 from splitserve.common.speculation.proposer import Context, Proposer
@@ -58,14 +58,14 @@ class Speculator:
             return True
         return any(state and state.depth for state in map(self._states.get, step.chunks))
 
-    def follow(self, step: Step, outcomes: list[Outcome], launched: float) -> None:
+    def follow(self, step: Step, outputs: list[ChunkOutput], launched: float) -> None:
         """Takes a step that has just been computed, and when it was launched.
 
         If the step is overlapped, the next one may be running, so no drafter is. Any depth that
         this sets then makes the scheduler wait for its steps, until drafting no longer pays.
         """
         seconds = time.perf_counter() - max(launched, self._idle_since)
-        prompts, generating = self._read(step, outcomes)
+        prompts, generating = self._read(step, outputs)
         if prompts:
             self.proposer.prefill(prompts)
         elif step.chunks:
@@ -87,10 +87,10 @@ class Speculator:
         self._idle_since = time.perf_counter()
 
     def _read(
-        self, step: Step, outcomes: list[Outcome]
+        self, step: Step, outputs: list[ChunkOutput]
     ) -> tuple[list[Context], list[tuple[Context, _SequenceState]]]:
         """The step's prompts, and the generating sequences whose logits were sound."""
-        prompts, generating, results = [], [], zip(step.asks, outcomes, strict=True)
+        prompts, generating, results = [], [], zip(step.logits_requests, outputs, strict=True)
         for sequence, chunk in step.chunks.items():
             if (state := self._states.get(sequence)) is None:
                 state = self._states[sequence] = _SequenceState()
@@ -99,14 +99,14 @@ class Speculator:
                 prompts.append(Context(sequence, chunk, chunk.stop))
             if not chunk.logit_rows:
                 continue
-            ask, outcome = next(results)
-            if not outcome.samples or None in outcome.samples:
+            request, output = next(results)
+            if not output.samples or None in output.samples:
                 continue
-            sampled = [state.last_sampled] if chunk.start == ask.known else []
-            sampled += [sample.token for sample in outcome.samples if sample]
+            sampled = [state.last_sampled] if chunk.start == request.known else []
+            sampled += [sample.token for sample in output.samples if sample]
             state.last_sampled = sampled[-1]
             if is_decode:
-                generating.append((Context(sequence, chunk, ask.known, sampled), state))
+                generating.append((Context(sequence, chunk, request.known, sampled), state))
         return prompts, generating
 
     def _learn(self, context: Context, state: _SequenceState) -> bool:

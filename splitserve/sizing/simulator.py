@@ -21,7 +21,7 @@ from splitserve.common.scheduler.groups.base import StepLimits
 from splitserve.common.scheduler.request import EngineRequest, ExportOptions, RemoteState
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
-from splitserve.common.scheduler.step import Outcome
+from splitserve.common.scheduler.step import ChunkOutput
 from splitserve.load.latency import Observation
 from splitserve.load.traces import TOKENS_PER_HASH, Arrival
 from splitserve.router.routing.costs import moved_bytes
@@ -32,7 +32,7 @@ from splitserve.router.routing.types import Lengths, ReplicaProfile, RoutingRule
 from splitserve.sizing.profile import StepProfile
 
 _TOKEN = Sample(0)
-_DRAWN, _EXPORTED = Outcome([], [_TOKEN]), Outcome([], [], b"logits")
+_DRAWN, _EXPORTED = ChunkOutput([], [_TOKEN]), ChunkOutput([], [], b"logits")
 
 
 @dataclass(frozen=True, slots=True)
@@ -162,7 +162,8 @@ class Simulator:
             self._after(seconds, partial(self._retire, worker, step))
 
     def _retire(self, worker: _Worker, step: Step) -> None:
-        worker.scheduler.commit(step, [_DRAWN if ask.picker else _EXPORTED for ask in step.asks])
+        outputs = [_DRAWN if r.sampling_state else _EXPORTED for r in step.logits_requests]
+        worker.scheduler.commit(step, outputs)
         for sequence, chunk in step.chunks.items():
             if sequence.state is State.EXPORTING:
                 self._read(sequence, len(chunk.tokens))

@@ -119,7 +119,7 @@ def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog,
             for _ in range(2):
                 step = engine.scheduler.next_step()
                 if chunks := list(step.chunks.values()):
-                    engine.runner.launch(chunks, step.asks, StepSize.of(chunks))
+                    engine.runner.launch(chunks, step.logits_requests, StepSize.of(chunks))
     assert chunks[0].tokens == (-9,) if "pp" not in options else not chunks
     assert (watch.ops > 50, watch.faults) == (True, [])
     assert not any("synchronize" in name for name, *_ in cuda.mock_calls)

@@ -19,7 +19,7 @@ from splitserve.common.scheduler.groups.base import StepLimits
 from splitserve.common.scheduler.request import EngineRequest, ExportOptions, RemoteState
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
-from splitserve.common.scheduler.step import NO_SLOT, Outcome
+from splitserve.common.scheduler.step import NO_SLOT, ChunkOutput
 from splitserve.common.spec.retention import FULL, RECURRENT, sliding_window
 from splitserve.common.speculation.depth import DepthPolicy
 from splitserve.common.speculation.drafter import Drafter
@@ -145,20 +145,20 @@ class Simulation:
 
     def step(self, meanwhile=lambda: None):
         self.fill_pipeline()
-        step, outcomes, sampled = self.in_flight.pop(0) if self.in_flight else Step(), [], []
+        step, outputs, sampled = self.in_flight.pop(0) if self.in_flight else Step(), [], []
         meanwhile()
         self.make_copies()
-        asks = iter(step.asks)
+        requests = iter(step.logits_requests)
         for sequence, chunk in step.chunks.items():
             tokens = self._forward(sequence, chunk)
             if chunk.logit_rows:
-                outcomes.append(outcome := _answer(next(asks), tokens, sequence.choice))
-                sampled += [None] * len(outcome.scores) + [s.token for s in outcome.samples]
-                sampled += [None] * bool(outcome.logits)
+                outputs.append(output := _answer(next(requests), tokens, sequence.choice))
+                sampled += [None] * len(output.scores) + [s.token for s in output.samples]
+                sampled += [None] * bool(output.logits)
         self.sampled = sampled
         if self.speculator:
-            self.speculator.follow(step, outcomes, 0)
-        self.scheduler.commit(step, outcomes)
+            self.speculator.follow(step, outputs, 0)
+        self.scheduler.commit(step, outputs)
         holders = {*self.scheduler.running, *(s for step in self.in_flight for s in step.chunks)}
         for group, pool in zip(self.cache.groups, self.cache.pools, strict=True):
             assert pool.held == len({block for other in holders for block in group.held(other)})
@@ -314,20 +314,20 @@ class _HandDrafter(Drafter):
         return tokens
 
 
-def _answer(ask, tokens, choice):
+def _answer(request, tokens, choice):
     """A score's logprob is the position of its token."""
-    first = len(tokens) - ask.chunk.logit_rows + 1
-    scores = [Sample(token, position) for position, token in enumerate(ask.scored, first)]
-    if len(scores) == ask.chunk.logit_rows:
-        return Outcome(scores, [])
-    if ask.picker is None:
-        return Outcome(scores, [], b"x")
+    first = len(tokens) - request.chunk.logit_rows + 1
+    scores = [Sample(token, position) for position, token in enumerate(request.scored, first)]
+    if len(scores) == request.chunk.logit_rows:
+        return ChunkOutput(scores, [])
+    if request.sampling_state is None:
+        return ChunkOutput(scores, [], b"x")
     samples = []
-    for known in range(len(tokens) - ask.chunk.drafts, len(tokens) + 1):
+    for known in range(len(tokens) - request.chunk.drafts, len(tokens) + 1):
         samples.append(Sample(next_token(tokens[:known], choice)))
         if tokens[known : known + 1] != [samples[-1].token]:
             break
-    return Outcome(scores, samples)
+    return ChunkOutput(scores, samples)
 
 
 def _draw(sequence):

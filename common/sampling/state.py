@@ -16,7 +16,7 @@ from splitserve.common.sampling.grammar import Grammar, Guide, Mask
 from splitserve.common.sampling.params import SamplingParams
 
 
-class Edit(NamedTuple):
+class Adjustment(NamedTuple):
     """Moves the logits of distinct tokens towards -inf by `factor`, and then adds `offsets`."""
 
     tokens: NDArray[np.int64]
@@ -30,13 +30,13 @@ class Draw(Struct, frozen=True, gc=False):
     params: SamplingParams
     position: int  # that the token will have
     choice: int = 0
-    penalties: Edit | None = None
-    biases: Edit | None = None
+    penalties: Adjustment | None = None
+    biases: Adjustment | None = None
     mask: Mask | None = None
-    given: int = -1  # a token to score, in place of drawing one
+    scored_token: int = -1  # a token to score, in place of drawing one
 
 
-class Picker:
+class SamplingState:
     """One thread at a time may use it."""
 
     def __init__(
@@ -49,15 +49,15 @@ class Picker:
     ) -> None:
         """`tokens` is the choice's own list, which only grows."""
         self.params = params
-        self.guide = None if grammar is None else Guide(grammar, tokens, prompt_length)
+        self.grammar = None if grammar is None else Guide(grammar, tokens, prompt_length)
         self._tokens = tokens
         self._prompt_length = prompt_length
         self._choice = choice
-        self._tallied = prompt_length
-        self.needs_no_tokens = not (grammar or params.has_penalties or params.min_tokens)
+        self._counted = prompt_length
+        self.ignores_history = not (grammar or params.has_penalties or params.min_tokens)
 
     def draw_at(self, position: int) -> Draw:
-        """The same as `draw`, and cheaper, for a picker that `needs_no_tokens`."""
+        """The same as `draw`, and cheaper, if it `ignores_history`."""
         return Draw(self.params, position, self._choice, None, self._biases)
 
     def draw(self, known: int, pending: Sequence[int] = (), mask: Mask | None = None) -> Draw:
@@ -73,30 +73,30 @@ class Picker:
         biases = self._biases_and_bans if too_early else self._biases
         return Draw(params, position, self._choice, penalties, biases, mask)
 
-    def _penalties(self, known: int, pending: Sequence[int]) -> Edit:
-        self._tally.add(self._tokens[self._tallied : known])
-        self._tallied = max(known, self._tallied)
-        tokens, counts = self._tally.with_also(pending)
+    def _penalties(self, known: int, pending: Sequence[int]) -> Adjustment:
+        self._token_counts.add(self._tokens[self._counted : known])
+        self._counted = max(known, self._counted)
+        tokens, counts = self._token_counts.with_also(pending)
         params = self.params
         offsets = -(params.frequency_penalty * counts + params.presence_penalty * (counts > 0))
-        return Edit(tokens, offsets.astype(np.float32), params.repetition_penalty)
+        return Adjustment(tokens, offsets.astype(np.float32), params.repetition_penalty)
 
     @cached_property
-    def _tally(self) -> "_Tally":
+    def _token_counts(self) -> "_TokenCounts":
         counts_too = self.params.repetition_penalty != 1
-        return _Tally(self._tokens[: self._prompt_length] if counts_too else ())
+        return _TokenCounts(self._tokens[: self._prompt_length] if counts_too else ())
 
     @cached_property
-    def _biases(self) -> Edit | None:
+    def _biases(self) -> Adjustment | None:
         return _additions(dict(self.params.logit_bias))
 
     @cached_property
-    def _biases_and_bans(self) -> Edit | None:
+    def _biases_and_bans(self) -> Adjustment | None:
         bans = dict.fromkeys(self.params.stop_token_ids, -np.inf)
         return _additions({**self.params.logit_bias, **bans})
 
 
-class _Tally:
+class _TokenCounts:
     """The distinct tokens so far, and how often each has been generated."""
 
     def __init__(self, prompt: Iterable[int]) -> None:
@@ -125,7 +125,8 @@ class _Tally:
         return result
 
 
-def _additions(offsets: dict[int, float]) -> Edit | None:
+def _additions(offsets: dict[int, float]) -> Adjustment | None:
     if not offsets:
         return None
-    return Edit(np.array(list(offsets), np.int64), np.array(list(offsets.values()), np.float32))
+    tokens, values = list(offsets), list(offsets.values())
+    return Adjustment(np.array(tokens, np.int64), np.array(values, np.float32))

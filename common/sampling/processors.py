@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from splitserve.common.device.device import Device
-from splitserve.common.sampling.picker import Draw, Edit
+from splitserve.common.sampling.state import Adjustment, Draw
 
 _LOWEST = torch.finfo(torch.float32).min
 
 
-def shape_logits(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+def process_logits(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
     """[rows, vocab]. It leaves `logits` as they are, for logprobs."""
     penalties = {row: d.penalties for row, d in enumerate(draws) if d.penalties}
     biases = {row: d.biases for row, d in enumerate(draws) if d.biases}
@@ -30,9 +30,9 @@ def shape_logits(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tenso
         return logits
 
     logits = logits.clone(memory_format=torch.contiguous_format)
-    for edits in (penalties, biases):
-        if edits:
-            _apply(device, logits, edits)
+    for adjustments in (penalties, biases):
+        if adjustments:
+            _apply(device, logits, adjustments)
     if masks:
         rows = device.upload(np.array(list(masks), np.int64))
         banned = device.upload(~np.stack(list(masks.values())))
@@ -46,10 +46,10 @@ def shape_logits(device: Device, logits: Tensor, draws: Sequence[Draw]) -> Tenso
     return logits
 
 
-def _apply(device: Device, logits: Tensor, edits: dict[int, Edit]) -> None:
-    places = np.concatenate([row * logits.shape[1] + e.tokens for row, e in edits.items()])
-    factors = np.concatenate([np.full_like(e.offsets, e.factor) for e in edits.values()])
-    offsets = np.concatenate([edit.offsets for edit in edits.values()])
+def _apply(device: Device, logits: Tensor, adjustments: dict[int, Adjustment]) -> None:
+    places = np.concatenate([row * logits.shape[1] + a.tokens for row, a in adjustments.items()])
+    factors = np.concatenate([np.full_like(a.offsets, a.factor) for a in adjustments.values()])
+    offsets = np.concatenate([adjustment.offsets for adjustment in adjustments.values()])
     at, (factor, offset) = device.upload(places), device.upload(np.stack([factors, offsets]))
     flat = logits.view(-1)
     old = flat.index_select(0, at)
