@@ -11,8 +11,6 @@ from splitserve.common.sampling.params import Limits, Sample, SamplingParams
 from splitserve.common.wire.handshake import Handshake, Versions
 from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
 
-# With 20 alternatives each, this many tokens' logprobs stay far below any limit on a message.
-TOKENS_PER_MESSAGE = 1024
 # In the initial metadata of a call of Decode.
 ACCEPTED = "splitserve-accepted", "true"
 

@@ -12,7 +12,7 @@ import grpc
 from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.wire.feed import CALL_WINDOW, END_OF_CALL
-from splitserve.common.wire.messages import ACCEPTED, TOKENS_PER_MESSAGE
+from splitserve.common.wire.messages import ACCEPTED
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, SteerRequest
 from splitserve.router.core.errors import DeadlineError
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _STEER_SECONDS = 2
 _READS_IN_A_TURN = 32
+_MOST_MERGED_TOKENS = 1024
 
 
 class DecodeCall:
@@ -133,4 +134,4 @@ class DecodeCall:
 
 
 def _can_grow(response: DecodeResponse) -> bool:
-    return 0 < len(response.token_ids) < TOKENS_PER_MESSAGE and not response.finish_reason
+    return 0 < len(response.token_ids) < _MOST_MERGED_TOKENS and not response.finish_reason

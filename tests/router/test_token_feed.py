@@ -20,7 +20,7 @@ from splitserve.protos.v1.decode_pb2_grpc import (
 )
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
 from splitserve.router.fleet.token_feed import DecodeClient
-from tests.support.services import local_worker, soon
+from tests.support.services import blocks_held, local_worker, soon
 
 pytestmark = pytest.mark.anyio
 
@@ -182,3 +182,21 @@ async def test_a_busy_router_gets_larger_messages_and_a_drain_waits_for_them(tin
         assert not (await asyncio.wait([drain], timeout=0.3))[0]
         stream.cancel()
         await drain
+
+
+async def test_a_slow_client_holds_no_blocks_and_still_gets_every_logprob(tiny, monkeypatch):
+    for side in ("decode_service.feed", "router.fleet.decode_call"):
+        monkeypatch.setattr(f"splitserve.{side}.CALL_WINDOW", 2000)
+    sampling = sampling_to_proto(SamplingParams(max_tokens=60, seed=0, logprobs=20))
+    async with local_worker("decode", tiny) as (worker, address), connect(address) as channel:
+        client = DecodeClient(channel)
+        slow, eager, gone = (
+            client.decode(DecodeRequest(prompt_token_ids=[7], sampling=sampling)) for _ in range(3)
+        )
+        await gone.read()
+        gone.close()
+        expected = [entry async for message in eager for entry in message.logprobs]
+        await soon(lambda: not blocks_held(worker))
+        assert slow.is_open
+        assert [entry async for message in slow for entry in message.logprobs] == expected
+        assert len(expected) == 60
