@@ -9,8 +9,8 @@ from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.events import Computed, Event, NewTokens, Paused, PromptScores, Usage
 from splitserve.common.engine.inbound import Inbound
 from splitserve.common.scheduler.cache_manager import Loan
-from splitserve.common.scheduler.draft_counts import summed
 from splitserve.common.scheduler.sequence import Sequence, State
+from splitserve.common.telemetry.draft_counts import summed
 
 # With 20 alternatives each, this many tokens' logprobs stay far below any limit on a message.
 _TOKENS_PER_EVENT = 1024

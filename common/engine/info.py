@@ -8,8 +8,8 @@ from splitserve.common.cache.pool import BlockPool
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.sampling.grammar import Vocabulary
 from splitserve.common.sampling.params import Limits
-from splitserve.common.scheduler.draft_counts import DraftCounts
 from splitserve.common.scheduler.scheduler import SchedulerConfig
+from splitserve.common.telemetry.draft_counts import DraftCounts
 
 
 @dataclass(frozen=True, slots=True)

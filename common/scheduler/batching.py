@@ -64,11 +64,11 @@ class Batcher:
         first = generating
         if len(generating) >= self._budget:
             priority = min(sequence.priority for sequence in prompts or generating)
-            first = fairness.before_prompts(generating, self._budget, priority)
+            first = fairness.decodes_first(generating, self._budget, priority)
         self._add_tokens(first)
         for _, equals in itertools.groupby(prompts, lambda prompt: prompt.priority):
             room = self._budget - step.tokens
-            for sequence, reserved in fairness.share_tokens(list(equals), room):
+            for sequence, reserved in fairness.share_budget(list(equals), room):
                 self._add_prompt(sequence, reserved)
         if first is not generating:
             self._add_tokens([sequence for sequence in generating if sequence not in step.chunks])

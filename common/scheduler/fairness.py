@@ -36,7 +36,7 @@ def can_be_preempted(sequence: Sequence) -> bool:
 def has_victims(running: list[Sequence], priority: int) -> bool:
     """False if `victims` has none for any request of that priority. It is far quicker."""
     most = max(Counter([sequence.arrival for sequence in running]).values(), default=0)
-    return _is_large(most, 1, len(running)) or any(s.priority > priority for s in running)
+    return _is_large_share(most, 1, len(running)) or any(s.priority > priority for s in running)
 
 
 def victims(claimant: Sequence, running: list[Sequence], places: int) -> Iterator[Sequence]:
@@ -51,7 +51,7 @@ def victims(claimant: Sequence, running: list[Sequence], places: int) -> Iterato
         count = held[holder.arrival]
         if holder.priority > claimant.priority or count == places > 1:
             return True
-        is_large = _is_large(count, claimant.queueing.choices, len(running))
+        is_large = _is_large_share(count, claimant.queueing.choices, len(running))
         return is_large and holder.priority == claimant.priority
 
     holders = [s for s in reversed(running) if gives_way(s) and can_be_preempted(s)]
@@ -103,7 +103,7 @@ def _would_be_preempted_again(
         return False
     count = 1 + sum(sequence.arrival == choice.arrival for sequence in running)
     rivals = (s for s in others if s.state is State.WAITING and s.priority == choice.priority)
-    return any(_is_large(count, rival.queueing.choices, len(running) + 1) for rival in rivals)
+    return any(_is_large_share(count, rival.queueing.choices, len(running) + 1) for rival in rivals)
 
 
 def _overtakers(waiting: list[Sequence]) -> list[Sequence]:
@@ -125,7 +125,7 @@ def _may_overtake(sequence: Sequence, head: Sequence, running: list[Sequence]) -
     return sequence.priority == head.priority and not is_aged
 
 
-def before_prompts(generating: list[Sequence], budget: int, priority: int) -> list[Sequence]:
+def decodes_first(generating: list[Sequence], budget: int, priority: int) -> list[Sequence]:
     """Those that go before a prompt of that priority: all, unless they would fill the step."""
     if len(generating) < budget:
         return generating
@@ -133,18 +133,18 @@ def before_prompts(generating: list[Sequence], budget: int, priority: int) -> li
     return [s for s in generating if first[s.arrival] is s and s.priority <= priority]
 
 
-def share_tokens(prompts: list[Sequence], room: int) -> list[tuple[Sequence, int]]:
+def share_budget(prompts: list[Sequence], room: int) -> list[tuple[Sequence, int]]:
     """Orders prompts of one priority, each with how many of `room` tokens it must leave unused."""
     short: list[Sequence] = []
     rest: list[Sequence] = []
     longest = 0
     for prompt in prompts:
-        (short if _is_much_shorter(_left(prompt), longest) else rest).append(prompt)
-        longest = max(longest, _left(prompt))
-    reserved = min(sum(map(_left, rest)), room - room // 2)
+        (short if _is_much_shorter(_remaining(prompt), longest) else rest).append(prompt)
+        longest = max(longest, _remaining(prompt))
+    reserved = min(sum(map(_remaining, rest)), room - room // 2)
     if rest[0].is_scoring and any(prompt.is_scoring for prompt in short):
         reserved = max(reserved, room - SPARE_LOGIT_ROWS // 2)  # it runs out of rows, not tokens
-    return [(prompt, reserved) for prompt in sorted(short, key=_left)] + [(p, 0) for p in rest]
+    return [(prompt, reserved) for prompt in sorted(short, key=_remaining)] + [(p, 0) for p in rest]
 
 
 class Backlog:
@@ -167,26 +167,26 @@ class Backlog:
         tokens = sequence.queueing.expected_tokens
         return any(_lets_pass(prompt, sequence, tokens) for prompt in self._prompts)
 
-    def leaves_tokens(self, sequence: Sequence, match: Match) -> bool:
+    def has_budget_for(self, sequence: Sequence, match: Match) -> bool:
         """Whether the next step would compute some of it. If not, it would hold blocks in vain."""
-        room = self._budget - len(before_prompts(self._generating, self._budget, sequence.priority))
+        room = self._budget - len(decodes_first(self._generating, self._budget, sequence.priority))
         place = precedence(sequence)
         ahead = [p for p in self._prompts if p.state is State.RUNNING and precedence(p) <= place]
-        if sum(map(_next_chunk, ahead)) < room:
+        if sum(map(_next_chunk_size, ahead)) < room:
             return True
         # It would compute again what it is about to find in the cache.
         missing = slice(index := match.stored // self._cache.block_size, index + 1)
         key = sequence.cache.keys[missing]
         if key and any(prompt.cache.keys[missing] == key for prompt in ahead):
             return False
-        if sum(min(_next_chunk(prompt), self._cache.longest_chunk) for prompt in ahead) < room:
+        if sum(min(_next_chunk_size(prompt), self._cache.longest_chunk) for prompt in ahead) < room:
             return True
         tokens = len(sequence.tokens) - match.usable
         rivals = [prompt for prompt in ahead if not _lets_pass(prompt, sequence, tokens)]
-        return 2 * sum(map(_next_chunk, rivals)) < room
+        return 2 * sum(map(_next_chunk_size, rivals)) < room
 
 
-def _is_large(count: int, claimants_choices: int, running: int) -> bool:
+def _is_large_share(count: int, claimants_choices: int, running: int) -> bool:
     return count >= 2 * claimants_choices and count > _LARGE_SHARE * running
 
 
@@ -195,16 +195,17 @@ def _first_choices(sequences: list[Sequence]) -> dict[int, Sequence]:
 
 
 def _lets_pass(prompt: Sequence, sequence: Sequence, tokens: int) -> bool:
-    return prompt.priority >= sequence.priority and _is_much_shorter(tokens, _left(prompt))
+    return prompt.priority >= sequence.priority and _is_much_shorter(tokens, _remaining(prompt))
 
 
 def _is_much_shorter(tokens: int, others: int) -> bool:
     return 2 * tokens <= others
 
 
-def _left(sequence: Sequence) -> int:
+def _remaining(sequence: Sequence) -> int:
     return len(sequence.tokens) - sequence.scheduled
 
 
-def _next_chunk(sequence: Sequence) -> int:
-    return min(_left(sequence), SPARE_LOGIT_ROWS) if sequence.is_scoring else _left(sequence)
+def _next_chunk_size(sequence: Sequence) -> int:
+    remaining = _remaining(sequence)
+    return min(remaining, SPARE_LOGIT_ROWS) if sequence.is_scoring else remaining

@@ -21,11 +21,11 @@ from splitserve.common.cache.layout import blocks_for
 from splitserve.common.scheduler import fairness
 from splitserve.common.scheduler.batching import Batcher, DraftSource, Step
 from splitserve.common.scheduler.cache_manager import Admission, CacheManager, Match
-from splitserve.common.scheduler.draft_counts import DraftCounts
 from splitserve.common.scheduler.fairness import Backlog, can_be_preempted, precedence
 from splitserve.common.scheduler.request import RemoteState
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Chunk, ChunkOutput
+from splitserve.common.telemetry.draft_counts import DraftCounts
 
 _INBOUND = State.RECEIVING, State.BORROWING
 
@@ -237,7 +237,7 @@ class Scheduler:
             return False
         size, match = self.config.block_size, self.cache.look_up(sequence)
         state = _first_state(sequence, match, size)
-        if state is not State.RECEIVING and not backlog.leaves_tokens(sequence, match):
+        if state is not State.RECEIVING and not backlog.has_budget_for(sequence, match):
             return False
         admission = self.cache.plan(sequence, match, state)
         if not self._make_room(step, sequence, admission):

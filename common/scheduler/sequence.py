@@ -9,8 +9,8 @@ from typing import Final, Literal
 from splitserve.common.base.errors import RequestError
 from splitserve.common.sampling.params import Sample
 from splitserve.common.sampling.state import SamplingState
-from splitserve.common.scheduler.draft_counts import DraftCounts
 from splitserve.common.scheduler.request import EngineRequest, RemoteState
+from splitserve.common.telemetry.draft_counts import DraftCounts
 
 
 class State(Enum):

@@ -40,7 +40,7 @@ class Drafter:
     ) -> None:
         """`ids` has the target's id for each of the drafter's logits, unless they are the same."""
         self.runners = [runner]
-        self.runner = runner
+        self._runner = runner
         self._ops = ops
         self._cache = cache
         self._policy = policy
@@ -62,7 +62,7 @@ class Drafter:
         wanted = {n: contexts[n] for n, depth in enumerate(depths) if depth}
         self._prefill([(c, c.length - 1) for c in wanted.values() if self.estimate(c, 0).backlog])
 
-        chunks, room = {}, self.runner.config.max_rows
+        chunks, room = {}, self._runner.config.max_rows
         for n, context in wanted.items():
             start = self._start(context)
             if context.length - start <= min(room, _SHORT_BACKLOG + depths[n]):
@@ -83,7 +83,7 @@ class Drafter:
 
     def logits(self, chunks: list[Chunk]) -> Tensor:
         """[chunks, the target's vocabulary]"""
-        logits = self.runner.forward(chunks)[: len(chunks)]
+        logits = self._runner.forward(chunks)[: len(chunks)]
         if self._ids is None:
             return logits
         whole = torch.full((len(chunks), self._vocab_size), -math.inf, device=logits.device)
@@ -91,7 +91,7 @@ class Drafter:
 
     def _sample(self, drafts: list[tuple[Context, list[int]]], chunks: list[Chunk]) -> list[int]:
         """As the target will, with the same random numbers."""
-        started, device = time.perf_counter(), self.runner.device
+        started, device = time.perf_counter(), self._runner.device
         logits = self.logits(chunks)
         draws = [
             state.draw(context.known, context.sampled + draft)
@@ -108,14 +108,14 @@ class Drafter:
             started, chunks, rows = time.perf_counter(), [], 0
             for context, stop in stops:
                 start = self._start(context)
-                if (count := min(stop - start, self.runner.config.max_rows - rows)) > 0:
+                if (count := min(stop - start, self._runner.config.max_rows - rows)) > 0:
                     tokens = context.since(start)[:count]
                     chunks.append((context, Chunk(tokens, start, context.chunk.tables, 0)))
                     rows += count
             if not chunks:
                 return
-            self.runner.forward([chunk for _, chunk in chunks])
-            self.runner.device.fence()()
+            self._runner.forward([chunk for _, chunk in chunks])
+            self._runner.device.fence()()
             self._policy.record_prefill(rows, time.perf_counter() - started)
             for context, chunk in chunks:
                 self._advance(context, chunk.stop)

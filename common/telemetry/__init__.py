@@ -1,4 +1,4 @@
-"""What a process tells its operator: logs, traces, progress and rates.
+"""What a process tells its operator: logs, traces, progress, rates and draft counts.
 
 It uses `base`.
 """

@@ -4,7 +4,7 @@ from functools import reduce
 from operator import xor
 from typing import Any
 
-from splitserve.common.scheduler.draft_counts import summed
+from splitserve.common.telemetry.draft_counts import summed
 from splitserve.router.fleet.cache_feed import CacheFeed
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.worker_process import WorkerProcess

@@ -4,7 +4,7 @@ Output is a function of the request, so a worker that is given the tokens alread
 with exactly those that would have followed.
 """
 
-from splitserve.common.scheduler.draft_counts import summed
+from splitserve.common.telemetry.draft_counts import summed
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, Route
 from splitserve.router.pipeline.dispatch_request import DispatchRequest

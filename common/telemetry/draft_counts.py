@@ -1,4 +1,4 @@
-"""Acceptance, as it is reported."""
+"""How many draft tokens were accepted, as replies and metrics report it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
