@@ -218,7 +218,7 @@ def test_nixl_tries_another_container_or_host_only_with_rdma(monkeypatch, device
     transport.advertise(shard := Shard())
     assert transport.reaches(shard)
     contained = [require_program("unshare"), "--map-root-user", "--pid", "--fork", sys.executable]
-    code = "from splitserve.common import machine; print(end=machine.ipc_domain())"
+    code = "from splitserve.common.device import machine; print(end=machine.ipc_domain())"
     shard.nixl.ipc_domain = subprocess.check_output([*contained, "-P", "-c", code], text=True)
     assert transport.reaches(shard) == is_reached
 
