@@ -195,6 +195,8 @@ def test_a_branch_that_cannot_be_finished_is_never_begun():
         ({"type": "text"}, "type at #"),
         ({"required": True}, "required at #"),
         ({"properties": {"a": "string"}}, "properties at #"),
+        ({"enum": [1, float("nan")]}, "enum at # .* finite"),
+        ({"const": {"a": [float("inf")]}}, "const at # .* finite"),
         ({"minLength": -1}, "minLength at #"),
         (closed(a=string(enum=[1])) | {"required": ["a"]}, "type, enum at #/properties/a"),
         ({"dependentRequired": {f"a{n}": [f"b{n}"] for n in range(12)}}, "dependentRequired at"),

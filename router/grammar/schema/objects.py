@@ -1,6 +1,6 @@
 """The rules for objects of a given shape: the named members in order, and then the others."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cache
 from math import inf
 from typing import NamedTuple
@@ -26,129 +26,126 @@ MAX_PROPERTIES = 5000
 
 
 class _Slot(NamedTuple):
-    member: str
-    number: Count
+    member: str  # in Lark
+    number: Count  # how often it may come
 
 
-class Objects:
-    def __init__(
-        self,
-        solver: Solver,
-        rules: Rules,
-        value: Callable[[Goal], str],
-        strings: Callable[[list[String]], str],
-    ) -> None:
-        self._solver = solver
-        self._rules = rules
-        self._value = value
-        self._strings = strings
+def object_options(rules: Rules, shape: Object) -> Iterator[str]:
+    names = dict.fromkeys([*shape.order, *shape.properties, *shape.required])
+    groups = _group_unnamed(rules.solver, shape, frozenset(names))
+    # A name from a closed list is treated as a property, so that it cannot come twice.
+    for string in (s for group, _ in groups for s in rules.solver.strings(group)):
+        names |= dict.fromkeys(name for name in string.values or () if admits(string, name))
+    if len(names) > MAX_PROPERTIES:
+        raise SchemaError(f"properties: an object may have {MAX_PROPERTIES} at most")
+    values = {name: rules.solver.value_of(shape, name) for name in names}
+    others = _other_member(rules, groups, Members(ANY, ANY, ""))
+    ways = _ways_to_hold(rules, shape.some, values, set(shape.required), groups)
+    for named, required, last in ways:
+        slots = []
+        for name, goal in named.items():
+            if name in required or not rules.solver.is_impossible(goal):
+                member = _member(rules, [String(values={name: name})], goal)
+                slots.append(_Slot(member, Count(int(name in required), 1)))
+        if others and shape.size.least > len(required) + 1:
+            raise SchemaError(
+                "minProperties cannot be enforced, as a repeated name would count twice. "
+                "List the properties, and set additionalProperties to false"
+            )
+        slots += [_Slot(others, Count())] if others else []
+        slots += [_Slot(last, Count(1, 1))] if last else []
+        if shape.size.least == 0 and not (required or last):
+            yield '"{" "}"'
+        if slots:
+            yield f'"{{" {_members(rules, slots, shape.size)} "}}"'
 
-    def options(self, shape: Object) -> Iterator[str]:
-        names = dict.fromkeys([*shape.order, *shape.properties, *shape.required])
-        groups = self._unnamed(shape, frozenset(names))
-        # A name from a closed list is treated as a property, so that it cannot come twice.
-        for string in (s for group, _ in groups for s in self._solver.strings(group)):
-            names |= dict.fromkeys(name for name in string.values or () if admits(string, name))
-        if len(names) > MAX_PROPERTIES:
-            raise SchemaError(f"properties: an object may have {MAX_PROPERTIES} at most")
-        values = {name: self._solver.value_of(shape, name) for name in names}
-        others = self._other_member(groups, Members(ANY, ANY, ""))
-        for named, required, last in self._ways(shape.some, values, set(shape.required), groups):
-            slots = [
-                _Slot(self._named_member(name, goal), Count(int(name in required), 1))
-                for name, goal in named.items()
-                if name in required or not self._solver.is_impossible(goal)
-            ]
-            if others and shape.size.least > len(required) + 1:
-                raise SchemaError(
-                    "minProperties cannot be enforced, as a repeated name would count twice. "
-                    "List the properties, and set additionalProperties to false"
-                )
-            slots += [_Slot(others, Count())] if others else []
-            slots += [_Slot(last, Count(1, 1))] if last else []
-            if shape.size.least == 0 and not (required or last):
-                yield '"{" "}"'
-            if slots:
-                yield f'"{{" {self._members(slots, shape.size)} "}}"'
 
-    def _unnamed(self, shape: Object, named: frozenset[str]) -> list[tuple[Goal, Goal]]:
-        """Splits the other names into groups, each with one goal for its values."""
-        groups: list[tuple[Goal, Goal]] = [((Union([String(excluded=named)]),), ANY)]
-        for every in sorted(shape.every, key=lambda every: every.value != NEVER):
-            groups = [part for group in groups for part in self._split(*group, every)]
-        return groups
+def _group_unnamed(solver: Solver, shape: Object, named: frozenset[str]) -> list[tuple[Goal, Goal]]:
+    """Splits the other names into groups, each with one goal for its values."""
+    groups: list[tuple[Goal, Goal]] = [((Union([String(excluded=named)]),), ANY)]
+    for every in sorted(shape.every, key=lambda every: every.value != NEVER):
+        groups = [part for group in groups for part in _split(solver, *group, every)]
+    return groups
 
-    def _split(self, names: Goal, value: Goal, every: Members) -> Iterator[tuple[Goal, Goal]]:
-        if not self._solver.shapes(inside := meet(names, every.names)):
-            yield names, value
-            return
-        if not self._solver.is_impossible(narrower := meet(value, every.value)):
-            yield inside, narrower
-        if self._solver.shapes(outside := meet(names, negate(every.names, every.cause))):
-            yield outside, value
 
-    def _named_member(self, name: str, value: Goal) -> str:
-        return f"{self._strings([String(values={name: name})])} {COLON} {self._value(value)}"
+def _split(solver: Solver, names: Goal, value: Goal, every: Members) -> Iterator[tuple[Goal, Goal]]:
+    if not solver.shapes(inside := meet(names, every.names)):
+        yield names, value
+        return
+    if not solver.is_impossible(narrower := meet(value, every.value)):
+        yield inside, narrower
+    if solver.shapes(outside := meet(names, negate(every.names, every.cause))):
+        yield outside, value
 
-    def _other_member(self, groups: list[tuple[Goal, Goal]], wanted: Members) -> str:
-        options = []
-        for names, value in groups:
-            strings = self._solver.strings(meet(names, wanted.names))
-            strings = [string for string in strings if string.values is None]
-            if strings and not self._solver.is_impossible(value := meet(value, wanted.value)):
-                options.append(f"{self._strings(strings)} {COLON} {self._value(value)}")
-        return self._rules.choice(*options) if options else ""
 
-    def _ways(
-        self,
-        needed: tuple[Members, ...],
-        values: dict[str, Goal],
-        required: set[str],
-        groups: list[tuple[Goal, Goal]],
-    ) -> Iterator[tuple[dict[str, Goal], set[str], str]]:
-        """To hold each needed member: under a known name, or as the last, which none overrides."""
-        if not needed:
-            yield values, required, ""
-            return
-        unnamed = self._other_member(groups, some := needed[0])
-        for named, present, last in self._ways(needed[1:], values, required, groups):
-            fitting = {
-                name: goal
-                for name, value in named.items()
-                if self._solver.has_name(some.names, name)
-                and not self._solver.is_impossible(goal := meet(value, some.value))
-            }
-            if any(name in present and goal == named[name] for name, goal in fitting.items()):
-                yield named, present, last
-                continue
-            yield from ((named | {n: goal}, present | {n}, last) for n, goal in fitting.items())
-            if unnamed and last not in ("", unnamed):
-                raise SchemaError(f"{some.cause} cannot be enforced: its objects overlap too much")
-            if unnamed:
-                yield named, present, unnamed
+def _member(rules: Rules, names: list[String], value: Goal) -> str:
+    return f"{rules.scalars(names)} {COLON} {rules.value(value)}"
 
-    def _members(self, slots: list[_Slot], size: Count) -> str:
-        """At least one. Halving keeps the rules shallow, however many properties there are."""
 
-        @cache
-        def room(start: int, stop: int) -> Count:
-            numbers = [slot.number for slot in slots[start:stop]]
-            return Count(sum(n.least for n in numbers), sum(n.most for n in numbers))
+def _other_member(rules: Rules, groups: list[tuple[Goal, Goal]], wanted: Members) -> str:
+    options = []
+    for names, value in groups:
+        strings = rules.solver.strings(meet(names, wanted.names))
+        strings = [string for string in strings if string.values is None]
+        if strings and not rules.solver.is_impossible(value := meet(value, wanted.value)):
+            options.append(_member(rules, strings, value))
+    return rules.choice(*options) if options else ""
 
-        @cache
-        def some_of(start: int, stop: int, number: Count) -> str:
-            if (number := number & Count(1) & room(start, stop)).is_empty:
-                return DEAD_END
-            if stop - start == 1:
-                return self._rules.series(slots[start].member, number)
-            middle, options = (start + stop) // 2, []
-            for left, right in _splits(number, room(start, middle), room(middle, stop)):
-                first, second = some_of(start, middle, left), some_of(middle, stop, right)
-                options.append(f"{first} {COMMA} {second}")
-                options += [first] * (right.least <= 0) + [second] * (left.least <= 0)
-            return self._rules.choice(*options)
 
-        return some_of(0, len(slots), size)
+def _ways_to_hold(
+    rules: Rules,
+    needed: tuple[Members, ...],
+    values: dict[str, Goal],
+    required: set[str],
+    groups: list[tuple[Goal, Goal]],
+) -> Iterator[tuple[dict[str, Goal], set[str], str]]:
+    """Each way: the named members' goals, the required names, and any unnamed member to end with.
+
+    A needed member with no known name comes last, where no repeat of its name can override it.
+    """
+    if not needed:
+        yield values, required, ""
+        return
+    unnamed = _other_member(rules, groups, some := needed[0])
+    for named, present, last in _ways_to_hold(rules, needed[1:], values, required, groups):
+        fitting = {
+            name: goal
+            for name, value in named.items()
+            if rules.solver.has_name(some.names, name)
+            and not rules.solver.is_impossible(goal := meet(value, some.value))
+        }
+        if any(name in present and goal == named[name] for name, goal in fitting.items()):
+            yield named, present, last
+            continue
+        yield from ((named | {n: goal}, present | {n}, last) for n, goal in fitting.items())
+        if unnamed and last not in ("", unnamed):
+            raise SchemaError(f"{some.cause} cannot be enforced: its objects overlap too much")
+        if unnamed:
+            yield named, present, unnamed
+
+
+def _members(rules: Rules, slots: list[_Slot], size: Count) -> str:
+    """At least one. Halving keeps the rules shallow, however many properties there are."""
+
+    @cache
+    def room(start: int, stop: int) -> Count:
+        numbers = [slot.number for slot in slots[start:stop]]
+        return Count(sum(n.least for n in numbers), sum(n.most for n in numbers))
+
+    @cache
+    def some_of(start: int, stop: int, number: Count) -> str:
+        if (number := number & Count(1) & room(start, stop)).is_empty:
+            return DEAD_END
+        if stop - start == 1:
+            return rules.series(slots[start].member, number)
+        middle, options = (start + stop) // 2, []
+        for left, right in _splits(number, room(start, middle), room(middle, stop)):
+            first, second = some_of(start, middle, left), some_of(middle, stop, right)
+            options.append(f"{first} {COMMA} {second}")
+            options += [first] * (right.least <= 0) + [second] * (left.least <= 0)
+        return rules.choice(*options)
+
+    return some_of(0, len(slots), size)
 
 
 def _splits(number: Count, left: Count, right: Count) -> Iterator[tuple[Count, Count]]:

@@ -1,11 +1,29 @@
-"""Lark rules, of which those that can never be completed are left out."""
+"""The Lark rules of a schema, of which those that can never be completed are left out."""
 
 import re
 from collections import defaultdict
+from collections.abc import Sequence
 
 from splitserve.router.grammar.schema.errors import SchemaError
-from splitserve.router.grammar.schema.shapes import Count
-from splitserve.router.grammar.schema.terminals import NOTHING, Terminal, definitions, times
+from splitserve.router.grammar.schema.scalars import number_terminal, string_terminal
+from splitserve.router.grammar.schema.shapes import (
+    Array,
+    Constant,
+    Count,
+    Goal,
+    Number,
+    Object,
+    Shape,
+)
+from splitserve.router.grammar.schema.solver import Solver
+from splitserve.router.grammar.schema.terminals import (
+    NOTHING,
+    Terminal,
+    definitions,
+    either,
+    literal,
+    times,
+)
 
 MAX_RULES = 100_000
 
@@ -17,7 +35,11 @@ DEAD_END = "r0"
 class Rules:
     """An option is a sequence of symbols, in Lark, and needs every rule that it names."""
 
-    def __init__(self) -> None:
+    def __init__(self, solver: Solver) -> None:
+        self.solver = solver
+        # Arrays and objects get their options later, as their goals may be recursive.
+        self.unwritten: list[tuple[str, Array | Object]] = []
+        self._symbols: dict[Goal, str] = {}
         self._options: dict[str, list[str]] = {DEAD_END: []}
         self._names: dict[tuple[str, ...], str] = {}
         self._terminals: dict[str, Terminal] = {}
@@ -53,6 +75,34 @@ class Rules:
         if number.most == 1:
             return item
         return f"{item} ({COMMA} {item}){times(number.least - 1, number.most - 1)}"
+
+    def value(self, goal: Goal) -> str:
+        """The symbol for the values that meet it."""
+        if goal not in self._symbols:
+            shapes = self.solver.shapes(goal)
+            symbol = self.scalars(shapes)
+            if nested := [shape for shape in shapes if isinstance(shape, Array | Object)]:
+                self.add(name := self.new(), symbol)
+                self.unwritten += ((name, shape) for shape in nested)
+                symbol = name
+            self._symbols[goal] = symbol
+        return self._symbols[goal]
+
+    def scalars(self, shapes: Sequence[Shape]) -> str:
+        """A symbol for those that are neither arrays nor objects."""
+        texts: list[Terminal | str] = []
+        for shape in shapes:
+            if shape.obstacle:
+                raise SchemaError(shape.obstacle)
+            if isinstance(shape, Constant):
+                texts.append(literal(shape.text))
+            elif isinstance(shape, Number):
+                texts.append(number_terminal(shape))
+            elif not isinstance(shape, Array | Object):
+                texts.append(string_terminal(shape))
+        terminal = self.terminal(either(*(t for t in texts if isinstance(t, Terminal))))
+        rules = [text for text in texts if isinstance(text, str)]
+        return self.choice(terminal, *rules) if rules else terminal
 
     def lines(self, root: str) -> list[str] | None:
         """Those that the root needs, or nothing if it cannot be completed."""

@@ -1,16 +1,19 @@
 """Sets of JSON values of one type. Any schema is a union of these.
 
 `a & b` holds what both of one type hold, and `violations` yields shapes that together hold the
-other values of that type. The values inside arrays and objects are described by goals, which are
-worked out only when they are needed, so schemas may be recursive.
+other values of that type. The values inside arrays and objects are described by goals: lists of
+constraints that are worked out only when they are needed, so schemas may be recursive. A shape's
+`obstacle` is the error to raise if it is ever written out, and a `cause` names a keyword.
 """
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import pairwise
-from math import gcd, inf, lcm
+from math import gcd, inf, isfinite, lcm
 from typing import Any, NamedTuple, TypeVar
+
+from splitserve.router.grammar.schema.errors import SchemaError
 
 K = TypeVar("K")
 
@@ -279,7 +282,7 @@ def intersect(a: Shape, b: Shape) -> Shape | None:
     return a & b  # type: ignore[operator]
 
 
-def exactly(values: list[object]) -> list[Shape]:
+def exactly(values: list[object], cause: str) -> list[Shape]:
     """The shapes of an `enum`."""
     shapes: list[Shape] = []
     numbers: dict[Fraction, str] = {}
@@ -287,15 +290,17 @@ def exactly(values: list[object]) -> list[Shape]:
     for value in values:
         if value is None or isinstance(value, bool):
             shapes.append(Constant({None: "null", True: "true", False: "false"}[value]))
+        elif isinstance(value, float) and not isfinite(value):
+            raise SchemaError(f"{cause} may hold only finite numbers, not {value}")
         elif isinstance(value, int | float):
             numbers[Fraction(str(value))] = str(value)
         elif isinstance(value, str):
             strings[value] = value
         elif isinstance(value, list):
-            items = tuple((Union(exactly([item])),) for item in value)
+            items = tuple((Union(exactly([item], cause)),) for item in value)
             shapes.append(Array(Count(len(items), len(items)), items))
         elif isinstance(value, dict):
-            members = {name: (Union(exactly([member])),) for name, member in value.items()}
+            members = {name: (Union(exactly([v], cause)),) for name, v in value.items()}
             others = Members((Union([String(excluded=frozenset(value))]),), NEVER, "")
             shapes.append(Object(ANY_COUNT, members, tuple(value), (others,), order=tuple(value)))
     scalars: list[Number | String] = [Number(values=numbers), String(values=strings)]

@@ -113,19 +113,19 @@ class Solver:
                 listed = Object(order=tuple(keywords.get("properties", dict)))
                 return [shape & listed if isinstance(shape, Object) else shape for shape in shapes]
             case "const":
-                return self._both(shapes, exactly([keywords.given[keyword]]), cause)
+                return self._both(shapes, exactly([keywords.given[keyword]], cause), cause)
             case "enum":
-                return self._both(shapes, exactly(keywords.get(keyword, list)), cause)
+                return self._both(shapes, exactly(keywords.get(keyword, list), cause), cause)
             case "$ref":
                 return narrowed(shapes, keywords.goal(keyword))
             case "allOf":
                 for goal in keywords.goals(keyword):
-                    shapes = self._also(shapes, goal, cause)
+                    shapes = self._all_of(shapes, goal, cause)
             case "anyOf":
                 options = [shape for goal in keywords.goals(keyword) for shape in self.shapes(goal)]
                 return self._both(shapes, options, cause)
             case "oneOf":
-                return self._only_one(shapes, keywords.goals(keyword), cause)
+                return self._one_of(shapes, keywords.goals(keyword), cause)
             case "not":
                 return self._minus(shapes, self.shapes(keywords.goal(keyword)), cause)
             case "if" if keywords.given.keys() & {"then", "else"}:
@@ -145,7 +145,7 @@ class Solver:
                     shapes = _bounded([*others, *absent, *narrowed(present, goal)], 0, cause)
         return shapes
 
-    def _also(self, shapes: list[Shape], goal: Goal, cause: str) -> list[Shape]:
+    def _all_of(self, shapes: list[Shape], goal: Goal, cause: str) -> list[Shape]:
         match goal:
             # Its options may be told apart only by what is required around it.
             case (Subschema() as schema,) if "oneOf" in schema.keywords:
@@ -153,7 +153,7 @@ class Solver:
                     return self._read(schema, shapes)
         return self._both(shapes, self.shapes(goal), cause)
 
-    def _only_one(self, shapes: list[Shape], goals: list[Goal], cause: str) -> list[Shape]:
+    def _one_of(self, shapes: list[Shape], goals: list[Goal], cause: str) -> list[Shape]:
         """Each option, less the others that overlap it."""
         whole = [self.shapes(goal) for goal in goals]
         options = [self._both(shapes, option, cause) for option in whole]
