@@ -198,20 +198,12 @@ def _read_tool_choice(choice: pb.ToolChoice) -> ToolChoice:
 
 
 def _read_structured_output(output: pb.StructuredOutput) -> StructuredOutput | None:
-    field = "structured_output"
-    match output.WhichOneof("form"):
-        case "json_object" if output.json_object:
-            return StructuredOutput.json_object(field)
-        case "json_schema":
-            return StructuredOutput.json_schema(field, output.json_schema)
-        case "regex":
-            return StructuredOutput.regex(field, output.regex)
-        case "choice":
-            _at_most(MAX_NODES, output.choice.values, field)
-            return StructuredOutput.choice(field, list(output.choice.values))
-        case "grammar":
-            return StructuredOutput.lark_or_gbnf(field, output.grammar)
-    return None
+    kind = output.WhichOneof("form")
+    if kind is None or (kind == "json_object" and not output.json_object):
+        return None
+    _at_most(MAX_NODES, output.choice.values, "structured_output")
+    value = list(output.choice.values) if kind == "choice" else getattr(output, kind)
+    return StructuredOutput.of("structured_output", kind.removesuffix("_schema"), value)
 
 
 def _optional(message: Any, name: str) -> bool | None:

@@ -1,5 +1,6 @@
 """A request as either client API hands it over."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
 MAX_SALT_LENGTH = 256
 MAX_TIMEOUT_SECONDS = 86_400
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 Prompt = str | list[int] | Conversation
 
@@ -46,37 +48,26 @@ class Request:
     usage_in_every_message: bool = False
 
     def __post_init__(self) -> None:
-        prompts, seconds = len(self.prompts), MAX_TIMEOUT_SECONDS
-        checks = [
-            ("prompt", 0 < prompts <= MAX_PROMPTS, f"a batch must have 1 to {MAX_PROMPTS} prompts"),
-            ("n", 0 < self.n <= MAX_CHOICES, f"must be from 1 to {MAX_CHOICES}"),
-            (
-                "n",
-                prompts * self.n <= MAX_CHOICES_IN_ALL,
-                f"a batch may have {MAX_CHOICES_IN_ALL} choices in all",
-            ),
-            ("echo", not (self.echo and isinstance(self.input, Conversation)), "is not for chats"),
-            (
-                "stop",
-                len(self.stop) <= MAX_STOP_STRINGS
-                and all(0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop),
-                f"may be {MAX_STOP_STRINGS} strings at most, of 1 to {MAX_STOP_LENGTH} characters",
-            ),
-            (
-                "cache_salt",
-                len(self.cache_salt) <= MAX_SALT_LENGTH and _is_unicode(self.cache_salt),
-                f"may have {MAX_SALT_LENGTH} Unicode characters at most",
-            ),
-            ("priority", -(2**31) <= self.priority < 2**31, "must be a signed 32-bit integer"),
-            (
-                "timeout",
-                self.timeout is None or 0 < self.timeout <= seconds,
-                f"must be above 0 and at most {seconds} seconds",
-            ),
-        ]
-        for name, holds, rule in checks:
-            if not holds:
-                raise InvalidRequestError(name, rule)
+        if not 0 < len(self.prompts) <= MAX_PROMPTS:
+            raise InvalidRequestError("prompt", f"a batch must have 1 to {MAX_PROMPTS} prompts")
+        if not 0 < self.n <= MAX_CHOICES:
+            raise InvalidRequestError("n", f"must be from 1 to {MAX_CHOICES}")
+        if len(self.prompts) * self.n > MAX_CHOICES_IN_ALL:
+            raise InvalidRequestError("n", f"a batch may have {MAX_CHOICES_IN_ALL} choices in all")
+        if self.echo and isinstance(self.input, Conversation):
+            raise InvalidRequestError("echo", "is not for chats")
+        fitting = (0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop)
+        if len(self.stop) > MAX_STOP_STRINGS or not all(fitting):
+            rule = f"{MAX_STOP_STRINGS} strings at most, of 1 to {MAX_STOP_LENGTH} characters"
+            raise InvalidRequestError("stop", f"may be {rule}")
+        if len(self.cache_salt) > MAX_SALT_LENGTH or _SURROGATE.search(self.cache_salt):
+            rule = f"may have {MAX_SALT_LENGTH} Unicode characters at most"
+            raise InvalidRequestError("cache_salt", rule)
+        if not -(2**31) <= self.priority < 2**31:
+            raise InvalidRequestError("priority", "must be a signed 32-bit integer")
+        if self.timeout is not None and not 0 < self.timeout <= MAX_TIMEOUT_SECONDS:
+            rule = f"must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds"
+            raise InvalidRequestError("timeout", rule)
 
     @property
     def prompts(self) -> list[Prompt]:
@@ -94,7 +85,3 @@ def size_of(prompt: Prompt) -> int:
     texts += [tool.description for tool in prompt.tools]
     items = len(prompt.messages) + len(prompt.tools) + len(calls)
     return per_item * items + sum(len(text) for text in texts if isinstance(text, str))
-
-
-def _is_unicode(text: str) -> bool:
-    return not any("\ud800" <= character <= "\udfff" for character in text)

@@ -1,7 +1,7 @@
 """The forms that a client may demand of a reply."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.json_input import (
@@ -14,6 +14,7 @@ from splitserve.router.core.json_input import (
 from splitserve.router.core.literals import quote
 
 MAX_GRAMMAR_BYTES = 2**20
+KINDS = ("json", "json_object", "regex", "choice", "grammar")  # as vLLM names them
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,30 +23,25 @@ class StructuredOutput:
     grammar: Json  # under "schema", "regex", "source" (the client's Lark or GBNF) or "lark" (ours)
 
     @classmethod
-    def json_object(cls, field: str) -> Self:
-        return cls.json_schema(field, {"type": "object"})
-
-    @classmethod
-    def json_schema(cls, field: str, schema: Json | str) -> Self:
-        if isinstance(schema, str):
-            schema = read_object(_bounded(schema, field, MAX_GRAMMAR_BYTES), field)
-        check_document(schema, field, MAX_GRAMMAR_BYTES)
-        return cls(field, {"schema": schema})
-
-    @classmethod
-    def regex(cls, field: str, pattern: str) -> Self:
-        return cls(field, {"regex": _bounded(pattern, field)})
-
-    @classmethod
-    def choice(cls, field: str, options: list[str]) -> Self:
-        if not options:
-            raise InvalidRequestError(field, "needs a string to choose")
-        _bounded("|".join(options), field)
-        return cls(field, {"lark": f"start: ANY\nANY: {' | '.join(map(quote, options))}"})
-
-    @classmethod
-    def lark_or_gbnf(cls, field: str, source: str) -> Self:
-        return cls(field, {"source": _bounded(source, field)})
+    def of(cls, field: str, kind: str, value: Any) -> Self:
+        """`kind` is one of `KINDS`. A schema may be an object, or its JSON."""
+        match kind:
+            case "json":
+                if isinstance(value, str):
+                    value = read_object(_bounded(value, field, MAX_GRAMMAR_BYTES), field)
+                check_document(value, field, MAX_GRAMMAR_BYTES)
+                return cls(field, {"schema": value})
+            case "json_object":
+                return cls(field, {"schema": {"type": "object"}})
+            case "regex":
+                return cls(field, {"regex": _bounded(value, field)})
+            case "choice":
+                if not value:
+                    raise InvalidRequestError(field, "needs a string to choose")
+                _bounded("|".join(value), field)
+                return cls(field, {"lark": f"start: ANY\nANY: {' | '.join(map(quote, value))}"})
+        assert kind == "grammar", kind
+        return cls(field, {"source": _bounded(value, field)})
 
 
 def _bounded(text: str, field: str, max_bytes: int = MAX_DOCUMENT_BYTES) -> str:

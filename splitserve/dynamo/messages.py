@@ -1,6 +1,5 @@
 """Dynamo's requests as ours, and our responses as its chunks. An unset field of its is None."""
 
-from collections.abc import Callable
 from typing import Any
 
 from splitserve.common.base.errors import InvalidRequestError
@@ -23,12 +22,6 @@ _SAMPLING = {
     "output_options": ("logprobs",),
 }
 _STOP_TOKENS = ("stop_token_ids", "stop_token_ids_hidden", "stop_token_ids_visible")
-_FORMS: dict[str, Callable[[str, Any], StructuredOutput]] = {
-    "json": StructuredOutput.json_schema,
-    "regex": StructuredOutput.regex,
-    "choice": StructuredOutput.choice,
-    "grammar": StructuredOutput.lark_or_gbnf,
-}
 
 
 def read_request(given: Json, tokens: list[int]) -> Request:
@@ -50,8 +43,8 @@ def read_request(given: Json, tokens: list[int]) -> Request:
     if (options.get("n") or 1) > 1:
         raise InvalidRequestError("n", "must be 1, as Dynamo ends a stream when one choice ends")
     forms = [
-        make(f"guided_{kind}", guide[kind])
-        for kind, make in _FORMS.items()
+        StructuredOutput.of(f"guided_{kind}", kind, guide[kind])
+        for kind in ("json", "regex", "choice", "grammar")
         if guide.get(kind) not in (None, [])
     ]
     extension = (given.get("extra_args") or {}).get("nvext") or {}

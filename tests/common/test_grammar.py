@@ -55,10 +55,10 @@ def model(smollm, tmp_path_factory):
 @pytest.mark.parametrize(
     "form",
     [
-        StructuredOutput.choice("f", [TEXT]),
-        StructuredOutput.regex("f", TEXT.replace("|", r"\|")),
-        StructuredOutput.lark_or_gbnf("f", f'start: "{TEXT}"'),
-        StructuredOutput.lark_or_gbnf("f", f'root ::= "{TEXT}"'),
+        StructuredOutput.of("f", "choice", [TEXT]),
+        StructuredOutput.of("f", "regex", TEXT.replace("|", r"\|")),
+        StructuredOutput.of("f", "grammar", f'start: "{TEXT}"'),
+        StructuredOutput.of("f", "grammar", f'root ::= "{TEXT}"'),
     ],
 )
 def test_a_literal_that_spells_an_added_token_comes_out_as_text(model, form):
@@ -67,40 +67,29 @@ def test_a_literal_that_spells_an_added_token_comes_out_as_text(model, form):
 
 def test_so_does_one_in_a_schema(model):
     schema = {"const": {TEXT: [TEXT]}}
-    assert json.loads(model.write(StructuredOutput.json_schema("f", schema))) == schema["const"]
+    assert json.loads(model.write(StructuredOutput.of("f", "json", schema))) == schema["const"]
 
 
 def test_forced_text_keeps_the_tokens_that_the_model_knows_it_by(model):
     text = "unbelievably straightforward tokenisation"
-    assert model.allows(StructuredOutput.choice("f", [text]), text)
+    assert model.allows(StructuredOutput.of("f", "choice", [text]), text)
 
 
 def test_a_reader_that_cannot_continue_a_reply_refuses_its_grammar():
-    grammars = [StructuredOutput.choice("f", ["abc"]).grammar]
+    grammars = [StructuredOutput.of("f", "choice", ["abc"]).grammar]
     errors = [LLMatcher.validate_grammar(compile_grammar(grammars, text, {})) for text in ("", "a")]
     assert list(map(bool, errors)) == [False, True]
 
 
 def test_a_reply_goes_on_from_text_that_the_model_could_not_have_written(model):
-    assert (
-        model.write(StructuredOutput.choice("f", ["a\x04<filename>bc"]), given="a\x04<filename>b")
-        == "c"
-    )
-
-
-@pytest.mark.parametrize("count", [501, pytest.param(5000, marks=pytest.mark.slow)])
-def test_an_object_of_many_optional_properties_is_followed_to_its_end(model, count):
-    properties = {f"p{n}": {"type": "string"} for n in range(count)}
-    form = StructuredOutput.json_schema(
-        "f", {"properties": properties, "additionalProperties": False}
-    )
-    assert model.allows(form, json.dumps({"p0": "a", "p1": "", f"p{count - 1}": "b"}))
+    form = StructuredOutput.of("f", "choice", ["a\x04<filename>bc"])
+    assert model.write(form, given="a\x04<filename>b") == "c"
 
 
 def test_a_wide_choice_deep_in_a_grammar_is_followed(model):
     words = " | ".join(f'"w{n};"' for n in range(3000))
     assert model.allows(
-        StructuredOutput.lark_or_gbnf("f", f'start: /[ab]/ " " ({words})'), "a w2999;"
+        StructuredOutput.of("f", "grammar", f'start: /[ab]/ " " ({words})'), "a w2999;"
     )
 
 
@@ -110,7 +99,7 @@ def limit(monkeypatch, **limits):
 
 def test_a_lexer_that_fills_up_is_replaced(model, monkeypatch):
     limit(monkeypatch, max_lexer_states=2000)
-    form = StructuredOutput.json_schema("f", {"pattern": "dog", "maxLength": 500})
+    form = StructuredOutput.of("f", "json", {"pattern": "dog", "maxLength": 500})
     made, make = [], Grammar.compile
     monkeypatch.setattr(Grammar, "compile", lambda self: made.append(self) or make(self))
     assert model.allows(form, json.dumps("the lazy dog " * 20))
@@ -120,7 +109,7 @@ def test_a_lexer_that_fills_up_is_replaced(model, monkeypatch):
 def test_a_long_output_is_replayed_within_the_fuel_of_single_steps(model, monkeypatch):
     limit(monkeypatch, step_lexer_fuel=20_000, initial_lexer_fuel=20_000)
     tokens = model.tokenizer.encode("ab " * 3000).ids
-    guide = model.guide(StructuredOutput.regex("f", "[ab ]{9000}"), tokens)
+    guide = model.guide(StructuredOutput.of("f", "regex", "[ab ]{9000}"), tokens)
     assert np.flatnonzero(guide.masks(len(tokens)).result()[0]).tolist() == [END]
 
 

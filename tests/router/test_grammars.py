@@ -112,7 +112,7 @@ def test_a_strict_tool_leaves_text_free_and_holds_calls_to_its_schema(family):
 
 
 def test_a_form_applies_to_the_answer_and_not_to_thinking_or_calls(family):
-    form, thought = StructuredOutput.regex("f", r"\d/"), "so {x}\n</think>\n\n1/"
+    form, thought = StructuredOutput.of("f", "regex", r"\d/"), "so {x}\n</think>\n\n1/"
     texts = ["1/", f"<think>{thought}", thought, CALLS[family.name], "12"]
     prepared = family.prepare(form, tools=[Tool("get")])
     assert family.accepted(prepared, *texts) == [True, True, False, True, False]
@@ -123,17 +123,17 @@ def test_a_form_applies_to_the_answer_and_not_to_thinking_or_calls(family):
 @pytest.mark.parametrize(
     ("form", "good", "bad"),
     [
-        (StructuredOutput.json_object("f"), '{"a": [1,2], "b":{}}', '{"a":  1}'),
+        (StructuredOutput.of("f", "json_object", True), '{"a": [1,2], "b":{}}', '{"a":  1}'),
         (
-            StructuredOutput.json_schema("f", {"x-guidance": {"whitespace_flexible": True}}),
+            StructuredOutput.of("f", "json", {"x-guidance": {"whitespace_flexible": True}}),
             "[1]",
             "[\n1]",
         ),
-        (StructuredOutput.json_schema("f", json.dumps(UNIT)), '{"unit": "F"}', "{}"),
-        (StructuredOutput.choice("f", ['é"\\\n\x7f🙂', "", "b"]), 'é"\\\n\x7f🙂', "bb"),
-        (StructuredOutput.regex("f", "a\nb|/"), "a\nb", "a"),
-        (StructuredOutput.lark_or_gbnf("f", 'root ::= "a" [0-9]+'), "a12", "a"),
-        (StructuredOutput.lark_or_gbnf("f", 'start: "(" start ")" | "x"'), "((x))", "((x)"),
+        (StructuredOutput.of("f", "json", json.dumps(UNIT)), '{"unit": "F"}', "{}"),
+        (StructuredOutput.of("f", "choice", ['é"\\\n\x7f🙂', "", "b"]), 'é"\\\n\x7f🙂', "bb"),
+        (StructuredOutput.of("f", "regex", "a\nb|/"), "a\nb", "a"),
+        (StructuredOutput.of("f", "grammar", 'root ::= "a" [0-9]+'), "a12", "a"),
+        (StructuredOutput.of("f", "grammar", 'start: "(" start ")" | "x"'), "((x))", "((x)"),
     ],
 )
 def test_each_kind_of_form(families, form, good, bad):
@@ -146,18 +146,18 @@ def nested(depth):
 
 
 def test_the_deepest_schema_allowed_compiles(families):
-    prepared = families["hermes"].prepare(StructuredOutput.json_schema("f", nested(64)))
+    prepared = families["hermes"].prepare(StructuredOutput.of("f", "json", nested(64)))
     assert families["hermes"].accepted(prepared, "[[]]") == [True]
     assert define(prepared.grammar)
     with pytest.raises(InvalidRequestError, match="64 levels"):
-        StructuredOutput.json_schema("f", nested(65))
+        StructuredOutput.of("f", "json", nested(65))
 
 
 def test_a_replys_schema_may_have_a_mebibyte(families):
-    form = StructuredOutput.json_schema("f", {"const": 1, "description": "a" * (2**20 - 1000)})
+    form = StructuredOutput.of("f", "json", {"const": 1, "description": "a" * (2**20 - 1000)})
     assert families["hermes"].accepted(families["hermes"].prepare(form), "1") == [True]
     with pytest.raises(InvalidRequestError, match="1048576 bytes"):
-        StructuredOutput.json_schema("f", {"description": "a" * 2**20})
+        StructuredOutput.of("f", "json", {"description": "a" * 2**20})
 
 
 def define(source):
@@ -170,22 +170,22 @@ CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 
 @pytest.mark.parametrize(
     ("form", "cause"),
     [
-        (StructuredOutput.regex("mine", "("), "unclosed group"),
+        (StructuredOutput.of("mine", "regex", "("), "unclosed group"),
         (
-            StructuredOutput.json_schema("mine", {"type": "array", "uniqueItems": True}),
+            StructuredOutput.of("mine", "json", {"type": "array", "uniqueItems": True}),
             "uniqueItems",
         ),
-        (StructuredOutput.lark_or_gbnf("mine", "root ::= ("), "neither Lark nor GBNF"),
+        (StructuredOutput.of("mine", "grammar", "root ::= ("), "neither Lark nor GBNF"),
         (
-            StructuredOutput.json_schema("mine", {"minimum": 2, "maximum": 1, "type": "number"}),
+            StructuredOutput.of("mine", "json", {"minimum": 2, "maximum": 1, "type": "number"}),
             "minimum",
         ),
         (
-            StructuredOutput.lark_or_gbnf("mine", 'start: /[ab]/ "c" | "d" /[a&&b]/'),
+            StructuredOutput.of("mine", "grammar", 'start: /[ab]/ "c" | "d" /[a&&b]/'),
             "fails after 'd'",
         ),
-        (StructuredOutput.lark_or_gbnf("mine", CHAIN), "too deep"),
-        (StructuredOutput.regex("mine", "a?" * 60_000), "to compile"),
+        (StructuredOutput.of("mine", "grammar", CHAIN), "too deep"),
+        (StructuredOutput.of("mine", "regex", "a?" * 60_000), "to compile"),
     ],
     ids=[
         "regex",
@@ -221,9 +221,7 @@ def test_a_tools_parameters_are_rewritten_and_refused_as_any_schema_is(families)
         family.matcher(family.prepare(tools=[tool], tool_choice="required"))
 
 
-OK = StructuredOutput.json_schema(
-    "f", {"type": "object", "properties": {"ok": {"type": "boolean"}}}
-)
+OK = StructuredOutput.of("f", "json", {"type": "object", "properties": {"ok": {"type": "boolean"}}})
 
 
 @pytest.mark.parametrize(

@@ -1,23 +1,16 @@
 """OpenAI's, vLLM's and SGLang's ways to ask for structured output."""
 
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar, Literal
+from collections.abc import Iterator
+from typing import ClassVar, Literal
 
 from pydantic import Field
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.api.openai.unsupported import OF_STRUCTURED_OUTPUTS
 from splitserve.router.core.json_input import Json
-from splitserve.router.core.structured_output import StructuredOutput
+from splitserve.router.core.structured_output import KINDS, StructuredOutput
 from splitserve.router.http.bodies import Items, JsonObject, UnsupportedFields
 
-_MAKERS: dict[str, Callable[[str, Any], StructuredOutput]] = {
-    "json": StructuredOutput.json_schema,
-    "json_object": lambda field, _: StructuredOutput.json_object(field),
-    "regex": StructuredOutput.regex,
-    "choice": StructuredOutput.choice,
-    "grammar": StructuredOutput.lark_or_gbnf,
-}
 _SINGLE_FIELDS = {
     "guided_json": "json",
     "guided_regex": "regex",
@@ -70,9 +63,9 @@ class StructuredOutputs(JsonObject):
 
     def asked(self) -> Iterator[tuple[str, object]]:
         values = dict(self) | {"json": self.json_}
-        kinds = [kind for kind in _MAKERS if values[kind] not in (None, False)]
+        kinds = [kind for kind in KINDS if values[kind] not in (None, False)]
         if not kinds and (self.model_extra or {}).keys() - self.unsupported.keys():
-            raise InvalidRequestError("structured_outputs", f"set one of {', '.join(_MAKERS)}")
+            raise InvalidRequestError("structured_outputs", f"set one of {', '.join(KINDS)}")
         yield from ((kind, values[kind]) for kind in kinds)
 
 
@@ -104,7 +97,7 @@ class StructuredOutputFields(JsonObject):
             raise InvalidRequestError(
                 asked[1][0], f"{field} already asks for {kind}. Set one form."
             )
-        return _MAKERS[kind](field, value)
+        return StructuredOutput.of(field, kind, value)
 
     def _asked(self) -> Iterator[tuple[str, str, object]]:
         for field in ("response_format", "structured_outputs"):
