@@ -86,7 +86,9 @@ class Body(JsonObject):
     @classmethod
     def parse(cls, data: bytes) -> Self:
         try:
-            text = data.decode(json.detect_encoding(data))
+            text = data.decode(encoding := json.detect_encoding(data))
+            if not encoding.startswith("utf-8"):  # `receive_body` can count only UTF-8
+                ValueCounter().feed(text.encode())
             body = cls.model_validate_json(text)
         except UnicodeDecodeError as error:
             raise InvalidRequestError(None, f"the body must be JSON in UTF-8: {error}") from None

@@ -13,7 +13,10 @@ from splitserve.router.core import json_input
 from splitserve.router.core.errors import TooLargeError
 from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.pipeline.preparation import prepare
+from splitserve.router.pipeline.router import Router
 from splitserve.router.text.served_model import ServedModel
+from tests.support.asgi import client_of
+from tests.support.scripted import ScriptedBackend
 from tests.support.strategies import JSON_VALUES
 
 VALID = {
@@ -144,3 +147,13 @@ def test_values_are_counted_exactly_however_the_body_is_cut(value, step):
     count(count_nodes(value))
     with pytest.raises(TooLargeError):
         count(count_nodes(value) - 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16", "utf-32"])
+@pytest.mark.anyio
+async def test_values_are_limited_in_every_encoding(model, monkeypatch, encoding):
+    monkeypatch.setattr(json_input, "MAX_NODES", 20)
+    async with client_of(Router([ScriptedBackend(model, "a")], 8)) as client:
+        for lists, status in ((2, 200), (30, 413)):
+            body = json.dumps({"prompt": '"', "user": [[]] * lists}).encode(encoding)
+            assert (await client.post("/v1/completions", content=body)).status_code == status
