@@ -16,7 +16,8 @@ from splitserve.common.rpc.channels import (
 )
 from splitserve.common.rpc.http_server import HttpServer, http_server
 from splitserve.common.telemetry.tracing import exporting_traces
-from splitserve.router.api.admin.api import AdminApi
+from splitserve.router.api.admin.control import AdminApi
+from splitserve.router.api.admin.observe import StatusApi
 from splitserve.router.api.grpc import InferenceService
 from splitserve.router.api.openai.api import OpenAiApi
 from splitserve.router.core.catalog import read_catalog
@@ -30,7 +31,7 @@ from splitserve.router.text.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
-HTTP_APIS: list[type[HttpApi]] = [OpenAiApi]
+HTTP_APIS: list[type[HttpApi]] = [OpenAiApi, StatusApi]
 _POLL_SECONDS = 1
 
 

@@ -8,7 +8,7 @@ from typing import ClassVar, TypeVar
 from msgspec import Struct
 from pydantic import BaseModel
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.types import ASGIApp
 
 from splitserve.router.core import request as core
 from splitserve.router.core.json_input import Json
@@ -33,7 +33,7 @@ class Operation:
 
     method: str
     path: str
-    handler: Callable[[Request], Awaitable[Response]]
+    handler: Callable[[Request], Awaitable[ASGIApp]]
     summary: str
     answer: type[Struct | BaseModel] | None = None
     body: type[Body] | None = None
@@ -78,7 +78,7 @@ class HttpApi(ABC):
         schema: type[S],
         make_renderer: Callable[[S, core.Request, ServedModel], ReplyRenderer],
         http: Request,
-    ) -> Response:
+    ) -> GenerationResponse:
         with self.router.monitor.reading("http", http.headers) as timeline:
             body, request = await self.read(http, schema, lambda body: body.request())
             renderer = make_renderer(body, request, self.router.fleet(request.model).model)

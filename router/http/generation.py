@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
+from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.json import encode
-from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from splitserve.common.base.errors import RequestError
@@ -40,21 +40,14 @@ class ReplyRenderer(ABC):
     def whole(self, last: ReplyUpdate) -> Struct: ...
 
 
-class GenerationResponse(Response):
+@dataclass(frozen=True, slots=True)
+class GenerationResponse:
     """Headers wait for the first token, so that an early failure gets its proper status."""
 
-    def __init__(
-        self,
-        updates: AsyncGenerator[ReplyUpdate, None],
-        renderer: ReplyRenderer,
-        error_body: Callable[[Exception], Struct],
-        stream: bool,
-    ) -> None:
-        super().__init__()
-        self._updates = updates
-        self._renderer = renderer
-        self._error_body = error_body
-        self._stream = stream
+    updates: AsyncGenerator[ReplyUpdate, None]
+    renderer: ReplyRenderer
+    error_body: Callable[[Exception], Struct]
+    stream: bool
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Leaving an unread response unfinished makes the server close the connection.
@@ -65,22 +58,22 @@ class GenerationResponse(Response):
                     pass
 
     async def _respond(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self._updates):
+        async with aclosing(self.updates):
             try:
-                first = await anext(self._updates)
-                if self._stream:
+                first = await anext(self.updates)
+                if self.stream:
                     await self._send_events(first, send)
                     return
                 response = json_response(await self._collect(first))
             except RequestError as error:
-                response = error_response(error, self._error_body(error))
+                response = error_response(error, self.error_body(error))
         await response(scope, receive, send)
 
     async def _collect(self, first: ReplyUpdate) -> Struct:
-        self._renderer.collect(last := first)
-        async for last in self._updates:
-            self._renderer.collect(last)
-        return self._renderer.whole(last)
+        self.renderer.collect(last := first)
+        async for last in self.updates:
+            self.renderer.collect(last)
+        return self.renderer.whole(last)
 
     async def _send_events(self, first: ReplyUpdate, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
@@ -89,13 +82,13 @@ class GenerationResponse(Response):
         async with Watchdog.of(UNREAD_SECONDS) as unread:
             try:
                 while update is not None:
-                    body = self._renderer.stream(update)
+                    body = self.renderer.stream(update)
                     with unread:
                         await send({"type": "http.response.body", "body": body, "more_body": True})
-                    update = await anext(self._updates, None)
+                    update = await anext(self.updates, None)
             except RequestError as error:
-                failure = self._error_body(error)
-            end = self._renderer.end_stream(failure)
+                failure = self.error_body(error)
+            end = self.renderer.end_stream(failure)
             with unread:
                 await send({"type": "http.response.body", "body": end, "more_body": False})
 

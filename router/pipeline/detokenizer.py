@@ -8,7 +8,7 @@ from splitserve.protos.v1.inference_pb2 import TokenLogprobs
 from splitserve.router.core.events import Finish, FinishReason, ReplyUpdate
 from splitserve.router.core.request import Request
 from splitserve.router.pipeline.preparation import Prepared
-from splitserve.router.text.beginning import begins_a_text
+from splitserve.router.text.markup import begins_a_text
 from splitserve.router.text.reply_parser import ReplyParser
 from splitserve.router.text.tokenizer import Tokenizer
 

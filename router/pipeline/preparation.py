@@ -17,8 +17,7 @@ from splitserve.router.core.request import (
 )
 from splitserve.router.grammar.assembly import GrammarSource, assemble_grammar
 from splitserve.router.grammar.checker import GrammarChecker
-from splitserve.router.text.beginning import find_beginning
-from splitserve.router.text.markup import ReplyMarkup
+from splitserve.router.text.markup import ReplyMarkup, find_beginning
 from splitserve.router.text.prompts import detokenize, encode, field_of
 from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.stops import StopStrings

@@ -108,7 +108,7 @@ class Router(Generic[B]):
         def read() -> str:
             limits.check_ids(field, tokens := list(ids))
             if skip_special_tokens:
-                tokens = [t for t in tokens if not fleet.model.tokenizer.is_special(t)]
+                tokens = [t for t in tokens if t not in fleet.model.tokenizer.specials]
             return prompts.detokenize(tokens, fleet.model, field)
 
         with self.admitted():

@@ -1,9 +1,10 @@
-"""How models mark their thinking and their tool calls."""
+"""How models mark their thinking and their tool calls, and the state that a reply begins in."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-from splitserve.router.core.conversation import Tool
+from splitserve.router.core.conversation import Conversation, Tool
+from splitserve.router.core.request import Request
 from splitserve.router.text.tool_formats.base import ToolFormat
 
 THINK, UNTHINK = "<think>", "</think>"
@@ -33,3 +34,49 @@ class ReplyMarkup:
         if self.tool_format is not None:
             markers += [self.tool_format.opener, *self.tool_format.markers]
         return markers
+
+
+def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[ThinkingState, str]:
+    """The `thinking` and the `given` of the reply's `ReplyMarkup`."""
+    if chat.continue_final_message and chat.messages[-1].get("role") != "assistant":
+        return "never", ""
+    given = _as_in_prompt(_continued_text(chat), prompt)
+    before, start = prompt.removesuffix(given).rstrip(), given.lstrip()
+    # Some templates write an empty thought before a message, even one that opens its own.
+    if thinks and start and THINK.startswith(start[: len(THINK)]):
+        return "begun" if before.endswith(THINK) and THINK not in start else "optional", given
+    if before.endswith(THINK):
+        return "begun", given
+    if prompt.endswith(UNTHINK) and not given:
+        return "begun", UNTHINK  # the blank line after it is yet to come, and is not the answer's
+    if before.endswith(UNTHINK):
+        return "never", given.lstrip("\n")
+    return "optional" if thinks else "never", given
+
+
+def begins_a_text(request: Request) -> bool:
+    """Then its first token reads as in `decode`, and has no space to join it to the prompt.
+
+    A form is matched against the tokens' own bytes, so those stay as they are.
+    """
+    chat = request.input
+    return (
+        isinstance(chat, Conversation)
+        and not _continued_text(chat)
+        and request.structured_output is None
+    )
+
+
+def _continued_text(chat: Conversation) -> str:
+    """A message that has thinking and no content is still thinking."""
+    last = chat.messages[-1] if chat.continue_final_message else {}
+    return last.get("content") or last.get("reasoning_content") or ""
+
+
+def _as_in_prompt(content: str, prompt: str) -> str:
+    """Templates trim a message, and rewrite or drop the thinking in it."""
+    for text in (content, content.rpartition(UNTHINK)[2].lstrip("\n")):
+        for trimmed in (text, text.rstrip(), text.lstrip(), text.strip()):
+            if prompt.endswith(trimmed):
+                return trimmed
+    return content

@@ -1,5 +1,6 @@
 """Text to token ids, and each token's bytes."""
 
+import codecs
 import json
 import re
 from collections.abc import Sequence
@@ -11,7 +12,6 @@ import tokenizers
 from splitserve.common.base.bugs import BUGS
 from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.router.text.offsets import TextOffsets
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
@@ -64,7 +64,9 @@ class Tokenizer:
             ) from None
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
-        return list(self._encoding(text, add_special_tokens).ids)
+        # Only the batch methods release the GIL.
+        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
 
     def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]], Sequence[int | None]]:
         """The ids, with no special tokens added, where each stands in the text, and its word."""
@@ -108,14 +110,6 @@ class Tokenizer:
     def is_added(self, token_id: int) -> bool:
         return token_id in self._added
 
-    def is_special(self, token_id: int) -> bool:
-        return token_id in self.specials
-
-    def _encoding(self, text: str, add_special_tokens: bool) -> tokenizers.Encoding:
-        # Only the batch methods release the GIL.
-        [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return encoding
-
     def _first_token_bytes(self, token_id: int) -> bytes:
         """What the token adds at the start of a text, where `decode` may drop its space."""
         data = self.token_bytes(token_id)
@@ -125,7 +119,7 @@ class Tokenizer:
 
     def _token_bytes(self, token_id: int) -> bytes:
         """What the token adds in the middle of a text. It may be part of a character."""
-        if token_id in self._added and (self._is_byte_level or self.is_special(token_id)):
+        if token_id in self._added and (self._is_byte_level or token_id in self.specials):
             return str(self._added[token_id].content).encode()
         token = self._backend.id_to_token(token_id)
         if token is None:  # a model's vocabulary may be padded beyond its tokenizer's
@@ -140,3 +134,21 @@ class Tokenizer:
             for ids in (self._anchor, [*self._anchor, token_id])
         )
         return str(after).removeprefix(before).encode()
+
+
+class TextOffsets:
+    """Follows the bytes of one text, and counts its characters as decoding does."""
+
+    def __init__(self, start: int = 0) -> None:
+        self._length = start
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def place(self, data: bytes) -> int:
+        """The index of the character that holds the first of these bytes."""
+        if not data:
+            return self._length
+        self._length += len(self._utf8.decode(data[:1]))
+        is_incomplete = bool(self._utf8.getstate()[0])
+        start = self._length if is_incomplete else self._length - 1
+        self._length += len(self._utf8.decode(data[1:]))
+        return start

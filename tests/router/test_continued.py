@@ -8,8 +8,8 @@ import pytest
 from splitserve import LLM
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.pipeline.preparation import MAX_CONTINUED_CALL_CHARACTERS
-from splitserve.router.text.beginning import find_beginning
 from splitserve.router.text.chat_template import ChatTemplate
+from splitserve.router.text.markup import find_beginning
 from tests.support.scripted import ScriptedBackend, ask, family_model, only_choice, parts_of
 
 pytestmark = pytest.mark.anyio

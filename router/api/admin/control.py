@@ -1,18 +1,32 @@
-"""The HTTP routes that change a worker."""
+"""The HTTP routes that change a worker, and who may use them."""
 
+from functools import partial
+from typing import Annotated, Any
+
+import grpc
+from msgspec import Struct
+from pydantic import Field
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from splitserve.common.config.settings import Role
+from splitserve.common.base.addresses import is_loopback
+from splitserve.common.base.errors import UnavailableError
+from splitserve.common.base.tasks import together
+from splitserve.common.config.settings import MAX_PROFILE_STEPS, Role
 from splitserve.common.wire.messages import role_to_proto
-from splitserve.protos.v1.worker_pb2 import ControlRequest
-from splitserve.router.api.admin.profiling import ProfileBody, Profiling, start_profiling
+from splitserve.protos.v1.worker_pb2 import ControlRequest, ProfileRequest
 from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.fleet.replica import Replica
 from splitserve.router.fleet.status import describe_worker
 from splitserve.router.fleet.worker_process import WorkerProcess
-from splitserve.router.http.api import Operation
-from splitserve.router.http.bodies import Body, json_response, receive_body
+from splitserve.router.http.access import require_bearer
+from splitserve.router.http.api import HttpApi, Operation
+from splitserve.router.http.bodies import WHOLE, Body, json_response, receive_body
+
+_NEEDS_ADMIN_KEY = "this route needs the --admin-key. Send it as `Authorization: Bearer KEY`"
+_NO_ADMIN = "admin routes are off, as the router listens beyond loopback. Start it with --admin-key"
+_PROFILE_SECONDS = 30
 
 
 class RoleBody(Body):
@@ -20,36 +34,47 @@ class RoleBody(Body):
     """What the worker is to be from now on."""
 
 
-class ControlRoutes:
-    def __init__(self, fleets: list[Fleet]) -> None:
-        self._fleets = fleets
+class ProfileBody(Body):
+    steps: Annotated[int, Field(ge=1, le=MAX_PROFILE_STEPS), WHOLE] | None = None
+    """Of each phase. Default: the worker's --profile-steps."""
 
+
+class Profiling(Struct):
+    """The folder is on the worker's hosts. It fills as steps of each phase come."""
+
+    folder: str
+
+
+class AdminApi(HttpApi):
     def operations(self) -> list[Operation]:
         path = "/v1/workers/{id}"
+        drain = partial(self._control, drain=True)
+        suspend = partial(self._control, suspend=True)
+        resume = partial(self._control, resume=True)
         return [
-            Operation("POST", f"{path}/drain", self._drain,
-                      "Admin: has a worker hand over and exit."),
+            Operation("POST", f"{path}/drain", drain, "Admin: has a worker hand over and exit."),
             Operation("POST", f"{path}/role", self._role, "Admin: changes a worker's role.",
                       None, RoleBody, {"role": "prefill"}),
-            Operation("POST", f"{path}/suspend", self._suspend, "Admin: frees a worker's pool."),
-            Operation("POST", f"{path}/resume", self._resume, "Admin: undoes a suspension."),
+            Operation("POST", f"{path}/suspend", suspend, "Admin: frees a worker's pool."),
+            Operation("POST", f"{path}/resume", resume, "Admin: undoes a suspension."),
             Operation("POST", f"{path}/profile", self._profile, "Admin: profiles its next steps.",
                       Profiling, ProfileBody, {"steps": 3}),
         ]  # fmt: skip
 
+    def authorize(self, request: Request) -> None:
+        path = request.scope["path"]
+        changes_a_worker = path.startswith("/v1/workers/") and request.method not in ("GET", "HEAD")
+        if changes_a_worker or path.startswith("/v1/admin/"):
+            if self.settings.admin_key:
+                return require_bearer(request, self.settings.admin_key, _NEEDS_ADMIN_KEY)
+            if not is_loopback(self.settings.host):
+                raise HTTPException(403, _NO_ADMIN)
+        return super().authorize(request)
+
     async def _profile(self, request: Request) -> Response:
         _, worker = self._find(request)
         body = ProfileBody.parse(await receive_body(request) or b"{}")
-        return json_response(await start_profiling(worker, body))
-
-    async def _drain(self, request: Request) -> Response:
-        return await self._control(request, ControlRequest(drain=True), status=202)
-
-    async def _suspend(self, request: Request) -> Response:
-        return await self._control(request, ControlRequest(suspend=True))
-
-    async def _resume(self, request: Request) -> Response:
-        return await self._control(request, ControlRequest(resume=True))
+        return json_response(await _start_profiling(worker, body))
 
     async def _role(self, request: Request) -> Response:
         fleet, worker = self._find(request)
@@ -58,23 +83,38 @@ class ControlRoutes:
             decoders = [w for w in fleet.workers if w.role == "decode" and w.state == "ready"]
             if role == "prefill" and decoders == [worker]:
                 raise HTTPException(409, f"{worker.info.id} is the only ready decode worker")
-            return await self._control(request, ControlRequest(role=role_to_proto(role)))
+            return await self._control(request, role=role_to_proto(role))
 
-    async def _control(
-        self, request: Request, order: ControlRequest, status: int = 200
-    ) -> Response:
+    async def _control(self, request: Request, **action: Any) -> Response:
         fleet, worker = self._find(request)
-        await worker.control(order)
+        await worker.control(order := ControlRequest(**action))
         if order.drain:
             worker.note_leaving()  # it may be gone before it could say so
         else:
             await worker.refresh()
-        return json_response(describe_worker(worker, fleet), status)
+        return json_response(describe_worker(worker, fleet), 202 if order.drain else 200)
 
     def _find(self, request: Request) -> tuple[Fleet, WorkerProcess]:
         wanted = request.path_params["id"]
-        for fleet in self._fleets:
+        for fleet in self.router.fleets:
             for worker in fleet.workers:
                 if worker.info.id == wanted and worker.state != "dead":
                     return fleet, worker
         raise HTTPException(404, f"no live worker has the id {wanted!r:.100}. See /v1/workers")
+
+
+async def _start_profiling(worker: WorkerProcess, body: ProfileBody) -> Profiling:
+    """Replica 0 names the capture, so that all the replicas share a folder."""
+    request = ProfileRequest(worker_id=worker.info.id, steps=body.steps or 0)
+
+    async def ask(replica: Replica) -> str:
+        try:
+            response = await replica.stub.Profile(request, timeout=_PROFILE_SECONDS)
+        except grpc.aio.AioRpcError as error:
+            raise UnavailableError(f"{worker.info.id}: {error.details()}") from None
+        request.number = response.number
+        return response.folder
+
+    folder = await ask(worker.replicas[0])
+    await together(map(ask, worker.replicas[1:]))
+    return Profiling(folder=folder)

@@ -20,11 +20,11 @@ from splitserve.common.wire.worker_metrics import (
     picker_metrics,
     replica_metrics,
 )
+from splitserve.router.api.admin.status_page import page_operations
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.status import describe_worker
-from splitserve.router.http.api import Operation
+from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
-from splitserve.router.pipeline.router import Router
 from splitserve.router.telemetry.activity import Activity
 
 _STATES = "starting", "ready", "draining", "suspended", "dead"
@@ -35,10 +35,7 @@ class Health(Struct, omit_defaults=True):
     unavailable: dict[str, str] = {}
 
 
-class StatusRoutes:
-    def __init__(self, router: Router[Fleet]) -> None:
-        self._router = router
-
+class StatusApi(HttpApi):
     def operations(self) -> list[Operation]:
         return [
             Operation("GET", "/v1/workers", self._workers, "Lists each worker's state and load."),
@@ -52,17 +49,18 @@ class StatusRoutes:
             Operation("GET", "/v1/activity", self._activity,
                       "Lists the latest requests, or the one with this id, and their transfers.",
                       Activity, query=("id",)),
+            *page_operations(),
         ]  # fmt: skip
 
     async def _workers(self, request: Request) -> Response:
-        fleets = self._router.fleets
+        fleets = self.router.fleets
         await together(fleet.refresh() for fleet in fleets)
         return json_response([describe_worker(w, fleet) for fleet in fleets for w in fleet.workers])
 
     async def _health(self, request: Request) -> Response:
         """One model's trouble must not take the router, and so the others, out of service."""
         name = request.query_params.get("model")
-        fleets = [self._router.fleet(name)] if name else self._router.fleets
+        fleets = [self.router.fleet(name)] if name else self.router.fleets
         down = {f.model.name: str(f.unavailable()) for f in fleets if not f.can_serve}
         if len(down) == len(fleets):
             raise UnavailableError(". ".join(down.values()))
@@ -75,13 +73,13 @@ class StatusRoutes:
         """From the reports that come every second, so that a scrape never waits for a worker."""
         if (relayed := request.query_params.get("workers", "true")) not in ("true", "false"):
             raise InvalidRequestError("workers", "must be true or false")
-        fleets = self._router.fleets
+        fleets = self.router.fleets
         reports = {
             fleet.model.name: [r.info for w in fleet.workers for r in w.replicas if r.routing]
             for fleet in fleets
         }
         metrics = chain(
-            self._router.monitor.metrics.collect(),
+            self.router.monitor.metrics.collect(),
             list(_fleet_metrics(fleets)),
             picker_metrics(reports),
             replica_metrics(reports) if relayed == "true" else (),
@@ -91,7 +89,7 @@ class StatusRoutes:
         return Response(await asyncio.to_thread(exposition, metrics), media_type=CONTENT_TYPE)
 
     async def _activity(self, request: Request) -> Response:
-        activity = self._router.monitor.activity(request.query_params.get("id", ""))
+        activity = self.router.monitor.activity(request.query_params.get("id", ""))
         return Response(activity.model_dump_json(), media_type="application/json")
 
 

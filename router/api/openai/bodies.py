@@ -1,12 +1,12 @@
 """The JSON body of each route."""
 
-from typing import Annotated, Any, ClassVar, Self, cast
+from typing import Annotated, Any, Self, cast
 
 from pydantic import Field
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_LOGPROBS
-from splitserve.router.api.openai.chat import Messages
+from splitserve.router.api.openai.messages import Messages
 from splitserve.router.api.openai.options import GenerationBody
 from splitserve.router.api.openai.thinking import ThinkingFields
 from splitserve.router.api.openai.unsupported import (
@@ -17,14 +17,14 @@ from splitserve.router.api.openai.unsupported import (
 )
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.request import PromptBatch, Request
-from splitserve.router.http.bodies import WHOLE, Body, Integer, Items, UnsupportedFields, refuse
+from splitserve.router.http.bodies import WHOLE, Body, Integer, Items, refuse
 from splitserve.router.text.served_model import ServedModel
 
 _COMPLETION_DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionBody(GenerationBody):
-    unsupported: ClassVar[UnsupportedFields] = OF_COMPLETIONS
+    unsupported = OF_COMPLETIONS
 
     prompt: str | Items[int] | Items[str | Items[int]]
     """A text, a list of token ids, or a batch of those."""
@@ -41,7 +41,7 @@ class CompletionBody(GenerationBody):
 
 
 class ChatBody(ThinkingFields, GenerationBody):
-    unsupported: ClassVar[UnsupportedFields] = OF_CHATS
+    unsupported = OF_CHATS
 
     messages: Messages
     """The conversation, oldest first."""
@@ -63,7 +63,7 @@ class ChatBody(ThinkingFields, GenerationBody):
 
 
 class TokenizeBody(ThinkingFields):
-    unsupported: ClassVar[UnsupportedFields] = OF_PROMPTS
+    unsupported = OF_PROMPTS
 
     prompt: str | None = None
     """A text."""

@@ -20,9 +20,8 @@ from splitserve.router.api.openai.answers import (
 )
 from splitserve.router.core.events import PromptTokens, ReplyUpdate, Text
 from splitserve.router.core.request import Request
-from splitserve.router.text.beginning import begins_a_text
-from splitserve.router.text.offsets import TextOffsets
-from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.markup import begins_a_text
+from splitserve.router.text.tokenizer import TextOffsets, Tokenizer
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no -inf
 

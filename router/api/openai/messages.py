@@ -1,9 +1,12 @@
-"""A message and a tool in OpenAI's shape, with what other servers add to them."""
+"""A conversation and its tools in OpenAI's shape, with what other servers add to them."""
 
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import Field
 
 from splitserve.common.base.errors import InvalidRequestError
-from splitserve.router.core import conversation
+from splitserve.router.core.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, NamedTool
+from splitserve.router.core.conversation import Tool as CoreTool
 from splitserve.router.core.json_input import Json
 from splitserve.router.http.bodies import Items, JsonObject
 
@@ -123,11 +126,48 @@ class Tool(JsonObject):
     type: Literal["function"] | None = None
     function: Function
 
-    def plain(self) -> conversation.Tool:
+    def plain(self) -> CoreTool:
         function, beside = self.function, self.model_extra or {}
         if (beside | (function.model_extra or {})).get("defer_loading"):
             raise InvalidRequestError("tools", "defer_loading is not supported. Leave it out")
         strict = bool(function.strict or beside.get("strict"))
-        return conversation.Tool(
-            function.name, function.description or "", function.parameters, strict
+        return CoreTool(function.name, function.description or "", function.parameters, strict)
+
+
+class FunctionName(JsonObject):
+    name: str
+
+
+class NamedChoice(JsonObject):
+    type: Literal["function"] | None = None
+    function: FunctionName
+
+
+Messages = Annotated[list[ChatMessage], Field(fail_fast=True, max_length=MAX_MESSAGES)]
+
+
+class ChatFields(JsonObject):
+    tools: Annotated[list[Tool], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
+    """Functions that the assistant may call."""
+    tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
+    """Whether it must. Default: auto."""
+    parallel_tool_calls: bool | None = None
+    """Whether a reply may hold several calls. Default: true."""
+    chat_template_kwargs: Json | None = None
+    """Further variables for the chat template, such as enable_thinking."""
+    add_generation_prompt: bool | None = None
+    """Open the assistant's turn. Default: unless the last message is continued."""
+    continue_final_message: bool | None = None
+    """Go on with the last message."""
+
+    def conversation(self, messages: list[ChatMessage]) -> Conversation:
+        choice = self.tool_choice or "auto"
+        return Conversation(
+            [message.plain(place) for place, message in enumerate(messages)],
+            [tool.plain() for tool in self.tools or ()],
+            NamedTool(choice.function.name) if isinstance(choice, NamedChoice) else choice,
+            self.parallel_tool_calls is not False,
+            self.chat_template_kwargs or {},
+            self.add_generation_prompt,
+            bool(self.continue_final_message),
         )

@@ -15,7 +15,6 @@ from splitserve.router.http.bodies import (
     Items,
     JsonObject,
     StreamableBody,
-    UnsupportedFields,
 )
 
 _PASSED_ON = {
@@ -34,7 +33,7 @@ def _few_enough_biases(biases: object) -> object:
 
 
 class StreamOptions(JsonObject):
-    unsupported: ClassVar[UnsupportedFields] = OF_STREAM_OPTIONS
+    unsupported = OF_STREAM_OPTIONS
 
     include_usage: bool | None = None
     """End with a chunk that has the usage and no choices."""

@@ -1,7 +1,7 @@
 """OpenAI's, vLLM's and SGLang's ways to ask for structured output."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Literal
+from typing import Literal
 
 from pydantic import Field
 
@@ -9,7 +9,7 @@ from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.api.openai.unsupported import OF_STRUCTURED_OUTPUTS
 from splitserve.router.core.json_input import Json
 from splitserve.router.core.structured_output import KINDS, StructuredOutput
-from splitserve.router.http.bodies import Items, JsonObject, UnsupportedFields
+from splitserve.router.http.bodies import Items, JsonObject
 
 _SINGLE_FIELDS = {
     "guided_json": "json",
@@ -48,7 +48,7 @@ class ResponseFormat(JsonObject):
 
 
 class StructuredOutputs(JsonObject):
-    unsupported: ClassVar[UnsupportedFields] = OF_STRUCTURED_OUTPUTS
+    unsupported = OF_STRUCTURED_OUTPUTS
 
     json_: Json | str | None = Field(None, alias="json")
     """A JSON schema."""

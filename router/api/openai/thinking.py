@@ -1,17 +1,17 @@
 """The ways to ask for more or less thinking, as variables of the chat template."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Literal, Self
+from typing import Literal, Self
 
 from pydantic import AliasChoices, Field
 
 from splitserve.common.base.errors import InvalidRequestError
-from splitserve.router.api.openai.chat import ChatFields
+from splitserve.router.api.openai.messages import ChatFields
 from splitserve.router.api.openai.unsupported import OF_THINKING_OPTIONS
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.errors import UnsupportedFieldError
 from splitserve.router.core.json_input import Json
-from splitserve.router.http.bodies import Body, JsonObject, UnsupportedFields
+from splitserve.router.http.bodies import Body, JsonObject
 from splitserve.router.text.chat_template import ChatTemplate
 from splitserve.router.text.markup import THINKING_SWITCHES, UNTHINK
 from splitserve.router.text.served_model import ServedModel
@@ -23,7 +23,7 @@ _LEVELS = ("low", "high")
 
 
 class ThinkingOptions(JsonObject):
-    unsupported: ClassVar[UnsupportedFields] = OF_THINKING_OPTIONS
+    unsupported = OF_THINKING_OPTIONS
 
     effort: Effort | None = Field(None, validation_alias=AliasChoices("effort", "reasoning_effort"))
     """As reasoning_effort."""
