@@ -14,10 +14,6 @@ from splitserve.kernels.reference import TorchOps
 logger = logging.getLogger(__name__)
 
 
-class KernelsMissingError(Exception):
-    pass
-
-
 def load_ops(
     kernels: Literal["auto", "native", "triton", "torch"],
     threads: int,
@@ -30,7 +26,7 @@ def load_ops(
     On a GPU, "auto" also tries other packages' prefill attention, and "triton" keeps to ours.
     """
     if device.type != "cpu" and kernels == "native":
-        raise KernelsMissingError("the C kernels run only on a CPU. Use --kernels triton.")
+        raise UnsupportedError("the C kernels run only on a CPU. Use --kernels triton.")
     if kernels == "triton" or (kernels == "auto" and device.type != "cpu"):
         return _load_triton(threads, device, deterministic, dtype, libraries=kernels == "auto")
     if kernels != "torch":
@@ -40,7 +36,7 @@ def load_ops(
             return NativeOps(Library(path, threads))
         missing = "the C kernels were not built. Install gcc or clang, then reinstall splitserve."
         if kernels == "native":
-            raise KernelsMissingError(missing)
+            raise UnsupportedError(missing)
         logger.warning("Using torch kernels, which are slower and not batch-invariant: %s", missing)
     torch.set_num_threads(threads)
     return TorchOps(device)
@@ -50,7 +46,7 @@ def _load_triton(
     threads: int, device: torch.device, deterministic: bool, dtype: torch.dtype, libraries: bool
 ) -> Ops:
     if importlib.util.find_spec("triton") is None:
-        raise KernelsMissingError(
+        raise UnsupportedError(
             "Triton is not installed. Run `pip install triton`, or use --kernels torch."
         )
     from splitserve.kernels.triton_ops import TritonOps
@@ -61,8 +57,6 @@ def _load_triton(
     if libraries:
         ops.libraries = installed_libraries()
     if device.type == "cuda" and torch.cuda.is_available():
-        try:  # now, so that a missing compiler does not show only after the weights have loaded
-            ops.relu_squared(ops.empty(1, 16))
-        except UnsupportedError as error:
-            raise KernelsMissingError(str(error)) from None
+        # Now, so that a missing compiler does not show only after the weights have loaded.
+        ops.relu_squared(ops.empty(1, 16))
     return ops

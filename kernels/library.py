@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from ctypes import c_char_p, c_int64, c_void_p
 from dataclasses import dataclass
 from functools import partial
 
@@ -58,16 +59,11 @@ class Library:
 
     def __init__(self, path: str, threads: int, isa: str | None = None) -> None:
         self._c = ctypes.CDLL(path)
-        self._c.splitserve_isa_name.argtypes = [ctypes.c_int64]
-        self._c.splitserve_isa_name.restype = ctypes.c_char_p
-        self._c.splitserve_op_id.argtypes = [ctypes.c_char_p, ctypes.c_int64]
-        self._c.splitserve_op_id.restype = ctypes.c_int64
-        self._c.splitserve_run.argtypes = [
-            ctypes.c_int64,
-            ctypes.c_int64,
-            ctypes.c_void_p,
-            ctypes.c_int64,
-        ]
+        self._c.splitserve_isa_name.argtypes = [c_int64]
+        self._c.splitserve_isa_name.restype = c_char_p
+        self._c.splitserve_op_id.argtypes = [c_char_p, c_int64]
+        self._c.splitserve_op_id.restype = c_int64
+        self._c.splitserve_run.argtypes = [c_int64, c_int64, c_void_p, c_int64]
         self._c.splitserve_run.restype = None
         names = itertools.takewhile(bool, map(self._c.splitserve_isa_name, itertools.count()))
         self.supported_isas: list[str] = [name.decode() for name in names]
@@ -89,7 +85,7 @@ class Library:
         """A function that runs all the calls in order, in one trip into C."""
         table_words = 2 * len(calls)
         args = b"".join(call.args for call in calls)
-        program = (ctypes.c_int64 * (table_words + len(args) // 8))()
+        program = (c_int64 * (table_words + len(args) // 8))()
         address = ctypes.addressof(program) + 8 * table_words
         ctypes.memmove(address, args, len(args))
         for index, call in enumerate(calls):
@@ -97,7 +93,7 @@ class Library:
             address += len(call.args)
         return partial(self._execute, program, len(calls))
 
-    def _execute(self, program: "ctypes.Array[ctypes.c_int64]", count: int) -> None:
+    def _execute(self, program: "ctypes.Array[c_int64]", count: int) -> None:
         if not _naming_ops.get():
             self._run(program, count)
             return

@@ -26,7 +26,7 @@ def planned(plans: Plans | None, key: Hashable, make: Callable[[], T]) -> T:
 
 
 class UnsupportedError(Exception):
-    """The device cannot run an op at that shape and dtype. The message gives the way out."""
+    """The back end cannot run here, or not at that shape and dtype. The message gives a fix."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -217,6 +217,20 @@ class Draws:
     top_k: Tensor  # [rows] int32, 0 for all
     top_p: Tensor  # [rows] float32
     keys: Tensor  # [rows] int64
+
+
+@dataclass(frozen=True, slots=True)
+class Replay:
+    """What `Ops.capture` gives, on a back end that records."""
+
+    steps: list[Callable[[], object]]
+    result: Tensor
+    compute: Callable[[], Tensor]  # holds the tensors whose addresses were recorded
+
+    def __call__(self) -> Tensor:
+        for step in self.steps:
+            step()
+        return self.result
 
 
 class Ops(Protocol):

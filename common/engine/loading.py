@@ -54,8 +54,8 @@ from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.loading import LoadedDraft, make_speculator
 from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
 from splitserve.common.telemetry.progress import Progress
-from splitserve.kernels.backends import KernelsMissingError, load_ops
-from splitserve.kernels.ops import Ops
+from splitserve.kernels.backends import load_ops
+from splitserve.kernels.ops import Ops, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
@@ -156,7 +156,7 @@ def _load_ops(settings: EngineSettings, mesh: Mesh, device: Device, spec: ModelS
         return load_ops(
             settings.kernels, threads, device.where, settings.deterministic, getattr(torch, dtype)
         )
-    except KernelsMissingError as error:
+    except UnsupportedError as error:
         raise StartupError(f"--kernels {settings.kernels}: {error}") from None
 
 

@@ -43,9 +43,8 @@ class ExpertOps(Caller):
         return self._stack_linear(pairs, stack, ids, first).flatten(0, 1)
 
     def head_linear(self, x: Tensor, stack: PackedStack) -> Tensor:
-        return self._stack_linear(torch.unflatten(x, 1, (stack.count, -1)), stack, None, 0).flatten(
-            1
-        )
+        heads = torch.unflatten(x, 1, (stack.count, -1))
+        return self._stack_linear(heads, stack, None, 0).flatten(1)
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:
         return self._combine(outputs, weights, shared, *weights.shape)

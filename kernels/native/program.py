@@ -10,7 +10,7 @@ from torch import Tensor
 
 from splitserve.kernels.host_memory import ActivationPool, Slabs, alias
 from splitserve.kernels.library import Call, Field, Library
-from splitserve.kernels.ops import CPU
+from splitserve.kernels.ops import CPU, Replay
 
 
 @dataclass(slots=True)
@@ -23,18 +23,6 @@ class _Recording:
         if self.calls:
             self.steps.append(library.link(self.calls))
             self.calls = []
-
-
-@dataclass(frozen=True, slots=True)
-class _Replay:
-    steps: list[Callable[[], object]]
-    result: Tensor
-    compute: Callable[[], Tensor]  # holds the tensors whose addresses were recorded
-
-    def __call__(self) -> Tensor:
-        for step in self.steps:
-            step()
-        return self.result
 
 
 class _ThreadState(threading.local):
@@ -73,7 +61,7 @@ class Caller:
         finally:
             self._thread.recording = None
         recording.end_segment(self._library)
-        return _Replay(recording.steps, result, compute)
+        return Replay(recording.steps, result, compute)
 
     def _call(self, op: str, **fields: Field) -> None:
         """The fields come in the order of the op's struct."""

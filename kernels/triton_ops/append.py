@@ -19,7 +19,7 @@ from splitserve.kernels.triton_ops.language import (
 )
 from splitserve.kernels.triton_ops.launcher import Launcher
 from splitserve.kernels.triton_ops.norms import inverse_rms
-from splitserve.kernels.triton_ops.pages import PageTable, page_table, peaks_of, store_rows
+from splitserve.kernels.triton_ops.pages import KernelPages, kernel_pages, peaks_of, store_rows
 from splitserve.kernels.triton_ops.tuning import RowTile
 
 
@@ -40,7 +40,7 @@ class AppendOps(Launcher):
             (ceil_div(rows * query_heads, tile.rows) + ceil_div(rows * kv_heads, tile.rows),),
             out=out,
             qkv=rows_of(qkv),
-            pages=page_table(pages, self._gpu),
+            pages=kernel_pages(pages, self._gpu),
             positions=batch.positions,
             slots=batch.slots,
             rotations=rotations,
@@ -74,7 +74,7 @@ class AppendOps(Launcher):
             (ceil_div(rows * heads, tile.rows) + ceil_div(rows, tile.rows),),
             out,
             *map(rows_of, (queries, absorbed, latent)),
-            pages=page_table(pages, self._gpu),
+            pages=kernel_pages(pages, self._gpu),
             positions=batch.positions,
             slots=batch.slots,
             rotations=rotations,
@@ -133,7 +133,7 @@ def _rotated(
 def append_heads(
     out: tl.tensor,
     qkv: Rows,
-    pages: PageTable,
+    pages: KernelPages,
     positions: tl.tensor,
     slots: tl.tensor,
     rotations: tl.tensor,
@@ -174,7 +174,7 @@ def append_latents(
     queries: Rows,
     absorbed: Rows,
     latent: Rows,
-    pages: PageTable,
+    pages: KernelPages,
     positions: tl.tensor,
     slots: tl.tensor,
     rotations: tl.tensor,

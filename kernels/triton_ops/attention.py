@@ -10,7 +10,7 @@ from torch._subclasses.fake_tensor import FakeTensor
 from splitserve.kernels.ops import Batch, Pages
 from splitserve.kernels.triton_ops import trial
 from splitserve.kernels.triton_ops.libraries import AttentionLibrary
-from splitserve.kernels.triton_ops.paged_attention import AttentionShape, Subset
+from splitserve.kernels.triton_ops.paged_attention import AttentionCall, AttentionShape, Subset
 from splitserve.kernels.triton_ops.unpaged_attention import UnpagedAttention
 
 logger = logging.getLogger(__name__)
@@ -34,18 +34,14 @@ class AttentionOps(UnpagedAttention):
         first_position: int = 0,
     ) -> Tensor:
         shape = AttentionShape.of(queries, pages, value_width, window, first_position)
-        return self._attend(queries, pages, Subset(batch), shape, scale)
+        return self._attend(AttentionCall(queries, pages, Subset(batch), shape, scale))
 
-    def _attend(
-        self, queries: Tensor, pages: Pages, subset: Subset, shape: AttentionShape, scale: float
-    ) -> Tensor:
+    def _attend(self, call: AttentionCall) -> Tensor:
         """Rows outside the subset get any value."""
-        choice = None if subset.batch.decode_only else self._choice(queries, shape)
-        if choice and choice.library and len(queries) >= choice.fewest_rows:
-            return self.attend_with(
-                choice.library, choice.fewest_rows, queries, pages, subset, shape, scale
-            )
-        return self.attend_paged(queries, pages, subset, shape, scale)
+        choice = None if call.subset.batch.decode_only else self._choice(call.queries, call.shape)
+        if choice and choice.library and len(call.queries) >= choice.fewest_rows:
+            return self.attend_with(choice.library, choice.fewest_rows, call)
+        return self.attend_paged(call)
 
     def _choice(self, queries: Tensor, shape: AttentionShape) -> trial.Choice | None:
         """A shape's first large step runs the trial. A worker runs its largest first, at start."""

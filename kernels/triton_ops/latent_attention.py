@@ -15,9 +15,9 @@ from splitserve.kernels.ops import Batch, LatentWeights, Pages, planned
 from splitserve.kernels.triton_ops.attention import AttentionOps
 from splitserve.kernels.triton_ops.language import ceil_div, device_function, dot, kernel
 from splitserve.kernels.triton_ops.matmul import MatmulOps, tile_arguments
-from splitserve.kernels.triton_ops.paged_attention import AttentionShape, Subset
-from splitserve.kernels.triton_ops.pages import PageTable, decode, locate_slots, page_table
-from splitserve.kernels.triton_ops.selection import Selection, room_for_keys, select
+from splitserve.kernels.triton_ops.paged_attention import AttentionCall, AttentionShape, Subset
+from splitserve.kernels.triton_ops.pages import KernelPages, decode, kernel_pages, locate_slots
+from splitserve.kernels.triton_ops.selection import Selection, select
 from splitserve.kernels.triton_ops.tuning import dot_size
 
 # Writing and reading the expanded keys is reckoned to take as long as computing them.
@@ -41,29 +41,29 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
         scale: float,
         weights: LatentWeights,
     ) -> Tensor:
-        shape, subset = AttentionShape.of(absorbed, pages, weights.rank), Subset(batch)
+        shape = AttentionShape.of(absorbed, pages, weights.rank)
+        call = AttentionCall(absorbed, pages, Subset(batch), shape, scale)
         width, value_width = queries.shape[1] // shape.heads, weights.out_of_latent.outputs
 
-        def absorbed_form(subset: Subset) -> Tensor:
-            attended = self.attend_paged(absorbed, pages, subset, shape, scale)
-            return self.head_linear(attended, weights.out_of_latent)
+        def absorbed_form(call: AttentionCall) -> Tensor:
+            return self.head_linear(self.attend_paged(call), weights.out_of_latent)
 
         # In multiplications for one head: what a pair saves, and what a key costs.
         saving = shape.width + weights.rank - width - value_width
         cost = _EXPANSION_OVERHEAD * weights.rank * (weights.into_latent.inputs + value_width)
         can_pay = len(queries) * saving > cost and not batch.decode_only
         if self._deterministic or not can_pay or value_width > width:
-            return absorbed_form(subset)
+            return absorbed_form(call)
 
         token_bytes = shape.heads * 2 * width * self.activation_dtype.itemsize
-        room = room_for_keys(subset, shape, token_bytes)
-        make = partial(_plan, subset, shape, room, saving, cost)
+        make = partial(_plan, call, token_bytes, saving, cost)
         plan = planned(batch.plans, (shape, saving, cost), make)
-        others = absorbed_form(plan.selection.others)
+        others = absorbed_form(replace(call, subset=plan.selection.others))
         queries = _with_rotated_parts(queries, absorbed, weights)
         expanded = self._expand(pages, plan.selection, weights, width)
         shape = AttentionShape.of(queries, expanded, value_width)
-        return self._attend(queries, expanded, plan.chunks, shape, scale).where(plan.rows, others)
+        chunks = self._attend(AttentionCall(queries, expanded, plan.chunks, shape, scale))
+        return chunks.where(plan.rows, others)
 
     def _expand(
         self, pages: Pages, selection: Selection, weights: LatentWeights, width: int
@@ -81,7 +81,7 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
                 (stack.count, ceil_div(outputs, tile.n), down),
                 out=out[:, plane],
                 head_stride=out.stride(0),
-                pages=page_table(pages, self._gpu),
+                pages=kernel_pages(pages, self._gpu),
                 slots=selection.slots,
                 used=selection.key_starts[-1:],
                 stack=stack.data,
@@ -96,16 +96,15 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
         return Pages(out.permute(2, 0, 1, 3, 4))
 
 
-def _plan(subset: Subset, shape: AttentionShape, room: int, saving: int, cost: int) -> _Expansion:
+def _plan(call: AttentionCall, token_bytes: int, saving: int, cost: int) -> _Expansion:
     def pays(rows: Tensor, keys: Tensor) -> Tensor:
         return (rows * keys - rows * rows // 2) * saving > keys * cost
 
-    batch = subset.batch
-    selection = select(subset, shape, room, len(batch.table_starts), pays)
+    batch = call.subset.batch
+    selection = select(call, token_bytes, len(batch.table_starts), pays)
     count = partial(torch.arange, dtype=torch.int32, device=selection.slots.device)
-    packed = replace(
-        batch, table_starts=selection.key_starts[:-1], block_table=count(room), plans={}
-    )
+    blocks = count(len(selection.slots))
+    packed = replace(batch, table_starts=selection.key_starts[:-1], block_table=blocks, plans={})
     owners = torch.searchsorted(batch.row_starts[1:], count(len(batch.positions)), right=True)
     rows = selection.taken.index_select(0, owners.clamp(max=len(selection.taken) - 1))
     return _Expansion(
@@ -131,7 +130,7 @@ def _latent_columns(
 def expand_latents(
     out: tl.tensor,
     head_stride: tl.tensor,
-    pages: PageTable,
+    pages: KernelPages,
     slots: tl.tensor,
     used: tl.tensor,
     stack: tl.tensor,

@@ -10,9 +10,10 @@ import triton
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
+from splitserve.kernels.ops import Replay
 from splitserve.kernels.triton_ops.failures import explain
 from splitserve.kernels.triton_ops.interpreter import interpret
-from splitserve.kernels.triton_ops.tuning import Gpu, gpu_of
+from splitserve.kernels.triton_ops.tuning import GpuSpec, gpu_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,24 +33,13 @@ class Launch:
             raise
 
 
-@dataclass(frozen=True, slots=True)
-class _Replay:
-    graph: torch.cuda.CUDAGraph
-    result: Tensor
-    compute: Callable[[], Tensor]  # holds the tensors whose addresses were recorded
-
-    def __call__(self) -> Tensor:
-        self.graph.replay()
-        return self.result
-
-
 class Launcher:
     def __init__(
         self,
         device: torch.device,
         activation_dtype: torch.dtype = torch.float32,
         deterministic: bool = False,
-        gpu: Gpu | None = None,
+        gpu: GpuSpec | None = None,
     ) -> None:
         """`gpu` overrides the card that tiles are chosen for."""
         self.device = device
@@ -81,7 +71,7 @@ class Launcher:
             with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
                 result = compute()
         self._graphs.add(graph)
-        return _Replay(graph, result, compute)
+        return Replay([graph.replay], result, compute)
 
     @cached_property
     def _capture_stream(self) -> torch.cuda.Stream:

@@ -6,7 +6,7 @@ one with large tiles. Each launch follows a work list, and then merges the tiles
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -25,7 +25,7 @@ from splitserve.kernels.triton_ops.language import (
     rows_of,
 )
 from splitserve.kernels.triton_ops.launcher import Launcher
-from splitserve.kernels.triton_ops.pages import PageTable, page_table
+from splitserve.kernels.triton_ops.pages import KernelPages, kernel_pages
 from splitserve.kernels.triton_ops.softmax import (
     NO_PEAK,
     Geometry,
@@ -89,6 +89,17 @@ class Subset:
     all_long: bool = False  # then the launch for sequences of a few rows is left out
 
 
+@dataclass(frozen=True, slots=True)
+class AttentionCall:
+    """One layer's attention in one step, for the sequences of the subset."""
+
+    queries: Tensor
+    pages: Pages
+    subset: Subset
+    shape: AttentionShape
+    scale: float
+
+
 class Partials(NamedTuple):
     peaks: tl.tensor  # [items, kv_heads, tile_queries]
     totals: tl.tensor
@@ -96,17 +107,10 @@ class Partials(NamedTuple):
 
 
 class PagedAttention(Launcher):
-    def attend_paged(
-        self,
-        queries: Tensor,
-        pages: Pages,
-        subset: Subset,
-        shape: AttentionShape,
-        scale: float,
-        out: Tensor | None = None,
-    ) -> Tensor:
+    def attend_paged(self, call: AttentionCall, out: Tensor | None = None) -> Tensor:
         """Writes the subset's rows of `out`, and no others."""
-        batch, rows, table = subset.batch, len(queries), page_table(pages, self._gpu)
+        subset, shape, rows = call.subset, call.shape, len(call.queries)
+        batch, pages = subset.batch, kernel_pages(call.pages, self._gpu)
         out = self.empty(rows, shape.heads * shape.value_width) if out is None else out
         for tile, division in self._launches(subset, shape, rows):
             tiles, split_items = division.room(rows, len(batch.table_starts))
@@ -127,15 +131,15 @@ class PagedAttention(Launcher):
                 attend,
                 (len(work.items) * shape.kv_heads,),
                 out=out,
-                queries=rows_of(queries),
-                pages=table,
+                queries=rows_of(call.queries),
+                pages=pages,
                 partials=partials,
                 items=work.items,
                 positions=batch.positions,
                 row_starts=batch.row_starts,
                 table_starts=batch.table_starts,
                 block_table=batch.block_table,
-                scale=scale * math.log2(math.e),
+                scale=call.scale * math.log2(math.e),
                 shape=Geometry._make(map(tl.constexpr, (*geometry, tile.n, one_row))),
                 kv_heads=shape.kv_heads,
                 group=shape.group,
@@ -146,7 +150,7 @@ class PagedAttention(Launcher):
                 warps=tile.warps,
                 stages=tile.stages,
             )
-            self._merge(out, partials, work, division, batch, table)
+            self._merge(out, partials, work, division, batch, pages)
         return out
 
     def _launches(
@@ -190,15 +194,9 @@ class PagedAttention(Launcher):
             positions=batch.positions,
             row_starts=batch.row_starts,
             sequences=sequences,
-            fewest_rows=division.fewest_rows,
-            most_rows=division.most_rows,
-            group=division.group,
-            tile_queries=division.tile_queries,
-            window=division.window,
-            wanted_items=division.wanted_items,
             shortest_split=division.shortest_split,
             most_splits=division.most_splits,
-            fixed_splits=division.fixed_splits,
+            **asdict(division),
         )
         return work
 
@@ -209,7 +207,7 @@ class PagedAttention(Launcher):
         work: WorkList,
         division: Division,
         batch: Batch,
-        pages: PageTable,
+        pages: KernelPages,
     ) -> None:
         _, kv_heads, tile_queries, width = partials.sums.shape
         queries = min(tile_queries, division.most_rows * division.group)
@@ -250,7 +248,7 @@ def _place_queries(
 def attend(
     out: tl.tensor,
     queries: Rows,
-    pages: PageTable,
+    pages: KernelPages,
     partials: Partials,
     items: tl.tensor,
     positions: tl.tensor,

@@ -15,12 +15,12 @@ from splitserve.kernels.triton_ops.language import (
     nan_unless,
 )
 from splitserve.kernels.triton_ops.launcher import Launcher
-from splitserve.kernels.triton_ops.tuning import Gpu, RowTile
+from splitserve.kernels.triton_ops.tuning import GpuSpec, RowTile
 
 _LARGEST = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 
 
-class PageTable(NamedTuple):
+class KernelPages(NamedTuple):
     """`Pages`, as a kernel takes them. Data of uint8 is e4m3, on a card that lacks that type."""
 
     data: tl.tensor
@@ -36,11 +36,11 @@ class PageTable(NamedTuple):
     largest: tl.constexpr
 
 
-def page_table(pages: Pages, gpu: Gpu) -> PageTable:
+def kernel_pages(pages: Pages, gpu: GpuSpec) -> KernelPages:
     pages.check()
     data, scales = pages.data, pages.scales
     as_bytes = data.dtype == torch.float8_e4m3fn and not gpu.converts_e4m3
-    return PageTable._make(
+    return KernelPages._make(
         [
             data.view(torch.uint8) if as_bytes else data,
             *data.stride()[:3],
@@ -62,9 +62,9 @@ class PageOps(Launcher):
         self._launch(
             copy_rows,
             (*tile.grid(len(source_slots), width), heads * planes),
-            page_table(source, self._gpu),
+            kernel_pages(source, self._gpu),
             source_slots,
-            page_table(target, self._gpu),
+            kernel_pages(target, self._gpu),
             target_slots,
             tokens=len(source_slots),
             planes=planes,
@@ -76,7 +76,7 @@ class PageOps(Launcher):
 
 @device_function
 def locate_rows(
-    pages: PageTable, block: tl.tensor, token: tl.tensor, head: tl.tensor, plane: tl.tensor
+    pages: KernelPages, block: tl.tensor, token: tl.tensor, head: tl.tensor, plane: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Pointers to the rows, and the offsets of their scales."""
     block, head, plane = block.to(tl.int64), tl.cast(head, tl.int64), tl.cast(plane, tl.int64)
@@ -90,7 +90,7 @@ def locate_rows(
 
 @device_function
 def locate_slots(
-    pages: PageTable, slot: tl.tensor, head: tl.tensor, plane: tl.tensor
+    pages: KernelPages, slot: tl.tensor, head: tl.tensor, plane: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     return locate_rows(pages, slot // pages.block_size, slot % pages.block_size, head, plane)
 
@@ -113,7 +113,7 @@ def peaks_of(rows: tl.tensor) -> tl.tensor:
 
 @device_function
 def store_rows(
-    pages: PageTable,
+    pages: KernelPages,
     slot: tl.tensor,
     head: tl.tensor,
     plane: tl.tensor,
@@ -155,9 +155,9 @@ def _encode(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 @kernel("source_slots", "target_slots", "tokens", "planes")
 def copy_rows(
-    source: PageTable,
+    source: KernelPages,
     source_slots: tl.tensor,
-    target: PageTable,
+    target: KernelPages,
     target_slots: tl.tensor,
     tokens: tl.tensor,
     planes: tl.tensor,

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.triton_ops.paged_attention import AttentionShape, Subset
+from splitserve.kernels.triton_ops.paged_attention import AttentionCall, Subset
 
 _ROOM_BYTES, _ROOM_TOKENS, _LEAST_ROOM_PER_ROW = 512 << 20, 128 << 10, 4
 
@@ -24,21 +24,15 @@ class Selection:
     others: Subset
 
 
-def room_for_keys(subset: Subset, shape: AttentionShape, token_bytes: int) -> int:
-    batch, affordable = subset.batch, min(_ROOM_BYTES // token_bytes, _ROOM_TOKENS)
-    wanted = max(affordable, _LEAST_ROOM_PER_ROW * len(batch.positions))
-    return min(wanted, len(batch.block_table) * shape.block_size)
-
-
 def select(
-    subset: Subset,
-    shape: AttentionShape,
-    room: int,
-    most: int,
-    worthwhile: Callable[[Tensor, Tensor], Tensor],
+    call: AttentionCall, token_bytes: int, most: int, worthwhile: Callable[[Tensor, Tensor], Tensor]
 ) -> Selection:
     """Takes the first `most` that fit and are `worthwhile(rows, keys)`."""
-    batch = subset.batch
+    subset, shape, batch = call.subset, call.shape, call.subset.batch
+    affordable = min(_ROOM_BYTES // token_bytes, _ROOM_TOKENS)
+    room = max(affordable, _LEAST_ROOM_PER_ROW * len(batch.positions))
+    room = min(room, len(batch.block_table) * shape.block_size)
+
     members = torch.ones_like(batch.table_starts) if subset.members is None else subset.members
     rows = (batch.row_starts.diff() * members).long()
     first_rows = batch.row_starts[:-1].clamp(max=len(batch.positions) - 1)

@@ -17,7 +17,7 @@ from splitserve.kernels.triton_ops.language import (
     is_finite,
     nan_unless,
 )
-from splitserve.kernels.triton_ops.pages import PageTable, decode, locate_rows
+from splitserve.kernels.triton_ops.pages import KernelPages, decode, locate_rows
 
 # Not -inf, whose difference from itself is NaN.
 NO_PEAK = tl.constexpr(-1e30)
@@ -72,7 +72,7 @@ def fold(
 
 @device_function
 def attend_range(
-    queries: Queries, pages: PageTable, shape: Geometry, start: tl.tensor, stop: tl.tensor
+    queries: Queries, pages: KernelPages, shape: Geometry, start: tl.tensor, stop: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     size: tl.constexpr = shape.tile_keys
     # Sums of this size leave no registers to hoist addresses into.
@@ -119,7 +119,7 @@ def _load_columns(
 @device_function
 def _step(
     queries: Queries,
-    pages: PageTable,
+    pages: KernelPages,
     shape: Geometry,
     first: tl.tensor,
     start: tl.tensor,

@@ -18,7 +18,7 @@ from splitserve.kernels.ops import Batch, Pages, UnsupportedError
 from splitserve.kernels.triton_ops.failures import summary_of
 from splitserve.kernels.triton_ops.language import ceil_div
 from splitserve.kernels.triton_ops.libraries import AttentionLibrary
-from splitserve.kernels.triton_ops.paged_attention import AttentionShape, Subset
+from splitserve.kernels.triton_ops.paged_attention import AttentionCall, AttentionShape, Subset
 from splitserve.kernels.triton_ops.unpaged_attention import UnpagedAttention
 
 # Attention is a small part of a prompt that is shorter than these.
@@ -33,23 +33,6 @@ class Choice:
     library: AttentionLibrary | None  # None for our own kernel
     fewest_rows: int  # of a chunk that the library takes
     report: str
-
-
-@dataclass(frozen=True, slots=True)
-class _Step:
-    queries: Tensor
-    pages: Pages
-    subset: Subset
-    shape: AttentionShape
-    scale: float
-
-    def ours(self, ops: UnpagedAttention) -> Tensor:
-        return ops.attend_paged(self.queries, self.pages, self.subset, self.shape, self.scale)
-
-    def theirs(self, ops: UnpagedAttention, library: AttentionLibrary, fewest_rows: int) -> Tensor:
-        return ops.attend_with(
-            library, fewest_rows, self.queries, self.pages, self.subset, self.shape, self.scale
-        )
 
 
 def choose(
@@ -81,9 +64,9 @@ def _compare(
 
     @cache
     def time_of(library: AttentionLibrary | None, rows: int) -> float:
-        step = _random_step(ops, shape, [(0, rows)], plans=True)
-        run = partial(step.theirs, ops, library, rows) if library else partial(step.ours, ops)
-        return seconds(ops.capture(run), ops.device)
+        call = _random_call(ops, shape, [(0, rows)], plans=True)
+        attend = partial(ops.attend_with, library, rows) if library else ops.attend_paged
+        return seconds(ops.capture(partial(attend, call)), ops.device)
 
     def wins(library: AttentionLibrary, rows: int) -> bool:
         return time_of(library, rows) * _LEAST_GAIN < time_of(None, rows)
@@ -109,11 +92,11 @@ def fault_of(ops: UnpagedAttention, library: AttentionLibrary, shape: AttentionS
     """Why the library cannot be used, or nothing."""
     rows = PROMPTS[-1] // 4
     cached = min(shape.window or 0, PROMPTS[0]) + rows + 3
-    step = _random_step(ops, shape, [(rows, 1), (cached, rows + 5), (0, rows), (7, 3)])
-    spoiled = step.pages.data if step.pages.scales is None else step.pages.scales
-    slot = int(step.subset.batch.slots[2 * rows])  # near the end of the second chunk
+    call = _random_call(ops, shape, [(rows, 1), (cached, rows + 5), (0, rows), (7, 3)])
+    spoiled = call.pages.data if call.pages.scales is None else call.pages.scales
+    slot = int(call.subset.batch.slots[2 * rows])  # near the end of the second long chunk
     spoiled[slot // shape.block_size, 0, 1, slot % shape.block_size] = torch.nan
-    expected, run = step.ours(ops), partial(step.theirs, ops, library, rows)
+    expected, run = ops.attend_paged(call), partial(ops.attend_with, library, rows, call)
     try:
         run()  # a first call may compile, and wait for that
         with _refusing_to_wait(ops.device):
@@ -123,7 +106,7 @@ def fault_of(ops: UnpagedAttention, library: AttentionLibrary, shape: AttentionS
     except Exception as error:  # a package may refuse a shape, or fail to load, in any way
         return f"fails with {summary_of(error)}"
 
-    row_starts = step.subset.batch.row_starts
+    row_starts = call.subset.batch.row_starts
     real = row_starts.clone()
     row_starts.zero_()  # steps are captured on padding
     replay = ops.capture(run)
@@ -166,9 +149,9 @@ def _refusing_to_wait(device: torch.device) -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(mode)
 
 
-def _random_step(
+def _random_call(
     ops: UnpagedAttention, shape: AttentionShape, chunks: list[tuple[int, int]], plans: bool = False
-) -> _Step:
+) -> AttentionCall:
     """From each chunk's first position and rows. With `plans`, only a first call makes them."""
     generator, size = torch.Generator(ops.device).manual_seed(0), shape.block_size
     random = partial(
@@ -192,4 +175,4 @@ def _random_step(
     scales = torch.ones(data.shape[:-1], device=ops.device) if data.itemsize == 1 else None
     queries = random(len(batch.positions), shape.heads * shape.width)
     # A few keys then outweigh the rest, as in a trained model, and a wrong one shows.
-    return _Step(queries, Pages(data, scales), Subset(batch), shape, 2 * shape.width**-0.5)
+    return AttentionCall(queries, Pages(data, scales), Subset(batch), shape, 2 * shape.width**-0.5)

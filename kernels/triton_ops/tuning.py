@@ -95,14 +95,14 @@ _TILES = {80: _AMPERE, 90: _HOPPER, 100: _BLACKWELL, 103: _BLACKWELL}
 
 
 @dataclass(frozen=True, slots=True)
-class Gpu:
+class GpuSpec:
     capability: int
     processors: int
     tiles: Tiles
 
     @staticmethod
-    def with_capability(capability: int, processors: int) -> "Gpu":
-        return Gpu(capability, processors, _TILES.get(capability, _SMALL))
+    def with_capability(capability: int, processors: int) -> "GpuSpec":
+        return GpuSpec(capability, processors, _TILES.get(capability, _SMALL))
 
     @property
     def converts_e4m3(self) -> bool:
@@ -149,14 +149,15 @@ class Gpu:
         return _look_up(self.tiles.matmul, max(rows, 64) if invariant else rows)
 
 
-def gpu_of(device: torch.device) -> Gpu:
+def gpu_of(device: torch.device) -> GpuSpec:
     if device.type != "cuda":
         # The interpreter runs one program at a time, and is quickest with a few large ones.
-        return Gpu(90, 2, replace(_HOPPER, wide_attention=None, wide_matmul=None, wide_scan=None))
+        tiles = replace(_HOPPER, wide_attention=None, wide_matmul=None, wide_scan=None)
+        return GpuSpec(90, 2, tiles)
     if not torch.cuda.is_available():  # then the tensors are fake, and any card will do
-        return Gpu.with_capability(90, 132)
+        return GpuSpec.with_capability(90, 132)
     card = torch.cuda.get_device_properties(device)
-    return Gpu.with_capability(10 * card.major + card.minor, card.multi_processor_count)
+    return GpuSpec.with_capability(10 * card.major + card.minor, card.multi_processor_count)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Gives a step's long chunks to a library, and leaves the other sequences to our own kernel."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.ops import Pages, planned
+from splitserve.kernels.ops import planned
 from splitserve.kernels.triton_ops.language import (
     Rows,
     ceil_div,
@@ -20,9 +20,9 @@ from splitserve.kernels.triton_ops.language import (
     power_of_two,
 )
 from splitserve.kernels.triton_ops.libraries import AttentionLibrary, Varlen
-from splitserve.kernels.triton_ops.paged_attention import AttentionShape, PagedAttention, Subset
-from splitserve.kernels.triton_ops.pages import PageTable, decode, locate_slots, page_table
-from splitserve.kernels.triton_ops.selection import Selection, room_for_keys, select
+from splitserve.kernels.triton_ops.paged_attention import AttentionCall, PagedAttention
+from splitserve.kernels.triton_ops.pages import KernelPages, decode, kernel_pages, locate_slots
+from splitserve.kernels.triton_ops.selection import Selection, select
 
 MOST_CHUNKS = 4  # a library's grid grows with the segments, used or not
 # A library may load a whole tile past the last key, and multiply those values by 0.
@@ -41,38 +41,26 @@ class _Segments:
 
 class UnpagedAttention(PagedAttention):
     def attend_with(
-        self,
-        library: AttentionLibrary,
-        fewest_rows: int,
-        queries: Tensor,
-        pages: Pages,
-        subset: Subset,
-        shape: AttentionShape,
-        scale: float,
+        self, library: AttentionLibrary, fewest_rows: int, call: AttentionCall
     ) -> Tensor:
         """The library takes chunks of `fewest_rows` or more. The pages have two planes."""
-        row_bytes = (shape.width + shape.value_width) * self.activation_dtype.itemsize
-        room = room_for_keys(subset, shape, shape.kv_heads * row_bytes)
-        segments = planned(
-            subset.batch.plans,
-            (shape, fewest_rows),
-            partial(_segments, subset, shape, room, fewest_rows),
-        )
-        call = Varlen(
-            torch.unflatten(queries.to(self.activation_dtype).contiguous(), 1, (shape.heads, -1)),
-            *self._unpage(pages, segments.selection, shape),
+        shape, dtype = call.shape, self.activation_dtype
+        token_bytes = shape.kv_heads * (shape.width + shape.value_width) * dtype.itemsize
+        make = partial(_segments, call, token_bytes, fewest_rows)
+        segments = planned(call.subset.batch.plans, (shape, fewest_rows), make)
+        varlen = Varlen(
+            torch.unflatten(call.queries.to(dtype).contiguous(), 1, (shape.heads, -1)),
+            *self._unpage(call, segments.selection),
             segments.query_starts,
             segments.key_starts,
-            scale,
+            call.scale,
             shape.window,
         )
-        out = library.attend(call).flatten(1).contiguous()
-        return self.attend_paged(queries, pages, segments.selection.others, shape, scale, out)
+        out = library.attend(varlen).flatten(1).contiguous()
+        return self.attend_paged(replace(call, subset=segments.selection.others), out)
 
-    def _unpage(
-        self, pages: Pages, selection: Selection, shape: AttentionShape
-    ) -> tuple[Tensor, Tensor]:
-        room, columns = len(selection.slots), power_of_two(shape.width)
+    def _unpage(self, call: AttentionCall, selection: Selection) -> tuple[Tensor, Tensor]:
+        shape, room, columns = call.shape, len(selection.slots), power_of_two(call.shape.width)
         keys, values = (
             self._workspace(room, shape.kv_heads, width, dtype=self.activation_dtype)
             for width in (shape.width, shape.value_width)
@@ -83,7 +71,7 @@ class UnpagedAttention(PagedAttention):
             (min(ceil_div(room, tile_tokens), 2 * self._gpu.processors), shape.kv_heads),
             keys,
             values,
-            page_table(pages, self._gpu),
+            kernel_pages(call.pages, self._gpu),
             selection.slots,
             used=selection.key_starts[-1:],
             room=room,
@@ -94,9 +82,9 @@ class UnpagedAttention(PagedAttention):
         return keys, values
 
 
-def _segments(subset: Subset, shape: AttentionShape, room: int, fewest_rows: int) -> _Segments:
-    selection = select(subset, shape, room, MOST_CHUNKS, lambda rows, _: rows >= fewest_rows)
-    taken, row_starts = selection.taken, subset.batch.row_starts
+def _segments(call: AttentionCall, token_bytes: int, fewest_rows: int) -> _Segments:
+    selection = select(call, token_bytes, MOST_CHUNKS, lambda rows, _: rows >= fewest_rows)
+    taken, row_starts = selection.taken, call.subset.batch.row_starts
     wanted = torch.arange(1, MOST_CHUNKS + 1, device=taken.device)
     chunks = torch.searchsorted(taken.cumsum(0), wanted)[:, None]
     edges = (chunks + torch.arange(2, device=taken.device)) * (chunks < len(taken))
@@ -111,7 +99,7 @@ def _segments(subset: Subset, shape: AttentionShape, room: int, fewest_rows: int
 
 @device_function
 def _read_plane(
-    pages: PageTable, slot: tl.tensor, plane: tl.constexpr, column: tl.tensor, width: tl.constexpr
+    pages: KernelPages, slot: tl.tensor, plane: tl.constexpr, column: tl.tensor, width: tl.constexpr
 ) -> tl.tensor:
     rows, scale_offsets = locate_slots(pages, slot, tl.program_id(1), plane)
     mask = (slot >= 0)[:, None] & (column < width)[None, :]
@@ -125,7 +113,7 @@ def _read_plane(
 def unpage_rows(
     keys: tl.tensor,
     values: tl.tensor,
-    pages: PageTable,
+    pages: KernelPages,
     slots: tl.tensor,
     used: tl.tensor,
     room: tl.tensor,

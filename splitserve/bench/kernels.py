@@ -13,8 +13,8 @@ import torch
 
 from splitserve.bench.kernels_cases import Case, Operands, Sizes, all_cases
 from splitserve.figures import spread, table
-from splitserve.kernels.backends import KernelsMissingError, load_ops
-from splitserve.kernels.ops import Ops
+from splitserve.kernels.backends import load_ops
+from splitserve.kernels.ops import Ops, UnsupportedError
 
 _GPU_SIZES = Sizes(streams=64, context=4096, prompt=4096, experts=128)
 _CPU_SIZES = Sizes(streams=8, context=1024, prompt=256, experts=16)
@@ -68,7 +68,7 @@ def main(device: str = "auto", quick: bool = False) -> float:
     # On a busy machine torch's threads wait for each other, and the ratios would measure that.
     try:
         ops = load_ops("auto", 1, place, dtype=torch.bfloat16)
-    except KernelsMissingError as error:
+    except UnsupportedError as error:
         sys.exit(f"error: {error}")
     stopwatch = Stopwatch(ops, quick)
     bandwidth = stopwatch.bandwidth()

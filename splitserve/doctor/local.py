@@ -13,7 +13,8 @@ from splitserve.common.spec.retention import FULL
 from splitserve.common.transfer.selection import open_transports
 from splitserve.common.worker.doctor_service import examine
 from splitserve.doctor.findings import Finding, of_process
-from splitserve.kernels.backends import KernelsMissingError, load_ops
+from splitserve.kernels.backends import load_ops
+from splitserve.kernels.ops import UnsupportedError
 
 
 def examine_this_machine() -> Finding:
@@ -25,7 +26,7 @@ def examine_this_machine() -> Finding:
     transports = open_transports(settings, "doctor", storage, loopback_only=True)
     try:
         kernels, warnings = load_ops("auto", 1, device.where).name, []
-    except KernelsMissingError as error:
+    except UnsupportedError as error:
         kernels, warnings = "none", [str(error)]
     found = examine(device, kernels, transports)
     gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))

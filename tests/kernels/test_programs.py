@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from splitserve.kernels import backends
 from splitserve.kernels.library import Library, library_path
 from splitserve.kernels.native import NativeOps
-from splitserve.kernels.ops import Draws, MambaState, Routing, ScanWeights
+from splitserve.kernels.ops import Draws, MambaState, Routing, ScanWeights, UnsupportedError
 from splitserve.kernels.reference import TorchOps
 from tests.kernels.operands import Cache, int32, rotations, stack_of
 
@@ -164,5 +164,5 @@ def test_without_the_c_kernels_auto_warns_and_native_refuses(monkeypatch, caplog
     monkeypatch.setattr(backends, "library_path", lambda: None)
     assert backends.load_ops("auto", 1).name == "torch"
     assert "Install gcc or clang" in caplog.text
-    with pytest.raises(backends.KernelsMissingError):
+    with pytest.raises(UnsupportedError):
         backends.load_ops("native", 1)

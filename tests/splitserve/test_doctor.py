@@ -9,7 +9,8 @@ from splitserve.doctor import local
 from splitserve.doctor.findings import of_pair, of_process
 from splitserve.doctor.report import report
 from splitserve.doctor.settings import DoctorSettings
-from splitserve.kernels.backends import KernelsMissingError, load_ops
+from splitserve.kernels.backends import load_ops
+from splitserve.kernels.ops import UnsupportedError
 from splitserve.protos.v1.doctor_pb2 import ExamineResponse, MeasureResponse
 from splitserve.protos.v1.worker_pb2 import ControlRequest
 from tests.support.owners import NIXL_OVER_TCP
@@ -48,7 +49,7 @@ async def test_without_workers_it_examines_this_machine(capsys):
 
 
 def test_kernels_that_cannot_be_built_are_a_warning(monkeypatch):
-    failure = KernelsMissingError("Triton finds no C compiler.")
+    failure = UnsupportedError("Triton finds no C compiler.")
     monkeypatch.setattr(local, "load_ops", mock.Mock(side_effect=failure))
     assert str(failure) in local.examine_this_machine().warnings
 

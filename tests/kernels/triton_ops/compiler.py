@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from splitserve.kernels.triton_ops import TritonOps
 from splitserve.kernels.triton_ops.libraries import AttentionLibrary
 from splitserve.kernels.triton_ops.trial import Choice
-from splitserve.kernels.triton_ops.tuning import Gpu
+from splitserve.kernels.triton_ops.tuning import GpuSpec
 from tests.kernels.triton_ops.models import Step
 
 # Processors, and the KiB of shared memory that one program may have.
@@ -30,7 +30,7 @@ class RecordingOps(TritonOps):
     libraries = (_SHAPES_ONLY,)
 
     def __init__(self, capability, dtype, deterministic):
-        gpu = Gpu.with_capability(capability, CARDS[capability][0])
+        gpu = GpuSpec.with_capability(capability, CARDS[capability][0])
         super().__init__(torch.device("cuda", 0), dtype, deterministic, gpu)
         self.launches = []
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from splitserve.kernels.backends import KernelsMissingError, load_ops
-from splitserve.kernels.ops import Draws, MambaState, Pages, Routing, ScanWeights
+from splitserve.kernels.backends import load_ops
+from splitserve.kernels.ops import Draws, MambaState, Pages, Routing, ScanWeights, UnsupportedError
 from splitserve.kernels.reference import TorchOps
 from splitserve.kernels.triton_ops import TritonOps
 from tests.kernels.operands import Cache, padded, rotations, stack_of
@@ -34,10 +34,10 @@ def test_a_name_tells_numerics_apart_and_only_a_gpu_narrows_activations(monkeypa
 
 
 def test_kernels_that_cannot_run_are_refused_with_the_fix(monkeypatch):
-    with pytest.raises(KernelsMissingError, match="Use --kernels triton"):
+    with pytest.raises(UnsupportedError, match="Use --kernels triton"):
         load_ops("native", 1, CUDA)
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    with pytest.raises(KernelsMissingError, match="pip install triton"):
+    with pytest.raises(UnsupportedError, match="pip install triton"):
         load_ops("auto", 1, CUDA)
 
 

@@ -11,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime import build
 from triton.runtime.errors import OutOfResources
 
-from splitserve.kernels.backends import KernelsMissingError, load_ops
+from splitserve.kernels.backends import load_ops
 from splitserve.kernels.ops import UnsupportedError
 from splitserve.kernels.triton_ops.language import device_function, kernel
 from splitserve.kernels.triton_ops.launcher import Launch, Launcher
@@ -98,5 +98,5 @@ def test_a_missing_compiler_shows_before_any_weights_load(driver, monkeypatch):
     monkeypatch.setattr(Launcher, "_workspace", lambda _, *shape, dtype: torch.empty(shape))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
-    with pytest.raises(KernelsMissingError, match="finds no C compiler"):
+    with pytest.raises(UnsupportedError, match="finds no C compiler"):
         load_ops("auto", 1, torch.device("cuda", 0))

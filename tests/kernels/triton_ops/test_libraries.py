@@ -161,7 +161,7 @@ def timed(monkeypatch):
 
     def seconds(replay, device):
         clock[:] = [100]
-        if replay.func.__name__ == "theirs":
+        if replay.func.__name__ == "attend_with":
             replay()
         return clock[-1] / 1e6
 
