@@ -5,21 +5,23 @@ the same workers, and each has its own cache salt, so that it starts as if their
 """
 
 import logging
+import random
 import statistics
 import time
 from collections import Counter
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from pathlib import Path
 from typing import get_args
 
 import grpc
 from tqdm import tqdm
 
-from splitserve.bench.routing_settings import RoutingSettings
-from splitserve.bench.routing_trace import TOKENS_PER_BLOCK, prompts_of, read_trace
+from splitserve.bench.settings import RoutingSettings
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import GIB, available_cores
 from splitserve.common.base.tasks import together
+from splitserve.common.cache.layout import group_bytes
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.rpc.channels import connect
@@ -28,6 +30,7 @@ from splitserve.common.scheduler.sizing import cache_layouts
 from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.figures import table
+from splitserve.load.traces import hash_ids, json_row, read_lines
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, SamplingParams, TokenIds
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from splitserve.router.core.settings import RouterSettings
@@ -36,6 +39,7 @@ from splitserve.supervisor.child import Child, ask_all_to_stop, spawn
 
 logger = logging.getLogger(__name__)
 
+TOKENS_PER_BLOCK = 16
 _REQUEST_SECONDS = 600
 _HEADER = [
     "Policy", "Cached", "Of one cache", "Borrowed", "Busiest worker",
@@ -101,6 +105,19 @@ async def compare_policies(settings: RoutingSettings) -> None:
     print(table(_HEADER, [[name, *_figures(run, tokens, best)] for name, run in runs.items()]))
 
 
+def read_trace(path: Path, limit: int) -> list[list[int]]:
+    """The block ids of each of the first requests."""
+    return [list(hash_ids(at, json_row(at, line))) for at, line in read_lines(path)[:limit]]
+
+
+def prompts_of(trace: list[list[int]], vocab_size: int) -> list[list[int]]:
+    blocks = {
+        block: random.Random(str(block)).choices(range(vocab_size), k=TOKENS_PER_BLOCK)
+        for block in set().union(*trace)
+    }
+    return [[token for block in row for token in blocks[block]] for row in trace]
+
+
 def _pool_sizes(
     settings: RoutingSettings, spec: ModelSpec, distinct: int, longest: int
 ) -> tuple[int, int]:
@@ -129,12 +146,10 @@ def _worker(folder: str, spec: ModelSpec, blocks: int) -> WorkerSettings:
         block_size=TOKENS_PER_BLOCK,
         log_level="warning",
     )
-    [layout] = cache_layouts(worker, spec)
-    if len(layout) > 1:
-        raise StartupError(
-            "this benchmark sizes one KV cache. Use a model without Mamba layers or windows."
-        )
-    return worker.model_copy(update={"kv_cache_gb": (blocks + 0.5) * layout[0].block_bytes / GIB})
+    if not all(retention.paged for retention in spec.retentions):
+        raise StartupError("this benchmark sizes only KV caches. Use a model without Mamba layers.")
+    size = (blocks + 0.5) * sum(group_bytes(cache_layouts(worker, spec)))
+    return worker.model_copy(update={"kv_cache_gb": size / GIB})
 
 
 async def _replay(address: str, prompts: list[list[int]], name: str, streams: int) -> list[Served]:

@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 import msgspec
 import psutil
 
-from splitserve.bench.routing_settings import DecisionsSettings
+from splitserve.bench.settings import DecisionsSettings
 from splitserve.common.cache.events import BlockStored, KVEventBatch
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.checkpoint.files import Checkpoint

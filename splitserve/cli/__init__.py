@@ -13,13 +13,14 @@ from importlib.metadata import version
 from typing import Any, NoReturn
 
 from splitserve.bench.peers.settings import PeersSettings
-from splitserve.bench.routing_settings import DecisionsSettings, RoutingSettings
 from splitserve.bench.settings import (
+    DecisionsSettings,
     FairnessSettings,
     FaultsSettings,
     HostSettings,
     KernelsSettings,
     PerplexitySettings,
+    RoutingSettings,
     SpeculationSettings,
     StreamsSettings,
     TransferSettings,

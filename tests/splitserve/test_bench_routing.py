@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from splitserve.bench.routing_trace import prompts_of, read_trace
+from splitserve.bench.routing import prompts_of, read_trace
 from splitserve.common.base.errors import StartupError
 from tests.support.processes import run_command
 
