@@ -17,7 +17,7 @@ from splitserve.common.rpc.channels import (
 from splitserve.common.rpc.http_server import HttpServer, http_server
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.router.api.admin.control import AdminApi
-from splitserve.router.api.admin.observe import StatusApi
+from splitserve.router.api.admin.status import StatusApi
 from splitserve.router.api.grpc import InferenceService
 from splitserve.router.api.openai.api import OpenAiApi
 from splitserve.router.core.catalog import read_catalog

@@ -8,7 +8,7 @@ from splitserve.router.core.conversation import Tool
 from splitserve.router.core.json_input import Json
 from splitserve.router.core.structured_output import MAX_GRAMMAR_BYTES, StructuredOutput
 from splitserve.router.text.lark_builder import LarkBuilder
-from splitserve.router.text.markup import THINK, UNTHINK, ReplyMarkup
+from splitserve.router.text.markup import THINK_END, THINK_START, ReplyMarkup
 from splitserve.router.text.tokenizer import Tokenizer
 
 
@@ -56,8 +56,8 @@ def _grammars(form: StructuredOutput | None, markup: ReplyMarkup, lark: LarkBuil
 def _thinking(markup: ReplyMarkup, lark: LarkBuilder) -> str:
     if markup.thinking == "never":
         return ""
-    thought = rf'{lark.text_through(UNTHINK)} "\n"? "\n"?'
-    return thought if markup.thinking == "begun" else f"({lark.marker(THINK)} {thought})?"
+    thought = rf'{lark.text_through(THINK_END)} "\n"? "\n"?'
+    return thought if markup.thinking == "begun" else f"({lark.marker(THINK_START)} {thought})?"
 
 
 def _schema(tool: Tool, markup: ReplyMarkup) -> Json:

@@ -15,13 +15,13 @@ from splitserve.router.grammar.assembly import GrammarSource
 CPU_SECONDS = 5
 _WALL_SECONDS = 120
 _QUICK_CPU_SECONDS = 1
-_REMEMBERED_CHARACTERS = 2**25
+_CACHE_CHARACTERS = 2**25
 _CHARACTERS_PER_ENTRY = 1024
 _TRIAL = "splitserve.router.grammar.trial"
 # Out of time, of stack or of memory. Any other signal is not the grammar's doing.
 _EXHAUSTED = (signal.SIGXCPU, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
 
-Verdict = dict[str, str]
+Verdict = dict[str, str]  # with a "definition" or a "problem", or empty if undecided
 
 _TOO_COMPLEX = {"problem": f"is too deep, or needs over {CPU_SECONDS} s to compile. Simplify it."}
 # A grammar that outlasts a quick trial starts over in the slow lane, behind its like.
@@ -35,37 +35,37 @@ class GrammarChecker:
         self._characters = 0
         self._lock = threading.Lock()
 
-    async def define(self, grammar: GrammarSource) -> str:
+    async def compile(self, grammar: GrammarSource) -> str:
         """The grammar as workers take it."""
         run, source = asyncio.get_running_loop().run_in_executor, grammar.source
         verdict = (
-            self._recall(source)
-            or await run(_quick, self._judge, source, _QUICK_CPU_SECONDS, {})
-            or await run(_slow, self._judge, source, CPU_SECONDS, _TOO_COMPLEX)
+            self._cached(source)
+            or await run(_quick, self._check, source, _QUICK_CPU_SECONDS, {})
+            or await run(_slow, self._check, source, CPU_SECONDS, _TOO_COMPLEX)
         )
         if "problem" in verdict:
             raise InvalidRequestError(grammar.field, verdict["problem"].strip()[:500])
         return verdict["definition"]
 
-    def _judge(self, source: str, cpu_seconds: int, if_it_dies: Verdict) -> Verdict:
+    def _check(self, source: str, cpu_seconds: int, if_it_dies: Verdict) -> Verdict:
         # Another request may have brought the same grammar while this one waited.
-        verdict = self._recall(source) or _run_trial(source, cpu_seconds) or if_it_dies
+        verdict = self._cached(source) or _run_trial(source, cpu_seconds) or if_it_dies
         if verdict:
-            self._remember(source, verdict)
+            self._cache(source, verdict)
         return verdict
 
-    def _recall(self, source: str) -> Verdict | None:
+    def _cached(self, source: str) -> Verdict | None:
         with self._lock:
             if source in self._verdicts:
                 self._verdicts.move_to_end(source)
             return self._verdicts.get(source)
 
-    def _remember(self, source: str, verdict: Verdict) -> None:
+    def _cache(self, source: str, verdict: Verdict) -> None:
         with self._lock:
             if source not in self._verdicts:
                 self._verdicts[source] = verdict
                 self._characters += _size(source, verdict)
-            while self._characters > _REMEMBERED_CHARACTERS:
+            while self._characters > _CACHE_CHARACTERS:
                 self._characters -= _size(*self._verdicts.popitem(last=False))
 
 

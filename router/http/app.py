@@ -35,17 +35,20 @@ class HttpApp:
         ]
         handlers = dict.fromkeys((RequestError, HTTPException, Exception), _handle_error)
         self._app = Starlette(routes=[r for r, _, _ in self._routes], exception_handlers=handlers)
-        self._app.add_exception_handler(405, _handle_wrong_method)
         self._app.router.default = _refuse_unknown_route
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, api, needs_key = max(self._routes, key=lambda r: r[0].matches(scope)[0].value)
-        if route.matches(scope)[0] is Match.NONE:
+        if (match := route.matches(scope)[0]) is Match.NONE:
             api, needs_key = self._own, True
         scope["api"] = api
         try:
             if needs_key:
                 api.authorize(Request(scope))
+            if match is Match.PARTIAL:
+                allowed = ", ".join(route.methods or ())
+                message = f"{scope['path']:.200} takes {allowed}, not {scope['method']}"
+                raise HTTPException(405, message, {"Allow": allowed})
         except HTTPException as refusal:
             await _answer(scope, refusal)(scope, receive, send)
         else:
@@ -72,13 +75,6 @@ def _answer(scope: Scope, error: Exception) -> Response:
 
 async def _handle_error(request: Request, error: Exception) -> Response:
     return _answer(request.scope, error)
-
-
-async def _handle_wrong_method(request: Request, error: Exception) -> Response:
-    assert isinstance(error, HTTPException)
-    assert error.headers is not None
-    message = f"{request.scope['path']:.200} takes {error.headers['Allow']}, not {request.method}"
-    return _answer(request.scope, HTTPException(405, message, error.headers))
 
 
 async def _refuse_unknown_route(scope: Scope, receive: Receive, send: Send) -> None:

@@ -48,7 +48,7 @@ class Prepared:
     async def checked_grammar(self, checker: GrammarChecker) -> Grammar | None:
         if (source := self.grammar) is None:
             return None
-        definition = await checker.define(source)
+        definition = await checker.compile(source)
         return Grammar(definition=definition, end_token_ids=self.eos_ids, field=source.field)
 
 

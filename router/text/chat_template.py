@@ -9,8 +9,8 @@ from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.final_message import continued_prompt
-from splitserve.router.text.history import TemplateTraits, adapt
-from splitserve.router.text.markup import THINK
+from splitserve.router.text.history import adapt
+from splitserve.router.text.markup import THINK_START
 from splitserve.router.text.outline import ChatOutline
 from splitserve.router.text.template_sandbox import (
     TemplateCrashError,
@@ -40,12 +40,9 @@ class ChatTemplate:
             raise _unusable(str(error)) from None
         without_tools = TemplateProber(plain, False, call_format or FALLBACK_FORMAT)
         with_tools = TemplateProber(for_tools, True, call_format or FALLBACK_FORMAT)
-        self._plain = _PromptRenderer(plain, without_tools.traits)
-        self._for_tools = _PromptRenderer(for_tools, with_tools.traits)
-        self._plain.try_out([])
-        self._for_tools.try_out(with_tools.tools)
+        self._plain, self._for_tools = _PromptRenderer(without_tools), _PromptRenderer(with_tools)
         self.sample_call = with_tools.sample_call()
-        self.shows_thinking = THINK in without_tools.sample_thinking()
+        self.shows_thinking = THINK_START in without_tools.sample_thinking()
 
     def render(self, chat: Conversation) -> str:
         try:
@@ -63,17 +60,18 @@ class ChatTemplate:
 
 
 class _PromptRenderer:
-    def __init__(self, sandbox: TemplateSandbox, traits: TemplateTraits) -> None:
-        self._sandbox = sandbox
-        self._traits = traits
+    def __init__(self, prober: TemplateProber) -> None:
+        self._sandbox = prober.sandbox
+        self._traits = traits = prober.traits
         # Messages are rearranged only if the template would not otherwise take them whole.
         self._tries = list(dict.fromkeys([traits.as_sent(), traits, traits.as_plain_turns()]))
+        self._check_usable(prober.tools)
 
     def render(self, chat: Conversation) -> str:
         messages, tools = chat.messages_for_template(), [t.for_template() for t in chat.tools]
         if not chat.continue_final_message:
             opens_turn = {"add_generation_prompt": chat.add_generation_prompt is not False}
-            return self._whole(messages, tools, chat.template_kwargs | opens_turn)
+            return self._render_all(messages, tools, chat.template_kwargs | opens_turn)
         *before, last = messages
         is_reply = last["role"] == "assistant"
         if is_reply and "name" in last and "assistant" in self._traits.nameless_roles:
@@ -82,10 +80,10 @@ class _PromptRenderer:
         return continued_prompt(
             last,
             self._traits,
-            lambda final: self._whole([*before, final], tools, variables, continued=True),
+            lambda final: self._render_all([*before, final], tools, variables, continued=True),
         )
 
-    def try_out(self, tools: list[Json]) -> None:
+    def _check_usable(self, tools: list[Json]) -> None:
         outline = ChatOutline([{"role": "user", "content": "Hello."}], tools, self._traits)
         variables = adapt(outline.messages, outline.tools, self._traits)
         try:
@@ -97,9 +95,10 @@ class _PromptRenderer:
         if outline.missing_from(prompt):
             raise _unusable("is not a template over `messages`: it leaves out what the user says")
 
-    def _whole(
+    def _render_all(
         self, messages: list[Json], tools: list[Json], variables: Json, continued: bool = False
     ) -> str:
+        """In the first arrangement of which the template leaves nothing out."""
         outline, errors = ChatOutline(messages, tools, self._traits), []
         for traits in self._tries:
             try:

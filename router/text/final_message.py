@@ -7,24 +7,24 @@ from collections.abc import Callable
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.history import TemplateTraits, inline_thinking
-from splitserve.router.text.markup import THINK, UNTHINK
+from splitserve.router.text.markup import THINK_END, THINK_START
 
 # Renders the conversation with this as its last message.
 Render = Callable[[Json], str]
 
-_NO_THINKING = re.compile(rf"({THINK}\s*)?{UNTHINK}\s*\Z")
+_NO_THINKING = re.compile(rf"({THINK_START}\s*)?{THINK_END}\s*\Z")
 
 
 def continued_prompt(message: Json, traits: TemplateTraits, render: Render) -> str:
     if "reasoning_content" in message:
         if traits.thinking != "inline" and (prompt := _with_thinking_in_its_field(message, render)):
             return prompt
-        thought = f"{THINK}\n{message['reasoning_content']}"
+        thought = f"{THINK_START}\n{message['reasoning_content']}"
         content = inline_thinking(message)["content"] if message["content"] else thought
         message = {"role": "assistant", "content": content}
     content = message["content"]
-    opens = content.lstrip().startswith(THINK)
-    has_thinking = message["role"] == "assistant" and (opens or UNTHINK in content)
+    opens = content.lstrip().startswith(THINK_START)
+    has_thinking = message["role"] == "assistant" and (opens or THINK_END in content)
     # A template would strip such thinking, or put an empty one of its own before it.
     cut = _cut(message | {"content": ""} if has_thinking else message, "content", render)
     if cut is None:
@@ -33,7 +33,7 @@ def continued_prompt(message: Json, traits: TemplateTraits, render: Render) -> s
     if has_thinking:
         prompt = _NO_THINKING.sub("" if opens else r"\1", prompt)
         # Such a model writes only the end of its thinking, as the prompt has opened it.
-        if THINK not in content and not prompt.rstrip().endswith(THINK):
+        if THINK_START not in content and not prompt.rstrip().endswith(THINK_START):
             prompt += traits.thinking_opener
         prompt += content
     return prompt.rstrip() if trims else prompt

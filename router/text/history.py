@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.errors import TooLargeError
 from splitserve.router.core.json_input import Json, ValueCounter, read_object
-from splitserve.router.text.markup import THINK, UNTHINK
+from splitserve.router.text.markup import THINK_END, THINK_START
 from splitserve.router.text.tool_formats import FALLBACK_FORMAT
 from splitserve.router.text.tool_formats.base import ToolFormat
 
@@ -103,7 +103,7 @@ def names_a_speaker(message: Json, called: set[str]) -> bool:
 
 
 def inline_thinking(message: Json) -> Json:
-    thought = f"{THINK}\n{message['reasoning_content'].strip()}\n{UNTHINK}\n\n"
+    thought = f"{THINK_START}\n{message['reasoning_content'].strip()}\n{THINK_END}\n\n"
     return _without(message, "reasoning_content") | {"content": thought + message["content"]}
 
 
@@ -120,7 +120,7 @@ def _name_in_content(message: Json) -> Json:
         return message
     thought, end, text = "", "", message["content"]
     if message["role"] == "assistant":  # a template may strip all that comes before the answer
-        thought, end, text = text.rpartition(UNTHINK)
+        thought, end, text = text.rpartition(THINK_END)
     return _without(message, "name") | {"content": f"{thought}{end}{message['name']}: {text}"}
 
 

@@ -7,7 +7,7 @@ from splitserve.router.core.conversation import Conversation, Tool
 from splitserve.router.core.request import Request
 from splitserve.router.text.tool_formats.base import ToolFormat
 
-THINK, UNTHINK = "<think>", "</think>"
+THINK_START, THINK_END = "<think>", "</think>"
 THINKING_SWITCHES = ("enable_thinking", "thinking")  # in Qwen's templates and in DeepSeek's
 
 # "begun": the chat template has opened the thinking, so the model only closes it.
@@ -30,7 +30,7 @@ class ReplyMarkup:
     @property
     def markers(self) -> list[str]:
         """The parser must see these even where they are special tokens."""
-        markers = [] if self.thinking == "never" else [THINK, UNTHINK]
+        markers = [] if self.thinking == "never" else [THINK_START, THINK_END]
         if self.tool_format is not None:
             markers += [self.tool_format.opener, *self.tool_format.markers]
         return markers
@@ -43,13 +43,14 @@ def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[Think
     given = _as_in_prompt(_continued_text(chat), prompt)
     before, start = prompt.removesuffix(given).rstrip(), given.lstrip()
     # Some templates write an empty thought before a message, even one that opens its own.
-    if thinks and start and THINK.startswith(start[: len(THINK)]):
-        return "begun" if before.endswith(THINK) and THINK not in start else "optional", given
-    if before.endswith(THINK):
+    if thinks and start and THINK_START.startswith(start[: len(THINK_START)]):
+        is_open = before.endswith(THINK_START) and THINK_START not in start
+        return "begun" if is_open else "optional", given
+    if before.endswith(THINK_START):
         return "begun", given
-    if prompt.endswith(UNTHINK) and not given:
-        return "begun", UNTHINK  # the blank line after it is yet to come, and is not the answer's
-    if before.endswith(UNTHINK):
+    if prompt.endswith(THINK_END) and not given:
+        return "begun", THINK_END  # the blank line after it is yet to come, and is not the answer's
+    if before.endswith(THINK_END):
         return "never", given.lstrip("\n")
     return "optional" if thinks else "never", given
 
@@ -75,7 +76,7 @@ def _continued_text(chat: Conversation) -> str:
 
 def _as_in_prompt(content: str, prompt: str) -> str:
     """Templates trim a message, and rewrite or drop the thinking in it."""
-    for text in (content, content.rpartition(UNTHINK)[2].lstrip("\n")):
+    for text in (content, content.rpartition(THINK_END)[2].lstrip("\n")):
         for trimmed in (text, text.rstrip(), text.lstrip(), text.strip()):
             if prompt.endswith(trimmed):
                 return trimmed

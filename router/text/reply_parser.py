@@ -5,7 +5,7 @@ import string
 
 from splitserve.router.core.events import CallArguments, CallStart, ReplyEvent, Text, Thinking
 from splitserve.router.text.cursor import Cursor, Reading
-from splitserve.router.text.markup import THINK, UNTHINK, ReplyMarkup
+from splitserve.router.text.markup import THINK_END, THINK_START, ReplyMarkup
 from splitserve.router.text.stops import StopMatcher, StopStrings
 
 # Mistral's templates accept no other ids.
@@ -62,7 +62,7 @@ class ReplyParser:
 
     def _reply(self) -> Reading[None]:
         cursor, thinking = self._cursor, self._markup.thinking
-        if thinking != "never" and ((yield from cursor.accept(THINK)) or thinking == "begun"):
+        if thinking != "never" and ((yield from cursor.accept(THINK_START)) or thinking == "begun"):
             yield from self._thinking()
         if (tool_format := self._markup.tool_format) is None:
             while not self.is_done and (yield from cursor.peek()):
@@ -79,8 +79,8 @@ class ReplyParser:
         self.in_markup = True
         yield from cursor.skip()
         cursor.commit()
-        while (yield from cursor.peek()) and not (yield from cursor.accept(UNTHINK)):
-            self._emit(Thinking, (yield from cursor.plain_text(UNTHINK)))
+        while (yield from cursor.peek()) and not (yield from cursor.accept(THINK_END)):
+            self._emit(Thinking, (yield from cursor.plain_text(THINK_END)))
         self.in_markup = False
         if self._drops_space and (yield from cursor.peek()) == " ":
             cursor.at += 1

@@ -10,7 +10,7 @@ from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
 from splitserve.router.core.settings import ServingSettings
 from splitserve.router.text.chat_template import ChatTemplate, load_template
-from splitserve.router.text.markup import UNTHINK
+from splitserve.router.text.markup import THINK_END
 from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.router.text.tool_formats import find_tool_format
 from splitserve.router.text.tool_formats.base import ToolFormat
@@ -74,7 +74,7 @@ class ServedModel:
             eos_ids=frozenset(eos_ids),
             sampling_defaults=generation.model_dump(exclude={"eos_token_id"}, exclude_none=True),
             tool_format=find_tool_format(settings.tool_format, tokenizer, sample_call),
-            thinks=tokenizer.added_id(UNTHINK) is not None
+            thinks=tokenizer.added_id(THINK_END) is not None
             or bool(template and template.shows_thinking),
         )
 

@@ -8,7 +8,7 @@ from typing import Any
 from splitserve.router.core.conversation import Tool
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.history import Arguments, PastThinking, TemplateTraits, adapt
-from splitserve.router.text.markup import THINK, THINKING_SWITCHES
+from splitserve.router.text.markup import THINK_START, THINKING_SWITCHES
 from splitserve.router.text.outline import ChatOutline
 from splitserve.router.text.template_sandbox import TemplateError, TemplateSandbox
 from splitserve.router.text.tool_formats.base import ToolFormat
@@ -69,7 +69,7 @@ class TemplateProber:
     """Of one template, for requests with tools or for those without."""
 
     def __init__(self, sandbox: TemplateSandbox, with_tools: bool, call_format: ToolFormat) -> None:
-        self._sandbox = sandbox
+        self.sandbox = sandbox
         self.tools = [_TOOL.for_template()] if with_tools else []
         self.traits = TemplateTraits(call_format=call_format)
         for conversations, options in _PROBES:
@@ -86,7 +86,7 @@ class TemplateProber:
             describes_parameters="probe_parameter" in self._sample([_USER]),
             thinking=self._find_thinking(),
             thinking_opener="".join(
-                re.findall(rf"{THINK}\s*\Z", self._sample([_USER], _THINKING_ON))
+                re.findall(rf"{THINK_START}\s*\Z", self._sample([_USER], _THINKING_ON))
             ),
         )
 
@@ -143,6 +143,6 @@ class TemplateProber:
 
     def _render(self, variables: Json) -> str:
         try:
-            return self._sandbox.render(variables | {"add_generation_prompt": True})
+            return self.sandbox.render(variables | {"add_generation_prompt": True})
         except TemplateError:
             return ""

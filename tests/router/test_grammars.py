@@ -161,7 +161,7 @@ def test_a_replys_schema_may_have_a_mebibyte(families):
 
 
 def define(source):
-    return asyncio.run(checker.GrammarChecker().define(source))
+    return asyncio.run(checker.GrammarChecker().compile(source))
 
 
 CHAIN = "start: r0\n" + "".join(f'r{i}: "a" r{i + 1}\n' for i in range(9000)) + 'r9000: "b"'

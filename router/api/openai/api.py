@@ -13,7 +13,7 @@ from splitserve.router.api.openai.bodies import (
     DetokenizeBody,
     TokenizeBody,
 )
-from splitserve.router.api.openai.replies import ChatRenderer, CompletionRenderer
+from splitserve.router.api.openai.renderers import ChatRenderer, CompletionRenderer
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response

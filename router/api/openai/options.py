@@ -17,7 +17,7 @@ from splitserve.router.http.bodies import (
     StreamableBody,
 )
 
-_PASSED_ON = {
+_SAMPLING_FIELDS = {
     "temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "prompt_logprobs",
     "presence_penalty", "frequency_penalty", "repetition_penalty",
 }  # fmt: skip
@@ -127,7 +127,7 @@ class GenerationBody(StructuredOutputFields, StreamableBody):
         if self.best_of not in (None, 1, n):
             raise InvalidRequestError("best_of", "is supported only if it equals n")
         limits = (self.max_completion_tokens, self.max_tokens, max_tokens)
-        sampling = self.model_dump(include=_PASSED_ON) | {
+        sampling = self.model_dump(include=_SAMPLING_FIELDS) | {
             "max_tokens": next((limit for limit in limits if limit is not None), None),
             "logprobs": logprobs,
             "logit_bias": self._biases() or None,

@@ -13,7 +13,7 @@ from splitserve.router.core.errors import UnsupportedFieldError
 from splitserve.router.core.json_input import Json
 from splitserve.router.http.bodies import Body, JsonObject
 from splitserve.router.text.chat_template import ChatTemplate
-from splitserve.router.text.markup import THINKING_SWITCHES, UNTHINK
+from splitserve.router.text.markup import THINK_END, THINKING_SWITCHES
 from splitserve.router.text.served_model import ServedModel
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -74,7 +74,7 @@ def _variables(field: str, effort: Effort, model: ServedModel, given: Json) -> J
     sample = _sample(template, variables)
     if sample is None:
         raise UnsupportedFieldError(field, f"this model's chat template does not take {effort!r}")
-    thinks = model.thinks and not sample.rstrip().endswith(UNTHINK)
+    thinks = model.thinks and not sample.rstrip().endswith(THINK_END)
     if effort == "none":
         if thinks:
             raise UnsupportedFieldError(field, "this model's chat template leaves thinking on")
