@@ -25,7 +25,6 @@ class CacheFeed:
         self._stub = CacheStub(channel)
         self._timeout = timeout
         self._announced = 0
-        self._logged_problem: str | None = None
         self._task = asyncio.create_task(self._follow())
 
     @property
@@ -67,12 +66,12 @@ class CacheFeed:
             call.cancel()
 
     async def _resync(self) -> None:
+        logged = None
         while problem := await self._take_snapshot():
-            if problem != self._logged_problem:
+            if problem != logged:
                 logger.warning("The cache of %s is not known, as %s", self._worker_id, problem)
-            self._logged_problem = problem
+            logged = problem
             await asyncio.sleep(_SECONDS_AFTER_FAILURE)
-        self._logged_problem = None
 
     async def _take_snapshot(self) -> str | None:
         call = self._stub.Snapshot(SnapshotRequest(), timeout=self._timeout)

@@ -13,9 +13,9 @@ from splitserve.common.sampling.params import Limits
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
-from splitserve.router.fleet.decode_call import DecodeCall
 from splitserve.router.fleet.discovery import AddressSource
 from splitserve.router.fleet.replica import FleetContext
+from splitserve.router.fleet.token_feed import DecodeCall
 from splitserve.router.fleet.worker_process import WorkerProcess
 from splitserve.router.fleet.worker_registry import WorkerRegistry
 from splitserve.router.pipeline.dispatch_request import DispatchRequest

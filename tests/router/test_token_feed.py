@@ -185,7 +185,7 @@ async def test_a_busy_router_gets_larger_messages_and_a_drain_waits_for_them(tin
 
 
 async def test_a_slow_client_holds_no_blocks_and_still_gets_every_logprob(tiny, monkeypatch):
-    for side in ("decode_service.feed", "router.fleet.decode_call"):
+    for side in ("decode_service.feed", "router.fleet.token_feed"):
         monkeypatch.setattr(f"splitserve.{side}.CALL_WINDOW", 2000)
     sampling = sampling_to_proto(SamplingParams(max_tokens=60, seed=0, logprobs=20))
     async with local_worker("decode", tiny) as (worker, address), connect(address) as channel:
