@@ -47,7 +47,7 @@ class Replica:
 
     async def refresh(self, is_leaving: bool) -> None:
         if self.routing is not None:
-            self.routing.await_report()
+            self.routing.expect_report()
         try:
             info = await self.stub.Describe(DescribeRequest(), timeout=self._context.timeout)
         except grpc.aio.AioRpcError as error:

@@ -42,7 +42,7 @@ class RequestTotals:
         update.request_id = self.request_id
         self.usage.completion_tokens += len(update.token_ids)
         self._unfinished -= update.finishes_choice
-        self.timeline.see(update)
+        self.timeline.record(update)
         if with_usage or not self._unfinished:
             update.usage = deepcopy(self.usage)
         if not self._unfinished:

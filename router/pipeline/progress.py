@@ -25,7 +25,7 @@ class ReplyProgress:
         self._route = Route()
         self._route_is_news = False
         self._earlier: Route | None = None  # as it was when it came to the present worker
-        self._present: tuple[str, int] = "", 0  # its numerics, and the max_tokens it was given
+        self._worker_numerics, self._worker_max_tokens = "", 0  # of the present worker
 
     @property
     def has_begun(self) -> bool:
@@ -71,7 +71,7 @@ class ReplyProgress:
         call.sampling.min_tokens = min(call.sampling.min_tokens, room)
         if self.has_begun and room:
             call.sampling.ClearField("prompt_logprobs")
-        self._present = worker.numerics, room
+        self._worker_numerics, self._worker_max_tokens = worker.numerics, room
         return call
 
     def record(self, decoded: DecodeResponse) -> bool:
@@ -84,15 +84,15 @@ class ReplyProgress:
         if decoded.HasField("route"):
             self._route = self._whole_route(decoded.route)
             self._route_is_news = True
-        is_cramped = self.has_begun and self._present[1] < self._max_tokens
-        if is_cramped and decoded.finish_reason == FINISH_REASON_LENGTH:
+        has_less_room = self.has_begun and self._worker_max_tokens < self._max_tokens
+        if has_less_room and decoded.finish_reason == FINISH_REASON_LENGTH:
             decoded.ClearField("finish_reason")
             self.is_out_of_room = decoded.choice in self.outputs
         is_news = (tokens := decoded.token_ids[:]) or decoded.finish_reason
         if not is_news or (output := self.outputs.get(decoded.choice)) is None:
             return False
         if not self.has_begun:
-            self.numerics, self._max_tokens = self._present
+            self.numerics, self._max_tokens = self._worker_numerics, self._worker_max_tokens
         if self._route_is_news:
             decoded.route.CopyFrom(self._route)
             self._route_is_news = False

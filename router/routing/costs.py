@@ -37,12 +37,12 @@ def _median(speeds: list[Speed], fallback: Speed) -> Speed:
     return Speed(of(0), of(1))
 
 
-def computing(worker: Candidate, tokens: int) -> float:
+def prefill_time(worker: Candidate, tokens: int) -> float:
     return tokens / worker.speed.prompt_tokens
 
 
-def queueing(worker: Candidate) -> float:
-    return computing(worker, worker.load.queued_tokens)
+def queue_time(worker: Candidate) -> float:
+    return prefill_time(worker, worker.load.queued_tokens)
 
 
 def moved_bytes(groups: Sequence[GroupProfile], tokens: int, stored: int = 0) -> int:
@@ -54,12 +54,12 @@ def moved_bytes(groups: Sequence[GroupProfile], tokens: int, stored: int = 0) ->
     return size
 
 
-def reading(reader: Candidate, owner: Candidate, tokens: int, stored: int = 0) -> float:
+def transfer_time(reader: Candidate, owner: Candidate, tokens: int, stored: int = 0) -> float:
     return moved_bytes(owner.profile.groups, tokens, stored) / reader.speed.read_bytes
 
 
-def sharing_steps(worker: Candidate, lengths: Lengths) -> float:
+def decode_slowdown(worker: Candidate, lengths: Lengths) -> float:
     """What a decode worker's other requests add to the steps of this one."""
     steps = min(lengths.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)
     others = worker.load.requests + worker.load.active_tokens / _CONTEXT_PER_TOKEN
-    return others * computing(worker, steps)
+    return others * prefill_time(worker, steps)

@@ -44,7 +44,7 @@ class ReplicaState:
         if load.requests * times > 0:
             self._our_peak = Load(*map(max, self._our_peak, self.ours))
 
-    def await_report(self) -> None:
+    def expect_report(self) -> None:
         """Any of our requests that is open from now until `report` may be part of it."""
         self._our_peak = self.ours
 
@@ -108,16 +108,15 @@ class Dispatcher:
             return None
         self._turn += 1
         prompt_worker = candidates[decision.prompt_worker]
-        pool = [
-            replica for replica in replicas if replica.profile.role == prompt_worker.profile.role
-        ]
+        role = prompt_worker.profile.role
+        pool = [replica for replica in replicas if replica.profile.role == role]
         kept = 1 - 1 / (FAIR_SHARE * len(pool))
         for replica in pool:
             replica.recent *= kept
         prompt_worker.recent += 1
         return Reservation(self, decision, candidates[decision.decode], prompt_worker, prompt)
 
-    def presume(self, cache: IndexedCache, claim: Claim, now: float) -> None:
+    def mark_computed(self, cache: IndexedCache, claim: Claim, now: float) -> None:
         """The claim's blocks have been computed, and their events are on the way."""
         self._expire_claims(now)
         claim.computed = True
@@ -166,7 +165,7 @@ class Reservation:
         """Takes the reply's next tokens. The first shows that the prompt has been computed."""
         if tokens and not self.has_begun:
             for cache, claim in self._claims.items():
-                self._dispatcher.presume(cache, claim, now)
+                self._dispatcher.mark_computed(cache, claim, now)
             self._end_prefill()
         self._blocks.tokens += tokens
         requests, queued, active = self.decode.ours
@@ -175,7 +174,7 @@ class Reservation:
     def close(self, now: float) -> None:
         # The next turn of a conversation may arrive before the events of this reply.
         if self.has_begun and self._decode_keeps:
-            self._dispatcher.presume(self.decode.cache, self._claim(self.decode), now)
+            self._dispatcher.mark_computed(self.decode.cache, self._claim(self.decode), now)
         for cache, claim in self._claims.items():
             cache.claims.discard(claim)
         self._end_prefill()

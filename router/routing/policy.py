@@ -38,12 +38,11 @@ def choose(
         if w.profile.role == "prefill" and lengths.prompt_tokens < w.profile.max_length
     ]
     if rules.policy == "kv":
-        return _with_spare(
-            _ByCost(lengths, workers, prefillers, rules).choose(decoders), prefillers
-        )
-    decode = _blindly(decoders, rules, turn)
+        decision = _ByCost(lengths, workers, prefillers, rules).choose(decoders)
+        return _with_spare(decision, prefillers)
+    decode = _ignoring_caches(decoders, rules, turn)
     partners = _not_full([w for w in prefillers if w.profile.speaks_with(decode.profile)])
-    decision = Decision(decode, _blindly(partners, rules, turn) if partners else None)
+    decision = Decision(decode, _ignoring_caches(partners, rules, turn) if partners else None)
     return _with_spare(decision, prefillers)
 
 
@@ -64,7 +63,7 @@ def _not_full(pool: list[Candidate]) -> list[Candidate]:
     return [w for w in pool if w.load.requests < w.profile.max_requests] or pool
 
 
-def _blindly(pool: list[Candidate], rules: RoutingRules, turn: int) -> Candidate:
+def _ignoring_caches(pool: list[Candidate], rules: RoutingRules, turn: int) -> Candidate:
     if rules.policy == "least-loaded":
         return min(pool, key=lambda worker: worker.load.requests)
     if rules.policy == "round-robin":
@@ -101,7 +100,7 @@ class _ByCost:
         decoders = [worker for worker in decoders if self._has_blocks(worker)] or decoders
         plans = {worker: self._plan(worker) for worker in decoders}
         offers = [
-            _Offer(worker, seconds + costs.sharing_steps(worker, self._lengths), None)
+            _Offer(worker, seconds + costs.decode_slowdown(worker, self._lengths), None)
             for worker, (seconds, _) in plans.items()
         ]
         if self._prefill_offers:
@@ -132,9 +131,9 @@ class _ByCost:
                 return local.seconds, Decision(decode, remote.worker, prefill_on_standby=True)
             # A local prefill holds up every stream on the worker for as long as it takes.
             disruption = local.seconds * (1 + decode.load.requests)
-            if costs.queueing(remote.worker) > disruption:
+            if costs.queue_time(remote.worker) > disruption:
                 return disruption, Decision(decode, lender=local.lender)
-        handoff = costs.reading(decode, remote.worker, uncached, hit.stored - hit.usable)
+        handoff = costs.transfer_time(decode, remote.worker, uncached, hit.stored - hit.usable)
         seconds = remote.seconds + costs.LEASE_SECONDS + handoff
         return seconds, Decision(decode, remote.worker, lender=remote.lender)
 
@@ -155,12 +154,12 @@ class _ByCost:
 
     def _offer(self, worker: Candidate, cached: int) -> _Offer:
         length, lender = self._lengths.prompt_tokens, self._lender(worker)
-        seconds = costs.computing(worker, length - cached)
+        seconds = costs.prefill_time(worker, length - cached)
         if lender is not None and lender.hit.usable > cached:
-            borrowing = costs.reading(worker, lender, lender.hit.usable - cached)
+            borrowing = costs.transfer_time(worker, lender, lender.hit.usable - cached)
             seconds = costs.LEASE_SECONDS + borrowing
-            seconds += costs.computing(worker, length - lender.hit.usable)
-        return _Offer(worker, costs.queueing(worker) + seconds, lender)
+            seconds += costs.prefill_time(worker, length - lender.hit.usable)
+        return _Offer(worker, costs.queue_time(worker) + seconds, lender)
 
     def _lender(self, borrower: Candidate) -> Candidate | None:
         profile = borrower.profile
@@ -185,8 +184,8 @@ class _ByCost:
         if lender is None or (gain := lender.hit.usable - borrower.hit.usable) <= 0:
             return None
         # A close call goes to the read, which leaves the borrower's cores to other requests.
-        worth = costs.computing(borrower, gain) + costs.LEASE_SECONDS
-        return lender if costs.reading(borrower, lender, gain) <= worth else None
+        worth = costs.prefill_time(borrower, gain) + costs.LEASE_SECONDS
+        return lender if costs.transfer_time(borrower, lender, gain) <= worth else None
 
     def _cheapest_within_its_share(self, offers: list[_Offer]) -> _Offer:
         """By cost alone, a prefix that all prompts share would draw them all to one worker."""
@@ -196,13 +195,13 @@ class _ByCost:
 
         best = min(offers, key=rank)
         favourite, length = best.worker, self._lengths.prompt_tokens
-        longest_wait = costs.queueing(favourite) + costs.computing(favourite, length)
+        longest_wait = costs.queue_time(favourite) + costs.prefill_time(favourite, length)
         neglected = [
             offer
             for offer in offers
             if offer.worker.recent < favourite.recent - _LONGEST_LEAD
             and offer.worker.profile.numerics == favourite.profile.numerics
-            and costs.queueing(offer.worker) <= longest_wait
+            and costs.queue_time(offer.worker) <= longest_wait
         ]
         return min(neglected, key=rank, default=best)
 

@@ -100,23 +100,17 @@ class Activity(_Shape):
 
 
 def transfers_of(requests: Iterable[RequestSummary]) -> list[Transfers]:
-    pairs: dict[tuple[str, str, str], list[RequestSummary]] = {}
+    pairs: dict[tuple[str, str, str], Transfers] = {}
     for request in requests:
-        source, target = request.prefill_worker, request.decode_worker
-        if source and target and request.transport and request.transfer_ms:
+        source, target, transport = request.prefill_worker, request.decode_worker, request.transport
+        if source and target and transport and request.transfer_ms:
             reader = request.moves[0].worker if _moved_later(request) else target
-            pairs.setdefault((source, reader, request.transport), []).append(request)
-    return [
-        Transfers(
-            source=source,
-            target=target,
-            transport=transport,
-            handoffs=len(own),
-            bytes=sum(request.transferred_bytes for request in own),
-            seconds=sum(request.transfer_ms for request in own) / 1000,
-        )
-        for (source, target, transport), own in sorted(pairs.items())
-    ]
+            if (key := (source, reader, transport)) not in pairs:
+                pairs[key] = Transfers(source=source, target=reader, transport=transport)
+            pairs[key].handoffs += 1
+            pairs[key].bytes += request.transferred_bytes
+            pairs[key].seconds += request.transfer_ms / 1000
+    return [pairs[key] for key in sorted(pairs)]
 
 
 def _moved_later(request: RequestSummary) -> bool:

@@ -87,7 +87,7 @@ class Monitor:
     ) -> None:
         self._open.pop(timeline.id, None)
         timeline.mark_prepared()
-        outcome, reason = _judge(error, has_begun=timeline.first_token is not None)
+        outcome, reason = _outcome_of(error, has_begun=timeline.first_token is not None)
         self._ended.append(summary := RequestSummary.of(timeline, outcome, reason))
         self._count(timeline, summary)
         if timeline.span.trace_id:
@@ -117,7 +117,7 @@ class Monitor:
         logger.info("A request has ended", extra={"fields": fields})
 
 
-def _judge(error: BaseException | None, has_begun: bool) -> tuple[Outcome, str | None]:
+def _outcome_of(error: BaseException | None, has_begun: bool) -> tuple[Outcome, str | None]:
     if error is None:
         return "ok", None
     # The only HTTP error here is that of a client who never finished sending.

@@ -59,7 +59,7 @@ class Timeline:
         if self.metrics:
             self.metrics.moves[kind].inc()
 
-    def see(self, update: ReplyUpdate) -> None:
+    def record(self, update: ReplyUpdate) -> None:
         """Runs for every token."""
         count, metrics = len(update.token_ids), self.metrics
         if metrics is None or not (count or update.finishes_choice):
@@ -75,13 +75,14 @@ class Timeline:
 
     def _mark_first_token(self, now: float, metrics: ModelMetrics) -> None:
         timings = next(iter(self.routes.values()), Route()).timings
-        self.first_token, self.stages = now, split(now, self.stages["prepare"], timings)
+        self.first_token = now
+        self.stages = first_token_stages(now, self.stages["prepare"], timings)
         metrics.first_token.observe(now)
         for stage, seconds in self.stages.items():
             metrics.stages[stage].observe(seconds)
 
 
-def split(first_token: float, prepared: float, timings: Timings) -> dict[str, float]:
+def first_token_stages(first_token: float, prepared: float, timings: Timings) -> dict[str, float]:
     """Each worker measures durations by its own clock, so no two clocks are compared."""
     transfer_ms = timings.prefill_ms - timings.prefill_queue_ms - timings.compute_ms
     on_workers = {

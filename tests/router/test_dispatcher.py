@@ -116,12 +116,12 @@ def test_a_decode_worker_is_not_credited_with_pages_of_a_narrower_dtype():
 def test_reported_load_beyond_our_own_is_other_routers():
     routing = Routing(0, 1)
     [replica] = routing.replicas
-    replica.await_report()
+    replica.expect_report()
     routing.serve(PREFIX)
     replica.report(Load(1, 0, 999))
     assert replica.others == Load()
     routing.send([1] * 10)
-    replica.await_report()
+    replica.expect_report()
     replica.report(Load(3, 110, 510))
     assert replica.others == Load(2, 100, 500)
 

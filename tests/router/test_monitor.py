@@ -18,7 +18,7 @@ from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.request import Request
 from splitserve.router.core.settings import ServingSettings
 from splitserve.router.pipeline.router import Router
-from splitserve.router.telemetry.timeline import split
+from splitserve.router.telemetry.timeline import first_token_stages
 from splitserve.router.text.served_model import ServedModel
 from tests.support.asgi import app_of
 from tests.support.scripted import ScriptedBackend
@@ -88,7 +88,7 @@ async def test_the_page_serves_its_own_files_alone(model):
 
 def test_the_stages_add_up_to_the_first_token():
     timings = Timings(queue_ms=100, prefill_ms=700, prefill_queue_ms=200, compute_ms=450)
-    assert split(1, 0.125, timings) == pytest.approx({
+    assert first_token_stages(1, 0.125, timings) == pytest.approx({
         "prepare": 0.125, "dispatch": 0.075, "decode_wait": 0.1, "queue": 0.2, "prefill": 0.45,
         "transfer": 0.05,
     })  # fmt: skip

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from splitserve.common.wire.handshake import Versions
-from splitserve.router.routing.costs import pooled_speeds, reading
+from splitserve.router.routing.costs import pooled_speeds, transfer_time
 from splitserve.router.routing.policy import choose
 from splitserve.router.routing.types import (
     Candidate,
@@ -60,7 +60,7 @@ def test_an_idle_fleet_hands_off_a_new_prompt_however_short(length):
 )
 def test_a_read_costs_only_the_bytes_that_it_moves(kind, tokens, stored, moved):
     owner = worker("p", token_bytes=10, **kind)
-    assert reading(worker("d"), owner, tokens, stored) == moved / SPEED.read_bytes
+    assert transfer_time(worker("d"), owner, tokens, stored) == moved / SPEED.read_bytes
 
 
 def test_the_prefill_worker_with_the_prefix_wins_until_its_queue_costs_more():
