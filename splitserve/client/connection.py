@@ -1,6 +1,7 @@
 """Where a client's calls go, and what each of them carries."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from splitserve.common.base.addresses import is_loopback
 from splitserve.common.base.errors import UnavailableError
 from splitserve.common.config.settings import clean_secret, variable_name
 from splitserve.common.rpc.bearer import bearer_metadata
+from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 
 TlsOption = bool | str | os.PathLike[str]
 
@@ -26,14 +28,19 @@ _CHANNEL_OPTIONS = {
 }
 
 
-class Target:
+class Connection:
+    """The base of `Client` and `AsyncClient`. The first call opens its channel."""
+
+    _grpc: Any  # `grpc` or `grpc.aio`
+
     def __init__(
         self,
-        address: str,
-        model: str | None,
-        api_key: str | None,
-        tls: TlsOption,
-        timeout: float | None,
+        address: str = "127.0.0.1:50051",
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        tls: TlsOption = False,
+        timeout: float | None = None,
     ) -> None:
         if address.startswith(("http://", "https://")):
             raise ValueError("address: give the router's gRPC port as host:port, and not a URL")
@@ -41,26 +48,32 @@ class Target:
             key = clean_secret(api_key or os.environ.get(variable_name("api_key")) or None)
         except ValueError as error:
             raise ValueError(f"api_key: {error}") from None
-        self.address = address
-        self.is_closed = False
+        self._address = address
         self._model = model or ""
         self._metadata = bearer_metadata(key) if key else ()
         self._credentials = _credentials(tls)
         self._timeout = checked_timeout(timeout)
+        self._channel: Any = None  # made late, since one of `grpc.aio` binds to the running loop
+        self._is_closed = False
+        self._lock = threading.Lock()
 
-    def open_channel(self, flavour: Any) -> Any:
-        """`flavour` is `grpc` or `grpc.aio`."""
-        is_local = is_loopback(self.address.rpartition(":")[0].strip("[]"))
+    def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        with self._lock:
+            if self._is_closed:
+                raise UnavailableError("the client is closed")
+            if self._channel is None:
+                self._channel = self._open_channel()
+                self._stub = InferenceStub(self._channel)
+        request.model = self._model
+        call = getattr(self._stub, method)
+        return call(request, timeout=timeout or self._timeout, metadata=self._metadata)
+
+    def _open_channel(self) -> Any:
+        is_local = is_loopback(self._address.rpartition(":")[0].strip("[]"))
         options = [*_CHANNEL_OPTIONS.items(), ("grpc.enable_http_proxy", int(not is_local))]
         if self._credentials is None:
-            return flavour.insecure_channel(self.address, options)
-        return flavour.secure_channel(self.address, self._credentials, options)
-
-    def call(self, method: Any, request: Any, timeout: float | None = None) -> Any:
-        if self.is_closed:
-            raise UnavailableError("the client is closed")
-        request.model = self._model
-        return method(request, timeout=timeout or self._timeout, metadata=self._metadata)
+            return self._grpc.insecure_channel(self._address, options)
+        return self._grpc.secure_channel(self._address, self._credentials, options)
 
 
 def _credentials(tls: TlsOption) -> grpc.ChannelCredentials | None:
