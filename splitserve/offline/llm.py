@@ -4,6 +4,7 @@ import asyncio
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any, Self, Unpack
 
@@ -12,7 +13,7 @@ from splitserve.client.async_api import AsyncApi
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
 from splitserve.client.record import Record
 from splitserve.client.results import Result
-from splitserve.offline.batch import BatchRunner
+from splitserve.offline.batch import run_batch
 from splitserve.offline.engine import LocalEngine
 from splitserve.offline.settings import read_settings
 from splitserve.offline.thread import EngineThread
@@ -26,11 +27,10 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        worker, serving = read_settings(model, settings)
-        self._thread = EngineThread(worker, serving)
+        self._thread = EngineThread(*read_settings(model, settings))
         weakref.finalize(self, self._thread.close)
         try:
-            self._window = self._thread.loaded.result()
+            self._thread.loaded.result()
         except BaseException:
             self.close()
             raise
@@ -43,10 +43,8 @@ class LLM:
         **options: Unpack[Options],
     ) -> list[Result]:
         """One result for each prompt, in order. A prompt that fails has its `error` set."""
-        batch = BatchRunner(self._thread, self._window, progress)
-        return batch.run(
-            _several(prompts, Integral), lambda p: requests.completion_call(p, options)
-        )
+        call_for = partial(requests.completion_call, options=options)
+        return run_batch(self._thread, _several(prompts, Integral), call_for, progress)
 
     def chat(
         self,
@@ -56,8 +54,8 @@ class LLM:
         **options: Unpack[ChatOptions],
     ) -> list[Result]:
         """As `generate`, with the assistant's next turn in each conversation."""
-        batch = BatchRunner(self._thread, self._window, progress)
-        return batch.run(_several(conversations, Mapping), lambda c: requests.chat_call(c, options))
+        call_for = partial(requests.chat_call, options=options)
+        return run_batch(self._thread, _several(conversations, Mapping), call_for, progress)
 
     def tokenize(self, text: Conversation, **options: Unpack[TokenizeOptions]) -> list[int]:
         """The prompt that `generate` would make of a text, or `chat` of a list of messages."""

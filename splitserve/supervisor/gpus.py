@@ -4,16 +4,11 @@ import logging
 from collections import Counter
 
 from splitserve.common.config.settings import Role, WorkerSettings
-from splitserve.common.device.cuda_driver import count_gpus
 from splitserve.supervisor.settings import StackSettings
 
 logger = logging.getLogger(__name__)
 
 Plans = list[tuple[Role, WorkerSettings]]
-
-
-def usable_gpus(stack: StackSettings) -> int:
-    return 0 if stack.wants_cpu else count_gpus()
 
 
 def fit_to_gpus(stack: StackSettings, count: int) -> StackSettings:

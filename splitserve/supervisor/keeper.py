@@ -18,41 +18,29 @@ _LONGEST_DELAY_SECONDS = 30
 _STEADY_SECONDS = 10  # a worker that has served for this long starts again without delay
 
 
-class Keeper:
-    def __init__(self, role: Role, settings: WorkerSettings) -> None:
-        self.address: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._role = role
-        self._settings = settings
-
-    async def run(self) -> NoReturn:
-        """Raises only if the first start fails. The process is gone when this has ended."""
-        delay = 0.0
-        while True:
-            served_for = 0.0
-            async with spawn(self._role, self._settings) as child:
-                try:
-                    self._note((await child.ready()).grpc)
-                except StartupError as error:
-                    if not self.address.done():
-                        raise
-                    reason = f"the {self._role} worker did not start ({error})"
-                else:
-                    ready_at = time.monotonic()
-                    reason = await child.exited()
-                    # One that has drained did not fail, however short its life.
-                    served_for = time.monotonic() - ready_at if child.process.returncode else inf
-            delay = next_delay(delay, served_for)
-            logger.warning("Starting another in %g s, as %s", delay, reason)
-            await asyncio.sleep(delay)
-
-    def _note(self, address: str) -> None:
-        if not self.address.done():
-            self.address.set_result(address)
-            port = split_address(address)[1]
-            self._settings = self._settings.model_copy(update={"grpc_port": port})
-
-
-def next_delay(previous: float, served_for: float) -> float:
-    if served_for >= _STEADY_SECONDS:
-        return _FIRST_DELAY_SECONDS
-    return min(max(2 * previous, _FIRST_DELAY_SECONDS), _LONGEST_DELAY_SECONDS)
+async def keep_running(
+    role: Role, settings: WorkerSettings, address: asyncio.Future[str]
+) -> NoReturn:
+    """The first start sets `address`, or else raises. The process is gone when this has ended."""
+    delay = 0.0
+    while True:
+        served_for = 0.0
+        async with spawn(role, settings) as child:
+            try:
+                bound = (await child.ready()).grpc
+            except StartupError as error:
+                if not address.done():
+                    raise
+                reason = f"the {role} worker did not start ({error})"
+            else:
+                if not address.done():
+                    address.set_result(bound)
+                    settings = settings.model_copy(update={"grpc_port": split_address(bound)[1]})
+                ready_at = time.monotonic()
+                reason = await child.exited()
+                # One that has drained did not fail, however short its life.
+                served_for = time.monotonic() - ready_at if child.process.returncode else inf
+        delay = 0 if served_for >= _STEADY_SECONDS else 2 * delay
+        delay = min(max(delay, _FIRST_DELAY_SECONDS), _LONGEST_DELAY_SECONDS)
+        logger.warning("Starting another in %g s, as %s", delay, reason)
+        await asyncio.sleep(delay)

@@ -18,23 +18,21 @@ def plan_workers(
     roles += ["decode" for _ in range(stack.decode)]
     ranks = [stack.side(role).topology.size for role in roles]
     has_peers = len(roles) > 1 or stack.side("decode").dp > 1
-    return [
-        (
-            role,
-            _derive(
-                WorkerSettings,
-                stack,
-                folder,
-                host="127.0.0.1",
-                grpc_port=0,
-                threads=stack.threads or min(threads, 256),
-                cpu_memory_utilization=stack.cpu_memory_utilization / len(roles),
-                transport=stack.transport if has_peers else "grpc",
-                **stack.overrides(role),
-            ),
+    plans = []
+    for role, threads in zip(roles, share_cores(cores, ranks), strict=True):
+        worker = _derive(
+            WorkerSettings,
+            stack,
+            folder,
+            host="127.0.0.1",
+            grpc_port=0,
+            threads=stack.threads or min(threads, 256),
+            cpu_memory_utilization=stack.cpu_memory_utilization / len(roles),
+            transport=stack.transport if has_peers else "grpc",
+            **stack.overrides(role),
         )
-        for role, threads in zip(roles, share_cores(cores, ranks), strict=True)
-    ]
+        plans.append((role, worker))
+    return plans
 
 
 def plan_router(stack: StackSettings, folder: str, addresses: list[str]) -> RouterSettings:

@@ -12,18 +12,15 @@ from splitserve.common.base.resources import available_cores
 from splitserve.common.base.tasks import alongside
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import weights_digest
-from splitserve.common.scheduler.sizing import (
-    check_cache_fits,
-    check_side,
-    context_length,
-)
+from splitserve.common.device.cuda_driver import count_gpus
+from splitserve.common.scheduler.sizing import check_cache_fits, check_side, context_length
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
 from splitserve.router.http.access import client_access
 from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.child import Child, spawn
-from splitserve.supervisor.gpus import deal_gpus, fit_to_gpus, usable_gpus
-from splitserve.supervisor.keeper import Keeper
+from splitserve.supervisor.gpus import deal_gpus, fit_to_gpus
+from splitserve.supervisor.keeper import keep_running
 from splitserve.supervisor.plan import plan_router, plan_workers
 from splitserve.supervisor.settings import StackSettings
 
@@ -33,7 +30,6 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Stack:
     endpoints: Endpoints
-    model_name: str
     can_chat: bool
     router: Child
     worker_addresses: list[str]  # prefill workers first
@@ -42,17 +38,16 @@ class Stack:
 @asynccontextmanager
 async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
     """Workers that exit are started again for as long as the block lasts."""
-    gpus = usable_gpus(settings)
+    gpus = 0 if settings.wants_cpu else count_gpus()
     settings = fit_to_gpus(settings, gpus)
     settings, folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
     plans = deal_gpus(plan_workers(settings, folder, available_cores()), gpus)
     logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
-    keepers = [Keeper(*plan) for plan in plans]
-    async with alongside(*(keeper.run() for keeper in keepers)):
-        addresses = [await keeper.address for keeper in keepers]
+    pending = {asyncio.Future[str](): plan for plan in plans}
+    async with alongside(*(keep_running(*plan, address) for address, plan in pending.items())):
+        addresses = [await address for address in pending]
         async with spawn("router", plan_router(settings, folder, addresses)) as router:
-            name = settings.served_model_name or settings.model
-            yield Stack(await router.ready(), name, can_chat, router, addresses)
+            yield Stack(await router.ready(), can_chat, router, addresses)
 
 
 def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bool]:

@@ -58,7 +58,7 @@ def _ready_message(stack: Stack, settings: StackSettings) -> str:
     called += [grpc, "splitserve.v1.Inference/Generate"]
     chat = f"  {chat} --url {http}\n\n" if stack.can_chat else ""
     return (
-        f"\nsplitserve is ready: {stack.model_name} on {http} and gRPC {grpc}\n"
+        f"\nsplitserve is ready: {settings.name} on {http} and gRPC {grpc}\n"
         f"Its status page is at {http}/\n\n{hint}"
         f"{chat}  {curl} {shlex.join(posted)}\n\n  {grpcurl} {shlex.join(called)}\n"
     )
