@@ -177,7 +177,7 @@ def complete_all(server, requests, clients):
 @pytest.mark.parametrize(
     ("family", "flags"),
     [
-        pytest.param("nemotron_h", "--decode-dp 2 --ep", marks=slow),
+        ("nemotron_h", "--decode-dp 2 --ep"),
         ("qwen3_moe", "--decode-dp 2 --decode-tp 2 --ep --pad-steps --overlap-steps on"),
         pytest.param("nemotron_h", "--decode-dp 3 --decode-pp 2 --ep --pad-steps", marks=slow),
         pytest.param("mixtral", "--dp 2", marks=slow),
@@ -201,7 +201,8 @@ def test_replicas_serve_alone_and_together_without_changing_the_output(tmp_path,
     assert used == set(range(decode["layout"]["dp"])) == set(range(len(decode["replicas"])))
     assert together_outputs == alone_outputs * 3
     assert_close_outputs(alone_outputs, expected)
-    assert "-tp" in flags or alone_outputs == expected
+    if "-tp" not in flags:  # which sums in another order
+        assert alone_outputs == expected
 
 
 def test_replicas_that_share_experts_sleep_together_and_fail_together(hybrid):

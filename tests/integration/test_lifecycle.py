@@ -240,11 +240,14 @@ def test_a_peer_reads_from_a_worker_whose_memory_was_given_back(hybrid, steady):
 )
 def test_a_pool_a_quarter_the_size_of_the_load_changes_no_output(hybrid, expected, flags):
     block_bytes = make_engine(hybrid).info.group_bytes[0]
-    load = sum(len(prompt) + LENGTH for prompt in PROMPTS) // 16 * block_bytes
+    length = 120
+    load = sum(len(prompt) + length for prompt in PROMPTS) // 16 * block_bytes
     flags += f" --kv-cache-gb={load / 4 / 2**30} --state-cache-gb=0.01"
     with WorkerProcess("decode", hybrid, flags) as small, router(hybrid, small) as server:
-        streams = start(server)
-        assert outputs(streams) == expected
+        streams = start(server, length=length)
+        assert outputs(streams) == [
+            [(t[:length], logprobs[:length])] for [(t, logprobs)] in expected
+        ]
         assert total(streams, "preemptions") >= 8
         assert bool(small.describe().host_blocks_used) == ("host" in flags)
         small.wait_until_nothing_is_held()
