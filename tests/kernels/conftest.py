@@ -1,9 +1,11 @@
 """`ops` is every build of the C kernels that can run here, really or emulated."""
 
 import ctypes
+import fcntl
+import os
 import struct
 import subprocess
-from functools import cache
+from collections import defaultdict
 
 import pytest
 import torch
@@ -70,19 +72,27 @@ def regions_spanned_by(tensors):
     return regions
 
 
+def compile_once(output, *command):
+    """For all the processes of a parallel run."""
+    with output.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not output.exists():
+            subprocess.run([*command, "-o", output, "-lm"], check=True)
+    return output
+
+
 def sixteen_lanes(folder):
     sources = [HARNESS / "sixteen_lanes.c", SOURCES / "library.c", SOURCES / "threads.c"]
-    options = ["-O1", "-Wno-psabi", "-shared", "-fPIC", "-o", folder / "wide.so", "-lm"]
-    subprocess.run([require_program("cc"), *FLAGS, *sources, *options], check=True)
-    return Library(str(folder / "wide.so"), threads=2, isa="portable")
+    options = ["-O1", "-Wno-psabi", "-shared", "-fPIC"]
+    library = compile_once(folder / "wide.so", require_program("cc"), *FLAGS, *sources, *options)
+    return Library(str(library), threads=2, isa="portable")
 
 
 def emulated_neon(folder):
     compiler, emulator = map(require_program, ["aarch64-linux-gnu-gcc", "qemu-aarch64"])
     sources = [HARNESS / "run_one_call.c", *SOURCES.glob("*.c")]
-    options = ["-O3", "-static", "-o", folder / "run", "-lm"]
-    subprocess.run([compiler, *FLAGS, *sources, *options], check=True)
-    return EmulatedLibrary([emulator, folder / "run", "neon"], folder / "call")
+    program = compile_once(folder / "neon", compiler, *FLAGS, *sources, "-O3", "-static")
+    return EmulatedLibrary([emulator, program, "neon"], folder / f"call-{os.getpid()}")
 
 
 EMULATED = {"emulated-avx512_bf16": sixteen_lanes, "emulated-neon": emulated_neon}
@@ -92,6 +102,29 @@ ISAS = Library(path, 1).supported_isas if (path := library_path()) else []
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a CUDA device")
+    config.addinivalue_line("markers", "slow: long matrices and soaks")
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    """QEMU and Triton's interpreter are slow. So a test runs on them by default with each value of
+    each parameter at least once, and its other combinations are marked `slow`.
+    """
+    matrices = defaultdict(dict)
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        is_interpreted = params.get("build") == "emulated-neon" or (
+            isinstance(device := params.get("device"), str) and device == "interpreter"
+        )
+        if is_interpreted and not item.get_closest_marker("slow"):
+            values = {(name, repr(value)) for name, value in params.items()}
+            matrices[item.path, item.originalname][item] = values
+    for cases in matrices.values():
+        untried = set().union(*cases.values())
+        while untried:
+            untried -= cases.pop(max(cases, key=lambda case: len(cases[case] & untried)))
+        for case in cases:
+            case.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session", params=[*ISAS, *EMULATED])
@@ -100,9 +133,10 @@ def build(request):
 
 
 @pytest.fixture(scope="session")
-def emulated(tmp_path_factory):
-    """Compiles each once, though files that run side by side come back to it."""
-    return cache(lambda build: EMULATED[build](tmp_path_factory.mktemp(build)))
+def emulated(request, tmp_path_factory):
+    ours = tmp_path_factory.getbasetemp()
+    folder = ours.parent if hasattr(request.config, "workerinput") else ours
+    return lambda build: EMULATED[build](folder)
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,7 @@ def check_attention(ops, cache, spans, heads, window=None, value_width=None):
         (BF16, E4M3, 3, 1, 64, 1, 1),
         (FP16, torch.float8_e5m2, 2, 2, 24, 7, None),
         (BF16, torch.int8, 7, 1, 256, 48, 130),
-        (BF16, FP32, 35, 1, 16, 16, None),
+        pytest.param(BF16, FP32, 35, 1, 16, 16, None, marks=pytest.mark.slow),
     ],
     ids=str,
 )
