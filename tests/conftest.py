@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import huggingface_hub.constants
 import pytest
 import torch
@@ -17,6 +19,51 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # its threads spin, and crawl while another test has the cores
+
+# They start first, the longest of all at the top, so that a parallel run ends evenly.
+LONGEST = [
+    "docker/test_containers.py",
+    "integration/test_install.py",
+    "integration/test_routing.py",
+    "integration/test_chaos.py",
+    "helm/test_install.py",
+    "kernels/triton_ops",
+    "integration",
+    "decode_service",
+    "helm",
+    "scripts",
+]
+# What `--quick` runs: the logic of the router and the engine, and both APIs of a real stack.
+QUICK = [
+    "router",
+    "protos",
+    "common/test_cache_groups.py",
+    "common/test_engine.py",
+    "common/test_models.py",
+    "common/test_scheduler.py",
+    "integration/test_apis.py",
+    "splitserve/test_docs.py",
+]
+TESTS = Path(__file__).parent
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="the tests to run after each edit")
+
+
+def pytest_ignore_collect(collection_path, config):
+    if config.getoption("quick") and collection_path.is_file():
+        return not any(collection_path.is_relative_to(TESTS / path) for path in QUICK) or None
+    return None
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    def rank(file):
+        return next((n for n, path in enumerate(LONGEST) if file.is_relative_to(TESTS / path)), 99)
+
+    ranks = {file: rank(file) for file in {item.path for item in items}}
+    items.sort(key=lambda item: ranks[item.path])
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -91,6 +91,7 @@ def test_a_stack_reports_the_counts_of_its_drafts(models):
 
 
 @slow
+@slow
 def test_a_trained_head_is_mostly_right_where_ngrams_are_not(tmp_path):
     target, head = train_pair(tmp_path)
     texts = [text for seed in range(-40, 0) if _has_no_loop(text := task_text(seed, 32))]

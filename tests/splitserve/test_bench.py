@@ -18,9 +18,9 @@ def peer_command(model, *flags):
     return shlex.join([*COMMAND, "up", str(model), *flags])
 
 
-def race(model, *flags):
+def race(model, *flags, **options):
     small = ["--rounds=1", "--streams=3", "--prompt-tokens=20", "--output-tokens=8"]
-    return run_command("bench", "peers", model, *small, *flags)
+    return run_command("bench", "peers", model, *small, *flags, **options)
 
 
 def rows_of(result):
@@ -44,7 +44,7 @@ def test_the_peer_benchmark_races_a_command_line(tiny):
 def test_the_peer_benchmark_has_every_workload_and_both_plots(tiny, tmp_path):
     peer = f"--peer=other={peer_command(tiny, '--max-batch-tokens={batch}')}"
     flags = "--batches=16,64", "--long-prompt-tokens=64", "--requests=4", f"--plot-dir={tmp_path}"
-    rows = rows_of(race(tiny, peer, *flags))
+    rows = rows_of(race(tiny, peer, *flags, from_scratch=True))  # it measures its own children
     assert [row[0].split()[0] for row in rows if row[0]] == [
         "1", "3", "First", "p99", "Goodput", "Second", "A", "An",
     ]  # fmt: skip

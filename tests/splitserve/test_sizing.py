@@ -1,7 +1,6 @@
 """The simulator, on workers whose times can be worked out by hand."""
 
 import json
-import subprocess
 from itertools import pairwise
 
 import pytest
@@ -19,7 +18,7 @@ from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.search import simulate, size_fleet
 from splitserve.sizing.settings import SizeSettings
 from splitserve.sizing.simulator import FleetPlan, RolePlan, Simulator
-from tests.support.processes import COMMAND
+from tests.support.processes import run_command
 from tests.support.programs import REPOSITORY
 
 # A prompt's token takes 1 ms, and a step 10 ms and 1 ms more for each further request.
@@ -147,7 +146,7 @@ def test_it_says_when_aggregated_serving_does_better_or_nothing_will_do(load, ca
 
 def test_a_measured_profile_can_be_simulated(tiny, tmp_path):
     def run(*arguments):
-        result = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True)
+        result = run_command(*arguments)
         assert result.returncode == 0, result.stderr
         return result.stdout
 
