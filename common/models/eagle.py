@@ -55,7 +55,8 @@ class EagleHead:
             own, width = load.under(f"layers.{index}"), hidden if index else 2 * hidden
             attention = Attention(own, layer.mixer, spec, rotations, width)
             norms = own.norm(layer.mixer_norm, hidden), own.norm(layer.mlp_norm, hidden)
-            self._layers.append((attention, Mlp(own, layer.mlp, spec), *norms))
+            pool = spec.pools[KV, layer.states[KV]]  # layers that differ in window have one each
+            self._layers.append((attention, pool, Mlp(own, layer.mlp, spec), *norms))
         load.weights.check_all_read("layers.")
         self._final_norm = load.norm("norm", hidden)
 
@@ -90,13 +91,13 @@ class EagleHead:
         logit_slots: Tensor,
     ) -> Tensor:
         """[len(logit_rows), its own vocabulary]. The target must not have computed those rows."""
-        [batch], layers = batches, pools[KV].layers
+        [batch], unused = batches, {name: iter(pool.layers) for name, pool in pools.items()}
         assert batch.previous_slots is not None
         ops, [features], rows = self.ops, pools[HIDDEN_STATES].layers, self._rows[: len(tokens)]
         residual = ops.empty(len(tokens), self._spec.hidden_size, torch.float32)
         ops.copy_tokens(features, batch.previous_slots, _as_pages(residual, features), rows)
         x = None
-        for (attention, mlp, mixer_norm, mlp_norm), kv in zip(self._layers, layers, strict=True):
+        for attention, pool, mlp, mixer_norm, mlp_norm in self._layers:
             if x is None:
                 normed = self._add_norm(None, residual, self._feature_norm)
                 embedded = self._add_norm(None, self.embedding.embed(tokens), mixer_norm)
@@ -105,7 +106,8 @@ class EagleHead:
                     ops.call_out(_copy, residual, normed)
             else:
                 x = self._add_norm(x, residual, mixer_norm)
-            x = mlp(self._add_norm(attention(x, {KV: kv}, batch), residual, mlp_norm), batch)
+            x = attention(x, {KV: next(unused[pool])}, batch)
+            x = mlp(self._add_norm(x, residual, mlp_norm), batch)
         assert x is not None
         residual = ops.take_rows(residual, logit_rows)
         normed = self._add_norm(ops.take_rows(x, logit_rows), residual, self._final_norm)

@@ -14,6 +14,11 @@ from tests.support.engines import generate, make_engine, random_prompt, sequence
 STEPS = 4
 TEXT = random_prompt("eagle", 75)
 TRITON = {"kernels": "triton", "pad_steps": True, "block_size": 6}
+ONE_LAYER_SLIDES = {
+    "use_sliding_window": True,
+    "sliding_window": 100,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +54,7 @@ def their_logits(head, model, text, ids=DRAFT_IDS):
         ("speculators", {"norm_before_residual": True}, {"block_size": 5, "pad_steps": True}),
         ("speculators", {"family": "qwen3", "fc_norm": True, "norm_output": True}, {}),
         ("speculators", {"layers": 2, "norm_before_fc": True}, {"max_batch_tokens": 20}),
+        ("speculators", {"family": "qwen3", "layers": 2, "layer_config": ONE_LAYER_SLIDES}, {}),
         ("speculators", {"ids": torch.arange(VOCAB_SIZE)}, {}),
         ("speculators", {"norm_before_residual": True}, TRITON),
     ],

@@ -13,7 +13,7 @@ DRAFT_IDS = torch.arange(3, VOCAB_SIZE, 2)
 TASK_TOKENS = DRAFT_IDS[:20].tolist()
 
 
-def make_head(target, family="llama", layers=1, ids=DRAFT_IDS, **options):
+def make_head(target, family="llama", layers=1, ids=DRAFT_IDS, layer_config=None, **options):
     """With random weights, and the embedding of the target in that folder."""
     from speculators import Eagle3DraftModel, Eagle3SpeculatorConfig
 
@@ -28,6 +28,7 @@ def make_head(target, family="llama", layers=1, ids=DRAFT_IDS, **options):
         num_key_value_heads=2,
         head_dim=16,
         attn_implementation="eager",
+        **layer_config or {},
     )
     torch.manual_seed(1)
     head = Eagle3DraftModel(
