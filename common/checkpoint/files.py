@@ -109,7 +109,7 @@ class Checkpoint:
             raise StartupError(f"{model} has no config.json. Use a Hugging Face checkpoint.")
         # A GGUF file has its tokenizer inside, and often the original's config.json beside it.
         if not (self.folder / "tokenizer.json").is_file():
-            refusals.refuse_gguf(model, self._file_names())
+            refusals.refuse_other_formats(model, self._file_names(), refusals.GGUF)
 
     def _file_names(self) -> list[str]:
         """At the source, where there may be more than has been fetched."""

@@ -16,8 +16,8 @@ _QUANTISATION_FILES = {
 DESCRIBING_FILES = [_ADAPTER_CONFIG, *_QUANTISATION_FILES]
 
 _METHOD_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "modelopt": "ModelOpt", "mxfp4": "MXFP4"}
-_GGUF = {"*.gguf": "GGUF weights, which are for llama.cpp"}
-_OTHER_FORMATS = _GGUF | {
+GGUF = {"*.gguf": "GGUF weights, which are for llama.cpp"}
+_OTHER_FORMATS = GGUF | {
     "pytorch_model*.bin": "pickled PyTorch weights, which could run code as they load",
     "*.pth": "pickled PyTorch weights, which could run code as they load",
     "consolidated*.safetensors": "weights in Mistral's own format",
@@ -28,12 +28,17 @@ _OTHER_FORMATS = _GGUF | {
 }
 
 
-def refuse_gguf(model: str, files: Collection[str]) -> None:
-    _refuse_formats(model, files, _GGUF)
-
-
-def refuse_other_formats(model: str, files: Collection[str]) -> None:
-    _refuse_formats(model, files, _OTHER_FORMATS)
+def refuse_other_formats(
+    model: str, files: Collection[str], formats: dict[str, str] = _OTHER_FORMATS
+) -> None:
+    if fnmatch.filter(files, "model*.safetensors"):
+        return  # the others are only further copies
+    for pattern, what in formats.items():
+        if any(fnmatch.fnmatchcase(file.lower(), pattern) for file in files):
+            raise StartupError(
+                f"{model} holds {what}. Use a language model's Hugging Face checkpoint: a folder "
+                "with config.json and safetensors weights."
+            )
 
 
 def refuse_described(model: str, file: str, values: dict[str, Any]) -> None:
@@ -74,14 +79,3 @@ def _quantised(model: str, method: str, where: str) -> StartupError:
         f"{model} is quantised with {' '.join(method.split()):.80} ({where}), which is not "
         "supported. Use the model's unquantised checkpoint, or one in block-scaled FP8."
     )
-
-
-def _refuse_formats(model: str, files: Collection[str], formats: dict[str, str]) -> None:
-    if fnmatch.filter(files, "model*.safetensors"):
-        return  # the others are only further copies
-    for pattern, what in formats.items():
-        if any(fnmatch.fnmatchcase(file.lower(), pattern) for file in files):
-            raise StartupError(
-                f"{model} holds {what}. Use a language model's Hugging Face checkpoint: a folder "
-                "with config.json and safetensors weights."
-            )

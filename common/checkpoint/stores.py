@@ -122,7 +122,7 @@ class Gcs:
     def list(self, folder_url: str) -> list[StoredObject]:
         bucket, prefix = _split(folder_url + "/")
         with self._explaining(folder_url):
-            blobs = self._client.list_blobs(bucket, prefix=prefix, delimiter="/", **self._patience)
+            blobs = self._client.list_blobs(bucket, prefix=prefix, delimiter="/", **self._timeouts)
             return [
                 StoredObject(f"gs://{bucket}/{b.name}", b.size, str(b.generation)) for b in blobs
             ]
@@ -133,11 +133,11 @@ class Gcs:
         with self._explaining(stored.url):
             blob = self._client.bucket(bucket).blob(key)
             same = int(stored.version)
-            with blob.open("rb", _GCS_CHUNK_BYTES, if_generation_match=same, **self._patience) as f:
+            with blob.open("rb", _GCS_CHUNK_BYTES, if_generation_match=same, **self._timeouts) as f:
                 yield f
 
     @property
-    def _patience(self) -> dict[str, Any]:
+    def _timeouts(self) -> dict[str, Any]:
         from google.cloud.storage.retry import DEFAULT_RETRY
 
         retry = DEFAULT_RETRY.with_timeout(_CONNECT_SECONDS)

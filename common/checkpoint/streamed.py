@@ -62,9 +62,10 @@ class StreamedFiles:
         self._credentials = S3Credentials(endpoint=endpoint)
         self._streamer = FileStreamer().__enter__()
         weakref.finalize(self, self._streamer.__exit__, None, None, None)
-        self._habits: set[tuple[str, str, Span]] = set()  # a name around its layer's number
+        # Of each read so far: its name before and after the layer's number, and its bytes.
+        self._past_reads: set[tuple[str, str, Span]] = set()
         self._layer = ""
-        self._ahead: dict[_Part, Tensor] = {}
+        self._prefetched: dict[_Part, Tensor] = {}
 
     def keys(self) -> list[str]:
         return list(self._tensors)
@@ -75,13 +76,13 @@ class StreamedFiles:
     def read(self, part: _Part) -> Tensor:
         if match := _LAYER.fullmatch(part.name):
             before, layer, after = match.groups()
-            self._habits.add((before, after, part.bytes))
+            self._past_reads.add((before, after, part.bytes))
             if layer != self._layer:
                 self._layer = layer
-                self._ahead.clear()
-                likely = (_Part(start + layer + end, span) for start, end, span in self._habits)
-                self._ahead = self._fetch(filter(self._exists, likely))
-        return self._ahead.pop(part) if part in self._ahead else self._fetch([part])[part]
+                self._prefetched.clear()
+                likely = (_Part(start + layer + end, span) for start, end, span in self._past_reads)
+                self._prefetched = self._fetch(filter(self._exists, likely))
+        return self._prefetched.pop(part) if part in self._prefetched else self._fetch([part])[part]
 
     def _exists(self, part: _Part) -> bool:
         known = self._tensors.get(part.name)

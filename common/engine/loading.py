@@ -98,7 +98,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     )
     leads, drafter, speculator = not mesh.partition.rank_in_replica, None, None
     if draft and leads:
-        drafter = LoadedDraft(settings, draft, model, loader, config.max_rows, context)
+        drafter = LoadedDraft(settings, draft, model, loader, config.max_rows)
     del loader  # and with it the mapped files
     layout = layouts[mesh.partition.rank_in_replica]
     mesh.exchange("loaded", None, None)  # free memory is known once all have their weights
@@ -206,9 +206,11 @@ def _load_model(
     )
     fix = "Raise --tp or --pp" + ", or use --quantize int8" * (settings.quantize == "none")
     fix += f". {SHARING_HINT}"
-    loader = Loader(weights, ops, dtype, mesh.partition, collectives)
+    loader = Loader(
+        weights, ops, dtype, mesh.partition, collectives, context_length(settings, spec)
+    )
     with explaining_exhaustion(ops.device, what, fix):
-        return Decoder(loader, spec, context_length(settings, spec), taps), loader
+        return Decoder(loader, spec, taps), loader
 
 
 def _overlaps_steps(settings: EngineSettings, device: Device) -> bool:

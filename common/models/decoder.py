@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from splitserve.common.models.layers.mamba import Mamba
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.layers.moe import Moe
 from splitserve.common.models.linear import Embedding
-from splitserve.common.models.loader import Loader, Rotations
+from splitserve.common.models.loader import Loader
 from splitserve.common.spec.model import (
     AttentionSpec,
     LatentAttentionSpec,
@@ -25,7 +25,6 @@ from splitserve.common.spec.model import (
     ModelSpec,
     MoeSpec,
 )
-from splitserve.common.spec.rope import Rope, rotation_table
 from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, Pages
 
 Mixer = Callable[[Tensor, dict[str, Pages], Batch], Tensor]
@@ -55,11 +54,7 @@ class _Tap:
 
 class Decoder:
     def __init__(
-        self,
-        load: Loader,
-        spec: ModelSpec,
-        positions: int,
-        hidden_state_layers: tuple[int, ...] = (),
+        self, load: Loader, spec: ModelSpec, hidden_state_layers: tuple[int, ...] = ()
     ) -> None:
         """`on_hidden_states` gets the residual stream as it enters the `hidden_state_layers`."""
         _check_page_width(spec)
@@ -72,13 +67,12 @@ class Decoder:
         self._tap_order = [sorted(set(taps)).index(tap) for tap in taps]
 
         own, layers = load.partition.layers(len(spec.layers)), load.under(names.layers)
-        rotations = cache(partial(load_rotations, load, positions))
         self._earlier_taps = len({tap for tap in taps if tap < own.start})
         branches: list[_Branch | _Tap] = []
         for index, layer in enumerate(spec.layers):
             if index in own:
                 branches += [_Tap()] * (index in taps)
-                branches += _load_branches(layers.under(str(index)), layer, spec, rotations)
+                branches += _load_branches(layers.under(str(index)), layer, spec)
             else:
                 layers.leave(str(index))
         for index in itertools.count(len(spec.layers)):
@@ -154,31 +148,25 @@ class Decoder:
         return self.ops.add_norm(x, residual, norm, self._spec.norm_eps, self._spec.branch_scale)
 
 
-def _load_branches(
-    load: Loader, spec: LayerSpec, model: ModelSpec, rotations: Rotations
-) -> Iterator[_Branch]:
+def _load_branches(load: Loader, spec: LayerSpec, model: ModelSpec) -> Iterator[_Branch]:
     if spec.mixer:
         norm = load.norm(spec.mixer_norm, model.hidden_size)
         pools = {name: model.pools[name, state] for name, state in spec.states.items()}
-        yield _Branch(norm, _load_mixer(load, spec.mixer, model, rotations), pools)
+        yield _Branch(norm, _load_mixer(load, spec.mixer, model), pools)
     if part := spec.mlp:
         norm = load.norm(spec.mlp_norm, model.hidden_size)
         mlp = Moe(load, part, model) if isinstance(part, MoeSpec) else Mlp(load, part, model)
         yield _Branch(norm, lambda x, _states, batch: mlp(x, batch))
 
 
-def _load_mixer(load: Loader, spec: MixerSpec, model: ModelSpec, rotations: Rotations) -> Mixer:
+def _load_mixer(load: Loader, spec: MixerSpec, model: ModelSpec) -> Mixer:
     match spec:
         case AttentionSpec():
-            return Attention(load, spec, model, rotations)
+            return Attention(load, spec, model)
         case LatentAttentionSpec():
-            return LatentAttention(load, spec, model, rotations)
+            return LatentAttention(load, spec, model)
         case MambaSpec():
             return Mamba(load, spec, model)
-
-
-def load_rotations(load: Loader, positions: int, rope: Rope, width: int) -> Tensor:
-    return load.place(torch.from_numpy(rotation_table(rope, width, positions)))
 
 
 def _check_page_width(spec: ModelSpec) -> None:

@@ -5,13 +5,11 @@ at position p, so it depends on no token after its block. The features are paged
 target has not been yet, the head's own output stands in for them.
 """
 
-from functools import cache, partial
-
 import torch
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.models.decoder import Decoder, PoolView, load_rotations
+from splitserve.common.models.decoder import Decoder, PoolView
 from splitserve.common.models.layers.attention import Attention
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.linear import Embedding, Linear
@@ -23,13 +21,7 @@ from splitserve.kernels.ops import Batch, Pages
 
 class EagleHead:
     def __init__(
-        self,
-        load: Loader,
-        eagle: EagleSpec,
-        target: Decoder,
-        load_target: Loader,
-        max_rows: int,
-        positions: int,
+        self, load: Loader, eagle: EagleSpec, target: Decoder, load_target: Loader, max_rows: int
     ) -> None:
         spec, hidden, inputs = eagle.model, eagle.model.hidden_size, len(eagle.hidden_state_layers)
         load.weights.set_format(spec.names.aliases, spec.weight_format)
@@ -46,14 +38,13 @@ class EagleHead:
         elif eagle.norms_inputs == "apart":
             self._input_norms = [load.norm(f"fc_norm.{n}", hidden) for n in range(inputs)]
 
-        rotations = cache(partial(load_rotations, load, positions))
         self._feature_norm = load.norm("layers.0.hidden_norm", hidden)
         self._layers = []
         for index, layer in enumerate(spec.layers):
             assert isinstance(layer.mixer, AttentionSpec)
             assert isinstance(layer.mlp, MlpSpec)
             own, width = load.under(f"layers.{index}"), hidden if index else 2 * hidden
-            attention = Attention(own, layer.mixer, spec, rotations, width)
+            attention = Attention(own, layer.mixer, spec, width)
             norms = own.norm(layer.mixer_norm, hidden), own.norm(layer.mlp_norm, hidden)
             pool = spec.pools[KV, layer.states[KV]]  # layers that differ in window have one each
             self._layers.append((attention, pool, Mlp(own, layer.mlp, spec), *norms))

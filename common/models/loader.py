@@ -1,8 +1,8 @@
 """Turns one rank's part of a checkpoint's tensors into what the ops take."""
 
 import itertools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -10,12 +10,11 @@ from torch import Tensor
 from splitserve.common.base.spans import Cut, Span
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.parallel.collectives import Collectives
-from splitserve.common.spec.rope import Rope
+from splitserve.common.spec.rope import Rope, rotation_table
 from splitserve.common.spec.topology import Partition
 from splitserve.kernels.ops import Ops
 
 Rows = int | Cut | list[Cut]  # a list is several parts of one axis, to be put end to end
-Rotations = Callable[[Rope, int], Tensor]  # the table for a width, which layers share
 
 
 def bands(*parts: Cut) -> list[Cut]:
@@ -34,7 +33,9 @@ class Loader:
     dtype: torch.dtype  # that a `Linear` stores its matrix in, which may be int8
     partition: Partition
     collectives: Collectives
+    context: int  # the most positions of a sequence
     prefix: str = ""
+    _rotations: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
 
     def under(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -68,6 +69,13 @@ class Loader:
     def place(self, small: Tensor) -> Tensor:
         """As the ops take any weight but a matrix."""
         return small.to(self.ops.device, torch.float32, copy=True).contiguous()
+
+    def rotations(self, rope: Rope, width: int) -> Tensor:
+        """[context, width]. Layers that rotate alike share one table."""
+        if (rope, width) not in self._rotations:
+            table = torch.from_numpy(rotation_table(rope, width, self.context))
+            self._rotations[rope, width] = self.place(table)
+        return self._rotations[rope, width]
 
     def norm(self, name: str, width: int | Cut) -> Tensor:
         return self.vector(f"{name}.weight", width)

@@ -32,13 +32,7 @@ class LoadedDraft:
     """Its weights. They come first, as the cache gets the memory that is left."""
 
     def __init__(
-        self,
-        settings: EngineSettings,
-        draft: Draft,
-        target: Decoder,
-        load: Loader,
-        rows: int,
-        positions: int,
+        self, settings: EngineSettings, draft: Draft, target: Decoder, load: Loader, rows: int
     ) -> None:
         """`load` is the target's. `rows` is the most that a step has."""
         ops, spec, is_real = load.ops, draft.spec, settings.load_format != "random"
@@ -53,11 +47,11 @@ class LoadedDraft:
             )
             with explaining_exhaustion(ops.device, "the drafter", "Use a smaller one."):
                 if name := METHODS[draft.method].head:
-                    head = pkgutil.resolve_name(name)(own, spec, target, whole, rows, positions)
+                    head = pkgutil.resolve_name(name)(own, spec, target, whole, rows)
                     self.model, self._ids = head, head.token_ids
                     target.on_hidden_states = head.store_hidden_states
                 else:
-                    self.model = Decoder(own, spec.model, positions)
+                    self.model = Decoder(own, spec.model)
         except StartupError as error:
             raise StartupError(f"--speculate {settings.speculate}: {error}") from None
         self.fingerprint = Identity.of(draft.checkpoint, is_real).fingerprint

@@ -25,7 +25,7 @@ _W3C = TraceContextTextMapPropagator()
 _TALKATIVE = "opentelemetry.exporter.otlp", "opentelemetry.sdk._shared_internal"
 
 
-class Exporter:
+class TraceExporter:
     def __init__(self, endpoint: str, service: str, instance: str) -> None:
         for name in _TALKATIVE:
             logging.getLogger(name).setLevel(logging.CRITICAL)

@@ -60,9 +60,9 @@ def exporting_traces(endpoint: str | None, service: str, instance: str) -> Itera
     if endpoint is None:
         yield
         return
-    from splitserve.common.telemetry.otlp import Exporter
+    from splitserve.common.telemetry.otlp import TraceExporter
 
-    exporter = Exporter(endpoint, service, instance)
+    exporter = TraceExporter(endpoint, service, instance)
     _join = exporter.join
     try:
         yield

@@ -3,23 +3,18 @@
 from torch import Tensor
 
 from splitserve.common.models.linear import Linear
-from splitserve.common.models.loader import Loader, Rotations
+from splitserve.common.models.loader import Loader
 from splitserve.common.spec.model import KV, AttentionSpec, ModelSpec
 from splitserve.kernels.ops import Batch, HeadNorms, Pages
 
 
 class Attention:
     def __init__(
-        self,
-        load: Loader,
-        spec: AttentionSpec,
-        model: ModelSpec,
-        rotations: Rotations,
-        input_width: int | None = None,
+        self, load: Loader, spec: AttentionSpec, model: ModelSpec, input_width: int | None = None
     ) -> None:
         load = load.under(spec.module)
         self._ops = load.ops
-        self._rotations = rotations(spec.rope, spec.head_dim) if spec.rope else None
+        self._rotations = load.rotations(spec.rope, spec.head_dim) if spec.rope else None
         self._scale = spec.scale or spec.head_dim**-0.5
         self._spec = spec
         query_heads, kv_heads = load.partition.heads(spec.query_heads, spec.kv_heads)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.models.linear import LatentLinear, Linear
-from splitserve.common.models.loader import Loader, Rotations
+from splitserve.common.models.loader import Loader
 from splitserve.common.spec.model import KV, LatentAttentionSpec, ModelSpec
 from splitserve.kernels.ops import Batch, Pages
 
@@ -12,13 +12,11 @@ from splitserve.kernels.ops import Batch, Pages
 class LatentAttention:
     """Columns split the heads, and each computes and caches the whole latent."""
 
-    def __init__(
-        self, load: Loader, spec: LatentAttentionSpec, model: ModelSpec, rotations: Rotations
-    ) -> None:
+    def __init__(self, load: Loader, spec: LatentAttentionSpec, model: ModelSpec) -> None:
         load = load.under(spec.module)
         self._ops = load.ops
         self._spec = spec
-        self._rotations = rotations(spec.rope, spec.rotated_dim)
+        self._rotations = load.rotations(spec.rope, spec.rotated_dim)
         hidden, rank = model.hidden_size, spec.latent_rank
         heads, _ = load.partition.heads(spec.query_heads, 1)
 

@@ -3,11 +3,11 @@
 from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AliasChoices, BaseModel, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validator
 
 from splitserve.common.base.dtypes import WEIGHT_DTYPES
 from splitserve.common.checkpoint.weight_formats import WeightFormat, read_weight_format
-from splitserve.common.spec.model import AttentionSpec, LayerSpec, ModelSpec
+from splitserve.common.spec.model import AttentionSpec, LayerSpec, ModelNames, ModelSpec
 from splitserve.common.spec.rope import Rope
 
 Multiplier = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -19,6 +19,8 @@ def spelled(default: Any, *keys: str) -> Any:
 
 
 class ModelConfig(BaseModel):
+    names: ClassVar[ModelNames] = ModelNames()
+
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     tie_word_embeddings: bool = False
@@ -35,6 +37,7 @@ class ModelConfig(BaseModel):
             hidden_size=self.hidden_size,
             tied_embeddings=self.tie_word_embeddings,
             dtype=self.dtype if self.dtype in WEIGHT_DTYPES else "float32",
+            names=self.names,
             weight_format=self.weight_format,
             **fields,
         )
@@ -129,19 +132,3 @@ class DecoderConfig(AttentionConfig):
                 "original_max_position_embeddings": longest,
             } | {key: value for key, value in rope.items() if value is not None}
         return {**config, "rope_parameters": rope}
-
-
-class WindowedLayersConfig(DecoderConfig):
-    """For families in which some layers slide and others see everything."""
-
-    use_sliding_window: bool = False
-    sliding_window: NonNegativeInt | None = 4096
-    max_window_layers: NonNegativeInt = 28
-    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
-
-    def window(self, index: int) -> int | None:
-        if self.layer_types is None:
-            slides = index >= self.max_window_layers
-        else:
-            slides = self.layer_type(self.layer_types, index) == "sliding_attention"
-        return self.sliding_window if slides and self.use_sliding_window else None

@@ -1,6 +1,5 @@
 """DeepSeek-V3 and R1: latent attention, and experts after a few dense layers."""
 
-from dataclasses import replace
 from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -12,7 +11,6 @@ from splitserve.common.spec.model import (
     LayerSpec,
     MlpSpec,
     ModelNames,
-    ModelSpec,
     MoeSpec,
 )
 
@@ -20,6 +18,8 @@ _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
 
 
 class DeepseekV3Config(DecoderConfig, SigmoidRouterConfig):
+    names = ModelNames(draft_marker="eh_proj.weight")
+
     max_position_embeddings: PositiveInt = 4096
     q_lora_rank: PositiveInt | None = 1536
     kv_lora_rank: PositiveInt = 512
@@ -63,6 +63,3 @@ class DeepseekV3Config(DecoderConfig, SigmoidRouterConfig):
         return LayerSpec(
             attention, MoeSpec(self.router("mlp.gate"), expert, shared if shared.width else None)
         )
-
-    def spec(self) -> ModelSpec:
-        return replace(super().spec(), names=ModelNames(draft_marker="eh_proj.weight"))

@@ -31,6 +31,8 @@ _NAMES = ModelNames(
 
 
 class GraniteMoeHybridConfig(DecoderConfig):
+    names = _NAMES
+
     max_position_embeddings: PositiveInt = 2048
     layer_types: list[_LayerType] | None = spelled(None, "layer_types", "layers_block_type")
     position_embedding_type: Literal["rope", "nope"] | None = None
@@ -74,7 +76,6 @@ class GraniteMoeHybridConfig(DecoderConfig):
     def spec(self) -> ModelSpec:
         return replace(
             super().spec(),
-            names=_NAMES,
             embedding_scale=self.embedding_multiplier,
             branch_scale=self.residual_multiplier,
             logit_scale=1 / self.logits_scaling,

@@ -13,6 +13,8 @@ from splitserve.common.spec.model import LayerSpec, MambaSpec, ModelSpec
 class Mamba2Config(ModelConfig):
     """`norm_before_gate` is not read. Mamba-Codestral sets it, and yet gates before its norm."""
 
+    names = BACKBONE
+
     num_hidden_layers: PositiveInt
     num_heads: PositiveInt = 128
     head_dim: PositiveInt = 64
@@ -48,5 +50,4 @@ class Mamba2Config(ModelConfig):
             norm_eps=self.layer_norm_epsilon,
             context=self.max_position_embeddings,
             context_is_limit=False,
-            names=BACKBONE,
         )

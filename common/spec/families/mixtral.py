@@ -7,19 +7,11 @@ from pydantic import PositiveInt
 from splitserve.common.spec.families.base import Multiplier, spelled
 from splitserve.common.spec.families.mistral import MistralConfig
 from splitserve.common.spec.families.parts import checked_router
-from splitserve.common.spec.model import (
-    LayerSpec,
-    MlpSpec,
-    ModelNames,
-    ModelSpec,
-    MoeSpec,
-    RouterSpec,
-)
-
-_NAMES = ModelNames(aliases=((r"\.mlp\.", ".block_sparse_moe."),))
+from splitserve.common.spec.model import LayerSpec, MlpSpec, ModelNames, MoeSpec, RouterSpec
 
 
 class MixtralConfig(MistralConfig):
+    names = ModelNames(aliases=((r"\.mlp\.", ".block_sparse_moe."),))
     default_theta = 1e6
 
     rms_norm_eps: Multiplier = 1e-5
@@ -38,6 +30,3 @@ class MixtralConfig(MistralConfig):
             output="w2",
         )
         return replace(super().layer(index), mlp=MoeSpec(checked_router(router), expert))
-
-    def spec(self) -> ModelSpec:
-        return replace(super().spec(), names=_NAMES)

@@ -30,6 +30,8 @@ _SYMBOLS: dict[str, _LayerType] = {"M": "mamba", "*": "attention", "-": "mlp", "
 class NemotronHConfig(AttentionConfig, SigmoidRouterConfig):
     """Attention rotates nothing, though some published configs carry a `rope_theta`."""
 
+    names = BACKBONE
+
     layers_block_type: list[_LayerType] | None = spelled(None, "layers_block_type", "layer_types")
     hybrid_override_pattern: str = Field("ME*-", pattern=r"^[M*E-]+$")
     layer_norm_epsilon: Multiplier = 1e-5
@@ -75,12 +77,7 @@ class NemotronHConfig(AttentionConfig, SigmoidRouterConfig):
             raise ValueError(
                 "layers_block_type or hybrid_override_pattern needs a Mamba or attention layer"
             )
-        return self.model(
-            layers=layers,
-            norm_eps=self.layer_norm_epsilon,
-            context=self.context(),
-            names=BACKBONE,
-        )
+        return self.model(layers=layers, norm_eps=self.layer_norm_epsilon, context=self.context())
 
     def _layer(self, kind: _LayerType) -> LayerSpec:
         match kind:

@@ -1,14 +1,28 @@
 """Qwen2 and Qwen2.5: biases on the query, key and value projections."""
 
-from pydantic import PositiveInt
+from typing import Literal
 
-from splitserve.common.spec.families.base import WindowedLayersConfig
+from pydantic import NonNegativeInt, PositiveInt
+
+from splitserve.common.spec.families.base import DecoderConfig
 from splitserve.common.spec.model import LayerSpec, MlpSpec
 
 
-class Qwen2Config(WindowedLayersConfig):
+class Qwen2Config(DecoderConfig):
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32768
+    use_sliding_window: bool = False
+    sliding_window: NonNegativeInt | None = 4096
+    max_window_layers: NonNegativeInt = 28
+    layer_types: list[Literal["full_attention", "sliding_attention"]] | None = None
+
+    def window(self, index: int) -> int | None:
+        """Some layers slide, and others see everything."""
+        if self.layer_types is None:
+            slides = index >= self.max_window_layers
+        else:
+            slides = self.layer_type(self.layer_types, index) == "sliding_attention"
+        return self.sliding_window if slides and self.use_sliding_window else None
 
     def layer(self, index: int) -> LayerSpec:
         return LayerSpec(
