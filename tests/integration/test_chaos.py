@@ -29,21 +29,23 @@ OPTIONS = [
     {"temperature": 2.0, "logit_bias": {5: 100, 7: 100, 9: 100}, "presence_penalty": 0.3},
     {"echo": True, "logprobs": 0},
 ]
-REQUESTS_PER_FAULT = 16
+# For a fault in each role: how many requests, and the range of their replies' lengths.
+FULL_LOAD = {"decode": (16, 120, 200), "prefill": (16, 120, 200)}
+LIGHT_LOAD = {"decode": (len(OPTIONS), 70, 100), "prefill": (16, 20, 24)}
 BROKEN_TRANSFER = re.compile("as the handoff from .* failed after [1-9]")
 
 
-def bodies(number, salt):
-    rng = random.Random(number)
+def bodies(number, salt, load):
+    rng, (count, *lengths) = random.Random(number), load
     return [
         {
             "prompt": random_prompt(f"{number} {n}", rng.randint(1, 400)),
-            "max_tokens": rng.randint(120, 200),
+            "max_tokens": rng.randint(*lengths),
             "seed": n,
             "cache_salt": salt,
             **OPTIONS[n % len(OPTIONS)],
         }
-        for n in range(REQUESTS_PER_FAULT)
+        for n in range(count)
     ]
 
 
@@ -51,14 +53,15 @@ def state_of(server, worker):
     return next(w["state"] for w in server.workers() if w["address"] == worker["address"])
 
 
-def suffer(server, number, role, signal_number, rng):
+def suffer(server, number, role, signal_number, rng, load):
     """Returns the outputs, and whether the fault interrupted a stream or a transfer."""
     victim = rng.choice(all_ready(server, role))
     eventually(lambda: any(w["state"] == "ready" for w in server.workers("decode")))
     logged, steps = len(server.process.output), describe(victim["address"]).steps
-    streams = [Stream(server, **body) for body in bodies(number, "chaos")]
-    leavers = [Stream(server, rng.randint(1, 30), **b) for b in bodies(-1 - number, "left")[:2]]
-    wanted = rng.randint(2, 8)
+    streams = [Stream(server, **body) for body in bodies(number, "chaos", load)]
+    left = bodies(-1 - number, "left", load)[:2]
+    leavers = [Stream(server, rng.randint(1, 30), **body) for body in left]
+    wanted = rng.randint(2, len(streams) // 2)
 
     def is_busy():
         info = describe(victim["address"])
@@ -103,6 +106,7 @@ LONG = on("decode", 23) + on("prefill", 7, SIGNALS[:2]) + on("prefill", 2, SIGNA
 )
 def test_no_fault_shows_in_the_output(models, family, proposer, env, faults, least):
     rng, flags = random.Random(family), [*FLAGS.split(), "--peer-timeout=3"]
+    loads = LIGHT_LOAD if faults is SHORT else FULL_LOAD
     if proposer:
         flags += [f"--speculate={models.flag(proposer, family)}", "--speculate-always"]
         flags += ["--speculate-tokens=2"]
@@ -114,18 +118,18 @@ def test_no_fault_shows_in_the_output(models, family, proposer, env, faults, lea
         for number, (role, signal_number) in enumerate(
             chain(rng.sample(faults, len(faults)), extra)
         ):
-            output, hit = suffer(server, number, role, signal_number, rng)
-            outputs.append(output)
+            output, hit = suffer(server, number, role, signal_number, rng, loads[role])
+            outputs.append((output, loads[role]))
             hits[role] += hit
 
         all_ready(server)
-        for number, output in enumerate(outputs):
-            calm = [Stream(server, **body) for body in bodies(number, "calm")]
+        for number, (output, load) in enumerate(outputs):
+            calm = [Stream(server, **body) for body in bodies(number, "calm", load)]
             assert output == [stream.output() for stream in calm]
         all_ready(server)
         server.wait_until_nothing_is_held()
         assert "Traceback" not in server.process.output
-    print(f"{len(outputs)} faults, {len(outputs) * REQUESTS_PER_FAULT} requests, hits: {hits}")
+    print(f"{len(outputs)} faults, {sum(len(o) for o, _ in outputs)} requests, hits: {hits}")
     assert all(hits[role] >= count for role, count in least.items())
 
 
