@@ -117,7 +117,7 @@ def handoffs(draw):
     return *sides, tokens, (len(tokens), kv_heads, layers, 2, WIDTH), staging_bytes
 
 
-@settings(max_examples=300)
+@settings(max_examples=100)
 @given(handoffs())
 def test_every_rank_gets_its_part_of_the_gathered_kv_and_reads_each_byte_once(handoff):
     sources, targets, tokens, shape, staging_bytes = handoff

@@ -254,7 +254,7 @@ def index_equals_the_caches(server):
     return True
 
 
-@pytest.mark.parametrize("model", ["dense", "hybrid"])
+@pytest.mark.parametrize("model", [pytest.param("dense", marks=pytest.mark.slow), "hybrid"])
 def test_after_churn_the_index_equals_the_caches_with_and_without_lost_events(request, model):
     pool = request.getfixturevalue(model)
 

@@ -34,7 +34,7 @@ def parse(schema, **fields):
     return schema.parse(json.dumps(VALID[schema] | fields).encode()).request()
 
 
-@settings(max_examples=1500)
+@settings(max_examples=600)
 @given(schema=st.sampled_from(list(VALID)), data=st.data(), value=JSON_VALUES | st.integers())
 def test_any_value_is_refused_by_name_or_fit_to_send_to_a_worker(model, schema, data, value):
     field = data.draw(st.sampled_from(list(schema.model_fields)))

@@ -32,6 +32,7 @@ def median(cell):
     return float(cell.split()[0])
 
 
+@pytest.mark.slow
 def test_the_peer_benchmark_races_a_command_line(tiny):
     result = race(tiny, "--workloads=int8", f"--int8-peer=other={peer_command(tiny)}")
     [[_, ours, against, theirs, ratio, _]] = rows_of(result)

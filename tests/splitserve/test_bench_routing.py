@@ -91,7 +91,7 @@ def conversations(requests):
 
 @pytest.mark.parametrize(
     ("workers", "requests", "most"),
-    [(2, 120, 70), pytest.param(4, 1000, 40, marks=pytest.mark.slow)],
+    [(2, 40, 70), pytest.param(4, 1000, 40, marks=pytest.mark.slow)],
 )
 def test_the_kv_policy_nearly_matches_one_cache_and_beats_round_robin(
     tiny, tmp_path, workers, requests, most

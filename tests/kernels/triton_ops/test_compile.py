@@ -145,7 +145,7 @@ def test_other_dtypes_fit_in_shared_memory(card, dtype):
         check(large, card, spills_allowed=True)
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("deterministic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_steps_of_powers_of_two_compile_all_that_any_step_needs(deterministic):
     def variants(sizes, offset):
         return {
