@@ -22,6 +22,7 @@ from splitserve.router.http.errors import error_message
 from splitserve.router.http.generation import ReplyRenderer
 from splitserve.router.pipeline.preparation import prepare
 from splitserve.router.pipeline.router import Router
+from splitserve.router.text.tool_formats import TOOL_FORMATS, find_tool_format
 from splitserve.router.text.tool_formats.base import ToolFormat
 from tests.support.asgi import client_of
 from tests.support.scripted import ScriptedBackend, family_model, only_choice, parts_of
@@ -45,8 +46,15 @@ def model(tiny, folder):
 
 
 class AskBody(StreamableBody):
+    question: str = "hello"
+
     def request(self):
-        return Request(None, Conversation(HELLO, [Tool("get")]))
+        messages = [{"role": "user", "content": self.question}]
+        return Request(None, Conversation(messages, [Tool("get")]))
+
+
+class Answer(Struct):
+    events: list[str]
 
 
 class Oops(Struct):
@@ -55,7 +63,7 @@ class Oops(Struct):
 
 class EventNames(ReplyRenderer):
     def __init__(self, body, request, model):
-        pass
+        self.answer = Answer([])
 
     def stream(self, update):
         return "".join(f"{type(event).__name__} " for event in update.events).encode()
@@ -63,7 +71,11 @@ class EventNames(ReplyRenderer):
     def end_stream(self, error):
         return error.oops.encode() if error else b"end"
 
-    collect = whole = None
+    def collect(self, update):
+        self.answer.events += [type(event).__name__ for event in update.events]
+
+    def whole(self, last):
+        return self.answer
 
 
 class AskApi(HttpApi):
@@ -88,6 +100,8 @@ async def test_an_api_has_its_own_routes_key_errors_and_rendering(model, monkeyp
         ask = partial(client.post, "/ask", json={"stream": True})
         events = "Thinking Text CallStart CallArguments Finish end"
         assert (await ask(headers=key)).text == events
+        whole = await ask(headers=key, json={"question": "why?"})
+        assert whole.json() == {"events": events.split()[:-1]}
         assert (await ask(headers={"Authorization": "Bearer k"})).json() == {"oops": "no key"}
         assert (await client.get("/v1/models", headers=key)).json()["error"]["code"]
         assert "takes POST" in (await client.get("/ask", headers=key)).json()["oops"]
@@ -120,8 +134,13 @@ async def test_the_openapi_document_describes_what_is_answered(model, stream):
 class Assignments(ToolFormat):
     """@get n=1 s=2; has no JSON, and only the tool's schema tells a number from a string."""
 
-    opener = "@"
-    write = None
+    signature, opener = r"@probe_call\b", "@"
+
+    def write(self, calls):
+        def assignments(arguments):
+            return "".join(f" {key}={value}" for key, value in json.loads(arguments).items())
+
+        return "".join(f"@{name}{assignments(arguments)};" for name, arguments in calls)
 
     def read_after_opener(self, cursor, sink):
         if (name := (yield from cursor.word())) not in sink.tools:
@@ -145,8 +164,10 @@ class Assignments(ToolFormat):
         return "call"
 
 
-async def test_a_tool_format_need_not_be_json(model, folder):
-    model = replace(model, tool_format=Assignments())
+async def test_a_tool_format_need_not_be_json(model, folder, monkeypatch):
+    monkeypatch.setitem(TOOL_FORMATS, "assignments", Assignments())
+    sample = TOOL_FORMATS["assignments"].write([("probe_call", '{"n": 1}')])
+    model = replace(model, tool_format=find_tool_format("auto", model.tokenizer, sample))
     choice = await only_choice(model, "@ten. @get n=1 s=2;", messages=HELLO, tools=TOOLS)
     assert parts_of(choice) == ("", "@ten.", [("get", '{"n": 1, "s": "2"}')])
 
