@@ -20,6 +20,7 @@ Messages = Iterator[DecodeResponse | None]
 
 _BATCH_BYTES = 1 << 20
 _OPENING_SECONDS = 30
+_CLOSED = "the feed that feed_id names has closed"
 
 
 class Outlet:
@@ -78,6 +79,7 @@ class _Feed:
         self.outlets: dict[int, Outlet] = {}
         self.ready = deque[Outlet]()
         self.has_opened = asyncio.Event()
+        self.has_closed = False
         self.has_work = asyncio.Event()
         self._sent = self._received = 0
 
@@ -88,8 +90,9 @@ class _Feed:
                 while isinstance(receipt := await context.read(), FeedRequest):
                     self._acknowledge(receipt)
         finally:
+            self.has_closed = True
             for outlet in self.outlets.values():
-                outlet.end(UnavailableError("the feed that feed_id names has closed"))
+                outlet.end(UnavailableError(_CLOSED))
 
     def _acknowledge(self, receipt: FeedRequest) -> None:
         self._received = receipt.received
@@ -133,6 +136,8 @@ class Feeds:
         if not request.feed_id:
             raise UnavailableError("the call names no feed for its tokens. Upgrade the router")
         with self._using(request.feed_id) as feed:
+            if feed.has_closed:
+                raise UnavailableError(_CLOSED)
             feed.outlets[request.number_in_feed] = outlet = Outlet(feed, request.number_in_feed)
             try:
                 yield outlet

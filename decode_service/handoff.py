@@ -16,11 +16,10 @@ from splitserve.decode_service.route import RouteRecorder
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.protos.v1.inference_pb2 import Route
 from splitserve.protos.v1.prefill_pb2 import Open
-from splitserve.protos.v1.prefill_pb2_grpc import PrefillStub
 
 logger = logging.getLogger(__name__)
 
-_FIRST = -(2**31)  # as a priority
+_HIGHEST_PRIORITY = -(2**31)
 _TRACED = "prefill_worker", "transport", "transferred_bytes"
 
 
@@ -43,7 +42,7 @@ async def obtain_prompt(
                 await _hand_off(puller, inbound, request, address, route)
                 handoff.set({f"splitserve.{name}": getattr(route, name) for name in _TRACED})
         except HandoffError as error:
-            puller.stats.totals.handoff_failures += 1
+            puller.totals.handoff_failures += 1
             logger.warning(
                 "Prefilling %r %s, as the handoff from %r failed after %d bytes: %s",
                 request.request_id,
@@ -76,10 +75,10 @@ async def _hand_off(
         first_missing=length * scores_only,
         snapshot=inbound.wanted_snapshot,
         lender=request.lender,
-        priority=_FIRST if request.resumed else request.priority,
+        priority=_HIGHEST_PRIORITY if request.resumed else request.priority,
         prompt_logprobs=inbound.request.prompt_logprobs if wants_scores else None,
     )
-    async with puller.open(inbound, address, lambda c: PrefillStub(c).Prefill, opening) as pull:
+    async with puller.open(inbound, address, opening) as pull:
         route.prefill_worker, route.prefill_dp_rank = pull.lease.owner_id, pull.lease.dp_rank
         if scores_only:
             await pull.remaining_scores()

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, closing
+from dataclasses import dataclass, field
 from typing import Self
 
 from splitserve.common.base.tasks import alongside
@@ -23,14 +24,14 @@ from splitserve.protos.v1.decode_pb2_grpc import DecodeServicer
 from splitserve.protos.v1.inference_pb2 import Route
 
 
+@dataclass(frozen=True)
 class DecodeService(DecodeServicer):
-    def __init__(self, loop: EngineLoop, puller: Puller, lifecycle: Lifecycle, here: Route) -> None:
-        self._loop = loop
-        self._puller = puller
-        self._lifecycle = lifecycle
-        self._here = here
-        self._handles: dict[str, RequestHandle] = {}  # by call_id
-        self._feeds = Feeds()
+    _loop: EngineLoop
+    _puller: Puller
+    _lifecycle: Lifecycle
+    _here: Route  # names this replica
+    _handles: dict[str, RequestHandle] = field(default_factory=dict)  # by call_id
+    _feeds: Feeds = field(default_factory=Feeds)
 
     @classmethod
     def of(cls, worker: Worker) -> Self:

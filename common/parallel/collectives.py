@@ -18,7 +18,7 @@ from splitserve.common.parallel.experts import (
     PaddedExchange,
     SummedExchange,
 )
-from splitserve.common.parallel.mesh import Mesh
+from splitserve.common.parallel.mesh import Group, Mesh
 from splitserve.kernels.ops import Ops
 
 logger = logging.getLogger(__name__)
@@ -36,8 +36,8 @@ class Collectives:
         self._in_rank_order = deterministic or self._on_cpu
         topology, first = partition.topology, mesh.rank - partition.column
         group = partial(mesh.group, device=ops.device)
-        self._columns = group(range(first, first + topology.tp))
-        self._stages = group(partition.replica_ranks[partition.column :: topology.tp])
+        self._columns: Group = group(range(first, first + topology.tp))
+        self._stages: Group = group(partition.replica_ranks[partition.column :: topology.tp])
         self._sending: Any = None
         alike = range(partition.rank_in_replica, topology.size, topology.replica_size)
         exact: type[Exchange] = PaddedExchange if fixed_sizes else CompactExchange
@@ -100,7 +100,6 @@ class Collectives:
         self._ops.call_out(partial(_failing_as_a_rank, function), *tensors)
 
     def _sum_in_place(self, x: Tensor) -> None:
-        assert self._columns is not None
         self._columns.allreduce([x]).wait()
 
     def _sum(self, x: Tensor, out: Tensor) -> None:
@@ -112,7 +111,6 @@ class Collectives:
         out.copy_(total)
 
     def _gather(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
-        assert self._columns is not None
         if self._partition.column:
             self._columns.send([x.contiguous()], 0, 0).wait()
             return
@@ -126,17 +124,14 @@ class Collectives:
         torch.cat([p[:, : len(s)] for p, s in zip(parts, shares, strict=True)], dim=1, out=out)
 
     def _from_every_column(self, x: Tensor) -> tuple[Tensor, ...]:
-        assert self._columns is not None
         parts = x.new_empty(self._partition.topology.tp * len(x), x.shape[1])
         self._columns._allgather_base(parts, x.contiguous()).wait()
         return parts.chunk(self._partition.topology.tp)
 
     def _broadcast(self, x: Tensor) -> None:
-        assert self._columns is not None
         self._columns.broadcast(x, 0).wait()
 
     def _send(self, *parts: Tensor) -> None:
-        assert self._stages is not None
         if self._sending is not None:
             self._sending.wait()
         sending = self._stages.send([torch.cat(parts, dim=1)], self._stages.rank() - 1, 0)
@@ -147,7 +142,6 @@ class Collectives:
             sending.wait()  # only the stream waits, and a graph must hold both ends
 
     def _receive(self, out: Tensor) -> None:
-        assert self._stages is not None
         self._stages.recv([out], self._stages.rank() + 1, 0).wait()
 
 

@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 from functools import partial
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import grpc
 
@@ -55,11 +55,7 @@ class BearerCheck(grpc.aio.ServerInterceptor):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, self._refusal)
 
 
-def with_bearer(channel: grpc.aio.Channel, secret: str) -> grpc.aio.Channel:
-    return cast(grpc.aio.Channel, _BearerChannel(channel, secret))
-
-
-class _BearerChannel:
+class BearerChannel:
     """Not an interceptor, which would wrap each call in a task and change how it is cancelled."""
 
     def __init__(self, channel: grpc.aio.Channel, secret: str) -> None:

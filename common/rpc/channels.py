@@ -14,7 +14,7 @@ from grpc_reflection.v1alpha import reflection
 from splitserve.common.base.addresses import join_address, listen
 from splitserve.common.base.errors import StartupError
 from splitserve.common.config.settings import ServiceCredentials
-from splitserve.common.rpc.bearer import BearerCheck, with_bearer
+from splitserve.common.rpc.bearer import BearerChannel, BearerCheck
 from splitserve.common.rpc.tls import SERVICE_NAME, Tls
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -66,7 +66,7 @@ def secure_services(settings: ServiceCredentials) -> None:
 
 def connect(address: str, access: Access | None = None) -> grpc.aio.Channel:
     """To another service. Without `access`, with this process's credentials."""
-    return _connect(grpc.aio, address, access or _service_access)
+    return cast(grpc.aio.Channel, _connect(grpc.aio, address, access or _service_access))
 
 
 def connect_blocking(address: str, access: Access | None = None) -> grpc.Channel:
@@ -74,16 +74,15 @@ def connect_blocking(address: str, access: Access | None = None) -> grpc.Channel
     return cast(grpc.Channel, _connect(grpc, address, access or _service_access))
 
 
-def _connect(flavour: ModuleType, address: str, access: Access) -> grpc.aio.Channel:
+def _connect(flavour: ModuleType, address: str, access: Access) -> object:
     options = list(_CHANNEL_OPTIONS.items())
-    channel: grpc.aio.Channel
     if tls := access.tls:
         credentials = grpc.ssl_channel_credentials(tls.authority, tls.key, tls.chain)
         named = [*options, ("grpc.ssl_target_name_override", SERVICE_NAME)]
         channel = flavour.secure_channel(address, credentials, named)
     else:
         channel = flavour.insecure_channel(address, options)
-    return with_bearer(channel, access.secret) if access.secret else channel
+    return BearerChannel(channel, access.secret) if access.secret else channel
 
 
 def describe_failure(error: grpc.RpcError) -> str:

@@ -66,9 +66,8 @@ def _presenting(protocol: int, cert: Path, key: Path, flags: str) -> ssl.SSLCont
     def refuse_passphrase() -> NoReturn:
         raise StartupError(f"{flags}-key: {key} is encrypted. Give a key without a passphrase.")
 
-    _trust(
-        ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), cert, f"{flags}-cert"
-    )  # to blame the right file
+    # By itself first, so as to blame the right file.
+    _trust(ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT), cert, f"{flags}-cert")
     _check_readable(key, f"{flags}-key")
     context = ssl.SSLContext(protocol)
     try:

@@ -7,26 +7,17 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from splitserve.common.base.errors import HandoffError, InvalidRequestError
-from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.engine.info import EngineInfo
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.sampling.params import MAX_LOGPROBS, Limits, Sample
+from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
 from splitserve.common.scheduler.cache_manager import Loan
+from splitserve.common.scheduler.request import EngineRequest, ExportOptions, RemoteState
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.lease_stream import LeaseStream
 from splitserve.common.wire.handshake import VERSIONS, Handshake
-from splitserve.common.wire.messages import (
-    extent_to_proto,
-    handshake_from_proto,
-    logprobs_to_proto,
-)
-from splitserve.protos.v1.prefill_pb2 import (
-    Announcement,
-    Confirmed,
-    Heartbeat,
-    Open,
-    PrefillResponse,
-    Scores,
-)
+from splitserve.common.wire.messages import extent_to_proto, handshake_from_proto, logprobs_to_proto
+from splitserve.common.wire.namespace import read_namespace
+from splitserve.protos.v1.prefill_pb2 import Announcement, Confirmed, Open, PrefillResponse, Scores
 from splitserve.protos.v1.transfer_pb2 import Lease
 
 logger = logging.getLogger(__name__)
@@ -46,13 +37,17 @@ class OwnerRanks(Protocol):
 class Export:
     """Whatever is announced must stay held until `confirm` has returned."""
 
-    request: Open
+    opening: Open
+    request: EngineRequest  # the same, for the engine
     _ranks: OwnerRanks
     _stream: LeaseStream[PrefillResponse]
     _lease: Lease
 
-    async def announce(self, pages: Announcement) -> None:
-        await self._ranks.grant(self._lease, [list(extent.blocks) for extent in pages.extents])
+    async def announce(self, loan: Loan, pages: Announcement) -> None:
+        """Sends `pages`, with the loan's blocks, once every rank lets the reader take those."""
+        await self._ranks.grant(self._lease, [extent.blocks for extent in loan.extents])
+        pages.stop, pages.lossy = loan.stop, not loan.exact
+        pages.extents.extend(map(extent_to_proto, loan.extents))
         await self._stream.send(PrefillResponse(pages=pages))
 
     async def send_scores(self, scores: list[Sample]) -> None:
@@ -64,47 +59,49 @@ class Export:
         await self._stream.send(PrefillResponse(confirmed=Confirmed()))
 
 
-def pages_of(loan: Loan) -> Announcement:
-    return Announcement(
-        stop=loan.stop, extents=map(extent_to_proto, loan.extents), lossy=not loan.exact
-    )
-
-
+@dataclass(frozen=True, slots=True)
 class Exporter:
-    def __init__(
-        self, ranks: OwnerRanks, identity: Identity, limits: Limits, timeout: float
-    ) -> None:
-        self._ranks = ranks
-        self._handshake = Handshake(VERSIONS, identity.fingerprint, identity)
-        self._limits = limits
-        self._timeout = timeout
+    _ranks: OwnerRanks
+    _info: EngineInfo
+    _timeout: float
 
     @asynccontextmanager
     async def open(self, context: Context) -> AsyncIterator[Export]:
         """Shakes hands and opens a lease. The block is interrupted if the reader goes away."""
-        stream = LeaseStream(context, PrefillResponse(heartbeat=Heartbeat()), self._timeout)
+        stream = LeaseStream(context, PrefillResponse, self._timeout)
         async with errors_as_status(context), stream.alive():
-            request: Open = await stream.receive("open")
-            with (
-                serving(request.request_id, request.trace),
-                self._ranks.lease(self._accept(request)) as lease,
-            ):
-                await stream.send(PrefillResponse(lease=lease))
-                yield Export(request, self._ranks, stream, lease)
+            opening: Open = await stream.receive("open")
+            with serving(opening.request_id, opening.trace):
+                version, request = self._agree(opening), self._read(opening)
+                with self._ranks.lease(version) as lease:
+                    await stream.send(PrefillResponse(lease=lease))
+                    yield Export(opening, request, self._ranks, stream, lease)
 
-    def _accept(self, request: Open) -> int:
+    def _agree(self, opening: Open) -> int:
         """Returns the protocol version to use."""
-        theirs = handshake_from_proto(request.versions, request.fingerprint, request.identity)
+        ours = Handshake(VERSIONS, self._info.identity.fingerprint, self._info.identity)
+        theirs = handshake_from_proto(opening.versions, opening.fingerprint, opening.identity)
         try:
-            version = self._handshake.agree(theirs)
+            return ours.agree(theirs)
         except HandoffError as error:
             refusal = f"{self._ranks.worker_id} cannot serve its reader, as {error}"
             logger.warning("%s", refusal)
             raise HandoffError(refusal) from None
-        self._limits.check_prompt(list(request.prompt_token_ids))
-        if request.prompt_logprobs > MAX_LOGPROBS:
+
+    def _read(self, opening: Open) -> EngineRequest:
+        self._info.limits.check_prompt(prompt := list(opening.prompt_token_ids))
+        if opening.prompt_logprobs > MAX_LOGPROBS:
             raise InvalidRequestError("prompt_logprobs", f"must be at most {MAX_LOGPROBS}")
-        wants_pages = not request.HasField("prompt_logprobs")
-        if request.first_missing + wants_pages > len(request.prompt_token_ids):
+        scoring = opening.prompt_logprobs if opening.HasField("prompt_logprobs") else None
+        wants_pages = scoring is None
+        if opening.first_missing + wants_pages > len(prompt):
             raise InvalidRequestError("first_missing", "must lie inside the prompt")
-        return version
+        return EngineRequest(
+            prompt,
+            sampling=None,
+            namespace=read_namespace(opening, self._info.identity.fingerprint),
+            priority=opening.priority,
+            resumed=opening.resumed,
+            remote=RemoteState(lendable=opening.lender.tokens),
+            export=ExportOptions(opening.first_missing, opening.snapshot, scoring),
+        )

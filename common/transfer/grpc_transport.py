@@ -13,8 +13,8 @@ from splitserve.common.base.tasks import to_the_end
 from splitserve.common.cache.storage import Storage
 from splitserve.common.device.device import Device
 from splitserve.common.transfer.planner import Ranges
-from splitserve.common.transfer.transport import Source
-from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
+from splitserve.common.transfer.transport import Source, Transport
+from splitserve.protos.v1 import transfer_pb2_grpc
 
 T = TypeVar("T")
 
@@ -27,29 +27,18 @@ async def copying(device: Device, copy: Callable[[], T]) -> T:
     return await to_the_end(asyncio.to_thread(copy)) if device.is_gpu else copy()
 
 
-class GrpcTransport:
+class GrpcTransport(Transport):
+    """It is the last resort, so it is never set aside, and never probed."""
+
     name = "grpc"
 
     def __init__(self, storage: Storage) -> None:
         self._storage = storage
 
-    def advertise(self, shard: transfer_pb2.Shard) -> None:
-        pass
-
-    def withdraw(self) -> None:
-        pass
-
-    def reaches(self, shard: transfer_pb2.Shard) -> bool:
-        return True
-
     async def read(self, source: Source, ranges: Ranges) -> None:
-        lengths = ranges.lengths.tolist()
-        request = transfer_pb2.ReadRequest(
-            lease_id=source.lease.id, offsets=ranges.source.tolist(), lengths=lengths
-        )
-        targets = ByteRanges(ranges.target.tolist(), lengths)
+        targets = ByteRanges(ranges.target.tolist(), ranges.lengths.tolist())
         received = 0
-        call = transfer_pb2_grpc.TransferStub(source.channel).Read(request)
+        call = transfer_pb2_grpc.TransferStub(source.channel).Read(source.request(ranges))
         try:
             async for response in call:
                 received += len(data := response.data)
@@ -63,12 +52,6 @@ class GrpcTransport:
             call.cancel()
         if received != ranges.total_bytes:
             raise HandoffError(f"a gRPC read gave {received} bytes of {ranges.total_bytes}")
-
-    async def probe(self, source: Source, span: Span) -> None:
-        """It is the last resort, so it is never set aside."""
-
-    def forget(self, owner_id: str) -> None:
-        pass
 
 
 class ByteRanges:

@@ -9,7 +9,7 @@ import grpc
 
 from splitserve.common.base.errors import HandoffError, PeerLostError
 from splitserve.common.base.tasks import alongside
-from splitserve.protos.v1.prefill_pb2 import PrefillRequest, PrefillResponse
+from splitserve.protos.v1.prefill_pb2 import Heartbeat, PrefillRequest, PrefillResponse
 
 HEARTBEAT_SECONDS = 1
 _INBOX_SIZE = 64
@@ -26,9 +26,9 @@ class Stream(Protocol):
 
 
 class LeaseStream(Generic[Outgoing]):
-    def __init__(self, stream: Stream, heartbeat: Outgoing, silence_limit: float) -> None:
+    def __init__(self, stream: Stream, outgoing: type[Outgoing], silence_limit: float) -> None:
         self._stream = stream
-        self._heartbeat: Outgoing = heartbeat
+        self._heartbeat: Outgoing = outgoing(heartbeat=Heartbeat())
         self._silence_limit = silence_limit
         self._inbox: asyncio.Queue[tuple[str, Any]] = asyncio.Queue(_INBOX_SIZE)
         self._writing = asyncio.Lock()

@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
@@ -69,19 +69,14 @@ async def _nothing(_: object) -> None:
     pass
 
 
+@dataclass(frozen=True, slots=True)
 class Mappings:
     """The reader's side. A CPU maps nothing, and asks no owner."""
 
-    def __init__(
-        self,
-        device: Device,
-        before_mapping: Callable[[Source], Awaitable[None]] = _nothing,
-        before_unmapping: Callable[[str], Awaitable[None]] = _nothing,
-    ) -> None:
-        self._device = device
-        self._before_mapping = before_mapping
-        self._before_unmapping = before_unmapping
-        self._held: dict[tuple[str, int], _Mapping] = {}
+    _device: Device
+    before_mapping: Callable[[Source], Awaitable[None]] = _nothing
+    before_unmapping: Callable[[str], Awaitable[None]] = _nothing
+    _held: dict[tuple[str, int], _Mapping] = field(default_factory=dict)
 
     async def keep(self, source: Source) -> None:
         """Comes before each read. Only the first from a rank waits."""
@@ -121,7 +116,7 @@ class Mappings:
 
     @contextlib.asynccontextmanager
     async def _mapped(self, source: Source, handle: bytes) -> AsyncIterator[None]:
-        await self._before_mapping(source)
+        await self.before_mapping(source)
         held = contextlib.ExitStack()
         try:
             await to_the_end(asyncio.to_thread(held.enter_context, self._device.mapped(handle)))
@@ -130,5 +125,5 @@ class Mappings:
             await to_the_end(self._unmap(owner_of(source.lease), held))
 
     async def _unmap(self, owner_id: str, held: contextlib.ExitStack) -> None:
-        await self._before_unmapping(owner_id)
+        await self.before_unmapping(owner_id)
         await asyncio.to_thread(held.close)

@@ -27,7 +27,7 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.device import machine
 from splitserve.common.transfer.mappings import Mappings
 from splitserve.common.transfer.planner import Offsets, Ranges
-from splitserve.common.transfer.transport import PROBE_BYTES, Source, owner_of
+from splitserve.common.transfer.transport import PROBE_BYTES, Source, Transport, owner_of
 from splitserve.common.transfer.ucx_options import configure_ucx
 from splitserve.protos.v1 import transfer_pb2
 
@@ -40,7 +40,7 @@ _LONGEST_POLL_SECONDS = 0.1
 _BACKEND_OPTIONS = {"ucx_error_handling_mode": "peer", "engine_config": "PROTO_EMULATION_ENABLE=n"}
 
 
-class NixlTransport:
+class NixlTransport(Transport):
     name = "nixl"
 
     def __init__(self, agent_name: str, storage: Storage, loopback_only: bool) -> None:
@@ -165,10 +165,8 @@ class NixlTransport:
             raise HandoffError(f"a NIXL read failed: {error}") from None
 
     def _create_request(self, memory: Tensor, source: Source, ranges: Ranges) -> Any:
-        names, endpoint = (
-            self._remote_names.setdefault(owner_of(source.lease), {}),
-            source.shard.nixl,
-        )
+        names = self._remote_names.setdefault(owner_of(source.lease), {})
+        endpoint = source.shard.nixl
         if source.rank not in names:
             names[source.rank] = self._agent.loadRemoteMD(endpoint.metadata)
         their_gpu = endpoint.gpu if endpoint.HasField("gpu") else None

@@ -6,9 +6,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
-from typing import Any
-
-import grpc
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
@@ -35,12 +32,12 @@ from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.cache_pb2_grpc import CacheStub
 from splitserve.protos.v1.prefill_pb2 import (
     Announcement,
-    Heartbeat,
     Open,
     PrefillRequest,
     ReadComplete,
     Scores,
 )
+from splitserve.protos.v1.prefill_pb2_grpc import PrefillStub
 from splitserve.protos.v1.transfer_pb2 import Lease
 from splitserve.protos.v1.worker_pb2 import Totals
 
@@ -48,13 +45,6 @@ logger = logging.getLogger(__name__)
 
 # Has every rank of the replica read its part from the owner at that address.
 Fetch = Callable[[str, Lease, list[BlockMapping]], Awaitable[list[ReadResult]]]
-
-
-@dataclass(slots=True)
-class PullStats:
-    totals: Totals = field(default_factory=Totals)
-    rate: Rate = field(default_factory=Rate)
-    checksum_mismatches: int = 0
 
 
 class Pull:
@@ -66,18 +56,13 @@ class Pull:
 
     def __init__(
         self,
-        info: EngineInfo,
-        fetch: Fetch,
-        stats: PullStats,
-        timeout: float,
+        puller: "Puller",
         peer: Peer,
         stream: LeaseStream[PrefillRequest],
         lease: Lease,
         inbound: Inbound,
     ) -> None:
-        self._fetch = fetch
-        self._stats = stats
-        self._timeout = timeout
+        self._puller = puller
         self._address = peer.address
         self._stream = stream
         self._inbound = inbound
@@ -89,8 +74,8 @@ class Pull:
             {name: layout_from_proto(pool.layout) for name, pool in shard.pools.items()}
             for shard in lease.shards
         ]
-        same_drafter = lease.drafter == info.drafter_fingerprint
-        self._pairing = PoolPairing(sources, info.layouts, with_deferred=same_drafter)
+        same_drafter = lease.drafter == puller.info.drafter_fingerprint
+        self._pairing = PoolPairing(sources, puller.info.layouts, with_deferred=same_drafter)
         self.lease = lease
         self.transport = peer.selector_for(lease).transport_for(lease).name
         self.position = inbound.start  # reads have begun for all before it
@@ -133,7 +118,7 @@ class Pull:
         self._reads.append(read)
 
     async def finish(self) -> None:
-        timeout = seconds_allowed(self._timeout, self.total_bytes)
+        timeout = seconds_allowed(self._puller.timeout, self.total_bytes)
         done, pending = await asyncio.wait(
             self._reads, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION
         )
@@ -141,9 +126,9 @@ class Pull:
             read.result()
         if pending:
             raise HandoffError(f"a {self.transport} read took over {timeout:.0f} s")
-        self._stats.rate.add(self.total_bytes, self.seconds)
-        self._stats.totals.read_bytes[self.transport] += self.total_bytes
-        self._stats.totals.read_seconds[self.transport] += self.seconds
+        self._puller.rate.add(self.total_bytes, self.seconds)
+        self._puller.totals.read_bytes[self.transport] += self.total_bytes
+        self._puller.totals.read_seconds[self.transport] += self.seconds
 
     def _take(self, scores: Scores) -> None:
         inbound, first = self._inbound, self._scored
@@ -159,36 +144,32 @@ class Pull:
             started = time.perf_counter()
             with span("transfer.read") as reading:
                 reading.set({"splitserve.tokens": len(tokens)})
-                results = await self._fetch(self._address, self.lease, mappings)
+                results = await self._puller.fetch(self._address, self.lease, mappings)
             self.seconds += time.perf_counter() - started
         if mismatches := sum(result.mismatches for result in results):
-            self._stats.checksum_mismatches += mismatches
+            self._puller.checksum_mismatches += mismatches
             raise HandoffError("the pages that arrived do not match the owner's checksums")
         if any(result.transport == GrpcTransport.name for result in results):
             self.transport = GrpcTransport.name  # a fallback on any rank is the one to report
 
 
+@dataclass(slots=True)
 class Puller:
-    def __init__(self, info: EngineInfo, fetch: Fetch, peers: Peers, timeout: float) -> None:
-        self.stats = PullStats()
-        self._info = info
-        self._fetch = fetch
-        self._peers = peers
-        self._timeout = timeout
+    info: EngineInfo
+    fetch: Fetch
+    peers: Peers
+    timeout: float
+    totals: Totals = field(default_factory=Totals)
+    rate: Rate = field(default_factory=Rate)
+    checksum_mismatches: int = 0
 
     @asynccontextmanager
-    async def open(
-        self,
-        inbound: Inbound,
-        address: str,
-        method: Callable[[grpc.aio.Channel], Any],
-        request: Open,
-    ) -> AsyncIterator[Pull]:
+    async def open(self, inbound: Inbound, address: str, request: Open) -> AsyncIterator[Pull]:
         """Opens a lease on what the sequence lacks. The block is to finish the pull.
 
         It is left only once the owner has confirmed its lease, or else with `HandoffError`.
         """
-        identity = self._info.identity
+        identity = self.info.identity
         request.MergeFrom(
             Open(
                 versions=versions_to_proto(VERSIONS),
@@ -200,9 +181,12 @@ class Puller:
             )
         )
         write_namespace(inbound.request.namespace, request)
-        async with self._peers.use(address) as peer:
-            call = method(peer.channel)()
-            stream = LeaseStream(call, PrefillRequest(heartbeat=Heartbeat()), self._timeout)
+        async with self.peers.use(address) as peer:
+            if inbound.is_handoff:
+                call = PrefillStub(peer.channel).Prefill()
+            else:
+                call = CacheStub(peer.channel).Lend()
+            stream = LeaseStream(call, PrefillRequest, self.timeout)
             try:
                 async with stream.alive():
                     await stream.send(PrefillRequest(open=request))
@@ -211,8 +195,7 @@ class Puller:
                         raise HandoffError(
                             f"the owner chose protocol version {chosen}, outside {VERSIONS}"
                         )
-                    shared = self._info, self._fetch, self.stats, self._timeout
-                    with closing(Pull(*shared, peer, stream, lease, inbound)) as pull:
+                    with closing(Pull(self, peer, stream, lease, inbound)) as pull:
                         yield pull
                     await stream.send(PrefillRequest(read_complete=ReadComplete()))
                     await stream.receive("confirmed")
@@ -230,9 +213,7 @@ class Puller:
         )
         with span("transfer.borrow") as borrowing:
             try:
-                async with self.open(
-                    inbound, address, lambda c: CacheStub(c).Lend, request
-                ) as pull:
+                async with self.open(inbound, address, request) as pull:
                     pages = await pull.next_pages(up_to=len(inbound.tokens) - 1)
                     # A request that moves has been generating from those pages already.
                     if not pull.exact and not request.resumed:

@@ -1,7 +1,6 @@
 """What a way of moving bytes between ranks must offer."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import grpc
 
@@ -29,8 +28,14 @@ class Source:
     def shard(self) -> transfer_pb2.Shard:
         return self.lease.shards[self.rank]
 
+    def request(self, ranges: Ranges) -> transfer_pb2.ReadRequest:
+        offsets, lengths = ranges.source.tolist(), ranges.lengths.tolist()
+        return transfer_pb2.ReadRequest(lease_id=self.lease.id, offsets=offsets, lengths=lengths)
 
-class Transport(Protocol):
+
+class Transport:
+    """The defaults suit one that keeps nothing about its memory or its peers."""
+
     name: str
 
     def advertise(self, shard: transfer_pb2.Shard) -> None:
@@ -39,13 +44,15 @@ class Transport(Protocol):
     def withdraw(self) -> None:
         """Lets go of the memory, until the next `advertise`."""
 
-    def reaches(self, shard: transfer_pb2.Shard) -> bool: ...
+    def reaches(self, shard: transfer_pb2.Shard) -> bool:
+        return True
 
     async def read(self, source: Source, ranges: Ranges) -> None:
         """Copies into this rank's memory, or raises `HandoffError`.
 
         However it ends, even cancelled, it ends only once no more bytes can land.
         """
+        raise NotImplementedError
 
     async def probe(self, source: Source, span: Span) -> None:
         """Reads up to `PROBE_BYTES` and throws them away, or raises `HandoffError`.

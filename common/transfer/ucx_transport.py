@@ -23,7 +23,7 @@ from splitserve.common.base.tasks import mark_error_as_seen, to_the_end
 from splitserve.common.cache.storage import Storage
 from splitserve.common.transfer.mappings import Mappings
 from splitserve.common.transfer.planner import Ranges
-from splitserve.common.transfer.transport import Source
+from splitserve.common.transfer.transport import Source, Transport
 from splitserve.common.transfer.ucx_options import configure_ucx
 from splitserve.common.transfer.ucx_worker import Job, UcxWorker
 from splitserve.protos.v1 import transfer_pb2, transfer_pb2_grpc
@@ -42,7 +42,7 @@ class _Read:
     under_way: deque[Any] = field(default_factory=deque)
 
 
-class UcxTransport:
+class UcxTransport(Transport):
     name = "ucx"
 
     def __init__(self, storage: Storage, loopback_only: bool) -> None:
@@ -91,16 +91,13 @@ class UcxTransport:
     ) -> None:
         read_id, lengths = secrets.randbits(64 - _INDEX_BITS), ranges.lengths.tolist()
         request = transfer_pb2.SendRequest(
-            ranges=transfer_pb2.ReadRequest(
-                lease_id=source.lease.id, offsets=ranges.source.tolist(), lengths=lengths
-            ),
+            ranges=source.request(ranges),
             ucx_address=self._worker.address,
             first_tag=read_id << _INDEX_BITS,
             greeting=greeting,
         )
-        self._reads[read_id] = read = _Read(
-            memory, _by_tag(request.first_tag, ranges.target.tolist(), lengths)
-        )
+        missing = _by_tag(request.first_tag, ranges.target.tolist(), lengths)
+        self._reads[read_id] = read = _Read(memory, missing)
         landed = asyncio.wrap_future(self._worker.start(self._land(read)))
         call = transfer_pb2_grpc.TransferStub(source.channel).Send(request)
         try:

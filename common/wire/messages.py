@@ -2,6 +2,8 @@
 
 from dataclasses import asdict, fields
 
+import msgspec
+
 from splitserve.common.base.spans import Span
 from splitserve.common.cache.extent import Extent
 from splitserve.common.cache.layout import PoolLayout
@@ -53,11 +55,7 @@ def role_to_proto(role: Role) -> worker_pb2.Role.ValueType:
 
 def model_to_proto(limits: Limits, identity: Identity) -> worker_pb2.ServedModel:
     return worker_pb2.ServedModel(
-        fingerprint=identity.fingerprint,
-        identity=identity_to_proto(identity),
-        vocab_size=limits.vocab_size,
-        max_model_len=limits.max_model_len,
-        pool_tokens=limits.pool_tokens,
+        fingerprint=identity.fingerprint, identity=identity_to_proto(identity), **asdict(limits)
     )
 
 
@@ -89,25 +87,11 @@ def span_from_proto(message: transfer_pb2.Span) -> Span:
 
 
 def layout_to_proto(layout: PoolLayout) -> transfer_pb2.PoolLayout:
-    return transfer_pb2.PoolLayout(
-        layers=span_to_proto(layout.layers),
-        heads=span_to_proto(layout.heads),
-        block_size=layout.block_size,
-        width=layout.width,
-        dtype=layout.dtype,
-        planes=layout.planes,
-    )
+    return transfer_pb2.PoolLayout(**asdict(layout))
 
 
 def layout_from_proto(message: transfer_pb2.PoolLayout) -> PoolLayout:
-    return PoolLayout(
-        layers=span_from_proto(message.layers),
-        heads=span_from_proto(message.heads),
-        block_size=message.block_size,
-        width=message.width,
-        dtype=message.dtype,
-        planes=message.planes,
-    )
+    return msgspec.convert(message, PoolLayout, from_attributes=True)
 
 
 def extent_to_proto(extent: Extent) -> transfer_pb2.Extent:

@@ -1,15 +1,14 @@
 """Lets other workers borrow from a replica's prefix cache, and routers follow it."""
 
 from collections.abc import AsyncIterator
+from dataclasses import dataclass
 
 from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.base.spans import Span
 from splitserve.common.cache.keys import event_hash
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.scheduler.request import EngineRequest, ExportOptions
-from splitserve.common.transfer.export import Exporter, pages_of
-from splitserve.common.wire.namespace import read_namespace
+from splitserve.common.transfer.export import Exporter
 from splitserve.common.worker.event_log import EventLog
 from splitserve.protos.v1.cache_pb2 import (
     BlockHashes,
@@ -19,33 +18,24 @@ from splitserve.protos.v1.cache_pb2 import (
     WatchResponse,
 )
 from splitserve.protos.v1.cache_pb2_grpc import CacheServicer
+from splitserve.protos.v1.prefill_pb2 import Announcement
 
 _KEYS_PER_MESSAGE = 8192
 
 
+@dataclass(frozen=True)
 class CacheService(CacheServicer):
-    def __init__(
-        self, worker_id: str, loop: EngineLoop, exporter: Exporter, events: EventLog
-    ) -> None:
-        self._worker_id = worker_id
-        self._loop = loop
-        self._exporter = exporter
-        self._events = events
+    _worker_id: str
+    _loop: EngineLoop
+    _exporter: Exporter
+    _events: EventLog
 
     async def Lend(self, requests: object, context: Context) -> None:  # type: ignore[override]
         async with self._exporter.open(context) as export:
-            opening = export.request
-            request = EngineRequest(
-                list(opening.prompt_token_ids),
-                sampling=None,
-                namespace=read_namespace(opening, self._loop.info.identity.fingerprint),
-                resumed=opening.resumed,
-                export=ExportOptions(opening.first_missing),
-            )
-            with self._loop.lend(request) as loan:
+            with self._loop.lend(export.request) as loan:
                 if loan is None:
                     raise HandoffError(f"{self._worker_id} can lend no more than its reader has")
-                await export.announce(pages_of(loan))
+                await export.announce(loan, Announcement())
                 await export.confirm()
 
     async def Snapshot(

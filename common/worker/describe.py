@@ -8,7 +8,7 @@ from splitserve.common.config.settings import MAX_PROFILE_STEPS
 from splitserve.common.engine.info import PoolStats
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.transfer.pull import PullStats
+from splitserve.common.transfer.pull import Puller
 from splitserve.common.wire.handshake import VERSIONS
 from splitserve.common.wire.messages import model_to_proto, role_to_proto, versions_to_proto
 from splitserve.common.worker.event_log import EventLog
@@ -92,7 +92,7 @@ class WorkerService(WorkerServicer):
     _replica: Replica
     _lifecycle: Lifecycle
     _profiler: Profiler
-    _pulls: PullStats
+    _puller: Puller
     _events: EventLog
 
     async def Control(self, request: ControlRequest, context: Context) -> ControlResponse:
@@ -133,8 +133,8 @@ class WorkerService(WorkerServicer):
             leases=len(self._replica.leases),
             replica_addresses=self._replica.leader_addresses[1:] if is_first else [],
             next_event=self._events.next_number,
-            checksum_mismatches=self._pulls.checksum_mismatches,
-            read_bytes_per_second=self._pulls.rate.per_second,
+            checksum_mismatches=self._puller.checksum_mismatches,
+            read_bytes_per_second=self._puller.rate.per_second,
             totals=Totals(
                 step_seconds=stats.step_seconds,
                 step_tokens=stats.step_tokens,
@@ -144,7 +144,7 @@ class WorkerService(WorkerServicer):
                 rejections=stats.rejections,
             ),
         )
-        report.totals.MergeFrom(self._pulls.totals)
+        report.totals.MergeFrom(self._puller.totals)
         report.MergeFrom(_describe_cache(self._loop.info.layouts, stats.pools))
         report.MergeFrom(self._description)
         return report

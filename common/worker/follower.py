@@ -19,44 +19,34 @@ from splitserve.common.worker.rank import Rank
 
 async def follow(rank: Rank) -> None:
     """Until it is cancelled or a step fails."""
-    follower = _Follower(rank)
-    rank.channel.handler = follower.handle
-    async with grpc_server(rank.host, 0, [rank.transfer_service()], rank.exchange_shards) as server:
-        await server.set_serving(True)
-        with draining_on_sigterm(rank.ask_to_drain):
-            await follower.failure
+    engine, tables, failure = rank.engine, TableCopies(), Future[None]()
+    recorder = StepRecorder(engine.runner.device, rank.mesh.rank)
+    decoder = msgspec.msgpack.Decoder(Command)
 
-
-class _Follower:
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
-        self._recorder = StepRecorder(rank.engine.runner.device, rank.mesh.rank)
-        self._decoder = msgspec.msgpack.Decoder(Command)
-        self._tables = TableCopies()
-        self._failure: Future[None] = Future()
-        self.failure = asyncio.wrap_future(self._failure)
-
-    def handle(self, message: msgspec.Raw) -> Coroutine[Any, Any, object] | None:
-        command: Command = self._decoder.decode(message)
-        engine = self._rank.engine
+    def handle(message: msgspec.Raw) -> Coroutine[Any, Any, object] | None:
+        command: Command = decoder.decode(message)
         match command:
             case RunStep():
-                step = partial(
-                    self._run, command, self._recorder.step(command.padded, command.profiled)
-                )
-                engine.compute.submit(step).add_done_callback(self._check)
+                step = partial(run, command, recorder.step(command.padded, command.profiled))
+                engine.compute.submit(step).add_done_callback(report_failure)
             case MakeCopies():
                 engine.compute.copy(command.copies)
             case Revoke():
-                self._rank.leases.revoke(command.lease_id)
+                rank.leases.revoke(command.lease_id)
             case _:
-                return self._rank.answer(command)
+                return rank.answer(command)
         return None
 
-    def _run(self, step: RunStep, recording: AbstractContextManager[object]) -> None:
+    def run(step: RunStep, recording: AbstractContextManager[object]) -> None:
         with recording:
-            self._rank.engine.runner.follow(step.whole_chunks(self._tables), step.padded)
+            engine.runner.follow(step.whole_chunks(tables), step.padded)
 
-    def _check(self, step: Future[None]) -> None:
-        if (error := step.exception()) and not self._failure.done():
-            self._failure.set_exception(error)
+    def report_failure(step: Future[None]) -> None:
+        if (error := step.exception()) and not failure.done():
+            failure.set_exception(error)
+
+    rank.channel.handler = handle
+    async with grpc_server(rank.host, 0, [rank.transfer_service()], rank.exchange_shards) as server:
+        await server.set_serving(True)
+        with draining_on_sigterm(rank.ask_to_drain):
+            await asyncio.wrap_future(failure)

@@ -6,17 +6,16 @@ to move its requests, and goes on with those for which they find no other place.
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 from splitserve.common.base.addresses import is_loopback
 from splitserve.common.base.errors import HandoffError, InvalidRequestError, UnavailableError
-from splitserve.common.base.tasks import to_the_end, together
-from splitserve.common.config.settings import Role
+from splitserve.common.base.tasks import to_the_end
 from splitserve.common.engine.loop import EngineLoop
-from splitserve.common.parallel.channel import Channel
 from splitserve.common.wire.messages import role_from_proto
 from splitserve.common.worker.commands import Control
+from splitserve.common.worker.rank import Rank
 from splitserve.common.worker.replica import Replica
 from splitserve.protos.v1.worker_pb2 import (
     PHASE_DRAINING,
@@ -35,22 +34,11 @@ _NOTICE_SECONDS = 3  # routers ask every second or two
 class Lifecycle:
     """Each replica has one, and that of replica 0 directs them all."""
 
-    def __init__(
-        self,
-        role: Role,
-        replica: Replica,
-        loop: EngineLoop,
-        channel: Channel,
-        leaders: Iterable[int],
-        drain_timeout: float,
-    ) -> None:
-        """`leaders` are the first ranks of all the worker's replicas."""
-        self.role = role
+    def __init__(self, leader: Rank, replica: Replica, loop: EngineLoop) -> None:
+        self.role = leader.role
+        self._rank = leader
         self._replica = replica
         self._loop = loop
-        self._channel = channel
-        self._leaders = list(leaders)
-        self._drain_timeout = drain_timeout
         self._has_memory = True
         self._draining = asyncio.Event()
         self._one_change_at_a_time = asyncio.Lock()
@@ -88,7 +76,7 @@ class Lifecycle:
 
     async def drain(self) -> None:
         """For replica 0. Returns when no replica has work left, or the time is up."""
-        logger.info("%s is draining", self._replica.worker_id)
+        logger.info("%s is draining", self._rank.worker_id)
         await self._apply_everywhere(ControlRequest(drain=True))
 
     async def raise_faults(self) -> None:
@@ -120,50 +108,38 @@ class Lifecycle:
 
     async def _change(self, request: ControlRequest) -> None:
         if self._draining.is_set() and not request.resume:
-            raise UnavailableError(f"{self._replica.worker_id} is draining")
+            raise UnavailableError(f"{self._rank.worker_id} is draining")
         try:
             await self._apply_everywhere(request)
         except HandoffError as error:
             await self._apply_everywhere(ControlRequest(resume=True))
-            raise UnavailableError(
-                f"{self._replica.worker_id} was not suspended: {error}"
-            ) from None
+            raise UnavailableError(f"{self._rank.worker_id} was not suspended: {error}") from None
         state = "suspended" if self.is_suspended else f"a {self.role} worker"
-        logger.info("%s is now %s", self._replica.worker_id, state)
+        logger.info("%s is now %s", self._rank.worker_id, state)
 
     async def _apply_everywhere(self, request: ControlRequest) -> None:
         """Every replica has got as far as it can, even if one has failed."""
-
-        async def on(leader: int) -> HandoffError | None:
-            try:
-                if leader:
-                    await self._channel.call(leader, command, None)
-                else:
-                    await self.apply(request)
-            except HandoffError as error:
-                return error
-            return None
-
         command = Control(request.SerializeToString())
-        for error in await together(map(on, self._leaders)):
+        others = (self._rank.channel.call(rank, command, None) for rank in self._rank.leaders[1:])
+        for error in await asyncio.gather(self.apply(request), *others, return_exceptions=True):
             if error is not None:
                 raise error
 
     async def _drain(self) -> None:
         self._draining.set()
         self._tell_generations()
-        if not is_loopback(self._replica.host):
+        if not is_loopback(self._rank.host):
             # A container's address goes with it, and a call to it then hangs rather than fails.
             await asyncio.sleep(_NOTICE_SECONDS)
-        if not await self._wait_for(lambda: not (self._generations or self._replica.leases)):
+        if not await self._wait_for(lambda: not (self._generations or self._rank.leases)):
             logger.warning(
                 "Leaving %d requests to fail over, as --drain-timeout has passed",
-                len(self._generations) + len(self._replica.leases),
+                len(self._generations) + len(self._rank.leases),
             )
 
     async def _suspend(self) -> None:
         self._replica.is_suspended = True  # so it grants no new lease
-        if not await self._wait_for(lambda: not self._replica.leases):
+        if not await self._wait_for(lambda: not self._rank.leases):
             raise HandoffError("its leases outlasted --drain-timeout")
         self._loop.set_suspended(True)
         if not await self._wait_for(lambda: not any(p.held for p in self._loop.stats().pools)):
@@ -192,7 +168,7 @@ class Lifecycle:
 
     async def _wait_for(self, condition: Callable[[], bool]) -> bool:
         clock = asyncio.get_running_loop().time
-        deadline = clock() + self._drain_timeout
+        deadline = clock() + self._rank.settings.drain_timeout
         while not condition() and clock() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         return condition()

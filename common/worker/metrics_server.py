@@ -13,6 +13,7 @@ from starlette.routing import Route
 
 from splitserve.common.base.addresses import as_seen_from, join_address, listen, reachable_host
 from splitserve.common.base.tasks import together
+from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect, describe_failure
 from splitserve.common.rpc.http_server import http_server
 from splitserve.common.wire.worker_metrics import (
@@ -29,13 +30,14 @@ logger = logging.getLogger(__name__)
 
 @asynccontextmanager
 async def serving_metrics(
-    report: Callable[[], DescribeResponse], host: str, port: int, model: str, seconds: float
+    report: Callable[[], DescribeResponse], host: str, settings: WorkerSettings
 ) -> AsyncIterator[None]:
-    listener = listen(host, port, "--metrics-port")
+    model = settings.served_model_name or settings.model
+    listener = listen(host, settings.metrics_port or 0, "--metrics-port")
     own = join_address(reachable_host(host), listener.getsockname()[1])
 
     async def ask(channel: grpc.aio.Channel) -> DescribeResponse:
-        return await WorkerStub(channel).Describe(DescribeRequest(), timeout=seconds)
+        return await WorkerStub(channel).Describe(DescribeRequest(), timeout=settings.peer_timeout)
 
     async def metrics(request: Request) -> Response:
         try:

@@ -1,19 +1,20 @@
 """Starts captures of a replica's steps, each in a folder of its own."""
 
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.runner.phases import ProfileCapture
 
 
+@dataclass(slots=True)
 class Profiler:
-    def __init__(self, loop: EngineLoop, worker_id: str, root: Path | None, steps: int) -> None:
-        self.number = 0  # of the latest capture
-        self._loop = loop
-        self._worker_id = worker_id
-        self._root = root
-        self._steps = steps
+    _loop: EngineLoop
+    _worker_id: str
+    _root: Path | None
+    _steps: int
+    number: int = 0  # of the latest capture
 
     def start(self, steps: int = 0, number: int = 0) -> Path:
         """Raises `OSError` if it could not write there. No caller can choose the folder."""

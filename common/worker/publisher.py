@@ -6,6 +6,7 @@ A message is three ZMQ frames: a topic, an 8-byte big-endian sequence number, an
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
@@ -20,16 +21,16 @@ _MOST_QUEUED = 10_000
 _LONGEST_SUBSCRIPTION = 1024
 
 
+@dataclass(slots=True)
 class EventPublisher:
-    def __init__(self, pub: "zmq.Socket[bytes]", topic: str, is_private: bool) -> None:
-        self._socket = pub
-        self._topic = topic.encode()
-        self._is_private = is_private
-        self._number = 0
+    _socket: "zmq.Socket[bytes]"
+    _topic: bytes
+    is_private: bool
+    _number: int = 0
 
     def publish(self, batch: KVEventBatch) -> None:
         # A reader can match a salted block only if it is told the salt, so it is told of neither.
-        if events := [e for e in batch.events if self._is_private or not is_salted(e)]:
+        if events := [e for e in batch.events if self.is_private or not is_salted(e)]:
             payload = msgspec.msgpack.encode(msgspec.structs.replace(batch, events=events))
             self._socket.send_multipart([self._topic, self._number.to_bytes(8), payload])
             self._number += 1
@@ -49,11 +50,11 @@ def publishing(
         if (port := settings.kv_events_port) is not None:
             pub = stack.enter_context(_pub_socket())
             address = _bind_port(pub, host, port and port + dp_rank)
-            publishers.append(EventPublisher(pub, topic, is_private=False))
+            publishers.append(EventPublisher(pub, topic.encode(), is_private=False))
         if (folder := settings.kv_events_dir) is not None:
             pub = stack.enter_context(_pub_socket())
             _bind_in_folder(pub, folder, dp_rank)
-            publishers.append(EventPublisher(pub, topic, is_private=True))
+            publishers.append(EventPublisher(pub, topic.encode(), is_private=True))
         yield publishers, address
 
 

@@ -24,7 +24,7 @@ from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
 from splitserve.common.wire.messages import layout_to_proto
 from splitserve.common.worker.commands import AskToDrain, Call, Fetch, ReleaseMemory, RestoreMemory
-from splitserve.protos.v1.transfer_pb2 import Lease, Pool, Shard
+from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,11 @@ class Rank:
         return TransferService(self.engine.storage, self.leases, self.transports, self.users)
 
     @property
+    def leaders(self) -> range:
+        """The first ranks of all the worker's replicas."""
+        return range(0, self.settings.topology.size, self.settings.topology.replica_size)
+
+    @property
     def host(self) -> str:
         """Where it serves gRPC. To peers a wildcard means the host of node 0."""
         host = self.settings.host
@@ -57,9 +62,8 @@ class Rank:
         """The last step of start-up: every rank says how it can be read."""
         self._shard.address = join_address(self.host, port)
         for name, pool in self.engine.storage.pools.items():
-            self._shard.pools[name].CopyFrom(
-                Pool(layout=layout_to_proto(pool.layout), offset=pool.offset)
-            )
+            self._shard.pools[name].layout.CopyFrom(layout_to_proto(pool.layout))
+            self._shard.pools[name].offset = pool.offset
         every = await asyncio.to_thread(self.mesh.exchange, "shard", self._advertise(), bytes)
         return list(map(Shard.FromString, every))
 

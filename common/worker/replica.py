@@ -48,17 +48,14 @@ class StepBroadcast(FollowerRanks):
 class Replica:
     """What every rank must do to its part of the cache: lend it, fill it, or give it back."""
 
-    def __init__(self, leader: Rank, terms: Lease, issue_copies: Callable[[], None]) -> None:
-        """`terms` has what all its leases share."""
-        self.worker_id = terms.owner_id
-        self.host = leader.host
+    def __init__(self, leader: Rank, issue_copies: Callable[[], None]) -> None:
+        self.worker_id = leader.worker_id
         self.leases = leader.leases
         self.is_suspended = False
         self.leader_addresses: list[str] = []  # of all the worker's replicas
         self._leader = leader
-        self._channel = leader.channel
         self._ranks = leader.mesh.partition.replica_ranks
-        self._terms = terms
+        self._epoch = 0
         self._issue_copies = issue_copies
         self._shards: list[Shard] = []
 
@@ -73,16 +70,23 @@ class Replica:
         """It covers nothing until `grant` adds to it."""
         if self.is_suspended:
             raise HandoffError(f"{self.worker_id} is suspended")
-        lease = Lease(id=secrets.token_hex(16), shards=self._shards)
-        lease.MergeFrom(self._terms)
+        lease = Lease(
+            id=secrets.token_hex(16),
+            owner_id=self.worker_id,
+            dp_rank=self._leader.mesh.partition.replica,
+            epoch=self._epoch,
+            shards=self._shards,
+            protocol_version=protocol_version,
+            drafter=self._leader.engine.info.drafter_fingerprint,
+            verify=self._leader.settings.verify_transfers,
+        )
         lease.shards[0].ClearField("address")  # the reader has reached this rank already
-        lease.protocol_version = protocol_version
         self.leases.grant(lease.id)
         try:
             yield lease
         finally:
             self.leases.revoke(lease.id)
-            self._channel.send(self._ranks[1:], Revoke(lease.id))
+            self._leader.channel.send(self._ranks[1:], Revoke(lease.id))
 
     async def grant(self, lease: Lease, blocks: list[list[int]]) -> None:
         await self._ask_every_rank(Grant(lease.id, blocks), None)
@@ -98,12 +102,11 @@ class Replica:
         await self._ask_every_rank(ReleaseMemory(), None)
 
     async def restore_memory(self) -> None:
-        self._shards = list(
-            map(Shard.FromString, await self._ask_every_rank(RestoreMemory(), bytes))
-        )
-        self._terms.epoch += 1
+        shards = await self._ask_every_rank(RestoreMemory(), bytes)
+        self._shards = list(map(Shard.FromString, shards))
+        self._epoch += 1
 
     async def _ask_every_rank(self, command: Call, answer: Any) -> list[Any]:
         self._issue_copies()
-        calls = (self._channel.call(rank, command, answer) for rank in self._ranks[1:])
+        calls = (self._leader.channel.call(rank, command, answer) for rank in self._ranks[1:])
         return await together([self._leader.answer(command), *calls])

@@ -23,7 +23,6 @@ from splitserve.common.worker.worker import Worker
 
 logger = logging.getLogger(__name__)
 
-
 MakeServicer = Callable[[Worker], object]
 
 
@@ -53,7 +52,7 @@ async def serve_worker(
     host, settings = rank.host, rank.settings
     with publishing(settings, host, dp_rank) as (publishers, events_address):
         events = EventLog(loop.journal, dp_rank, publishers)
-        parts = worker.lifecycle, worker.profiler, worker.puller.stats, events
+        parts = worker.lifecycle, worker.profiler, worker.puller, events
         describer = WorkerService(describe(rank, events_address), loop, replica, *parts)
         services = [
             *(make(worker) for make in own_services),
@@ -65,10 +64,15 @@ async def serve_worker(
         port = 0 if dp_rank else settings.grpc_port
         async with (
             grpc_server(host, port, services, replica.exchange_shards) as server,
-            _metrics(settings, host, dp_rank, describer),
+            contextlib.AsyncExitStack() as stack,
         ):
-            with contextlib.closing(events):  # first, or the server would wait for its streams
-                await _serve_until_drained(worker, server, on_ready)
+            stack.callback(events.close)  # first, or the server would wait for its streams
+            if settings.metrics_port is not None and not dp_rank:
+                # Only now, as it brings a whole HTTP stack.
+                from splitserve.common.worker.metrics_server import serving_metrics
+
+                await stack.enter_async_context(serving_metrics(describer.report, host, settings))
+            await _serve_until_drained(worker, server, on_ready)
 
 
 async def _serve_until_drained(
@@ -86,15 +90,3 @@ async def _serve_until_drained(
             await lifecycle.drain_requested()
             await server.set_ready(False)
             await lifecycle.drain()
-
-
-def _metrics(
-    settings: WorkerSettings, host: str, dp_rank: int, describer: WorkerService
-) -> contextlib.AbstractAsyncContextManager[None]:
-    if (port := settings.metrics_port) is None or dp_rank:
-        return contextlib.nullcontext()
-    # Only now, as it brings a whole HTTP stack.
-    from splitserve.common.worker.metrics_server import serving_metrics
-
-    model = settings.served_model_name or settings.model
-    return serving_metrics(describer.report, host, port, model, settings.peer_timeout)

@@ -14,7 +14,6 @@ from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.common.worker.profiler import Profiler
 from splitserve.common.worker.rank import Rank
 from splitserve.common.worker.replica import Replica, StepBroadcast
-from splitserve.protos.v1.transfer_pb2 import Lease
 from splitserve.protos.v1.worker_pb2 import ControlRequest
 
 
@@ -27,8 +26,7 @@ class Worker:
         self.id, self.dp_rank = rank.worker_id, partition.replica
         self.rank, self.engine = rank, engine
 
-        leaders = range(0, settings.topology.size, settings.topology.replica_size)
-        partners = [leader for leader in leaders if settings.ep and leader != number]
+        partners = [leader for leader in rank.leaders if settings.ep and leader != number]
         self._lockstep = Lockstep(
             partners, lambda s: channel.send(partners, ProposeStep(number, s))
         )
@@ -37,18 +35,10 @@ class Worker:
         self.loop = loop = EngineLoop(
             engine, settings.step_timeout, timeout, self._lockstep, followers, number
         )
-        terms = Lease(
-            owner_id=self.id,
-            dp_rank=self.dp_rank,
-            drafter=engine.info.drafter_fingerprint,
-            verify=settings.verify_transfers,
-        )
-        self.replica = replica = Replica(rank, terms, loop.issue_copies)
-        self.exporter = Exporter(replica, engine.info.identity, engine.info.limits, timeout)
-        self.puller = Puller(engine.info, replica.fetch, rank.peers, timeout)
-        self.lifecycle = Lifecycle(
-            rank.role, replica, loop, channel, leaders, settings.drain_timeout
-        )
+        self.replica = Replica(rank, loop.issue_copies)
+        self.exporter = Exporter(self.replica, engine.info, timeout)
+        self.puller = Puller(engine.info, self.replica.fetch, rank.peers, timeout)
+        self.lifecycle = Lifecycle(rank, self.replica, loop)
         self.profiler = Profiler(loop, self.id, settings.profile_dir, settings.profile_steps)
         if settings.profile_dir:
             self.profiler.start()

@@ -145,7 +145,7 @@ async def test_with_verification_one_wrong_bit_discards_the_blocks_and_is_counte
     ):
         decoder = Decoder(worker, channel, owner, prompt)
         assert (await collect(decoder.call([5, 6]))).route.transport == "nixl"
-        assert worker.puller.stats.checksum_mismatches == 0
+        assert worker.puller.checksum_mismatches == 0
         read = decoder.transport.read
 
         async def read_and_flip_a_bit(source, ranges):
@@ -155,7 +155,7 @@ async def test_with_verification_one_wrong_bit_discards_the_blocks_and_is_counte
         decoder.transport.read = read_and_flip_a_bit
         reply = await collect(decoder.call())
         assert (reply.token_ids, reply.route.HasField("prefill_worker")) == (expected, False)
-        assert worker.puller.stats.checksum_mismatches == 1
+        assert worker.puller.checksum_mismatches == 1
         await soon(lambda: blocks_held(worker) == 0)
 
 

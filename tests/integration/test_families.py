@@ -124,7 +124,7 @@ async def test_zeroing_a_transferred_state_changes_the_output(hybrid, workers, e
         local_worker("decode", hybrid, peer_timeout=60) as (worker, at),
         connect(at) as channel,
     ):
-        fetch = worker.puller._fetch
+        fetch = worker.puller.fetch
 
         async def fetch_and_erase(*arguments):
             receipts = await fetch(*arguments)
@@ -132,7 +132,7 @@ async def test_zeroing_a_transferred_state_changes_the_output(hybrid, workers, e
                 pool.memory[pool.offset : pool.stop].zero_()
             return receipts
 
-        worker.puller._fetch = fetch_and_erase
+        worker.puller.fetch = fetch_and_erase
         tokens = [t async for part in DecodeClient(channel).decode(message) for t in part.token_ids]
     [(expected, _)] = Oracle(hybrid).outputs([request])
     assert (tokens == expected) == (erased is None)
