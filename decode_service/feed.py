@@ -5,6 +5,7 @@ busy router or a slow client is not ready for stays in the engine.
 """
 
 import asyncio
+import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from contextlib import contextmanager
 from splitserve.common.base.errors import UnavailableError
 from splitserve.common.base.tasks import alongside
 from splitserve.common.rpc.status import Context
-from splitserve.common.wire.feed import CALL_WINDOW, END_OF_CALL, FEED_WINDOW
+from splitserve.common.wire.messages import END_OF_CALL, FEED_WINDOW
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, FeedResponse
 
 # None means that there is no more until the outlet is woken.
@@ -26,11 +27,12 @@ _CLOSED = "the feed that feed_id names has closed"
 class Outlet:
     """One call's place in a feed."""
 
-    def __init__(self, feed: "_Feed", number: int) -> None:
-        self.number = number
+    def __init__(self, feed: "_Feed", request: DecodeRequest) -> None:
+        self.number = request.number_in_feed
         self.read_bytes = 0
         self.done = asyncio.Future[Exception | None]()
         self._feed = feed
+        self._window = request.window_bytes or math.inf
         self._messages: Messages | None = None
         self._sent_bytes = 0
         self._is_ready = False
@@ -56,7 +58,7 @@ class Outlet:
     def take(self) -> list[bytes]:
         self._is_ready, taken = False, list[bytes]()
         try:
-            while self._messages and self._sent_bytes - self.read_bytes < CALL_WINDOW:
+            while self._messages and self._sent_bytes - self.read_bytes < self._window:
                 if self.done.done() or (response := next(self._messages)) is None:
                     break
                 taken.append(message := response.SerializeToString())
@@ -138,7 +140,7 @@ class Feeds:
         with self._using(request.feed_id) as feed:
             if feed.has_closed:
                 raise UnavailableError(_CLOSED)
-            feed.outlets[request.number_in_feed] = outlet = Outlet(feed, request.number_in_feed)
+            feed.outlets[request.number_in_feed] = outlet = Outlet(feed, request)
             try:
                 yield outlet
             finally:

@@ -15,6 +15,9 @@ from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
 
 # In the initial metadata of a call of Decode.
 ACCEPTED = "splitserve-accepted", "true"
+# What both ends of a token feed agree on. `FeedRequest` has the rules.
+FEED_WINDOW = 64  # messages that the router has yet to get
+END_OF_CALL = b""
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:

@@ -57,9 +57,7 @@ class FeedRequest(_message.Message):
     """
     @_builtins.property
     def read_bytes(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:
-        """By number_in_feed: how many bytes of a call's messages its client has read. While 256 KiB more
-        have been sent, the worker holds back that call's alone, and goes on generating.
-        """
+        """By number_in_feed: how many bytes of a call's messages its client has read. See window_bytes."""
 
     def __init__(
         self,
@@ -148,6 +146,7 @@ class DecodeRequest(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     FEED_ID_FIELD_NUMBER: _builtins.int
     NUMBER_IN_FEED_FIELD_NUMBER: _builtins.int
+    WINDOW_BYTES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for it, used in logs only."""
     cache_salt: _builtins.str
@@ -162,6 +161,10 @@ class DecodeRequest(_message.Message):
     """The feed that its messages go to. Required."""
     number_in_feed: _builtins.int
     """Tells its messages from those of the feed's other calls."""
+    window_bytes: _builtins.int
+    """While this much more has been sent than read_bytes reports, the worker holds back this call's
+    messages alone, and goes on generating. 0 is no limit.
+    """
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -207,10 +210,11 @@ class DecodeRequest(_message.Message):
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         feed_id: _builtins.str = ...,
         number_in_feed: _builtins.int = ...,
+        window_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "trace", b"trace"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,12 +15,12 @@ import grpc
 
 from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.common.rpc.status import error_from_status
-from splitserve.common.wire.feed import CALL_WINDOW, END_OF_CALL, FEED_WINDOW
-from splitserve.common.wire.messages import ACCEPTED
+from splitserve.common.wire.messages import ACCEPTED, END_OF_CALL, FEED_WINDOW
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, SteerRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.router.core.errors import DeadlineError
 
+CALL_WINDOW = 256 * 1024  # bytes of one call that its client has yet to read
 _STEER_SECONDS = 2
 _READS_IN_A_TURN = 32
 _MOST_MERGED_TOKENS = 1024
@@ -104,7 +104,7 @@ class DecodeCall:
         self._feed = feed
         self._worker_id = worker_id
         self._id = request.call_id = secrets.token_hex(12)
-        request.feed_id = feed.id
+        request.feed_id, request.window_bytes = feed.id, CALL_WINDOW
         self._number = request.number_in_feed = feed.join(self)
         self._call = feed.client.stub.Decode(request, timeout=seconds)
         self._call.add_done_callback(lambda _: self.wake())

@@ -10,8 +10,7 @@ from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.common.rpc.channels import connect, grpc_server
 from splitserve.common.rpc.status import errors_as_status
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.wire.feed import CALL_WINDOW, FEED_WINDOW
-from splitserve.common.wire.messages import sampling_to_proto
+from splitserve.common.wire.messages import FEED_WINDOW, sampling_to_proto
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest
 from splitserve.protos.v1.decode_pb2_grpc import (
@@ -19,7 +18,7 @@ from splitserve.protos.v1.decode_pb2_grpc import (
     DecodeStub,
 )
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
-from splitserve.router.fleet.token_feed import DecodeClient
+from splitserve.router.fleet.token_feed import CALL_WINDOW, DecodeClient
 from tests.support.services import blocks_held, local_worker, soon
 
 pytestmark = pytest.mark.anyio
@@ -149,12 +148,34 @@ async def test_the_loss_of_the_feed_is_an_error_and_not_an_end():
 async def test_a_call_may_arrive_before_its_feed_and_ends_with_it():
     async with echoing() as (worker, client):
         bulky = {"prompt_token_ids": range(4000), "sampling": {"logprobs": 20}}
-        call = client.stub.Decode(DecodeRequest(**bulky, feed_id="a"))
+        call = client.stub.Decode(DecodeRequest(**bulky, feed_id="a", window_bytes=CALL_WINDOW))
         await soon(lambda: worker.feeds._feeds)
         await (stream := client.stub.Feed(timeout=10)).write(FeedRequest(feed_id="a"))
         assert DecodeResponse.FromString((await stream.read()).messages[0]).token_ids == [0]
         stream.cancel()
         assert await call.code() == grpc.StatusCode.UNAVAILABLE
+
+
+async def test_a_call_that_comes_after_its_feed_has_closed_is_refused():
+    async with echoing() as (worker, client):
+        with worker.feeds.outlet(DecodeRequest(feed_id="a", number_in_feed=1)) as other:
+            await (stream := client.stub.Feed()).write(FeedRequest(feed_id="a"))
+            await stream.done_writing()
+            await other.done
+            call = client.stub.Decode(DecodeRequest(prompt_token_ids=[7], feed_id="a"), timeout=10)
+            assert await call.code() == grpc.StatusCode.UNAVAILABLE
+
+
+async def test_a_router_that_sets_no_window_gets_a_long_reply_without_saying_what_it_has_read():
+    async with echoing() as (_, client):
+        bulky = {"prompt_token_ids": range(2000), "sampling": {"logprobs": 20}}
+        call, messages = client.stub.Decode(DecodeRequest(**bulky, feed_id="a")), []
+        await (stream := client.stub.Feed(timeout=20)).write(FeedRequest(feed_id="a"))
+        while b"" not in messages:
+            messages += (await stream.read()).messages
+            await stream.write(FeedRequest(received=len(messages)))
+        assert sum(map(len, messages)) > CALL_WINDOW
+        assert await call.code() == grpc.StatusCode.OK
 
 
 async def test_a_call_whose_feed_never_opens_fails(tiny, monkeypatch):
@@ -185,8 +206,7 @@ async def test_a_busy_router_gets_larger_messages_and_a_drain_waits_for_them(tin
 
 
 async def test_a_slow_client_holds_no_blocks_and_still_gets_every_logprob(tiny, monkeypatch):
-    for side in ("decode_service.feed", "router.fleet.token_feed"):
-        monkeypatch.setattr(f"splitserve.{side}.CALL_WINDOW", 2000)
+    monkeypatch.setattr("splitserve.router.fleet.token_feed.CALL_WINDOW", 2000)
     sampling = sampling_to_proto(SamplingParams(max_tokens=60, seed=0, logprobs=20))
     async with local_worker("decode", tiny) as (worker, address), connect(address) as channel:
         client = DecodeClient(channel)
