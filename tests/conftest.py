@@ -1,3 +1,4 @@
+import asyncio
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -7,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from splitserve.common.checkpoint.files import Checkpoint
 from tests.support.checkpoints import SMOLLM, save_tiny_checkpoint
+from tests.support.event_loops import DropLateCompletions
 from tests.support.processes import TINY_STACK_FLAGS, up
 from tests.support.speculation import Models
 
@@ -18,6 +20,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
+asyncio.set_event_loop_policy(DropLateCompletions())
 torch.set_num_threads(1)  # its threads spin, and crawl while another test has the cores
 
 # They start first, the longest of all at the top, so that a parallel run ends evenly.
