@@ -17,7 +17,8 @@ from splitserve.common.checkpoint.weight_formats import WeightFormat
 
 _DERIVED_BUFFER = "rotary_emb.inv_freq"  # older checkpoints saved it
 # `transformers` can save stacked experts as bare parameters, where all else has a ".weight".
-_BARE_STACK = r"(\.experts\.[a-z_]+_proj)(_scale_inv)?$", r"\1.weight\2"
+# A suffix marks what a weight format keeps beside a matrix, such as its scales.
+_BARE_STACK = r"(\.experts\.[a-z_]+_proj)(_\w+)?$", r"\1.weight\2"
 
 
 class Weights:
