@@ -15,11 +15,11 @@ from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.parallel.channel import Channel, Inbox
 from splitserve.common.parallel.mesh import Mesh, join_mesh
+from splitserve.common.transfer.factory import open_transports
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.peers import Peers
 from splitserve.common.transfer.reader import Reader, ReadResult
-from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
 from splitserve.common.wire.messages import layout_to_proto

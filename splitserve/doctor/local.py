@@ -10,7 +10,7 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.device.device import choose_device
 from splitserve.common.spec.retention import FULL
-from splitserve.common.transfer.selection import open_transports
+from splitserve.common.transfer.factory import open_transports
 from splitserve.common.worker.doctor_service import examine
 from splitserve.doctor.findings import Finding, of_process
 from splitserve.kernels.backends import load_ops

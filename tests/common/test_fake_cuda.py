@@ -22,7 +22,7 @@ from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.scheduler.step import Chunk, StepSize
 from splitserve.common.spec.topology import Partition
-from splitserve.common.transfer.selection import open_transports
+from splitserve.common.transfer.factory import open_transports
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import random_prompt, sequence_of
 

@@ -20,10 +20,10 @@ from splitserve.common.device.device import Device
 from splitserve.common.rpc.channels import connect, grpc_server
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.spec.retention import FULL
+from splitserve.common.transfer.factory import open_transports
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
 from splitserve.common.transfer.planner import Ranges
-from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Source, owner_of
 from splitserve.common.transfer.ucx_options import configure_ucx

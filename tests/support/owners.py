@@ -14,9 +14,9 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.rpc.channels import connect, grpc_server
 from splitserve.common.spec.retention import FULL
+from splitserve.common.transfer.factory import open_transports
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.planner import Ranges
-from splitserve.common.transfer.selection import open_transports
 from splitserve.common.transfer.selector import TransportSelector
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Source, owner_of

@@ -1,4 +1,4 @@
-"""Chooses the transports that a rank offers and uses."""
+"""Opens the transports that a rank offers and uses."""
 
 import logging
 import os
