@@ -80,7 +80,7 @@ class KVEventJournal:
         """Block `index` of a sequence with those keys and tokens, and that cache salt."""
         if self.on_news is None:
             return
-        size, last = self._block_size, self._last(BlockStored, group)
+        size, last = self._block_size, self._last(group)
         parent = event_hash(keys[index - 1]) if index else None
         if not (isinstance(last, BlockStored) and last.block_hashes[-1] == parent):
             last = BlockStored(
@@ -96,18 +96,16 @@ class KVEventJournal:
     def removed(self, group: int, key: bytes) -> None:
         if self.on_news is None or not is_public(key):
             return
-        if (last := self._last(BlockRemoved, group)) is None:
+        if not isinstance(last := self._last(group), BlockRemoved):
             self._add(last := BlockRemoved([], group_idx=group))
         last.block_hashes.append(event_hash(key))
 
     def cleared(self) -> None:
         self._add(AllBlocksCleared())
 
-    def _last(
-        self, kind: type[BlockStored | BlockRemoved], group: int
-    ) -> BlockStored | BlockRemoved | None:
+    def _last(self, group: int) -> Event | None:
         last = self._events[-1] if self._events else None
-        return last if isinstance(last, kind) and last.group_idx == group else None
+        return last if getattr(last, "group_idx", None) == group else None
 
     def _add(self, event: Event) -> None:
         if self.on_news is not None:

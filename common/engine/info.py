@@ -8,8 +8,7 @@ from splitserve.common.cache.pool import BlockPool
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.sampling.grammar import Vocabulary
 from splitserve.common.sampling.params import Limits
-from splitserve.common.scheduler.scheduler import SchedulerConfig
-from splitserve.common.telemetry.draft_counts import DraftCounts
+from splitserve.common.scheduler.scheduler import SchedulerConfig, Totals
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,18 +43,10 @@ class PoolStats(NamedTuple):
         return cls(pool.total, pool.held, pool.cached, *host)
 
 
-class EngineStats(NamedTuple):
+@dataclass(kw_only=True)
+class EngineStats(Totals):
     running: int
     waiting: int
     queued_tokens: int
     pools: list[PoolStats]  # by cache group
     prefill_tokens_per_second: float
-    # The rest are totals since the start.
-    steps: int
-    step_seconds: float
-    step_tokens: int
-    tokens_looked_up: int
-    tokens_found: int
-    preemptions: int
-    rejections: int
-    drafts: DraftCounts

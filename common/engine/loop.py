@@ -10,7 +10,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 
 from splitserve.common.base.errors import RankError, UnavailableError
@@ -58,9 +57,6 @@ class EngineLoop:
         self.capture: ProfileCapture | None = None
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._steps = 0
-        self._step_seconds = 0.0
-        self._step_tokens = 0
         self._prefill_rate = Rate()
         self._recorder = StepRecorder(engine.runner.device, rank)
         self._step_timeout = step_timeout
@@ -135,14 +131,7 @@ class EngineLoop:
             queued_tokens=scheduler.queued_tokens,
             pools=[PoolStats.of(pool) for pool in scheduler.cache.pools],
             prefill_tokens_per_second=self._prefill_rate.per_second,
-            steps=self._steps,
-            step_seconds=self._step_seconds,
-            step_tokens=self._step_tokens,
-            tokens_looked_up=scheduler.tokens_looked_up,
-            tokens_found=scheduler.tokens_found,
-            preemptions=scheduler.preemptions,
-            rejections=scheduler.rejections,
-            drafts=replace(scheduler.draft_counts),
+            **vars(scheduler.totals),
         )
 
     def issue_copies(self) -> None:
@@ -167,9 +156,10 @@ class EngineLoop:
                 f"a step took over {self._step_timeout:g} s (--step-timeout)."
             ) from None
         self._in_flight.popleft()
-        self._steps += 1
-        self._step_seconds += (seconds := time.perf_counter() - started)
-        self._step_tokens += size.tokens
+        totals, seconds = self._scheduler.totals, time.perf_counter() - started
+        totals.steps += 1
+        totals.step_seconds += seconds
+        totals.step_tokens += size.tokens
         if step.computes_prompts:
             self._prefill_rate.add(size.tokens, seconds)
         self._scheduler.commit(step, running.result())
@@ -187,7 +177,7 @@ class EngineLoop:
         while len(self._in_flight) < self._scheduler.depth:
             step = self._scheduler.next_step()
             self.issue_copies()
-            self._notify(step.admitted + step.paused)
+            self._notify(step.admitted + step.parked)
             if step.admitted:
                 self._stuck = None
             if not step.chunks:

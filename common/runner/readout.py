@@ -8,7 +8,7 @@ from functools import cache
 from torch import Tensor
 
 from splitserve.common.device.device import Device
-from splitserve.common.sampling.grammar import Guide, Mask
+from splitserve.common.sampling.grammar import GrammarState, Mask
 from splitserve.common.sampling.params import Sample, SamplingParams
 from splitserve.common.sampling.sampler import PendingSamples
 from splitserve.common.sampling.state import Draw
@@ -113,7 +113,7 @@ def _verified(samples: list[Sample | None], drafts: Sequence[int]) -> list[Sampl
     return samples
 
 
-def _in_time(grammar: Guide, masks: Future[list[Mask]], deadline: float) -> list[Mask]:
+def _in_time(grammar: GrammarState, masks: Future[list[Mask]], deadline: float) -> list[Mask]:
     """A grammar's failure, too, is left for the draw aside to report."""
     if not grammar.was_late:
         wait([masks], max(0, deadline - time.monotonic()))

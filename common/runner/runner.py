@@ -13,7 +13,7 @@ from splitserve.common.models.decoder import PoolView
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.runner.inputs import Inputs
 from splitserve.common.runner.readout import Readout
-from splitserve.common.runner.shapes import Buckets, ExactShapes, Shape
+from splitserve.common.runner.shapes import Buckets, Shape, exact_shape
 from splitserve.common.scheduler.step import Chunk, ChunkOutput, LogitsRequest, StepSize
 from splitserve.kernels.ops import Batch, Ops
 
@@ -78,7 +78,7 @@ class Runner:
         size = 4 * config.max_logit_rows * config.vocab_size * device.is_gpu
         self._logits = device.allocate(size).view(torch.float32) if size else None
         self.buckets = Buckets(config.max_rows, config.max_sequences, config.max_logit_rows)
-        self._shapes = self.buckets if config.padded else ExactShapes()
+        self._fit = self.buckets.fit if config.padded else exact_shape
         self._program = lru_cache(None if config.padded else _CAPTURED_SHAPES)(self._capture)
         self._previous: Readout | None = None
 
@@ -109,7 +109,7 @@ class Runner:
 
         `agreed` is the size of this step among the replicas that share experts.
         """
-        shape = self._shapes.fit(chunks, agreed if self.config.shares_experts else None)
+        shape = self._fit(chunks, agreed if self.config.shares_experts else None)
         return self.run_at(shape, chunks)
 
     def run_at(self, shape: Shape, chunks: list[Chunk]) -> Tensor:

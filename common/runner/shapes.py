@@ -20,15 +20,11 @@ class Shape:
     expert_rows: int  # the room that each replica has in an exchange between experts
 
 
-class ExactShapes:
+def exact_shape(chunks: list[Chunk], agreed: StepSize | None) -> Shape:
     """For a CPU, where a padding row costs as much as a real one and a capture costs little."""
-
-    def fit(self, chunks: list[Chunk], agreed: StepSize | None) -> Shape:
-        size = StepSize.of(chunks)
-        logit_rows = sum(chunk.logit_rows for chunk in chunks)
-        return Shape(
-            size.tokens, len(chunks), logit_rows, not size.prefills, agreed.tokens if agreed else 0
-        )
+    size, logit_rows = StepSize.of(chunks), sum(chunk.logit_rows for chunk in chunks)
+    expert_rows = agreed.tokens if agreed else 0
+    return Shape(size.tokens, len(chunks), logit_rows, not size.prefills, expert_rows)
 
 
 class Buckets:

@@ -144,7 +144,7 @@ class Grammar:
         return InvalidRequestError(self._field or None, reason.partition("\n")[0])
 
 
-class Guide:
+class GrammarState:
     """One choice's way through a grammar."""
 
     def __init__(self, grammar: Grammar, tokens: list[int], prompt_length: int) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from splitserve.common.sampling.grammar import Grammar, Guide, Mask
+from splitserve.common.sampling.grammar import Grammar, GrammarState, Mask
 from splitserve.common.sampling.params import SamplingParams
 
 
@@ -49,7 +49,7 @@ class SamplingState:
     ) -> None:
         """`tokens` is the choice's own list, which only grows."""
         self.params = params
-        self.grammar = None if grammar is None else Guide(grammar, tokens, prompt_length)
+        self.grammar = None if grammar is None else GrammarState(grammar, tokens, prompt_length)
         self._tokens = tokens
         self._prompt_length = prompt_length
         self._choice = choice

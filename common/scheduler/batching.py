@@ -18,7 +18,7 @@ class Step:
     chunks: dict[Sequence, Chunk] = field(default_factory=dict)
     logits_requests: list[LogitsRequest] = field(default_factory=list)  # of chunks with logit rows
     admitted: list[Sequence] = field(default_factory=list)
-    paused: list[Sequence] = field(default_factory=list)
+    parked: list[Sequence] = field(default_factory=list)  # by a pause or a suspension
     # Sequences that wait for a block, or that must land so that they can be preempted.
     held_back: list[Sequence] = field(default_factory=list)
     tokens: int = 0
@@ -39,35 +39,32 @@ class DraftSource(Protocol):
         """Whether the next step must wait until this one has been read."""
 
 
+@dataclass(slots=True)
 class Batcher:
     """For one step."""
 
-    def __init__(
-        self, step: Step, cache: CacheManager, budget: int, source: DraftSource | None, running: int
-    ) -> None:
-        self._step = step
-        self._cache = cache
-        self._budget = budget
-        self._draft_source = source
-        self._running = running
-        self._spare_rows = SPARE_LOGIT_ROWS
-        self._spare_drafts = 0
-        self._others_wait = False
+    step: Step
+    cache: CacheManager
+    budget: int  # in tokens
+    draft_source: DraftSource | None
+    running: int
+    others_wait: bool
+    _spare_rows: int = SPARE_LOGIT_ROWS
+    _spare_drafts: int = 0
 
-    def fill(self, generating: list[Sequence], prompts: list[Sequence], others_wait: bool) -> None:
+    def fill(self, generating: list[Sequence], prompts: list[Sequence]) -> None:
         """Generating sequences come first, so that a long prompt cannot stall their streams."""
-        step = self._step
+        step = self.step
         # Half is kept for prompts, which need logits too if they are scored.
-        spare = min(self._budget - len(generating), SPARE_LOGIT_ROWS)
-        self._spare_drafts = spare // 2 if prompts or others_wait else spare
-        self._others_wait = others_wait
+        spare = min(self.budget - len(generating), SPARE_LOGIT_ROWS)
+        self._spare_drafts = spare // 2 if prompts or self.others_wait else spare
         first = generating
-        if len(generating) >= self._budget:
+        if len(generating) >= self.budget:
             priority = min(sequence.priority for sequence in prompts or generating)
-            first = fairness.decodes_first(generating, self._budget, priority)
+            first = fairness.decodes_first(generating, self.budget, priority)
         self._add_tokens(first)
         for _, equals in itertools.groupby(prompts, lambda prompt: prompt.priority):
-            room = self._budget - step.tokens
+            room = self.budget - step.tokens
             for sequence, reserved in fairness.share_budget(list(equals), room):
                 self._add_prompt(sequence, reserved)
         if first is not generating:
@@ -75,9 +72,9 @@ class Batcher:
 
     def _add_tokens(self, generating: list[Sequence]) -> None:
         """The loop that runs for every token that is generated, so it calls little."""
-        step, slots, source = self._step, self._cache.slots, self._draft_source
+        step, slots, source = self.step, self.cache.slots, self.draft_source
         chunks, requests, rows = step.chunks, step.logits_requests, step.logit_rows
-        for sequence in generating[: self._budget - step.tokens]:
+        for sequence in generating[: self.budget - step.tokens]:
             start, known = sequence.scheduled, len(sequence.tokens)
             token = sequence.tokens[start] if start < known else -1 - sequence.sample_row
             tokens = (token, *self._take_drafts(sequence, source)) if source else (token,)
@@ -96,15 +93,15 @@ class Batcher:
 
     def _add_prompt(self, sequence: Sequence, reserved: int) -> None:
         """Or whatever of its reply a preempted sequence must compute again."""
-        step, start, known = self._step, sequence.scheduled, len(sequence.tokens)
-        stop = min(start + self._budget - step.tokens - reserved, known)
+        step, start, known = self.step, sequence.scheduled, len(sequence.tokens)
+        stop = min(start + self.budget - step.tokens - reserved, known)
         first = max(start, len(sequence.output.scores))  # that is to be scored
         if sequence.is_scoring:
             stop = min(stop, first + self._spare_rows)
-        if stop <= start or (stop := self._cache.fit_chunk(sequence, stop)) <= start:
+        if stop <= start or (stop := self.cache.fit_chunk(sequence, stop)) <= start:
             return
         scored = tuple(sequence.tokens[first + 1 : stop + 1]) if sequence.is_scoring else ()
-        rows, slots = len(scored) + (stop == known), self._cache.slots
+        rows, slots = len(scored) + (stop == known), self.cache.slots
         states = slots.schedule(sequence, stop) if slots else (NO_SLOT, ())
         chunk = Chunk(sequence.tokens[start:stop], start, sequence.cache.tables, rows, *states)
         step.chunks[sequence] = chunk
@@ -124,10 +121,10 @@ class Batcher:
         drafts = source.drafts(sequence) if sequence.scheduled < known else []
         reach = min(sequence.scheduled + len(drafts) + 2 + source.max_drafts, last)
         if reach > sequence.cache.room:
-            self._cache.grow(sequence, reach, spare=self._running - 1)
+            self.cache.grow(sequence, reach, spare=self.running - 1)
         most = min(self._spare_drafts, self._spare_rows, min(last, sequence.cache.room) - known)
-        if slots := self._cache.slots:
-            most = min(most, slots.most_drafts(self._others_wait))
+        if slots := self.cache.slots:
+            most = min(most, slots.most_drafts(self.others_wait))
         drafts = drafts[: max(0, most)]
         self._spare_drafts -= len(drafts)
         self._spare_rows -= len(drafts)

@@ -148,11 +148,6 @@ class CacheManager:
         self._note_room(sequence)
         return stop
 
-    def rewind(self, sequence: Sequence, stop: int) -> None:
-        """Its drafts from there on were wrong."""
-        if self.slots:
-            self.slots.rewind(sequence, stop)
-
     def advance(self, sequence: Sequence, computed: int) -> None:
         """Publishes what is complete with that many tokens, and lets go of what is behind."""
         if computed // self.block_size > sequence.computed // self.block_size:

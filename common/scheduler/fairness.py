@@ -14,6 +14,7 @@ holds up the rest:
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 from splitserve.common.scheduler.cache_manager import CacheManager, Match
 from splitserve.common.scheduler.sequence import Sequence, State
@@ -147,39 +148,33 @@ def share_budget(prompts: list[Sequence], room: int) -> list[tuple[Sequence, int
     return [(prompt, reserved) for prompt in sorted(short, key=_remaining)] + [(p, 0) for p in rest]
 
 
+@dataclass(frozen=True, slots=True)
 class Backlog:
     """The prompts that have been admitted, and that are yet to be computed here or elsewhere."""
 
-    def __init__(
-        self, generating: list[Sequence], prompts: list[Sequence], budget: int, cache: CacheManager
-    ) -> None:
-        """`generating` are those of the next step."""
-        self._generating = generating
-        self._prompts = prompts
-        self._budget = budget
-        self._cache = cache
-
-    def add(self, sequence: Sequence) -> None:
-        self._prompts.append(sequence)
+    generating: list[Sequence]  # in the next step
+    prompts: list[Sequence]
+    budget: int
+    cache: CacheManager
 
     def has_much_longer(self, sequence: Sequence) -> bool:
         """The head of the queue would wait for a far longer prompt than this one anyway."""
         tokens = sequence.queueing.expected_tokens
-        return any(_lets_pass(prompt, sequence, tokens) for prompt in self._prompts)
+        return any(_lets_pass(prompt, sequence, tokens) for prompt in self.prompts)
 
     def has_budget_for(self, sequence: Sequence, match: Match) -> bool:
         """Whether the next step would compute some of it. If not, it would hold blocks in vain."""
-        room = self._budget - len(decodes_first(self._generating, self._budget, sequence.priority))
+        room = self.budget - len(decodes_first(self.generating, self.budget, sequence.priority))
         place = precedence(sequence)
-        ahead = [p for p in self._prompts if p.state is State.RUNNING and precedence(p) <= place]
+        ahead = [p for p in self.prompts if p.state is State.RUNNING and precedence(p) <= place]
         if sum(map(_next_chunk_size, ahead)) < room:
             return True
         # It would compute again what it is about to find in the cache.
-        missing = slice(index := match.stored // self._cache.block_size, index + 1)
+        missing = slice(index := match.stored // self.cache.block_size, index + 1)
         key = sequence.cache.keys[missing]
         if key and any(prompt.cache.keys[missing] == key for prompt in ahead):
             return False
-        if sum(min(_next_chunk_size(prompt), self._cache.longest_chunk) for prompt in ahead) < room:
+        if sum(min(_next_chunk_size(prompt), self.cache.longest_chunk) for prompt in ahead) < room:
             return True
         tokens = len(sequence.tokens) - match.usable
         rivals = [prompt for prompt in ahead if not _lets_pass(prompt, sequence, tokens)]

@@ -13,7 +13,7 @@ draft tokens, of which it keeps those that turn out to be right.
 import itertools
 from bisect import bisect_left, insort
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from splitserve.common.base.errors import OverloadedError
@@ -40,6 +40,20 @@ class SchedulerConfig:
     overlapped: bool = False
 
 
+@dataclass
+class Totals:
+    """Since the engine's start. Its loop counts the steps."""
+
+    steps: int = 0
+    step_seconds: float = 0.0
+    step_tokens: int = 0
+    tokens_looked_up: int = 0
+    tokens_found: int = 0
+    preemptions: int = 0
+    rejections: int = 0
+    drafts: DraftCounts = field(default_factory=DraftCounts)
+
+
 class Scheduler:
     def __init__(
         self, config: SchedulerConfig, cache: CacheManager, draft_source: DraftSource | None = None
@@ -49,11 +63,7 @@ class Scheduler:
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
         self.suspended = False  # nothing is admitted, and whatever generates is parked
-        self.preemptions = 0
-        self.rejections = 0
-        self.tokens_looked_up = 0
-        self.tokens_found = 0
-        self.draft_counts = DraftCounts()
+        self.totals = Totals()
         self._draft_source = draft_source
         self._arrivals = itertools.count()
         self._newest: Step | None = None  # in flight
@@ -92,7 +102,7 @@ class Scheduler:
             # A request's choices count as one, or a few requests could shut all others out.
             accepted = len({other.arrival for other in self.running + self.waiting})
         if accepted >= limit and not sequence.request.resumed:
-            self.rejections += 1
+            self.totals.rejections += 1
             raise OverloadedError(
                 f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
             )
@@ -118,10 +128,9 @@ class Scheduler:
         self._grow_running(step)
         if self.waiting and not (step.held_back or self.suspended):
             self._admit_waiting(step)
-        batcher = Batcher(
-            step, self.cache, config.max_batch_tokens, self._draft_source, len(self.running)
-        )
-        batcher.fill(*self._ready(without=step.held_back), others_wait=bool(self.waiting))
+        demand = len(self.running), bool(self.waiting)
+        batcher = Batcher(step, self.cache, config.max_batch_tokens, self._draft_source, *demand)
+        batcher.fill(*self._ready(without=step.held_back))
         if step.chunks:
             step.is_overlapped = config.overlapped and self._may_overlap(step)
             self._newest = step
@@ -186,9 +195,10 @@ class Scheduler:
         """Takes back the positions of those that it did not keep. Returns where the rest end."""
         certain = chunk.stop - chunk.drafts
         sequence.scheduled = stop = max(certain, len(sequence.tokens) - 1)
-        for counts in (sequence.counters.drafts, self.draft_counts):
+        for counts in (sequence.counters.drafts, self.totals.drafts):
             counts.add(chunk.drafts, stop - certain)
-        self.cache.rewind(sequence, stop)
+        if self.cache.slots:
+            self.cache.slots.rewind(sequence, stop)
         return stop
 
     def _settle(self, sequence: Sequence) -> None:
@@ -211,7 +221,8 @@ class Scheduler:
 
     def _fork(self, first: Sequence, sibling: Sequence) -> bool:
         stop = first.prompt_length
-        if not first.computed == stop == len(sibling.tokens) - 1:
+        # A transfer has already moved its windows on to where that ends.
+        if first.state in _INBOUND or not first.computed == stop == len(sibling.tokens) - 1:
             return False
         if len(self.running) >= self.config.max_running or not self.cache.fork(first, sibling):
             return False
@@ -251,12 +262,12 @@ class Scheduler:
         sequence.scheduled = sequence.computed = start = admission.start.position
         if sequence.counters.cached_tokens is None:
             sequence.counters.cached_tokens = start
-            self.tokens_looked_up += len(sequence.tokens)
-            self.tokens_found += start
+            self.totals.tokens_looked_up += len(sequence.tokens)
+            self.totals.tokens_found += start
         sequence.state, sequence.cache.exact = state, match.exact
         sequence.remote, sequence.cache.parked_at = RemoteState(), 0
         step.admitted.append(sequence)
-        backlog.add(sequence)
+        backlog.prompts.append(sequence)
         return True
 
     def _make_room(self, step: Step, sequence: Sequence, need: Admission) -> bool:
@@ -286,13 +297,14 @@ class Scheduler:
         for sequence in [s for s in self.running if s.pausing or self.suspended]:
             if sequence.in_flight or not can_be_preempted(sequence):
                 continue
-            if sequence.pausing and sequence.generated and _is_generating(sequence):
+            is_generating = sequence.generated and sequence.computed == len(sequence.tokens) - 1
+            if (leaves := sequence.pausing and is_generating) or self.suspended:
                 self.cache.park(sequence)
-                self.release(sequence)
-                step.paused.append(sequence)
-            elif self.suspended:
-                self.cache.park(sequence)
-                self._requeue(sequence)
+                step.parked.append(sequence)
+                if leaves:
+                    self.release(sequence)
+                else:
+                    self._requeue(sequence)
 
     def _grow_running(self, step: Step) -> None:
         generating, _, _ = self._classify([s for s in self.running if s.scheduled == s.cache.room])
@@ -316,7 +328,7 @@ class Scheduler:
             return False
         for victim in victims:
             victim.counters.preemptions += 1
-            self.preemptions += 1
+            self.totals.preemptions += 1
             self.cache.park(victim)
             self._requeue(victim)
         return True
@@ -325,9 +337,8 @@ class Scheduler:
         """One stage's share of the generating sequences, and the unfinished prompts."""
         candidates = self.running
         if without or self.suspended:
-            held_back = {s for s in candidates if self.suspended and s.request.sampling} | {
-                *without
-            }
+            held_back = set(without)
+            held_back.update(s for s in candidates if self.suspended and s.request.sampling)
             candidates = [sequence for sequence in candidates if sequence not in held_back]
         generating, prompts, in_flight = self._classify(candidates)
         return generating[: blocks_for(len(generating) + in_flight, self.config.stages)], prompts
@@ -386,7 +397,3 @@ def _take_prompt_output(sequence: Sequence, chunk: Chunk, output: ChunkOutput) -
     if output.logits and not sequence.finished:
         sequence.output.logits = output.logits
         sequence.state = State.SAMPLING if sequence.request.sampling else State.EXPORTING
-
-
-def _is_generating(sequence: Sequence) -> bool:
-    return sequence.computed == len(sequence.tokens) - 1

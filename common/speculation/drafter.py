@@ -7,6 +7,7 @@ behind: while drafting does not pay, the drafter does not run at all.
 
 import math
 import time
+from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import torch
@@ -26,27 +27,19 @@ _PREFILL_PASSES = 3  # after one step. It bounds the pause in every stream
 _SHORT_BACKLOG = 16  # tokens that are prefilled in the pass that gives the first draft
 
 
+@dataclass
 class Drafter:
+    ops: Ops
+    runner: Runner
+    cache: CacheManager
+    policy: DepthPolicy
+    ids: Tensor | None  # the target's id for each of the drafter's logits, unless they are the same
+    vocab_size: int  # the target's
+
     prior = 0.7
 
-    def __init__(
-        self,
-        ops: Ops,
-        runner: Runner,
-        cache: CacheManager,
-        policy: DepthPolicy,
-        ids: Tensor | None,
-        vocab_size: int,
-    ) -> None:
-        """`ids` has the target's id for each of the drafter's logits, unless they are the same."""
-        self.runners = [runner]
-        self._runner = runner
-        self._ops = ops
-        self._cache = cache
-        self._policy = policy
-        self._ids = ids
-        self._vocab_size = vocab_size
-        self._first = int(runner.config.looks_back)
+    def __post_init__(self) -> None:
+        self.runners = [self.runner]
         # How many positions it has computed, and in which block table.
         self._progress = WeakKeyDictionary[Sequence, tuple[int, list[int]]]()
 
@@ -62,7 +55,7 @@ class Drafter:
         wanted = {n: contexts[n] for n, depth in enumerate(depths) if depth}
         self._prefill([(c, c.length - 1) for c in wanted.values() if self.estimate(c, 0).backlog])
 
-        chunks, room = {}, self._runner.config.max_rows
+        chunks, room = {}, self.runner.config.max_rows
         for n, context in wanted.items():
             start = self._start(context)
             if context.length - start <= min(room, _SHORT_BACKLOG + depths[n]):
@@ -83,24 +76,24 @@ class Drafter:
 
     def logits(self, chunks: list[Chunk]) -> Tensor:
         """[chunks, the target's vocabulary]"""
-        logits = self._runner.forward(chunks)[: len(chunks)]
-        if self._ids is None:
+        logits = self.runner.forward(chunks)[: len(chunks)]
+        if self.ids is None:
             return logits
-        whole = torch.full((len(chunks), self._vocab_size), -math.inf, device=logits.device)
-        return whole.index_copy_(1, self._ids, logits)
+        whole = torch.full((len(chunks), self.vocab_size), -math.inf, device=logits.device)
+        return whole.index_copy_(1, self.ids, logits)
 
     def _sample(self, drafts: list[tuple[Context, list[int]]], chunks: list[Chunk]) -> list[int]:
         """As the target will, with the same random numbers."""
-        started, device = time.perf_counter(), self._runner.device
+        started, device = time.perf_counter(), self.runner.device
         logits = self.logits(chunks)
         draws = [
             state.draw(context.known, context.sampled + draft)
             for context, draft in drafts
             if (state := context.sequence.sampling_state)
         ]
-        tokens = device.download(sample_tokens(self._ops, device, logits, draws))
+        tokens = device.download(sample_tokens(self.ops, device, logits, draws))
         device.fence()()
-        self._policy.record_pass(len(chunks), time.perf_counter() - started)
+        self.policy.record_pass(len(chunks), time.perf_counter() - started)
         return tokens.tolist()
 
     def _prefill(self, stops: list[tuple[Context, int]]) -> None:
@@ -108,15 +101,15 @@ class Drafter:
             started, chunks, rows = time.perf_counter(), [], 0
             for context, stop in stops:
                 start = self._start(context)
-                if (count := min(stop - start, self._runner.config.max_rows - rows)) > 0:
+                if (count := min(stop - start, self.runner.config.max_rows - rows)) > 0:
                     tokens = context.since(start)[:count]
                     chunks.append((context, Chunk(tokens, start, context.chunk.tables, 0)))
                     rows += count
             if not chunks:
                 return
-            self._runner.forward([chunk for _, chunk in chunks])
-            self._runner.device.fence()()
-            self._policy.record_prefill(rows, time.perf_counter() - started)
+            self.runner.forward([chunk for _, chunk in chunks])
+            self.runner.device.fence()()
+            self.policy.record_prefill(rows, time.perf_counter() - started)
             for context, chunk in chunks:
                 self._advance(context, chunk.stop)
 
@@ -124,13 +117,13 @@ class Drafter:
         """The first position that it has yet to compute."""
         computed, blocks = self._progress.get(context.sequence, (0, None))
         if blocks is not context.chunk.tables[0]:  # each admission makes a new table
-            computed = self._cache.watermark(blocks := context.chunk.tables[0])
+            computed = self.cache.watermark(blocks := context.chunk.tables[0])
             self._progress[context.sequence] = computed, blocks
-        return max(computed, self._first)
+        return max(computed, int(self.runner.config.looks_back))
 
     def _advance(self, context: Context, stop: int) -> None:
         before, blocks = self._progress[context.sequence]
         self._progress[context.sequence] = stop, blocks
         # No key covers the token just sampled, so whoever finds the block may have another there.
         keyed = min(stop, context.length - bool(context.sampled))
-        self._cache.raise_watermark(blocks, Span(max(0, before - 1), keyed))
+        self.cache.raise_watermark(blocks, Span(max(0, before - 1), keyed))

@@ -28,20 +28,16 @@ class _SequenceState:
     last_sampled: int = 0  # a step that runs ahead is scheduled without it
 
 
+@dataclass
 class Speculator:
     """The scheduler's `DraftSource`. With the engine's call to `follow`, that is all of its use."""
 
-    def __init__(
-        self,
-        proposer: Proposer,
-        policy: DepthPolicy,
-        max_drafts: int,
-        is_adaptive: bool,
-    ) -> None:
-        self.proposer = proposer
-        self.max_drafts = max_drafts
-        self._policy = policy
-        self._is_adaptive = is_adaptive
+    proposer: Proposer
+    policy: DepthPolicy
+    max_drafts: int
+    is_adaptive: bool
+
+    def __post_init__(self) -> None:
         self._rates = AcceptanceRates()
         self._states = WeakKeyDictionary[Sequence, _SequenceState]()
         self._idle_since = 0.0  # an overlapped step begins when the one before it ends
@@ -69,14 +65,14 @@ class Speculator:
         if prompts:
             self.proposer.prefill(prompts)
         elif step.chunks:
-            self._policy.record_step(step.tokens, seconds)
+            self.policy.record_step(step.tokens, seconds)
         self._rates.decay(_KEPT_BY_WORKER)
-        if self._is_adaptive and len(step.chunks) > _FULL_BATCH:
+        if self.is_adaptive and len(step.chunks) > _FULL_BATCH:
             generating = []
         generating = [pair for pair in generating if self._learn(*pair)]
         candidates = list(itertools.starmap(self._candidate, generating))
-        if self._is_adaptive:
-            depths = self._policy.choose(candidates, SPARE_LOGIT_ROWS)
+        if self.is_adaptive:
+            depths = self.policy.choose(candidates, SPARE_LOGIT_ROWS)
         else:
             depths = [candidate.max_depth for candidate in candidates]
         contexts = [context for context, _ in generating]

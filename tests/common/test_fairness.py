@@ -45,7 +45,7 @@ def test_a_request_with_every_place_gives_one_up_and_computes_nothing_twice(
     assert first_token(simulation, short) <= 2 * depth - 1
     simulation.drain()
     assert [choice.tokens for choice in choices] == list(map(expected_tokens, choices))
-    assert (simulation.scheduler.preemptions, short.counters.preemptions) == (1, 0)
+    assert (simulation.scheduler.totals.preemptions, short.counters.preemptions) == (1, 0)
     assert simulation.computed_tokens == 4 + n * 29 + 3 + 3
 
 
@@ -82,7 +82,7 @@ def test_requests_with_equally_many_choices_keep_theirs_together():
         simulation.add([token] * 4, max_tokens=10, n=4)
         advance(simulation, 2)
     simulation.drain()
-    assert simulation.scheduler.preemptions == 0
+    assert simulation.scheduler.totals.preemptions == 0
 
 
 @pytest.mark.parametrize("scarce", [{"blocks": 16}, {"slots": 4}, {"max_running": 4}], ids=str)
@@ -92,7 +92,7 @@ def test_a_higher_priority_preempts_and_an_equal_one_waits(scarce):
     advance(simulation, 2)
     equal = simulation.add([5] * 17, max_tokens=2)
     advance(simulation)
-    assert (equal.state, simulation.scheduler.preemptions) == (State.WAITING, 0)
+    assert (equal.state, simulation.scheduler.totals.preemptions) == (State.WAITING, 0)
     urgent = simulation.add([6] * 17, max_tokens=2, priority=-1)
     assert first_token(simulation, urgent) == 1
     assert [sequence.counters.preemptions for sequence in running] == [0, 0, 0, 1]
@@ -105,7 +105,7 @@ def test_nobody_is_preempted_in_vain():
     advance(simulation)
     simulation.add([3] * 32, priority=-1)
     simulation.drain()
-    assert simulation.scheduler.preemptions == 0
+    assert simulation.scheduler.totals.preemptions == 0
 
 
 def test_a_higher_priority_goes_ahead_of_prompts_and_streams_that_fill_the_steps():

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLParserLimits
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling import grammar as module
-from splitserve.common.sampling.grammar import Grammar, Guide, Vocabulary
+from splitserve.common.sampling.grammar import Grammar, GrammarState, Vocabulary
 from splitserve.router.core.structured_output import StructuredOutput
 from splitserve.router.grammar.compiler import compile_grammar
 
@@ -24,7 +24,7 @@ class Model:
 
     def guide(self, form, tokens, given=""):
         definition = compile_grammar([form.grammar], given, {})
-        return Guide(Grammar(self.vocabulary, definition, (END,), "form"), tokens, 0)
+        return GrammarState(Grammar(self.vocabulary, definition, (END,), "form"), tokens, 0)
 
     def write(self, form, given=""):
         """With the lowest token that is allowed at each step."""

@@ -83,6 +83,16 @@ async def test_a_paused_request_goes_on_from_where_it_was_parked(loop):
     assert rest == [samples[len(given[c]) :] for c, samples in enumerate(expected)]
 
 
+async def test_a_pause_is_over_once_a_suspension_has_parked_the_prompt(loop):
+    with loop.submit(EngineRequest(PROMPT * 3, PARAMS)) as handle:
+        await handle.admitted()
+        handle.pause()
+        loop.set_suspended(True)
+        await soon(lambda: not loop.stats().running)
+        loop.set_suspended(False)
+        assert next(handle.events()) == Paused()
+
+
 async def test_a_choice_that_ended_on_another_worker_only_says_why(loop):
     request = EngineRequest(PROMPT, replace(PARAMS, stop_token_ids=frozenset([7])))
     with loop.submit(replace(request, choices={3: [5, 7], 4: [5] * 30})) as handle:

@@ -137,7 +137,7 @@ def test_every_option_gives_the_same_bits_however_the_engine_runs(tmp_path, name
         tokens = [sample.token for sample in alone[1][:11]]
         resumed = sequence_of(PROMPT, params, choices={1: tokens}, grammar=grammar)
         assert run(others[-1], resumed)[0].output.samples == alone[1][11:]
-    assert others[0].scheduler.preemptions
+    assert others[0].scheduler.totals.preemptions
     assert others[1].scheduler.cache.pools[0].host.cached
 
 

@@ -95,7 +95,7 @@ async def test_steps_overlap_whenever_nothing_is_drafted_and_no_bit_changes(
         ran_ahead.append(any(chunk.tokens[0] < 0 for chunk in chunks))
         return launch(chunks, *rest)
 
-    monkeypatch.setattr(engine.speculator._policy, "choose", choose)
+    monkeypatch.setattr(engine.speculator.policy, "choose", choose)
     monkeypatch.setattr(engine.runner, "launch", watching)
     sequences = await run_in_loop(engine, REQUESTS)
     assert results(sequences) == plain
@@ -111,7 +111,7 @@ async def test_a_drafter_knows_the_tokens_that_steps_ran_ahead_on(tiny, monkeypa
     def choose(candidates, _):
         return [min(next(depths), candidate.max_depth) for candidate in candidates]
 
-    monkeypatch.setattr(engine.speculator._policy, "choose", choose)
+    monkeypatch.setattr(engine.speculator.policy, "choose", choose)
     params = SamplingParams(90, seed=3, presence_penalty=1.5)
     [(drafted, accepted)] = counts(await run_in_loop(engine, [([4, 5], params)]))
     assert drafted == accepted
@@ -203,7 +203,7 @@ def test_a_drafter_that_has_rested_catches_up_and_guesses_the_same(models, kind,
         def choose(candidates, _, sequence=sequence, rests=rests):
             return [4 * (not rests or sequence.generated > 100) for _ in candidates]
 
-        monkeypatch.setattr(engine.speculator._policy, "choose", choose)
+        monkeypatch.setattr(engine.speculator.policy, "choose", choose)
         guesses.append(made := {})
         engine.add(sequence)
         while engine.step().chunks:

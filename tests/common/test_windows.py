@@ -131,4 +131,17 @@ def test_long_prompts_in_a_small_pool_take_turns_without_preemption():
     sequences = [simulation.add([n] * 100, 20) for n in range(8)]
     simulation.drain()
     assert all(sequence.tokens == expected_tokens(sequence) for sequence in sequences)
-    assert simulation.scheduler.preemptions == 0
+    assert simulation.scheduler.totals.preemptions == 0
+
+
+def test_no_choice_forks_from_a_window_that_a_transfer_has_moved_on():
+    simulation = Simulation(windows=[(5, 16)])
+    finish(simulation, [1] * 9)
+    first = simulation.add([1] * 8, 20, "always", n=2, given=(15, 1))
+    [sibling] = first.siblings
+    simulation.step()
+    assert (first.state, first.computed) == (State.RECEIVING, 8)
+    first.output.finish_reason = "stop"
+    simulation.end_transfers(succeed=False)
+    simulation.drain()
+    assert sibling.tokens == expected_tokens(sibling)

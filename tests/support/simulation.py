@@ -1,5 +1,6 @@
 """The scheduler, run on a model whose every result can be worked out by hand."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -30,11 +31,16 @@ def next_token(context, choice=0):
     return (sum(context) + len(context) + choice) % 3
 
 
-def expected_tokens(sequence):
-    tokens = sequence.tokens[: sequence.prompt_length]
-    for _ in range(sequence.request.sampling.max_tokens):
-        tokens.append(next_token(tokens, sequence.choice))
+def continued(prompt, count, choice):
+    tokens = list(prompt)
+    for _ in range(count):
+        tokens.append(next_token(tokens, choice))
     return tokens
+
+
+def expected_tokens(sequence):
+    request = sequence.request
+    return continued(request.prompt, request.sampling.max_tokens, sequence.choice)
 
 
 class Simulation:
@@ -73,6 +79,8 @@ class Simulation:
         self.pool = cache.pools[0]
         self.memory, self.host = [{} for _ in sizes], [{} for _ in sizes]  # by group, and by block
         self.least_offers = True
+        self.slow_peers = ExitStack()  # their loans, and the reads that were given up
+        self._held_for_peers = []  # the extents of each
         self.computed_tokens = 0
 
     def add(
@@ -84,16 +92,21 @@ class Simulation:
         priority=0,
         n=1,
         scored=False,
+        given=(0, 0, 0),
         salt="",
     ):
+        """`given` has how many tokens each choice has generated on another worker."""
         scoring = 0 if scored else None
         sampling = SamplingParams(max_tokens, prompt_logprobs=scoring) if max_tokens else None
+        counts = [min(count, max_tokens - 1) for count in (*given, *[0] * n)][
+            : n if sampling else 1
+        ]
         sequences = Sequence.for_choices(
             EngineRequest(
                 list(prompt),
                 sampling,
                 CacheNamespace(salt=salt),
-                choices={choice: [] for choice in range(n if sampling else 1)},
+                choices={c: continued(prompt, k, c)[len(prompt) :] for c, k in enumerate(counts)},
                 priority=priority,
                 remote=RemoteState(handoff, lendable),
                 export=ExportOptions(0, 0 if sampling else len(prompt) // 2, scoring),
@@ -161,7 +174,9 @@ class Simulation:
         self.scheduler.commit(step, outputs)
         holders = {*self.scheduler.running, *(s for step in self.in_flight for s in step.chunks)}
         for group, pool in zip(self.cache.groups, self.cache.pools, strict=True):
-            assert pool.held == len({block for other in holders for block in group.held(other)})
+            held = {block for other in holders for block in group.held(other)}
+            held.update(*(extents[group.index].blocks for extents in self._held_for_peers))
+            assert pool.held == len(held)
             assert pool.free + pool.cached + pool.held == pool.total
         self.check_events()
         return step
@@ -187,7 +202,7 @@ class Simulation:
                 states[slot] = tokens[:position]
         return tokens
 
-    def end_transfers(self, succeed, exact=True):
+    def end_transfers(self, succeed, exact=True, slow=False):
         """And draws, which also go on beside the steps."""
         for sequence in list(self.scheduler.running):
             self.make_copies()
@@ -199,17 +214,29 @@ class Simulation:
                 _draw(sequence)
                 self.scheduler.complete_sampling(sequence)
             elif sequence.state in (State.RECEIVING, State.BORROWING):
-                self._receive(sequence, succeed, exact)
+                self._receive(sequence, succeed, exact, slow)
 
-    def lend(self, like, first):
+    def lend(self, like, first, slow=False):
         """To a worker that has the first tokens of that sequence. Returns where the loan ends."""
         sequence = Sequence(EngineRequest(like.tokens, None, like.request.namespace))
         sequence.cache.parked_at = like.cache.parked_at
-        with self.cache.lend(sequence, first) as loan:
+        with ExitStack() as lease:
+            loan = lease.enter_context(self.cache.lend(sequence, first))
             self.make_copies()
             if loan is not None:
-                self._check_offer(sequence, Span(first, loan.stop), loan.extents)
+                lease.callback(self._check_offer, sequence, Span(first, loan.stop), loan.extents)
+                if slow:
+                    self._outlast_steps(lease.pop_all(), loan.extents)
             return loan and loan.stop
+
+    def _outlast_steps(self, holding, extents):
+        self.slow_peers.enter_context(holding)
+        self._held_for_peers.append(extents)
+        self.slow_peers.callback(self._held_for_peers.pop)
+
+    def _land_late(self, extents):
+        for memory, extent in zip(self.memory, extents, strict=True):
+            memory.update({block: {} for block in extent.blocks})
 
     def _check_offer(self, sequence, tokens, extents):
         """It has all that a reader needs of those tokens, and nothing in it is wrong."""
@@ -227,15 +254,18 @@ class Simulation:
     def _table_of(self, extent):
         return [None] * (extent.tokens.start // self.cache.block_size) + extent.blocks
 
-    def _receive(self, sequence, succeed, exact):
+    def _receive(self, sequence, succeed, exact, slow):
         whole = sequence.state is State.RECEIVING
         lent = min(sequence.request.remote.lendable, len(sequence.tokens) - 1)
-        stop = sequence.prompt_length if whole else lent
+        stop = len(sequence.tokens) if whole else lent
         source = sequence.tokens if succeed else [-1] * stop
         parts = Span(sequence.computed, stop).split(1 + whole)
         try:
             for tokens in filter(None, parts):
-                self._take_offer(sequence, tokens, stop, source)
+                extents = self._take_offer(sequence, tokens, stop, source)
+                if slow and not succeed:
+                    self._outlast_steps(self.cache.pinned(extents), extents)
+                    self.slow_peers.callback(self._land_late, extents)
         except HandoffError:
             assert not whole, "a handoff has its blocks from the start"
             succeed = False
@@ -269,9 +299,11 @@ class Simulation:
                     extent.blocks, [end, sequence.cache.wanted_snapshot], strict=False
                 ):
                     self.memory[-1][slot] = source[:at]
+        return extents
 
     def drain(self):
         self.scheduler.suspended = False
+        self.slow_peers.close()
         for _ in range(5000):
             if not (self.scheduler.running or self.scheduler.waiting or self.in_flight):
                 return
@@ -346,14 +378,16 @@ EVENTS = st.one_of(
         st.integers(-1, 1),
         st.sampled_from([1, 1, 3]),
         st.booleans(),
+        st.sampled_from([(0, 0, 0), (0, 0, 0), (9, 1, 0), (0, 1, 5)]),
     ),
     st.tuples(st.just("step")),
     st.tuples(st.just("step")),
     st.tuples(st.just("cancel"), st.integers(0, 50), st.booleans()),
-    st.tuples(st.just("lend"), st.integers(0, 50), st.integers(0, 6)),
+    st.tuples(st.just("lend"), st.integers(0, 50), st.integers(0, 6), st.booleans()),
+    st.tuples(st.just("end_slow_peers")),
     st.tuples(st.just("pause"), st.integers(0, 50)),
     st.tuples(st.just("suspend"), st.booleans()),
-    st.tuples(st.just("end_transfers"), st.booleans(), st.booleans()),
+    st.tuples(st.just("end_transfers"), st.booleans(), st.booleans(), st.booleans()),
 )
 
 
@@ -373,8 +407,10 @@ def play(simulation, events):
                 if mid_step:
                     simulation.step(lambda: simulation.scheduler.release(victim))
                 simulation.scheduler.release(victim)
-            case "lend", index, first if sequences:
-                simulation.lend(sequences[index % len(sequences)], first)
+            case "lend", index, *options if sequences:
+                simulation.lend(sequences[index % len(sequences)], *options)
+            case ("end_slow_peers",):
+                simulation.slow_peers.close()
             case "pause", index if sequences:
                 sequences[index % len(sequences)].pausing = True
             case "suspend", suspended:
