@@ -131,7 +131,7 @@ def test_the_variations_that_models_write(form, text, content, arguments):
         (LLAMA3, 'Write {"name": "get", "parameters": {}} to call it.'),
         (LLAMA3, "<|python_tag|>print(1)"),
     ],
-    ids=lambda value: str(value)[-20:],
+    ids=lambda value: value[-20:] if isinstance(value, str) else type(value).__name__,
 )
 def test_near_misses_stay_text(form, text):
     assert parse(ReplyMarkup("never", form, TOOLS), text) == ("", text, [])
