@@ -23,6 +23,7 @@ DTYPE_IDS = {
     torch.float8_e4m3fn: 3,
     torch.float8_e5m2: 4,
     torch.int8: 5,
+    torch.float8_e8m0fnu: 6,
 }
 
 OP_PREFIX = "native::"

@@ -7,8 +7,9 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from splitserve.kernels.quantised import Encoding, Factor, Quantised
+
 MAX_HEAD_DIM = 1024  # the widest page that every back end must take
-_QUANTISED_ROWS = 1024
 CPU = torch.device("cpu")
 
 T = TypeVar("T")
@@ -31,16 +32,13 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class PackedWeight:
-    """An [outputs, inputs] matrix, laid out as the back end that packed it likes.
-
-    In int8 each output has a float32 scale, which multiplies its finished sum.
-    """
+    """An [outputs, inputs] matrix, laid out as the back end that packed it likes."""
 
     data: Tensor
     bias: Tensor | None
     outputs: int
     inputs: int
-    scales: Tensor | None = None
+    quantised: "PackedCodes | None" = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,27 +49,34 @@ class PackedStack:
     count: int
     outputs: int
     inputs: int
-    scales: Tensor | None = None  # [count, outputs or more], in int8
+    quantised: "PackedCodes | None" = None
 
-    def prepare(self, index: int, weight: Tensor) -> Tensor:
-        """What to store of that matrix. In int8 it records the scales: largest magnitude / 127."""
+    def check(self, weight: Tensor) -> None:
         if weight.shape != (self.outputs, self.inputs):
             raise ValueError(f"expected a {self.outputs} x {self.inputs} matrix: {weight.shape}")
-        if self.scales is None:
-            return weight
-        scales = weight.abs().amax(dim=1).float() / 127
-        self.scales[index, : self.outputs].copy_(scales)
-        stored = torch.empty(weight.shape, dtype=torch.int8)
-        # A few rows at a time, or a large matrix would take twice its size in float32.
-        for start in range(0, len(weight), _QUANTISED_ROWS):
-            rows = slice(start, start + _QUANTISED_ROWS)
-            stored[rows] = (weight[rows] / scales[rows, None]).nan_to_num_(0, 0, 0).round_()
-        return stored
 
     def only(self, bias: Tensor | None) -> PackedWeight:
         """Of a stack of one."""
-        scales = None if self.scales is None else self.scales[0]
-        return PackedWeight(self.data[0], bias, self.outputs, self.inputs, scales)
+        return PackedWeight(self.data[0], bias, self.outputs, self.inputs, self.quantised)
+
+
+@dataclass(frozen=True, slots=True)
+class PackedCodes:
+    """How to read `data` that holds the codes of `Quantised` matrices, which explains the fields.
+
+    Each tensor's first axis is the stack's.
+    """
+
+    encoding: Encoding
+    zero: int
+    columns: int
+    scales: tuple[Factor, ...]
+    offsets: tuple[Factor, ...]
+    sources: Tensor | None  # [count, columns] int32
+
+    @property
+    def factors(self) -> tuple[Factor, ...]:
+        return self.scales + self.offsets
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,13 +253,22 @@ class Ops(Protocol):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> PackedWeight:
-        """Moves a matrix from the CPU to the device, in its own dtype or that one, even int8."""
+        """Moves a matrix from the CPU to the device, in its own dtype or that one."""
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
         """Room for matrices, so that a loader need hold only one at a time."""
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
         """Stores an [outputs, inputs] matrix, of any strides, in the stack's dtype."""
+
+    def empty_quantised(self, count: int, outputs: int, like: Quantised) -> PackedStack:
+        """Room for matrices of that kind. Only `linear`, `embed` and `expert_linear` take them.
+
+        A product may round its activations to 8 bits, under scales that belong to one row.
+        """
+
+    def pack_rows(self, stack: PackedStack, index: int, rows: Tensor, part: Quantised) -> None:
+        """Stores those outputs of one matrix, so that a loader need never hold all of it."""
 
     def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """An uninitialised activation, such as `call_out` can fill."""
@@ -275,6 +289,9 @@ class Ops(Protocol):
         """
 
     def add(self, x: Tensor, y: Tensor) -> Tensor: ...
+
+    def concatenate(self, parts: list[Tensor]) -> Tensor:
+        """Side by side."""
 
     def add_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, x_scale: float = 1.0

@@ -54,3 +54,16 @@ class Cut:
 
     def __mul__(self, width: int) -> "Cut":
         return Cut(self.span * width, self.of * width)
+
+    def covering(self, size: int) -> "Cut":
+        """The groups of that size that it touches, on an axis of groups."""
+        return Cut(Span(self.span.start // size, -(-self.span.stop // size)), -(-self.of // size))
+
+    def widened(self, size: int) -> "Cut":
+        """To whole groups of that size."""
+        return Cut(self.covering(size).span * size & Span(0, self.of), self.of)
+
+
+def whole(axis: int | Cut) -> Cut:
+    """An axis that is given by its length alone is not cut."""
+    return axis if isinstance(axis, Cut) else Cut(Span(0, axis), axis)

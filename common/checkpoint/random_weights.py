@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from splitserve.common.base.spans import Cut, Span
+from splitserve.common.base.spans import Cut, whole
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.kernels.ops import CPU
 
@@ -22,7 +22,7 @@ class RandomWeights(Weights):
         self._device = device
 
     def read(self, name: str, *axes: int | Cut) -> Tensor:
-        cuts = [axis if isinstance(axis, Cut) else Cut(Span(0, axis), axis) for axis in axes]
+        cuts = list(map(whole, axes))
         if len(cuts) == 1:
             return torch.full([len(cuts[0])], float(name.endswith(".weight")))
         strides = _STRIDES[-len(cuts) :]

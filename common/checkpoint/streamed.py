@@ -4,15 +4,12 @@ A rank fetches only the bytes that it asks for. One request for each tensor woul
 idle, so on reaching a layer it fetches at once all that it asked for in earlier ones.
 """
 
-import math
 import os
 import re
 import weakref
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from splitserve.common.base.bugs import BUGS
@@ -22,19 +19,6 @@ from splitserve.common.checkpoint.header import Entry, read_header
 from splitserve.common.checkpoint.stores import S3, StoredObject, store_for
 
 _LAYER = re.compile(r"(.*?\.)(\d+)(\..*)")
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
 
 
 class _Part(NamedTuple):
@@ -43,7 +27,7 @@ class _Part(NamedTuple):
 
 
 class StreamedFiles:
-    """All the files of a checkpoint, as one that was opened with `safe_open`."""
+    """All the files of a checkpoint, as one `TensorFile`."""
 
     def __init__(self, objects: list[StoredObject]) -> None:
         self._tensors: dict[str, tuple[str, Entry]] = {}
@@ -59,6 +43,7 @@ class StreamedFiles:
         from runai_model_streamer import FileStreamer
         from runai_model_streamer.s3_utils.s3_utils import S3Credentials
 
+        self.entries = {name: entry for name, (_, entry) in self._tensors.items()}
         self._credentials = S3Credentials(endpoint=endpoint)
         self._streamer = FileStreamer().__enter__()
         weakref.finalize(self, self._streamer.__exit__, None, None, None)
@@ -67,13 +52,8 @@ class StreamedFiles:
         self._layer = ""
         self._prefetched: dict[_Part, Tensor] = {}
 
-    def keys(self) -> list[str]:
-        return list(self._tensors)
-
-    def get_slice(self, name: str) -> "_Slice":
-        return _Slice(self, name, self._tensors[name][1])
-
-    def read(self, part: _Part) -> Tensor:
+    def read(self, name: str, span: Span) -> Tensor:
+        part = _Part(name, span)
         if match := _LAYER.fullmatch(part.name):
             before, layer, after = match.groups()
             self._past_reads.add((before, after, part.bytes))
@@ -113,33 +93,3 @@ class StreamedFiles:
                 f"cannot stream {next(iter(by_url))} ({error}). Check the network and the region, "
                 "or set RUNAI_STREAMER_LOG_TO_STDERR=1 to see why."
             ) from None
-
-
-@dataclass(frozen=True, slots=True)
-class _Slice:
-    files: StreamedFiles
-    name: str
-    entry: Entry
-
-    def get_shape(self) -> list[int]:
-        return self.entry.shape
-
-    def get_dtype(self) -> str:
-        return self.entry.dtype
-
-    def __getitem__(self, index: slice | tuple[slice, ...]) -> Tensor:
-        """Fetches from the part's first element to its last, so cut columns come as whole rows."""
-        shape, dtype = self.entry.shape, _DTYPES.get(self.entry.dtype)
-        if dtype is None or math.prod(shape) * dtype.itemsize != len(self.entry.bytes):
-            raise StartupError(
-                f"{self.name} is no {self.entry.dtype} of {shape}. Replace its file."
-            )
-        view = torch.empty(shape, dtype=dtype, device="meta")[index]
-        if not view.numel():
-            return torch.empty(view.shape, dtype=dtype)
-        first = int(view.storage_offset())
-        last = first + sum(
-            (n - 1) * step for n, step in zip(view.shape, view.stride(), strict=True)
-        )
-        data = self.files.read(_Part(self.name, Span(first, last + 1) * dtype.itemsize))
-        return data.view(dtype).as_strided(view.shape, view.stride())

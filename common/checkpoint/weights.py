@@ -1,19 +1,20 @@
-"""Reads tensors from a checkpoint's safetensors files."""
+"""Reads a checkpoint's tensors by the model's names for them, in whichever format."""
 
 import itertools
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-from safetensors import safe_open
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.base.spans import Cut, Span
+from splitserve.common.base.spans import Cut, whole
 from splitserve.common.checkpoint.files import WeightFile
-from splitserve.common.checkpoint.streamed import StreamedFiles
+from splitserve.common.checkpoint.header import Entry
+from splitserve.common.checkpoint.tensor_files import TensorFile, open_files, read_part
 from splitserve.common.checkpoint.weight_formats import WeightFormat
+from splitserve.common.checkpoint.weight_formats.base import FLOATS
+from splitserve.kernels.quantised import SMALLEST_GROUP, Quantised
 
 _DERIVED_BUFFER = "rotary_emb.inv_freq"  # older checkpoints saved it
 # `transformers` can save stacked experts as bare parameters, where all else has a ".weight".
@@ -24,15 +25,10 @@ _BARE_STACK = r"(\.experts\.[a-z_]+_proj)(_\w+)?$", r"\1.weight\2"
 class Weights:
     def __init__(self, files: Sequence[WeightFile], on_read: Callable[[int], None]) -> None:
         self._on_read = on_read
-        self._stored: dict[str, tuple[Any, str]] = {}  # a tensor's file, and its name there
+        # A tensor's file, and its name there.
+        self._stored = {name: (file, name) for file in open_files(files) for name in file.entries}
         self._accounted_for: set[str] = set()  # tensors, and whole modules
         self._format = WeightFormat()
-        handles: list[Any] = [safe_open(f, framework="pt") for f in files if isinstance(f, Path)]
-        if objects := [file for file in files if not isinstance(file, Path)]:
-            handles.append(StreamedFiles(objects))
-        for handle in handles:
-            names = handle.keys()
-            self._stored |= {name: (handle, name) for name in names}
 
     def set_format(self, aliases: Iterable[tuple[str, str]], weight_format: WeightFormat) -> None:
         """Renames tensors by each pattern and its replacement in turn."""
@@ -41,17 +37,33 @@ class Weights:
             self._stored = {re.sub(pattern, replacement, n): at for n, at in self._stored.items()}
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._stored or self.is_quantised(name)
+
+    def is_quantised(self, name: str) -> bool:
+        module, _, kind = name.rpartition(".")
+        return kind == "weight" and self._format.holds(_Module(self, module, []))
 
     def read(self, name: str, *axes: int | Cut) -> Tensor:
-        """A part of the tensor: as stored, perhaps a view of the file, or dequantised."""
-        cuts = [axis if isinstance(axis, Cut) else Cut(Span(0, axis), axis) for axis in axes]
-        tensor: Tensor = self._format.read(self._read_stored, name, cuts)
-        return tensor
+        """A part of the tensor in floats: as stored, perhaps a view of the file, or dequantised."""
+        if not self.is_quantised(name):
+            return self.read_stored(name, list(map(whole, axes)), FLOATS)
+        matrix: Tensor = self.read_quantised(name, *axes).dequantise()
+        return matrix[(None,) * (len(axes) - 2)]
+
+    def read_quantised(self, name: str, *axes: int | Cut) -> Quantised:
+        """Any axis before the outputs and the inputs picks one matrix of a stack."""
+        *stack, outputs, inputs = map(whole, axes)
+        module = _Module(self, name.removesuffix(".weight"), stack)
+        matrix = self._format.read(module, outputs, inputs)
+        if matrix.encoding != "fp8" and matrix.group % SMALLEST_GROUP:
+            raise StartupError(
+                f"{name} is quantised in groups of {matrix.scales[0].size}, which is not "
+                f"supported. Use a checkpoint whose groups are a multiple of {SMALLEST_GROUP}."
+            )
+        return matrix
 
     def read_integers(self, name: str, length: int) -> list[int]:
-        values: Tensor = self._find(name, [length])[0][:]
-        return values.long().tolist()
+        return self.read_stored(name, [whole(length)], ("I64", "I32", "I16")).tolist()
 
     def leave(self, module: str) -> None:
         """Lets its tensors go unread: they are another rank's, or serve no purpose here."""
@@ -70,26 +82,54 @@ class Weights:
                     "Use the config.json that they came with."
                 )
 
-    def _read_stored(self, name: str, cuts: list[Cut], dtypes: Collection[str]) -> Tensor:
-        stored, stored_name = self._find(name, [cut.of for cut in cuts])
-        if stored.get_dtype() not in dtypes:
+    def entry(self, name: str) -> Entry | None:
+        file, stored_name = self._stored.get(name, (None, ""))
+        return file.entries[stored_name] if file else None
+
+    def read_stored(self, name: str, cuts: list[Cut], dtypes: Collection[str]) -> Tensor:
+        file, stored_name = self._find(name)
+        entry, shape = file.entries[stored_name], [cut.of for cut in cuts]
+        if entry.dtype not in dtypes:
             raise StartupError(
-                f"{stored_name} is stored as {stored.get_dtype()}. Use an unquantised checkpoint, "
-                "or block-scaled FP8 with its quantization_config."
+                f"{stored_name} is stored as {entry.dtype}, and the config implies "
+                f"{' or '.join(dtypes)}. Use the config.json that the weights came with."
             )
-        tensor: Tensor = stored[tuple(slice(cut.span.start, cut.span.stop) for cut in cuts)]
+        if entry.shape != shape:
+            raise StartupError(
+                f"{stored_name} has shape {entry.shape}, and the config implies {shape}. "
+                "Use the config.json that the weights came with."
+            )
+        tensor = read_part(file, stored_name, [cut.span for cut in cuts])
         self._accounted_for.add(name)
         self._on_read(tensor.nbytes)
         return tensor
 
-    def _find(self, name: str, shape: list[int]) -> tuple[Any, str]:
+    def _find(self, name: str) -> tuple[TensorFile, str]:
         if name not in self._stored:
             raise StartupError(f"the weights lack {name}. Use the config.json they came with.")
-        file, stored_name = self._stored[name]
-        stored = file.get_slice(stored_name)
-        if stored.get_shape() != shape:
-            raise StartupError(
-                f"{stored_name} has shape {stored.get_shape()}, and the config implies {shape}. "
-                "Use the config.json that the weights came with."
-            )
-        return stored, stored_name
+        return self._stored[name]
+
+
+@dataclass(frozen=True, slots=True)
+class _Module:
+    """A `StoredModule`. `stack` picks one matrix, and is hidden from the format."""
+
+    weights: Weights
+    name: str
+    stack: list[Cut]
+
+    def dtype(self, tensor: str) -> str | None:
+        entry = self.weights.entry(f"{self.name}.{tensor}")
+        return entry.dtype if entry else None
+
+    def shape(self, tensor: str) -> list[int] | None:
+        entry = self.weights.entry(f"{self.name}.{tensor}")
+        return entry.shape[len(self.stack) :] if entry else None
+
+    def read(self, tensor: str, axes: Sequence[int | Cut], dtypes: Collection[str]) -> Tensor:
+        cuts = [*self.stack, *map(whole, axes)]
+        part = self.weights.read_stored(f"{self.name}.{tensor}", cuts, dtypes)
+        return part[(0,) * len(self.stack)]
+
+    def leave(self, tensor: str) -> None:
+        self.weights.leave(f"{self.name}.{tensor}")

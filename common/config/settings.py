@@ -159,8 +159,8 @@ class SideSettings(LayoutSettings):
 
 
 class EngineSettings(LayoutSettings):
-    quantize: Literal["none", "int8"] = "none"
-    """int8 stores matrices in a byte a value, with a scale for each output."""
+    quantize: Literal["none", "int4", "int8", "fp8"] = "none"
+    """Quantises, as they load, the matrices that the checkpoint has in floats."""
     load_format: Literal["auto", "random"] = "auto"
     """random makes the weights up, to measure speed from a config alone."""
     device: Literal["auto", "cpu", "cuda"] = "auto"

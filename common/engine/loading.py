@@ -99,7 +99,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     leads, drafter, speculator = not mesh.partition.rank_in_replica, None, None
     if draft and leads:
         drafter = LoadedDraft(settings, draft, model, loader, config.max_rows)
-    del loader  # and with it the mapped files
+    del loader  # and with it whatever was fetched ahead
     layout = layouts[mesh.partition.rank_in_replica]
     mesh.exchange("loaded", None, None)  # free memory is known once all have their weights
     if device.is_gpu:
@@ -201,14 +201,10 @@ def _load_model(
         progress = Progress("Loading weights", share)
         weights = Weights(files, progress.advance if mesh.rank == 0 else lambda _: None)
         what += f", {share / GIB:.1f} GiB as stored"
-    dtype = (
-        torch.int8 if settings.quantize == "int8" else getattr(torch, weight_dtype(settings, spec))
-    )
+    dtype, context = getattr(torch, weight_dtype(settings, spec)), context_length(settings, spec)
     fix = "Raise --tp or --pp" + ", or use --quantize int8" * (settings.quantize == "none")
     fix += f". {SHARING_HINT}"
-    loader = Loader(
-        weights, ops, dtype, mesh.partition, collectives, context_length(settings, spec)
-    )
+    loader = Loader(weights, ops, dtype, mesh.partition, collectives, context, settings.quantize)
     with explaining_exhaustion(ops.device, what, fix):
         return Decoder(loader, spec, taps), loader
 
@@ -276,9 +272,10 @@ def _numerics(ops: Ops, settings: EngineSettings, spec: ModelSpec) -> str:
     dtype, pages = weight_dtype(settings, spec), kv_dtype(settings, spec)
     parts = [ops.name, dtype, f"kv-{pages}" * (pages != dtype)]
     parts += [
-        "weights-int8" * (settings.quantize == "int8"),
-        f"tp{settings.tp}" * (settings.tp > 1),
+        spec.weight_format.name,
+        f"weights-{settings.quantize}" * (settings.quantize != "none"),
     ]
+    parts += [f"tp{settings.tp}" * (settings.tp > 1)]
     return "/".join(filter(None, parts))
 
 

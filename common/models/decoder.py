@@ -16,6 +16,7 @@ from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.layers.moe import Moe
 from splitserve.common.models.linear import Embedding
 from splitserve.common.models.loader import Loader
+from splitserve.common.models.matrices import row_pieces
 from splitserve.common.spec.model import (
     AttentionSpec,
     LatentAttentionSpec,
@@ -183,9 +184,9 @@ def _embedding_and_head_names(load: Loader, spec: ModelSpec) -> tuple[str, str]:
     if spec.tied_embeddings:
         # A tied pair is saved under either name or both. Two that differ were trained apart.
         names = [name for name in names if load.has(f"{name}.weight")] or names
-        shape = load.partition.share(spec.vocab_size), spec.hidden_size
-        if len(names) == 2 and torch.equal(
-            *(load.weights.read(f"{n}.weight", *shape) for n in names)
+        if len(names) == 2 and all(
+            torch.equal(*(load.read({name: rows}, "weight", spec.hidden_size) for name in names))
+            for rows in row_pieces(load.partition.share(spec.vocab_size), spec.hidden_size)
         ):
             names.pop()
     return names[0], names[-1]

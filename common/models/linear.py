@@ -4,14 +4,19 @@ A layer names each axis by its length, or by this rank's `Cut` of it. With its o
 is column-parallel. With its inputs cut it is row-parallel, and its products are partial sums.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from splitserve.common.base.spans import Cut, Span
 from splitserve.common.models.loader import Loader, Rows
-from splitserve.kernels.ops import LatentWeights, PackedStack, Plans
+from splitserve.common.models.matrices import Source, float_stack, load_stacks, load_weights
+from splitserve.kernels.ops import LatentWeights, Ops, Plans
+
+# Nothing averages out the errors of the output head, so `--quantize` gives it finer levels.
+_FOR_EMBEDDINGS = {"int4": "int6", "fp8": "int8"}
 
 
 class Linear:
@@ -34,8 +39,11 @@ class Linear:
         biases = load.read(outputs, "bias")[rows] if bias else None
         if self._is_row_parallel and load.partition.column:
             biases = None  # it must count once in the sum
-        weight = load.read(outputs, "weight", inputs)[rows]
-        self._weight = load.ops.pack(weight, biases, torch.float32 if exact else load.dtype)
+        if exact:
+            weight = load.read(outputs, "weight", inputs)
+            self._parts = [load.ops.pack(weight, biases, torch.float32)]
+        else:
+            self._parts = load_weights(Source(load, outputs, inputs), biases, order)
 
     def __call__(self, x: Tensor) -> Tensor:
         product = self.partial(x)
@@ -43,7 +51,7 @@ class Linear:
 
     def partial(self, x: Tensor) -> Tensor:
         """This rank's part alone, for a caller that adds several parts up before one reduction."""
-        return self._ops.linear(x, self._weight, self._exact)
+        return _joined(self._ops, [self._ops.linear(x, part, self._exact) for part in self._parts])
 
 
 class Embedding(Linear):
@@ -53,7 +61,9 @@ class Embedding(Linear):
         self, load: Loader, name: str, tokens: int, width: int, order: Tensor | None = None
     ) -> None:
         own, self._shares = load.partition.share(tokens), load.partition.shares(tokens)
+        load = replace(load, quantize=_FOR_EMBEDDINGS.get(load.quantize, load.quantize))
         super().__init__(load, {name: own}, width, order=order)
+        [self._weight] = self._parts
         self._first = own.span.start
         self.is_whole = len(self._shares) == 1
 
@@ -75,17 +85,18 @@ class ExpertLinear:
         self._ops, self._collectives, self._first = load.ops, load.collectives, own.start
         if all(load.has(f"{name}.weight") for name in outputs):  # one tensor holds every expert
             layers = (Cut(Span(expert, expert + 1), count) for expert in own)
-            matrices = (load.read(outputs, "weight", inputs, layer=layer) for layer in layers)
+            sources = [Source(load, outputs, inputs, layer) for layer in layers]
         else:
-            matrices = (load.under(str(expert)).read(outputs, "weight", inputs) for expert in own)
+            sources = [Source(load.under(str(expert)), outputs, inputs) for expert in own]
         for expert in range(count):
             if expert not in own:
                 load.leave(str(expert))
-        self._stack = _stack(load, len(own), matrices)
+        self._parts = load_stacks(sources)
 
     def partial(self, x: Tensor, ids: Tensor, plans: Plans) -> Tensor:
         """A row for each of `ids`: zeros for an expert that is held elsewhere."""
-        return self._ops.expert_linear(x, self._stack, ids, self._first, plans)
+        ops, first = self._ops, self._first
+        return _joined(ops, [ops.expert_linear(x, part, ids, first, plans) for part in self._parts])
 
     def reduce(self, x: Tensor) -> Tensor:
         """Completes any linear mix of partial products."""
@@ -93,14 +104,18 @@ class ExpertLinear:
 
 
 class LatentLinear:
-    """The matrix that expands a latent into each head's key and value, in its absorbed form."""
+    """The matrix that expands a latent into each head's key and value, in its absorbed form.
+
+    That form transposes it, across any groups that share a scale. So it is always held in floats.
+    """
 
     def __init__(self, load: Loader, name: str, heads: Cut, widths: list[int], rank: int) -> None:
         whole = load.read({name: heads * sum(widths)}, "weight", rank)
         keys, values = whole.reshape(len(heads), -1, rank).split_with_sizes(widths, dim=1)
         self._ops = load.ops
         self.weights = LatentWeights(
-            _stack(load, len(heads), keys.transpose(1, 2)), _stack(load, len(heads), values)
+            float_stack(load, len(heads), keys.transpose(1, 2)),
+            float_stack(load, len(heads), values),
         )
 
     def absorb(self, queries: Tensor) -> Tensor:
@@ -108,10 +123,5 @@ class LatentLinear:
         return self._ops.head_linear(queries, self.weights.into_latent)
 
 
-def _stack(load: Loader, count: int, matrices: Iterable[Tensor]) -> PackedStack:
-    """It holds only one unpacked matrix at a time."""
-    for index, matrix in enumerate(matrices):
-        if not index:
-            stack = load.ops.empty_stack(count, len(matrix), matrix.shape[1], load.dtype)
-        load.ops.pack_into(stack, index, matrix)
-    return stack
+def _joined(ops: Ops, products: list[Tensor]) -> Tensor:
+    return products[0] if len(products) == 1 else ops.concatenate(products)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
-from splitserve.common.base.spans import Cut, Span
+from splitserve.common.base.spans import Cut, Span, whole
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.spec.rope import Rope, rotation_table
@@ -26,14 +26,23 @@ def bands(*parts: Cut) -> list[Cut]:
     ]
 
 
+def each_band(rows: Mapping[str, Rows]) -> list[tuple[str, Cut]]:
+    return [
+        (module, whole(band))
+        for module, cuts in rows.items()
+        for band in (cuts if isinstance(cuts, list) else [cuts])
+    ]
+
+
 @dataclass(frozen=True, slots=True)
 class Loader:
     weights: Weights
     ops: Ops
-    dtype: torch.dtype  # that a `Linear` stores its matrix in, which may be int8
+    dtype: torch.dtype  # of a matrix that is not quantised
     partition: Partition
     collectives: Collectives
     context: int  # the most positions of a sequence
+    quantize: str = "none"  # what becomes of a matrix that the checkpoint has in floats
     prefix: str = ""
     _rotations: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
 
@@ -57,11 +66,10 @@ class Loader:
         leading = [] if layer is None else [layer]
         parts = [
             self.weights.read(f"{self.prefix}{module}.{kind}", *leading, band, *columns)
-            for module, cuts in rows.items()
-            for band in (cuts if isinstance(cuts, list) else [cuts])
+            for module, band in each_band(rows)
         ]
-        whole = torch.cat(parts, dim=len(leading)) if len(parts) > 1 else parts[0]
-        return whole if layer is None else whole[0]
+        joined = torch.cat(parts, dim=len(leading)) if len(parts) > 1 else parts[0]
+        return joined if layer is None else joined[0]
 
     def vector(self, name: str, width: int | Cut) -> Tensor:
         return self.place(self.weights.read(self.prefix + name, width))

@@ -12,6 +12,9 @@
 #endif
 
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8 } dtype;
+enum { FLOAT8_E8M0 = INT8 + 1 }; // only for a factor
+
+typedef enum { PLAIN, INT4_CODES, INT5_CODES, INT6_CODES, INT8_CODES, FP4_CODES, FP8_CODES } encoding;
 
 // A packed weight is a row of panels, each holding PANEL outputs for every input:
 //   bfloat16   [panels][inputs / 2][PANEL][2], the pairs that dot-product instructions take
@@ -25,14 +28,28 @@ typedef struct {
     int32_t place, bits;
 } misfit;
 
+// A value for each output and each `size` columns: [groups of panels][columns / size][outputs].
+typedef struct {
+    const void *data; // null stands for 1
+    int64_t dtype, size;
+} factor;
+
+// kernels/quantised.py says what these mean, and codes.h how the codes are laid out.
+typedef struct {
+    int64_t encoding, zero, columns;
+    int64_t block;          // columns that share their factors, and a scale of the activations
+    const int32_t *sources; // [matrices][columns], or null
+    factor scales[2], offsets[2];
+} code_format;
+
 typedef struct {
     const void *data;
     int64_t dtype, inputs, panels;
-    const float *scales; // for each output's finished sum, if the dtype is int8
     // Only if it is bfloat16 that squeeze.h has laid out. Each group has a start in the list.
     const int32_t *misfit_starts;
     const misfit *misfits;
     int64_t lowest_exponent;
+    code_format codes; // unless the encoding is PLAIN, it takes the place of the dtype
 } packed_weight;
 
 typedef struct {
@@ -82,6 +99,7 @@ typedef struct {
 typedef struct {
     packed_weight weight;
     const float *bias; // may be null
+    int64_t outputs;
     strided_rows x;
     int64_t rows;
     float *out; // [rows][panels * PANEL]
@@ -113,9 +131,8 @@ typedef struct {
 } gated_silu_args, relu_squared_args;
 
 typedef struct {
-    strided_rows x;
-    const int32_t *indices;
-    float *out;
+    strided_rows x, out;
+    const int32_t *indices; // null for every row in turn
     int64_t rows, width;
 } take_rows_args;
 

@@ -7,16 +7,19 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
-extern const op_function ops_avx512_bf16[], ops_avx512[], ops_avx2[], ops_neon[], ops_portable[];
+extern const op_function ops_avx512_bf16[], ops_avx512_vnni[], ops_avx512[], ops_avx2[], ops_neon[],
+    ops_portable[];
 
 typedef struct {
     const char *name;
     const op_function *ops;
 } isa;
 
-static isa found[5]; // best first, and ended by a null name
+static isa found[6]; // best first, and ended by a null name
 
 __attribute__((constructor)) static void find_isas(void) {
     int count = 0;
@@ -27,12 +30,17 @@ __attribute__((constructor)) static void find_isas(void) {
     int avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
     int avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                  __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    int vnni = avx512 && __builtin_cpu_supports("avx512vnni");
 #ifdef WITH_AVX512_BF16
-    if (avx512 && __builtin_cpu_supports("avx512bf16"))
+    if (vnni && __builtin_cpu_supports("avx512bf16"))
         found[count++] = (isa){"avx512_bf16", ops_avx512_bf16};
 #endif
+    if (vnni) found[count++] = (isa){"avx512_vnni", ops_avx512_vnni};
     if (avx512) found[count++] = (isa){"avx512", ops_avx512};
     if (avx2) found[count++] = (isa){"avx2", ops_avx2};
+#elif defined(__aarch64__) && defined(__linux__)
+    // On an older core, the portable ops are compiled to NEON too.
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found[count++] = (isa){"neon", ops_neon};
 #elif defined(__aarch64__)
     found[count++] = (isa){"neon", ops_neon};
 #endif

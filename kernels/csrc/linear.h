@@ -1,14 +1,11 @@
 // Ops on packed weights.
 
-// A block of the input this large stays in the second-level cache while weights stream past it.
-#define BLOCK_ROWS 48
 #define BLOCK_DEPTH 1536
-#define GROUP_OUTPUTS (PANEL_GROUP * PANEL)
 // For squeezed weights.
 #define TALLEST_BLOCK 264
+// Steps of a squeezed weight that are expanded at a time, for one tile of rows and for more.
 #define FEWEST_STEPS 32
 #define MOST_STEPS 288
-// Steps of a squeezed weight that are expanded at a time, for one tile of rows and for more.
 
 INLINE int64_t panel_bytes_of(const packed_weight *weight) {
     return ROUND_UP(weight->inputs, 2) * PANEL * size_of(weight->dtype);
@@ -23,10 +20,13 @@ INLINE int format_of(const packed_weight *weight) {
 
 // The four-byte words in a row of inputs, as the weight's format takes them.
 INLINE int64_t input_words(const packed_weight *weight) {
+    if (weight->codes.encoding) return staged_words(&weight->codes);
     return format_of(weight) == BFLOAT16_DOT ? CEIL_DIV(weight->inputs, 2) : weight->inputs;
 }
 
-static void stage_input(float *target, const float *x, const packed_weight *weight) {
+static void stage_input(float *target, const float *x, const packed_weight *weight,
+                        int64_t matrix) {
+    if (weight->codes.encoding) return stage_for_codes(target, x, weight, matrix);
     target[input_words(weight) - 1] = 0; // an odd input's partner
     if (format_of(weight) == BFLOAT16_DOT) narrow_row(target, x, weight->inputs, BFLOAT16);
     else narrow_row(target, x, weight->inputs, FLOAT32);
@@ -61,6 +61,7 @@ static void multiply_squeezed(strided_rows out, strided_rows x, int64_t rows,
 static void multiply_group(strided_rows out, strided_rows x, int64_t rows,
                            const packed_weight *weight, int64_t group, int64_t next) {
     if (weight->misfits) return multiply_squeezed(out, x, rows, weight, group);
+    if (weight->codes.encoding) return multiply_codes(out, x, rows, weight, group, next);
     const int format = format_of(weight);
     const int64_t words = input_words(weight), words_per_step = format == BFLOAT16 ? 2 : 1;
     product part = {.x_stride = x.stride, .rows = rows, .panels = PANEL_GROUP,
@@ -78,9 +79,6 @@ static void multiply_group(strided_rows out, strided_rows x, int64_t rows,
         part.resume = word > 0;
         multiply(&part, format);
     }
-    for (int64_t r = 0; weight->scales && r < rows; r++)
-        for (int i = 0; i < GROUP_OUTPUTS; i++)
-            row_of(out, r)[i] *= weight->scales[group * GROUP_OUTPUTS + i];
 }
 
 typedef struct {
@@ -91,7 +89,7 @@ typedef struct {
 
 static void linear_stage_task(const void *context, int64_t row) {
     const linear_job *job = context;
-    stage_input(row_of(job->x, row), row_of(job->args->x, row), &job->args->weight);
+    stage_input(row_of(job->x, row), row_of(job->args->x, row), &job->args->weight, 0);
 }
 
 static void linear_task(const void *context, int64_t task) {
@@ -104,7 +102,7 @@ static void linear_task(const void *context, int64_t task) {
     multiply_group(out, (strided_rows){row_of(job->x, row), job->x.stride}, rows, &a->weight,
                    group, group + 1);
     for (int64_t r = 0; a->bias && r < rows; r++)
-        for (int i = 0; i < GROUP_OUTPUTS; i++)
+        for (int i = 0; i < MIN(GROUP_OUTPUTS, a->outputs - group * GROUP_OUTPUTS); i++)
             row_of(out, r)[i] += a->bias[group * GROUP_OUTPUTS + i];
 }
 
@@ -122,7 +120,7 @@ static void linear(const void *args) {
     const linear_args *a = args;
     if (!a->rows) return;
     linear_job job = {a, a->x, block_rows_for(a)};
-    if (format_of(&a->weight) == BFLOAT16_DOT) {
+    if (a->weight.codes.encoding || format_of(&a->weight) == BFLOAT16_DOT) {
         job.x.stride = input_words(&a->weight);
         job.x.data = thread_scratch(a->rows * job.x.stride * sizeof(float));
         parallel_for(a->rows, linear_stage_task, &job);
@@ -139,7 +137,6 @@ INLINE void read_plain(float *stored, const packed_weight *table, int64_t id, in
         const int64_t at =
             table->dtype == BFLOAT16 ? (i / 2 * PANEL + column) * 2 + i % 2 : i * PANEL + column;
         if (size == 4) memcpy(stored + i - first, panel + at * 4, 4);
-        else if (size == 1) ((char *)stored)[i - first] = panel[at];
         else memcpy((char *)stored + (i - first) * 2, panel + at * 2, 2);
     }
 }
@@ -162,7 +159,8 @@ static void embed_task(const void *args, int64_t row) {
         memset(a->out + row * width, 0, width * sizeof(float));
         return;
     }
-    const float scale = (float)a->scale * (table->scales ? table->scales[id] : 1);
+    const float scale = a->scale;
+    if (table->codes.encoding) return dequantise_row(a->out + row * width, table, id, scale);
     const misfit *next = table->misfits ? first_misfit(table, id / GROUP_OUTPUTS) : NULL;
     for (int64_t first = 0; first < width; first += LANES) {
         float stored[LANES] = {0};

@@ -10,6 +10,11 @@
 //   VEC_MAX(a, b)              a > b ? a : b
 //   VEC_LOAD_F16(pointer)      LANES float16 values, widened
 //   VEC_DOT_BF16(sum, a, b)    sum + the dot product of each lane's bfloat16 pair
+//   VEC_DOT_BYTES(sum, a, b)   into sum, the dot product of each lane's four bytes. Those of b are
+//                              signed, and so are those of a if SIGNED_DOT is defined
+//   VEC_DOT_BYTE_PAIRS(a, b)   or else: the same for two bytes, in 16 bits, and with it
+//   VEC_DOT_HALVES(a, b)       the dot product of each lane's two 16-bit integers
+//   VEC_LOOK_UP(table, bytes)  each byte's entry in 16 bytes that repeat across `table`
 //
 // The rule that every op keeps: an output is summed in one fixed order. Threads, tiles and
 // batches divide the outputs, never a sum.
@@ -20,6 +25,10 @@
 #include "pages.h"
 #include "squeeze.h"
 #include "tile.h"
+
+#include "codes.h"
+#include "integer_tile.h"
+#include "quantised.h"
 
 #include "linear.h"
 #include "span.h"

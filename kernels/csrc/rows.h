@@ -45,5 +45,6 @@ static void relu_squared(const void *args) {
 static void take_rows(const void *args) {
     const take_rows_args *a = args;
     for (int64_t row = 0; row < a->rows; row++)
-        memcpy(a->out + row * a->width, row_of(a->x, a->indices[row]), a->width * sizeof(float));
+        memcpy(row_of(a->out, row), row_of(a->x, a->indices ? a->indices[row] : row),
+               a->width * sizeof(float));
 }

@@ -55,7 +55,7 @@ static void stack_stage_task(const void *context, int64_t row) {
         const int32_t place = job->places[pair];
         const float *x = row_of(a->x, row) + choice * a->choice_stride;
         if (place < 0) memset(a->out + pair * a->outputs, 0, a->outputs * sizeof(float));
-        else stage_input(row_of(job->sorted_x, place), x, &a->weight);
+        else stage_input(row_of(job->sorted_x, place), x, &a->weight, matrix_of(a, row, choice));
     }
 }
 

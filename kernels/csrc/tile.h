@@ -4,10 +4,13 @@
 // tile shape computes it, and whether or not it pauses in memory on the way.
 
 #define PANEL_VECTORS (PANEL / LANES)
+#define GROUP_OUTPUTS (PANEL_GROUP * PANEL)
+// So many rows of the input stay in the second-level cache while weights stream past them.
+#define BLOCK_ROWS 48
 #define TILE_ROWS MIN(6, ACCUMULATORS / PANEL_VECTORS)
 
 // A weight format beside the dtypes: bfloat16 pairs against inputs that are bfloat16 pairs too.
-enum { BFLOAT16_DOT = INT8 + 1 };
+enum { BFLOAT16_DOT = FLOAT8_E8M0 + 1 };
 
 // out[rows][panels * PANEL] (+)= x[rows][depth] . weight
 typedef struct {
@@ -25,7 +28,7 @@ typedef struct {
 } product;
 
 // What one output takes of a step's weights.
-INLINE int lane_bytes(int format) { return format == INT8 ? 1 : format == FLOAT16 ? 2 : 4; }
+INLINE int lane_bytes(int format) { return format == FLOAT8_E4M3 ? 1 : format == FLOAT16 ? 2 : 4; }
 
 // The v-th vector of one input's weights. `half` picks a member of a bfloat16 pair.
 INLINE vec tile_weights(const char *weight, int64_t panel_bytes, int v, int format, int half) {
@@ -136,7 +139,8 @@ typedef void tile_function(const product *p, int64_t row, int64_t panel, int pan
 #define EACH_HEIGHT(X, format)                                                                     \
     X(format, 1) X(format, 2) X(format, 3) X(format, 4) X(format, 5) X(format, 6)
 #define EACH_DTYPE_TILE(X)                                                                         \
-    EACH_HEIGHT(X, FLOAT32) EACH_HEIGHT(X, BFLOAT16) EACH_HEIGHT(X, FLOAT16) EACH_HEIGHT(X, INT8)
+    EACH_HEIGHT(X, FLOAT32) EACH_HEIGHT(X, BFLOAT16) EACH_HEIGHT(X, FLOAT16)                       \
+    EACH_HEIGHT(X, FLOAT8_E4M3)
 #ifdef VEC_DOT_BF16
 #define EACH_TILE(X) EACH_DTYPE_TILE(X) EACH_HEIGHT(X, BFLOAT16_DOT)
 #else

@@ -5,18 +5,18 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.kernels.library import PANEL
+from splitserve.kernels.native.codes import CodePacker
 from splitserve.kernels.native.program import row_fields
-from splitserve.kernels.native.weights import GROUP, Squeezer, panels_for, weight_fields
+from splitserve.kernels.native.weights import Squeezer, panels_for, weight_fields
 from splitserve.kernels.ops import PackedStack, PackedWeight
 
 
-class DenseOps(Squeezer):
+class DenseOps(Squeezer, CodePacker):
     def pack(
         self, weight: Tensor, bias: Tensor | None = None, dtype: torch.dtype | None = None
     ) -> PackedWeight:
         dtype = dtype or weight.dtype
-        if bias is not None:
-            bias = functional.pad(bias.float(), (0, -len(bias) % GROUP))
+        bias = None if bias is None else bias.to(torch.float32, copy=True)
         squeezes = dtype == torch.bfloat16 and self.squeezes
         if squeezes and (squeezed := self._squeeze(weight.to(dtype), bias)):
             return squeezed
@@ -28,11 +28,10 @@ class DenseOps(Squeezer):
         panels = panels_for(outputs)
         together = 2 if dtype == torch.bfloat16 else 1
         shape = (count, panels, (inputs + inputs % 2) // together, PANEL, together)
-        scales = torch.zeros(count, panels * PANEL) if dtype == torch.int8 else None
-        return PackedStack(self._weights.zeros(shape, dtype), count, outputs, inputs, scales)
+        return PackedStack(self._weights.zeros(shape, dtype), count, outputs, inputs)
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
-        weight = stack.prepare(index, weight)
+        stack.check(weight)
         target = stack.data[index].transpose(1, 2)  # [panels, PANEL, steps, together]
         padding = (0, stack.inputs % 2, 0, len(target) * PANEL - stack.outputs)
         if any(padding):
@@ -59,6 +58,7 @@ class DenseOps(Squeezer):
             "linear",
             **weight_fields(weight),
             bias=weight.bias,
+            outputs=weight.outputs,
             **row_fields(x=x),
             rows=len(x),
             out=out,
@@ -89,10 +89,20 @@ class DenseOps(Squeezer):
         return self._activate("relu_squared", x, x.shape[1])
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
-        rows, width = len(indices), x.shape[1]
-        out = self.empty(rows, width)
-        self._call("take_rows", **row_fields(x=x), indices=indices, out=out, rows=rows, width=width)
+        out = self.empty(len(indices), x.shape[1])
+        self._copy_rows(x, indices, out)
         return out
+
+    def concatenate(self, parts: list[Tensor]) -> Tensor:
+        widths = [part.shape[1] for part in parts]
+        out = self.empty(len(parts[0]), sum(widths))
+        for part, target in zip(parts, out.split_with_sizes(widths, dim=1), strict=True):
+            self._copy_rows(part, None, target)
+        return out
+
+    def _copy_rows(self, x: Tensor, indices: Tensor | None, out: Tensor) -> None:
+        rows, width = out.shape
+        self._call("take_rows", **row_fields(x=x, out=out), indices=indices, rows=rows, width=width)
 
     def _activate(self, op: str, x: Tensor, width: int) -> Tensor:
         out = self.empty(len(x), width)

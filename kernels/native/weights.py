@@ -6,17 +6,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.library import DTYPE_IDS, PANEL, PANEL_GROUP, Field, Library
+from splitserve.kernels.library import DTYPE_IDS, PANEL_GROUP, Field, Library
+from splitserve.kernels.native.codes import GROUP, code_fields
 from splitserve.kernels.native.program import Caller
 from splitserve.kernels.ops import PackedStack, PackedWeight
-
-GROUP = PANEL * PANEL_GROUP
 
 _EXPONENTS = 16  # that have a code
 _SAMPLED_VALUES = 1 << 14
 _MOST_MISFITS = 1 / 128
 # With narrower vectors, expanding takes longer than the reading that it saves.
-_WIDE_ENOUGH = ("avx512_bf16", "avx512")
+_WIDE_ENOUGH = ("avx512_bf16", "avx512_vnni", "avx512")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -70,13 +69,13 @@ def weight_fields(weight: PackedWeight | PackedStack) -> dict[str, Field]:
     squeezed = weight if isinstance(weight, SqueezedWeight) else None
     return {
         "data": weight.data,
-        "dtype": DTYPE_IDS[weight.data.dtype],
+        "dtype": 0 if weight.quantised else DTYPE_IDS[weight.data.dtype],
         "inputs": weight.inputs,
         "panels": panels_for(weight.outputs),
-        "scales": weight.scales,
         "misfit_starts": squeezed.misfit_starts if squeezed else None,
         "misfits": squeezed.misfits if squeezed else None,
         "lowest_exponent": squeezed.lowest_exponent if squeezed else 0,
+        **code_fields(weight.quantised),
     }
 
 

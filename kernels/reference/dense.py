@@ -5,6 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.kernels.ops import CPU, PackedStack, PackedWeight
+from splitserve.kernels.packing import empty_codes, parts_to_store
+from splitserve.kernels.quantised import Factor, Quantised
 
 
 class DenseOps:
@@ -23,11 +25,22 @@ class DenseOps:
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
         data = torch.zeros(count, outputs, inputs, dtype=dtype, device=self.device)
-        scales = torch.zeros(count, outputs, device=self.device) if dtype == torch.int8 else None
-        return PackedStack(data, count, outputs, inputs, scales)
+        return PackedStack(data, count, outputs, inputs)
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
-        stack.data[index].copy_(stack.prepare(index, weight))
+        stack.check(weight)
+        stack.data[index].copy_(weight)
+
+    def empty_quantised(self, count: int, outputs: int, like: Quantised) -> PackedStack:
+        def room(rows: Tensor) -> Tensor:
+            return torch.zeros(count, outputs, rows.shape[1], dtype=rows.dtype, device=self.device)
+
+        codes = empty_codes(like, count, like.codes.shape[1], room, self.device)
+        return PackedStack(room(like.codes), count, outputs, like.inputs, codes)
+
+    def pack_rows(self, stack: PackedStack, index: int, rows: Tensor, part: Quantised) -> None:
+        for target, values in parts_to_store(stack, index, part, part.codes):
+            target[rows] = values
 
     def empty(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.empty(rows, width, dtype=dtype or torch.float32, device=self.device)
@@ -52,6 +65,9 @@ class DenseOps:
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return x + y
 
+    def concatenate(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts, dim=1)
+
     def add_norm(
         self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, x_scale: float = 1.0
     ) -> Tensor:
@@ -71,8 +87,13 @@ class DenseOps:
 
 
 def matrices_of(packed: PackedWeight | PackedStack, index: Tensor | int | None = None) -> Tensor:
-    """All of it, or that part, in a float dtype."""
+    """In a float dtype: all of it, those rows of a weight, or that matrix of a stack."""
     part = slice(None) if index is None else index
-    if packed.scales is None:
+    if (codes := packed.quantised) is None:
         return packed.data[part]
-    return packed.data[part] * packed.scales[part].unsqueeze(-1)
+    matrix, rows = (part, slice(None)) if isinstance(packed, PackedStack) else (0, part)
+    sources = None if codes.sources is None else codes.sources[matrix].cpu().numpy()
+    stored = Quantised(codes.encoding, packed.data[part], codes.scales, codes.offsets, codes.zero)
+    own = stored.with_factors(lambda f: Factor(f.values[matrix][rows], f.size), sources=sources)
+    weights: Tensor = own.dequantise()
+    return weights

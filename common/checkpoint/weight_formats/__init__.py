@@ -1,7 +1,7 @@
 """The ways in which a checkpoint may store its matrices, with a file for each.
 
-To add one, subclass `WeightFormat` and list it in `WEIGHT_FORMATS`. The router reads configs too,
-so a format imports no torch: it calls the methods of the tensors that it is handed.
+To add one, subclass `WeightFormat` and list it in `WEIGHT_FORMATS`. `up` reads configs too, so
+a format imports no torch: it calls the methods of the tensors that it is handed.
 """
 
 from typing import Any

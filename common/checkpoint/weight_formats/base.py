@@ -1,17 +1,32 @@
 """What a weight format must offer."""
 
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection, Sequence
+from typing import Any, Protocol
 
 from pydantic import BaseModel
 
 from splitserve.common.base.spans import Cut
+from splitserve.kernels.quantised import Quantised, Tensor
 
 FLOATS = "F32", "BF16", "F16"
 
-Tensor = Any  # torch's
-# Gives that part of a tensor as it is stored. Refuses a dtype other than those.
-ReadStored = Callable[[str, list[Cut], Collection[str]], Tensor]
+
+class StoredModule(Protocol):
+    """The tensors of one linear layer, such as its "weight" and its "weight_scale"."""
+
+    @property
+    def name(self) -> str: ...
+
+    def dtype(self, tensor: str) -> str | None:
+        """As safetensors names it. None if there is no such tensor."""
+
+    def shape(self, tensor: str) -> list[int] | None: ...
+
+    def read(self, tensor: str, axes: Sequence[int | Cut], dtypes: Collection[str]) -> Tensor:
+        """That part, as it is stored. Refuses, by name, any other shape or dtype."""
+
+    def leave(self, tensor: str) -> None:
+        """Lets it go unread. Any other tensor that is not read stops the start."""
 
 
 class WeightFormat(BaseModel, frozen=True):
@@ -22,6 +37,15 @@ class WeightFormat(BaseModel, frozen=True):
         """Whether config.json means this format when it has `details` under `key`."""
         return False
 
-    def read(self, stored: ReadStored, name: str, cuts: list[Cut]) -> Tensor:
-        """One rank's part of a tensor, in floats. It reads no bytes but those of that part."""
-        return stored(name, cuts, FLOATS)
+    @property
+    def name(self) -> str:
+        """Its part of a worker's numerics class."""
+        return ""
+
+    def holds(self, module: StoredModule) -> bool:
+        """Whether that module's matrix is quantised. If not, it is read as floats."""
+        return False
+
+    def read(self, module: StoredModule, outputs: Cut, inputs: Cut) -> Quantised:
+        """That part of a matrix that it `holds`."""
+        raise NotImplementedError

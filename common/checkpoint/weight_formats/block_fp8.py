@@ -5,13 +5,9 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from splitserve.common.base.spans import Cut, Span
-from splitserve.common.checkpoint.weight_formats.base import (
-    FLOATS,
-    ReadStored,
-    Tensor,
-    WeightFormat,
-)
+from splitserve.common.base.spans import Cut
+from splitserve.common.checkpoint.weight_formats.base import FLOATS, StoredModule, WeightFormat
+from splitserve.kernels.quantised import Factor, Quantised
 
 
 class BlockFp8(WeightFormat, frozen=True):
@@ -26,19 +22,21 @@ class BlockFp8(WeightFormat, frozen=True):
         is_fp8 = details.get("quant_method") == "fp8" and not details.get("quant_algo")
         return is_fp8 and key == "quantization_config" and bool(details.get("weight_block_size"))
 
-    def read(self, stored: ReadStored, name: str, cuts: list[Cut]) -> Tensor:
-        values = stored(name, cuts, (*FLOATS, "F8_E4M3") if len(cuts) > 1 else FLOATS)
-        if values.itemsize > 1:
-            return values
-        # The part may begin and end inside a block.
-        axes = list(zip(cuts, [*[1] * (len(cuts) - 2), *self.weight_block_size], strict=True))
-        covering = [
-            Cut(Span(cut.span.start // size, -(-cut.span.stop // size)), -(-cut.of // size))
-            for cut, size in axes
-        ]
+    @property
+    def name(self) -> str:
+        return "fp8"
+
+    def holds(self, module: StoredModule) -> bool:
+        return module.dtype("weight") == "F8_E4M3"
+
+    def read(self, module: StoredModule, outputs: Cut, inputs: Cut) -> Quantised:
+        height, width = self.weight_block_size
+        columns = inputs.widened(width)
+        codes = module.read("weight", [outputs, columns], ["F8_E4M3"])
         # Despite their name, the stored values are multiplied by them.
-        scales = stored(f"{name}_scale_inv", covering, FLOATS).float()
-        for dim, (cut, size) in reversed(list(enumerate(axes))):
-            blocks = np.arange(cut.span.start, cut.span.stop) // size
-            scales = scales[(slice(None),) * dim + (blocks - blocks[0],)]
-        return values.float().mul_(scales)
+        blocks = [outputs.covering(height), inputs.covering(width)]
+        scales = module.read("weight_scale_inv", blocks, FLOATS)
+        rows = np.arange(outputs.span.start, outputs.span.stop) // height - blocks[0].span.start
+        as_bytes = codes.new_empty(0).byte().dtype
+        matrix = Quantised("fp8", codes.view(as_bytes), (Factor(scales[rows], width),))
+        return matrix.keep(inputs.span.start - columns.span.start, len(inputs))

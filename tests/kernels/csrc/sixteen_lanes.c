@@ -10,4 +10,4 @@
 #define VEC_DOT_BF16(sum, a, b) (sum + HIGH(a) * HIGH(b) + LOW(a) * LOW(b))
 #include "ops.h"
 
-const op_function ops_avx512_bf16[1], ops_avx512[1], ops_avx2[1], ops_neon[1];
+const op_function ops_avx512_bf16[1], ops_avx512_vnni[1], ops_avx512[1], ops_avx2[1], ops_neon[1];

@@ -1,0 +1,78 @@
+"""Reads parts of tensors from their files, on a disk or in a bucket."""
+
+import math
+import mmap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from splitserve.common.base.errors import StartupError
+from splitserve.common.base.spans import Span
+from splitserve.common.checkpoint.files import WeightFile
+from splitserve.common.checkpoint.header import Entry, read_header
+from splitserve.common.checkpoint.streamed import StreamedFiles
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+class TensorFile(Protocol):
+    entries: dict[str, Entry]
+
+    def read(self, name: str, span: Span) -> Tensor:
+        """Those bytes of the tensor."""
+
+
+class LocalFile:
+    """Each read is a mapping of its own, so the file leaves memory as its tensors are packed."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with path.open("rb") as file:
+            self.entries = read_header(file, path.stat().st_size, path)
+
+    def read(self, name: str, span: Span) -> Tensor:
+        start = self.entries[name].bytes.start + span.start
+        skew = start % mmap.ALLOCATIONGRANULARITY
+        with self._path.open("rb") as file:
+            size, access = skew + len(span), mmap.ACCESS_COPY
+            memory = mmap.mmap(file.fileno(), size, access=access, offset=start - skew)
+        return torch.frombuffer(memory, dtype=torch.uint8, offset=skew)
+
+
+def open_files(files: Sequence[WeightFile]) -> list[TensorFile]:
+    opened: list[TensorFile] = [LocalFile(file) for file in files if isinstance(file, Path)]
+    if objects := [file for file in files if not isinstance(file, Path)]:
+        opened.append(StreamedFiles(objects))
+    return opened
+
+
+def read_part(file: TensorFile, name: str, spans: list[Span]) -> Tensor:
+    """Reads from the part's first element to its last, so cut columns come as whole rows."""
+    entry = file.entries[name]
+    shape, dtype = entry.shape, _DTYPES.get(entry.dtype)
+    if dtype is None or math.prod(shape) * dtype.itemsize != len(entry.bytes):
+        raise StartupError(f"{name} is no {entry.dtype} of {shape}. Replace its file.")
+    sizes = list(map(len, spans))
+    if not all(sizes):
+        return torch.empty(sizes, dtype=dtype)
+    strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+    first = sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
+    last = sum((span.stop - 1) * stride for span, stride in zip(spans, strides, strict=True))
+    data = file.read(name, Span(first, last + 1) * dtype.itemsize)
+    return data.view(dtype).as_strided(sizes, strides)

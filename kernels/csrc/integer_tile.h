@@ -1,0 +1,169 @@
+// Multiplies activations of 8 bits by integer codes.
+//
+// A block's sum is an integer, and so exact in any order. Each output then adds up its blocks in
+// order, whichever tile computes it.
+
+// A sum that starts from these bits reads as a float that is so much larger, with no conversion.
+#define SUM_BASE 0x1.8p23f
+
+// One row's activations for one block of columns. Their codes follow.
+typedef struct {
+    int32_t start;       // SUM_BASE's bits, less what the weights' zero adds to the sum
+    float scale, unbase; // unbase is -SUM_BASE * scale, exactly
+    float minus_total;   // of the activations, as rounded. It multiplies the offset
+} staged_block;
+
+// out[rows][GROUP_OUTPUTS] += x . weight, over a run of blocks
+typedef struct {
+    const char *codes;
+    int64_t x_stride, blocks, halves;     // in bytes; `halves` are in each block
+    const block_values *scales, *offsets; // for each block. There may be no offsets
+    const char *prefetch, *prefetch_end;  // memory that is needed next
+    int64_t prefetch_bytes;               // with each half unit
+} integer_product;
+
+#ifdef VEC_DOT_BYTES
+#define STEPS_TOGETHER 1
+#define INTEGER_VECTORS(rows) (LANES == 4 && (rows) <= 2 ? 8 : 4)
+#else
+#define STEPS_TOGETHER HALF_STEPS
+#define INTEGER_VECTORS(rows) (ACCUMULATORS > 12 || (rows) <= 2 ? 2 : 1)
+#endif
+#define INTEGER_ROWS 6
+
+// Where both sides of a dot product are signed, bytes that could pass 127 are lowered by this.
+INLINE int lowering(encoding code) {
+#ifdef SIGNED_DOT
+    if (code == INT8_CODES) return 128;
+#endif
+    (void)code;
+    return 0;
+}
+
+#ifdef VEC_DOT_BYTE_PAIRS
+typedef int16_t svec __attribute__((vector_size(LANES * 4)));
+
+// Of so many steps that 16 bits can hold their sum.
+INLINE ivec short_dot(const uvec *codes, const ivec *x, int steps, int times) {
+    svec sum = (svec)VEC_DOT_BYTE_PAIRS(codes[0], x[0]);
+    UNROLL for (int s = 1; s < steps; s++) sum += (svec)VEC_DOT_BYTE_PAIRS(codes[s], x[s]);
+    return (ivec)VEC_DOT_HALVES(sum, (ivec){EACH_LANE(SAME, 0x10001 * times)});
+}
+#endif
+
+INLINE ivec add_steps(ivec sum, const uvec codes[STEPS_TOGETHER], const ivec x[STEPS_TOGETHER],
+                      encoding code) {
+    (void)code;
+#if defined(VEC_DOT_BYTES)
+    VEC_DOT_BYTES(sum, codes[0], x[0]);
+    return sum;
+#elif defined(VEC_DOT_BYTE_PAIRS)
+    if (bits_in(code) <= 5) return sum + short_dot(codes, x, 4, 1);
+    if (bits_in(code) == 6) return sum + short_dot(codes, x, 2, 1) + short_dot(codes + 2, x + 2, 2, 1);
+    uvec low[HALF_STEPS], high[HALF_STEPS];
+    UNROLL for (int s = 0; s < HALF_STEPS; s++)
+        low[s] = codes[s] & EACH_BYTE(0x0f), high[s] = codes[s] >> 4 & EACH_BYTE(0x0f);
+    return sum + short_dot(low, x, 4, 1) + short_dot(high, x, 4, 16);
+#else
+    for (int s = 0; s < STEPS_TOGETHER; s++)
+        for (int bit = 0; bit < 32; bit += 8)
+            sum += (ivec)(codes[s] >> bit & 0xff) * (int8_t)(x[s][0] >> bit);
+    return sum;
+#endif
+}
+
+INLINE ivec splat_word(const void *source) {
+    int32_t word;
+    memcpy(&word, source, sizeof word);
+    return (ivec){EACH_LANE(SAME, word)};
+}
+
+INLINE vec scaled_sum(ivec sum, const staged_block *x) {
+#ifdef VEC_FMA
+    return multiply_add((vec)sum, splat(x->scale), splat(x->unbase));
+#else
+    return ((vec)sum - SUM_BASE) * x->scale;
+#endif
+}
+
+// `rows` and `code` are constants wherever this is inlined.
+INLINE void integer_tile(integer_product *p, block_values *out, const char *x, int first, int rows,
+                         encoding code) {
+    const int vectors = INTEGER_VECTORS(rows);
+    const int64_t stride = p->x_stride, halves = p->halves, prefetch_bytes = p->prefetch_bytes;
+    const char *codes = p->codes + 4 * first, *prefetch = p->prefetch, *end = p->prefetch_end;
+    for (int64_t block = 0, half = 0; block < p->blocks; block++) {
+        const char *const head = x;
+        ivec sums[INTEGER_ROWS][8];
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat_word(head + r * stride);
+        x += sizeof(staged_block);
+
+        const int64_t last = half + halves;
+        do {
+            for (const char *stop = MIN(prefetch + prefetch_bytes, end); prefetch < stop; prefetch += 64)
+                prefetch_line(prefetch);
+            UNROLL for (int step = 0; step < HALF_STEPS; step += STEPS_TOGETHER) {
+                uvec held[8][STEPS_TOGETHER];
+                UNROLL for (int v = 0; v < vectors; v++)
+                    UNROLL for (int s = 0; s < STEPS_TOGETHER; s++)
+                        held[v][s] = step_codes(codes + v * sizeof(vec), code, half, step + s) ^
+                                     EACH_BYTE(lowering(code));
+                UNROLL for (int r = 0; r < rows; r++) {
+                    ivec inputs[STEPS_TOGETHER];
+                    UNROLL for (int s = 0; s < STEPS_TOGETHER; s++)
+                        inputs[s] = splat_word(x + r * stride + 4 * (step + s));
+                    UNROLL for (int v = 0; v < vectors; v++)
+                        sums[r][v] = add_steps(sums[r][v], held[v], inputs, code);
+                }
+            }
+            x += HALF_UNIT;
+        } while (++half < last);
+
+#define FINISH(more)                                                                               \
+    UNROLL for (int r = 0; r < rows; r++) {                                                        \
+        const staged_block own = *(const staged_block *)(head + r * stride);                       \
+        UNROLL for (int v = 0; v < vectors; v++) {                                                 \
+            float *at = out[r] + first + v * LANES;                                                \
+            vec total = multiply_add(scaled_sum(sums[r][v], &own), scales[v], load(at));           \
+            store(at, more);                                                                       \
+        }                                                                                          \
+    }
+        vec scales[8];
+        UNROLL for (int v = 0; v < vectors; v++) scales[v] = load(p->scales[block] + first + v * LANES);
+        if (p->offsets) {
+            const float *offsets = p->offsets[block] + first;
+            FINISH(multiply_add(load(offsets + v * LANES), splat(own.minus_total), total))
+        } else FINISH(total)
+#undef FINISH
+    }
+    p->prefetch = prefetch;
+}
+
+typedef void integer_tile_function(integer_product *p, block_values *out, const char *x, int first);
+#define DEFINE_INTEGER_TILE(code, rows)                                                            \
+    static void tile_##code##_##rows(integer_product *p, block_values *out, const char *x,         \
+                                     int first) {                                                  \
+        integer_tile(p, out, x, first, rows, code);                                                \
+    }
+#define EACH_INTEGER_TILE(X)                                                                       \
+    EACH_HEIGHT(X, INT4_CODES) EACH_HEIGHT(X, INT5_CODES) EACH_HEIGHT(X, INT6_CODES)               \
+    EACH_HEIGHT(X, INT8_CODES) EACH_HEIGHT(X, FP4_CODES)
+
+EACH_INTEGER_TILE(DEFINE_INTEGER_TILE)
+static integer_tile_function *const integer_tiles[][7] = {EACH_INTEGER_TILE(TILE_ENTRY)};
+
+static void multiply_integers(integer_product *p, block_values *out, const char *x, int rows,
+                              encoding code) {
+    const int tiles = CEIL_DIV(rows, INTEGER_ROWS), even = rows / tiles, extra = rows % tiles;
+    // Every pass over the codes fetches its share of the next ones, so memory stays busy.
+    const uint32_t passes = tiles * GROUP_VECTORS / INTEGER_VECTORS(even);
+    const uint32_t chances = passes * p->blocks * p->halves;
+    p->prefetch_bytes = CEIL_DIV((uint32_t)(p->prefetch_end - p->prefetch), chances);
+    for (int t = 0, row = 0; t < tiles; t++) {
+        const int height = even + (t < extra);
+        for (int first = 0; first < GROUP_OUTPUTS; first += INTEGER_VECTORS(height) * LANES)
+            integer_tiles[code][height](p, out + row, x + row * p->x_stride, first);
+        row += height;
+    }
+}

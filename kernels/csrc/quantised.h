@@ -1,0 +1,141 @@
+// Products with a quantised weight: of 8-bit activations with integer codes, or of floats with fp8.
+
+#define CHUNK 256 // columns at a time, whose codes and factors stay in the first-level cache
+#define LONGEST_BLOCK 128
+#define SMALLEST_PEAK 0x1p-100f // below it, a block's scale would have no inverse
+
+INLINE int64_t staged_words(const code_format *f) {
+    if (f->encoding == FP8_CODES) return f->columns;
+    return f->columns / f->block * (f->block + sizeof(staged_block)) / 4;
+}
+
+// A block that is not finite gets a scale of NaN.
+INLINE void quantise_block(staged_block *out, const float *x, int64_t count, int zero, float step) {
+    vec peaks = splat(0), broken = splat(0), totals = splat(0);
+    for (int64_t i = 0; i < count; i += LANES) {
+        peaks = larger(peaks, (vec)((uvec)load(x + i) & 0x7fffffff));
+        broken = multiply_add(load(x + i), splat(0), broken);
+    }
+    const float peak = largest_lane(choose(broken == 0, peaks, splat(INFINITY)));
+    // It lacks two bits, so that its product with SUM_BASE is exact.
+    const float scale = peak < INFINITY ? float_of(bits_of(peak * (1.f / 127)) & ~3u) : NAN;
+    const float inverse = peak >= SMALLEST_PEAK ? 1 / scale : 0;
+    for (int64_t i = 0; i < count; i += LANES) {
+        const vec rounded = load(x + i) * inverse + SUM_BASE;
+        const bvec codes = __builtin_convertvector(__builtin_convertvector((uvec)rounded, hvec), bvec);
+        memcpy((char *)(out + 1) + i, &codes, sizeof codes);
+        totals += rounded - SUM_BASE;
+    }
+    const float total = peak < INFINITY ? sum_of_lanes(totals) : 0;
+    *out = (staged_block){bits_of(SUM_BASE) - zero * (int32_t)total, scale * step,
+                          -SUM_BASE * scale * step, -total * scale};
+}
+
+// The inputs of so many columns. They are copied to `room` unless they are in order already.
+INLINE const float *inputs_of(float *room, const float *x, const packed_weight *weight,
+                              int64_t matrix, int64_t column, int64_t count) {
+    if (!weight->codes.sources && column + count <= weight->inputs) return x + column;
+    for (int64_t i = 0, input; i < count; i++)
+        room[i] = (input = source_of(weight, matrix, column + i)) < 0 ? 0 : x[input];
+    return room;
+}
+
+static void stage_for_codes(float *target, const float *x, const packed_weight *weight,
+                            int64_t matrix) {
+    const code_format *f = &weight->codes;
+    const int zero = zero_of(f) - lowering(f->encoding);
+    float room[LONGEST_BLOCK];
+    for (int64_t column = 0; column < f->columns; column += f->block) {
+        const float *inputs = inputs_of(room, x, weight, matrix, column, f->block);
+        if (f->encoding == FP8_CODES) memcpy(target + column, inputs, f->block * sizeof(float));
+        else {
+            quantise_block((staged_block *)target, inputs, f->block, zero, level_step(f));
+            target += (sizeof(staged_block) + f->block) / sizeof(float);
+        }
+    }
+}
+
+INLINE void expand_codes_as(char *out, const char *codes, int64_t columns, encoding code) {
+    for (int64_t half = 0; half < columns / HALF_UNIT; half++, out += HALF_STEPS * WORD_ROW)
+        for (int at = 0; at < WORD_ROW; at += sizeof(vec)) {
+            uvec steps[HALF_STEPS];
+            UNROLL for (int s = 0; s < HALF_STEPS; s++)
+                steps[s] = step_codes(codes + at, code, half, s) ^ EACH_BYTE(lowering(INT8_CODES));
+            UNROLL for (int s = 0; s < HALF_STEPS; s++) store(out + s * WORD_ROW + at, (vec)steps[s]);
+        }
+}
+
+// To a byte each, so that many tiles need not each unpack them.
+NOINLINE void expand_codes(char *out, const char *codes, int64_t columns, encoding code) {
+    if (code == INT4_CODES) expand_codes_as(out, codes, columns, INT4_CODES);
+    else if (code == INT5_CODES) expand_codes_as(out, codes, columns, INT5_CODES);
+    else if (code == INT6_CODES) expand_codes_as(out, codes, columns, INT6_CODES);
+    else expand_codes_as(out, codes, columns, FP4_CODES);
+}
+
+// The codes that are needed a chunk after `column`.
+INLINE const char *codes_after(const packed_weight *weight, int64_t group, int64_t next,
+                               int64_t column, int64_t count) {
+    if (column + count < weight->codes.columns) return codes_at(weight, group, column + count);
+    return codes_at(weight, next, 0);
+}
+
+static void add_integer_products(block_values *sums, strided_rows x, int64_t rows,
+                                 const packed_weight *weight, int64_t group, int64_t next) {
+    const code_format *f = &weight->codes;
+    _Alignas(64) char expanded[CHUNK * GROUP_OUTPUTS];
+    _Alignas(64) block_values scales[CHUNK / HALF_UNIT], offsets[CHUNK / HALF_UNIT];
+    // Without a dot product of bytes, wider codes take more arithmetic.
+    const bool expands = STEPS_TOGETHER == 1 && rows > INTEGER_ROWS && f->encoding != INT8_CODES;
+    integer_product p = {.x_stride = x.stride * 4, .halves = f->block / HALF_UNIT, .scales = scales,
+                         .offsets = f->offsets[0].data ? offsets : NULL};
+    const char *staged = (const char *)x.data;
+    for (int64_t column = 0, count; column < f->columns; column += count) {
+        count = MIN(CHUNK, f->columns - column);
+        p.blocks = (uint32_t)count / (uint32_t)f->block;
+        p.codes = codes_at(weight, group, column);
+        p.prefetch = codes_after(weight, group, next, column, count);
+        p.prefetch_end = p.prefetch + code_bytes(f->encoding, CHUNK);
+        read_factors(scales, f->scales, f, group, column, p.blocks);
+        read_factors(offsets, f->offsets, f, group, column, p.blocks);
+        if (expands) expand_codes(expanded, p.codes, count, f->encoding), p.codes = expanded;
+        multiply_integers(&p, sums, staged, rows, expands ? INT8_CODES : f->encoding);
+        staged += count + p.blocks * sizeof(staged_block);
+    }
+}
+
+static void add_fp8_products(block_values *sums, strided_rows x, int64_t rows,
+                             const packed_weight *weight, int64_t group, int64_t next) {
+    const code_format *f = &weight->codes;
+    _Alignas(64) block_values widened[LONGEST_BLOCK], partial[BLOCK_ROWS], scales;
+    const bool widens = rows > TILE_ROWS;
+    const int64_t size = widens ? sizeof(float) : 1;
+    product part = {.x_stride = x.stride, .rows = rows, .depth = f->block, .panels = PANEL_GROUP,
+                    .panel_bytes = PANEL * size, .step_bytes = GROUP_OUTPUTS * size,
+                    .out = partial[0], .out_stride = GROUP_OUTPUTS};
+    for (int64_t column = 0; column < f->columns; column += f->block) {
+        const char *codes = codes_at(weight, group, column);
+        part.following = codes_after(weight, group, next, column, f->block);
+        for (int64_t i = 0; widens && i < f->block; i++) {
+            prefetch_line(part.following + i * GROUP_OUTPUTS);
+            widen_row(widened[i], codes + i * GROUP_OUTPUTS, GROUP_OUTPUTS, FLOAT8_E4M3, 1);
+        }
+        part.x = x.data + column, part.weight = widens ? (const char *)widened : codes;
+        multiply(&part, widens ? FLOAT32 : FLOAT8_E4M3);
+        read_factors(&scales, f->scales, f, group, column, 1);
+        for (int64_t r = 0; r < rows; r++)
+            for (int i = 0; i < GROUP_OUTPUTS; i += LANES)
+                store(sums[r] + i,
+                      multiply_add(load(partial[r] + i), load(scales + i), load(sums[r] + i)));
+    }
+}
+
+// Up to BLOCK_ROWS staged rows times one group of panels. Prefetches the group that comes `next`.
+static void multiply_codes(strided_rows out, strided_rows x, int64_t rows,
+                           const packed_weight *weight, int64_t group, int64_t next) {
+    _Alignas(64) block_values sums[BLOCK_ROWS];
+    memset(sums, 0, rows * sizeof *sums);
+    if (weight->codes.encoding == FP8_CODES) add_fp8_products(sums, x, rows, weight, group, next);
+    else add_integer_products(sums, x, rows, weight, group, next);
+    for (int64_t r = 0; r < rows; r++) memcpy(row_of(out, r), sums[r], sizeof *sums);
+}
