@@ -58,7 +58,6 @@ class ExpertOps(Launcher):
             out=rows_of(out),
             x=rows_of(x),
             stack=stack.data,
-            scales=stack.scales,
             tiles=tiles,
             pairs_per_row=pairs // len(x),
             outputs=stack.outputs,
@@ -158,7 +157,6 @@ def multiply_experts(
     out: Rows,
     x: Rows,
     stack: tl.tensor,
-    scales: tl.tensor,
     tiles: tl.tensor,
     pairs_per_row: tl.constexpr,
     outputs: tl.constexpr,
@@ -181,7 +179,5 @@ def multiply_experts(
         tl.store(cells(out, pair, output), 0.0, mask)
         return
     x_rows = x.data + (pair // pairs_per_row).to(tl.int64) * x.stride
-    sums = multiply_tile(
-        x_rows, pair >= 0, stack, scales, expert, output, outputs, inputs, tile_inputs
-    )
+    sums = multiply_tile(x_rows, pair >= 0, stack, expert, output, outputs, inputs, tile_inputs)
     tl.store(cells(out, pair, output), sums, mask)

@@ -85,7 +85,6 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
                 slots=selection.slots,
                 used=selection.key_starts[-1:],
                 stack=stack.data,
-                scales=stack.scales,
                 rank=weights.rank,
                 outputs=outputs,
                 width=width,
@@ -134,7 +133,6 @@ def expand_latents(
     slots: tl.tensor,
     used: tl.tensor,
     stack: tl.tensor,
-    scales: tl.tensor,
     rank: tl.constexpr,
     outputs: tl.constexpr,
     width: tl.constexpr,
@@ -146,7 +144,7 @@ def expand_latents(
 ) -> None:
     """Multiplies cached latents by each head's matrix, and appends their rotated part if asked.
 
-    A `transposed` stack is [heads, rank, outputs], and so its scales belong to the inputs.
+    A `transposed` stack is [heads, rank, outputs].
     """
     dtype: tl.constexpr = out.dtype.element_ty
     head, stop = tl.program_id(0).to(tl.int64), tl.load(used)
@@ -162,14 +160,7 @@ def expand_latents(
             inner, in_rank = column[:, None], (column < rank)[:, None]
             at = inner * outputs + output[None, :] if transposed else output[None, :] * rank + inner
             weights = tl.load(matrix + at, in_rank & in_outputs, other=0.0)
-            if scales is not None:
-                weights = weights.to(tl.float32)
-                if transposed:
-                    weights *= tl.load(scales + head * rank + inner, in_rank, other=0.0)
-                weights = weights.to(dtype)
             sums = dot(_latent_columns(rows, live, column, rank, dtype), weights, sums)
-        if scales is not None and not transposed:
-            sums *= tl.load(scales + head * outputs + output[None, :], in_outputs, other=0.0)
         gains = tl.full([tile_rows, 1], 1.0, tl.float32)
         if pages.scales is not None:
             gains = tl.load(pages.scales + scale_offsets, live, other=0.0)[:, None]

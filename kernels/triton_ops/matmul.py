@@ -29,17 +29,16 @@ class MatmulOps(Launcher):
         stack = self.empty_stack(1, len(weight), weight.shape[1], dtype := dtype or weight.dtype)
         self.pack_into(stack, 0, weight)
         if bias is not None:
-            for_cublas = self._uses_cublas and stack.scales is None
-            bias = bias.to(self.device, dtype if for_cublas else torch.float32)
+            bias = bias.to(self.device, dtype if self._uses_cublas else torch.float32)
         return stack.only(bias)
 
     def empty_stack(self, count: int, outputs: int, inputs: int, dtype: torch.dtype) -> PackedStack:
         data = self._workspace(count, outputs, inputs, dtype=dtype)
-        scales = self._workspace(count, outputs) if dtype == torch.int8 else None
-        return PackedStack(data, count, outputs, inputs, scales)
+        return PackedStack(data, count, outputs, inputs)
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
-        stack.data[index].copy_(stack.prepare(index, weight))
+        stack.check(weight)
+        stack.data[index].copy_(weight)
 
     def linear(self, x: Tensor, weight: PackedWeight, wide: bool = False) -> Tensor:
         dtype, matrix = torch.float32 if wide else self.activation_dtype, weight.data
@@ -48,10 +47,10 @@ class MatmulOps(Launcher):
         if self._uses_cublas and wide and matrix.dtype == x.dtype:
             out = torch.mm(x, matrix.T, out_dtype=dtype)
             return out if weight.bias is None else out.add_(weight.bias)
-        return self._multiply(x, matrix[None], weight.scales, weight.bias, dtype)
+        return self._multiply(x, matrix[None], weight.bias, dtype)
 
     def head_linear(self, x: Tensor, stack: PackedStack) -> Tensor:
-        return self._multiply(x, stack.data, stack.scales, None, self.activation_dtype)
+        return self._multiply(x, stack.data, None, self.activation_dtype)
 
     @property
     def _uses_cublas(self) -> bool:
@@ -59,12 +58,7 @@ class MatmulOps(Launcher):
         return self.device.type == "cuda" and not self._deterministic
 
     def _multiply(
-        self,
-        x: Tensor,
-        stack: Tensor,
-        scales: Tensor | None,
-        bias: Tensor | None,
-        dtype: torch.dtype,
+        self, x: Tensor, stack: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         rows, (heads, outputs, inputs) = len(x), stack.shape
         out = self.empty(rows, heads * outputs, dtype)
@@ -75,7 +69,6 @@ class MatmulOps(Launcher):
             out=rows_of(out),
             x=rows_of(x),
             stack=stack,
-            scales=scales,
             bias=bias,
             rows=rows,
             head_stride=x.shape[1] // heads,
@@ -87,7 +80,7 @@ class MatmulOps(Launcher):
 
 
 def needs_float32(x: Tensor, stack: Tensor) -> bool:
-    return stack.dtype not in (x.dtype, torch.int8) or x.dtype == torch.float32
+    return stack.dtype != x.dtype or x.dtype == torch.float32
 
 
 def tile_arguments(tile: Tile) -> dict[str, int]:
@@ -112,7 +105,6 @@ def multiply_tile(
     x_rows: tl.tensor,
     live: tl.tensor,
     stack: tl.tensor,
-    scales: tl.tensor,
     matrix: tl.tensor,
     output: tl.tensor,
     outputs: tl.constexpr,
@@ -136,11 +128,7 @@ def multiply_tile(
         else:
             x = tl.load(x_cells + start, live[:, None], other=0.0)
             weights = tl.load(weight_cells + start)
-        if scales is not None:
-            weights = weights.to(tl.float32).to(x.dtype)  # exactly
         sums = dot(x, weights, sums)
-    if scales is not None:
-        sums *= tl.load(scales + place)[None, :]
     return sums
 
 
@@ -149,7 +137,6 @@ def multiply_heads(
     out: Rows,
     x: Rows,
     stack: tl.tensor,
-    scales: tl.tensor,
     bias: tl.tensor,
     rows: tl.tensor,
     head_stride: tl.constexpr,
@@ -162,9 +149,7 @@ def multiply_heads(
     row_tile, output = own_tile(tl.cdiv(rows, tile_rows), outputs, tile_outputs)
     row, head = row_tile * tile_rows + tl.arange(0, tile_rows), tl.program_id(1)
     x_rows = x.data + row.to(tl.int64) * x.stride + head * head_stride
-    sums = multiply_tile(
-        x_rows, row < rows, stack, scales, head, output, outputs, inputs, tile_inputs
-    )
+    sums = multiply_tile(x_rows, row < rows, stack, head, output, outputs, inputs, tile_inputs)
     if bias is not None:
         sums += load_wide(bias + output, output < outputs)[None, :]
     mask = (row < rows)[:, None] & (output < outputs)[None, :]

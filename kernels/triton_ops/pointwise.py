@@ -22,20 +22,15 @@ from splitserve.kernels.triton_ops.tuning import RowTile
 class PointwiseOps(Launcher):
     def embed(self, ids: Tensor, table: PackedWeight, first: int = 0, scale: float = 1.0) -> Tensor:
         out = self.empty(len(ids), table.inputs, torch.float32)
-        return self._fill(
-            gather_rows,
-            out,
-            rows_of(table.data),
-            table.scales,
-            ids,
-            first,
-            table.outputs,
-            float(scale),
-        )
+        rows = rows_of(table.data)
+        return self._fill(gather_rows, out, rows, ids, first, table.outputs, float(scale))
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         out = self.empty(len(indices), x.shape[1], x.dtype)
-        return self._fill(gather_rows, out, rows_of(x), None, indices, 0, len(x), 1.0)
+        return self._fill(gather_rows, out, rows_of(x), indices, 0, len(x), 1.0)
+
+    def concatenate(self, parts: list[Tensor]) -> Tensor:
+        return torch.cat(parts, dim=1)
 
     def gated_silu(self, x: Tensor) -> Tensor:
         return self._fill(activate, self.empty(len(x), x.shape[1] // 2), rows_of(x), True)
@@ -73,7 +68,6 @@ def own_cells(
 def gather_rows(
     out: Rows,
     table: Rows,
-    row_scales: tl.tensor,
     indices: tl.tensor,
     first: tl.tensor,
     count: tl.tensor,
@@ -87,8 +81,6 @@ def gather_rows(
     index = tl.load(indices + row, row < rows, other=0) - first
     held = (index >= 0) & (index < count)
     values = load_wide(cells(table, index, column), mask & held[:, None])
-    if row_scales is not None:
-        values *= tl.load(row_scales + index, held, other=0.0)[:, None]
     tl.store(cells(out, row, column), values * scale, mask)
 
 

@@ -103,11 +103,3 @@ class Cache:
             [-1] * len(rows),
         ]
         return Batch(*map(int32, parts))
-
-
-def on_the_int8_grid(*shape):
-    """Matrices that int8 holds exactly, with scales far apart, and a row of zeros."""
-    values = torch.randint(-127, 128, shape).float()
-    values[..., 0] = 127
-    values[..., -1, :] = 0
-    return values * 2.0 ** torch.randint(-14, -7, [*shape[:-1], 1])

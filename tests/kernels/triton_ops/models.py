@@ -56,16 +56,6 @@ class Step:
         return Batch(*map(self.indices, counts), decode_only=rows == sequences)
 
 
-def int8_weights(step):
-    ops, x = step.ops, step.activation(4096)
-    ops.linear(x, ops.pack(torch.empty(14336, 4096), dtype=torch.int8))
-    ids = step.tensor(step.rows, 8, dtype=torch.int32)
-    ops.expert_linear(x, ops.empty_stack(128, 1536, 4096, torch.int8), ids)
-    stacks = (ops.empty_stack(16, *shape, torch.int8) for shape in [(512, 128), (128, 512)])
-    queries = step.activation(16 * 576), step.activation(16 * 192)
-    ops.latent_attention(*queries, step.pages(1, 1, 576), step.batch, 0.1, LatentWeights(*stacks))
-
-
 def attention(step, heads, kv_heads, head_dim, window=None):
     pages = step.pages(kv_heads, 2, head_dim)
     step.ops.attention(step.activation(heads * head_dim), pages, step.batch, 0.1, window)

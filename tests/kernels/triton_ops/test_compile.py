@@ -18,7 +18,6 @@ from tests.kernels.triton_ops.compiler import CARDS, compile_launch, record, var
 
 MODELS = [models.llama_8b, models.deepseek_v3, models.nemotron_h_8b, models.qwen3_30b_a3b]
 OTHER_SHAPES = {
-    "int8-weights": models.int8_weights,
     "nemotron-h-56b": models.nemotron_h_56b,
     "deepseek-v3-tp8": partial(models.deepseek_v3, heads=16),
     "deepseek-v3-tp4": partial(models.latent_attention, heads=32),

@@ -5,13 +5,7 @@ import torch
 
 from splitserve.kernels.ops import CPU, LatentWeights
 from splitserve.kernels.triton_ops import selection
-from tests.kernels.operands import (
-    on_the_int8_grid,
-    padded,
-    stack_of,
-    with_nan_rows,
-    with_scattered_table,
-)
+from tests.kernels.operands import padded, stack_of, with_nan_rows, with_scattered_table
 from tests.kernels.triton_ops.comparison import TOLERANCES, reference
 from tests.kernels.triton_ops.conftest import CUDA, ON_A_GPU
 from tests.kernels.triton_ops.test_attention import filled_cache
@@ -22,7 +16,7 @@ SMALL, DEEPSEEK = (40, 10, 6, 9), (512, 128, 64, 128)  # rank, nope, rope, a val
 SPANS = [(0, 99, 100), (1, 0, 70), (2, 0, 40), (3, 100, 140), (4, 80, 90)]
 
 
-def attend(ops, spans, sizes=SMALL, page_dtype=FP32, weight_dtype=None, fault=None):
+def attend(ops, spans, sizes=SMALL, page_dtype=FP32, fault=None):
     """Checks the result, and gives it with the number of keys that were expanded."""
     (rank, nope, rope, value), heads, dtype = sizes, 2, ops.activation_dtype
     cache = filled_cache([stop for *_, stop in spans], 1, rank + rope, 24, page_dtype, planes=1)
@@ -31,12 +25,9 @@ def attend(ops, spans, sizes=SMALL, page_dtype=FP32, weight_dtype=None, fault=No
         block, token = divmod(int(batch.slots[fault]), 24)
         cache.pages.data[block, 0, 0, token, 3] = torch.inf
     shapes = [(heads, rank, nope), (heads, value, rank)]
-    if weight_dtype == torch.int8:
-        matrices = [on_the_int8_grid(*shape) for shape in shapes]
-    else:
-        matrices = [(torch.randn(shape) * rank**-0.5).to(dtype).float() for shape in shapes]
+    matrices = [(torch.randn(shape) * rank**-0.5).to(dtype).float() for shape in shapes]
     exact = LatentWeights(*(stack_of(reference, each) for each in matrices))
-    stored = LatentWeights(*(stack_of(ops, each, weight_dtype or dtype) for each in matrices))
+    stored = LatentWeights(*(stack_of(ops, each, dtype) for each in matrices))
     queries = torch.randn(len(batch.slots), heads * (nope + rope)).to(dtype).float()
     into_latent = reference.head_linear(queries, exact.into_latent).unflatten(1, (heads, rank))
     rotated = torch.randn(len(queries), heads, rope).to(dtype)  # unlike the queries' own parts
@@ -52,12 +43,12 @@ def attend(ops, spans, sizes=SMALL, page_dtype=FP32, weight_dtype=None, fault=No
 
 
 @pytest.mark.parametrize(
-    ("dtype", "page_dtype", "weight_dtype"),
-    [(FP32, FP32, None), (BF16, torch.float8_e4m3fn, None), (FP32, torch.int8, torch.int8)],
+    ("dtype", "page_dtype"),
+    [(FP32, FP32), (BF16, torch.float8_e4m3fn), (FP32, torch.int8)],
     ids=str,
 )
-def test_only_the_chunks_that_repay_it_are_expanded(make_ops, dtype, page_dtype, weight_dtype):
-    assert attend(make_ops(dtype), SPANS, SMALL, page_dtype, weight_dtype)[1] == 70 + 140
+def test_only_the_chunks_that_repay_it_are_expanded(make_ops, dtype, page_dtype):
+    assert attend(make_ops(dtype), SPANS, SMALL, page_dtype)[1] == 70 + 140
 
 
 def test_a_chunk_with_no_room_stays_absorbed_and_a_fault_spoils_only_later_rows(ops, monkeypatch):

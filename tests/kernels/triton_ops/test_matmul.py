@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from tests.kernels.operands import int32, on_the_int8_grid, stack_of
+from tests.kernels.operands import stack_of
 from tests.kernels.triton_ops.comparison import ACTIVATION_DTYPES, assert_near, reference, strided
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -91,18 +91,3 @@ def test_a_deterministic_row_has_the_same_bits_in_any_batch_and_as_an_expert(mak
 def test_a_matrix_of_another_shape_is_refused(ops):
     with pytest.raises(ValueError, match="expected a 64 x 128 matrix"):
         ops.pack_into(ops.empty_stack(1, 64, 128, FP32), 0, torch.zeros(1, 128))
-
-
-@pytest.mark.parametrize("dtype", [FP32, BF16])
-def test_int8_products_use_each_outputs_own_scale(make_ops, dtype):
-    stack, bias = on_the_int8_grid(3, 70, 37), torch.randn(70)
-    x, ids = strided(20, 37, dtype), torch.randint(0, 3, [20, 2], dtype=torch.int32)
-
-    def products(backend, x, stored):
-        weight = backend.pack(stack[1], bias, stored)
-        experts = backend.expert_linear(x, stack_of(backend, stack, stored), ids)
-        return backend.linear(x, weight), experts, backend.embed(int32([69, 3, 70]), weight)
-
-    ours, theirs = products(make_ops(dtype), x, torch.int8), products(reference, x.float(), FP32)
-    for actual, expected in zip(ours, theirs, strict=True):
-        assert_near(actual, expected, dtype)
