@@ -5,12 +5,12 @@ recorded in a CUDA graph.
 """
 
 from splitserve.kernels.triton_ops.append import AppendOps
+from splitserve.kernels.triton_ops.codes import CodeOps
 from splitserve.kernels.triton_ops.conv import ConvOps
 from splitserve.kernels.triton_ops.experts import ExpertOps
 from splitserve.kernels.triton_ops.latent_attention import LatentAttentionOps
 from splitserve.kernels.triton_ops.norms import NormOps
 from splitserve.kernels.triton_ops.pages import PageOps
-from splitserve.kernels.triton_ops.pointwise import PointwiseOps
 from splitserve.kernels.triton_ops.routing import RoutingOps
 from splitserve.kernels.triton_ops.sampling import SamplingOps
 from splitserve.kernels.triton_ops.scan import ScanOps
@@ -18,12 +18,12 @@ from splitserve.kernels.triton_ops.scan import ScanOps
 
 class TritonOps(
     AppendOps,
+    CodeOps,
     ConvOps,
     ExpertOps,
     LatentAttentionOps,
     NormOps,
     PageOps,
-    PointwiseOps,
     RoutingOps,
     SamplingOps,
     ScanOps,

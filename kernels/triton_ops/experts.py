@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.kernels.ops import PackedStack, Plans, planned
+from splitserve.kernels.triton_ops.codes import KernelCodes, kernel_codes
 from splitserve.kernels.triton_ops.language import (
     Rows,
     ceil_div,
@@ -20,12 +21,16 @@ from splitserve.kernels.triton_ops.language import (
     power_of_two,
     rows_of,
 )
-from splitserve.kernels.triton_ops.launcher import Launcher
 from splitserve.kernels.triton_ops.matmul import (
     multiply_tile,
     needs_float32,
     own_tile,
     tile_arguments,
+)
+from splitserve.kernels.triton_ops.quantised_matmul import (
+    Inputs,
+    QuantisedMatmulOps,
+    multiply_units,
 )
 
 _PAIRS_AT_ONCE = tl.constexpr(2048)
@@ -33,7 +38,7 @@ _PAIRS_AT_ONCE = tl.constexpr(2048)
 _SPARSE = 4
 
 
-class ExpertOps(Launcher):
+class ExpertOps(QuantisedMatmulOps):
     def expert_linear(
         self, x: Tensor, stack: PackedStack, ids: Tensor, first: int = 0, plans: Plans | None = None
     ) -> Tensor:
@@ -41,8 +46,16 @@ class ExpertOps(Launcher):
         out = self.empty(pairs, stack.outputs)
         if not pairs or not experts:
             return out.zero_()
-        wide = needs_float32(x, stack.data)
-        tile = self._gpu.matmul_tile(ceil_div(pairs, experts), wide, self._deterministic)
+        rows_each, pairs_per_row, codes = ceil_div(pairs, experts), pairs // len(x), None
+        if stack.quantised is None:
+            wide, inputs = needs_float32(x, stack.data), Inputs.of(x)
+            tile = self._gpu.matmul_tile(rows_each, wide, self._deterministic)
+        else:
+            codes, matrices = kernel_codes(stack, self._gpu), None
+            if (sources := stack.quantised.sources) is not None:
+                matrices, pairs_per_row = (ids - first).clamp(0, experts - 1).flatten(), 1
+            inputs = self._inputs(x, len(ids), codes, sources, matrices)
+            tile = self._gpu.quantised_tile(rows_each, x.itemsize > 2)
         routed = rows_of(ids), pairs, first, top_k, experts
         order, tile_experts, tiles = None, None, pairs
         if len(ids) > 1 and pairs * _SPARSE > experts:
@@ -56,12 +69,14 @@ class ExpertOps(Launcher):
             order=order,
             tile_experts=tile_experts,
             out=rows_of(out),
-            x=rows_of(x),
-            stack=stack.data,
+            x=inputs,
+            stack=None if codes else stack.data,
+            codes=codes,
             tiles=tiles,
-            pairs_per_row=pairs // len(x),
+            pairs_per_row=pairs_per_row,
             outputs=stack.outputs,
             inputs=stack.inputs,
+            depth=tile.stages,
             **tile_arguments(tile),
         )
         return out
@@ -155,17 +170,21 @@ def multiply_experts(
     order: tl.tensor,
     tile_experts: tl.tensor,
     out: Rows,
-    x: Rows,
+    x: Inputs,
     stack: tl.tensor,
+    codes: KernelCodes,
     tiles: tl.tensor,
     pairs_per_row: tl.constexpr,
     outputs: tl.constexpr,
     inputs: tl.constexpr,
+    depth: tl.constexpr,
     tile_rows: tl.constexpr,
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
 ) -> None:
-    tile, output = own_tile(tiles, outputs, tile_outputs)
+    """The matrices are `stack` if they are floats, and otherwise `codes`."""
+    tile, first_output = own_tile(tiles, outputs, tile_outputs)
+    output = first_output + tl.arange(0, tile_outputs)
     if order is None:
         expert = _run_of(tile, ids, pairs, first, top_k, experts)
         pair = tl.where(tl.arange(0, tile_rows) == 0, tile, -1)
@@ -178,6 +197,10 @@ def multiply_experts(
     if expert == experts:
         tl.store(cells(out, pair, output), 0.0, mask)
         return
-    x_rows = x.data + (pair // pairs_per_row).to(tl.int64) * x.stride
-    sums = multiply_tile(x_rows, pair >= 0, stack, expert, output, outputs, inputs, tile_inputs)
+    row, live = pair // pairs_per_row, pair >= 0
+    if codes is None:
+        x_rows = x.values.data + row.to(tl.int64) * x.values.stride
+        sums = multiply_tile(x_rows, live, stack, expert, output, outputs, inputs, tile_inputs)
+    else:
+        sums = multiply_units(x, row, live, codes, expert, output, 1, depth)
     tl.store(cells(out, pair, output), sums, mask)

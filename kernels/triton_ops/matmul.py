@@ -92,12 +92,12 @@ def tile_arguments(tile: Tile) -> dict[str, int]:
 def own_tile(
     row_tiles: tl.tensor, outputs: tl.constexpr, tile_outputs: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """A row tile's index, and outputs. Programs go down a band of row tiles before they move
-    across, so that those running together share their operands in the L2 cache."""
+    """A row tile's index, and a first output. Programs go down a band of row tiles before they
+    move across, so that those running together share their operands in the L2 cache."""
     per_band: tl.constexpr = _BAND * ((outputs + tile_outputs - 1) // tile_outputs)
     top, within = tl.program_id(0) // per_band * _BAND, tl.program_id(0) % per_band
     height = tl.minimum(row_tiles - top, _BAND)
-    return top + within % height, within // height * tile_outputs + tl.arange(0, tile_outputs)
+    return top + within % height, within // height * tile_outputs
 
 
 @device_function
@@ -146,7 +146,8 @@ def multiply_heads(
     tile_outputs: tl.constexpr,
     tile_inputs: tl.constexpr,
 ) -> None:
-    row_tile, output = own_tile(tl.cdiv(rows, tile_rows), outputs, tile_outputs)
+    row_tile, first_output = own_tile(tl.cdiv(rows, tile_rows), outputs, tile_outputs)
+    output = first_output + tl.arange(0, tile_outputs)
     row, head = row_tile * tile_rows + tl.arange(0, tile_rows), tl.program_id(1)
     x_rows = x.data + row.to(tl.int64) * x.stride + head * head_stride
     sums = multiply_tile(x_rows, row < rows, stack, head, output, outputs, inputs, tile_inputs)

@@ -11,6 +11,8 @@ from splitserve.kernels.ops import UnsupportedError
 from splitserve.kernels.triton_ops.language import ceil_div, power_of_two
 
 _WIDEST_HEAD, _WIDEST_LATENT = 256, 576
+FEW_ROWS = 4
+_MOST_FOLDS, _MOST_FOLDED_ROWS = 4, 32  # tensor cores do `folds` times the work
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,11 +42,13 @@ class Tiles:
     expanded_prefill: Tile  # for keys of 192 and values of 128, which latents expand to
     invariant_attention: dict[int, Tile]  # by the width of a head or latent
     matmul: dict[int, Tile]  # by the rows that meet one matrix
+    quantised: dict[int, Tile]  # likewise. Every tile has the same kind of instruction
     scan: dict[int, Tile]  # by the floats in a head's state
     byte_latents: Tile | None  # where widening 8-bit latents leaves too few registers
     # For 32-bit operands, which need several times the room. None keeps the tiles above.
     wide_attention: Tile | None = Tile(16, 16, 4, 1)
     wide_matmul: Tile | None = Tile(32, 32, 4, 3, k=32)
+    wide_quantised: Tile | None = Tile(16, 32, 4, 2)
     wide_scan: Tile | None = Tile(16, 0, 8, 1)
     fits_wide_latents: bool = True
 
@@ -63,6 +67,12 @@ _AMPERE = Tiles(
         128: Tile(64, 128, 4, 4),
         256: Tile(128, 128, 8, 4),
     },
+    quantised={
+        16: Tile(16, 64, 4, 5),
+        32: Tile(32, 64, 4, 4),
+        256: Tile(64, 64, 4, 3),
+        512: Tile(64, 128, 8, 3),
+    },
     scan={8192: Tile(64, 0, 8, 2), 16384: Tile(16, 0, 8, 2)},
     byte_latents=Tile(16, 32, 8, 5),
 )
@@ -80,6 +90,7 @@ _HOPPER = replace(
         256: Tile(128, 128, 8, 4),
         512: Tile(128, 256, 8, 4),
     },
+    quantised=_AMPERE.quantised | {256: Tile(64, 64, 4, 4), 512: Tile(128, 128, 8, 4)},
     byte_latents=None,
 )
 _BLACKWELL = replace(_HOPPER, prefill={128: Tile(128, 64, 8, 5), 256: Tile(128, 32, 8, 5)})
@@ -148,12 +159,30 @@ class GpuSpec:
         # From 64 rows up, every tile has the same `k` and the same kind of instruction.
         return _look_up(self.tiles.matmul, max(rows, 64) if invariant else rows)
 
+    def quantised_tile(self, rows: int, wide: bool) -> Tile:
+        return (wide and self.tiles.wide_quantised) or _look_up(self.tiles.quantised, rows)
+
+    def folded(self, tile: Tile, rows: int, outputs: int, steps: int) -> tuple[Tile, int]:
+        """A tile of fewer outputs, and how many of its `steps` along the inputs it takes at once.
+
+        That makes enough programs to fill the card, with no second kernel to add up their sums.
+        """
+        folds, least_rows = 1, FEW_ROWS if rows <= FEW_ROWS else tile.m
+        while (
+            folds < _MOST_FOLDS
+            and 2 * folds * least_rows <= _MOST_FOLDED_ROWS
+            and steps % (2 * folds) == 0
+            and folds * ceil_div(outputs, tile.n) < 2 * self.processors
+        ):
+            folds *= 2
+        return replace(tile, m=max(least_rows, tile.m // folds), n=tile.n // folds), folds
+
 
 def gpu_of(device: torch.device) -> GpuSpec:
     if device.type != "cuda":
         # The interpreter runs one program at a time, and is quickest with a few large ones.
         tiles = replace(_HOPPER, wide_attention=None, wide_matmul=None, wide_scan=None)
-        return GpuSpec(90, 2, tiles)
+        return GpuSpec(90, 2, replace(tiles, wide_quantised=None))
     if not torch.cuda.is_available():  # then the tensors are fake, and any card will do
         return GpuSpec.with_capability(90, 132)
     card = torch.cuda.get_device_properties(device)

@@ -65,7 +65,7 @@ def with_pointers(argument):
     if isinstance(argument, torch.Tensor):
         return Pointer(argument.dtype, argument.storage_offset() * argument.itemsize)
     if isinstance(argument, tuple):
-        return argument._make(map(with_pointers, argument))
+        return getattr(argument, "_make", tuple)(map(with_pointers, argument))
     return argument
 
 

@@ -30,7 +30,7 @@ class CheckedOps(TritonOps):
 
     def _workspace(self, *shape, dtype=torch.float32):
         poison = torch.nan if dtype.is_floating_point else 0x5A5A5A5A
-        return super()._workspace(*shape, dtype=dtype).fill_(99 if dtype == torch.int8 else poison)
+        return super()._workspace(*shape, dtype=dtype).fill_(poison)
 
     def _run(self, launch):
         storages = [tensor.untyped_storage() for tensor in tensors_in(launch.arguments)]
@@ -58,7 +58,7 @@ class Courier:
 
     def __getattr__(self, name):
         op = getattr(self._ops, name)
-        if not callable(op) or name in ("pack", "empty_stack", "pack_into"):
+        if not callable(op) or name.startswith(("pack", "empty_")):
             return op
 
         def call(*args, **kwargs):
@@ -88,7 +88,7 @@ def map_tensors(function, value):
     if isinstance(value, torch.Tensor):
         return function(value)
     if isinstance(value, tuple):
-        return tuple(map_tensors(function, item) for item in value)
+        return getattr(value, "_make", tuple)(map_tensors(function, item) for item in value)
     if dataclasses.is_dataclass(value):
         fields = (getattr(value, field.name) for field in dataclasses.fields(value))
         return type(value)(*(map_tensors(function, field) for field in fields))
