@@ -199,7 +199,7 @@ def multiply_experts(
         return
     row, live = pair // pairs_per_row, pair >= 0
     if codes is None:
-        x_rows = x.values.data + row.to(tl.int64) * x.values.stride
+        x_rows = x.rows.data + row.to(tl.int64) * x.rows.stride
         sums = multiply_tile(x_rows, live, stack, expert, output, outputs, inputs, tile_inputs)
     else:
         sums = multiply_units(x, row, live, codes, expert, output, 1, depth)

@@ -41,7 +41,7 @@ _STAGED_ROWS = 16
 class Inputs(NamedTuple):
     """Activations in the order of a matrix's columns. Those in fp8 have a scale for each unit."""
 
-    values: Rows
+    rows: Rows
     scales: Rows
     width: tl.constexpr
 
@@ -138,7 +138,7 @@ def stage_inputs(
         tl.store(out.scales.data + row * out.scales.stride + unit, scales, live)
         levels = tl.clamp(tl.div_rn(values, scales[:, None]), -_LARGEST_E4M3, _LARGEST_E4M3)
         values = tl.where(((scales > 0) & (scales < INFINITY))[:, None], levels, 0.0)
-    tl.store(cells(out.values, row, column), values, live[:, None])
+    tl.store(cells(out.rows, row, column), values, live[:, None])
 
 
 @device_function
@@ -163,7 +163,7 @@ def multiply_units(
     row_fold = tl.arange(0, folds * width) // width
     output %= codes.outputs
     column = row_fold[None, :] * UNIT + tl.arange(0, UNIT)[:, None]
-    x_cells = x.values.data + row.to(tl.int64)[None, :] * x.values.stride + column
+    x_cells = x.rows.data + row.to(tl.int64)[None, :] * x.rows.stride + column
     sums = tl.zeros([folds * height, folds * width], tl.float32)
     # Given on the loop, the stages also prefetch the scales, which no `dot` reads.
     for first in tl.range(0, codes.units, folds, num_stages=depth):

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 
 from splitserve.kernels.ops import (
@@ -14,8 +15,17 @@ from splitserve.kernels.ops import (
     Routing,
     ScanWeights,
 )
+from splitserve.kernels.quantised import WHOLE_ROW, Factor, Quantised
+from tests.support.quantised import KINDS
 
 BLOCK_SIZE = 16
+_BYTE_BY_ROW = [(torch.int8, 32), (torch.float32, WHOLE_ROW)]
+# With what `--quantize` makes.
+QUANTISED = KINDS | {
+    "int4": ("int4", 0, _BYTE_BY_ROW, _BYTE_BY_ROW),
+    "int6": ("int6", 0, _BYTE_BY_ROW, _BYTE_BY_ROW),
+    "fp8": ("fp8", 0, [(torch.float32, WHOLE_ROW)], []),
+}
 
 
 @dataclass
@@ -41,6 +51,13 @@ class Step:
     def stack(self, *shape):
         return self.ops.empty_stack(*shape, self.ops.activation_dtype)
 
+    def quantised(self, kind, count, outputs, inputs, reordered=False):
+        encoding, zero, *factors = QUANTISED[kind]
+        factors = [tuple(Factor(self.tensor(1, 1, dtype=d), n) for d, n in f) for f in factors]
+        codes = self.tensor(1, inputs, dtype=torch.uint8)
+        like = Quantised(encoding, codes, *factors, zero, np.arange(inputs) if reordered else None)
+        return self.ops.empty_quantised(count, outputs, like)
+
     def pages(self, heads, planes, width, dtype=None):
         dtype = dtype or self.kv_dtype
         size = BLOCK_SIZE * width * dtype.itemsize
@@ -54,6 +71,20 @@ class Step:
         rows, sequences = self.rows, self.sequences
         counts = rows, rows, sequences + 1, sequences, 8192, sequences, rows
         return Batch(*map(self.indices, counts), decode_only=rows == sequences)
+
+
+def quantised_linear(step, kind, outputs=4096, inputs=14336):
+    step.ops.linear(step.activation(inputs), step.quantised(kind, 1, outputs, inputs).only(None))
+
+
+def quantised_layer(step, kind="block_fp8", reordered=False):
+    """An 8B's narrowest and widest matrices, and Qwen3-30B-A3B's experts."""
+    ops, ids = step.ops, step.tensor(step.rows, 8, dtype=torch.int32)
+    quantised_linear(step, kind)
+    wide = step.quantised(kind, 1, 28672, 4096, reordered).only(None)
+    ops.linear(step.activation(4096), wide)
+    ops.embed(step.indices(step.rows), wide)
+    ops.expert_linear(step.activation(2048), step.quantised(kind, 128, 1536, 2048, reordered), ids)
 
 
 def attention(step, heads, kv_heads, head_dim, window=None):
