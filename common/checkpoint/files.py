@@ -11,6 +11,11 @@ from safetensors import SafetensorError, safe_open
 from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint import refusals
 from splitserve.common.checkpoint.bucket import Bucket, copy_small_files
+from splitserve.common.checkpoint.header import read_header
+from splitserve.common.checkpoint.quantisation_files import (
+    QUANTISATION_FILES,
+    with_quantisation_files,
+)
 from splitserve.common.checkpoint.stores import StoredObject, is_url
 
 _TEXT_FILES = [
@@ -23,7 +28,8 @@ _TEXT_FILES = [
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
     "model.safetensors.index.json",
-    *refusals.DESCRIBING_FILES,
+    refusals.ADAPTER_CONFIG,
+    *QUANTISATION_FILES,
 ]
 _SINGLE_WEIGHTS_FILE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
@@ -74,6 +80,8 @@ class Checkpoint:
             raise StartupError(f"cannot read {path} as JSON ({error}). Repair the file.") from None
         if not isinstance(content, dict):
             raise StartupError(f"{path} does not hold a JSON object. Repair the file.")
+        if name == "config.json":
+            return with_quantisation_files(content, self.read_json)
         return content
 
     def weight_files(self) -> list[WeightFile]:
@@ -101,9 +109,8 @@ class Checkpoint:
         return [self.folder / name for name in names]
 
     def _check_format(self, model: str) -> None:
-        for name in refusals.DESCRIBING_FILES:
-            if (self.folder / name).is_file():
-                refusals.refuse_described(model, name, self.read_json(name))
+        if (self.folder / refusals.ADAPTER_CONFIG).is_file():
+            refusals.refuse_adapter(model, self.read_json(refusals.ADAPTER_CONFIG))
         if not (self.folder / "config.json").is_file():
             refusals.refuse_other_formats(model, self._file_names())
             raise StartupError(f"{model} has no config.json. Use a Hugging Face checkpoint.")
@@ -131,6 +138,8 @@ def _check_weights_file(path: Path) -> None:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise StartupError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
+            file.seek(0)
+            read_header(file, path.stat().st_size, path.resolve())  # it names a tensor that is cut
         safe_open(path, framework="numpy")
     except (SafetensorError, OSError) as error:
         # In the hub's cache the path is a link, and deleting that would bring the same bytes back.

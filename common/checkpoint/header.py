@@ -40,9 +40,13 @@ def read_header(file: Readable, size: int, where: object) -> dict[str, Entry]:
             start, stop = (first + offset for offset in one.data_offsets)
             if not at == start <= stop:
                 raise ValueError(f"{name} is out of place")
+            if stop > size:
+                raise ValueError(f"it ends before the end of {name}")
             entries[name], at = Entry(one.dtype, one.shape, Span(start, stop)), stop
         if at != size:
             raise ValueError(f"it has {size} bytes, of {at}")
     except (ValueError, msgspec.DecodeError) as error:
-        raise StartupError(f"{where} is truncated or damaged ({error}). Replace it.") from None
+        raise StartupError(
+            f"{where} is truncated or damaged ({error}). Delete it and download it again."
+        ) from None
     return entries

@@ -50,19 +50,23 @@ class StreamedFiles:
         # Of each read so far: its name before and after the layer's number, and its bytes.
         self._past_reads: set[tuple[str, str, Span]] = set()
         self._layer = ""
-        self._prefetched: dict[_Part, Tensor] = {}
+        self._fetched: dict[_Part, Tensor] = {}
 
     def read(self, name: str, span: Span) -> Tensor:
         part = _Part(name, span)
-        if match := _LAYER.fullmatch(part.name):
+        layer = name.rpartition(".")[0]  # a module outside the layers counts as one
+        if match := _LAYER.fullmatch(name):
             before, layer, after = match.groups()
             self._past_reads.add((before, after, part.bytes))
-            if layer != self._layer:
-                self._layer = layer
-                self._prefetched.clear()
-                likely = (_Part(start + layer + end, span) for start, end, span in self._past_reads)
-                self._prefetched = self._fetch(filter(self._exists, likely))
-        return self._prefetched.pop(part) if part in self._prefetched else self._fetch([part])[part]
+        if layer != self._layer:
+            self._layer = layer
+            self._fetched.clear()
+            likely = (_Part(start + layer + end, span) for start, end, span in self._past_reads)
+            self._fetched = self._fetch(filter(self._exists, likely)) if match else {}
+        # A part is kept until its layer is done: the pieces of a quantised matrix share some.
+        if part not in self._fetched:
+            self._fetched |= self._fetch([part])
+        return self._fetched[part]
 
     def _exists(self, part: _Part) -> bool:
         known = self._tensors.get(part.name)

@@ -63,7 +63,7 @@ def open_files(files: Sequence[WeightFile]) -> list[TensorFile]:
 
 
 def read_part(file: TensorFile, name: str, spans: list[Span]) -> Tensor:
-    """Reads from the part's first element to its last, so cut columns come as whole rows."""
+    """Cut columns come as whole rows, so the pieces of a transposed matrix ask for one range."""
     entry = file.entries[name]
     shape, dtype = entry.shape, _DTYPES.get(entry.dtype)
     if dtype is None or math.prod(shape) * dtype.itemsize != len(entry.bytes):
@@ -74,5 +74,6 @@ def read_part(file: TensorFile, name: str, spans: list[Span]) -> Tensor:
     strides = [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
     first = sum(span.start * stride for span, stride in zip(spans, strides, strict=True))
     last = sum((span.stop - 1) * stride for span, stride in zip(spans, strides, strict=True))
-    data = file.read(name, Span(first, last + 1) * dtype.itemsize)
-    return data.view(dtype).as_strided(sizes, strides)
+    before, after = (spans[-1].start, shape[-1] - spans[-1].stop) if len(shape) > 1 else (0, 0)
+    data = file.read(name, Span(first - before, last + 1 + after) * dtype.itemsize)
+    return data.view(dtype)[before:].as_strided(sizes, strides)

@@ -5,10 +5,11 @@ import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.base.spans import Cut, whole
+from splitserve.common.base.spans import Cut, Span, whole
 from splitserve.common.checkpoint.files import WeightFile
 from splitserve.common.checkpoint.header import Entry
 from splitserve.common.checkpoint.tensor_files import TensorFile, open_files, read_part
@@ -17,9 +18,11 @@ from splitserve.common.checkpoint.weight_formats.base import FLOATS
 from splitserve.kernels.quantised import SMALLEST_GROUP, Quantised
 
 _DERIVED_BUFFER = "rotary_emb.inv_freq"  # older checkpoints saved it
+# Some quantisers save these for layers that have none, and fill them with zeros.
+_OFFSETS = ".bias", ".weight_zero_point"
 # `transformers` can save stacked experts as bare parameters, where all else has a ".weight".
 # A suffix marks what a weight format keeps beside a matrix, such as its scales.
-_BARE_STACK = r"(\.experts\.[a-z_]+_proj)(_\w+)?$", r"\1.weight\2"
+_BARE_STACK = r"(\.experts\.[a-z_]+_proj)(?:_weight)?(_\w+)?$", r"\1.weight\2"
 
 
 class Weights:
@@ -74,9 +77,8 @@ class Weights:
         for name in sorted(self._stored):
             if not name.startswith(prefix) or name.endswith(_DERIVED_BUFFER):
                 continue
-            if self._accounted_for.isdisjoint(
-                itertools.accumulate(name.split("."), "{}.{}".format)
-            ):
+            modules = itertools.accumulate(name.split("."), "{}.{}".format)
+            if self._accounted_for.isdisjoint(modules) and not self._changes_nothing(name):
                 raise StartupError(
                     f"the weights hold {self._stored[name][1]}, which the config has no use for. "
                     "Use the config.json that they came with."
@@ -100,9 +102,18 @@ class Weights:
                 "Use the config.json that the weights came with."
             )
         tensor = read_part(file, stored_name, [cut.span for cut in cuts])
+        if entry.dtype == "U8" and "F8_E8M0" in dtypes:  # tools save these exponents as plain bytes
+            tensor = tensor.view(torch.float8_e8m0fnu)
         self._accounted_for.add(name)
         self._on_read(tensor.nbytes)
         return tensor
+
+    def _changes_nothing(self, name: str) -> bool:
+        if not name.endswith(_OFFSETS):
+            return self._format.has_no_use_for(name)
+        file, stored_name = self._stored[name]
+        size = len(file.entries[stored_name].bytes)
+        return not size or not file.read(stored_name, Span(0, size)).any()
 
     def _find(self, name: str) -> tuple[TensorFile, str]:
         if name not in self._stored:

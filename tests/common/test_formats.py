@@ -32,7 +32,6 @@ ADAPTER = {
     "adapter_config.json": {"peft_type": "LORA", "base_model_name_or_path": "owner/base"},
     "adapter_model.safetensors": {},
 }
-FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
 
 def configured(**changes):
@@ -52,22 +51,23 @@ def modelopt(weights, cache):
 FOLDERS = {
     "adapter": (ADAPTER, "holds an adapter for 'owner/base'.*Merge it"),
     "embedded-adapter": (WHOLE | ADAPTER, "holds an adapter"),
-    "awq": (quantised(quant_method="awq", bits=4), "quantised with AWQ"),
-    "older-awq": (WHOLE | {"quant_config.json": {"w_bit": 4}}, "quantised with AWQ"),
-    "gptq": (quantised(quant_method="gptq", bits=4), "quantised with GPTQ"),
-    "older-gptq": (WHOLE | {"quantize_config.json": {"bits": 4}}, "quantised with GPTQ"),
-    "compressed": (quantised(quant_method="compressed-tensors"), "with compressed-tensors"),
+    "awq": (quantised(quant_method="awq", version="GEMV"), "unsupported version, 'gemv'"),
+    "older-awq": (WHOLE | {"quant_config.json": {"w_bit": 3}}, "quant_config.json .* w_bit, 3"),
+    "gptq": (quantised(quant_method="gptq", bits=3), "unsupported bits, 3"),
+    "older-gptq": (WHOLE | {"quantize_config.json": {"bits": 2}}, "quantize_config.json .* bits"),
     "older-compressed": (
-        configured(compression_config={"quant_method": "compressed-tensors"}),
-        "with compressed-tensors",
+        configured(
+            compression_config={"quant_method": "compressed-tensors", "format": "marlin-24"}
+        ),
+        "compression_config .* format, 'marlin-24'",
     ),
     "bitsandbytes": (quantised(load_in_8bit=True), "quantised with bitsandbytes"),
-    "mxfp4": (quantised(quant_method="mxfp4"), "quantised with MXFP4"),
-    "per-tensor": (quantised(quant_method="fp8"), "FP8 that has no weight_block_size"),
     "mlx": (configured(quantization={"bits": 4}, quantization_config={"bits": 4}), "with MLX"),
-    "modelopt": (WHOLE | modelopt("NVFP4", "FP8"), r"with ModelOpt NVFP4 \(hf_quant_config"),
-    "modelopt-cache": (WHOLE | modelopt(None, "FP8"), "ModelOpt for a quantised KV cache"),
-    "modelopt-over-fp8": (quantised(**FP8, quant_algo="MIXED_PRECISION"), "ModelOpt MIXED"),
+    "modelopt": (WHOLE | modelopt("W4A8_AWQ", "FP8"), "hf_quant_config.json .* 'W4A8_AWQ'"),
+    "modelopt-twice": (
+        quantised(quant_algo="FP8") | modelopt("NVFP4", None),
+        "quant_algo is 'FP8' in config.json and 'NVFP4' in hf_quant_config.json",
+    ),
     "Model-GGUF": ({"Model-Q4_K_M.gguf": {}}, "holds GGUF weights"),
     "gguf-with-config": ({"config.json": LLAMA, "Model.gguf": {}}, "holds GGUF weights"),
     "gguf-with-tokenizer": (TEXT | {"Model.gguf": {}}, "holds GGUF weights"),

@@ -16,11 +16,13 @@ from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.checkpoint.streamed import StreamedFiles
 from splitserve.common.checkpoint.weights import Weights
+from splitserve.common.models import matrices
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.buckets import imitation_gcs, isolate_from_the_cloud, seaweed
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.processes import COMMAND, assert_handed_off, free_port, up
+from tests.support.weight_formats import quantise, save_quantisable
 from tests.support.workers import outputs_of_sequences
 
 PROMPT = random_prompt(0, 50)
@@ -103,6 +105,14 @@ def test_many_files_stream_a_layer_at_a_time_and_each_byte_once(s3, tmp_path, fa
     parts = [part for fetch in fetches for part in fetch]
     assert len(set(parts)) == len(parts) > len(fetches)
     assert Identity.of(Checkpoint.locate(url)) == Identity.of(Checkpoint.locate(str(folder)))
+
+
+def test_the_pieces_of_a_transposed_matrix_share_one_fetch(s3, tmp_path, fetches, monkeypatch):
+    monkeypatch.setattr(matrices, "_PIECE_VALUES", 4000)
+    folder, _ = quantise(save_quantisable(tmp_path / "plain"), tmp_path, "gptq-act-order")
+    assert output(s3.upload(folder, "gptq")) == output(folder)
+    fetched = sum(len(part.bytes) for fetch in fetches for part in fetch)
+    assert fetched <= (folder / "model.safetensors").stat().st_size
 
 
 def test_a_rank_fetches_only_its_rows(tiny_url, tiny, fetches):

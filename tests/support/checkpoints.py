@@ -2,10 +2,8 @@
 
 import contextlib
 import copy
-import itertools
 import json
 import os
-import re
 import shutil
 
 import safetensors.torch
@@ -137,29 +135,6 @@ def edited_weights(folder):
     tensors = safetensors.torch.load(path.read_bytes())
     yield tensors
     safetensors.torch.save_file(tensors, path)
-
-
-def quantise_to_fp8(source, target, block, scale_dtype=torch.float32):
-    """Returns the FP8 checkpoint, and leaves `source` with the same values, unquantised."""
-    config = {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": list(block)}
-    copy_with(source, target, quantization_config=config)
-    with edited_weights(source) as plain, edited_weights(target) as quantised:
-        for name, weight in plain.items():
-            if not re.search(r"proj|_linear|\.w\d", name) or weight.ndim < 2:
-                continue
-            starts = [range(0, n, size) for n, size in zip(weight.shape[-2:], block, strict=True)]
-            scales = torch.empty(*weight.shape[:-2], *map(len, starts), dtype=scale_dtype)
-            quantised[name] = stored = torch.empty(weight.shape, dtype=torch.float8_e4m3fn)
-            quantised[f"{name}_scale_inv"] = scales
-            for (i, top), (j, left) in itertools.product(*map(enumerate, starts)):
-                part = ..., slice(top, top + block[0]), slice(left, left + block[1])
-                # Far apart, so that a neighbouring block's scale cannot pass.
-                headroom = 1 + 7 * torch.rand(weight.shape[:-2])
-                scales[..., i, j] = weight[part].abs().amax(dim=(-2, -1)) * headroom / 440
-                scale = scales[..., i, j, None, None].float()
-                stored[part] = weight[part] / scale
-                weight[part] = stored[part].float() * scale
-    return target
 
 
 def flip_one_bit(folder):

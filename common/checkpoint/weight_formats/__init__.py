@@ -1,19 +1,25 @@
 """The ways in which a checkpoint may store its matrices, with a file for each.
 
-To add one, subclass `WeightFormat` and list it in `WEIGHT_FORMATS`. `up` reads configs too, so
-a format imports no torch: it calls the methods of the tensors that it is handed.
+To add one, subclass `WeightFormat` or `SchemeFormat`, and list it in `WEIGHT_FORMATS`. `up` reads
+configs too, so a format imports no torch: it calls the methods of the tensors that it is handed.
 """
 
 from typing import Any
 
 from splitserve.common.checkpoint.config import parse_config
+from splitserve.common.checkpoint.quantisation_files import DESCRIBED_IN
 from splitserve.common.checkpoint.refusals import unsupported_quantisation
+from splitserve.common.checkpoint.weight_formats.awq import Awq
 from splitserve.common.checkpoint.weight_formats.base import WeightFormat
-from splitserve.common.checkpoint.weight_formats.block_fp8 import BlockFp8
+from splitserve.common.checkpoint.weight_formats.compressed_tensors import CompressedTensors
+from splitserve.common.checkpoint.weight_formats.fp8 import Fp8
+from splitserve.common.checkpoint.weight_formats.gptq import Gptq
+from splitserve.common.checkpoint.weight_formats.modelopt import ModelOpt
+from splitserve.common.checkpoint.weight_formats.mxfp4 import Mxfp4
 
 __all__ = ["WEIGHT_FORMATS", "WeightFormat", "read_weight_format"]
 
-WEIGHT_FORMATS: list[type[WeightFormat]] = [BlockFp8]
+WEIGHT_FORMATS: list[type[WeightFormat]] = [Awq, CompressedTensors, Fp8, Gptq, ModelOpt, Mxfp4]
 
 
 def read_weight_format(config: dict[str, Any]) -> WeightFormat:
@@ -22,8 +28,9 @@ def read_weight_format(config: dict[str, Any]) -> WeightFormat:
     for key in ("quantization", "quantization_config", "compression_config"):
         if details := config.get(key):
             details = details if isinstance(details, dict) else {}
+            where = f"the {key} in {details.get(DESCRIBED_IN, 'config.json')!s:.80}"
             kind = next((kind for kind in WEIGHT_FORMATS if kind.is_declared(key, details)), None)
             if kind is None:
-                raise unsupported_quantisation(key, details)
-            found = parse_config(kind, details, f"the {key} in config.json")
+                raise unsupported_quantisation(key, details, where)
+            found = parse_config(kind, details, where)
     return found

@@ -46,6 +46,10 @@ class WeightFormat(BaseModel, frozen=True):
         """Whether that module's matrix is quantised. If not, it is read as floats."""
         return False
 
+    def has_no_use_for(self, tensor: str) -> bool:
+        """Whether a tensor of that whole name may go unread. Any other stops the start."""
+        return False
+
     def read(self, module: StoredModule, outputs: Cut, inputs: Cut) -> Quantised:
         """That part of a matrix that it `holds`."""
         raise NotImplementedError
