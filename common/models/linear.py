@@ -16,7 +16,7 @@ from splitserve.common.models.matrices import Source, float_stack, load_stacks, 
 from splitserve.kernels.ops import LatentWeights, Ops, Plans
 
 # Nothing averages out the errors of the output head, so `--quantize` gives it finer levels.
-_FOR_EMBEDDINGS = {"int4": "int6", "fp8": "int8"}
+FOR_EMBEDDINGS = {"int4": "int6", "fp8": "int8"}
 
 
 class Linear:
@@ -61,7 +61,7 @@ class Embedding(Linear):
         self, load: Loader, name: str, tokens: int, width: int, order: Tensor | None = None
     ) -> None:
         own, self._shares = load.partition.share(tokens), load.partition.shares(tokens)
-        load = replace(load, quantize=_FOR_EMBEDDINGS.get(load.quantize, load.quantize))
+        load = replace(load, quantize=FOR_EMBEDDINGS.get(load.quantize, load.quantize))
         super().__init__(load, {name: own}, width, order=order)
         [self._weight] = self._parts
         self._first = own.span.start

@@ -13,10 +13,10 @@ import torch
 
 from splitserve.bench.peers import contenders
 from splitserve.bench.peers.race import COLUMNS, Track
+from splitserve.bench.peers.settings import RacedModel
 from splitserve.bench.peers.speed import throughput
 from splitserve.bench.settings import WorkloadSettings
 from splitserve.common.base.extras import require_extra
-from splitserve.common.config.settings import ModelSettings
 from splitserve.figures import table
 
 _VOCAB_SIZE = 32000
@@ -47,7 +47,7 @@ async def compare_families(workload: WorkloadSettings) -> None:
     for family in _MODELS:
         with tempfile.TemporaryDirectory() as folder:
             parameters = await asyncio.to_thread(_save_random_model, family, Path(folder))
-            model = ModelSettings(model=folder)
+            model = RacedModel(model=folder)
             field = [contenders.aggregated(model), contenders.transformers(model)]
             async with track.running(field):
                 row = await throughput(track, field, workload)

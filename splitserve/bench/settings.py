@@ -1,11 +1,22 @@
 """The benchmarks' settings, apart from the code that needs torch."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field, model_validator
 
-from splitserve.common.config.settings import Amount, Count, ModelSettings, Proposer, Settings
+from splitserve.common.config.settings import (
+    Amount,
+    Count,
+    KvDtype,
+    ModelSettings,
+    Proposer,
+    Repeated,
+    Settings,
+    split_commas,
+)
+
+Quantizer = Literal["int4", "int8", "fp8"]
 
 LLAMA_8B = {
     "model_type": "llama",
@@ -50,6 +61,24 @@ class PerplexitySettings(ModelSettings):
     """How many stretches of the text to score."""
     tokens: Annotated[int, Field(ge=2)] = 512
     """The length of each."""
+    stride: Count | None = None
+    """Tokens from the start of one window to the next. Default: spread over the text."""
+    skip_tokens: Annotated[int, Field(ge=0)] = 0
+    """Tokens at the start of each window whose predictions are not scored."""
+    quantize: Annotated[tuple[Quantizer, ...], BeforeValidator(split_commas)] = ()
+    """Modes to compare, of int4, int8 and fp8. Default: int8, if nothing else is asked for."""
+    kv_dtypes: Annotated[tuple[KvDtype, ...], BeforeValidator(split_commas)] = ()
+    """KV dtypes to compare. Default: float32, int8 and both fp8, if nothing else is asked for."""
+    checkpoint: Annotated[tuple[str, ...], Repeated] = ()
+    """Another checkpoint of the model to compare, such as a GGUF file. Repeatable."""
+
+    @model_validator(mode="after")
+    def _scores_something(self) -> Self:
+        if self.skip_tokens > self.tokens - 2:
+            raise ValueError(
+                f"--skip-tokens leaves nothing to score. Use {self.tokens - 2} or less."
+            )
+        return self
 
 
 class SpeculationSettings(ModelSettings):

@@ -101,7 +101,9 @@ BENCHMARKS = {
         "Compare resharding with a raw read.", TransferSettings, "bench.transfer:measure_transfers"
     ),
     "perplexity": _benchmark(
-        "Compare the KV dtypes.", PerplexitySettings, "bench.perplexity:measure_perplexity"
+        "Compare quantised weights and KV dtypes with bfloat16.",
+        PerplexitySettings,
+        "bench.perplexity:measure_perplexity",
     ),
     "speculation": _benchmark(
         "Compare the proposers with none.",

@@ -1,13 +1,22 @@
 import re
 import shlex
+from collections import Counter
 
 import pytest
 import torch
 import transformers
 
-from splitserve.bench.peers import contenders
+from splitserve.bench.model_size import ModelSize, Step
+from splitserve.bench.peers import contenders, speed
+from splitserve.bench.peers.hardware import Hardware
+from splitserve.bench.peers.race import Track, Turn
+from splitserve.bench.peers.settings import PeersSettings
 from splitserve.common.base.errors import StartupError
-from tests.support.checkpoints import tiny_tokenizer
+from splitserve.common.config.settings import EngineSettings
+from splitserve.common.engine.loading import load_engine
+from splitserve.kernels.native import NativeOps
+from splitserve.load.latency import Observation
+from tests.support.checkpoints import save_tiny_checkpoint, tiny_tokenizer
 from tests.support.processes import COMMAND, run_command
 from tests.support.programs import REPOSITORY
 
@@ -47,11 +56,86 @@ def test_the_peer_benchmark_has_every_workload_and_both_plots(tiny, tmp_path):
     flags = "--batches=16,64", "--long-prompt-tokens=64", "--requests=4", f"--plot-dir={tmp_path}"
     rows = rows_of(race(tiny, peer, *flags, from_scratch=True))  # it measures its own children
     assert [row[0].split()[0] for row in rows if row[0]] == [
-        "1", "3", "First", "p99", "Goodput", "Second", "A", "An",
+        "1", "3", "First", "p99", "Goodput", "Second", "A", "A", "An",
     ]  # fmt: skip
     assert {"other, batch 16", "other, batch 64"} < {row[2] for row in rows}
     for plot in ("stalls.svg", "goodput.svg"):
         assert "splitserve 1 + 1" in (tmp_path / plot).read_text()
+
+
+@pytest.mark.slow
+def test_the_peer_benchmark_races_quantised_weights_a_long_context_and_the_start(tiny):
+    flags = "--workloads=single,context,start", "--quantize=int4", "--context-tokens=200"
+    peer = f"--peer=other={peer_command(tiny)}"
+    result = race(tiny, peer, *flags, f"--against={REPOSITORY}")
+    rows = rows_of(result)
+    assert [(row[0].split()[0], row[2]) for row in rows] == [
+        ("1", "other"), ("Decode", "other"), ("From", str(REPOSITORY)),
+    ]  # fmt: skip
+    assert "weights-int4" in result.stderr
+    assert "transformers" not in result.stderr
+
+
+@pytest.mark.anyio
+async def test_a_long_context_is_the_same_in_every_round_and_only_its_decoding_is_timed(
+    monkeypatch,
+):
+    gaps = {"ours": 0.01, "good": 0.02, "beaten": 0.04}
+    sent = []
+
+    async def send(turn, requests, prompt_tokens, output_tokens):
+        name = turn.contender.name
+        sent.append((name, turn.seed, prompt_tokens))
+        times = [60 + n * gaps[name] for n in range(output_tokens)]
+        return [Observation(0, prompt_tokens, times=times)], times[-1]
+
+    monkeypatch.setattr(Turn, "send", send)
+    field = [contenders.Contender(name, None, is_ours=name == "ours") for name in gaps]
+    settings = PeersSettings(model="", rounds=3, output_tokens=11)
+    row = await speed.long_context(Track(1000), field, settings, least_seconds=0.08)
+    assert (median(row.ours), row.against, median(row.ratio)) == (100, "good", 2)
+    assert row.of_limit == "80%"
+    assert len({tuple(prompt) for _, *prompt in sent}) == 1
+    assert Counter(name for name, *_ in sent) == {"ours": 4, "good": 4, "beaten": 2}
+
+
+@pytest.mark.parametrize(("in_integers", "prefill"), [(False, 20), (True, 5)])
+def test_the_limit_counts_the_cache_and_the_rate_of_the_weights_kind(in_integers, prefill):
+    hardware = Hardware(bytes_per_second=1000, flops=10_000, integer_ops=40_000)
+    model = ModelSize(None, 0, token_bytes=10, step=Step(1000, 100, 500, in_integers))
+    decode = 9 * (500 + 105 * 10) / 1000
+    assert hardware.least_decode_seconds(model, 1, 100, 10) == pytest.approx(decode)
+    assert hardware.least_seconds(model, 1, 100, 10) == pytest.approx(prefill + decode)
+
+
+@pytest.mark.parametrize("mode", ["int4", "int8"])
+def test_the_size_of_quantised_weights_is_what_a_worker_holds(mode, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 384, "intermediate_size": 768, "head_dim": 64, "num_hidden_layers": 1}
+    save_tiny_checkpoint(tmp_path, "llama", vocab_size=384, **sizes)  # so that no row is padding
+    settings = EngineSettings(model=str(tmp_path), quantize=mode, device="cpu", kv_cache_gb=0.01)
+    size, held, allocate = ModelSize.of(settings), [], NativeOps.empty_quantised
+
+    def counted(*arguments):
+        stack = allocate(*arguments)
+        held.extend([stack.data, *(factor.values for factor in stack.quantised.factors)])
+        return stack
+
+    monkeypatch.setattr(NativeOps, "empty_quantised", counted)
+    load_engine(settings)
+    assert size.weight_bytes == pytest.approx(sum(part.nbytes for part in held), rel=0.03)
+    assert size.step.in_integers
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--workloads=context", "--context-tokens=1000000"], "--context-tokens .* context is"),
+        (["--workloads=start", "--against=/"], "not a checkout"),
+        (["--against=/"], "only the start workload"),
+    ],
+)
+def test_a_workload_that_cannot_run_is_refused_before_any_server_starts(tiny, flags, complaint):
+    assert re.fullmatch(f"error: .*{complaint}.*\n", race(tiny, *flags).stderr)
 
 
 @pytest.mark.parametrize(
@@ -99,14 +183,34 @@ def test_the_transfer_benchmark_reads_from_fragmented_pools():
     assert 1 < int(rows["Equal layouts"][-1].split()[0]) <= 16
 
 
-def test_the_perplexity_benchmark_agrees_with_transformers(tiny, tmp_path):
-    text = "the quick brown fox thanks the lazy assistant, and jumps over the dog " * 3
-    (tmp_path / "text").write_text(text, "utf-8-sig")
-    rows = table_of("perplexity", tiny, f"--text={tmp_path / 'text'}", "--windows=1", "--tokens=30")
-    ids = torch.tensor([tiny_tokenizer().encode(text, add_special_tokens=False)[:30]])
+@pytest.fixture
+def text(tmp_path):
+    """The flag for it, and its ids."""
+    words = "the quick brown fox thanks the lazy assistant, and jumps over the dog " * 40
+    (tmp_path / "text").write_text(words, "utf-8-sig")
+    return f"--text={tmp_path / 'text'}", tiny_tokenizer().encode(words, add_special_tokens=False)
+
+
+def test_the_perplexity_benchmark_agrees_with_transformers(tiny, text):
+    rows = table_of("perplexity", tiny, text[0], "--windows=1", "--tokens=30")
+    ids = torch.tensor([text[1][:30]])
     loss = transformers.AutoModelForCausalLM.from_pretrained(tiny)(ids, labels=ids).loss
-    assert float(rows["float32"][0]) == pytest.approx(loss.exp().item(), rel=1e-4)
-    assert len({perplexity for perplexity, _ in rows.values()}) == len(rows) == 6
+    assert float(rows["--kv-dtype float32"][0]) == pytest.approx(loss.exp().item(), rel=1e-4)
+    assert len({perplexity for perplexity, *_ in rows.values()}) == len(rows) == 6
+
+
+def test_the_divergence_of_another_checkpoint_agrees_with_transformers(tiny, text, tmp_path):
+    ids = torch.tensor([text[1][:200], text[1][150:350]])
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny).requires_grad_(False)
+    before = model(ids).logits[:, 140:-1].log_softmax(-1)
+    model.model.norm.weight *= 3  # which sharpens it, so that the direction of the KL matters
+    after = model(ids).logits[:, 140:-1].log_softmax(-1)
+    model.save_pretrained(other := tmp_path / "other")
+    flags = "--windows=2", "--tokens=200", "--stride=150", "--skip-tokens=140"
+    rows = table_of("perplexity", tiny, text[0], *flags, f"--checkpoint={other}")
+    assert list(rows) == ["bfloat16", str(other)]
+    divergence = (before.exp() * (before - after)).sum(-1).mean().item()
+    assert median(rows[str(other)][2]) == pytest.approx(divergence, rel=0.01)
 
 
 def test_the_kernel_benchmark_ends_with_a_whole_model():

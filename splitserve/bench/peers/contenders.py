@@ -11,18 +11,21 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from splitserve.bench.peers.settings import RacedModel
 from splitserve.common.base.addresses import listen
 from splitserve.common.base.errors import RequestError, StartupError
 from splitserve.common.base.resources import available_cores
-from splitserve.common.config.settings import ModelSettings
 from splitserve.load.endpoints import connected
 from splitserve.load.settings import ServeSettings
 from splitserve.supervisor.settings import StackSettings
 from splitserve.supervisor.stack import running_stack
 
 _START_SECONDS = 600
+_STOP_SECONDS = 5
+_POLL_SECONDS = 0.05
 _LAST_BYTES = 400
 
 
@@ -38,19 +41,19 @@ class Contender:
         return self.engine if self.batch is None else f"{self.engine}, batch {self.batch}"
 
 
-def stack_settings(model: ModelSettings, **flags: Any) -> StackSettings:
+def stack_settings(model: RacedModel, **flags: Any) -> StackSettings:
     """On the CPU, where the peers run."""
-    where = {"model": model.model, "revision": model.revision, "device": "cpu"}
+    where = model.model_dump(include=set(RacedModel.model_fields)) | {"device": "cpu"}
     return StackSettings.model_validate(where | flags | {"http_port": 0, "grpc_port": 0})
 
 
-def aggregated(model: ModelSettings, batch: int | None = None, **flags: Any) -> Contender:
+def aggregated(model: RacedModel, batch: int | None = None, **flags: Any) -> Contender:
     flags |= {"max_batch_tokens": batch} if batch else {}
     start = partial(_running_ours, stack_settings(model, prefill=0, **flags))
     return Contender("splitserve aggregated", start, True, batch)
 
 
-def disaggregated(model: ModelSettings, batch: int | None = None, **flags: Any) -> Contender:
+def disaggregated(model: RacedModel, batch: int | None = None, **flags: Any) -> Contender:
     flags |= {"max_batch_tokens": batch} if batch else {}
     start = partial(_running_ours, stack_settings(model, prefill=1, **flags))
     return Contender("splitserve 1 + 1", start, True, batch)
@@ -65,11 +68,23 @@ def peers(given: tuple[str, ...], batches: tuple[int, ...]) -> list[Contender]:
     ]
 
 
-def transformers(model: ModelSettings) -> Contender:
+def transformers(model: RacedModel) -> Contender:
     module = "splitserve.bench.peers.transformers_server"
     command = [sys.executable, "-P", "-m", module, "{port}", "{cores}", model.model]
     command += [model.revision] if model.revision else []
     return Contender("transformers", partial(_running_peer, "transformers", command, None))
+
+
+def command_line(model: RacedModel, checkout: Path | None = None) -> Contender:
+    """A default `splitserve up`, from this checkout or another."""
+    command = [sys.executable, "-P", "-m", "splitserve", "up", model.model, "--device=cpu"]
+    command += ["--http-port={port}", "--grpc-port=0", f"--quantize={model.quantize}"]
+    command += [f"--revision={model.revision}"] if model.revision else []
+    name, variables = (
+        str(checkout or "splitserve"),
+        {"PYTHONPATH": str(checkout)} if checkout else {},
+    )
+    return Contender(name, partial(_running_peer, name, command, None, **variables), not checkout)
 
 
 @contextlib.asynccontextmanager
@@ -80,7 +95,9 @@ async def _running_ours(settings: StackSettings) -> AsyncIterator[str]:
 
 
 @contextlib.asynccontextmanager
-async def _running_peer(name: str, command: list[str], batch: int | None) -> AsyncIterator[str]:
+async def _running_peer(
+    name: str, command: list[str], batch: int | None, **variables: str
+) -> AsyncIterator[str]:
     with listen("127.0.0.1", 0, "--peer") as free:
         port = free.getsockname()[1]
     for field, value in {"{port}": port, "{cores}": available_cores(), "{batch}": batch}.items():
@@ -89,6 +106,7 @@ async def _running_peer(name: str, command: list[str], batch: int | None) -> Asy
         try:
             process = await asyncio.create_subprocess_exec(
                 *command,
+                env=os.environ | variables,
                 stdin=asyncio.subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -103,9 +121,19 @@ async def _running_peer(name: str, command: list[str], batch: int | None) -> Asy
                 raise StartupError(f"the peer {name} did not come up. It said: {said}")
             yield url
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
-            await process.wait()
+            await _stop(process)
+
+
+async def _stop(process: asyncio.subprocess.Process) -> None:
+    """Gently at first, so that it takes along any children that have left its group."""
+    try:
+        with contextlib.suppress(ProcessLookupError, TimeoutError):
+            process.terminate()
+            await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+    finally:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
 
 
 async def _comes_up(process: asyncio.subprocess.Process, url: str) -> bool:
@@ -115,5 +143,5 @@ async def _comes_up(process: asyncio.subprocess.Process, url: str) -> bool:
                 with contextlib.suppress(RequestError):
                     async with connected(ServeSettings(url=url)):
                         return True
-                await asyncio.sleep(0.2)
+                await asyncio.sleep(_POLL_SECONDS)
     return False

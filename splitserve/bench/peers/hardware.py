@@ -8,13 +8,12 @@ from functools import partial
 
 import torch
 
-from splitserve.bench.kernels import bytes_per_weight
+from splitserve.bench.model_size import ModelSize
 from splitserve.common.base.resources import available_cores
-from splitserve.common.checkpoint.files import Checkpoint, total_bytes
-from splitserve.common.config.settings import ModelSettings
-from splitserve.common.spec.registry import read_spec
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.host_memory import map_bytes
+from splitserve.kernels.ops import PackedStack
+from splitserve.kernels.quantisers import QUANTISERS
 
 _UNCACHED_BYTES = 768 << 20
 _SIDE = 1024
@@ -22,28 +21,10 @@ _REPEATS = 9
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
-    """As if it were dense, in two bytes a value."""
-
-    vocab_size: int
-    weight_bytes: int
-    flops_per_token: int  # in the layers' matrices
-
-    @classmethod
-    def read(cls, settings: ModelSettings) -> "Model":
-        checkpoint = Checkpoint.locate(settings.model, settings.revision)
-        spec = read_spec(checkpoint.read_json("config.json"))
-        size = total_bytes(checkpoint.weight_files())
-        table = 2 * spec.vocab_size * spec.hidden_size
-        size -= 0 if spec.tied_embeddings else table  # an embedding is not read whole
-        return cls(spec.vocab_size, size, size - table)
-
-
-@dataclass(frozen=True, slots=True)
 class Hardware:
     bytes_per_second: float
     flops: float
-    bytes_per_weight: float  # of bfloat16, as our kernels keep them here
+    integer_ops: float  # a second, of 8 bits
 
     @classmethod
     def measure(cls) -> "Hardware":
@@ -51,27 +32,54 @@ class Hardware:
         ops = load_ops("auto", cores := available_cores(), torch.device("cpu"))
         torch.set_num_threads(cores)
 
-        def product(x: torch.Tensor, weight: torch.Tensor) -> Callable[[], object]:
+        def packed(weight: torch.Tensor) -> PackedStack:
             stack = ops.empty_stack(1, len(weight), _SIDE, weight.dtype)  # which is not squeezed
             ops.pack_into(stack, 0, weight)
+            return stack
+
+        def product(x: torch.Tensor, stack: PackedStack) -> Callable[[], object]:
             return ops.capture(partial(ops.linear, x, stack.only(None)))
 
-        memory = map_bytes(_UNCACHED_BYTES).view(torch.float32).view(-1, _SIDE).uniform_()
-        square = memory[:_SIDE]
-        reading = _least_seconds(memory.sum, product(memory[:1], memory))
-        theirs = (partial(torch.mm, side, side) for side in (square, square.bfloat16()))
-        multiplying = _least_seconds(product(square, square.bfloat16()), *theirs)
-        return cls(_UNCACHED_BYTES / reading, 2 * _SIDE**3 / multiplying, bytes_per_weight(ops))
+        square = torch.rand(_SIDE, _SIDE)
+        memory = map_bytes(_UNCACHED_BYTES).view(torch.float32).view(-1, _SIDE, _SIDE)
+        memory = memory.copy_(square).view(-1, _SIDE)
+        reading = _least_seconds(memory.sum, product(memory[:1], packed(memory)))
 
-    def least_seconds(
-        self, model: Model, streams: int, prompt: int, output: int, *, int8: bool = False
+        theirs = (partial(torch.mm, side, side) for side in (square, square.bfloat16()))
+        floats = _least_seconds(product(square, packed(square.bfloat16())), *theirs)
+
+        codes = ops.empty_quantised(1, _SIDE, matrix := QUANTISERS["int8"](square))
+        ops.pack_rows(codes, 0, torch.arange(_SIDE), matrix)
+        levels = matrix.codes.view(torch.int8)
+        integers = _least_seconds(product(square, codes), partial(torch._int_mm, levels, levels.T))
+        return cls(_UNCACHED_BYTES / reading, 2 * _SIDE**3 / floats, 2 * _SIDE**3 / integers)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.bytes_per_second / 1e9:.1f} GB/s and {self.flops / 1e9:.0f} GFLOP/s, "
+            f"or {self.integer_ops / 1e9:.0f} GOP/s in int8"
+        )
+
+    def least_seconds(self, model: ModelSize, streams: int, prompt: int, output: int) -> float:
+        """Each pass reads the weights once and does the matrices' arithmetic. 0 if unknown."""
+        if (step := model.step) is None:
+            return 0
+        prefill = self._pass_seconds(model, step.bytes, streams * prompt * step.layer_values)
+        return prefill + self.least_decode_seconds(model, streams, prompt, output)
+
+    def least_decode_seconds(
+        self, model: ModelSize, streams: int, prompt: int, output: int
     ) -> float:
-        """Each pass reads the weights once and does the matrices' arithmetic, and nothing else."""
-        stored = model.weight_bytes / 2 * (1 if int8 else self.bytes_per_weight)
-        reading = stored / self.bytes_per_second
-        prefill = streams * prompt * model.flops_per_token / self.flops
-        step = streams * model.weight_bytes / self.flops
-        return max(reading, prefill) + (output - 1) * max(reading, step)
+        """From the first token on. Each step also reads its streams' KV cache."""
+        if (step := model.step) is None:
+            return 0
+        cached = streams * (prompt + output / 2) * model.token_bytes
+        values = streams * (step.layer_values + step.head_values)
+        return (output - 1) * self._pass_seconds(model, step.bytes + cached, values)
+
+    def _pass_seconds(self, model: ModelSize, read: float, products: int) -> float:
+        rate = self.integer_ops if model.step and model.step.in_integers else self.flops
+        return max(read / self.bytes_per_second, 2 * products / rate)
 
 
 def _least_seconds(*works: Callable[[], object]) -> float:

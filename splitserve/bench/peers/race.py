@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CLEARLY_SLOWER = 1.5
+_CLEARLY_SLOWER = 1.3
 COLUMNS = ["Workload", "splitserve", "Against", "Its figure", "Ratio", "Of the hardware's limit"]
 
 
@@ -38,8 +38,10 @@ class Row(NamedTuple):
         cls, workload: str, ours: list[float], against: str, theirs: list[float], *, times: bool
     ) -> "Row":
         """Takes figures by round. The ratio says how many times as fast we are."""
-        ratios = [b / a if times else a / b for a, b in zip(ours, theirs, strict=True)]
         spec = ".1f" if statistics.median(ours) < 100 else ".0f"
+        if not theirs:
+            return cls(workload, spread(ours, spec))
+        ratios = [b / a if times else a / b for a, b in zip(ours, theirs, strict=True)]
         return cls(
             workload, spread(ours, spec), against, spread(theirs, spec), spread(ratios, ".2f")
         )
@@ -85,8 +87,9 @@ class Track:
     async def round(
         self, contenders: Iterable[Contender], measure: Callable[[Turn], Awaitable[T]]
     ) -> dict[Contender, T]:
+        """One that is not running has no URL."""
         seed = next(self._seeds)
-        turns = [Turn(one, self._urls[one], seed, self._vocab_size) for one in contenders]
+        turns = [Turn(one, self._urls.get(one, ""), seed, self._vocab_size) for one in contenders]
         return {turn.contender: await measure(turn) for turn in turns}
 
     async def race(
@@ -104,11 +107,6 @@ class Track:
                 if best > _CLEARLY_SLOWER * min(peers.values()):
                     del times[peer]
         return times
-
-
-def fastest(times: dict[Contender, list[float]], *, ours: bool) -> Contender:
-    side = (contender for contender in times if contender.is_ours == ours)
-    return min(side, key=lambda contender: statistics.median(times[contender]))
 
 
 async def _warm_up(turn: Turn) -> None:

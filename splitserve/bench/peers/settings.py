@@ -2,14 +2,17 @@
 
 import shlex
 from pathlib import Path
-from typing import Annotated, Literal, get_args
+from typing import Annotated, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from splitserve.bench.settings import WorkloadSettings
+from splitserve.bench.settings import Quantizer, WorkloadSettings
 from splitserve.common.config.settings import Count, ModelSettings, Repeated, split_commas
 
-Workload = Literal["single", "batch", "prompt", "stalls", "goodput", "handoff", "int8", "memory"]
+_ByDefault = Literal[
+    "single", "batch", "prompt", "stalls", "goodput", "handoff", "int8", "memory", "idle"
+]
+Workload = Literal[_ByDefault, "context", "start"]
 
 
 def _check_peer(peer: str) -> str:
@@ -24,20 +27,39 @@ def _check_peer(peer: str) -> str:
 Peers = Annotated[tuple[Annotated[str, AfterValidator(_check_peer)], ...], Repeated]
 
 
-class PeersSettings(WorkloadSettings, ModelSettings):
+class RacedModel(ModelSettings):
+    quantize: Literal["none", Quantizer] = "none"
+    """As for `up`. Give the peers weights of the same width."""
+
+
+class PeersSettings(WorkloadSettings, RacedModel):
     peer: Peers = ()
     """NAME=COMMAND of an OpenAI-compatible server, with {port}, {cores} and {batch}. Repeatable."""
     int8_peer: Peers = ()
     """The same, for a server with 8-bit weights."""
-    workloads: Annotated[tuple[Workload, ...], BeforeValidator(split_commas)] = get_args(Workload)
-    """Which to measure."""
+    no_transformers: bool = False
+    """Leaves out transformers, which otherwise races weights that are not quantised."""
+    workloads: Annotated[tuple[Workload, ...], BeforeValidator(split_commas)] = get_args(_ByDefault)
+    """Which to measure. There are also context and start."""
     batches: Annotated[tuple[Count, ...], BeforeValidator(split_commas), Field(min_length=1)] = (
         32, 128, 2048,
     )  # fmt: skip
     """The most tokens in a step, to try for splitserve and for {batch}."""
     long_prompt_tokens: Annotated[int, Field(ge=16)] = 1024
     """Tokens in a long prompt. Those that stall the streams have half as many again."""
+    context_tokens: Count = 7000
+    """Tokens before those that the context workload decodes."""
+    against: Path | None = None
+    """Another checkout of splitserve, with its kernels built, for the start workload."""
     requests: Count = 16
     """How many to send at each rate."""
     plot_dir: Path | None = None
     """Where to draw the stalls and the goodput."""
+
+    @model_validator(mode="after")
+    def _can_be_measured(self) -> Self:
+        if self.against and "start" not in self.workloads:
+            raise ValueError("only the start workload uses --against. Add it to --workloads.")
+        if "context" in self.workloads and self.output_tokens < 2:
+            raise ValueError("the context workload needs --output-tokens 2 or more.")
+        return self

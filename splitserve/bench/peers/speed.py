@@ -1,16 +1,22 @@
-"""The workloads whose figure is one time: throughput, a long prompt, and a handoff."""
+"""The workloads whose figure is one time: throughput, long prompts, a handoff and the start."""
 
+import logging
 import statistics
+import time
+from dataclasses import replace
 from functools import partial
 
 from splitserve.bench.peers import contenders
 from splitserve.bench.peers.contenders import Contender
-from splitserve.bench.peers.race import Row, Track, Turn, fastest
+from splitserve.bench.peers.race import Row, Track, Turn
 from splitserve.bench.peers.settings import PeersSettings
 from splitserve.bench.settings import WorkloadSettings
 from splitserve.common.base.resources import available_cores, share_cores
 from splitserve.figures import spread
 
+logger = logging.getLogger(__name__)
+
+_FIRST_PROMPT_TOKENS = 16
 _PAIRS_IN_A_ROUND = 4  # a handoff's cost is small beside the noise
 
 
@@ -25,11 +31,8 @@ async def throughput(
         return max(one.times[-1] for one in observations)
 
     times = await track.race(field, load.rounds, seconds)
-    ours, peer = fastest(times, ours=True), fastest(times, ours=False)
-    speeds = {one: [load.streams * load.output_tokens / t for t in times[one]] for one in times}
     name = f"{load.streams} x {load.prompt_tokens} in and {load.output_tokens} out, tokens/s"
-    row = Row.of(name, speeds[ours], peer.name, speeds[peer], times=False)
-    return _with_limit(row, least_seconds, times[ours])
+    return _against_the_best(name, times, least_seconds, load.streams * load.output_tokens)
 
 
 async def first_token(
@@ -37,12 +40,37 @@ async def first_token(
 ) -> Row:
     length = settings.long_prompt_tokens
     times = await track.race(field, settings.rounds, partial(_time_to_token, length, 1))
-    ours, peer = fastest(times, ours=True), fastest(times, ours=False)
-    name = f"First token after {length} in, ms"
-    row = Row.of(
-        name, _milliseconds(times[ours]), peer.name, _milliseconds(times[peer]), times=True
-    )
-    return _with_limit(row, least_seconds, times[ours])
+    return _against_the_best(f"First token after {length} in, ms", times, least_seconds)
+
+
+async def long_context(
+    track: Track, field: list[Contender], settings: PeersSettings, least_seconds: float
+) -> Row:
+    """Every round has the same prompt, which each server computes once and then has cached."""
+    length, count = settings.context_tokens, settings.output_tokens
+
+    async def seconds(output_tokens: int, turn: Turn) -> float:
+        same = replace(turn, seed=-1)
+        [seen], _ = await same.send(requests=1, prompt_tokens=length, output_tokens=output_tokens)
+        logger.info("%s: first token in %.2f s", turn.contender.name, seen.times[0] - seen.due)
+        return seen.times[-1] - seen.times[0]
+
+    await track.round(field, partial(seconds, 1))
+    times = await track.race(field, settings.rounds, partial(seconds, count))
+    return _against_the_best(f"Decode after {length} in, tokens/s", times, least_seconds, count - 1)
+
+
+async def start(track: Track, settings: PeersSettings) -> Row:
+    async def seconds(turn: Turn) -> float:
+        began = time.perf_counter()
+        async with turn.contender.start() as url:
+            await _time_to_token(_FIRST_PROMPT_TOKENS, 1, replace(turn, url=url))
+            return time.perf_counter() - began
+
+    field = [contenders.command_line(settings)]
+    field += [contenders.command_line(settings, settings.against)] if settings.against else []
+    times = await track.race(field, settings.rounds, seconds)
+    return _against_the_best("From `splitserve up` to the first token, ms", times)
 
 
 async def handoff(track: Track, settings: PeersSettings) -> Row:
@@ -71,6 +99,17 @@ def _milliseconds(seconds: list[float]) -> list[float]:
     return [1000 * value for value in seconds]
 
 
-def _with_limit(row: Row, least_seconds: float, times: list[float]) -> Row:
-    share = least_seconds / statistics.median(times)
+def _against_the_best(
+    name: str, times: dict[Contender, list[float]], least_seconds: float = 0, tokens: int = 0
+) -> Row:
+    """In tokens a second, or without `tokens` in milliseconds. There may be no peer."""
+
+    def figures(seconds: list[float]) -> list[float]:
+        return [tokens / value for value in seconds] if tokens else _milliseconds(seconds)
+
+    [ours] = (taken for one, taken in times.items() if one.is_ours)
+    peers = [(one.name, taken) for one, taken in times.items() if not one.is_ours]
+    peer, theirs = min(peers, key=lambda peer: statistics.median(peer[1]), default=("", []))
+    row = Row.of(name, figures(ours), peer, figures(theirs), times=not tokens)
+    share = least_seconds / statistics.median(ours)
     return row._replace(of_limit=f"{share:.0%}") if share else row

@@ -14,7 +14,7 @@ import numpy as np
 from splitserve.bench.peers.contenders import Contender
 from splitserve.bench.peers.race import Row, Track, Turn
 from splitserve.bench.peers.settings import PeersSettings
-from splitserve.common.base.tasks import alongside
+from splitserve.common.base.tasks import alongside, together
 from splitserve.load.endpoints import Ask, connected
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import prompt_of
@@ -22,14 +22,15 @@ from splitserve.load.workload import prompt_of
 logger = logging.getLogger(__name__)
 
 _STREAMS = 4
-_PROMPTS = 2  # in each round, one after the other
+_PROMPTS = 3  # in each round
+_SECONDS_APART = 1
 _MOST_ROUNDS = 3
 _SETTLING_TOKENS = 4
 
 
 class _Stall(NamedTuple):
     gap: float  # the 99th percentile of the streams', in milliseconds
-    first_token: float  # of the long prompts, likewise
+    first_token: float  # the mean of the long prompts', likewise
     tokens: int  # that each stream had by the end
 
 
@@ -40,19 +41,21 @@ async def stalls(
     length = settings.long_prompt_tokens * 3 // 2
     measure = partial(_measure, settings.prompt_tokens, length)
     results: dict[Contender, list[_Stall]] = {one: [] for one in (split, *others)}
-    quiet = []
     for _ in range(min(settings.rounds, _MOST_ROUNDS)):
         for one, stall in (await track.round(reversed(results), measure)).items():
             logger.info("%s: gaps of %.1f ms, first tokens in %.0f ms", one.name, *stall[:2])
             results[one].append(stall)
-        # As many tokens, because a step takes longer as its contexts grow.
-        undisturbed = partial(measure, quiet_tokens=results[split][-1].tokens)
-        quiet.append((await track.round([split], undisturbed))[split].gap)
+    # As many tokens, because a step takes longer as its contexts grow.
+    undisturbed = partial(measure, quiet_tokens=results[split][-1].tokens)
+    quiet = (await track.round([split], undisturbed))[split].gap
     if settings.plot_dir:
         _plot(settings.plot_dir / "stalls.svg", results, length)
-    name = f"p99 gap of {_STREAMS} streams while prompts of {length} come, 1 + 1, ms"
+    name = f"p99 gap of {_STREAMS} streams while {_PROMPTS} prompts of {length} come, 1 + 1, ms"
     busy = {one: [stall.gap for stall in own] for one, own in results.items()}
-    rows = [Row.of(name, busy[split], "itself, with no prompts", quiet, times=True)]
+    alone = Row.of(
+        name, busy[split], "itself, with no prompts", [quiet] * len(busy[split]), times=True
+    )
+    rows = [alone._replace(theirs=f"{quiet:.1f}")]  # measured once, so it has no range
     return rows + [Row.of("", busy[split], one.name, busy[one], times=True) for one in others]
 
 
@@ -71,6 +74,12 @@ async def _measure(short: int, long: int, turn: Turn, quiet_tokens: int = 0) -> 
         while True:
             await ask(prompt(short, number), long, note)
 
+    async def disturb(ask: Ask, number: int) -> float:
+        await asyncio.sleep(number * _SECONDS_APART)
+        sent = time.perf_counter()
+        await ask(prompt(long, _STREAMS + number), 1, lambda: None)
+        return time.perf_counter() - sent
+
     async def all_have(tokens: int) -> None:
         while min(map(len, streams)) < tokens:
             progress.clear()
@@ -82,13 +91,12 @@ async def _measure(short: int, long: int, turn: Turn, quiet_tokens: int = 0) -> 
     ):
         await all_have(_SETTLING_TOKENS)
         start = time.perf_counter()
-        for number in range(0 if quiet_tokens else _PROMPTS):
-            await ask(prompt(long, _STREAMS + number), 1, lambda: None)
+        waits = await together(disturb(ask, n) for n in range(0 if quiet_tokens else _PROMPTS))
         await all_have(quiet_tokens)
         stop, tokens = time.perf_counter(), min(map(len, streams))
         await all_have(max(map(len, streams)) + 1)  # so that the last gaps have their ends
     gaps = [b - a for own in streams for a, b in pairwise(own) if b > start and a < stop]
-    return _Stall(1000 * float(np.percentile(gaps, 99)), 1000 * (stop - start) / _PROMPTS, tokens)
+    return _Stall(1000 * float(np.percentile(gaps, 99)), 1000 * sum(waits) / _PROMPTS, tokens)
 
 
 def _plot(path: Path, results: dict[Contender, list[_Stall]], length: int) -> None:
