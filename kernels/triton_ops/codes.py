@@ -208,7 +208,7 @@ def _load_factor(
 
 @device_function
 def load_product(
-    factors: tuple[KernelFactor, ...],
+    factors: tl.tuple,
     outputs: tl.constexpr,
     matrix: tl.tensor,
     unit: tl.tensor,
