@@ -6,7 +6,6 @@ folder then stands for the checkpoint, so every process of a stack gets the same
 
 import hashlib
 import posixpath
-import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +14,7 @@ import msgspec
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import cache_folder
+from splitserve.common.checkpoint.cached import read_listing, save
 from splitserve.common.checkpoint.header import read_header
 from splitserve.common.checkpoint.stores import StoredObject, store_for
 
@@ -28,12 +28,7 @@ class Bucket:
 
     @classmethod
     def behind(cls, folder: Path) -> "Bucket | None":
-        try:
-            return msgspec.json.decode((folder / _LISTING).read_bytes(), type=cls)
-        except FileNotFoundError:
-            return None
-        except (OSError, msgspec.DecodeError) as error:
-            raise StartupError(f"cannot read {folder / _LISTING} ({error}). Delete it.") from None
+        return read_listing(folder / _LISTING, cls)
 
     def weight_file(self, name: str) -> StoredObject:
         """Checked to be whole, and still the version that was listed."""
@@ -61,19 +56,6 @@ def copy_small_files(url: str, names: Collection[str]) -> Path:
         if not (folder / name).is_file():
             with store.open(objects[name]) as file:
                 content = file.read(objects[name].size)
-            _save(folder / name, content)
-    _save(folder / _LISTING, listing)
+            save(folder / name, content)
+    save(folder / _LISTING, listing)
     return folder
-
-
-def _save(path: Path, content: bytes) -> None:
-    """Whole or not at all, as other processes may be doing the same."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as draft:
-            draft.write(content)
-        Path(draft.name).replace(path)
-    except OSError as error:
-        raise StartupError(
-            f"cannot save {path} ({error.strerror}). Set XDG_CACHE_HOME to a writable folder."
-        ) from None

@@ -1,5 +1,6 @@
 """Finds a checkpoint's files, in a folder, on the hub or in a bucket."""
 
+import fnmatch
 import json
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,7 +12,14 @@ from safetensors import SafetensorError, safe_open
 from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint import refusals
 from splitserve.common.checkpoint.bucket import Bucket, copy_small_files
-from splitserve.common.checkpoint.header import read_header
+from splitserve.common.checkpoint.gguf.finding import (
+    choose_model,
+    is_gguf_file,
+    models_among,
+    translated_folder,
+)
+from splitserve.common.checkpoint.gguf.listing import GgufFile, Listing
+from splitserve.common.checkpoint.header import LFS_POINTER, read_header, refuse_lfs_pointer
 from splitserve.common.checkpoint.quantisation_files import (
     QUANTISATION_FILES,
     with_quantisation_files,
@@ -32,9 +40,8 @@ _TEXT_FILES = [
     *QUANTISATION_FILES,
 ]
 _SINGLE_WEIGHTS_FILE = "model.safetensors"
-_LFS_POINTER = b"version https://git-lfs"
 
-WeightFile = Path | StoredObject
+WeightFile = Path | StoredObject | GgufFile
 
 
 def total_bytes(files: Iterable[WeightFile]) -> int:
@@ -46,27 +53,46 @@ class Checkpoint:
     folder: Path
     hub_id: str | None = None
     bucket: Bucket | None = None
+    gguf: Listing | None = None
 
     @classmethod
     def locate(cls, model: str, revision: str | None = None) -> "Checkpoint":
         """Fetches only the small files, so a model that cannot run costs no large download."""
         path = Path(model).expanduser()
-        if not path.is_dir() and (is_url(model) or path.exists() or model.count("/") != 1):
-            refusals.refuse_other_formats(model, [path.name])  # unlike a hub id, it may name a file
+        is_file = is_gguf_file(path)
+        is_hub_id = not (is_url(model) or path.exists()) and model.partition(":")[0].count("/") == 1
+        if not (path.is_dir() or is_file or is_hub_id):
+            refusals.refuse_other_formats(model, [path.name])
+        if revision is not None and (is_url(model) or path.is_dir() or is_file):
+            what = "file" if is_file else "folder"
+            raise StartupError(f"{model} is a {what}, which has no revisions. Drop --revision.")
+        if is_file:
+            return cls._in(translated_folder(path.parent.resolve(), path.name))
+        tag = None
         if is_url(model) or path.is_dir():
-            if revision is not None:
-                raise StartupError(f"{model} is a folder, which has no revisions. Drop --revision.")
-            folder = copy_small_files(model, _TEXT_FILES) if is_url(model) else path.resolve()
-            checkpoint = cls(folder, bucket=Bucket.behind(folder))
+            checkpoint = cls._in(
+                copy_small_files(model, _TEXT_FILES) if is_url(model) else path.resolve()
+            )
         elif path.exists() or model.startswith((".", "/", "~")):
-            raise StartupError(f"{model} is not a folder. Give a checkpoint's folder or a hub id.")
+            raise StartupError(
+                f"{model} is not a folder. Give a checkpoint's folder, a GGUF file or a hub id."
+            )
         else:
             # Imported late: it is slow to import, and the children of `up` are given a folder.
             from splitserve.common.checkpoint import hub
 
-            checkpoint = cls(hub.download_snapshot(model, revision, _TEXT_FILES), model)
+            hub_id, _, tag = model.partition(":")
+            checkpoint = cls(hub.download_snapshot(hub_id, revision, _TEXT_FILES), hub_id)
+        if tag or checkpoint._has_only_gguf():
+            name = choose_model(model, checkpoint._file_names(), tag or None)
+            return cls._in(translated_folder(checkpoint.folder, name, checkpoint.hub_id))
         checkpoint._check_format(model)
         return checkpoint
+
+    @classmethod
+    def _in(cls, folder: Path) -> "Checkpoint":
+        gguf = Listing.behind(folder)
+        return cls(folder, gguf.hub_id if gguf else None, Bucket.behind(folder), gguf)
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
@@ -86,6 +112,8 @@ class Checkpoint:
 
     def weight_files(self) -> list[WeightFile]:
         """Downloads the hub's if need be, and no other copy of the weights in a repository."""
+        if self.gguf:
+            return [*self.gguf.weight_files()]
         names = [_SINGLE_WEIGHTS_FILE]
         index = self.read_json("model.safetensors.index.json").get("weight_map")
         bucket = self.bucket
@@ -114,9 +142,16 @@ class Checkpoint:
         if not (self.folder / "config.json").is_file():
             refusals.refuse_other_formats(model, self._file_names())
             raise StartupError(f"{model} has no config.json. Use a Hugging Face checkpoint.")
-        # A GGUF file has its tokenizer inside, and often the original's config.json beside it.
-        if not (self.folder / "tokenizer.json").is_file():
+        if self.bucket and not (self.folder / "tokenizer.json").is_file():
             refusals.refuse_other_formats(model, self._file_names(), refusals.GGUF)
+
+    def _has_only_gguf(self) -> bool:
+        """A GGUF file has its tokenizer inside, and often the original's config.json beside it."""
+        is_usual = all((self.folder / name).is_file() for name in ("config.json", "tokenizer.json"))
+        if self.bucket or (self.hub_id and is_usual):  # not worth a request to the hub
+            return False
+        names = self._file_names()
+        return bool(models_among(names)) and not fnmatch.filter(names, "model*.safetensors")
 
     def _file_names(self) -> list[str]:
         """At the source, where there may be more than has been fetched."""
@@ -125,7 +160,8 @@ class Checkpoint:
         if self.hub_id:
             from splitserve.common.checkpoint import hub
 
-            return hub.list_files(self.hub_id, self.folder.name)
+            cached = [str(path.relative_to(self.folder)) for path in self.folder.rglob("*")]
+            return hub.list_files(self.hub_id, self.folder.name) or cached
         return [path.name for path in self.folder.glob("*")]
 
 
@@ -136,8 +172,7 @@ def _check_weights_file(path: Path) -> None:
         )
     try:
         with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise StartupError(f"{path} is only a Git LFS pointer. Run `git lfs pull` there.")
+            refuse_lfs_pointer(file.read(len(LFS_POINTER)), path)
             file.seek(0)
             read_header(file, path.stat().st_size, path.resolve())  # it names a tensor that is cut
         safe_open(path, framework="numpy")

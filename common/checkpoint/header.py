@@ -10,6 +10,7 @@ from splitserve.common.checkpoint.stores import Readable
 
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # as in the safetensors library
+LFS_POINTER = b"version https://git-lfs"
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +24,11 @@ class _Stored(msgspec.Struct):
     dtype: str
     shape: list[int]
     data_offsets: tuple[int, int]
+
+
+def refuse_lfs_pointer(start: bytes, where: object) -> None:
+    if start.startswith(LFS_POINTER):
+        raise StartupError(f"{where} is only a Git LFS pointer. Run `git lfs pull` there.")
 
 
 def read_header(file: Readable, size: int, where: object) -> dict[str, Entry]:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -15,8 +15,9 @@ import xxhash
 
 from splitserve.common.base.resources import cache_folder
 from splitserve.common.checkpoint.files import Checkpoint, WeightFile, total_bytes
-from splitserve.common.checkpoint.header import read_header
-from splitserve.common.checkpoint.stores import store_for
+from splitserve.common.checkpoint.gguf.listing import GgufFile
+from splitserve.common.checkpoint.header import Entry, read_header
+from splitserve.common.checkpoint.stores import Readable, StoredObject, store_for
 from splitserve.common.telemetry.progress import Progress
 
 logger = logging.getLogger(__name__)
@@ -78,8 +79,9 @@ def weights_digest(files: Sequence[WeightFile]) -> bytes:
 
 def _remembered(file: WeightFile, progress: Progress) -> dict[str, str]:
     stamp: list[object] = [_CACHE_VERSION]
-    if isinstance(file, Path):
-        where, status = str(file.resolve()), file.stat()
+    if not isinstance(file, StoredObject):
+        path = file if isinstance(file, Path) else file.path
+        where, status = str(path.resolve()), path.stat()
         # No program can set the time of the last change, unlike that of the last modification.
         stamp += [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
     else:
@@ -104,14 +106,26 @@ def _remembered(file: WeightFile, progress: Progress) -> dict[str, str]:
 
 def _tensor_digests(file: WeightFile, where: str, progress: Progress) -> dict[str, str]:
     digests = {}
+    for name, entry, stream in _each_tensor(file, where):
+        digest = xxhash.xxh3_128(f"{entry.dtype} {entry.shape}".encode())
+        for piece in entry.bytes.pieces(_READ_BYTES):
+            digest.update(stream.read(len(piece)))
+        digests[name] = digest.hexdigest()
+        progress.advance(len(entry.bytes))
+    return digests
+
+
+def _each_tensor(file: WeightFile, where: str) -> Iterator[tuple[str, Entry, Readable]]:
+    """The stream stands at the tensor's start, as long as each is read whole."""
+    if isinstance(file, GgufFile):
+        with file.path.open("rb") as local:
+            for name, padded in file.entries.items():
+                local.seek(padded.bytes.start)
+                yield name, padded, local
+        return
     with file.open("rb") if isinstance(file, Path) else store_for(where).open(file) as stream:
         for name, entry in read_header(stream, total_bytes([file]), where).items():
-            digest = xxhash.xxh3_128(f"{entry.dtype} {entry.shape}".encode())
-            for piece in entry.bytes.pieces(_READ_BYTES):
-                digest.update(stream.read(len(piece)))
-            digests[name] = digest.hexdigest()
-            progress.advance(len(entry.bytes))
-    return digests
+            yield name, entry, stream
 
 
 def _json_digest(values: dict[str, Any], *ignored: str) -> bytes:

@@ -7,7 +7,7 @@ from typing import Any
 from splitserve.common.base.errors import StartupError
 
 ADAPTER_CONFIG = "adapter_config.json"
-GGUF = {"*.gguf": "GGUF weights, which are for llama.cpp"}
+GGUF = {"*.gguf": "GGUF weights"}
 _OTHER_FORMATS = GGUF | {
     "pytorch_model*.bin": "pickled PyTorch weights, which could run code as they load",
     "*.pth": "pickled PyTorch weights, which could run code as they load",
@@ -26,6 +26,11 @@ def refuse_other_formats(
         return  # the others are only further copies
     for pattern, what in formats.items():
         if any(fnmatch.fnmatchcase(file.lower(), pattern) for file in files):
+            if pattern in GGUF:
+                raise StartupError(
+                    f"{model} names no GGUF file that can be read. Give the path of a model's file "
+                    "on this machine, or one on the hub as REPO:Q4_K_M."
+                )
             raise StartupError(
                 f"{model} holds {what}. Use a language model's Hugging Face checkpoint: a folder "
                 "with config.json and safetensors weights."

@@ -10,10 +10,13 @@ import torch
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.base.spans import Span
+from splitserve.common.base.spans import Cut, Span
 from splitserve.common.checkpoint.files import WeightFile
+from splitserve.common.checkpoint.gguf.listing import GgufFile
 from splitserve.common.checkpoint.header import Entry, read_header
+from splitserve.common.checkpoint.stores import StoredObject
 from splitserve.common.checkpoint.streamed import StreamedFiles
+from splitserve.common.checkpoint.weight_formats.gguf import BLOCK_TYPES
 
 _DTYPES = {
     "F64": torch.float64,
@@ -28,6 +31,7 @@ _DTYPES = {
     "I8": torch.int8,
     "U8": torch.uint8,
     "BOOL": torch.bool,
+    **dict.fromkeys(BLOCK_TYPES, torch.uint8),
 }
 
 
@@ -55,9 +59,28 @@ class LocalFile:
         return torch.frombuffer(memory, dtype=torch.uint8, offset=skew)
 
 
+class LocalGguf(LocalFile):
+    """Puts the rows of queries and keys back in Hugging Face's order."""
+
+    def __init__(self, file: GgufFile) -> None:
+        self._path, self._listed = file.path, file.entries
+        self.entries = dict(file.entries)
+
+    def read(self, name: str, span: Span) -> Tensor:
+        entry = self._listed[name]
+        if not entry.interleaved_heads:
+            return super().read(name, span)
+        size = len(entry.bytes)
+        head, row = size // entry.interleaved_heads, size // entry.shape[0]
+        heads = Cut(span, size).widened(head).span
+        pairs = super().read(name, heads).view(len(heads) // head, -1, 2, row)
+        return pairs.transpose(1, 2).flatten()[span.within(heads)]
+
+
 def open_files(files: Sequence[WeightFile]) -> list[TensorFile]:
     opened: list[TensorFile] = [LocalFile(file) for file in files if isinstance(file, Path)]
-    if objects := [file for file in files if not isinstance(file, Path)]:
+    opened += [LocalGguf(file) for file in files if isinstance(file, GgufFile)]
+    if objects := [file for file in files if isinstance(file, StoredObject)]:
         opened.append(StreamedFiles(objects))
     return opened
 

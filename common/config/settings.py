@@ -90,7 +90,7 @@ class Settings(BaseModel):
 
 class ModelSettings(Settings):
     model: str
-    """A Hugging Face hub id, a folder, or a folder at s3:// or gs://."""
+    """A hub id, a folder, a GGUF file, REPO:Q4_K_M, or a folder at s3:// or gs://."""
     revision: str | None = None
     """The hub branch, tag or commit."""
 

@@ -64,6 +64,16 @@ class Llama3Rope(_Unscaled):
         return _blend(plain, kept, self.factor)
 
 
+class FactorsRope(_Unscaled):
+    """A divisor for each pair. It is how a GGUF file gives Llama 3's scaling."""
+
+    rope_type: Literal["factors"]
+    factors: tuple[PositiveFloat, ...]
+
+    def _rescale(self, plain: Frequencies) -> Frequencies:
+        return plain / self.factors
+
+
 class YarnRope(_Unscaled):
     rope_type: Literal["yarn"]
     factor: Annotated[float, Field(ge=1)]
@@ -103,7 +113,9 @@ class YarnRope(_Unscaled):
         return max(configured, int(self.original_max_position_embeddings * self.factor))
 
 
-Rope = Annotated[DefaultRope | LinearRope | Llama3Rope | YarnRope, Field(discriminator="rope_type")]
+Rope = Annotated[
+    DefaultRope | LinearRope | Llama3Rope | YarnRope | FactorsRope, Field(discriminator="rope_type")
+]
 
 
 def _blend(plain: Frequencies, kept: Frequencies, factor: float) -> Frequencies:

@@ -32,6 +32,7 @@ ADAPTER = {
     "adapter_config.json": {"peft_type": "LORA", "base_model_name_or_path": "owner/base"},
     "adapter_model.safetensors": {},
 }
+NO_GGUF = "damaged or not GGUF|names no GGUF file"  # the second where no header is read
 
 
 def configured(**changes):
@@ -68,9 +69,9 @@ FOLDERS = {
         quantised(quant_algo="FP8") | modelopt("NVFP4", None),
         "quant_algo is 'FP8' in config.json and 'NVFP4' in hf_quant_config.json",
     ),
-    "Model-GGUF": ({"Model-Q4_K_M.gguf": {}}, "holds GGUF weights"),
-    "gguf-with-config": ({"config.json": LLAMA, "Model.gguf": {}}, "holds GGUF weights"),
-    "gguf-with-tokenizer": (TEXT | {"Model.gguf": {}}, "holds GGUF weights"),
+    "Model-GGUF": ({"Model-Q4_K_M.gguf": {}}, NO_GGUF),
+    "gguf-with-config": ({"config.json": LLAMA, "Model.gguf": {}}, NO_GGUF),
+    "gguf-with-tokenizer": (TEXT | {"Model.gguf": {}}, NO_GGUF),
     "pickled": (TEXT | {"pytorch_model.bin": {}}, "holds pickled PyTorch weights"),
     "mistral": ({"params.json": {}, "consolidated.safetensors": {}}, "Mistral's own format"),
     "onnx": (TEXT | {"model.onnx": {}}, "holds ONNX weights"),
@@ -125,9 +126,9 @@ def test_each_is_refused_as_what_it_is_and_no_weights_are_fetched(root, source, 
 
 
 @pytest.mark.parametrize("parent", ["{}/models/Model-GGUF", "owner/Model-GGUF", "s3://models"])
-def test_a_gguf_file_is_named_as_one(root, parent):
-    with pytest.raises(StartupError, match="holds GGUF weights"):
-        Checkpoint.locate(f"{parent.format(root)}/Model-Q4_K_M.gguf")
+def test_a_gguf_file_out_of_reach_is_answered_with_the_ways_to_name_one(root, parent):
+    with pytest.raises(StartupError, match=r"names no GGUF file .* REPO:Q4_K_M"):
+        Checkpoint.locate(f"{parent.format(root)}/Model-Q8_0.gguf")
 
 
 def test_files_that_change_nothing_are_no_reason_to_refuse(tiny, tmp_path):

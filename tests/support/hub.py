@@ -36,6 +36,9 @@ class _Hub(BaseHTTPRequestHandler):
         if not file.is_file():
             self._answer(404, b"", {"X-Error-Code": "EntryNotFound"})
             return
+        if asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            self._answer(206, file.read_bytes()[int(asked[1]) : int(asked[2]) + 1])
+            return
         if self.command == "GET":
             self.server.downloaded.append(file.name)
         self._answer(200, file.read_bytes(), {"ETag": _digest(file)})
@@ -59,7 +62,7 @@ def _digest(file):
 
 @contextlib.contextmanager
 def imitation_hub(root):
-    """Yields the variables that lead a new process there, and the names of what it downloads."""
+    """Yields the variables that lead a new process there, and the files that it downloads whole."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as server:
         server.root, server.downloaded = root, []
         threading.Thread(target=server.serve_forever, daemon=True).start()

@@ -13,13 +13,22 @@ from splitserve.common.checkpoint.weight_formats.awq import Awq
 from splitserve.common.checkpoint.weight_formats.base import WeightFormat
 from splitserve.common.checkpoint.weight_formats.compressed_tensors import CompressedTensors
 from splitserve.common.checkpoint.weight_formats.fp8 import Fp8
+from splitserve.common.checkpoint.weight_formats.gguf import Gguf
 from splitserve.common.checkpoint.weight_formats.gptq import Gptq
 from splitserve.common.checkpoint.weight_formats.modelopt import ModelOpt
 from splitserve.common.checkpoint.weight_formats.mxfp4 import Mxfp4
 
 __all__ = ["WEIGHT_FORMATS", "WeightFormat", "read_weight_format"]
 
-WEIGHT_FORMATS: list[type[WeightFormat]] = [Awq, CompressedTensors, Fp8, Gptq, ModelOpt, Mxfp4]
+WEIGHT_FORMATS: list[type[WeightFormat]] = [
+    Awq,
+    CompressedTensors,
+    Fp8,
+    Gguf,
+    Gptq,
+    ModelOpt,
+    Mxfp4,
+]
 
 
 def read_weight_format(config: dict[str, Any]) -> WeightFormat:

@@ -33,8 +33,9 @@ class Moe:
             self._up = Linear(load, {neck.up: hidden}, Cut(Span(0, width), width), neck.bias)
         expert, load = spec.expert, load.under(spec.expert.module)
         if load.has("down_proj.weight"):  # stacked as `transformers` holds them in memory
-            inputs = "gate_up_proj" if expert.gated else "up_proj"
-            expert = replace(expert, inputs=(inputs,), output="down_proj")
+            fused = ("gate_up_proj" if expert.gated else "up_proj",)
+            inputs = ("gate_proj", "up_proj") if load.has("gate_proj.weight") else fused  # in GGUF
+            expert = replace(expert, inputs=inputs, output="down_proj")
         inner = load.partition.share(expert.width)
         self._input = ExpertLinear(load, self._count, input_rows(expert, inner), width)
         self._output = ExpertLinear(load, self._count, {expert.output: width}, inner)
