@@ -7,6 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
+from splitserve.common.base.errors import StartupError
+
 Frequencies = NDArray[np.float64]
 
 _POSITIONS_AT_ONCE = 512  # bounds the float64 temporaries of a long context
@@ -71,6 +73,10 @@ class FactorsRope(_Unscaled):
     factors: tuple[PositiveFloat, ...]
 
     def _rescale(self, plain: Frequencies) -> Frequencies:
+        if len(self.factors) != len(plain):
+            raise StartupError(
+                f"rope_parameters must have {len(plain)} factors. Repair the config."
+            )
         return plain / self.factors
 
 

@@ -12,13 +12,14 @@ from splitserve.common.checkpoint.weight_formats.gguf import BLOCK_TYPES
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.spec.registry import read_spec
-from tests.common.test_models import LLAMA3, SHORT
-from tests.common.test_sharded_models import STOPS, TOKENS, logits_at_stops
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.gguf_files import TinyGguf
 from tests.support.oracle import Oracle
 from tests.support.processes import TINY_STACK_FLAGS, assert_handed_off, output_of, up
+from tests.support.ranks import STOPS, TOKENS, logits_at_stops
 
+SHORT = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "factor": 16.0} | SHORT
 # A family, its config, and the metadata that says the same.
 FLOAT_CASES = {
