@@ -5,7 +5,6 @@ recorded in a CUDA graph.
 """
 
 from splitserve.kernels.triton_ops.append import AppendOps
-from splitserve.kernels.triton_ops.codes import CodeOps
 from splitserve.kernels.triton_ops.conv import ConvOps
 from splitserve.kernels.triton_ops.experts import ExpertOps
 from splitserve.kernels.triton_ops.latent_attention import LatentAttentionOps
@@ -18,7 +17,6 @@ from splitserve.kernels.triton_ops.scan import ScanOps
 
 class TritonOps(
     AppendOps,
-    CodeOps,
     ConvOps,
     ExpertOps,
     LatentAttentionOps,

@@ -9,6 +9,7 @@ A factor is [groups, outputs].
 """
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -29,10 +30,19 @@ from splitserve.kernels.triton_ops.language import (
 )
 from splitserve.kernels.triton_ops.pages import decode
 from splitserve.kernels.triton_ops.pointwise import PointwiseOps
-from splitserve.kernels.triton_ops.tuning import GpuSpec
 
 UNIT = tl.constexpr(128)
 _EMBEDDED_ROWS = 8
+# Numbers, because Triton 3.6 cannot take the length of a tuple that has a string in it.
+_FLOAT32, _BFLOAT16, _FLOAT16, _E4M3, _E8M0, _INT8 = map(tl.constexpr, range(6))
+_FORMATS = {
+    torch.float32: _FLOAT32,
+    torch.bfloat16: _BFLOAT16,
+    torch.float16: _FLOAT16,
+    torch.float8_e4m3fn: _E4M3,
+    torch.float8_e8m0fnu: _E8M0,
+    torch.int8: _INT8,
+}
 
 
 class KernelFactor(NamedTuple):
@@ -50,6 +60,9 @@ class KernelCodes(NamedTuple):
     """A stack, as a kernel takes it. Fp8 is uint8 on a card that lacks the type."""
 
     data: tl.tensor
+    # 0 to 31. Triton decodes weights in the registers that tensor cores read only if they are made
+    # from loads and constants alone. An `arange` would send them all through shared memory.
+    shifts: tl.tensor
     scales: tuple[KernelFactor, ...]
     offsets: tuple[KernelFactor, ...] | None
     encoding: tl.constexpr
@@ -58,26 +71,6 @@ class KernelCodes(NamedTuple):
     units: tl.constexpr
     outputs: tl.constexpr
     scales_whole_units: tl.constexpr  # then a unit's sum can be scaled, instead of its weights
-
-
-def kernel_codes(packed: PackedWeight | PackedStack, gpu: GpuSpec) -> KernelCodes:
-    codes, data = packed.quantised, packed.data
-    assert codes is not None
-
-    def words(factor: Factor) -> KernelFactor:
-        values, size = factor
-        groups, name = values.shape[1], str(values.dtype).removeprefix("torch.")
-        per_unit = 1 if groups == 1 else UNIT.value // math.gcd(size, UNIT.value)
-        sizes = name, 4 // values.itemsize, groups, size, per_unit
-        return KernelFactor._make([values.view(torch.int32), *map(tl.constexpr, sizes)])
-
-    scales, offsets = tuple(map(words, codes.scales)), tuple(map(words, codes.offsets))
-    if codes.encoding == "fp8" and gpu.converts_e4m3:
-        data = data.view(torch.float8_e4m3fn)
-    whole_units = not offsets and all(scale.per_unit.value == 1 for scale in scales)
-    code = codes.encoding, BITS[codes.encoding], codes.zero
-    constants = *code, codes.columns // UNIT.value, packed.outputs, whole_units
-    return KernelCodes._make([data, scales, offsets or None, *map(tl.constexpr, constants)])
 
 
 class CodeOps(PointwiseOps):
@@ -102,7 +95,7 @@ class CodeOps(PointwiseOps):
             return super().embed(ids, table, first, scale)
         out, codes = (
             self.empty(len(ids), table.inputs, torch.float32),
-            kernel_codes(table, self._gpu),
+            self._kernel_codes(table),
         )
         self._launch(
             decode_rows,
@@ -118,6 +111,31 @@ class CodeOps(PointwiseOps):
             tile_rows=_EMBEDDED_ROWS,
         )
         return out
+
+    def _kernel_codes(self, packed: PackedWeight | PackedStack) -> KernelCodes:
+        codes, data = packed.quantised, packed.data
+        assert codes is not None
+
+        def words(factor: Factor) -> KernelFactor:
+            values, size = factor
+            groups = values.shape[1]
+            per_unit = 1 if groups == 1 else UNIT.value // math.gcd(size, UNIT.value)
+            sizes = _FORMATS[values.dtype].value, 4 // values.itemsize, groups, size, per_unit
+            return KernelFactor._make([values.view(torch.int32), *map(tl.constexpr, sizes)])
+
+        scales, offsets = tuple(map(words, codes.scales)), tuple(map(words, codes.offsets))
+        if codes.encoding == "fp8" and self._gpu.converts_e4m3:
+            data = data.view(torch.float8_e4m3fn)
+        whole_units = not offsets and all(scale.per_unit.value == 1 for scale in scales)
+        code = codes.encoding, BITS[codes.encoding], codes.zero
+        constants = *code, codes.columns // UNIT.value, packed.outputs, whole_units
+        return KernelCodes._make(
+            [data, self._shifts, scales, offsets or None, *map(tl.constexpr, constants)]
+        )
+
+    @cached_property
+    def _shifts(self) -> Tensor:
+        return torch.arange(32, dtype=torch.int32, device=self.device)
 
 
 def _units(codes: Tensor, bits: int) -> Tensor:
@@ -138,9 +156,9 @@ def _units(codes: Tensor, bits: int) -> Tensor:
 
 
 @device_function
-def _plane(starts: tl.tensor, width: tl.constexpr) -> tl.tensor:
+def _plane(codes: KernelCodes, starts: tl.tensor, width: tl.constexpr) -> tl.tensor:
     words = tl.load(starts[:, None] + tl.arange(0, UNIT * width // 32)[None, :])
-    shifts = tl.arange(0, 32 // width) * width
+    shifts = tl.load(codes.shifts + tl.arange(0, 32 // width) * width)
     fields = words[:, None, :] >> shifts[None, :, None] & (2**width - 1)
     return tl.reshape(fields, [starts.shape[0], UNIT])
 
@@ -155,11 +173,12 @@ def load_levels(
         code = tl.load(codes.data + place[:, None] * UNIT + tl.arange(0, UNIT)[None, :])
     else:
         starts = codes.data + place * (UNIT * codes.bits // 32)
-        code = _plane(starts, 4)
+        code = _plane(codes, starts, 4)
         if codes.bits > 4:
-            code |= _plane(starts + UNIT // 8, codes.bits - 4) << 4
+            code |= _plane(codes, starts + UNIT // 8, codes.bits - 4) << 4
     if codes.encoding == "fp8":
-        levels = decode(code, dtype)
+        # The conversion from float16 to bfloat16, which Triton would use, is a slow instruction.
+        levels = decode(code, tl.float32 if dtype == tl.bfloat16 else dtype)
     elif codes.encoding == "fp4":
         # Moved into float32's fields, the exponent is 126 short, subnormals included.
         levels = (code << 28 >> 6 & ~0x7E000000).to(tl.float32, bitcast=True) * 2.0**126
@@ -172,33 +191,34 @@ def load_levels(
 
 @device_function
 def _load_factor(
+    codes: KernelCodes,
     factor: KernelFactor,
-    outputs: tl.constexpr,
     matrix: tl.tensor,
     unit: tl.tensor,
     output: tl.tensor,
     columns: tl.constexpr,
 ) -> tl.tensor:
-    stride: tl.constexpr = (outputs + 3) // 4 * 4 // factor.per_word
+    stride: tl.constexpr = (codes.outputs + 3) // 4 * 4 // factor.per_word
     words = factor.words + tl.cast(matrix, tl.int64) * (factor.groups * stride)
     words += (output // factor.per_word)[:, None]
     if factor.groups > 1:
         run: tl.constexpr = UNIT // factor.per_unit
         runs = unit[:, None] * factor.per_unit + tl.arange(0, factor.per_unit)[None, :]
         words += runs // (factor.size // run) * stride
-    bits = tl.load(words) >> (output % factor.per_word * (32 // factor.per_word))[:, None]
-    if factor.format == "float32":
+    bits = tl.load(words)
+    if factor.per_word > 1:
+        bits >>= tl.load(codes.shifts + output % factor.per_word * (32 // factor.per_word))[:, None]
+    if factor.format == _FLOAT32:
         values = bits.to(tl.float32, bitcast=True)
-    elif factor.format == "bfloat16":
+    elif factor.format == _BFLOAT16:
         values = (bits << 16).to(tl.float32, bitcast=True)
-    elif factor.format == "float16":
+    elif factor.format == _FLOAT16:
         values = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
-    elif factor.format == "float8_e4m3fn":
+    elif factor.format == _E4M3:
         values = decode(bits.to(tl.uint8), tl.float32)
-    elif factor.format == "float8_e8m0fnu":
+    elif factor.format == _E8M0:
         values = tl.maximum((bits & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
-        tl.static_assert(factor.format == "int8")
         values = (bits << 24 >> 24).to(tl.float32)
     spread = tl.broadcast_to(
         values[:, :, None], [output.shape[0], factor.per_unit, columns // factor.per_unit]
@@ -208,17 +228,17 @@ def _load_factor(
 
 @device_function
 def load_product(
+    codes: KernelCodes,
     factors: tl.tuple,
-    outputs: tl.constexpr,
     matrix: tl.tensor,
     unit: tl.tensor,
     output: tl.tensor,
     columns: tl.constexpr,
 ) -> tl.tensor:
     """[outputs, columns]: a whole unit, or one column if they are all the same."""
-    product = _load_factor(factors[0], outputs, matrix, unit, output, columns)
+    product = _load_factor(codes, factors[0], matrix, unit, output, columns)
     if len(factors) > 1:
-        product *= _load_factor(factors[1], outputs, matrix, unit, output, columns)
+        product *= _load_factor(codes, factors[1], matrix, unit, output, columns)
     return product
 
 
@@ -227,11 +247,11 @@ def load_weights(
     codes: KernelCodes, matrix: tl.tensor, unit: tl.tensor, output: tl.tensor
 ) -> tl.tensor:
     levels = load_levels(codes, matrix, unit, output, tl.float32)
-    scales = load_product(codes.scales, codes.outputs, matrix, unit, output, UNIT)
+    scales = load_product(codes, codes.scales, matrix, unit, output, UNIT)
     if codes.offsets is None:
         weights = levels * scales
     else:
-        offsets = load_product(codes.offsets, codes.outputs, matrix, unit, output, UNIT)
+        offsets = load_product(codes, codes.offsets, matrix, unit, output, UNIT)
         weights = tl.fma(levels, scales, -offsets)
     return weights
 

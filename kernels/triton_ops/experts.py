@@ -11,7 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from splitserve.kernels.ops import PackedStack, Plans, planned
-from splitserve.kernels.triton_ops.codes import KernelCodes, kernel_codes
+from splitserve.kernels.triton_ops.codes import KernelCodes
 from splitserve.kernels.triton_ops.language import (
     Rows,
     ceil_div,
@@ -51,7 +51,7 @@ class ExpertOps(QuantisedMatmulOps):
             wide, inputs = needs_float32(x, stack.data), Inputs.of(x)
             tile = self._gpu.matmul_tile(rows_each, wide, self._deterministic)
         else:
-            codes, matrices = kernel_codes(stack, self._gpu), None
+            codes, matrices = self._kernel_codes(stack), None
             if (sources := stack.quantised.sources) is not None:
                 matrices, pairs_per_row = (ids - first).clamp(0, experts - 1).flatten(), 1
             inputs = self._inputs(x, len(ids), codes, sources, matrices)
@@ -198,7 +198,7 @@ def multiply_experts(
         tl.store(cells(out, pair, output), 0.0, mask)
         return
     row, live = pair // pairs_per_row, pair >= 0
-    if codes is None:
+    if stack is not None:
         x_rows = x.rows.data + row.to(tl.int64) * x.rows.stride
         sums = multiply_tile(x_rows, live, stack, expert, output, outputs, inputs, tile_inputs)
     else:

@@ -13,8 +13,8 @@ from torch import Tensor
 from splitserve.kernels.ops import PackedWeight
 from splitserve.kernels.triton_ops.codes import (
     UNIT,
+    CodeOps,
     KernelCodes,
-    kernel_codes,
     load_levels,
     load_product,
     load_weights,
@@ -50,11 +50,11 @@ class Inputs(NamedTuple):
         return cls._make([rows_of(values), rows_of(scales), tl.constexpr(values.shape[1])])
 
 
-class QuantisedMatmulOps(MatmulOps):
+class QuantisedMatmulOps(CodeOps, MatmulOps):
     def linear(self, x: Tensor, weight: PackedWeight, wide: bool = False) -> Tensor:
         if weight.quantised is None:
             return super().linear(x, weight, wide)
-        rows, outputs, codes = len(x), weight.outputs, kernel_codes(weight, self._gpu)
+        rows, outputs, codes = len(x), weight.outputs, self._kernel_codes(weight)
         out = self.empty(rows, outputs, torch.float32 if wide else None)
         tile, folds = self._gpu.quantised_tile(rows, x.itemsize > 2), 1
         if not self._deterministic:
@@ -177,9 +177,7 @@ def multiply_units(
             if x.scales is not None:
                 scales = x.scales.data + row * x.scales.stride + row_fold
                 part *= tl.load(scales + first, live, other=0.0)[None, :]
-            sums = tl.fma(
-                part, load_product(codes.scales, codes.outputs, matrix, unit, output, 1), sums
-            )
+            sums = tl.fma(part, load_product(codes, codes.scales, matrix, unit, output, 1), sums)
         else:
             sums = dot(load_weights(codes, matrix, unit, output).to(values.dtype), values, sums)
     if folds > 1:

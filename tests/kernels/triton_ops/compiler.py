@@ -97,10 +97,17 @@ class Binary:
     spilled_bytes: int  # for each thread
     ptx: str
     sass: str
+    ttgir: str
 
     @property
     def tensor_instructions(self):
         return set(re.findall(r"\b(mma\.sync|wgmma\.mma_async|tcgen05\.mma)\b", self.ptx))
+
+    @property
+    def decodes_through_memory(self):
+        """Whether weights are rounded in another layout than the one that tensor cores read."""
+        loop = self.ttgir.partition("scf.for")[2].rpartition("scf.yield")[0]
+        return bool(re.search(r"arith.truncf.*128xb?f16, #blocked", loop))
 
     @property
     def spills_in_hot_loops(self):
@@ -127,4 +134,6 @@ def compile_launch(launch, capability):
             )
     registers, stack = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     name, ptx = launch.kernel.__name__, compiled.asm["ptx"]
-    return Binary(name, compiled.metadata.shared, registers, stack, ptx, sass)
+    return Binary(
+        name, compiled.metadata.shared, registers, stack, ptx, sass, compiled.asm["ttgir"]
+    )

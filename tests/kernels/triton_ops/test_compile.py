@@ -16,7 +16,13 @@ from splitserve.kernels.ops import UnsupportedError
 from tests.kernels.triton_ops import models
 from tests.kernels.triton_ops.compiler import CARDS, compile_launch, record, variant
 
-MODELS = [models.llama_8b, models.deepseek_v3, models.nemotron_h_8b, models.qwen3_30b_a3b]
+MODELS = [
+    models.llama_8b,
+    models.deepseek_v3,
+    models.nemotron_h_8b,
+    models.qwen3_30b_a3b,
+    models.quantised_layer,
+]
 OTHER_SHAPES = {
     "nemotron-h-56b": models.nemotron_h_56b,
     "deepseek-v3-tp8": partial(models.deepseek_v3, heads=16),
@@ -25,7 +31,14 @@ OTHER_SHAPES = {
     "smollm": partial(models.attention, heads=9, kv_heads=3, head_dim=64),
     "heads-of-256": partial(models.attention, heads=16, kv_heads=8, head_dim=256),
 }
-ON_TENSOR_CORES = {"attend", "multiply_heads", "multiply_experts", "expand_latents", "scan_chunks"}
+ON_TENSOR_CORES = {
+    "attend",
+    "multiply_heads",
+    "multiply_experts",
+    "multiply_codes",
+    "expand_latents",
+    "scan_chunks",
+}
 ON_PAGES = {
     "attend",
     "append_heads",
@@ -68,6 +81,9 @@ def check(launches, card, spills_allowed=False):
             found[f"{binary.spills_in_hot_loops} spills in a hot loop"] = binary.spills_in_hot_loops
             # The newest instructions take 64 rows or more.
             rows = named.get("tile_queries") or named.get("tile_rows") or named.get("chunk")
+            if named.get("codes"):
+                rows = named.get("tile_outputs", 0) * named.get("folds", 1)
+                found["weights decoded into shared memory"] = binary.decodes_through_memory
             if binary.name in ON_TENSOR_CORES and rows >= 64:
                 found["old tensor cores"] = (
                     NEWEST_INSTRUCTION[card] not in binary.tensor_instructions
@@ -107,6 +123,21 @@ def test_ampere_compiles_e4m3_pages_without_the_type():
     check(record(step, 80, 4, 4, kv_dtype=torch.float8_e4m3fn), 80)
 
 
+@pytest.mark.parametrize(("card", "kind"), [(80, "fp8"), (90, "int4")])
+def test_one_stream_of_quantised_weights_compiles_and_fills_the_card(card, kind):
+    [launch] = record(partial(models.quantised_linear, kind=kind), card, 1, 1)
+    assert launch.grid[0] > CARDS[card][0]
+    check([launch], card)
+
+
+@pytest.mark.slow
+@every_card
+@pytest.mark.parametrize("kind", models.QUANTISED)
+def test_every_quantised_kind_compiles_within_the_card(card, kind):
+    layer = partial(models.quantised_layer, kind=kind, reordered=kind == "awq")
+    check([launch for size in [(1, 1), PREFILL] for launch in record(layer, card, *size)], card)
+
+
 @pytest.mark.slow
 @every_card
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -134,7 +165,7 @@ def test_quantised_pages_compile_within_the_card(card, kv_dtype):
 @every_card
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_other_dtypes_fit_in_shared_memory(card, dtype):
-    for model in MODELS[:3]:
+    for model in [*MODELS[:3], models.quantised_layer]:
         if (card, dtype, model) == (89, torch.float32, models.deepseek_v3):
             with pytest.raises(UnsupportedError, match="16-bit --dtype"):
                 record(model, card, *PREFILL, dtype=dtype, kv_dtype=dtype)

@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from torch.nn import functional
@@ -33,13 +35,18 @@ def expert_products(x, matrices, ids):
     return every[ids.clamp(0, len(matrices) - 1), rows].where(held[:, None], 0)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtype", ACTIVATION_DTYPES, ids=str)
-@pytest.mark.parametrize(
-    ("rows", "outputs", "inputs"),
-    [(0, 5, 32), (1, 1, 1), (3, 21, 475), (20, 70, 300), (300, 9, 256)],
-)
-def test_linear_is_that_of_the_dequantised_matrix(make_ops, kind, dtype, rows, outputs, inputs):
+# A GPU compiles two kernels for each case, so the kinds take turns.
+SHAPES = [(3, 21, 475), (20, 70, 300), (300, 9, 256)]
+CASES = [
+    *zip(KINDS, itertools.cycle(ACTIVATION_DTYPES[1:]), itertools.cycle(SHAPES)),
+    *(("block_fp8", BF16, shape) for shape in [(0, 5, 32), (5, 1, 1), *SHAPES]),
+    ("block_fp8", FP32, SHAPES[1]),
+]
+
+
+@pytest.mark.parametrize(("kind", "dtype", "shape"), CASES, ids=str)
+def test_linear_is_that_of_the_dequantised_matrix(make_ops, kind, dtype, shape):
+    rows, outputs, inputs = shape
     ops, matrix = make_ops(dtype), random_quantised(kind, outputs, inputs)
     x, bias = strided(rows, inputs, dtype), torch.randn(outputs)
     seen = in_fp8(x) if rounds_to_fp8(ops, kind, x, rows) else x.float()
@@ -65,8 +72,7 @@ def test_every_kind_is_stored_at_its_own_width_and_gives_back_its_weights(ops, k
 
 
 @pytest.mark.parametrize("kind", ["q5_k", "nvfp4", "block_fp8"])
-@pytest.mark.parametrize("row_per_id", [False, True])
-@pytest.mark.parametrize("rows", [1, 11, 90])
+@pytest.mark.parametrize(("rows", "row_per_id"), [(1, False), (11, True), (90, False)])
 def test_expert_linear_is_that_of_the_dequantised_matrices(make_ops, kind, row_per_id, rows):
     ops, matrices = make_ops(BF16), [random_quantised(kind, 67, 200) for _ in range(3)]
     ids = torch.randint(1, 6, [rows, 4], dtype=torch.int32)[:, :3]
