@@ -201,10 +201,11 @@ def _load_factor(
     stride: tl.constexpr = (codes.outputs + 3) // 4 * 4 // factor.per_word
     words = factor.words + tl.cast(matrix, tl.int64) * (factor.groups * stride)
     words += (output // factor.per_word)[:, None]
+    # Triton 3.6 repeats a load of fewer values than threads in every thread that uses them.
+    runs: tl.constexpr = max(factor.per_unit, min(columns, 2))
     if factor.groups > 1:
-        run: tl.constexpr = UNIT // factor.per_unit
-        runs = unit[:, None] * factor.per_unit + tl.arange(0, factor.per_unit)[None, :]
-        words += runs // (factor.size // run) * stride
+        run = unit[:, None] * runs + tl.arange(0, runs)[None, :]
+        words += run // (factor.size * runs // UNIT) * stride
     bits = tl.load(words)
     if factor.per_word > 1:
         bits >>= tl.load(codes.shifts + output % factor.per_word * (32 // factor.per_word))[:, None]
@@ -220,9 +221,7 @@ def _load_factor(
         values = tl.maximum((bits & 255) << 23, 1 << 22).to(tl.float32, bitcast=True)
     else:
         values = (bits << 24 >> 24).to(tl.float32)
-    spread = tl.broadcast_to(
-        values[:, :, None], [output.shape[0], factor.per_unit, columns // factor.per_unit]
-    )
+    spread = tl.broadcast_to(values[:, :, None], [output.shape[0], runs, columns // runs])
     return tl.reshape(spread, [output.shape[0], columns])
 
 

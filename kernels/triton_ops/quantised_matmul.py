@@ -176,7 +176,11 @@ def multiply_units(
             part = dot(levels, values, tl.zeros_like(sums))
             if x.scales is not None:
                 scales = x.scales.data + row * x.scales.stride + row_fold
-                part *= tl.load(scales + first, live, other=0.0)[None, :]
+                # Twice, for the reason that `_load_factor` gives.
+                twice = tl.broadcast_to(scales[None, :] + first, [2, row.shape[0]])
+                gains = tl.load(twice, live[None, :], other=0.0)[:, None, :]
+                halves = tl.broadcast_to(gains, [2, output.shape[0] // 2, row.shape[0]])
+                part *= tl.reshape(halves, part.shape)
             sums = tl.fma(part, load_product(codes, codes.scales, matrix, unit, output, 1), sums)
         else:
             sums = dot(load_weights(codes, matrix, unit, output).to(values.dtype), values, sums)
