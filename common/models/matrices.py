@@ -19,10 +19,12 @@ from splitserve.kernels.quantised import Quantised
 from splitserve.kernels.quantisers import QUANTISERS
 
 _PIECE_VALUES = 1 << 19  # quantised at a time. It bounds the memory, and they stay in the cache
+_GPU_PIECE_VALUES = 1 << 24  # there a piece costs dozens of launches, however small it is
 
 
-def row_pieces(rows: Cut, inputs: int) -> list[Cut]:
-    return [Cut(span, rows.of) for span in rows.span.pieces(max(1, _PIECE_VALUES // inputs))]
+def row_pieces(rows: Cut, inputs: int, on_gpu: bool = False) -> list[Cut]:
+    values = _GPU_PIECE_VALUES if on_gpu else _PIECE_VALUES
+    return [Cut(span, rows.of) for span in rows.span.pieces(max(1, values // inputs))]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,8 +49,9 @@ class Source:
         return self._quantised(module, Cut(Span(band.span.start, band.span.start + 1), band.of))
 
     def pieces(self) -> Iterator[Quantised | None]:
+        on_gpu = self.load.ops.device.type == "cuda"
         for module, band in each_band(self.outputs):
-            for rows in row_pieces(band, len(whole(self.inputs))):
+            for rows in row_pieces(band, len(whole(self.inputs)), on_gpu):
                 yield self._quantised(module, rows)
 
     def _quantised(self, module: str, rows: Cut) -> Quantised | None:
@@ -57,7 +60,8 @@ class Source:
             return load.weights.read_quantised(name, *stack, rows, self.inputs)
         if load.quantize == "none":
             return None
-        return QUANTISERS[load.quantize](replace(self, outputs={module: rows}).floats())
+        floats = replace(self, outputs={module: rows}).floats()
+        return QUANTISERS[load.quantize](floats.to(load.ops.device))
 
 
 def load_weights(source: Source, bias: Tensor | None, order: Tensor | None) -> list[PackedWeight]:

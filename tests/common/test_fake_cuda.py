@@ -97,11 +97,11 @@ def fake_engine(folder, rank=0, **options):
 @pytest.mark.parametrize(
     ("family", "options"),
     [
-        ("qwen3", {"kv_dtype": "fp8"}),
+        ("qwen3", {"kv_dtype": "fp8", "quantize": "fp8"}),
         ("llama", {"no_cuda_graphs": True, "tp": 2}),
         ("nemotron_h", {"tp": 3, "deterministic": True}),
         ("qwen3_moe", {"dp": 2, "ep": True, "quantize": "int8"}),
-        ("mixtral", {"dp": 2, "ep": True, "deterministic": True}),
+        ("mixtral", {"dp": 2, "ep": True, "deterministic": True, "quantize": "int4"}),
         ("deepseek_v3", {"pp": 2}),
     ],
 )
