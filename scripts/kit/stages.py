@@ -18,13 +18,15 @@ def _program(name: str, *arguments: str) -> tuple[str, ...]:
     return "-m", f"kit.checks.{name}", *arguments
 
 
-def _tests(name: str, device: str, *selection: str, shards: int = 1) -> list[Check]:
+def _tests(
+    name: str, device: str, *selection: str, shards: int = 1, seconds: int = _TESTS_SECONDS
+) -> list[Check]:
     shards = shards if device == "cuda" else 1
     return [
         Check(
             f"{name}/{shard + 1}" if shards > 1 else name,
             _program("tests", device, str(shard), str(shards), *selection),
-            _TESTS_SECONDS,
+            seconds,
         )
         for shard in range(shards)
     ]
@@ -36,9 +38,10 @@ def _environment(device: str) -> Check:
 
 def correctness(device: str) -> list[Check]:
     engine, stack = "tests/gpu/test_engine.py", "tests/gpu/test_stack.py"
+    others = "not (benchmark or libraries or test_quantised)"
     return [
         _environment(device),
-        *_tests("kernels", device, *_KERNEL_TESTS, "not (benchmark or libraries)", shards=6),
+        *_tests("kernels", device, *_KERNEL_TESTS, others, shards=6),
         *_tests("families", device, engine, "-k", "each_family", shards=2),
         *_tests("graphs", device, engine, "-k", "graphs_give"),
         *_tests("stack", device, stack, "-k", "whole_stack"),
@@ -63,6 +66,17 @@ def speed(device: str) -> list[Check]:
     ]
 
 
+def quantised(device: str) -> list[Check]:
+    formats, engine = ("fp8", "int4"), "tests/gpu/test_engine.py"
+    return [
+        _environment(device),
+        *_tests("kernels", device, *_KERNEL_TESTS, "test_quantised", shards=8, seconds=180),
+        *_tests("models", device, engine, "-k", "quantised_model", shards=4, seconds=180),
+        *(Check(f"compile/8b-{f}", _program("compile", device, "8b", f), 150) for f in formats),
+        *(Check(f"8b-{f}", _program("serving", device, "8b", f), 200, alone=True) for f in formats),
+    ]
+
+
 def handoff(device: str) -> list[Check]:
     def read(name: str, transport: str, *decode_flags: str, **variables: str) -> Check:
         program = _program("handoff", device, transport, *decode_flags)
@@ -82,5 +96,5 @@ def handoff(device: str) -> list[Check]:
 
 
 STAGES: dict[str, Callable[[str], list[Check]]] = {
-    stage.__name__: stage for stage in (correctness, speed, handoff)
+    stage.__name__: stage for stage in (correctness, speed, quantised, handoff)
 }

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,8 +20,12 @@ from splitserve.kernels.ops import (
     Routing,
     ScanWeights,
 )
+from splitserve.kernels.quantised import BITS
+from splitserve.kernels.quantisers import QUANTISERS
 
 _BLOCK_SIZE = 16
+_QUANTISED = "fp8", "int8", "int4"
+_ROUTING = Routing(8, "softmax", normalize=True)
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +74,16 @@ class Operands:
             self.ops.pack_into(stack, index, matrix.cpu())
         return stack
 
+    def quantised(self, name: str, matrices: Tensor) -> tuple[PackedStack, int]:
+        """With the bytes of one matrix."""
+        count, outputs, _ = matrices.shape
+        for index, part in enumerate(map(QUANTISERS[name], matrices)):
+            if not index:
+                stack = self.ops.empty_quantised(count, outputs, part)
+            self.ops.pack_rows(stack, index, torch.arange(outputs), part)
+        factors = sum(factor.values.nbytes for factor in part.factors)
+        return stack, part.codes.numel() * BITS[part.encoding] // 8 + factors
+
     def batch(self, sequences: int, rows_each: int, context: int) -> Batch:
         """Each sequence's last rows. Its blocks are scattered, and it has its own state slot."""
         blocks, order = context // _BLOCK_SIZE, torch.arange(sequences)
@@ -103,6 +118,9 @@ def all_cases(make: Operands) -> Iterator[Case]:
     yield from _latent_prefill(make)
     for rows in (1, sizes.streams, sizes.prompt):
         yield _linear(make, rows)
+    for name in _QUANTISED:
+        yield from _quantised_linear(make, name)
+        yield _quantised_experts(make, name)
     yield from _row_ops(make)
     yield from _mamba(make, sizes.streams, 1)
     yield from _mamba(make, 1, sizes.prompt)
@@ -216,6 +234,38 @@ def _linear(make: Operands, rows: int) -> Case:
     )
 
 
+def _quantised_linear(make: Operands, name: str) -> Iterator[Case]:
+    sizes = make.sizes
+    # With few outputs, it is hardest to fill a GPU.
+    outputs, inputs = 4096 // sizes.narrowing, 14336 // sizes.narrowing
+    matrices = make.random(1, outputs, inputs)
+    stack, size = make.quantised(name, matrices)
+    for rows in (1, sizes.streams, sizes.prompt):
+        x = make.random(rows, inputs)
+        yield Case(
+            f"linear, {name}",
+            f"{rows} x {inputs} to {outputs}",
+            partial(make.ops.linear, x, stack.only(None)),
+            size if rows <= sizes.streams else 0,
+            "linear, unquantised",
+            partial(functional.linear, x, matrices[0]),
+            "80% of bandwidth" * (name == "fp8" and rows == 1),
+        )
+
+
+def _quantised_experts(make: Operands, name: str) -> Case:
+    ops, rows, count = make.ops, make.sizes.streams, make.sizes.experts
+    outputs, inputs = 1536 // make.sizes.narrowing, 2048 // make.sizes.narrowing
+    stack, size = make.quantised(name, make.random(count, outputs, inputs))
+    x, (ids, _) = make.random(rows, inputs), ops.route(make.floats(rows, count), _ROUTING)
+    return Case(
+        f"expert_linear, {name}",
+        f"{rows} rows, {_ROUTING.top_k} of {count}, {inputs} to {outputs}",
+        lambda: ops.expert_linear(x, stack, ids),
+        size * len(set(ids.flatten().tolist())),
+    )
+
+
 def _row_ops(make: Operands) -> Iterator[Case]:
     ops, rows = make.ops, make.sizes.prompt
     x, residual, gains = make.random(rows, 4096), make.floats(rows, 4096), make.floats(4096)
@@ -286,21 +336,21 @@ def _mamba(make: Operands, sequences: int, rows_each: int) -> Iterator[Case]:
 
 
 def _experts(make: Operands, rows: int) -> Iterator[Case]:
-    ops, count, top_k = make.ops, make.sizes.experts, 8
+    ops, count, top_k = make.ops, make.sizes.experts, _ROUTING.top_k
     outputs, inputs = 1536 // make.sizes.narrowing, 2048 // make.sizes.narrowing
-    logits, routing = make.floats(rows, count), Routing(top_k, "softmax", normalize=True)
+    logits = make.floats(rows, count)
     shape = f"{rows} rows, {top_k} of {count}"
     yield Case(
         "route",
         shape,
-        lambda: ops.route(logits, routing)[1],
+        lambda: ops.route(logits, _ROUTING)[1],
         0,
         "topk, softmax",
         lambda: logits.topk(top_k).values.softmax(dim=1),
     )
     matrices = make.random(count, outputs, inputs)
     stack = make.stack(matrices)
-    x, ids = make.random(rows, inputs), ops.route(logits, routing)[0]
+    x, ids = make.random(rows, inputs), ops.route(logits, _ROUTING)[0]
     used = len(set(ids.flatten().tolist()))
     even = make.random(count, rows * top_k // count, inputs)
     yield Case(

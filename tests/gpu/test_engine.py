@@ -66,6 +66,19 @@ def test_bfloat16_is_about_as_close_to_float32_as_on_the_cpu(models, device, fam
     assert (best_logprobs(device=device, **narrow) - exact).abs().mean() < 2 * cpu_error
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("quantize", ["fp8", "int4"])
+def test_a_quantised_model_gives_the_references_tokens_and_the_same_bits_in_any_batch(
+    models, device, family, quantize
+):
+    folder, options = models.target(family), {"device": device, "quantize": quantize}
+    # A CPU's own kernels would round the activations.
+    ours = run(folder, **options, kernels="auto" if device == "cuda" else "torch")
+    assert_close_outputs(ours, run(folder, **options, **EAGER, kernels="torch"))
+    options |= {"deterministic": True, "dtype": "bfloat16"}
+    assert run(folder, **options, **EAGER, max_running=1) == run(folder, **options)
+
+
 @pytest.mark.parametrize("kind", ["ngram", "draft", "eagle3"])
 def test_speculation_changes_no_bit(models, device, kind):
     if kind == "eagle3":

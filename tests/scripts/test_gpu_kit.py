@@ -15,6 +15,8 @@ import pytest
 import torch
 import transformers
 
+from splitserve.kernels.quantised import BITS
+from splitserve.kernels.quantisers import QUANTISERS
 from tests.support.programs import REPOSITORY, require_program
 
 SCRIPTS = REPOSITORY / "scripts"
@@ -171,6 +173,20 @@ def test_the_timed_models_have_their_size_and_the_weights_that_are_counted(kit, 
     del sizes["model.embed_tokens.weight"]
     read = sum(size * 8 // 128 if ".experts." in key else size for key, size in sizes.items())
     assert kit.checks.models.weights_per_token(config) == read
+
+
+@pytest.mark.parametrize(("quantize", "head"), [("fp8", "int8"), ("int4", "int6")])
+def test_the_bytes_that_are_counted_are_those_that_the_quantisers_make(kit, quantize, head):
+    def bytes_per_weight(name):
+        matrix = QUANTISERS[name](torch.randn(1, 4096))
+        return BITS[matrix.encoding] / 8 + sum(f.values.nbytes for f in matrix.factors) / 4096
+
+    models = kit.checks.models
+    config = models.model_config("8b", "cuda")
+    in_head = config["hidden_size"] * config["vocab_size"]
+    made = (models.weights_per_token(config) - in_head) * bytes_per_weight(quantize)
+    made += in_head * bytes_per_weight(head)
+    assert models.bytes_per_token(config, quantize) == pytest.approx(made, rel=0.005)
 
 
 def pack(out):

@@ -28,6 +28,7 @@ _MODELS: dict[str, Config] = {"8b": LLAMA_8B | _SHARED, "30b-a3b": _QWEN3_30B_A3
 NARROW = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256}
 _FOR_A_CPU = NARROW | {"num_hidden_layers": 2, "num_attention_heads": 8}
 _FEW_EXPERTS = {"num_experts": 16, "moe_intermediate_size": 64}
+_BITS = {"none": (16, 16), "fp8": (8, 8), "int4": (4.5, 6.5)}  # of the layers, and of the head
 
 
 def model_config(name: str, device: str) -> Config:
@@ -52,6 +53,12 @@ def save(config: Config, folder: Path) -> Path:
 def weights_per_token(config: Config) -> int:
     """Those that decoding one token reads. Of the embedding, that is only a row."""
     return _layer_weights(config) + int(config["hidden_size"] * config["vocab_size"])
+
+
+def bytes_per_token(config: Config, quantize: str) -> float:
+    """Of `weights_per_token`, without the few bytes of each row's own scales."""
+    in_layers, (layer_bits, head_bits) = _layer_weights(config), _BITS[quantize]
+    return (layer_bits * in_layers + head_bits * (weights_per_token(config) - in_layers)) / 8
 
 
 def prompt_flops(config: Config, tokens: int) -> int:

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from kit.checks.ceilings import Ceilings, measure_ceilings
-from kit.checks.models import Config, model_config, prompt_flops, save, weights_per_token
+from kit.checks.models import Config, bytes_per_token, model_config, prompt_flops, save
 from kit.results import report
 from splitserve.load.latency import Observation, pooled
 from splitserve.load.serve import run_load
@@ -39,26 +39,28 @@ class _Sample:
 
 
 _SIZES = {"cuda": _Sizes(256, 8192, 768), "cpu": _Sizes(8, 512, 1536, 16)}
-_TARGETED_MODEL = "8b"
+# In percent, for a model and its --quantize.
+_TARGETS = {("8b", "none"): {"stream": 85, "prompt": 55, "idle": 3}, ("8b", "fp8"): {"stream": 80}}
 _ROUNDS = 3
 _SAMPLE_SECONDS = 0.2
-_BYTES_PER_WEIGHT = 2
 
 
 class _Timer:
-    def __init__(self, url: str, config: Config, device: str, has_targets: bool) -> None:
+    def __init__(self, url: str, config: Config, device: str, targets: dict[str, int]) -> None:
         self._url, self._config, self._sizes = url, config, _SIZES[device]
-        self._on_gpu, self._has_targets = device == "cuda", has_targets
+        self._on_gpu, self._targets = device == "cuda", targets
         self._seeds = itertools.count()  # so that no prompt is found in the cache
 
-    def one_stream(self, ceilings: Ceilings) -> None:
+    def one_stream(self, ceilings: Ceilings, quantize: str) -> None:
         sizes = self._sizes
         self._load(1, 1, sizes.short_prompt, 8)
         seen = self._load(_ROUNDS, 1, sizes.short_prompt, sizes.reply // 6)
         speed = 1 / statistics.median(pooled(seen)["per_token"])
-        limit = ceilings.bandwidth / (_BYTES_PER_WEIGHT * weights_per_token(self._config))
+        limit = ceilings.bandwidth / bytes_per_token(self._config, quantize)
         report("1 stream, tokens/s", round(speed, 1))
-        self._judge("1 stream, % of the limit that reading the weights sets", speed / limit, 85)
+        self._judge(
+            "1 stream, % of the limit that reading the weights sets", speed / limit, "stream"
+        )
 
     def long_prompt(self, ceilings: Ceilings) -> None:
         tokens = self._sizes.long_prompt
@@ -66,7 +68,7 @@ class _Timer:
         seconds = statistics.median(pooled(seen[1:])["first_token"])
         share = prompt_flops(self._config, tokens) / seconds / ceilings.flops
         report(f"a prompt of {tokens}, ms to the first token", round(1000 * seconds, 1))
-        self._judge(f"a prompt of {tokens}, % of dense bfloat16 peak", share, 55)
+        self._judge(f"a prompt of {tokens}, % of dense bfloat16 peak", share, "prompt")
 
     def many_streams(self, address: str) -> None:
         """The worker says when every stream is generating, since the client may lag behind it."""
@@ -90,13 +92,16 @@ class _Timer:
         busy = statistics.mean(sample.busy for sample in samples)
         if not self._on_gpu:  # the time with a step in flight stands in
             busy = (last.step_seconds - first.step_seconds) / (last.time - first.time)
-        self._judge(f"{streams} streams, % of the time idle", 1 - busy, 3, is_ceiling=True)
+        self._judge(f"{streams} streams, % of the time idle", 1 - busy, "idle", is_ceiling=True)
 
-    def _judge(self, name: str, share: float, target: int, is_ceiling: bool = False) -> None:
+    def _judge(self, name: str, share: float, key: str, is_ceiling: bool = False) -> None:
         percent = 100 * share
+        if (target := self._targets.get(key)) is None:
+            report(name, round(percent, 1))
+            return
         met = percent < target if is_ceiling else percent >= target
         wording = f"under {target}" if is_ceiling else f"{target} or more"
-        report(name, round(percent, 1), wording * self._has_targets, met if self._on_gpu else None)
+        report(name, round(percent, 1), wording, met if self._on_gpu else None)
 
     def _load(self, requests: int, streams: int, prompt: int, reply: int) -> list[Observation]:
         settings = ServeSettings(
@@ -114,15 +119,15 @@ class _Timer:
         return seen
 
 
-def main(device: str, model: str) -> None:
+def main(device: str, model: str, quantize: str = "none") -> None:
     config, ceilings = model_config(model, device), measure_ceilings(device)
     torch.cuda.empty_cache()
-    flags = f"--device={device}", "--load-format=random", "--prefill=0"
+    flags = f"--device={device}", "--load-format=random", "--prefill=0", f"--quantize={quantize}"
     started = time.monotonic()
     with tempfile.TemporaryDirectory() as folder, up(save(config, Path(folder)), *flags) as server:
         report("seconds to start", round(time.monotonic() - started, 1))
-        timer = _Timer(server.url, config, device, model == _TARGETED_MODEL)
-        timer.one_stream(ceilings)
+        timer = _Timer(server.url, config, device, _TARGETS.get((model, quantize), {}))
+        timer.one_stream(ceilings, quantize)
         timer.long_prompt(ceilings)
         timer.many_streams(server.workers()[0]["address"])
 
