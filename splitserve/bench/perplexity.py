@@ -37,7 +37,8 @@ def measure_perplexity(settings: PerplexitySettings) -> None:
     for name, size in sizes.items():
         if size.spec.vocab_size != sizes[_REFERENCE].spec.vocab_size:
             raise StartupError(f"--checkpoint {name} has another vocabulary. Give the same model.")
-    rows, perplexities = [], []
+    rows: list[list[str]] = []
+    perplexities = []
     # On a disk, because the distributions can be far larger than the model.
     with tempfile.TemporaryFile() as reference:
         for name, options in variants.items():
