@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from splitserve.kernels.quantised import BITS, Encoding, Factor, Quantised
 
-_GROUP = 32
+_GROUP = 64
 
 
 def _by_row(matrix: Tensor, largest: int) -> tuple[Tensor, Factor]:
@@ -52,6 +52,7 @@ def _in_groups(encoding: Encoding, matrix: Tensor) -> Quantised:
 
 QUANTISERS: dict[str, Callable[[Tensor], Quantised]] = {
     "int4": partial(_in_groups, "int4"),
+    "int5": partial(_in_groups, "int5"),
     "int6": partial(_in_groups, "int6"),
     "int8": _int8,
     "fp8": _fp8,

@@ -13,6 +13,7 @@
 #define HALF_STEPS 4
 #define WORD_ROW (GROUP_OUTPUTS * 4) // in bytes
 #define GROUP_VECTORS (GROUP_OUTPUTS / LANES)
+#define FACTORS_AHEAD 1024 // bytes
 #define EACH_BYTE(byte) (0x01010101u * (byte))
 // E2M1's values, doubled and raised by FP4_ZERO, are the bytes of these words.
 #define FP4_ZERO 12
@@ -66,12 +67,6 @@ INLINE uvec step_codes(const char *codes, encoding code, uint64_t half, int step
 INLINE int zero_of(const code_format *f) { return f->encoding == FP4_CODES ? FP4_ZERO : f->zero; }
 INLINE float level_step(const code_format *f) { return f->encoding == FP4_CODES ? 0.5f : 1; }
 
-INLINE const char *factor_at(const factor *f, int64_t columns, int64_t group, int64_t column) {
-    const int64_t place = group * CEIL_DIV((uint32_t)columns, (uint32_t)f->size) +
-                          (uint32_t)column / (uint32_t)f->size;
-    return (const char *)f->data + place * GROUP_OUTPUTS * size_of(f->dtype);
-}
-
 INLINE vec widen_factor(const char *source, int type) {
     if (type != FLOAT8_E8M0) return widen(source, type);
     const uint8_t *exponents = (const uint8_t *)source;
@@ -80,29 +75,63 @@ INLINE vec widen_factor(const char *source, int type) {
 
 typedef float block_values[GROUP_OUTPUTS];
 
-INLINE void apply_factor(block_values *out, const char *source, int type, int64_t blocks,
-                         int64_t block, int64_t size, int64_t within, bool is_first) {
-    const int64_t row_bytes = GROUP_OUTPUTS * size_of(type), ahead = 16 * row_bytes;
-    for (int64_t b = 0; b < blocks; b++, within += block) {
-        if (within == size) within = 0, source += row_bytes;
-        for (int64_t at = 0; at < row_bytes; at += 64) prefetch_line(source + ahead + at);
-        UNROLL for (int i = 0; i < GROUP_OUTPUTS; i += LANES) {
-            const vec value = widen_factor(source + i * size_of(type), type);
-            store(out[b] + i, is_first ? value : load(out[b] + i) * value);
-        }
-    }
+// Where a run of blocks is in a factor.
+typedef struct {
+    const char *values;
+    int64_t columns_left; // that share them
+} factor_cursor;
+
+INLINE factor_cursor cursor_at(const factor *f, int64_t columns, int64_t group) {
+    const int64_t rows = group * CEIL_DIV(columns, f->size);
+    return (factor_cursor){(const char *)f->data + rows * GROUP_OUTPUTS * size_of(f->dtype), f->size};
 }
 
-// The product of a pair of factors, for each of so many blocks from `column` on.
-NOINLINE void read_factors(block_values *out, const factor pair[2], const code_format *format,
-                           int64_t group, int64_t column, int64_t blocks) {
-    for (const factor *f = pair; f < pair + 2 && f->data; f++) {
-        const char *source = factor_at(f, format->columns, group, column);
-        const int64_t within = (uint32_t)column % (uint32_t)f->size;
-#define APPLY(type) apply_factor(out, source, type, blocks, format->block, f->size, within, f == pair)
-        if (f->dtype == FLOAT8_E8M0) APPLY(FLOAT8_E8M0);
-        else WITH_CONSTANT_DTYPE((dtype)f->dtype, type, APPLY(type))
-#undef APPLY
+// Writes the next values of a factor times `others` for so many blocks, and moves on.
+INLINE void read_factor_as(block_values *out, const factor *f, factor_cursor *cursor, int type,
+                           int64_t blocks, int64_t block, const float *others) {
+    const int64_t row_bytes = GROUP_OUTPUTS * size_of(type), size = f->size;
+    factor_cursor at = *cursor;
+    vec times[GROUP_VECTORS];
+    UNROLL for (int v = 0; v < GROUP_VECTORS; v++) times[v] = others ? load(others + v * LANES) : splat(1);
+    for (int64_t b = 0; b < blocks; b++, at.columns_left -= block) {
+        if (at.columns_left <= 0) at = (factor_cursor){at.values + row_bytes, size};
+        UNROLL for (int line = 0; line < row_bytes; line += 64) prefetch_line(at.values + FACTORS_AHEAD + line);
+        UNROLL for (int v = 0; v < GROUP_VECTORS; v++)
+            store(out[b] + v * LANES, widen_factor(at.values + v * LANES * size_of(type), type) * times[v]);
+    }
+    *cursor = at;
+}
+
+NOINLINE void read_factor(block_values *out, const factor *f, factor_cursor *cursor, int64_t blocks,
+                          int64_t block, const float *others) {
+    if (f->dtype == FLOAT8_E8M0) read_factor_as(out, f, cursor, FLOAT8_E8M0, blocks, block, others);
+    else WITH_CONSTANT_DTYPE((dtype)f->dtype, type,
+                             read_factor_as(out, f, cursor, type, blocks, block, others))
+}
+
+// Reads the product of a pair of factors block by block, from a group of panels' first column on.
+typedef struct {
+    _Alignas(64) block_values second; // as it was last read
+    int64_t blocks_left;              // that share it
+    const factor *pair;
+    factor_cursor cursors[2];
+} factor_reader;
+
+INLINE void begin_factors(factor_reader *reader, const factor pair[2], int64_t columns,
+                          int64_t group) {
+    reader->pair = pair, reader->blocks_left = pair[1].data ? 0 : INT64_MAX;
+    for (int i = 0; i < 2 && pair[i].data; i++) reader->cursors[i] = cursor_at(pair + i, columns, group);
+}
+
+static void read_factors(block_values *out, factor_reader *reader, int64_t blocks, int64_t block) {
+    const factor *pair = reader->pair;
+    for (int64_t count; pair->data && blocks; out += count, blocks -= count) {
+        if (!reader->blocks_left) {
+            read_factor(&reader->second, pair + 1, reader->cursors + 1, 1, pair[1].size, NULL);
+            reader->blocks_left = pair[1].size >> __builtin_ctzll(block);
+        }
+        reader->blocks_left -= count = MIN(blocks, reader->blocks_left);
+        read_factor(out, pair, reader->cursors, count, block, pair[1].data ? reader->second : NULL);
     }
 }
 
@@ -117,11 +146,14 @@ static void dequantise_row(float *out, const packed_weight *table, int64_t id, f
     const int64_t group = id / GROUP_OUTPUTS, own = id % GROUP_OUTPUTS, first = own / LANES * LANES;
     const char *codes = codes_at(table, group, 0);
     block_values scales, offsets = {0};
+    factor_reader readers[2];
+    begin_factors(readers, f->scales, f->columns, group);
+    begin_factors(readers + 1, f->offsets, f->columns, group);
     uint32_t word = 0;
     for (int64_t column = 0; column < f->columns; column++, word >>= 8) {
         if (!(column & (f->block - 1))) {
-            read_factors(&scales, f->scales, f, group, column, 1);
-            read_factors(&offsets, f->offsets, f, group, column, 1);
+            read_factors(&scales, readers, 1, f->block);
+            read_factors(&offsets, readers + 1, 1, f->block);
         }
         float level;
         if (f->encoding == FP8_CODES)

@@ -13,13 +13,19 @@ typedef struct {
     float minus_total;   // of the activations, as rounded. It multiplies the offset
 } staged_block;
 
-// out[rows][GROUP_OUTPUTS] += x . weight, over a run of blocks
+#define CHUNK 256 // columns at a time, whose codes and factors stay in the first-level cache
+#define CHUNK_BLOCKS (CHUNK / HALF_UNIT)
+
+// sums[rows][GROUP_OUTPUTS] += x . weight, over one chunk
 typedef struct {
+    _Alignas(64) block_values scales[2 * CHUNK_BLOCKS]; // for each block, and then its offsets
+    bool has_offsets;
     const char *codes;
-    int64_t x_stride, blocks, halves;     // in bytes; `halves` are in each block
-    const block_values *scales, *offsets; // for each block. There may be no offsets
-    const char *prefetch, *prefetch_end;  // memory that is needed next
-    int64_t prefetch_bytes;               // with each half unit
+    strided_rows out;              // where the sums go after the last chunk. Null before it
+    int64_t x_stride;              // in bytes
+    uint64_t halves, block_halves; // half units in all, and in a block: a power of two
+    const char *prefetch;
+    int64_t prefetch_lines, prefetch_step; // with each half unit
 } integer_product;
 
 #ifdef VEC_DOT_BYTES
@@ -86,23 +92,41 @@ INLINE vec scaled_sum(ivec sum, const staged_block *x) {
 #endif
 }
 
+// Scales the sums of one block, and adds them to `out`.
+INLINE void finish_block(float *out, ivec sums[INTEGER_ROWS][8], const char *x, int64_t x_stride,
+                         const float *scales, const float *offsets, int rows) {
+    vec held[8];
+    UNROLL for (int v = 0; v < INTEGER_VECTORS(rows); v++) held[v] = load(scales + v * LANES);
+    UNROLL for (int r = 0; r < rows; r++, x += x_stride) {
+        const staged_block own = *(const staged_block *)x;
+        UNROLL for (int v = 0; v < INTEGER_VECTORS(rows); v++) {
+            float *at = out + r * GROUP_OUTPUTS + v * LANES;
+            vec total = multiply_add(scaled_sum(sums[r][v], &own), held[v], load(at));
+            if (offsets) total = multiply_add(load(offsets + v * LANES), splat(own.minus_total), total);
+            store(at, total);
+        }
+    }
+}
+
 // `rows` and `code` are constants wherever this is inlined.
-INLINE void integer_tile(integer_product *p, block_values *out, const char *x, int first, int rows,
+INLINE void integer_tile(integer_product *p, float *out, const char *x, int first, int rows,
                          encoding code) {
     const int vectors = INTEGER_VECTORS(rows);
-    const int64_t stride = p->x_stride, halves = p->halves, prefetch_bytes = p->prefetch_bytes;
-    const char *codes = p->codes + 4 * first, *prefetch = p->prefetch, *end = p->prefetch_end;
-    for (int64_t block = 0, half = 0; block < p->blocks; block++) {
+    const int64_t stride = p->x_stride;
+    const char *codes = p->codes + 4 * first, *prefetch = p->prefetch;
+    const float *scales = p->scales[0] + first;
+    uint64_t half = 0;
+    do {
         const char *const head = x;
         ivec sums[INTEGER_ROWS][8];
         UNROLL for (int r = 0; r < rows; r++)
             UNROLL for (int v = 0; v < vectors; v++) sums[r][v] = splat_word(head + r * stride);
         x += sizeof(staged_block);
 
-        const int64_t last = half + halves;
         do {
-            for (const char *stop = MIN(prefetch + prefetch_bytes, end); prefetch < stop; prefetch += 64)
-                prefetch_line(prefetch);
+            int64_t lines = p->prefetch_lines;
+            do prefetch_line(prefetch), prefetch += p->prefetch_step;
+            while (--lines);
             UNROLL for (int step = 0; step < HALF_STEPS; step += STEPS_TOGETHER) {
                 uvec held[8][STEPS_TOGETHER];
                 UNROLL for (int v = 0; v < vectors; v++)
@@ -118,32 +142,20 @@ INLINE void integer_tile(integer_product *p, block_values *out, const char *x, i
                 }
             }
             x += HALF_UNIT;
-        } while (++half < last);
+        } while (++half & (p->block_halves - 1));
 
-#define FINISH(more)                                                                               \
-    UNROLL for (int r = 0; r < rows; r++) {                                                        \
-        const staged_block own = *(const staged_block *)(head + r * stride);                       \
-        UNROLL for (int v = 0; v < vectors; v++) {                                                 \
-            float *at = out[r] + first + v * LANES;                                                \
-            vec total = multiply_add(scaled_sum(sums[r][v], &own), scales[v], load(at));           \
-            store(at, more);                                                                       \
-        }                                                                                          \
-    }
-        vec scales[8];
-        UNROLL for (int v = 0; v < vectors; v++) scales[v] = load(p->scales[block] + first + v * LANES);
-        if (p->offsets) {
-            const float *offsets = p->offsets[block] + first;
-            FINISH(multiply_add(load(offsets + v * LANES), splat(own.minus_total), total))
-        } else FINISH(total)
-#undef FINISH
-    }
+        __asm__("" : "+r"(out), "+r"(scales)); // or GCC keeps every sum's address on the stack
+        if (p->has_offsets)
+            finish_block(out, sums, head, stride, scales, scales + CHUNK_BLOCKS * GROUP_OUTPUTS, rows);
+        else finish_block(out, sums, head, stride, scales, NULL, rows);
+        scales += GROUP_OUTPUTS;
+    } while (half < p->halves);
     p->prefetch = prefetch;
 }
 
-typedef void integer_tile_function(integer_product *p, block_values *out, const char *x, int first);
+typedef void integer_tile_function(integer_product *p, float *out, const char *x, int first);
 #define DEFINE_INTEGER_TILE(code, rows)                                                            \
-    static void tile_##code##_##rows(integer_product *p, block_values *out, const char *x,         \
-                                     int first) {                                                  \
+    static void tile_##code##_##rows(integer_product *p, float *out, const char *x, int first) {   \
         integer_tile(p, out, x, first, rows, code);                                                \
     }
 #define EACH_INTEGER_TILE(X)                                                                       \
@@ -153,17 +165,22 @@ typedef void integer_tile_function(integer_product *p, block_values *out, const 
 EACH_INTEGER_TILE(DEFINE_INTEGER_TILE)
 static integer_tile_function *const integer_tiles[][7] = {EACH_INTEGER_TILE(TILE_ENTRY)};
 
-static void multiply_integers(integer_product *p, block_values *out, const char *x, int rows,
-                              encoding code) {
+static void multiply_integers(integer_product *p, block_values *sums, const char *x, int rows,
+                              encoding code, uint32_t next_bytes) {
     const int tiles = CEIL_DIV(rows, INTEGER_ROWS), even = rows / tiles, extra = rows % tiles;
     // Every pass over the codes fetches its share of the next ones, so memory stays busy.
     const uint32_t passes = tiles * GROUP_VECTORS / INTEGER_VECTORS(even);
-    const uint32_t chances = passes * p->blocks * p->halves;
-    p->prefetch_bytes = CEIL_DIV((uint32_t)(p->prefetch_end - p->prefetch), chances);
+    const uint32_t share = CEIL_DIV(next_bytes, passes * (uint32_t)p->halves);
+    p->prefetch_lines = CEIL_DIV(share, 64);
+    p->prefetch_step = CEIL_DIV(share, (uint32_t)p->prefetch_lines);
     for (int t = 0, row = 0; t < tiles; t++) {
         const int height = even + (t < extra);
+        for (int r = row; p->out.data && r < row + height; r++)
+            for (int i = 0; i < GROUP_OUTPUTS; i += 16) prefetch_line(row_of(p->out, r) + i);
         for (int first = 0; first < GROUP_OUTPUTS; first += INTEGER_VECTORS(height) * LANES)
-            integer_tiles[code][height](p, out + row, x + row * p->x_stride, first);
+            integer_tiles[code][height](p, sums[row], x + row * p->x_stride, first);
+        for (int r = row; p->out.data && r < row + height; r++)
+            memcpy(row_of(p->out, r), sums[r], sizeof *sums);
         row += height;
     }
 }

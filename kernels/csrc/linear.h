@@ -106,12 +106,14 @@ static void linear_task(const void *context, int64_t task) {
             row_of(out, r)[i] += a->bias[group * GROUP_OUTPUTS + i];
 }
 
-// Each block expands a squeezed weight anew, so those are as tall as leaves every thread work.
+// Each block expands a squeezed or quantised weight anew, so those are as tall as leaves every
+// thread work.
 static int64_t block_rows_for(const linear_args *a) {
     int64_t blocks = CEIL_DIV(a->rows, BLOCK_ROWS);
-    if (a->weight.misfits && blocks > 1) {
+    if ((a->weight.misfits || a->weight.codes.encoding) && blocks > 1) {
+        const int64_t tallest = a->weight.misfits ? TALLEST_BLOCK : QUANTISED_ROWS;
         const int64_t wanted = CEIL_DIV(8 * team_size(), a->weight.panels / PANEL_GROUP);
-        blocks = MIN(blocks, MAX(wanted, CEIL_DIV(a->rows, TALLEST_BLOCK)));
+        blocks = MIN(blocks, MAX(wanted, CEIL_DIV(a->rows, tallest)));
     }
     return ROUND_UP(CEIL_DIV(a->rows, blocks), TILE_ROWS);
 }

@@ -1,7 +1,7 @@
 // Products with a quantised weight: of 8-bit activations with integer codes, or of floats with fp8.
 
-#define CHUNK 256 // columns at a time, whose codes and factors stay in the first-level cache
 #define LONGEST_BLOCK 128
+#define QUANTISED_ROWS 132 // that share one pass over the weights
 #define SMALLEST_PEAK 0x1p-100f // below it, a block's scale would have no inverse
 
 INLINE int64_t staged_words(const code_format *f) {
@@ -80,39 +80,46 @@ INLINE const char *codes_after(const packed_weight *weight, int64_t group, int64
     return codes_at(weight, next, 0);
 }
 
-static void add_integer_products(block_values *sums, strided_rows x, int64_t rows,
+static void multiply_integer_codes(strided_rows out, block_values *sums, strided_rows x, int64_t rows,
                                  const packed_weight *weight, int64_t group, int64_t next) {
     const code_format *f = &weight->codes;
     _Alignas(64) char expanded[CHUNK * GROUP_OUTPUTS];
-    _Alignas(64) block_values scales[CHUNK / HALF_UNIT], offsets[CHUNK / HALF_UNIT];
     // Without a dot product of bytes, wider codes take more arithmetic.
     const bool expands = STEPS_TOGETHER == 1 && rows > INTEGER_ROWS && f->encoding != INT8_CODES;
-    integer_product p = {.x_stride = x.stride * 4, .halves = f->block / HALF_UNIT, .scales = scales,
-                         .offsets = f->offsets[0].data ? offsets : NULL};
+    integer_product p; // too large to clear
+    p.x_stride = x.stride * 4, p.block_halves = f->block / HALF_UNIT;
+    p.has_offsets = f->offsets[0].data;
+    factor_reader scales, offsets;
+    begin_factors(&scales, f->scales, f->columns, group);
+    begin_factors(&offsets, f->offsets, f->columns, group);
     const char *staged = (const char *)x.data;
     for (int64_t column = 0, count; column < f->columns; column += count) {
         count = MIN(CHUNK, f->columns - column);
-        p.blocks = (uint32_t)count / (uint32_t)f->block;
+        const int64_t blocks = (uint32_t)count / (uint32_t)f->block;
+        p.halves = count / HALF_UNIT;
+        p.out = column + count == f->columns ? out : (strided_rows){0};
         p.codes = codes_at(weight, group, column);
         p.prefetch = codes_after(weight, group, next, column, count);
-        p.prefetch_end = p.prefetch + code_bytes(f->encoding, CHUNK);
-        read_factors(scales, f->scales, f, group, column, p.blocks);
-        read_factors(offsets, f->offsets, f, group, column, p.blocks);
+        read_factors(p.scales, &scales, blocks, f->block);
+        read_factors(p.scales + CHUNK_BLOCKS, &offsets, blocks, f->block);
         if (expands) expand_codes(expanded, p.codes, count, f->encoding), p.codes = expanded;
-        multiply_integers(&p, sums, staged, rows, expands ? INT8_CODES : f->encoding);
-        staged += count + p.blocks * sizeof(staged_block);
+        multiply_integers(&p, sums, staged, rows, expands ? INT8_CODES : f->encoding,
+                          code_bytes(f->encoding, CHUNK));
+        staged += count + blocks * sizeof(staged_block);
     }
 }
 
-static void add_fp8_products(block_values *sums, strided_rows x, int64_t rows,
+static void multiply_fp8_codes(strided_rows out, block_values *sums, strided_rows x, int64_t rows,
                              const packed_weight *weight, int64_t group, int64_t next) {
     const code_format *f = &weight->codes;
-    _Alignas(64) block_values widened[LONGEST_BLOCK], partial[BLOCK_ROWS], scales;
+    _Alignas(64) block_values widened[LONGEST_BLOCK], partial[QUANTISED_ROWS], scales;
     const bool widens = rows > TILE_ROWS;
     const int64_t size = widens ? sizeof(float) : 1;
     product part = {.x_stride = x.stride, .rows = rows, .depth = f->block, .panels = PANEL_GROUP,
                     .panel_bytes = PANEL * size, .step_bytes = GROUP_OUTPUTS * size,
                     .out = partial[0], .out_stride = GROUP_OUTPUTS};
+    factor_reader reader;
+    begin_factors(&reader, f->scales, f->columns, group);
     for (int64_t column = 0; column < f->columns; column += f->block) {
         const char *codes = codes_at(weight, group, column);
         part.following = codes_after(weight, group, next, column, f->block);
@@ -122,20 +129,20 @@ static void add_fp8_products(block_values *sums, strided_rows x, int64_t rows,
         }
         part.x = x.data + column, part.weight = widens ? (const char *)widened : codes;
         multiply(&part, widens ? FLOAT32 : FLOAT8_E4M3);
-        read_factors(&scales, f->scales, f, group, column, 1);
+        read_factors(&scales, &reader, 1, f->block);
         for (int64_t r = 0; r < rows; r++)
             for (int i = 0; i < GROUP_OUTPUTS; i += LANES)
                 store(sums[r] + i,
                       multiply_add(load(partial[r] + i), load(scales + i), load(sums[r] + i)));
     }
+    for (int64_t r = 0; r < rows; r++) memcpy(row_of(out, r), sums[r], sizeof *sums);
 }
 
-// Up to BLOCK_ROWS staged rows times one group of panels. Prefetches the group that comes `next`.
+// Up to QUANTISED_ROWS staged rows times one group of panels. Prefetches the group that comes `next`.
 static void multiply_codes(strided_rows out, strided_rows x, int64_t rows,
                            const packed_weight *weight, int64_t group, int64_t next) {
-    _Alignas(64) block_values sums[BLOCK_ROWS];
+    _Alignas(64) block_values sums[QUANTISED_ROWS];
     memset(sums, 0, rows * sizeof *sums);
-    if (weight->codes.encoding == FP8_CODES) add_fp8_products(sums, x, rows, weight, group, next);
-    else add_integer_products(sums, x, rows, weight, group, next);
-    for (int64_t r = 0; r < rows; r++) memcpy(row_of(out, r), sums[r], sizeof *sums);
+    if (weight->codes.encoding == FP8_CODES) multiply_fp8_codes(out, sums, x, rows, weight, group, next);
+    else multiply_integer_codes(out, sums, x, rows, weight, group, next);
 }

@@ -116,9 +116,9 @@ def test_parts_are_put_side_by_side(ops):
     assert torch.equal(ops.concatenate(parts), torch.cat(parts, dim=1))
 
 
-# A step of a uniform quantiser leaves an error of step / 12 ** 0.5. 32 normal values span 4.1.
+# A step of a uniform quantiser leaves an error of step / 12 ** 0.5. 64 normal values span 4.7.
 @pytest.mark.parametrize(
-    ("name", "error"), [("int4", 0.081), ("int6", 0.0205), ("int8", 0.008), ("fp8", 0.027)]
+    ("name", "error"), [("int4", 0.093), ("int5", 0.046), ("int6", 0.023), ("int8", 0.008), ("fp8", 0.027)]
 )
 def test_a_quantiser_leaves_the_error_that_its_levels_imply(name, error):
     sizes = torch.logspace(-4, 2, 40)[:, None]
