@@ -20,7 +20,7 @@ from huggingface_hub import (
     snapshot_download,
 )
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RemoteEntryNotFoundError
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from huggingface_hub.utils.tqdm import disable_progress_bars
 from tqdm import tqdm
 

@@ -39,7 +39,7 @@ def models_among(names: Collection[str]) -> list[str]:
 
 def choose_model(model: str, names: Collection[str], tag: str | None) -> str:
     """`tag` is a file's name, or a word of it such as Q4_K_M."""
-    if tag in names and tag.lower().endswith(".gguf"):
+    if tag and tag in names and tag.lower().endswith(".gguf"):
         return tag
     models = models_among(names)
     word = re.compile(rf"(^|[-./_]){re.escape(tag or '')}[-.]", re.IGNORECASE)

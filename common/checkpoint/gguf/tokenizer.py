@@ -100,9 +100,8 @@ class Vocabulary(BaseModel, alias_generator="tokenizer.ggml.{}".format):
             "unk_token": self.unknown_token_id,
             "pad_token": self.padding_token_id,
         }
-        config: dict[str, Any] = {
-            name: self.tokens[n] for name, n in ids.items() if n in range(len(self.tokens))
-        }
+        known = {name: n for name, n in ids.items() if n is not None and 0 <= n < len(self.tokens)}
+        config: dict[str, Any] = {name: self.tokens[n] for name, n in known.items()}
         if self.template and self.tool_template:
             both = {"default": self.template, "tool_use": self.tool_template}
             config["chat_template"] = [{"name": n, "template": text} for n, text in both.items()]

@@ -26,7 +26,7 @@ class Gguf(WeightFormat, frozen=True):
         return module.dtype("weight") in BLOCK_TYPES
 
     def read(self, module: StoredModule, outputs: Cut, inputs: Cut) -> Quantised:
-        *_, blocks, block_bytes = module.shape("weight") or ()
+        *_, blocks, block_bytes = module.shape("weight") or []
         size = inputs.of // blocks
         data = module.read("weight", [outputs, inputs.covering(size), block_bytes], BLOCK_TYPES)
         matrix: Quantised = pkgutil.resolve_name(_PARSER)(module.dtype("weight"), data)
