@@ -229,6 +229,7 @@ def packed(**weights):
     ("details", "said"),
     [
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype, 'fp4'"),
+        ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "awq", "group_size": 8}, "group_size, 8: .* multiple of 16"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "backend, 'llm-awq'"),
         ({"quant_method": "gptq"}, "lacks bits"),

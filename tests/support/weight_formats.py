@@ -105,7 +105,7 @@ def gptq(matrix, bits=4, group=32, sym=True, act_order=False, version=1):
     codes, zeros, scales, groups, floats = integers(matrix, bits, group, sym, act_order)
     return {
         "qweight": words(codes, bits).T,
-        "qzeros": words((zeros.T - int(version == 1)) % 2**bits, bits),
+        "qzeros": words(zeros.T - int(version == 1), bits),  # a -1 borrows, as in GPTQModel
         "scales": scales.T,
         "g_idx": groups,
         "bias": torch.zeros(len(matrix)).half(),  # as AutoGPTQ saves for a layer that has none

@@ -18,6 +18,7 @@ class Fp8(SchemeFormat, frozen=True):
     fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     activation_scheme: Literal["dynamic", "static"] = "dynamic"
     expert_dtype: Literal["fp8"] = "fp8"
+    weight_scale_semantics: None = None  # GPTQModel's scales have the same name, and divide
 
     @classmethod
     def is_declared(cls, key: str, details: dict[str, Any]) -> bool:

@@ -41,14 +41,14 @@ class Gptq(SchemeFormat, _Settings, frozen=True):
     def _scheme(self, settings: _Settings) -> Scheme:
         bits, width = settings.bits, settings.group_size
         words = Grid("qweight", ("I32",), transposed=True, bits=bits)
+        zeros = replace(words, tensor="qzeros", height=32 // bits, width=width, packed="outputs")
+        if self.checkpoint_format == "gptq":  # each is saved less 1, and a 0 borrows from the next
+            zeros = replace(zeros, less=0x11111111 if bits == 4 else 0x01010101)
         return Scheme(
             INTEGERS[bits],
             replace(words, width=32 // bits, packed="inputs"),
             Grid("scales", FLOATS, width=width, transposed=True),
-            zero_points=replace(
-                words, tensor="qzeros", height=32 // bits, width=width, packed="outputs"
-            ),
-            zero_point_bias=self.checkpoint_format == "gptq",  # version 1 saves each less 1
+            zero_points=zeros,
             symmetric=settings.sym,
             groups=Grid("g_idx", ("I32", "I64")),
             act_order=settings.desc_act,

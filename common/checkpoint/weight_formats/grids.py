@@ -27,6 +27,7 @@ class Grid:
     packed: Literal["outputs", "inputs"] | None = None
     bits: int = 8
     fields: tuple[int, ...] = ()  # which field each output has, if not the next from the lowest
+    less: int = 0  # what was taken from each packed element, as a whole, before it was saved
     run: int = 1  # a row is saved as runs of so many elements, on an axis of their own
 
     def misfit(self, module: StoredModule, outputs: int, inputs: int) -> int:
@@ -67,7 +68,7 @@ class Grid:
 
     def _unpack(self, words: Tensor) -> Tensor:
         """A byte for each field of each row."""
-        fields = as_bytes(words)
+        fields = as_bytes(words + self.less if self.less else words)
         if self.bits == 4:
             pairs = fields.short()
             fields = ((pairs | pairs << 4) & 0x0F0F).view(fields.dtype)

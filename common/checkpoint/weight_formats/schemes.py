@@ -45,7 +45,6 @@ class Scheme:
     global_scale: Grid | None = None
     global_divides: bool = False
     zero_points: Grid | None = None  # the middle code, if there are none
-    zero_point_bias: int = 0  # to add to each that is packed
     symmetric: bool = False  # though it has zero points: they must all be the middle code
     groups: Grid | None = None  # of each input. They are optional, unless in `act_order`
     act_order: bool = False
@@ -92,7 +91,7 @@ class Scheme:
             return None
         zeros = grid.read(module, outputs, inputs)
         if grid.packed:
-            zeros = ((zeros.short() + self.zero_point_bias) % (2 * middle) - middle).char()
+            zeros = (zeros.short() - middle).char()
         if self.symmetric and zeros.any():
             raise StartupError(
                 f"{module.name}.{grid.tensor} has zero points other than {middle}, though the "
