@@ -43,11 +43,15 @@ class Loader:
     collectives: Collectives
     context: int  # the most positions of a sequence
     quantize: str = "none"  # what becomes of a matrix that the checkpoint has in floats
+    sensitive: tuple[str, ...] = ()  # modules whose errors cost most, so `quantize` spares them
     prefix: str = ""
     _rotations: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
 
     def under(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def sparing(self, *modules: str) -> "Loader":
+        return replace(self, sensitive=modules)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.weights

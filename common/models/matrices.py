@@ -61,7 +61,8 @@ class Source:
         if load.quantize == "none":
             return None
         floats = replace(self, outputs={module: rows}).floats()
-        return QUANTISERS[load.quantize](floats.to(load.ops.device))
+        spared = load.quantize == "int4" and module in load.sensitive
+        return QUANTISERS["int5" if spared else load.quantize](floats.to(load.ops.device))
 
 
 def load_weights(source: Source, bias: Tensor | None, order: Tensor | None) -> list[PackedWeight]:

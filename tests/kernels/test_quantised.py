@@ -118,7 +118,8 @@ def test_parts_are_put_side_by_side(ops):
 
 # A step of a uniform quantiser leaves an error of step / 12 ** 0.5. 64 normal values span 4.7.
 @pytest.mark.parametrize(
-    ("name", "error"), [("int4", 0.093), ("int5", 0.046), ("int6", 0.023), ("int8", 0.008), ("fp8", 0.027)]
+    ("name", "error"),
+    [("int4", 0.093), ("int5", 0.046), ("int6", 0.023), ("int8", 0.008), ("fp8", 0.027)],
 )
 def test_a_quantiser_leaves_the_error_that_its_levels_imply(name, error):
     sizes = torch.logspace(-4, 2, 40)[:, None]

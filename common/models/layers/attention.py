@@ -20,7 +20,7 @@ class Attention:
         query_heads, kv_heads = load.partition.heads(spec.query_heads, spec.kv_heads)
         query_width, kv_width = query_heads * spec.head_dim, kv_heads * spec.head_dim
         self._qkv = Linear(
-            load,
+            load.sparing("v_proj"),
             {"q_proj": query_width, "k_proj": kv_width, "v_proj": kv_width},
             input_width or model.hidden_size,
             spec.qkv_bias,

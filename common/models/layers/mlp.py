@@ -13,7 +13,7 @@ from splitserve.kernels.ops import Batch, Ops
 
 class Mlp:
     def __init__(self, load: Loader, spec: MlpSpec, model: ModelSpec) -> None:
-        load = load.under(spec.module)
+        load = load.under(spec.module).sparing(spec.output)
         self._activate = activation(load.ops, spec)
         width = load.partition.share(spec.width)
         self._input = Linear(load, input_rows(spec, width), model.hidden_size, spec.bias)

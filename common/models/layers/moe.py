@@ -38,7 +38,9 @@ class Moe:
             expert = replace(expert, inputs=inputs, output="down_proj")
         inner = load.partition.share(expert.width)
         self._input = ExpertLinear(load, self._count, input_rows(expert, inner), width)
-        self._output = ExpertLinear(load, self._count, {expert.output: width}, inner)
+        self._output = ExpertLinear(
+            load.sparing(expert.output), self._count, {expert.output: width}, inner
+        )
         self._activate = activation(load.ops, expert)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
