@@ -73,25 +73,26 @@ INLINE uvec shift_to_nearest_even(uvec bits, int shift) {
     return (bits + ((1u << (shift - 1)) - 1) + (bits >> shift & 1)) >> shift;
 }
 
-// The bits of the nearest value in a narrower float format, for a `size` in its range.
+// In its low bits, the nearest value in a narrower float format, for a `size` in its range.
+// One addition rounds it: the other term's last place is the format's at that size, and its low
+// bits already hold the exponent's field, less the 1 that the leading bit of `size` adds.
 INLINE uvec narrow_magnitude(vec size, int mantissa_bits, int bias) {
-    const vec rounder = splat(float_of((127 + 24 - bias - mantissa_bits) << 23));
-    uvec subnormal = (uvec)(size + rounder) - (uvec)rounder;
-    uvec normal = shift_to_nearest_even((uvec)size - ((127 - bias) << 23), 23 - mantissa_bits);
-    return (uvec)choose(size < float_of((128 - bias) << 23), (vec)subnormal, (vec)normal);
+    const uint32_t least_normal = (128 - bias) << 23, dropped = 23 - mantissa_bits;
+    uvec power = (uvec)larger(splat(float_of(least_normal)), size) & 0x7f800000;
+    uvec rounder = power + (power >> dropped) + ((dropped << 23) - (least_normal >> dropped));
+    return (uvec)(size + (vec)rounder);
 }
 
 INLINE float largest_finite(dtype scaled_type) {
     return scaled_type == INT8 ? 127 : scaled_type == FLOAT8_E4M3 ? 448 : 57344;
 }
 
-// Each lane's bits in `type`, rounded to nearest even. The scaled dtypes saturate.
+// In each lane's low bits, its value in `type`, rounded to nearest even. Scaled dtypes saturate.
 INLINE uvec narrow(vec v, dtype type) {
     const uvec sign = (uvec)v & 0x80000000, is_nan = (uvec)(v != v);
-    vec size = (vec)((uvec)v ^ sign);
     if (type == BFLOAT16) return (shift_to_nearest_even((uvec)v, 16) & ~is_nan) | (0x7fc0 & is_nan);
     const float limit = type == FLOAT16 ? 0x1p16f : largest_finite(type);
-    size = choose(size < limit, size, splat(limit));
+    const vec size = -larger(splat(-limit), (vec)((uvec)v | 0x80000000));
     if (type == FLOAT16) return sign >> 16 | narrow_magnitude(size, 10, 15) | (0x200 & is_nan);
     if (type == FLOAT8_E4M3) return sign >> 24 | narrow_magnitude(size, 3, 7);
     if (type == FLOAT8_E5M2) return sign >> 24 | narrow_magnitude(size, 2, 15);
@@ -99,8 +100,13 @@ INLINE uvec narrow(vec v, dtype type) {
 }
 
 INLINE void store_narrowed(void *target, vec v, dtype type) {
-    hvec halves = __builtin_convertvector(narrow(v, type), hvec);
-    bvec bytes = __builtin_convertvector(halves, bvec);
+    const uvec bits = narrow(v, type);
+    hvec halves = __builtin_convertvector(bits, hvec);
+#ifdef VEC_LOW_BYTES
+    bvec bytes = (bvec)VEC_LOW_BYTES(bits);
+#else
+    bvec bytes = __builtin_convertvector(halves, bvec); // in one step, GCC goes lane by lane
+#endif
     if (is_scaled(type)) memcpy(target, &bytes, sizeof bytes);
     else memcpy(target, &halves, sizeof halves);
 }

@@ -10,6 +10,7 @@
 #define VEC_FMA _mm256_fmadd_ps
 #define VEC_MAX _mm256_max_ps
 #define VEC_LOAD_F16(pointer) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(pointer)))
+#define VEC_STREAM _mm256_stream_ps
 #define VEC_DOT_BYTE_PAIRS(a, b) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
 #define VEC_DOT_HALVES(a, b) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
 #define VEC_LOOK_UP(table, bytes) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(bytes))

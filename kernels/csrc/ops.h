@@ -9,6 +9,8 @@
 //   VEC_FMA_IN_PLACE(c, a, b)  the same, into the register of c
 //   VEC_MAX(a, b)              a > b ? a : b
 //   VEC_LOAD_F16(pointer)      LANES float16 values, widened
+//   VEC_LOW_BYTES(words)       the low byte of each lane
+//   VEC_STREAM(pointer, v)     an aligned store that bypasses the caches, on x86
 //   VEC_DOT_BF16(sum, a, b)    sum + the dot product of each lane's bfloat16 pair
 //   VEC_DOT_BYTES(sum, a, b)   into sum, the dot product of each lane's four bytes. Those of b are
 //                              signed, and so are those of a if SIGNED_DOT is defined

@@ -1,6 +1,8 @@
 // Finds, reads, writes and copies the rows of pages.
 
 #define COPY_TASK_TOKENS 64
+#define LINE_BYTES 64
+#define STREAMED_COPY_BYTES (1 << 20) // a larger copy would not stay in a core's own cache
 
 // One token's row in one page.
 typedef struct {
@@ -43,16 +45,45 @@ static void write_row(const kv_pages *pages, page_row row, const float *source) 
     if (row.scale) *row.scale = scale;
 }
 
+// The same bytes of the next plane, which a copy comes to next. The hardware's own prefetching
+// stops at every 4 KiB.
+INLINE void prefetch_next_plane(const kv_pages *pages, const char *start, int64_t bytes) {
+    start += pages->strides.plane * size_of(pages->dtype);
+    for (int64_t i = 0; i < bytes; i += LINE_BYTES) prefetch_line(start + i);
+}
+
+// A large copy writes whole lines around the caches, which saves reading them first.
+static void copy_bytes(const copy_tokens_args *a, char *target, const char *source, int64_t bytes) {
+#ifdef VEC_STREAM
+    const kv_pages *pages = &a->source;
+    const int64_t rows = a->tokens * pages->heads * pages->planes;
+    if (rows * pages->width * size_of(pages->dtype) >= STREAMED_COPY_BYTES &&
+        ((uintptr_t)target | bytes) % LINE_BYTES == 0) {
+        const char *next_plane = source + pages->strides.plane * size_of(pages->dtype);
+        for (int64_t i = 0; i < bytes; i += sizeof(vec)) {
+            prefetch_line(next_plane + i);
+            VEC_STREAM((float *)(target + i), load(source + i));
+        }
+        return;
+    }
+#endif
+    (void)a;
+    memcpy(target, source, bytes);
+}
+
 // Copies rows that are adjacent on both sides.
 static void copy_run(const copy_tokens_args *a, page_row from, page_row to, int64_t tokens) {
     const kv_pages *source = &a->source, *target = &a->target;
+    const int64_t row_bytes = source->width * size_of(source->dtype);
     if (source->dtype == target->dtype) {
-        memcpy(to.data, from.data, tokens * source->width * size_of(source->dtype));
+        copy_bytes(a, to.data, from.data, tokens * row_bytes);
         if (to.scale) memcpy(to.scale, from.scale, tokens * sizeof(float));
         return;
     }
     float *widened = thread_scratch(ROUND_UP(source->width, LANES) * sizeof(float));
     for (; tokens--; from = next_row(source, from), to = next_row(target, to)) {
+        prefetch_next_plane(source, from.data, row_bytes);
+        prefetch_next_plane(target, to.data, target->width * size_of(target->dtype));
         read_row(widened, source, from);
         write_row(target, to, widened);
     }
@@ -76,6 +107,9 @@ static void copy_tokens_task(const void *args, int64_t task) {
             copy_run(a, row_in_slot(source, from, head, plane),
                      row_in_slot(target, to, head, plane), run);
     }
+#ifdef VEC_STREAM
+    _mm_sfence(); // or other threads might not see the streamed lines yet
+#endif
 }
 
 static void copy_tokens(const void *args) {

@@ -73,6 +73,33 @@ def test_a_copy_writes_the_same_bytes_as_the_reference(ops, source_dtype, target
     assert not torch.equal(target.memory, before)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_every_tie_of_a_16_bit_dtype_is_rounded_to_the_even_neighbour(ops, dtype):
+    exact = torch.arange(1 << 15, dtype=torch.int16).view(dtype).float()
+    exact = exact[exact.isfinite()]
+    gaps = exact.diff()
+    ties = exact + torch.cat([gaps, gaps[-1:]]) / 2  # the last rounds to infinity
+    sizes = torch.cat([exact, ties, ties.nextafter(exact), ties.nextafter(2 * ties), 2 * exact])
+    rows, slots = torch.stack([sizes, -sizes])[None, None, None], int32([0, 1])
+    stored = torch.empty_like(rows, dtype=dtype)
+    ops.copy_tokens(Pages(rows), slots, Pages(stored), slots)
+    assert torch.equal(stored.view(torch.int16), rows.to(dtype).view(torch.int16))
+
+
+@pytest.mark.parametrize("width", [128, 136], ids=["whole lines", "parts of lines"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8])
+def test_a_copy_large_enough_to_bypass_the_caches_is_exact(ops, dtype, width):
+    source = Cache([300], 4, width, block_size=16, dtype=dtype, planes=8)
+    target = Cache([310], 4, width, block_size=64, dtype=dtype, planes=8)
+    origins, ends = source.batch([(0, 0, 300)]).slots, target.batch([(0, 3, 303)]).slots
+    rows = Pages(torch.randn(1, 4, 8, 300, width))
+    reference.copy_tokens(rows, int32(range(300)), source.pages, origins)
+    twin = target.twin()
+    reference.copy_tokens(source.pages, origins, twin.pages, ends)
+    ops.copy_tokens(source.pages, origins, target.pages, ends)
+    assert torch.equal(target.memory, twin.memory)
+
+
 def test_pages_that_do_not_match_are_refused():
     ops, slots = load_ops("native", threads=1), int32([0])
     pages = Cache([4], 1, 8, block_size=4, dtype=torch.int8).pages
