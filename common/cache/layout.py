@@ -9,7 +9,9 @@ from splitserve.common.spec.retention import Retention
 from splitserve.common.spec.topology import Partition
 
 SCALE_BYTES = 4
-STAGING_BYTES = 8 << 20  # of a buffer that takes pages on their way into another layout
+# Of a buffer that takes pages on their way into another layout. A smaller one might stay in a
+# CPU's cache, but the fixed cost of filling and emptying it, in Python, outweighs that.
+STAGING_BYTES = 32 << 20
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,8 +14,7 @@ from splitserve.common.cache.pool import Copy
 from splitserve.common.device.device import Device
 from splitserve.kernels.ops import Pages
 
-_STAGING_BUFFERS = 4
-_GPU_STAGING_BYTES = 64 << 20  # there each round costs a poll and a sync, and no cache is missed
+_STAGING_BUFFERS = 8  # on a CPU, those that are never used take no memory
 _ALIGNMENT = 4096
 
 
@@ -66,7 +65,7 @@ class Storage:
         parts = [(g, *pair) for g, group in enumerate(layout) for pair in group.pools.items()]
         sizes = [_aligned(blocks[group] * pool.block_bytes) for group, _, pool in parts]
         *offsets, staging = itertools.accumulate(sizes, initial=0)
-        self.staging_bytes = size = _GPU_STAGING_BYTES if device.is_gpu else STAGING_BYTES
+        self.staging_bytes = size = STAGING_BYTES
         self.memory = device.allocate(staging + _STAGING_BUFFERS * size)
         self.pools = {
             name: Pool(pool, blocks[group], self.memory, offset, group)

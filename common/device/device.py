@@ -111,11 +111,12 @@ class Gpu(Device):
 
     @contextmanager
     def aside(self) -> Iterator[None]:
-        with torch.cuda.device(self.where), torch.cuda.stream(self._side_stream):
+        stream = self._side_stream  # two threads that are the first to ask may each make one
+        with torch.cuda.device(self.where), torch.cuda.stream(stream):
             try:
                 yield
             finally:
-                self._side_stream.synchronize()
+                stream.synchronize()
 
     @cached_property
     def _side_stream(self) -> torch.cuda.Stream:

@@ -136,25 +136,37 @@ class NixlTransport(Transport):
         owner_id = owner_of(source.lease)
         self._reads[owner_id] += 1
         try:
-            request = await self._call(self._create_request, memory, source, ranges)
-            try:
-                await self._post_and_poll(request)
-            finally:
-                self._thread.submit(self._agent.releaseXferReq, request)
+            if (request := await self._call(self._post, memory, source, ranges)) is not None:
+                await self._poll(request)
         finally:
             self._reads -= Counter([owner_id])
             if owner_id in self._to_forget:
                 self._invalidate_when_idle(owner_id)
 
-    async def _post_and_poll(self, request: int) -> None:
-        status = await self._call(self._agent.postXferReq, request, "")
+    def _post(self, memory: Tensor, source: Source, ranges: Ranges) -> Any:
+        """The request, unless it is over: a read of shared memory takes one trip to the thread."""
+        request = self._create_request(memory, source, ranges)
+        return None if self._is_over(request, self._agent.postXferReq, "") else request
+
+    async def _poll(self, request: Any) -> None:
         started = (clock := asyncio.get_running_loop().time)()
-        while status == self._nixl.NIXL_IN_PROG:
+        while True:
             pause = (clock() - started) / 10
             await asyncio.sleep(min(max(pause, _SHORTEST_POLL_SECONDS), _LONGEST_POLL_SECONDS))
-            status = await self._call(self._agent.getXferStatus, request)
-        if status != self._nixl.NIXL_SUCCESS:
-            raise HandoffError(f"a NIXL read ended with {status}")
+            if await self._call(self._is_over, request, self._agent.getXferStatus):
+                return
+
+    def _is_over(self, request: Any, ask: Callable[..., Any], *args: object) -> bool:
+        """Releases a request that has ended, and raises if it failed."""
+        status = None
+        try:
+            status = ask(request, *args)
+        finally:
+            if status != self._nixl.NIXL_IN_PROG:
+                self._thread.submit(self._agent.releaseXferReq, request)
+        if status not in (self._nixl.NIXL_IN_PROG, self._nixl.NIXL_SUCCESS):
+            raise RuntimeError(f"it ended with {status}")
+        return bool(status == self._nixl.NIXL_SUCCESS)
 
     async def _call(self, function: Callable[..., T], *args: object) -> T:
         try:

@@ -1,10 +1,10 @@
 """One rank's part of a pull: it plans its own reads, and reads from the source ranks directly."""
 
 import asyncio
+import threading
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
 
 import grpc
 import numpy as np
@@ -22,11 +22,13 @@ from splitserve.common.transfer.planner import Ranges, Read, Round, plan_pull
 from splitserve.common.transfer.selector import TransportSelector
 from splitserve.common.transfer.transport import Source, Transport
 from splitserve.common.wire.messages import layout_from_proto, span_to_proto
-from splitserve.kernels.ops import Ops, Pages
+from splitserve.kernels.ops import Ops
 from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, Lease
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub
 
 Slots = NDArray[np.int32]
+
+_ROUNDS_AT_ONCE = 3  # one is scattered, one is read, and one waits at the transport
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +51,8 @@ class Reader:
         self._storage = storage
         self._ops = ops
         self._verify = verify
+        # A GPU's scatters share a stream anyway, and the first one compiles their kernel.
+        self._scatter_turn = threading.Lock() if storage.device.is_gpu else nullcontext()
         self._staging: asyncio.LifoQueue[int] = asyncio.LifoQueue(len(storage.staging_offsets))
         for offset in storage.staging_offsets:
             self._staging.put_nowait(offset)
@@ -56,15 +60,14 @@ class Reader:
     async def read(self, peer: Peer, lease: Lease, mappings: list[BlockMapping]) -> ReadResult:
         """However it ends, even cancelled, it ends only once nothing more can be written."""
         selector = peer.selector_for(lease)
-        origin, mismatches = _Origin(peer, selector, lease, selector.transport_for(lease)), 0
-        for mapping in mappings:
-            target = self._storage.pools[mapping.pool]
-            for round_ in self.plan(lease, mapping):
-                if round_.staging is None:
-                    mismatches += await self._land(origin, mapping.pool, round_, target)
-                else:
-                    mismatches += await self._stage(origin, mapping, round_)
-        return ReadResult(selector.or_fallback(origin.transport).name, mismatches)
+        origin = _Origin(peer, selector, lease, selector.transport_for(lease))
+        rounds = ((mapping, round_) for mapping in mappings for round_ in self.plan(lease, mapping))
+
+        async def take_rounds() -> int:
+            return sum([await self._run(origin, mapping, round_) for mapping, round_ in rounds])
+
+        mismatches = await together(take_rounds() for _ in range(_ROUNDS_AT_ONCE))
+        return ReadResult(selector.or_fallback(origin.transport).name, sum(mismatches))
 
     def plan(self, lease: Lease, mapping: BlockMapping) -> list[Round]:
         return plan_pull(
@@ -86,29 +89,36 @@ class Reader:
         finally:
             self._staging.put_nowait(offset)
 
-    async def _stage(self, origin: _Origin, mapping: BlockMapping, round_: Round) -> int:
+    async def _run(self, origin: _Origin, mapping: BlockMapping, round_: Round) -> int:
         layout, tokens, target = round_.staging, round_.tokens, self._storage.pools[mapping.pool]
-        assert layout is not None
+        if layout is None:
+            return await self._land(origin, mapping.pool, round_, target)
         blocks = 1 + max(read.landing_blocks[-1] for read in round_.reads)
         size = target.layout.block_size
         skipped = tokens.start // size - mapping.tokens.start // size
-        async with origin.selector.staging_turn(origin.transport), self.staging_buffer() as offset:
-            staging = Pool(layout, blocks, target.memory, offset)
-            mismatches = await self._land(origin, mapping.pool, round_, staging)
-            scatter = partial(
-                self._scatter,
-                staging.pages(layout.heads, layout.layers),
-                _slots(range(blocks), layout.block_size, tokens),
-                target.pages(layout.heads, layout.layers),
-                _slots(mapping.target_blocks[skipped:], size, tokens),
+        async with AsyncExitStack() as held:
+            # A scatter cannot stall, so the next round's read need not wait for it.
+            async with origin.selector.staging_turn(origin.transport):
+                offset = await held.enter_async_context(self.staging_buffer())
+                staging = Pool(layout, blocks, target.memory, offset)
+                mismatches = await self._land(origin, mapping.pool, round_, staging)
+            target_blocks = mapping.target_blocks[skipped:]
+            await to_the_end(
+                asyncio.to_thread(self._scatter, staging, target, target_blocks, tokens)
             )
-            await to_the_end(asyncio.to_thread(scatter))
         return mismatches
 
-    def _scatter(self, source: Pages, origins: Slots, target: Pages, ends: Slots) -> None:
-        device = self._storage.device
-        with device.aside():
-            self._ops.copy_tokens(source, device.upload(origins), target, device.upload(ends))
+    def _scatter(self, staging: Pool, target: Pool, blocks: Sequence[int], tokens: Span) -> None:
+        device, layout = self._storage.device, staging.layout
+        origins = _slots(range(staging.blocks), layout.block_size, tokens)
+        ends = _slots(blocks, target.layout.block_size, tokens)
+        with self._scatter_turn, device.aside():
+            self._ops.copy_tokens(
+                staging.pages(layout.heads, layout.layers),
+                device.upload(origins),
+                target.pages(layout.heads, layout.layers),
+                device.upload(ends),
+            )
 
     async def _land(self, origin: _Origin, pool: str, round_: Round, landing: Pool) -> int:
         lease = origin.lease

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 
 # A link slower than this counts as broken.
 _SLOWEST_BYTES_PER_SECOND = 10e6
+_STAGED_READS = 2  # so that a transport has the next at hand when it ends one
 _FIRST_BACKOFF_SECONDS = 1
 _LONGEST_BACKOFF_SECONDS = 300
 
@@ -59,7 +60,9 @@ class TransportSelector:
 
     def __init__(self, name: str, transports: list[Transport], timeout: float) -> None:
         self.name = name
-        self._staging_turns = {transport: asyncio.Lock() for transport in transports}
+        self._staging_turns = {
+            transport: asyncio.Semaphore(_STAGED_READS) for transport in transports
+        }
         *preferred, self._fallback = transports
         self._health = {transport: _Health() for transport in preferred}
         self._timeout = timeout
@@ -73,8 +76,8 @@ class TransportSelector:
         health = self._health.get(chosen)
         return chosen if health and health.is_usable else self._fallback
 
-    def staging_turn(self, chosen: Transport) -> asyncio.Lock:
-        """One buffer at a time, so that a stalled read cannot lead to all of them being held."""
+    def staging_turn(self, chosen: Transport) -> asyncio.Semaphore:
+        """A turn for each buffer being read into, so that a stall cannot hold all of them."""
         return self._staging_turns[self.or_fallback(chosen)]
 
     async def read(self, chosen: Transport, source: Source, ranges: Ranges) -> None:

@@ -16,7 +16,6 @@ import xxhash
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import to_the_end
-from splitserve.common.cache.layout import STAGING_BYTES
 from splitserve.common.device import machine
 from splitserve.common.device.device import Device
 from splitserve.common.rpc.channels import describe_failure
@@ -39,6 +38,7 @@ from splitserve.protos.v1.doctor_pb2 import (
 from splitserve.protos.v1.doctor_pb2_grpc import DoctorServicer, DoctorStub
 from splitserve.protos.v1.transfer_pb2 import Lease
 
+_OFFER_BYTES = 8 << 20  # it fits a staging buffer
 _RANGE_BYTES = 1 << 20
 _COPIES_PER_READ = 4
 _MEASURE_SECONDS = 0.25
@@ -73,9 +73,9 @@ class DoctorService(DoctorServicer):
     async def Offer(self, request: OfferRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context), self._buffer() as (lease, at):
             checksum = await to_the_end(asyncio.to_thread(self._fill, at))
-            self._replica.leases.covered(lease.id).other_bytes = Span(at, at + STAGING_BYTES)
+            self._replica.leases.covered(lease.id).other_bytes = Span(at, at + _OFFER_BYTES)
             await context.write(
-                OfferResponse(lease=lease, offset=at, length=STAGING_BYTES, checksum=checksum)
+                OfferResponse(lease=lease, offset=at, length=_OFFER_BYTES, checksum=checksum)
             )
             await asyncio.sleep(_OFFER_SECONDS)
 
@@ -88,7 +88,7 @@ class DoctorService(DoctorServicer):
             call = DoctorStub(peer.channel).Offer(OfferRequest(), timeout=_OFFER_SECONDS)
             try:
                 offer = await call.read()
-                if not isinstance(offer, OfferResponse) or offer.length > STAGING_BYTES:
+                if not isinstance(offer, OfferResponse) or offer.length > _OFFER_BYTES:
                     raise HandoffError("the owner offered nothing that fits")
                 return await self._measure(peer, offer, at)
             except grpc.aio.AioRpcError as error:
@@ -136,5 +136,5 @@ class DoctorService(DoctorServicer):
         return result
 
     def _fill(self, at: int) -> int:
-        self._storage.write([slice(at, at + STAGING_BYTES)], noise := os.urandom(STAGING_BYTES))
+        self._storage.write([slice(at, at + _OFFER_BYTES)], noise := os.urandom(_OFFER_BYTES))
         return xxhash.xxh3_64_intdigest(noise)

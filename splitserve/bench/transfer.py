@@ -14,9 +14,11 @@ from dataclasses import dataclass
 from multiprocessing.connection import Connection
 
 import numpy as np
+import torch
 
 from splitserve.bench.settings import LLAMA_8B, TransferSettings
 from splitserve.common.base.errors import StartupError
+from splitserve.common.base.resources import available_cores, share_cores
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import together
 from splitserve.common.cache.layout import CacheLayout, blocks_for, cache_layout
@@ -71,7 +73,7 @@ class _Ranks:
         self.transports = []
         self.lease = Lease(owner_id=f"{name} {side}")
         for rank, storage in enumerate(self.storages):
-            storage.memory.fill_(1)  # so that no first touch of a page is timed
+            _fill(storage)
             transport = NixlTransport(f"{self.lease.owner_id}/{rank}", storage, loopback_only=True)
             pool = Pool(layout=layout_to_proto(storage.pools["kv"].layout))
             transport.advertise(shard := Shard(pools={"kv": pool}))
@@ -82,9 +84,10 @@ class _Ranks:
 class _Readers(_Ranks):
     def __init__(self, side: _Side, tokens: int) -> None:
         super().__init__("reader", side, tokens)
-        ops = load_ops("auto", threads=1)
+        threads = share_cores(available_cores(), [1] * len(self.storages))  # as a worker does
         self.readers = [
-            Reader(n, memory, ops, verify=False) for n, memory in enumerate(self.storages)
+            Reader(rank, storage, load_ops("auto", threads[rank]), verify=False)
+            for rank, storage in enumerate(self.storages)
         ]
 
     async def read(self, lease: Lease, mapping: BlockMapping) -> tuple[float, float, int]:
@@ -136,6 +139,13 @@ async def measure_transfers(settings: TransferSettings) -> None:
         for name, rounds in results.items()
     ]
     print(table(["Handoff", "GB/s", "Of a raw read", "Planning", "Descriptors"], rows))
+
+
+def _fill(storage: Storage) -> None:
+    """So that no first touch of a page is timed, and conversions meet values of a usual size."""
+    values = torch.randn(2048).bfloat16()
+    pool = storage.memory[: storage.staging_offsets[0]]
+    pool.view(torch.bfloat16).view(-1, len(values))[:] = values
 
 
 def _scattered_blocks(count: int, rng: random.Random) -> list[int]:

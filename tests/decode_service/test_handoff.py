@@ -278,7 +278,7 @@ async def test_where_a_nixl_read_hangs_the_owner_ties_up_no_more_than_it_has(
         assert [reply.token_ids for reply in replies] == [expected] * 3
         assert [reply.route.transport for reply in replies] == ["", "grpc", "grpc"]
         assert len(attempts) == 1
-        assert worker.rank.reader._staging.qsize() == (4 if block_size == 16 else 3)
+        assert worker.rank.reader._staging.qsize() == (8 if block_size == 16 else 7)
         landed.set()
         await soon(lambda: blocks_held(worker) == 0)
 
