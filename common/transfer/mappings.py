@@ -63,13 +63,14 @@ class MemoryUsers:
 class _Mapping:
     task: asyncio.Task[None]  # it lasts as long as the mapping does
     made: asyncio.Future[None]
+    ending: asyncio.Event
 
 
 async def _nothing(_: object) -> None:
     pass
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Mappings:
     """The reader's side. A CPU maps nothing, and asks no owner."""
 
@@ -83,10 +84,14 @@ class Mappings:
         key = owner_of(source.lease), source.rank
         while self._device.is_gpu:
             if (mapping := self._held.get(key)) is None or mapping.task.done():
-                made = asyncio.get_running_loop().create_future()
-                mapping = _Mapping(asyncio.create_task(self._hold(source, made)), made)
+                made, ending = asyncio.get_running_loop().create_future(), asyncio.Event()
+                task = asyncio.create_task(self._hold(source, made, ending))
+                mapping = _Mapping(task, made, ending)
                 mapping.task.add_done_callback(mark_error_as_seen)
                 self._held[key] = mapping
+            if mapping.ending.is_set():
+                await asyncio.wait([mapping.task])
+                continue
             if not mapping.made.done():
                 await asyncio.wait([mapping.made, mapping.task], return_when="FIRST_COMPLETED")
             if mapping.made.done():
@@ -98,7 +103,9 @@ class Mappings:
         for key in [key for key in self._held if key[0] == owner_id]:
             self._held.pop(key).task.cancel()
 
-    async def _hold(self, source: Source, made: asyncio.Future[None]) -> None:
+    async def _hold(
+        self, source: Source, made: asyncio.Future[None], ending: asyncio.Event
+    ) -> None:
         async with contextlib.AsyncExitStack() as stack:
             try:
                 call = TransferStub(source.channel).Map(MapRequest(lease_id=source.lease.id))
@@ -107,6 +114,7 @@ class Mappings:
                     raise HandoffError("the owner offered no memory to map")
                 if offer.ipc_handle and offer.machine_id == machine.machine_id():
                     await stack.enter_async_context(self._mapped(source, offer.ipc_handle))
+                stack.callback(ending.set)  # before the unmapping
                 made.set_result(None)
                 await call.read()
             except grpc.aio.AioRpcError as error:

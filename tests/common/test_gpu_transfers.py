@@ -150,6 +150,21 @@ async def test_an_owner_that_goes_is_unmapped_with_no_further_read():
             await link.read()
 
 
+async def test_a_read_does_not_rely_on_a_mapping_that_is_being_let_go():
+    async with pair("nixl") as link:
+        await link.read()
+        link.reader.free_to_go.clear()
+        recall = asyncio.create_task(link.users.recall(100))
+        await soon(lambda: link.reader.is_waiting)
+        read = asyncio.create_task(link.read())
+        await asyncio.wait([read], timeout=0.1)
+        link.reader.free_to_go.set()
+        await read
+        assert link.reader.events == ["mapped handle", "unmapped", "mapped handle"]
+        link.forget()
+        await recall
+
+
 async def test_a_recall_gives_up_on_a_reader_that_hangs(caplog):
     async with pair("nixl") as link:
         await link.read()
