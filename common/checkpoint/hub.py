@@ -119,6 +119,7 @@ def _explain(error: Exception, hub_id: str, problem: str) -> StartupError:
 
 class _LoggedBar(tqdm):  # type: ignore[type-arg]
     def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)  # older clients pass it, and only their own bar takes it
         options.update(file=io.StringIO(), disable=False, mininterval=SECONDS_BETWEEN_LINES)
         super().__init__(*args, **options)
 

@@ -145,3 +145,9 @@ def test_a_wrong_call_to_the_hubs_client_is_not_blamed_on_the_models_name(monkey
     monkeypatch.setattr(hub, "snapshot_download", lambda: None)
     with pytest.raises(TypeError):
         Checkpoint.locate("owner/model")
+
+
+def test_the_download_bar_takes_what_the_oldest_hub_client_passes():
+    with hub._LoggedBar(total=10, desc="model.safetensors", name="huggingface_hub.http_get") as bar:
+        bar.update(4)
+    assert bar.n == 4
