@@ -206,7 +206,7 @@ def _load_factor(
     if factor.groups > 1:
         run = unit[:, None] * runs + tl.arange(0, runs)[None, :]
         words += run // (factor.size * runs // UNIT) * stride
-    bits = tl.load(words)
+    bits = tl.load(tl.broadcast_to(words, [output.shape[0], runs]))
     if factor.per_word > 1:
         bits >>= tl.load(codes.shifts + output % factor.per_word * (32 // factor.per_word))[:, None]
     if factor.format == _FLOAT32:

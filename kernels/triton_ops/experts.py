@@ -55,7 +55,7 @@ class ExpertOps(QuantisedMatmulOps):
             if (sources := stack.quantised.sources) is not None:
                 matrices, pairs_per_row = (ids - first).clamp(0, experts - 1).flatten(), 1
             inputs = self._inputs(x, len(ids), codes, sources, matrices)
-            tile = self._gpu.quantised_tile(rows_each, x.itemsize > 2)
+            tile = self._quantised_tile(rows_each, x, codes)
         routed = rows_of(ids), pairs, first, top_k, experts
         order, tile_experts, tiles = None, None, pairs
         if len(ids) > 1 and pairs * _SPARSE > experts:

@@ -32,10 +32,11 @@ from splitserve.kernels.triton_ops.language import (
 )
 from splitserve.kernels.triton_ops.matmul import MatmulOps, own_tile
 from splitserve.kernels.triton_ops.pages import peaks_of
-from splitserve.kernels.triton_ops.tuning import FEW_ROWS
+from splitserve.kernels.triton_ops.tuning import FEW_ROWS, Tile
 
 _LARGEST_E4M3 = tl.constexpr(448.0)
 _STAGED_ROWS = 16
+_MOST_FACTORS = 12  # in a unit, for which the usual tiles have shared memory
 
 
 class Inputs(NamedTuple):
@@ -56,7 +57,7 @@ class QuantisedMatmulOps(CodeOps, MatmulOps):
             return super().linear(x, weight, wide)
         rows, outputs, codes = len(x), weight.outputs, self._kernel_codes(weight)
         out = self.empty(rows, outputs, torch.float32 if wide else None)
-        tile, folds = self._gpu.quantised_tile(rows, x.itemsize > 2), 1
+        tile, folds = self._quantised_tile(rows, x, codes), 1
         if not self._deterministic:
             tile, folds = self._gpu.folded(tile, rows, outputs, codes.units.value)
         self._launch(
@@ -74,6 +75,10 @@ class QuantisedMatmulOps(CodeOps, MatmulOps):
             warps=tile.warps,
         )
         return out
+
+    def _quantised_tile(self, rows: int, x: Tensor, codes: KernelCodes) -> Tile:
+        factors = sum(factor.per_unit.value for factor in codes.scales + (codes.offsets or ()))
+        return self._gpu.quantised_tile(rows, wide=x.itemsize > 2 or factors > _MOST_FACTORS)
 
     def _inputs(
         self,
@@ -134,7 +139,7 @@ def stage_inputs(
     values = load_wide(x_rows[:, None] + source, live[:, None] & (source >= 0) & (source < inputs))
     if out.scales is not None:
         # A unit that is not finite gets zeros under an infinite scale, which multiply to NaN.
-        scales = peaks_of(values) / _LARGEST_E4M3
+        scales = tl.div_rn(peaks_of(values), _LARGEST_E4M3)
         tl.store(out.scales.data + row * out.scales.stride + unit, scales, live)
         levels = tl.clamp(tl.div_rn(values, scales[:, None]), -_LARGEST_E4M3, _LARGEST_E4M3)
         values = tl.where(((scales > 0) & (scales < INFINITY))[:, None], levels, 0.0)

@@ -20,10 +20,11 @@ from tests.support.quantised import KINDS
 
 BLOCK_SIZE = 16
 _BYTE_BY_ROW = [(torch.int8, 32), (torch.float32, WHOLE_ROW)]
-# With what `--quantize` makes.
+# With what `--quantize` makes, and groups that cross a kernel's steps.
 QUANTISED = KINDS | {
     "int4": ("int4", 0, _BYTE_BY_ROW, _BYTE_BY_ROW),
     "int6": ("int6", 0, _BYTE_BY_ROW, _BYTE_BY_ROW),
+    "fp8_by_100": ("fp8", 0, [(torch.float32, 100)], []),
     "fp8": ("fp8", 0, [(torch.float32, WHOLE_ROW)], []),
 }
 
