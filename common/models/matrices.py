@@ -18,6 +18,7 @@ from splitserve.kernels.ops import PackedStack, PackedWeight
 from splitserve.kernels.quantised import Quantised
 from splitserve.kernels.quantisers import QUANTISERS
 
+FOR_SENSITIVE = {"int4": "int5"}
 _PIECE_VALUES = 1 << 19  # quantised at a time. It bounds the memory, and they stay in the cache
 _GPU_PIECE_VALUES = 1 << 24  # there a piece costs dozens of launches, however small it is
 
@@ -61,8 +62,8 @@ class Source:
         if load.quantize == "none":
             return None
         floats = replace(self, outputs={module: rows}).floats()
-        spared = load.quantize == "int4" and module in load.sensitive
-        return QUANTISERS["int5" if spared else load.quantize](floats.to(load.ops.device))
+        finer = FOR_SENSITIVE if module in load.sensitive else {}
+        return QUANTISERS[finer.get(load.quantize, load.quantize)](floats.to(load.ops.device))
 
 
 def load_weights(source: Source, bias: Tensor | None, order: Tensor | None) -> list[PackedWeight]:

@@ -8,6 +8,7 @@ from splitserve.bench.kernels import bytes_per_weight
 from splitserve.common.checkpoint.files import Checkpoint, total_bytes
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.models.linear import FOR_EMBEDDINGS
+from splitserve.common.models.matrices import FOR_SENSITIVE
 from splitserve.common.scheduler.sizing import cache_layouts, weight_dtype
 from splitserve.common.spec.model import AttentionSpec, MlpSpec, ModelSpec
 from splitserve.common.spec.registry import read_spec
@@ -47,7 +48,7 @@ class ModelSize:
 
         dtype = getattr(torch, weight_dtype(settings, spec))
         head, tables = spec.vocab_size * spec.hidden_size, 1 if spec.tied_embeddings else 2
-        dense = _layer_values(spec)
+        dense, sensitive = _layer_values(spec)
         layers = dense or size // dtype.itemsize - tables * head
         if (stored := size / (layers + tables * head)) < _FEWEST_FLOAT_BYTES:
             mode, in_layers, in_head = spec.weight_format.name, stored, stored
@@ -55,6 +56,8 @@ class ModelSize:
             in_layers = in_head = bytes_per_weight(_ops()) if dtype == torch.bfloat16 else stored
         else:
             in_layers = _quantised_bytes(mode, spec.hidden_size)
+            finer = _quantised_bytes(FOR_SENSITIVE.get(mode, mode), spec.hidden_size)
+            in_layers += (finer - in_layers) * sensitive / layers
             in_head = _quantised_bytes(FOR_EMBEDDINGS.get(mode, mode), spec.hidden_size)
             size = round(layers * in_layers + tables * head * in_head)
         in_integers = mode != "none" and "fp8" not in mode
@@ -62,15 +65,17 @@ class ModelSize:
         return cls(spec, size, token, step if dense else None)
 
 
-def _layer_values(spec: ModelSpec) -> int | None:
-    total = 0
+def _layer_values(spec: ModelSpec) -> tuple[int, int]:
+    """Of all matrices, and of those that `--quantize` spares. Zeros if the model is not plain."""
+    total = sensitive = 0
     for layer in spec.layers:
         mixer, mlp = layer.mixer, layer.mlp
         if not (isinstance(mixer, AttentionSpec) and isinstance(mlp, MlpSpec)):
-            return None
+            return 0, 0
         total += 2 * (mixer.query_heads + mixer.kv_heads) * mixer.head_dim
         total += (2 + mlp.gated) * mlp.width
-    return total * spec.hidden_size
+        sensitive += mixer.kv_heads * mixer.head_dim + mlp.width
+    return total * spec.hidden_size, sensitive * spec.hidden_size
 
 
 def _quantised_bytes(mode: str, inputs: int) -> float:

@@ -122,7 +122,7 @@ def test_the_size_of_quantised_weights_is_what_a_worker_holds(mode, tmp_path, mo
 
     monkeypatch.setattr(NativeOps, "empty_quantised", counted)
     load_engine(settings)
-    assert size.weight_bytes == pytest.approx(sum(part.nbytes for part in held), rel=0.03)
+    assert size.weight_bytes == pytest.approx(sum(part.nbytes for part in held), rel=0.01)
     assert size.step.in_integers
 
 
