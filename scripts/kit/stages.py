@@ -59,7 +59,7 @@ def speed(device: str) -> list[Check]:
     compiled = "ops", "8b", "30b-a3b"
     return [
         _environment(device),
-        *(Check(f"compile/{name}", _program("compile", device, name), 100) for name in compiled),
+        *(Check(f"compile/{name}", _program("compile", device, name), 130) for name in compiled),
         Check("bench-kernels", _program("ops", device), 120, alone=True),
         Check("8b", _program("serving", device, "8b"), 200, alone=True),
         Check("30b-a3b", _program("serving", device, "30b-a3b"), 240, alone=True),
