@@ -108,9 +108,10 @@ class Quantised:
         sources = np.full(total * size, -1, dtype=np.int32)
         sources[np.arange(len(groups)) + padding_before[groups[order]]] = order
         owners = np.pad(np.repeat(np.arange(count), runs), (0, total - runs.sum()))
+        picks = self.codes[:0].long().new_tensor(sources.clip(0))
         return self.with_factors(
             lambda factor: Factor(factor.values[:, owners], size),
-            codes=self.codes[:, sources.clip(0)],
+            codes=self.codes.gather(1, picks.expand(len(self.codes), -1)),  # faster than indexing
             sources=sources,
         )
 
