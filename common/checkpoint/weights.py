@@ -58,6 +58,8 @@ class Weights:
         *stack, outputs, inputs = map(whole, axes)
         module = _Module(self, name.removesuffix(".weight"), stack)
         matrix = self._format.read(module, outputs, inputs)
+        for suffix in _OFFSETS:
+            self._leave_if_zeros(module.name + suffix)
         if matrix.encoding != "fp8" and matrix.group % SMALLEST_GROUP:
             raise StartupError(
                 f"{name} is quantised in groups of {matrix.scales[0].size}, which is not "
@@ -78,7 +80,7 @@ class Weights:
             if not name.startswith(prefix) or name.endswith(_DERIVED_BUFFER):
                 continue
             modules = itertools.accumulate(name.split("."), "{}.{}".format)
-            if self._accounted_for.isdisjoint(modules) and not self._changes_nothing(name):
+            if self._accounted_for.isdisjoint(modules) and not self._format.has_no_use_for(name):
                 raise StartupError(
                     f"the weights hold {self._stored[name][1]}, which the config has no use for. "
                     "Use the config.json that they came with."
@@ -108,12 +110,11 @@ class Weights:
         self._on_read(tensor.nbytes)
         return tensor
 
-    def _changes_nothing(self, name: str) -> bool:
-        if not name.endswith(_OFFSETS):
-            return self._format.has_no_use_for(name)
-        file, stored_name = self._stored[name]
-        size = len(file.entries[stored_name].bytes)
-        return not size or not file.read(stored_name, Span(0, size)).any()
+    def _leave_if_zeros(self, name: str) -> None:
+        if name not in self._accounted_for and (entry := self.entry(name)) and entry.bytes:
+            file, stored_name = self._stored[name]
+            if not file.read(stored_name, Span(0, len(entry.bytes))).any():
+                self.leave(name)
 
     def _find(self, name: str) -> tuple[TensorFile, str]:
         if name not in self._stored:

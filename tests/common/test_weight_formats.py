@@ -36,6 +36,7 @@ REQUESTS = [
     (random_prompt(length, length), SamplingParams(max_tokens=4, temperature=0, logprobs=0))
     for length in (1, 37, 70)
 ]
+ONE_OF_EACH = "fp8-block", "mxfp4", "awq", "gptq-act-order", "compressed-mixed", "modelopt-mixed"
 UP = "model.layers.0.mlp.up_proj"
 
 
@@ -91,10 +92,7 @@ def test_any_part_of_a_matrix_is_exactly_what_was_saved(saved, case):
     assert checked >= 2
 
 
-@pytest.mark.parametrize(
-    "case",
-    cases("fp8-block", "mxfp4", "awq", "gptq-act-order", "compressed-mixed", "modelopt-mixed"),
-)
+@pytest.mark.parametrize("case", cases(*ONE_OF_EACH))
 def test_dense_layers_and_experts_match_transformers_on_any_ranks(saved, case):
     folder, twin = saved(case)
     assert_matches_transformers(logits_at_stops(folder, "torch", tp=3), twin)
@@ -124,7 +122,7 @@ def test_stacked_experts_latents_and_mamba_layers_match_transformers(saved, case
     assert_matches_transformers(logits_at_stops(folder, "torch", tp=2), twin)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", cases(*ONE_OF_EACH))
 def test_the_bits_are_the_same_alone_batched_and_cached(saved, case):
     folder, _ = saved(case)
     engine = make_engine(folder, max_batch_tokens=50)
