@@ -120,6 +120,7 @@ static void attention_task(const void *context, int64_t task) {
     }
 
     const sight all = sight_of_run(a, run);
+    const bool few = are_few(run.count, a);
     span spans[2];
     locate_run(&spans[0], &ahead, a, run, all, all.oldest);
     for (int64_t start = all.oldest / SPAN * SPAN, i = 0; start <= all.newest; start += SPAN, i++) {
@@ -131,13 +132,15 @@ static void attention_task(const void *context, int64_t task) {
             locate_run(next, &ahead, a, following, theirs, theirs.oldest);
         }
 
-        score_span(scores, queries, run.count, &a->pages, s, &ahead, *gathered);
+        if (few) score_few(scores, queries, run.count, dim, s, &ahead);
+        else score_span(scores, queries, run.count, &a->pages, s, &ahead, *gathered);
         const sight common = {sights[run.count - 1].oldest - start, sights[0].newest - start};
         const uint64_t faulty = move_faults_to_scores(scores, run.count, a, s, common, spare_row);
         for (int q = 0; q < run.count; q++)
             update_softmax(scores + q * SPAN, sights[q].oldest - start, sights[q].newest - start,
                            &peaks[q], &totals[q], row_of(sums, q), value_dim);
-        add_values(sums, scores, run.count, value_dim, &a->pages, s, &ahead, faulty, *gathered);
+        if (few && !faulty) add_few_values(sums, scores, run.count, value_dim, &a->pages, s, &ahead);
+        else add_values(sums, scores, run.count, value_dim, &a->pages, s, &ahead, faulty, *gathered);
         while (ahead.fetched < ahead.count) prefetch_line(*take_lines(&ahead, 1));
     }
 

@@ -25,7 +25,7 @@ typedef struct {
     int64_t x_stride;              // in bytes
     uint64_t halves, block_halves; // half units in all, and in a block: a power of two
     const char *prefetch;
-    int64_t prefetch_lines, prefetch_step; // with each half unit
+    int64_t prefetches, prefetch_step; // with each half unit
 } integer_product;
 
 #ifdef VEC_DOT_BYTES
@@ -124,9 +124,9 @@ INLINE void integer_tile(integer_product *p, float *out, const char *x, int firs
         x += sizeof(staged_block);
 
         do {
-            int64_t lines = p->prefetch_lines;
-            do prefetch_line(prefetch), prefetch += p->prefetch_step;
-            while (--lines);
+            int64_t left = p->prefetches;
+            do prefetch_ahead(prefetch), prefetch += p->prefetch_step;
+            while (--left);
             UNROLL for (int step = 0; step < HALF_STEPS; step += STEPS_TOGETHER) {
                 uvec held[8][STEPS_TOGETHER];
                 UNROLL for (int v = 0; v < vectors; v++)
@@ -171,8 +171,8 @@ static void multiply_integers(integer_product *p, block_values *sums, const char
     // Every pass over the codes fetches its share of the next ones, so memory stays busy.
     const uint32_t passes = tiles * GROUP_VECTORS / INTEGER_VECTORS(even);
     const uint32_t share = CEIL_DIV(next_bytes, passes * (uint32_t)p->halves);
-    p->prefetch_lines = CEIL_DIV(share, 64);
-    p->prefetch_step = CEIL_DIV(share, (uint32_t)p->prefetch_lines);
+    p->prefetches = CEIL_DIV(share, PREFETCHED_BYTES);
+    p->prefetch_step = CEIL_DIV(share, (uint32_t)p->prefetches);
     for (int t = 0, row = 0; t < tiles; t++) {
         const int height = even + (t < extra);
         for (int r = row; p->out.data && r < row + height; r++)

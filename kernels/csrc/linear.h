@@ -61,7 +61,7 @@ static void multiply_squeezed(strided_rows out, strided_rows x, int64_t rows,
 static void multiply_group(strided_rows out, strided_rows x, int64_t rows,
                            const packed_weight *weight, int64_t group, int64_t next) {
     if (weight->misfits) return multiply_squeezed(out, x, rows, weight, group);
-    if (weight->codes.encoding) return multiply_codes(out, x, rows, weight, group, next);
+    if (weight->codes.encoding) return multiply_codes(out, x, rows, weight, group);
     const int format = format_of(weight);
     const int64_t words = input_words(weight), words_per_step = format == BFLOAT16 ? 2 : 1;
     product part = {.x_stride = x.stride, .rows = rows, .panels = PANEL_GROUP,

@@ -35,6 +35,8 @@
 #include "linear.h"
 #include "span.h"
 
+#include "few_queries.h"
+
 #include "attention.h"
 #include "experts.h"
 #include "mamba.h"

@@ -73,15 +73,8 @@ NOINLINE void expand_codes(char *out, const char *codes, int64_t columns, encodi
     else expand_codes_as(out, codes, columns, FP4_CODES);
 }
 
-// The codes that are needed a chunk after `column`.
-INLINE const char *codes_after(const packed_weight *weight, int64_t group, int64_t next,
-                               int64_t column, int64_t count) {
-    if (column + count < weight->codes.columns) return codes_at(weight, group, column + count);
-    return codes_at(weight, next, 0);
-}
-
 static void multiply_integer_codes(strided_rows out, block_values *sums, strided_rows x, int64_t rows,
-                                 const packed_weight *weight, int64_t group, int64_t next) {
+                                 const packed_weight *weight, int64_t group) {
     const code_format *f = &weight->codes;
     _Alignas(64) char expanded[CHUNK * GROUP_OUTPUTS];
     // Without a dot product of bytes, wider codes take more arithmetic.
@@ -99,18 +92,18 @@ static void multiply_integer_codes(strided_rows out, block_values *sums, strided
         p.halves = count / HALF_UNIT;
         p.out = column + count == f->columns ? out : (strided_rows){0};
         p.codes = codes_at(weight, group, column);
-        p.prefetch = codes_after(weight, group, next, column, count);
+        p.prefetch = codes_at(weight, group, column + count);
         read_factors(p.scales, &scales, blocks, f->block);
         read_factors(p.scales + CHUNK_BLOCKS, &offsets, blocks, f->block);
         if (expands) expand_codes(expanded, p.codes, count, f->encoding), p.codes = expanded;
         multiply_integers(&p, sums, staged, rows, expands ? INT8_CODES : f->encoding,
-                          code_bytes(f->encoding, CHUNK));
+                          code_bytes(f->encoding, count));
         staged += count + blocks * sizeof(staged_block);
     }
 }
 
 static void multiply_fp8_codes(strided_rows out, block_values *sums, strided_rows x, int64_t rows,
-                             const packed_weight *weight, int64_t group, int64_t next) {
+                             const packed_weight *weight, int64_t group) {
     const code_format *f = &weight->codes;
     _Alignas(64) block_values widened[LONGEST_BLOCK], partial[QUANTISED_ROWS], scales;
     const bool widens = rows > TILE_ROWS;
@@ -122,7 +115,7 @@ static void multiply_fp8_codes(strided_rows out, block_values *sums, strided_row
     begin_factors(&reader, f->scales, f->columns, group);
     for (int64_t column = 0; column < f->columns; column += f->block) {
         const char *codes = codes_at(weight, group, column);
-        part.following = codes_after(weight, group, next, column, f->block);
+        part.following = codes_at(weight, group, column + f->block);
         for (int64_t i = 0; widens && i < f->block; i++) {
             prefetch_line(part.following + i * GROUP_OUTPUTS);
             widen_row(widened[i], codes + i * GROUP_OUTPUTS, GROUP_OUTPUTS, FLOAT8_E4M3, 1);
@@ -138,11 +131,11 @@ static void multiply_fp8_codes(strided_rows out, block_values *sums, strided_row
     for (int64_t r = 0; r < rows; r++) memcpy(row_of(out, r), sums[r], sizeof *sums);
 }
 
-// Up to QUANTISED_ROWS staged rows times one group of panels. Prefetches the group that comes `next`.
+// Up to QUANTISED_ROWS staged rows times one group of panels.
 static void multiply_codes(strided_rows out, strided_rows x, int64_t rows,
-                           const packed_weight *weight, int64_t group, int64_t next) {
+                           const packed_weight *weight, int64_t group) {
     _Alignas(64) block_values sums[QUANTISED_ROWS];
     memset(sums, 0, rows * sizeof *sums);
-    if (weight->codes.encoding == FP8_CODES) multiply_fp8_codes(out, sums, x, rows, weight, group, next);
-    else multiply_integer_codes(out, sums, x, rows, weight, group, next);
+    if (weight->codes.encoding == FP8_CODES) multiply_fp8_codes(out, sums, x, rows, weight, group);
+    else multiply_integer_codes(out, sums, x, rows, weight, group);
 }

@@ -6,6 +6,7 @@
 
 #define SPAN (PANEL * PANEL_GROUP)
 #define CACHE_LINE 64
+#define QUARTER (SPAN / 4)
 
 // Positions outside first..stop may hold anything. They point at the first position instead.
 typedef struct {
@@ -16,7 +17,7 @@ typedef struct {
 
 typedef float strip[SPAN][SPAN];
 
-// A span's cache lines, in the order of memory.
+// A span's cache lines. Its quarters take turns, as memory serves several pages faster than one.
 typedef struct {
     const char **lines; // followed by SPAN harmless ones
     int64_t count, fetched, per_gather;
@@ -27,11 +28,11 @@ INLINE int64_t fetch_list_capacity(const kv_pages *pages) {
     return SPAN * (1 + 2 * (pages->width * size_of(pages->dtype) / CACHE_LINE + 4));
 }
 
-INLINE void list_lines(fetch_list *list, const void *start, int64_t bytes) {
+// Puts them in every fourth place from `lines` on, and returns the place after them.
+INLINE const char **list_lines(const char **lines, const void *start, int64_t bytes) {
     const int64_t skew = (uintptr_t)start % CACHE_LINE, count = CEIL_DIV(skew + bytes, CACHE_LINE);
-    const char **lines = list->lines + list->count;
-    for (int64_t i = 0; i < count; i++) lines[i] = (const char *)start - skew + i * CACHE_LINE;
-    list->count += count;
+    for (int64_t i = 0; i < count; i++) lines[4 * i] = (const char *)start - skew + i * CACHE_LINE;
+    return lines + 4 * count;
 }
 
 // The next `count` lines, which the caller undertakes to prefetch.
@@ -69,22 +70,27 @@ static void locate_span(span *s, fetch_list *list, const attention_args *a, cons
     const int from = s->first = MAX(first - start, 0), to = s->stop = MIN(SPAN, last + 1 - start);
     const int64_t row_bytes = pages->width * size_of(pages->dtype), size = pages->block_size;
     int64_t block = (start + from) / size, token = (start + from) % size;
-    list->count = list->fetched = 0;
-    for (int at = from, count; at < to; at += count, block++, token = 0) {
+    const char **ends[4] = {list->lines, list->lines + 1, list->lines + 2, list->lines + 3};
+    for (int at = from, count; at < to; at += count, token += count) {
+        if (token == size) block++, token = 0;
         const page_row row = row_at(pages, blocks[block], head, 0, token);
-        count = MIN(to - at, size - token);
+        const char ***end = ends + at / QUARTER;
+        count = MIN(MIN(to - at, size - token), QUARTER - at % QUARTER);
         for (int64_t i = 0; i < count; i++) s->keys[at + i] = row.data + i * row_bytes;
         for (int64_t i = 0; row.scale && i < count; i++) s->scales[at + i] = row.scale + i;
         for (int64_t plane = 0; plane < MIN(pages->planes, 2); plane++) {
             const page_row run = plane ? value_at(pages, s, at) : row;
-            list_lines(list, run.data, count * row_bytes);
-            if (run.scale) list_lines(list, run.scale, count * sizeof(float));
+            *end = list_lines(*end, run.data, count * row_bytes);
+            if (run.scale) *end = list_lines(*end, run.scale, count * sizeof(float));
         }
     }
     for (int at = 0; at < from; at++) s->keys[at] = s->keys[from], s->scales[at] = s->scales[from];
     for (int at = to; at < SPAN; at++) s->keys[at] = s->keys[from], s->scales[at] = s->scales[from];
 
-    for (int i = 0; i < SPAN; i++) list->lines[list->count + i] = (const char *)s;
+    list->count = list->fetched = 0;
+    for (int i = 0; i < 4; i++) list->count = MAX(list->count, ends[i] - list->lines - i);
+    for (int i = 0; i < 4; i++)
+        for (; ends[i] < list->lines + list->count + SPAN; ends[i] += 4) *ends[i] = (const char *)s;
     const int64_t strips = CEIL_DIV(pages->width, SPAN) + CEIL_DIV(a->value_width, SPAN);
     const int64_t left_to_gathers = MAX(0, list->count - pages->width - a->value_width);
     list->per_gather = CEIL_DIV(left_to_gathers, strips * (SPAN / LANES));

@@ -52,6 +52,16 @@ INLINE void prefetch_line(const void *address) {
     __asm__ volatile(""); // or GCC may delete a loop that does nothing else
 }
 
+// For a reader that goes straight on, to call once for every PREFETCHED_BYTES. Memory serves several
+// pages faster than one, so it fetches the next four pages side by side.
+#define PAGE_BYTES 4096
+#define PREFETCHED_BYTES 256
+INLINE void prefetch_ahead(const void *reader) {
+    const uintptr_t within = (uintptr_t)reader % (4 * PAGE_BYTES);
+    const char *first = (const char *)reader - within + 4 * PAGE_BYTES + within / 4;
+    UNROLL for (int page = 0; page < 4; page++) prefetch_line(first + page * PAGE_BYTES);
+}
+
 // Up to `count` floats, with `fill` in the lanes beyond them. A row's tail takes the same
 // arithmetic as its body this way.
 INLINE vec load_some(const float *source, int64_t count, float fill) {

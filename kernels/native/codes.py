@@ -44,10 +44,10 @@ def code_fields(codes: PackedCodes | None) -> dict[str, Field]:
     """A `code_format`."""
     fields: dict[str, Field] = {
         "encoding": _ENCODING_IDS[codes.encoding] if codes else 0,
-        "zero": codes and codes.zero,
-        "columns": codes and codes.columns,
-        "block": codes and _block(codes),
-        "sources": codes and codes.sources,
+        "zero": codes.zero if codes else 0,
+        "columns": codes.columns if codes else 0,
+        "block": _block(codes) if codes else 0,
+        "sources": codes.sources if codes else None,
     }
     for name in ("scales", "offsets"):
         for n, factor in enumerate([*getattr(codes, name, ()), None, None][:2]):
