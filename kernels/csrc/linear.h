@@ -48,7 +48,7 @@ static void multiply_squeezed(strided_rows out, strided_rows x, int64_t rows,
     const misfit *next = first_misfit(weight, group);
     for (int64_t step = 0, count; step < steps; step += count) {
         count = MIN(most, steps - step);
-        next = expand(expanded, weight, group, step, count, next, lead);
+        next = expand(expanded, weight, group, step, count, next, tiles == 1);
         part.x = x.data + step * words_per_step;
         part.following = squeezed_step(weight, group, step + count) + lead;
         part.depth = MIN(count * words_per_step, words - step * words_per_step);
@@ -147,7 +147,7 @@ INLINE const misfit *read_squeezed(float *stored, const packed_weight *table, in
                                    int64_t first, const misfit *next) {
     float steps[LANES / 2][STEP_WORDS];
     const int64_t count = CEIL_DIV(MIN(LANES, table->inputs - first), 2);
-    next = expand((float *)steps, table, id / GROUP_OUTPUTS, first / 2, count, next, 0);
+    next = expand((float *)steps, table, id / GROUP_OUTPUTS, first / 2, count, next, false);
     for (int i = 0; i < count; i++) memcpy(stored + i, &steps[i][id % GROUP_OUTPUTS], 4);
     return next;
 }

@@ -21,14 +21,15 @@ INLINE char *squeezed_step(const packed_weight *weight, int64_t group, int64_t s
 }
 
 // Writes `count` steps as [step][panel][PANEL] pairs. `next` is the first misfit at or after
-// `step`, and the result is the same for the step after those. It prefetches `lead` bytes on.
+// `step`, and the result is the same for the step after those. It `is_hurried` if there is too
+// little arithmetic between calls for that to do the prefetching.
 INLINE const misfit *expand(float *out, const packed_weight *weight, int64_t group, int64_t step,
-                            int64_t count, const misfit *next, int64_t lead) {
+                            int64_t count, const misfit *next, bool is_hurried) {
     const uint32_t offset = BOTH_HALVES(exponent_offset(weight));
     const char *stored = squeezed_step(weight, group, step);
     for (float *at = out; at < out + count * STEP_WORDS; at += STEP_WORDS) {
-        UNROLL for (int i = 0; i < STORED_PANELS; i++)
-            prefetch_line(stored + MAX(lead, 1024) + i * PANEL * 4);
+        if (is_hurried) prefetch_ahead(stored);
+        else UNROLL for (int i = 0; i < STORED_PANELS; i++) prefetch_line(stored + 1024 + i * PANEL * 4);
         UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
             uvec words[STORED_PANELS];
             UNROLL for (int i = 0; i < STORED_PANELS; i++) {
