@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -212,7 +213,8 @@ async def test_a_worker_frees_its_cache_only_after_its_readers_have_unmapped_it(
         connect(address) as channel,
     ):
         gpu, owner = PretendGpu(), prefill.engine.storage.device
-        monkeypatch.setattr(decode.rank.transports[0]._mappings, "_device", gpu)
+        [nixl, *_] = decode.rank.transports
+        monkeypatch.setattr(nixl, "_mappings", replace(nixl._mappings, _device=gpu))
         monkeypatch.setattr(owner, "share", gpu.share)
         monkeypatch.setattr(owner, "give_back", lambda _: gpu.events.append("freed"))
         for seed in range(2):

@@ -95,9 +95,10 @@ async def test_a_pause_is_over_once_a_suspension_has_parked_the_prompt(loop):
 
 async def test_a_choice_that_ended_on_another_worker_only_says_why(loop):
     request = EngineRequest(PROMPT, replace(PARAMS, stop_token_ids=frozenset([7])))
+    steps = loop.stats().steps
     with loop.submit(replace(request, choices={3: [5, 7], 4: [5] * 30})) as handle:
         ends = [(event.choice, event.samples, event.finish_reason) async for event in handle]
-    assert (ends, loop.stats().steps) == ([(3, [], "stop"), (4, [], "length")], 0)
+    assert (ends, loop.stats().steps) == ([(3, [], "stop"), (4, [], "length")], steps)
 
 
 async def test_an_abandoned_handoff_is_retried_or_computed_here(loop):
