@@ -139,8 +139,10 @@ static void attention_task(const void *context, int64_t task) {
         for (int q = 0; q < run.count; q++)
             update_softmax(scores + q * SPAN, sights[q].oldest - start, sights[q].newest - start,
                            &peaks[q], &totals[q], row_of(sums, q), value_dim);
-        if (few && !faulty) add_few_values(sums, scores, run.count, value_dim, &a->pages, s, &ahead);
-        else add_values(sums, scores, run.count, value_dim, &a->pages, s, &ahead, faulty, *gathered);
+        if (few && !faulty)
+            add_few_values(sums, scores, run.count, value_dim, &a->pages, s, &ahead);
+        else
+            add_values(sums, scores, run.count, value_dim, &a->pages, s, &ahead, faulty, *gathered);
         while (ahead.fetched < ahead.count) prefetch_line(*take_lines(&ahead, 1));
     }
 

@@ -14,7 +14,9 @@
 typedef enum { FLOAT32, BFLOAT16, FLOAT16, FLOAT8_E4M3, FLOAT8_E5M2, INT8 } dtype;
 enum { FLOAT8_E8M0 = INT8 + 1 }; // only for a factor
 
-typedef enum { PLAIN, INT4_CODES, INT5_CODES, INT6_CODES, INT8_CODES, FP4_CODES, FP8_CODES } encoding;
+typedef enum {
+    PLAIN, INT4_CODES, INT5_CODES, INT6_CODES, INT8_CODES, FP4_CODES, FP8_CODES
+} encoding;
 
 // A packed weight is a row of panels, each holding PANEL outputs for every input:
 //   bfloat16   [panels][inputs / 2][PANEL][2], the pairs that dot-product instructions take

@@ -46,7 +46,7 @@ INLINE uvec look_up_fp4(uvec nibbles) {
 #endif
 }
 
-// One step of the `half`-th half unit, as unsigned bytes, for the outputs whose words begin `codes`.
+// One step of the `half`-th half unit, as unsigned bytes, for the outputs that `codes` begins.
 INLINE uvec step_codes(const char *codes, encoding code, uint64_t half, int step) {
     if (code == INT8_CODES) return (uvec)load(codes + (half * HALF_STEPS + step) * WORD_ROW);
     const char *unit = codes + half / 2 * bits_in(code) * WORD_ROW;
@@ -82,8 +82,8 @@ typedef struct {
 } factor_cursor;
 
 INLINE factor_cursor cursor_at(const factor *f, int64_t columns, int64_t group) {
-    const int64_t rows = group * CEIL_DIV(columns, f->size);
-    return (factor_cursor){(const char *)f->data + rows * GROUP_OUTPUTS * size_of(f->dtype), f->size};
+    const int64_t first = group * CEIL_DIV(columns, f->size) * GROUP_OUTPUTS;
+    return (factor_cursor){(const char *)f->data + first * size_of(f->dtype), f->size};
 }
 
 // Writes the next values of a factor times `others` for so many blocks, and moves on.
@@ -92,12 +92,15 @@ INLINE void read_factor_as(block_values *out, const factor *f, factor_cursor *cu
     const int64_t row_bytes = GROUP_OUTPUTS * size_of(type), size = f->size;
     factor_cursor at = *cursor;
     vec times[GROUP_VECTORS];
-    UNROLL for (int v = 0; v < GROUP_VECTORS; v++) times[v] = others ? load(others + v * LANES) : splat(1);
+    UNROLL for (int v = 0; v < GROUP_VECTORS; v++)
+        times[v] = others ? load(others + v * LANES) : splat(1);
     for (int64_t b = 0; b < blocks; b++, at.columns_left -= block) {
         if (at.columns_left <= 0) at = (factor_cursor){at.values + row_bytes, size};
-        UNROLL for (int line = 0; line < row_bytes; line += 64) prefetch_line(at.values + FACTORS_AHEAD + line);
+        UNROLL for (int line = 0; line < row_bytes; line += 64)
+            prefetch_line(at.values + FACTORS_AHEAD + line);
         UNROLL for (int v = 0; v < GROUP_VECTORS; v++)
-            store(out[b] + v * LANES, widen_factor(at.values + v * LANES * size_of(type), type) * times[v]);
+            store(out[b] + v * LANES,
+                  widen_factor(at.values + v * LANES * size_of(type), type) * times[v]);
     }
     *cursor = at;
 }
@@ -120,7 +123,8 @@ typedef struct {
 INLINE void begin_factors(factor_reader *reader, const factor pair[2], int64_t columns,
                           int64_t group) {
     reader->pair = pair, reader->blocks_left = pair[1].data ? 0 : INT64_MAX;
-    for (int i = 0; i < 2 && pair[i].data; i++) reader->cursors[i] = cursor_at(pair + i, columns, group);
+    for (int i = 0; i < 2 && pair[i].data; i++)
+        reader->cursors[i] = cursor_at(pair + i, columns, group);
 }
 
 static void read_factors(block_values *out, factor_reader *reader, int64_t blocks, int64_t block) {

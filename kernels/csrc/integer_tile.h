@@ -65,7 +65,8 @@ INLINE ivec add_steps(ivec sum, const uvec codes[STEPS_TOGETHER], const ivec x[S
     return sum;
 #elif defined(VEC_DOT_BYTE_PAIRS)
     if (bits_in(code) <= 5) return sum + short_dot(codes, x, 4, 1);
-    if (bits_in(code) == 6) return sum + short_dot(codes, x, 2, 1) + short_dot(codes + 2, x + 2, 2, 1);
+    if (bits_in(code) == 6)
+        return sum + short_dot(codes, x, 2, 1) + short_dot(codes + 2, x + 2, 2, 1);
     uvec low[HALF_STEPS], high[HALF_STEPS];
     UNROLL for (int s = 0; s < HALF_STEPS; s++)
         low[s] = codes[s] & EACH_BYTE(0x0f), high[s] = codes[s] >> 4 & EACH_BYTE(0x0f);
@@ -95,14 +96,16 @@ INLINE vec scaled_sum(ivec sum, const staged_block *x) {
 // Scales the sums of one block, and adds them to `out`.
 INLINE void finish_block(float *out, ivec sums[INTEGER_ROWS][8], const char *x, int64_t x_stride,
                          const float *scales, const float *offsets, int rows) {
+    const int vectors = INTEGER_VECTORS(rows);
     vec held[8];
-    UNROLL for (int v = 0; v < INTEGER_VECTORS(rows); v++) held[v] = load(scales + v * LANES);
+    UNROLL for (int v = 0; v < vectors; v++) held[v] = load(scales + v * LANES);
     UNROLL for (int r = 0; r < rows; r++, x += x_stride) {
         const staged_block own = *(const staged_block *)x;
-        UNROLL for (int v = 0; v < INTEGER_VECTORS(rows); v++) {
+        UNROLL for (int v = 0; v < vectors; v++) {
             float *at = out + r * GROUP_OUTPUTS + v * LANES;
             vec total = multiply_add(scaled_sum(sums[r][v], &own), held[v], load(at));
-            if (offsets) total = multiply_add(load(offsets + v * LANES), splat(own.minus_total), total);
+            if (offsets)
+                total = multiply_add(load(offsets + v * LANES), splat(own.minus_total), total);
             store(at, total);
         }
     }
@@ -145,8 +148,8 @@ INLINE void integer_tile(integer_product *p, float *out, const char *x, int firs
         } while (++half & (p->block_halves - 1));
 
         __asm__("" : "+r"(out), "+r"(scales)); // or GCC keeps every sum's address on the stack
-        if (p->has_offsets)
-            finish_block(out, sums, head, stride, scales, scales + CHUNK_BLOCKS * GROUP_OUTPUTS, rows);
+        const float *offsets = scales + CHUNK_BLOCKS * GROUP_OUTPUTS;
+        if (p->has_offsets) finish_block(out, sums, head, stride, scales, offsets, rows);
         else finish_block(out, sums, head, stride, scales, NULL, rows);
         scales += GROUP_OUTPUTS;
     } while (half < p->halves);
@@ -178,7 +181,7 @@ static void multiply_integers(integer_product *p, block_values *sums, const char
         for (int r = row; p->out.data && r < row + height; r++)
             for (int i = 0; i < GROUP_OUTPUTS; i += 16) prefetch_line(row_of(p->out, r) + i);
         for (int first = 0; first < GROUP_OUTPUTS; first += INTEGER_VECTORS(height) * LANES)
-            integer_tiles[code][height](p, sums[row], x + row * p->x_stride, first);
+            integer_tiles[code][height](p, sums[row] + first, x + row * p->x_stride, first);
         for (int r = row; p->out.data && r < row + height; r++)
             memcpy(row_of(p->out, r), sums[r], sizeof *sums);
         row += height;

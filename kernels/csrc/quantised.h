@@ -22,7 +22,8 @@ INLINE void quantise_block(staged_block *out, const float *x, int64_t count, int
     const float inverse = peak >= SMALLEST_PEAK ? 1 / scale : 0;
     for (int64_t i = 0; i < count; i += LANES) {
         const vec rounded = load(x + i) * inverse + SUM_BASE;
-        const bvec codes = __builtin_convertvector(__builtin_convertvector((uvec)rounded, hvec), bvec);
+        const hvec halves = __builtin_convertvector((uvec)rounded, hvec);
+        const bvec codes = __builtin_convertvector(halves, bvec);
         memcpy((char *)(out + 1) + i, &codes, sizeof codes);
         totals += rounded - SUM_BASE;
     }
@@ -61,7 +62,8 @@ INLINE void expand_codes_as(char *out, const char *codes, int64_t columns, encod
             uvec steps[HALF_STEPS];
             UNROLL for (int s = 0; s < HALF_STEPS; s++)
                 steps[s] = step_codes(codes + at, code, half, s) ^ EACH_BYTE(lowering(INT8_CODES));
-            UNROLL for (int s = 0; s < HALF_STEPS; s++) store(out + s * WORD_ROW + at, (vec)steps[s]);
+            UNROLL for (int s = 0; s < HALF_STEPS; s++)
+                store(out + s * WORD_ROW + at, (vec)steps[s]);
         }
 }
 
@@ -73,8 +75,8 @@ NOINLINE void expand_codes(char *out, const char *codes, int64_t columns, encodi
     else expand_codes_as(out, codes, columns, FP4_CODES);
 }
 
-static void multiply_integer_codes(strided_rows out, block_values *sums, strided_rows x, int64_t rows,
-                                 const packed_weight *weight, int64_t group) {
+static void multiply_integer_codes(strided_rows out, block_values *sums, strided_rows x,
+                                   int64_t rows, const packed_weight *weight, int64_t group) {
     const code_format *f = &weight->codes;
     _Alignas(64) char expanded[CHUNK * GROUP_OUTPUTS];
     // Without a dot product of bytes, wider codes take more arithmetic.
@@ -103,7 +105,7 @@ static void multiply_integer_codes(strided_rows out, block_values *sums, strided
 }
 
 static void multiply_fp8_codes(strided_rows out, block_values *sums, strided_rows x, int64_t rows,
-                             const packed_weight *weight, int64_t group) {
+                               const packed_weight *weight, int64_t group) {
     const code_format *f = &weight->codes;
     _Alignas(64) block_values widened[LONGEST_BLOCK], partial[QUANTISED_ROWS], scales;
     const bool widens = rows > TILE_ROWS;

@@ -29,7 +29,9 @@ INLINE const misfit *expand(float *out, const packed_weight *weight, int64_t gro
     const char *stored = squeezed_step(weight, group, step);
     for (float *at = out; at < out + count * STEP_WORDS; at += STEP_WORDS) {
         if (is_hurried) prefetch_ahead(stored);
-        else UNROLL for (int i = 0; i < STORED_PANELS; i++) prefetch_line(stored + 1024 + i * PANEL * 4);
+        else
+            UNROLL for (int i = 0; i < STORED_PANELS; i++)
+                prefetch_line(stored + 1024 + i * PANEL * 4);
         UNROLL for (int lane = 0; lane < PANEL; lane += LANES) {
             uvec words[STORED_PANELS];
             UNROLL for (int i = 0; i < STORED_PANELS; i++) {

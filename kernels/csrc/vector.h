@@ -52,8 +52,8 @@ INLINE void prefetch_line(const void *address) {
     __asm__ volatile(""); // or GCC may delete a loop that does nothing else
 }
 
-// For a reader that goes straight on, to call once for every PREFETCHED_BYTES. Memory serves several
-// pages faster than one, so it fetches the next four pages side by side.
+// For a reader that goes straight on, to call once for every PREFETCHED_BYTES. Memory serves
+// several pages faster than one, so it fetches the next four pages side by side.
 #define PAGE_BYTES 4096
 #define PREFETCHED_BYTES 256
 INLINE void prefetch_ahead(const void *reader) {
