@@ -43,12 +43,18 @@ class Hardware:
         square = torch.rand(_SIDE, _SIDE)
         memory = map_bytes(_UNCACHED_BYTES).view(torch.float32).view(-1, _SIDE, _SIDE)
         memory = memory.copy_(square).view(-1, _SIDE)
-        reading = _least_seconds(memory.sum, product(memory[:1], packed(memory)))
+        # The kernels for codes prefetch in their own way, and may read faster than any other.
+        tall = ops.empty_quantised(
+            1, _UNCACHED_BYTES // _SIDE, matrix := QUANTISERS["int8"](square)
+        )
+        tall.data.fill_(1)
+        stacks = packed(memory), tall
+        reading = _least_seconds(memory.sum, *(product(square[:1], stack) for stack in stacks))
 
         theirs = (partial(torch.mm, side, side) for side in (square, square.bfloat16()))
         floats = _least_seconds(product(square, packed(square.bfloat16())), *theirs)
 
-        codes = ops.empty_quantised(1, _SIDE, matrix := QUANTISERS["int8"](square))
+        codes = ops.empty_quantised(1, _SIDE, matrix)
         ops.pack_rows(codes, 0, torch.arange(_SIDE), matrix)
         levels = matrix.codes.view(torch.int8)
         integers = _least_seconds(product(square, codes), partial(torch._int_mm, levels, levels.T))
