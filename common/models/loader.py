@@ -46,6 +46,7 @@ class Loader:
     sensitive: tuple[str, ...] = ()  # modules whose errors cost most, so `quantize` spares them
     prefix: str = ""
     _rotations: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
+    _room: dict[object, Tensor] = field(default_factory=dict)
 
     def under(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
@@ -61,19 +62,30 @@ class Loader:
         self.weights.leave(self.prefix + module)
 
     def read(
-        self, rows: Mapping[str, Rows], kind: str, *columns: int | Cut, layer: Cut | None = None
+        self,
+        rows: Mapping[str, Rows],
+        kind: str,
+        *columns: int | Cut,
+        layer: Cut | None = None,
+        briefly: bool = False,
     ) -> Tensor:
         """Those rows of each module's tensor of one `kind`, end to end.
 
-        With `layer`, each tensor is a stack, and that is the one layer of it to read.
+        With `layer`, each tensor is a stack, and that is the one layer of it to read. What is read
+        `briefly` lasts until the next such read, as faulting new memory in is slower than a copy.
         """
         leading = [] if layer is None else [layer]
         parts = [
             self.weights.read(f"{self.prefix}{module}.{kind}", *leading, band, *columns)
             for module, band in each_band(rows)
         ]
-        joined = torch.cat(parts, dim=len(leading)) if len(parts) > 1 else parts[0]
-        return joined if layer is None else joined[0]
+        parts = parts if layer is None else [part[0] for part in parts]
+        if len(parts) == 1:
+            return parts[0]
+        if not briefly or any(part.dtype != parts[0].dtype for part in parts):
+            return torch.cat(parts)
+        room = self._room.setdefault((parts[0].dtype, parts[0].device), parts[0].new_empty(0))
+        return torch.cat(parts, out=room.resize_(0))
 
     def vector(self, name: str, width: int | Cut) -> Tensor:
         return self.place(self.weights.read(self.prefix + name, width))

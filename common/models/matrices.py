@@ -42,7 +42,8 @@ class Source:
         return sum(len(band) for _, band in each_band(self.outputs))
 
     def floats(self) -> Tensor:
-        return self.load.read(self.outputs, "weight", self.inputs, layer=self.layer)
+        """They last until the next call, on any source."""
+        return self.load.read(self.outputs, "weight", self.inputs, layer=self.layer, briefly=True)
 
     def sample(self) -> Quantised | None:
         """Its first row, unless that is to stay in floats."""

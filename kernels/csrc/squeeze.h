@@ -56,40 +56,71 @@ INLINE const misfit *first_misfit(const packed_weight *weight, int64_t group) {
     return weight->misfits + weight->misfit_starts[group];
 }
 
-// Without a list it only counts each group's misfits, into the entry after its start.
+INLINE bool is_misfit(uint16_t value, uint16_t offset) {
+    return (uint16_t)((value & 0x7fff) - offset) > 0x7ff;
+}
+
+// Into the entry after the group's start.
+static void count_misfits_task(const void *args, int64_t group) {
+    const squeeze_args *a = args;
+    const int64_t size = STEP_WORDS * squeezed_steps(&a->weight) * 2;
+    const half_bits *values = (const half_bits *)a->pairs + group * size;
+    const uint16_t offset = exponent_offset(&a->weight);
+    int32_t count = 0;
+    for (int64_t i = 0; i < size; i++) count += is_misfit(values[i], offset);
+    ((int32_t *)a->weight.misfit_starts)[group + 1] = count;
+}
+
+// Returns the end of the list.
+INLINE misfit *squeeze_step(char *out, const void *step, uint16_t offset, misfit *list,
+                            int32_t first_place) {
+    const half_bits *values = step;
+    uint16_t codes[PANEL_GROUP][PANEL * 2];
+    for (int panel = 0; panel < PANEL_GROUP; panel++, values += PANEL * 2) {
+        uint16_t spilled = 0;
+        for (int i = 0; i < PANEL * 2; i++) {
+            const uint16_t size = (values[i] & 0x7fff) - offset;
+            codes[panel][i] = (values[i] & 0x8000) | (size & 0x7ff);
+            spilled |= size > 0x7ff;
+        }
+        for (int i = 0; spilled && i < PANEL * 2; i++)
+            if (is_misfit(values[i], offset))
+                *list++ = (misfit){first_place + panel * PANEL * 2 + i, values[i]};
+    }
+    for (int i = 0; i < PANEL * 2; i++) {
+        const uint16_t fourth = codes[STORED_PANELS][i];
+        codes[0][i] |= (fourth & 0x000f) << 11;
+        codes[1][i] |= (fourth & 0x00f0) << 7;
+        codes[2][i] |= (fourth & 0x0700) << 3 | (fourth & 0x8000) >> 1;
+    }
+    memcpy(out, codes, STORED_STEP_BYTES);
+    return list;
+}
+
 static void squeeze_task(const void *args, int64_t group) {
     const squeeze_args *a = args;
     const packed_weight *weight = &a->weight;
     const int64_t steps = squeezed_steps(weight);
-    const uint16_t offset = exponent_offset(weight);
-    misfit *list = weight->misfits ? (misfit *)first_misfit(weight, group) : NULL;
-    int32_t count = 0;
-    for (int64_t step = 0; step < steps; step++) {
-        uint16_t values[STEP_WORDS * 2], codes[PANEL_GROUP][PANEL * 2], spilled = 0;
-        for (int output = 0; output < STEP_WORDS; output++)
-            memcpy(values + 2 * output, a->pairs + (group * STEP_WORDS + output) * steps + step, 4);
-        for (int i = 0; i < STEP_WORDS * 2; i++) {
-            const uint16_t size = (values[i] & 0x7fff) - offset;
-            codes[i / (PANEL * 2)][i % (PANEL * 2)] = (values[i] & 0x8000) | (size & 0x7ff);
-            spilled |= size;
+    const float *pairs = (const float *)a->pairs + group * STEP_WORDS * steps;
+    misfit *list = (misfit *)first_misfit(weight, group);
+    for (int64_t first = 0; first < steps; first += LANES) {
+        _Alignas(64) float block[LANES][STEP_WORDS];
+        for (int output = 0; output < STEP_WORDS; output += LANES) {
+            vec square[LANES];
+            UNROLL for (int i = 0; i < LANES; i++)
+                square[i] = load_some(pairs + (output + i) * steps + first, steps - first, 0);
+            transpose(square);
+            UNROLL for (int i = 0; i < LANES; i++) store(block[i] + output, square[i]);
         }
-        for (int i = 0; spilled > 0x7ff && i < STEP_WORDS * 2; i++) {
-            if ((uint16_t)((values[i] & 0x7fff) - offset) <= 0x7ff) continue;
-            if (list) list[count] = (misfit){step * STEP_WORDS * 2 + i, values[i]};
-            count++;
-        }
-        if (!list) continue;
-        for (int i = 0; i < PANEL * 2; i++) {
-            const uint16_t fourth = codes[STORED_PANELS][i];
-            codes[0][i] |= (fourth & 0x000f) << 11;
-            codes[1][i] |= (fourth & 0x00f0) << 7;
-            codes[2][i] |= (fourth & 0x0700) << 3 | (fourth & 0x8000) >> 1;
-        }
-        memcpy(squeezed_step(weight, group, step), codes, STORED_STEP_BYTES);
+        for (int64_t step = first; step < MIN(first + LANES, steps); step++)
+            list = squeeze_step(squeezed_step(weight, group, step), block[step - first],
+                                exponent_offset(weight), list, step * STEP_WORDS * 2);
     }
-    if (!list) ((int32_t *)weight->misfit_starts)[group + 1] = count;
 }
 
+// Without a list it only counts each group's misfits.
 static void squeeze(const void *args) {
-    parallel_for(((const squeeze_args *)args)->weight.panels / PANEL_GROUP, squeeze_task, args);
+    const packed_weight *weight = &((const squeeze_args *)args)->weight;
+    parallel_for(weight->panels / PANEL_GROUP, weight->misfits ? squeeze_task : count_misfits_task,
+                 args);
 }
