@@ -67,7 +67,7 @@ class ActivationPool:
         free = defaultdict(list, {size: list(same) for size, same in self._buffers.items()})
 
         def allocate(rows: int, width: int) -> Tensor:
-            size = 1 << (rows * width).bit_length()
+            size = 1 << (rows * width - 1).bit_length()
             if free[size]:
                 buffer = free[size].pop()
             else:
