@@ -15,6 +15,8 @@ import pytest
 import torch
 import transformers
 
+from splitserve.common.models.linear import FOR_EMBEDDINGS
+from splitserve.common.models.matrices import FOR_SENSITIVE
 from splitserve.kernels.quantised import BITS
 from splitserve.kernels.quantisers import QUANTISERS
 from tests.support.programs import REPOSITORY, require_program
@@ -175,8 +177,8 @@ def test_the_timed_models_have_their_size_and_the_weights_that_are_counted(kit, 
     assert kit.checks.models.weights_per_token(config) == read
 
 
-@pytest.mark.parametrize(("quantize", "head"), [("fp8", "int8"), ("int4", "int6")])
-def test_the_bytes_that_are_counted_are_those_that_the_quantisers_make(kit, quantize, head):
+@pytest.mark.parametrize("quantize", ["fp8", "int4"])
+def test_the_bytes_that_are_counted_are_those_that_the_quantisers_make(kit, quantize):
     def bytes_per_weight(name):
         matrix = QUANTISERS[name](torch.randn(1, 4096))
         return BITS[matrix.encoding] / 8 + sum(f.values.nbytes for f in matrix.factors) / 4096
@@ -184,8 +186,10 @@ def test_the_bytes_that_are_counted_are_those_that_the_quantisers_make(kit, quan
     models = kit.checks.models
     config = models.model_config("8b", "cuda")
     in_head = config["hidden_size"] * config["vocab_size"]
-    made = (models.weights_per_token(config) - in_head) * bytes_per_weight(quantize)
-    made += in_head * bytes_per_weight(head)
+    spared = 32 * 4096 * (1024 + 14336)  # the value and down projections
+    made = (models.weights_per_token(config) - in_head - spared) * bytes_per_weight(quantize)
+    made += spared * bytes_per_weight(FOR_SENSITIVE.get(quantize, quantize))
+    made += in_head * bytes_per_weight(FOR_EMBEDDINGS[quantize])
     assert models.bytes_per_token(config, quantize) == pytest.approx(made, rel=0.005)
 
 

@@ -28,7 +28,8 @@ _MODELS: dict[str, Config] = {"8b": LLAMA_8B | _SHARED, "30b-a3b": _QWEN3_30B_A3
 NARROW = {"vocab_size": 1024, "hidden_size": 256, "intermediate_size": 256}
 _FOR_A_CPU = NARROW | {"num_hidden_layers": 2, "num_attention_heads": 8}
 _FEW_EXPERTS = {"num_experts": 16, "moe_intermediate_size": 64}
-_BITS = {"none": (16, 16), "fp8": (8, 8), "int4": (4.5, 6.5)}  # of the layers, and of the head
+# Of most matrices, of the value and down projections, and of the head.
+_BITS = {"none": (16, 16, 16), "fp8": (8, 8, 8), "int4": (4.25, 5.25, 6.25)}
 
 
 def model_config(name: str, device: str) -> Config:
@@ -57,8 +58,14 @@ def weights_per_token(config: Config) -> int:
 
 def bytes_per_token(config: Config, quantize: str) -> float:
     """Of `weights_per_token`, without the few bytes of each row's own scales."""
-    in_layers, (layer_bits, head_bits) = _layer_weights(config), _BITS[quantize]
-    return (layer_bits * in_layers + head_bits * (weights_per_token(config) - in_layers)) / 8
+    down = config.get("num_experts_per_tok", 0) * config.get("moe_intermediate_size", 0)
+    rows = config["num_key_value_heads"] * config["head_dim"] + (
+        down or config["intermediate_size"]
+    )
+    in_layers = _layer_weights(config)
+    spared = config["num_hidden_layers"] * config["hidden_size"] * rows
+    counts = in_layers - spared, spared, weights_per_token(config) - in_layers
+    return float(sum(n * bits for n, bits in zip(counts, _BITS[quantize], strict=True)) / 8)
 
 
 def prompt_flops(config: Config, tokens: int) -> int:
