@@ -108,6 +108,19 @@ def test_attention_is_bit_identical_for_any_chunks_and_block_size(ops, dtype, wi
     assert torch.equal(attend(256, [37, 129, 150]), whole)
 
 
+@pytest.mark.parametrize(("group", "head_dim"), [(1, 128), (2, 64), (3, 64), (4, 128)])
+@pytest.mark.parametrize("window", [None, 50])
+def test_a_few_queries_get_the_bits_that_they_would_among_many(ops, group, head_dim, window):
+    cache = Cache([150], 2, head_dim, block_size=5, dtype=torch.bfloat16)
+    qkv, batch = torch.randn(150, 2 * (group + 2) * head_dim), cache.batch([(0, 0, 150)])
+    queries = reference.rope_append(qkv, cache.pages, batch, None, None)
+    whole = ops.attention(queries, cache.pages, batch, 0.1, window)
+    for start in (0, 63, 64, 147):
+        rows = slice(start, start + 4 // group if start < 147 else start + 1)
+        few = cache.batch([(0, rows.start, rows.stop)])
+        assert torch.equal(ops.attention(queries[rows], cache.pages, few, 0.1, window), whole[rows])
+
+
 def test_a_batch_of_more_sequences_than_one_round_of_tasks(ops):
     cache = Cache([2] * 300, kv_heads=2, head_dim=8, block_size=2, dtype=torch.float32)
     cache.pages.data.normal_()
