@@ -168,6 +168,7 @@ def test_a_herd_with_one_prefix_is_shared_between_the_prefill_workers(
     server, prefix = servers[disagg], random_prompt(f"herd {disagg} {warm}", 400)
     if warm:
         server.complete(prefix, max_tokens=1)
+    server.wait_until_nothing_is_held()  # or its last poll may show the other router's herd
     together = threading.Barrier(32)
 
     def one(number):
@@ -177,8 +178,10 @@ def test_a_herd_with_one_prefix_is_shared_between_the_prefill_workers(
     with ThreadPoolExecutor(32) as clients:
         replies = list(clients.map(one, range(32)))
     counts = Counter(reply["splitserve"]["prefill_worker"] for reply in replies)
-    for worker in server.workers("prefill")[:2]:
-        assert 8 <= counts[worker["id"]] <= 24
+    fewest, most = sorted(counts[worker["id"]] for worker in server.workers("prefill")[:2])
+    # How many `auto` leaves to decode follows from measured speeds, and so from the machine's load.
+    assert fewest + most + counts[None] * (disagg == "auto") == 32
+    assert 0 < most <= 3 * fewest, counts
     server.wait_until_nothing_is_held()
 
 
