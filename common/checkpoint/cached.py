@@ -31,3 +31,9 @@ def save(path: Path, content: bytes) -> None:
         raise StartupError(
             f"cannot save {path} ({error.strerror}). Set XDG_CACHE_HOME to a writable folder."
         ) from None
+
+
+def file_version(path: Path) -> list[int]:
+    """No program can set the time of the last change, unlike that of the last modification."""
+    status = path.stat()
+    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]

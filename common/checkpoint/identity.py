@@ -14,6 +14,7 @@ from typing import Any
 import xxhash
 
 from splitserve.common.base.resources import cache_folder
+from splitserve.common.checkpoint.cached import file_version
 from splitserve.common.checkpoint.files import Checkpoint, WeightFile, total_bytes
 from splitserve.common.checkpoint.gguf.listing import GgufFile
 from splitserve.common.checkpoint.header import Entry, read_header
@@ -81,9 +82,8 @@ def _remembered(file: WeightFile, progress: Progress) -> dict[str, str]:
     stamp: list[object] = [_CACHE_VERSION]
     if not isinstance(file, StoredObject):
         path = file if isinstance(file, Path) else file.path
-        where, status = str(path.resolve()), path.stat()
-        # No program can set the time of the last change, unlike that of the last modification.
-        stamp += [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
+        where = str(path.resolve())
+        stamp += file_version(path)
     else:
         where = file.url
         stamp += [file.size, file.version]

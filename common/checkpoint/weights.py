@@ -142,6 +142,3 @@ class _Module:
         cuts = [*self.stack, *map(whole, axes)]
         part = self.weights.read_stored(f"{self.name}.{tensor}", cuts, dtypes)
         return part[(0,) * len(self.stack)]
-
-    def leave(self, tensor: str) -> None:
-        self.weights.leave(f"{self.name}.{tensor}")

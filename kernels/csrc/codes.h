@@ -96,7 +96,7 @@ INLINE void read_factor_as(block_values *out, const factor *f, factor_cursor *cu
         times[v] = others ? load(others + v * LANES) : splat(1);
     for (int64_t b = 0; b < blocks; b++, at.columns_left -= block) {
         if (at.columns_left <= 0) at = (factor_cursor){at.values + row_bytes, size};
-        UNROLL for (int line = 0; line < row_bytes; line += 64)
+        UNROLL for (int line = 0; line < row_bytes; line += CACHE_LINE)
             prefetch_line(at.values + FACTORS_AHEAD + line);
         UNROLL for (int v = 0; v < GROUP_VECTORS; v++)
             store(out[b] + v * LANES,

@@ -5,12 +5,7 @@ typedef uint8_t bvec __attribute__((vector_size(LANES)));
 
 #define ELEMENT(lane, array) array[lane]
 
-// Runs the statement with `constant` standing for `type`, so that each copy is specialised.
-#define DTYPE_CASE(name, constant, ...)                                                            \
-    case name: {                                                                                   \
-        const dtype constant = name;                                                               \
-        __VA_ARGS__;                                                                               \
-    } break;
+#define DTYPE_CASE(...) CONSTANT_CASE(dtype, __VA_ARGS__)
 #define WITH_CONSTANT_DTYPE(type, ...)                                                             \
     switch (type) {                                                                                \
         DTYPE_CASE(FLOAT32, __VA_ARGS__) DTYPE_CASE(BFLOAT16, __VA_ARGS__)                         \

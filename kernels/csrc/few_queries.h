@@ -3,12 +3,7 @@
 
 #define FEW_QUERIES 4
 
-// Runs the statement with `constant` standing for `count`, so that each copy is specialised.
-#define COUNT_CASE(value, constant, ...)                                                           \
-    case value: {                                                                                  \
-        const int constant = value;                                                                \
-        __VA_ARGS__;                                                                               \
-    } break;
+#define COUNT_CASE(...) CONSTANT_CASE(int, __VA_ARGS__)
 #define WITH_CONSTANT_COUNT(count, ...)                                                            \
     switch (count) {                                                                               \
         COUNT_CASE(1, __VA_ARGS__) COUNT_CASE(2, __VA_ARGS__) COUNT_CASE(3, __VA_ARGS__)           \

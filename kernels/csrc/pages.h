@@ -1,7 +1,6 @@
 // Finds, reads, writes and copies the rows of pages.
 
 #define COPY_TASK_TOKENS 64
-#define LINE_BYTES 64
 #define STREAMED_COPY_BYTES (1 << 20) // a larger copy would not stay in a core's own cache
 
 // One token's row in one page.
@@ -49,7 +48,7 @@ static void write_row(const kv_pages *pages, page_row row, const float *source) 
 // stops at every 4 KiB.
 INLINE void prefetch_next_plane(const kv_pages *pages, const char *start, int64_t bytes) {
     start += pages->strides.plane * size_of(pages->dtype);
-    for (int64_t i = 0; i < bytes; i += LINE_BYTES) prefetch_line(start + i);
+    for (int64_t i = 0; i < bytes; i += CACHE_LINE) prefetch_line(start + i);
 }
 
 // A large copy writes whole lines around the caches, which saves reading them first.
@@ -58,7 +57,7 @@ static void copy_bytes(const copy_tokens_args *a, char *target, const char *sour
     const kv_pages *pages = &a->source;
     const int64_t rows = a->tokens * pages->heads * pages->planes;
     if (rows * pages->width * size_of(pages->dtype) >= STREAMED_COPY_BYTES &&
-        ((uintptr_t)target | bytes) % LINE_BYTES == 0) {
+        ((uintptr_t)target | bytes) % CACHE_LINE == 0) {
         const char *next_plane = source + pages->strides.plane * size_of(pages->dtype);
         for (int64_t i = 0; i < bytes; i += sizeof(vec)) {
             prefetch_line(next_plane + i);

@@ -5,7 +5,6 @@
 // while it is multiplied, so that memory stays busy throughout.
 
 #define SPAN (PANEL * PANEL_GROUP)
-#define CACHE_LINE 64
 #define QUARTER (SPAN / 4)
 
 // Positions outside first..stop may hold anything. They point at the first position instead.

@@ -13,6 +13,15 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define ROUND_UP(a, b) (CEIL_DIV(a, b) * (b))
 
+#define CACHE_LINE 64
+
+// A case that runs the statement with `constant` standing for its value, to specialise it.
+#define CONSTANT_CASE(type, value, constant, ...)                                                  \
+    case value: {                                                                                  \
+        const type constant = value;                                                               \
+        __VA_ARGS__;                                                                               \
+    } break;
+
 typedef float vec __attribute__((vector_size(LANES * 4)));
 typedef int32_t ivec __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uvec __attribute__((vector_size(LANES * 4)));

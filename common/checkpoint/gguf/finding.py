@@ -8,7 +8,7 @@ from pathlib import Path
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import cache_folder
-from splitserve.common.checkpoint.cached import save
+from splitserve.common.checkpoint.cached import file_version, save
 from splitserve.common.checkpoint.gguf.listing import LISTING
 
 _CACHE_VERSION = 1  # raise it whenever a file would be translated differently
@@ -78,9 +78,8 @@ def translated_folder(folder: Path, name: str, hub_id: str | None = None) -> Pat
 
 def _version(path: Path) -> list[int]:
     try:
-        status = path.stat()
+        return file_version(path)
     except OSError as error:
         raise StartupError(
             f"cannot read {path} ({error.strerror}). Put all the model's parts in one folder."
         ) from None
-    return [status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]

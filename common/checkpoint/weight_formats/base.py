@@ -25,9 +25,6 @@ class StoredModule(Protocol):
     def read(self, tensor: str, axes: Sequence[int | Cut], dtypes: Collection[str]) -> Tensor:
         """That part, as it is stored. Refuses, by name, any other shape or dtype."""
 
-    def leave(self, tensor: str) -> None:
-        """Lets it go unread. Any other tensor that is not read stops the start."""
-
 
 class WeightFormat(BaseModel, frozen=True):
     """Plain floats. The fields of a subclass are the keys of its `quantization_config`."""
