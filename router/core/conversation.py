@@ -4,10 +4,11 @@ import json
 import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.json_input import Json, check_document
+from splitserve.router.core.structured_output import StructuredOutput
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
@@ -22,6 +23,9 @@ _ROLES = {
     "function": "tool",
 }
 _SET_BY_THE_REQUEST = ("messages", "tools", "add_generation_prompt", "continue_final_message")
+CUSTOM_INPUT = "input"  # the one parameter of a custom tool, as the model sees it
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +34,29 @@ class Tool:
     description: str = ""
     parameters: Json | None = None
     strict: bool = False
+    is_custom: bool = False  # clients give and get its input as text, and not as a JSON object
+    input_grammar: Json | None = None  # of that text, as in `StructuredOutput`
+
+    @classmethod
+    def custom(
+        cls,
+        name: str,
+        description: str = "",
+        syntax: Literal["lark", "regex"] | None = None,
+        definition: str = "",
+    ) -> Self:
+        """A tool that takes free text, or text in a grammar. The model sees a function."""
+        text, grammar = {"type": "string"}, None
+        if syntax is not None:
+            kind = "regex" if syntax == "regex" else "grammar"
+            grammar = StructuredOutput.of("tools", kind, definition).grammar
+            text["description"] = f"Text that matches this {syntax} grammar:\n{definition}"
+        parameters = {
+            "type": "object",
+            "properties": {CUSTOM_INPUT: text},
+            "required": [CUSTOM_INPUT],
+        }
+        return cls(name, description, parameters, True, True, grammar)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(TOOL_NAME, self.name):
@@ -54,7 +81,20 @@ class NamedTool:
     name: str
 
 
-ToolChoice = Literal["auto", "none", "required"] | NamedTool
+@dataclass(frozen=True, slots=True)
+class AllowedTools:
+    """Only these may be called. The prompt still shows all the tools, and so stays cached."""
+
+    names: frozenset[str]
+    required: bool = False
+
+
+ToolChoice = Literal["auto", "none", "required"] | NamedTool | AllowedTools
+
+
+def custom_arguments(text: str) -> Json:
+    """A past call of a custom tool, as the `arguments` of its function."""
+    return {CUSTOM_INPUT: text}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,6 +106,9 @@ class Conversation:
     template_kwargs: Json = field(default_factory=dict)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+    # It gets the nearest level that the template has. "on" thinks at the template's own level.
+    reasoning_effort: Effort | Literal["on"] | None = None
+    thinking_budget: int | None = None  # tokens, after which the thinking is closed
 
     def __post_init__(self) -> None:
         if not 0 < len(self.messages) <= MAX_MESSAGES:
@@ -78,8 +121,11 @@ class Conversation:
             raise InvalidRequestError("tools", f"at most {MAX_TOOLS} are allowed")
         if len({tool.name for tool in self.tools}) < len(self.tools):
             raise InvalidRequestError("tools", "each needs a name of its own")
-        if self.must_call and not self.callable_tools:
+        named = self.tool_choice.names if isinstance(self.tool_choice, AllowedTools) else ()
+        if len(self.callable_tools) < max(len(named), self.must_call):
             raise InvalidRequestError("tool_choice", "asks for a tool that is not in tools")
+        if not 0 <= (self.thinking_budget or 0) < 2**31:
+            raise InvalidRequestError("thinking_token_budget", f"must be from 0 to {2**31 - 1}")
         if self.continue_final_message and self.add_generation_prompt:
             raise InvalidRequestError("continue_final_message", "excludes add_generation_prompt")
         check_document(self.template_kwargs, "chat_template_kwargs")
@@ -89,6 +135,8 @@ class Conversation:
 
     @property
     def must_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedTools):
+            return self.tool_choice.required
         return self.tool_choice not in ("auto", "none")
 
     @property
@@ -99,6 +147,8 @@ class Conversation:
     def callable_tools(self) -> list[Tool]:
         if isinstance(self.tool_choice, NamedTool):
             return [tool for tool in self.tools if tool.name == self.tool_choice.name]
+        if isinstance(self.tool_choice, AllowedTools):
+            return [tool for tool in self.tools if tool.name in self.tool_choice.names]
         return [] if self.tool_choice == "none" else self.tools
 
     def messages_for_template(self) -> list[Json]:

@@ -27,10 +27,11 @@ class CallStart(Struct, gc=False):
     index: int  # among the choice's calls
     id: str
     name: str
+    is_custom: bool = False
 
 
 class CallArguments(Struct, gc=False):
-    """More of the JSON object of the latest call."""
+    """More of the latest call's JSON object, or of a custom tool's text."""
 
     index: int
     text: str
