@@ -37,6 +37,13 @@ class CallArguments(Struct, gc=False):
     text: str
 
 
+class CallEnd(Struct, gc=False):
+    """Follows each call's arguments. Those of an incomplete call are never valid JSON."""
+
+    index: int
+    is_complete: bool  # or else it was cut short, or is malformed
+
+
 class PromptTokens(Struct, gc=False):
     """More of an echoed or scored prompt. It all comes before the output."""
 
@@ -52,7 +59,7 @@ class Finish(Struct, gc=False):
     reason: FinishReason
 
 
-ReplyEvent = Text | Thinking | CallStart | CallArguments | PromptTokens | Finish
+ReplyEvent = Text | Thinking | CallStart | CallArguments | CallEnd | PromptTokens | Finish
 
 
 class ReplyUpdate(Struct, gc=False):
