@@ -71,6 +71,12 @@ class Quantised:
         return math.gcd(*(factor.size for factor in self.factors))
 
     @property
+    def nbytes(self) -> int:
+        """Once its codes are packed."""
+        factors = sum(factor.values.nbytes for factor in self.factors)
+        return int(self.codes.numel() * BITS[self.encoding] // 8 + factors)
+
+    @property
     def kind(self) -> object:
         """Matrices of one kind can be stacked, and differ only in their values and sources."""
         factors = [(factor.values.dtype, factor.size) for factor in self.factors]

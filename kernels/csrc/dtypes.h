@@ -94,14 +94,19 @@ INLINE uvec narrow(vec v, dtype type) {
     return (uvec)((vec)((uvec)size | sign) + 0x1.8p23f); // leaves the integer in the low bits
 }
 
+INLINE bvec low_bytes(uvec words) {
+#ifdef VEC_LOW_BYTES
+    return (bvec)VEC_LOW_BYTES(words);
+#else
+    // In one step, GCC goes lane by lane.
+    return __builtin_convertvector(__builtin_convertvector(words, hvec), bvec);
+#endif
+}
+
 INLINE void store_narrowed(void *target, vec v, dtype type) {
     const uvec bits = narrow(v, type);
-    hvec halves = __builtin_convertvector(bits, hvec);
-#ifdef VEC_LOW_BYTES
-    bvec bytes = (bvec)VEC_LOW_BYTES(bits);
-#else
-    bvec bytes = __builtin_convertvector(halves, bvec); // in one step, GCC goes lane by lane
-#endif
+    const hvec halves = __builtin_convertvector(bits, hvec);
+    const bvec bytes = low_bytes(bits);
     if (is_scaled(type)) memcpy(target, &bytes, sizeof bytes);
     else memcpy(target, &halves, sizeof halves);
 }

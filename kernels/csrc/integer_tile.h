@@ -24,8 +24,9 @@ typedef struct {
     strided_rows out;              // where the sums go after the last chunk. Null before it
     int64_t x_stride;              // in bytes
     uint64_t halves, block_halves; // half units in all, and in a block: a power of two
+    int64_t run_steps;             // of SMALL_BYTES, that 16 bits can sum. They divide a block
     const char *prefetch;
-    int64_t prefetches, prefetch_step; // with each half unit
+    int64_t prefetches, prefetch_step; // with each half unit, or in `short_tile` each block
 } integer_product;
 
 #ifdef VEC_DOT_BYTES
@@ -33,13 +34,18 @@ typedef struct {
 #define INTEGER_VECTORS(rows) (LANES == 4 && (rows) <= 2 ? 8 : 4)
 #else
 #define STEPS_TOGETHER HALF_STEPS
-#define INTEGER_VECTORS(rows) (ACCUMULATORS > 12 || (rows) <= 2 ? 2 : 1)
+#define INTEGER_VECTORS(rows)                                                                      \
+    ((rows) <= 2 ? MIN(GROUP_VECTORS, 8) / (rows) : ACCUMULATORS > 12 ? 2 : 1)
 #endif
 #define INTEGER_ROWS 6
 
-// Where both sides of a dot product are signed, bytes that could pass 127 are lowered by this.
-INLINE int lowering(encoding code) {
-#ifdef SIGNED_DOT
+// Beside the encodings: codes of up to 6 bits, expanded to a byte each.
+enum { SMALL_BYTES = FP8_CODES + 1 };
+#define SHORT_VECTORS (ACCUMULATORS / INTEGER_ROWS)
+
+// Where a dot product takes the weights as signed, bytes that could pass 127 are lowered by this.
+INLINE int lowering(int code) {
+#if defined(SIGNED_DOT) || defined(VEC_DOT_BYTE_PAIRS)
     if (code == INT8_CODES) return 128;
 #endif
     (void)code;
@@ -49,11 +55,15 @@ INLINE int lowering(encoding code) {
 #ifdef VEC_DOT_BYTE_PAIRS
 typedef int16_t svec __attribute__((vector_size(LANES * 4)));
 
+INLINE ivec add_halves(svec sum) {
+    return (ivec)VEC_DOT_HALVES(sum, (ivec){EACH_LANE(SAME, 0x10001)});
+}
+
 // Of so many steps that 16 bits can hold their sum.
-INLINE ivec short_dot(const uvec *codes, const ivec *x, int steps, int times) {
+INLINE ivec short_dot(const uvec *codes, const ivec *x, int steps) {
     svec sum = (svec)VEC_DOT_BYTE_PAIRS(codes[0], x[0]);
     UNROLL for (int s = 1; s < steps; s++) sum += (svec)VEC_DOT_BYTE_PAIRS(codes[s], x[s]);
-    return (ivec)VEC_DOT_HALVES(sum, (ivec){EACH_LANE(SAME, 0x10001 * times)});
+    return add_halves(sum);
 }
 #endif
 
@@ -64,13 +74,15 @@ INLINE ivec add_steps(ivec sum, const uvec codes[STEPS_TOGETHER], const ivec x[S
     VEC_DOT_BYTES(sum, codes[0], x[0]);
     return sum;
 #elif defined(VEC_DOT_BYTE_PAIRS)
-    if (bits_in(code) <= 5) return sum + short_dot(codes, x, 4, 1);
-    if (bits_in(code) == 6)
-        return sum + short_dot(codes, x, 2, 1) + short_dot(codes + 2, x + 2, 2, 1);
-    uvec low[HALF_STEPS], high[HALF_STEPS];
-    UNROLL for (int s = 0; s < HALF_STEPS; s++)
-        low[s] = codes[s] & EACH_BYTE(0x0f), high[s] = codes[s] >> 4 & EACH_BYTE(0x0f);
-    return sum + short_dot(low, x, 4, 1) + short_dot(high, x, 4, 16);
+    if (bits_in(code) <= 5) return sum + short_dot(codes, x, 4);
+    if (bits_in(code) == 6) return sum + short_dot(codes, x, 2) + short_dot(codes + 2, x + 2, 2);
+    // Two products fit in 16 bits only once the weights' signs have moved to the activations.
+    UNROLL for (int s = 0; s < HALF_STEPS; s++) {
+        sum += add_halves((svec)VEC_DOT_BYTE_PAIRS(VEC_ABS_BYTES(codes[s]),
+                                                   VEC_NEGATE_WHERE(x[s], codes[s])));
+        __asm__("" : "+v"(sum)); // or GCC makes every product first, and spills them
+    }
+    return sum;
 #else
     for (int s = 0; s < STEPS_TOGETHER; s++)
         for (int bit = 0; bit < 32; bit += 8)
@@ -93,10 +105,8 @@ INLINE vec scaled_sum(ivec sum, const staged_block *x) {
 #endif
 }
 
-// Scales the sums of one block, and adds them to `out`.
-INLINE void finish_block(float *out, ivec sums[INTEGER_ROWS][8], const char *x, int64_t x_stride,
-                         const float *scales, const float *offsets, int rows) {
-    const int vectors = INTEGER_VECTORS(rows);
+INLINE void add_scaled(float *out, ivec sums[INTEGER_ROWS][8], const char *x, int64_t x_stride,
+                       const float *scales, const float *offsets, int rows, int vectors) {
     vec held[8];
     UNROLL for (int v = 0; v < vectors; v++) held[v] = load(scales + v * LANES);
     UNROLL for (int r = 0; r < rows; r++, x += x_stride) {
@@ -108,6 +118,40 @@ INLINE void finish_block(float *out, ivec sums[INTEGER_ROWS][8], const char *x, 
                 total = multiply_add(load(offsets + v * LANES), splat(own.minus_total), total);
             store(at, total);
         }
+    }
+}
+
+// Scales the sums of one block, and adds them to `out`.
+INLINE void finish_block(const integer_product *p, float *out, ivec sums[INTEGER_ROWS][8],
+                         const char *x, const float *scales, int rows, int vectors) {
+    __asm__("" : "+r"(out), "+r"(scales)); // or GCC keeps every sum's address on the stack
+    const float *offsets = scales + CHUNK_BLOCKS * GROUP_OUTPUTS;
+    if (p->has_offsets) add_scaled(out, sums, x, p->x_stride, scales, offsets, rows, vectors);
+    else add_scaled(out, sums, x, p->x_stride, scales, NULL, rows, vectors);
+}
+
+INLINE const char *prefetch_codes(const integer_product *p, const char *next) {
+    int64_t left = p->prefetches;
+    do prefetch_ahead(next), next += p->prefetch_step;
+    while (--left);
+    return next;
+}
+
+// STEPS_TOGETHER steps, of so many vectors from the `first` on.
+INLINE void add_products(ivec sums[INTEGER_ROWS][8], int first, int vectors, const char *codes,
+                         uint64_t half, int step, const char *x, int64_t x_stride, int rows,
+                         encoding code) {
+    uvec held[8][STEPS_TOGETHER];
+    UNROLL for (int v = first; v < first + vectors; v++)
+        UNROLL for (int s = 0; s < STEPS_TOGETHER; s++)
+            held[v][s] = step_codes(codes + v * sizeof(vec), code, half, step + s) ^
+                         EACH_BYTE(lowering(code));
+    UNROLL for (int r = 0; r < rows; r++) {
+        ivec inputs[STEPS_TOGETHER];
+        UNROLL for (int s = 0; s < STEPS_TOGETHER; s++)
+            inputs[s] = splat_word(x + r * x_stride + 4 * (step + s));
+        UNROLL for (int v = first; v < first + vectors; v++)
+            sums[r][v] = add_steps(sums[r][v], held[v], inputs, code);
     }
 }
 
@@ -127,60 +171,65 @@ INLINE void integer_tile(integer_product *p, float *out, const char *x, int firs
         x += sizeof(staged_block);
 
         do {
-            int64_t left = p->prefetches;
-            do prefetch_ahead(prefetch), prefetch += p->prefetch_step;
-            while (--left);
+            prefetch = prefetch_codes(p, prefetch);
             UNROLL for (int step = 0; step < HALF_STEPS; step += STEPS_TOGETHER) {
-                uvec held[8][STEPS_TOGETHER];
-                UNROLL for (int v = 0; v < vectors; v++)
-                    UNROLL for (int s = 0; s < STEPS_TOGETHER; s++)
-                        held[v][s] = step_codes(codes + v * sizeof(vec), code, half, step + s) ^
-                                     EACH_BYTE(lowering(code));
-                UNROLL for (int r = 0; r < rows; r++) {
-                    ivec inputs[STEPS_TOGETHER];
-                    UNROLL for (int s = 0; s < STEPS_TOGETHER; s++)
-                        inputs[s] = splat_word(x + r * stride + 4 * (step + s));
-                    UNROLL for (int v = 0; v < vectors; v++)
-                        sums[r][v] = add_steps(sums[r][v], held[v], inputs, code);
-                }
+                // The shorter side of the tile is the one held in registers.
+                const int together = STEPS_TOGETHER > 1 && rows <= 2 ? 1 : vectors;
+                UNROLL for (int v = 0; v < vectors; v += together)
+                    add_products(sums, v, together, codes, half, step, x, stride, rows, code);
             }
             x += HALF_UNIT;
         } while (++half & (p->block_halves - 1));
 
-        __asm__("" : "+r"(out), "+r"(scales)); // or GCC keeps every sum's address on the stack
-        const float *offsets = scales + CHUNK_BLOCKS * GROUP_OUTPUTS;
-        if (p->has_offsets) finish_block(out, sums, head, stride, scales, offsets, rows);
-        else finish_block(out, sums, head, stride, scales, NULL, rows);
+        finish_block(p, out, sums, head, scales, rows, vectors);
         scales += GROUP_OUTPUTS;
     } while (half < p->halves);
     p->prefetch = prefetch;
 }
 
 typedef void integer_tile_function(integer_product *p, float *out, const char *x, int first);
-#define DEFINE_INTEGER_TILE(code, rows)                                                            \
+#define DEFINE_CODES_TILE(code, rows, call)                                                        \
     static void tile_##code##_##rows(integer_product *p, float *out, const char *x, int first) {   \
-        integer_tile(p, out, x, first, rows, code);                                                \
+        call;                                                                                      \
     }
+#define DEFINE_INTEGER_TILE(code, rows)                                                            \
+    DEFINE_CODES_TILE(code, rows, integer_tile(p, out, x, first, rows, code))
 #define EACH_INTEGER_TILE(X)                                                                       \
     EACH_HEIGHT(X, INT4_CODES) EACH_HEIGHT(X, INT5_CODES) EACH_HEIGHT(X, INT6_CODES)               \
     EACH_HEIGHT(X, INT8_CODES) EACH_HEIGHT(X, FP4_CODES)
 
 EACH_INTEGER_TILE(DEFINE_INTEGER_TILE)
-static integer_tile_function *const integer_tiles[][7] = {EACH_INTEGER_TILE(TILE_ENTRY)};
+
+// What codes of under 8 bits are multiplied as, once they have a byte each.
+#ifdef VEC_DOT_BYTE_PAIRS
+#define EXPANDED SMALL_BYTES
+#include "short_tile.h"
+#else
+#define EXPANDED INT8_CODES
+#define EACH_SHORT_TILE(X)
+#endif
+
+static integer_tile_function *const integer_tiles[][7] = {
+    EACH_INTEGER_TILE(TILE_ENTRY) EACH_SHORT_TILE(TILE_ENTRY)};
+
+INLINE int tile_vectors(int rows, int code) {
+    return code == SMALL_BYTES ? SHORT_VECTORS : INTEGER_VECTORS(rows);
+}
 
 static void multiply_integers(integer_product *p, block_values *sums, const char *x, int rows,
-                              encoding code, uint32_t next_bytes) {
+                              int code, uint32_t next_bytes) {
     const int tiles = CEIL_DIV(rows, INTEGER_ROWS), even = rows / tiles, extra = rows % tiles;
     // Every pass over the codes fetches its share of the next ones, so memory stays busy.
-    const uint32_t passes = tiles * GROUP_VECTORS / INTEGER_VECTORS(even);
-    const uint32_t share = CEIL_DIV(next_bytes, passes * (uint32_t)p->halves);
+    const uint32_t passes = tiles * GROUP_VECTORS / tile_vectors(even, code);
+    const uint32_t turns = p->halves / (code == SMALL_BYTES ? (uint32_t)p->block_halves : 1);
+    const uint32_t share = CEIL_DIV(next_bytes, passes * turns);
     p->prefetches = CEIL_DIV(share, PREFETCHED_BYTES);
     p->prefetch_step = CEIL_DIV(share, (uint32_t)p->prefetches);
     for (int t = 0, row = 0; t < tiles; t++) {
         const int height = even + (t < extra);
         for (int r = row; p->out.data && r < row + height; r++)
             for (int i = 0; i < GROUP_OUTPUTS; i += 16) prefetch_line(row_of(p->out, r) + i);
-        for (int first = 0; first < GROUP_OUTPUTS; first += INTEGER_VECTORS(height) * LANES)
+        for (int first = 0; first < GROUP_OUTPUTS; first += tile_vectors(height, code) * LANES)
             integer_tiles[code][height](p, sums[row] + first, x + row * p->x_stride, first);
         for (int r = row; p->out.data && r < row + height; r++)
             memcpy(row_of(p->out, r), sums[r], sizeof *sums);

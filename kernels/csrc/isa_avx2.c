@@ -13,6 +13,12 @@
 #define VEC_STREAM _mm256_stream_ps
 #define VEC_DOT_BYTE_PAIRS(a, b) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))
 #define VEC_DOT_HALVES(a, b) _mm256_madd_epi16((__m256i)(a), (__m256i)(b))
+#define VEC_ABS_BYTES(a) _mm256_abs_epi8((__m256i)(a))
+#define VEC_NEGATE_WHERE(a, signs) _mm256_sign_epi8((__m256i)(a), (__m256i)(signs))
+#define VEC_LOW_BYTES(words)                                                                       \
+    _mm256_permutevar8x32_epi32(                                                                   \
+        _mm256_shuffle_epi8((__m256i)(words), _mm256_set1_epi32(0x0c080400)),                      \
+        _mm256_set1_epi64x(4ll << 32))[0]
 #define VEC_LOOK_UP(table, bytes) _mm256_shuffle_epi8((__m256i)(table), (__m256i)(bytes))
 BEGIN_TARGET("avx2,fma,f16c")
 #include "ops.h"

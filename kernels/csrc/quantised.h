@@ -22,8 +22,7 @@ INLINE void quantise_block(staged_block *out, const float *x, int64_t count, int
     const float inverse = peak >= SMALLEST_PEAK ? 1 / scale : 0;
     for (int64_t i = 0; i < count; i += LANES) {
         const vec rounded = load(x + i) * inverse + SUM_BASE;
-        const hvec halves = __builtin_convertvector((uvec)rounded, hvec);
-        const bvec codes = __builtin_convertvector(halves, bvec);
+        const bvec codes = low_bytes((uvec)rounded);
         memcpy((char *)(out + 1) + i, &codes, sizeof codes);
         totals += rounded - SUM_BASE;
     }
@@ -61,7 +60,7 @@ INLINE void expand_codes_as(char *out, const char *codes, int64_t columns, encod
         for (int at = 0; at < WORD_ROW; at += sizeof(vec)) {
             uvec steps[HALF_STEPS];
             UNROLL for (int s = 0; s < HALF_STEPS; s++)
-                steps[s] = step_codes(codes + at, code, half, s) ^ EACH_BYTE(lowering(INT8_CODES));
+                steps[s] = step_codes(codes + at, code, half, s) ^ EACH_BYTE(lowering(EXPANDED));
             UNROLL for (int s = 0; s < HALF_STEPS; s++)
                 store(out + s * WORD_ROW + at, (vec)steps[s]);
         }
@@ -79,10 +78,12 @@ static void multiply_integer_codes(strided_rows out, block_values *sums, strided
                                    int64_t rows, const packed_weight *weight, int64_t group) {
     const code_format *f = &weight->codes;
     _Alignas(64) char expanded[CHUNK * GROUP_OUTPUTS];
-    // Without a dot product of bytes, wider codes take more arithmetic.
-    const bool expands = STEPS_TOGETHER == 1 && rows > INTEGER_ROWS && f->encoding != INT8_CODES;
+    const bool expands = rows > INTEGER_ROWS && f->encoding != INT8_CODES;
     integer_product p; // too large to clear
     p.x_stride = x.stride * 4, p.block_halves = f->block / HALF_UNIT;
+    // A step adds up to 2 * 127 times the largest byte to a 16-bit sum.
+    const int byte_bits = f->encoding == FP4_CODES ? 5 : bits_in(f->encoding);
+    p.run_steps = MIN(128 >> byte_bits, f->block / 4);
     p.has_offsets = f->offsets[0].data;
     factor_reader scales, offsets;
     begin_factors(&scales, f->scales, f->columns, group);
@@ -98,7 +99,7 @@ static void multiply_integer_codes(strided_rows out, block_values *sums, strided
         read_factors(p.scales, &scales, blocks, f->block);
         read_factors(p.scales + CHUNK_BLOCKS, &offsets, blocks, f->block);
         if (expands) expand_codes(expanded, p.codes, count, f->encoding), p.codes = expanded;
-        multiply_integers(&p, sums, staged, rows, expands ? INT8_CODES : f->encoding,
+        multiply_integers(&p, sums, staged, rows, expands ? EXPANDED : f->encoding,
                           code_bytes(f->encoding, count));
         staged += count + blocks * sizeof(staged_block);
     }

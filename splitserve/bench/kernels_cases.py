@@ -20,7 +20,6 @@ from splitserve.kernels.ops import (
     Routing,
     ScanWeights,
 )
-from splitserve.kernels.quantised import BITS
 from splitserve.kernels.quantisers import QUANTISERS
 
 _BLOCK_SIZE = 16
@@ -81,8 +80,7 @@ class Operands:
             if not index:
                 stack = self.ops.empty_quantised(count, outputs, part)
             self.ops.pack_rows(stack, index, torch.arange(outputs), part)
-        factors = sum(factor.values.nbytes for factor in part.factors)
-        return stack, part.codes.numel() * BITS[part.encoding] // 8 + factors
+        return stack, part.nbytes
 
     def batch(self, sequences: int, rows_each: int, context: int) -> Batch:
         """Each sequence's last rows. Its blocks are scattered, and it has its own state slot."""

@@ -13,10 +13,8 @@ from splitserve.common.scheduler.sizing import cache_layouts, weight_dtype
 from splitserve.common.spec.model import AttentionSpec, MlpSpec, ModelSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.kernels.backends import load_ops
-from splitserve.kernels.ops import Ops
 from splitserve.kernels.quantisers import QUANTISERS
 
-_SAMPLE_ROWS = 64
 _FEWEST_FLOAT_BYTES = 1.9  # for a value. A file with fewer is quantised
 
 
@@ -53,7 +51,8 @@ class ModelSize:
         if (stored := size / (layers + tables * head)) < _FEWEST_FLOAT_BYTES:
             mode, in_layers, in_head = spec.weight_format.name, stored, stored
         elif (mode := settings.quantize) == "none":
-            in_layers = in_head = bytes_per_weight(_ops()) if dtype == torch.bfloat16 else stored
+            held = bytes_per_weight(load_ops("auto", 1)) if dtype == torch.bfloat16 else stored
+            in_layers = in_head = held
         else:
             in_layers = _quantised_bytes(mode, spec.hidden_size)
             finer = _quantised_bytes(FOR_SENSITIVE.get(mode, mode), spec.hidden_size)
@@ -80,11 +79,4 @@ def _layer_values(spec: ModelSpec) -> tuple[int, int]:
 
 def _quantised_bytes(mode: str, inputs: int) -> float:
     """For each value, with its share of the scales."""
-    stack = _ops().empty_quantised(1, _SAMPLE_ROWS, QUANTISERS[mode](torch.randn(1, inputs)))
-    assert stack.quantised is not None
-    factors = sum(factor.values.nbytes for factor in stack.quantised.factors)
-    return float((stack.data.nbytes + factors) / (_SAMPLE_ROWS * inputs))
-
-
-def _ops() -> Ops:
-    return load_ops("auto", 1)
+    return QUANTISERS[mode](torch.randn(1, inputs)).nbytes / inputs
