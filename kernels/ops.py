@@ -366,13 +366,14 @@ class Ops(Protocol):
         batch: Batch,
         scale: float,
         weights: LatentWeights,
+        first_position: int = 0,  # as in `attention`
     ) -> Tensor:
         """Each head's attended values, [rows, heads * value width].
 
         This is the absorbed form. A back end that is not batch-invariant may instead expand a
         sequence's latents to keys and values, and attend with `queries`.
         """
-        attended = self.attention(absorbed, pages, batch, scale, None, weights.rank)
+        attended = self.attention(absorbed, pages, batch, scale, None, weights.rank, first_position)
         return self.head_linear(attended, weights.out_of_latent)
 
     def copy_tokens(

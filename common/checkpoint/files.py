@@ -2,7 +2,7 @@
 
 import fnmatch
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,12 +19,12 @@ from splitserve.common.checkpoint.gguf.finding import (
     translated_folder,
 )
 from splitserve.common.checkpoint.gguf.listing import GgufFile, Listing
-from splitserve.common.checkpoint.header import LFS_POINTER, read_header, refuse_lfs_pointer
+from splitserve.common.checkpoint.header import LFS_POINTER, Entry, read_header, refuse_lfs_pointer
 from splitserve.common.checkpoint.quantisation_files import (
     QUANTISATION_FILES,
     with_quantisation_files,
 )
-from splitserve.common.checkpoint.stores import StoredObject, is_url
+from splitserve.common.checkpoint.stores import StoredObject, is_url, store_for
 
 _TEXT_FILES = [
     "config.json",
@@ -114,13 +114,8 @@ class Checkpoint:
         """Downloads the hub's if need be, and no other copy of the weights in a repository."""
         if self.gguf:
             return [*self.gguf.weight_files()]
-        names = [_SINGLE_WEIGHTS_FILE]
-        index = self.read_json("model.safetensors.index.json").get("weight_map")
-        bucket = self.bucket
-        has_single = names[0] in bucket.objects if bucket else (self.folder / names[0]).is_file()
-        if isinstance(index, dict) and index and not has_single:
-            names = sorted(set(map(str, index.values())))
-        if bucket:
+        names = sorted(set(map(str, self._index().values()))) or [_SINGLE_WEIGHTS_FILE]
+        if bucket := self.bucket:
             if not bucket.objects.keys() >= set(names):
                 refusals.refuse_other_formats(bucket.url, self._file_names())
             return [bucket.weight_file(name) for name in names]
@@ -135,6 +130,19 @@ class Checkpoint:
                     raise StartupError(f"{self.hub_id} lacks {name}. Use a complete checkpoint.")
             _check_weights_file(self.folder / name)
         return [self.folder / name for name in names]
+
+    def tensor_names(self) -> list[str]:
+        """Of a checkpoint in shards, it fetches no weights."""
+        if index := self._index():
+            return list(index)
+        return [name for file in self.weight_files() for name in _header(file)]
+
+    def _index(self) -> dict[str, Any]:
+        """The file of each tensor. Empty unless the weights are in shards."""
+        index = self.read_json("model.safetensors.index.json").get("weight_map")
+        single, bucket = _SINGLE_WEIGHTS_FILE, self.bucket
+        has_single = single in bucket.objects if bucket else (self.folder / single).is_file()
+        return index if isinstance(index, dict) and not has_single else {}
 
     def _check_format(self, model: str) -> None:
         if (self.folder / refusals.ADAPTER_CONFIG).is_file():
@@ -163,6 +171,13 @@ class Checkpoint:
             cached = [str(path.relative_to(self.folder)) for path in self.folder.rglob("*")]
             return hub.list_files(self.hub_id, self.folder.name) or cached
         return [path.name for path in self.folder.glob("*")]
+
+
+def _header(file: WeightFile) -> Mapping[str, Entry]:
+    if isinstance(file, GgufFile):
+        return file.entries
+    with file.open("rb") if isinstance(file, Path) else store_for(file.url).open(file) as stream:
+        return read_header(stream, total_bytes([file]), file.name)
 
 
 def _check_weights_file(path: Path) -> None:

@@ -50,12 +50,12 @@ def split_commas(value: object) -> object:
 # Marks a tuple whose flag is given once for each of its values.
 Repeated = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
-_PROPOSER = r"^(ngram|(draft|eagle3):.+)$"
+_PROPOSER = r"^(ngram|mtp|(draft|eagle3):.+)$"
 
 
 def _check_proposer(value: str) -> str:
     if not re.fullmatch(_PROPOSER, value):
-        raise ValueError("it must be ngram, draft:MODEL or eagle3:MODEL")
+        raise ValueError("it must be ngram, mtp, draft:MODEL or eagle3:MODEL")
     return value
 
 
@@ -200,7 +200,7 @@ class EngineSettings(LayoutSettings):
     max_queue: Annotated[int, Field(ge=0)] = 1024
     """The most requests that a worker accepts beyond --max-running."""
     speculate: Proposer | None = None
-    """Speculative decoding: ngram, draft:MODEL or eagle3:MODEL. It never changes the output."""
+    """Speculative decoding: ngram, mtp, draft:MODEL or eagle3:MODEL. The output is unchanged."""
     speculate_tokens: Annotated[int, Field(ge=1, le=32)] = 8
     """The most tokens to draft for a request in one step."""
     speculate_always: bool = False

@@ -55,9 +55,16 @@ class _Tap:
 
 class Decoder:
     def __init__(
-        self, load: Loader, spec: ModelSpec, hidden_state_layers: tuple[int, ...] = ()
+        self,
+        load: Loader,
+        spec: ModelSpec,
+        hidden_state_layers: tuple[int, ...] = (),
+        tables: dict[str, Embedding] | None = None,
     ) -> None:
-        """`on_hidden_states` gets the residual stream as it enters the `hidden_state_layers`."""
+        """`on_hidden_states` gets the residual stream as it enters the `hidden_state_layers`.
+
+        `tables` are embeddings that another decoder has loaded already.
+        """
         _check_page_width(spec)
         names, taps = spec.names, hidden_state_layers
         load.weights.set_format(names.aliases, spec.weight_format)
@@ -73,7 +80,9 @@ class Decoder:
         for index, layer in enumerate(spec.layers):
             if index in own:
                 branches += [_Tap()] * (index in taps)
-                branches += _load_branches(layers.under(str(index)), layer, spec)
+                branches += _load_branches(
+                    layers.under(str(names.first_layer + index)), layer, spec
+                )
             else:
                 layers.leave(str(index))
         for index in itertools.count(len(spec.layers)):
@@ -87,14 +96,17 @@ class Decoder:
         self._after_last_mixer = [part for part in branches[tail:] if isinstance(part, _Branch)]
 
         self.table_names = embedding, head = _embedding_and_head_names(load, spec)
-        table = cache(lambda name: Embedding(load, name, spec.vocab_size, spec.hidden_size))
+        shared, shape = tables or {}, (spec.vocab_size, spec.hidden_size)
+        table = cache(lambda name: shared.get(name) or Embedding(load, name, *shape))
         self._embedding = table(embedding) if own.start == 0 else None
         self._head = table(head) if own.stop == len(spec.layers) else None
         self._final_norm = load.norm(names.final_norm, spec.hidden_size) * spec.logit_scale
 
     @property
-    def whole_embedding(self) -> Embedding | None:
-        return self._embedding if self._embedding and self._embedding.is_whole else None
+    def whole_tables(self) -> dict[str, Embedding]:
+        """The embedding and the head by name, if this rank has all of their rows."""
+        tables = zip(self.table_names, (self._embedding, self._head), strict=True)
+        return {name: table for name, table in tables if table and table.is_whole}
 
     def __call__(
         self,
@@ -116,7 +128,7 @@ class Decoder:
             received = collectives.receive(len(tokens), (1 + self._earlier_taps) * spec.hidden_size)
             residual, *tapped = received.chunk(1 + self._earlier_taps, dim=1)  # [rows, hidden]
         else:
-            residual = self._embedding.embed(tokens, spec.embedding_scale)
+            residual = self._embed(tokens, pools, batches[0])
         x, unused = None, {name: iter(pool.layers) for name, pool in pools.items()}
         for branch in self._up_to_last_mixer:
             if isinstance(branch, _Tap):
@@ -143,6 +155,15 @@ class Decoder:
         if self._head is None:
             collectives.send_onward(residual, *tapped)
             return ops.empty(0, spec.vocab_size, torch.float32)
+        return self._logits(normed, pools, batch)
+
+    def _embed(self, tokens: Tensor, pools: dict[str, PoolView], batch: Batch) -> Tensor:
+        """Starts the residual stream. A draft head extends this, and `_logits`."""
+        assert self._embedding is not None
+        return self._embedding.embed(tokens, self._spec.embedding_scale)
+
+    def _logits(self, normed: Tensor, pools: dict[str, PoolView], batch: Batch) -> Tensor:
+        assert self._head is not None
         return self._head.logits(normed)
 
     def _add_norm(self, x: Tensor | None, residual: Tensor, norm: Tensor) -> Tensor:

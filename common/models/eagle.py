@@ -1,8 +1,6 @@
 """An EAGLE-3 head: it predicts the token after x[p] from x[p] and the target's features at p - 1.
 
-Features are the hidden states of a few of the target's layers, fused into one. The entry is kept
-at position p, so it depends on no token after its block. The features are paged too. Where the
-target has not been yet, the head's own output stands in for them.
+Features are the hidden states of a few of the target's layers, fused into one.
 """
 
 import torch
@@ -10,13 +8,14 @@ from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.models.decoder import Decoder, PoolView
+from splitserve.common.models.hidden_states import HiddenStates
 from splitserve.common.models.layers.attention import Attention
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.linear import Embedding, Linear
 from splitserve.common.models.loader import Loader
 from splitserve.common.spec.families.eagle3 import EagleSpec
 from splitserve.common.spec.model import HIDDEN_STATES, KV, AttentionSpec, MlpSpec, ModelSpec
-from splitserve.kernels.ops import Batch, Pages
+from splitserve.kernels.ops import Batch
 
 
 class EagleHead:
@@ -29,7 +28,7 @@ class EagleHead:
         self.collectives = load.collectives
         self._eagle = eagle
         self._spec = spec
-        self._rows = torch.arange(max_rows, dtype=torch.int32, device=load.ops.device)
+        self._features = HiddenStates(load.ops, hidden, max_rows)
 
         self._fuse = Linear(load, {"fc": hidden}, inputs * hidden)
         self._input_norms: list[Tensor] = []
@@ -63,7 +62,6 @@ class EagleHead:
         self, states: list[Tensor], pools: dict[str, PoolView], batches: list[Batch]
     ) -> None:
         """As part of the target's step."""
-        features = pools[HIDDEN_STATES]
         if self._eagle.norms_inputs == "apart":
             states = [
                 self._add_norm(None, *pair) for pair in zip(states, self._input_norms, strict=True)
@@ -71,7 +69,7 @@ class EagleHead:
         joined = self._side_by_side(states)
         if self._eagle.norms_inputs == "together":
             joined = self._add_norm(None, joined, self._input_norms[0])
-        self._write(self._fuse(joined), features.layers[0], batches[features.batch].slots)
+        self._features.write(self._fuse(joined), pools, batches[pools[HIDDEN_STATES].batch].slots)
 
     def __call__(
         self,
@@ -83,11 +81,7 @@ class EagleHead:
     ) -> Tensor:
         """[len(logit_rows), its own vocabulary]. The target must not have computed those rows."""
         [batch], unused = batches, {name: iter(pool.layers) for name, pool in pools.items()}
-        assert batch.previous_slots is not None
-        ops, [features], rows = self.ops, pools[HIDDEN_STATES].layers, self._rows[: len(tokens)]
-        residual = ops.empty(len(tokens), self._spec.hidden_size, torch.float32)
-        ops.copy_tokens(features, batch.previous_slots, _as_pages(residual, features), rows)
-        x = None
+        ops, x, residual = self.ops, None, self._features.read_previous(pools, batch)
         for attention, pool, mlp, mixer_norm, mlp_norm in self._layers:
             if x is None:
                 normed = self._add_norm(None, residual, self._feature_norm)
@@ -102,13 +96,8 @@ class EagleHead:
         assert x is not None
         residual = ops.take_rows(residual, logit_rows)
         normed = self._add_norm(ops.take_rows(x, logit_rows), residual, self._final_norm)
-        self._write(normed if self._eagle.norms_output else residual, features, logit_slots)
+        self._features.write(normed if self._eagle.norms_output else residual, pools, logit_slots)
         return self._head.logits(normed)
-
-    def _write(self, values: Tensor, features: Pages, slots: Tensor) -> None:
-        self.ops.copy_tokens(
-            _as_pages(values, features), self._rows[: len(values)], features, slots
-        )
 
     def _side_by_side(self, parts: list[Tensor]) -> Tensor:
         joined = self.ops.empty(len(parts[0]), sum(part.shape[1] for part in parts))
@@ -122,11 +111,6 @@ class EagleHead:
 def _copy(target: Tensor, *parts: Tensor) -> None:
     for columns, part in zip(target.chunk(len(parts), dim=1), parts, strict=True):
         columns.copy_(part)
-
-
-def _as_pages(rows: Tensor, like: Pages) -> Pages:
-    """With a block for each row."""
-    return Pages(torch.unflatten(rows, 1, (like.data.shape[1], 1, 1, like.data.shape[4])))
 
 
 def _token_ids(load: Loader, count: int, vocab_size: int) -> Tensor | None:
@@ -150,4 +134,4 @@ def _embedding(load: Loader, spec: ModelSpec, target: Decoder, load_target: Load
         targets = load_target.weights.read(f"{name}.weight", *shape).to(own.dtype)
         if own.any() and not torch.equal(own, targets):
             return Embedding(load, "embed_tokens", *shape)
-    return target.whole_embedding or Embedding(load_target, name, *shape)
+    return target.whole_tables.get(name) or Embedding(load_target, name, *shape)

@@ -28,12 +28,13 @@ class Linear:
         bias: bool = False,
         order: Tensor | None = None,
         exact: bool = False,
+        wide: bool = False,
     ) -> None:
         """The named matrices, stacked so that one product computes them all, in `order` if given.
 
-        An `exact` one keeps its weights and its products in float32.
+        A `wide` one gives its products in float32, and an `exact` one keeps its weights so too.
         """
-        self._ops, self._collectives, self._exact = load.ops, load.collectives, exact
+        self._ops, self._collectives, self._wide = load.ops, load.collectives, wide or exact
         self._is_row_parallel = isinstance(inputs, Cut)
         rows = slice(None) if order is None else order
         biases = load.read(outputs, "bias")[rows] if bias else None
@@ -51,7 +52,7 @@ class Linear:
 
     def partial(self, x: Tensor) -> Tensor:
         """This rank's part alone, for a caller that adds several parts up before one reduction."""
-        return _joined(self._ops, [self._ops.linear(x, part, self._exact) for part in self._parts])
+        return _joined(self._ops, [self._ops.linear(x, part, self._wide) for part in self._parts])
 
 
 class Embedding(Linear):

@@ -5,7 +5,7 @@ relative to that layer.
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from splitserve.common.checkpoint.weight_formats import WeightFormat
@@ -73,6 +73,7 @@ class LatentAttentionSpec:
     interleaved: bool  # the rotation pairs neighbours, not the two halves
     scale: float
     norm_eps: float
+    first_position: int = 0  # that any query sees
     bias: bool = False
     module: str = "self_attn"
 
@@ -183,10 +184,37 @@ class LayerSpec:
         return self.mixer.states if self.mixer else {}
 
 
+def without_first_position(layers: tuple[LayerSpec, ...]) -> tuple[LayerSpec, ...]:
+    """For a draft head: the first token has no hidden state before it, and so no entry."""
+    return tuple(
+        replace(layer, mixer=replace(layer.mixer, first_position=1))
+        if isinstance(layer.mixer, AttentionSpec | LatentAttentionSpec)
+        else layer
+        for layer in layers
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class MtpSpec:
+    """A checkpoint's first multi-token-prediction module. These names are not relative.
+
+    Its layers start from `projection` of the normed embedding and hidden state, in that order.
+    """
+
+    layers: tuple[LayerSpec, ...]
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+    layers_module: str = "mtp.layers"
+    first_layer: int = 0
+
+
 @dataclass(frozen=True, slots=True)
 class ModelNames:
     embedding: str = "model.embed_tokens"
     layers: str = "model.layers"
+    first_layer: int = 0  # its number in that module
     final_norm: str = "model.norm"
     head: str = "lm_head"
     # Patterns and their replacements, which turn other spellings into the published ones.
@@ -210,6 +238,7 @@ class ModelSpec:
     embedding_scale: float = 1.0
     branch_scale: float = 1.0  # of each mixer's and MLP's output
     logit_scale: float = 1.0
+    mtp: MtpSpec | None = None  # only `--speculate mtp` loads it
 
     @property
     def experts(self) -> int:

@@ -1,4 +1,4 @@
-"""Drafts with a smaller model: a draft model or an EAGLE head.
+"""Drafts with a smaller model: a draft model, an EAGLE head, or the target's MTP layers.
 
 Its pages are deferred pages of the target's blocks, and what lies at a position depends on no later
 token. So they are cached, forked, swapped out and handed over with the target's. They may lag

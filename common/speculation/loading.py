@@ -36,16 +36,19 @@ class LoadedDraft:
     ) -> None:
         """`load` is the target's. `rows` is the most that a step has."""
         ops, spec, is_real = load.ops, draft.spec, settings.load_format != "random"
-        whole = replace(load, partition=Partition(), collectives=Collectives(ops, Mesh()))
+        own = whole = replace(load, partition=Partition(), collectives=Collectives(ops, Mesh()))
         self._spec = spec
+        # Pages are of use only to the same method with the same weights.
+        self.fingerprint = draft.method.encode()
         self._ids: Tensor | None = None
         self.model: Model
         try:
-            files = draft.checkpoint.weight_files() if is_real else []
-            own = replace(
-                whole, weights=Weights(files, lambda _: None) if is_real else RandomWeights()
-            )
-            with explaining_exhaustion(ops.device, "the drafter", "Use a smaller one."):
+            if checkpoint := draft.checkpoint:
+                files = checkpoint.weight_files() if is_real else []
+                weights = Weights(files, lambda _: None) if is_real else RandomWeights()
+                own = replace(whole, weights=weights)
+                self.fingerprint += Identity.of(checkpoint, is_real).fingerprint
+            with explaining_exhaustion(ops.device, "the drafter", "Use a smaller one, or ngram."):
                 if name := METHODS[draft.method].head:
                     head = pkgutil.resolve_name(name)(own, spec, target, whole, rows)
                     self.model, self._ids = head, head.token_ids
@@ -54,7 +57,6 @@ class LoadedDraft:
                     self.model = Decoder(own, spec.model)
         except StartupError as error:
             raise StartupError(f"--speculate {settings.speculate}: {error}") from None
-        self.fingerprint = Identity.of(draft.checkpoint, is_real).fingerprint
 
     def drafter(
         self, config: RunnerConfig, storage: Storage, cache: CacheManager, policy: DepthPolicy

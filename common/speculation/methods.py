@@ -13,6 +13,7 @@ from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.scheduler.sizing import cache_layouts, kv_dtype, weight_dtype
 from splitserve.common.spec.families.eagle3 import read_eagle_spec
+from splitserve.common.spec.families.mtp import read_mtp_spec
 from splitserve.common.spec.model import HIDDEN_STATES, DraftSpec, ModelSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.spec.topology import Partition
@@ -30,25 +31,21 @@ def _read_draft_model(config: dict[str, Any], target: ModelSpec) -> DraftSpec:
     if "draft_vocab_size" in config:
         raise StartupError("this is an EAGLE head. Use eagle3: in place of draft:.")
     model = read_spec(config)
-    if not all(retention.paged for retention in model.retentions):
-        raise StartupError(
-            "its Mamba states could not be taken back after a wrong guess. "
-            "Use a draft model with attention layers only."
-        )
     return DraftSpec(model, model.vocab_size)
 
 
-# By the NAME in `--speculate NAME:MODEL`.
+# By the NAME in `--speculate NAME:MODEL`. Without a MODEL, the drafter is in the target's files.
 METHODS = {
     "draft": Method(_read_draft_model),
     "eagle3": Method(read_eagle_spec, "splitserve.common.models.eagle:EagleHead"),
+    "mtp": Method(read_mtp_spec, "splitserve.common.models.mtp:MtpHead"),
 }
 
 
 @dataclass(frozen=True, slots=True)
 class Draft:
     method: str
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint | None  # unless it is the target's
     spec: DraftSpec
 
 
@@ -57,12 +54,20 @@ def locate_draft(settings: EngineSettings, target: Checkpoint, spec: ModelSpec) 
     if method not in METHODS:
         return None
     try:
-        checkpoint = Checkpoint.locate(model)
-        draft = METHODS[method].read_spec(checkpoint.read_json("config.json"), spec)
+        checkpoint = Checkpoint.locate(model) if model else None
+        draft = METHODS[method].read_spec((checkpoint or target).read_json("config.json"), spec)
+        if not all(retention.paged for retention in draft.model.retentions):
+            raise StartupError(
+                "its recurrent states could not be taken back after a wrong guess. "
+                "Use a drafter with attention layers only."
+            )
         if draft.hidden_state_layers:
             _check_equal("hidden size", draft.model.hidden_size, spec.hidden_size)
         _check_equal("vocabulary size", draft.model.vocab_size, spec.vocab_size)
-        _check_same_tokens(checkpoint, target)
+        if checkpoint:
+            _check_same_tokens(checkpoint, target)
+        elif spec.mtp and settings.load_format != "random":
+            _check_holds(target, f"{spec.mtp.embedding_norm}.weight")
     except StartupError as error:
         raise StartupError(f"--speculate {settings.speculate}: {error}") from None
     return Draft(method, checkpoint, draft)
@@ -92,6 +97,15 @@ def _check_equal(what: str, theirs: object, targets: object) -> None:
     if theirs != targets:
         raise StartupError(
             f"its {what} is {theirs}, and the target's is {targets}. Use one made for this model."
+        )
+
+
+def _check_holds(target: Checkpoint, tensor: str) -> None:
+    """Fine-tunes and quantised copies often drop these layers, and leave the config as it was."""
+    if not any(name.endswith(tensor) for name in target.tensor_names()):
+        raise StartupError(
+            f"this checkpoint was saved without its multi-token-prediction layers: it lacks "
+            f"{tensor}. Use one that has them, or ngram, draft:MODEL or eagle3:MODEL."
         )
 
 

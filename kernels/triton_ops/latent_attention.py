@@ -40,8 +40,9 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
         batch: Batch,
         scale: float,
         weights: LatentWeights,
+        first_position: int = 0,
     ) -> Tensor:
-        shape = AttentionShape.of(absorbed, pages, weights.rank)
+        shape = AttentionShape.of(absorbed, pages, weights.rank, first_position=first_position)
         call = AttentionCall(absorbed, pages, Subset(batch), shape, scale)
         width, value_width = queries.shape[1] // shape.heads, weights.out_of_latent.outputs
 
@@ -61,7 +62,7 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
         others = absorbed_form(replace(call, subset=plan.selection.others))
         queries = _with_rotated_parts(queries, absorbed, weights)
         expanded = self._expand(pages, plan.selection, weights, width)
-        shape = AttentionShape.of(queries, expanded, value_width)
+        shape = AttentionShape.of(queries, expanded, value_width, first_position=first_position)
         chunks = self._attend(AttentionCall(queries, expanded, plan.chunks, shape, scale))
         return chunks.where(plan.rows, others)
 

@@ -62,7 +62,9 @@ def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bo
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
     spec, folder = read_spec(checkpoint.read_json("config.json")), str(checkpoint.folder)
     context_length(settings, spec)
-    if draft := locate_draft(settings, checkpoint, spec):
+    checkpoints, draft = [checkpoint], locate_draft(settings, checkpoint, spec)
+    if draft and draft.checkpoint:
+        checkpoints.append(draft.checkpoint)
         # By its folder, so that every process gets the same commit.
         pinned = f"{draft.method}:{draft.checkpoint.folder}"
         settings = settings.model_copy(update={"speculate": pinned})
@@ -71,6 +73,6 @@ def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bo
         check_cache_fits(worker, layouts_with_draft(worker, spec, draft))
     model = ServedModel.load(settings.model_copy(update={"model": folder, "revision": None}))
     if settings.load_format != "random":
-        for files in (checkpoint, draft.checkpoint) if draft else (checkpoint,):
+        for files in checkpoints:
             weights_digest(files.weight_files())  # once here, and remembered for the workers
     return settings, folder, model.chat_template is not None

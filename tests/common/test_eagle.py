@@ -6,10 +6,10 @@ from torch.testing import assert_close
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.scheduler.step import Chunk
 from tests.support.checkpoints import VOCAB_SIZE, edited_weights, save_tiny_checkpoint
 from tests.support.eagle import DRAFT_IDS, draft_logits, make_head, save_head
-from tests.support.engines import generate, make_engine, random_prompt, sequence_of
+from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.speculation import head_logits
 
 STEPS = 4
 TEXT = random_prompt("eagle", 75)
@@ -24,20 +24,6 @@ ONE_LAYER_SLIDES = {
 @pytest.fixture(scope="module")
 def target(tmp_path_factory):
     return save_tiny_checkpoint(tmp_path_factory.mktemp("target"), "llama", num_hidden_layers=7)
-
-
-def our_logits(engine, text):
-    """The target computes all but the last tokens, which the head is then fed one by one."""
-    sequence = sequence_of(text[:-STEPS], SamplingParams(max_tokens=9))
-    engine.add(sequence)
-    while not sequence.generated:
-        engine.step()
-    rows = [
-        engine.speculator.proposer.logits([Chunk([text[at]], at, sequence.cache.tables, 1)]).clone()
-        for at in range(len(text) - STEPS, len(text))
-    ]
-    engine.scheduler.release(sequence)
-    return torch.cat(rows), sequence.counters.cached_tokens
 
 
 def their_logits(head, model, text, ids=DRAFT_IDS):
@@ -65,7 +51,7 @@ def test_logits_match_those_of_speculators(target, tmp_path, layout, options, se
     engine = make_engine(target, speculate=f"eagle3:{folder}", max_running=2, **settings)
     text = TEXT[:12] if settings is TRITON else TEXT  # its interpreter is slow
     expected = their_logits(head, model, text, options.get("ids", DRAFT_IDS))
-    assert_close(our_logits(engine, text)[0], expected, atol=1e-4, rtol=0)
+    assert_close(head_logits(engine, text, STEPS)[0], expected, atol=1e-4, rtol=0)
 
 
 def test_a_prefix_hit_serves_a_prompt_that_goes_on_differently(target, tmp_path):
@@ -73,7 +59,7 @@ def test_a_prefix_hit_serves_a_prompt_that_goes_on_differently(target, tmp_path)
     engine = make_engine(target, speculate=f"eagle3:{save_head(head, tmp_path)}")
     generate(engine, [(TEXT, SamplingParams(max_tokens=1))])
     other = TEXT[:48] + random_prompt("other", 8)
-    logits, cached = our_logits(engine, other)
+    logits, cached = head_logits(engine, other, STEPS)
     assert cached == 48
     assert_close(logits, their_logits(head, model, other), atol=1e-4, rtol=0)
 
@@ -90,8 +76,10 @@ def test_the_embedding_is_shared_unless_the_head_has_its_own(target, tmp_path, o
             del weights["embed_tokens.weight"]
     engine = make_engine(target, speculate=f"eagle3:{tmp_path}")
     ours, theirs = (runner._model for runner in reversed(engine.runners))
-    assert (ours.embedding is theirs.whole_embedding) == (own != "different")
-    assert_close(our_logits(engine, TEXT)[0], their_logits(head, model, TEXT), atol=1e-4, rtol=0)
+    assert (ours.embedding in theirs.whole_tables.values()) == (own != "different")
+    assert_close(
+        head_logits(engine, TEXT, STEPS)[0], their_logits(head, model, TEXT), atol=1e-4, rtol=0
+    )
 
 
 def test_a_head_without_an_output_layer_takes_its_rows_of_the_targets(target, tmp_path):
@@ -100,7 +88,9 @@ def test_a_head_without_an_output_layer_takes_its_rows_of_the_targets(target, tm
     with edited_weights(save_head(head, tmp_path)) as weights:
         del weights["lm_head.weight"]
     engine = make_engine(target, speculate=f"eagle3:{tmp_path}")
-    assert_close(our_logits(engine, TEXT)[0], their_logits(head, model, TEXT), atol=1e-4, rtol=0)
+    assert_close(
+        head_logits(engine, TEXT, STEPS)[0], their_logits(head, model, TEXT), atol=1e-4, rtol=0
+    )
 
 
 def test_a_head_for_another_target_is_refused_with_both_values(target, tmp_path):

@@ -14,17 +14,20 @@ from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt, run_in_loop, sequence_of
+from tests.support.mtp import LAYOUTS
 from tests.support.simulation import Simulation
 from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
 
 # By default, each proposer with one family. The Mistral has a narrow window in every layer.
-QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "mistral"}
+QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "mistral", "mtp": "nemotron_h+mtp"}
+TARGETS = dict.fromkeys(QUICK, ("llama", "nemotron_h", "mistral"))
+TARGETS["mtp"] = [f"{family}+mtp" for family in LAYOUTS]
 every_pair = pytest.mark.parametrize(
     ("kind", "family"),
     [
         pytest.param(kind, family, marks=[pytest.mark.slow] * (family != QUICK[kind]))
         for kind in QUICK
-        for family in ("llama", "nemotron_h", "mistral")
+        for family in TARGETS[kind]
     ],
 )
 ALWAYS = {"speculate_always": True, "speculate_tokens": 4}
@@ -125,7 +128,7 @@ def test_a_small_pool_changes_nothing(models, family, plain, kind, host_cache_gb
     settings["block_size"] = 4
     roomy = make_engine(models.target(family), **settings)
     block, *others = roomy.info.group_bytes
-    if family == "nemotron_h":
+    if not roomy.info.layouts[0][-1].retention.paged:
         settings["state_cache_gb"] = 12.5 * others.pop() / 2**30
     settings["kv_cache_gb"] = (30.5 * block + 20 * sum(others)) / 2**30
     engine = make_engine(models.target(family), **settings)
@@ -271,14 +274,14 @@ def test_a_draft_model_with_another_vocabulary_is_refused_with_both(tiny, tmp_pa
 
 def test_what_cannot_draft_is_refused_with_the_reason(models, tiny):
     for setting, reason in [
-        (f"draft:{models.target('nemotron_h')}", "Mamba states could not be taken back"),
+        (f"draft:{models.target('nemotron_h')}", "recurrent states could not be taken back"),
         (models.flag("eagle3").replace("eagle3:", "draft:"), "Use eagle3:"),
         (f"eagle3:{tiny}", "lacks draft_vocab_size"),
         ("draft:./missing", "is not a folder"),
     ]:
         with pytest.raises(StartupError, match=f"^--speculate .*{reason}"):
             make_engine(tiny, speculate=setting)
-    with pytest.raises(ValueError, match="ngram, draft:MODEL or eagle3:MODEL"):
+    with pytest.raises(ValueError, match="ngram, mtp, draft:MODEL or eagle3:MODEL"):
         make_engine(tiny, speculate="draft:")
 
 

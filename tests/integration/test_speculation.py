@@ -31,6 +31,8 @@ def counts_in_one_engine(target, flag, requests):
         ("ngram", "nemotron_h", "", "--pp 2"),
         ("draft", "mistral", "--transport grpc", "--block-size 7"),
         ("eagle3", "nemotron_h", "--pp 3 --block-size 5", ""),
+        ("mtp", "nemotron_h+mtp", "--block-size 5", "--pp 2"),
+        pytest.param("mtp", "deepseek_v3+mtp", "--pp 3", "--block-size 7", marks=slow),
         pytest.param("eagle3", "mistral", "--block-size 5", "--pp 2", marks=slow),
         pytest.param("ngram", "llama", "", "", marks=slow),
         pytest.param("draft", "llama", "", "--block-size 7", marks=slow),
@@ -57,6 +59,8 @@ def test_a_handoff_changes_neither_the_output_nor_the_drafts(models, kind, famil
     [
         ("eagle3", "llama", "--tp 2"),
         pytest.param("draft", "nemotron_h", "--tp 2 --pp 2", marks=slow),
+        pytest.param("mtp", "nemotron_h+mtp", "--tp 2", marks=slow),
+        pytest.param("mtp", "deepseek_v3+mtp", "--tp 2 --dp 2 --ep", marks=slow),
         pytest.param("eagle3", "qwen3_moe", "--dp 2 --ep", marks=slow),
     ],
 )
@@ -91,6 +95,12 @@ def test_a_stack_reports_the_counts_of_its_drafts(models):
 
 
 @slow
+def test_a_stack_drafts_with_the_checkpoints_own_layers(models):
+    requests = [(prompt, SamplingParams(22, temperature=0)) for prompt, _ in REQUESTS[1:3]]
+    counts = _counts_in_a_stack(models.target("deepseek_v3+mtp"), "mtp", requests)
+    assert all(len(drafted) == 3 for drafted, _ in counts)
+
+
 @slow
 def test_a_trained_head_is_mostly_right_where_ngrams_are_not(tmp_path):
     target, head = train_pair(tmp_path)

@@ -97,7 +97,7 @@ def train_pair(folder):
     )
     torch.manual_seed(0)
     target = transformers.LlamaForCausalLM(config)
-    _train(target, 400, (12, 32), lambda tokens: target(tokens, labels=tokens).loss)
+    train(target, 400, (12, 32), lambda tokens: target(tokens, labels=tokens).loss)
     target.save_pretrained(folder / "target")
     tiny_tokenizer().save_pretrained(folder / "target")
 
@@ -110,11 +110,11 @@ def train_pair(folder):
             total += torch.nn.functional.cross_entropy(logits[:, : labels.shape[1]].mT, labels)
         return total
 
-    _train(head, 400, (5, 32), loss)
+    train(head, 400, (5, 32), loss)
     return folder / "target", save_head(head, folder / "head")
 
 
-def _train(model, steps, shape, loss):
+def train(model, steps, shape, loss):
     count, length = shape
     optimiser = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad])
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, 6e-3, total_steps=steps)

@@ -2,10 +2,14 @@
 
 from functools import cache
 
+import torch
+
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.step import Chunk
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.eagle import make_head, save_head
-from tests.support.engines import random_prompt
+from tests.support.engines import random_prompt, sequence_of
+from tests.support.mtp import WithMtp
 
 FEW_TOKENS = {5: 100, 7: 100, 9: 100}
 WAYS = [
@@ -29,13 +33,17 @@ class Models:
     def __init__(self, folder):
         self._folder = folder
         self.target, self.flag = cache(self._target), cache(self._flag)
+        self.with_mtp = cache(lambda family: WithMtp(folder / f"{family}+mtp", family))
 
     def _target(self, family):
+        """FAMILY+mtp has multi-token-prediction layers."""
+        if family.endswith("+mtp"):
+            return self.with_mtp(family.removesuffix("+mtp")).folder
         window = {"sliding_window": 11} if family == "mistral" else {}
         return save_tiny_checkpoint(self._folder / family, family, **window)
 
     def _flag(self, kind, family="llama"):
-        if kind == "ngram":
+        if kind in ("ngram", "mtp"):
             return kind
         folder = self._folder / f"{kind}-{family}"
         if kind == "draft":
@@ -44,6 +52,23 @@ class Models:
             head, _ = make_head(self.target(family), eagle_aux_hidden_state_layer_ids=[2, 0, 3])
             save_head(head, folder)
         return f"{kind}:{folder}"
+
+
+def head_logits(engine, text, steps):
+    """The target computes all but the last tokens, which its draft head is then fed one by one.
+
+    It also returns how many tokens were cached.
+    """
+    sequence = sequence_of(text[:-steps], SamplingParams(max_tokens=9))
+    engine.add(sequence)
+    while not sequence.generated:
+        engine.step()
+    rows = [
+        engine.speculator.proposer.logits([Chunk([text[at]], at, sequence.cache.tables, 1)]).clone()
+        for at in range(len(text) - steps, len(text))
+    ]
+    engine.scheduler.release(sequence)
+    return torch.cat(rows), sequence.counters.cached_tokens
 
 
 def assert_some_right_and_some_wrong(counts):

@@ -64,8 +64,8 @@ class LatentAttention:
             self._latent_norm,
             spec.norm_eps,
         )
-        weights = self._expansion.weights
-        values = ops.latent_attention(absorbed, queries, pages, batch, spec.scale, weights)
+        weights, first = self._expansion.weights, spec.first_position
+        values = ops.latent_attention(absorbed, queries, pages, batch, spec.scale, weights, first)
         return self._output(values)
 
 

@@ -7,7 +7,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validato
 
 from splitserve.common.base.dtypes import WEIGHT_DTYPES
 from splitserve.common.checkpoint.weight_formats import WeightFormat, read_weight_format
-from splitserve.common.spec.model import AttentionSpec, LayerSpec, ModelNames, ModelSpec
+from splitserve.common.spec.model import AttentionSpec, LayerSpec, ModelNames, ModelSpec, MtpSpec
 from splitserve.common.spec.rope import Rope
 
 Multiplier = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -31,6 +31,9 @@ class ModelConfig(BaseModel):
     def spec(self) -> ModelSpec:
         """Raises a ValueError that names the keys, if their values do not fit together."""
 
+    def mtp(self) -> MtpSpec | None:
+        return None
+
     def model(self, **fields: Any) -> ModelSpec:
         return ModelSpec(
             vocab_size=self.vocab_size,
@@ -39,6 +42,7 @@ class ModelConfig(BaseModel):
             dtype=self.dtype if self.dtype in WEIGHT_DTYPES else "float32",
             names=self.names,
             weight_format=self.weight_format,
+            mtp=self.mtp(),
             **fields,
         )
 

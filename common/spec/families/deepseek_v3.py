@@ -4,7 +4,8 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from splitserve.common.spec.families.base import DecoderConfig, Multiplier
+from splitserve.common.spec.families.base import Multiplier
+from splitserve.common.spec.families.mtp import AppendedMtpConfig
 from splitserve.common.spec.families.parts import SigmoidRouterConfig
 from splitserve.common.spec.model import (
     LatentAttentionSpec,
@@ -17,7 +18,7 @@ from splitserve.common.spec.model import (
 _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
 
 
-class DeepseekV3Config(DecoderConfig, SigmoidRouterConfig):
+class DeepseekV3Config(AppendedMtpConfig, SigmoidRouterConfig):
     names = ModelNames(draft_marker="eh_proj.weight")
 
     max_position_embeddings: PositiveInt = 4096

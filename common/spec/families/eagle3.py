@@ -9,7 +9,7 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.spec.families.llama import LlamaConfig
 from splitserve.common.spec.families.qwen3 import Qwen3Config
-from splitserve.common.spec.model import AttentionSpec, DraftSpec, ModelNames, ModelSpec
+from splitserve.common.spec.model import DraftSpec, ModelNames, ModelSpec, without_first_position
 
 _NAMES = ModelNames(
     embedding="embed_tokens",
@@ -56,14 +56,8 @@ def read_eagle_spec(config: dict[str, Any], target: ModelSpec) -> EagleSpec:
         raise StartupError(
             f"it reads layers {read}, and the target has {depth}. Use one made for this model."
         )
-    # The first token has no hidden state before it, and so no entry.
-    blind = [
-        replace(layer, mixer=replace(layer.mixer, first_position=1))
-        for layer in model.layers
-        if isinstance(layer.mixer, AttentionSpec)
-    ]
     return EagleSpec(
-        model=replace(model, layers=tuple(blind), names=_NAMES),
+        model=replace(model, layers=without_first_position(model.layers), names=_NAMES),
         hidden_state_layers=tuple(read),
         vocab_size=head.draft_vocab_size,
         norms_inputs="together" if head.norm_before_fc else "apart" if head.fc_norm else None,

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import replace
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from splitserve.common.spec.families.base import AttentionConfig, Multiplier, spelled
 from splitserve.common.spec.families.parts import (
@@ -21,9 +21,11 @@ from splitserve.common.spec.model import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    MtpSpec,
 )
 
 _LayerType = Literal["mamba", "linear_attention", "attention", "full_attention", "mlp", "moe"]
+_Pattern = Annotated[str, Field(pattern=r"^[M*E-]+$")]
 _SYMBOLS: dict[str, _LayerType] = {"M": "mamba", "*": "attention", "-": "mlp", "E": "moe"}
 
 
@@ -33,7 +35,7 @@ class NemotronHConfig(AttentionConfig, SigmoidRouterConfig):
     names = BACKBONE
 
     layers_block_type: list[_LayerType] | None = spelled(None, "layers_block_type", "layer_types")
-    hybrid_override_pattern: str = Field("ME*-", pattern=r"^[M*E-]+$")
+    hybrid_override_pattern: _Pattern = "ME*-"
     layer_norm_epsilon: Multiplier = 1e-5
 
     num_key_value_heads: PositiveInt | None = 8
@@ -68,16 +70,32 @@ class NemotronHConfig(AttentionConfig, SigmoidRouterConfig):
     topk_group: PositiveInt = 1
     block_configs: None = None  # sizes that differ from layer to layer
 
+    num_nextn_predict_layers: NonNegativeInt = 0
+    mtp_layers_block_type: list[_LayerType] | None = Field(None, min_length=1)
+    mtp_hybrid_override_pattern: _Pattern = "*E"
+
     def spec(self) -> ModelSpec:
-        types = self.layers_block_type
-        if types is None:
-            types = [_SYMBOLS[symbol] for symbol in self.hybrid_override_pattern]
-        layers = tuple(map(self._layer, types))
+        layers = self._layers(self.layers_block_type, self.hybrid_override_pattern)
         if not any(layer.mixer for layer in layers):
             raise ValueError(
                 "layers_block_type or hybrid_override_pattern needs a Mamba or attention layer"
             )
         return self.model(layers=layers, norm_eps=self.layer_norm_epsilon, context=self.context())
+
+    def mtp(self) -> MtpSpec | None:
+        if not self.num_nextn_predict_layers:
+            return None
+        layers = self._layers(self.mtp_layers_block_type, self.mtp_hybrid_override_pattern)
+        return MtpSpec(
+            layers,
+            embedding_norm="mtp.layers.0.enorm",
+            hidden_norm="mtp.layers.0.hnorm",
+            projection="mtp.layers.0.eh_proj",
+            final_norm=f"mtp.layers.{len(layers) - 1}.final_layernorm",
+        )
+
+    def _layers(self, types: list[_LayerType] | None, pattern: str) -> tuple[LayerSpec, ...]:
+        return tuple(map(self._layer, [_SYMBOLS[s] for s in pattern] if types is None else types))
 
     def _layer(self, kind: _LayerType) -> LayerSpec:
         match kind:

@@ -16,7 +16,7 @@ SMALL, DEEPSEEK = (40, 10, 6, 9), (512, 128, 64, 128)  # rank, nope, rope, a val
 SPANS = [(0, 99, 100), (1, 0, 70), (2, 0, 40), (3, 100, 140), (4, 80, 90)]
 
 
-def attend(ops, spans, sizes=SMALL, page_dtype=FP32, fault=None):
+def attend(ops, spans, sizes=SMALL, page_dtype=FP32, fault=None, first=0):
     """Checks the result, and gives it with the number of keys that were expanded."""
     (rank, nope, rope, value), heads, dtype = sizes, 2, ops.activation_dtype
     cache = filled_cache([stop for *_, stop in spans], 1, rank + rope, 24, page_dtype, planes=1)
@@ -33,9 +33,11 @@ def attend(ops, spans, sizes=SMALL, page_dtype=FP32, fault=None):
     rotated = torch.randn(len(queries), heads, rope).to(dtype)  # unlike the queries' own parts
     absorbed, scale = torch.cat([into_latent, rotated], dim=2).flatten(1), (nope + rope) ** -0.5
 
-    expected = reference.latent_attention(absorbed, queries, cache.pages, batch, scale, exact)
+    expected = reference.latent_attention(
+        absorbed, queries, cache.pages, batch, scale, exact, first
+    )
     inputs = (with_nan_rows(x, 3).to(dtype) for x in (absorbed, queries))
-    out = ops.latent_attention(*inputs, cache.pages, padded(batch, 3, 2), scale, stored)[:-3]
+    out = ops.latent_attention(*inputs, cache.pages, padded(batch, 3, 2), scale, stored, first)[:-3]
     assert torch.equal(out.isnan(), expected.isnan())
     error, size = ((x.nan_to_num().norm(dim=1)) for x in (out - expected, expected))
     assert (error <= TOLERANCES[dtype] * size).all()
@@ -57,6 +59,10 @@ def test_a_chunk_with_no_room_stays_absorbed_and_a_fault_spoils_only_later_rows(
     out, expanded = attend(ops, SPANS, fault=50)
     assert expanded == 70
     assert out.isnan().any(dim=1).nonzero().flatten().tolist() == list(range(50, 71))
+
+
+def test_both_forms_can_leave_out_the_first_position(ops):
+    assert attend(ops, [(0, 99, 100), (1, 1, 70)], first=1)[1] == 70
 
 
 def test_deterministic_kernels_expand_nothing(invariant):
