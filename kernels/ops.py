@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from splitserve.kernels.glu import Glu
 from splitserve.kernels.quantised import Encoding, Factor, Quantised
 
 MAX_HEAD_DIM = 1024  # the widest page that every back end must take
@@ -50,6 +51,7 @@ class PackedStack:
     outputs: int
     inputs: int
     quantised: "PackedCodes | None" = None
+    bias: Tensor | None = None  # [count, outputs] float32. Only `expert_linear` takes one
 
     def check(self, weight: Tensor) -> None:
         if weight.shape != (self.outputs, self.inputs):
@@ -186,10 +188,12 @@ class ScanWeights:
 class Routing:
     """How a row picks its experts. Every tie goes to the lower index.
 
-    Experts are ranked by their logit under "softmax", and by score + `bias` under "sigmoid". They
-    form `groups` equal runs, and only the `top_groups` with the largest sum of their best two
-    compete. The winners' weights are their scores, divided by their sum + 1e-20 if `normalize`,
-    times `scale`. A softmax of the top k logits, as in Granite, is "softmax" with `normalize`.
+    Experts are ranked by their logit, or by score + `bias` if there is a bias. They form `groups`
+    equal runs, of which only the `top_groups` compete. A group is ranked by its best expert, as in
+    DeepSeek-V2, or with a bias by the sum of its best two, as in V3.
+
+    The winners' weights are their scores, divided by their sum + 1e-20 if `normalize`, times
+    `scale` and their `expert_scales`. A softmax of the top k logits is "softmax" with `normalize`.
     """
 
     top_k: int
@@ -199,6 +203,7 @@ class Routing:
     bias: Tensor | None = None  # [experts]
     groups: int = 1
     top_groups: int = 1
+    expert_scales: Tensor | None = None  # [experts]
 
     def check(self, experts: int) -> None:
         open_experts = experts // self.groups * self.top_groups
@@ -301,8 +306,8 @@ class Ops(Protocol):
         Without `x` it is a plain norm. A multiplier on the logits belongs in the last `weight`.
         """
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        """silu(first half) * second half."""
+    def glu(self, x: Tensor, unit: Glu) -> Tensor:
+        """The first half of `x` holds the gates, and the second the values."""
 
     def relu_squared(self, x: Tensor) -> Tensor: ...
 

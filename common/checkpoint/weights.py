@@ -1,9 +1,11 @@
 """Reads a checkpoint's tensors by the model's names for them, in whichever format."""
 
 import itertools
+import math
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -17,12 +19,21 @@ from splitserve.common.checkpoint.weight_formats import WeightFormat
 from splitserve.common.checkpoint.weight_formats.base import FLOATS
 from splitserve.kernels.quantised import SMALLEST_GROUP, Quantised
 
+T = TypeVar("T")
+
 _DERIVED_BUFFER = "rotary_emb.inv_freq"  # older checkpoints saved it
 # Some quantisers save these for layers that have none, and fill them with zeros.
 _OFFSETS = ".bias", ".weight_zero_point"
-# `transformers` can save stacked experts as bare parameters, where all else has a ".weight".
-# A suffix marks what a weight format keeps beside a matrix, such as its scales.
-_BARE_STACK = r"(\.experts\.[a-z_]+_proj)(?:_weight)?(_\w+)?$", r"\1.weight\2"
+# Patterns and their replacements, for every family.
+_ALIASES = (
+    # Beside a vision or audio tower, the text model has one of several prefixes.
+    (r"^(model\.)?language_model\.(?=lm_head\.|model\.)", ""),
+    (r"^model\.language_model\.", "model."),
+    # `transformers` can save stacked experts as bare parameters, where all else has a ".weight".
+    # A suffix marks the bias, or what a weight format keeps beside a matrix, such as its scales.
+    (r"(\.experts\.[a-z_]+_proj)_bias$", r"\1.bias"),
+    (r"(\.experts\.[a-z_]+_proj)(?:_weight)?(_\w+)?$", r"\1.weight\2"),
+)
 
 
 class Weights:
@@ -32,12 +43,18 @@ class Weights:
         self._stored = {name: (file, name) for file in open_files(files) for name in file.entries}
         self._accounted_for: set[str] = set()  # tensors, and whole modules
         self._format = WeightFormat()
+        self._transposed: set[str] = set()  # modules
 
     def set_format(self, aliases: Iterable[tuple[str, str]], weight_format: WeightFormat) -> None:
         """Renames tensors by each pattern and its replacement in turn."""
         self._format = weight_format
-        for pattern, replacement in (_BARE_STACK, *aliases):
+        for pattern, replacement in (*_ALIASES, *aliases):
             self._stored = {re.sub(pattern, replacement, n): at for n, at in self._stored.items()}
+
+    def transpose(self, module: str, outputs: int) -> None:
+        """If its stack has the outputs last, its matrices and their scales are read transposed."""
+        if (entry := self.entry(f"{module}.weight")) and entry.shape[2:] == [outputs]:
+            self._transposed.add(module)
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored or self.is_quantised(name)
@@ -87,11 +104,15 @@ class Weights:
                 )
 
     def entry(self, name: str) -> Entry | None:
-        file, stored_name = self._stored.get(name, (None, ""))
-        return file.entries[stored_name] if file else None
+        if name not in self._stored:
+            return None
+        file, stored_name = self._stored[name]
+        entry = file.entries[stored_name]
+        return replace(entry, shape=self._as_stored(name, entry.shape))
 
     def read_stored(self, name: str, cuts: list[Cut], dtypes: Collection[str]) -> Tensor:
         file, stored_name = self._find(name)
+        cuts = self._as_stored(name, cuts)
         entry, shape = file.entries[stored_name], [cut.of for cut in cuts]
         if entry.dtype not in dtypes:
             raise StartupError(
@@ -108,7 +129,13 @@ class Weights:
             tensor = tensor.view(torch.float8_e8m0fnu)
         self._accounted_for.add(name)
         self._on_read(tensor.nbytes)
-        return tensor
+        return tensor.permute(self._as_stored(name, list(range(tensor.ndim))))
+
+    def _as_stored(self, name: str, axes: list[T]) -> list[T]:
+        """A tensor's axes in the order of its file, or back."""
+        if len(axes) == 3 and name.rpartition(".")[0] in self._transposed:
+            return [axes[0], axes[2], axes[1]]
+        return axes
 
     def _leave_if_zeros(self, name: str) -> None:
         if name not in self._accounted_for and (entry := self.entry(name)) and entry.bytes:
@@ -136,9 +163,15 @@ class _Module:
 
     def shape(self, tensor: str) -> list[int] | None:
         entry = self.weights.entry(f"{self.name}.{tensor}")
-        return entry.shape[len(self.stack) :] if entry else None
+        return entry.shape[len(self._stack_of(tensor)) :] if entry else None
 
     def read(self, tensor: str, axes: Sequence[int | Cut], dtypes: Collection[str]) -> Tensor:
-        cuts = [*self.stack, *map(whole, axes)]
+        stack = self._stack_of(tensor)
+        cuts = [*stack, *map(whole, axes)]
         part = self.weights.read_stored(f"{self.name}.{tensor}", cuts, dtypes)
-        return part[(0,) * len(self.stack)]
+        return part[(0,) * len(stack)]
+
+    def _stack_of(self, tensor: str) -> list[Cut]:
+        """A single scale serves the whole stack."""
+        entry = self.weights.entry(f"{self.name}.{tensor}")
+        return [] if entry and math.prod(entry.shape) == 1 else self.stack

@@ -36,15 +36,13 @@ class Linear:
         """
         self._ops, self._collectives, self._wide = load.ops, load.collectives, wide or exact
         self._is_row_parallel = isinstance(inputs, Cut)
-        rows = slice(None) if order is None else order
-        biases = load.read(outputs, "bias")[rows] if bias else None
-        if self._is_row_parallel and load.partition.column:
-            biases = None  # it must count once in the sum
+        source = Source(load, outputs, inputs)
+        biases = _bias(source, order) if bias else None
         if exact:
             weight = load.read(outputs, "weight", inputs)
             self._parts = [load.ops.pack(weight, biases, torch.float32)]
         else:
-            self._parts = load_weights(Source(load, outputs, inputs), biases, order)
+            self._parts = load_weights(source, biases, order)
 
     def __call__(self, x: Tensor) -> Tensor:
         product = self.partial(x)
@@ -80,8 +78,15 @@ class ExpertLinear:
     """The same matrix of each of this replica's experts."""
 
     def __init__(
-        self, load: Loader, count: int, outputs: Mapping[str, Rows], inputs: int | Cut
+        self,
+        load: Loader,
+        count: int,
+        outputs: Mapping[str, Rows],
+        inputs: int | Cut,
+        bias: bool = False,
+        order: Tensor | None = None,
     ) -> None:
+        """The arguments after `count` are those of `Linear`."""
         own = load.partition.experts(count)
         self._ops, self._collectives, self._first = load.ops, load.collectives, own.start
         if all(load.has(f"{name}.weight") for name in outputs):  # one tensor holds every expert
@@ -92,7 +97,14 @@ class ExpertLinear:
         for expert in range(count):
             if expert not in own:
                 load.leave(str(expert))
-        self._parts = load_stacks(sources)
+        biases = [_bias(source, order) for source in sources] if bias else []
+        self._parts = load_stacks(sources, order)
+        if counted := [row for row in biases if row is not None]:
+            parts = torch.stack(counted).split_with_sizes([p.outputs for p in self._parts], dim=1)
+            self._parts = [
+                replace(stack, bias=load.place(part))
+                for stack, part in zip(self._parts, parts, strict=True)
+            ]
 
     def partial(self, x: Tensor, ids: Tensor, plans: Plans) -> Tensor:
         """A row for each of `ids`: zeros for an expert that is held elsewhere."""
@@ -122,6 +134,14 @@ class LatentLinear:
     def absorb(self, queries: Tensor) -> Tensor:
         """[rows, heads * rank]"""
         return self._ops.head_linear(queries, self.weights.into_latent)
+
+
+def _bias(source: Source, order: Tensor | None) -> Tensor | None:
+    """Of a row-parallel matrix only column 0 has it, since it must count once in the sum."""
+    bias = source.load.read(source.outputs, "bias", layer=source.layer)
+    if isinstance(source.inputs, Cut) and source.load.partition.column:
+        return None
+    return bias if order is None else bias[order]
 
 
 def _joined(ops: Ops, products: list[Tensor]) -> Tensor:

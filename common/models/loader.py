@@ -61,6 +61,10 @@ class Loader:
         """Declares that this rank is right not to read the module's weights."""
         self.weights.leave(self.prefix + module)
 
+    def transpose(self, module: str, outputs: int) -> None:
+        """Declares that the module may be a stack of [inputs, outputs] matrices."""
+        self.weights.transpose(self.prefix + module, outputs)
+
     def read(
         self,
         rows: Mapping[str, Rows],

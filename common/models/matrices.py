@@ -82,11 +82,12 @@ def load_weights(source: Source, bias: Tensor | None, order: Tensor | None) -> l
     return weights
 
 
-def load_stacks(sources: list[Source]) -> list[PackedStack]:
+def load_stacks(sources: list[Source], order: Tensor | None) -> list[PackedStack]:
+    rows = slice(None) if order is None else order
     return [
-        float_stack(run[0].load, len(run), (source.floats() for source in run))
+        float_stack(run[0].load, len(run), (source.floats()[rows] for source in run))
         if (like := run[0].sample()) is None
-        else _quantised_stack(run, like, None)
+        else _quantised_stack(run, like, order)
         for run in _runs(sources)
     ]
 

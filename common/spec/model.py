@@ -11,6 +11,7 @@ from typing import Literal
 from splitserve.common.checkpoint.weight_formats import WeightFormat
 from splitserve.common.spec.retention import FULL, RECURRENT, Retention, sliding_window
 from splitserve.common.spec.rope import Rope
+from splitserve.kernels.glu import SWIGLU, Glu
 
 KV = "kv"
 SSM = "ssm"
@@ -116,14 +117,14 @@ class MambaSpec:
 class MlpSpec:
     width: int
     bias: bool = False
-    activation: Literal["gated_silu", "relu_squared"] = "gated_silu"
+    activation: Glu | Literal["relu_squared"] = SWIGLU
     module: str = "mlp"
     inputs: tuple[str, ...] = ("gate_proj", "up_proj")  # one tensor may hold both, gate first
     output: str = "down_proj"
 
     @property
     def gated(self) -> bool:
-        return self.activation == "gated_silu"
+        return isinstance(self.activation, Glu)
 
     def splittable(self) -> Axes:
         return [("MLP units", self.width)]
@@ -131,7 +132,7 @@ class MlpSpec:
 
 @dataclass(frozen=True, slots=True)
 class RouterSpec:
-    """The fields mean what those of the kernels' `Routing` do. A sigmoid router has a bias."""
+    """The fields up to `module` mean what those of the kernels' `Routing` do."""
 
     experts: int
     top_k: int
@@ -141,6 +142,9 @@ class RouterSpec:
     groups: int = 1
     top_groups: int = 1
     module: str = "mlp.gate"
+    logit_bias: bool = False
+    score_bias: str | None = None  # the tensor that is added to the scores, only to rank them
+    expert_scales: str | None = None  # the tensor with a factor for each expert's weight
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,6 +165,11 @@ class MoeSpec:
     expert: MlpSpec
     shared: MlpSpec | None = None
     bottleneck: BottleneckSpec | None = None
+    shared_gate: str | None = None  # the module whose sigmoid scales the shared expert
+    weighs_inputs: bool = False  # the router's weights scale the experts' inputs, not their outputs
+    # Of stacked experts only:
+    transposed: bool = False  # they are published as [experts, inputs, outputs]
+    interleaved: bool = False  # gates and values alternate
 
     def splittable(self) -> Axes:
         shared = self.shared.splittable() if self.shared else []

@@ -4,6 +4,7 @@ from typing import Any
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.config import parse_config
+from splitserve.common.checkpoint.weight_formats import QUANTISATION_KEYS
 from splitserve.common.spec.families.base import ModelConfig
 from splitserve.common.spec.families.deepseek_v3 import DeepseekV3Config
 from splitserve.common.spec.families.granitemoehybrid import GraniteMoeHybridConfig
@@ -30,6 +31,17 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "qwen3_moe": Qwen3MoeConfig,
 }
 
+# Checkpoints whose text model is served without their vision or audio tower, and its family if
+# their `text_config` names none. In others, the tower may change how text is computed.
+MULTIMODAL = {
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "kimi_k25": "deepseek_v3",
+    "llama4": "llama4_text",
+    "mistral3": "mistral",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
+}
 # Keys that give away a model of another kind.
 _KINDS = [
     ("vision_config", "a vision-language"),
@@ -37,20 +49,38 @@ _KINDS = [
     ("text_config", "a multimodal"),
     ("is_encoder_decoder", "an encoder-decoder"),
 ]
+# These describe the whole checkpoint, so they count above those of its `text_config`.
+_STORAGE_KEYS = "dtype", "torch_dtype", *QUANTISATION_KEYS
+_TIED = "tie_word_embeddings"
 
 
 def read_spec(config: dict[str, Any]) -> ModelSpec:
+    architectures, where, head = config.get("architectures"), "config.json", "ForCausalLM"
+    if str(config.get("model_type")) in MULTIMODAL:
+        config, where = _text_config(config), "the text_config in config.json"
+        head = "ForConditionalGeneration"
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         kind = next((f"is {kind} model, which " for key, kind in _KINDS if config.get(key)), "")
+        known = sorted({*(family.removesuffix("_text") for family in FAMILIES), *MULTIMODAL})
         raise StartupError(
-            f"the architecture {model_type!r} (model_type in config.json) {kind}is not supported. "
-            f"Use one of: {', '.join(FAMILIES)}."
+            f"the architecture {model_type!r} (model_type in {where}) {kind}is not supported. "
+            f"Use one of: {', '.join(known)}."
         )
-    architectures = config.get("architectures")
-    if architectures and "ForCausalLM" not in str(architectures):
+    if architectures and not any(name in str(architectures) for name in (head, "ForCausalLM")):
         raise StartupError(
-            f"the architecture {architectures} does not generate text. "
-            "Use a ...ForCausalLM checkpoint."
+            f"the architecture {architectures} does not generate text. Use a ...{head} checkpoint."
         )
-    return parse_config(FAMILIES[model_type], config, "config.json").spec()
+    return parse_config(FAMILIES[model_type], config, where).spec()
+
+
+def _text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """As the text model would have it, if it were saved alone."""
+    text = config.get("text_config")
+    if not isinstance(text, dict):
+        raise StartupError("config.json lacks text_config. Use the one that the weights came with.")
+    outer = {key: config[key] for key in _STORAGE_KEYS if config.get(key)}
+    # `transformers` 4 reads the inner key and 5 the outer. A head that was saved is read anyway.
+    if _TIED in config:
+        outer[_TIED] = config[_TIED] or text.get(_TIED, False)
+    return {"model_type": MULTIMODAL[config["model_type"]]} | text | outer

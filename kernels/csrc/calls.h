@@ -109,6 +109,7 @@ typedef struct {
 
 typedef struct {
     packed_weight weight;          // the first of the stack; the others follow it
+    const float *bias;             // [count][outputs], or null
     int64_t first, count, outputs; // the ids that the stack holds, and each one's width
     strided_rows x;
     int64_t choice_stride;
@@ -130,7 +131,14 @@ typedef struct {
     strided_rows x;
     float *out;
     int64_t rows, width;
-} gated_silu_args, relu_squared_args;
+} relu_squared_args;
+
+typedef struct {
+    strided_rows x;
+    float *out;
+    int64_t rows, width;
+    double slope, cubic, limit, offset;
+} glu_args;
 
 typedef struct {
     strided_rows x, out;
@@ -205,8 +213,8 @@ typedef struct {
     strided_rows logits;
     int64_t rows, experts, top_k, sigmoid, normalize, groups, top_groups;
     double scale;
-    const float *bias;    // may be null
-    const int32_t *slots; // may be null
+    const float *bias, *expert_scales; // may be null
+    const int32_t *slots;              // may be null
     int32_t *ids;
     float *weights;
 } route_args;
@@ -234,7 +242,7 @@ typedef struct {
 } log_sum_exp_args;
 
 #define FOR_EACH_OP(X)                                                                             \
-    X(embed) X(linear) X(stack_linear) X(add_norm) X(gated_silu) X(relu_squared) X(take_rows)      \
+    X(embed) X(linear) X(stack_linear) X(add_norm) X(glu) X(relu_squared) X(take_rows)             \
     X(rope_append) X(latent_append) X(attention) X(copy_tokens) X(causal_conv) X(scan)             \
     X(span_norm) X(route) X(combine) X(sample) X(log_sum_exp) X(squeeze)
 

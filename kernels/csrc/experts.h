@@ -10,12 +10,11 @@ static void rank_best(int32_t *best, int64_t wanted, const float *merits, int64_
     }
 }
 
-static void score_experts(float *scores, float *merits, const float *logits, const route_args *a) {
+static void score_experts(float *scores, const float *logits, const route_args *a) {
     const int64_t count = a->experts;
     if (a->sigmoid) {
         for (int64_t i = 0; i < count; i += LANES)
             store(scores + i, sigmoid(load_some(logits + i, count - i, 0)));
-        for (int64_t i = 0; i < count; i++) merits[i] = scores[i] + (a->bias ? a->bias[i] : 0);
         return;
     }
     const float peak = largest_of(logits, count);
@@ -25,11 +24,11 @@ static void score_experts(float *scores, float *merits, const float *logits, con
         totals += load(scores + i);
     }
     const float total = sum_of_lanes(totals);
-    for (int64_t i = 0; i < count; i++) scores[i] /= total, merits[i] = logits[i];
+    for (int64_t i = 0; i < count; i++) scores[i] /= total;
 }
 
 static void close_worst_groups(float *merits, const route_args *a) {
-    const int64_t size = a->experts / a->groups, counted = MIN(2, size);
+    const int64_t size = a->experts / a->groups, counted = a->bias ? MIN(2, size) : 1;
     float group_merits[a->groups];
     int32_t best[2], ranked[a->groups];
     for (int64_t group = 0; group < a->groups; group++) {
@@ -56,7 +55,9 @@ static void route_task(const void *args, int64_t row) {
     }
 
     float *scores = thread_scratch(2 * padded * sizeof(float)), *merits = scores + padded;
-    score_experts(scores, merits, logits, a);
+    score_experts(scores, logits, a);
+    for (int64_t i = 0; i < a->experts; i++)
+        merits[i] = a->bias ? scores[i] + a->bias[i] : logits[i];
     if (a->top_groups < a->groups) close_worst_groups(merits, a);
     int32_t winners[top_k];
     rank_best(winners, top_k, merits, a->experts);
@@ -68,6 +69,7 @@ static void route_task(const void *args, int64_t row) {
         int64_t place = 0;
         for (int64_t j = 0; j < top_k; j++) place += winners[j] < winners[i];
         ids[place] = winners[i], weights[place] = scores[winners[i]] / total * scale;
+        if (a->expert_scales) weights[place] *= a->expert_scales[winners[i]];
     }
 }
 

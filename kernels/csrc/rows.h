@@ -14,20 +14,25 @@ static void add_norm(const void *args) {
     parallel_for(((const add_norm_args *)args)->rows, add_norm_task, args);
 }
 
-static void gated_silu_task(const void *args, int64_t row) {
-    const gated_silu_args *a = args;
+// Keeps a NaN.
+INLINE vec at_most(vec x, vec limit) { return choose(x > limit, limit, x); }
+
+static void glu_task(const void *args, int64_t row) {
+    const glu_args *a = args;
     const int64_t width = a->width;
+    const vec slope = splat(a->slope), cubic = splat(a->cubic);
+    const vec limit = splat(a->limit), offset = splat(a->offset);
     const float *gates = row_of(a->x, row), *values = gates + width;
     float *out = a->out + row * width;
     for (int64_t i = 0; i < width; i += LANES) {
-        vec gate = load_some(gates + i, width - i, 0), value = load_some(values + i, width - i, 0);
-        store_some(out + i, width - i, silu(gate) * value);
+        vec gate = at_most(load_some(gates + i, width - i, 0), limit);
+        vec value = larger(at_most(load_some(values + i, width - i, 0), limit), -limit);
+        vec opening = sigmoid(gate * (slope + cubic * gate * gate));
+        store_some(out + i, width - i, gate * opening * (value + offset));
     }
 }
 
-static void gated_silu(const void *args) {
-    parallel_for(((const gated_silu_args *)args)->rows, gated_silu_task, args);
-}
+static void glu(const void *args) { parallel_for(((const glu_args *)args)->rows, glu_task, args); }
 
 static void relu_squared_task(const void *args, int64_t row) {
     const relu_squared_args *a = args;

@@ -72,10 +72,14 @@ static void stack_task(const void *context, int64_t task) {
                    (strided_rows){row_of(job->sorted_x, block.start), job->sorted_x.stride},
                    block.count, &a->weight, block.matrix * groups + group,
                    job->blocks[next / groups].matrix * groups + next % groups);
+    const float *bias = a->bias ? a->bias + block.matrix * a->outputs + column : NULL;
     for (int r = 0; r < block.count; r++) {
         float *out = a->out + job->pairs[block.start + r] * a->outputs + column;
-        for (int i = 0; i < MIN(GROUP_OUTPUTS, columns); i += LANES)
-            store_some(out + i, columns - i, load(products[r] + i));
+        for (int i = 0; i < MIN(GROUP_OUTPUTS, columns); i += LANES) {
+            vec sums = load(products[r] + i);
+            if (bias) sums += load_some(bias + i, columns - i, 0);
+            store_some(out + i, columns - i, sums);
+        }
     }
 }
 

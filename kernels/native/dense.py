@@ -1,9 +1,12 @@
 """Matrices, norms and activations."""
 
+from dataclasses import asdict
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.kernels.glu import Glu
 from splitserve.kernels.library import PANEL
 from splitserve.kernels.native.codes import CodePacker
 from splitserve.kernels.native.program import row_fields
@@ -82,8 +85,9 @@ class DenseOps(Squeezer, CodePacker):
         )
         return out
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        return self._activate("gated_silu", x, x.shape[1] // 2)
+    def glu(self, x: Tensor, unit: Glu) -> Tensor:
+        constants = {name: float(value) for name, value in asdict(unit).items()}
+        return self._activate("glu", x, x.shape[1] // 2, **constants)
 
     def relu_squared(self, x: Tensor) -> Tensor:
         return self._activate("relu_squared", x, x.shape[1])
@@ -104,7 +108,7 @@ class DenseOps(Squeezer, CodePacker):
         rows, width = out.shape
         self._call("take_rows", **row_fields(x=x, out=out), indices=indices, rows=rows, width=width)
 
-    def _activate(self, op: str, x: Tensor, width: int) -> Tensor:
+    def _activate(self, op: str, x: Tensor, width: int, **constants: float) -> Tensor:
         out = self.empty(len(x), width)
-        self._call(op, **row_fields(x=x), out=out, rows=len(x), width=width)
+        self._call(op, **row_fields(x=x), out=out, rows=len(x), width=width, **constants)
         return out

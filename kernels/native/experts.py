@@ -28,6 +28,7 @@ class ExpertOps(Caller):
             top_groups=routing.top_groups,
             scale=float(routing.scale),
             bias=routing.bias,
+            expert_scales=routing.expert_scales,
             slots=slots,
             ids=ids,
             weights=weights,
@@ -61,6 +62,7 @@ class ExpertOps(Caller):
         self._call(
             "stack_linear",
             **weight_fields(stack),
+            bias=stack.bias,
             first=first,
             count=stack.count,
             outputs=stack.outputs,

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.kernels.glu import Glu
 from splitserve.kernels.ops import CPU, PackedStack, PackedWeight
 from splitserve.kernels.packing import empty_codes, parts_to_store
 from splitserve.kernels.quantised import Factor, Quantised
@@ -75,9 +76,11 @@ class DenseOps:
             residual += x * x_scale
         return functional.rms_norm(residual, weight.shape, weight, eps)
 
-    def gated_silu(self, x: Tensor) -> Tensor:
+    def glu(self, x: Tensor, unit: Glu) -> Tensor:
         gate, value = x.chunk(2, dim=-1)
-        return functional.silu(gate) * value
+        gate, value = gate.clamp(max=unit.limit), value.clamp(-unit.limit, unit.limit)
+        opening = torch.sigmoid(gate * (unit.slope + unit.cubic * gate * gate))
+        return gate * opening * (value + unit.offset)
 
     def relu_squared(self, x: Tensor) -> Tensor:
         return x.relu().square()

@@ -12,19 +12,18 @@ class ExpertOps:
     def route(
         self, logits: Tensor, routing: Routing, slots: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        if routing.scoring == "softmax":
-            scores, merits = logits.softmax(dim=1), logits
-        else:
-            scores = logits.sigmoid()
-            merits = scores if routing.bias is None else scores + routing.bias
+        scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
+        merits, counted = (logits, 1) if routing.bias is None else (scores + routing.bias, 2)
         grouped = torch.unflatten(merits, 1, (routing.groups, -1))
-        group_merits = grouped.sort(dim=2, descending=True).values[..., :2].sum(dim=2)
+        group_merits = grouped.sort(dim=2, descending=True).values[..., :counted].sum(dim=2)
         closed = torch.ones_like(group_merits, dtype=torch.bool)
         closed.scatter_(1, _best(group_merits, routing.top_groups), False)
         ids = _best(grouped.masked_fill(closed[..., None], -torch.inf).flatten(1), routing.top_k)
         weights = scores.gather(1, ids)
         if routing.normalize:
             weights /= weights.sum(dim=1, keepdim=True) + 1e-20
+        if routing.expert_scales is not None:
+            weights *= routing.expert_scales[ids]
         broken = ~logits.isfinite().all(dim=1)
         ids[broken], weights[broken] = torch.arange(routing.top_k, device=ids.device), torch.nan
         if slots is not None:
@@ -40,6 +39,8 @@ class ExpertOps:
         for index in set(held.tolist()) & set(range(stack.count)):
             pairs, weight = held == index, matrices_of(stack, index)
             out[pairs] = functional.linear(x[pairs].to(weight.dtype), weight).float()
+            if stack.bias is not None:
+                out[pairs] += stack.bias[index]
         return out
 
     def combine(self, outputs: Tensor, weights: Tensor, shared: Tensor | None = None) -> Tensor:

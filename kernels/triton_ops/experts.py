@@ -18,6 +18,7 @@ from splitserve.kernels.triton_ops.language import (
     cells,
     device_function,
     kernel,
+    load_wide,
     power_of_two,
     rows_of,
 )
@@ -72,6 +73,7 @@ class ExpertOps(QuantisedMatmulOps):
             x=inputs,
             stack=None if codes else stack.data,
             codes=codes,
+            bias=stack.bias,
             tiles=tiles,
             pairs_per_row=pairs_per_row,
             outputs=stack.outputs,
@@ -173,6 +175,7 @@ def multiply_experts(
     x: Inputs,
     stack: tl.tensor,
     codes: KernelCodes,
+    bias: tl.tensor,
     tiles: tl.tensor,
     pairs_per_row: tl.constexpr,
     outputs: tl.constexpr,
@@ -203,4 +206,6 @@ def multiply_experts(
         sums = multiply_tile(x_rows, live, stack, expert, output, outputs, inputs, tile_inputs)
     else:
         sums = multiply_units(x, row, live, codes, expert, output, 1, depth)
+    if bias is not None:
+        sums += load_wide(bias + expert * outputs + output, output < outputs)[None, :]
     tl.store(cells(out, pair, output), sums, mask)

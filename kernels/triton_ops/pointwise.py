@@ -1,10 +1,13 @@
 """The ops that compute each element on its own."""
 
+from math import isinf
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from splitserve.kernels.glu import Glu
 from splitserve.kernels.ops import PackedWeight
 from splitserve.kernels.triton_ops.language import (
     Rows,
@@ -13,7 +16,6 @@ from splitserve.kernels.triton_ops.language import (
     kernel,
     load_wide,
     rows_of,
-    silu,
 )
 from splitserve.kernels.triton_ops.launcher import Launcher
 from splitserve.kernels.triton_ops.tuning import RowTile
@@ -32,11 +34,12 @@ class PointwiseOps(Launcher):
     def concatenate(self, parts: list[Tensor]) -> Tensor:
         return torch.cat(parts, dim=1)
 
-    def gated_silu(self, x: Tensor) -> Tensor:
-        return self._fill(activate, self.empty(len(x), x.shape[1] // 2), rows_of(x), True)
+    def glu(self, x: Tensor, unit: Glu) -> Tensor:
+        out, limit = self.empty(len(x), x.shape[1] // 2), None if isinf(unit.limit) else unit.limit
+        return self._fill(gate_rows, out, rows_of(x), unit.slope, unit.cubic, limit, unit.offset)
 
     def relu_squared(self, x: Tensor) -> Tensor:
-        return self._fill(activate, self.empty(*x.shape), rows_of(x), False)
+        return self._fill(square_positives, self.empty(*x.shape), rows_of(x))
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._fill(add_rows, self.empty(*x.shape), rows_of(x), None, rows_of(y), 1)
@@ -85,10 +88,32 @@ def gather_rows(
 
 
 @kernel("rows")
-def activate(
+def gate_rows(
     out: Rows,
     x: Rows,
-    gated: tl.constexpr,
+    slope: tl.constexpr,
+    cubic: tl.constexpr,
+    limit: tl.constexpr,
+    offset: tl.constexpr,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column, mask = own_cells(rows, width, tile_rows, tile_columns)
+    gates = load_wide(cells(x, row, column), mask)
+    values = load_wide(cells(x, row, width + column), mask)
+    if limit is not None:  # by comparisons, which keep a NaN
+        gates = tl.where(gates > limit, limit, gates)
+        values = tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))
+    gated = gates / (1 + tl.exp(-gates * (slope + cubic * gates * gates)))
+    tl.store(cells(out, row, column), gated * (values + offset), mask)
+
+
+@kernel("rows")
+def square_positives(
+    out: Rows,
+    x: Rows,
     rows: tl.tensor,
     width: tl.constexpr,
     tile_rows: tl.constexpr,
@@ -96,10 +121,7 @@ def activate(
 ) -> None:
     row, column, mask = own_cells(rows, width, tile_rows, tile_columns)
     values = load_wide(cells(x, row, column), mask)
-    if gated:
-        values = silu(values) * load_wide(cells(x, row, width + column), mask)
-    else:
-        values = tl.where(values < 0, 0.0, values * values)
+    values = tl.where(values < 0, 0.0, values * values)
     tl.store(cells(out, row, column), values, mask)
 
 

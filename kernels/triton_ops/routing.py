@@ -34,6 +34,7 @@ class RoutingOps(Launcher):
             weights=weights,
             logits=rows_of(logits),
             bias=routing.bias,
+            expert_scales=routing.expert_scales,
             slots=slots,
             scale=float(routing.scale),
             top_k=routing.top_k,
@@ -60,12 +61,10 @@ def _best(merits: tl.tensor, allowed: tl.tensor, count: tl.constexpr) -> tl.tens
 
 
 @device_function
-def _sum_of_best_two(merits: tl.tensor, members: tl.constexpr) -> tl.tensor:
-    total, place = tl.max(merits, axis=1, return_indices=True)
-    if members > 1:
-        others = tl.arange(0, merits.shape[1])[None, :] != place[:, None]
-        total += tl.max(tl.where(others, merits, -INFINITY), axis=1)
-    return total
+def _sum_of_best_two(merits: tl.tensor) -> tl.tensor:
+    best, place = tl.max(merits, axis=1, return_indices=True)
+    others = tl.arange(0, merits.shape[1])[None, :] != place[:, None]
+    return best + tl.max(tl.where(others, merits, -INFINITY), axis=1)
 
 
 @kernel("slots")
@@ -74,6 +73,7 @@ def pick_experts(
     weights: tl.tensor,
     logits: Rows,
     bias: tl.tensor,
+    expert_scales: tl.tensor,
     slots: tl.tensor,
     scale: tl.tensor,
     top_k: tl.constexpr,
@@ -97,19 +97,24 @@ def pick_experts(
         scores /= tl.sum(scores)
     else:
         scores = 1 / (1 + tl.exp(-merits))
-        merits = tl.where(exists, scores, -INFINITY)
-        if bias is not None:
-            merits += load_wide(bias + expert, exists)
+    if bias is not None:
+        merits = tl.where(exists, scores + load_wide(bias + expert, exists), -INFINITY)
 
     allowed = exists
     if top_groups < groups:
         grouped = tl.reshape(merits, [padded_groups, padded_members])
         real = tl.arange(0, padded_groups) < groups
-        best = _best(_sum_of_best_two(grouped, members), real, top_groups)
+        if bias is not None and members > 1:
+            group_merits = _sum_of_best_two(grouped)
+        else:
+            group_merits = tl.max(grouped, axis=1)
+        best = _best(group_merits, real, top_groups)
         allowed &= tl.reshape(tl.broadcast_to(best[:, None], grouped.shape), [size])
     chosen = tl.where(sound, _best(merits, allowed, top_k), exists & (expert < top_k))
     if normalize:
         scores /= tl.sum(tl.where(chosen, scores, 0.0)) + 1e-20
+    if expert_scales is not None:
+        scores *= load_wide(expert_scales + expert, exists)
     scores = nan_unless(sound, scores * scale)
     if slots is not None:
         padding = tl.load(slots + row) < 0

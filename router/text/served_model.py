@@ -24,6 +24,13 @@ class _EndOfSequence(BaseModel):
         return [ids] if isinstance(ids, int) else ids or []
 
 
+class _ModelConfig(_EndOfSequence):
+    text_config: _EndOfSequence | None = None  # beside a vision or audio tower
+
+    def ids(self) -> list[int]:
+        return super().ids() + (self.text_config.ids() if self.text_config else [])
+
+
 class _GreedyConfig(_EndOfSequence):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
 
@@ -55,7 +62,7 @@ class ServedModel:
         named_format = find_tool_format(settings.tool_format, tokenizer)
         template = load_template(checkpoint, settings.chat_template, special_tokens, named_format)
         sample_call = template.sample_call if template else ""
-        config = parse_config(_EndOfSequence, checkpoint.read_json("config.json"), "config.json")
+        config = parse_config(_ModelConfig, checkpoint.read_json("config.json"), "config.json")
         file = "generation_config.json"
         values = checkpoint.read_json(file)
         # Without sampling, the sampling values were never in use and may be anything.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.kernels.glu import SWIGLU
 from splitserve.kernels.ops import (
     Batch,
     Draws,
@@ -277,9 +278,9 @@ def _row_ops(make: Operands) -> Iterator[Case]:
     )
     both = make.random(rows, 2 * 14336)
     yield Case(
-        "gated_silu",
+        "glu",
         f"{rows} x 14336",
-        lambda: ops.gated_silu(both),
+        lambda: ops.glu(both, SWIGLU),
         both.nbytes * 3 // 2,
         "silu, mul",
         lambda: functional.silu(both[:, :14336]) * both[:, 14336:],
@@ -363,7 +364,7 @@ def _experts(make: Operands, rows: int) -> Iterator[Case]:
 
     def layer() -> Tensor:
         plans: Plans = {}
-        hidden = ops.gated_silu(ops.expert_linear(x, stack, ids, plans=plans))
+        hidden = ops.glu(ops.expert_linear(x, stack, ids, plans=plans), SWIGLU)
         return ops.expert_linear(hidden, down, ids, plans=plans)
 
     moved = used * matrices[0].nbytes * 3 // 2 if rows <= make.sizes.streams else 0

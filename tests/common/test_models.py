@@ -46,6 +46,9 @@ CASES = {
     "deepseek_v3-plain": ("deepseek_v3", {
         "q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 0, "n_group": 1,
         "topk_group": 1, "norm_topk_prob": False, "tie_word_embeddings": True}),
+    "kimi_k25": ("kimi_k25", {"n_group": 1, "topk_group": 1}),
+    "mistral3": ("mistral3", {}),
+    "mistral3-tied-as-held": ("mistral3", {"tie_word_embeddings": True, "published_names": False}),
     "mamba2": ("mamba2", {}),
     "mamba2-one-group-tied": ("mamba2", {
         "n_groups": 1, "conv_kernel": 2, "use_bias": True, "use_conv_bias": False,

@@ -1,7 +1,9 @@
 import pytest
 import torch
+from torch.nn import functional
 from torch.testing import assert_close
 
+from splitserve.kernels.glu import GEGLU, SWIGLU, Glu
 from splitserve.kernels.reference import TorchOps
 from tests.kernels.operands import strided
 
@@ -63,10 +65,26 @@ def test_add_norm_matches_the_reference(ops, width, adds):
     assert torch.equal(residual, expected_residual)
 
 
-@pytest.mark.parametrize("width", [1, 32, 101])
-def test_gated_silu_matches_the_reference_out_to_extremes(ops, width):
-    x = (torch.randn(4, 2 * width + 5) * torch.tensor([[0], [1], [30], [1e4]]))[:, : 2 * width]
-    assert_close(ops.gated_silu(x), reference.gated_silu(x), atol=1e-30, rtol=1e-6)
+def _clamped(gate, value):
+    gate = gate.clamp(max=7)
+    return gate * torch.sigmoid(1.702 * gate) * (value.clamp(-7, 7) + 1)
+
+
+@pytest.mark.parametrize("width", [1, 101])
+@pytest.mark.parametrize(
+    ("unit", "formula"),
+    [
+        (SWIGLU, lambda gate, value: functional.silu(gate) * value),
+        (GEGLU, lambda gate, value: functional.gelu(gate, approximate="tanh") * value),
+        (Glu(slope=1.702, limit=7, offset=1), _clamped),
+    ],
+)
+def test_gated_units_match_their_formulas_out_to_extremes_and_keep_nan(ops, unit, formula, width):
+    x = strided(6, 2 * width).mul_(torch.tensor([[0], [1], [30], [1e4], [1], [1]]))
+    x[4, 0] = x[5, -1] = torch.nan
+    expected = formula(*x.double().chunk(2, dim=1)).float()
+    for backend in (ops, reference):
+        assert_close(backend.glu(x, unit), expected, atol=1e-12, rtol=2e-5, equal_nan=True)
 
 
 @pytest.mark.parametrize("rows", [0, 4])

@@ -18,6 +18,8 @@ ROUTINGS = {
     "qwen3": Routing(7, "softmax", normalize=False),
     "all": Routing(30, "sigmoid", normalize=False),
     "deepseek": Routing(5, "sigmoid", True, scale=2.5, bias=BIAS, groups=6, top_groups=2),
+    "deepseek_v2": Routing(5, "softmax", False, scale=16, groups=6, top_groups=2),
+    "gemma4": Routing(4, "softmax", True, expert_scales=BIAS + 2),
     "groups-of-one": Routing(3, "sigmoid", False, bias=BIAS, groups=30, top_groups=4),
 }
 reference = TorchOps()
@@ -45,6 +47,12 @@ def test_only_the_best_groups_compete_and_the_bias_changes_no_weight(ops):
     for backend in (ops, reference):
         expected = int32([[3, 5]]), torch.tensor([[1.2, 0.5]])
         assert_close(backend.route(scores.logit(), routing), expected)
+
+
+def test_saturated_scores_are_ranked_by_their_logits(ops):
+    logits, routing = torch.tensor([[20.0, 40, 30]]), Routing(1, "sigmoid", normalize=False)
+    for backend in (ops, reference):
+        assert_close(backend.route(logits, routing), (int32([[1]]), torch.ones(1, 1)))
 
 
 @pytest.mark.parametrize("scoring", ["softmax", "sigmoid"])
@@ -80,6 +88,16 @@ def test_expert_linear_matches_the_reference(ops, build, dtype, row_per_id, rows
         as_multiplied(x, build, dtype), stack_of(reference, matrices.float()), ids, first=2
     )
     assert_close(ops.expert_linear(x, stack_of(ops, matrices), ids, first=2), expected)
+
+
+@pytest.mark.parametrize("rows", [1, 9])
+def test_an_experts_bias_is_added_only_where_it_is_held(ops, rows):
+    matrices, bias, x = torch.randn(2, 70, 5), torch.randn(2, 70), torch.randn(rows, 5)
+    ids, expected = int32([[0, 1, 2, 3]] * rows), torch.zeros(rows, 4, 70)
+    expected[:, 1:3] = torch.einsum("ri,eoi->reo", x, matrices) + bias
+    for backend in (ops, reference):
+        stack = dataclasses.replace(stack_of(backend, matrices), bias=bias)
+        assert_close(backend.expert_linear(x, stack, ids, first=1), expected.flatten(0, 1))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from splitserve.kernels import backends
+from splitserve.kernels.glu import SWIGLU
 from splitserve.kernels.library import Library, library_path
 from splitserve.kernels.native import NativeOps
 from splitserve.kernels.ops import Draws, MambaState, Routing, ScanWeights, UnsupportedError
@@ -20,7 +21,7 @@ def native(threads):
 
 def layers(ops, x, weight, depth=6):
     for _ in range(depth):
-        x = ops.gated_silu(ops.linear(x, weight))
+        x = ops.glu(ops.linear(x, weight), SWIGLU)
     return x
 
 
@@ -144,7 +145,7 @@ def test_a_step_may_have_no_rows(backend, captured):
     def compute():
         x = ops.add_norm(ops.empty(0, 8), ops.embed(none, weight), norm, 1e-5)
         x = ops.rope_append(ops.linear(x, weight), cache.pages, batch, table, None)
-        x = ops.take_rows(ops.gated_silu(ops.attention(x, cache.pages, batch, 1, None)), none)
+        x = ops.take_rows(ops.glu(ops.attention(x, cache.pages, batch, 1, None), SWIGLU), none)
         ops.copy_tokens(cache.pages, none, cache.pages, none)
         results = x, ops.log_sum_exp(x), ops.sample(x, draws)
         ops.call_out(lambda *tensors: shapes.extend(t.shape for t in tensors), *results)

@@ -67,6 +67,40 @@ TINY = {
         "logits_scaling": 0.8,
     },
 }  # fmt: skip
+_TOWER = {
+    "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2,
+}  # fmt: skip
+_QWEN_TOWER = {"depth": 1, "num_heads": 2, "out_hidden_size": 72, "num_position_embeddings": 4}
+# For each multimodal type: its text model in `TINY`, and what else keeps its vision tower small.
+WITH_TOWERS = {
+    "gemma3": ("gemma3_text", {}),
+    "gemma4": ("gemma4_text", {"num_key_value_heads": 2, "position_embedding_size": 4}),
+    "kimi_k25": ("deepseek_v3", {"pos_emb_height": 2, "pos_emb_width": 2}),
+    "llama4": ("llama4_text", {
+        "vision_output_dim": 8, "projector_input_dim": 8, "projector_output_dim": 8}),
+    "mistral3": ("mistral", {}),
+    "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
+}  # fmt: skip
+
+
+def tiny_config(family, **overrides):
+    """With a tower, the `overrides` are keys of the text model, and may set its `model_type`."""
+    if family not in WITH_TOWERS:
+        options = copy.deepcopy(_EVERY_FAMILY | TINY[family] | overrides)
+        return transformers.AutoConfig.for_model(family, **options)
+    text_family, tower = WITH_TOWERS[family]
+    text = tiny_config(overrides.pop("model_type", text_family), **overrides)
+    tied = getattr(text, "tie_word_embeddings", False)
+    return transformers.AutoConfig.for_model(
+        family, text_config=text, vision_config=_TOWER | tower, tie_word_embeddings=tied
+    )
+
+
+def auto_model(config):
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
+    return transformers.AutoModelForCausalLM
 
 
 def tiny_tokenizer():
@@ -92,10 +126,9 @@ def save_tiny_checkpoint(
     folder, family, seed=0, max_shard_size="1GB", published_names=True, **overrides
 ):
     """`overrides` are config keys. Without `published_names`, tensors are saved as held."""
-    options = copy.deepcopy(_EVERY_FAMILY | TINY[family] | overrides)
-    config = transformers.AutoConfig.for_model(family, **options)
+    config = tiny_config(family, **overrides)
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = auto_model(config).from_config(config)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             randomise(name, parameter)
@@ -119,7 +152,7 @@ def randomise(name, parameter):
         # With steps near 1, a state lasts for 7 to 400 tokens.
         parameter.uniform_(-6, -2)
     else:
-        parameter.normal_(std=1.5 * parameter.shape[-1] ** -0.5)
+        parameter.normal_(std=1.5 * (parameter.shape or [1])[-1] ** -0.5)
 
 
 def copy_with(source, target, file="config.json", **changes):

@@ -3,11 +3,13 @@
 import torch
 import transformers
 
+from tests.support.checkpoints import auto_model
+
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
         # Its grouped matmul refuses experts of an odd width.
-        self._model = transformers.AutoModelForCausalLM.from_pretrained(
+        self._model = auto_model(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
             folder, dtype=dtype, experts_implementation="eager"
         )
         self._model.generation_config.eos_token_id = None

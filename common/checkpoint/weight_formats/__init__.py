@@ -18,7 +18,9 @@ from splitserve.common.checkpoint.weight_formats.gptq import Gptq
 from splitserve.common.checkpoint.weight_formats.modelopt import ModelOpt
 from splitserve.common.checkpoint.weight_formats.mxfp4 import Mxfp4
 
-__all__ = ["WEIGHT_FORMATS", "WeightFormat", "read_weight_format"]
+__all__ = ["QUANTISATION_KEYS", "WEIGHT_FORMATS", "WeightFormat", "read_weight_format"]
+
+QUANTISATION_KEYS = "quantization", "quantization_config", "compression_config"
 
 WEIGHT_FORMATS: list[type[WeightFormat]] = [
     Awq,
@@ -34,7 +36,7 @@ WEIGHT_FORMATS: list[type[WeightFormat]] = [
 def read_weight_format(config: dict[str, Any]) -> WeightFormat:
     """The one that config.json declares. Refuses any other by name."""
     found = WeightFormat()
-    for key in ("quantization", "quantization_config", "compression_config"):
+    for key in QUANTISATION_KEYS:
         if details := config.get(key):
             details = details if isinstance(details, dict) else {}
             where = f"the {key} in {details.get(DESCRIBED_IN, 'config.json')!s:.80}"

@@ -1,6 +1,7 @@
 """The dense MLP."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -8,6 +9,7 @@ from splitserve.common.base.spans import Cut
 from splitserve.common.models.linear import Linear
 from splitserve.common.models.loader import Loader, Rows, bands
 from splitserve.common.spec.model import MlpSpec, ModelSpec
+from splitserve.kernels.glu import Glu
 from splitserve.kernels.ops import Batch, Ops
 
 
@@ -27,7 +29,8 @@ class Mlp:
 
 
 def activation(ops: Ops, spec: MlpSpec) -> Callable[[Tensor], Tensor]:
-    return ops.gated_silu if spec.gated else ops.relu_squared
+    unit = spec.activation
+    return partial(ops.glu, unit=unit) if isinstance(unit, Glu) else ops.relu_squared
 
 
 def input_rows(spec: MlpSpec, width: Cut) -> dict[str, Rows]:

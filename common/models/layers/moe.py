@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import torch
 from torch import Tensor
 
 from splitserve.common.base.spans import Cut, Span
@@ -12,6 +13,8 @@ from splitserve.common.parallel.experts import Mixture
 from splitserve.common.spec.model import ModelSpec, MoeSpec, RouterSpec
 from splitserve.kernels.ops import Batch, Plans, Routing
 
+_SIGMOID = Routing(1, "sigmoid", normalize=False)  # a gated expert is a mixture of one
+
 
 class Moe:
     """Every column routes alike, and holds a slice of each of its replica's experts."""
@@ -19,10 +22,12 @@ class Moe:
     def __init__(self, load: Loader, spec: MoeSpec, model: ModelSpec) -> None:
         self._ops = load.ops
         self._collectives = load.collectives
-        self._count = spec.router.experts
+        self._spec = spec
         width = hidden = model.hidden_size
+        gates = {spec.router.module: spec.router.experts}
+        gates |= {spec.shared_gate: 1} if spec.shared_gate else {}
         # Rounding could change which experts win, and this matrix is small.
-        self._router = Linear(load, {spec.router.module: self._count}, hidden, exact=True)
+        self._gates = Linear(load, gates, hidden, spec.router.logit_bias, exact=True)
         self._routing = _routing(load, spec.router)
         self._shared = Mlp(load, spec.shared, model) if spec.shared else None
         self._down = self._up = None
@@ -31,38 +36,74 @@ class Moe:
             self._down = Linear(load, {neck.down: width}, hidden, neck.bias)
             # Given as a cut, since it is applied to partial sums and its bias must count once.
             self._up = Linear(load, {neck.up: hidden}, Cut(Span(0, width), width), neck.bias)
-        expert, load = spec.expert, load.under(spec.expert.module)
-        if load.has("down_proj.weight"):  # stacked as `transformers` holds them in memory
-            fused = ("gate_up_proj" if expert.gated else "up_proj",)
-            inputs = ("gate_proj", "up_proj") if load.has("gate_proj.weight") else fused  # in GGUF
-            expert = replace(expert, inputs=inputs, output="down_proj")
-        inner = load.partition.share(expert.width)
-        self._input = ExpertLinear(load, self._count, input_rows(expert, inner), width)
-        self._output = ExpertLinear(
-            load.sparing(expert.output), self._count, {expert.output: width}, inner
-        )
-        self._activate = activation(load.ops, expert)
+        self._input, self._output = _expert_matrices(load.under(spec.expert.module), spec, width)
+        self._activate = activation(load.ops, spec.expert)
+        self._one = load.place(torch.ones(1, 1))
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        ops, collectives = self._ops, self._collectives
-        ids, weights = ops.route(self._router(x), self._routing, batch.slots)  # [rows, top_k]
+    def __call__(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
+        ops, count = self._ops, self._spec.router.experts
+        logits = self._gates(x if router_input is None else router_input)
+        ids, weights = ops.route(logits[:, :count], self._routing, batch.slots)  # [rows, top_k]
         shared = self._shared.partial_sum(x) if self._shared else None
+        if shared is not None and self._spec.shared_gate:
+            shared = ops.combine(shared, ops.route(logits[:, count:], _SIGMOID)[1])
         inputs = self._down(x) if self._down else x
-        mixture = Mixture(inputs, ids, weights, shared, self._count, self._experts)
         if self._up is None:
-            return self._output.reduce(collectives.mix_experts(mixture))
-        routed = self._up.partial(collectives.mix_experts(replace(mixture, shared=None)))
+            return self._output.reduce(self._mix(inputs, ids, weights, shared))
+        routed = self._up.partial(self._mix(inputs, ids, weights, None))
         return self._output.reduce(routed if shared is None else ops.add(routed, shared))
+
+    def _mix(self, x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
+        mixture = Mixture(x, ids, weights, shared, self._spec.router.experts, self._experts)
+        if not self._spec.weighs_inputs:
+            return self._collectives.mix_experts(mixture)
+        # Each choice has inputs of its own, so each is a mixture. Published models make one choice.
+        mixture = replace(mixture, weights=self._one.expand(len(x), 1))
+        for choice, weight in zip(ids.unbind(1), weights.unbind(1), strict=True):
+            weighed = self._ops.combine(x, weight[:, None])
+            total = self._collectives.mix_experts(replace(mixture, x=weighed, ids=choice[:, None]))
+            mixture = replace(mixture, shared=total)
+        return total
 
     def _experts(self, x: Tensor, ids: Tensor) -> Tensor:
         plans: Plans = {}
         return self._output.partial(self._activate(self._input.partial(x, ids, plans)), ids, plans)
 
 
+def _expert_matrices(load: Loader, spec: MoeSpec, width: int) -> tuple[ExpertLinear, ExpertLinear]:
+    expert, count = spec.expert, spec.router.experts
+    inner, order = load.partition.share(expert.width), None
+    if is_stacked := load.has("down_proj.weight"):  # as `transformers` holds them in memory
+        fused = ("gate_up_proj" if expert.gated else "up_proj",)
+        inputs = ("gate_proj", "up_proj") if load.has("gate_proj.weight") else fused  # in GGUF
+        expert = replace(expert, inputs=inputs, output="down_proj")
+    rows = input_rows(expert, inner)
+    if is_stacked and spec.interleaved:  # put apart as they load, so that no kernel need know
+        rows = dict.fromkeys(rows, inner * 2)
+        order = torch.arange(2 * len(inner)).view(-1, 2).T.flatten()
+    if spec.transposed:
+        load.transpose("gate_up_proj", 2 * expert.width)
+        load.transpose("down_proj", width)
+    return (
+        ExpertLinear(load, count, rows, width, expert.bias, order),
+        ExpertLinear(
+            load.sparing(expert.output), count, {expert.output: width}, inner, expert.bias
+        ),
+    )
+
+
 def _routing(load: Loader, spec: RouterSpec) -> Routing:
-    bias = None
-    if spec.scoring == "sigmoid":
-        bias = load.vector(f"{spec.module}.e_score_correction_bias", spec.experts)
+    bias, expert_scales = (
+        load.vector(name, spec.experts) if name else None
+        for name in (spec.score_bias, spec.expert_scales)
+    )
     return Routing(
-        spec.top_k, spec.scoring, spec.normalize, spec.scale, bias, spec.groups, spec.top_groups
+        top_k=spec.top_k,
+        scoring=spec.scoring,
+        normalize=spec.normalize,
+        scale=spec.scale,
+        bias=bias,
+        groups=spec.groups,
+        top_groups=spec.top_groups,
+        expert_scales=expert_scales,
     )

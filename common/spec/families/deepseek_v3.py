@@ -19,7 +19,10 @@ _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
 
 
 class DeepseekV3Config(AppendedMtpConfig, SigmoidRouterConfig):
-    names = ModelNames(draft_marker="eh_proj.weight")
+    # The alias is for Kimi K2.5 as `transformers` saves it, under a name meant for its tower.
+    names = ModelNames(
+        aliases=((r"^model\.blocks\.", "model.layers."),), draft_marker="eh_proj.weight"
+    )
 
     max_position_embeddings: PositiveInt = 4096
     q_lora_rank: PositiveInt | None = 1536

@@ -67,5 +67,6 @@ class SigmoidRouterConfig(BaseModel):
             groups=self.n_group,
             top_groups=self.topk_group,
             module=module,
+            score_bias=f"{module}.e_score_correction_bias",
         )
         return checked_router(spec)

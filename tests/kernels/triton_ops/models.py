@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from splitserve.kernels.glu import SWIGLU
 from splitserve.kernels.ops import (
     Batch,
     Draws,
@@ -107,7 +108,7 @@ def experts(step, routing, count, hidden, width):
     ops, x = step.ops, step.activation(hidden)
     logits = ops.linear(x, step.matrix(count, hidden, torch.float32), wide=True)
     ids, weights = ops.route(logits, routing, step.batch.slots)
-    activated = ops.gated_silu(ops.expert_linear(x, step.stack(count, 2 * width, hidden), ids))
+    activated = ops.glu(ops.expert_linear(x, step.stack(count, 2 * width, hidden), ids), SWIGLU)
     ops.combine(ops.expert_linear(activated, step.stack(count, hidden, width), ids), weights, x)
 
 
@@ -134,7 +135,7 @@ def llama_8b(step):
     rope_append(step, 32, 8)
     attention(step, 32, 8, 128)
     x = ops.linear(
-        ops.gated_silu(ops.linear(x, step.matrix(28672, 4096))), step.matrix(4096, 14336)
+        ops.glu(ops.linear(x, step.matrix(28672, 4096)), SWIGLU), step.matrix(4096, 14336)
     )
     logits = ops.linear(ops.take_rows(x, step.indices(rows)), head, wide=True)
     keys = step.tensor(rows, dtype=torch.int64)

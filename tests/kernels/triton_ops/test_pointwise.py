@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from splitserve.kernels.glu import SWIGLU
 from tests.kernels.operands import int32
 from tests.kernels.triton_ops.comparison import ACTIVATION_DTYPES, assert_near, reference, strided
 
@@ -15,7 +16,7 @@ def test_activations_take_their_dtype_and_the_residual_stays_float32(make_ops, d
     squares, span_gains = torch.rand(6, 2) + 1, gains.view(2, width)
     for op, arguments, expected_arguments in [
         ("add_norm", (x, residual, gains, 0.1), (x.float(), expected_residual, gains, 0.1)),
-        ("gated_silu", (x,), (x.float(),)),
+        ("glu", (x, SWIGLU), (x.float(), SWIGLU)),
         ("relu_squared", (x,), (x.float(),)),
         ("add", (x, x), (x.float(), x.float())),
         ("combine", (x, weights, x[:2]), (x.float(), weights, x[:2].float())),
@@ -27,8 +28,3 @@ def test_activations_take_their_dtype_and_the_residual_stays_float32(make_ops, d
     assert_close(residual, expected_residual, atol=0, rtol=0)
     for kept in (x, residual):
         assert_close(ops.take_rows(kept, int32([5, 0])), kept[[5, 0]], atol=0, rtol=0)
-
-
-def test_gated_silu_is_finite_out_to_extremes(ops):
-    x = torch.randn(4, 202) * torch.tensor([[0], [1], [30], [1e4]])
-    assert_close(ops.gated_silu(x), reference.gated_silu(x), atol=1e-30, rtol=2e-5)

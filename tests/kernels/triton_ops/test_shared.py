@@ -10,14 +10,17 @@ from tests.kernels.test_attention import (
 from tests.kernels.test_dense_ops import (
     test_add_norm_matches_the_reference,
     test_embeddings_come_out_of_a_packed_weight_exactly,
+    test_gated_units_match_their_formulas_out_to_extremes_and_keep_nan,
     test_ids_outside_a_slice_of_the_vocabulary_embed_as_zeros,
     test_relu_squared_and_add_are_exact_and_keep_nan,
     test_take_rows,
 )
 from tests.kernels.test_experts import (
+    test_an_experts_bias_is_added_only_where_it_is_held,
     test_combine_adds_in_the_order_of_the_reference,
     test_only_the_best_groups_compete_and_the_bias_changes_no_weight,
     test_routing_matches_the_reference_alone_and_in_a_batch,
+    test_saturated_scores_are_ranked_by_their_logits,
     test_ties_broken_rows_and_padding,
 )
 from tests.kernels.test_latent_attention import (
