@@ -5,7 +5,7 @@ from splitserve.common.engine.info import EngineInfo
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import MAX_CHOICES
 from splitserve.common.scheduler.request import EngineRequest, RemoteState
-from splitserve.common.wire.messages import sampling_from_proto
+from splitserve.common.wire.messages import read_sampling
 from splitserve.common.wire.namespace import read_namespace
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 
@@ -26,7 +26,7 @@ def read_decode_request(message: DecodeRequest, info: EngineInfo) -> EngineReque
         )
     return EngineRequest(
         prompt,
-        sampling_from_proto(message.sampling),
+        read_sampling(message),
         read_namespace(message, info.identity.fingerprint),
         choices={one.index: list(one.output_token_ids) for one in message.choices} or {0: []},
         priority=message.priority,

@@ -99,9 +99,9 @@ class Engine:
             return []
         try:
             mask = state.grammar.masks(known).result()[0] if state.grammar else None
+            draw = state.draw(known, mask=mask)
         except RequestError as error:
             return error
-        draw = state.draw(known, mask=mask)
         samples: list[Sample | None] = []
         for part in Span(0, len(choices)).pieces(_DRAWS_AT_ONCE):
             draws = [replace(draw, choice=choices[number].choice) for number in part]

@@ -1,5 +1,6 @@
 """Turns a step's logits into its outputs. Nothing in `issue` waits for this step's arithmetic."""
 
+import contextlib
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
@@ -7,6 +8,7 @@ from functools import cache
 
 from torch import Tensor
 
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.device.device import Device
 from splitserve.common.sampling.grammar import GrammarState, Mask
 from splitserve.common.sampling.params import Sample, SamplingParams
@@ -91,14 +93,18 @@ class Readout:
         if state.grammar:
             masks = _in_time(state.grammar, self._masks[state.grammar], deadline)
         pending = request.chunk.tokens[request.known - request.chunk.start :]
-        if request.chunk.drafts:
-            return [state.draw(request.known, pending[:n], mask) for n, mask in enumerate(masks)]
-        if pending and state.params.has_penalties:
+        if pending and state.reads_last_token and not request.chunk.drafts:
             # The device has this step's forward pass to get on with meanwhile.
             assert previous is not None
             sample = previous._rows()[-1 - pending[0]]
             pending = [sample.token if sample else 0]
-        return [state.draw(request.known, pending, mask) for mask in masks[:1]]
+        draws: list[Draw] = []
+        before_drafts = len(pending) - request.chunk.drafts
+        # A row with no token to draw is left for the draw aside to report, if it is reached.
+        with contextlib.suppress(InvalidRequestError):
+            for drafts, mask in enumerate(masks):
+                draws.append(state.draw(request.known, pending[: before_drafts + drafts], mask))
+        return draws
 
 
 def _drafts(request: LogitsRequest) -> Sequence[int]:

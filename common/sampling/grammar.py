@@ -99,7 +99,7 @@ class Grammar:
     ) -> None:
         self._vocabulary = vocabulary
         self._definition = definition
-        self._end_tokens = list(end_tokens)
+        self.end_tokens = list(end_tokens)
         self._end = 0
         self._field = field
         self._lock = threading.Lock()
@@ -134,7 +134,7 @@ class Grammar:
             raise self._failure(matcher.get_error())
         mask = np.unpackbits(bits, bitorder="little").view(np.bool_)
         is_complete, mask[self._end] = mask[self._end], False
-        mask[self._end_tokens] = is_complete
+        mask[self.end_tokens] = is_complete
         if not (mask := mask[: self._vocabulary.size]).any():
             raise self._failure("none of this model's tokens can continue the output")
         return mask

@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from splitserve.common.base.errors import ContextLengthError, InvalidRequestError
+from splitserve.common.sampling.thinking_budget import ThinkingBudget
 
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 1024
 MAX_BIASED_TOKENS = 4096
+MAX_ALLOWED_TOKENS = 2**18
+MAX_BAD_WORD_TOKENS = 2**14  # of all the words, in each spelling
 MAX_CHOICES = 128
 
 
@@ -30,6 +33,9 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
     min_tokens: int = 0
     prompt_logprobs: int | None = None
+    allowed_token_ids: frozenset[int] = frozenset()  # empty allows all
+    bad_word_ids: frozenset[tuple[int, ...]] = frozenset()
+    thinking_budget: ThinkingBudget | None = None
 
     def __post_init__(self) -> None:
         alternatives = f"from 0 to {MAX_LOGPROBS}"
@@ -56,6 +62,10 @@ class SamplingParams:
             raise InvalidRequestError("logit_bias", f"may name {MAX_BIASED_TOKENS} tokens at most")
         if not all(abs(bias) <= 100 for bias in self.logit_bias.values()):
             raise InvalidRequestError("logit_bias", "each bias must be from -100 to 100")
+        if len(self.allowed_token_ids) > MAX_ALLOWED_TOKENS:
+            raise InvalidRequestError("allowed_token_ids", f"may be {MAX_ALLOWED_TOKENS} at most")
+        if () in self.bad_word_ids or sum(map(len, self.bad_word_ids)) > MAX_BAD_WORD_TOKENS:
+            raise InvalidRequestError("bad_words", f"must make 1 to {MAX_BAD_WORD_TOKENS} tokens")
 
     @property
     def has_penalties(self) -> bool:
@@ -95,7 +105,22 @@ class Limits:
             raise self.too_long("max_tokens", asked)
         self.check_ids("stop_token_ids", params.stop_token_ids)
         self.check_ids("logit_bias", params.logit_bias)
-        if params.min_tokens and len(params.stop_token_ids) >= self.vocab_size:
+        self.check_ids("allowed_token_ids", params.allowed_token_ids)
+        self.check_ids("bad_words", [token for word in params.bad_word_ids for token in word])
+        if budget := params.thinking_budget:
+            self.check_ids("thinking_token_budget", budget.closing_token_ids or [-1])
+        self._check_that_a_token_is_left(params)
+
+    def _check_that_a_token_is_left(self, params: SamplingParams) -> None:
+        """Then only a grammar can leave a step with nothing to draw."""
+        allowed, banned = params.allowed_token_ids, {word[-1] for word in params.bad_word_ids}
+
+        def leaves_none(banned: set[int]) -> bool:
+            return allowed <= banned if allowed else len(banned) >= self.vocab_size
+
+        if leaves_none(banned):
+            raise InvalidRequestError("bad_words", "must leave a token that ends none of them")
+        if params.min_tokens and leaves_none(banned | params.stop_token_ids):
             raise InvalidRequestError("min_tokens", "needs a token that is not a stop token")
 
     def too_long(self, field: str, problem: str) -> ContextLengthError:

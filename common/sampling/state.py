@@ -5,21 +5,27 @@ All of it follows from the request and the tokens so far, so any worker can rebu
 
 from array import array
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.sampling.bad_words import BadWords
 from splitserve.common.sampling.grammar import Grammar, GrammarState, Mask
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.sampling.thinking_budget import ThinkingProgress
+
+Tokens = NDArray[np.int64]
 
 
 class Adjustment(NamedTuple):
     """Moves the logits of distinct tokens towards -inf by `factor`, and then adds `offsets`."""
 
-    tokens: NDArray[np.int64]
+    tokens: Tokens
     offsets: NDArray[np.float32]
     factor: float = 1.0
 
@@ -33,6 +39,8 @@ class Draw(Struct, frozen=True, gc=False):
     penalties: Adjustment | None = None
     biases: Adjustment | None = None
     mask: Mask | None = None
+    allowed: Tokens | None = None  # all the others are ruled out
+    banned: Tokens | None = None
     scored_token: int = -1  # a token to score, in place of drawing one
 
 
@@ -54,24 +62,59 @@ class SamplingState:
         self._prompt_length = prompt_length
         self._choice = choice
         self._counted = prompt_length
-        self.ignores_history = not (grammar or params.has_penalties or params.min_tokens)
+        self._end_tokens = grammar.end_tokens if grammar else []
+        budget = params.thinking_budget
+        self._thinking = ThinkingProgress.start(budget) if budget else None
+        self._followed = prompt_length  # by `_thinking`
+        # Whether a draw needs the values of the pending tokens, and not just their count.
+        self.reads_last_token = bool(params.has_penalties or params.bad_word_ids or self._thinking)
+        self.ignores_history = not (grammar or self.reads_last_token or params.min_tokens)
 
     def draw_at(self, position: int) -> Draw:
         """The same as `draw`, and cheaper, if it `ignores_history`."""
-        return Draw(self.params, position, self._choice, None, self._biases)
+        return Draw(self.params, position, self._choice, None, self._biases, None, self._allowed)
 
     def draw(self, known: int, pending: Sequence[int] = (), mask: Mask | None = None) -> Draw:
-        """For the token after the first `known` of the list and then the `pending` ones."""
+        """For the token after the first `known` of the list and then the `pending` ones.
+
+        It raises if the request rules out every token of the mask.
+        """
         params, position = self.params, known + len(pending)
-        too_early = position - self._prompt_length < params.min_tokens
-        if too_early and mask is not None:
-            # A grammar that allows nothing else may end the output early.
-            others = mask.copy()
-            others[list(params.stop_token_ids)] = False
-            mask, too_early = others if others.any() else mask, False
+        # A grammar puts the end of the thinking off while a character is incomplete.
+        if (forced := self._forced(known, pending)) is not None and (mask is None or mask[forced]):
+            return Draw(params, position, self._choice, allowed=np.array([forced], np.int64))
         penalties = self._penalties(known, pending) if params.has_penalties else None
-        biases = self._biases_and_bans if too_early else self._biases
-        return Draw(params, position, self._choice, penalties, biases, mask)
+        banned = self._bad_endings(known, pending) if params.bad_word_ids else []
+        too_early = position - self._prompt_length < params.min_tokens
+        stops = list(params.stop_token_ids) if too_early else []
+        if mask is not None:
+            mask = self._narrowed(mask, banned, stops)
+            return Draw(params, position, self._choice, penalties, self._biases, mask)
+        bans = np.array(banned + stops, np.int64) if banned or stops else None
+        return Draw(
+            params, position, self._choice, penalties, self._biases, None, self._allowed, bans
+        )
+
+    def _forced(self, known: int, pending: Sequence[int]) -> int | None:
+        if self._thinking is None:
+            return None
+        self._thinking = self._thinking.after(self._tokens[self._followed : known])
+        self._followed = max(known, self._followed)
+        return self._thinking.after(pending).forced_token
+
+    def _bad_endings(self, known: int, pending: Sequence[int]) -> list[int]:
+        generated = map(self._tokens.__getitem__, reversed(range(self._prompt_length, known)))
+        return self._bad_words.banned_after(chain(reversed(pending), generated))
+
+    def _narrowed(self, mask: Mask, banned: list[int], stops: list[int]) -> Mask:
+        if self._allowed is not None:
+            kept = np.zeros_like(mask)
+            kept[self._allowed] = kept[self._end_tokens] = True
+            mask = _unless_empty(mask & kept, "allowed_token_ids")
+        if banned:
+            mask = _unless_empty(_without(mask, banned), "bad_words")
+        # A grammar that allows nothing else may end the output early.
+        return others if stops and (others := _without(mask, stops)).any() else mask
 
     def _penalties(self, known: int, pending: Sequence[int]) -> Adjustment:
         self._token_counts.add(self._tokens[self._counted : known])
@@ -88,12 +131,17 @@ class SamplingState:
 
     @cached_property
     def _biases(self) -> Adjustment | None:
-        return _additions(dict(self.params.logit_bias))
+        if not (biases := self.params.logit_bias):
+            return None
+        return Adjustment(np.array([*biases], np.int64), np.array([*biases.values()], np.float32))
 
     @cached_property
-    def _biases_and_bans(self) -> Adjustment | None:
-        bans = dict.fromkeys(self.params.stop_token_ids, -np.inf)
-        return _additions({**self.params.logit_bias, **bans})
+    def _allowed(self) -> Tokens | None:
+        return _as_array(ids) if (ids := self.params.allowed_token_ids) else None
+
+    @cached_property
+    def _bad_words(self) -> BadWords:
+        return BadWords.of(self.params.bad_word_ids)
 
 
 class _TokenCounts:
@@ -125,8 +173,18 @@ class _TokenCounts:
         return result
 
 
-def _additions(offsets: dict[int, float]) -> Adjustment | None:
-    if not offsets:
-        return None
-    tokens, values = list(offsets), list(offsets.values())
-    return Adjustment(np.array(tokens, np.int64), np.array(values, np.float32))
+@lru_cache(16)  # the choices of a request share one
+def _as_array(tokens: frozenset[int]) -> Tokens:
+    return np.fromiter(tokens, np.int64)
+
+
+def _without(mask: Mask, tokens: list[int]) -> Mask:
+    mask = mask.copy()
+    mask[tokens] = False
+    return mask
+
+
+def _unless_empty(mask: Mask, field: str) -> Mask:
+    if not mask.any():
+        raise InvalidRequestError(field, "rules out every token that the grammar allows next")
+    return mask

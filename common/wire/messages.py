@@ -10,27 +10,60 @@ from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits, Sample, SamplingParams
+from splitserve.common.sampling.thinking_budget import ThinkingBudget
 from splitserve.common.wire.handshake import Handshake, Versions
-from splitserve.protos.v1 import inference_pb2, transfer_pb2, worker_pb2
+from splitserve.protos.v1 import decode_pb2, inference_pb2, transfer_pb2, worker_pb2
 
 # In the initial metadata of a call of Decode.
 ACCEPTED = "splitserve-accepted", "true"
 # What both ends of a token feed agree on. `FeedRequest` has the rules.
 FEED_WINDOW = 64  # messages that the router has yet to get
 END_OF_CALL = b""
+# A worker skips fields that it does not know, so one gets these options only if it lists them.
+# Each has the name that clients use, and its field of `SamplingParams`.
+FEATURES = {
+    "allowed_token_ids": "allowed_token_ids",
+    "bad_words": "bad_word_ids",
+    "thinking_token_budget": "thinking_budget",
+}
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
-    return inference_pb2.SamplingParams(**{f.name: getattr(params, f.name) for f in fields(params)})
+    """But for those that have their own place in a `DecodeRequest`."""
+    shared = inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name
+    names = (field.name for field in fields(params) if field.name in shared)
+    return inference_pb2.SamplingParams(**{name: getattr(params, name) for name in names})
 
 
-def sampling_from_proto(message: inference_pb2.SamplingParams) -> SamplingParams:
+def write_sampling(params: SamplingParams, request: decode_pb2.DecodeRequest) -> None:
+    request.sampling.CopyFrom(sampling_to_proto(params))
+    request.bad_word_ids.extend(inference_pb2.TokenIds(ids=word) for word in params.bad_word_ids)
+    if budget := params.thinking_budget:
+        values = {field.name: getattr(budget, field.name) for field in fields(budget)}
+        request.thinking_budget.CopyFrom(decode_pb2.ThinkingBudget(**values))
+
+
+def read_sampling(request: decode_pb2.DecodeRequest) -> SamplingParams:
+    message = request.sampling
     given = {field.name: value for field, value in message.ListFields()}
-    given.pop("ignore_eos", None)  # the router has turned it into stop tokens
+    for name in ("ignore_eos", "bad_words"):  # the router has turned them into tokens
+        given.pop(name, None)
     given["max_tokens"] = message.max_tokens
     given["stop_token_ids"] = frozenset(message.stop_token_ids)
     given["logit_bias"] = dict(message.logit_bias)
+    given["allowed_token_ids"] = frozenset(message.allowed_token_ids)
+    given["bad_word_ids"] = frozenset(tuple(word.ids) for word in request.bad_word_ids)
+    if request.HasField("thinking_budget"):
+        budget = request.thinking_budget
+        closing, spellings = tuple(budget.closing_token_ids), dict(budget.spellings)
+        given["thinking_budget"] = ThinkingBudget(
+            budget.tokens, budget.opener, budget.closer, closing, spellings
+        )
     return SamplingParams(**given)
+
+
+def features_of(params: SamplingParams) -> frozenset[str]:
+    return frozenset(name for name, field in FEATURES.items() if getattr(params, field))
 
 
 def logprobs_to_proto(samples: list[Sample]) -> list[inference_pb2.TokenLogprobs]:

@@ -10,7 +10,12 @@ from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.transfer.pull import Puller
 from splitserve.common.wire.handshake import VERSIONS
-from splitserve.common.wire.messages import model_to_proto, role_to_proto, versions_to_proto
+from splitserve.common.wire.messages import (
+    FEATURES,
+    model_to_proto,
+    role_to_proto,
+    versions_to_proto,
+)
 from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.common.worker.profiler import Profiler
@@ -54,6 +59,7 @@ def describe(leader: Rank, events_address: str) -> DescribeResponse:
         max_requests=config.max_running + config.max_queue,
         max_batch_tokens=config.max_batch_tokens,
         max_running=config.max_running,
+        features=FEATURES,
     )
 
 

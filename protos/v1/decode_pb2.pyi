@@ -147,6 +147,8 @@ class DecodeRequest(_message.Message):
     FEED_ID_FIELD_NUMBER: _builtins.int
     NUMBER_IN_FEED_FIELD_NUMBER: _builtins.int
     WINDOW_BYTES_FIELD_NUMBER: _builtins.int
+    BAD_WORD_IDS_FIELD_NUMBER: _builtins.int
+    THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for it, used in logs only."""
     cache_salt: _builtins.str
@@ -193,6 +195,14 @@ class DecodeRequest(_message.Message):
     def trace(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The W3C trace context of the router's span, if the request is traced."""
 
+    @_builtins.property
+    def bad_word_ids(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.TokenIds]:
+        """The tokens of sampling.bad_words. No choice may generate one of these sequences."""
+
+    @_builtins.property
+    def thinking_budget(self) -> Global___ThinkingBudget:
+        """Unset means no limit."""
+
     def __init__(
         self,
         *,
@@ -211,14 +221,78 @@ class DecodeRequest(_message.Message):
         feed_id: _builtins.str = ...,
         number_in_feed: _builtins.int = ...,
         window_bytes: _builtins.int = ...,
+        bad_word_ids: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
+        thinking_budget: Global___ThinkingBudget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_word_ids", b"bad_word_ids", "cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DecodeRequest: _TypeAlias = DecodeRequest  # noqa: Y015
+
+@_typing.final
+class ThinkingBudget(_message.Message):
+    """Closes a choice's thinking once it has had its tokens."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class SpellingsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.int
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.int = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TOKENS_FIELD_NUMBER: _builtins.int
+    OPENER_FIELD_NUMBER: _builtins.int
+    CLOSER_FIELD_NUMBER: _builtins.int
+    CLOSING_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    SPELLINGS_FIELD_NUMBER: _builtins.int
+    tokens: _builtins.int
+    """How many may come between the markers."""
+    opener: _builtins.bytes
+    """What a reply that thinks begins with. Empty if the prompt has begun to think."""
+    closer: _builtins.bytes
+    """What ends the thinking."""
+    @_builtins.property
+    def closing_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Forced when the budget is spent. They spell the closer."""
+
+    @_builtins.property
+    def spellings(self) -> _containers.ScalarMap[_builtins.int, _builtins.bytes]:
+        """The text of each token that can be part of a marker."""
+
+    def __init__(
+        self,
+        *,
+        tokens: _builtins.int = ...,
+        opener: _builtins.bytes = ...,
+        closer: _builtins.bytes = ...,
+        closing_token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        spellings: _abc.Mapping[_builtins.int, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closer", b"closer", "closing_token_ids", b"closing_token_ids", "opener", b"opener", "spellings", b"spellings", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ThinkingBudget: _TypeAlias = ThinkingBudget  # noqa: Y015
 
 @_typing.final
 class Choice(_message.Message):

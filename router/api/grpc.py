@@ -2,12 +2,12 @@
 
 from collections.abc import AsyncIterator, Sized
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
 from splitserve.common.base.errors import InvalidRequestError, RequestError
 from splitserve.common.base.tasks import Watchdog
 from splitserve.common.rpc.status import Context, errors_as_status
-from splitserve.common.sampling.params import MAX_BIASED_TOKENS, MAX_STOP_TOKENS
+from splitserve.common.sampling.params import MAX_ALLOWED_TOKENS, MAX_BIASED_TOKENS, MAX_STOP_TOKENS
 from splitserve.common.telemetry.tracing import CARRIER_KEYS
 from splitserve.protos.v1 import inference_pb2 as pb
 from splitserve.protos.v1.inference_pb2_grpc import InferenceServicer
@@ -15,14 +15,18 @@ from splitserve.router.core import events
 from splitserve.router.core.conversation import (
     MAX_MESSAGES,
     MAX_TOOLS,
+    AllowedTools,
     Conversation,
+    Effort,
     NamedTool,
     Tool,
     ToolChoice,
+    custom_arguments,
 )
 from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.json_input import MAX_NODES, Json, ValueCounter, read_object
 from splitserve.router.core.request import (
+    MAX_BAD_WORDS,
     MAX_PROMPT_TOKENS_IN_ALL,
     MAX_PROMPTS,
     MAX_STOP_STRINGS,
@@ -33,7 +37,9 @@ from splitserve.router.core.request import (
 from splitserve.router.core.structured_output import StructuredOutput
 from splitserve.router.pipeline.parse_queues import parsed
 from splitserve.router.pipeline.router import UNREAD_SECONDS, Router
+from splitserve.router.telemetry.timeline import REQUEST_ID_KEY
 
+_CALLER_KEYS = {*CARRIER_KEYS, REQUEST_ID_KEY}
 _FINISH_REASONS = {
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
@@ -48,7 +54,7 @@ class InferenceService(InferenceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
             caller = {
-                k: str(v) for k, v in context.invocation_metadata() or () if k in CARRIER_KEYS
+                k: str(v) for k, v in context.invocation_metadata() or () if k in _CALLER_KEYS
             }
             with self._router.monitor.reading("grpc", caller) as timeline, self._router.admitted():
                 read = await parsed(request.ByteSize(), lambda: read_request(request))
@@ -95,7 +101,9 @@ def render(update: ReplyUpdate) -> pb.GenerateResponse:
             case events.Thinking():
                 response.reasoning_content = event.text
             case events.CallStart():
-                response.tool_calls.add(index=event.index, id=event.id, name=event.name)
+                response.tool_calls.add(
+                    index=event.index, id=event.id, name=event.name, custom=event.is_custom
+                )
             case events.CallArguments():
                 calls = response.tool_calls
                 (calls[-1] if calls else calls.add(index=event.index)).arguments += event.text
@@ -119,6 +127,8 @@ def read_request(message: pb.GenerateRequest) -> Request:
     _at_most(MAX_STOP_STRINGS, message.stop, "stop")
     _at_most(MAX_STOP_TOKENS, message.sampling.stop_token_ids, "stop_token_ids")
     _at_most(MAX_BIASED_TOKENS, message.sampling.logit_bias, "logit_bias")
+    _at_most(MAX_ALLOWED_TOKENS, message.sampling.allowed_token_ids, "allowed_token_ids")
+    _at_most(MAX_BAD_WORDS, message.sampling.bad_words, "bad_words")
     if "logit_bias" in sampling:
         sampling["logit_bias"] = dict(sampling["logit_bias"])
     return Request(
@@ -127,6 +137,8 @@ def read_request(message: pb.GenerateRequest) -> Request:
         stop=list(message.stop),
         stop_token_ids=list(sampling.pop("stop_token_ids", ())),
         ignore_eos=sampling.pop("ignore_eos", False),
+        allowed_token_ids=list(sampling.pop("allowed_token_ids", ())) or None,
+        bad_words=list(sampling.pop("bad_words", ())),
         sampling=sampling,
         cache_salt=message.cache_salt,
         priority=message.priority,
@@ -137,6 +149,7 @@ def read_request(message: pb.GenerateRequest) -> Request:
         skip_special_tokens=_optional(message, "skip_special_tokens") is not False,
         include_stop_str_in_output=message.include_stop_str_in_output,
         usage_in_every_message=message.continuous_usage_stats,
+        return_prompt_token_ids=message.return_prompt_token_ids,
     )
 
 
@@ -165,35 +178,44 @@ def _read_chat(chat: pb.Chat) -> Conversation:
     counter = ValueCounter("tools")
     return Conversation(
         [_read_turn(turn) for turn in chat.messages],
-        [
-            Tool(
-                tool.name,
-                tool.description,
-                read_object(tool.parameters, "tools", counter) if tool.parameters else None,
-                tool.strict,
-            )
-            for tool in chat.tools
-        ],
+        [_read_tool(tool, counter) for tool in chat.tools],
         _read_tool_choice(chat.tool_choice),
         _optional(chat, "parallel_tool_calls") is not False,
         read_object(chat.template_kwargs or "{}", "template_kwargs"),
         _optional(chat, "add_generation_prompt"),
         chat.continue_final_message,
+        cast(Effort, chat.reasoning_effort) or None,
+        None if chat.thinking_token_budget == -1 else _optional(chat, "thinking_token_budget"),
     )
+
+
+def _read_tool(tool: pb.Tool, counter: ValueCounter) -> Tool:
+    if not tool.HasField("custom"):
+        parameters = read_object(tool.parameters, "tools", counter) if tool.parameters else None
+        return Tool(tool.name, tool.description, parameters, tool.strict)
+    if tool.parameters:
+        raise InvalidRequestError("tools", "a custom tool has no parameters")
+    syntax = tool.custom.WhichOneof("grammar")
+    return Tool.custom(tool.name, tool.description, syntax, tool.custom.regex or tool.custom.lark)
 
 
 def _read_turn(turn: pb.ChatMessage) -> Json:
     message = {"role": turn.role, "content": ""} | {f.name: v for f, v in turn.ListFields()}
-    message["tool_calls"] = [
-        {"id": call.id, "function": {"name": call.name, "arguments": call.arguments}}
-        for call in turn.tool_calls
-    ]
+    message["tool_calls"] = [_read_call(call) for call in turn.tool_calls]
     return message
+
+
+def _read_call(call: pb.ToolCall) -> Json:
+    arguments = custom_arguments(call.arguments) if call.custom else call.arguments
+    return {"id": call.id, "function": {"name": call.name, "arguments": arguments}}
 
 
 def _read_tool_choice(choice: pb.ToolChoice) -> ToolChoice:
     if choice.HasField("name"):
         return NamedTool(choice.name)
+    if choice.HasField("allowed"):
+        _at_most(MAX_TOOLS, choice.allowed.names, "tool_choice")
+        return AllowedTools(frozenset(choice.allowed.names), choice.allowed.required)
     return "none" if choice.none else "required" if choice.required else "auto"
 
 
@@ -206,7 +228,7 @@ def _read_structured_output(output: pb.StructuredOutput) -> StructuredOutput | N
     return StructuredOutput.of("structured_output", kind.removesuffix("_schema"), value)
 
 
-def _optional(message: Any, name: str) -> bool | None:
+def _optional(message: Any, name: str) -> Any:
     return getattr(message, name) if message.HasField(name) else None
 
 

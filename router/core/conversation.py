@@ -4,7 +4,7 @@ import json
 import re
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.json_input import Json, check_document
@@ -55,6 +55,7 @@ class Tool:
             "type": "object",
             "properties": {CUSTOM_INPUT: text},
             "required": [CUSTOM_INPUT],
+            "additionalProperties": False,
         }
         return cls(name, description, parameters, True, True, grammar)
 
@@ -124,6 +125,8 @@ class Conversation:
         named = self.tool_choice.names if isinstance(self.tool_choice, AllowedTools) else ()
         if len(self.callable_tools) < max(len(named), self.must_call):
             raise InvalidRequestError("tool_choice", "asks for a tool that is not in tools")
+        if self.reasoning_effort not in (None, "on", *get_args(Effort)):
+            raise InvalidRequestError("reasoning_effort", f"use {', '.join(get_args(Effort))}")
         if not 0 <= (self.thinking_budget or 0) < 2**31:
             raise InvalidRequestError("thinking_token_budget", f"must be from 0 to {2**31 - 1}")
         if self.continue_final_message and self.add_generation_prompt:

@@ -45,7 +45,7 @@ class CallEnd(Struct, gc=False):
 
 
 class PromptTokens(Struct, gc=False):
-    """More of an echoed or scored prompt. It all comes before the output."""
+    """More of a prompt that is echoed, scored or asked for. It all comes before the output."""
 
     token_ids: Sequence[int]
     logprobs: Sequence[TokenLogprobs]  # if scored. That of the prompt's first token is empty.

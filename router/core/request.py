@@ -15,6 +15,8 @@ MAX_PROMPT_TOKENS_IN_ALL = 2**21
 MAX_ECHOED_ENTRIES = 2**23  # each choice repeats its prompt's tokens, and their alternatives
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 256
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
 MAX_SALT_LENGTH = 256
 MAX_TIMEOUT_SECONDS = 86_400
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -31,7 +33,7 @@ class PromptBatch:
 class Request:
     model: str | None
     input: Prompt | PromptBatch
-    # Fields of `SamplingParams` that the client set, beside the stop tokens.
+    # Fields of `SamplingParams` that the client set, beside those that follow.
     sampling: dict[str, Any] = field(default_factory=dict)
     stop: list[str] = field(default_factory=list)
     stop_token_ids: list[int] = field(default_factory=list)
@@ -46,6 +48,9 @@ class Request:
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     usage_in_every_message: bool = False
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] = field(default_factory=list)
+    return_prompt_token_ids: bool = False
 
     def __post_init__(self) -> None:
         if not 0 < len(self.prompts) <= MAX_PROMPTS:
@@ -56,10 +61,10 @@ class Request:
             raise InvalidRequestError("n", f"a batch may have {MAX_CHOICES_IN_ALL} choices in all")
         if self.echo and isinstance(self.input, Conversation):
             raise InvalidRequestError("echo", "is not for chats")
-        fitting = (0 < len(stop) <= MAX_STOP_LENGTH for stop in self.stop)
-        if len(self.stop) > MAX_STOP_STRINGS or not all(fitting):
-            rule = f"{MAX_STOP_STRINGS} strings at most, of 1 to {MAX_STOP_LENGTH} characters"
-            raise InvalidRequestError("stop", f"may be {rule}")
+        _check_strings("stop", self.stop, MAX_STOP_STRINGS, MAX_STOP_LENGTH)
+        _check_strings("bad_words", self.bad_words, MAX_BAD_WORDS, MAX_BAD_WORD_LENGTH)
+        if self.allowed_token_ids == []:
+            raise InvalidRequestError("allowed_token_ids", "must not be empty")
         if len(self.cache_salt) > MAX_SALT_LENGTH or _SURROGATE.search(self.cache_salt):
             rule = f"may have {MAX_SALT_LENGTH} Unicode characters at most"
             raise InvalidRequestError("cache_salt", rule)
@@ -72,6 +77,12 @@ class Request:
     @property
     def prompts(self) -> list[Prompt]:
         return list(self.input.prompts) if isinstance(self.input, PromptBatch) else [self.input]
+
+
+def _check_strings(field: str, strings: list[str], most: int, longest: int) -> None:
+    if len(strings) > most or not all(0 < len(string) <= longest for string in strings):
+        rule = f"{most} strings at most, of 1 to {longest} characters"
+        raise InvalidRequestError(field, f"may be {rule}")
 
 
 def size_of(prompt: Prompt) -> int:

@@ -1,10 +1,11 @@
 """The router's settings."""
 
+import json
 import re
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from splitserve.common.base.addresses import split_address
 from splitserve.common.config.settings import (
@@ -14,6 +15,7 @@ from splitserve.common.config.settings import (
     Port,
     Secret,
     ServiceSettings,
+    split_commas,
 )
 from splitserve.router.routing.types import Disagg, Policy
 
@@ -23,6 +25,7 @@ ToolFormatName = Literal["hermes", "mistral", "llama3"]
 
 DNS_SCHEME = "dns:///"
 _DNS_ENTRY = re.compile(rf"{DNS_SCHEME}([\w-]{{1,63}}\.)*[\w-]{{1,63}}\.?:\d+", re.ASCII)
+_ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?", re.ASCII)
 
 
 def _check_entries(entries: tuple[str, ...]) -> tuple[str, ...]:
@@ -35,6 +38,25 @@ def _check_entries(entries: tuple[str, ...]) -> tuple[str, ...]:
 
 
 Workers = Annotated[Addresses, AfterValidator(_check_entries)]
+
+
+def _split_origins(value: object) -> object:
+    """vLLM's flag takes a JSON list."""
+    is_json = isinstance(value, str) and value.lstrip().startswith("[")
+    return json.loads(str(value)) if is_json else split_commas(value)
+
+
+def _check_origin(origin: str) -> str:
+    """As a browser sends it, or it would never match."""
+    origin = origin.lower().removesuffix("/")
+    if not _ORIGIN.fullmatch(origin):
+        raise ValueError(f"{origin} is neither * nor an origin such as https://example.com:8443")
+    return re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", origin)
+
+
+Origins = Annotated[
+    tuple[Annotated[str, AfterValidator(_check_origin)], ...], BeforeValidator(_split_origins)
+]
 
 
 class ServingSettings(ModelSettings):
@@ -85,6 +107,9 @@ class FrontendSettings(ServiceSettings, ServingSettings):
     """A key that clients must send as a bearer token."""
     admin_key: Secret = None
     """The same for the admin routes. Without it they work only on loopback."""
+    allowed_origins: Origins = ()
+    """The origins of the web pages that may call the HTTP APIs, separated by commas, or * for
+    any. Default: none."""
     tls_cert: Path | None = None
     """A certificate chain, with which HTTP and gRPC serve clients over TLS."""
     tls_key: Path | None = None

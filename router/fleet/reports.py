@@ -37,6 +37,7 @@ def profile_of(info: DescribeResponse, role: Role) -> ReplicaProfile:
         versions=handshake_of(info).versions,
         weights=info.model.fingerprint,
         worker_id=info.id,
+        features=frozenset(info.features),
     )
 
 

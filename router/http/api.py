@@ -80,6 +80,7 @@ class HttpApi(ABC):
         http: Request,
     ) -> GenerationResponse:
         with self.router.monitor.reading("http", http.headers) as timeline:
+            http.scope["request_id"] = timeline.id
             body, request = await self.read(http, schema, lambda body: body.request())
             renderer = make_renderer(body, request, self.router.fleet(request.model).model)
         updates = self.router.generate(request, timeline)

@@ -4,10 +4,11 @@ from functools import cached_property
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Match, Route
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from splitserve.common.base.errors import RequestError
 from splitserve.router.core.json_input import Json
@@ -16,13 +17,14 @@ from splitserve.router.http.bodies import json_response
 from splitserve.router.http.docs_page import render_page
 from splitserve.router.http.errors import UnknownRouteError, error_response
 from splitserve.router.http.openapi import openapi
+from splitserve.router.http.request_id import with_request_id
 
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
 
 
 class HttpApp:
     def __init__(self, own: HttpApi, *others: HttpApi) -> None:
-        """`own` also guards and answers the paths that no API has."""
+        """`own` also guards and answers the paths that no API has. No web page may call it."""
         self._own = own
         self._operations = [(api, o) for api in (*others, own) for o in api.operations()]
         documents = [
@@ -36,17 +38,24 @@ class HttpApp:
         handlers = dict.fromkeys((RequestError, HTTPException, Exception), _handle_error)
         self._app = Starlette(routes=[r for r, _, _ in self._routes], exception_handlers=handlers)
         self._app.router.default = _refuse_unknown_route
+        self._for_pages = _with_cors(self._guarded, own.settings.allowed_origins)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, api, needs_key = max(self._routes, key=lambda r: r[0].matches(scope)[0].value)
         if (match := route.matches(scope)[0]) is Match.NONE:
             api, needs_key = self._own, True
-        scope["api"] = api
+        scope["api"], scope["needs_key"] = api, needs_key
+        scope["other_methods"] = route.methods if match is Match.PARTIAL else None
+        # A browser's preflight bears no key, so CORS comes before the guard.
+        app = self._guarded if api is self._own else self._for_pages
+        await app(scope, receive, with_request_id(scope, send))
+
+    async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            if needs_key:
-                api.authorize(Request(scope))
-            if match is Match.PARTIAL:
-                allowed = ", ".join(route.methods or ())
+            if scope["needs_key"]:
+                scope["api"].authorize(Request(scope))
+            if scope["other_methods"]:
+                allowed = ", ".join(scope["other_methods"])
                 message = f"{scope['path']:.200} takes {allowed}, not {scope['method']}"
                 raise HTTPException(405, message, {"Allow": allowed})
         except HTTPException as refusal:
@@ -67,6 +76,19 @@ class HttpApp:
     @cached_property
     def _page(self) -> str:
         return render_page(self._document)
+
+
+def _with_cors(app: ASGIApp, origins: tuple[str, ...]) -> ASGIApp:
+    if not origins:
+        return app
+    return CORSMiddleware(
+        app,
+        origins,
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_private_network=True,
+        expose_headers=["*"],
+    )
 
 
 def _answer(scope: Scope, error: Exception) -> Response:

@@ -7,6 +7,7 @@ from splitserve.common.sampling.params import SamplingParams
 from splitserve.protos.v1.inference_pb2 import TokenLogprobs
 from splitserve.router.core.events import Finish, FinishReason, ReplyUpdate
 from splitserve.router.core.request import Request
+from splitserve.router.pipeline.custom_inputs import CustomInputs
 from splitserve.router.pipeline.preparation import Prepared
 from splitserve.router.text.markup import begins_a_text
 from splitserve.router.text.reply_parser import ReplyParser
@@ -34,6 +35,8 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         drops_space = tokenizer.drops_first_space and request.structured_output is None
         self._parser = ReplyParser(prepared.markup, prepared.stops, drops_space)
+        custom = [tool.name for tool in prepared.markup.tools if tool.is_custom]
+        self._custom_inputs = CustomInputs(custom) if custom else None
         self._length = 0
 
     def extend(
@@ -51,6 +54,8 @@ class Detokenizer:
             rest = self._utf8.decode(b"", final=True)
             parser.push(rest, final=True, may_stop=self._length > self._min_tokens)
         events, count = parser.take(), self._length - before
+        if self._custom_inputs:
+            events = self._custom_inputs.unwrap(events)
         if ending == "length" and not parser.is_done:
             events.append(Finish("length"))
         elif ending:

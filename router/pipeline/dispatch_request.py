@@ -6,7 +6,7 @@ from typing import Protocol
 
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
-from splitserve.common.wire.messages import sampling_to_proto
+from splitserve.common.wire.messages import write_sampling
 from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
 from splitserve.router.telemetry.timeline import Timeline
@@ -31,11 +31,11 @@ class DispatchRequest:
         message = DecodeRequest(
             request_id=self.id,
             prompt_token_ids=self.prompt,
-            sampling=sampling_to_proto(self.params),
             choices=[Choice(index=index) for index in range(self.n)],
             grammar=self.grammar,
             priority=self.priority,
         )
+        write_sampling(self.params, message)
         write_namespace(self.namespace, message)
         return message
 

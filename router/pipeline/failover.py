@@ -19,6 +19,7 @@ from typing import Literal, NamedTuple
 
 from splitserve.common.base.errors import OverloadedError, RequestError, UnavailableError
 from splitserve.common.cache.namespace import CacheNamespace
+from splitserve.common.wire.messages import features_of
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import FleetSettings
@@ -79,6 +80,7 @@ class Failover:
         self.progress = ReplyProgress(request)
         self._request = request
         self._settings = settings
+        self._features = features_of(request.params)
         self._give_up_at: float | None = None
         self._replica: ReplicaState | None = None  # of the attempt under way
         self._weights = b""  # of the latest attempt
@@ -97,7 +99,8 @@ class Failover:
         if progress.has_begun:
             pools.insert(0, [r for r in pools[0] if r.profile.numerics == progress.numerics])
         if progress.is_resumed:
-            pools.append([r for r in available.reserves if r.profile.weights == self._weights])
+            reserves = filter(self._is_understood_by, available.reserves)
+            pools.append([r for r in reserves if r.profile.weights == self._weights])
         for lengths, pool in product(progress.wanted_lengths, pools):
             yield lengths, [replica for replica in pool if replica not in self._failures]
 
@@ -122,12 +125,14 @@ class Failover:
             call.lender.address, call.lender.tokens = lender.name, lender.hit.usable
         return call
 
-    def on_no_worker(self, now: float, reason: RequestError) -> None:
+    def on_no_worker(self, now: float, reason: RequestError, available: Available) -> None:
         deadline = self._request.deadline or inf
         if self._give_up_at is None:
             self._give_up_at = now + self._settings.failover_timeout
         if refusals := self._refusals():  # a worker was merely full, so the client should come back
             self.actions.append(refusals[0])
+        elif (missing := self._missing_features(available)) and not self.progress.is_resumed:
+            self.actions.append(UnavailableError(f"{missing}: the decode workers are too old"))
         elif now >= deadline:
             self.actions.append(DeadlineError())
         elif now >= self._give_up_at:
@@ -185,7 +190,17 @@ class Failover:
 
     def _ready(self, available: Available) -> Collection[ReplicaState]:
         is_bound_elsewhere = self.progress.has_answered and available.weights != self._weights
-        return () if is_bound_elsewhere else available.ready
+        ready = () if is_bound_elsewhere else available.ready
+        return list(filter(self._is_understood_by, ready)) if self._features else ready
+
+    def _is_understood_by(self, replica: ReplicaState) -> bool:
+        return replica.profile.role != "decode" or self._features <= replica.profile.features
+
+    def _missing_features(self, available: Available) -> str:
+        """Nothing, unless there are decode workers and none of them will do."""
+        known = (r.profile.features for r in available.ready if r.profile.role == "decode")
+        missing = (" and ".join(sorted(self._features - features)) for features in known)
+        return min(missing, key=len, default="")
 
     def _refusals(self) -> list[RequestError]:
         return [error for error in self._failures.values() if isinstance(error, OverloadedError)]

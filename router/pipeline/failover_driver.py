@@ -135,7 +135,7 @@ class FailoverDriver:
                 return self._begin_attempt(reservation, message)
         if workers.is_closed:
             raise StoppingError
-        return failover.on_no_worker(now, workers.unavailable())
+        return failover.on_no_worker(now, workers.unavailable(), workers.available())
 
     def _begin_attempt(self, reservation: Reservation, message: DecodeRequest) -> None:
         span = self._request.timeline.attempt(reservation.decode.profile.worker_id)

@@ -23,6 +23,7 @@ from splitserve.router.text.tokenizer import Tokenizer
 
 # These keep a message far below the 4 MiB that a gRPC client accepts, and quick to convert.
 _TOKENS_PER_MESSAGE = 64
+_BARE_TOKENS_PER_MESSAGE = 2**19  # of a prompt that is not scored
 _CHARACTERS_PER_MESSAGE = 2**16
 _ENDINGS: dict[int, FinishReason] = {FINISH_REASON_STOP: "stop", FINISH_REASON_LENGTH: "length"}
 
@@ -72,6 +73,7 @@ class OutputProcessor:
             for choice, index in enumerate(self._indexes)
         }
         self._echo = prepared.prompts[number].text if request.echo else None
+        self._returns_prompt = request.echo or request.return_prompt_token_ids
         self._offsets = prepared.prompts[number].offsets
         asked = request.sampling
         self._scored = "prompt_logprobs" in asked or (request.echo and "logprobs" in asked)
@@ -130,14 +132,15 @@ class OutputProcessor:
             yield from (ReplyUpdate(index, [Text(part)]) for index in self._indexes)
         if self._scored:
             yield from self._prompt_part(1, [TokenLogprobs()])  # nothing predicts the first token
-        elif self._echo is not None:
+        elif self._returns_prompt:
             yield from self._prompt_part(len(self._dispatch.prompt), [])
 
     def _prompt_part(self, count: int, logprobs: Sequence[TokenLogprobs]) -> Iterator[ReplyUpdate]:
         new = slice(self._prompt_sent, self._prompt_sent + count)
         tokens, offsets = self._dispatch.prompt[new], self._offsets[new]
         self._prompt_sent += count
-        for start in range(0, count, _TOKENS_PER_MESSAGE):
-            part = slice(start, start + _TOKENS_PER_MESSAGE)
+        most = _TOKENS_PER_MESSAGE if self._scored else _BARE_TOKENS_PER_MESSAGE
+        for start in range(0, count, most):
+            part = slice(start, start + most)
             event = PromptTokens(tokens[part], logprobs[part], offsets[part], not new.start + start)
             yield from (ReplyUpdate(index, [event]) for index in self._indexes)

@@ -1,7 +1,7 @@
 """Checks and tokenises a request, and fills in its defaults."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from splitserve.common.base.errors import InvalidRequestError
@@ -17,6 +17,7 @@ from splitserve.router.core.request import (
 )
 from splitserve.router.grammar.assembly import GrammarSource, assemble_grammar
 from splitserve.router.grammar.checker import GrammarChecker
+from splitserve.router.pipeline.token_rules import bad_word_ids, thinking_budget
 from splitserve.router.text.markup import ReplyMarkup, find_beginning
 from splitserve.router.text.prompts import detokenize, encode, field_of
 from splitserve.router.text.served_model import ServedModel
@@ -60,18 +61,26 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
         # Like stop strings, tokens of ordinary text would only cut the call short.
         limits.check_ids("stop_token_ids", stop_ids)
         stop_ids = frozenset(t for t in stop_ids if t in eos_ids or model.tokenizer.is_added(t))
+    token_sets = {
+        "stop_token_ids": stop_ids,
+        "allowed_token_ids": frozenset(request.allowed_token_ids or ()),
+        "bad_word_ids": bad_word_ids(request.bad_words, model.tokenizer),
+    }
+    _check_size_of_token_sets(token_sets, len(request.prompts))
     prompts, room = [], MAX_PROMPT_TOKENS_IN_ALL
     for given in request.prompts:
         text, tokens = _read_prompt(given, request, model, limits)
         if (room := room - len(tokens)) < 0:
             raise InvalidRequestError("prompt", f"at most {MAX_PROMPT_TOKENS_IN_ALL} tokens in all")
-        params = _sampling(request, model, limits.max_length - len(tokens), stop_ids)
+        params = _sampling(request, model, limits.max_length - len(tokens), token_sets)
         limits.check_sampling(tokens, params)
         prompts.append(PreparedPrompt(tokens, params, text, _offsets(given, text, request, model)))
     _check_size_of_echo(request, prompts)
 
     markup = ReplyMarkup() if chat is None else _markup(chat, prompts[0].text, model)
     _check_size_of_continued_calls(markup, request.n)
+    if chat is not None and (budget := thinking_budget(chat, markup, model.tokenizer)):
+        prompts = [replace(p, params=replace(p.params, thinking_budget=budget)) for p in prompts]
     if grammar := assemble_grammar(request.structured_output, markup, model.tokenizer):
         _check_that_it_can_end(grammar, request, eos_ids)
     stops = _stops(request, markup, stop_ids, model.tokenizer)
@@ -100,24 +109,41 @@ def _offsets(given: Prompt, text: str, request: Request, model: ServedModel) -> 
 
 
 def _sampling(
-    request: Request, model: ServedModel, room: int, stop_ids: frozenset[int]
+    request: Request, model: ServedModel, room: int, token_sets: dict[str, Any]
 ) -> SamplingParams:
     defaults = {"max_tokens": room, "seed": secrets.randbits(63)}
     values: dict[str, Any] = defaults | model.sampling_defaults | request.sampling
     # A worker takes max_tokens 0 only for a prompt that it is to score.
     if request.echo and ("logprobs" in values or values["max_tokens"] == 0):
         values.setdefault("prompt_logprobs", values.get("logprobs", 0))
-    return SamplingParams(**values, stop_token_ids=stop_ids)
+    return SamplingParams(**values, **token_sets)
+
+
+def _check_size_of_token_sets(token_sets: dict[str, Any], prompts: int) -> None:
+    """They are checked, and sent to a worker, with each prompt."""
+    sizes = {
+        "allowed_token_ids": len(token_sets["allowed_token_ids"]),
+        "bad_words": sum(map(len, token_sets["bad_word_ids"])),
+    }
+    for field, size in sizes.items():
+        if prompts * size > MAX_PROMPT_TOKENS_IN_ALL:
+            rule = f"may have {MAX_PROMPT_TOKENS_IN_ALL} tokens, counted once for each prompt"
+            raise InvalidRequestError(field, rule)
 
 
 def _check_size_of_echo(request: Request, prompts: list[PreparedPrompt]) -> None:
     """It costs the workers next to nothing, so nothing else bounds what the router must hold."""
     alternatives = prompts[0].params.prompt_logprobs
-    if request.echo or alternatives is not None:
+    asked = {
+        "echo": request.echo,
+        "prompt_logprobs": alternatives is not None,
+        "return_token_ids": request.return_prompt_token_ids,
+    }
+    if any(asked.values()):
         entries = request.n * sum(len(p.tokens) for p in prompts) * (1 + (alternatives or 0))
         if entries > MAX_ECHOED_ENTRIES:
             raise InvalidRequestError(
-                "echo" if request.echo else "prompt_logprobs",
+                next(field for field in asked if asked[field]),
                 f"would give {entries} tokens and alternatives, of {MAX_ECHOED_ENTRIES} at most. "
                 "Lower n or the logprobs, or send fewer prompts",
             )

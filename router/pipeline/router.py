@@ -95,13 +95,13 @@ class Router(Generic[B]):
             ids = await off_the_loop(
                 size_of(given), lambda: prompts.tokenize(given, fleet.model, add_special_tokens)
             )
-        return TokenizeResponse(token_ids=ids, max_model_len=_limits_if_any(fleet).max_length)
+        return TokenizeResponse(token_ids=ids, max_model_len=limits_if_any(fleet).max_length)
 
     async def detokenize(
         self, model: str | None, ids: Sequence[int], field: str, skip_special_tokens: bool = False
     ) -> str:
         fleet = self.fleet(model)
-        limits = _limits_if_any(fleet)
+        limits = limits_if_any(fleet)
         if len(ids) > prompts.MAX_TOKENIZED:
             raise InvalidRequestError(field, f"at most {prompts.MAX_TOKENIZED} are allowed")
 
@@ -180,7 +180,7 @@ class Router(Generic[B]):
             raise DeadlineError from None
 
 
-def _limits_if_any(backend: Backend) -> Limits:
+def limits_if_any(backend: Backend) -> Limits:
     try:
         return backend.limits()
     except UnavailableError:

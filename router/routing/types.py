@@ -44,6 +44,7 @@ class ReplicaProfile:
     versions: Versions = VERSIONS
     weights: bytes = b""  # their fingerprint
     worker_id: str = ""
+    features: frozenset[str] = frozenset()
 
     def can_generate(self, lengths: Lengths) -> bool:
         length = lengths.prompt_tokens + (lengths.max_tokens or 1)

@@ -25,6 +25,8 @@ class RequestMove(_Shape):
 class RequestSummary(_Shape):
     id: str
     """The `id` of its response ends with this."""
+    client_request_id: str | None
+    """Its X-Request-Id, if the client sent one."""
     trace_id: str | None
     api: str
     model: str
@@ -61,6 +63,7 @@ class RequestSummary(_Shape):
             cached = max(0, timeline.usage.prompt_tokens - route.computed_prompt_tokens)
         return cls(
             id=timeline.id,
+            client_request_id=timeline.client_request_id,
             trace_id=timeline.span.trace_id,
             api=timeline.api,
             model=timeline.model,

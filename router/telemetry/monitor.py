@@ -74,10 +74,14 @@ class Monitor:
         timeline.metrics.open.inc()
 
     def activity(self, wanted: str = "") -> Activity:
-        """`wanted` is a request's id, as any of its forms has it, or a trace's."""
+        """`wanted` is a request's id, as any of its forms has it, its label, or a trace's id."""
         every: Iterable[Timeline | RequestSummary] = chain(self._open.values(), self._ended)
         if wanted:
-            every = (one for one in every if one.id in wanted or _trace_id(one) == wanted)
+            every = (
+                one
+                for one in every
+                if one.id in wanted or wanted in (one.client_request_id, _trace_id(one))
+            )
         newest = heapq.nlargest(_LISTED, every, attrgetter("received_at"))
         requests = [RequestSummary.of(one) if isinstance(one, Timeline) else one for one in newest]
         return Activity(requests=requests, transfers=transfers_of(self._ended))
@@ -141,7 +145,14 @@ def _attributes(summary: RequestSummary) -> Attributes:
     own = {
         "request_id": summary.id,
         **summary.model_dump(
-            include={"api", "outcome", "cached_tokens", "preemptions", "first_token_ms"},
+            include={
+                "client_request_id",
+                "api",
+                "outcome",
+                "cached_tokens",
+                "preemptions",
+                "first_token_ms",
+            },
             exclude_none=True,
         ),
         **{f"stage.{stage}_ms": ms for stage, ms in summary.stages_ms.items()},

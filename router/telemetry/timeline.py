@@ -1,5 +1,6 @@
 """One request's timeline. Its metrics, spans, log line and row on the status page come from it."""
 
+import re
 import secrets
 import time
 from collections import deque
@@ -10,7 +11,19 @@ from splitserve.protos.v1.inference_pb2 import Route, Timings, Usage
 from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.telemetry.metrics import ModelMetrics
 
+REQUEST_ID_KEY = "x-request-id"  # an HTTP header, or gRPC metadata
+_LABEL = re.compile("[ -~]{1,256}")
 _MOST_MOVES = 16
+
+
+def new_request_id() -> str:
+    return secrets.token_hex(12)
+
+
+def client_label(caller: Carrier) -> str | None:
+    """Two clients may choose the same, so nothing is keyed by it."""
+    label = caller.get(REQUEST_ID_KEY, "")
+    return label if _LABEL.fullmatch(label) else None
 
 
 class Move(NamedTuple):
@@ -23,7 +36,8 @@ class Timeline:
     """Times are in seconds since the receipt."""
 
     def __init__(self, api: str = "python", caller: Carrier | None = None) -> None:
-        self.id = secrets.token_hex(12)
+        self.id = new_request_id()
+        self.client_request_id = client_label(caller or {})
         self.api = api
         self.received_at = time.time()
         self.model = ""

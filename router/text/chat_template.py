@@ -8,6 +8,7 @@ from splitserve.common.base.errors import InvalidRequestError, RequestError, Sta
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.json_input import Json
+from splitserve.router.text.effort import effort_variables
 from splitserve.router.text.final_message import continued_prompt
 from splitserve.router.text.history import adapt
 from splitserve.router.text.markup import THINK_START
@@ -43,8 +44,12 @@ class ChatTemplate:
         self._plain, self._for_tools = _PromptRenderer(without_tools), _PromptRenderer(with_tools)
         self.sample_call = with_tools.sample_call()
         self.shows_thinking = THINK_START in without_tools.sample_thinking()
+        self._efforts = effort_variables(self._sample)
 
     def render(self, chat: Conversation) -> str:
+        if effort := chat.reasoning_effort:
+            variables = self._efforts[effort] | chat.template_kwargs
+            chat = replace(chat, reasoning_effort=None, template_kwargs=variables)
         try:
             return (self._for_tools if chat.tools else self._plain).render(chat)
         except TemplateRefusalError as error:
@@ -57,6 +62,13 @@ class ChatTemplate:
             problem = f"with these, the chat template {error}"
         self.render(replace(chat, template_kwargs={}))  # raises if they are not the cause
         raise InvalidRequestError("chat_template_kwargs", problem)
+
+    def _sample(self, variables: Json) -> str | None:
+        hello = Conversation([{"role": "user", "content": "Hello."}], template_kwargs=variables)
+        try:
+            return self._plain.render(hello)
+        except TemplateError:
+            return None
 
 
 class _PromptRenderer:

@@ -35,6 +35,10 @@ class Options(_TextOptions, total=False):
     frequency_penalty: float | None
     repetition_penalty: float | None
     logit_bias: Mapping[int, float] | None
+    allowed_token_ids: Sequence[int] | None
+    """Only these tokens may be generated."""
+    bad_words: Sequence[str] | None
+    """The tokens of these words are never generated in a row."""
     stop: str | Sequence[str] | None
     """The text ends before the first of these."""
     include_stop_str_in_output: bool | None
@@ -48,6 +52,8 @@ class Options(_TextOptions, total=False):
     """The same for the prompt. `max_tokens` may then be 0."""
     echo: bool | None
     """Each choice's text starts with the prompt."""
+    return_prompt_token_ids: bool | None
+    """Each choice has the prompt's tokens."""
     json_object: bool | None
     """The output is a JSON object. At most one of this and the next four may be set."""
     json_schema: Mapping[str, Any] | str | HasJsonSchema | None
@@ -70,9 +76,13 @@ class TokenizeOptions(_TextOptions, total=False):
     add_generation_prompt: bool | None
     continue_final_message: bool | None
     """The model goes on with the last turn, and does not begin a new one."""
+    reasoning_effort: str | None
+    """`none` turns thinking off. `minimal` to `max` turn it on, at the template's nearest level."""
 
 
 class ChatOptions(Options, TokenizeOptions, total=False):
     tool_choice: str | Mapping[str, Any] | None
-    """`auto`, `none`, `required`, a tool's name, or OpenAI's way to name one."""
+    """`auto`, `none`, `required`, a tool's name, or OpenAI's way to name one or several."""
     parallel_tool_calls: bool | None
+    thinking_token_budget: int | None
+    """The thinking is closed after this many tokens."""

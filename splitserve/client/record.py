@@ -4,7 +4,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 from splitserve.client.results import (
@@ -118,8 +118,7 @@ def _sum(index: int, deltas: list[Delta], unfinished: FinishReason) -> Choice:
 
 
 def _whole_call(parts: list[ToolCall]) -> ToolCall:
-    first, arguments = parts[0], "".join(part.arguments for part in parts)
-    return ToolCall(index=first.index, id=first.id, name=first.name, arguments=arguments)
+    return replace(parts[0], arguments="".join(part.arguments for part in parts))
 
 
 def _logprobs(tokens: Iterable[int], entries: Iterable[wire.TokenLogprobs]) -> list[Logprob]:

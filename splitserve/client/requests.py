@@ -11,11 +11,12 @@ from pydantic import ValidationError
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.protos.v1 import inference_pb2 as wire
-from splitserve.router.api.openai.messages import ChatMessage, Tool
+from splitserve.router.api.openai.messages import ChatMessage
+from splitserve.router.api.openai.tools import AllowedChoice, Tool
 
 _FORMS = ("json_object", "json_schema", "regex", "choice", "grammar")
 _CHAT_ONLY = ChatOptions.__optional_keys__ - Options.__optional_keys__
-_CHAT_SWITCHES = {"parallel_tool_calls", "add_generation_prompt", "continue_final_message"}
+_CHAT_SCALARS = _CHAT_ONLY - {"tools", "tool_choice", "chat_template_kwargs"}
 _MAX_TIMEOUT_SECONDS = 86_400
 
 
@@ -90,6 +91,10 @@ def _fields_for(option: str, value: Any) -> dict[str, Any]:
     match option:
         case "stop":
             return {"stop": [value] if isinstance(value, str) else value}
+        case "allowed_token_ids" | "bad_words":
+            if not (items := _listed(value)) and option == "allowed_token_ids":
+                raise ValueError("must not be empty")  # on the wire, that allows all
+            return {"sampling": {option: items}}
         case "choice":
             return {"structured_output": {"choice": {"values": _listed(value)}}}
         case "json_schema":
@@ -110,23 +115,36 @@ def _chat(messages: Conversation, given: dict[str, Any]) -> wire.Chat:
     with _blaming("tools"):
         chat.tools.extend(_tool(tool) for tool in _listed(given.get("tools", ())))
     with _blaming("tool_choice"):
-        if (choice := given.get("tool_choice", "auto")) in ("none", "required"):
-            setattr(chat.tool_choice, choice, True)
-        elif choice != "auto":
-            chat.tool_choice.name = choice if isinstance(choice, str) else _function(choice)["name"]
-    for switch in given.keys() & _CHAT_SWITCHES:
-        with _blaming(switch):
-            setattr(chat, switch, given[switch])
+        if (choice := given.get("tool_choice", "auto")) != "auto":
+            chat.tool_choice.CopyFrom(_tool_choice(choice))
+    for name in given.keys() & _CHAT_SCALARS:
+        with _blaming(name):
+            setattr(chat, name, given[name])
     with _blaming("chat_template_kwargs"):
         chat.template_kwargs = _as_json(given.get("chat_template_kwargs", ""))
     return chat
+
+
+def _tool_choice(choice: str | Mapping[str, Any]) -> wire.ToolChoice:
+    if choice in ("none", "required"):
+        return wire.ToolChoice(none=True) if choice == "none" else wire.ToolChoice(required=True)
+    if isinstance(choice, str):
+        return wire.ToolChoice(name=choice)
+    if choice.get("type") != "allowed_tools":
+        return wire.ToolChoice(name=(choice.get("custom") or _function(choice))["name"])
+    allowed = AllowedChoice.model_validate(choice, strict=False).allowed_tools
+    names, required = [tool.name for tool in allowed.tools], allowed.mode == "required"
+    return wire.ToolChoice(allowed=wire.AllowedTools(names=names, required=required))
 
 
 def _message(turn: Any, place: int) -> wire.ChatMessage:
     turn = turn.model_dump() if hasattr(turn, "model_dump") else turn
     if not isinstance(turn, Mapping):
         raise TypeError("each must be a dict with a role and a content")
-    calls = [{**call, "function": _function(call)} for call in turn.get("tool_calls") or ()]
+    calls = [
+        call if call.get("custom") else {**call, "function": _function(call)}
+        for call in turn.get("tool_calls") or ()
+    ]
     message = ChatMessage.model_validate({**turn, "tool_calls": calls}, strict=False).plain(place)
     return wire.ChatMessage(
         tool_calls=[_tool_call(call) for call in message.pop("tool_calls", ())], **message
@@ -140,6 +158,10 @@ def _tool_call(call: Mapping[str, Any]) -> wire.ToolCall:
 
 
 def _tool(tool: Mapping[str, Any]) -> wire.Tool:
+    if tool.get("custom") and (custom := Tool.model_validate(tool, strict=False).custom):
+        grammar = custom.grammar()
+        text = wire.CustomInput(**{grammar.syntax: grammar.definition} if grammar else {})
+        return wire.Tool(name=custom.name, description=custom.description or "", custom=text)
     function = dict(_function(tool))
     parameters = _as_json(function.pop("parameters", None) or "")  # they may be JSON already
     plain = Tool.model_validate({**tool, "function": function}, strict=False).plain()

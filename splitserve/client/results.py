@@ -27,7 +27,8 @@ class ToolCall:
     id: str
     name: str
     arguments: str
-    """A JSON object."""
+    """A JSON object, or a custom tool's text."""
+    custom: bool = False
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -42,7 +43,7 @@ class Delta:
     reasoning_content: str
     tool_calls: list[ToolCall]
     prompt_token_ids: list[int]
-    """Only with `echo` or `prompt_logprobs`."""
+    """Only with `echo`, `prompt_logprobs` or `return_prompt_token_ids`."""
     prompt_logprobs: list[Logprob | None]
     """None for the prompt's first token, which nothing predicts."""
 
@@ -60,15 +61,13 @@ class Choice(Delta):
         if self.reasoning_content:
             message["reasoning_content"] = self.reasoning_content
         if self.tool_calls:
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in self.tool_calls
-            ]
+            message["tool_calls"] = list(map(_past_call, self.tool_calls))
         return message
+
+
+def _past_call(call: ToolCall) -> dict[str, Any]:
+    kind, key = ("custom", "input") if call.custom else ("function", "arguments")
+    return {"id": call.id, "type": kind, kind: {"name": call.name, key: call.arguments}}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -21,7 +21,7 @@ FLAGS = (
 SIGNALS = [signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM]
 OPTIONS = [
     {},
-    {"temperature": 1.0, "logprobs": 1},
+    {"temperature": 1.0, "logprobs": 1, "allowed_token_ids": [67, 68, 69], "bad_words": ["ab"]},
     {"temperature": 0.9, "n": 3, "top_p": 0.9},
     {"temperature": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.2, "logprobs": 0},
     {"temperature": 1.0, "n": 2, "stop": ["k", "zq"], "min_tokens": 20},

@@ -124,6 +124,11 @@ EITHER = {
     "presence_penalty": ({"presence_penalty": -2}, differs),
     "frequency_penalty": ({"frequency_penalty": -2}, differs),
     "logit_bias": ({"logit_bias": {"67": 100}}, text_matches("a{24}")),
+    "allowed_token_ids": ({"allowed_token_ids": [67, 68]}, text_matches("[ab]{24}")),
+    "bad_words": (
+        {"allowed_token_ids": [67, 68], "bad_words": ["aa"]},
+        text_matches("(?!.*aa)(?=.*a)[ab]{24}"),
+    ),
     "stop": ({"logit_bias": {"67": 100}, "stop": "aa", "n": 2}, has_tokens(2)),
     "include_stop_str_in_output": (
         {"logit_bias": {"67": 100}, "stop": ["aa"], "include_stop_str_in_output": True},

@@ -7,11 +7,12 @@ from hypothesis import strategies as st
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import Limits
-from splitserve.common.wire.messages import sampling_from_proto, sampling_to_proto
+from splitserve.common.wire.messages import read_sampling
 from splitserve.router.api.openai.bodies import ChatBody, CompletionBody
 from splitserve.router.core import json_input
 from splitserve.router.core.errors import TooLargeError
 from splitserve.router.core.settings import FrontendSettings
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.pipeline.preparation import prepare
 from splitserve.router.pipeline.router import Router
 from splitserve.router.text.served_model import ServedModel
@@ -43,7 +44,9 @@ def test_any_value_is_refused_by_name_or_fit_to_send_to_a_worker(model, schema, 
     except InvalidRequestError as error:
         refusal = str(error)
     else:
-        assert all(sampling_from_proto(sampling_to_proto(p.params)) == p.params for p in prompts)
+        for prompt in prompts:
+            message = DispatchRequest("", prompt.tokens, prompt.params).message()
+            assert read_sampling(message) == prompt.params
         return
     field = schema.synonyms.get(field, field) if field not in refusal else field
     assert field.replace("completion_", "") in refusal.replace("completion_", "")
@@ -117,7 +120,13 @@ JSON_MODE = {"response_format": {"type": "json_object"}}
         (ChatBody, "tools", tools("f", parameters={"type": "string"}), {}, "object"),
         (ChatBody, "tool_choice", "required", {}, "not in tools"),
         (ChatBody, "tool_choice", tools("g")[0], {"tools": tools("f")}, "not in tools"),
-        (ChatBody, "messages", said(tool_calls=[{"type": "custom"}]), {}, "'function'"),
+        (ChatBody, "messages", said(tool_calls=[{"type": "custom"}]), {}, "needs custom"),
+            (ChatBody, "tools", [{"type": "web_search"}], {}, "'function' or 'custom'"),
+            (ChatBody, "thinking_token_budget", -2, {}, "-1"),
+            (CompletionBody, "allowed_token_ids", [], {}, "empty"),
+            (CompletionBody, "allowed_token_ids", [2**70], {}, "vocabulary"),
+            (CompletionBody, "bad_words", [""], {}, "1 to 256"),
+            (CompletionBody, "bad_words", ["a"] * 1025, {}, "1024"),
         (ChatBody, "messages", said(content=[{"type": "image_url"}]), {}, "takes no images"),
         (ChatBody, "chat_template_kwargs", {"messages": []}, {}, "in the request"),
         (ChatBody, "continue_final_message", True, {"add_generation_prompt": True}, "excludes"),

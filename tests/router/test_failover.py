@@ -117,7 +117,7 @@ def test_without_workers_it_waits_for_the_timeout_or_the_deadline(deadline, wait
     failover = failover_of(deadline=deadline)
     taken(failover)
     for now in (10, 12, 13)[: len(waits) + 1]:
-        failover.on_no_worker(now, NOBODY)
+        failover.on_no_worker(now, NOBODY, Available())
     *waited, last = taken(failover)
     assert (waited, type(last)) == (list(map(Wait, waits)), error)
 
@@ -218,7 +218,7 @@ class Chaos:
                 if rng.random() < self.trouble:
                     failover.on_call_failed(rng.choice([OverloadedError("full"), LOST]), False)
                 return
-        failover.on_no_worker(self.now, NOBODY)
+        failover.on_no_worker(self.now, NOBODY, Available())
 
     def read(self):
         failover, rng = self.failover, self.rng

@@ -9,6 +9,7 @@ from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 
 from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.wire.messages import read_sampling
 from splitserve.router.api.openai import unsupported
 from splitserve.router.api.openai.bodies import ChatBody, CompletionBody, TokenizeBody
 from splitserve.router.core.errors import UnsupportedFieldError
@@ -83,8 +84,12 @@ TEMPLATES = {
     "switched": _TURNS + "{{ '<think></think>' if enable_thinking is false }}",
     "off by default": _TURNS + "{{ '<think>' if thinking else '</think>' }}",
     "always": _TURNS + "<think>",
-    "levels": _TURNS + "{{ raise_exception('no') if reasoning_effort == 'low' }}"
-    "{{ reasoning_effort }}<think>",
+    "prints any": _TURNS + "{{ reasoning_effort | default('medium') }}<think>",
+    "names its default": _TURNS + "{{ 'High' if reasoning_effort == 'high' else 'Max' }}",
+    "two above": _TURNS + "{{ {'high': 'H', 'max': 'M'}.get(reasoning_effort, '') }}",
+    "one below": _TURNS + "{{ 'L' if low_effort }}",
+    "only a level": _TURNS + "{% set e = reasoning_effort or 'none' %}"
+    "{{ e if e in ['none', 'high'] else raise_exception('no') }}",
 }
 
 
@@ -189,7 +194,6 @@ def test_another_spelling_makes_the_same_request(models, schema, theirs, ours):
         {"response_format": {"type": "text", "json_schema": {"schema": SCHEMA}}},
         {"response_format": {"type": "structural_tag", "format": {}}},
         {"reasoning_effort": "high", "thinking": {"type": "disabled"}},
-        {"reasoning_effort": "none", "chat_template_kwargs": {"enable_thinking": True}},
     ],
 )
 def test_fields_that_cannot_both_hold_are_refused(models, fields):
@@ -203,29 +207,58 @@ def test_fields_that_cannot_both_hold_are_refused(models, fields):
     ("template", "fields", "end"),
     [
         ("plain", {"reasoning_effort": "none"}, ""),
-        ("plain", {"reasoning_effort": "medium"}, None),
+        ("plain", {"reasoning_effort": "high"}, ""),
         ("switched", {"reasoning_effort": "none"}, "<think></think>"),
         ("switched", {"thinking": {"type": "disabled"}}, "<think></think>"),
         ("switched", {"reasoning": {"enabled": False}}, "<think></think>"),
-        ("switched", {"reasoning_effort": "high"}, None),
-        ("off by default", {"reasoning_effort": "medium"}, "<think>"),
+        ("switched", {"reasoning_effort": "high"}, ""),
+        ("off by default", {"reasoning_effort": "low"}, "<think>"),
         ("off by default", {"thinking": {"type": "enabled"}}, "<think>"),
-        ("always", {"reasoning_effort": "none"}, None),
-        ("levels", {"reasoning": {"effort": "high"}}, "high<think>"),
-        ("levels", {"reasoning_effort": "high", "thinking": {"type": "enabled"}}, "high<think>"),
-        ("levels", {"reasoning_effort": "low"}, None),
+        ("prints any", {"reasoning": {"effort": "high"}}, "high<think>"),
+        ("prints any", {"reasoning_effort": "max", "thinking": {"type": "enabled"}}, "high<think>"),
+        ("prints any", {"reasoning_effort": "minimal"}, "low<think>"),
+        ("prints any", {"reasoning_effort": "none"}, "low<think>"),
+        ("names its default", {"reasoning_effort": "low"}, "High"),
+        ("names its default", {"reasoning_effort": "max"}, "Max"),
+        ("names its default", {"thinking": {"type": "enabled"}}, "Max"),
+        ("two above", {"reasoning_effort": "low"}, ""),
+        ("two above", {"reasoning_effort": "xhigh"}, "H"),
+        ("two above", {"reasoning_effort": "max"}, "M"),
+        ("one below", {"reasoning_effort": "low"}, "L"),
+        ("one below", {"reasoning_effort": "high"}, ""),
+        ("one below", {"reasoning_effort": "low", "chat_template_kwargs": {"low_effort": 0}}, ""),
+        ("only a level", {"reasoning_effort": "low"}, "high"),
+        ("only a level", {"thinking": {"type": "enabled"}}, "high"),
+        ("only a level", {"reasoning_effort": "none"}, "none"),
     ],
 )
-async def test_an_effort_reaches_the_prompt_or_is_refused(models, template, fields, end):
+async def test_an_effort_gets_the_templates_nearest_level(models, template, fields, end):
     backend = ScriptedBackend(model := models[template], "a")
-    chat = await post(backend, "/v1/chat/completions", messages=HELLO, **fields)
+    await post(backend, "/v1/chat/completions", messages=HELLO, **fields)
     tokenized = (await post(backend, "/tokenize", messages=HELLO, **fields)).json()
-    if end is None:
-        assert tokenized == chat.json()
-        assert (chat.status_code, tokenized["error"]["param"]) == (400, next(iter(fields)))
-    else:
-        assert model.tokenizer.decode(backend.dispatches[0].prompt) == "hello" + end
-        assert tokenized["tokens"] == backend.dispatches[0].prompt
+    assert model.tokenizer.decode(backend.dispatches[0].prompt) == "hello" + end
+    assert tokenized["tokens"] == backend.dispatches[0].prompt
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    ("template", "fields", "tokens"),
+    [
+        ("always", {"reasoning_effort": "none"}, 0),
+        ("always", {"thinking_token_budget": 7}, 7),
+        ("always", {"thinking_token_budget": -1}, None),
+        ("always", {"thinking": {"type": "enabled", "budget_tokens": 5}}, 5),
+        ("always", {"reasoning": {"max_tokens": 5}}, 5),
+        ("switched", {"reasoning_effort": "none"}, None),
+        ("plain", {"thinking_token_budget": 7}, None),
+    ],
+)
+async def test_a_budget_reaches_the_worker_if_the_reply_can_think(models, template, fields, tokens):
+    backend = ScriptedBackend(models[template], "a")
+    await post(backend, "/v1/chat/completions", messages=HELLO, **fields)
+    budget = read_sampling(backend.dispatches[0].message()).thinking_budget
+    assert budget == backend.dispatches[0].params.thinking_budget
+    assert (budget and budget.tokens) == tokens
 
 
 @pytest.mark.anyio

@@ -69,6 +69,19 @@ async def scene(tiny):
         yield Scene(tiny, stack)
 
 
+async def test_an_option_goes_only_to_a_worker_that_knows_it(scene):
+    old, new = await scene.worker("d0"), await scene.worker("d1")
+    new.info.features.append("bad_words")
+    await scene.route_to([old, new])
+    assert {await scene.generate(bad_words=["dog"]) for _ in range(4)} == {"d1"}
+    with pytest.raises(UnavailableError, match="allowed_token_ids: the decode workers are too old"):
+        await scene.generate(bad_words=["dog"], allowed_token_ids=[5])
+    new.breaks_off = True
+    with pytest.raises(UnavailableError, match="lost d1"):
+        await scene.generate(bad_words=["dog"])
+    assert not old.requests
+
+
 @pytest.mark.parametrize(
     ("refusal", "error", "attempts"), [(FULL, OverloadedError, 4), (LOST, UnavailableError, 6)]
 )

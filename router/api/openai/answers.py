@@ -43,18 +43,25 @@ class FunctionCall(Struct):
     arguments: str = ""
 
 
+class CustomCall(Struct):
+    name: str | UnsetType = UNSET
+    input: str = ""
+
+
 class ToolCall(Struct):
     """In a stream it has an index, and only a call's first part has its id, type and name."""
 
-    function: FunctionCall
     index: int | UnsetType = UNSET
     id: str | UnsetType = UNSET
-    type: Literal["function"] | UnsetType = UNSET
+    type: Literal["function", "custom"] | UnsetType = UNSET
+    function: FunctionCall | UnsetType = UNSET
+    custom: CustomCall | UnsetType = UNSET
 
 
 class AssistantMessage(Struct):
     role: Literal["assistant"] | UnsetType = UNSET
     content: str | None = ""
+    reasoning: str | UnsetType = UNSET
     reasoning_content: str | UnsetType = UNSET
     tool_calls: list[ToolCall] | UnsetType = UNSET
 
@@ -66,6 +73,7 @@ class CompletionChoice(Struct):
     finish_reason: FinishReason | None = None
     token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class ChatChoice(Struct):
@@ -111,6 +119,7 @@ class Completion(Generation):
 class ChatCompletion(Generation):
     choices: list[ChatChoice]
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
+    prompt_token_ids: list[int] | UnsetType = UNSET
 
 
 class Tokens(Struct):
@@ -129,6 +138,11 @@ class ModelCard(Struct):
     object: Literal["model"]
     created: int
     owned_by: str
+    max_model_len: int | None  # None while no worker is ready
+
+
+class Version(Struct):
+    version: str
 
 
 class ModelList(Struct):

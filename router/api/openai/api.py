@@ -2,6 +2,7 @@
 
 import time
 from functools import partial
+from importlib.metadata import version
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -18,8 +19,10 @@ from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
 from splitserve.router.pipeline.parse_queues import off_the_loop
+from splitserve.router.pipeline.router import limits_if_any
 
 _STARTED = int(time.time())
+_VERSION = answers.Version(version("splitserve"))
 
 
 class OpenAiApi(HttpApi):
@@ -41,6 +44,8 @@ class OpenAiApi(HttpApi):
                       answers.ModelList),
             Operation("GET", "/v1/models/{name:path}", self._model, "Describes one.",
                       answers.ModelCard),
+            Operation("GET", "/version", self._version, "Gives the router's version.",
+                      answers.Version),
         ]  # fmt: skip
 
     async def _tokenize(self, request: Request) -> Response:
@@ -68,5 +73,9 @@ class OpenAiApi(HttpApi):
     async def _model(self, request: Request) -> Response:
         return json_response(self._card(self.router.fleet(request.path_params["name"])))
 
+    async def _version(self, request: Request) -> Response:
+        return json_response(_VERSION)
+
     def _card(self, fleet: Fleet) -> answers.ModelCard:
-        return answers.ModelCard(fleet.model.name, "model", _STARTED, "splitserve")
+        length = limits_if_any(fleet).max_length or None
+        return answers.ModelCard(fleet.model.name, "model", _STARTED, "splitserve", length)

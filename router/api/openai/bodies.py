@@ -6,9 +6,8 @@ from pydantic import Field
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_LOGPROBS
-from splitserve.router.api.openai.messages import Messages
+from splitserve.router.api.openai.messages import ChatFields, Messages
 from splitserve.router.api.openai.options import GenerationBody
-from splitserve.router.api.openai.thinking import ThinkingFields
 from splitserve.router.api.openai.unsupported import (
     OF_CHATS,
     OF_COMPLETIONS,
@@ -40,7 +39,7 @@ class CompletionBody(GenerationBody):
         return self._request(prompt, _COMPLETION_DEFAULT_MAX_TOKENS, self.logprobs, bool(self.echo))
 
 
-class ChatBody(ThinkingFields, GenerationBody):
+class ChatBody(ChatFields, GenerationBody):
     unsupported = OF_CHATS
 
     messages: Messages
@@ -53,7 +52,7 @@ class ChatBody(ThinkingFields, GenerationBody):
     def for_model(self, model: ServedModel) -> Self:
         if model.thinks:
             refuse(OF_THINKING_MODELS, self.model_extra or {})
-        return super().for_model(model)
+        return self
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -62,7 +61,7 @@ class ChatBody(ThinkingFields, GenerationBody):
         return self._request(self.conversation(self.messages), None, logprobs)
 
 
-class TokenizeBody(ThinkingFields):
+class TokenizeBody(ChatFields, Body):
     unsupported = OF_PROMPTS
 
     prompt: str | None = None

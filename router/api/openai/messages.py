@@ -1,12 +1,19 @@
-"""A conversation and its tools in OpenAI's shape, with what other servers add to them."""
+"""A conversation in OpenAI's shape, with what other servers add to them."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
 from splitserve.common.base.errors import InvalidRequestError
-from splitserve.router.core.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation, NamedTool
-from splitserve.router.core.conversation import Tool as CoreTool
+from splitserve.router.api.openai.thinking import ThinkingFields
+from splitserve.router.api.openai.tools import (
+    CalledFunction,
+    PastCall,
+    Tool,
+    ToolChoice,
+    plain_choice,
+)
+from splitserve.router.core.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation
 from splitserve.router.core.json_input import Json
 from splitserve.router.http.bodies import Items, JsonObject
 
@@ -51,18 +58,6 @@ class ContentPart(JsonObject):
         raise InvalidRequestError("messages", f"message {place} {problem}. Send only text")
 
 
-class CalledFunction(JsonObject):
-    name: str
-    arguments: str | Json | None = None
-    """A JSON object, or as much of one as was written."""
-
-
-class PastCall(JsonObject):
-    id: str | None = None
-    type: Literal["function"] | None = None
-    function: CalledFunction
-
-
 class ChatMessage(JsonObject):
     role: str
     """system, developer, user, assistant, tool or function."""
@@ -104,52 +99,19 @@ class ChatMessage(JsonObject):
             "name": self.name,
             "tool_call_id": self.tool_call_id,
             "reasoning_content": "\n".join(dict.fromkeys(filter(None, thoughts))),
-            "tool_calls": [
-                {"id": call.id, "function": call.function.model_dump(include={"name", "arguments"})}
-                for call in calls
-            ],
+            "tool_calls": [call.plain() for call in calls],
         }
         message = {"role": self.role, "content": "\n".join(texts)}
         return message | {name: value for name, value in optional.items() if value}
 
 
-class Function(JsonObject):
-    name: str
-    description: str | None = None
-    parameters: Json | None = None
-    """A JSON schema of an object."""
-    strict: bool | None = None
-    """Enforce that schema even when tool_choice is auto."""
-
-
-class Tool(JsonObject):
-    type: Literal["function"] | None = None
-    function: Function
-
-    def plain(self) -> CoreTool:
-        function, beside = self.function, self.model_extra or {}
-        if (beside | (function.model_extra or {})).get("defer_loading"):
-            raise InvalidRequestError("tools", "defer_loading is not supported. Leave it out")
-        strict = bool(function.strict or beside.get("strict"))
-        return CoreTool(function.name, function.description or "", function.parameters, strict)
-
-
-class FunctionName(JsonObject):
-    name: str
-
-
-class NamedChoice(JsonObject):
-    type: Literal["function"] | None = None
-    function: FunctionName
-
-
 Messages = Annotated[list[ChatMessage], Field(fail_fast=True, max_length=MAX_MESSAGES)]
 
 
-class ChatFields(JsonObject):
+class ChatFields(ThinkingFields):
     tools: Annotated[list[Tool], Field(fail_fast=True, max_length=MAX_TOOLS)] | None = None
     """Functions that the assistant may call."""
-    tool_choice: Literal["auto", "none", "required"] | NamedChoice | None = None
+    tool_choice: ToolChoice | None = None
     """Whether it must. Default: auto."""
     parallel_tool_calls: bool | None = None
     """Whether a reply may hold several calls. Default: true."""
@@ -161,13 +123,14 @@ class ChatFields(JsonObject):
     """Go on with the last message."""
 
     def conversation(self, messages: list[ChatMessage]) -> Conversation:
-        choice = self.tool_choice or "auto"
         return Conversation(
             [message.plain(place) for place, message in enumerate(messages)],
             [tool.plain() for tool in self.tools or ()],
-            NamedTool(choice.function.name) if isinstance(choice, NamedChoice) else choice,
+            plain_choice(self.tool_choice or "auto"),
             self.parallel_tool_calls is not False,
             self.chat_template_kwargs or {},
             self.add_generation_prompt,
             bool(self.continue_final_message),
+            self.effort(),
+            self.budget(),
         )

@@ -76,6 +76,10 @@ class GenerationBody(StructuredOutputFields, StreamableBody):
     """Above 1, makes the tokens of the prompt and the output less likely."""
     logit_bias: Annotated[dict[str, float], BeforeValidator(_few_enough_biases)] | None = None
     """From token ids to numbers, from -100 to 100, that are added to their logits."""
+    allowed_token_ids: Items[int] | None = None
+    """Only these tokens may be generated."""
+    bad_words: Items[str] | None = None
+    """The tokens of these words are never generated in a row."""
     seed: Integer | None = None
     """The same seed gives the same tokens."""
     stop: str | Items[str] | None = None
@@ -94,7 +98,7 @@ class GenerationBody(StructuredOutputFields, StreamableBody):
     """Score the prompt's tokens, with this many alternatives each."""
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
-    """Add token_ids to each choice."""
+    """Add token_ids to each choice, and prompt_token_ids."""
     cache_salt: Salt | None = None
     """Only requests with the same salt share cached prompts."""
     priority: Integer | None = None
@@ -150,6 +154,9 @@ class GenerationBody(StructuredOutputFields, StreamableBody):
             skip_special_tokens=self.skip_special_tokens is not False,
             include_stop_str_in_output=bool(self.include_stop_str_in_output),
             usage_in_every_message=self.includes_usage and bool(continuous),
+            allowed_token_ids=self.allowed_token_ids,
+            bad_words=self.bad_words or [],
+            return_prompt_token_ids=bool(self.return_token_ids),
         )
 
     def _biases(self) -> dict[int, float]:

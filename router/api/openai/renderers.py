@@ -49,6 +49,8 @@ class _Renderer(ReplyRenderer):
 
     def stream(self, update: ReplyUpdate) -> bytes:
         chunk = self._envelope(update, self.chunk_kind, [self._choice(update)])
+        if self._has_extras:
+            self._add_to_envelope(chunk)
         if self._includes_usage:
             chunk.usage = _usage(update.usage) if self._usage_so_far else None
         if update.route is None:
@@ -67,10 +69,17 @@ class _Renderer(ReplyRenderer):
 
     def whole(self, last: ReplyUpdate) -> Any:
         choices = [choice for _, choice in sorted(self._collected.items())]
-        return self._summed_up(last, self.whole_kind, choices)
+        self._add_to_envelope(whole := self._summed_up(last, self.whole_kind, choices))
+        return whole
 
     @abstractmethod
     def _render_events(self, update: ReplyUpdate) -> answers.AnswerChoice: ...
+
+    def _add_prompt(self, choice: Any, token_ids: list[int]) -> None:
+        choice.prompt_token_ids = token_ids
+
+    def _add_to_envelope(self, answer: Any) -> None:
+        return
 
     def _envelope(self, update: ReplyUpdate, kind: str, choices: list[Any]) -> answers.Generation:
         id_ = f"{self.id_prefix}-{update.request_id}"
@@ -93,9 +102,11 @@ class _Renderer(ReplyRenderer):
     def _add_extras(self, choice: answers.AnswerChoice, update: ReplyUpdate) -> None:
         if self._body.return_token_ids:
             choice.token_ids = list(update.token_ids)
-        if (alternatives := self._body.prompt_logprobs) is not None:
-            for event in update.events:
-                if isinstance(event, events.PromptTokens):
+        for event in update.events:
+            if isinstance(event, events.PromptTokens):
+                if self._body.return_token_ids:
+                    self._add_prompt(choice, list(event.token_ids))
+                if (alternatives := self._body.prompt_logprobs) is not None:
                     choice.prompt_logprobs = prompt_logprobs(self._tokenizer, event, alternatives)
 
 
@@ -122,6 +133,19 @@ class ChatRenderer(_Renderer):
     chunk_kind = "chat.completion.chunk"
     logprobs_type = ChatLogprobsRenderer
 
+    def __init__(self, body: GenerationBody, request: Request, model: ServedModel) -> None:
+        super().__init__(body, request, model)
+        self._in_custom_call: dict[int, bool] = {}  # by choice
+        self._unsent_prompt: list[int] = []
+
+    def _add_prompt(self, choice: answers.ChatChoice, token_ids: list[int]) -> None:
+        """vLLM gives a chat's once, beside the choices."""
+        if choice.index == 0:
+            self._unsent_prompt += token_ids
+
+    def _add_to_envelope(self, answer: answers.ChatCompletion) -> None:
+        answer.prompt_token_ids, self._unsent_prompt = self._unsent_prompt or UNSET, []
+
     def _render_events(self, update: ReplyUpdate) -> answers.ChatChoice:
         delta = answers.AssistantMessage()
         choice = answers.ChatChoice(update.choice, delta)
@@ -133,15 +157,16 @@ class ChatRenderer(_Renderer):
                 case events.Text():
                     delta.content = (delta.content or "") + event.text
                 case events.Thinking():
-                    delta.reasoning_content = event.text
+                    delta.reasoning = delta.reasoning_content = event.text
                 case events.CallStart():
-                    function = answers.FunctionCall(event.name)
-                    call = answers.ToolCall(function, event.index, event.id, "function")
-                    delta.tool_calls = [*(delta.tool_calls or ()), call]
+                    self._in_custom_call[update.choice] = event.is_custom
+                    delta.tool_calls = [*(delta.tool_calls or ()), _call_start(event)]
                 case events.CallArguments():
-                    if not delta.tool_calls:
-                        delta.tool_calls = [answers.ToolCall(answers.FunctionCall(), event.index)]
-                    delta.tool_calls[-1].function.arguments += event.text
+                    part = _call_part(event, self._in_custom_call[update.choice])
+                    if delta.tool_calls:
+                        _join(delta.tool_calls[-1], part)
+                    else:
+                        delta.tool_calls = [part]
                 case events.Finish():
                     choice.finish_reason = event.reason
         return choice
@@ -159,14 +184,27 @@ class ChatRenderer(_Renderer):
         return whole
 
 
+def _call_start(event: events.CallStart) -> answers.ToolCall:
+    if event.is_custom:
+        custom = answers.CustomCall(event.name)
+        return answers.ToolCall(event.index, event.id, "custom", custom=custom)
+    return answers.ToolCall(event.index, event.id, "function", answers.FunctionCall(event.name))
+
+
+def _call_part(event: events.CallArguments, is_custom: bool) -> answers.ToolCall:
+    if is_custom:
+        return answers.ToolCall(event.index, custom=answers.CustomCall(input=event.text))
+    return answers.ToolCall(event.index, function=answers.FunctionCall(arguments=event.text))
+
+
 def _whole_calls(parts: list[answers.ToolCall]) -> list[answers.ToolCall]:
     calls = []
     for part in parts:
+        part.index = UNSET
         if part.id:
-            part.index = UNSET
             calls.append(part)
         else:
-            calls[-1].function.arguments += part.function.arguments
+            _join(calls[-1], part)
     return calls
 
 

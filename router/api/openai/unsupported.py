@@ -26,9 +26,7 @@ OF_GENERATION = {
     **OF_PROMPTS,
     **_asking_for("a LoRA adapter", lora_path=["", [], [None]], lora_request=[]),
     **_asking_for("beam search", use_beam_search=[False], beam_width=[1], length_penalty=[1]),
-    **_asking_for("a list of allowed or banned words", allowed_token_ids=[], bad_words=[[]]),
     **_asking_for("another way to stop", stop_regex=["", []], repetition_detection=[{}]),
-    **_asking_for("a limit on thinking", thinking_token_budget=[-1]),
     **_asking_for("a structural tag", structural_tag=[]),
     **_asking_for("other white space in JSON", guided_whitespace_pattern=[]),
     **_asking_for("a watermark", watermarking=[False], watermark=[{}, {"enabled": False}]),
@@ -90,6 +88,7 @@ OF_COMPLETIONS = {
         tool_choice=["none", "auto"],
         chat_template_kwargs=[{}],
         reasoning_effort=["none"],
+        thinking_token_budget=[-1],
     ),
 }
 OF_CHATS = {**OF_GENERATION, **_asking_for("a chat to be echoed", echo=[False])}
@@ -109,7 +108,4 @@ OF_STRUCTURED_OUTPUTS = {
         "other white space in JSON", whitespace_pattern=[], disable_any_whitespace=[False]
     ),
 }
-OF_THINKING_OPTIONS = {
-    **_asking_for("a limit on thinking", budget_tokens=[], max_tokens=[]),
-    **_asking_for("the thinking to be left out", exclude=[False]),
-}
+OF_THINKING_OPTIONS = _asking_for("the thinking to be left out", exclude=[False])
