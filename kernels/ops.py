@@ -11,6 +11,7 @@ from splitserve.kernels.glu import Glu
 from splitserve.kernels.quantised import Encoding, Factor, Quantised
 
 MAX_HEAD_DIM = 1024  # the widest page that every back end must take
+UNIT_LENGTH_EPS = 1e-6  # added to the squared length of a DeltaNet's query or key
 CPU = torch.device("cpu")
 
 T = TypeVar("T")
@@ -106,18 +107,26 @@ class Pages:
 
 
 @dataclass(frozen=True, slots=True)
-class MambaState:
+class RecurrentState:
     """One layer's slots: float32, with any strides but a contiguous last dimension.
 
     That dimension crosses the wire, so its order is the same on every back end: `ssm` is
     [state_size, head_dim], and a conv band is its last inputs, oldest first, [taps - 1, channels].
     Head h reads the B and C of group h // (heads // groups).
+
+    The names are Mamba's. In a DeltaNet, x, B and C are the values, the keys and the queries.
     """
 
     ssm: Tensor  # [slots, heads, state_size * head_dim]
     conv_x: Tensor  # [slots, heads, (taps - 1) * head_dim]
     conv_bc: Tensor  # [slots, groups, 2, (taps - 1) * state_size], B before C
     head_dim: int
+
+    @staticmethod
+    def of_conv(conv_x: Tensor, head_dim: int) -> "RecurrentState":
+        """Of a convolution on its own: no groups, and a state size of 0."""
+        ssm = conv_x[:, :, :0]
+        return RecurrentState(ssm, conv_x, ssm[:, :0, None].expand(-1, -1, 2, -1), head_dim)
 
     @property
     def heads(self) -> int:
@@ -182,6 +191,14 @@ class ScanWeights:
     a: Tensor  # [heads], -exp(A_log)
     d: Tensor  # [heads]
     dt_limits: tuple[float, float]
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaWeights:
+    dt_bias: Tensor  # [heads]
+    a: Tensor  # [heads], -exp(A_log)
+    norm: Tensor  # [heads, head_dim]
+    eps: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -391,12 +408,21 @@ class Ops(Protocol):
         """
 
     def causal_conv(
-        self, xbc: Tensor, state: MambaState, batch: Batch, weight: Tensor, bias: Tensor | None
+        self,
+        xbc: Tensor,
+        state: RecurrentState,
+        batch: Batch,
+        weight: Tensor,
+        bias: Tensor | None,
+        gates: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         """SiLU of a depthwise convolution along each sequence. Advances the conv bands.
 
         The channels are every head's x, every group's B, then every group's C. `weight` is
         [taps, channels], and its last tap meets the current row.
+
+        Of two `gates`, shaped as `xbc`, the first multiplies the input and the second the output,
+        which then gets no SiLU.
         """
 
     def scan(
@@ -404,7 +430,7 @@ class Ops(Protocol):
         xbc: Tensor,  # from `causal_conv`
         dt: Tensor,  # [rows, heads]
         gate: Tensor,  # [rows, heads * head_dim]
-        state: MambaState,
+        state: RecurrentState,
         batch: Batch,
         weights: ScanWeights,
     ) -> tuple[Tensor, Tensor]:
@@ -415,6 +441,27 @@ class Ops(Protocol):
             y = (C @ ssm + d * x) * silu(gate)
 
         Returns y, [rows, heads * head_dim], and each head's float32 sum of squares, [rows, heads].
+        """
+
+    def delta_rule(
+        self,
+        vkq: Tensor,  # from `causal_conv`
+        dt: Tensor,  # [rows, heads]
+        beta: Tensor,  # [rows, heads]
+        gate: Tensor,  # [rows, heads * head_dim]
+        state: RecurrentState,
+        batch: Batch,
+        weights: DeltaWeights,
+    ) -> Tensor:
+        """Gated DeltaNet's recurrence, one row after another. Advances `state.ssm`.
+
+        For each head, with k and q scaled to unit length:
+
+            ssm = ssm * exp(softplus(dt + dt_bias) * a)
+            ssm = ssm + outer(k, sigmoid(beta) * (v - k @ ssm))
+            y = rms_norm(q @ ssm / sqrt(state_size)) * silu(gate)
+
+        Returns y, [rows, heads * head_dim].
         """
 
     def span_norm(

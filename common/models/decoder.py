@@ -10,21 +10,25 @@ from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.models.layers.attention import Attention
+from splitserve.common.models.layers.delta_net import DeltaNet
 from splitserve.common.models.layers.latent_attention import LatentAttention
 from splitserve.common.models.layers.mamba import Mamba
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.layers.moe import Moe
+from splitserve.common.models.layers.short_conv import ShortConv
 from splitserve.common.models.linear import Embedding
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.matrices import row_pieces
 from splitserve.common.spec.model import (
     AttentionSpec,
+    DeltaNetSpec,
     LatentAttentionSpec,
     LayerSpec,
     MambaSpec,
     MixerSpec,
     ModelSpec,
     MoeSpec,
+    ShortConvSpec,
 )
 from splitserve.kernels.ops import MAX_HEAD_DIM, Batch, Pages
 
@@ -189,6 +193,10 @@ def _load_mixer(load: Loader, spec: MixerSpec, model: ModelSpec) -> Mixer:
             return LatentAttention(load, spec, model)
         case MambaSpec():
             return Mamba(load, spec, model)
+        case DeltaNetSpec():
+            return DeltaNet(load, spec, model)
+        case ShortConvSpec():
+            return ShortConv(load, spec, model)
 
 
 def _check_page_width(spec: ModelSpec) -> None:

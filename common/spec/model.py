@@ -86,6 +86,17 @@ class LatentAttentionSpec:
         return [("query heads", self.query_heads)]
 
 
+def _recurrent_states(
+    heads: int, groups: int, head_dim: int, state_size: int, taps: int
+) -> dict[str, StateSpec]:
+    """A matrix for each head, and the last inputs of the convolution in front of it."""
+    return {
+        SSM: StateSpec(heads, groups, False, 1, state_size * head_dim, RECURRENT),
+        CONV_X: StateSpec(heads, groups, False, 1, (taps - 1) * head_dim, RECURRENT),
+        CONV_BC: StateSpec(heads, groups, True, 2, (taps - 1) * state_size, RECURRENT),
+    }
+
+
 @dataclass(frozen=True, slots=True)
 class MambaSpec:
     """Mamba-2. The heads of a group share their B and C, and their output is normed together."""
@@ -102,15 +113,57 @@ class MambaSpec:
 
     @property
     def states(self) -> dict[str, StateSpec]:
-        heads, groups, kept = self.heads, self.groups, self.taps - 1
-        return {
-            SSM: StateSpec(heads, groups, False, 1, self.state_size * self.head_dim, RECURRENT),
-            CONV_X: StateSpec(heads, groups, False, 1, kept * self.head_dim, RECURRENT),
-            CONV_BC: StateSpec(heads, groups, True, 2, kept * self.state_size, RECURRENT),
-        }
+        return _recurrent_states(self.heads, self.groups, self.head_dim, self.state_size, self.taps)
 
     def splittable(self) -> Axes:
         return [("Mamba heads", self.heads)]
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNetSpec:
+    """Gated DeltaNet. Its values, keys and queries are kept as Mamba's x, B and C are."""
+
+    value_heads: int
+    key_heads: int  # each with its query, and shared by a group of value heads
+    value_dim: int
+    key_dim: int
+    taps: int
+    interleaved: bool = False  # two matrices hold all the projections, a key head at a time
+    module: str = "linear_attn"
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        heads = self.value_heads, self.key_heads
+        return _recurrent_states(*heads, self.value_dim, self.key_dim, self.taps)
+
+    def splittable(self) -> Axes:
+        return [("DeltaNet value heads", self.value_heads)]
+
+
+@dataclass(frozen=True, slots=True)
+class ShortConvSpec:
+    """A depthwise convolution between two gates. Runs of its channels take the place of heads."""
+
+    channels: int
+    taps: int
+    bias: bool = False
+    module: str = "conv"
+
+    @property
+    def head_dim(self) -> int:
+        return math.gcd(self.channels, 64)
+
+    @property
+    def heads(self) -> int:
+        return self.channels // self.head_dim
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        width = (self.taps - 1) * self.head_dim
+        return {CONV_X: StateSpec(self.heads, self.heads, False, 1, width, RECURRENT)}
+
+    def splittable(self) -> Axes:
+        return [(f"runs of {self.head_dim} convolution channels", self.heads)]
 
 
 @dataclass(frozen=True, slots=True)
@@ -176,7 +229,7 @@ class MoeSpec:
         return [("units in an expert", self.expert.width), *shared]
 
 
-MixerSpec = AttentionSpec | LatentAttentionSpec | MambaSpec
+MixerSpec = AttentionSpec | LatentAttentionSpec | MambaSpec | DeltaNetSpec | ShortConvSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -72,7 +72,7 @@ typedef struct {
     int64_t dtype, heads, planes, block_size, width;
 } kv_pages;
 
-// One kind of Mamba state, [slots][heads][planes][width]. A slot takes the place of a block.
+// One kind of recurrent state, [slots][heads][planes][width]. A slot takes the place of a block.
 typedef struct {
     float *data;
     page_strides strides;
@@ -82,7 +82,7 @@ typedef struct {
 typedef struct {
     int64_t heads, head_dim, groups, state_size, sequences;
     const int32_t *row_starts, *sources, *targets;
-} mamba_step;
+} recurrent_step;
 
 typedef struct {
     packed_weight weight;
@@ -184,22 +184,31 @@ typedef struct {
 } copy_tokens_args;
 
 typedef struct {
-    mamba_step step;
+    recurrent_step step;
     state_band x_band, bc_band;
-    strided_rows xbc;
+    strided_rows xbc, input_gate, output_gate; // both gates or neither
     const float *weight, *bias; // the bias may be null
     int64_t taps;
     float *out;
 } causal_conv_args;
 
 typedef struct {
-    mamba_step step;
+    recurrent_step step;
     state_band ssm;
     strided_rows xbc, dt, gate;
     const float *dt_bias, *a, *d;
     double dt_min, dt_max;
     float *out, *squares;
 } scan_args;
+
+typedef struct {
+    recurrent_step step;
+    state_band ssm;
+    strided_rows vkq, dt, beta, gate;
+    const float *dt_bias, *a, *norm;
+    double eps;
+    float *out;
+} delta_rule_args;
 
 typedef struct {
     strided_rows y, squares;
@@ -244,7 +253,7 @@ typedef struct {
 #define FOR_EACH_OP(X)                                                                             \
     X(embed) X(linear) X(stack_linear) X(add_norm) X(glu) X(relu_squared) X(take_rows)             \
     X(rope_append) X(latent_append) X(attention) X(copy_tokens) X(causal_conv) X(scan)             \
-    X(span_norm) X(route) X(combine) X(sample) X(log_sum_exp) X(squeeze)
+    X(span_norm) X(delta_rule) X(route) X(combine) X(sample) X(log_sum_exp) X(squeeze)
 
 #define OP_ID(name) OP_##name,
 enum { FOR_EACH_OP(OP_ID) OP_COUNT };

@@ -37,9 +37,15 @@
 
 #include "few_queries.h"
 
+#include "slots.h"
+
+#include "conv.h"
+#include "mamba.h"
+
+#include "delta.h"
+
 #include "attention.h"
 #include "experts.h"
-#include "mamba.h"
 #include "rope.h"
 #include "rows.h"
 #include "sampling.h"

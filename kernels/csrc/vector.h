@@ -188,12 +188,16 @@ INLINE float largest_of(const float *row, int64_t count) {
     return largest_lane(best) + sum_of_lanes(broken);
 }
 
-INLINE void rms_norm(float *out, const float *x, const float *weight, int64_t width, float eps) {
+INLINE float sum_of_squares(const float *x, int64_t width) {
     vec squares = splat(0);
     for (int64_t i = 0; i < width; i += LANES) {
         vec v = load_some(x + i, width - i, 0);
         squares = multiply_add(v, v, squares);
     }
-    float scale = 1 / sqrtf(sum_of_lanes(squares) / width + eps);
+    return sum_of_lanes(squares);
+}
+
+INLINE void rms_norm(float *out, const float *x, const float *weight, int64_t width, float eps) {
+    float scale = 1 / sqrtf(sum_of_squares(x, width) / width + eps);
     for (int64_t i = 0; i < width; i++) out[i] = x[i] * scale * weight[i];
 }

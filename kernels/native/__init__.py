@@ -3,10 +3,10 @@
 from splitserve.kernels.native.attention import AttentionOps
 from splitserve.kernels.native.dense import DenseOps
 from splitserve.kernels.native.experts import ExpertOps
-from splitserve.kernels.native.mamba import MambaOps
+from splitserve.kernels.native.recurrent import RecurrentOps
 from splitserve.kernels.native.sampling import SamplingOps
 from splitserve.kernels.ops import Ops
 
 
-class NativeOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps, Ops):
+class NativeOps(DenseOps, AttentionOps, RecurrentOps, ExpertOps, SamplingOps, Ops):
     pass

@@ -12,11 +12,11 @@ from splitserve.kernels.ops import Ops
 from splitserve.kernels.reference.attention import AttentionOps
 from splitserve.kernels.reference.dense import DenseOps
 from splitserve.kernels.reference.experts import ExpertOps
-from splitserve.kernels.reference.mamba import MambaOps
+from splitserve.kernels.reference.recurrent import RecurrentOps
 from splitserve.kernels.reference.sampling import SamplingOps
 
 
-class TorchOps(DenseOps, AttentionOps, MambaOps, ExpertOps, SamplingOps, Ops):
+class TorchOps(DenseOps, AttentionOps, RecurrentOps, ExpertOps, SamplingOps, Ops):
     def call_out(self, function: Callable[..., object], *tensors: Tensor) -> None:
         function(*tensors)
 

@@ -6,6 +6,7 @@ recorded in a CUDA graph.
 
 from splitserve.kernels.triton_ops.append import AppendOps
 from splitserve.kernels.triton_ops.conv import ConvOps
+from splitserve.kernels.triton_ops.delta import DeltaOps
 from splitserve.kernels.triton_ops.experts import ExpertOps
 from splitserve.kernels.triton_ops.latent_attention import LatentAttentionOps
 from splitserve.kernels.triton_ops.norms import NormOps
@@ -18,6 +19,7 @@ from splitserve.kernels.triton_ops.scan import ScanOps
 class TritonOps(
     AppendOps,
     ConvOps,
+    DeltaOps,
     ExpertOps,
     LatentAttentionOps,
     NormOps,

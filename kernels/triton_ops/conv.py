@@ -1,4 +1,4 @@
-"""Mamba's causal convolution.
+"""The recurrent mixers' causal convolution.
 
 One kernel copies each sequence's last inputs out of its slot. So the other may write any slot, and
 its tiles of rows need not wait for each other.
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.ops import Batch, MambaState
+from splitserve.kernels.ops import Batch, RecurrentState
 from splitserve.kernels.triton_ops.language import (
     Rows,
     ceil_div,
@@ -42,7 +42,13 @@ class Bands(NamedTuple):
 
 class ConvOps(Launcher):
     def causal_conv(
-        self, xbc: Tensor, state: MambaState, batch: Batch, weight: Tensor, bias: Tensor | None
+        self,
+        xbc: Tensor,
+        state: RecurrentState,
+        batch: Batch,
+        weight: Tensor,
+        bias: Tensor | None,
+        gates: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         (rows, channels), taps, sequences = xbc.shape, len(weight), len(batch.state_sources)
         out, histories = self.empty(rows, channels), self._workspace(sequences, taps - 1, channels)
@@ -54,7 +60,7 @@ class ConvOps(Launcher):
         width = min(power_of_two(channels), 512)
         grid = sequences, ceil_div(channels, width), taps - 1
         self._launch(gather_histories, grid, *shared, batch.state_sources, width)
-        tile_rows, tiles = 1, sequences
+        (input_gate, output_gate), tile_rows, tiles = gates or (None, None), 1, sequences
         if not batch.decode_only:
             tile_rows, width = 16, min(width, 128)
             tiles = ragged_tiles(rows, sequences, tile_rows)
@@ -64,6 +70,8 @@ class ConvOps(Launcher):
             *shared,
             out=rows_of(out),
             xbc=rows_of(xbc),
+            input_gate=rows_of(input_gate),
+            output_gate=rows_of(output_gate),
             weight=weight,
             bias=bias,
             row_starts=batch.row_starts,
@@ -81,13 +89,15 @@ def _kept(bands: Bands, slot: tl.tensor, tap: tl.tensor, channel: tl.tensor) -> 
     slot = slot.to(tl.int64)
     head, within = channel // bands.head_dim, channel % bands.head_dim
     x = slot * bands.x_slot_stride + (head * bands.x_head_stride + within + tap * bands.head_dim)
-    bc_channel = channel - bands.heads * bands.head_dim
-    piece, within = bc_channel // bands.state_size, bc_channel % bands.state_size
-    bc = (
-        piece % bands.groups * bands.bc_group_stride + piece // bands.groups * bands.bc_plane_stride
-    )
-    bc = slot * bands.bc_slot_stride + (bc + within + tap * bands.state_size)
-    return tl.where(bc_channel < 0, bands.x + x, bands.bc + bc)
+    kept = bands.x + x
+    if bands.groups > 0:
+        bc_channel = channel - bands.heads * bands.head_dim
+        piece, within = bc_channel // bands.state_size, bc_channel % bands.state_size
+        group, plane = piece % bands.groups, piece // bands.groups
+        bc = group * bands.bc_group_stride + plane * bands.bc_plane_stride
+        bc = slot * bands.bc_slot_stride + (bc + within + tap * bands.state_size)
+        kept = tl.where(bc_channel < 0, kept, bands.bc + bc)
+    return kept
 
 
 @kernel("sources")
@@ -109,6 +119,7 @@ def gather_histories(
 @device_function
 def _inputs(
     xbc: Rows,
+    gate: Rows,
     history: Rows,
     first_row: tl.tensor,
     at: tl.tensor,
@@ -117,6 +128,8 @@ def _inputs(
 ) -> tl.tensor:
     """`at` counts from the sequence's first row. `history` points just past its last input."""
     current = load_wide(cells(xbc, first_row + at, channel), mask & (at >= 0)[:, None])
+    if gate is not None:
+        current *= load_wide(cells(gate, first_row + at, channel), mask & (at >= 0)[:, None])
     earlier = load_wide(cells(history, at, channel), mask & (at < 0)[:, None])
     return tl.where((at >= 0)[:, None], current, earlier)
 
@@ -129,6 +142,8 @@ def convolve(
     channels: tl.constexpr,
     out: Rows,
     xbc: Rows,
+    input_gate: Rows,
+    output_gate: Rows,
     weight: tl.tensor,
     bias: tl.tensor,
     row_starts: tl.tensor,
@@ -156,12 +171,17 @@ def convolve(
     if bias is not None:
         sums += load_wide(bias + channel[None, :], exists)
     for tap in tl.static_range(taps):
-        inputs = _inputs(xbc, history, first_row, at + (tap + 1 - taps), channel, mask)
+        inputs = _inputs(xbc, input_gate, history, first_row, at + (tap + 1 - taps), channel, mask)
         sums = tl.fma(load_wide(weight + tap * channels + channel[None, :], exists), inputs, sums)
-    tl.store(cells(out, first_row + at, channel), silu(sums), mask)
+    if output_gate is None:
+        sums = silu(sums)
+    else:
+        sums *= load_wide(cells(output_gate, first_row + at, channel), mask)
+    tl.store(cells(out, first_row + at, channel), sums, mask)
 
     if tl.max(target) >= 0:
         mask &= (target >= 0)[:, None]
         for tap in tl.static_range(taps - 1):
-            inputs = _inputs(xbc, history, first_row, at + (tap + 2 - taps), channel, mask)
+            back = at + (tap + 2 - taps)
+            inputs = _inputs(xbc, input_gate, history, first_row, back, channel, mask)
             tl.store(_kept(bands, target[:, None], tap, channel[None, :]), inputs, mask)

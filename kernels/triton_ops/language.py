@@ -87,6 +87,11 @@ def log1p(x: tl.tensor) -> tl.tensor:
     return tl.where(rounded == 1, x, tl.log(rounded) * (x / (rounded - 1)))
 
 
+@device_function
+def softplus(x: tl.tensor) -> tl.tensor:
+    return tl.where(x > 20, x, log1p(tl.exp(x)))
+
+
 def ragged_tiles(items: int, sequences: int, size: int) -> int:
     """Enough tiles for any division of the items among sequences, if none is shared."""
     return items // size + sequences if items else 0

@@ -17,7 +17,10 @@ _MOST_FOLDS, _MOST_FOLDED_ROWS = 4, 32  # tensor cores do `folds` times the work
 
 @dataclass(frozen=True, slots=True)
 class Tile:
-    """For attention, `m` counts queries and `n` keys. For the scan, `m` counts a chunk's rows."""
+    """For attention, `m` counts queries and `n` keys.
+
+    For a recurrence, `m` counts a chunk's rows and `n` the columns of a state in one program.
+    """
 
     m: int
     n: int
@@ -45,11 +48,13 @@ class Tiles:
     quantised: dict[int, Tile]  # likewise. Every tile has the same kind of instruction
     scan: dict[int, Tile]  # by the floats in a head's state
     byte_latents: Tile | None  # where widening 8-bit latents leaves too few registers
+    delta: Tile = Tile(64, 32, 4, 2)
     # For 32-bit operands, which need several times the room. None keeps the tiles above.
     wide_attention: Tile | None = Tile(16, 16, 4, 1)
     wide_matmul: Tile | None = Tile(32, 32, 4, 3, k=32)
     wide_quantised: Tile | None = Tile(16, 32, 4, 2)
     wide_scan: Tile | None = Tile(16, 0, 8, 1)
+    wide_delta: Tile | None = Tile(16, 32, 4, 1)
     fits_wide_latents: bool = True
 
 
@@ -153,6 +158,9 @@ class GpuSpec:
     def scan_tile(self, floats: int, wide: bool) -> Tile:
         return (wide and self.tiles.wide_scan) or _look_up(self.tiles.scan, floats)
 
+    def delta_tile(self, wide: bool) -> Tile:
+        return (wide and self.tiles.wide_delta) or self.tiles.delta
+
     def matmul_tile(self, rows: int, wide: bool, invariant: bool) -> Tile:
         if wide and self.tiles.wide_matmul:
             return self.tiles.wide_matmul
@@ -182,7 +190,7 @@ def gpu_of(device: torch.device) -> GpuSpec:
     if device.type != "cuda":
         # The interpreter runs one program at a time, and is quickest with a few large ones.
         tiles = replace(_HOPPER, wide_attention=None, wide_matmul=None, wide_scan=None)
-        return GpuSpec(90, 2, replace(tiles, wide_quantised=None))
+        return GpuSpec(90, 2, replace(tiles, wide_quantised=None, wide_delta=None))
     if not torch.cuda.is_available():  # then the tensors are fake, and any card will do
         return GpuSpec.with_capability(90, 132)
     card = torch.cuda.get_device_properties(device)

@@ -1,4 +1,4 @@
-"""What the op benchmark times: layers of Llama-8B, DeepSeek-V3, Nemotron-H and Qwen3-30B-A3B."""
+"""What the op benchmark times: layers of Llama-8B, DeepSeek-V3, Nemotron-H, Qwen3, 3.5 and LFM2."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,13 +11,14 @@ from torch.nn import functional
 from splitserve.kernels.glu import SWIGLU
 from splitserve.kernels.ops import (
     Batch,
+    DeltaWeights,
     Draws,
     LatentWeights,
-    MambaState,
     Ops,
     PackedStack,
     Pages,
     Plans,
+    RecurrentState,
     Routing,
     ScanWeights,
 )
@@ -66,6 +67,17 @@ class Operands:
     ) -> Pages:
         data = self.random(tokens // _BLOCK_SIZE, heads, planes, _BLOCK_SIZE, width)
         return Pages(data.to(dtype), self.floats(*data.shape[:-1]).abs()) if dtype else Pages(data)
+
+    def state(
+        self, slots: int, heads: int, head_dim: int, groups: int, state_size: int
+    ) -> RecurrentState:
+        """For a convolution of four taps."""
+        return RecurrentState(
+            self.floats(slots, heads, state_size * head_dim),
+            self.floats(slots, heads, 3 * head_dim),
+            self.floats(slots, groups, 2, 3 * state_size),
+            head_dim,
+        )
 
     def stack(self, matrices: Tensor) -> PackedStack:
         count, outputs, inputs = matrices.shape
@@ -121,8 +133,10 @@ def all_cases(make: Operands) -> Iterator[Case]:
         yield from _quantised_linear(make, name)
         yield _quantised_experts(make, name)
     yield from _row_ops(make)
-    yield from _mamba(make, sizes.streams, 1)
-    yield from _mamba(make, 1, sizes.prompt)
+    for step in ((sizes.streams, 1), (1, sizes.prompt)):
+        yield from _mamba(make, *step)
+        yield _delta_rule(make, *step)
+        yield _gated_conv(make, *step)
     for rows in (sizes.streams, sizes.prompt):
         yield from _experts(make, rows)
     yield from _sampling(make)
@@ -307,12 +321,7 @@ def _mamba(make: Operands, sequences: int, rows_each: int) -> Iterator[Case]:
     ops, rows, shape = make.ops, sequences * rows_each, f"{sequences} x {rows_each} rows, 128 heads"
     heads, head_dim, groups, state_size = 128, 64, 8, 128
     channels = heads * head_dim + 2 * groups * state_size
-    state = MambaState(
-        make.floats(sequences, heads, state_size * head_dim),
-        make.floats(sequences, heads, 3 * head_dim),
-        make.floats(sequences, groups, 2, 3 * state_size),
-        head_dim,
-    )
+    state = make.state(sequences, heads, head_dim, groups, state_size)
     batch = make.batch(sequences, rows_each, max(rows_each, _BLOCK_SIZE))
     xbc, taps = make.random(rows, channels), make.floats(4, channels)
     windows, filters = make.random(sequences, channels, rows_each + 3), make.random(channels, 1, 4)
@@ -331,6 +340,34 @@ def _mamba(make: Operands, sequences: int, rows_each: int) -> Iterator[Case]:
         shape,
         lambda: ops.scan(xbc, dt, gate, state, batch, weights)[0],
         2 * (state.ssm.nbytes + gate.nbytes) + xbc.nbytes,
+    )
+
+
+def _delta_rule(make: Operands, sequences: int, rows_each: int) -> Case:
+    rows, heads, width = sequences * rows_each, 32, 128
+    state = make.state(sequences, heads, width, heads // 2, width)
+    batch = make.batch(sequences, rows_each, max(rows_each, _BLOCK_SIZE))
+    vkq, gate = make.random(rows, 2 * heads * width), make.random(rows, heads * width)
+    dt, beta = make.random(2, rows, heads)
+    a, norm = -make.floats(heads).abs(), make.floats(heads, width)
+    weights = DeltaWeights(make.floats(heads), a, norm, 1e-6)
+    return Case(
+        "delta_rule",
+        f"{sequences} x {rows_each} rows, {heads} heads",
+        lambda: make.ops.delta_rule(vkq, dt, beta, gate, state, batch, weights),
+        2 * (state.ssm.nbytes + gate.nbytes) + vkq.nbytes,
+    )
+
+
+def _gated_conv(make: Operands, sequences: int, rows_each: int) -> Case:
+    state = RecurrentState.of_conv(make.floats(sequences, 32, 2 * 64), 64)
+    batch = make.batch(sequences, rows_each, max(rows_each, _BLOCK_SIZE))
+    (x, before, after), taps = make.random(3, sequences * rows_each, 2048), make.floats(3, 2048)
+    return Case(
+        "causal_conv, gated",
+        f"{sequences} x {rows_each} rows, 2048 channels",
+        lambda: make.ops.causal_conv(x, state, batch, taps, None, (before, after)),
+        4 * x.nbytes + 2 * state.conv_x.nbytes,
     )
 
 

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from splitserve.kernels.ops import Routing
 from splitserve.kernels.reference import TorchOps
 from tests.kernels.operands import Cache, padded, rotations, stack_of, with_nan_rows
-from tests.kernels.test_mamba import SHAPES, Mixer
+from tests.kernels.test_recurrent import MAMBAS, SMALL_OTHERS
 
 STEPS = {
     "mixed": [(0, 0, 20), (1, 0, 1), (2, 0, 3)],
@@ -42,8 +42,9 @@ def test_padding_changes_no_bit_of_attention(ops, step, dtype):
 @pytest.mark.parametrize(
     "sequences", [[(-1, [-1] * 11 + [0]), (-1, [1])], [(-1, [0]), (-1, [1])], []], ids=STEPS
 )
-def test_padding_changes_no_bit_of_a_mamba_mixer(ops, sequences):
-    mixer = Mixer(*SHAPES[0])
+@pytest.mark.parametrize("make", MAMBAS[:1] + SMALL_OTHERS)
+def test_padding_changes_no_bit_of_a_recurrent_mixer(ops, make, sequences):
+    mixer = make()
     inputs = mixer.inputs(sum(len(targets) for _, targets in sequences))
     results = []
     for padding in (0, 5):

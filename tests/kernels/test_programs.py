@@ -10,7 +10,7 @@ from splitserve.kernels import backends
 from splitserve.kernels.glu import SWIGLU
 from splitserve.kernels.library import Library, library_path
 from splitserve.kernels.native import NativeOps
-from splitserve.kernels.ops import Draws, MambaState, Routing, ScanWeights, UnsupportedError
+from splitserve.kernels.ops import Draws, RecurrentState, Routing, ScanWeights, UnsupportedError
 from splitserve.kernels.reference import TorchOps
 from tests.kernels.operands import Cache, int32, rotations, stack_of
 
@@ -28,7 +28,7 @@ def layers(ops, x, weight, depth=6):
 def hybrid_step(ops, x, cache, batch):
     """A function that takes 16 columns through a Mamba mixer, latent attention and experts."""
     torch.manual_seed(1)
-    state = MambaState(torch.zeros(1, 2, 24), torch.zeros(1, 2, 24), torch.zeros(1, 1, 2, 9), 8)
+    state = RecurrentState(torch.zeros(1, 2, 24), torch.zeros(1, 2, 24), torch.zeros(1, 1, 2, 9), 8)
     wide, taps = ops.pack(torch.randn(40, 16) / 4), torch.randn(4, 22)
     scan = ScanWeights(torch.randn(2), -torch.rand(2), torch.randn(2), (0, torch.inf))
     norm, table, routing = torch.randn(2, 8), rotations(70, 8), Routing(2, "softmax", True)

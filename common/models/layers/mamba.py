@@ -5,10 +5,11 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from splitserve.common.models.layers.recurrent import load_conv, recurrent_state
 from splitserve.common.models.linear import Linear
 from splitserve.common.models.loader import Loader, bands
-from splitserve.common.spec.model import CONV_BC, CONV_X, SSM, MambaSpec, ModelSpec
-from splitserve.kernels.ops import Batch, MambaState, Pages, ScanWeights
+from splitserve.common.spec.model import MambaSpec, ModelSpec
+from splitserve.kernels.ops import Batch, Pages, ScanWeights
 
 
 class Mamba:
@@ -27,9 +28,7 @@ class Mamba:
             load, {"in_proj": bands(gate, x, b, c, dt)}, model.hidden_size, spec.projection_bias
         )
         self._input_widths = [len(gate), len(x) + len(b) + len(c), len(dt)]
-        channels = {"conv1d": bands(x, b, c)}
-        self._taps = load.place(load.read(channels, "weight", 1, spec.taps)[:, 0].T)
-        self._conv_bias = load.place(load.read(channels, "bias")) if spec.conv_bias else None
+        self._conv = load_conv(load, "conv1d", bands(x, b, c), spec.taps, spec.conv_bias)
         self._scan = ScanWeights(
             dt_bias=load.vector("dt_bias", heads),
             a=-torch.exp(load.vector("A_log", heads)),
@@ -48,14 +47,9 @@ class Mamba:
 
     def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
         ops, spec = self._ops, self._spec
-        state = MambaState(
-            ssm=states[SSM].data[:, :, 0, 0],
-            conv_x=states[CONV_X].data[:, :, 0, 0],
-            conv_bc=states[CONV_BC].data[:, :, :, 0],
-            head_dim=spec.head_dim,
-        )
+        state = recurrent_state(states, spec.head_dim)
         gate, xbc, dt = self._input(x).split_with_sizes(self._input_widths, dim=1)
-        xbc = ops.causal_conv(xbc, state, batch, self._taps, self._conv_bias)
+        xbc = ops.causal_conv(xbc, state, batch, *self._conv)
         y, squares = ops.scan(xbc, dt, gate, state, batch, self._scan)
         if self._shares:
             squares = self._collectives.all_gather(squares, self._shares)

@@ -8,11 +8,12 @@ import torch
 from splitserve.kernels.glu import SWIGLU
 from splitserve.kernels.ops import (
     Batch,
+    DeltaWeights,
     Draws,
     HeadNorms,
     LatentWeights,
-    MambaState,
     Pages,
+    RecurrentState,
     Routing,
     ScanWeights,
 )
@@ -68,6 +69,14 @@ class Step:
         data = layer[..., :size].view(dtype).unflatten(-1, (BLOCK_SIZE, width))
         return Pages(data, layer[..., size:].view(torch.float32) if scales else None)
 
+    def state(self, heads, head_dim, groups, state_size):
+        return RecurrentState(
+            self.tensor(64, heads, 24, state_size * head_dim)[:, :, 1],
+            self.tensor(64, heads, 24, 3 * head_dim)[:, :, 1],
+            self.tensor(64, groups, 24, 2, 3 * state_size)[:, :, 1],
+            head_dim,
+        )
+
     @property
     def batch(self):
         rows, sequences = self.rows, self.sequences
@@ -115,17 +124,29 @@ def experts(step, routing, count, hidden, width):
 def mamba(step, heads, head_dim, groups, state_size):
     ops, batch, inner = step.ops, step.batch, heads * head_dim
     channels = inner + 2 * groups * state_size
-    state = MambaState(
-        step.tensor(64, heads, 24, state_size * head_dim)[:, :, 1],
-        step.tensor(64, heads, 24, 3 * head_dim)[:, :, 1],
-        step.tensor(64, groups, 24, 2, 3 * state_size)[:, :, 1],
-        head_dim,
-    )
+    state = step.state(heads, head_dim, groups, state_size)
     gate, xbc, dt = step.activation(inner + channels + heads).split([inner, channels, heads], 1)
     xbc = ops.causal_conv(xbc, state, batch, step.tensor(4, channels), step.tensor(channels))
     weights = ScanWeights(*(step.tensor(heads) for _ in range(3)), (0.0, float("inf")))
     y, squares = ops.scan(xbc, dt, gate, state, batch, weights)
     ops.span_norm(y, squares, step.tensor(heads, head_dim), 1e-5, heads // groups)
+
+
+def delta_net(step, heads=32, key_heads=16):
+    """Qwen3.5-35B-A3B's."""
+    ops, batch, state = step.ops, step.batch, step.state(heads, 128, key_heads, 128)
+    widths = [(heads + 2 * key_heads) * 128, heads * 128]
+    vkq, gate = step.activation(sum(widths)).split(widths, 1)
+    vkq = ops.causal_conv(vkq, state, batch, step.tensor(4, widths[0]), None)
+    weights = DeltaWeights(step.tensor(heads), step.tensor(heads), step.tensor(heads, 128), 1e-6)
+    ops.delta_rule(vkq, *step.activation(2 * heads).chunk(2, 1), gate, state, batch, weights)
+
+
+def short_conv(step):
+    """LFM2-1.2B's."""
+    state = RecurrentState.of_conv(step.tensor(64, 32, 10, 2 * 64)[:, :, 1], 64)
+    *gates, x = step.activation(3 * 2048).chunk(3, 1)
+    step.ops.causal_conv(x, state, step.batch, step.tensor(3, 2048), None, gates)
 
 
 def llama_8b(step):

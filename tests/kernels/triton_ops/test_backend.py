@@ -8,7 +8,14 @@ import torch
 from torch.testing import assert_close
 
 from splitserve.kernels.backends import load_ops
-from splitserve.kernels.ops import Draws, MambaState, Pages, Routing, ScanWeights, UnsupportedError
+from splitserve.kernels.ops import (
+    Draws,
+    Pages,
+    RecurrentState,
+    Routing,
+    ScanWeights,
+    UnsupportedError,
+)
 from splitserve.kernels.reference import TorchOps
 from splitserve.kernels.triton_ops import TritonOps
 from tests.kernels.operands import Cache, padded, rotations, stack_of
@@ -54,7 +61,7 @@ def hybrid_step(ops, x, batch, how):
     def random(*shape):
         return torch.randn(shape).to(ops.device)
 
-    state = MambaState(random(4, 2, 48), random(4, 2, 48), random(4, 1, 2, 9), 16)
+    state = RecurrentState(random(4, 2, 48), random(4, 2, 48), random(4, 1, 2, 9), 16)
     pages, table = Pages(random(12, 1, 2, 4, 8)), rotations(20, 8).to(ops.device)
     wide, head = ops.pack(torch.randn(72, 32) / 6), ops.pack(torch.randn(50, 16))
     scan = ScanWeights(random(2), -random(2).abs(), random(2), (0, torch.inf))

@@ -22,12 +22,14 @@ MODELS = [
     models.nemotron_h_8b,
     models.qwen3_30b_a3b,
     models.quantised_layer,
+    models.delta_net,
 ]
 OTHER_SHAPES = {
     "nemotron-h-56b": models.nemotron_h_56b,
     "deepseek-v3-tp8": partial(models.deepseek_v3, heads=16),
     "deepseek-v3-tp4": partial(models.latent_attention, heads=32),
     "mistral-window": partial(models.attention, heads=32, kv_heads=8, head_dim=128, window=4096),
+    "lfm2": models.short_conv,
     "smollm": partial(models.attention, heads=9, kv_heads=3, head_dim=64),
     "heads-of-256": partial(models.attention, heads=16, kv_heads=8, head_dim=256),
 }
@@ -38,6 +40,8 @@ ON_TENSOR_CORES = {
     "multiply_codes",
     "expand_latents",
     "scan_chunks",
+    "invert_chunks",
+    "delta_chunks",
 }
 ON_PAGES = {
     "attend",
@@ -115,6 +119,10 @@ def test_a_mixed_step_compiles_within_the_card(card):
     check([launch for model in MODELS for launch in record(model, card, *PREFILL)], card)
 
 
+def test_a_gated_convolution_compiles():
+    check(record(models.short_conv, 90, 4, 4), 90)
+
+
 def test_ampere_compiles_e4m3_pages_without_the_type():
     def step(step):
         models.rope_append(step, 32, 8)
@@ -165,7 +173,7 @@ def test_quantised_pages_compile_within_the_card(card, kv_dtype):
 @every_card
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_other_dtypes_fit_in_shared_memory(card, dtype):
-    for model in [*MODELS[:3], models.quantised_layer]:
+    for model in [*MODELS[:3], models.quantised_layer, models.delta_net]:
         if (card, dtype, model) == (89, torch.float32, models.deepseek_v3):
             with pytest.raises(UnsupportedError, match="16-bit --dtype"):
                 record(model, card, *PREFILL, dtype=dtype, kv_dtype=dtype)

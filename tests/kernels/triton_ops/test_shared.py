@@ -26,13 +26,8 @@ from tests.kernels.test_experts import (
 from tests.kernels.test_latent_attention import (
     test_the_absorbed_form_equals_attention_over_expanded_keys_and_values,
 )
-from tests.kernels.test_mamba import (
-    test_a_norm_split_across_ranks_gives_the_same_bits,
-    test_outputs_and_slots_match_the_reference,
-    test_the_state_is_stored_in_the_documented_order,
-)
 from tests.kernels.test_padding import (
-    test_padding_changes_no_bit_of_a_mamba_mixer,
+    test_padding_changes_no_bit_of_a_recurrent_mixer,
     test_padding_changes_no_bit_of_attention,
     test_padding_reaches_no_expert,
 )
@@ -40,6 +35,11 @@ from tests.kernels.test_pages import (
     test_a_copy_writes_the_same_bytes_as_the_reference,
     test_every_tie_is_quantised_to_the_even_neighbour,
     test_zero_tiny_huge_and_broken_rows,
+)
+from tests.kernels.test_recurrent import (
+    test_a_norm_split_across_ranks_gives_the_same_bits,
+    test_outputs_and_slots_match_the_reference,
+    test_the_state_is_stored_in_the_documented_order,
 )
 from tests.kernels.test_sampling import (
     test_broken_logits_mark_their_row_alone,

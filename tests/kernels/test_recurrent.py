@@ -1,11 +1,12 @@
 import itertools
+from functools import partial
 
 import pytest
 import torch
 from torch.nn import functional
 from torch.testing import assert_close
 
-from splitserve.kernels.ops import Batch, MambaState, ScanWeights
+from splitserve.kernels.ops import Batch, DeltaWeights, RecurrentState, ScanWeights
 from splitserve.kernels.reference import TorchOps
 from tests.kernels.operands import int32, padded, strided, with_nan_rows
 
@@ -15,7 +16,7 @@ SHAPES = [(6, 5, 3, 7, 4), (2, 119, 1, 18, 2), (4, 64, 2, 32, 5), (1, 8, 1, 3, 1
 
 
 class Mixer:
-    """Random weights, and slots that lie interleaved in one pool and are NaN until written."""
+    """Mamba with random weights. Its slots lie interleaved in one pool, and start as NaN."""
 
     def __init__(self, heads, head_dim, groups, state_size, taps):
         self.shape = heads, head_dim, groups, state_size, taps
@@ -34,7 +35,7 @@ class Mixer:
         sizes = [head_dim * state_size, (taps - 1) * head_dim, (taps - 1) * state_size, 3]
         memory = torch.full([8, heads, 2, sum(sizes)], torch.nan)
         ssm, x, bc, _ = memory.split(sizes, dim=3)
-        return memory, MambaState(ssm[:, :, 1], x[:, :, 1], bc[:, :groups], head_dim)
+        return memory, RecurrentState(ssm[:, :, 1], x[:, :, 1], bc[:, :groups], head_dim)
 
     def run(self, backend, inputs, state, sequences, padding=0, decode_only=False):
         """From a (source, each row's target) pair for each sequence."""
@@ -52,24 +53,59 @@ class Mixer:
         )
         if padding:
             batch, inputs = padded(batch, padding, 2), with_nan_rows(inputs, padding)
-        gate, xbc, dt = inputs.split(self.widths, dim=1)
-        mixed = backend.causal_conv(xbc, state, batch, *self.conv)
-        outputs = mixed, *backend.scan(mixed, dt, gate, state, batch, self.scan)
+        outputs = self.compute(backend, state, batch, *inputs.split(self.widths, dim=1))
         return tuple(output[: starts[-1]] for output in outputs)
 
+    def compute(self, backend, state, batch, gate, xbc, dt):
+        mixed = backend.causal_conv(xbc, state, batch, *self.conv)
+        return mixed, *backend.scan(mixed, dt, gate, state, batch, self.scan)
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize(
-    "sequences",
-    [
-        [(0, [0]), (-1, [-1, 3]), (1, [-1] * 6 + [4] + [-1] * 9 + [5]), (1, [-1, -1]), (2, [])],
-        [(0, [0]), (0, [-1, 3]), (1, [2]), (-1, [4]), (2, [-1, 1])],
-        [],
-    ],
-    ids=["checkpoints", "sources-overwritten", "none"],
-)
-def test_outputs_and_slots_match_the_reference(ops, shape, sequences):
-    mixer = Mixer(*shape)
+
+class DeltaNet(Mixer):
+    def __init__(self, heads, head_dim, *shape):
+        super().__init__(heads, head_dim, *shape)
+        self.widths.append(heads)
+        self.delta = DeltaWeights(
+            self.scan.dt_bias, self.scan.a, torch.rand(heads, head_dim) + 0.5, 0.01
+        )
+
+    def compute(self, backend, state, batch, gate, vkq, dt, beta):
+        mixed = backend.causal_conv(vkq, state, batch, *self.conv)
+        return mixed, backend.delta_rule(mixed, dt, beta, gate, state, batch, self.delta)
+
+
+class ShortConv(Mixer):
+    def __init__(self, heads, head_dim, taps):
+        super().__init__(heads, head_dim, 0, 0, taps)
+        self.widths = [heads * head_dim] * 3
+
+    def pool(self):
+        memory, state = super().pool()
+        return memory, RecurrentState.of_conv(state.conv_x, state.head_dim)
+
+    def compute(self, backend, state, batch, x, *gates):
+        return [backend.causal_conv(x, state, batch, *self.conv, gates)]
+
+
+def mixers(kind, shapes):
+    return [pytest.param(partial(kind, *shape), id=f"{kind.__name__}{shape}") for shape in shapes]
+
+
+MAMBAS = mixers(Mixer, SHAPES)
+OTHERS = mixers(DeltaNet, [(4, 5, 2, 7, 4), (2, 119, 1, 18, 2)]) + mixers(ShortConv, [(3, 21, 3)])
+SMALL_OTHERS = mixers(DeltaNet, [(1, 5, 1, 7, 2)]) + mixers(ShortConv, [(2, 3, 3)])
+STEPS = {
+    "snapshots": [
+        (0, [0]), (-1, [-1, 3]), (1, [-1] * 6 + [4] + [-1] * 9 + [5]), (1, [-1, -1]), (2, [])],
+    "sources-overwritten": [(0, [0]), (0, [-1, 3]), (1, [2]), (-1, [4]), (2, [-1, 1])],
+    "none": [],
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("make", MAMBAS)
+@pytest.mark.parametrize("step", STEPS)
+def test_outputs_and_slots_match_the_reference(ops, make, step):
+    mixer, sequences = make(), STEPS[step]
     first, second = mixer.inputs(9), mixer.inputs(sum(len(rows) for _, rows in sequences))
     results = []
     for backend in (ops, reference):
@@ -81,9 +117,15 @@ def test_outputs_and_slots_match_the_reference(ops, shape, sequences):
     assert_close(memory, expected_memory, atol=1e-5, rtol=1e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-def test_any_chunks_in_any_batch_give_the_same_bits(ops, shape):
-    mixer = Mixer(*shape)
+@pytest.mark.parametrize("make", OTHERS)
+@pytest.mark.parametrize("step", STEPS)
+def test_the_other_mixers_match_the_reference(ops, make, step):
+    test_outputs_and_slots_match_the_reference(ops, make, step)
+
+
+@pytest.mark.parametrize("make", MAMBAS + OTHERS)
+def test_any_chunks_in_any_batch_give_the_same_bits(ops, make):
+    mixer = make()
     inputs, (memory, state) = mixer.inputs(12), mixer.pool()
     whole = mixer.run(ops, inputs, state, [(-1, [-1] * 4 + [0] + [-1] * 6 + [1])])
     for start, stop in itertools.pairwise([0, 1, 2, 3, 5, 6, 12]):
@@ -106,12 +148,13 @@ def test_the_state_is_stored_in_the_documented_order(ops):
     assert_close(state.ssm[0, 1], torch.outer(mixed[0, 6:11], step * mixed[0, 3:6]).flatten())
 
 
-@pytest.mark.parametrize("column", [30, -1], ids=["x", "dt"])
-def test_a_nan_spoils_neither_earlier_rows_nor_other_sequences(ops, column):
-    mixer = Mixer(*SHAPES[0])
+@pytest.mark.parametrize("kind", [Mixer, DeltaNet])
+@pytest.mark.parametrize("column", [30, -1], ids=["x", "last"])
+def test_a_nan_spoils_neither_earlier_rows_nor_other_sequences(ops, kind, column):
+    mixer = kind(*SHAPES[0])
     inputs, (_, state) = mixer.inputs(7), mixer.pool()
     inputs[2, column] = torch.nan
-    _, y, _ = mixer.run(ops, inputs, state, [(-1, [-1, 0, -1, 1]), (-1, [-1, -1, 2])])
+    y = mixer.run(ops, inputs, state, [(-1, [-1, 0, -1, 1]), (-1, [-1, -1, 2])])[1]
     assert y.isnan().any(dim=1).nonzero().flatten().tolist() == [2, 3]
     assert state.ssm[[0, 2]].isfinite().all()
 

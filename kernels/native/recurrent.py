@@ -1,23 +1,29 @@
-"""The parts of a Mamba-2 mixer."""
+"""The parts of the recurrent mixers: Mamba-2, Gated DeltaNet and short convolutions."""
 
 from torch import Tensor
 
 from splitserve.kernels.library import Field
 from splitserve.kernels.native.program import Caller, row_fields
-from splitserve.kernels.ops import Batch, MambaState, ScanWeights
+from splitserve.kernels.ops import Batch, DeltaWeights, RecurrentState, ScanWeights
 
 
-class MambaOps(Caller):
+class RecurrentOps(Caller):
     def causal_conv(
-        self, xbc: Tensor, state: MambaState, batch: Batch, weight: Tensor, bias: Tensor | None
+        self,
+        xbc: Tensor,
+        state: RecurrentState,
+        batch: Batch,
+        weight: Tensor,
+        bias: Tensor | None,
+        gates: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        out = self.empty(*xbc.shape)
+        out, (input_gate, output_gate) = self.empty(*xbc.shape), gates or (None, None)
         self._call(
             "causal_conv",
             **_step_fields(state, batch),
             **_band_fields("x_band", state.conv_x.unsqueeze(2)),
             **_band_fields("bc_band", state.conv_bc),
-            **row_fields(xbc=xbc),
+            **row_fields(xbc=xbc, input_gate=input_gate, output_gate=output_gate),
             weight=weight,
             bias=bias,
             taps=len(weight),
@@ -30,7 +36,7 @@ class MambaOps(Caller):
         xbc: Tensor,
         dt: Tensor,
         gate: Tensor,
-        state: MambaState,
+        state: RecurrentState,
         batch: Batch,
         weights: ScanWeights,
     ) -> tuple[Tensor, Tensor]:
@@ -49,6 +55,30 @@ class MambaOps(Caller):
             squares=squares,
         )
         return out, squares
+
+    def delta_rule(
+        self,
+        vkq: Tensor,
+        dt: Tensor,
+        beta: Tensor,
+        gate: Tensor,
+        state: RecurrentState,
+        batch: Batch,
+        weights: DeltaWeights,
+    ) -> Tensor:
+        out = self.empty(*gate.shape)
+        self._call(
+            "delta_rule",
+            **_step_fields(state, batch),
+            **_band_fields("ssm", state.ssm.unsqueeze(2)),
+            **row_fields(vkq=vkq, dt=dt, beta=beta, gate=gate),
+            dt_bias=weights.dt_bias,
+            a=weights.a,
+            norm=weights.norm,
+            eps=float(weights.eps),
+            out=out,
+        )
+        return out
 
     def span_norm(
         self, y: Tensor, squares: Tensor, weight: Tensor, eps: float, span: int, first: int = 0
@@ -69,7 +99,7 @@ class MambaOps(Caller):
         return out
 
 
-def _step_fields(state: MambaState, batch: Batch) -> dict[str, Field]:
+def _step_fields(state: RecurrentState, batch: Batch) -> dict[str, Field]:
     return {
         "heads": state.heads,
         "head_dim": state.head_dim,
