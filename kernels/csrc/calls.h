@@ -90,6 +90,14 @@ typedef struct {
 } squeeze_args;
 
 typedef struct {
+    strided_rows x;        // of any four-byte words
+    const int64_t *places; // of each row among the outputs
+    int64_t rows, width;
+    uint32_t *out; // [outputs / height][depth][height]
+    int64_t depth, height;
+} interleave_args;
+
+typedef struct {
     packed_weight table;
     int64_t first, count; // the ids that the table holds
     double scale;
@@ -253,7 +261,7 @@ typedef struct {
 #define FOR_EACH_OP(X)                                                                             \
     X(embed) X(linear) X(stack_linear) X(add_norm) X(glu) X(relu_squared) X(take_rows)             \
     X(rope_append) X(latent_append) X(attention) X(copy_tokens) X(causal_conv) X(scan)             \
-    X(span_norm) X(delta_rule) X(route) X(combine) X(sample) X(log_sum_exp) X(squeeze)
+    X(span_norm) X(delta_rule) X(route) X(combine) X(sample) X(log_sum_exp) X(squeeze) X(interleave)
 
 #define OP_ID(name) OP_##name,
 enum { FOR_EACH_OP(OP_ID) OP_COUNT };

@@ -24,6 +24,7 @@
 
 #include "dtypes.h"
 
+#include "interleave.h"
 #include "pages.h"
 #include "squeeze.h"
 #include "tile.h"

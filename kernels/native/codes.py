@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from splitserve.kernels.library import DTYPE_IDS, PANEL, PANEL_GROUP, Field
-from splitserve.kernels.native.program import Caller
+from splitserve.kernels.native.program import Caller, row_fields
 from splitserve.kernels.ops import CPU, PackedCodes, PackedStack
 from splitserve.kernels.packing import empty_codes, parts_to_store
 from splitserve.kernels.quantised import BITS, Encoding, Quantised
@@ -37,7 +37,25 @@ class CodePacker(Caller):
         assert stack.quantised is not None
         words = _words(part.codes, part.encoding, stack.quantised.columns)
         for target, values in parts_to_store(stack, index, part, words):
-            target[rows // GROUP, : values.shape[1], rows % GROUP] = values
+            self._interleave(target, rows, values)
+
+    def _interleave(self, target: Tensor, places: Tensor, rows: Tensor) -> None:
+        """Stores the rows at those places in `target`, [outputs / height, columns, height]."""
+        _, depth, height = target.shape
+        if rows.itemsize != 4:
+            target[places // height, : rows.shape[1], places % height] = rows
+            return
+        rows, places = rows.contiguous(), places.contiguous()
+        self._call(
+            "interleave",
+            **row_fields(x=rows),
+            places=places,
+            rows=len(rows),
+            width=rows.shape[1],
+            out=target,
+            depth=depth,
+            height=height,
+        )
 
 
 def code_fields(codes: PackedCodes | None) -> dict[str, Field]:

@@ -35,11 +35,12 @@ class DenseOps(Squeezer, CodePacker):
 
     def pack_into(self, stack: PackedStack, index: int, weight: Tensor) -> None:
         stack.check(weight)
-        target = stack.data[index].transpose(1, 2)  # [panels, PANEL, steps, together]
-        padding = (0, stack.inputs % 2, 0, len(target) * PANEL - stack.outputs)
-        if any(padding):
-            weight = functional.pad(weight, padding)
-        target.copy_(weight.reshape(target.shape))
+        target, rows = stack.data[index], weight.to(stack.data.dtype)
+        if stack.inputs % 2:
+            rows = functional.pad(rows, (0, 1))
+        if target.dtype == torch.bfloat16:  # whose pairs stay together, as one word
+            target, rows = target.view(torch.int32), _pairs(rows)
+        self._interleave(target.squeeze(3), torch.arange(stack.outputs), rows)
 
     def embed(self, ids: Tensor, table: PackedWeight, first: int = 0, scale: float = 1.0) -> Tensor:
         out = self.empty(len(ids), table.inputs)
@@ -112,3 +113,10 @@ class DenseOps(Squeezer, CodePacker):
         out = self.empty(len(x), width)
         self._call(op, **row_fields(x=x), out=out, rows=len(x), width=width, **constants)
         return out
+
+
+def _pairs(rows: Tensor) -> Tensor:
+    """As words, which torch views only at an even offset and stride."""
+    if rows.storage_offset() % 2 or rows.stride() != (rows.shape[1], 1):
+        rows = rows.clone(memory_format=torch.contiguous_format)
+    return rows.view(torch.int32)
