@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, fields
 from pathlib import Path
@@ -60,6 +60,13 @@ def config_digest(checkpoint: Checkpoint) -> bytes:
 
 def tokenizer_digest(checkpoint: Checkpoint) -> bytes:
     """Empty if there is no tokenizer."""
+    if not (path := checkpoint.folder / "tokenizer.json").is_file():
+        return b""
+    digests = _remembered(path, lambda _: {path.name: _parsed_tokenizer_digest(checkpoint).hex()})
+    return bytes.fromhex(*digests.values())
+
+
+def _parsed_tokenizer_digest(checkpoint: Checkpoint) -> bytes:
     tokenizer = checkpoint.read_json("tokenizer.json")
     model = tokenizer.get("model")
     if isinstance(model, dict) and isinstance(merges := model.get("merges"), list):
@@ -72,13 +79,18 @@ def weights_digest(files: Sequence[WeightFile]) -> bytes:
     """Of every byte of every tensor. A file that has not changed is read only once."""
     progress = Progress("Fingerprinting weights", total_bytes(files))
     tensors: dict[str, str] = {}
+
+    def digests_of(file: WeightFile) -> dict[str, str]:
+        return _remembered(file, lambda where: _tensor_digests(file, where, progress))
+
     with ThreadPoolExecutor(_THREADS) as threads:
-        for digests in threads.map(lambda file: _remembered(file, progress), files):
+        for digests in threads.map(digests_of, files):
             tensors |= digests
     return _json_digest(tensors)
 
 
-def _remembered(file: WeightFile, progress: Progress) -> dict[str, str]:
+def _remembered(file: WeightFile, digest: Callable[[str], dict[str, str]]) -> dict[str, str]:
+    """What `digest` gives for the file's path or URL, unless that version has been seen before."""
     stamp: list[object] = [_CACHE_VERSION]
     if not isinstance(file, StoredObject):
         path = file if isinstance(file, Path) else file.path
@@ -93,7 +105,7 @@ def _remembered(file: WeightFile, progress: Progress) -> dict[str, str]:
         if (saved := json.loads(note.read_bytes()))["stamp"] == stamp:
             return dict(saved["tensors"])
 
-    tensors = _tensor_digests(file, where, progress)
+    tensors = digest(where)
     try:
         note.parent.mkdir(parents=True, exist_ok=True)
         draft = note.with_suffix(f".{os.getpid()}")

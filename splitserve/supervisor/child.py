@@ -14,7 +14,7 @@ from splitserve.common.base.addresses import Endpoints
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.signals import STOP_SIGNAL
 from splitserve.common.config.settings import ENV_PREFIX, ModelSettings, flag_name, variable_name
-from splitserve.supervisor.lifeline import LIFELINE_VARIABLE
+from splitserve.supervisor.lifeline import LIFELINE_VARIABLE, STANDBY_VARIABLE
 
 _STOP_SECONDS = 5
 _RANK_STOP_SECONDS = 2  # or a worker would be killed before it had killed a rank that is stopped
@@ -25,6 +25,11 @@ class Child:
     role: str
     process: asyncio.subprocess.Process
     _reports: asyncio.StreamReader
+    _orders: asyncio.StreamWriter
+
+    def begin(self, settings: ModelSettings) -> None:
+        """For a process on standby."""
+        self._orders.write(json.dumps([_arguments(settings), _secrets(settings)]).encode() + b"\n")
 
     async def ready(self) -> Endpoints:
         line = await self._reports.readline()
@@ -53,26 +58,34 @@ class Child:
             self.process.send_signal(number)
 
 
-@contextlib.asynccontextmanager
-async def spawn(role: str, settings: ModelSettings) -> AsyncIterator[Child]:
+def spawn(role: str, settings: ModelSettings) -> contextlib.AbstractAsyncContextManager[Child]:
     """The process is gone when the block has ended."""
+    return _running(role, _arguments(settings), _secrets(settings))
+
+
+def spawn_on_standby(role: str, module: str) -> contextlib.AbstractAsyncContextManager[Child]:
+    """The process imports that module, and waits for `Child.begin`."""
+    return _running(role, [], {STANDBY_VARIABLE: module})
+
+
+@contextlib.asynccontextmanager
+async def _running(
+    role: str, arguments: list[str], variables: dict[str, str]
+) -> AsyncIterator[Child]:
     ours, theirs = socket.socketpair()
     # Our variables have been read already, and some mean another thing to a single service.
     environment = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
-    # Any user of the machine can read a command line.
-    secrets = settings.model_dump(include=settings.secret_names(), exclude_none=True)
-    environment |= {variable_name(name): secret for name, secret in secrets.items()}
     reports, writer = await asyncio.open_connection(sock=ours)
     with contextlib.closing(writer):
         with theirs:
             process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "splitserve", role, *_arguments(settings)),
-                env=environment | {LIFELINE_VARIABLE: str(theirs.fileno())},
+                *(sys.executable, "-P", "-m", "splitserve", role, *arguments),
+                env=environment | variables | {LIFELINE_VARIABLE: str(theirs.fileno())},
                 stdin=asyncio.subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # Ctrl-C reaches the supervisor, which stops us in order
             )
-        child = Child(role, process, reports)
+        child = Child(role, process, reports, writer)
         try:
             yield child
         finally:
@@ -94,6 +107,12 @@ async def _stop(child: Child) -> None:
     finally:
         child.send_signal(signal.SIGKILL)
         await child.process.wait()
+
+
+def _secrets(settings: ModelSettings) -> dict[str, str]:
+    """As variables, since any user of the machine can read a command line."""
+    secrets = settings.model_dump(include=settings.secret_names(), exclude_none=True)
+    return {variable_name(name): secret for name, secret in secrets.items()}
 
 
 def _arguments(settings: ModelSettings) -> list[str]:

@@ -2,8 +2,12 @@
 
 The child says on it that it is ready, or why it cannot start. The kernel closes the other end
 however the supervisor dies, SIGKILL included, and the child then exits.
+
+A child on standby has been started before its settings are known. It imports its code, and then
+reads them from the socket.
 """
 
+import importlib
 import json
 import os
 import socket
@@ -14,6 +18,7 @@ from dataclasses import asdict
 from splitserve.common.base.addresses import Endpoints
 
 LIFELINE_VARIABLE = "_SPLITSERVE_LIFELINE_FD"
+STANDBY_VARIABLE = "_SPLITSERVE_STANDBY_MODULE"
 
 
 class Lifeline:
@@ -24,6 +29,9 @@ class Lifeline:
         """Does nothing in a process that has no supervisor."""
         if descriptor := os.environ.pop(LIFELINE_VARIABLE, None):
             self._socket = socket.socket(fileno=int(descriptor))
+            if module := os.environ.pop(STANDBY_VARIABLE, None):
+                importlib.import_module(module)
+                _receive_settings(self._socket)
             threading.Thread(target=_exit_on_close, args=[self._socket], daemon=True).start()
 
     def report_ready(self, endpoints: Endpoints) -> None:
@@ -39,6 +47,13 @@ class Lifeline:
         if self._socket is not None:
             self._socket.sendall(json.dumps(report).encode() + b"\n")
         return self._socket is not None
+
+
+def _receive_settings(connection: socket.socket) -> None:
+    with connection.makefile("rb") as lines:
+        arguments, variables = json.loads(lines.readline() or os._exit(1))
+    sys.argv += arguments
+    os.environ.update(variables)
 
 
 def _exit_on_close(connection: socket.socket) -> None:

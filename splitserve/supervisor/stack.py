@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from splitserve.common.base.addresses import Endpoints, listen
@@ -18,7 +18,7 @@ from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
 from splitserve.router.http.access import client_access
 from splitserve.router.text.served_model import ServedModel
-from splitserve.supervisor.child import Child, spawn
+from splitserve.supervisor.child import Child, spawn_on_standby
 from splitserve.supervisor.gpus import deal_gpus, fit_to_gpus
 from splitserve.supervisor.keeper import keep_running
 from splitserve.supervisor.plan import plan_router, plan_workers
@@ -40,14 +40,20 @@ async def running_stack(settings: StackSettings) -> AsyncIterator[Stack]:
     """Workers that exit are started again for as long as the block lasts."""
     gpus = 0 if settings.wants_cpu else count_gpus()
     settings = fit_to_gpus(settings, gpus)
-    settings, folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
-    plans = deal_gpus(plan_workers(settings, folder, available_cores()), gpus)
-    logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
-    pending = {asyncio.Future[str](): plan for plan in plans}
-    async with alongside(*(keep_running(*plan, address) for address, plan in pending.items())):
-        addresses = [await address for address in pending]
-        async with spawn("router", plan_router(settings, folder, addresses)) as router:
-            yield Stack(await router.ready(), can_chat, router, addresses)
+    async with AsyncExitStack() as running:
+        # It needs the workers' addresses, and has its imports done by the time that they are known.
+        router = await running.enter_async_context(
+            spawn_on_standby("router", "splitserve.router.service")
+        )
+        settings, folder, can_chat = await asyncio.to_thread(_check_and_download, settings)
+        plans = deal_gpus(plan_workers(settings, folder, available_cores()), gpus)
+        logger.info("Starting %d prefill and %d decode workers", settings.prefill, settings.decode)
+        pending = {asyncio.Future[str](): plan for plan in plans}
+        async with alongside(*(keep_running(*plan, address) for address, plan in pending.items())):
+            addresses = [await address for address in pending]
+            async with running.pop_all():  # so that it stops before the workers do
+                router.begin(plan_router(settings, folder, addresses))
+                yield Stack(await router.ready(), can_chat, router, addresses)
 
 
 def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bool]:

@@ -45,8 +45,9 @@ def test_one_bit_changed_in_place_shows_even_with_the_old_modification_time(copy
     assert identity_of(copy).fingerprint != before.fingerprint
 
 
-def test_a_restart_does_not_read_the_weights_again(copy, monkeypatch):
+def test_a_restart_does_not_read_the_weights_or_the_tokenizer_again(copy, monkeypatch):
     first = identity_of(copy)
+    monkeypatch.delattr(identity, "_parsed_tokenizer_digest")
     monkeypatch.delattr(identity, "_tensor_digests")
     assert identity_of(copy) == first
 
@@ -55,8 +56,9 @@ def test_a_restart_does_not_read_the_weights_again(copy, monkeypatch):
 def test_a_broken_cache_only_costs_time(copy, tmp_path, monkeypatch, damage):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     first = identity_of(copy)
-    [note] = (tmp_path / "cache").rglob("*.json")
-    note.write_text(damage)
+    _, note = notes = list((tmp_path / "cache").rglob("*.json"))
+    for each in notes:
+        each.write_text(damage)
     if damage == "unwritable":
         monkeypatch.setenv("XDG_CACHE_HOME", str(note))
     assert identity_of(copy) == first

@@ -106,7 +106,7 @@ def test_no_process_outlives_the_supervisor(tiny, number):
 def test_nor_when_it_is_stopped_while_they_start(tiny, number):
     with Process("up", tiny, *FREE_PORTS, from_scratch=True) as process:
         supervisor = psutil.Process(process.popen.pid)
-        eventually(lambda: len(supervisor.children()) >= 2)
+        eventually(lambda: len(supervisor.children()) == 3)
         children = supervisor.children()
         supervisor.send_signal(number)
         eventually(lambda: not any(map(is_running, children)))
