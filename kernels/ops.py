@@ -166,11 +166,47 @@ class Batch:
 
 @dataclass(frozen=True, slots=True)
 class HeadNorms:
-    """RMS norms for each query and key head, applied before the rotation."""
+    """RMS norms for each head, applied before the rotation."""
 
     query: Tensor  # [head_dim]
-    key: Tensor  # [head_dim]
+    key: Tensor | None
     eps: float
+    value: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class AppendOptions:
+    # What `qkv` holds. With "qk", the keys are also the values, as they were before their norm and
+    # rotation. With "q", nothing is stored.
+    parts: Literal["qkv", "qk", "q"] = "qkv"
+    # Between the two elements that turn together: 1 pairs neighbours. None is the number of pairs,
+    # which pairs the halves of a head's leading part. Elements in no pair are left as they are.
+    pair_distance: int | None = None
+    query_scales: Tensor | None = None  # [positions], applied after the rotation
+
+    def query_heads(self, qkv: Tensor, pages: Pages) -> int:
+        _, kv_heads, _, _, head_dim = pages.data.shape
+        return qkv.shape[1] // head_dim - (len(self.parts) - 1) * kv_heads
+
+    def pairing(self, rotations: Tensor | None) -> tuple[int, int]:
+        """The number of pairs, and the distance within one."""
+        pairs = 0 if rotations is None else rotations.shape[1] // 2
+        return pairs, self.pair_distance or pairs
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionOptions:
+    first_position: int = 0  # no row sees the positions before it
+    chunked: bool = False  # a window starts at the latest multiple of its size, and does not slide
+    score_cap: float | None = None  # a scaled score becomes cap * tanh(score / cap)
+    sinks: Tensor | None = None  # [heads], a score that joins each softmax and has no value
+
+    @property
+    def is_plain(self) -> bool:
+        return self.sinks is None and self == PLAIN_ATTENTION
+
+
+PLAIN_APPEND, PLAIN_ATTENTION = AppendOptions(), AttentionOptions()
 
 
 @dataclass(frozen=True, slots=True)
@@ -316,12 +352,28 @@ class Ops(Protocol):
         """Side by side."""
 
     def add_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, x_scale: float = 1.0
+        self,
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        x_scale: float = 1.0,
+        sum_scale: float = 1.0,
     ) -> Tensor:
         """Adds `x * x_scale` into `residual`, in place, and returns the RMS norm of the sum.
 
-        Without `x` it is a plain norm. A multiplier on the logits belongs in the last `weight`.
+        The sum is multiplied by `sum_scale` before it is stored. Without `x` it is a plain norm. A
+        multiplier on the logits belongs in the last `weight`.
         """
+
+    def head_squares(self, x: Tensor, head_dim: int) -> Tensor:
+        """Each head's float32 sum of squares, [rows, heads], as `span_norm` takes them."""
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        """x * sigmoid(gates)."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        """cap * tanh(logits / cap), in float32."""
 
     def glu(self, x: Tensor, unit: Glu) -> Tensor:
         """The first half of `x` holds the gates, and the second the values."""
@@ -338,11 +390,12 @@ class Ops(Protocol):
         batch: Batch,
         rotations: Tensor | None,
         norms: HeadNorms | None,
+        options: AppendOptions = PLAIN_APPEND,
     ) -> Tensor:
         """Stores the rotated keys in plane 0 and the values in plane 1; returns rotated queries.
 
-        `rotations` is [positions, head_dim]: each position's cosines, then its sines. It pairs a
-        head's first half with its second. With None, nothing is rotated.
+        `rotations` is [positions, 2 * pairs]: each position's cosines, then its sines. With None,
+        nothing is rotated.
         """
 
     def latent_append(
@@ -370,14 +423,14 @@ class Ops(Protocol):
         scale: float,
         window: int | None,
         value_width: int | None = None,
-        first_position: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
         """Causal attention over the pages, which already hold this step's keys and values.
 
         Keys are the first plane. Values are the last, which may be the same one, cut to
         `value_width`. A key or value that is not finite spoils only the rows that may see it.
-        No row sees the positions before `first_position`. The block table's entries that lie
-        behind the window of a sequence's first row are stale, and are not followed.
+        The block table's entries that lie behind the window of a sequence's first row are stale,
+        and are not followed.
         """
 
     def latent_attention(
@@ -388,14 +441,15 @@ class Ops(Protocol):
         batch: Batch,
         scale: float,
         weights: LatentWeights,
-        first_position: int = 0,  # as in `attention`
+        first_position: int = 0,  # as in `AttentionOptions`
     ) -> Tensor:
         """Each head's attended values, [rows, heads * value width].
 
         This is the absorbed form. A back end that is not batch-invariant may instead expand a
         sequence's latents to keys and values, and attend with `queries`.
         """
-        attended = self.attention(absorbed, pages, batch, scale, None, weights.rank, first_position)
+        options = AttentionOptions(first_position)
+        attended = self.attention(absorbed, pages, batch, scale, None, weights.rank, options)
         return self.head_linear(attended, weights.out_of_latent)
 
     def copy_tokens(

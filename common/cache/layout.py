@@ -72,7 +72,7 @@ def cache_layout(
     model: ModelSpec, partition: Partition, block_size: int, dtype: str
 ) -> CacheLayout:
     """A pool numbers only the layers that keep their state in it."""
-    own = partition.layers(len(model.layers))
+    own = partition.layers(model)
     groups = {r: GroupLayout(r, block_size if r.paged else 1, {}) for r in model.retentions}
     for (name, state), pool in model.pools.items():
         keeps = [layer.states.get(name) == state for layer in model.layers]

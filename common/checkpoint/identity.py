@@ -7,7 +7,7 @@ import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import astuple, dataclass, fields
+from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +40,10 @@ class Identity:
     def of(cls, checkpoint: Checkpoint, with_weights: bool = True) -> "Identity":
         weights = weights_digest(checkpoint.weight_files() if with_weights else [])
         return cls(config_digest(checkpoint), weights, tokenizer_digest(checkpoint))
+
+    def with_long_rotations(self) -> "Identity":
+        """LongRoPE's second table changes every key, just as other weights would."""
+        return replace(self, weights=hashlib.sha256(self.weights + b"long_factor").digest())
 
     @property
     def fingerprint(self) -> bytes:

@@ -77,7 +77,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     with explaining_exhaustion(device.where, "another process", fix):
         device.activate()
         ops = _load_ops(settings, mesh, device, spec)
-    identity = _agree_on_model(settings, mesh, checkpoint, ops)
+    identity = _agree_on_model(settings, mesh, checkpoint, spec, ops)
 
     collectives = Collectives(
         ops, mesh, settings.deterministic, settings.pad_steps or device.is_gpu
@@ -161,12 +161,14 @@ def _load_ops(settings: EngineSettings, mesh: Mesh, device: Device, spec: ModelS
 
 
 def _agree_on_model(
-    settings: EngineSettings, mesh: Mesh, checkpoint: Checkpoint, ops: Ops
+    settings: EngineSettings, mesh: Mesh, checkpoint: Checkpoint, spec: ModelSpec, ops: Ops
 ) -> Identity:
     """Each node has its own files and its own processors, and its first rank speaks for it."""
     own = None
     if mesh.rank == mesh.local_ranks.start:
         own = Identity.of(checkpoint, with_weights=settings.load_format != "random")
+        if spec.short_context and context_length(settings, spec) > spec.short_context:
+            own = own.with_long_rotations()
     all_ranks = mesh.exchange("model", (own, ops.name), tuple[Identity | None, str])
     leaders, kernels = all_ranks[0]
     assert leaders is not None

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
-from splitserve.common.models.decoder import Decoder, PoolView
+from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.hidden_states import HiddenStates
 from splitserve.common.models.layers.attention import Attention
 from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.linear import Embedding, Linear
 from splitserve.common.models.loader import Loader
+from splitserve.common.models.stream import PoolView
 from splitserve.common.spec.families.eagle3 import EagleSpec
 from splitserve.common.spec.model import HIDDEN_STATES, KV, AttentionSpec, MlpSpec, ModelSpec
 from splitserve.kernels.ops import Batch

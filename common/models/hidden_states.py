@@ -8,7 +8,7 @@ head's own output stands in for the target's.
 import torch
 from torch import Tensor
 
-from splitserve.common.models.decoder import PoolView
+from splitserve.common.models.stream import PoolView
 from splitserve.common.spec.model import HIDDEN_STATES
 from splitserve.kernels.ops import Batch, Ops, Pages
 

@@ -10,9 +10,10 @@ from torch import Tensor
 from splitserve.common.base.spans import Cut, Span, whole
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.parallel.collectives import Collectives
+from splitserve.common.spec.model import QueryScaling
 from splitserve.common.spec.rope import Rope, rotation_table
 from splitserve.common.spec.topology import Partition
-from splitserve.kernels.ops import Ops
+from splitserve.kernels.ops import Ops, Plans, planned
 
 Rows = int | Cut | list[Cut]  # a list is several parts of one axis, to be put end to end
 
@@ -44,8 +45,9 @@ class Loader:
     context: int  # the most positions of a sequence
     quantize: str = "none"  # what becomes of a matrix that the checkpoint has in floats
     sensitive: tuple[str, ...] = ()  # modules whose errors cost most, so `quantize` spares them
+    norm_offset: float = 0.0
     prefix: str = ""
-    _rotations: dict[tuple[Rope, int], Tensor] = field(default_factory=dict)
+    _tables: Plans = field(default_factory=dict)  # by position, shared by layers that are alike
     _room: dict[object, Tensor] = field(default_factory=dict)
 
     def under(self, name: str) -> "Loader":
@@ -98,12 +100,22 @@ class Loader:
         """As the ops take any weight but a matrix."""
         return small.to(self.ops.device, torch.float32, copy=True).contiguous()
 
-    def rotations(self, rope: Rope, width: int) -> Tensor:
-        """[context, width]. Layers that rotate alike share one table."""
-        if (rope, width) not in self._rotations:
-            table = torch.from_numpy(rotation_table(rope, width, self.context))
-            self._rotations[rope, width] = self.place(table)
-        return self._rotations[rope, width]
+    def rotations(self, rope: Rope, head_dim: int) -> Tensor:
+        """[context, the elements of a head that turn]"""
+
+        def make() -> Tensor:
+            return self.place(torch.from_numpy(rotation_table(rope, head_dim, self.context)))
+
+        return planned(self._tables, (rope, head_dim), make)
+
+    def scales(self, scaling: QueryScaling) -> Tensor:
+        """[context]"""
+
+        def make() -> Tensor:
+            periods = (torch.arange(self.context) + scaling.offset) // scaling.period
+            return self.place(1 + scaling.beta * periods.log1p())
+
+        return planned(self._tables, scaling, make)
 
     def norm(self, name: str, width: int | Cut) -> Tensor:
-        return self.vector(f"{name}.weight", width)
+        return self.vector(f"{name}.weight", width) + self.norm_offset

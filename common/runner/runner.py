@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.cache.storage import Storage
-from splitserve.common.models.decoder import PoolView
+from splitserve.common.models.stream import PoolView
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.runner.inputs import Inputs
 from splitserve.common.runner.readout import Readout

@@ -32,7 +32,7 @@ def context_length(settings: EngineSettings, spec: ModelSpec) -> int:
             f"--max-model-len {settings.max_model_len} exceeds the model's context. "
             f"Use {spec.context} or less."
         )
-    return settings.max_model_len or spec.context
+    return settings.max_model_len or min(spec.short_context or spec.context, spec.context)
 
 
 def weight_dtype(settings: LayoutSettings, spec: ModelSpec) -> str:

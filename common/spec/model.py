@@ -5,11 +5,18 @@ relative to that layer.
 """
 
 import math
+from bisect import bisect_right
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from splitserve.common.checkpoint.weight_formats import WeightFormat
-from splitserve.common.spec.retention import FULL, RECURRENT, Retention, sliding_window
+from splitserve.common.spec.retention import (
+    FULL,
+    RECURRENT,
+    Retention,
+    chunked_window,
+    sliding_window,
+)
 from splitserve.common.spec.rope import Rope
 from splitserve.kernels.glu import SWIGLU, Glu
 
@@ -38,22 +45,46 @@ class StateSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class QueryScaling:
+    """A query is multiplied by 1 + beta * ln(1 + (position + offset) // period)."""
+
+    beta: float
+    period: int
+    offset: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class AttentionSpec:
     query_heads: int
     kv_heads: int
     head_dim: int
     rope: Rope | None
+    interleaved: bool = False  # the rotation pairs neighbours, not the two halves
     scale: float | None = None  # of the scores, if not 1 / sqrt(head_dim)
+    query_scaling: QueryScaling | None = None
+    score_cap: float | None = None
+    sinks: bool = False  # each head has a learned score that attends to nothing
     window: int | None = None
+    chunked: bool = False  # a window starts at the latest multiple of its size, and does not slide
     first_position: int = 0  # that any query sees
+    # With "qk", the key projection gives the values too. With "q", the layer caches nothing, and
+    # reads the cache of the latest layer that has the same states.
+    projections: Literal["qkv", "qk", "q"] = "qkv"
+    gated: bool = False  # in q_proj each head is followed by a sigmoid gate for its output
     qkv_bias: bool = False
     output_bias: bool = False
-    head_norms: bool = False
+    # RMS norms before the rotation: of each head, of all heads as one, or of each with no weights.
+    qk_norm: Literal["head", "all", "weightless"] | None = None
+    value_norm: bool = False  # of each head, with no weights. It needs a `qk_norm` of each head
     module: str = "self_attn"
+    fused: str | None = None  # one module that holds the projections end to end
+    output: str = "o_proj"
+    norms: tuple[str, str] = ("q_norm", "k_norm")
 
     @property
     def states(self) -> dict[str, StateSpec]:
-        retention = sliding_window(self.window) if self.window else FULL
+        kind = chunked_window if self.chunked else sliding_window
+        retention = kind(self.window) if self.window else FULL
         return {KV: StateSpec(self.query_heads, self.kv_heads, True, 2, self.head_dim, retention)}
 
     def splittable(self) -> Axes:
@@ -233,6 +264,34 @@ MixerSpec = AttentionSpec | LatentAttentionSpec | MambaSpec | DeltaNetSpec | Sho
 
 
 @dataclass(frozen=True, slots=True)
+class ParallelMlpSpec:
+    """A dense MLP beside a layer's experts. Each has its own norms, and their outputs are added."""
+
+    dense: MlpSpec
+    dense_output_norm: str
+    router_norm: str  # which is also divided by sqrt(hidden_size)
+    experts_norm: str
+    experts_output_norm: str
+
+
+@dataclass(frozen=True, slots=True)
+class LayerInputsSpec:
+    """Each layer has an input of its own for a token, which a gated MLP adds after the layer's MLP.
+
+    The input is the layer's part of a second embedding, plus its part of a projection of the first.
+    """
+
+    width: int
+    vocab_size: int
+    embedding: str
+    projection: str
+    norm: str
+    gate: str  # this and the rest are relative to a layer
+    output: str
+    output_norm: str
+
+
+@dataclass(frozen=True, slots=True)
 class LayerSpec:
     """A mixer moves information between positions and owns the layer's cached state."""
 
@@ -240,10 +299,24 @@ class LayerSpec:
     mlp: MlpSpec | MoeSpec | None
     mixer_norm: str = "input_layernorm"
     mlp_norm: str = "post_attention_layernorm"
+    mixer_output_norm: str | None = None
+    mlp_output_norm: str | None = None
+    parallel_mlp: ParallelMlpSpec | None = None  # `mlp_norm` is then the dense one's
+    scalar: str | None = None  # a weight that multiplies the residual stream as it leaves
+
+    @property
+    def shares_states(self) -> bool:
+        return isinstance(self.mixer, AttentionSpec) and self.mixer.projections == "q"
 
     @property
     def states(self) -> dict[str, StateSpec]:
-        return self.mixer.states if self.mixer else {}
+        """Those that it keeps."""
+        return self.mixer.states if self.mixer and not self.shares_states else {}
+
+    @property
+    def parts(self) -> list[MixerSpec | MlpSpec | MoeSpec]:
+        dense = self.parallel_mlp.dense if self.parallel_mlp else None
+        return [part for part in (self.mixer, self.mlp, dense) if part]
 
 
 def without_first_position(layers: tuple[LayerSpec, ...]) -> tuple[LayerSpec, ...]:
@@ -301,6 +374,11 @@ class ModelSpec:
     branch_scale: float = 1.0  # of each mixer's and MLP's output
     logit_scale: float = 1.0
     mtp: MtpSpec | None = None  # only `--speculate mtp` loads it
+    logit_cap: float | None = None
+    norm_offset: float = 0.0  # is added to the stored weights of each norm
+    layer_inputs: LayerInputsSpec | None = None
+    # A worker with a longer context than this rotates every position otherwise. It is the default.
+    short_context: int | None = None
 
     @property
     def experts(self) -> int:
@@ -327,10 +405,21 @@ class ModelSpec:
         retentions = dict.fromkeys([FULL, *(state.retention for _, state in self.pools)])
         return sorted(retentions, key=lambda retention: not retention.paged)
 
+    @property
+    def stage_starts(self) -> list[int]:
+        """The layers at which a pipeline stage may start. It must hold every cache it reads."""
+        starts: list[int] = []
+        keepers: dict[StateSpec, int] = {}
+        for index, layer in enumerate(self.layers):
+            starts.append(index)
+            keepers |= dict.fromkeys(layer.states.values(), index)
+            for state in layer.mixer.states.values() if layer.mixer else ():
+                del starts[bisect_right(starts, keepers[state]) :]
+        return starts
+
     def splittable(self) -> Axes:
         """The axes that tensor parallelism splits, and their lengths."""
-        parts = [part for layer in self.layers for part in (layer.mixer, layer.mlp) if part]
-        axes = [axis for part in parts for axis in part.splittable()]
+        axes = [axis for layer in self.layers for part in layer.parts for axis in part.splittable()]
         return [*axes, ("tokens in its vocabulary", self.vocab_size)]
 
 

@@ -1,7 +1,8 @@
 """Rotary position embeddings: each scaling is a config schema that yields its frequencies."""
 
+import contextlib
 import math
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +19,24 @@ class _Unscaled(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 
     rope_theta: Annotated[float, Field(gt=1)]
-    partial_rotary_factor: Literal[1] = 1
+    partial_rotary_factor: Annotated[float, Field(gt=0, le=1)] = 1
+
+    def rotated_dim(self, head_dim: int) -> int:
+        """How many of a head's elements turn. Unless a scaling says otherwise, they come first."""
+        return int(head_dim * self.partial_rotary_factor)
+
+    def pair_distance(self, head_dim: int) -> int:
+        """From an element to the one that it turns with."""
+        return self.rotated_dim(head_dim) // 2
+
+    def check(self, head_dim: int) -> None:
+        if (width := self.rotated_dim(head_dim)) % 2 or not width:
+            raise ValueError(f"partial_rotary_factor * head_dim must be even, and is {width}")
 
     def frequencies(self, head_dim: int) -> Frequencies:
-        """Radians per position, for each pair of a head's elements."""
-        plain = np.power(self.rope_theta, -np.arange(0, head_dim, 2) / head_dim)
-        return self._rescale(plain)
+        """Radians per position, for each pair that turns."""
+        pairs = np.arange(self.rotated_dim(head_dim) // 2)
+        return self._rescale(np.power(self.rope_theta, -pairs / self.pair_distance(head_dim)))
 
     def _rescale(self, plain: Frequencies) -> Frequencies:
         return plain
@@ -38,16 +51,39 @@ class _Unscaled(BaseModel):
     def context(self, configured: int) -> int:
         return configured
 
+    def short_context(self) -> int | None:
+        return None
+
+    def for_context(self, context: int) -> Self:
+        return self
+
 
 class DefaultRope(_Unscaled):
     # Dynamic scaling sets in only past the configured context, which is never exceeded here: it
-    # would change the rotation of keys that are already cached.
-    rope_type: Literal["default", "dynamic"]
+    # would change the rotation of keys that are already cached. M-RoPE's three axes all have the
+    # same position in text.
+    rope_type: Literal["default", "dynamic", "mrope"]
 
 
 class LinearRope(_Unscaled):
     rope_type: Literal["linear"]
     factor: PositiveFloat
+
+    def _rescale(self, plain: Frequencies) -> Frequencies:
+        return plain / self.factor
+
+
+class ProportionalRope(_Unscaled):
+    """The pairs and frequencies of a whole head, of which only the fastest turn."""
+
+    rope_type: Literal["proportional"]
+    factor: PositiveFloat = 1
+
+    def rotated_dim(self, head_dim: int) -> int:
+        return super().rotated_dim(head_dim) // 2 * 2
+
+    def pair_distance(self, head_dim: int) -> int:
+        return head_dim // 2
 
     def _rescale(self, plain: Frequencies) -> Frequencies:
         return plain / self.factor
@@ -78,6 +114,43 @@ class FactorsRope(_Unscaled):
                 f"rope_parameters must have {len(plain)} factors. Repair the config."
             )
         return plain / self.factors
+
+
+class LongRope(_Unscaled):
+    """A divisor for each pair in short contexts, and another in long ones.
+
+    `transformers` changes over when a sequence outgrows the original context, and computes all of
+    it again. Here a worker's context decides, so that a cached key never depends on later tokens.
+    """
+
+    rope_type: Literal["longrope"]
+    short_factor: tuple[PositiveFloat, ...]
+    long_factor: tuple[PositiveFloat, ...]
+    factor: PositiveFloat
+    original_max_position_embeddings: Annotated[int, Field(gt=1)]
+    attention_factor: PositiveFloat | None = None
+    short_mscale: None = None
+    long_mscale: None = None
+
+    def check(self, head_dim: int) -> None:
+        super().check(head_dim)
+        pairs = self.rotated_dim(head_dim) // 2
+        if not len(self.short_factor) == len(self.long_factor) == pairs:
+            raise ValueError(f"short_factor and long_factor must each have {pairs} entries")
+
+    def _rescale(self, plain: Frequencies) -> Frequencies:
+        return plain / self.short_factor
+
+    def amplitude(self) -> float:
+        growth = math.log(max(self.factor, 1), self.original_max_position_embeddings)
+        return self.attention_factor or math.sqrt(1 + growth)
+
+    def short_context(self) -> int:
+        return self.original_max_position_embeddings
+
+    def for_context(self, context: int) -> Self:
+        is_long = context > self.short_context()
+        return self.model_copy(update={"short_factor": self.long_factor}) if is_long else self
 
 
 class YarnRope(_Unscaled):
@@ -120,8 +193,20 @@ class YarnRope(_Unscaled):
 
 
 Rope = Annotated[
-    DefaultRope | LinearRope | Llama3Rope | YarnRope | FactorsRope, Field(discriminator="rope_type")
+    DefaultRope | LinearRope | ProportionalRope | Llama3Rope | LongRope | YarnRope | FactorsRope,
+    Field(discriminator="rope_type"),
 ]
+
+
+def read_rope(given: dict[str, Any], defaults: dict[str, Any], longest: Any) -> dict[str, Any]:
+    """The fields of a `Rope`, from any spelling. `longest` is `max_position_embeddings`."""
+    rope = {"rope_type": given.get("type", "default"), "original_max_position_embeddings": longest}
+    rope |= {key: value for key, value in (defaults | given).items() if value is not None}
+    original = rope["original_max_position_embeddings"]
+    if rope["rope_type"] in ("yarn", "longrope") and "factor" not in rope:
+        with contextlib.suppress(TypeError, ArithmeticError):  # the schema then names the key
+            rope["factor"] = longest / original
+    return rope
 
 
 def _blend(plain: Frequencies, kept: Frequencies, factor: float) -> Frequencies:
@@ -129,10 +214,10 @@ def _blend(plain: Frequencies, kept: Frequencies, factor: float) -> Frequencies:
 
 
 def rotation_table(rope: Rope, head_dim: int, positions: int) -> NDArray[np.float32]:
-    """[positions, head_dim]: each position's cosines, then its sines."""
+    """[positions, rotated_dim]: each position's cosines, then its sines."""
     # The angles are rounded to float32, as they were in training.
-    frequencies = rope.frequencies(head_dim).astype(np.float32)
-    table = np.empty((positions, head_dim), np.float32)
+    frequencies = rope.for_context(positions).frequencies(head_dim).astype(np.float32)
+    table = np.empty((positions, 2 * len(frequencies)), np.float32)
     for start in range(0, positions, _POSITIONS_AT_ONCE):
         rows = np.arange(start, min(start + _POSITIONS_AT_ONCE, positions))
         angles = np.outer(rows.astype(np.float32), frequencies).astype(np.float64)

@@ -8,6 +8,7 @@ from splitserve.common.base.spans import Cut, Span
 from splitserve.common.spec.model import ModelSpec
 
 _TILE = 64  # matrices are packed in tiles, so other widths waste arithmetic on padding
+_RUNS = "runs of layers that read no other run's KV"
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +39,8 @@ class Topology:
         if self.ep and self.dp == 1:
             raise StartupError(f"--ep deals experts out to replicas. Use {flag('dp')} 2 or more.")
         limits = {"tp": min(model.splittable(), key=lambda axis: axis[1])}
-        limits["pp"] = "layers", len(model.layers)
+        unit = "layers" if (stages := len(model.stage_starts)) == len(model.layers) else _RUNS
+        limits["pp"] = unit, stages
         if self.ep:
             limits["dp"] = "experts with --ep", model.experts
         for name, (unit, count) in limits.items():
@@ -89,8 +91,14 @@ class Partition:
         every = Span(0, count)
         return every.split(self.topology.dp)[self.replica] if self.topology.ep else every
 
-    def layers(self, count: int) -> Span:
-        return Span(0, count).split(self.topology.pp)[self.stage]
+    def layers(self, model: ModelSpec) -> Span:
+        """Each stage starts as near to an even split as the model lets it."""
+        starts, stages = model.stage_starts, self.topology.pp
+        edges = [len(model.layers)]
+        for stage, even in reversed(list(enumerate(Span(0, edges[0]).split(stages)))):
+            free = (start for start in starts[stage:] if start < edges[0])
+            edges.insert(0, min((abs(start - even.start), start) for start in free)[1])
+        return Span(edges[self.stage], edges[self.stage + 1])
 
     def shares(self, width: int) -> list[Span]:
         """Each column's part of an axis whose elements are independent."""

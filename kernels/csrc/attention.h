@@ -25,7 +25,8 @@ typedef struct {
 
 INLINE sight sight_of(const attention_args *a, int64_t row) {
     const int64_t position = a->positions[row];
-    const int64_t oldest = MAX(a->first_position, a->window ? position - a->window + 1 : 0);
+    const int64_t reach = !a->window ? position : a->chunked ? position % a->window : a->window - 1;
+    const int64_t oldest = MAX(a->first_position, position - reach);
     return (sight){MIN(oldest, position), position};
 }
 
@@ -116,6 +117,7 @@ static void attention_task(const void *context, int64_t task) {
         const float *query = row_of(a->queries, row) + head * dim;
         outs[q] = a->out + (row * a->query_heads + head) * value_dim;
         sights[q] = sight_of(a, row), peaks[q] = -1e30f, totals[q] = 0;
+        if (a->sinks) peaks[q] = MAX(peaks[q], a->sinks[head]), totals[q] = 1;
         for (int64_t i = 0; i < dim; i++) row_of(queries, q)[i] = query[i] * scale;
     }
 
@@ -134,6 +136,8 @@ static void attention_task(const void *context, int64_t task) {
 
         if (few) score_few(scores, queries, run.count, dim, s, &ahead);
         else score_span(scores, queries, run.count, &a->pages, s, &ahead, *gathered);
+        for (int64_t at = 0; a->score_cap && at < run.count * SPAN; at += LANES)
+            store(scores + at, softly_capped(load(scores + at), a->score_cap));
         const sight common = {sights[run.count - 1].oldest - start, sights[0].newest - start};
         const uint64_t faulty = move_faults_to_scores(scores, run.count, a, s, common, spare_row);
         for (int q = 0; q < run.count; q++)

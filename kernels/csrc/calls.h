@@ -128,12 +128,31 @@ typedef struct {
 
 typedef struct {
     strided_rows x, residual;
-    double x_scale;
+    double x_scale, sum_scale;
     const float *weight;
     double eps;
     float *out;
     int64_t rows, width;
 } add_norm_args;
+
+typedef struct {
+    strided_rows x;
+    float *out;
+    int64_t rows, heads, head_dim;
+} head_squares_args;
+
+typedef struct {
+    strided_rows x, gates;
+    float *out;
+    int64_t rows, width;
+} sigmoid_gate_args;
+
+typedef struct {
+    strided_rows x;
+    double cap;
+    float *out;
+    int64_t rows, width;
+} soft_cap_args;
 
 typedef struct {
     strided_rows x;
@@ -154,12 +173,20 @@ typedef struct {
     int64_t rows, width;
 } take_rows_args;
 
+// A head is runs of `distance` elements, and every other run turns with the next.
+typedef struct {
+    const float *table; // [positions][2][pairs]: the cosines, then the sines
+    int64_t pairs, distance;
+} rotation;
+
 typedef struct {
     kv_pages pages;
     strided_rows qkv;
     int64_t rows, query_heads;
+    int64_t parts; // how many of the queries, keys and values `qkv` holds
     const int32_t *positions, *slots;
-    const float *rotations, *query_norm, *key_norm; // may be null
+    rotation rotations;
+    const float *query_scales, *query_norm, *key_norm, *value_norm; // may be null
     double eps;
     float *queries;
 } rope_append_args;
@@ -181,7 +208,9 @@ typedef struct {
     const int32_t *row_starts, *positions, *table_starts, *block_table;
     double scale;
     int64_t window; // 0 for none
-    int64_t first_position;
+    int64_t chunked, first_position;
+    double score_cap;   // 0 for none
+    const float *sinks; // may be null
     float *out;
 } attention_args;
 
@@ -259,6 +288,7 @@ typedef struct {
 } log_sum_exp_args;
 
 #define FOR_EACH_OP(X)                                                                             \
+    X(head_squares) X(sigmoid_gate) X(soft_cap)                                                    \
     X(embed) X(linear) X(stack_linear) X(add_norm) X(glu) X(relu_squared) X(take_rows)             \
     X(rope_append) X(latent_append) X(attention) X(copy_tokens) X(causal_conv) X(scan)             \
     X(span_norm) X(delta_rule) X(route) X(combine) X(sample) X(log_sum_exp) X(squeeze) X(interleave)

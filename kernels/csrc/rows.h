@@ -4,14 +4,51 @@ static void add_norm_task(const void *args, int64_t row) {
     const add_norm_args *a = args;
     float *residual = row_of(a->residual, row);
     if (a->x.data) {
-        const float *x = row_of(a->x, row), scale = a->x_scale;
-        for (int64_t i = 0; i < a->width; i++) residual[i] += x[i] * scale;
+        const float *x = row_of(a->x, row), scale = a->x_scale, sum_scale = a->sum_scale;
+        for (int64_t i = 0; i < a->width; i++)
+            residual[i] = (residual[i] + x[i] * scale) * sum_scale;
     }
     rms_norm(a->out + row * a->width, residual, a->weight, a->width, a->eps);
 }
 
 static void add_norm(const void *args) {
     parallel_for(((const add_norm_args *)args)->rows, add_norm_task, args);
+}
+
+static void head_squares_task(const void *args, int64_t row) {
+    const head_squares_args *a = args;
+    const float *x = row_of(a->x, row);
+    for (int64_t head = 0; head < a->heads; head++)
+        a->out[row * a->heads + head] = sum_of_squares(x + head * a->head_dim, a->head_dim);
+}
+
+static void head_squares(const void *args) {
+    parallel_for(((const head_squares_args *)args)->rows, head_squares_task, args);
+}
+
+static void sigmoid_gate_task(const void *args, int64_t row) {
+    const sigmoid_gate_args *a = args;
+    const float *x = row_of(a->x, row), *gates = row_of(a->gates, row);
+    for (int64_t i = 0, left = a->width; left > 0; i += LANES, left -= LANES) {
+        vec gated = load_some(x + i, left, 0) * sigmoid(load_some(gates + i, left, 0));
+        store_some(a->out + row * a->width + i, left, gated);
+    }
+}
+
+static void sigmoid_gate(const void *args) {
+    parallel_for(((const sigmoid_gate_args *)args)->rows, sigmoid_gate_task, args);
+}
+
+static void soft_cap_task(const void *args, int64_t row) {
+    const soft_cap_args *a = args;
+    const float *x = row_of(a->x, row), cap = a->cap;
+    float *out = a->out + row * a->width;
+    for (int64_t i = 0, left = a->width; left > 0; i += LANES, left -= LANES)
+        store_some(out + i, left, softly_capped(load_some(x + i, left, 0), cap));
+}
+
+static void soft_cap(const void *args) {
+    parallel_for(((const soft_cap_args *)args)->rows, soft_cap_task, args);
 }
 
 // Keeps a NaN.

@@ -157,6 +157,9 @@ INLINE vec sigmoid(vec x) {
 
 INLINE vec silu(vec x) { return x * sigmoid(x); }
 
+// cap * tanh(x / cap)
+INLINE vec softly_capped(vec x, float cap) { return (sigmoid(x * (2 / cap)) * 2 - 1) * cap; }
+
 INLINE uint32_t bits_of(float x) {
     uint32_t bits;
     memcpy(&bits, &x, sizeof bits);

@@ -4,7 +4,15 @@ from torch import Tensor
 
 from splitserve.kernels.library import DTYPE_IDS, Field
 from splitserve.kernels.native.program import Caller, row_fields
-from splitserve.kernels.ops import Batch, HeadNorms, Pages
+from splitserve.kernels.ops import (
+    PLAIN_APPEND,
+    PLAIN_ATTENTION,
+    AppendOptions,
+    AttentionOptions,
+    Batch,
+    HeadNorms,
+    Pages,
+)
 
 
 class AttentionOps(Caller):
@@ -15,21 +23,26 @@ class AttentionOps(Caller):
         batch: Batch,
         rotations: Tensor | None,
         norms: HeadNorms | None,
+        options: AppendOptions = PLAIN_APPEND,
     ) -> Tensor:
-        _, kv_heads, _, _, head_dim = pages.data.shape
-        query_heads = qkv.shape[1] // head_dim - 2 * kv_heads
-        queries = self.empty(len(qkv), query_heads * head_dim)
+        query_heads, (pairs, distance) = options.query_heads(qkv, pages), options.pairing(rotations)
+        queries = self.empty(len(qkv), query_heads * pages.data.shape[-1])
         self._call(
             "rope_append",
             **_page_fields(pages),
             **row_fields(qkv=qkv),
             rows=len(qkv),
             query_heads=query_heads,
+            parts=len(options.parts),
             positions=batch.positions,
             slots=batch.slots,
             rotations=rotations,
+            pairs=pairs,
+            distance=distance,
+            query_scales=options.query_scales,
             query_norm=norms.query if norms else None,
             key_norm=norms.key if norms else None,
+            value_norm=norms.value if norms else None,
             eps=float(norms.eps if norms else 0),
             queries=queries,
         )
@@ -73,7 +86,7 @@ class AttentionOps(Caller):
         scale: float,
         window: int | None,
         value_width: int | None = None,
-        first_position: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
         width = pages.data.shape[-1]
         heads, value_width = queries.shape[1] // width, value_width or width
@@ -91,7 +104,10 @@ class AttentionOps(Caller):
             block_table=batch.block_table,
             scale=float(scale),
             window=window or 0,
-            first_position=first_position,
+            chunked=options.chunked,
+            first_position=options.first_position,
+            score_cap=float(options.score_cap or 0),
+            sinks=options.sinks,
             out=out,
         )
         return out

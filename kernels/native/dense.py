@@ -70,7 +70,13 @@ class DenseOps(Squeezer, CodePacker):
         return out[:, : weight.outputs]
 
     def add_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, x_scale: float = 1.0
+        self,
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        x_scale: float = 1.0,
+        sum_scale: float = 1.0,
     ) -> Tensor:
         rows, width = residual.shape
         out = self.empty(rows, width)
@@ -78,12 +84,30 @@ class DenseOps(Squeezer, CodePacker):
             "add_norm",
             **row_fields(x=x, residual=residual),
             x_scale=float(x_scale),
+            sum_scale=float(sum_scale),
             weight=weight,
             eps=float(eps),
             out=out,
             rows=rows,
             width=width,
         )
+        return out
+
+    def head_squares(self, x: Tensor, head_dim: int) -> Tensor:
+        rows, heads = len(x), x.shape[1] // head_dim
+        out = self.empty(rows, heads)
+        self._call("head_squares", **row_fields(x=x), out=out, rows=rows, heads=heads, dim=head_dim)
+        return out
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        (rows, width), out = x.shape, self.empty(*x.shape)
+        self._call("sigmoid_gate", **row_fields(x=x, gates=gates), out=out, rows=rows, width=width)
+        return out
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        (rows, width), out = logits.shape, self.empty(*logits.shape)
+        fields = row_fields(x=logits)
+        self._call("soft_cap", **fields, cap=float(cap), out=out, rows=rows, width=width)
         return out
 
     def glu(self, x: Tensor, unit: Glu) -> Tensor:

@@ -4,7 +4,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.ops import Batch, HeadNorms, Pages
+from splitserve.kernels.ops import (
+    PLAIN_APPEND,
+    PLAIN_ATTENTION,
+    AppendOptions,
+    AttentionOptions,
+    Batch,
+    HeadNorms,
+    Pages,
+)
 
 
 class AttentionOps:
@@ -15,18 +23,29 @@ class AttentionOps:
         batch: Batch,
         rotations: Tensor | None,
         norms: HeadNorms | None,
+        options: AppendOptions = PLAIN_APPEND,
     ) -> Tensor:
         _, kv_heads, _, _, head_dim = pages.data.shape
         heads = torch.unflatten(qkv, 1, (-1, head_dim))  # [rows, heads, head_dim]
-        queries, keys, values = heads.tensor_split([-2 * kv_heads, -kv_heads], dim=1)
-        if norms is not None:
-            queries = functional.rms_norm(queries, [head_dim], norms.query, norms.eps)
-            keys = functional.rms_norm(keys, [head_dim], norms.key, norms.eps)
-        if rotations is not None:
-            rotation = rotations[batch.positions].unsqueeze(1)
-            queries, keys = _rotate(queries, rotation), _rotate(keys, rotation)
-        _write(pages, batch.slots, torch.stack([keys, values], dim=2))
-        return queries.flatten(1)
+        queries, rest = heads.tensor_split([options.query_heads(qkv, pages)], dim=1)
+
+        def normed(x: Tensor, weight: Tensor | None) -> Tensor:
+            if norms is None or weight is None:
+                return x
+            return functional.rms_norm(x, [head_dim], weight, norms.eps)
+
+        def rotated(x: Tensor) -> Tensor:
+            if rotations is None:
+                return x
+            return _rotate(x, rotations[batch.positions].unsqueeze(1), options.pair_distance)
+
+        if options.parts != "q":
+            keys = rotated(normed(rest[:, :kv_heads], norms.key if norms else None))
+            values = normed(rest[:, -kv_heads:], norms.value if norms else None)
+            _write(pages, batch.slots, torch.stack([keys, values], dim=2))
+        queries = rotated(normed(queries, norms.query if norms else None)).flatten(1)
+        scales = options.query_scales
+        return queries if scales is None else queries * scales[batch.positions, None]
 
     def latent_append(
         self,
@@ -55,7 +74,7 @@ class AttentionOps:
         scale: float,
         window: int | None,
         value_width: int | None = None,
-        first_position: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
         _, kv_heads, _, block_size, head_dim = pages.data.shape
         out = queries.new_empty(
@@ -68,22 +87,31 @@ class AttentionOps:
             if not len(positions):
                 continue
             context = torch.arange(int(positions[-1]) + 1, device=positions.device)
+            oldest = torch.zeros_like(positions)
+            if window:
+                oldest = positions - (positions % window if options.chunked else window - 1)
             # The blocks behind a window may be another sequence's by now.
-            kept = context.clamp(min=int(positions[0]) - window + 1) if window else context
+            kept = context.clamp(min=int(oldest[0]))
             blocks = batch.block_table[table_start + kept // block_size]
             entries = _read(pages, blocks * block_size + kept % block_size)
             planes = entries.permute(2, 1, 0, 3)  # [planes, kv_heads, context, head_dim]
             keys, values = planes[0], planes[-1, ..., :value_width]
             grouped = torch.unflatten(queries[rows], 1, (kv_heads, -1, head_dim))
             scores = torch.einsum("rhgd,hcd->hgrc", grouped * scale, keys)
+            if cap := options.score_cap:
+                scores = cap * torch.tanh(scores / cap)
             # A hidden score does no harm, but a hidden value would still be multiplied by 0.
             faulty = ~values.isfinite().all(dim=-1)
             scores.masked_fill_(faulty[:, None, None], torch.nan)
             values = values.masked_fill(faulty[..., None], 0)
-            age = positions[:, None] - context
-            hidden = (age < 0) | (age >= (window or len(context))) | (context < first_position)
+            oldest = oldest.clamp(min=options.first_position)
+            hidden = (context < oldest[:, None]) | (context > positions[:, None])
             scores.masked_fill_(hidden, -torch.inf)
-            out[rows] = torch.einsum("hgrc,hcd->rhgd", scores.softmax(dim=-1), values).flatten(1)
+            if options.sinks is not None:
+                sinks = options.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(positions), 1)
+                scores = torch.cat([scores, sinks], dim=-1)
+            weights = scores.softmax(dim=-1)[..., : len(context)]
+            out[rows] = torch.einsum("hgrc,hcd->rhgd", weights, values).flatten(1)
         return out
 
     def copy_tokens(
@@ -125,7 +153,10 @@ def _write(pages: Pages, slots: Tensor, rows: Tensor) -> None:
     pages.data[index] = rows.to(dtype)
 
 
-def _rotate(heads: Tensor, rotation: Tensor) -> Tensor:
+def _rotate(heads: Tensor, rotation: Tensor, distance: int | None = None) -> Tensor:
     cos, sin = rotation.chunk(2, dim=-1)
-    first, second = heads.chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    pair, distance = torch.arange(cos.shape[-1], device=heads.device), distance or cos.shape[-1]
+    at = pair // distance * 2 * distance + pair % distance
+    first, second, out = heads[..., at], heads[..., at + distance], heads.clone()
+    out[..., at], out[..., at + distance] = first * cos - second * sin, second * cos + first * sin
+    return out

@@ -70,11 +70,26 @@ class DenseOps:
         return torch.cat(parts, dim=1)
 
     def add_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, x_scale: float = 1.0
+        self,
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        x_scale: float = 1.0,
+        sum_scale: float = 1.0,
     ) -> Tensor:
         if x is not None:
-            residual += x * x_scale
+            residual.add_(x * x_scale).mul_(sum_scale)
         return functional.rms_norm(residual, weight.shape, weight, eps)
+
+    def head_squares(self, x: Tensor, head_dim: int) -> Tensor:
+        return torch.unflatten(x, 1, (-1, head_dim)).square().sum(dim=2)
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return x * gates.sigmoid()
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        return cap * torch.tanh(logits / cap)
 
     def glu(self, x: Tensor, unit: Glu) -> Tensor:
         gate, value = x.chunk(2, dim=-1)

@@ -6,7 +6,7 @@ Each kernel gives its first programs the queries, and the rest the pages.
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.ops import Batch, HeadNorms, Pages
+from splitserve.kernels.ops import PLAIN_APPEND, AppendOptions, Batch, HeadNorms, Pages
 from splitserve.kernels.triton_ops.language import (
     Rows,
     ceil_div,
@@ -31,25 +31,32 @@ class AppendOps(Launcher):
         batch: Batch,
         rotations: Tensor | None,
         norms: HeadNorms | None,
+        options: AppendOptions = PLAIN_APPEND,
     ) -> Tensor:
         rows, (_, kv_heads, _, _, head_dim) = len(qkv), pages.data.shape
-        query_heads = qkv.shape[1] // head_dim - 2 * kv_heads
+        query_heads, (pairs, distance) = options.query_heads(qkv, pages), options.pairing(rotations)
+        stored = 0 if options.parts == "q" else rows * kv_heads
         out, tile = self.empty(rows, query_heads * head_dim), RowTile.whole(head_dim)
         self._launch(
             append_heads,
-            (ceil_div(rows * query_heads, tile.rows) + ceil_div(rows * kv_heads, tile.rows),),
+            (ceil_div(rows * query_heads, tile.rows) + ceil_div(stored, tile.rows),),
             out=out,
             qkv=rows_of(qkv),
             pages=kernel_pages(pages, self._gpu),
             positions=batch.positions,
             slots=batch.slots,
             rotations=rotations,
+            query_scales=options.query_scales,
             query_norm=norms.query if norms else None,
             key_norm=norms.key if norms else None,
+            value_norm=norms.value if norms else None,
             eps=float(norms.eps if norms else 0),
             rows=rows,
             query_heads=query_heads,
             kv_heads=kv_heads,
+            key_to_value=kv_heads * head_dim if options.parts == "qkv" else 0,
+            pairs=pairs,
+            distance=distance,
             tile_heads=tile.rows,
             tile_columns=tile.columns,
         )
@@ -109,6 +116,8 @@ def _rotated(
     norm: tl.tensor,
     eps: tl.tensor,
     width: tl.constexpr,
+    pairs: tl.constexpr,
+    distance: tl.constexpr,
 ) -> tl.tensor:
     """Loads from a pointer to each head. `rotations` and `norm` may be None."""
     column = tl.arange(0, mask.shape[1])[None, :]
@@ -117,15 +126,16 @@ def _rotated(
         scales = inverse_rms(values * values, width, eps)
         values = values * scales * load_wide(norm + column, column < width)
     if rotations is not None:
-        half: tl.constexpr = width // 2
-        opposite = (column + half) % width
-        partners = load_wide(heads[:, None] + opposite, mask)
+        pair = column // (2 * distance) * distance + column % distance
+        is_first, turns = column // distance % 2 == 0, mask & (pair < pairs)
+        opposite = tl.where(is_first, column + distance, column - distance)
+        partners = load_wide(heads[:, None] + opposite, turns)
         if norm is not None:
-            partners = partners * scales * tl.load(norm + opposite)
-        cosines = rotations + position.to(tl.int64)[:, None] * width + column % half
-        turned = partners * load_wide(cosines + half, mask)
-        values *= load_wide(cosines, mask)
-        values = tl.where(column < half, values - turned, values + turned)
+            partners = partners * scales * load_wide(norm + opposite, pair < pairs)
+        cosines = rotations + position.to(tl.int64)[:, None] * (2 * pairs) + pair
+        turned = partners * load_wide(cosines + pairs, turns)
+        values *= tl.load(cosines, turns, other=1.0)
+        values = tl.where(is_first, values - turned, values + turned)
     return values
 
 
@@ -137,12 +147,17 @@ def append_heads(
     positions: tl.tensor,
     slots: tl.tensor,
     rotations: tl.tensor,
+    query_scales: tl.tensor,
     query_norm: tl.tensor,
     key_norm: tl.tensor,
+    value_norm: tl.tensor,
     eps: tl.tensor,
     rows: tl.tensor,
     query_heads: tl.constexpr,
     kv_heads: tl.constexpr,
+    key_to_value: tl.constexpr,
+    pairs: tl.constexpr,
+    distance: tl.constexpr,
     tile_heads: tl.constexpr,
     tile_columns: tl.constexpr,
 ) -> None:
@@ -154,7 +169,11 @@ def append_heads(
         mask = live[:, None] & (column < width)[None, :]
         position = tl.load(positions + row, live, other=0)
         heads = qkv.data + row * qkv.stride + head * width
-        queries = _rotated(heads, mask, position, rotations, query_norm, eps, width)
+        queries = _rotated(
+            heads, mask, position, rotations, query_norm, eps, width, pairs, distance
+        )
+        if query_scales is not None:
+            queries *= tl.load(query_scales + position)[:, None]
         tl.store(cells(Rows(out, width), row * query_heads + head, column), queries, mask)
     else:
         row, head, live = _own_heads(tile - query_tiles, rows, kv_heads, tile_heads)
@@ -162,8 +181,8 @@ def append_heads(
         position = tl.load(positions + row, live, other=0)
         slot = tl.load(slots + row, live, other=-1)
         heads = qkv.data + row * qkv.stride + (query_heads + head) * width
-        values = load_wide(heads[:, None] + kv_heads * width + column[None, :], mask)
-        keys = _rotated(heads, mask, position, rotations, key_norm, eps, width)
+        values = _rotated(heads + key_to_value, mask, position, None, value_norm, eps, width, 0, 0)
+        keys = _rotated(heads, mask, position, rotations, key_norm, eps, width, pairs, distance)
         store_rows(pages, slot, head, 0, column, mask, keys, peaks_of(keys))
         store_rows(pages, slot, head, 1, column, mask, values, peaks_of(values))
 
@@ -189,6 +208,7 @@ def append_latents(
     padded_rope: tl.constexpr,
 ) -> None:
     rope: tl.constexpr = pages.width - rank
+    half: tl.constexpr = rope // 2
     tile, query_tiles = tl.program_id(0), tl.cdiv(rows * heads, tile_heads)
     column, rope_column = tl.arange(0, padded_rank), tl.arange(0, padded_rope)
     in_rank, in_rope = (column < rank)[None, :], (rope_column < rope)[None, :]
@@ -198,7 +218,7 @@ def append_latents(
         position = tl.load(positions + row, live, other=0)
         values = load_wide(cells(absorbed, row, column) + head[:, None] * rank, mask)
         rope_parts = queries.data + row * queries.stride + (head + 1) * query_width - rope
-        turned = _rotated(rope_parts, rope_mask, position, rotations, None, eps, rope)
+        turned = _rotated(rope_parts, rope_mask, position, rotations, None, eps, rope, half, half)
         targets = out + (row * heads + head)[:, None] * pages.width
         tl.store(targets + column[None, :], values, mask)
         tl.store(targets + rank + rope_column[None, :], turned, rope_mask)
@@ -208,8 +228,10 @@ def append_latents(
         position = tl.load(positions + row, live, other=0)
         slot = tl.load(slots + row, live, other=-1)
         starts = latent.data + row * latent.stride
-        values = _rotated(starts, mask, position, None, norm, eps, rank)
-        turned = _rotated(starts + rank, rope_mask, position, rotations, None, eps, rope)
+        values = _rotated(starts, mask, position, None, norm, eps, rank, 0, 0)
+        turned = _rotated(
+            starts + rank, rope_mask, position, rotations, None, eps, rope, half, half
+        )
         peaks = tl.maximum(peaks_of(values), peaks_of(turned))
         store_rows(pages, slot, 0, 0, column, mask, values, peaks)
         store_rows(pages, slot, 0, 0, rank + rope_column, rope_mask, turned, peaks)

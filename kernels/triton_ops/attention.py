@@ -7,7 +7,7 @@ from functools import cached_property
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor
 
-from splitserve.kernels.ops import Batch, Pages
+from splitserve.kernels.ops import PLAIN_ATTENTION, AttentionOptions, Batch, Pages
 from splitserve.kernels.triton_ops import trial
 from splitserve.kernels.triton_ops.libraries import AttentionLibrary
 from splitserve.kernels.triton_ops.paged_attention import AttentionCall, AttentionShape, Subset
@@ -31,14 +31,16 @@ class AttentionOps(UnpagedAttention):
         scale: float,
         window: int | None,
         value_width: int | None = None,
-        first_position: int = 0,
+        options: AttentionOptions = PLAIN_ATTENTION,
     ) -> Tensor:
-        shape = AttentionShape.of(queries, pages, value_width, window, first_position)
-        return self._attend(AttentionCall(queries, pages, Subset(batch), shape, scale))
+        shape = AttentionShape.of(queries, pages, value_width, window)
+        return self._attend(AttentionCall(queries, pages, Subset(batch), shape, scale, options))
 
     def _attend(self, call: AttentionCall) -> Tensor:
         """Rows outside the subset get any value."""
-        choice = None if call.subset.batch.decode_only else self._choice(call.queries, call.shape)
+        # No library is given the options, and so none may take a call that has any.
+        is_ours = call.subset.batch.decode_only or not call.options.is_plain
+        choice = None if is_ours else self._choice(call.queries, call.shape)
         if choice and choice.library and len(call.queries) >= choice.fewest_rows:
             return self.attend_with(choice.library, choice.fewest_rows, call)
         return self.attend_paged(call)
@@ -53,6 +55,6 @@ class AttentionOps(UnpagedAttention):
         return self.choices.get(shape)
 
     def _suits_libraries(self, shape: AttentionShape) -> bool:
-        plain = shape.planes == 2 and not shape.first_position
         loses_bits = shape.page_dtype.itemsize > self.activation_dtype.itemsize
-        return bool(self.libraries) and plain and not loses_bits and not self._deterministic
+        suits = shape.planes == 2 and not loses_bits
+        return bool(self.libraries) and suits and not self._deterministic

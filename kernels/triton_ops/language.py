@@ -81,6 +81,16 @@ def silu(x: tl.tensor) -> tl.tensor:
 
 
 @device_function
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@device_function
+def tanh(x: tl.tensor) -> tl.tensor:
+    return 2 * sigmoid(2 * x) - 1
+
+
+@device_function
 def log1p(x: tl.tensor) -> tl.tensor:
     """The quotient undoes the rounding of 1 + x."""
     rounded = 1 + x

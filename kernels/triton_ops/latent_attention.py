@@ -11,7 +11,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.ops import Batch, LatentWeights, Pages, planned
+from splitserve.kernels.ops import AttentionOptions, Batch, LatentWeights, Pages, planned
 from splitserve.kernels.triton_ops.attention import AttentionOps
 from splitserve.kernels.triton_ops.language import ceil_div, device_function, dot, kernel
 from splitserve.kernels.triton_ops.matmul import MatmulOps, tile_arguments
@@ -42,8 +42,11 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
         weights: LatentWeights,
         first_position: int = 0,
     ) -> Tensor:
-        shape = AttentionShape.of(absorbed, pages, weights.rank, first_position=first_position)
-        call = AttentionCall(absorbed, pages, Subset(batch), shape, scale)
+        shape, options = (
+            AttentionShape.of(absorbed, pages, weights.rank),
+            AttentionOptions(first_position),
+        )
+        call = AttentionCall(absorbed, pages, Subset(batch), shape, scale, options)
         width, value_width = queries.shape[1] // shape.heads, weights.out_of_latent.outputs
 
         def absorbed_form(call: AttentionCall) -> Tensor:
@@ -62,8 +65,8 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
         others = absorbed_form(replace(call, subset=plan.selection.others))
         queries = _with_rotated_parts(queries, absorbed, weights)
         expanded = self._expand(pages, plan.selection, weights, width)
-        shape = AttentionShape.of(queries, expanded, value_width, first_position=first_position)
-        chunks = self._attend(AttentionCall(queries, expanded, plan.chunks, shape, scale))
+        shape = AttentionShape.of(queries, expanded, value_width)
+        chunks = self._attend(AttentionCall(queries, expanded, plan.chunks, shape, scale, options))
         return chunks.where(plan.rows, others)
 
     def _expand(

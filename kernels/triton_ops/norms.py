@@ -1,5 +1,6 @@
 """RMS norms."""
 
+import torch
 import triton.language as tl
 from torch import Tensor
 
@@ -20,7 +21,13 @@ from splitserve.kernels.triton_ops.tuning import RowTile
 
 class NormOps(Launcher):
     def add_norm(
-        self, x: Tensor | None, residual: Tensor, weight: Tensor, eps: float, x_scale: float = 1.0
+        self,
+        x: Tensor | None,
+        residual: Tensor,
+        weight: Tensor,
+        eps: float,
+        x_scale: float = 1.0,
+        sum_scale: float = 1.0,
     ) -> Tensor:
         rows, width = residual.shape
         out, tile = self.empty(rows, width), RowTile.whole(width)
@@ -31,12 +38,20 @@ class NormOps(Launcher):
             weight=weight,
             eps=float(eps),
             x_scale=float(x_scale),
+            sum_scale=float(sum_scale),
             rows=rows,
             width=width,
             tile_rows=tile.rows,
             tile_columns=tile.columns,
             warps=tile.warps,
         )
+        return out
+
+    def head_squares(self, x: Tensor, head_dim: int) -> Tensor:
+        rows, heads, tile = len(x), x.shape[1] // head_dim, RowTile.whole(head_dim)
+        out, sizes = self.empty(rows, heads, torch.float32), (head_dim, tile.rows, tile.columns)
+        grid = (*tile.grid(rows, head_dim), heads)
+        self._launch(square_heads, grid, rows_of(out), rows_of(x), rows, *sizes)
         return out
 
     def span_norm(
@@ -77,6 +92,7 @@ def add_and_norm(
     weight: tl.tensor,
     eps: tl.tensor,
     x_scale: tl.tensor,
+    sum_scale: tl.tensor,
     rows: tl.tensor,
     width: tl.constexpr,
     tile_rows: tl.constexpr,
@@ -86,9 +102,24 @@ def add_and_norm(
     gains = load_wide(weight + column[None, :], (column < width)[None, :])
     total = load_wide(cells(residual, row, column), mask)
     if x is not None:
-        total += load_wide(cells(x, row, column), mask) * x_scale
+        total = (total + load_wide(cells(x, row, column), mask) * x_scale) * sum_scale
         tl.store(cells(residual, row, column), total, mask)
     tl.store(cells(out, row, column), total * inverse_rms(total * total, width, eps) * gains, mask)
+
+
+@kernel("rows")
+def square_heads(
+    out: Rows,
+    x: Rows,
+    rows: tl.tensor,
+    head_dim: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column, mask = own_cells(rows, head_dim, tile_rows, tile_columns)
+    head = tl.program_id(2)
+    values = load_wide(cells(x, row, head * head_dim + column), mask)
+    tl.store(out.data + row * out.stride + head, tl.sum(values * values, axis=1), row < rows)
 
 
 @kernel("rows")

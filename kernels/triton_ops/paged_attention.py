@@ -14,7 +14,7 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.ops import Batch, Pages, planned
+from splitserve.kernels.ops import PLAIN_ATTENTION, AttentionOptions, Batch, Pages, planned
 from splitserve.kernels.triton_ops.language import (
     Rows,
     ceil_div,
@@ -46,6 +46,7 @@ from splitserve.kernels.triton_ops.work_list import (
 
 # For each processor, which has room for fewer programs with large tiles.
 _SMALL_PROGRAMS, _LARGE_PROGRAMS = 4, 2
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _MERGED_AT_ONCE = 64  # queries times splits
 
 
@@ -61,7 +62,6 @@ class AttentionShape:
     block_size: int
     page_dtype: torch.dtype
     window: int | None
-    first_position: int
 
     @staticmethod
     def of(
@@ -69,11 +69,10 @@ class AttentionShape:
         pages: Pages,
         value_width: int | None = None,
         window: int | None = None,
-        first_position: int = 0,
     ) -> "AttentionShape":
         _, kv_heads, planes, block_size, width = pages.data.shape
         sizes = queries.shape[1] // width, kv_heads, width, value_width or width, planes, block_size
-        return AttentionShape(*sizes, pages.data.dtype, window, first_position)
+        return AttentionShape(*sizes, pages.data.dtype, window)
 
     @property
     def group(self) -> int:
@@ -98,6 +97,7 @@ class AttentionCall:
     subset: Subset
     shape: AttentionShape
     scale: float
+    options: AttentionOptions = PLAIN_ATTENTION
 
 
 class Partials(NamedTuple):
@@ -112,6 +112,8 @@ class PagedAttention(Launcher):
         subset, shape, rows = call.subset, call.shape, len(call.queries)
         batch, pages = subset.batch, kernel_pages(call.pages, self._gpu)
         out = self.empty(rows, shape.heads * shape.value_width) if out is None else out
+        options, cap = call.options, call.options.score_cap
+        rules = options.chunked, options.first_position, call.scale / cap if cap else 0
         for tile, division in self._launches(subset, shape, rows):
             tiles, split_items = division.room(rows, len(batch.table_starts))
             if not tiles:
@@ -126,7 +128,7 @@ class PagedAttention(Launcher):
                 sums=self._workspace(*room, shape.value_width),
             )
             one_row = division.most_rows == 1 or shape.group % tile.m == 0
-            geometry = shape.value_width, shape.planes - 1, division.window, shape.first_position
+            geometry = shape.value_width, shape.planes - 1, division.window, *rules
             self._launch(
                 attend,
                 (len(work.items) * shape.kv_heads,),
@@ -139,7 +141,8 @@ class PagedAttention(Launcher):
                 row_starts=batch.row_starts,
                 table_starts=batch.table_starts,
                 block_table=batch.block_table,
-                scale=call.scale * math.log2(math.e),
+                sinks=options.sinks,
+                scale=(cap or call.scale) * _LOG2_E.value,
                 shape=Geometry._make(map(tl.constexpr, (*geometry, tile.n, one_row))),
                 kv_heads=shape.kv_heads,
                 group=shape.group,
@@ -150,7 +153,7 @@ class PagedAttention(Launcher):
                 warps=tile.warps,
                 stages=tile.stages,
             )
-            self._merge(out, partials, work, division, batch, pages)
+            self._merge(out, partials, work, division, call, pages)
         return out
 
     def _launches(
@@ -206,7 +209,7 @@ class PagedAttention(Launcher):
         partials: Partials,
         work: WorkList,
         division: Division,
-        batch: Batch,
+        call: AttentionCall,
         pages: KernelPages,
     ) -> None:
         _, kv_heads, tile_queries, width = partials.sums.shape
@@ -218,7 +221,8 @@ class PagedAttention(Launcher):
             out,
             partials,
             *work,
-            row_starts=batch.row_starts,
+            row_starts=call.subset.batch.row_starts,
+            sinks=call.options.sinks,
             kv_heads=kv_heads,
             group=division.group,
             width=width,
@@ -231,7 +235,16 @@ class PagedAttention(Launcher):
 
 
 @device_function
-def _normalised(total: tl.tensor, sums: tl.tensor, largest: tl.constexpr) -> tl.tensor:
+def _normalised(
+    peak: tl.tensor,
+    total: tl.tensor,
+    sums: tl.tensor,
+    sinks: tl.tensor,
+    head: tl.tensor,
+    largest: tl.constexpr,
+) -> tl.tensor:
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * _LOG2_E - peak)
     return sums * (1 / (total * largest))[:, None]
 
 
@@ -242,6 +255,12 @@ def _place_queries(
     """The rows and heads of a sequence's queries, and which exist. The rest repeat the last."""
     last = tl.minimum(index, rows * group - 1)
     return (first_row + last // group).to(tl.int64), kv_head * group + last % group, last == index
+
+
+@device_function
+def _window_start(position: tl.tensor, shape: Geometry) -> tl.tensor:
+    reach = position % shape.window if shape.chunked else shape.window - 1
+    return tl.maximum(position - reach, 0)
 
 
 @kernel("positions", "row_starts", "table_starts", "block_table")
@@ -255,6 +274,7 @@ def attend(
     row_starts: tl.tensor,
     table_starts: tl.tensor,
     block_table: tl.tensor,
+    sinks: tl.tensor,
     scale: tl.tensor,
     shape: Geometry,
     kv_heads: tl.constexpr,
@@ -278,8 +298,8 @@ def attend(
     stop = first_position + tl.minimum((first + tile_queries - 1) // group + 1, rows)
     start, oldest = stop * 0, newest * 0
     if shape.window:
-        start = tl.maximum(first_position + first // group - shape.window + 1, 0)
-        oldest = tl.maximum(newest - shape.window + 1, 0)
+        start = _window_start(first_position + first // group, shape)
+        oldest = _window_start(newest, shape)
     if shape.first_seen:
         start, oldest = tl.maximum(start, shape.first_seen), tl.maximum(oldest, shape.first_seen)
 
@@ -317,7 +337,7 @@ def attend(
         tl.store(cells(Rows(partials.sums, shape.value_width), at, column), sums, mask)
         return
     targets = cells(Rows(out, shape.value_width), row * kv_heads * group + head, column)
-    tl.store(targets, _normalised(total, sums, pages.largest), mask)
+    tl.store(targets, _normalised(peak, total, sums, sinks, head, pages.largest), mask)
 
 
 @kernel("merges", "row_starts")
@@ -327,6 +347,7 @@ def merge_splits(
     items: tl.tensor,
     merges: tl.tensor,
     row_starts: tl.tensor,
+    sinks: tl.tensor,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     width: tl.constexpr,
@@ -367,4 +388,6 @@ def merge_splits(
         next_sums = tl.sum(parts * weights[:, :, None], axis=1)
         peak, total, sums = fold(peak, total, sums, next_peak, next_total, next_sums)
     targets = cells(Rows(out, width), row * kv_heads * group + head, column)
-    tl.store(targets, _normalised(total, sums, largest), live[:, None] & in_width)
+    tl.store(
+        targets, _normalised(peak, total, sums, sinks, head, largest), live[:, None] & in_width
+    )

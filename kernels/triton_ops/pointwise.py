@@ -16,6 +16,8 @@ from splitserve.kernels.triton_ops.language import (
     kernel,
     load_wide,
     rows_of,
+    sigmoid,
+    tanh,
 )
 from splitserve.kernels.triton_ops.launcher import Launcher
 from splitserve.kernels.triton_ops.tuning import RowTile
@@ -40,6 +42,13 @@ class PointwiseOps(Launcher):
 
     def relu_squared(self, x: Tensor) -> Tensor:
         return self._fill(square_positives, self.empty(*x.shape), rows_of(x))
+
+    def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
+        return self._fill(open_gates, self.empty(*x.shape), rows_of(x), rows_of(gates))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> Tensor:
+        out = self.empty(len(logits), logits.shape[1], torch.float32)
+        return self._fill(cap_rows, out, rows_of(logits), float(cap))
 
     def add(self, x: Tensor, y: Tensor) -> Tensor:
         return self._fill(add_rows, self.empty(*x.shape), rows_of(x), None, rows_of(y), 1)
@@ -123,6 +132,36 @@ def square_positives(
     values = load_wide(cells(x, row, column), mask)
     values = tl.where(values < 0, 0.0, values * values)
     tl.store(cells(out, row, column), values, mask)
+
+
+@kernel("rows")
+def open_gates(
+    out: Rows,
+    x: Rows,
+    gates: Rows,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column, mask = own_cells(rows, width, tile_rows, tile_columns)
+    opening = sigmoid(load_wide(cells(gates, row, column), mask))
+    tl.store(cells(out, row, column), load_wide(cells(x, row, column), mask) * opening, mask)
+
+
+@kernel("rows")
+def cap_rows(
+    out: Rows,
+    x: Rows,
+    cap: tl.tensor,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column, mask = own_cells(rows, width, tile_rows, tile_columns)
+    values = load_wide(cells(x, row, column), mask)
+    tl.store(cells(out, row, column), cap * tanh(values / cap), mask)
 
 
 @kernel("rows")

@@ -16,6 +16,7 @@ from splitserve.kernels.triton_ops.language import (
     finite_rows,
     is_finite,
     nan_unless,
+    tanh,
 )
 from splitserve.kernels.triton_ops.pages import KernelPages, decode, locate_rows
 
@@ -39,7 +40,9 @@ class Geometry(NamedTuple):
     value_width: tl.constexpr
     value_plane: tl.constexpr
     window: tl.constexpr  # 0 for none
+    chunked: tl.constexpr
     first_seen: tl.constexpr  # no query sees an earlier position
+    squash: tl.constexpr  # if not 0, a score is the tanh of a product times this
     tile_keys: tl.constexpr
     one_row: tl.constexpr  # whether the queries are of one row, and so see the same positions
 
@@ -163,6 +166,8 @@ def _step(
         sound = finite_rows(values)[None, :] if shape.value_plane else is_finite(scores)
         scores = nan_unless(sound, scores)
         values = tl.where(is_finite(values), values, tl.zeros_like(values))
+    if shape.squash:
+        scores = tanh(scores * shape.squash)
     if masked:
         seen = stored[None, :]
         if not shape.one_row:

@@ -92,7 +92,7 @@ def test_yarn_extends_the_context():
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
         ({"quantization_config": FP8 | {"fmt": "e5m2"}}, "fmt"),
-        ({"rope_scaling": {"type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"type": "axial"}}, "axial"),
         ({"rope_scaling": {"type": "linear"}}, "lacks .*factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"num_key_value_heads": 5}, "num_key_value_heads"),

@@ -6,10 +6,11 @@ import itertools
 
 import torch
 
-from splitserve.kernels.ops import Batch, Pages
+from splitserve.kernels.ops import AttentionOptions, Batch, Pages
 
 SCALED_DTYPES = [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8]
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, *SCALED_DTYPES]
+ATTENTION_OPTIONS = ["chunked", "score_cap", "sinks"]
 
 
 def int32(values):
@@ -63,6 +64,12 @@ def with_nan_rows(x, rows):
 def rotations(positions, head_dim):
     angles = torch.rand(positions, head_dim // 2) * 7
     return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def attention_options(name, heads):
+    """A window, and options of which only that one is set."""
+    value = {"chunked": True, "score_cap": 1.5, "sinks": 3 + 3 * torch.randn(heads)}[name]
+    return 70 if name == "chunked" else None, AttentionOptions(**{name: value})
 
 
 class Cache:

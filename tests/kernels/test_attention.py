@@ -6,9 +6,17 @@ from torch.testing import assert_close
 
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.host_memory import map_bytes
-from splitserve.kernels.ops import Batch, HeadNorms, Pages
+from splitserve.kernels.ops import AppendOptions, AttentionOptions, Batch, HeadNorms, Pages
 from splitserve.kernels.reference import TorchOps
-from tests.kernels.operands import DTYPES, Cache, int32, rotations
+from tests.kernels.operands import (
+    ATTENTION_OPTIONS,
+    DTYPES,
+    Cache,
+    attention_options,
+    int32,
+    rotations,
+    strided,
+)
 
 reference = TorchOps()
 
@@ -36,6 +44,21 @@ def test_rope_append_norms_each_head_as_the_reference_does(ops):
     expected = reference.rope_append(qkv, twin.pages, batch, table, norms)
     assert_close(ops.rope_append(qkv, cache.pages, batch, table, norms), expected)
     assert_close(cache.pages.data, twin.pages.data, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("parts", "pairs", "distance"), [("qkv", 3, None), ("qk", 3, 10), ("qkv", 10, 1), ("q", 4, 1)]
+)
+def test_rope_append_takes_each_option_as_the_reference_does(ops, parts, pairs, distance):
+    cache = Cache([9, 30], kv_heads=2, head_dim=20, block_size=7, dtype=torch.float32)
+    batch, twin = cache.batch([(0, 8, 9), (1, 3, 30)]), cache.twin()
+    qkv, table = strided(28, (4 + 2 * len(parts)) * 20), rotations(30, 2 * pairs)
+    norms = HeadNorms(torch.randn(20), torch.randn(20), 1e-3, value=torch.randn(20))
+    options = AppendOptions(parts, distance, query_scales=torch.randn(30))
+    expected = reference.rope_append(qkv, twin.pages, batch, table, norms, options)
+    assert_close(ops.rope_append(qkv, cache.pages, batch, table, norms, options), expected)
+    assert_close(cache.pages.data, twin.pages.data, equal_nan=True)
+    assert cache.pages.data.isnan().all() == (parts == "q")
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -108,6 +131,22 @@ def test_attention_is_bit_identical_for_any_chunks_and_block_size(ops, dtype, wi
     assert torch.equal(attend(256, [37, 129, 150]), whole)
 
 
+@pytest.mark.parametrize("option", ATTENTION_OPTIONS)
+def test_each_option_matches_the_reference_and_is_bit_identical_for_any_chunks(ops, option):
+    cache, (window, options) = Cache([150], 2, 64, 7, torch.bfloat16), attention_options(option, 4)
+    batch = cache.batch([(0, 0, 150)])
+    queries = reference.rope_append(torch.randn(150, 8 * 64), cache.pages, batch, None, None)
+
+    def attend(backend, start, stop):
+        rows = queries[start:stop], cache.pages, cache.batch([(0, start, stop)])
+        return backend.attention(*rows, 0.3, window, options=options)
+
+    whole = attend(ops, 0, 150)
+    assert_close(whole, attend(reference, 0, 150), atol=2e-5, rtol=1e-5)
+    for start, stop in [(69, 71), (70, 71), (100, 149)]:
+        assert torch.equal(attend(ops, start, stop), whole[start:stop])
+
+
 @pytest.mark.parametrize(("group", "head_dim"), [(1, 128), (2, 64), (3, 64), (4, 128)])
 @pytest.mark.parametrize("window", [None, 50])
 def test_a_few_queries_get_the_bits_that_they_would_among_many(ops, group, head_dim, window):
@@ -157,5 +196,7 @@ def test_positions_before_the_first_are_as_if_they_were_not_there(ops, window):
     reference.rope_append(qkv, rest.pages, batches[1], None, None)
     expected = reference.attention(queries, rest.pages, batches[1], 1, window)
     for backend in (ops, reference):
-        out = backend.attention(queries, whole.pages, batches[0], 1, window, first_position=1)
+        out = backend.attention(
+            queries, whole.pages, batches[0], 1, window, options=AttentionOptions(1)
+        )
         assert_close(out, expected)

@@ -60,8 +60,8 @@ def test_add_norm_matches_the_reference(ops, width, adds):
     x = strided(5, width) if adds else None
     residual, weight = strided(5, width), torch.randn(width)
     expected_residual = residual.clone()
-    expected = reference.add_norm(x, expected_residual, weight, 1e-2, x_scale=0.22)
-    assert_close(ops.add_norm(x, residual, weight, 1e-2, x_scale=0.22), expected)
+    expected = reference.add_norm(x, expected_residual, weight, 1e-2, 0.22, sum_scale=0.7)
+    assert_close(ops.add_norm(x, residual, weight, 1e-2, 0.22, sum_scale=0.7), expected)
     assert torch.equal(residual, expected_residual)
 
 
@@ -93,6 +93,16 @@ def test_relu_squared_and_add_are_exact_and_keep_nan(ops, rows):
     x[:, 36] = torch.nan
     assert_close(ops.relu_squared(x), reference.relu_squared(x), atol=0, rtol=0, equal_nan=True)
     assert_close(ops.add(x, y), reference.add(x, y), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [0, 4])
+def test_gates_caps_and_squares_match_the_reference_out_to_extremes(ops, rows):
+    x, y = strided(rows, 111), strided(rows, 111)
+    y *= torch.tensor([[0], [1], [30], [1e4]])[:rows]
+    y[:, 110] = torch.nan
+    assert_close(ops.sigmoid_gate(x, y), reference.sigmoid_gate(x, y), equal_nan=True)
+    assert_close(ops.soft_cap(y, 30), reference.soft_cap(y, 30), equal_nan=True)
+    assert_close(ops.head_squares(x, 37), reference.head_squares(x, 37))
 
 
 @pytest.mark.parametrize("indices", [[], [4, 0, 4]])

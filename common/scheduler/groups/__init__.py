@@ -11,5 +11,6 @@ from splitserve.common.scheduler.groups.window import WindowGroup
 GROUP_KINDS: dict[str, type[CacheGroup]] = {
     "full_attention": FullGroup,
     "sliding_window": WindowGroup,
+    "chunked_local_attention": WindowGroup,
     "mamba": RecurrentGroup,
 }

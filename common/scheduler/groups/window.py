@@ -62,7 +62,7 @@ class WindowGroup(FullGroup):
 
     def needed_blocks(self, stop: int) -> Span:
         size = self._block_size
-        return Span(max(0, stop // size - self._reach), blocks_for(stop, size))
+        return Span(super().needed_blocks(stop // size * size).start, blocks_for(stop, size))
 
     def handoff_hit(self, sequence: Sequence, keys: list[bytes], count: int) -> int:
         first = self._first_kept(sequence, len(sequence.tokens))

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BaseModel, Field, PositiveInt, model_validato
 from splitserve.common.base.dtypes import WEIGHT_DTYPES
 from splitserve.common.checkpoint.weight_formats import WeightFormat, read_weight_format
 from splitserve.common.spec.model import AttentionSpec, LayerSpec, ModelNames, ModelSpec, MtpSpec
-from splitserve.common.spec.rope import Rope
+from splitserve.common.spec.rope import Rope, read_rope
 
 Multiplier = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -78,17 +78,19 @@ class AttentionConfig(ModelConfig):
         return rope.context(self.max_position_embeddings) if rope else self.max_position_embeddings
 
     def attention(self, **options: Any) -> AttentionSpec:
-        spec = AttentionSpec(
-            query_heads=self.num_attention_heads,
-            kv_heads=self.num_key_value_heads or self.num_attention_heads,
-            head_dim=self.head_dim or self.hidden_size // self.num_attention_heads,
-            rope=self.rope(),
-            **options,
-        )
+        usual: dict[str, Any] = {
+            "query_heads": self.num_attention_heads,
+            "kv_heads": self.num_key_value_heads or self.num_attention_heads,
+            "head_dim": self.head_dim or self.hidden_size // self.num_attention_heads,
+            "rope": self.rope(),
+        }
+        spec = AttentionSpec(**usual | options)
         if spec.query_heads % spec.kv_heads:
             raise ValueError("num_key_value_heads must divide num_attention_heads")
         if spec.head_dim % 2 or not spec.head_dim:
             raise ValueError(f"head_dim must be even, and is {spec.head_dim}")
+        if spec.rope:
+            spec.rope.check(spec.head_dim)
         return spec
 
 
@@ -96,6 +98,7 @@ class DecoderConfig(AttentionConfig):
     """For families that descend from Llama: a mixer and an MLP in each layer."""
 
     default_theta: ClassVar[float] = 10000
+    default_rotary_factor: ClassVar[float | None] = None  # None if it rotates only whole heads
 
     intermediate_size: PositiveInt
     num_hidden_layers: PositiveInt
@@ -111,10 +114,14 @@ class DecoderConfig(AttentionConfig):
         return self.rope_parameters
 
     def spec(self) -> ModelSpec:
+        rope = self.rope_parameters
+        if rope.partial_rotary_factor != 1 and self.default_rotary_factor is None:
+            raise ValueError("partial_rotary_factor must be 1 in this architecture")
         return self.model(
             layers=tuple(map(self.layer, range(self.num_hidden_layers))),
             norm_eps=self.rms_norm_eps,
             context=self.context(),
+            short_context=rope.short_context(),
         )
 
     def layer_type(self, layer_types: list[Any], index: int) -> Any:
@@ -129,10 +136,12 @@ class DecoderConfig(AttentionConfig):
         if isinstance(rope, dict):
             longest = config.get("max_position_embeddings")
             longest = longest or cls.model_fields["max_position_embeddings"].default
-            rope = {
-                "rope_type": rope.get("type", "default"),
+            defaults = {
                 "rope_theta": config.get("rope_theta") or cls.default_theta,
-                "partial_rotary_factor": config.get("partial_rotary_factor") or 1,
-                "original_max_position_embeddings": longest,
-            } | {key: value for key, value in rope.items() if value is not None}
+                "partial_rotary_factor": config.get("partial_rotary_factor")
+                or cls.default_rotary_factor,
+            }
+            if original := config.get(key := "original_max_position_embeddings"):
+                rope = rope | {key: original}
+            rope = read_rope(rope, defaults, longest)
         return {**config, "rope_parameters": rope}

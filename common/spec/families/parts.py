@@ -70,3 +70,17 @@ class SigmoidRouterConfig(BaseModel):
             score_bias=f"{module}.e_score_correction_bias",
         )
         return checked_router(spec)
+
+
+class NoRopeConfig(BaseModel):
+    """Some layers rotate nothing. Despite its name, `no_rope_layers` has a 1 for those that do."""
+
+    no_rope_layers: list[bool] | None = None
+    no_rope_layer_interval: PositiveInt = 4
+
+    def rotates(self, index: int) -> bool:
+        if not self.no_rope_layers:
+            return (index + 1) % self.no_rope_layer_interval != 0
+        if index >= len(self.no_rope_layers):
+            raise ValueError("no_rope_layers must have num_hidden_layers entries")
+        return self.no_rope_layers[index]

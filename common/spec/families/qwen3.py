@@ -15,6 +15,6 @@ class Qwen3Config(Qwen2Config):
             window=self.window(index),
             qkv_bias=self.attention_bias,
             output_bias=self.attention_bias,
-            head_norms=True,
+            qk_norm="head",
         )
         return LayerSpec(attention, MlpSpec(self.intermediate_size))

@@ -6,12 +6,14 @@ import torch
 from torch.testing import assert_close
 
 from splitserve.kernels.host_memory import map_bytes
-from splitserve.kernels.ops import Batch, HeadNorms, Pages
+from splitserve.kernels.ops import PLAIN_ATTENTION, Batch, HeadNorms, Pages
 from splitserve.kernels.triton_ops import TritonOps
 from tests.kernels import test_pages
 from tests.kernels.operands import (
+    ATTENTION_OPTIONS,
     SCALED_DTYPES,
     Cache,
+    attention_options,
     int32,
     padded,
     rotations,
@@ -31,7 +33,9 @@ def filled_cache(lengths, kv_heads, width, block_size, dtype, planes=2):
     return cache
 
 
-def check_attention(ops, cache, spans, heads, window=None, value_width=None):
+def check_attention(
+    ops, cache, spans, heads, window=None, value_width=None, options=PLAIN_ATTENTION
+):
     decode_only = all(stop - start <= 1 for _, start, stop in spans)
     batch = dataclasses.replace(with_scattered_table(cache.batch(spans)), decode_only=decode_only)
     for first, (_, start, _) in zip(batch.table_starts.tolist(), spans, strict=True):
@@ -39,9 +43,9 @@ def check_attention(ops, cache, spans, heads, window=None, value_width=None):
         batch.block_table[first : first + stale] = 2**28  # those blocks have been freed
     width, dtype = cache.pages.data.shape[-1], ops.activation_dtype
     queries = strided(len(batch.slots), heads * width, dtype)
-    options = width**-0.5, window, value_width
-    out = ops.attention(with_nan_rows(queries, 3), cache.pages, padded(batch, 3, 2), *options)
-    expected = reference.attention(queries.float(), cache.pages, batch, *options)
+    rest = width**-0.5, window, value_width, options
+    out = ops.attention(with_nan_rows(queries, 3), cache.pages, padded(batch, 3, 2), *rest)
+    expected = reference.attention(queries.float(), cache.pages, batch, *rest)
     assert out.dtype == dtype
     assert_near(out[:-3], expected, dtype)
 
@@ -67,6 +71,19 @@ def test_long_ragged_sequences_match_the_reference(
     cache = filled_cache([801, 257, 2, 300], kv_heads, head_dim, block_size, page_dtype)
     check_attention(ops, cache, [(0, 800, 801), (1, 9, 9), (2, 0, 1), (3, 255, 256)], heads, window)
     check_attention(ops, cache, [(1, 256, 257), (3, 250, 290), (2, 0, 2)], heads, window)
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+@pytest.mark.parametrize("page_dtype", [BF16, torch.int8], ids=str)
+@pytest.mark.parametrize("option", ATTENTION_OPTIONS)
+def test_each_option_matches_the_reference(make_ops, deterministic, page_dtype, option):
+    ops, (window, options) = (
+        make_ops(BF16, deterministic, processors=32),
+        attention_options(option, 4),
+    )
+    cache = filled_cache([561, 300, 3], 2, 16, 16, page_dtype)
+    for spans in ([(0, 560, 561), (2, 0, 1)], [(1, 200, 290), (2, 0, 3), (0, 558, 561)]):
+        check_attention(ops, cache, spans, 4, window, options=options)
 
 
 def splits_by_sequence(ops):

@@ -37,7 +37,7 @@ from tests.kernels.triton_ops.test_attention import (
 
 BF16 = torch.bfloat16
 TORCH = AttentionLibrary("torch", torch_varlen)
-SHAPE = AttentionShape(2, 1, 16, 16, 2, 16, BF16, None, 0)
+SHAPE = AttentionShape(2, 1, 16, 16, 2, 16, BF16, None)
 TILE = 128
 
 
@@ -233,7 +233,7 @@ def test_a_step_with_torchs_attention_never_waits_for_the_device(monkeypatch):
 @pytest.mark.parametrize("library", installed_libraries(), ids=lambda library: library.name)
 @pytest.mark.parametrize(("page_dtype", "window"), [(BF16, None), (torch.float8_e4m3fn, 4096)])
 def test_each_installed_library_passes_its_trial(device, library, page_dtype, window):
-    shape = AttentionShape(32, 8, 128, 128, 2, 16, page_dtype, window, 0)
+    shape = AttentionShape(32, 8, 128, 128, 2, 16, page_dtype, window)
     assert trial.fault_of(UnpagedAttention(device, BF16), library, shape) == ""
 
 

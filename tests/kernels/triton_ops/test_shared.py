@@ -6,11 +6,13 @@ from tests.kernels.test_attention import (
     test_an_overflow_spoils_only_the_tokens_that_see_it,
     test_rope_append_norms_each_head_as_the_reference_does,
     test_rope_append_stores_the_same_bytes_as_the_reference,
+    test_rope_append_takes_each_option_as_the_reference_does,
 )
 from tests.kernels.test_dense_ops import (
     test_add_norm_matches_the_reference,
     test_embeddings_come_out_of_a_packed_weight_exactly,
     test_gated_units_match_their_formulas_out_to_extremes_and_keep_nan,
+    test_gates_caps_and_squares_match_the_reference_out_to_extremes,
     test_ids_outside_a_slice_of_the_vocabulary_embed_as_zeros,
     test_relu_squared_and_add_are_exact_and_keep_nan,
     test_take_rows,

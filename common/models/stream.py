@@ -1,0 +1,85 @@
+"""The residual stream of one step, and the branches that read it and add to it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from splitserve.common.spec.model import ModelSpec
+from splitserve.kernels.ops import Batch, Ops, Pages
+
+
+@dataclass(frozen=True, slots=True)
+class PoolView:
+    layers: list[Pages]  # of each of this rank's layers that keep a state there
+    batch: int = 0  # which of a step's batches has the block table of its cache group
+
+
+@dataclass(frozen=True, slots=True)
+class Branch:
+    """A mixer or an MLP: it reads the normed residual stream, and its output is added to that."""
+
+    norm: Tensor
+    compute: Callable[[Tensor, "Stream"], Tensor]
+    output_norm: Tensor | None = None
+    sum_scale: float = 1.0  # of the stream, once the output is in it
+    caches: bool = False  # whether it writes any state
+
+
+@dataclass(slots=True)
+class Stream:
+    """A branch's output is added by the op that norms the next one's input."""
+
+    ops: Ops
+    spec: ModelSpec
+    pools: dict[str, PoolView]
+    batches: list[Batch]
+    residual: Tensor  # [rows, hidden] float32
+    layer_inputs: Tensor | None = None  # [rows, layers * width]
+    _output: Tensor | None = field(default=None, init=False)
+    _sum_scale: float = field(default=1.0, init=False)
+
+    def run(self, branch: Branch) -> None:
+        output = branch.compute(self.normed(branch.norm), self)
+        if branch.output_norm is not None:
+            output = self.ops.add_norm(None, output, branch.output_norm, self.spec.norm_eps)
+        self._output, self._sum_scale = output, branch.sum_scale
+
+    def normed(self, weight: Tensor) -> Tensor:
+        """Brings `residual` up to date."""
+        output, self._output, spec = self._output, None, self.spec
+        scales = spec.branch_scale, self._sum_scale
+        return self.ops.add_norm(output, self.residual, weight, spec.norm_eps, *scales)
+
+    def keep_rows(self, rows: Tensor, slots: Tensor, attends: bool) -> None:
+        """They are the last few of each sequence, and then padding, whose `slots` are -1.
+
+        Unless a later branch `attends`, the batches are right only in which rows are padding.
+        """
+        ops, batch = self.ops, self.batches[0]
+        self.residual = ops.take_rows(self.residual, rows)
+        self._output, self.layer_inputs = (
+            None if x is None else ops.take_rows(x, rows) for x in (self._output, self.layer_inputs)
+        )
+        positions, starts = batch.positions, batch.row_starts
+        if attends:
+            positions, starts = (ops.empty(1, len(x), torch.int32)[0] for x in (rows, starts))
+            ops.call_out(_locate, positions, starts, rows, slots, batch.positions, batch.row_starts)
+        self.batches = [
+            replace(batch, positions=positions, slots=slots, row_starts=starts, plans={})
+            for batch in self.batches
+        ]
+
+
+def _locate(
+    positions: Tensor,
+    starts: Tensor,
+    rows: Tensor,
+    slots: Tensor,
+    old_positions: Tensor,
+    old_starts: Tensor,
+) -> None:
+    is_padding = slots < 0
+    positions.copy_(old_positions.index_select(0, rows).masked_fill(is_padding, 0))
+    starts.copy_(torch.searchsorted(rows.masked_fill(is_padding, len(old_positions)), old_starts))
