@@ -57,6 +57,7 @@ class Finish(Struct, gc=False):
     """A choice's last event."""
 
     reason: FinishReason
+    stop_string: str | None = None  # if one ended it
 
 
 ReplyEvent = Text | Thinking | CallStart | CallArguments | CallEnd | PromptTokens | Finish
@@ -74,6 +75,7 @@ class ReplyUpdate(Struct, gc=False):
     token_ids: Sequence[int] = ()
     logprobs: Sequence[TokenLogprobs] = ()  # of each token, if they were asked for
     finishes_choice: bool = False  # its last event is a `Finish`
+    thinking_tokens: int = 0  # of the choice so far, with the markers
     request_id: str = ""
-    usage: Usage | None = None  # of the whole request: in the last update, or if asked in each
+    usage: Usage | None = None  # of the whole request: in the last update, and others if asked
     route: Route | None = None  # in the last update alone

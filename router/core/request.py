@@ -47,7 +47,9 @@ class Request:
     add_special_tokens: bool | None = None  # by default to a text, and not to a conversation
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    usage_in_first_message: bool = False
     usage_in_every_message: bool = False
+    fits_max_tokens: bool = False  # to the room after the prompt, where it would be refused
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] = field(default_factory=list)
     return_prompt_token_ids: bool = False

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, TypeVar
 
 from msgspec import Struct
@@ -79,9 +80,20 @@ class HttpApi(ABC):
         make_renderer: Callable[[S, core.Request, ServedModel], ReplyRenderer],
         http: Request,
     ) -> GenerationResponse:
+        read = partial(self.read, schema=schema, use=schema.request)
+        return await self.generate_from(read, make_renderer, http)
+
+    async def generate_from(
+        self,
+        read: Callable[[Request], Awaitable[tuple[B, core.Request]]],
+        make_renderer: Callable[[B, core.Request, ServedModel], ReplyRenderer],
+        http: Request,
+    ) -> GenerationResponse:
+        """For a request that its body does not wholly give."""
         with self.router.monitor.reading("http", http.headers) as timeline:
             http.scope["request_id"] = timeline.id
-            body, request = await self.read(http, schema, lambda body: body.request())
+            body, request = await read(http)
             renderer = make_renderer(body, request, self.router.fleet(request.model).model)
         updates = self.router.generate(request, timeline)
-        return GenerationResponse(updates, renderer, self.error_body, bool(body.stream))
+        streams = isinstance(body, StreamableBody) and bool(body.stream)
+        return GenerationResponse(updates, renderer, self.error_body, streams)

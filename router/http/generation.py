@@ -30,6 +30,9 @@ class ReplyRenderer(ABC):
     def stream(self, update: ReplyUpdate) -> bytes:
         """Server-sent events."""
 
+    async def finish(self) -> None:  # noqa: B027
+        """What must be done after the last update, and before the client learns of the end."""
+
     @abstractmethod
     def end_stream(self, error: Struct | None) -> bytes: ...
 
@@ -73,6 +76,7 @@ class GenerationResponse:
         self.renderer.collect(last := first)
         async for last in self.updates:
             self.renderer.collect(last)
+        await self.renderer.finish()
         return self.renderer.whole(last)
 
     async def _send_events(self, first: ReplyUpdate, send: Send) -> None:
@@ -86,6 +90,7 @@ class GenerationResponse:
                     with unread:
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                     update = await anext(self.updates, None)
+                await self.renderer.finish()
             except RequestError as error:
                 failure = self.error_body(error)
             end = self.renderer.end_stream(failure)
@@ -93,7 +98,7 @@ class GenerationResponse:
                 await send({"type": "http.response.body", "body": end, "more_body": False})
 
 
-def server_sent_event(content: Struct) -> bytes:
+def server_sent_event(content: object) -> bytes:
     data = encode(content)
     if not data.isascii():
         # Clients that split with Python's `splitlines`, as httpx does, end a line at these too.

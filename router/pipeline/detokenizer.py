@@ -37,7 +37,7 @@ class Detokenizer:
         self._parser = ReplyParser(prepared.markup, prepared.stops, drops_space)
         custom = [tool.name for tool in prepared.markup.tools if tool.is_custom]
         self._custom_inputs = CustomInputs(custom) if custom else None
-        self._length = 0
+        self._length = self._thinking_tokens = 0
 
     def extend(
         self, tokens: Sequence[int], logprobs: Sequence[TokenLogprobs], ending: FinishReason | None
@@ -46,7 +46,9 @@ class Detokenizer:
         before, parser = self._length, self._parser
         for token in tokens:
             self._length += 1
+            was_thinking = parser.is_thinking
             parser.push(self._text_of(token), may_stop=self._length > self._min_tokens)
+            self._thinking_tokens += was_thinking or parser.is_thinking
             if parser.is_done:
                 ending = "stop"
                 break
@@ -59,8 +61,9 @@ class Detokenizer:
         if ending == "length" and not parser.is_done:
             events.append(Finish("length"))
         elif ending:
-            events.append(Finish("tool_calls" if parser.has_called else "stop"))
-        return ReplyUpdate(self._index, events, tokens[:count], logprobs[:count], bool(ending))
+            events.append(Finish("tool_calls" if parser.has_called else "stop", parser.stop_string))
+        tokens, logprobs, thought = tokens[:count], logprobs[:count], self._thinking_tokens
+        return ReplyUpdate(self._index, events, tokens, logprobs, bool(ending), thought)
 
     def _text_of(self, token: int) -> str:
         is_trimmed = token in self._stop_ids and (self._parser.in_markup or not self._shows_stop)

@@ -78,7 +78,7 @@ class OutputProcessor:
         asked = request.sampling
         self._scored = "prompt_logprobs" in asked or (request.echo and "logprobs" in asked)
         self._has_logprobs = dispatch.params.logprobs is not None
-        self._prompt_sent = 0
+        self._prompt_sent = self._cached_tokens = 0
         self._begun = False
         self._route = Route()
 
@@ -95,14 +95,15 @@ class OutputProcessor:
                     break
             else:
                 raise RequestError("the generation ended before its choices had finished")
-        computed = self._route.computed_prompt_tokens
-        self._totals.usage.cached_tokens += max(0, len(self._dispatch.prompt) - computed)
         self._totals.route = self._route
         yield update
 
     def _extend(self, decoded: DecodeResponse, source: TokenStream) -> Iterator[ReplyUpdate]:
         if decoded.HasField("route"):
             self._route = self._totals.timeline.routes[self._dispatch.id] = decoded.route
+            cached = max(0, len(self._dispatch.prompt) - self._route.computed_prompt_tokens)
+            self._totals.usage.cached_tokens += cached - self._cached_tokens
+            self._cached_tokens = cached
         if not self._begun:
             self._begun = True
             yield from self._begin()

@@ -113,6 +113,8 @@ def _sampling(
 ) -> SamplingParams:
     defaults = {"max_tokens": room, "seed": secrets.randbits(63)}
     values: dict[str, Any] = defaults | model.sampling_defaults | request.sampling
+    if request.fits_max_tokens:
+        values["max_tokens"] = min(values["max_tokens"], room)
     # A worker takes max_tokens 0 only for a prompt that it is to score.
     if request.echo and ("logprobs" in values or values["max_tokens"] == 0):
         values.setdefault("prompt_logprobs", values.get("logprobs", 0))

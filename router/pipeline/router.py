@@ -74,10 +74,12 @@ class Router(Generic[B]):
                 streams = await self._streams(request, fleet, totals)
                 at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
                 whole = merge(streams, at_once) if at_once > 1 else next(streams)
+                with_usage = request.usage_in_first_message or request.usage_in_every_message
                 async with aclosing(whole):
                     async for update in whole:
-                        if totals.count(update, request.usage_in_every_message):
+                        if totals.count(update, with_usage):
                             break
+                        with_usage = request.usage_in_every_message
                         # While a client lags, its worker may finish and have the place free.
                         self._places_taken[name] -= 1
                         try:

@@ -58,9 +58,6 @@ class RequestSummary(_Shape):
     ) -> Self:
         """For a batch, the workers and their transfer are those of the first prompt to answer."""
         route = next(iter(timeline.routes.values()), None) or Route()
-        cached = timeline.usage.cached_tokens  # which counts a prompt only once it has finished
-        if outcome != "ok" and len(timeline.routes) == 1:
-            cached = max(0, timeline.usage.prompt_tokens - route.computed_prompt_tokens)
         return cls(
             id=timeline.id,
             client_request_id=timeline.client_request_id,
@@ -71,7 +68,7 @@ class RequestSummary(_Shape):
             outcome=outcome,
             reason=reason,
             prompt_tokens=timeline.usage.prompt_tokens,
-            cached_tokens=cached,
+            cached_tokens=timeline.usage.cached_tokens,
             completion_tokens=timeline.usage.completion_tokens,
             prefill_worker=route.prefill_worker or None,
             decode_worker=route.decode_worker or timeline.decode_worker,

@@ -25,6 +25,7 @@ class ReplyParser:
         """With `drops_space`, the space that a tokenizer puts before a text is not the answer's."""
         self.has_called = False  # and the last call is complete
         self.is_done = False  # it has met a stop string, or has the one call that is allowed
+        self.is_thinking = False
         self.in_markup = False  # in thinking, or in what may be a call
         self.tools = {tool.name: tool for tool in markup.tools}
         self.must_call = markup.must_call
@@ -55,6 +56,10 @@ class ReplyParser:
         if final:
             self._end_text()
 
+    @property
+    def stop_string(self) -> str | None:
+        return self._stops.match if self._stops else None
+
     def take(self) -> list[ReplyEvent]:
         """What has become certain since the last time."""
         events, self._events = self._events, []
@@ -76,12 +81,12 @@ class ReplyParser:
 
     def _thinking(self) -> Reading[None]:
         cursor = self._cursor
-        self.in_markup = True
+        self.in_markup = self.is_thinking = True
         yield from cursor.skip()
         cursor.commit()
         while (yield from cursor.peek()) and not (yield from cursor.accept(THINK_END)):
             self._emit(Thinking, (yield from cursor.plain_text(THINK_END)))
-        self.in_markup = False
+        self.in_markup = self.is_thinking = False
         if self._drops_space and (yield from cursor.peek()) == " ":
             cursor.at += 1
         yield from cursor.skip("\n")

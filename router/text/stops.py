@@ -15,6 +15,7 @@ class StopStrings:
     # Each special token that is left out of the text, and that a stop string spells, passes
     # through as one lone surrogate. No decoded text has those, and no other string matches a part.
     stand_ins: Mapping[int, str] = field(default_factory=dict)
+    spellings: Mapping[int, str] = field(default_factory=dict)  # by the stand-ins' code points
 
     @classmethod
     def of(cls, strings: Sequence[str], keep_match: bool, hidden: Mapping[int, str]) -> Self:
@@ -28,16 +29,19 @@ class StopStrings:
         }
         spellings = re.compile("|".join(map(re.escape, sorted(named, key=len, reverse=True))))
         as_tokens = [spellings.sub(lambda found: stand_ins[named[found[0]]], s) for s in strings]
+        by_code = dict(enumerate(named, _FIRST_SURROGATE))
         # A model can also spell a special token with ordinary ones.
-        return cls(list(dict.fromkeys([*strings, *as_tokens])), keep_match, stand_ins)
+        return cls(list(dict.fromkeys([*strings, *as_tokens])), keep_match, stand_ins, by_code)
 
 
 class StopMatcher:
     def __init__(self, stops: StopStrings) -> None:
         self.stopped = False
+        self.match: str | None = None  # the stop string that it has met, as the client spelled it
         self._strings = stops.strings
         self._keep_match = stops.keep_match
         self._deletions = dict.fromkeys(map(ord, stops.stand_ins.values()))
+        self._spellings = stops.spellings
         self._held = ""
 
     def push(self, text: str, may_stop: bool = True) -> str:
@@ -50,6 +54,7 @@ class StopMatcher:
         text = self._held + text
         if may_stop and (match := self._first_new_match(text)):
             self.stopped, self._held = True, ""
+            self.match = text[match[0] : match[1]].translate(self._spellings)
             return self._shown(text[: match[1] if self._keep_match else match[0]])
         certain = self._first_possible_stop(text)
         self._held = text[certain:]

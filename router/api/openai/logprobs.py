@@ -4,10 +4,6 @@ The larger entries are encoded at once, so that a long reply is cheap to keep an
 """
 
 from collections.abc import Iterable, Iterator
-from typing import TypeVar, cast
-
-from msgspec import Raw
-from msgspec.json import encode
 
 from splitserve.protos.v1.inference_pb2 import TokenLogprobs
 from splitserve.router.api.openai.answers import (
@@ -15,17 +11,12 @@ from splitserve.router.api.openai.answers import (
     CompletionLogprobs,
     PromptLogprobs,
     RankedToken,
-    TokenLogprob,
-    TopLogprob,
 )
 from splitserve.router.core.events import PromptTokens, ReplyUpdate, Text
 from splitserve.router.core.request import Request
-from splitserve.router.text.markup import begins_a_text
+from splitserve.router.http.logprobs import TokenSpeller, encoded, finite
 from splitserve.router.text.tokenizer import TextOffsets, Tokenizer
 
-_LOWEST_LOGPROB = -9999.0  # JSON has no -inf
-
-T = TypeVar("T")
 Scored = tuple[int, TokenLogprobs | None]
 
 
@@ -56,7 +47,7 @@ class CompletionLogprobsRenderer:
         scored = [entry for entry, _ in ready]
         return CompletionLogprobs(
             tokens=[self._spell(token) for token, _ in scored],
-            token_logprobs=[entry and _finite(entry.logprob) for _, entry in scored],
+            token_logprobs=[entry and finite(entry.logprob) for _, entry in scored],
             top_logprobs=[entry and self._top(token, entry) for token, entry in scored],
             text_offset=[min(offset, self._length) for _, offset in ready],
         )
@@ -71,7 +62,7 @@ class CompletionLogprobsRenderer:
 
     def _top(self, token: int, entry: TokenLogprobs) -> dict[str, float]:
         candidates = _candidates(token, entry, self._alternatives)
-        return _encoded({self._spell(id): logprob for id, logprob in candidates.items()})
+        return encoded({self._spell(id): logprob for id, logprob in candidates.items()})
 
     def _spell(self, token: int) -> str:
         """Parts of characters are spelled in hex, so that they stay distinct as keys."""
@@ -82,28 +73,9 @@ class CompletionLogprobsRenderer:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
 
-class ChatLogprobsRenderer:
-    """Of one choice. Its tokens are spelled as they are in its text."""
-
-    def __init__(self, tokenizer: Tokenizer, request: Request) -> None:
-        self._tokenizer = tokenizer
-        self._skipped = tokenizer.specials if request.skip_special_tokens else {}
-        self._is_first = begins_a_text(request)
-
+class ChatLogprobsRenderer(TokenSpeller):
     def render(self, update: ReplyUpdate) -> ChatLogprobs:
-        pairs = zip(update.token_ids, update.logprobs, strict=True)
-        return ChatLogprobs([self._position(token, entry) for token, entry in pairs])
-
-    def _position(self, token: int, entry: TokenLogprobs) -> TokenLogprob:
-        top = [TopLogprob(*self._fields(other.token_id, other.logprob)) for other in entry.top]
-        chosen = TokenLogprob(*self._fields(token, entry.logprob), top)
-        self._is_first = self._is_first and token in self._skipped
-        return _encoded(chosen)
-
-    def _fields(self, token: int, logprob: float) -> tuple[str, float, list[int]]:
-        tokenizer = self._tokenizer
-        data = (tokenizer.first_token_bytes if self._is_first else tokenizer.token_bytes)(token)
-        return data.decode(errors="replace"), _finite(logprob), list(data)
+        return ChatLogprobs(self.logprobs(update))
 
 
 def prompt_logprobs(tokenizer: Tokenizer, part: PromptTokens, alternatives: int) -> PromptLogprobs:
@@ -115,7 +87,7 @@ def prompt_logprobs(tokenizer: Tokenizer, part: PromptTokens, alternatives: int)
             for id, logprob in _candidates(token, entry, alternatives).items()
         }
 
-    return [entry and _encoded(describe(token, entry)) for token, entry in _scored(part)]
+    return [entry and encoded(describe(token, entry)) for token, entry in _scored(part)]
 
 
 def _scored(part: PromptTokens) -> Iterator[Scored]:
@@ -123,15 +95,6 @@ def _scored(part: PromptTokens) -> Iterator[Scored]:
         yield token, None if part.is_first and not at else entry
 
 
-def _encoded(value: T) -> T:
-    """It can only be encoded from now on, which then is a copy."""
-    return cast(T, Raw(encode(value)))
-
-
 def _candidates(token: int, entry: TokenLogprobs, alternatives: int) -> dict[int, float]:
-    likeliest = {other.token_id: _finite(other.logprob) for other in entry.top[:alternatives]}
-    return likeliest | {token: _finite(entry.logprob)}
-
-
-def _finite(logprob: float) -> float:
-    return max(logprob, _LOWEST_LOGPROB)
+    likeliest = {other.token_id: finite(other.logprob) for other in entry.top[:alternatives]}
+    return likeliest | {token: finite(entry.logprob)}

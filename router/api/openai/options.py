@@ -9,20 +9,8 @@ from splitserve.common.sampling.params import MAX_BIASED_TOKENS
 from splitserve.router.api.openai.structured_output import StructuredOutputFields
 from splitserve.router.api.openai.unsupported import OF_STREAM_OPTIONS
 from splitserve.router.core.request import Prompt, PromptBatch, Request
-from splitserve.router.http.bodies import (
-    WHOLE,
-    Integer,
-    Items,
-    JsonObject,
-    StreamableBody,
-)
-
-_SAMPLING_FIELDS = {
-    "temperature", "top_k", "top_p", "min_p", "seed", "min_tokens", "prompt_logprobs",
-    "presence_penalty", "frequency_penalty", "repetition_penalty",
-}  # fmt: skip
-# An empty salt is most likely an unset variable, and would share the cache with everybody.
-Salt = Annotated[str, Field(min_length=1)]
+from splitserve.router.http.bodies import WHOLE, Integer, Items, JsonObject
+from splitserve.router.http.options import Salt, SamplingBody
 
 
 def _few_enough_biases(biases: object) -> object:
@@ -41,7 +29,7 @@ class StreamOptions(JsonObject):
     """With include_usage, every chunk has the usage so far."""
 
 
-class GenerationBody(StructuredOutputFields, StreamableBody):
+class GenerationBody(StructuredOutputFields, SamplingBody):
     synonyms: ClassVar[dict[str, str]] = {
         "max_new_tokens": "max_tokens",
         "min_new_tokens": "min_tokens",
@@ -54,40 +42,20 @@ class GenerationBody(StructuredOutputFields, StreamableBody):
     """The most tokens in each choice. Default: 16, and in a chat all that fits."""
     max_completion_tokens: Annotated[int, Field(ge=0), WHOLE] | None = None
     """The same, and it goes first."""
-    min_tokens: Integer | None = None
-    """No stop token or stop string ends a choice within this many tokens."""
     n: Integer | None = None
     """Choices for each prompt, from 1 to 128."""
     best_of: Integer | None = None
     """Only the value of n is supported."""
-    temperature: float | None = None
-    """0 is greedy."""
-    top_k: Integer | None = None
-    """Keep this many of the likeliest tokens. 0 and -1 keep all."""
-    top_p: float | None = None
-    """Keep the fewest tokens whose probabilities reach this sum."""
-    min_p: float | None = None
-    """Drop tokens that are less than this fraction as likely as the likeliest."""
-    presence_penalty: float | None = None
-    """Subtracted from the logit of each token that has been generated. From -2 to 2."""
-    frequency_penalty: float | None = None
-    """The same, for each time that it has been generated."""
-    repetition_penalty: float | None = None
-    """Above 1, makes the tokens of the prompt and the output less likely."""
     logit_bias: Annotated[dict[str, float], BeforeValidator(_few_enough_biases)] | None = None
     """From token ids to numbers, from -100 to 100, that are added to their logits."""
     allowed_token_ids: Items[int] | None = None
     """Only these tokens may be generated."""
     bad_words: Items[str] | None = None
     """The tokens of these words are never generated in a row."""
-    seed: Integer | None = None
-    """The same seed gives the same tokens."""
     stop: str | Items[str] | None = None
     """The text ends before the first of these."""
     stop_token_ids: Items[int] | None = None
     """Tokens that end a choice, beside the model's own."""
-    ignore_eos: bool | None = None
-    """Go on past the model's end-of-sequence tokens."""
     include_stop_str_in_output: bool | None = None
     """The text ends after the stop string or stop token."""
     skip_special_tokens: bool | None = None
@@ -99,12 +67,6 @@ class GenerationBody(StructuredOutputFields, StreamableBody):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     """Add token_ids to each choice, and prompt_token_ids."""
-    cache_salt: Salt | None = None
-    """Only requests with the same salt share cached prompts."""
-    priority: Integer | None = None
-    """Lower goes first."""
-    timeout: float | None = None
-    """Seconds in which the whole reply must be generated."""
     max_new_tokens: Integer | None = None
     """SGLang's name of max_tokens."""
     min_new_tokens: Integer | None = None
@@ -131,22 +93,18 @@ class GenerationBody(StructuredOutputFields, StreamableBody):
         if self.best_of not in (None, 1, n):
             raise InvalidRequestError("best_of", "is supported only if it equals n")
         limits = (self.max_completion_tokens, self.max_tokens, max_tokens)
-        sampling = self.model_dump(include=_SAMPLING_FIELDS) | {
+        sampling = {
             "max_tokens": next((limit for limit in limits if limit is not None), None),
             "logprobs": logprobs,
+            "prompt_logprobs": self.prompt_logprobs,
             "logit_bias": self._biases() or None,
         }
         continuous = self.stream_options and self.stream_options.continuous_usage_stats
-        return Request(
-            model=self.model,
-            input=given,
-            sampling={name: value for name, value in sampling.items() if value is not None},
+        return self.request_for(
+            given,
+            sampling,
             stop=[self.stop] if isinstance(self.stop, str) and self.stop else list(self.stop or ()),
             stop_token_ids=self.stop_token_ids or [],
-            ignore_eos=bool(self.ignore_eos),
-            cache_salt=self.cache_salt or "",
-            priority=self.priority or 0,
-            timeout=self.timeout,
             n=n,
             echo=echo,
             structured_output=self.structured_output(),
