@@ -12,7 +12,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from splitserve.bench.peers.settings import PeersSettings
+from splitserve.bench.peers.settings import FamiliesSettings, PeersSettings
 from splitserve.bench.settings import (
     DecisionsSettings,
     FairnessSettings,
@@ -24,7 +24,6 @@ from splitserve.bench.settings import (
     SpeculationSettings,
     StreamsSettings,
     TransferSettings,
-    WorkloadSettings,
 )
 from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands
@@ -83,8 +82,8 @@ BENCHMARKS = {
         "Race other servers on this machine.", PeersSettings, "bench.peers.compare:compare"
     ),
     "families": _benchmark(
-        "Race a hybrid and a mixture of experts.",
-        WorkloadSettings,
+        "Race random hybrids, a mixture of experts and a Gemma.",
+        FamiliesSettings,
         "bench.families:compare_families",
     ),
     "kernels": _benchmark(

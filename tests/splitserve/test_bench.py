@@ -219,11 +219,30 @@ def test_the_kernel_benchmark_ends_with_a_whole_model():
 
 
 @pytest.mark.slow
-def test_the_family_benchmark_has_two_models_of_about_150m_parameters():
-    rows = table_of(
-        "families", "--rounds=1", "--streams=2", "--prompt-tokens=8", "--output-tokens=4"
-    )
-    assert [130 < int(cells[0].rstrip("M")) < 180 for cells in rows.values()] == [True, True]
+@pytest.mark.parametrize(
+    ("family", "parameters"),
+    [
+        ("nemotron_h", "157M"),
+        ("qwen3_moe", "159M"),
+        ("qwen3_5_text", "548M"),
+        ("gemma3_text", "540M"),
+    ],
+)
+def test_the_family_benchmark_has_a_row_for_each_peer(tmp_path, family, parameters):
+    saving = "bench", "families", f"--families={family}", f"--folder={tmp_path}"
+    assert run_command(*saving, "--save-only").returncode == 0
+    saved = (tmp_path / family / "model.safetensors").stat().st_mtime_ns
+    load = "--rounds=1", "--streams=2", "--prompt-tokens=8", "--output-tokens=4"
+    rows = rows_of(run_command(*saving, *load, f"--peer=other={peer_command('{model}')}"))
+    assert [(*row[:2], row[4]) for row in rows] == [
+        (family, parameters, peer) for peer in ("other", "transformers")
+    ]
+    assert (tmp_path / family / "model.safetensors").stat().st_mtime_ns == saved
+
+
+@pytest.mark.parametrize("flag", ["--save-only", "--folder=no-such-folder"])
+def test_the_family_benchmark_needs_a_folder_to_save_in(flag):
+    assert re.fullmatch("error: .*--folder.*\n", run_command("bench", "families", flag).stderr)
 
 
 def test_the_speculation_benchmark_counts_what_each_proposer_gets_right(tiny):

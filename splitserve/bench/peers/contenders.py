@@ -59,11 +59,14 @@ def disaggregated(model: RacedModel, batch: int | None = None, **flags: Any) -> 
     return Contender("splitserve 1 + 1", start, True, batch)
 
 
-def peers(given: tuple[str, ...], batches: tuple[int, ...]) -> list[Contender]:
+def peers(
+    given: tuple[str, ...], batches: tuple[int, ...], model: str = "{model}"
+) -> list[Contender]:
     """One for each batch size, of those whose command takes it."""
     return [
-        Contender(name, partial(_running_peer, name, shlex.split(command), batch), batch=batch)
+        Contender(name, partial(_running_peer, name, words, batch), batch=batch)
         for name, _, command in (peer.partition("=") for peer in given)
+        for words in [[word.replace("{model}", model) for word in shlex.split(command)]]
         for batch in (batches if "{batch}" in command else [None])
     ]
 

@@ -13,6 +13,7 @@ _ByDefault = Literal[
     "single", "batch", "prompt", "stalls", "goodput", "handoff", "int8", "memory", "idle"
 ]
 Workload = Literal[_ByDefault, "context", "start"]
+Family = Literal["nemotron_h", "qwen3_moe", "qwen3_5_text", "gemma3_text"]
 
 
 def _check_peer(peer: str) -> str:
@@ -62,4 +63,23 @@ class PeersSettings(WorkloadSettings, RacedModel):
             raise ValueError("only the start workload uses --against. Add it to --workloads.")
         if "context" in self.workloads and self.output_tokens < 2:
             raise ValueError("the context workload needs --output-tokens 2 or more.")
+        return self
+
+
+class FamiliesSettings(WorkloadSettings):
+    families: Annotated[tuple[Family, ...], BeforeValidator(split_commas)] = get_args(Family)
+    """Which models to race."""
+    peer: Peers = ()
+    """NAME=COMMAND, as for `bench peers`. In it, {model} is a model's folder. Repeatable."""
+    no_transformers: bool = False
+    """Leaves out transformers."""
+    folder: Path | None = None
+    """Where to keep the models, or to find them again. Default: a temporary folder."""
+    save_only: bool = False
+    """Only writes the models to --folder, so that you can convert them for a peer."""
+
+    @model_validator(mode="after")
+    def _has_somewhere_to_save(self) -> Self:
+        if self.save_only and not self.folder:
+            raise ValueError("--save-only needs --folder.")
         return self

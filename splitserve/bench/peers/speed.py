@@ -24,13 +24,19 @@ async def throughput(
     track: Track, field: list[Contender], load: WorkloadSettings, least_seconds: float = 0
 ) -> Row:
     """The field is running, as for `first_token`."""
+    times = await track.race(field, load.rounds, partial(time_streams, load))
+    return throughput_row(load, times, least_seconds)
 
-    async def seconds(turn: Turn) -> float:
-        shape = load.model_dump(include={"streams", "prompt_tokens", "output_tokens"})
-        observations, _ = await turn.send(requests=load.streams, **shape)
-        return max(one.times[-1] for one in observations)
 
-    times = await track.race(field, load.rounds, seconds)
+async def time_streams(load: WorkloadSettings, turn: Turn) -> float:
+    shape = load.model_dump(include={"streams", "prompt_tokens", "output_tokens"})
+    observations, _ = await turn.send(requests=load.streams, **shape)
+    return max(one.times[-1] for one in observations)
+
+
+def throughput_row(
+    load: WorkloadSettings, times: dict[Contender, list[float]], least_seconds: float = 0
+) -> Row:
     name = f"{load.streams} x {load.prompt_tokens} in and {load.output_tokens} out, tokens/s"
     return _against_the_best(name, times, least_seconds, load.streams * load.output_tokens)
 
