@@ -8,6 +8,7 @@ from splitserve.common.checkpoint.weight_formats import QUANTISATION_KEYS
 from splitserve.common.spec.families.base import ModelConfig
 from splitserve.common.spec.families.deepseek_v3 import DeepseekV3Config
 from splitserve.common.spec.families.granitemoehybrid import GraniteMoeHybridConfig
+from splitserve.common.spec.families.lfm2 import Lfm2Config
 from splitserve.common.spec.families.llama import LlamaConfig
 from splitserve.common.spec.families.mamba2 import Mamba2Config
 from splitserve.common.spec.families.mistral import MistralConfig
@@ -15,7 +16,10 @@ from splitserve.common.spec.families.mixtral import MixtralConfig
 from splitserve.common.spec.families.nemotron_h import NemotronHConfig
 from splitserve.common.spec.families.qwen2 import Qwen2Config
 from splitserve.common.spec.families.qwen3 import Qwen3Config
+from splitserve.common.spec.families.qwen3_5 import Qwen35Config
+from splitserve.common.spec.families.qwen3_5_moe import Qwen35MoeConfig
 from splitserve.common.spec.families.qwen3_moe import Qwen3MoeConfig
+from splitserve.common.spec.families.qwen3_next import Qwen3NextConfig
 from splitserve.common.spec.model import ModelSpec
 
 FAMILIES: dict[str, type[ModelConfig]] = {
@@ -29,6 +33,10 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "mixtral": MixtralConfig,
     "nemotron_h": NemotronHConfig,
     "qwen3_moe": Qwen3MoeConfig,
+    "qwen3_next": Qwen3NextConfig,
+    "qwen3_5_text": Qwen35Config,
+    "qwen3_5_moe_text": Qwen35MoeConfig,
+    "lfm2": Lfm2Config,
 }
 
 # Checkpoints whose text model is served without their vision or audio tower, and its family if

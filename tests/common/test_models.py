@@ -58,6 +58,19 @@ CASES = {
         "hybrid_override_pattern": "ME*-E", "moe_latent_size": 30, "mlp_bias": True,
         "use_bias": True, "n_groups": 3, "conv_kernel": 5, "layer_norm_epsilon": 0.1,
         "n_routed_experts": 6, "n_group": 2, "topk_group": 1}),
+    "qwen3_next-some-dense-yarn": ("qwen3_next", {
+        "num_hidden_layers": 4, "layer_types": None, "full_attention_interval": 2,
+        "decoder_sparse_step": 2, "mlp_only_layers": [3], "norm_topk_prob": False,
+        "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SHORT}),
+    "qwen3_5": ("qwen3_5", {}),
+    "qwen3_5-text-tied-biases": ("qwen3_5_text", {
+        "tie_word_embeddings": True, "attention_bias": True, "linear_num_key_heads": 6,
+        "linear_conv_kernel_dim": 2, "partial_rotary_factor": 0.5, "rms_norm_eps": 0.1}),
+    "qwen3_5_moe": ("qwen3_5_moe", {"published_names": False}),
+    "lfm2": ("lfm2", {}),
+    "lfm2-biases": ("lfm2", {
+        "conv_bias": True, "conv_L_cache": 5, "block_ffn_dim_multiplier": 1.3, "norm_eps": 0.1,
+        "layer_types": ["full_attention", "conv", "conv"], "tie_word_embeddings": False}),
     "granite": ("granitemoehybrid", {}),
     "granite-dense-rope-biases": ("granitemoehybrid", {
         "num_local_experts": 0, "num_experts_per_tok": 0, "position_embedding_type": "rope",
@@ -65,7 +78,7 @@ CASES = {
         "mamba_n_groups": 2, "tie_word_embeddings": True}),
 }  # fmt: skip
 PROMPTS = [random_prompt(length, length) for length in (1, 2, 17, 150)]  # 2 is under a conv's taps
-MAMBA_FAMILIES = ["mamba2", "nemotron_h", "granitemoehybrid"]
+RECURRENT_FAMILIES = ["mamba2", "nemotron_h", "granitemoehybrid", "qwen3_5_text", "lfm2"]
 
 
 def assert_matches_transformers(folder, **settings):
@@ -150,7 +163,7 @@ def test_time_step_limits_apply_to_every_token(tmp_path, kernels):
     assert_close(logprobs, expected.values, atol=1e-3, rtol=0)
 
 
-@pytest.mark.parametrize("family", MAMBA_FAMILIES)
+@pytest.mark.parametrize("family", RECURRENT_FAMILIES)
 def test_the_test_models_depend_on_every_part_of_their_state(tmp_path, family):
     """Otherwise a state that was lost, or sliced wrongly, could pass every comparison."""
     folder = save_tiny_checkpoint(tmp_path, family)
@@ -166,7 +179,8 @@ def test_the_test_models_depend_on_every_part_of_their_state(tmp_path, family):
             pass
         return torch.tensor([logprob for _, logprob in sequence.output.samples[0].top])
 
-    for state, tokens_later in [(SSM, 60), (CONV_X, 1), (CONV_BC, 1)]:
+    lasting = {CONV_X: 1} if family == "lfm2" else {SSM: 60, CONV_X: 1, CONV_BC: 1}
+    for state, tokens_later in lasting.items():
         prompt = random_prompt(0, 64 + tokens_later)
         change = last_logprobs(prompt, state) - last_logprobs(prompt, None)
         assert change.abs().max() > 0.05, state

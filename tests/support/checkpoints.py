@@ -32,6 +32,15 @@ _EVERY_FAMILY = {
 }
 _ATTENTION = {"intermediate_size": 101, "num_attention_heads": 6, "num_key_value_heads": 2}
 _DENSE = _ATTENTION | {"num_hidden_layers": 3}
+_DELTA_NET = _DENSE | {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"], "head_dim": 24,
+    "linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 14,
+    "linear_value_head_dim": 20,
+}  # fmt: skip
+_GATED_EXPERTS = {
+    "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37,
+    "shared_expert_intermediate_size": 53,
+}  # fmt: skip
 TINY = {
     "llama": _DENSE,
     "mistral": _DENSE,
@@ -59,6 +68,10 @@ TINY = {
         "n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37,
         "moe_shared_expert_intermediate_size": 53, "routed_scaling_factor": 1.5,
     },
+    "qwen3_next": _DELTA_NET | _GATED_EXPERTS,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET | _GATED_EXPERTS,
+    "lfm2": _DENSE | {"full_attn_idxs": [1], "block_multiple_of": 7},
     "granitemoehybrid": _DENSE | {
         "layer_types": ["mamba", "attention", "mamba"], "position_embedding_type": "nope",
         "mamba_n_heads": 6, "mamba_d_state": 16, "mamba_chunk_size": 32, "intermediate_size": 37,
