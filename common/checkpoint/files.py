@@ -26,11 +26,13 @@ from splitserve.common.checkpoint.quantisation_files import (
 )
 from splitserve.common.checkpoint.stores import StoredObject, is_url, store_for
 
+_TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json"
+_TIKTOKEN_FILES = "tekken.json", "tiktoken.model"
 _TEXT_FILES = [
     "config.json",
     "generation_config.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
+    *_TOKENIZER_FILES,
+    *_TIKTOKEN_FILES,
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -94,19 +96,22 @@ class Checkpoint:
         gguf = Listing.behind(folder)
         return cls(folder, gguf.hub_id if gguf else None, Bucket.behind(folder), gguf)
 
+    def file(self, name: str) -> Path:
+        """A small file's path. Without a tokenizer.json, one is made from any other vocabulary."""
+        path = self.folder / name
+        is_lacking = not (path.is_file() or (self.folder / "tokenizer.json").is_file())
+        if name in _TOKENIZER_FILES and is_lacking:
+            for vocabulary in filter(Path.is_file, map(self.folder.joinpath, _TIKTOKEN_FILES)):
+                from splitserve.common.checkpoint.tiktoken_files import translated_tokenizer
+
+                config = _read_json(self.folder / "tokenizer_config.json")
+                return translated_tokenizer(vocabulary, config) / name
+        return path
+
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        path = self.folder / name
-        try:
-            # From bytes, json detects UTF-16 and a byte order mark by itself.
-            content = json.loads(path.read_bytes())
-        except FileNotFoundError:
-            return {}
-        except (OSError, ValueError) as error:
-            raise StartupError(f"cannot read {path} as JSON ({error}). Repair the file.") from None
-        if not isinstance(content, dict):
-            raise StartupError(f"{path} does not hold a JSON object. Repair the file.")
-        if name == "config.json":
+        content = _read_json(self.file(name))
+        if name == "config.json" and content:
             return with_quantisation_files(content, self.read_json)
         return content
 
@@ -178,6 +183,19 @@ def _header(file: WeightFile) -> Mapping[str, Entry]:
         return file.entries
     with file.open("rb") if isinstance(file, Path) else store_for(file.url).open(file) as stream:
         return read_header(stream, total_bytes([file]), file.name)
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        # From bytes, json detects UTF-16 and a byte order mark by itself.
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path} as JSON ({error}). Repair the file.") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} does not hold a JSON object. Repair the file.")
+    return content
 
 
 def _check_weights_file(path: Path) -> None:

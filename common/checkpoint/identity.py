@@ -64,7 +64,7 @@ def config_digest(checkpoint: Checkpoint) -> bytes:
 
 def tokenizer_digest(checkpoint: Checkpoint) -> bytes:
     """Empty if there is no tokenizer."""
-    if not (path := checkpoint.folder / "tokenizer.json").is_file():
+    if not (path := checkpoint.file("tokenizer.json")).is_file():
         return b""
     digests = _remembered(path, lambda _: {path.name: _parsed_tokenizer_digest(checkpoint).hex()})
     return bytes.fromhex(*digests.values())

@@ -6,11 +6,16 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.checkpoint.weight_formats import QUANTISATION_KEYS
 from splitserve.common.spec.families.base import ModelConfig
+from splitserve.common.spec.families.deepseek_v2 import DeepseekV2Config
 from splitserve.common.spec.families.deepseek_v3 import DeepseekV3Config
+from splitserve.common.spec.families.glm4_moe import Glm4MoeConfig
+from splitserve.common.spec.families.gpt_oss import GptOssConfig
 from splitserve.common.spec.families.granitemoehybrid import GraniteMoeHybridConfig
 from splitserve.common.spec.families.lfm2 import Lfm2Config
 from splitserve.common.spec.families.llama import LlamaConfig
 from splitserve.common.spec.families.mamba2 import Mamba2Config
+from splitserve.common.spec.families.minimax_m2 import MiniMaxM2Config
+from splitserve.common.spec.families.ministral3 import Ministral3Config
 from splitserve.common.spec.families.mistral import MistralConfig
 from splitserve.common.spec.families.mixtral import MixtralConfig
 from splitserve.common.spec.families.nemotron_h import NemotronHConfig
@@ -20,6 +25,7 @@ from splitserve.common.spec.families.qwen3_5 import Qwen35Config
 from splitserve.common.spec.families.qwen3_5_moe import Qwen35MoeConfig
 from splitserve.common.spec.families.qwen3_moe import Qwen3MoeConfig
 from splitserve.common.spec.families.qwen3_next import Qwen3NextConfig
+from splitserve.common.spec.families.qwen3_vl import Qwen3VlMoeTextConfig, Qwen3VlTextConfig
 from splitserve.common.spec.model import ModelSpec
 
 FAMILIES: dict[str, type[ModelConfig]] = {
@@ -27,7 +33,15 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "mistral": MistralConfig,
     "qwen2": Qwen2Config,
     "qwen3": Qwen3Config,
+    "deepseek_v2": DeepseekV2Config,
     "deepseek_v3": DeepseekV3Config,
+    "glm4_moe": Glm4MoeConfig,
+    "gpt_oss": GptOssConfig,
+    "kimi_k2": DeepseekV3Config,
+    "minimax_m2": MiniMaxM2Config,
+    "ministral3": Ministral3Config,
+    "qwen3_vl_text": Qwen3VlTextConfig,
+    "qwen3_vl_moe_text": Qwen3VlMoeTextConfig,
     "granitemoehybrid": GraniteMoeHybridConfig,
     "mamba2": Mamba2Config,
     "mixtral": MixtralConfig,
@@ -49,6 +63,8 @@ MULTIMODAL = {
     "mistral3": "mistral",
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
 }
 # Keys that give away a model of another kind.
 _KINDS = [

@@ -133,7 +133,7 @@ def _tokens(checkpoint: Checkpoint) -> dict[int, str]:
     try:
         tokenizer = msgspec.convert(checkpoint.read_json("tokenizer.json"), _TokenizerFile)
     except msgspec.ValidationError as error:
-        path = checkpoint.folder / "tokenizer.json"
+        path = checkpoint.file("tokenizer.json")
         raise StartupError(f"{path} holds no tokenizer ({error}). Repair the file.") from None
     vocab = tokenizer.model.vocab if tokenizer.model else {}
     pairs = vocab.items() if isinstance(vocab, dict) else ((t, n) for n, (t, _) in enumerate(vocab))

@@ -11,19 +11,10 @@ import tokenizers
 
 from splitserve.common.base.bugs import BUGS
 from splitserve.common.base.errors import StartupError
+from splitserve.common.checkpoint.byte_level import BYTE_OF_CHARACTER
 from splitserve.common.checkpoint.files import Checkpoint
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-
-
-def _byte_level_alphabet() -> dict[str, int]:
-    """Byte-level BPE spells printable bytes as themselves, and the rest from U+0100 up."""
-    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    others = [byte for byte in range(0x100) if byte not in printable]
-    return {chr(b): b for b in printable} | {chr(0x100 + i): b for i, b in enumerate(others)}
-
-
-_BYTE_OF_CHARACTER = _byte_level_alphabet()
 
 
 class Tokenizer:
@@ -53,7 +44,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, checkpoint: Checkpoint) -> "Tokenizer":
-        path = checkpoint.folder / "tokenizer.json"
+        path = checkpoint.file("tokenizer.json")
         try:
             return cls(tokenizers.Tokenizer.from_str(path.read_text("utf-8-sig")))
         except BUGS:
@@ -124,8 +115,8 @@ class Tokenizer:
         token = self._backend.id_to_token(token_id)
         if token is None:  # a model's vocabulary may be padded beyond its tokenizer's
             return b""
-        if self._is_byte_level and set(token) <= _BYTE_OF_CHARACTER.keys():
-            return bytes(_BYTE_OF_CHARACTER[character] for character in token)
+        if self._is_byte_level and set(token) <= BYTE_OF_CHARACTER.keys():
+            return bytes(BYTE_OF_CHARACTER[character] for character in token)
         if self._has_byte_fallback and (byte := _BYTE_TOKEN.fullmatch(token)):
             return bytes.fromhex(byte[1])
         # Decoded alone, it would lose a leading space.

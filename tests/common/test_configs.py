@@ -26,6 +26,8 @@ SIZES = {
     "num_attention_heads": 64,
 }
 LLAMA = {"model_type": "llama", **SIZES}
+DEEPSEEK_V2 = {"model_type": "deepseek_v2", "num_experts_per_tok": 6}
+MISTRAL3 = {"model_type": "mistral3", "text_config": SIZES}
 GRANITE_WITH_ATTENTION = {"layer_types": ["attention"] * 30, "position_embedding_type": "rope"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
@@ -49,7 +51,11 @@ def test_attention_defaults_are_those_of_transformers(family):
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [*((family, {}) for family in FAMILIES), ("granitemoehybrid", GRANITE_WITH_ATTENTION)],
+    [
+        *((family, {}) for family in FAMILIES if family not in ("kimi_k2", "deepseek_v2")),
+        ("deepseek_v2", {"num_experts_per_tok": 6}),
+        ("granitemoehybrid", GRANITE_WITH_ATTENTION),
+    ],
 )
 def test_a_config_reads_the_same_once_transformers_has_filled_in_its_defaults(family, options):
     sparse = SIZES | options
@@ -87,7 +93,7 @@ def test_yarn_extends_the_context():
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "'gpt2'.*llama, mistral, qwen2, qwen3"),
+        ({"model_type": "gpt2"}, "'gpt2'.*llama, .*mistral, .*qwen2, qwen3"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "ForSequenceClassification"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"quant_method": "hqq"}}, "quantised with hqq"),
@@ -133,6 +139,18 @@ def test_yarn_extends_the_context():
         ({"model_type": "lfm2", "conv_L_cache": 1}, "conv_L_cache"),
         ({"model_type": "lfm2", "block_use_swiglu": False}, "block_use_swiglu"),
         ({"model_type": "lfm2", "block_ffn_dim_multiplier": 0.01}, "block_ffn_dim_multiplier"),
+        (DEEPSEEK_V2 | {"norm_topk_prob": True}, "norm_topk_prob"),
+        (DEEPSEEK_V2 | {"topk_method": "group_limited_greedy"}, "needs n_group"),
+        (DEEPSEEK_V2 | {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ({"model_type": "gpt_oss", "layer_types": ["chunked_attention"] * 30}, "layer_types"),
+        ({"model_type": "minimax_m2", "attn_type_list": [1, 0]}, "attn_type_list"),
+        ({"model_type": "minimax_m2", "shared_intermediate_size": 8}, "shared_intermediate_size"),
+        ({"model_type": "ministral3", "rope_scaling": YARN}, "llama_4_scaling_beta"),
+        ({"model_type": "mistral3"}, "lacks text_config"),
+        ({"model_type": "mistral3", "text_config": {"model_type": "gpt2"}}, "gpt2.*text_config"),
+        ({"model_type": "mistral3", "text_config": SIZES | {"hidden_act": "relu"}}, "hidden_act"),
+        (MISTRAL3 | {"architectures": ["Mistral3ForSequenceClassification"]}, "does not generate"),
+        (MISTRAL3 | {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"model_type": "granitemoehybrid", "mamba_d_head": 32}, "mamba_d_head"),
         ({"model_type": "granitemoehybrid", "layer_types": ["mamba"]}, "layer_types"),
     ],
@@ -140,6 +158,15 @@ def test_yarn_extends_the_context():
 def test_an_unsupported_option_is_refused_by_name(changes, named):
     with pytest.raises(StartupError, match=named):
         read_spec(LLAMA | changes)
+
+
+@pytest.mark.parametrize("inner", [False, True])
+def test_a_text_model_is_stored_as_either_level_of_its_config_says(inner):
+    storage = {"quantization_config": FP8, "torch_dtype": "bfloat16", "tie_word_embeddings": True}
+    text = SIZES | {"model_type": "kimi_k2"}
+    outer = {"model_type": "kimi_k25", "tie_word_embeddings": False, "text_config": text}
+    config = outer | ({"text_config": text | storage} if inner else storage)
+    assert read_spec(config) == read_spec(SIZES | {"model_type": "deepseek_v3"} | storage)
 
 
 @given(family=st.sampled_from(list(FAMILIES)), data=st.data(), value=JSON_VALUES)

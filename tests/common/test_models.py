@@ -17,6 +17,7 @@ SHORT = {"rope_theta": 500.0, "original_max_position_embeddings": 64}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 MSCALED_YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 0.7}
+MROPE = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
 CASES = {
     "llama": ("llama", {}),
     "llama-tied-sharded": ("llama", {"tie_word_embeddings": True, "max_shard_size": "100KB"}),
@@ -47,7 +48,18 @@ CASES = {
         "q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 0, "n_group": 1,
         "topk_group": 1, "norm_topk_prob": False, "tie_word_embeddings": True}),
     "kimi_k25": ("kimi_k25", {"n_group": 1, "topk_group": 1}),
-    "mistral3": ("mistral3", {}),
+    "deepseek_v2": ("deepseek_v2", {"mlp_bias": True, "attention_bias": True}),
+    "deepseek_v2-lite": ("deepseek_v2", {
+        "q_lora_rank": None, "topk_method": "greedy", "rope_parameters": MSCALED_YARN | SHORT}),
+    "glm4_moe": ("glm4_moe", {}),
+    "gpt_oss": ("gpt_oss", {}),
+    "gpt_oss-square-experts": ("gpt_oss", {
+        "intermediate_size": 72, "swiglu_alpha": 0.6, "attention_bias": False,
+        "layer_types": ["full_attention", "sliding_attention", "sliding_attention"]}),
+    "minimax_m2": ("minimax_m2", {}),
+    "ministral3-sliding": ("mistral3", {"model_type": "ministral3", "sliding_window": 24}),
+    "qwen3_vl": ("qwen3_vl", {"model_type": "qwen3_vl_text", "rope_parameters": MROPE}),
+    "qwen3_vl_moe": ("qwen3_vl_moe", {"model_type": "qwen3_vl_moe_text", "head_dim": 12}),
     "mistral3-tied-as-held": ("mistral3", {"tie_word_embeddings": True, "published_names": False}),
     "mamba2": ("mamba2", {}),
     "mamba2-one-group-tied": ("mamba2", {

@@ -21,6 +21,8 @@ MODELS = {
     "mixtral": ("mixtral", {}),
     "qwen3_moe": ("qwen3_moe", {}),
     "deepseek_v3": ("deepseek_v3", {"attention_bias": True}),
+    "gpt_oss": ("gpt_oss", {}),
+    "minimax_m2": ("minimax_m2", {}),
     "mamba2": ("mamba2", {"use_bias": True, "tie_word_embeddings": True}),
     "nemotron_h": ("nemotron_h", {}),
     # Of three stages, the first and the last have no mixer at all.

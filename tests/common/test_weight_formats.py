@@ -10,6 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch.testing import assert_close
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.spans import Cut, Span
@@ -22,7 +23,7 @@ from tests.support.checkpoints import copy_with, edited_weights
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.oracle import Oracle
 from tests.support.ranks import STOPS, TOKENS, assert_matches_transformers, logits_at_stops
-from tests.support.weight_formats import CASES, compressed, quantise, save_quantisable
+from tests.support.weight_formats import CASES, beside, compressed, quantise, save_quantisable
 from tests.support.workers import Workers, assert_all_handed_off, outputs, outputs_of_sequences
 
 MODELS = {
@@ -120,6 +121,28 @@ def test_dense_layers_and_experts_match_transformers_on_any_ranks(saved, case):
 def test_stacked_experts_latents_and_mamba_layers_match_transformers(saved, case, model):
     folder, twin = saved(case, model)
     assert_matches_transformers(logits_at_stops(folder, "torch", tp=2), twin)
+
+
+@pytest.mark.parametrize("case", ["mxfp4", "modelopt-nvfp4"])
+def test_experts_that_are_stacked_transposed_match_transformers(tmp_path, case):
+    """MXFP4 has the outputs first. ModelOpt keeps the floats' order, and one global scale."""
+    twin = save_quantisable(tmp_path / "twin", "gpt_oss")
+    folder = copy_with(twin, tmp_path / case, quantization_config=CASES[case].details)
+    with edited_weights(twin) as floats, edited_weights(folder) as tensors:
+        for name in [name for name in floats if name.endswith("_proj")]:
+            stack = tensors.pop(name).mT  # [experts, outputs, inputs]
+            [write] = CASES[case].writers.values()
+            parts, rounded = write(stack.flatten(0, 1))
+            floats[name] = rounded.view(stack.shape).mT.contiguous()
+            for key, part in parts.items():
+                stacked = part.unflatten(0, stack.shape[:2]) if part.ndim else part
+                is_turned = part.ndim and case != "mxfp4"
+                tensors[beside(name, key)] = stacked.mT.contiguous() if is_turned else stacked
+            if case == "mxfp4":
+                theirs = convert_moe_packed_tensors(*(tensors[beside(name, key)] for key in parts))
+                assert torch.equal(theirs.float(), floats[name])
+    assert_matches_transformers(logits_at_stops(folder, "torch", tp=2), twin)
+    assert_close(logits_at_stops(folder), logits_at_stops(twin), atol=0.2, rtol=0)
 
 
 @pytest.mark.parametrize("case", cases(*ONE_OF_EACH))

@@ -9,6 +9,7 @@ from functools import partial
 import pytest
 
 from splitserve.common.sampling.params import SamplingParams
+from tests.support.checkpoints import TINY
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.processes import FREE_PORTS, Process, Server, assert_handed_off, eventually
 from tests.support.streams import Stream, all_ready, control, describe, under_way
@@ -28,10 +29,14 @@ def brake(tmp_path_factory):
     return tmp_path_factory.mktemp("brake") / "on"
 
 
+def braked_worker(model, brake, flags=""):
+    command = sys.executable, "-m", "tests.support.slow_worker"
+    return WorkerProcess("decode", model, flags, env={"CRAWL": str(brake)}, command=command)
+
+
 @pytest.fixture(scope="module")
 def worker(hybrid, brake):
-    options = {"command": (sys.executable, "-m", "tests.support.slow_worker")}
-    return partial(WorkerProcess, "decode", hybrid, env={"CRAWL": str(brake)}, **options)
+    return partial(braked_worker, hybrid, brake)
 
 
 @pytest.fixture
@@ -83,8 +88,12 @@ def total(streams, count):
 
 @pytest.fixture(scope="module")
 def expected(hybrid):
+    return expected_of(hybrid, PROMPTS)
+
+
+def expected_of(model, prompts):
     params = SamplingParams(LENGTH, seed=1, logprobs=0)
-    sequences = generate(make_engine(hybrid, kv_cache_gb=0.05), [(p, params) for p in PROMPTS])
+    sequences = generate(make_engine(model, kv_cache_gb=0.05), [(p, params) for p in prompts])
     return [
         [([s.token for s in q.output.samples], [s.logprob for s in q.output.samples])]
         for q in sequences
@@ -122,6 +131,24 @@ def test_a_drain_from_tp_2_to_tp_1_moves_16_requests_and_computes_nothing_again(
         assert logprobs == pytest.approx(
             [s.logprob for s in sequence.output.scores[-LENGTH:]], abs=1e-3
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", TINY)
+def test_a_drain_of_any_family_changes_no_bit(models, brake, crawling, family):
+    folder, prompts = models.target(family), PROMPTS[::5]
+    worker = partial(braked_worker, folder, brake)
+    with (
+        worker("--block-size 7") as first,
+        worker() as other,
+        router(folder, first, other) as server,
+    ):
+        with crawling():
+            streams = start_on_the_first(server, prompts)
+            control(server, server.workers()[0], "drain")
+            assert first.popen.wait(60) == 0
+        assert outputs(streams) == expected_of(folder, prompts)
+    assert (total(streams, "migrations"), total(streams, "recomputed_tokens")) == (len(prompts), 0)
 
 
 def test_a_stopped_rank_ends_its_worker_and_its_requests_finish_elsewhere(

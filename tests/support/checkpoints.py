@@ -41,6 +41,15 @@ _GATED_EXPERTS = {
     "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37,
     "shared_expert_intermediate_size": 53,
 }  # fmt: skip
+_LATENT = _DENSE | {
+    "num_key_value_heads": 6, "q_lora_rank": 40, "kv_lora_rank": 28, "qk_nope_head_dim": 14,
+    "qk_rope_head_dim": 8, "v_head_dim": 10,
+}  # fmt: skip
+_GROUPED_EXPERTS = {
+    "first_k_dense_replace": 1, "n_routed_experts": 6, "num_experts_per_tok": 3, "n_group": 3,
+    "topk_group": 2, "moe_intermediate_size": 37,
+}  # fmt: skip
+_SHORT_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16}
 TINY = {
     "llama": _DENSE,
     "mistral": _DENSE,
@@ -51,12 +60,18 @@ TINY = {
         "head_dim": 16, "num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 37,
         "norm_topk_prob": True,
     },
-    "deepseek_v3": _DENSE | {
-        "num_key_value_heads": 6, "q_lora_rank": 40, "kv_lora_rank": 28, "qk_nope_head_dim": 14,
-        "qk_rope_head_dim": 8, "v_head_dim": 10, "first_k_dense_replace": 1,
-        "n_routed_experts": 6, "num_experts_per_tok": 3, "n_group": 3, "topk_group": 2,
-        "moe_intermediate_size": 37,
-    },
+    "deepseek_v3": _LATENT | _GROUPED_EXPERTS,
+    "deepseek_v2": _LATENT | _GROUPED_EXPERTS | {
+        "topk_method": "group_limited_greedy", "routed_scaling_factor": 1.7},
+    "glm4_moe": _DENSE | _GROUPED_EXPERTS | {
+        "head_dim": 20, "attention_bias": True, "use_qk_norm": True, "routed_scaling_factor": 1.7},
+    "gpt_oss": _DENSE | {
+        "head_dim": 14, "sliding_window": 19, "num_local_experts": 5, "num_experts_per_tok": 2,
+        "swiglu_limit": 1.5},
+    "minimax_m2": _DENSE | {
+        "head_dim": 14, "rotary_dim": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
+    "ministral3": _DENSE | {"head_dim": 14, "rope_parameters": _SHORT_YARN | {
+        "rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
     "mamba2": {
         "num_hidden_layers": 3, "num_heads": 6, "head_dim": 24, "n_groups": 2, "state_size": 16,
         "chunk_size": 32, "pad_token_id": 0,
@@ -94,16 +109,19 @@ WITH_TOWERS = {
     "mistral3": ("mistral", {}),
     "qwen3_5": ("qwen3_5_text", _QWEN_TOWER),
     "qwen3_5_moe": ("qwen3_5_moe_text", _QWEN_TOWER),
+    "qwen3_vl": ("qwen3", _QWEN_TOWER),
+    "qwen3_vl_moe": ("qwen3_moe", _QWEN_TOWER),
 }  # fmt: skip
 
 
 def tiny_config(family, **overrides):
     """With a tower, the `overrides` are keys of the text model, and may set its `model_type`."""
-    if family not in WITH_TOWERS:
-        options = copy.deepcopy(_EVERY_FAMILY | TINY[family] | overrides)
-        return transformers.AutoConfig.for_model(family, **options)
-    text_family, tower = WITH_TOWERS[family]
-    text = tiny_config(overrides.pop("model_type", text_family), **overrides)
+    sizes, tower = WITH_TOWERS.get(family, (family, None))
+    model_type = overrides.pop("model_type", sizes)
+    options = _EVERY_FAMILY | TINY.get(model_type, TINY[sizes]) | overrides
+    text = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(options))
+    if tower is None:
+        return text
     tied = getattr(text, "tie_word_embeddings", False)
     return transformers.AutoConfig.for_model(
         family, text_config=text, vision_config=_TOWER | tower, tie_word_embeddings=tied

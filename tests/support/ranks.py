@@ -27,10 +27,12 @@ def logits_at_stops(folder, kernels="native", **degrees):
 
     def run(partition):
         mesh = Mesh(partition, Span(0, topology.size), "127.0.0.1", store, 30, 30)
-        runner, logits = load_engine(settings, mesh).runner, []
+        engine, logits = load_engine(settings, mesh), []
+        runner, groups = engine.runner, engine.info.layouts[0]
+        tables = tuple([1, 0] for group in groups if group.retention.paged)
         for start, stop in zip([0, *STOPS], STOPS, strict=False):
             source = 0 if start else NO_SLOT
-            chunk = Chunk(TOKENS[start:stop], start, ([1, 0],), 1, source, ((stop, 0),))
+            chunk = Chunk(TOKENS[start:stop], start, tables, 1, source, ((stop, 0),))
             size = StepSize(stop - start, 1, 0)
             logits.append(runner.forward([] if partition.replica else [chunk], size)[:1].clone())
         mesh.exchange("finished", None, None)  # a stage may still be sending

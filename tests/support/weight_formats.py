@@ -249,13 +249,13 @@ def quantise(source, folder, case):
             for key in parts[0]:
                 stack = torch.stack([part[key] for part in parts])
                 stack = stack.clone(memory_format=torch.contiguous_format)
-                saved.setdefault(_beside(name, key), stack if weight.ndim == 3 else stack[0])
+                saved.setdefault(beside(name, key), stack if weight.ndim == 3 else stack[0])
             if name.endswith("k_proj.weight"):
-                saved[_beside(name, "k_scale")] = torch.rand([])
+                saved[beside(name, "k_scale")] = torch.rand([])
     return target, twin
 
 
-def _beside(name, key):
+def beside(name, key):
     if name.endswith(".weight"):
         return name.removesuffix("weight") + key
     return name + (key.removeprefix("weight") if key.startswith("weight") else f"_{key}")
@@ -263,6 +263,7 @@ def _beside(name, key):
 
 _SIZES = {
     "qwen3_moe": {"num_experts": 3, "moe_intermediate_size": 160, "mlp_only_layers": [0]},
+    "gpt_oss": {"num_local_experts": 3, "intermediate_size": 96},
     "granitemoehybrid": {
         "num_local_experts": 3, "shared_intermediate_size": 96, "mamba_n_heads": 8,
         "layer_types": ["mamba", "attention"]},

@@ -28,30 +28,8 @@ class WorkerProcess(Process):
             return WorkerStub(channel).Describe(DescribeRequest(), timeout=60)
 
     def generate(self, requests, prefill=None, at_once=1, **fields):
-        """Takes (prompt, sampling parameters) pairs. Each reply is merged into one message."""
-
         address, source = self.worker_address(), prefill and prefill.worker_address()
-
-        async def one(client, places, prompt, params):
-            message = DecodeRequest(
-                prompt_token_ids=prompt, sampling=sampling_to_proto(params), **fields
-            )
-            if source:
-                message.prefill.address, message.prefill.always = source, True
-            whole = DecodeResponse()
-            async with places:
-                async for part in client.decode(message, 240):
-                    if part.HasField("route"):
-                        whole.ClearField("route")
-                    whole.MergeFrom(part)
-            return whole
-
-        async def run():
-            async with connect(address) as channel:
-                shared = DecodeClient(channel), asyncio.Semaphore(at_once)
-                return await asyncio.gather(*(one(*shared, *request) for request in requests))
-
-        return asyncio.run(run())
+        return asyncio.run(decode_all(address, requests, source, at_once, **fields))
 
     def wait_until_nothing_is_held(self):
         eventually(
@@ -59,6 +37,28 @@ class WorkerProcess(Process):
                 not ((info := self.describe()).blocks_held or info.leases or info.state_slots_held)
             )
         )
+
+
+async def decode_all(address, requests, source=None, at_once=1, **fields):
+    """Takes (prompt, sampling parameters) pairs. Each reply is merged into one message."""
+
+    async def one(client, places, prompt, params):
+        message = DecodeRequest(
+            prompt_token_ids=prompt, sampling=sampling_to_proto(params), **fields
+        )
+        if source:
+            message.prefill.address, message.prefill.always = source, True
+        whole = DecodeResponse()
+        async with places:
+            async for part in client.decode(message, 240):
+                if part.HasField("route"):
+                    whole.ClearField("route")
+                whole.MergeFrom(part)
+        return whole
+
+    async with connect(address) as channel:
+        shared = DecodeClient(channel), asyncio.Semaphore(at_once)
+        return await asyncio.gather(*(one(*shared, *request) for request in requests))
 
 
 class Workers(contextlib.ExitStack):

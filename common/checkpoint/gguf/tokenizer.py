@@ -5,12 +5,13 @@ from typing import Any, Literal, NamedTuple, Self
 
 from gguf import TokenType
 from pydantic import BaseModel, Field, NonNegativeInt, model_validator
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, normalizers, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, normalizers
 from tokenizers.models import BPE
 from tokenizers.processors import TemplateProcessing
 
 from splitserve.common.base.bugs import BUGS
 from splitserve.common.base.errors import StartupError
+from splitserve.common.checkpoint.byte_level import byte_level_bpe
 from splitserve.common.checkpoint.config import parse_config
 
 _SPACE = "▁"  # in SentencePiece
@@ -150,13 +151,9 @@ class Vocabulary(BaseModel, alias_generator="tokenizer.ggml.{}".format):
     def _byte_level(self, vocab: dict[str, int]) -> Tokenizer:
         pre = _PRE_TOKENIZERS[str(self.pre)]
         merges = [merge.partition(" ")[::2] for merge in self.merges]
-        tokenizer = Tokenizer(BPE(vocab, merges, ignore_merges=pre.ignore_merges))
+        tokenizer = byte_level_bpe(BPE(vocab, merges, ignore_merges=pre.ignore_merges), pre.splits)
         if pre.composes:
             tokenizer.normalizer = normalizers.NFC()
-        splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.splits]
-        to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-        tokenizer.decoder = decoders.ByteLevel()
         return tokenizer
 
     def _sentencepiece(self, vocab: dict[str, int]) -> Tokenizer:

@@ -98,6 +98,7 @@ class DecoderConfig(AttentionConfig):
     """For families that descend from Llama: a mixer and an MLP in each layer."""
 
     default_theta: ClassVar[float] = 10000
+    default_rope: ClassVar[dict[str, Any]] = {}  # for a config that has no scaling of its own
     default_rotary_factor: ClassVar[float | None] = None  # None if it rotates only whole heads
 
     intermediate_size: PositiveInt
@@ -132,7 +133,7 @@ class DecoderConfig(AttentionConfig):
     @model_validator(mode="before")
     @classmethod
     def _read_older_rope(cls, config: dict[str, Any]) -> dict[str, Any]:
-        rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        rope = config.get("rope_scaling") or config.get("rope_parameters") or cls.default_rope
         if isinstance(rope, dict):
             longest = config.get("max_position_embeddings")
             longest = longest or cls.model_fields["max_position_embeddings"].default

@@ -19,14 +19,15 @@ class MixtralConfig(MistralConfig):
     num_local_experts: PositiveInt = spelled(8, "num_local_experts", "num_experts")
     num_experts_per_tok: PositiveInt = 2
 
+    def router(self) -> RouterSpec:
+        experts, top_k = self.num_local_experts, self.num_experts_per_tok
+        return checked_router(RouterSpec(experts, top_k, module="block_sparse_moe.gate"))
+
     def layer(self, index: int) -> LayerSpec:
-        router = RouterSpec(
-            self.num_local_experts, self.num_experts_per_tok, module="block_sparse_moe.gate"
-        )
         expert = MlpSpec(
             self.intermediate_size,
             module="block_sparse_moe.experts",
             inputs=("w1", "w3"),
             output="w2",
         )
-        return replace(super().layer(index), mlp=MoeSpec(checked_router(router), expert))
+        return replace(super().layer(index), mlp=MoeSpec(self.router(), expert))

@@ -1,11 +1,20 @@
-"""Config keys and checks for the parts that only some families have: Mamba and experts."""
+"""Config keys and checks for the parts that only some families have."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, PositiveInt
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
-from splitserve.common.spec.families.base import Multiplier
-from splitserve.common.spec.model import MambaSpec, ModelNames, RouterSpec
+from splitserve.common.spec.families.base import DecoderConfig, Multiplier
+from splitserve.common.spec.model import (
+    LatentAttentionSpec,
+    MambaSpec,
+    MlpSpec,
+    ModelNames,
+    MoeSpec,
+    RouterSpec,
+)
+
+_LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
 
 BACKBONE = ModelNames(
     embedding="backbone.embeddings",
@@ -84,3 +93,46 @@ class NoRopeConfig(BaseModel):
         if index >= len(self.no_rope_layers):
             raise ValueError("no_rope_layers must have num_hidden_layers entries")
         return self.no_rope_layers[index]
+
+
+class SharedExpertsConfig(BaseModel):
+    """DeepSeek's MLPs: a few dense layers, and then routed experts beside shared ones."""
+
+    intermediate_size: PositiveInt
+    first_k_dense_replace: NonNegativeInt
+    moe_intermediate_size: PositiveInt
+    n_shared_experts: NonNegativeInt = 1
+    moe_layer_freq: Literal[1] = 1
+
+    def mlp(self, index: int, router: RouterSpec, bias: bool = False) -> MlpSpec | MoeSpec:
+        if index < self.first_k_dense_replace:
+            return MlpSpec(self.intermediate_size, bias)
+        expert = MlpSpec(self.moe_intermediate_size, module="mlp.experts")
+        shared = MlpSpec(expert.width * self.n_shared_experts, bias, module="mlp.shared_experts")
+        return MoeSpec(router, expert, shared if shared.width else None)
+
+
+class LatentAttentionConfig(DecoderConfig):
+    q_lora_rank: PositiveInt | None = 1536
+    kv_lora_rank: PositiveInt = 512
+    qk_nope_head_dim: PositiveInt = 128
+    qk_rope_head_dim: PositiveInt = Field(64, multiple_of=2)
+    v_head_dim: PositiveInt = 128
+    rope_interleave: bool = True
+    attention_bias: bool = False
+
+    def latent_attention(self) -> LatentAttentionSpec:
+        head_dim = self.qk_nope_head_dim + self.qk_rope_head_dim
+        return LatentAttentionSpec(
+            query_heads=self.num_attention_heads,
+            query_rank=self.q_lora_rank,
+            latent_rank=self.kv_lora_rank,
+            unrotated_dim=self.qk_nope_head_dim,
+            rotated_dim=self.qk_rope_head_dim,
+            value_dim=self.v_head_dim,
+            rope=self.rope_parameters,
+            interleaved=self.rope_interleave,
+            scale=head_dim**-0.5 * self.rope_parameters.whole_head_amplitude() ** 2,
+            norm_eps=_LATENT_NORM_EPS,
+            bias=self.attention_bias,
+        )
