@@ -25,10 +25,15 @@ __all__ = [
     "Options",
     "OverloadedError",
     "RequestError",
+    "RequestOutput",
     "Result",
     "Route",
+    "SamplingParams",
     "StartupError",
     "Stream",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "ToolCall",
     "UnavailableError",
     "UnknownModelError",
@@ -37,13 +42,31 @@ __all__ = [
 
 if TYPE_CHECKING:
     from splitserve.client import *
+    from splitserve.from_vllm.inputs import (
+        SamplingParams,
+        StructuredOutputsParams,
+        TextPrompt,
+        TokensPrompt,
+    )
+    from splitserve.from_vllm.outputs import RequestOutput
     from splitserve.offline.llm import LLM, AsyncLLM
 else:
+    _OUTSIDE_THE_CLIENT = {
+        "offline.llm": ["LLM", "AsyncLLM"],
+        "from_vllm.inputs": [
+            "SamplingParams",
+            "StructuredOutputsParams",
+            "TextPrompt",
+            "TokensPrompt",
+        ],
+        "from_vllm.outputs": ["RequestOutput"],
+    }
+
     # Every process imports this package, and only the engine may cost it torch.
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'splitserve' has no attribute {name!r}")
-        module = "offline.llm" if name in ("LLM", "AsyncLLM") else "client"
+        module = next((m for m, names in _OUTSIDE_THE_CLIENT.items() if name in names), "client")
         return getattr(import_module(f"splitserve.{module}"), name)
 
     def __dir__() -> list[str]:

@@ -14,6 +14,8 @@ from splitserve.common.wire.messages import role_from_proto
 from splitserve.protos.v1.worker_pb2 import ROLE_DECODE, CacheGroup, DescribeResponse
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+VLLM_LABELS = "model_name", "engine"
+VLLM_ENGINE = "0"  # a router's fleet, or a worker's replicas, count as one engine
 
 Reports = dict[str, list[DescribeResponse]]  # by the model's name
 _Read = Callable[[DescribeResponse], float]
@@ -94,7 +96,7 @@ def replica_metrics(reports: Reports) -> Iterator[Metric]:
 def picker_metrics(reports: Reports) -> Iterator[Metric]:
     """What the Gateway API's endpoint picker reads, under vLLM's names: one series for a model."""
     waiting, running, usage = (
-        GaugeMetricFamily(f"vllm:{name}", meaning, labels=["model_name"])
+        GaugeMetricFamily(f"vllm:{name}", meaning, labels=VLLM_LABELS)
         for name, meaning in (
             ("num_requests_waiting", "Requests in a queue."),
             ("num_requests_running", "Requests being computed."),
@@ -104,19 +106,20 @@ def picker_metrics(reports: Reports) -> Iterator[Metric]:
     cache = GaugeMetricFamily(
         "vllm:cache_config_info",
         "Always 1. Its labels give the size of the KV cache.",
-        labels=["model_name", "block_size", "num_gpu_blocks"],
+        labels=[*VLLM_LABELS, "block_size", "num_gpu_blocks"],
     )
     for model, replicas in reports.items():
+        labels = [model, VLLM_ENGINE]
         # A request on a prefill worker is on a decode worker too, and must count once.
         holders = [report for report in replicas if report.role == ROLE_DECODE] or replicas
         requests = sum(report.running + report.waiting for report in holders)
         queued = min(requests, sum(report.waiting for report in replicas))
-        waiting.add_metric([model], queued)
-        running.add_metric([model], requests - queued)
-        usage.add_metric([model], _usage(holders))
+        waiting.add_metric(labels, queued)
+        running.add_metric(labels, requests - queued)
+        usage.add_metric(labels, _usage(holders))
         if size := max((report.layout.block_size for report in holders), default=0):
             tokens = sum(report.blocks_total * report.layout.block_size for report in holders)
-            cache.add_metric([model, str(size), str(tokens // size)], 1)
+            cache.add_metric([*labels, str(size), str(tokens // size)], 1)
     yield from (waiting, running, usage, cache)
 
 

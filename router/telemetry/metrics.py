@@ -16,6 +16,21 @@ _GAPS = (
     0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.02, 0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1,
     2.5, 10,
 )  # fmt: skip
+# Two of our histograms are exported under vLLM's names too, so they also have its buckets.
+VLLM_FIRST_TOKEN = (
+    0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40,
+    80, 160, 640, 2560,
+)  # fmt: skip
+VLLM_GAPS = (
+    0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80,
+)  # fmt: skip
+
+
+def without_creation_times(registry: CollectorRegistry) -> Iterator[Metric]:
+    """In the text format each would be a gauge of its own."""
+    for family in registry.collect():
+        family.samples = [s for s in family.samples if not s.name.endswith("_created")]
+        yield family
 
 
 class RouterMetrics:
@@ -32,23 +47,22 @@ class RouterMetrics:
         self.cached_tokens = self._counter("cached_tokens", "Those that no worker had to compute.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens sent to clients.")
         self.first_token = self._histogram(
-            "time_to_first_token", "From the receipt of a request to its first token.", _SECONDS
+            "time_to_first_token",
+            "From the receipt of a request to its first token.",
+            _SECONDS + VLLM_FIRST_TOKEN,
         )
         self.stages = self._histogram(
             "first_token_stage", "The parts that add up to that time.", _SECONDS, "stage"
         )
         self.gaps = self._histogram(
-            "inter_token_latency", "Between two deliveries of a choice's tokens.", _GAPS
+            "inter_token_latency", "Between two deliveries of a choice's tokens.", _GAPS + VLLM_GAPS
         )
         self.durations = self._histogram(
             "request_duration", "From the receipt to the last token.", _SECONDS
         )
 
     def collect(self) -> Iterator[Metric]:
-        for family in self._registry.collect():
-            # In the text format each would be a gauge of its own.
-            family.samples = [s for s in family.samples if not s.name.endswith("_created")]
-            yield family
+        return without_creation_times(self._registry)
 
     def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
         return Counter(f"splitserve_{name}", meaning, ["model", *labels], registry=self._registry)
@@ -61,7 +75,7 @@ class RouterMetrics:
             meaning,
             ["model", *labels],
             registry=self._registry,
-            buckets=buckets,
+            buckets=sorted(set(buckets)),
         )
 
 

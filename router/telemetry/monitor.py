@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from itertools import chain
 from operator import attrgetter
 
+from prometheus_client.core import Metric
 from starlette.exceptions import HTTPException
 
 from splitserve.common.base.errors import (
@@ -25,6 +26,7 @@ from splitserve.router.core.settings import RequestLog
 from splitserve.router.telemetry.activity import Activity, Outcome, RequestSummary, transfers_of
 from splitserve.router.telemetry.metrics import ModelMetrics, OutcomeCounters, RouterMetrics
 from splitserve.router.telemetry.timeline import Timeline
+from splitserve.router.telemetry.vllm_metrics import VllmMetrics
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +43,9 @@ _REJECTIONS = {
 
 class Monitor:
     def __init__(self, models: Iterable[str], log: RequestLog) -> None:
-        self.metrics = metrics = RouterMetrics()
+        self._metrics = metrics = RouterMetrics()
         self._models = {model: ModelMetrics(metrics, model) for model in models}
+        self._vllm_metrics = VllmMetrics(self._models)
         # A name that a client made up must not become a label.
         self._outcomes = {model: OutcomeCounters(metrics, model) for model in ("", *self._models)}
         self._log = log
@@ -72,6 +75,10 @@ class Monitor:
     def assign(self, timeline: Timeline, model: str) -> None:
         timeline.model, timeline.metrics = model, self._models[model]
         timeline.metrics.open.inc()
+
+    def collect(self) -> Iterator[Metric]:
+        yield from (ours := list(self._metrics.collect()))
+        yield from self._vllm_metrics.collect(ours)
 
     def activity(self, wanted: str = "") -> Activity:
         """`wanted` is a request's id, as any of its forms has it, its label, or a trace's id."""
@@ -109,6 +116,8 @@ class Monitor:
             outcomes.rejections[summary.reason].inc()
         if metrics := timeline.metrics:
             metrics.open.dec()
+            if summary.outcome != "rejected":
+                self._vllm_metrics.count(timeline, summary)
             if summary.outcome == "ok":
                 metrics.prompt_tokens.inc(summary.prompt_tokens)
                 metrics.cached_tokens.inc(summary.cached_tokens)

@@ -3,12 +3,12 @@
 import re
 import secrets
 import time
-from collections import deque
+from collections import defaultdict, deque
 from typing import Literal, NamedTuple
 
 from splitserve.common.telemetry.tracing import Carrier, TraceSpan, join_trace
 from splitserve.protos.v1.inference_pb2 import Route, Timings, Usage
-from splitserve.router.core.events import ReplyUpdate
+from splitserve.router.core.events import Finish, FinishReason, ReplyUpdate
 from splitserve.router.telemetry.metrics import ModelMetrics
 
 REQUEST_ID_KEY = "x-request-id"  # an HTTP header, or gRPC metadata
@@ -48,6 +48,8 @@ class Timeline:
         self.moves = deque[Move](maxlen=_MOST_MOVES)
         self.first_token: float | None = None
         self.stages: dict[str, float] = {}  # that add up to `first_token`
+        self.generated = defaultdict[int, int](int)  # tokens, by choice
+        self.finish_reasons: list[FinishReason] = []
         self._started = time.perf_counter()
         self._last_heard: dict[int, float] = {}  # by choice
         self.span = join_trace(caller or {}).child("request", "server")
@@ -86,6 +88,9 @@ class Timeline:
             if (before := self._last_heard.get(update.choice)) is not None:
                 metrics.gaps.observe(now - before)
             self._last_heard[update.choice] = now
+            self.generated[update.choice] += count
+        if update.finishes_choice:
+            self.finish_reasons += [e.reason for e in update.events if isinstance(e, Finish)]
 
     def _mark_first_token(self, now: float, metrics: ModelMetrics) -> None:
         timings = next(iter(self.routes.values()), Route()).timings

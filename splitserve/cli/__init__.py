@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -26,7 +26,7 @@ from splitserve.bench.settings import (
     TransferSettings,
 )
 from splitserve.chat import ChatSettings, chat
-from splitserve.cli import commands
+from splitserve.cli import commands, vllm_flags
 from splitserve.cli.flags import add_flags, read_settings
 from splitserve.cli.redaction import without_secrets, without_values
 from splitserve.common.base.errors import FatalError, RequestError
@@ -57,6 +57,9 @@ def _benchmark(help: str, schema: type[Settings], function: str) -> Command:
 
 COMMANDS = {
     "up": Command("Start a router and its workers on this machine.", StackSettings, commands.up),
+    "serve": Command(
+        "As `up`, with the flags of `vllm serve` too.", vllm_flags.VllmServeSettings, commands.up
+    ),
     "router": Command("Start a router.", RouterSettings, commands.router),
     "prefill": Command(
         "Start a prefill worker.", WorkerSettings, partial(commands.worker, "prefill")
@@ -136,10 +139,25 @@ BENCHMARKS = {
 class _Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
         # An abbreviation that works today would break when a similar flag is added.
-        super().__init__(allow_abbrev=False, **options)
+        super().__init__(allow_abbrev=False, conflict_handler="resolve", **options)
+        self.schema: type[Settings] | None = None  # if it parses one command
+        self._words: Sequence[str] = ()
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        if self.schema is None:
+            return super().parse_known_args(args, namespace)
+        if self.schema is vllm_flags.VllmServeSettings:
+            self._words = args = vllm_flags.in_our_spelling(self, args)
+            vllm_flags.add_key_flags(self, args)
+        parsed, unknown = super().parse_known_args(args, namespace)
+        if flag_and_advice := vllm_flags.explain_unknown(unknown, self.schema.model_fields):
+            self.exit(2, f"error: `{self.prog}` has no {flag_and_advice}.\n")
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return parsed, []
 
     def error(self, message: str) -> NoReturn:
-        message = without_values(message, sys.argv[1:])
+        message = without_values(message, [*sys.argv[1:], *self._words])
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
@@ -165,8 +183,11 @@ def _add_commands(subcommands: Any, table: dict[str, Command]) -> None:
         _define(parser, command)
 
 
-def _define(parser: argparse.ArgumentParser, command: Command) -> None:
+def _define(parser: _Parser, command: Command) -> None:
+    parser.schema = command.schema
     add_flags(parser, command.schema)
+    if command.schema is vllm_flags.VllmServeSettings:
+        vllm_flags.add_vllm_flags(parser)
     parser.set_defaults(command=command)
 
 

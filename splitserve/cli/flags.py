@@ -6,8 +6,10 @@ from typing import Literal, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 
+from splitserve.cli.vllm_flags import VllmServeSettings, vllm_options
 from splitserve.common.base.errors import StartupError
 from splitserve.common.config.settings import Repeated, Settings, flag_name, variable_name
+from splitserve.from_vllm.options import VLLM_VARIABLES, Given, translate
 
 S = TypeVar("S", bound=Settings)
 
@@ -37,17 +39,19 @@ def add_flags(parser: argparse.ArgumentParser, schema: type[Settings]) -> None:
 
 
 def read_settings(schema: type[S], args: argparse.Namespace, environ: Mapping[str, str]) -> S:
-    """A flag wins over its variable. An empty variable is unset."""
-    values, sources = {}, {}
-    for name in schema.model_fields:
-        variable = variable_name(name)
-        sources[name] = "MODEL" if name == _POSITIONAL else flag_name(name)
-        if (given := getattr(args, name)) is not None:
-            values[name] = given
-        elif environ.get(variable):
-            values[name], sources[name] = environ[variable], variable
+    """A flag wins over its variable, and ours over vLLM's. An empty variable is unset."""
+    variables = {variable_name(name): name for name in schema.model_fields}
+    if schema is VllmServeSettings:
+        variables = VLLM_VARIABLES | variables
+    given = {name: Given(environ[key], key) for key, name in variables.items() if environ.get(key)}
+    flags = {
+        name: Given(value, _spelled(name))
+        for name in schema.model_fields
+        if (value := getattr(args, name, None)) is not None
+    }
+    given = translate(vllm_options(args), flags, given, flag_name)
     try:
-        return schema.model_validate(values)
+        return schema.model_validate({name: value for name, (value, _) in given.items()})
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
@@ -56,6 +60,10 @@ def read_settings(schema: type[S], args: argparse.Namespace, environ: Mapping[st
         name = str(first["loc"][0])
         if first["type"] == "missing":
             hint = schema.model_fields[name].description
-            raise StartupError(f"{sources[name]} is required: {hint}") from None
-        shown = "used" if name in schema.secret_names() else repr(values[name])
-        raise StartupError(f"{sources[name]} cannot be {shown}: {reason}.") from None
+            raise StartupError(f"{_spelled(name)} is required: {hint}") from None
+        shown = "used" if name in schema.secret_names() else repr(given[name].value)
+        raise StartupError(f"{given[name].source} cannot be {shown}: {reason}.") from None
+
+
+def _spelled(name: str) -> str:
+    return "MODEL" if name == _POSITIONAL else flag_name(name)

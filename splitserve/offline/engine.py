@@ -29,6 +29,7 @@ _NO_LIMIT = 2**31 - 1
 class LocalEngine:
     def __init__(self, worker: Worker, model: ServedModel, places: int) -> None:
         self.worker = worker
+        self.tokenizer = model.tokenizer
         self.places = places
         self._router = Router([LocalBackend(model, worker)], _NO_LIMIT)
         self._places = asyncio.Semaphore(places)

@@ -2,9 +2,9 @@
 
 import asyncio
 import os
+import random
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from typing import Any, Self, Unpack
 
@@ -12,21 +12,35 @@ from splitserve.client import requests
 from splitserve.client.async_api import AsyncApi
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
 from splitserve.client.record import Record
-from splitserve.client.results import Result
+from splitserve.from_vllm.inputs import (
+    Params,
+    TextPrompt,
+    TokensPrompt,
+    options_for_each,
+    text_of,
+    unwrap_prompt,
+)
+from splitserve.from_vllm.outputs import RequestOutput
 from splitserve.offline.batch import run_batch
 from splitserve.offline.engine import LocalEngine
 from splitserve.offline.settings import read_settings
 from splitserve.offline.thread import EngineThread
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, TokenizeRequest
 
+_AnyPrompt = Prompt | TextPrompt | TokensPrompt
+
 
 class LLM:
     """The engine in this process, for batches. Threads may share one.
 
-    `settings` are the engine flags of `splitserve up`, such as `tp=2` or `kv_cache_gb=4`.
+    `settings` are the engine flags of `splitserve serve`, such as `tp=2` or `max_num_seqs=64`.
+    With a `seed`, the prompts that have none of their own get the same replies on every run.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, seed: int | None = None, **settings: Any
+    ) -> None:
+        self._seeds = random.Random(seed)
         self._thread = EngineThread(*read_settings(model, settings))
         weakref.finalize(self, self._thread.close)
         try:
@@ -34,28 +48,37 @@ class LLM:
         except BaseException:
             self.close()
             raise
+        assert self._thread.engine is not None
+        self._tokenizer = self._thread.engine.tokenizer
 
     def generate(
         self,
-        prompts: Prompt | Iterable[Prompt],
+        prompts: _AnyPrompt | Iterable[_AnyPrompt],
+        sampling_params: Params = None,
         *,
         progress: bool = True,
+        use_tqdm: bool = True,
         **options: Unpack[Options],
-    ) -> list[Result]:
-        """One result for each prompt, in order. A prompt that fails has its `error` set."""
-        call_for = partial(requests.completion_call, options=options)
-        return run_batch(self._thread, _several(prompts, Integral), call_for, progress)
+    ) -> list[RequestOutput]:
+        """One result for each prompt, in order. A prompt that fails has its `error` set.
+
+        `sampling_params` are for all the prompts or for each, and `options` win over them.
+        """
+        inputs, shown = _several(prompts, Integral), progress and use_tqdm
+        return self._run(_completion_call, inputs, sampling_params, options, shown)
 
     def chat(
         self,
-        conversations: Conversation | Iterable[Conversation],
+        messages: Conversation | Iterable[Conversation],
+        sampling_params: Params = None,
         *,
         progress: bool = True,
+        use_tqdm: bool = True,
         **options: Unpack[ChatOptions],
-    ) -> list[Result]:
+    ) -> list[RequestOutput]:
         """As `generate`, with the assistant's next turn in each conversation."""
-        call_for = partial(requests.chat_call, options=options)
-        return run_batch(self._thread, _several(conversations, Mapping), call_for, progress)
+        inputs, shown = _several(messages, Mapping), progress and use_tqdm
+        return self._run(requests.chat_call, inputs, sampling_params, options, shown)
 
     def tokenize(self, text: Conversation, **options: Unpack[TokenizeOptions]) -> list[int]:
         """The prompt that `generate` would make of a text, or `chat` of a list of messages."""
@@ -84,6 +107,35 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _run(
+        self,
+        make_call: Callable[[Any, Mapping[str, Any]], requests.Call],
+        inputs: list[Any],
+        params: Params,
+        options: Mapping[str, Any],
+        progress: bool,
+    ) -> list[RequestOutput]:
+        overriding = {name: value for name, value in options.items() if value is not None}
+        each = [
+            {**options, "seed": self._seeds.getrandbits(63), **own, **overriding}
+            for own in options_for_each(params, len(inputs))
+        ]
+
+        def call_for(number: int) -> requests.Call:
+            return make_call(inputs[number], each[number] | {"return_prompt_token_ids": True})
+
+        results = run_batch(self._thread, range(len(inputs)), call_for, progress)
+        is_chat, decode = make_call is requests.chat_call, self._tokenizer.decode
+        return [
+            RequestOutput.of(
+                result,
+                decode(result.choices[0].prompt_token_ids) if is_chat else text_of(given),
+                decode,
+                own,
+            )
+            for result, given, own in zip(results, inputs, each, strict=True)
+        ]
 
 
 class AsyncLLM(AsyncApi):
@@ -124,6 +176,11 @@ class AsyncLLM(AsyncApi):
 
     async def _detokenize(self, request: DetokenizeRequest) -> str:
         return await asyncio.wrap_future(self._thread.submit(lambda e: e.detokenize(request)))
+
+
+def _completion_call(prompt: _AnyPrompt, options: Mapping[str, Any]) -> requests.Call:
+    unwrapped, own = unwrap_prompt(prompt)
+    return requests.completion_call(unwrapped, {**options, **own})
 
 
 def _several(given: Any, part_of_one: type) -> list[Any]:

@@ -1,4 +1,4 @@
-"""The keyword settings of `LLM`, which are flags of `splitserve up` by the same names."""
+"""The keyword settings of `LLM`, which are flags of `splitserve serve` by the same names."""
 
 import os
 from typing import Any
@@ -7,6 +7,8 @@ from pydantic import ValidationError
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.config.settings import EngineSettings, WorkerSettings
+from splitserve.from_vllm.advice import advice_for
+from splitserve.from_vllm.options import OPTIONS, SHORTHANDS, Given, translate
 from splitserve.router.core.settings import ServingSettings
 
 _FOR_THE_WORKER = {*EngineSettings.model_fields, "step_timeout", "peer_timeout"} - {"dp", "ep"}
@@ -18,20 +20,33 @@ _FIXED = {"transport": "grpc", "grpc_port": 0, "log_level": "warning"}
 def read_settings(
     model: str | os.PathLike[str], given: dict[str, Any]
 ) -> tuple[WorkerSettings, ServingSettings]:
-    if given.keys() & {"dp", "ep"}:
+    values = _in_our_names(given | {"model": os.fspath(model)})
+    if "ep" in values or values.pop("dp", Given(1, "")).value != 1:
         raise StartupError("dp and ep need a router. Use `splitserve up`, or one LLM per replica.")
-    if unknown := given.keys() - _FOR_THE_WORKER - _FOR_THE_ROUTER:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-    values = {name: value for name, value in given.items() if value is not None}
-    values["model"] = os.fspath(model)
+    if unknown := values.keys() - _FOR_THE_WORKER - _FOR_THE_ROUTER:
+        raise TypeError(f"unexpected keyword argument {values[min(unknown)].source!r}")
 
     def among(names: set[str]) -> dict[str, Any]:
-        return {name: value for name, value in values.items() if name in names}
+        return {name: value for name, (value, _) in values.items() if name in names}
 
     try:
         worker = WorkerSettings.model_validate(among(_FOR_THE_WORKER) | _FIXED)
         return worker, ServingSettings.model_validate(among(_FOR_THE_ROUTER))
     except ValidationError as error:
         first = error.errors()[0]
-        setting = f"{first['loc'][0]} cannot be {first['input']!r}: " if first["loc"] else ""
+        name = first["loc"] and values[str(first["loc"][0])].source
+        setting = f"{name} cannot be {first['input']!r}: " if name else ""
         raise StartupError(setting + first["msg"].removeprefix("Value error, ")) from None
+
+
+def _in_our_names(given: dict[str, Any]) -> dict[str, Given]:
+    ours, vllms, taken = {}, {}, _FOR_THE_WORKER | _FOR_THE_ROUTER
+    for name, value in given.items():
+        if name in OPTIONS or name in SHORTHANDS:
+            vllms[name] = value
+        elif name in taken or not (advice := advice_for(name, taken)):
+            ours[name] = Given(value, name)
+        elif value:  # such as `enable_lora=False`, which asks for nothing
+            raise StartupError(f"LLM has no {name}. {advice}.")
+    ours = {name: one for name, one in ours.items() if one.value is not None or name not in taken}
+    return translate({n: value for n, value in vllms.items() if value is not None}, ours)

@@ -163,5 +163,5 @@ def test_cache_config_info_gives_the_block_size_and_the_blocks_of_those_that_dec
     ]
     lines = exposition(picker_metrics({"m": fleet, "no workers": []})).decode().splitlines()
     assert [line for line in lines if line.startswith("vllm:cache_config_info")] == [
-        'vllm:cache_config_info{block_size="32",model_name="m",num_gpu_blocks="14"} 1.0'
+        'vllm:cache_config_info{block_size="32",engine="0",model_name="m",num_gpu_blocks="14"} 1.0'
     ]

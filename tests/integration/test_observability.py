@@ -155,6 +155,27 @@ def test_the_metrics_agree_with_the_responses(fleet):
     assert 0 < stage(stage="prefill") == seconds("compute_ms")
     assert stage(stage="transfer") > 0
 
+    def vllms(name, **labels):
+        labels |= {"model_name": NAME, "engine": "0"}
+        return after(f"vllm:{name}", **labels) - before(f"vllm:{name}", **labels)
+
+    assert vllms("request_success_total", finished_reason="length") == 6
+    assert vllms("request_success_total") == vllms("e2e_request_latency_seconds_count") == 6
+    assert vllms("generation_tokens_total") == vllms("request_max_num_generation_tokens_sum") == 120
+    assert vllms("prompt_tokens_total") == vllms("request_prompt_tokens_sum")
+    assert vllms("prefix_cache_queries_total") == grown("prompt_tokens_total")
+    assert vllms("prefix_cache_hits_total") == cached
+    assert vllms("time_to_first_token_seconds_sum") == seconds("first_token_ms")
+    decode = vllms("request_decode_time_seconds_sum")
+    assert vllms("e2e_request_latency_seconds_sum") - decode == seconds("first_token_ms")
+    assert vllms("request_time_per_output_token_seconds_sum") == pytest.approx(decode / 19)
+    gaps = "inter_token_latency_seconds_bucket"
+    assert vllms(gaps, le="80.0") == grown(gaps, le="+Inf")
+    assert vllms(gaps, le="0.5") == grown(gaps, le="0.5") > 0 == vllms(gaps, le="0.03")
+    assert vllms("spec_decode_num_drafts_total") == sum(r["drafted_tokens"][0] for r in routes)
+    accepted = sum(sum(route["accepted_tokens"]) for route in routes)
+    assert vllms("spec_decode_num_accepted_tokens_per_pos_total") == accepted > 0
+
     # The router relays the very series that the worker serves.
     for one, other in ((before, after), (decode_before, decode_after)):
 
@@ -199,11 +220,10 @@ def test_promtool_faults_nothing_but_the_colon_in_vllms_names(fleet):
         text = fleet.scrape(worker).text
         ours = "".join(line for line in text.splitlines(True) if "vllm:" not in line)
         assert (check(input=ours).returncode, "splitserve_worker_steps" in ours) == (0, True)
-        complaints = sorted(check(input=text).stderr.splitlines())
-        assert complaints == [
-            f"vllm:{name} metric names should not contain ':'"
-            for name in ["cache_config_info", *PICKER_GAUGES]
-        ]
+        assert set(check(input=text).stderr.splitlines()) == {
+            f"{name} metric names should not contain ':'"
+            for name in re.findall(r"# TYPE (vllm:\S+)", text)
+        }
 
 
 @pytest.mark.parametrize(

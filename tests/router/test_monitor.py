@@ -55,12 +55,15 @@ async def test_each_ending_is_counted_once(model, caplog, after, error, outcome,
         await run(router)
     [request] = router.monitor.activity().requests
     assert (request.outcome, request.reason) == (outcome, reason)
-    scrape = Scrape(exposition(router.monitor.metrics.collect()).decode())
+    scrape = Scrape(exposition(router.monitor.collect()).decode())
     assert scrape("splitserve_requests_total", outcome=outcome) == 1
     assert scrape("splitserve_requests_total") == 1
     assert scrape("splitserve_rejections_total", reason=reason) == (outcome == "rejected")
     assert scrape("splitserve_time_to_first_token_seconds_count") == after
     assert scrape("splitserve_requests_open") == 0
+    ending = "abort" if outcome == "timeout" else "error"
+    assert scrape("vllm:request_success_total", finished_reason=ending) == (outcome != "rejected")
+    assert scrape("vllm:e2e_request_latency_seconds_count") == 0
     assert [record.fields["request_id"] for record in caplog.records] == [request.id] * is_logged
 
 

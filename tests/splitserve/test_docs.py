@@ -3,6 +3,7 @@ import shlex
 
 from splitserve.cli import BENCHMARKS, COMMANDS, build_parser
 from splitserve.common.config.settings import flag_name
+from splitserve.from_vllm.options import OPTIONS, SHORTHANDS
 from tests.support.programs import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
@@ -13,6 +14,7 @@ FLAGS = {
     for command in (COMMANDS | BENCHMARKS).values()
     for name in command.schema.model_fields
 } - {"--model"}
+VLLM_FLAGS = set(map(flag_name, [*OPTIONS, *SHORTHANDS, "config", "no_async_scheduling"]))
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -55,10 +57,8 @@ def test_every_flag_in_the_docs_exists():
     of_other_programs = {"--help", "--scale", "--values", *kit}
     unknown = {}
     for page in PAGES:
-        text = page.read_text()
-        if page.name == "from-vllm.md":  # whose first column is vLLM's
-            text = re.sub(r"^\|[^|]*", "", text, flags=re.MULTILINE)
-        unknown |= dict.fromkeys(flags_in(text) - FLAGS - of_other_programs, page.name)
+        known = FLAGS | of_other_programs | (VLLM_FLAGS if page.name == "from-vllm.md" else set())
+        unknown |= dict.fromkeys(flags_in(page.read_text()) - known, page.name)
     assert not unknown
 
 
@@ -71,8 +71,7 @@ def test_every_command_in_the_docs_parses():
     assert commands
     parser = build_parser()
     for command in commands:
-        _, unknown = parser.parse_known_args(shlex.split(command, comments=True))
-        assert not unknown, command
+        assert parser.parse_args(shlex.split(command, comments=True)).command
 
 
 def test_every_source_path_in_the_docs_exists():

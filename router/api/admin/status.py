@@ -79,7 +79,7 @@ class StatusApi(HttpApi):
             for fleet in fleets
         }
         metrics = chain(
-            self.router.monitor.metrics.collect(),
+            self.router.monitor.collect(),
             list(_fleet_metrics(fleets)),
             picker_metrics(reports),
             replica_metrics(reports) if relayed == "true" else (),
