@@ -172,6 +172,8 @@ def test_the_older_key_for_nemotrons_head_width_counts():
     ("family", "names"),
     [
         ("mamba2", "backbone.embeddings.weight backbone.norm_f.weight backbone.layers.N.mixer.D"),
+        ("qwen3_5", "model.language_model.layers.N.linear_attn.in_proj_qkv.weight"),
+        ("qwen3_next", "model.layers.N.mlp.experts.N.gate_proj.weight"),
         ("mixtral", "model.layers.N.block_sparse_moe.experts.N.w3.weight"),
         ("qwen3_moe", "model.layers.N.mlp.experts.N.gate_proj.weight"),
         (

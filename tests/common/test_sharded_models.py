@@ -51,6 +51,21 @@ def test_columns_match_transformers(saved, model, tp, pp, kernels):
     assert_matches_transformers(logits_at_stops(saved(model), kernels, tp=tp, pp=pp), saved(model))
 
 
+@pytest.mark.parametrize(
+    ("family", "options", "tp"),
+    [
+        ("qwen3_next", {}, 3),  # the columns share out one key head's values, and not the other's
+        ("lfm2", {"conv_bias": True}, 4),
+        pytest.param("qwen3_next", {"linear_num_key_heads": 3}, 2, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", {}, 4, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_moe", {}, 3, marks=pytest.mark.slow),
+    ],
+)
+def test_columns_of_delta_nets_and_convolutions_match_transformers(tmp_path, family, options, tp):
+    folder = save_tiny_checkpoint(tmp_path, family, **options)
+    assert_matches_transformers(logits_at_stops(folder, tp=tp), folder)
+
+
 @pytest.mark.parametrize("model", MODELS)
 def test_stages_change_no_bit(saved, model):
     whole = logits_at_stops(saved(model))
@@ -87,6 +102,11 @@ def test_a_gpus_exchange_returns_one_row_for_a_token(saved, monkeypatch, model, 
     ("family", "changes", "named"),
     [
         ("mamba2", {}, "7 Mamba heads, and this model has 6"),
+        (
+            "qwen3_5_text",
+            {"num_attention_heads": 8},
+            "7 DeltaNet value heads, and this model has 6",
+        ),
         ("deepseek_v3", {}, "7 query heads, and this model has 6"),
         ("qwen3_moe", {"moe_intermediate_size": 5}, "7 units in an expert, and this model has 5"),
     ],

@@ -21,6 +21,7 @@ from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
 # By default, each proposer with one family. The Mistral has a narrow window in every layer.
 QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "mistral", "mtp": "nemotron_h+mtp"}
 TARGETS = dict.fromkeys(QUICK, ("llama", "nemotron_h", "mistral"))
+TARGETS["ngram"] += ("qwen3_5_text", "lfm2")
 TARGETS["mtp"] = [f"{family}+mtp" for family in LAYOUTS]
 every_pair = pytest.mark.parametrize(
     ("kind", "family"),

@@ -32,6 +32,7 @@ MODELS = {
     "granite": ("granitemoehybrid", {}),
     "deepseek": ("deepseek_v3", {}),
     "nemotron": ("nemotron_h", {}),
+    "delta": ("qwen3_next", {}),
 }
 REQUESTS = [
     (random_prompt(length, length), SamplingParams(max_tokens=4, temperature=0, logprobs=0))
@@ -111,14 +112,16 @@ def test_dense_layers_and_experts_match_transformers_on_any_ranks(saved, case):
         ("fp8-tensor", "stacked"),
         ("gptq-act-order", "granite"),
         ("modelopt-nvfp4", "nemotron"),
+        ("fp8-block", "delta"),
+        pytest.param("awq", "delta", marks=pytest.mark.slow),
         *(
             pytest.param(case, model, marks=pytest.mark.slow)
             for case in ("fp8-channel", "w4a16-act-order", "compressed-nvfp4", "modelopt-mxfp8")
-            for model in ("stacked", "granite", "deepseek", "nemotron")
+            for model in ("stacked", "granite", "deepseek", "nemotron", "delta")
         ),
     ],
 )
-def test_stacked_experts_latents_and_mamba_layers_match_transformers(saved, case, model):
+def test_stacked_experts_latents_and_recurrent_layers_match_transformers(saved, case, model):
     folder, twin = saved(case, model)
     assert_matches_transformers(logits_at_stops(folder, "torch", tp=2), twin)
 

@@ -17,7 +17,7 @@ REQUESTS = [(random_prompt(length, length), GREEDY) for length in (1, 2, 17, 64,
 # A CPU pads and overlaps its steps only when it is told to.
 AS_ON_A_GPU = {"max_batch_tokens": 64, "max_running": 8, "pad_steps": True, "overlap_steps": "on"}
 EAGER = {"no_cuda_graphs": True, "pad_steps": False, "overlap_steps": "off"}
-KINDS = ["llama", "qwen3_moe", "nemotron_h", "deepseek_v3"]
+KINDS = ["llama", "qwen3_moe", "nemotron_h", "qwen3_5_text", "deepseek_v3"]
 
 
 def run(folder, requests=REQUESTS, **settings):

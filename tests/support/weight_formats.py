@@ -270,6 +270,10 @@ _SIZES = {
     "deepseek_v3": {
         "n_routed_experts": 3, "n_group": 1, "topk_group": 1, "moe_intermediate_size": 96,
         "q_lora_rank": 64, "kv_lora_rank": 32, "qk_nope_head_dim": 16, "v_head_dim": 16},
+    "qwen3_next": {
+        "num_hidden_layers": 3, "num_experts": 3, "moe_intermediate_size": 96, "head_dim": 16,
+        "shared_expert_intermediate_size": 96, "linear_num_value_heads": 8,
+        "linear_value_head_dim": 12, "linear_key_head_dim": 20},
     "nemotron_h": {
         "n_routed_experts": 3, "moe_intermediate_size": 96, "hybrid_override_pattern": "M*E-",
         "moe_shared_expert_intermediate_size": 96, "head_dim": 16, "mamba_num_heads": 8,
