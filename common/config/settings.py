@@ -184,7 +184,7 @@ class EngineSettings(LayoutSettings):
     kv_cache_gb: Amount | None = None
     """GiB of KV cache per worker. Default: from the device's memory utilization."""
     state_cache_gb: Amount | None = None
-    """GiB per worker for Mamba states and their snapshots. Default: up to half of the cache."""
+    """GiB per worker for recurrent states and their snapshots. Default: up to half of the cache."""
     host_cache_gb: Amount | None = None
     """GiB of host memory per worker for what the cache evicts, and for paused requests."""
     cpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.4

@@ -93,7 +93,7 @@ def _predictions(
     engine, length = load_engine(options), len(windows[0])
     cache, count = engine.scheduler.cache, blocks_for(length, options.block_size)
     if cache.slots:
-        raise StartupError("this takes only models without Mamba layers.")
+        raise StartupError("this takes only models without recurrent layers.")
     if any(pool.total < count for pool in cache.pools):
         raise StartupError("a window does not fit in memory. Lower --tokens.")
     tables = tuple(pool.allocate(count) for pool in cache.pools)

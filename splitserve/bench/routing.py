@@ -147,7 +147,9 @@ def _worker(folder: str, spec: ModelSpec, blocks: int) -> WorkerSettings:
         log_level="warning",
     )
     if not all(retention.paged for retention in spec.retentions):
-        raise StartupError("this benchmark sizes only KV caches. Use a model without Mamba layers.")
+        raise StartupError(
+            "this benchmark sizes only KV caches. Use a model with no recurrent layer."
+        )
     size = (blocks + 0.5) * sum(group_bytes(cache_layouts(worker, spec)))
     return worker.model_copy(update={"kv_cache_gb": size / GIB})
 

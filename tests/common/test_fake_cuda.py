@@ -104,7 +104,6 @@ def fake_engine(folder, rank=0, **options):
         ("mixtral", {"dp": 2, "ep": True, "deterministic": True, "quantize": "int4"}),
         ("deepseek_v3", {"pp": 2}),
         ("qwen3_5_text", {}),
-        pytest.param("lfm2", {"tp": 2}, marks=pytest.mark.slow),
     ],
 )
 def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog, family, options):

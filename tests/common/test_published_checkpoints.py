@@ -7,7 +7,7 @@ import re
 import pytest
 import transformers
 
-from splitserve.common.spec.model import KV, AttentionSpec, MambaSpec, MoeSpec
+from splitserve.common.spec.model import CONV_X, KV, AttentionSpec, MoeSpec
 from splitserve.common.spec.registry import read_spec
 from tests.support.checkpoints import edited_weights, save_tiny_checkpoint
 
@@ -67,6 +67,20 @@ CONFIGS = {
         "rope_theta": 10000, "shared_intermediate_size": 1024, "tie_word_embeddings": True,
         "torch_dtype": "bfloat16",
     },
+    "Qwen3.5-35B-A3B": {
+        "model_type": "qwen3_5_moe", "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+        "text_config": {
+            "model_type": "qwen3_5_moe_text", "dtype": "bfloat16", "vocab_size": 248320,
+            "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16,
+            "full_attention_interval": 4, "attn_output_gate": True, "mlp_only_layers": [],
+            "max_position_embeddings": 262144, "mamba_ssm_dtype": "float32",
+            "rope_parameters": {
+                "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25,
+                "mrope_interleaved": True, "mrope_section": [11, 11, 10]}}},
+    "LFM2-1.2B": {
+        "model_type": "lfm2", "torch_dtype": "bfloat16", "vocab_size": 65536, "hidden_size": 2048,
+        "num_hidden_layers": 16, "num_attention_heads": 32, "block_ff_dim": 12288,
+        "block_use_swiglu": True, "full_attn_idxs": [2, 5, 8, 10, 12, 14], "rope_theta": 1e6},
     "Mamba-Codestral-7B": {
         "model_type": "mamba2", "architectures": ["Mamba2ForCausalLM"], "vocab_size": 32768,
         "hidden_size": 4096, "intermediate_size": 8192, "num_hidden_layers": 64, "num_heads": 128,
@@ -112,7 +126,7 @@ CONFIGS = {
 
 
 @pytest.mark.parametrize(
-    ("name", "attention", "mamba", "mixtures", "experts", "kv_per_token", "state", "context"),
+    ("name", "attention", "recurrent", "mixtures", "experts", "kv_per_token", "state", "context"),
     [
         ("Nemotron-H-8B", 4, 24, 0, 0, 2048, 128 * 64 * 128 + 3 * 10240, 8192),
         ("Nemotron-Nano-9B-v2", 4, 27, 0, 0, 2048, 128 * 80 * 128 + 3 * 12288, 131072),
@@ -120,13 +134,15 @@ CONFIGS = {
         ("Nemotron-3-Super-120B", 8, 40, 40, 512, 512, 128 * 64 * 128 + 3 * 10240, 262144),
         ("granite-4.0-h-tiny", 4, 36, 40, 64, 1024, 48 * 64 * 128 + 3 * 3328, 131072),
         ("Mamba-Codestral-7B", 0, 64, 0, 0, 0, 128 * 64 * 128 + 3 * 10240, 32768),
+        ("Qwen3.5-35B-A3B", 10, 30, 40, 256, 1024, 32 * 128 * 128 + 3 * 8192, 262144),
+        ("LFM2-1.2B", 6, 10, 0, 0, 1024, 2 * 2048, 128000),
         ("Mixtral-8x7B", 32, 0, 32, 8, 2048, 0, 32768),
         ("Qwen3-30B-A3B", 48, 0, 48, 128, 1024, 0, 40960),
         ("DeepSeek-V3.1", 61, 0, 58, 256, 576, 0, 163840),
     ],
 )
 def test_layers_and_what_one_of_them_caches(
-    name, attention, mamba, mixtures, experts, kv_per_token, state, context
+    name, attention, recurrent, mixtures, experts, kv_per_token, state, context
 ):
     spec = read_spec(CONFIGS[name])
     sizes = {
@@ -135,7 +151,7 @@ def test_layers_and_what_one_of_them_caches(
         for key, kept in layer.states.items()
     }
     assert sum(KV in layer.states for layer in spec.layers) == attention
-    assert sum(isinstance(layer.mixer, MambaSpec) for layer in spec.layers) == mamba
+    assert sum(CONV_X in layer.states for layer in spec.layers) == recurrent
     assert sum(isinstance(layer.mlp, MoeSpec) for layer in spec.layers) == mixtures
     assert (sizes.pop(KV, 0), sum(sizes.values())) == (kv_per_token, state)
     assert (spec.experts, spec.context, spec.dtype) == (experts, context, "bfloat16")
