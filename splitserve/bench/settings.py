@@ -1,7 +1,7 @@
 """The benchmarks' settings, apart from the code that needs torch."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -16,6 +16,8 @@ from splitserve.common.config.settings import (
     split_commas,
 )
 
+StreamApi = Literal["chat", "completions", "responses", "messages", "grpc"]
+StreamCase = Literal["paced", "tenfold", "lockstep"]
 Quantizer = Literal["int4", "int8", "fp8"]
 
 LLAMA_8B = {
@@ -126,8 +128,13 @@ class HostSettings(Settings):
 
 
 class StreamsSettings(ModelSettings):
+    apis: Annotated[tuple[StreamApi, ...], BeforeValidator(split_commas)] = get_args(StreamApi)
+    """Which to measure, separated by commas."""
     streams: Count = 1000
-    """Open streams. Ten times as many are measured too."""
+    """Open streams."""
+    cases: Annotated[tuple[StreamCase, ...], BeforeValidator(split_commas)] = get_args(StreamCase)
+    """paced: steps keep their pace. tenfold: the same, with ten times the streams. lockstep: a step
+    waits until every client has the token before."""
     output_tokens: Count = 128
     """Tokens to time in each, from when all are open to their end."""
     step_seconds: Amount = 0.025

@@ -6,6 +6,7 @@ step only once every client has the token before. That is the worst case: no mes
 
 import asyncio
 import logging
+import statistics
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -14,7 +15,8 @@ from typing import NamedTuple, NoReturn
 
 import psutil
 
-from splitserve.bench.settings import StreamsSettings
+from splitserve.bench.settings import StreamApi, StreamCase, StreamsSettings
+from splitserve.bench.stream_clients import Ask, connected
 from splitserve.common.base.errors import FatalError
 from splitserve.common.base.tasks import task_group
 from splitserve.common.rpc.channels import grpc_server
@@ -22,8 +24,6 @@ from splitserve.common.rpc.status import Context
 from splitserve.common.wire.messages import ACCEPTED
 from splitserve.decode_service.feed import Feeds, Messages, Outlet
 from splitserve.figures import spread, table
-from splitserve.load.endpoints import Ask, connected
-from splitserve.load.settings import ServeSettings
 from splitserve.protos.v1 import cache_pb2, cache_pb2_grpc, decode_pb2_grpc, worker_pb2
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
@@ -37,21 +37,20 @@ logger = logging.getLogger(__name__)
 
 _WORKERS = 8
 _OPENING_AT_ONCE = 50
-_PROMPT_TOKENS = 128
+_PROMPT_DIGITS = 128
 _PATIENCE_SECONDS = 120
-_HEADER = ["API", "Steps", "Streams", "µs a token", "Tokens a message", "Tokens/s", "KiB a stream"]
-
-
-class _Case(NamedTuple):
-    api: str
-    is_paced: bool
-    streams: int
+_PROBE_SECONDS = 0.25
+_HEADER = [
+    "API", "Steps", "Streams", "µs a token", "Tokens a message", "Tokens/s", "First token, ms",
+    "KiB a stream",
+]  # fmt: skip
 
 
 class _Cost(NamedTuple):
     microseconds: float
     tokens_per_message: float
     tokens_per_second: float
+    first_token_ms: float  # of a request that comes meanwhile
     kibibytes: float
 
 
@@ -68,9 +67,9 @@ class _Clock:
 
 class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.DecodeServicer):
     def __init__(self, name: str, tokenizer: Tokenizer, clock: _Clock) -> None:
-        self._vocab_size = tokenizer.size
-        # Without text, an HTTP client could not tell the last token from a bare finish reason.
-        self._last_token = tokenizer.encode("a", add_special_tokens=False)[-1]
+        # Some APIs send nothing for a token without text, which a client could then not count.
+        texts = map(tokenizer.token_bytes, range(min(tokenizer.size, 4096)))
+        self._words = [token for token, text in enumerate(texts) if text.strip().isalpha()]
         self._clock = clock
         self._feeds = Feeds()
         model = worker_pb2.ServedModel(
@@ -108,50 +107,56 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
                 self._clock.outlets.remove(outlet)
 
     def _messages(self, start: int, count: int) -> Messages:
-        """A token now, and one for each step from now on."""
-        for number in range(1, count):
-            yield DecodeResponse(token_ids=[7919 * number % self._vocab_size])
-            while self._clock.steps < start + number:
+        """A token now, and one for each step from now on. Those that wait merge, as usual."""
+        words, sent = self._words, 0
+        while sent < count:
+            if (due := min(count, self._clock.steps - start + 1)) > sent:
+                tokens = [words[7919 * number % len(words)] for number in range(sent, due)]
+                reason, sent = FINISH_REASON_LENGTH if due == count else None, due
+                yield DecodeResponse(token_ids=tokens, finish_reason=reason)
+            else:
                 yield None
-        yield DecodeResponse(token_ids=[self._last_token], finish_reason=FINISH_REASON_LENGTH)
 
 
 async def measure_router(settings: StreamsSettings) -> None:
-    cases = product(("HTTP", "gRPC"), (True, False), (settings.streams, 10 * settings.streams))
-    costs: dict[_Case, list[_Cost]] = {_Case(*case): [] for case in cases}
+    costs = {pair: list[_Cost]() for pair in product(settings.apis, settings.cases)}
     clock, model = _Clock(), await asyncio.to_thread(ServedModel.load, _router_settings(settings))
     async with _running_workers(model.tokenizer, clock) as addresses:
         for number in range(1, settings.rounds + 1):
             logger.info("Round %d of %d", number, settings.rounds)
-            for case, measured in costs.items():
-                measured.append(await _measure(settings, addresses, clock, case))
-                logger.info("%s, %d streams: %.0f µs", case.api, case.streams, measured[-1][0])
+            for (api, case), measured in costs.items():
+                measured.append(await _measure(settings, addresses, clock, api, case))
+                logger.info("%s, %s: %.1f µs", api, case, measured[-1].microseconds)
     pace = f"{1000 * settings.step_seconds:g} ms apart"
     rows = [
         [
             api,
-            pace if is_paced else "one at a time",
-            streams,
-            *map(spread, zip(*measured, strict=True), [".0f", ".1f", ".0f", ".0f"]),
+            "one at a time" if case == "lockstep" else pace,
+            _stream_count(settings, case),
+            *map(spread, zip(*measured, strict=True), [".1f", ".1f", ".0f", ".0f", ".0f"]),
         ]
-        for (api, is_paced, streams), measured in costs.items()
+        for (api, case), measured in costs.items()
     ]
     print(f"\n{table(_HEADER, rows)}")
 
 
+def _stream_count(settings: StreamsSettings, case: StreamCase) -> int:
+    return settings.streams * (10 if case == "tenfold" else 1)
+
+
 async def _measure(
-    settings: StreamsSettings, workers: list[str], clock: _Clock, case: _Case
+    settings: StreamsSettings, workers: list[str], clock: _Clock, api: StreamApi, case: StreamCase
 ) -> _Cost:
     """With a new router, whose memory has not been used before."""
     async with spawn("router", _router_settings(settings, *workers)) as router:
         endpoints, process = await router.ready(), psutil.Process(router.process.pid)
-        url = f"grpc://{endpoints.grpc}" if case.api == "gRPC" else str(endpoints.http)
+        streams = _stream_count(settings, case)
         messages, awaited, caught_up = 0, 0, asyncio.Event()
 
-        def count_message() -> None:
+        def count_messages(count: int) -> None:
             nonlocal messages
-            messages += 1
-            if messages == awaited:
+            messages += count
+            if messages >= awaited:
                 caught_up.set()
 
         async def messages_reach(count: int) -> None:
@@ -163,31 +168,46 @@ async def _measure(
                 except TimeoutError:
                     raise FatalError(f"only {messages} of {count} messages came.") from None
 
-        async def stream(ask: Ask, number: int) -> None:
-            prompt = [int(digit) for digit in f"{number:0{_PROMPT_TOKENS}}"[::-1]]
-            await ask(prompt, 1 + settings.output_tokens, count_message)
-
-        async with connected(ServeSettings(url=url)) as ask, task_group() as clients:
-            await ask([0], 1, lambda: None)
-            empty = _allocated(process)
-            for number in range(case.streams):
-                await messages_reach(number - _OPENING_AT_ONCE)
-                clients.create_task(stream(ask, number))
-            await messages_reach(case.streams)
-            full, started, before = _allocated(process), time.monotonic(), _cpu_seconds(process)
+        async def take_steps() -> None:
             for step in range(settings.output_tokens):
-                if case.is_paced:
-                    await asyncio.sleep(started + step * settings.step_seconds - time.monotonic())
+                if case == "lockstep":
+                    await messages_reach((1 + step) * streams)
                 else:
-                    await messages_reach((1 + step) * case.streams)
+                    await asyncio.sleep(started + step * settings.step_seconds - time.monotonic())
                 clock.step()
-        tokens = case.streams * settings.output_tokens
+
+        async with (
+            connected(api, endpoints, settings.model) as ask,
+            task_group() as clients,
+        ):
+            await ask("a", 1, lambda _: None)
+            empty = _allocated(process)
+            for number in range(streams):
+                await messages_reach(number - _OPENING_AT_ONCE)
+                prompt = f"{number:0{_PROMPT_DIGITS}}"[::-1]
+                clients.create_task(ask(prompt, 1 + settings.output_tokens, count_messages))
+            await messages_reach(streams)
+            full, started, before = _allocated(process), time.monotonic(), _cpu_seconds(process)
+            first_tokens = await _probe_until(clients.create_task(take_steps()), ask)
+        tokens = streams * settings.output_tokens
         return _Cost(
             1e6 * (_cpu_seconds(process) - before) / tokens,
-            tokens / (messages - case.streams),
+            tokens / (messages - streams),
             tokens / (time.monotonic() - started),
-            (full - empty) / case.streams / 1024,
+            1000 * statistics.median(first_tokens),
+            (full - empty) / streams / 1024,
         )
+
+
+async def _probe_until(end: asyncio.Task[None], ask: Ask) -> list[float]:
+    """The seconds that each of a few requests for one token took."""
+    seconds: list[float] = []
+    while not (seconds and end.done()):
+        await asyncio.wait([end], timeout=_PROBE_SECONDS)
+        asked = time.monotonic()
+        await ask("a", 1, lambda _: None)
+        seconds.append(time.monotonic() - asked)
+    return seconds
 
 
 def _cpu_seconds(process: psutil.Process) -> float:
@@ -205,7 +225,7 @@ def _router_settings(settings: StreamsSettings, *workers: str) -> RouterSettings
         model=settings.model,
         revision=settings.revision,
         decode_workers=workers or ("127.0.0.1:1",),
-        max_requests=10 * settings.streams,
+        max_requests=20 * settings.streams,
         peer_timeout=_PATIENCE_SECONDS,  # the workers share one busy loop with the clients
         http_port=0,
         grpc_port=0,

@@ -166,7 +166,8 @@ def test_the_router_benchmark_has_a_worst_case_of_one_token_a_message(tiny):
     flags = "--streams=10", "--output-tokens=8", "--rounds=1"
     rows = rows_of(run_command("bench", "streams", tiny, *flags))
     worst = [(row[0], row[2], median(row[4])) for row in rows if row[1] == "one at a time"]
-    assert worst == [(api, streams, 1) for api in ("HTTP", "gRPC") for streams in ("10", "100")]
+    apis = "chat", "completions", "responses", "messages", "grpc"
+    assert worst == [(api, "10", 1) for api in apis]
 
 
 def table_of(*arguments):
