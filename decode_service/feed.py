@@ -52,7 +52,7 @@ class Outlet:
     def wake(self) -> None:
         if not self._is_ready:
             self._is_ready = True
-            self._feed.ready.append(self)
+            (self._feed.ready if self._sent_bytes else self._feed.starting).append(self)
             self._feed.has_work.set()
 
     def take(self) -> list[bytes]:
@@ -80,6 +80,7 @@ class _Feed:
         self.users = 0
         self.outlets: dict[int, Outlet] = {}
         self.ready = deque[Outlet]()
+        self.starting = deque[Outlet]()  # ready with their first message, which nothing holds back
         self.has_opened = asyncio.Event()
         self.has_closed = False
         self.has_work = asyncio.Event()
@@ -96,6 +97,10 @@ class _Feed:
             for outlet in self.outlets.values():
                 outlet.end(UnavailableError(_CLOSED))
 
+    @property
+    def _has_room(self) -> bool:
+        return self._sent - self._received < FEED_WINDOW
+
     def _acknowledge(self, receipt: FeedRequest) -> None:
         self._received = receipt.received
         self.has_work.set()
@@ -107,12 +112,12 @@ class _Feed:
     async def _send_batches(self, context: Context) -> None:
         """A step wakes all its outlets before this runs, so one batch has them all."""
         while True:
-            while not self.ready or self._sent - self._received >= FEED_WINDOW:
+            while not (self.starting or (self.ready and self._has_room)):
                 self.has_work.clear()
                 await self.has_work.wait()
             calls, messages, size = list[int](), list[bytes](), 0
-            while self.ready and size < _BATCH_BYTES:
-                outlet = self.ready.popleft()
+            while size < _BATCH_BYTES and (due := self.starting or (self._has_room and self.ready)):
+                outlet = due.popleft()
                 for message in outlet.take():
                     calls.append(outlet.number)
                     messages.append(message)

@@ -53,7 +53,7 @@ class FeedRequest(_message.Message):
     """Unguessable. In the first only."""
     received: _builtins.int
     """How many of the calls' messages the router has had. While 64 more have been sent, the worker
-    holds the rest back, so a busy router gets fewer and larger batches.
+    holds back all but each call's first, so a busy router gets fewer and larger batches.
     """
     @_builtins.property
     def read_bytes(self) -> _containers.ScalarMap[_builtins.int, _builtins.int]:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
@@ -12,6 +12,7 @@ from splitserve.common.wire.messages import role_from_proto, role_to_proto
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from splitserve.router.fleet.cache_feed import CacheFeed
+from splitserve.router.fleet.pacer import Pacer
 from splitserve.router.fleet.reports import load_of, profile_of
 from splitserve.router.fleet.token_feed import DecodeClient
 from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState
@@ -29,6 +30,7 @@ class FleetContext:
     dispatcher: Dispatcher
     timeout: float
     on_change: Callable[[], None]
+    pacer: Pacer = field(default_factory=Pacer)
 
 
 class Replica:
@@ -42,7 +44,7 @@ class Replica:
         self.cache_feed: CacheFeed | None = None
         self.channel = connect(address)
         self.stub = WorkerStub(self.channel)
-        self.decode_client = DecodeClient(self.channel)
+        self.decode_client = DecodeClient(self.channel, context.pacer)
         self._context = context
 
     async def refresh(self, is_leaving: bool) -> None:

@@ -2,6 +2,7 @@
 
 A gRPC read costs more than all else that the router does for a token. The feed is never held up
 by a client: what one has yet to read waits in its call, and beyond `CALL_WINDOW` on the worker.
+It is held up by the `Pacer`, as a batch is acknowledged only once its calls have had their turn.
 """
 
 import asyncio
@@ -10,6 +11,7 @@ import itertools
 import secrets
 from collections import deque
 from collections.abc import AsyncIterator, Iterable
+from functools import partial
 
 import grpc
 
@@ -19,6 +21,7 @@ from splitserve.common.wire.messages import ACCEPTED, END_OF_CALL, FEED_WINDOW
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, SteerRequest
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.router.core.errors import DeadlineError
+from splitserve.router.fleet.pacer import Pacer
 
 CALL_WINDOW = 256 * 1024  # bytes of one call that its client has yet to read
 _STEER_SECONDS = 2
@@ -27,8 +30,9 @@ _MOST_MERGED_TOKENS = 1024
 
 
 class DecodeClient:
-    def __init__(self, channel: grpc.aio.Channel) -> None:
+    def __init__(self, channel: grpc.aio.Channel, pacer: Pacer | None = None) -> None:
         self.stub = DecodeStub(channel)
+        self.pacer = pacer or Pacer()
         self.calls: set[DecodeCall] = set()  # that have not been closed
         self._feed: _TokenFeed | None = None
 
@@ -49,7 +53,7 @@ class _TokenFeed:
         self.id = secrets.token_hex(12)
         self._numbers = itertools.count()
         self._calls: dict[int, DecodeCall] = {}
-        self._received = 0
+        self._received = self._receipted = 0
         self._read_bytes: dict[int, int] = {}  # for the next receipt
         self._receipt_is_due = asyncio.Event()
         self._stream = client.stub.Feed(self._requests())
@@ -77,22 +81,26 @@ class _TokenFeed:
             yield FeedRequest(received=self._received, read_bytes=read_bytes)
 
     async def _deliver(self) -> None:
-        receipted = 0
         try:
             with contextlib.suppress(grpc.aio.AioRpcError):  # the calls say what went wrong
                 async for batch in self._stream:
+                    wakes = []
                     for number, message in zip(batch.calls, batch.messages, strict=False):
                         if call := self._calls.get(number):
                             call.put(message)
-                    self._received += len(batch.calls)
-                    if self._received - receipted >= FEED_WINDOW // 2:
-                        receipted = self._received
-                        self._receipt_is_due.set()
+                            wakes.append(call.wake)
+                    self.client.pacer.schedule([*wakes, partial(self._count, len(batch.calls))])
         finally:
             self.is_open = False
             self._receipt_is_due.set()
             for call in self._calls.values():
                 call.wake()
+
+    def _count(self, messages: int) -> None:
+        self._received += messages
+        if self._received - self._receipted >= FEED_WINDOW // 2:
+            self._receipted = self._received
+            self._receipt_is_due.set()
 
 
 class DecodeCall:
@@ -171,7 +179,8 @@ class DecodeCall:
         else:
             self._is_complete = True
             self._feed.leave(self._number)
-        self.wake()
+        if not self._read_bytes:
+            self.wake()  # a first token does not wait for its turn
 
     def wake(self) -> None:
         if self._reader is not None and not self._reader.done():

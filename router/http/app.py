@@ -45,6 +45,7 @@ class HttpApp:
         if (match := route.matches(scope)[0]) is Match.NONE:
             api, needs_key = self._own, True
         scope["api"], scope["needs_key"] = api, needs_key
+        scope["send_body"] = send  # for a stream, whose chunks no middleware needs to see
         scope["other_methods"] = route.methods if match is Match.PARTIAL else None
         # A browser's preflight bears no key, so CORS comes before the guard.
         app = self._guarded if api is self._own else self._for_pages

@@ -16,7 +16,7 @@ from splitserve.router.http.bodies import json_response
 from splitserve.router.http.errors import error_response
 from splitserve.router.pipeline.router import UNREAD_SECONDS
 
-_EVENT_STREAM_HEADERS = [
+_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),
@@ -65,7 +65,8 @@ class GenerationResponse:
             try:
                 first = await anext(self.updates)
                 if self.stream:
-                    await self._send_events(first, send)
+                    await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
+                    await self._send_events(first, scope["send_body"])
                     return
                 response = json_response(await self._collect(first))
             except RequestError as error:
@@ -80,7 +81,6 @@ class GenerationResponse:
         return self.renderer.whole(last)
 
     async def _send_events(self, first: ReplyUpdate, send: Send) -> None:
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_STREAM_HEADERS})
         update: ReplyUpdate | None = first
         failure = None
         async with Watchdog.of(UNREAD_SECONDS) as unread:

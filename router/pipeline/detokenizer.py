@@ -32,7 +32,7 @@ class Detokenizer:
         self._markers = {tokenizer.added_id(marker) for marker in prepared.markup.markers}
         self._stand_ins = prepared.stops.stand_ins
         self._is_first = begins_a_text(request)
-        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+        self._undecoded = b""  # the start of a character
         drops_space = tokenizer.drops_first_space and request.structured_output is None
         self._parser = ReplyParser(prepared.markup, prepared.stops, drops_space)
         custom = [tool.name for tool in prepared.markup.tools if tool.is_custom]
@@ -53,7 +53,7 @@ class Detokenizer:
                 ending = "stop"
                 break
         if ending:
-            rest = self._utf8.decode(b"", final=True)
+            rest = self._undecoded.decode(errors="replace")
             parser.push(rest, final=True, may_stop=self._length > self._min_tokens)
         events, count = parser.take(), self._length - before
         if self._custom_inputs:
@@ -69,7 +69,8 @@ class Detokenizer:
         is_trimmed = token in self._stop_ids and (self._parser.in_markup or not self._shows_stop)
         if is_trimmed or (token in self._skipped and token not in self._markers):
             return "" if self._parser.in_markup else self._stand_ins.get(token, "")
-        if self._is_first:
-            self._is_first = False
-            return self._utf8.decode(self._tokenizer.first_token_bytes(token))
-        return self._utf8.decode(self._tokenizer.token_bytes(token))
+        spell = self._tokenizer.first_token_bytes if self._is_first else self._tokenizer.token_bytes
+        data = self._undecoded + spell(token)
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._is_first, self._undecoded = False, data[used:]
+        return text

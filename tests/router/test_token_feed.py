@@ -220,3 +220,17 @@ async def test_a_slow_client_holds_no_blocks_and_still_gets_every_logprob(tiny, 
         assert slow.is_open
         assert [entry async for message in slow for entry in message.logprobs] == expected
         assert len(expected) == 60
+
+
+async def test_a_first_token_passes_the_streams_that_wait_for_their_turn():
+    async with echoing() as (_worker, client):
+        waiting = []
+        client.pacer.schedule = waiting.extend
+        long = client.decode(DecodeRequest(prompt_token_ids=[7] * 4000, sampling={"logprobs": 20}))
+        await soon(lambda: len(long._messages) >= FEED_WINDOW)
+        short = client.decode(DecodeRequest(prompt_token_ids=[7, 8]))
+        assert (await short.read()).token_ids == [7]
+        for wake in waiting[:]:
+            wake()
+        await soon(lambda: short._is_complete)
+        assert (await short.read()).token_ids == [8]
