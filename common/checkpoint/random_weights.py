@@ -24,7 +24,7 @@ class RandomWeights(Weights):
     def read(self, name: str, *axes: int | Cut) -> Tensor:
         cuts = list(map(whole, axes))
         if len(cuts) == 1:
-            return torch.full([len(cuts[0])], float(name.endswith(".weight")))
+            return torch.full([len(cuts[0])], float(name.endswith((".weight", "scale", "scalar"))))
         strides = _STRIDES[-len(cuts) :]
         length = sum(cut.of * stride for cut, stride in zip(cuts, strides, strict=True))
         noise = torch.randn(length, generator=torch.Generator().manual_seed(0))

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor
 
@@ -94,4 +95,19 @@ def _mlp(load: Loader, layer: LayerSpec, model: ModelSpec) -> Compute:
     assert layer.mlp is not None
     part = layer.mlp
     mlp = Moe(load, part, model) if isinstance(part, MoeSpec) else Mlp(load, part, model)
-    return lambda x, stream: mlp(x, stream.batches[0])
+    if not (spec := layer.parallel_mlp):
+        return lambda x, stream: mlp(x, stream.batches[0])
+
+    assert isinstance(mlp, Moe)
+    dense, hidden = Mlp(load, spec.dense, model), model.hidden_size
+    names = spec.dense_output_norm, spec.experts_norm, spec.experts_output_norm
+    after_dense, before_experts, after_experts = (load.norm(name, hidden) for name in names)
+    before_router = load.vector(spec.router_scale, hidden) * hidden**-0.5
+    ops, norm = load.ops, partial(load.ops.add_norm, None, eps=model.norm_eps)
+
+    def both(x: Tensor, stream: Stream) -> Tensor:
+        residual, batch = stream.residual, stream.batches[0]
+        routed = mlp(norm(residual, before_experts), batch, norm(residual, before_router))
+        return ops.add(norm(dense(x, batch), after_dense), norm(routed, after_experts))
+
+    return both

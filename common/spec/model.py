@@ -269,7 +269,7 @@ class ParallelMlpSpec:
 
     dense: MlpSpec
     dense_output_norm: str
-    router_norm: str  # which is also divided by sqrt(hidden_size)
+    router_scale: str  # the weights of the router's norm, times sqrt(hidden_size)
     experts_norm: str
     experts_output_norm: str
 

@@ -8,17 +8,22 @@ from splitserve.common.checkpoint.weight_formats import QUANTISATION_KEYS
 from splitserve.common.spec.families.base import ModelConfig
 from splitserve.common.spec.families.deepseek_v2 import DeepseekV2Config
 from splitserve.common.spec.families.deepseek_v3 import DeepseekV3Config
+from splitserve.common.spec.families.gemma2 import Gemma2Config
+from splitserve.common.spec.families.gemma3 import Gemma3Config
+from splitserve.common.spec.families.gemma4 import Gemma4Config
 from splitserve.common.spec.families.glm4_moe import Glm4MoeConfig
 from splitserve.common.spec.families.gpt_oss import GptOssConfig
 from splitserve.common.spec.families.granitemoehybrid import GraniteMoeHybridConfig
 from splitserve.common.spec.families.lfm2 import Lfm2Config
 from splitserve.common.spec.families.llama import LlamaConfig
+from splitserve.common.spec.families.llama4 import Llama4Config
 from splitserve.common.spec.families.mamba2 import Mamba2Config
 from splitserve.common.spec.families.minimax_m2 import MiniMaxM2Config
 from splitserve.common.spec.families.ministral3 import Ministral3Config
 from splitserve.common.spec.families.mistral import MistralConfig
 from splitserve.common.spec.families.mixtral import MixtralConfig
 from splitserve.common.spec.families.nemotron_h import NemotronHConfig
+from splitserve.common.spec.families.phi3 import Phi3Config
 from splitserve.common.spec.families.qwen2 import Qwen2Config
 from splitserve.common.spec.families.qwen3 import Qwen3Config
 from splitserve.common.spec.families.qwen3_5 import Qwen35Config
@@ -26,6 +31,7 @@ from splitserve.common.spec.families.qwen3_5_moe import Qwen35MoeConfig
 from splitserve.common.spec.families.qwen3_moe import Qwen3MoeConfig
 from splitserve.common.spec.families.qwen3_next import Qwen3NextConfig
 from splitserve.common.spec.families.qwen3_vl import Qwen3VlMoeTextConfig, Qwen3VlTextConfig
+from splitserve.common.spec.families.smollm3 import SmolLM3Config
 from splitserve.common.spec.model import ModelSpec
 
 FAMILIES: dict[str, type[ModelConfig]] = {
@@ -42,6 +48,12 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "ministral3": Ministral3Config,
     "qwen3_vl_text": Qwen3VlTextConfig,
     "qwen3_vl_moe_text": Qwen3VlMoeTextConfig,
+    "gemma2": Gemma2Config,
+    "gemma3_text": Gemma3Config,
+    "gemma4_text": Gemma4Config,
+    "llama4_text": Llama4Config,
+    "phi3": Phi3Config,
+    "smollm3": SmolLM3Config,
     "granitemoehybrid": GraniteMoeHybridConfig,
     "mamba2": Mamba2Config,
     "mixtral": MixtralConfig,

@@ -15,11 +15,15 @@ class Retention:
     lookback: int | None = None  # how many of the latest positions it may need, if not all
     paged: bool = True  # an entry for each token, in blocks. Otherwise one state, in a slot
 
+    @property
+    def is_chunked(self) -> bool:
+        return self.kind == _CHUNKED
+
     def needed(self, stop: int) -> Span:
         """The positions whose entries a sequence needs to go on after `stop` tokens."""
         if self.lookback is None:
             return Span(0, stop)
-        reach = stop % (self.lookback + 1) if self.kind == _CHUNKED else self.lookback
+        reach = stop % (self.lookback + 1) if self.is_chunked else self.lookback
         return Span(max(0, stop - reach), stop)
 
 

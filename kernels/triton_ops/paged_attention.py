@@ -162,6 +162,7 @@ class PagedAttention(Launcher):
         batch, group = subset.batch, shape.group
         large, small = self._gpu.attention_tiles(
             (shape.width, shape.value_width),
+            shape.planes,
             group,
             (self.activation_dtype.itemsize, shape.page_dtype.itemsize),
             self._deterministic,

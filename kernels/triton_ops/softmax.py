@@ -166,7 +166,7 @@ def _step(
         sound = finite_rows(values)[None, :] if shape.value_plane else is_finite(scores)
         scores = nan_unless(sound, scores)
         values = tl.where(is_finite(values), values, tl.zeros_like(values))
-    if shape.squash:
+    if shape.squash != 0:
         scores = tanh(scores * shape.squash)
     if masked:
         seen = stored[None, :]

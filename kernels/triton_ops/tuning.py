@@ -42,6 +42,7 @@ class Tiles:
     decode: dict[int, Tile]
     latent_prefill: dict[int, Tile]  # by the queries that share a key
     latent_decode: dict[int, Tile]
+    wide_heads: tuple[Tile, Tile]  # for keys and values of over 256 each: many rows, and a few
     expanded_prefill: Tile  # for keys of 192 and values of 128, which latents expand to
     invariant_attention: dict[int, Tile]  # by the width of a head or latent
     matmul: dict[int, Tile]  # by the rows that meet one matrix
@@ -63,6 +64,7 @@ _AMPERE = Tiles(
     decode={128: Tile(32, 64, 4, 5), 256: Tile(16, 32, 4, 5)},
     latent_prefill={32: Tile(32, 64, 8, 3)},
     latent_decode={16: Tile(16, 32, 4, 5), 32: Tile(32, 64, 8, 3)},
+    wide_heads=(Tile(32, 32, 8, 3), Tile(16, 32, 4, 5)),
     expanded_prefill=Tile(128, 32, 8, 3),
     invariant_attention={256: Tile(32, 64, 8, 3), 576: Tile(16, 64, 8, 3)},
     matmul={
@@ -86,6 +88,7 @@ _HOPPER = replace(
     prefill={128: Tile(128, 128, 8, 3), 256: Tile(128, 32, 8, 5)},
     latent_prefill={63: Tile(32, 64, 8, 5), 64: Tile(64, 32, 8, 5)},
     latent_decode={16: Tile(16, 32, 4, 5), 32: Tile(32, 64, 8, 5), 64: Tile(64, 32, 8, 5)},
+    wide_heads=(Tile(32, 64, 8, 3), Tile(16, 32, 4, 5)),
     expanded_prefill=Tile(128, 64, 8, 5),
     invariant_attention={128: Tile(64, 32, 4, 5), 576: Tile(16, 64, 8, 3)},
     matmul={
@@ -104,6 +107,7 @@ _SMALL = replace(
     _AMPERE,
     latent_prefill={16: Tile(16, 64, 8, 3)},
     latent_decode={16: Tile(16, 32, 4, 5)},
+    wide_heads=(Tile(16, 32, 8, 3), Tile(16, 32, 8, 3)),
     matmul=_AMPERE.matmul | {256: Tile(128, 128, 8, 3)},
     fits_wide_latents=False,
 )
@@ -127,6 +131,7 @@ class GpuSpec:
     def attention_tiles(
         self,
         widths: tuple[int, int],  # of keys and values
+        planes: int,
         group: int,
         itemsizes: tuple[int, int],  # of the queries and the pages
         invariant: bool,
@@ -141,6 +146,9 @@ class GpuSpec:
             )
         if tiles.wide_attention and (max(itemsizes) > 2 or width > _WIDEST_LATENT):
             return tiles.wide_attention, tiles.wide_attention
+        if width > _WIDEST_HEAD and planes > 1:
+            many, few = (_SMALL if min(itemsizes) == 1 else tiles).wide_heads
+            return few if invariant else many, few
         if invariant:
             tile = _look_up(tiles.invariant_attention, width)
             return tile, tile

@@ -68,8 +68,10 @@ class IndexedCache:
         self.bit = bit
         self.block_size = block_size
         self.retentions = retentions
-        # How many of a prefix's last blocks each group needs, if not all.
-        self.lookbacks = tuple(r.lookback and -(-r.lookback // block_size) for r in retentions)
+        # How many of a prefix's last blocks each group needs, if not all and always as many.
+        self.lookbacks = tuple(
+            r if r.is_chunked else r.lookback and -(-r.lookback // block_size) for r in retentions
+        )
         self.groups = [GroupBlocks(table, bit) for table in tables]
         self.claims: set[Claim] = set()
 
@@ -127,7 +129,7 @@ class PrefixIndex:
         self._bits_in_use &= ~cache.bit
 
     def look_up(self, prompt: BlockHashes, caches: list[IndexedCache]) -> list[Hit]:
-        alike = defaultdict[tuple[int, tuple[int | None, ...]], int](int)
+        alike = defaultdict[tuple[int, tuple[Retention | int | None, ...]], int](int)
         for cache in caches:
             alike[cache.block_size, cache.lookbacks] |= cache.bit
         chains = {size: prompt.reusable(size) for size, _ in alike}
@@ -137,7 +139,11 @@ class PrefixIndex:
             able = _runs(self._tables[0], chains[size], bits)
             stored |= (depths := _deepest(able))
             for group, lookback in enumerate(lookbacks[1:], 1):
-                holders = _windows(self._tables[group], chains[size][: len(able)], lookback)
+                holders = [self._tables[group].get(block, 0) for block in chains[size][: len(able)]]
+                if isinstance(lookback, Retention):
+                    holders = _chunks(holders, lookback, size)
+                else:
+                    holders = _windows(holders, lookback)
                 able = list(map(and_, able, holders))
             usable |= _deepest(able) if lookbacks[1:] else depths
         return [
@@ -155,10 +161,20 @@ def _runs(table: Holders, hashes: list[int], holders: int) -> list[int]:
     return runs
 
 
-def _windows(table: Holders, hashes: list[int], lookback: int | None) -> list[int]:
+def _chunks(holders: list[int], retention: Retention, block_size: int) -> list[int]:
+    """For each block, who has those from its chunk's start to it. -1 stands for everyone."""
+    runs, run, start = [], -1, 0
+    for index, own in enumerate(holders):
+        first = retention.needed((index + 1) * block_size).start // block_size
+        run, start = (-1 if first > index else run & own if first == start else own), first
+        runs.append(run)
+    return runs
+
+
+def _windows(holders: list[int], lookback: int | None) -> list[int]:
     """For each block, who has the `lookback` that end with it. Each pass doubles the width."""
-    holders, width = [table.get(block, 0) for block in hashes], 1
-    while (step := min(width, (lookback or len(hashes)) - width, len(hashes) - width)) > 0:
+    width = 1
+    while (step := min(width, (lookback or len(holders)) - width, len(holders) - width)) > 0:
         holders[step:] = map(and_, holders[step:], holders)
         width += step
     return holders

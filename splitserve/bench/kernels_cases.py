@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from splitserve.kernels.glu import SWIGLU
 from splitserve.kernels.ops import (
+    AttentionOptions,
     Batch,
     DeltaWeights,
     Draws,
@@ -125,6 +126,7 @@ def all_cases(make: Operands) -> Iterator[Case]:
     yield _prefill_attention(make)
     for rows in (5, sizes.streams):  # a draft's check, and the tail after a cache hit
         yield _chunk_attention(make, rows)
+    yield from _other_attention(make)
     yield _latent_attention(make)
     yield from _latent_prefill(make)
     for rows in (1, sizes.streams, sizes.prompt):
@@ -194,6 +196,24 @@ def _chunk_attention(make: Operands, rows: int) -> Case:
         "SDPA, unpaged and unmasked",
         lambda: functional.scaled_dot_product_attention(grouped, keys, values),
     )
+
+
+def _other_attention(make: Operands) -> Iterator[Case]:
+    streams, context = make.sizes.streams, make.sizes.context
+    batch = make.batch(streams, 1, context)
+    for name, heads, kv_heads, width, options in [
+        ("sinks", 64, 8, 64, AttentionOptions(sinks=make.floats(64))),
+        ("a soft cap", 16, 4, 256, AttentionOptions(score_cap=50)),
+        ("wide heads", 16, 2, 512, AttentionOptions()),
+    ]:
+        pages = make.pages(streams * context, kv_heads, 2, width)
+        queries = make.random(streams, heads * width)
+        yield Case(
+            f"attention, decode with {name}",
+            f"{streams} x {context} tokens, {heads}/{kv_heads} heads of {width}",
+            partial(make.ops.attention, queries, pages, batch, width**-0.5, None, None, options),
+            pages.data.nbytes,
+        )
 
 
 def _latent_prefill(make: Operands) -> Iterator[Case]:
@@ -299,6 +319,10 @@ def _row_ops(make: Operands) -> Iterator[Case]:
         "silu, mul",
         lambda: functional.silu(both[:, :14336]) * both[:, 14336:],
     )
+    gates, shape = both[:, :4096], f"{rows} x 4096"
+    yield Case("sigmoid_gate", shape, lambda: ops.sigmoid_gate(x, gates), 3 * x.nbytes)
+    yield Case("head_squares", shape, lambda: ops.head_squares(x, 128), x.nbytes)
+    yield Case("soft_cap", shape, lambda: ops.soft_cap(residual, 30), 2 * residual.nbytes)
     qkv, table = make.random(rows, 48 * 128), make.floats(rows, 128)
     pages, batch = make.pages(rows, 8, 2, 128), make.batch(1, rows, rows)
     yield Case(

@@ -14,6 +14,7 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.spec.registry import FAMILIES, read_spec
 from splitserve.common.spec.rope import rotation_table
+from splitserve.common.spec.topology import Topology
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import make_engine
 from tests.support.strategies import JSON_VALUES
@@ -30,6 +31,7 @@ DEEPSEEK_V2 = {"model_type": "deepseek_v2", "num_experts_per_tok": 6}
 MISTRAL3 = {"model_type": "mistral3", "text_config": SIZES}
 GRANITE_WITH_ATTENTION = {"layer_types": ["attention"] * 30, "position_embedding_type": "rope"}
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+SU = {"type": "su", "short_factor": [1] * 32, "long_factor": [2] * 32}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
 
 
@@ -85,6 +87,23 @@ def test_rotations_at_published_sizes_match_transformers(theta, scaling):
     assert_close(torch.from_numpy(rotation_table(rope, 128, 1000)), expected, atol=2e-4, rtol=0)
 
 
+def test_yarn_without_a_factor_stretches_to_the_configured_context():
+    config = LLAMA | {"max_position_embeddings": 131072}
+    implied = read_spec(config | {"rope_scaling": YARN | {"factor": None}})
+    assert implied == read_spec(config | {"rope_scaling": YARN})
+
+
+def test_a_stage_holds_every_cache_that_its_layers_read():
+    spec = read_spec(SIZES | {"model_type": "gemma4_text", "num_kv_shared_layers": 17})
+    for pp in range(1, 13):  # the last global layer with its own KV is the twelfth
+        stages = [part.layers(spec) for part in reversed(Topology(pp=pp).partitions)]
+        assert [index for stage in stages for index in stage] == list(range(30))
+        assert all(stages)
+        assert stages[-1].start == (11 if pp > 1 else 0)
+    with pytest.raises(StartupError, match="--pp 12 or less"):
+        Topology(pp=13).check(spec)
+
+
 def test_yarn_extends_the_context():
     config = SIZES | {"model_type": "qwen2", "max_position_embeddings": 32768, "rope_scaling": YARN}
     assert read_spec(config).context == 131072
@@ -106,6 +125,21 @@ def test_yarn_extends_the_context():
         ({"hidden_size": None}, "hidden_size"),
         ({"model_type": "qwen2", "layer_types": ["full_attention"]}, "layer_types"),
         ({"model_type": "qwen2", "dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk"),
+        ({"per_layer_config": {"1": {"head_dim": 8}}}, "per_layer_config"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.02}, "partial_rotary_factor"),
+        ({"model_type": "phi3", "rope_scaling": SU | {"long_factor": [1]}}, "have 32 entries"),
+        ({"model_type": "phi3", "rope_scaling": SU | {"long_mscale": 1.2}}, "long_mscale"),
+        ({"model_type": "smollm3", "no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"model_type": "llama4_text", "rope_scaling": YARN}, "use_qk_norm"),
+        ({"model_type": "gemma2", "hidden_activation": "gelu"}, "hidden_activation"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50}, "attn_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"rope_theta": 5}}, "rope_parameters"),
+        ({"model_type": "gemma3_text", "partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "gemma4_text", "use_bidirectional_attention": "all"}, "bidirectional"),
+        ({"model_type": "gemma4_text", "num_kv_shared_layers": 26}, "num_kv_shared_layers"),
+        ({"model_type": "gemma4_text", "enable_moe_block": True}, "needs num_experts"),
+        ({"model_type": "gemma4_text", "per_layer_config": {"1": {"skip": ["mlp"]}}}, "skip"),
         ({"model_type": "mixtral", "num_experts_per_tok": 9}, "num_experts_per_tok .* 1 to 8"),
         ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
         ({"model_type": "deepseek_v3", "topk_method": "greedy"}, "topk_method"),

@@ -1,6 +1,7 @@
 """Every family against `transformers`."""
 
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_fr
 SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 MSCALED_YARN = {"rope_type": "yarn", "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 0.7}
 MROPE = {"rope_type": "default", "mrope_section": [24, 20, 20], "mrope_interleaved": True}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1, 1.5, 2], "long_factor": [1.2, 5, 30]}
 CASES = {
     "llama": ("llama", {}),
     "llama-tied-sharded": ("llama", {"tie_word_embeddings": True, "max_shard_size": "100KB"}),
@@ -61,6 +63,23 @@ CASES = {
     "qwen3_vl": ("qwen3_vl", {"model_type": "qwen3_vl_text", "rope_parameters": MROPE}),
     "qwen3_vl_moe": ("qwen3_vl_moe", {"model_type": "qwen3_vl_moe_text", "head_dim": 12}),
     "mistral3-tied-as-held": ("mistral3", {"tie_word_embeddings": True, "published_names": False}),
+    "gemma2": ("gemma2", {}),
+    "gemma3": ("gemma3", {}),
+    "gemma3-linear-rope-biases": ("gemma3_text", {
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0,
+        "attention_bias": True, "final_logit_softcapping": 9.0}),
+    "gemma4": ("gemma4_text", {}),
+    "gemma4-plain": ("gemma4", {
+        "num_hidden_layers": 3, "layer_types": None, "attention_k_eq_v": False,
+        "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "enable_moe_block": False,
+        "attention_bias": True, "rms_norm_eps": 0.1}),
+    "llama4": ("llama4", {}),
+    "llama4-scouts-rope": ("llama4_text", {
+        "rope_parameters": LLAMA3 | SHORT | {"high_freq_factor": 1.0}, "use_qk_norm": False,
+        "moe_layers": None, "interleave_moe_layer_step": 2, "num_experts_per_tok": 2}),
+    "phi3-sliding": ("phi3", {"sliding_window": 24, "partial_rotary_factor": 1.0}),
+    "phi3-longrope": ("phi3", {"rope_parameters": LONGROPE}),
+    "smollm3-sliding": ("smollm3", SLIDING),
     "mamba2": ("mamba2", {}),
     "mamba2-one-group-tied": ("mamba2", {
         "n_groups": 1, "conv_kernel": 2, "use_bias": True, "use_conv_bias": False,
@@ -119,6 +138,43 @@ def test_a_config_in_the_older_spelling(tiny, tmp_path):
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
     old = {"rope_parameters": None, "rope_theta": 300, "rope_scaling": scaling}
     assert_matches_transformers(copy_with(tiny, tmp_path / "old", **old))
+
+
+def test_a_workers_context_picks_longropes_factors_and_keeps_its_cache_apart(tmp_path):
+    options = {"rope_parameters": LONGROPE, "original_max_position_embeddings": 100}
+    folder = save_tiny_checkpoint(tmp_path, "phi3", **options)
+    short, long, longer = (make_engine(folder, max_model_len=n) for n in (None, 200, 300))
+    assert short.info.limits.max_model_len == 100
+    assert short.info.identity != long.info.identity == longer.info.identity
+
+    params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
+    [sequence] = generate(long, [(prompt := PROMPTS[-1], params)])
+    expected = Oracle(folder).logprobs(prompt)[range(len(prompt) - 1), prompt[1:]]
+    scores = [score.logprob for score in sequence.output.scores]
+    assert_close(torch.tensor(scores), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"pad_steps": True}, {"kernels": "torch"}])
+def test_layers_that_share_kv_compute_only_rows_with_logits(tmp_path, monkeypatch, settings):
+    """One prompt is scored, so it needs every row. The other has chunks that need none."""
+    folder = save_tiny_checkpoint(tmp_path, "gemma4_text")
+    engine, rows = make_engine(folder, max_batch_tokens=64, **settings), set()
+    rope_append = type(engine.ops).rope_append
+
+    def counting(ops, qkv, pages, batch, rotations, norms, options):
+        rows.add((options.parts, len(qkv)))
+        return rope_append(ops, qkv, pages, batch, rotations, norms, options)
+
+    monkeypatch.setattr(type(engine.ops), "rope_append", counting)
+    params, oracle = SamplingParams(max_tokens=1, temperature=0, logprobs=0), Oracle(folder)
+    long, short = PROMPTS[-1], PROMPTS[2]
+    requests = [(long, params), (short, replace(params, prompt_logprobs=0))]
+    plain, scored = generate(engine, requests)
+    expected = oracle.logprobs(short)[range(len(short) - 1), short[1:]].tolist()
+    assert [score.logprob for score in scored.output.scores] == pytest.approx(expected, abs=1e-3)
+    best = oracle.logprobs(long)[-1].max().item()
+    assert plain.output.samples[0].logprob == pytest.approx(best, abs=1e-3)
+    assert max(n for parts, n in rows if parts == "q") < max(n for _, n in rows)
 
 
 @pytest.mark.parametrize("saved", ["head only", "both", "both, and different"])

@@ -29,6 +29,7 @@ MODELS = {
     "nemotron_h-bottleneck": ("nemotron_h", {
         "hybrid_override_pattern": "-EM*E-", "moe_latent_size": 30, "mlp_bias": True,
         "n_groups": 3}),
+    "gemma4": ("gemma4_text", {}),
     "granite": ("granitemoehybrid", {}),
 }  # fmt: skip
 

@@ -5,12 +5,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from splitserve.common.scheduler.sequence import State
+from splitserve.common.spec.retention import chunked_window, sliding_window
 from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
 
 
 @given(
     block_size=st.integers(1, 5),
     windows=st.dictionaries(st.integers(1, 9), st.integers(0, 8), min_size=1, max_size=2),
+    kind=st.sampled_from([sliding_window, chunked_window]),
     extra_blocks=st.sampled_from([0, 5, 100]),
     slots=st.sampled_from([0, 0, 4, 12]),
     budget=st.integers(1, 20),
@@ -20,10 +22,11 @@ from tests.support.simulation import EVENTS, Simulation, expected_tokens, play
     events=st.lists(EVENTS, min_size=10, max_size=50),
 )
 def test_every_chunk_finds_its_own_window_and_no_block_leaks(
-    block_size, windows, extra_blocks, slots, budget, stages, host, drafts, events
+    block_size, windows, kind, extra_blocks, slots, budget, stages, host, drafts, events
 ):
     sizes = [(length, -((1 - length) // block_size) + 2 + n) for length, n in windows.items()]
     options = {"stages": stages, "slots": slots, "host": host, "drafts": drafts, "windows": sizes}
+    options["window_kind"] = kind
     play(Simulation(-(-24 // block_size) + extra_blocks, block_size, budget, **options), events)
 
 
@@ -49,6 +52,18 @@ def test_a_request_of_ten_windows_never_holds_two(stages, handoff):
         simulation.end_transfers(succeed=True)
     assert sequence.tokens == expected_tokens(sequence)
     assert 4 < max(held) < 8
+
+
+@pytest.mark.parametrize("handoff", ["never", "always"])
+def test_a_chunked_layer_holds_only_the_chunk_that_it_is_in(handoff):
+    simulation = windowed(window_kind=chunked_window)
+    sequence, held = simulation.add([1] * 110, 50, handoff), {}
+    while not sequence.finished:
+        held[sequence.computed] = simulation.cache.pools[1].held
+        simulation.step()
+        simulation.end_transfers(succeed=True)
+    assert sequence.tokens == expected_tokens(sequence)
+    assert [held[computed] for computed in (127, 129, 135)] == [4, 1, 2]
 
 
 def test_every_stage_of_a_pipeline_gets_a_chunk_of_a_long_prompt():

@@ -15,14 +15,21 @@ from splitserve.common.cache.events import (
     KVEventBatch,
 )
 from splitserve.common.cache.namespace import CacheNamespace
-from splitserve.common.spec.retention import FULL, RECURRENT, Retention, sliding_window
+from splitserve.common.spec.retention import (
+    FULL,
+    RECURRENT,
+    Retention,
+    chunked_window,
+    sliding_window,
+)
 from splitserve.router.routing.hashes import BlockHashes
 from splitserve.router.routing.index import PrefixIndex
 from splitserve.router.routing.mirror import CacheMirror
 from splitserve.router.routing.types import Hit
 
 PROMPTS = st.lists(st.integers(0, 1), min_size=1, max_size=14)
-RETENTIONS = st.sampled_from([RECURRENT, Retention("other"), *map(sliding_window, (2, 4, 6, 7))])
+WINDOWS = [kind(size) for kind in (sliding_window, chunked_window) for size in (2, 4, 6, 7)]
+RETENTIONS = st.sampled_from([RECURRENT, Retention("other"), *WINDOWS])
 HASHES = st.lists(st.integers(0, 9) | st.just(2**64 - 1), max_size=4)
 GROUPS = st.sampled_from([0, 1])
 EVENTS = (

@@ -50,6 +50,10 @@ _GROUPED_EXPERTS = {
     "topk_group": 2, "moe_intermediate_size": 37,
 }  # fmt: skip
 _SHORT_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16}
+_GEMMA = _DENSE | {
+    "head_dim": 16, "sliding_window": 24, "final_logit_softcapping": 9.0,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}  # fmt: skip
 TINY = {
     "llama": _DENSE,
     "mistral": _DENSE,
@@ -72,6 +76,27 @@ TINY = {
         "head_dim": 14, "rotary_dim": 8, "num_local_experts": 5, "num_experts_per_tok": 2},
     "ministral3": _DENSE | {"head_dim": 14, "rope_parameters": _SHORT_YARN | {
         "rope_theta": 500.0, "mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}},
+    "gemma2": _GEMMA | {"query_pre_attn_scalar": 12, "attn_logit_softcapping": 3.0},
+    # With a tower, `transformers` would leave out a cap on the logits.
+    "gemma3_text": _GEMMA | {"query_pre_attn_scalar": 200, "final_logit_softcapping": None},
+    # No published model has all of these at once.
+    "gemma4_text": _GEMMA | {
+        "num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3,
+        "head_dim": 8, "num_key_value_heads": 3, "global_head_dim": 16,
+        "num_global_key_value_heads": 2, "attention_k_eq_v": True, "num_kv_shared_layers": 2,
+        "use_double_wide_mlp": True, "hidden_size_per_layer_input": 10,
+        "vocab_size_per_layer_input": VOCAB_SIZE, "enable_moe_block": True, "num_experts": 5,
+        "top_k_experts": 2, "moe_intermediate_size": 37,
+    },
+    "llama4_text": _DENSE | {
+        "head_dim": 16, "attention_chunk_size": 22, "no_rope_layer_interval": 2, "floor_scale": 10,
+        "intermediate_size": 37, "intermediate_size_mlp": 101, "num_local_experts": 5,
+        "moe_layers": [0, 2],
+    },
+    "phi3": _DENSE | {
+        "pad_token_id": 0, "partial_rotary_factor": 0.5, "original_max_position_embeddings": 512,
+    },
+    "smollm3": _DENSE | {"pad_token_id": 0, "no_rope_layer_interval": 2},
     "mamba2": {
         "num_hidden_layers": 3, "num_heads": 6, "head_dim": 24, "n_groups": 2, "state_size": 16,
         "chunk_size": 32, "pad_token_id": 0,
@@ -166,6 +191,8 @@ def save_tiny_checkpoint(
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.2)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.3, 1.2)
     model.save_pretrained(
         folder, max_shard_size=max_shard_size, save_original_format=published_names
     )
@@ -177,7 +204,7 @@ def randomise(name, parameter):
     """With the default weights the output hardly depends on the context, and the default biases
     and norms would hide a loader that skips them.
     """
-    if "norm" in name:
+    if "norm" in name or name.endswith(("router.scale", "per_expert_scale")):
         parameter.uniform_(0.5, 1.5)
     elif name.endswith("A_log"):
         # With steps near 1, a state lasts for 7 to 400 tokens.

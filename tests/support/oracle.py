@@ -8,9 +8,11 @@ from tests.support.checkpoints import auto_model
 
 class Oracle:
     def __init__(self, folder, dtype=torch.float32):
-        # Its grouped matmul refuses experts of an odd width.
-        self._model = auto_model(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
-            folder, dtype=dtype, experts_implementation="eager"
+        config = transformers.AutoConfig.from_pretrained(folder)
+        # Its grouped matmul refuses experts of an odd width, and its fused attention caps nothing.
+        attention = "eager" if getattr(config, "attn_logit_softcapping", None) else None
+        self._model = auto_model(config).from_pretrained(
+            folder, dtype=dtype, experts_implementation="eager", attn_implementation=attention
         )
         self._model.generation_config.eos_token_id = None
 

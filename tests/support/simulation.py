@@ -58,12 +58,13 @@ class Simulation:
         host=0,
         drafts=0,
         windows=(),
+        window_kind=sliding_window,
     ):
         """0 stages stands for one with overlapped steps. A window is its length and its blocks."""
         config = SchedulerConfig(
             block_size, budget, max_running, max_queue, stages or 1, not stages
         )
-        sizes = [(FULL, blocks), *((sliding_window(length), n) for length, n in windows)]
+        sizes = [(FULL, blocks), *((window_kind(length), n) for length, n in windows)]
         sizes += [(RECURRENT, slots)] * bool(slots)
         limits = StepLimits(block_size, budget, stages or 2)
         self.cache = cache = CacheManager([GroupSize(*size, host) for size in sizes], limits)

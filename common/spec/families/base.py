@@ -26,6 +26,8 @@ class ModelConfig(BaseModel):
     tie_word_embeddings: bool = False
     dtype: str | None = None
     weight_format: WeightFormat
+    # Any key, for some layers only. It is listed so that it is refused by name.
+    per_layer_config: dict[int, Any] | None = Field(None, max_length=0)
 
     @abstractmethod
     def spec(self) -> ModelSpec:

@@ -7,6 +7,8 @@ import torch
 
 from splitserve.kernels.glu import SWIGLU
 from splitserve.kernels.ops import (
+    AppendOptions,
+    AttentionOptions,
     Batch,
     DeltaWeights,
     Draws,
@@ -98,9 +100,9 @@ def quantised_layer(step, kind="block_fp8", reordered=False):
     ops.expert_linear(step.activation(2048), step.quantised(kind, 128, 1536, 2048, reordered), ids)
 
 
-def attention(step, heads, kv_heads, head_dim, window=None):
-    pages = step.pages(kv_heads, 2, head_dim)
-    step.ops.attention(step.activation(heads * head_dim), pages, step.batch, 0.1, window)
+def attention(step, heads, kv_heads, head_dim, window=None, **options):
+    queries, pages = step.activation(heads * head_dim), step.pages(kv_heads, 2, head_dim)
+    step.ops.attention(queries, pages, step.batch, 0.1, window, None, AttentionOptions(**options))
 
 
 def latent_attention(step, heads):
@@ -140,6 +142,34 @@ def delta_net(step, heads=32, key_heads=16):
     vkq = ops.causal_conv(vkq, state, batch, step.tensor(4, widths[0]), None)
     weights = DeltaWeights(step.tensor(heads), step.tensor(heads), step.tensor(heads, 128), 1e-6)
     ops.delta_rule(vkq, *step.activation(2 * heads).chunk(2, 1), gate, state, batch, weights)
+
+
+def gated_attention(step):
+    """Qwen3.5-35B-A3B's."""
+    gates, qkv = step.activation(36 * 256).split([16 * 256, 20 * 256], 1)
+    norms, pages = HeadNorms(step.tensor(256), step.tensor(256), 1e-6), step.pages(2, 2, 256)
+    queries = step.ops.rope_append(qkv, pages, step.batch, step.tensor(8192, 64), norms)
+    step.ops.sigmoid_gate(queries, gates)
+
+
+def gemma4(step):
+    """The 31B's global attention, and the E4B's per-layer inputs."""
+    ops, norms = step.ops, HeadNorms(step.tensor(512), step.tensor(512), 1e-6, step.tensor(512))
+    qk, pages = step.activation(36 * 512), step.pages(4, 2, 512)
+    ops.rope_append(qk, pages, step.batch, step.tensor(8192, 128), norms, AppendOptions("qk", 256))
+    attention(step, 32, 4, 512)
+    ops.head_squares(step.activation(42 * 256), 256)
+    ops.soft_cap(step.tensor(step.sequences, 262144), 30)
+
+
+def attention_options(step):
+    """Those of Llama 4, gpt-oss and Gemma 2."""
+    options = AppendOptions(pair_distance=1, query_scales=step.tensor(8192))
+    qkv, pages = step.activation(56 * 128), step.pages(8, 2, 128)
+    step.ops.rope_append(qkv, pages, step.batch, step.tensor(8192, 128), None, options)
+    attention(step, 40, 8, 128, 8192, chunked=True)
+    attention(step, 64, 8, 64, 128, sinks=step.tensor(64))
+    attention(step, 16, 8, 256, 4096, score_cap=50)
 
 
 def short_conv(step):

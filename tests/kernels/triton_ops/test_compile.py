@@ -23,12 +23,15 @@ MODELS = [
     models.qwen3_30b_a3b,
     models.quantised_layer,
     models.delta_net,
+    models.gated_attention,
+    models.gemma4,
 ]
 OTHER_SHAPES = {
     "nemotron-h-56b": models.nemotron_h_56b,
     "deepseek-v3-tp8": partial(models.deepseek_v3, heads=16),
     "deepseek-v3-tp4": partial(models.latent_attention, heads=32),
     "mistral-window": partial(models.attention, heads=32, kv_heads=8, head_dim=128, window=4096),
+    "attention-options": models.attention_options,
     "lfm2": models.short_conv,
     "smollm": partial(models.attention, heads=9, kv_heads=3, head_dim=64),
     "heads-of-256": partial(models.attention, heads=16, kv_heads=8, head_dim=256),
@@ -123,6 +126,12 @@ def test_a_gated_convolution_compiles():
     check(record(models.short_conv, 90, 4, 4), 90)
 
 
+@pytest.mark.parametrize("model", [models.gemma4, models.attention_options])
+def test_wide_heads_and_each_option_compile_for_a_decode_step(model):
+    launches = record(model, 90, 4, 4)
+    check([launch for launch in launches if launch.kernel.__name__ in ON_PAGES], 90)
+
+
 def test_ampere_compiles_e4m3_pages_without_the_type():
     def step(step):
         models.rope_append(step, 32, 8)
@@ -164,8 +173,8 @@ def test_every_size_of_step_compiles_within_the_card(card, deterministic):
 @every_card
 @pytest.mark.parametrize("kv_dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8], ids=str)
 def test_quantised_pages_compile_within_the_card(card, kv_dtype):
-    both = models.llama_8b, models.deepseek_v3
-    launches = [each for model in both for each in record(model, card, *PREFILL, kv_dtype=kv_dtype)]
+    some = models.llama_8b, models.deepseek_v3, models.gemma4
+    launches = [each for model in some for each in record(model, card, *PREFILL, kv_dtype=kv_dtype)]
     check([launch for launch in launches if launch.kernel.__name__ in ON_PAGES], card)
 
 
@@ -173,7 +182,7 @@ def test_quantised_pages_compile_within_the_card(card, kv_dtype):
 @every_card
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_other_dtypes_fit_in_shared_memory(card, dtype):
-    for model in [*MODELS[:3], models.quantised_layer, models.delta_net]:
+    for model in [*MODELS[:3], models.quantised_layer, models.delta_net, models.gemma4]:
         if (card, dtype, model) == (89, torch.float32, models.deepseek_v3):
             with pytest.raises(UnsupportedError, match="16-bit --dtype"):
                 record(model, card, *PREFILL, dtype=dtype, kv_dtype=dtype)
