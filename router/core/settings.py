@@ -21,7 +21,23 @@ from splitserve.router.routing.types import Disagg, Policy
 
 RequestLog = Literal["troubled", "all", "prompts"]
 # The files of text/tool_formats, in the order in which they are tried on a chat template.
-ToolFormatName = Literal["hermes", "mistral", "llama3"]
+ToolFormatName = Literal[
+    "hermes",
+    "mistral",
+    "llama3",
+    "qwen3_coder",
+    "deepseek_v3",
+    "deepseek_v31",
+    "deepseek_v32",
+    "deepseek_v4",
+    "glm47",
+    "glm45",
+    "kimi_k2",
+    "minimax_m2",
+    "gemma4",
+    "lfm2",
+    "harmony",
+]
 
 DNS_SCHEME = "dns:///"
 _DNS_ENTRY = re.compile(rf"{DNS_SCHEME}([\w-]{{1,63}}\.)*[\w-]{{1,63}}\.?:\d+", re.ASCII)

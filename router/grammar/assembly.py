@@ -8,7 +8,7 @@ from splitserve.router.core.conversation import Tool
 from splitserve.router.core.json_input import Json
 from splitserve.router.core.structured_output import MAX_GRAMMAR_BYTES, StructuredOutput
 from splitserve.router.text.lark_builder import LarkBuilder
-from splitserve.router.text.markup import THINK_END, THINK_START, ReplyMarkup
+from splitserve.router.text.markup import ReplyMarkup
 from splitserve.router.text.tokenizer import Tokenizer
 
 
@@ -28,13 +28,11 @@ def assemble_grammar(
     elif form is None and not any(tool.strict for tool in markup.tools):
         return None
     field = "tools" if form is None else form.field
-    grammars = _grammars(form, markup, LarkBuilder(tokenizer))
+    grammars = _grammars(form, markup, lark := LarkBuilder(tokenizer, markup.markers))
     compact = json.dumps(grammars, ensure_ascii=False, separators=(",", ":"))
     if len(compact.encode()) > MAX_GRAMMAR_BYTES:
         raise InvalidRequestError(field, f"may have {MAX_GRAMMAR_BYTES} bytes in all")
-    ids = {marker: tokenizer.added_id(marker) for marker in markup.markers}
-    markers = {marker: token for marker, token in ids.items() if token is not None}
-    source = {"grammars": grammars, "given": markup.given, "markers": markers}
+    source = {"grammars": grammars, "given": markup.given, "markers": lark.tokens}
     return GrammarSource(field, json.dumps(source, ensure_ascii=False))
 
 
@@ -42,8 +40,10 @@ def _grammars(form: StructuredOutput | None, markup: ReplyMarkup, lark: LarkBuil
     """The first refers to the others."""
     if form is not None and not markup.markers:
         return [form.grammar]
-    answers = [] if form is None else [lark.refer_to(form.grammar)]
-    if (tool_format := markup.tool_format) is not None:
+    tool_format = markup.tool_format
+    header = lark.markup(tool_format.text_header if tool_format else "")
+    answers = [] if form is None else [f"{header} {lark.refer_to(form.grammar)}"]
+    if tool_format is not None and markup.tools:
         each = (tool_format.call_grammar(lark, t.name, _schema(t, markup)) for t in markup.tools)
         lark.rules.append(f"call: {' | '.join(each)}")
         calls = tool_format.grammar_after_opener(lark, markup.several_calls)
@@ -56,8 +56,12 @@ def _grammars(form: StructuredOutput | None, markup: ReplyMarkup, lark: LarkBuil
 def _thinking(markup: ReplyMarkup, lark: LarkBuilder) -> str:
     if markup.thinking == "never":
         return ""
-    thought = rf'{lark.text_through(THINK_END)} "\n"? "\n"?'
-    return thought if markup.thinking == "begun" else f"({lark.marker(THINK_START)} {thought})?"
+    thinking = markup.thinking_format
+    thought = rf'{lark.text_through(thinking.end)} "\n"? "\n"?'
+    if markup.thinking == "begun":
+        return thought
+    lead = f"({lark.markup(thinking.lead)})? " if thinking.lead else ""
+    return f"({lead}{lark.markup(thinking.start)} {thought})?"
 
 
 def _schema(tool: Tool, markup: ReplyMarkup) -> Json:

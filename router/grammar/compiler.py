@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from llguidance import LLMatcher, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
@@ -14,6 +15,7 @@ from splitserve.common.sampling.grammar_limits import consume, parser_limits
 from splitserve.router.grammar.schema.errors import SchemaError
 from splitserve.router.grammar.schema.lark import schema_to_lark
 from splitserve.router.grammar.stand_in import StandInVocabulary
+from splitserve.router.text.arguments.notations import JSON, Notation
 
 MAX_DEFINITION_BYTES = 2**23
 _WALKS, _WALK_LENGTH = 16, 64
@@ -53,8 +55,9 @@ def compile_grammar(grammars: list[dict[str, Any]], given: str, markers: dict[st
 def _as_lark(grammar: dict[str, Any], free_white_space: bool = False) -> dict[str, str]:
     match grammar:
         case {"schema": schema}:
+            notation = msgspec.convert(grammar.get("notation", JSON), Notation)
             try:
-                lark = schema_to_lark(schema, free_white_space)
+                lark = schema_to_lark(schema, free_white_space, notation, grammar.get("tokens", {}))
             except SchemaError as error:
                 tool = f"in the parameters of {grammar['tool']}, " if "tool" in grammar else ""
                 raise GrammarError(f"{tool}{error}") from None

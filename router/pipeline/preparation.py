@@ -152,15 +152,17 @@ def _check_size_of_echo(request: Request, prompts: list[PreparedPrompt]) -> None
 
 
 def _markup(chat: Conversation, prompt: str, model: ServedModel) -> ReplyMarkup:
-    thinking, given = find_beginning(chat, prompt, model.thinks)
-    if not (tools := chat.callable_tools):
-        return ReplyMarkup(thinking, given=given)
-    if model.tool_format is None and not chat.must_call:
-        raise _no_tool_format(model)
-    # A grammar can hold any model to any format.
-    tool_format = model.tool_format or FALLBACK_FORMAT
+    tool_format, thinking_format = model.tool_format, model.thinking_format
+    header = tool_format.text_header if tool_format else ""
+    thinking, given = find_beginning(chat, prompt, model.thinks, thinking_format, header)
+    if not (tools := tuple(chat.callable_tools)):
+        tool_format = tool_format if header else None
+    elif tool_format is None:
+        if not chat.must_call:
+            raise _no_tool_format(model)
+        tool_format = FALLBACK_FORMAT  # a grammar can hold any model to any format
     return ReplyMarkup(
-        thinking, tool_format, tuple(tools), chat.must_call, chat.may_call_several, given
+        thinking, tool_format, tools, chat.must_call, chat.may_call_several, given, thinking_format
     )
 
 

@@ -4,7 +4,7 @@ from functools import cache
 
 from splitserve.common.sampling.thinking_budget import ThinkingBudget
 from splitserve.router.core.conversation import Conversation
-from splitserve.router.text.markup import THINK_END, THINK_START, ReplyMarkup
+from splitserve.router.text.markup import ReplyMarkup
 from splitserve.router.text.tokenizer import Tokenizer
 
 _WHITE_SPACE = " ", "\n", "\n\n"  # that a model may write before it opens its thinking
@@ -22,7 +22,7 @@ def thinking_budget(
 ) -> ThinkingBudget | None:
     """Not every template can turn thinking off, but a budget of 0 can."""
     tokens = 0 if chat.reasoning_effort == "none" else chat.thinking_budget
-    opener, closer = THINK_START, THINK_END
+    opener, closer = markup.thinking_format.start, markup.thinking_format.end
     if tokens is None or markup.thinking == "never" or closer in markup.given:
         return None
     given = markup.given.lstrip()

@@ -11,7 +11,6 @@ from splitserve.router.core.json_input import Json
 from splitserve.router.text.effort import effort_variables
 from splitserve.router.text.final_message import continued_prompt
 from splitserve.router.text.history import adapt
-from splitserve.router.text.markup import THINK_START
 from splitserve.router.text.outline import ChatOutline
 from splitserve.router.text.template_sandbox import (
     TemplateCrashError,
@@ -20,7 +19,9 @@ from splitserve.router.text.template_sandbox import (
     TemplateSandbox,
 )
 from splitserve.router.text.template_traits import TemplateProber
-from splitserve.router.text.tool_formats import FALLBACK_FORMAT
+from splitserve.router.text.thinking_formats import THINK_TAGS, find_thinking_format
+from splitserve.router.text.tokenizer import Tokenizer
+from splitserve.router.text.tool_formats import FALLBACK_FORMAT, find_tool_format
 from splitserve.router.text.tool_formats.base import ToolFormat
 
 
@@ -30,20 +31,31 @@ class ChatTemplate:
         source: str,
         special_tokens: dict[str, str],
         source_for_tools: str | None = None,
-        call_format: ToolFormat | None = None,
+        tool_format: str = "auto",
+        tokenizer: Tokenizer | None = None,
     ) -> None:
-        """`call_format` is for a template that writes no calls itself."""
+        """A named `tool_format` is for a template that writes no calls itself."""
         try:
             plain = for_tools = TemplateSandbox(source, special_tokens)
             if source_for_tools is not None:
                 for_tools = TemplateSandbox(source_for_tools, special_tokens)
         except TemplateError as error:
             raise _unusable(str(error)) from None
-        without_tools = TemplateProber(plain, False, call_format or FALLBACK_FORMAT)
-        with_tools = TemplateProber(for_tools, True, call_format or FALLBACK_FORMAT)
-        self._plain, self._for_tools = _PromptRenderer(without_tools), _PromptRenderer(with_tools)
+        self.source = source + (source_for_tools or "")
+        thinking = find_thinking_format(self.source)
+        without_tools = TemplateProber(plain, False, thinking)
+        with_tools = TemplateProber(for_tools, True, thinking)
+        self.thinking_format = without_tools.traits.thinking_format
+        self.shows_thinking = (
+            thinking != THINK_TAGS or thinking.start in without_tools.sample_thinking()
+        )
         self.sample_call = with_tools.sample_call()
-        self.shows_thinking = THINK_START in without_tools.sample_thinking()
+        found = find_tool_format(tool_format, self.sample_call, with_tools.sample_prompt())
+        self.tool_format = found.for_tokenizer(tokenizer) if found and tokenizer else found
+        self._plain, self._for_tools = (
+            _PromptRenderer(prober, self.tool_format or FALLBACK_FORMAT)
+            for prober in (without_tools, with_tools)
+        )
         self._efforts = effort_variables(self._sample)
 
     def render(self, chat: Conversation) -> str:
@@ -72,9 +84,9 @@ class ChatTemplate:
 
 
 class _PromptRenderer:
-    def __init__(self, prober: TemplateProber) -> None:
+    def __init__(self, prober: TemplateProber, call_format: ToolFormat) -> None:
         self._sandbox = prober.sandbox
-        self._traits = traits = prober.traits
+        self._traits = traits = replace(prober.traits, call_format=call_format)
         # Messages are rearranged only if the template would not otherwise take them whole.
         self._tries = list(dict.fromkeys([traits.as_sent(), traits, traits.as_plain_turns()]))
         self._check_usable(prober.tools)
@@ -133,14 +145,16 @@ def load_template(
     checkpoint: Checkpoint,
     override: Path | None,
     special_tokens: dict[str, str],
-    call_format: ToolFormat | None,
+    tool_format: str,
+    tokenizer: Tokenizer,
 ) -> ChatTemplate | None:
     sources = (
         _own_sources(checkpoint) if override is None else {"default": _read_template(override)}
     )
     if "default" not in sources:
         return None
-    return ChatTemplate(sources["default"], special_tokens, sources.get("tool_use"), call_format)
+    source, for_tools = sources["default"], sources.get("tool_use")
+    return ChatTemplate(source, special_tokens, for_tools, tool_format, tokenizer)
 
 
 def _own_sources(checkpoint: Checkpoint) -> dict[str, str]:

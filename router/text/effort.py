@@ -5,7 +5,7 @@ from typing import get_args
 
 from splitserve.router.core.conversation import Effort
 from splitserve.router.core.json_input import Json
-from splitserve.router.text.markup import THINKING_SWITCHES
+from splitserve.router.text.thinking_formats import THINKING_SWITCHES
 
 _LEVELS: tuple[str, ...] = get_args(Effort)[1:]
 _USUAL = "medium"

@@ -1,39 +1,36 @@
 """The prompt of a conversation whose last message the model goes on with."""
 
-import re
 import secrets
 from collections.abc import Callable
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.history import TemplateTraits, inline_thinking
-from splitserve.router.text.markup import THINK_END, THINK_START
 
 # Renders the conversation with this as its last message.
 Render = Callable[[Json], str]
 
-_NO_THINKING = re.compile(rf"({THINK_START}\s*)?{THINK_END}\s*\Z")
-
 
 def continued_prompt(message: Json, traits: TemplateTraits, render: Render) -> str:
+    start, end = traits.thinking_format.start, traits.thinking_format.end
     if "reasoning_content" in message:
         if traits.thinking != "inline" and (prompt := _with_thinking_in_its_field(message, render)):
             return prompt
-        thought = f"{THINK_START}\n{message['reasoning_content']}"
-        content = inline_thinking(message)["content"] if message["content"] else thought
+        thought = f"{start}\n{message['reasoning_content']}"
+        content = inline_thinking(message, traits)["content"] if message["content"] else thought
         message = {"role": "assistant", "content": content}
     content = message["content"]
-    opens = content.lstrip().startswith(THINK_START)
-    has_thinking = message["role"] == "assistant" and (opens or THINK_END in content)
+    opens = content.lstrip().startswith(start)
+    has_thinking = message["role"] == "assistant" and (opens or end in content)
     # A template would strip such thinking, or put an empty one of its own before it.
     cut = _cut(message | {"content": ""} if has_thinking else message, "content", render)
     if cut is None:
         raise InvalidRequestError("continue_final_message", "the template leaves it out")
     prompt, trims = cut
     if has_thinking:
-        prompt = _NO_THINKING.sub("" if opens else r"\1", prompt)
+        prompt = traits.thinking_format.empty_thought.sub("" if opens else r"\1", prompt)
         # Such a model writes only the end of its thinking, as the prompt has opened it.
-        if THINK_START not in content and not prompt.rstrip().endswith(THINK_START):
+        if start not in content and not prompt.rstrip().endswith(start):
             prompt += traits.thinking_opener
         prompt += content
     return prompt.rstrip() if trims else prompt

@@ -1,17 +1,17 @@
 """Rewrites a conversation into a form that a given chat template takes whole."""
 
 import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any, Literal, Self
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.errors import TooLargeError
 from splitserve.router.core.json_input import Json, ValueCounter, read_object
-from splitserve.router.text.markup import THINK_END, THINK_START
+from splitserve.router.text.thinking_formats import THINK_TAGS, ThinkingFormat
 from splitserve.router.text.tool_formats import FALLBACK_FORMAT
 from splitserve.router.text.tool_formats.base import ToolFormat
 
@@ -35,6 +35,7 @@ class TemplateTraits:
     nameless_roles: frozenset[str] = frozenset()
     describes_parameters: bool = False
     thinking: PastThinking = "field"
+    thinking_format: ThinkingFormat = THINK_TAGS
     thinking_opener: str = ""  # what ends the prompt of a new reply, if that opens its thinking
     call_format: ToolFormat = FALLBACK_FORMAT  # of calls that are written as text
 
@@ -86,6 +87,7 @@ def adapt(messages: list[Json], tools: list[Json], traits: TemplateTraits) -> Js
         messages = list(_alternating(messages))
     if traits.needs_system and messages[0]["role"] != "system":
         messages.insert(0, _said("system", ""))
+    messages = list(_with_the_models_ids(messages, traits.call_format))
     counter = ValueCounter("messages")
     return {
         "messages": [_spelled(message, counter, traits) for message in messages],
@@ -102,8 +104,8 @@ def names_a_speaker(message: Json, called: set[str]) -> bool:
     return "name" in message and not (message["role"] == "tool" and message["name"] in called)
 
 
-def inline_thinking(message: Json) -> Json:
-    thought = f"{THINK_START}\n{message['reasoning_content'].strip()}\n{THINK_END}\n\n"
+def inline_thinking(message: Json, traits: TemplateTraits) -> Json:
+    thought = traits.thinking_format.write(message["reasoning_content"])
     return _without(message, "reasoning_content") | {"content": thought + message["content"]}
 
 
@@ -111,7 +113,7 @@ def _with_text_in_content(message: Json, called: set[str], traits: TemplateTrait
     if message["role"] in traits.nameless_roles and names_a_speaker(message, called):
         message = _name_in_content(message)
     if traits.thinking == "inline" and "reasoning_content" in message:
-        message = inline_thinking(message)
+        message = inline_thinking(message, traits)
     return message
 
 
@@ -120,7 +122,7 @@ def _name_in_content(message: Json) -> Json:
         return message
     thought, end, text = "", "", message["content"]
     if message["role"] == "assistant":  # a template may strip all that comes before the answer
-        thought, end, text = text.rpartition(THINK_END)
+        thought, end, text = text.rpartition(THINK_TAGS.end)
     return _without(message, "name") | {"content": f"{thought}{end}{message['name']}: {text}"}
 
 
@@ -176,13 +178,14 @@ def _result_as_user(result: Json, called: set[str]) -> Json:
 def _calls_in_content(message: Json, tool_format: ToolFormat) -> Json:
     functions = [call["function"] for call in message["tool_calls"]]
     calls = tool_format.write([(f["name"], f["arguments"]) for f in functions])
-    text = "\n".join(filter(None, [message["content"], calls]))
+    text = message["content"]
+    text += calls if text[-1:] in ("", "\n") else f"\n{calls}"
     return _without(message, "tool_calls") | {"content": text}
 
 
 def _tools_text(tools: list[Json], traits: TemplateTraits) -> str:
     listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    example = traits.call_format.write([("NAME", "{...}")])
+    example = traits.call_format.write([("NAME", traits.call_format.sample_arguments)])
     return f"You have these tools:\n{listed}\nTo call one, write:\n{example}"
 
 
@@ -202,7 +205,7 @@ def _arrange_system(messages: list[Json], traits: TemplateTraits) -> list[Json]:
 def _alternating(messages: list[Json]) -> Iterator[Json]:
     """Calls and results take no turn."""
     last = ""
-    for role, run in groupby(messages, lambda message: message["role"]):
+    for role, run in itertools.groupby(messages, lambda message: message["role"]):
         for message in [_joined(list(run))] if role == "user" else run:
             if role in ("user", "assistant") and "tool_calls" not in message:
                 if role == last:
@@ -216,6 +219,20 @@ def _joined(messages: list[Json]) -> Json:
         return messages[0]
     texts = (_name_in_content(message)["content"] for message in messages)
     return _said(messages[0]["role"], "\n\n".join(filter(None, texts)))
+
+
+def _with_the_models_ids(messages: list[Json], tool_format: ToolFormat) -> Iterator[Json]:
+    ids: dict[str, str] = {}
+    numbers = itertools.count()
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            new = [tool_format.call_id(c["function"]["name"], next(numbers)) for c in calls]
+            ids |= {call["id"]: id_ for call, id_ in zip(calls, new, strict=True) if id_}
+            renamed = [c | {"id": id_ or c["id"]} for c, id_ in zip(calls, new, strict=True)]
+            message = message | {"tool_calls": renamed}
+        elif id_ := ids.get(message.get("tool_call_id", "")):
+            message = message | {"tool_call_id": id_}
+        yield message
 
 
 def _spelled(message: Json, counter: ValueCounter, traits: TemplateTraits) -> Json:

@@ -5,10 +5,9 @@ from typing import Literal
 
 from splitserve.router.core.conversation import Conversation, Tool
 from splitserve.router.core.request import Request
+from splitserve.router.text.markers import markers_in
+from splitserve.router.text.thinking_formats import THINK_TAGS, ThinkingFormat
 from splitserve.router.text.tool_formats.base import ToolFormat
-
-THINK_START, THINK_END = "<think>", "</think>"
-THINKING_SWITCHES = ("enable_thinking", "thinking")  # in Qwen's templates and in DeepSeek's
 
 # "begun": the chat template has opened the thinking, so the model only closes it.
 ThinkingState = Literal["never", "optional", "begun"]
@@ -26,31 +25,41 @@ class ReplyMarkup:
     # What a continued message already holds, from the point that `thinking` describes. The
     # reply's whole form is this, followed by what is generated.
     given: str = ""
+    thinking_format: ThinkingFormat = THINK_TAGS
 
     @property
     def markers(self) -> list[str]:
         """The parser must see these even where they are special tokens."""
-        markers = [] if self.thinking == "never" else [THINK_START, THINK_END]
-        if self.tool_format is not None:
-            markers += [self.tool_format.opener, *self.tool_format.markers]
-        return markers
+        thought = "" if self.thinking == "never" else self.thinking_format.write("")
+        return [*markers_in(thought), *(self.tool_format.markers if self.tool_format else ())]
 
 
-def find_beginning(chat: Conversation, prompt: str, thinks: bool) -> tuple[ThinkingState, str]:
+def find_beginning(
+    chat: Conversation,
+    prompt: str,
+    thinks: bool,
+    thinking_format: ThinkingFormat = THINK_TAGS,
+    text_header: str = "",
+) -> tuple[ThinkingState, str]:
     """The `thinking` and the `given` of the reply's `ReplyMarkup`."""
     if chat.continue_final_message and chat.messages[-1].get("role") != "assistant":
         return "never", ""
-    given = _as_in_prompt(_continued_text(chat), prompt)
+    opener, end = thinking_format.start, thinking_format.end
+    given = _as_in_prompt(_continued_text(chat), prompt, end)
     before, start = prompt.removesuffix(given).rstrip(), given.lstrip()
+    if text_header and before.endswith(text_header):
+        return "never", text_header + given
     # Some templates write an empty thought before a message, even one that opens its own.
-    if thinks and start and THINK_START.startswith(start[: len(THINK_START)]):
-        is_open = before.endswith(THINK_START) and THINK_START not in start
+    if thinks and start and opener.startswith(start[: len(opener)]):
+        is_open = before.endswith(opener) and opener not in start
         return "begun" if is_open else "optional", given
-    if before.endswith(THINK_START):
+    if before.endswith(opener):
         return "begun", given
-    if prompt.endswith(THINK_END) and not given:
-        return "begun", THINK_END  # the blank line after it is yet to come, and is not the answer's
-    if before.endswith(THINK_END):
+    if text_header:  # all its messages end as thinking does
+        return "optional", given
+    if prompt.endswith(end) and not given:
+        return "begun", end  # the blank line after it is yet to come, and is not the answer's
+    if before.endswith(end):
         return "never", given.lstrip("\n")
     return "optional" if thinks else "never", given
 
@@ -74,9 +83,9 @@ def _continued_text(chat: Conversation) -> str:
     return last.get("content") or last.get("reasoning_content") or ""
 
 
-def _as_in_prompt(content: str, prompt: str) -> str:
+def _as_in_prompt(content: str, prompt: str, thinking_end: str) -> str:
     """Templates trim a message, and rewrite or drop the thinking in it."""
-    for text in (content, content.rpartition(THINK_END)[2].lstrip("\n")):
+    for text in (content, content.rpartition(thinking_end)[2].lstrip("\n")):
         for trimmed in (text, text.rstrip(), text.lstrip(), text.strip()):
             if prompt.endswith(trimmed):
                 return trimmed

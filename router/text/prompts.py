@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.conversation import Conversation
+from splitserve.router.text.control_tokens import Rendered
 from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.windows import encode_within
 
@@ -24,17 +25,20 @@ def encode(
     too_long: Callable[[str, str], InvalidRequestError],
 ) -> tuple[str, list[int]]:
     """The text and its tokens. It gives up early on a text that is far over `most_tokens`."""
-    text = given if isinstance(given, str) else _render(given, model)
+    text, source, tokenizer = (
+        Rendered(given, given, model.tokenizer) if isinstance(given, str) else _render(given, model)
+    )
     if add_special_tokens is None:
         add_special_tokens = isinstance(given, str)  # a template writes its own
     try:
         text.encode()
     except UnicodeEncodeError:
         raise InvalidRequestError(field_of(given), "holds a lone surrogate") from None
-    ids = encode_within(model.tokenizer, text, add_special_tokens, most_tokens) if text else []
+    ids = encode_within(tokenizer, source, most_tokens) if text else []
     if ids is None:
         raise too_long(field_of(given), f"{len(text)} characters do not fit")
-    return text, ids
+    before, after = model.tokenizer.added_around if add_special_tokens and text else ([], [])
+    return text, [*before, *ids, *after]
 
 
 def tokenize(
@@ -60,9 +64,9 @@ def detokenize(ids: list[int], model: ServedModel, field: str) -> str:
     raise InvalidRequestError(field, f"their text exceeds {MAX_DETOKENIZED_BYTES} bytes")
 
 
-def _render(conversation: Conversation, model: ServedModel) -> str:
+def _render(conversation: Conversation, model: ServedModel) -> Rendered:
     if model.chat_template is None:
         raise InvalidRequestError(
             "messages", "this model has no chat template. Start the server with --chat-template."
         )
-    return model.chat_template.render(conversation)
+    return model.control_tokens.render(conversation, model.chat_template.render)

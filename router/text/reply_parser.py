@@ -3,9 +3,16 @@
 import secrets
 import string
 
-from splitserve.router.core.events import CallArguments, CallStart, ReplyEvent, Text, Thinking
+from splitserve.router.core.events import (
+    CallArguments,
+    CallEnd,
+    CallStart,
+    ReplyEvent,
+    Text,
+    Thinking,
+)
 from splitserve.router.text.cursor import Cursor, Reading
-from splitserve.router.text.markup import THINK_END, THINK_START, ReplyMarkup
+from splitserve.router.text.markup import ReplyMarkup
 from splitserve.router.text.stops import StopMatcher, StopStrings
 
 # Mistral's templates accept no other ids.
@@ -23,28 +30,32 @@ class ReplyParser:
         self, markup: ReplyMarkup, stops: StopStrings | None = None, drops_space: bool = False
     ) -> None:
         """With `drops_space`, the space that a tokenizer puts before a text is not the answer's."""
-        self.has_called = False  # and the last call is complete
         self.is_done = False  # it has met a stop string, or has the one call that is allowed
         self.is_thinking = False
         self.in_markup = False  # in thinking, or in what may be a call
         self.tools = {tool.name: tool for tool in markup.tools}
-        self.must_call = markup.must_call
+        self.has_strict_tools = any(tool.strict for tool in markup.tools)
         self._markup = markup
         self._stops = StopMatcher(stops) if stops is not None and stops.strings else None
         self._stops_from = 0  # a stop string must end beyond this much of the pushed text
         self._drops_space = drops_space
         self._events: list[ReplyEvent] = []
-        self._calls = 0
+        self._calls = self._complete_calls = 0
         self._cursor = Cursor(markup.given)
         self._reading = self._reply() if markup.markers else None
         if self._reading is not None:
             next(self._reading, None)
 
+    @property
+    def has_called(self) -> bool:
+        """And every call is complete."""
+        return 0 < self._calls == self._complete_calls
+
     def push(self, text: str, final: bool = False, may_stop: bool = True) -> None:
         """Without `may_stop`, a stop string that ends in this text is ordinary text."""
         if self._reading is not None:
             self._cursor.append(text, final)
-            # A call that is cut short becomes text, but it was a call all along.
+            # What is left of a call that is cut short becomes text, but it was a call all along.
             if not may_stop or (final and self.in_markup):
                 self._stops_from = self._cursor.appended
             next(self._reading, None)
@@ -67,25 +78,28 @@ class ReplyParser:
 
     def _reply(self) -> Reading[None]:
         cursor, thinking = self._cursor, self._markup.thinking
-        if thinking != "never" and ((yield from cursor.accept(THINK_START)) or thinking == "begun"):
-            yield from self._thinking()
+        start = self._markup.thinking_format.start
+        if thinking != "never" and ((yield from cursor.accept(start)) or thinking == "begun"):
+            yield from self.read_thinking()
         if (tool_format := self._markup.tool_format) is None:
             while not self.is_done and (yield from cursor.peek()):
                 self._add_text(cursor.rest())
             return
-        at_start = True
+        at_start, boundary = True, tool_format.boundary or tool_format.opener
         while not self.is_done and (yield from cursor.peek()):
-            if not (yield from tool_format.read(cursor, self, at_start)):
-                self._add_text((yield from cursor.plain_text(tool_format.opener)))
-            at_start = False
+            was_markup = yield from tool_format.read(cursor, self, at_start)
+            self.in_markup = at_start = False
+            if not was_markup:
+                self._add_text((yield from cursor.plain_text(boundary)))
 
-    def _thinking(self) -> Reading[None]:
-        cursor = self._cursor
+    def read_thinking(self) -> Reading[None]:
+        cursor, closer = self._cursor, self._markup.thinking_format.closer
+        self._end_text()
         self.in_markup = self.is_thinking = True
         yield from cursor.skip()
         cursor.commit()
-        while (yield from cursor.peek()) and not (yield from cursor.accept(THINK_END)):
-            self._emit(Thinking, (yield from cursor.plain_text(THINK_END)))
+        while (yield from cursor.peek()) and not (yield from cursor.accept(closer)):
+            self._emit(Thinking, (yield from cursor.plain_text(closer)))
         self.in_markup = self.is_thinking = False
         if self._drops_space and (yield from cursor.peek()) == " ":
             cursor.at += 1
@@ -115,7 +129,7 @@ class ReplyParser:
         call_id = "".join(secrets.choice(_CALL_ID_ALPHABET) for _ in range(_CALL_ID_LENGTH))
         self._events.append(CallStart(self._calls, call_id, name))
         self._calls += 1
-        self.has_called = False
+        self.in_markup = True
 
     def add_arguments(self, text: str) -> None:
         if self._events and isinstance(last := self._events[-1], CallArguments):
@@ -123,7 +137,9 @@ class ReplyParser:
         else:
             self._events.append(CallArguments(self._calls - 1, text))
 
-    def end_call(self) -> None:
-        self.has_called = True
+    def end_call(self, is_complete: bool) -> None:
+        self._events.append(CallEnd(self._calls - 1, is_complete))
+        self._complete_calls += is_complete
+        self.in_markup = False
         # A grammar ends the reply by itself.
-        self.is_done = not self._markup.several_calls and not self.must_call
+        self.is_done = is_complete and not (self._markup.several_calls or self._markup.must_call)

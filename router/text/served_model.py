@@ -1,6 +1,7 @@
 """What the router knows of a model: its name, how it reads text, and its defaults."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Annotated, Any
 
 from pydantic import BaseModel, Field
@@ -10,9 +11,10 @@ from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
 from splitserve.router.core.settings import ServingSettings
 from splitserve.router.text.chat_template import ChatTemplate, load_template
-from splitserve.router.text.markup import THINK_END
+from splitserve.router.text.control_tokens import ControlTokens
+from splitserve.router.text.markup import ReplyMarkup
+from splitserve.router.text.thinking_formats import THINK_TAGS, ThinkingFormat
 from splitserve.router.text.tokenizer import Tokenizer
-from splitserve.router.text.tool_formats import find_tool_format
 from splitserve.router.text.tool_formats.base import ToolFormat
 
 
@@ -42,7 +44,7 @@ class _GenerationConfig(_GreedyConfig):
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class ServedModel:
     name: str
     config_digest: bytes
@@ -53,15 +55,23 @@ class ServedModel:
     sampling_defaults: dict[str, Any]
     tool_format: ToolFormat | None = None
     thinks: bool = False
+    thinking_format: ThinkingFormat = THINK_TAGS
+
+    @cached_property
+    def control_tokens(self) -> ControlTokens:
+        markup = ReplyMarkup("optional", self.tool_format, thinking_format=self.thinking_format)
+        source = self.chat_template.source if self.chat_template else ""
+        return ControlTokens(self.tokenizer, source, markup.markers)
 
     @classmethod
     def load(cls, settings: ServingSettings) -> "ServedModel":
         checkpoint = Checkpoint.locate(settings.model, settings.revision)
         tokenizer = Tokenizer.load(checkpoint)
         special_tokens = _special_tokens(checkpoint)
-        named_format = find_tool_format(settings.tool_format, tokenizer)
-        template = load_template(checkpoint, settings.chat_template, special_tokens, named_format)
-        sample_call = template.sample_call if template else ""
+        template = load_template(
+            checkpoint, settings.chat_template, special_tokens, settings.tool_format, tokenizer
+        )
+        tool_format = template.tool_format if template else None
         config = parse_config(_ModelConfig, checkpoint.read_json("config.json"), "config.json")
         file = "generation_config.json"
         values = checkpoint.read_json(file)
@@ -70,8 +80,11 @@ class ServedModel:
         generation = parse_config(schema, values, file)
         # Checkpoints disagree about where the end of a turn is declared, so every place counts.
         eos_ids = {*config.ids(), *generation.ids()}
-        if (eos := tokenizer.token_id(special_tokens.get("eos_token", ""))) is not None:
-            eos_ids.add(eos)
+        ends = (
+            special_tokens.get("eos_token", ""),
+            *(tool_format.stop_tokens if tool_format else ()),
+        )
+        eos_ids |= {token for token in map(tokenizer.token_id, ends) if token is not None}
         return cls(
             name=settings.name,
             config_digest=config_digest(checkpoint),
@@ -80,9 +93,10 @@ class ServedModel:
             chat_template=template,
             eos_ids=frozenset(eos_ids),
             sampling_defaults=generation.model_dump(exclude={"eos_token_id"}, exclude_none=True),
-            tool_format=find_tool_format(settings.tool_format, tokenizer, sample_call),
-            thinks=tokenizer.added_id(THINK_END) is not None
+            tool_format=tool_format,
+            thinks=tokenizer.added_id(THINK_TAGS.end) is not None
             or bool(template and template.shows_thinking),
+            thinking_format=template.thinking_format if template else THINK_TAGS,
         )
 
 

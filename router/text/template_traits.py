@@ -8,10 +8,9 @@ from typing import Any
 from splitserve.router.core.conversation import Tool
 from splitserve.router.core.json_input import Json
 from splitserve.router.text.history import Arguments, PastThinking, TemplateTraits, adapt
-from splitserve.router.text.markup import THINK_START, THINKING_SWITCHES
 from splitserve.router.text.outline import ChatOutline
 from splitserve.router.text.template_sandbox import TemplateError, TemplateSandbox
-from splitserve.router.text.tool_formats.base import ToolFormat
+from splitserve.router.text.thinking_formats import THINKING_SWITCHES, ThinkingFormat
 
 _SIGN = "probe_sign"
 _THINKING_ON = dict.fromkeys(THINKING_SWITCHES, True)
@@ -68,10 +67,12 @@ _PROBES: list[tuple[list[list[Json]], dict[str, tuple[Any, ...]]]] = [
 class TemplateProber:
     """Of one template, for requests with tools or for those without."""
 
-    def __init__(self, sandbox: TemplateSandbox, with_tools: bool, call_format: ToolFormat) -> None:
+    def __init__(
+        self, sandbox: TemplateSandbox, with_tools: bool, thinking_format: ThinkingFormat
+    ) -> None:
         self.sandbox = sandbox
         self.tools = [_TOOL.for_template()] if with_tools else []
-        self.traits = TemplateTraits(call_format=call_format)
+        self.traits = TemplateTraits(thinking_format=thinking_format)
         for conversations, options in _PROBES:
             tries = (dict(zip(options, row, strict=True)) for row in product(*options.values()))
             for traits in (self.traits, *(replace(self.traits, **changes) for changes in tries)):
@@ -85,8 +86,9 @@ class TemplateProber:
             nameless_roles=self._find_nameless_roles(),
             describes_parameters="probe_parameter" in self._sample([_USER]),
             thinking=self._find_thinking(),
+            thinking_format=replace(thinking_format, lead=self._find_thinking_lead()),
             thinking_opener="".join(
-                re.findall(rf"{THINK_START}\s*\Z", self._sample([_USER], _THINKING_ON))
+                re.findall(rf"{re.escape(thinking_format.start)}\s*\Z", self.sample_prompt())
             ),
         )
 
@@ -94,8 +96,16 @@ class TemplateProber:
         """Empty if the template itself writes no calls."""
         return "" if self.traits.calls_as_text else self._sample([_USER, _CALL])
 
+    def sample_prompt(self) -> str:
+        return self._sample([_USER], _THINKING_ON)
+
     def sample_thinking(self) -> str:
         return self._sample([_USER, _REPLY | {"reasoning_content": "Hm."}], thinking="field")
+
+    def _find_thinking_lead(self) -> str:
+        turn = self.sample_thinking().removeprefix(self._sample([_USER]))
+        lead, found, _ = turn.partition(self.traits.thinking_format.start)
+        return lead if found and lead.isspace() else ""
 
     def _find_arguments(self) -> Arguments:
         if "'probe_key'" in self.sample_call():  # it prints an object as Python does

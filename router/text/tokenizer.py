@@ -1,10 +1,11 @@
 """Text to token ids, and each token's bytes."""
 
 import codecs
+import copy
 import json
 import re
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Mapping, Sequence
+from functools import cache, cached_property
 from itertools import chain
 
 import tokenizers
@@ -23,8 +24,9 @@ class Tokenizer:
         backend.no_truncation()
         backend.no_padding()
         self._backend = backend
+        self._original_ids: dict[int, int] = {}  # of a renamed one's added tokens
         self._added = backend.get_added_tokens_decoder()
-        self._added_ids = {str(token.content): id for id, token in self._added.items()}
+        self.added_ids = {str(token.content): id for id, token in self._added.items()}
         self.specials = {id: str(t.content) for id, t in self._added.items() if t.special}
         self.size: int = backend.get_vocab_size()
         decoder = json.dumps(json.loads(backend.to_str())["decoder"])
@@ -54,16 +56,45 @@ class Tokenizer:
                 f"cannot load {path} ({error}). Save the model's fast tokenizer into that folder."
             ) from None
 
+    def renamed(self, names: Mapping[str, str]) -> "Tokenizer":
+        """For encoding: it knows those added tokens by other names alone, and adds none itself."""
+        backend = tokenizers.Tokenizer(self._backend.model)  # which the two then share
+        for part in ("normalizer", "pre_tokenizer"):
+            setattr(backend, part, getattr(self._backend, part))
+        added = {id: names.get(token.content, token.content) for id, token in self._added.items()}
+        backend.add_tokens(
+            [
+                tokenizers.AddedToken(**self._added[id].__getstate__() | {"content": name})
+                for id, name in added.items()
+            ]
+        )
+        other = copy.copy(self)
+        other._backend = backend
+        new_ids = {token.content: id for id, token in backend.get_added_tokens_decoder().items()}
+        other._original_ids = {new_ids[name]: id for id, name in added.items()}
+        return other
+
+    @cached_property
+    def added_around(self) -> tuple[list[int], list[int]]:
+        """The special tokens that `encode` can add before and after a text."""
+        bare, whole = self.encode("a", False), self.encode("a", True)
+        start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
+        return whole[:start], whole[start + len(bare) :]
+
+    def _ids(self, encoding: tokenizers.Encoding) -> list[int]:
+        ids: list[int] = encoding.ids
+        return list(map(self._original_ids.get, ids, ids)) if self._original_ids else ids
+
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Only the batch methods release the GIL.
         [encoding] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-        return list(encoding.ids)
+        return self._ids(encoding)
 
     def spans(self, text: str) -> tuple[list[int], list[tuple[int, int]], Sequence[int | None]]:
         """The ids, with no special tokens added, where each stands in the text, and its word."""
         [encoding] = self._backend.encode_batch([text], add_special_tokens=False)
         words = range(len(encoding)) if self._is_wordless_bpe else encoding.word_ids
-        return encoding.ids, encoding.offsets, words
+        return self._ids(encoding), encoding.offsets, words
 
     def offsets(self, text: str, add_special_tokens: bool) -> list[int]:
         """Where each token of the text begins in it, however the tokenizer normalises it."""
@@ -89,7 +120,7 @@ class Tokenizer:
 
     def added_id(self, text: str) -> int | None:
         """Of a token that was added to the vocabulary, as markers are."""
-        return self._added_ids.get(text)
+        return self.added_ids.get(text)
 
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)

@@ -42,12 +42,10 @@ class _Window:
         ]
 
 
-def encode_within(
-    tokenizer: Tokenizer, text: str, add_special_tokens: bool, most_tokens: int
-) -> list[int] | None:
-    """What `Tokenizer.encode` gives, or None once it is clear that there are over `most_tokens`."""
+def encode_within(tokenizer: Tokenizer, text: str, most_tokens: int) -> list[int] | None:
+    """The text's own tokens, or None once it is clear that there are over `most_tokens`."""
     if len(text) <= WINDOW:
-        return tokenizer.encode(text, add_special_tokens)
+        return tokenizer.encode(text, False)
     ids, is_exact = array("I"), True
     window, taken = _Window.of(tokenizer, text, 0, WINDOW), 0
     while window.stop < len(text):
@@ -65,15 +63,6 @@ def encode_within(
         else:
             window = _Window.of(tokenizer, text, window.start, 2 * (window.stop - window.start))
     if not is_exact:
-        return tokenizer.encode(text, add_special_tokens)
+        return tokenizer.encode(text, False)
     ids.extend(window.ids[taken:])
-    before, after = _added_around(tokenizer) if add_special_tokens else ([], [])
-    return [*before, *ids, *after]
-
-
-def _added_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
-    bare, whole = (
-        tokenizer.encode("a", add_special_tokens) for add_special_tokens in (False, True)
-    )
-    start = next(i for i in range(len(whole) + 1) if whole[i : i + len(bare)] == bare)
-    return whole[:start], whole[start + len(bare) :]
+    return ids.tolist()

@@ -274,6 +274,27 @@ def test_a_template_that_writes_no_calls_gets_them_in_the_chosen_format(tiny, na
     assert f"assistant: {call}</s>" in prompt
 
 
+def test_a_template_that_only_lists_tools_is_known_by_how_it_does():
+    source = template(tools="List of tools: {{ tools | tojson }}", calls="[]")
+    prompt = render(source, [USER, calling('{"a": true}')], tools=TOOLS)
+    assert "[assistant]<|tool_call_start|>[f(a=True)]<|tool_call_end|>[end]" in prompt
+
+
+def test_tools_that_the_template_ignores_are_to_be_called_in_its_own_format():
+    source = template(tools="", call="<|tool_call_start|>[{{ f.name }}({{ f.arguments | first }}=")
+    source = source.replace("first }}=", "first }}={{ f.arguments.values() | first }})]")
+    assert '<|tool_call_start|>[NAME(PARAMETER="VALUE")]' in render(source, [USER], tools=TOOLS)
+
+
+def test_kimi_gets_the_ids_that_name_its_calls():
+    source = template(
+        call="{{ call.id }}<|tool_call_argument_begin|>{{ f.arguments | tojson }}",
+        speaker="{{ m.tool_call_id or m.role }}",
+    )
+    prompt = render(source, [USER, calling("{}"), result(0), calling("{}"), result(0)])
+    assert re.findall(r"functions\.f:(\d)", prompt) == ["0", "0", "1", "1"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_template_file_renders_as_in_transformers(tiny, tmp_path, encoding):
     source = (

@@ -98,7 +98,7 @@ async def test_an_api_has_its_own_routes_key_errors_and_rendering(model, monkeyp
     backend, key = ScriptedBackend(model, REPLY, tokens_per_message=1000), {"x-key": "k"}
     async with client_of(Router([backend], 8), api_key="k") as client:
         ask = partial(client.post, "/ask", json={"stream": True})
-        events = "Thinking Text CallStart CallArguments Finish end"
+        events = "Thinking Text CallStart CallArguments CallEnd Finish end"
         assert (await ask(headers=key)).text == events
         whole = await ask(headers=key, json={"question": "why?"})
         assert whole.json() == {"events": events.split()[:-1]}
@@ -134,7 +134,7 @@ async def test_the_openapi_document_describes_what_is_answered(model, stream):
 class Assignments(ToolFormat):
     """@get n=1 s=2; has no JSON, and only the tool's schema tells a number from a string."""
 
-    signature, opener = r"@probe_call\b", "@"
+    signature, opener, markers = r"@probe_call\b", "@", ("@",)
 
     def write(self, calls):
         def assignments(arguments):
@@ -153,12 +153,11 @@ class Assignments(ToolFormat):
             cursor.commit()
             sink.start_call(name)
             sink.add_arguments(json.dumps(arguments))
-            sink.end_call()
-        sink.in_markup = False
+            sink.end_call(True)
         return is_call
 
     def call_grammar(self, lark, name, schema):
-        return f'"{name} n=" {lark.json(schema["properties"]["n"], name)} ";"'
+        return f'"{name} n=" {lark.arguments(schema["properties"]["n"], name)} ";"'
 
     def grammar_after_opener(self, lark, several):
         return "call"
@@ -167,7 +166,7 @@ class Assignments(ToolFormat):
 async def test_a_tool_format_need_not_be_json(model, folder, monkeypatch):
     monkeypatch.setitem(TOOL_FORMATS, "assignments", Assignments())
     sample = TOOL_FORMATS["assignments"].write([("probe_call", '{"n": 1}')])
-    model = replace(model, tool_format=find_tool_format("auto", model.tokenizer, sample))
+    model = replace(model, tool_format=find_tool_format("auto", sample))
     choice = await only_choice(model, "@ten. @get n=1 s=2;", messages=HELLO, tools=TOOLS)
     assert parts_of(choice) == ("", "@ten.", [("get", '{"n": 1, "s": "2"}')])
 

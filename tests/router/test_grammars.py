@@ -95,8 +95,8 @@ def test_whatever_a_forced_grammar_allows_is_parsed_as_valid_calls(family, choic
         parser.push("", final=True)
         events = parser.take()
         assert parser.has_called
-        counts.add(len(events) // 2)
-        for call, arguments in zip(events[::2], events[1::2], strict=True):
+        counts.add(len(events) // 3)
+        for call, arguments in zip(events[::3], events[1::3], strict=True):
             assert (type(call), type(arguments)) == (CallStart, CallArguments)
             assert choice == "required" or call.name == "get"
             schema = UNIT if call.name == "get" else {"const": {}}

@@ -72,7 +72,8 @@ def test_windows_give_the_tokens_of_the_whole_text(tokenizer, runs, special):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(windows, "WINDOW", 512)
         patch.setattr(windows, "OVERLAP", 256)
-        assert windows.encode_within(tokenizer, text, special, len(whole)) == whole
+        before, after = tokenizer.added_around if special else ([], [])
+        assert [*before, *windows.encode_within(tokenizer, text, len(whole)), *after] == whole
 
 
 def unigram():
@@ -101,7 +102,7 @@ def test_a_long_word_whose_start_depends_on_its_end_is_read_whole(monkeypatch, m
     for words, length in product((10, 100, 180), (400, 401, 402, 2000, 2001, 2002)):
         text = " a" * words + around + piece * length + around + " a" * 400
         whole = tokenizer.encode(text, False)
-        assert windows.encode_within(tokenizer, text, False, len(whole)) == whole
+        assert windows.encode_within(tokenizer, text, len(whole)) == whole
 
 
 def test_a_bpe_that_splits_no_words_is_still_read_in_windows(monkeypatch):
@@ -109,7 +110,7 @@ def test_a_bpe_that_splits_no_words_is_still_read_in_windows(monkeypatch):
     tokenizer = Tokenizer(backend)
     monkeypatch.setattr(tokenizer, "_backend", counted := CountingBackend(backend))
     count = windows.WINDOW
-    assert windows.encode_within(tokenizer, " a" * count, False, count) == [2] * count
+    assert windows.encode_within(tokenizer, " a" * count, count) == [2] * count
     assert max(counted.lengths) == windows.WINDOW
 
 

@@ -101,13 +101,13 @@ TEMPLATES = {
 }
 
 
-def templates_to_test():
+def templates_to_test(ours=TEMPLATES):
     """Ours, or those in the folder that CHAT_TEMPLATES names."""
     if folder := os.environ.get("CHAT_TEMPLATES"):
         found = {path.stem: path.read_text() for path in sorted(Path(folder).glob("*.jinja"))}
         assert found, f"{folder} has no .jinja file"
         return found
-    return TEMPLATES
+    return ours
 
 
 def transformers_prompt(source, messages, **options):

@@ -157,7 +157,7 @@ class ChatRenderer(_Renderer):
                 case events.Text():
                     delta.content = (delta.content or "") + event.text
                 case events.Thinking():
-                    delta.reasoning = delta.reasoning_content = event.text
+                    delta.reasoning = delta.reasoning_content = (delta.reasoning or "") + event.text
                 case events.CallStart():
                     self._in_custom_call[update.choice] = event.is_custom
                     delta.tool_calls = [*(delta.tool_calls or ()), _call_start(event)]

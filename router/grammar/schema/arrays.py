@@ -10,7 +10,6 @@ from splitserve.router.grammar.schema.scalars import (
     admits,
     list_numbers,
     number_text,
-    string_terminal,
 )
 from splitserve.router.grammar.schema.shapes import (
     Array,
@@ -22,7 +21,6 @@ from splitserve.router.grammar.schema.shapes import (
     meet,
     negate,
 )
-from splitserve.router.grammar.schema.terminals import Terminal, literal
 
 MAX_UNIQUE_VALUES = 64  # the bits of a rule's parameter
 _MAX_STATES = 256
@@ -106,27 +104,27 @@ def _unique(rules: Rules, shape: Array) -> Iterator[str]:
     if (length := shape.length & Count(1, len(values))).is_empty:
         return
     item, more = rules.new(has_parameter=True), rules.new(has_parameter=True)
-    for bit, value in enumerate(map(rules.terminal, values)):
+    for bit, value in enumerate(values):
         rules.add(item, f"{value} {more}::set_bit({bit}) %if bit_clear({bit})")
     rules.add(more, f'"" %if bit_count_ge(_, {length.least})')
     rules.add(more, f"{COMMA} {item}::_ %if bit_count_lt(_, {length.most})")
     yield f"{item}::0x0"
 
 
-def _list(rules: Rules, goal: Goal) -> list[Terminal] | None:
-    """The text of each value, if they are few and none is an array or an object."""
-    texts: dict[object, Terminal] = {}
+def _list(rules: Rules, goal: Goal) -> list[str] | None:
+    """The symbol of each value, if they are few and none is an array or an object."""
+    texts: dict[object, str] = {}
     for shape in rules.solver.shapes(goal):
         if shape.obstacle:
             raise SchemaError(shape.obstacle)
         match shape:
-            case Constant(text):
-                texts[shape] = literal(text)
+            case Constant():
+                texts[shape] = rules.scalars([shape])
             case String(values=values) if values is not None:
                 fitting = (value for value in values if admits(shape, value))
-                texts |= {v: string_terminal(String(values={v: v})) for v in fitting}
+                texts |= {v: rules.scalars([String(values={v: v})]) for v in fitting}
             case Number() if (numbers := list_numbers(shape, MAX_UNIQUE_VALUES)) is not None:
-                texts |= {number: number_text(shape, number) for number in numbers}
+                texts |= {n: rules.terminal(number_text(shape, n)) for n in numbers}
             case _:
                 return None
     return list(texts.values())

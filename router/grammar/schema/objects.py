@@ -6,7 +6,8 @@ from math import inf
 from typing import NamedTuple
 
 from splitserve.router.grammar.schema.errors import SchemaError
-from splitserve.router.grammar.schema.rules import COLON, COMMA, DEAD_END, Rules
+from splitserve.router.grammar.schema.notations import ObjectSyntax
+from splitserve.router.grammar.schema.rules import DEAD_END, Rules
 from splitserve.router.grammar.schema.scalars import admits
 from splitserve.router.grammar.schema.shapes import (
     ANY,
@@ -30,7 +31,8 @@ class _Slot(NamedTuple):
     number: Count  # how often it may come
 
 
-def object_options(rules: Rules, shape: Object) -> Iterator[str]:
+def object_options(syntax: ObjectSyntax, shape: Object) -> Iterator[str]:
+    rules = syntax.rules
     names = dict.fromkeys([*shape.order, *shape.properties, *shape.required])
     groups = _group_unnamed(rules.solver, shape, frozenset(names))
     # A name from a closed list is treated as a property, so that it cannot come twice.
@@ -38,14 +40,14 @@ def object_options(rules: Rules, shape: Object) -> Iterator[str]:
         names |= dict.fromkeys(name for name in string.values or () if admits(string, name))
     if len(names) > MAX_PROPERTIES:
         raise SchemaError(f"properties: an object may have {MAX_PROPERTIES} at most")
-    values = {name: rules.solver.value_of(shape, name) for name in names}
-    others = _other_member(rules, groups, Members(ANY, ANY, ""))
-    ways = _ways_to_hold(rules, shape.some, values, set(shape.required), groups)
+    values = {name: rules.solver.value_of(shape, name) for name in syntax.ordered(names)}
+    others = _other_member(syntax, groups, Members(ANY, ANY, ""))
+    ways = _ways_to_hold(syntax, shape.some, values, set(shape.required), groups)
     for named, required, last in ways:
         slots = []
         for name, goal in named.items():
             if name in required or not rules.solver.is_impossible(goal):
-                member = _member(rules, [String(values={name: name})], goal)
+                member = syntax.member([String(values={name: name})], goal)
                 slots.append(_Slot(member, Count(int(name in required), 1)))
         if others and shape.size.least > len(required) + 1:
             raise SchemaError(
@@ -55,9 +57,9 @@ def object_options(rules: Rules, shape: Object) -> Iterator[str]:
         slots += [_Slot(others, Count())] if others else []
         slots += [_Slot(last, Count(1, 1))] if last else []
         if shape.size.least == 0 and not (required or last):
-            yield '"{" "}"'
+            yield syntax.empty()
         if slots:
-            yield f'"{{" {_members(rules, slots, shape.size)} "}}"'
+            yield syntax.around(_members(rules, slots, shape.size, syntax.comma()))
 
 
 def _group_unnamed(solver: Solver, shape: Object, named: frozenset[str]) -> list[tuple[Goal, Goal]]:
@@ -78,22 +80,18 @@ def _split(solver: Solver, names: Goal, value: Goal, every: Members) -> Iterator
         yield outside, value
 
 
-def _member(rules: Rules, names: list[String], value: Goal) -> str:
-    return f"{rules.scalars(names)} {COLON} {rules.value(value)}"
-
-
-def _other_member(rules: Rules, groups: list[tuple[Goal, Goal]], wanted: Members) -> str:
-    options = []
+def _other_member(syntax: ObjectSyntax, groups: list[tuple[Goal, Goal]], wanted: Members) -> str:
+    rules, options = syntax.rules, []
     for names, value in groups:
         strings = rules.solver.strings(meet(names, wanted.names))
         strings = [string for string in strings if string.values is None]
         if strings and not rules.solver.is_impossible(value := meet(value, wanted.value)):
-            options.append(_member(rules, strings, value))
+            options.append(syntax.member(strings, value))
     return rules.choice(*options) if options else ""
 
 
 def _ways_to_hold(
-    rules: Rules,
+    syntax: ObjectSyntax,
     needed: tuple[Members, ...],
     values: dict[str, Goal],
     required: set[str],
@@ -106,8 +104,9 @@ def _ways_to_hold(
     if not needed:
         yield values, required, ""
         return
-    unnamed = _other_member(rules, groups, some := needed[0])
-    for named, present, last in _ways_to_hold(rules, needed[1:], values, required, groups):
+    rules = syntax.rules
+    unnamed = _other_member(syntax, groups, some := needed[0])
+    for named, present, last in _ways_to_hold(syntax, needed[1:], values, required, groups):
         fitting = {
             name: goal
             for name, value in named.items()
@@ -124,7 +123,7 @@ def _ways_to_hold(
             yield named, present, unnamed
 
 
-def _members(rules: Rules, slots: list[_Slot], size: Count) -> str:
+def _members(rules: Rules, slots: list[_Slot], size: Count, comma: str) -> str:
     """At least one. Halving keeps the rules shallow, however many properties there are."""
 
     @cache
@@ -137,11 +136,11 @@ def _members(rules: Rules, slots: list[_Slot], size: Count) -> str:
         if (number := number & Count(1) & room(start, stop)).is_empty:
             return DEAD_END
         if stop - start == 1:
-            return rules.series(slots[start].member, number)
+            return rules.series(slots[start].member, number, comma)
         middle, options = (start + stop) // 2, []
         for left, right in _splits(number, room(start, middle), room(middle, stop)):
             first, second = some_of(start, middle, left), some_of(middle, stop, right)
-            options.append(f"{first} {COMMA} {second}")
+            options.append(f"{first} {comma} {second}")
             options += [first] * (right.least <= 0) + [second] * (left.least <= 0)
         return rules.choice(*options)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from math import inf
 
 from splitserve.router.grammar.schema.errors import SchemaError
-from splitserve.router.grammar.schema.strings import CHARACTER, character_in, spelled
+from splitserve.router.grammar.schema.strings import Spelling, character_in
 from splitserve.router.grammar.schema.terminals import Terminal
 
 
@@ -41,12 +41,13 @@ _COUNTS = {"*": (0, inf), "+": (1, inf), "?": (0, 1)}
 _SURROGATES = range(0xD800, 0xE000)
 
 
-def parse(pattern: str) -> Group:
-    return _Parser(pattern).whole()
+def parse(pattern: str, spelling: Spelling) -> Group:
+    return _Parser(pattern, spelling).whole()
 
 
 class _Parser:
-    def __init__(self, pattern: str) -> None:
+    def __init__(self, pattern: str, spelling: Spelling) -> None:
+        self._spelling = spelling
         self._pattern = pattern
         self._at = 0
         self._flags: set[str] = set()
@@ -91,16 +92,18 @@ class _Parser:
         if anchor := self._take(r"[$^]|\\[AZz]"):
             return Anchor(at_start=anchor[0] in ("^", r"\A"))
         if self._take(r"\."):
-            return CHARACTER if "s" in self._flags else character_in(r"[^\n\r\u2028\u2029]")
+            if "s" in self._flags:
+                return self._spelling.character
+            return character_in(self._spelling, r"[^\n\r\u2028\u2029]")
         if stray := self._take(r"[*+?]|\\b|\{,\d+\}"):
             raise SchemaError(f"has {stray[0]}, which is not supported there")
         ignore_case = "i" in self._flags
         if self._take(r"\["):
-            return character_in(self._class(), ignore_case)
+            return character_in(self._spelling, self._class(), ignore_case)
         member = self._member()
         if isinstance(member, int) and not ignore_case and member not in _SURROGATES:
-            return spelled(chr(member))
-        return character_in(f"[{_in_class(member)}]", ignore_case)
+            return self._spelling.spelled(chr(member))
+        return character_in(self._spelling, f"[{_in_class(member)}]", ignore_case)
 
     def _group(self) -> Part:
         outer_flags, look = self._flags, self._take(r"\?[=!]")

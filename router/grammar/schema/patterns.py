@@ -16,7 +16,7 @@ from splitserve.router.grammar.schema.pattern_syntax import (
     Repeat,
     parse,
 )
-from splitserve.router.grammar.schema.strings import ANY_TEXT, CHARACTER
+from splitserve.router.grammar.schema.strings import JSON_STRINGS, Spelling
 from splitserve.router.grammar.schema.terminals import (
     EMPTY,
     NOTHING,
@@ -38,41 +38,44 @@ class _Rest(NamedTuple):
     later: Terminal
 
 
-_ANYTHING = _Rest(ANY_TEXT, ANY_TEXT)
 _END = _Rest(EMPTY, EMPTY)
 
 
 @lru_cache(1024)
-def containing(pattern: str) -> Terminal:
-    match = _before(parse(pattern), _ANYTHING)
+def containing(pattern: str, spelling: Spelling = JSON_STRINGS) -> Terminal:
+    any_text = spelling.any_text
+    match = _before(parse(pattern, spelling), _Rest(any_text, any_text), any_text)
     if match.at_start == match.later:
-        return sequence(ANY_TEXT, match.later)
-    return either(match.at_start, sequence(CHARACTER, ANY_TEXT, match.later))
+        return sequence(any_text, match.later)
+    return either(match.at_start, sequence(spelling.character, any_text, match.later))
 
 
-def _before(part: Part, rest: _Rest) -> _Rest:
+def _before(part: Part, rest: _Rest, any_text: Terminal) -> _Rest:
     if (plain := _plain(part)) is not None:
         later = sequence(plain, rest.later)
         if rest.at_start == rest.later:
             return _Rest(later, later)
         taken = sequence(without(plain, EMPTY), rest.later)
         return _Rest(either(taken, sequence(both(plain, EMPTY), rest.at_start)), later)
+    anything = _Rest(any_text, any_text)
     match part:
         case Anchor(at_start=True):
             return _Rest(rest.at_start, NOTHING)
         case Anchor():
-            return _END if rest == _ANYTHING else _Rest(*(both(text, EMPTY) for text in rest))
+            return _END if rest == anything else _Rest(*(both(text, EMPTY) for text in rest))
         case LookAhead(group, wanted):
-            return _Rest(*map(both if wanted else without, rest, _before(group, _ANYTHING)))
+            return _Rest(
+                *map(both if wanted else without, rest, _before(group, anything, any_text))
+            )
         case Group(options):
-            return _any_of([_all_before(option, rest) for option in options])
+            return _any_of([_all_before(option, rest, any_text) for option in options])
     assert isinstance(part, Repeat)
-    return _repeat_before(part, rest)
+    return _repeat_before(part, rest, any_text)
 
 
-def _all_before(parts: tuple[Part, ...], rest: _Rest) -> _Rest:
+def _all_before(parts: tuple[Part, ...], rest: _Rest, any_text: Terminal) -> _Rest:
     for part in reversed(parts):
-        rest = _before(part, rest)
+        rest = _before(part, rest, any_text)
     return rest
 
 
@@ -80,22 +83,22 @@ def _any_of(rests: list[_Rest]) -> _Rest:
     return _Rest(either(*(r.at_start for r in rests)), either(*(r.later for r in rests)))
 
 
-def _repeat_before(loop: Repeat, rest: _Rest) -> _Rest:
+def _repeat_before(loop: Repeat, rest: _Rest, any_text: Terminal) -> _Rest:
     match loop.part:
         # ((?!word).)*$ is the usual way to forbid a word.
         case Group(((*guards, Terminal() as character),)) if rest == _END:
             words = [g.group for g in guards if isinstance(g, LookAhead) and not g.wanted]
             forbidden = _plain(Group(tuple((word,) for word in words)))
             if len(words) == len(guards) and forbidden is not None:
-                found = sequence(ANY_TEXT, without(sequence(forbidden, ANY_TEXT), EMPTY))
+                found = sequence(any_text, without(sequence(forbidden, any_text), EMPTY))
                 text = without(repeat(character, loop.least, loop.most), found)
                 return _Rest(text, text)
     if loop.most > _MOST_UNROLLED:
         raise SchemaError(f"repeats an anchor or a look-ahead over {_MOST_UNROLLED} times")
     result = rest
     for _ in range(int(loop.most) - loop.least):
-        result = _any_of([rest, _before(loop.part, result)])
-    return _all_before((loop.part,) * loop.least, result)
+        result = _any_of([rest, _before(loop.part, result, any_text)])
+    return _all_before((loop.part,) * loop.least, result, any_text)
 
 
 def _plain(part: Part) -> Terminal | None:

@@ -2,10 +2,14 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from splitserve.router.grammar.schema.errors import SchemaError
-from splitserve.router.grammar.schema.scalars import number_terminal, string_terminal
+from splitserve.router.grammar.schema.scalars import (
+    number_terminal,
+    raw_strings,
+    string_terminal,
+)
 from splitserve.router.grammar.schema.shapes import (
     Array,
     Constant,
@@ -14,16 +18,21 @@ from splitserve.router.grammar.schema.shapes import (
     Number,
     Object,
     Shape,
+    String,
 )
 from splitserve.router.grammar.schema.solver import Solver
+from splitserve.router.grammar.schema.strings import Spelling
 from splitserve.router.grammar.schema.terminals import (
     NOTHING,
     Terminal,
     definitions,
     either,
     literal,
+    sequence,
     times,
 )
+from splitserve.router.text.arguments.notations import JSON, PYTHON_CONSTANTS, Literals
+from splitserve.router.text.markers import leading_text, split_markup
 
 MAX_RULES = 100_000
 
@@ -35,8 +44,11 @@ DEAD_END = "r0"
 class Rules:
     """An option is a sequence of symbols, in Lark, and needs every rule that it names."""
 
-    def __init__(self, solver: Solver) -> None:
+    def __init__(self, solver: Solver, literals: Literals, tokens: Mapping[str, int]) -> None:
+        """`tokens` are the markers that the model has as such."""
         self.solver = solver
+        self.literals = literals
+        self._tokens = tokens
         # Arrays and objects get their options later, as their goals may be recursive.
         self.unwritten: list[tuple[str, Array | Object]] = []
         self._symbols: dict[Goal, str] = {}
@@ -68,13 +80,27 @@ class Rules:
         self._terminals[name := terminal.name] = terminal
         return name
 
-    def series(self, item: str, number: Count) -> str:
+    def markup(self, text: str) -> str:
+        return self._pieces(split_markup(text, self._tokens))
+
+    def closed(self, text: Terminal, markup: str) -> str:
+        """Free text would run over markup, unless the two are one lexeme as far as they can be."""
+        lead, rest = leading_text(split_markup(markup, self._tokens))
+        return f"{self.terminal(sequence(text, literal(lead)))} {self._pieces(rest)}"
+
+    def _pieces(self, pieces: list[str | int]) -> str:
+        return " ".join(
+            f"<[{piece}]>" if isinstance(piece, int) else self.terminal(literal(piece))
+            for piece in pieces
+        )
+
+    def series(self, item: str, number: Count, comma: str = COMMA) -> str:
         """With commas between, and at least one."""
         if (number := number & Count(1)).is_empty:
             return DEAD_END
         if number.most == 1:
             return item
-        return f"{item} ({COMMA} {item}){times(number.least - 1, number.most - 1)}"
+        return f"{item} ({comma} {item}){times(number.least - 1, number.most - 1)}"
 
     def value(self, goal: Goal) -> str:
         """The symbol for the values that meet it."""
@@ -90,19 +116,27 @@ class Rules:
 
     def scalars(self, shapes: Sequence[Shape]) -> str:
         """A symbol for those that are neither arrays nor objects."""
-        texts: list[Terminal | str] = []
-        for shape in shapes:
-            if shape.obstacle:
-                raise SchemaError(shape.obstacle)
-            if isinstance(shape, Constant):
-                texts.append(literal(shape.text))
-            elif isinstance(shape, Number):
-                texts.append(number_terminal(shape))
-            elif not isinstance(shape, Array | Object):
-                texts.append(string_terminal(shape))
+        is_json = self.literals == JSON
+        texts = [text for shape in shapes for text in self.texts(shape, not is_json)]
         terminal = self.terminal(either(*(t for t in texts if isinstance(t, Terminal))))
         rules = [text for text in texts if isinstance(text, str)]
         return self.choice(terminal, *rules) if rules else terminal
+
+    def texts(self, shape: Shape, or_as_in_python: bool) -> list[Terminal | str]:
+        """The ways to write a scalar: each a lexeme, or else an option."""
+        if shape.obstacle:
+            raise SchemaError(shape.obstacle)
+        match shape:
+            case Constant(text):
+                in_python = [PYTHON_CONSTANTS[text]] * or_as_in_python
+                return [either(*map(literal, [text, *in_python]))]
+            case Number():
+                return [number_terminal(shape)]
+            case String() if fence := self.literals.fence:
+                return [f"{self.markup(fence)} {self.closed(raw_strings([shape], fence), fence)}"]
+            case String():
+                return [string_terminal(shape, Spelling(quote)) for quote in self.literals.quotes]
+        return []
 
     def lines(self, root: str) -> list[str] | None:
         """Those that the root needs, or nothing if it cannot be completed."""

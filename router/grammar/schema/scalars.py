@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 from math import ceil, floor, inf
 
@@ -10,7 +11,7 @@ from llguidance import LLMatcher
 from splitserve.router.grammar.schema.errors import SchemaError
 from splitserve.router.grammar.schema.patterns import containing
 from splitserve.router.grammar.schema.shapes import ANY_COUNT, Bound, Number, String
-from splitserve.router.grammar.schema.strings import CHARACTER, quoted, spell, spelled
+from splitserve.router.grammar.schema.strings import JSON_STRINGS, RAW_STRINGS, Spelling
 from splitserve.router.grammar.schema.terminals import (
     NOTHING,
     Terminal,
@@ -31,6 +32,7 @@ _LARGEST_EXACT_DOUBLE = 2**53
 
 
 def admits(shape: String, text: str) -> bool:
+    spell = JSON_STRINGS.spell
     return (
         (shape.values is None or text in shape.values)
         and text not in shape.excluded
@@ -49,16 +51,27 @@ def has_strings(shape: String) -> bool:
     return True
 
 
-def string_terminal(shape: String) -> Terminal:
+def string_terminal(shape: String, spelling: Spelling = JSON_STRINGS) -> Terminal:
     if shape.values is not None:
-        return either(*(literal(f'"{spell(v)}"') for v in shape.values if admits(shape, v)))
-    wanted = [containing(p.source) for p in shape.patterns if p.wanted]
+        texts = (spelling.spell(value) for value in shape.values if admits(shape, value))
+        return either(*(literal(spelling.quote + text + spelling.quote) for text in texts))
+    wanted = [containing(p.source, spelling) for p in shape.patterns if p.wanted]
     if shape.length != ANY_COUNT or not wanted:
-        wanted.append(repeat(CHARACTER, *shape.length))
-    unwanted = [containing(p.source) for p in shape.patterns if not p.wanted]
-    unwanted += map(spelled, sorted(shape.excluded))
+        wanted.append(repeat(spelling.character, *shape.length))
+    unwanted = [containing(p.source, spelling) for p in shape.patterns if not p.wanted]
+    unwanted += map(spelling.spelled, sorted(shape.excluded))
     # Quoted apart, as llguidance then sees at once that most tokens fit.
-    return without(quoted(both(*wanted)), quoted(either(*unwanted)))
+    return without(spelling.quoted(both(*wanted)), spelling.quoted(either(*unwanted)))
+
+
+def raw_strings(shapes: Sequence[String], *never: str, unlike: Terminal = NOTHING) -> Terminal:
+    """With no escapes, and so only those that hold none of `never`."""
+    if obstacle := next((shape.obstacle for shape in shapes if shape.obstacle), ""):
+        raise SchemaError(obstacle)
+    texts = either(*(string_terminal(shape, RAW_STRINGS) for shape in shapes))
+    holding = sequence(RAW_STRINGS.any_text, either(*map(literal, never)), RAW_STRINGS.any_text)
+    texts = without(texts, either(holding, unlike))
+    return texts if texts != NOTHING and first_bytes(sequence(texts, literal("."))) else NOTHING
 
 
 def holds(shape: Number, value: Fraction) -> bool:

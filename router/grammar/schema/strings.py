@@ -1,11 +1,12 @@
-"""The text between the quotes of a JSON string.
+"""The text of a string, between its quotes or as it is.
 
 Each character has one spelling. Otherwise an escape could smuggle in a name or a value that the
 schema rules out.
 """
 
 import json
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
 from math import inf
 
 from splitserve.router.grammar.schema.terminals import (
@@ -18,32 +19,51 @@ from splitserve.router.grammar.schema.terminals import (
     sequence,
 )
 
-_ESCAPED = {*range(0x20), *b'"\\'}
-_PLAIN = r'[^"\\\x00-\x1f]'
-_ESCAPE = regex(r'\\(["\\bfnrt]|u00(0[0-7bef]|1[0-9a-f]))')
 
-CHARACTER = either(regex(_PLAIN), _ESCAPE)
-ANY_TEXT = repeat(CHARACTER, 0, inf)
+@dataclass(frozen=True)
+class Spelling:
+    quote: str  # with none, nothing is escaped
+
+    @cached_property
+    def character(self) -> Terminal:
+        return either(regex(self.plain), self.escape) if self.quote else regex("(?s:.)")
+
+    @cached_property
+    def any_text(self) -> Terminal:
+        return repeat(self.character, 0, inf)
+
+    @property
+    def plain(self) -> str:
+        return rf"[^{self.quote}\\\x00-\x1f]"
+
+    @property
+    def escape(self) -> Terminal:
+        return regex(rf"\\([{self.quote}\\bfnrt]|u00(0[0-7bef]|1[0-9a-f]))")
+
+    def spell(self, text: str) -> str:
+        if not self.quote:
+            return text
+        in_json = json.dumps(text, ensure_ascii=False)[1:-1]
+        return in_json.replace('\\"', '"').replace(self.quote, f"\\{self.quote}")
+
+    def spelled(self, text: str) -> Terminal:
+        return literal(self.spell(text))
+
+    def quoted(self, text: Terminal) -> Terminal:
+        return sequence(literal(self.quote), text, literal(self.quote))
 
 
-def spell(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)[1:-1]
-
-
-def spelled(text: str) -> Terminal:
-    return literal(spell(text))
-
-
-def quoted(text: Terminal) -> Terminal:
-    return sequence(literal('"'), text, literal('"'))
+JSON_STRINGS, RAW_STRINGS = Spelling('"'), Spelling("")
 
 
 @lru_cache(1024)
-def character_in(members: str, ignore_case: bool = False) -> Terminal:
+def character_in(spelling: Spelling, members: str, ignore_case: bool = False) -> Terminal:
     """Of a bracketed class in Rust's syntax."""
     flags = "(?i)" if ignore_case else ""
     whole = regex(flags + members)
-    if not (escaped := first_bytes(whole) & _ESCAPED):
+    special = {*range(0x20), *f"{spelling.quote}\\".encode()}
+    if not (spelling.quote and (escaped := first_bytes(whole) & special)):
         return whole
-    escapes = [_ESCAPE] if escaped == _ESCAPED else [spelled(chr(c)) for c in sorted(escaped)]
-    return either(regex(f"{flags}[{members}&&{_PLAIN}]"), *escapes)
+    each = [spelling.spelled(chr(code)) for code in sorted(escaped)]
+    escapes = [spelling.escape] if escaped == special else each
+    return either(regex(f"{flags}[{members}&&{spelling.plain}]"), *escapes)

@@ -10,7 +10,6 @@ from typing import get_args
 
 from splitserve.common.base.errors import StartupError
 from splitserve.router.core.settings import ToolFormatName
-from splitserve.router.text.tokenizer import Tokenizer
 from splitserve.router.text.tool_formats.base import ToolFormat
 
 TOOL_FORMATS: dict[str, ToolFormat] = {
@@ -20,14 +19,16 @@ TOOL_FORMATS: dict[str, ToolFormat] = {
 FALLBACK_FORMAT = TOOL_FORMATS["hermes"]
 
 
-def find_tool_format(name: str, tokenizer: Tokenizer, sample_call: str = "") -> ToolFormat | None:
-    """The format of the chat template's sample call, or if it writes none the one named."""
+def find_tool_format(name: str, sample_call: str, sample_listing: str = "") -> ToolFormat | None:
+    """That of the chat template's sample call, or else the one named, or that of its tool list."""
+    if not sample_call:
+        listed = (f for f in TOOL_FORMATS.values() if f.listing and f.listing in sample_listing)
+        return TOOL_FORMATS.get(name) or next(listed, None)
     shown = next((n for n, f in TOOL_FORMATS.items() if re.search(f.signature, sample_call)), "")
-    if sample_call and name not in ("auto", shown):
+    if name not in ("auto", shown):
         own = f"the {shown} format" if shown else "a format that the server cannot read"
         raise StartupError(
             f"--tool-format {name} contradicts the chat template, which writes tool calls in "
             f"{own}. Drop --tool-format, or give --chat-template a template in that format."
         )
-    found = TOOL_FORMATS.get(shown or name)
-    return found and found.for_tokenizer(tokenizer)
+    return TOOL_FORMATS.get(shown)

@@ -7,14 +7,14 @@ from splitserve.router.text.tool_formats.json_calls import JsonCalls
 class Hermes(JsonCalls):
     signature = r"<tool_call>\s*\{[^<]*probe_call"
     opener, closer = "<tool_call>", "</tool_call>"
-    markers = (closer,)
+    markers = (opener, closer)
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         return "\n".join(f"{self.opener}\n{c}\n{self.closer}" for c in self.write_objects(calls))
 
     def grammar_after_opener(self, lark: LarkBuilder, several: bool) -> str:
-        one = rf'"\n" call "\n" {lark.marker(self.closer)}'
-        return rf'{one} ("\n" {lark.marker(self.opener)} {one})*' if several else one
+        one = rf'"\n" call "\n" {lark.markup(self.closer)}'
+        return rf'{one} ("\n" {lark.markup(self.opener)} {one})*' if several else one
 
 
 FORMAT = Hermes()

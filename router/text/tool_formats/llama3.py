@@ -9,6 +9,7 @@ from splitserve.router.text.tool_formats.json_calls import JsonCalls
 class Llama3(JsonCalls):
     signature = r'\{\s*"name":\s*"probe_call",\s*"parameters"'
     opener = "<|python_tag|>"
+    markers = (opener,)
     arguments_key = "parameters"
     absent_arguments = ""  # with no opener, an object that only has a name is likely an answer
 
@@ -26,7 +27,7 @@ class Llama3(JsonCalls):
         return 'call ("; " call)*' if several else "call"
 
     def answer_grammar(self, lark: LarkBuilder, calls: str, with_text: bool) -> str:
-        calls = f"({lark.marker(self.opener)})? {calls}"
+        calls = f"({lark.markup(self.opener)})? {calls}"
         return rf"{calls} | /[^{{\s](?s:.*)/" if with_text else calls
 
 
