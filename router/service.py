@@ -18,8 +18,10 @@ from splitserve.common.rpc.http_server import HttpServer, http_server
 from splitserve.common.telemetry.tracing import exporting_traces
 from splitserve.router.api.admin.control import AdminApi
 from splitserve.router.api.admin.status import StatusApi
+from splitserve.router.api.anthropic.api import AnthropicApi
 from splitserve.router.api.grpc import InferenceService
 from splitserve.router.api.openai.api import OpenAiApi
+from splitserve.router.api.responses.api import ResponsesApi
 from splitserve.router.core.catalog import read_catalog
 from splitserve.router.core.settings import FrontendSettings, RouterSettings
 from splitserve.router.fleet.fleet import Fleet
@@ -31,7 +33,7 @@ from splitserve.router.text.served_model import ServedModel
 
 logger = logging.getLogger(__name__)
 
-HTTP_APIS: list[type[HttpApi]] = [OpenAiApi, StatusApi]
+HTTP_APIS: list[type[HttpApi]] = [OpenAiApi, ResponsesApi, AnthropicApi, StatusApi]
 _POLL_SECONDS = 1
 
 
@@ -53,6 +55,7 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
     services: list[object] = [InferenceService(router)]
     app = http_app(router, settings)
     async with (
+        app.running(),
         grpc_server(settings.host, settings.grpc_port, services, access=access) as server,
         http_server(app, listener, settings.tls_cert, settings.tls_key) as http,
     ):

@@ -114,7 +114,9 @@ def chart_schema() -> Schema:
         ),
         secrets=table(
             optional=True,
-            **dict.fromkeys(("hubToken", "apiKey", "adminKey", "serviceToken"), secret()),
+            **dict.fromkeys(
+                ("hubToken", "apiKey", "adminKey", "serviceToken", "responseStore"), secret()
+            ),
         ),
         startupSeconds=whole(1, 10**6),
         drainSeconds=whole(1, 10**6),

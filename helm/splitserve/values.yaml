@@ -17,6 +17,7 @@ image:
 #   apiKey: what clients must send. Default: random, and kept across upgrades
 #   adminKey: what the admin routes need
 #   serviceToken: what the services send each other. Default: random, and kept across upgrades
+#   responseStore: the URL of a Redis or Valkey server, if several routers share stored responses
 secrets: {}
 
 # How long a pod may take to download and load the model.

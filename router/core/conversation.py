@@ -1,4 +1,4 @@
-"""A chat and its tools, as either client API hands them over."""
+"""A chat and its tools, as every API hands them over."""
 
 import json
 import re

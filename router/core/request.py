@@ -1,4 +1,4 @@
-"""A request as either client API hands it over."""
+"""A request as every API hands it over."""
 
 import re
 from dataclasses import dataclass, field

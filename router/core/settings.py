@@ -126,6 +126,13 @@ class FrontendSettings(ServiceSettings, ServingSettings):
     allowed_origins: Origins = ()
     """The origins of the web pages that may call the HTTP APIs, separated by commas, or * for
     any. Default: none."""
+    response_store: Secret = None
+    """The URL of a Redis or Valkey server, through which routers share stored responses.
+    Default: each keeps its own in memory."""
+    response_store_gb: Annotated[float, Field(ge=0, le=2**20)] = 0.25
+    """The memory for those that a router keeps itself, in GiB. 0 stores none."""
+    response_store_seconds: Annotated[int, Field(ge=1, lt=2**31)] = 86_400
+    """How long a stored response is kept."""
     tls_cert: Path | None = None
     """A certificate chain, with which HTTP and gRPC serve clients over TLS."""
     tls_key: Path | None = None

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar, TypeVar
@@ -53,6 +54,10 @@ class HttpApi(ABC):
 
     @abstractmethod
     def operations(self) -> list[Operation]: ...
+
+    def running(self) -> AbstractAsyncContextManager[None]:
+        """Open while the router serves. For connections that the API keeps."""
+        return nullcontext()
 
     def authorize(self, request: Request) -> None:
         """Raises `HTTPException`. It runs before any of the body is read."""

@@ -1,5 +1,7 @@
 """Several HTTP APIs as one ASGI application."""
 
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 
 from starlette.applications import Starlette
@@ -25,8 +27,8 @@ _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsa
 class HttpApp:
     def __init__(self, own: HttpApi, *others: HttpApi) -> None:
         """`own` also guards and answers the paths that no API has. No web page may call it."""
-        self._own = own
-        self._operations = [(api, o) for api in (*others, own) for o in api.operations()]
+        self._own, self._apis = own, (*others, own)
+        self._operations = [(api, o) for api in self._apis for o in api.operations()]
         documents = [
             (own, Operation("GET", "/openapi.json", self._openapi, "", needs_key=False)),
             (own, Operation("GET", "/docs", self._docs, "", needs_key=False)),
@@ -40,16 +42,27 @@ class HttpApp:
         self._app.router.default = _refuse_unknown_route
         self._for_pages = _with_cors(self._guarded, own.settings.allowed_origins)
 
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            for api in self._apis:
+                await stack.enter_async_context(api.running())
+            yield
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         route, api, needs_key = max(self._routes, key=lambda r: r[0].matches(scope)[0].value)
         if (match := route.matches(scope)[0]) is Match.NONE:
             api, needs_key = self._own, True
         scope["api"], scope["needs_key"] = api, needs_key
         scope["send_body"] = send  # for a stream, whose chunks no middleware needs to see
-        scope["other_methods"] = route.methods if match is Match.PARTIAL else None
+        scope["other_methods"] = self._methods(scope) if match is Match.PARTIAL else None
         # A browser's preflight bears no key, so CORS comes before the guard.
         app = self._guarded if api is self._own else self._for_pages
         await app(scope, receive, with_request_id(scope, send))
+
+    def _methods(self, scope: Scope) -> list[str]:
+        routes = (route for route, _, _ in self._routes if route.matches(scope)[0] is Match.PARTIAL)
+        return sorted({method for route in routes for method in route.methods or ()})
 
     async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -52,6 +52,10 @@ class Unsupported(NamedTuple):
 UnsupportedFields = dict[str, Unsupported]
 
 
+def asking_for(feature: str, **neutral: list[object]) -> UnsupportedFields:
+    return {name: Unsupported(feature, values) for name, values in neutral.items()}
+
+
 def refuse(table: UnsupportedFields, given: Mapping[str, Any], within: str | None = None) -> None:
     for name, (feature, neutral) in table.items():
         if (value := given.get(name)) is not None and value not in neutral:

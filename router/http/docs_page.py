@@ -22,8 +22,8 @@ _PAGE = """<!doctype html>
 {% macro kind(schema) -%}
   {% if "$ref" in schema -%}
     {% set name = schema["$ref"].split("/")[-1] %}<a href="#{{ name }}">{{ name }}</a>
-  {%- elif "anyOf" in schema -%}
-    {% for member in schema.anyOf if member.type != "null" -%}
+  {%- elif "anyOf" in schema or "oneOf" in schema -%}
+    {% for member in schema.anyOf or schema.oneOf if member.type != "null" -%}
       {{ kind(member) }}{{ "" if loop.last else " or " }}
     {%- endfor %}
   {%- elif "enum" in schema or "const" in schema -%}

@@ -1,6 +1,7 @@
 """The status of each error, and the shape that it has unless an API has its own: OpenAI's."""
 
 import re
+from collections.abc import Mapping
 from http import HTTPStatus
 
 from msgspec import Struct
@@ -62,11 +63,14 @@ class UnknownRouteError(HTTPException):
             super().__init__(404, message)
 
 
-def error_body(error: Exception) -> Error:
+def error_body(error: Exception, field_names: Mapping[str, str] = {}) -> Error:
+    """`field_names` has the API's own names for fields that the pipeline calls otherwise."""
     status, code = status_and_code(error)
     field = error.field if isinstance(error, InvalidRequestError) else None
-    kind = _TYPES.get(status, "invalid_request_error")
-    return Error(ErrorDetails(error_message(error), kind, field, code))
+    kind, message = _TYPES.get(status, "invalid_request_error"), error_message(error)
+    if field is not None and field in field_names:
+        field, message = field_names[field], field_names[field] + message.removeprefix(field)
+    return Error(ErrorDetails(message, kind, field, code))
 
 
 def error_response(error: Exception, body: Struct) -> Response:

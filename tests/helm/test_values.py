@@ -267,10 +267,14 @@ def test_without_prefill_workers_the_router_looks_for_none():
     assert settings_of(pods["router"]).prefill_workers == ()
 
 
-def test_a_secret_reaches_and_replaces_only_the_pods_that_read_it():
-    before, after = (templates(render(model="a/b", secrets={"apiKey": key})) for key in "xy")
+@pytest.mark.parametrize(
+    ("secret", "variable"),
+    [("apiKey", "SPLITSERVE_API_KEY"), ("responseStore", "SPLITSERVE_RESPONSE_STORE")],
+)
+def test_a_secret_reaches_and_replaces_only_the_pods_that_read_it(secret, variable):
+    before, after = (templates(render(model="a/b", secrets={secret: key})) for key in "xy")
     assert [name for name in before if before[name] != after[name]] == ["router"]
-    assert [name for name, pod in after.items() if "SPLITSERVE_API_KEY" in str(pod)] == ["router"]
+    assert [name for name, pod in after.items() if variable in str(pod)] == ["router"]
 
 
 def test_only_the_releases_own_services_may_reach_its_workers():

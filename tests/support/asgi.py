@@ -11,9 +11,12 @@ def app_of(router, **settings):
     return http_app(router, FrontendSettings(model="m", **settings))
 
 
+def client_for(app):
+    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://127.0.0.1")
+
+
 def client_of(router, **settings):
-    transport = httpx.ASGITransport(app_of(router, **settings))
-    return httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1")
+    return client_for(app_of(router, **settings))
 
 
 async def post(backend, route="/v1/completions", **body):

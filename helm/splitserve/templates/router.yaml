@@ -13,7 +13,7 @@ args:
   {{- $flags := merge (dict) .Values.router.flags (dict "host" "::") }}
   {{- include "splitserve.arguments" (list . $flags) | nindent 2 }}
 env:
-  {{- $secrets := dict "hubToken" "HF_TOKEN" "serviceToken" "SPLITSERVE_SERVICE_TOKEN" "apiKey" "SPLITSERVE_API_KEY" "adminKey" "SPLITSERVE_ADMIN_KEY" }}
+  {{- $secrets := dict "hubToken" "HF_TOKEN" "serviceToken" "SPLITSERVE_SERVICE_TOKEN" "apiKey" "SPLITSERVE_API_KEY" "adminKey" "SPLITSERVE_ADMIN_KEY" "responseStore" "SPLITSERVE_RESPONSE_STORE" }}
   {{- include "splitserve.secretVariables" (list . $secrets) | nindent 2 }}
 ports:
   - {name: http, containerPort: 8000}

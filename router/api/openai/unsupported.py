@@ -4,45 +4,40 @@ Each has the values that ask for nothing, as null does. Any other value is refus
 is neither here nor implemented is ignored, which is right for hints such as `user`.
 """
 
-from splitserve.router.http.bodies import Unsupported, UnsupportedFields
-
-
-def _asking_for(feature: str, **neutral: list[object]) -> UnsupportedFields:
-    return {name: Unsupported(feature, values) for name, values in neutral.items()}
-
+from splitserve.router.http.bodies import asking_for
 
 # They change the prompt, so they matter to /tokenize too.
 OF_PROMPTS = {
-    **_asking_for("a template of the request's own", chat_template=[]),
-    **_asking_for("documents beside the messages", documents=[[]], doc_split_options=[{}]),
-    **_asking_for("a special task", task=[]),
-    **_asking_for("the older form of tools", functions=[[]], function_call=["none", "auto"]),
-    **_asking_for("a prompt to be cut short", truncate_prompt_tokens=[]),
-    **_asking_for("a prompt in another form", prompt_embeds=[], input_ids=[]),
-    **_asking_for("text to be inserted", suffix=[""]),
-    **_asking_for("a session kept by the server", session_params=[{}]),
+    **asking_for("a template of the request's own", chat_template=[]),
+    **asking_for("documents beside the messages", documents=[[]], doc_split_options=[{}]),
+    **asking_for("a special task", task=[]),
+    **asking_for("the older form of tools", functions=[[]], function_call=["none", "auto"]),
+    **asking_for("a prompt to be cut short", truncate_prompt_tokens=[]),
+    **asking_for("a prompt in another form", prompt_embeds=[], input_ids=[]),
+    **asking_for("text to be inserted", suffix=[""]),
+    **asking_for("a session kept by the server", session_params=[{}]),
 }
 OF_GENERATION = {
     **OF_PROMPTS,
-    **_asking_for("a LoRA adapter", lora_path=["", [], [None]], lora_request=[]),
-    **_asking_for("beam search", use_beam_search=[False], beam_width=[1], length_penalty=[1]),
-    **_asking_for("another way to stop", stop_regex=["", []], repetition_detection=[{}]),
-    **_asking_for("a structural tag", structural_tag=[]),
-    **_asking_for("other white space in JSON", guided_whitespace_pattern=[]),
-    **_asking_for("a watermark", watermarking=[False], watermark=[{}, {"enabled": False}]),
-    **_asking_for("output other than text", audio=[], modalities=[["text"]], detokenize=[True]),
-    **_asking_for("a level of verbosity", verbosity=["medium"]),
-    **_asking_for("a web search", web_search_options=[]),
-    **_asking_for("moderation", moderation=[]),
-    **_asking_for("sampling options in an object of their own", sampling_params=[{}]),
-    **_asking_for(
+    **asking_for("a LoRA adapter", lora_path=["", [], [None]], lora_request=[]),
+    **asking_for("beam search", use_beam_search=[False], beam_width=[1], length_penalty=[1]),
+    **asking_for("another way to stop", stop_regex=["", []], repetition_detection=[{}]),
+    **asking_for("a structural tag", structural_tag=[]),
+    **asking_for("other white space in JSON", guided_whitespace_pattern=[]),
+    **asking_for("a watermark", watermarking=[False], watermark=[{}, {"enabled": False}]),
+    **asking_for("output other than text", audio=[], modalities=[["text"]], detokenize=[True]),
+    **asking_for("a level of verbosity", verbosity=["medium"]),
+    **asking_for("a web search", web_search_options=[]),
+    **asking_for("moderation", moderation=[]),
+    **asking_for("sampling options in an object of their own", sampling_params=[{}]),
+    **asking_for(
         "code to be run on the logits",
         logits_processors=[[]],
         custom_logit_processor=["", [], [None]],
         custom_params=[{}],
         vllm_xargs=[{}],
     ),
-    **_asking_for(
+    **asking_for(
         "another server's handoff",
         kv_transfer_params=[{}],
         ec_transfer_params=[{}],
@@ -50,7 +45,7 @@ OF_GENERATION = {
         bootstrap_port=[],
         bootstrap_room=[],
     ),
-    **_asking_for(
+    **asking_for(
         "another kind of logprob",
         logprobs_mode=["raw_logprobs"],
         sampling_logprobs_mode=[],
@@ -62,7 +57,7 @@ OF_GENERATION = {
         return_tokens_as_token_ids=[False],
         return_flat_raw_output_top_logprobs=[False],
     ),
-    **_asking_for(
+    **asking_for(
         "further data in the reply",
         return_cached_tokens_details=[False],
         return_flat_raw_sampling_mask=[False],
@@ -81,7 +76,7 @@ OF_GENERATION = {
 }
 OF_COMPLETIONS = {
     **OF_GENERATION,
-    **_asking_for(
+    **asking_for(
         "a feature of chats in a completion",
         top_logprobs=[0],
         tools=[[]],
@@ -91,21 +86,21 @@ OF_COMPLETIONS = {
         thinking_token_budget=[-1],
     ),
 }
-OF_CHATS = {**OF_GENERATION, **_asking_for("a chat to be echoed", echo=[False])}
+OF_CHATS = {**OF_GENERATION, **asking_for("a chat to be echoed", echo=[False])}
 # They change nothing on a model that does not think.
-OF_THINKING_MODELS = _asking_for(
+OF_THINKING_MODELS = asking_for(
     "the thinking to be delivered in another way",
     include_reasoning=[True],
     separate_reasoning=[True],
     stream_reasoning=[True],
 )
 
-OF_STREAM_OPTIONS = _asking_for("further data in the reply", include_internal_content=[False])
+OF_STREAM_OPTIONS = asking_for("further data in the reply", include_internal_content=[False])
 OF_STRUCTURED_OUTPUTS = {
-    **_asking_for("a structural tag", structural_tag=[""]),
-    **_asking_for("a change to the schema", disable_additional_properties=[False]),
-    **_asking_for(
+    **asking_for("a structural tag", structural_tag=[""]),
+    **asking_for("a change to the schema", disable_additional_properties=[False]),
+    **asking_for(
         "other white space in JSON", whitespace_pattern=[], disable_any_whitespace=[False]
     ),
 }
-OF_THINKING_OPTIONS = _asking_for("the thinking to be left out", exclude=[False])
+OF_THINKING_OPTIONS = asking_for("the thinking to be left out", exclude=[False])

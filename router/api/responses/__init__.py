@@ -1,0 +1,1 @@
+"""The Responses API, to the Open Responses specification, and its store."""
