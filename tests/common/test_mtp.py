@@ -23,6 +23,11 @@ TRITON = {"kernels": "triton", "pad_steps": True, "block_size": 6}
 slow = pytest.mark.slow
 
 
+def tolerance(family):
+    """Qwen's norms have gains of 2 here, and the oracle's own logits move by 6e-4 in float64."""
+    return 1e-3 if family.startswith("qwen") else 1e-4
+
+
 def accepted_share(folder, requests):
     engine = make_engine(folder, speculate="mtp", speculate_always=True, speculate_tokens=STEPS)
     counts = [sequence.counters.drafts for sequence in generate(engine, requests)]
@@ -34,7 +39,7 @@ def accepted_share(folder, requests):
     [
         *((family, {"block_size": 5, "max_batch_tokens": 20}) for family in LAYOUTS),
         ("deepseek_v3", {"kernels": "torch", "pad_steps": True}),
-        *(pytest.param(family, TRITON, marks=slow) for family in LAYOUTS),
+        *(pytest.param(family, TRITON, marks=slow) for family in ("deepseek_v3", "qwen3_next")),
     ],
 )
 def test_logits_match_those_of_transformers(models, family, settings):
@@ -42,11 +47,12 @@ def test_logits_match_those_of_transformers(models, family, settings):
     engine = make_engine(model.folder, speculate="mtp", max_running=2, **settings)
     text = TEXT[:12] if settings is TRITON else TEXT  # its interpreter is slow
     logits, _ = head_logits(engine, text, STEPS)
-    assert_close(logits, model.draft_logits(text, STEPS), atol=1e-4, rtol=0)
+    assert_close(logits, model.draft_logits(text, STEPS), atol=tolerance(family), rtol=0)
 
 
-def test_transformers_drafts_the_same_from_the_same_file(models, monkeypatch):
-    model = models.with_mtp("deepseek_v3")
+@pytest.mark.parametrize("family", ["deepseek_v3", "glm4_moe"])
+def test_transformers_drafts_the_same_from_the_same_file(models, monkeypatch, family):
+    model = models.with_mtp(family)
     target, ids = model.target, torch.tensor([TEXT])
     monkeypatch.setattr(target, "_keys_to_ignore_on_load_unexpected", [r"model\.layers\.3.*"])
     with torch.no_grad():
@@ -71,6 +77,14 @@ def test_the_embedding_and_the_head_are_the_targets_own(models):
     target, head = (runner._model.whole_tables for runner in engine.runners)
     assert len(head) == 2
     assert head == target
+
+
+def test_a_tied_embedding_serves_as_the_head_too(tmp_path):
+    model = WithMtp(tmp_path, "qwen3_5", tie_word_embeddings=True)
+    engine = make_engine(model.folder, speculate="mtp")
+    assert len(engine.runners[1]._model.whole_tables) == 1
+    logits, _ = head_logits(engine, TEXT, STEPS)
+    assert_close(logits, model.draft_logits(TEXT, STEPS), atol=tolerance("qwen3_5"), rtol=0)
 
 
 def test_layers_that_compute_what_the_target_does_are_mostly_right(tmp_path):

@@ -14,15 +14,14 @@ from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt, run_in_loop, sequence_of
-from tests.support.mtp import LAYOUTS
 from tests.support.simulation import Simulation
 from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
 
 # By default, each proposer with one family. The Mistral has a narrow window in every layer.
-QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "mistral", "mtp": "nemotron_h+mtp"}
+QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "mistral", "mtp": "qwen3_next+mtp"}
 TARGETS = dict.fromkeys(QUICK, ("llama", "nemotron_h", "mistral"))
 TARGETS["ngram"] += ("qwen3_5_text", "lfm2")
-TARGETS["mtp"] = [f"{family}+mtp" for family in LAYOUTS]
+TARGETS["mtp"] = "qwen3_next+mtp", "nemotron_h+mtp", "deepseek_v3+mtp"
 every_pair = pytest.mark.parametrize(
     ("kind", "family"),
     [

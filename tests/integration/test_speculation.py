@@ -31,7 +31,8 @@ def counts_in_one_engine(target, flag, requests):
         ("ngram", "nemotron_h", "", "--pp 2"),
         ("draft", "mistral", "--transport grpc", "--block-size 7"),
         ("eagle3", "nemotron_h", "--pp 3 --block-size 5", ""),
-        ("mtp", "nemotron_h+mtp", "--block-size 5", "--pp 2"),
+        ("mtp", "qwen3_5+mtp", "--block-size 5", ""),
+        pytest.param("mtp", "nemotron_h+mtp", "--block-size 5", "--pp 2", marks=slow),
         pytest.param("mtp", "deepseek_v3+mtp", "--pp 3", "--block-size 7", marks=slow),
         pytest.param("eagle3", "mistral", "--block-size 5", "--pp 2", marks=slow),
         pytest.param("ngram", "llama", "", "", marks=slow),
@@ -59,7 +60,7 @@ def test_a_handoff_changes_neither_the_output_nor_the_drafts(models, kind, famil
     [
         ("eagle3", "llama", "--tp 2"),
         pytest.param("draft", "nemotron_h", "--tp 2 --pp 2", marks=slow),
-        pytest.param("mtp", "nemotron_h+mtp", "--tp 2", marks=slow),
+        pytest.param("mtp", "qwen3_next+mtp", "--tp 2 --pp 2", marks=slow),
         pytest.param("mtp", "deepseek_v3+mtp", "--tp 2 --dp 2 --ep", marks=slow),
         pytest.param("eagle3", "qwen3_moe", "--dp 2 --ep", marks=slow),
     ],

@@ -13,7 +13,13 @@ import torch
 import transformers
 from transformers.modeling_layers import MtpLayer
 
-from tests.support.checkpoints import edited_weights, randomise, save_tiny_checkpoint
+from tests.support.checkpoints import (
+    WITH_TOWERS,
+    auto_model,
+    edited_weights,
+    randomise,
+    save_tiny_checkpoint,
+)
 
 
 class Layout(NamedTuple):
@@ -33,8 +39,19 @@ _APPENDED = Layout(
     "model.layers.{n}.shared_head.norm",
     ("model.layers.{n}.enorm", "model.layers.{n}.hnorm", "model.layers.{n}.eh_proj"),
 )
+_QWEN = Layout(
+    {},
+    {"num_hidden_layers": 1, "layer_types": ["full_attention"]},
+    "mtp.layers.0.",
+    "mtp.norm",
+    ("mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc"),
+)
 LAYOUTS = {
     "deepseek_v3": _APPENDED,
+    "glm4_moe": _APPENDED,
+    "qwen3_next": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
     "nemotron_h": Layout(
         {"num_nextn_predict_layers": 1, "mtp_hybrid_override_pattern": "*E"},
         {"hybrid_override_pattern": "*E"},
@@ -51,7 +68,8 @@ class WithMtp:
     def __init__(self, parent, family, save=save_tiny_checkpoint, **options):
         self._layout = layout = LAYOUTS[family]
         self.folder = save(parent / "target", family, **options)
-        self._block_folder = save(parent / "block", family, **options | layout.block | {"seed": 1})
+        text, _ = WITH_TOWERS.get(family, (family, None))
+        self._block_folder = save(parent / "block", text, **options | layout.block | {"seed": 1})
         config = self.folder / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | layout.config))
         self.target, self.block = _load(self.folder), _load(self._block_folder)
@@ -67,7 +85,7 @@ class WithMtp:
         """After a change to `module` or `block`."""
         self.block.save_pretrained(self._block_folder)
         block = safetensors.torch.load((self._block_folder / "model.safetensors").read_bytes())
-        layout, n = self._layout, self.target.config.num_hidden_layers
+        layout, n = self._layout, self.target.config.get_text_config().num_hidden_layers
         with edited_weights(self.folder) as weights:
             for name, tensor in block.items():
                 if match := re.match(r".*?\.layers\.(\d+)\.", name):
@@ -107,7 +125,7 @@ class _Layers(torch.nn.Module):
 
 
 def _load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(
+    return auto_model(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
     )
 

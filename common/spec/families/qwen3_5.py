@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import ClassVar, Literal
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
-from splitserve.common.spec.families.base import DecoderConfig
+from splitserve.common.spec.families.base import DecoderConfig, spelled
 from splitserve.common.spec.families.parts import Taps
 from splitserve.common.spec.model import (
     AttentionSpec,
@@ -14,6 +14,7 @@ from splitserve.common.spec.model import (
     MlpSpec,
     ModelSpec,
     MoeSpec,
+    MtpSpec,
 )
 
 
@@ -37,6 +38,12 @@ class Qwen35Config(DecoderConfig):
     linear_conv_kernel_dim: Taps = 4
     output_gate_type: Literal["silu", "swish"] = "silu"  # of the DeltaNet
 
+    # Qwen3-Next has such a layer, and no key for it.
+    mtp_num_hidden_layers: NonNegativeInt = spelled(
+        1, "mtp_num_hidden_layers", "num_nextn_predict_layers"
+    )
+    mtp_use_dedicated_embeddings: Literal[False] = False
+
     def spec(self) -> ModelSpec:
         return replace(super().spec(), norm_offset=1.0)
 
@@ -45,6 +52,17 @@ class Qwen35Config(DecoderConfig):
         if self.layer_types is not None:
             attends = self.layer_type(self.layer_types, index) == "full_attention"
         return LayerSpec(self.gated_attention() if attends else self._delta_net(), self.mlp(index))
+
+    def mtp(self) -> MtpSpec | None:
+        if not self.mtp_num_hidden_layers:
+            return None
+        return MtpSpec(
+            layers=(LayerSpec(self.gated_attention(), self.mlp(0)),),
+            embedding_norm="mtp.pre_fc_norm_embedding",
+            hidden_norm="mtp.pre_fc_norm_hidden",
+            projection="mtp.fc",
+            final_norm="mtp.norm",
+        )
 
     def mlp(self, index: int) -> MlpSpec | MoeSpec:
         return MlpSpec(self.intermediate_size)
