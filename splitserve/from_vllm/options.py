@@ -71,6 +71,7 @@ _LOAD_FORMATS = dict.fromkeys(["hf", "safetensors", "fastsafetensors", "runai_st
 _TOOL_PARSERS = {
     "llama3_json": "llama3",
     "llama4_json": "llama3",
+    "qwen3_json": "hermes",
     "qwen3_xml": "qwen3_coder",
     "openai": "harmony",
     "hf": "auto",

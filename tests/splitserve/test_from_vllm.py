@@ -62,6 +62,8 @@ def refusal(command_line, capsys):
         ("--api-key k_1 --served_model_name a_b", "--api-key k_1 --served-model-name a_b"),
         ("--ssl-certfile c --ssl-keyfile k", "--tls-cert c --tls-key k"),
         ("--enable-auto-tool-choice --tool-call-parser llama3_json", "--tool-format llama3"),
+        ("--tool-call-parser qwen3_xml", "--tool-format qwen3_coder"),
+        ("--tool-call-parser openai", "--tool-format harmony"),
         ("--trust-remote-code --enable-prefix-caching --reasoning-parser qwen3", ""),
         ("--otlp-traces-endpoint grpc://127.0.0.1:1", "--otlp-endpoint http://127.0.0.1:1"),
         (f"--speculative-config '{DRAFT}'", "--speculate draft:org/small --speculate-tokens 5"),
