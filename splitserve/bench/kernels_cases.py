@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from splitserve.kernels.glu import SWIGLU
+from splitserve.kernels.glu import GEGLU, SWIGLU, Glu
 from splitserve.kernels.ops import (
     AttentionOptions,
     Batch,
@@ -311,14 +311,18 @@ def _row_ops(make: Operands) -> Iterator[Case]:
         lambda: functional.rms_norm(residual.add_(x), [4096], gains, 1e-5).to(x.dtype),
     )
     both = make.random(rows, 2 * 14336)
-    yield Case(
-        "glu",
-        f"{rows} x 14336",
-        lambda: ops.glu(both, SWIGLU),
-        both.nbytes * 3 // 2,
-        "silu, mul",
-        lambda: functional.silu(both[:, :14336]) * both[:, 14336:],
-    )
+    left, right = both.chunk(2, dim=1)
+    peers: dict[str, tuple[Glu, Callable[[], Tensor]]] = {
+        "silu": (SWIGLU, lambda: functional.silu(left) * right),
+        "gelu": (GEGLU, lambda: functional.gelu(left, approximate="tanh") * right),
+        "clamped": (
+            Glu(limit=7.0, offset=1.0),
+            lambda: functional.silu(left.clamp(max=7)) * (right.clamp(-7, 7) + 1),
+        ),
+    }
+    for name, (unit, peer) in peers.items():
+        ours, moved = partial(ops.glu, both, unit), both.nbytes * 3 // 2
+        yield Case(f"glu, {name}", f"{rows} x 14336", ours, moved, f"{name}, mul", peer)
     gates, shape = both[:, :4096], f"{rows} x 4096"
     yield Case("sigmoid_gate", shape, lambda: ops.sigmoid_gate(x, gates), 3 * x.nbytes)
     yield Case("head_squares", shape, lambda: ops.head_squares(x, 128), x.nbytes)

@@ -104,6 +104,8 @@ def fake_engine(folder, rank=0, **options):
         ("mixtral", {"dp": 2, "ep": True, "deterministic": True, "quantize": "int4"}),
         ("deepseek_v3", {"pp": 2}),
         ("qwen3_5_text", {}),
+        pytest.param("gpt_oss", {"tp": 2, "quantize": "int8"}, marks=pytest.mark.slow),
+        pytest.param("llama4_text", {"dp": 2, "ep": True}, marks=pytest.mark.slow),
     ],
 )
 def test_a_step_has_no_stray_cpu_tensor_and_no_host_sync(tmp_path, cuda, caplog, family, options):

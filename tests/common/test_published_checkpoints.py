@@ -191,6 +191,16 @@ def test_the_older_key_for_nemotrons_head_width_counts():
         ("qwen3_5", "model.language_model.layers.N.linear_attn.in_proj_qkv.weight"),
         ("qwen3_next", "model.layers.N.mlp.experts.N.gate_proj.weight"),
         ("mixtral", "model.layers.N.block_sparse_moe.experts.N.w3.weight"),
+        ("gpt_oss", "model.layers.N.mlp.experts.down_proj_bias model.layers.N.mlp.router.bias"),
+        (
+            "minimax_m2",
+            "model.layers.N.block_sparse_moe.e_score_correction_bias "
+            "model.layers.N.block_sparse_moe.experts.N.w1.weight",
+        ),
+        (
+            "mistral3",
+            "language_model.model.layers.N.mlp.up_proj.weight language_model.lm_head.weight",
+        ),
         ("qwen3_moe", "model.layers.N.mlp.experts.N.gate_proj.weight"),
         (
             "deepseek_v3",

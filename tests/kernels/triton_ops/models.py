@@ -1,11 +1,11 @@
 """One layer of each of some real models, as calls to the ops. For fake tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from splitserve.kernels.glu import SWIGLU
+from splitserve.kernels.glu import GEGLU, SWIGLU, Glu
 from splitserve.kernels.ops import (
     AppendOptions,
     AttentionOptions,
@@ -217,6 +217,21 @@ def nemotron_h_8b(step):
 def nemotron_h_56b(step):
     mamba(step, 256, 64, 8, 256)
     attention(step, 64, 8, 128)
+
+
+def other_mixtures(step):
+    """gpt-oss-20b's experts, then the routers of Gemma 4, DeepSeek-V2 and a gated shared expert."""
+    ops, ids = step.ops, step.tensor(step.rows, 4, dtype=torch.int32)
+    stack = replace(step.quantised("mxfp4", 32, 5760, 2880), bias=step.tensor(32, 5760))
+    products = ops.expert_linear(step.activation(2880), stack, ids)
+    for unit in (Glu(slope=1.702, limit=7.0, offset=1.0), GEGLU):
+        ops.glu(products, unit)
+    for count, routing in [
+        (128, Routing(8, "softmax", True, expert_scales=step.tensor(128))),
+        (160, Routing(6, "softmax", False, 16, groups=8, top_groups=3)),
+        (1, Routing(1, "sigmoid", False)),
+    ]:
+        ops.route(step.tensor(step.rows, count), routing)
 
 
 def qwen3_30b_a3b(step):

@@ -30,6 +30,7 @@ OTHER_SHAPES = {
     "nemotron-h-56b": models.nemotron_h_56b,
     "deepseek-v3-tp8": partial(models.deepseek_v3, heads=16),
     "deepseek-v3-tp4": partial(models.latent_attention, heads=32),
+    "other-mixtures": models.other_mixtures,
     "mistral-window": partial(models.attention, heads=32, kv_heads=8, head_dim=128, window=4096),
     "attention-options": models.attention_options,
     "lfm2": models.short_conv,
