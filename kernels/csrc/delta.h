@@ -30,18 +30,21 @@ INLINE void delta_strip(const delta_head *h, int64_t column, int vectors, int64_
 
     vec recalled[STRIP_VECTORS], errors[STRIP_VECTORS], sums[STRIP_VECTORS];
     UNROLL for (int v = 0; v < vectors; v++) recalled[v] = splat(0);
-    for (int64_t n = 0; n < size; n++)
+    // Memory is kept busy: this pass fetches half as much of the next state, and the last the rest.
+    const float *ahead = h->ahead ? h->ahead + column * size : NULL;
+    for (int64_t n = 0; n < size; n++) {
+        if (ahead) prefetch_floats(ahead + n * width / 2, width / 2);
         UNROLL for (int v = 0; v < vectors; v++) {
-            if (h->ahead && v * LANES % 16 == 0)
-                prefetch_line(h->ahead + n * dim + column + v * LANES);
             const vec state = load_some(from + n * from_stride + v * LANES, lanes, 0);
             recalled[v] = multiply_add(splat(key[n]), state, recalled[v]);
         }
+    }
 
     for (int64_t row = h->first_row; row < h->stop_row; row++) {
         const delta_factors f = h->factors[row - h->first_row];
         const float *inputs = row_of(a->vkq, row), *query = inputs + h->query_column;
-        const float *next_key = row + 1 < h->stop_row ? key + a->vkq.stride : key;
+        const bool last = row + 1 == h->stop_row;
+        const float *next_key = last ? key : key + a->vkq.stride;
         const int32_t target = a->step.targets[row];
         float *to = target < 0 ? h->working : state_at(&a->ssm, target, h->head, 0) + column;
         const int64_t to_stride = target < 0 ? width : dim;
@@ -51,6 +54,7 @@ INLINE void delta_strip(const delta_head *h, int64_t column, int vectors, int64_
             recalled[v] = sums[v] = splat(0);
         }
         for (int64_t n = 0; n < size; n++) {
+            if (ahead && last) prefetch_floats(ahead + (size + n) * width / 2, width / 2);
             const vec k = splat(key[n]), q = splat(query[n]), next = splat(next_key[n]);
             UNROLL for (int v = 0; v < vectors; v++) {
                 vec state = load_some(from + n * from_stride + v * LANES, lanes, 0) * f.decay;

@@ -1,20 +1,6 @@
 // The Mamba-2 scan and norm. A task takes one head of one sequence through all its rows, with the
 // same arithmetic for each, so N rows at once equal N steps.
 
-#define STRIP_VECTORS 4
-
-// Calls function(context, column, vectors, lanes) on strips that cover a head's columns. A strip
-// has a constant number of vectors, each holding `lanes` columns.
-#define FOR_EACH_STRIP(function, context, width)                                                   \
-    do {                                                                                           \
-        int64_t at = 0;                                                                            \
-        for (; at + STRIP_VECTORS * LANES <= (width); at += STRIP_VECTORS * LANES)                 \
-            function(context, at, STRIP_VECTORS, LANES);                                           \
-        for (; at + 2 * LANES <= (width); at += 2 * LANES) function(context, at, 2, LANES);        \
-        for (; at + LANES <= (width); at += LANES) function(context, at, 1, LANES);                \
-        if (at < (width)) function(context, at, 1, (width) - at);                                  \
-    } while (0)
-
 // Where the B of the head's group begins in a row of the convolution's output.
 INLINE int64_t b_column_of(const recurrent_step *step, int64_t head) {
     return step->heads * step->head_dim + head / (step->heads / step->groups) * step->state_size;

@@ -38,7 +38,7 @@
 
 #include "few_queries.h"
 
-#include "slots.h"
+#include "recurrent.h"
 
 #include "conv.h"
 #include "mamba.h"

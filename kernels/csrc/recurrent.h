@@ -1,4 +1,18 @@
-// Where the recurrent ops find the states that sequences start from.
+// What the recurrent ops share: strips of columns, and the states that sequences start from.
+
+#define STRIP_VECTORS 4
+
+// Calls function(context, column, vectors, lanes) on strips that cover a head's columns. A strip
+// has a constant number of vectors, each holding `lanes` columns.
+#define FOR_EACH_STRIP(function, context, width)                                                   \
+    do {                                                                                           \
+        int64_t at = 0;                                                                            \
+        for (; at + STRIP_VECTORS * LANES <= (width); at += STRIP_VECTORS * LANES)                 \
+            function(context, at, STRIP_VECTORS, LANES);                                           \
+        for (; at + 2 * LANES <= (width); at += 2 * LANES) function(context, at, 2, LANES);        \
+        for (; at + LANES <= (width); at += LANES) function(context, at, 1, LANES);                \
+        if (at < (width)) function(context, at, 1, (width) - at);                                  \
+    } while (0)
 
 INLINE float *state_at(const state_band *band, int64_t slot, int64_t head, int64_t plane) {
     return band->data + offset_of(&band->strides, slot, head, plane);
@@ -39,10 +53,14 @@ static start_states find_starts(const recurrent_step *step, const state_band *ba
 }
 
 // Null if the sequence starts from zeros.
-INLINE const float *start_of(const start_states *starts, const recurrent_step *step, int64_t sequence,
-                             int64_t head, int64_t plane) {
+INLINE const float *start_of(const start_states *starts, const recurrent_step *step,
+                             int64_t sequence, int64_t head, int64_t plane) {
     if (step->sources[sequence] < 0) return NULL;
     return state_at(&starts->band, starts->copy ? sequence : step->sources[sequence], head, plane);
+}
+
+INLINE void prefetch_floats(const float *first, int64_t count) {
+    for (int64_t i = 0; i < count; i += CACHE_LINE / sizeof(float)) prefetch_line(first + i);
 }
 
 // With a task for each head of each sequence, the state that this thread will probably need next.
