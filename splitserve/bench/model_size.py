@@ -71,6 +71,8 @@ def _layer_values(spec: ModelSpec) -> tuple[int, int]:
         mixer, mlp = layer.mixer, layer.mlp
         if not (isinstance(mixer, AttentionSpec) and isinstance(mlp, MlpSpec)):
             return 0, 0
+        if spec.layer_inputs or mixer.projections != "qkv":
+            return 0, 0
         total += 2 * (mixer.query_heads + mixer.kv_heads) * mixer.head_dim
         total += (2 + mlp.gated) * mlp.width
         sensitive += mixer.kv_heads * mixer.head_dim + mlp.width

@@ -104,8 +104,11 @@ LONG = on("decode", 23) + on("prefill", 7, SIGNALS[:2]) + on("prefill", 2, SIGNA
         pytest.param(
             "qwen3_5_text", None, {}, LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
         ),
+        pytest.param(
+            "gemma4_text", None, {}, LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
+        ),
     ],
-    ids=["short", "dense", "hybrid", "delta-net"],
+    ids=["short", "dense", "hybrid", "delta-net", "windowed"],
 )
 def test_no_fault_shows_in_the_output(models, family, proposer, env, faults, least):
     rng, flags = random.Random(family), [*FLAGS.split(), "--peer-timeout=3"]

@@ -188,6 +188,8 @@ def save_tiny_checkpoint(
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             randomise(name, parameter)
+            if family.startswith("gemma4") and "q_norm" in name:
+                parameter *= len(parameter) ** -0.5  # nothing else scales its scores
         for name, buffer in model.named_buffers():
             if name.endswith("e_score_correction_bias"):
                 buffer.normal_(std=0.2)

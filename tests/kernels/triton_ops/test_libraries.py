@@ -26,6 +26,7 @@ from splitserve.kernels.triton_ops.libraries import (
 )
 from splitserve.kernels.triton_ops.paged_attention import AttentionShape
 from splitserve.kernels.triton_ops.unpaged_attention import UnpagedAttention
+from tests.kernels.operands import ATTENTION_OPTIONS, attention_options
 from tests.kernels.triton_ops import models, test_latent_attention
 from tests.kernels.triton_ops.compiler import RecordingOps
 from tests.kernels.triton_ops.conftest import CUDA, ON_A_GPU
@@ -152,6 +153,17 @@ def test_deterministic_kernels_keep_to_ours(make_ops, monkeypatch):
     ops = make_ops(BF16, deterministic=True, libraries=always(TORCH, 20, monkeypatch))
     check_attention(ops, filled_cache([30], 1, 16, 16, BF16), [(0, 0, 30)], 1)
     assert (sequences_left_to_us(ops), ops.choices) == ({0}, {})
+
+
+@pytest.mark.parametrize("option", ATTENTION_OPTIONS)
+def test_no_library_takes_a_call_with_an_option(make_ops, monkeypatch, option):
+    ops = make_ops(BF16, libraries=always(TORCH, 20, monkeypatch))
+    window, options = attention_options(option, 2)
+    cache, spans = filled_cache([90], 1, 16, 16, BF16), [(0, 60, 90)]
+    check_attention(ops, cache, spans, 2, window)  # the library has now won this shape
+    assert sequences_left_to_us(ops) == set()
+    check_attention(ops, cache, spans, 2, window, options=options)
+    assert sequences_left_to_us(ops) == {0}
 
 
 @pytest.fixture
