@@ -1,6 +1,7 @@
 """How many bytes a model's weights take, and how many of them a step multiplies by."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
@@ -15,6 +16,8 @@ from splitserve.common.spec.registry import read_spec
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.quantisers import QUANTISERS
 
+Arithmetic = Literal["floats", "int8", "int4"]
+
 _FEWEST_FLOAT_BYTES = 1.9  # for a value. A file with fewer is quantised
 
 
@@ -25,7 +28,7 @@ class Step:
     layer_values: int
     head_values: int
     bytes: float  # of both, as they are held
-    in_integers: bool
+    arithmetic: Arithmetic
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,8 +62,10 @@ class ModelSize:
             in_layers += (finer - in_layers) * sensitive / layers
             in_head = _quantised_bytes(FOR_EMBEDDINGS.get(mode, mode), spec.hidden_size)
             size = round(layers * in_layers + tables * head * in_head)
-        in_integers = mode != "none" and "fp8" not in mode
-        step = Step(layers, head, layers * in_layers + head * in_head, in_integers)
+        arithmetic: Arithmetic = "int8" if in_layers >= 1 else "int4"
+        if mode == "none" or "fp8" in mode:
+            arithmetic = "floats"
+        step = Step(layers, head, layers * in_layers + head * in_head, arithmetic)
         return cls(spec, size, token, step if dense else None)
 
 

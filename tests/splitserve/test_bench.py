@@ -47,7 +47,7 @@ def test_the_peer_benchmark_races_a_command_line(tiny):
     [[_, ours, against, theirs, ratio, _]] = rows_of(result)
     assert against == "other"
     assert median(ratio) == pytest.approx(median(ours) / median(theirs), abs=0.03)
-    assert re.search(r"[\d.]+ GB/s and \d+ GFLOP/s", result.stdout)
+    assert re.search(r"[\d.]+ GB/s and \d+ GOP/s in floats, \d+ GOP/s in int8", result.stdout)
 
 
 @pytest.mark.slow
@@ -99,10 +99,10 @@ async def test_a_long_context_is_the_same_in_every_round_and_only_its_decoding_i
     assert Counter(name for name, *_ in sent) == {"ours": 4, "good": 4, "beaten": 2}
 
 
-@pytest.mark.parametrize(("in_integers", "prefill"), [(False, 20), (True, 5)])
-def test_the_limit_counts_the_cache_and_the_rate_of_the_weights_kind(in_integers, prefill):
-    hardware = Hardware(bytes_per_second=1000, flops=10_000, integer_ops=40_000)
-    model = ModelSize(None, 0, token_bytes=10, step=Step(1000, 100, 500, in_integers))
+@pytest.mark.parametrize(("arithmetic", "prefill"), [("floats", 20), ("int8", 5)])
+def test_the_limit_counts_the_cache_and_the_rate_of_the_weights_kind(arithmetic, prefill):
+    hardware = Hardware(bytes_per_second=1000, rates={"floats": 10_000, "int8": 40_000})
+    model = ModelSize(None, 0, token_bytes=10, step=Step(1000, 100, 500, arithmetic))
     decode = 9 * (500 + 105 * 10) / 1000
     assert hardware.least_decode_seconds(model, 1, 100, 10) == pytest.approx(decode)
     assert hardware.least_seconds(model, 1, 100, 10) == pytest.approx(prefill + decode)
@@ -123,7 +123,7 @@ def test_the_size_of_quantised_weights_is_what_a_worker_holds(mode, tmp_path, mo
     monkeypatch.setattr(NativeOps, "empty_quantised", counted)
     load_engine(settings)
     assert size.weight_bytes == pytest.approx(sum(part.nbytes for part in held), rel=0.01)
-    assert size.step.in_integers
+    assert size.step.arithmetic == mode
 
 
 @pytest.mark.parametrize(

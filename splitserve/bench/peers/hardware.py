@@ -8,11 +8,12 @@ from functools import partial
 
 import torch
 
-from splitserve.bench.model_size import ModelSize
+from splitserve.bench.model_size import Arithmetic, ModelSize, Step
 from splitserve.common.base.resources import available_cores
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.host_memory import map_bytes
 from splitserve.kernels.ops import PackedStack
+from splitserve.kernels.quantised import Quantised
 from splitserve.kernels.quantisers import QUANTISERS
 
 _UNCACHED_BYTES = 768 << 20
@@ -23,8 +24,7 @@ _REPEATS = 9
 @dataclass(frozen=True, slots=True)
 class Hardware:
     bytes_per_second: float
-    flops: float
-    integer_ops: float  # a second, of 8 bits
+    rates: dict[Arithmetic, float]  # operations a second
 
     @classmethod
     def measure(cls) -> "Hardware":
@@ -54,23 +54,27 @@ class Hardware:
         theirs = (partial(torch.mm, side, side) for side in (square, square.bfloat16()))
         floats = _least_seconds(product(square, packed(square.bfloat16())), *theirs)
 
-        codes = ops.empty_quantised(1, _SIDE, matrix)
-        ops.pack_rows(codes, 0, torch.arange(_SIDE), matrix)
+        def with_codes(part: Quantised) -> Callable[[], object]:
+            stack = ops.empty_quantised(1, _SIDE, part)
+            ops.pack_rows(stack, 0, torch.arange(_SIDE), part)
+            return product(square, stack)
+
         levels = matrix.codes.view(torch.int8)
-        integers = _least_seconds(product(square, codes), partial(torch._int_mm, levels, levels.T))
-        return cls(_UNCACHED_BYTES / reading, 2 * _SIDE**3 / floats, 2 * _SIDE**3 / integers)
+        int8 = _least_seconds(with_codes(matrix), partial(torch._int_mm, levels, levels.T))
+        # Without VNNI, narrower codes take fewer instructions.
+        int4 = min(int8, _least_seconds(with_codes(QUANTISERS["int4"](square))))
+        seconds: dict[Arithmetic, float] = {"floats": floats, "int8": int8, "int4": int4}
+        return cls(_UNCACHED_BYTES / reading, {k: 2 * _SIDE**3 / s for k, s in seconds.items()})
 
     def __str__(self) -> str:
-        return (
-            f"{self.bytes_per_second / 1e9:.1f} GB/s and {self.flops / 1e9:.0f} GFLOP/s, "
-            f"or {self.integer_ops / 1e9:.0f} GOP/s in int8"
-        )
+        rates = (f"{rate / 1e9:.0f} GOP/s in {kind}" for kind, rate in self.rates.items())
+        return f"{self.bytes_per_second / 1e9:.1f} GB/s and {', '.join(rates)}"
 
     def least_seconds(self, model: ModelSize, streams: int, prompt: int, output: int) -> float:
         """Each pass reads the weights once and does the matrices' arithmetic. 0 if unknown."""
         if (step := model.step) is None:
             return 0
-        prefill = self._pass_seconds(model, step.bytes, streams * prompt * step.layer_values)
+        prefill = self._pass_seconds(step, step.bytes, streams * prompt * step.layer_values)
         return prefill + self.least_decode_seconds(model, streams, prompt, output)
 
     def least_decode_seconds(
@@ -81,11 +85,10 @@ class Hardware:
             return 0
         cached = streams * (prompt + output / 2) * model.token_bytes
         values = streams * (step.layer_values + step.head_values)
-        return (output - 1) * self._pass_seconds(model, step.bytes + cached, values)
+        return (output - 1) * self._pass_seconds(step, step.bytes + cached, values)
 
-    def _pass_seconds(self, model: ModelSize, read: float, products: int) -> float:
-        rate = self.integer_ops if model.step and model.step.in_integers else self.flops
-        return max(read / self.bytes_per_second, 2 * products / rate)
+    def _pass_seconds(self, step: Step, read: float, products: int) -> float:
+        return max(read / self.bytes_per_second, 2 * products / self.rates[step.arithmetic])
 
 
 def _least_seconds(*works: Callable[[], object]) -> float:
