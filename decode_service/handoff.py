@@ -74,6 +74,7 @@ async def _hand_off(
         request_id=request.request_id,
         first_missing=length * scores_only,
         snapshot=inbound.wanted_snapshot,
+        stable_tokens=request.stable_tokens,
         lender=request.lender,
         priority=_HIGHEST_PRIORITY if request.resumed else request.priority,
         prompt_logprobs=inbound.request.prompt_logprobs if wants_scores else None,

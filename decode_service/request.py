@@ -33,4 +33,5 @@ def read_decode_request(message: DecodeRequest, info: EngineInfo) -> EngineReque
         resumed=message.resumed,
         grammar=grammar,
         remote=remote,
+        stable_tokens=message.stable_tokens,
     )

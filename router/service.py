@@ -50,7 +50,9 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
         Fleet(entry, await asyncio.to_thread(ServedModel.load, entry), settings.peer_timeout)
         for entry in read_catalog(settings)
     ]
-    router = Router(fleets, settings.max_requests, settings.log_requests)
+    router = Router(
+        fleets, settings.max_requests, settings.log_requests, settings.next_turn_prefill
+    )
     await together(map(_poll, fleets))
     services: list[object] = [InferenceService(router)]
     app = http_app(router, settings)

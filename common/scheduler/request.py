@@ -38,6 +38,12 @@ class EngineRequest:
     grammar: Grammar | None = None
     remote: RemoteState = RemoteState()
     export: ExportOptions = ExportOptions()
+    stable_tokens: int = 0  # a later prompt may share only so many. 0 means all
+
+    @property
+    def restart_position(self) -> int:
+        """The furthest that a later prompt is likely to go on from. A last token is not cached."""
+        return min(self.stable_tokens or len(self.prompt), len(self.prompt) - 1)
 
     @property
     def prompt_logprobs(self) -> int | None:

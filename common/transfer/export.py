@@ -104,4 +104,5 @@ class Exporter:
             resumed=opening.resumed,
             remote=RemoteState(lendable=opening.lender.tokens),
             export=ExportOptions(opening.first_missing, opening.snapshot, scoring),
+            stable_tokens=opening.stable_tokens,
         )

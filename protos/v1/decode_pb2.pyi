@@ -149,6 +149,7 @@ class DecodeRequest(_message.Message):
     WINDOW_BYTES_FIELD_NUMBER: _builtins.int
     BAD_WORD_IDS_FIELD_NUMBER: _builtins.int
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
+    STABLE_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for it, used in logs only."""
     cache_salt: _builtins.str
@@ -166,6 +167,10 @@ class DecodeRequest(_message.Message):
     window_bytes: _builtins.int
     """While this much more has been sent than read_bytes reports, the worker holds back this call's
     messages alone, and goes on generating. 0 is no limit.
+    """
+    stable_tokens: _builtins.int
+    """A later prompt may share only this many of the prompt's tokens, so the cache should be able to
+    go on from there. 0 means all.
     """
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -223,10 +228,11 @@ class DecodeRequest(_message.Message):
         window_bytes: _builtins.int = ...,
         bad_word_ids: _abc.Iterable[_inference_pb2.TokenIds] | None = ...,
         thinking_budget: Global___ThinkingBudget | None = ...,
+        stable_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_word_ids", b"bad_word_ids", "cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "thinking_budget", b"thinking_budget", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bad_word_ids", b"bad_word_ids", "cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stable_tokens", b"stable_tokens", "thinking_budget", b"thinking_budget", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -147,6 +147,7 @@ class Open(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     RESUMED_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    STABLE_TOKENS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for the request, used in logs only."""
     fingerprint: _builtins.bytes
@@ -165,6 +166,8 @@ class Open(_message.Message):
     """Asks for the log probability of each of the prompt's tokens, and this many alternatives."""
     resumed: _builtins.bool
     """The tokens end with some that were generated, and the owner may have parked their state."""
+    stable_tokens: _builtins.int
+    """As in DecodeRequest."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The whole prompt."""
@@ -201,10 +204,11 @@ class Open(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         resumed: _builtins.bool = ...,
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        stable_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "identity", b"identity", "lender", b"lender", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "snapshot", b"snapshot", "trace", b"trace", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "snapshot", b"snapshot", "stable_tokens", b"stable_tokens", "trace", b"trace", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015

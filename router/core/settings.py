@@ -20,6 +20,7 @@ from splitserve.common.config.settings import (
 from splitserve.router.routing.types import Disagg, Policy
 
 RequestLog = Literal["troubled", "all", "prompts"]
+NextTurnPrefill = Literal["auto", "always", "never"]
 # The files of text/tool_formats, in the order in which they are tried on a chat template.
 ToolFormatName = Literal[
     "hermes",
@@ -117,6 +118,9 @@ class FrontendSettings(ServiceSettings, ServingSettings):
     """The HTTP port. 0 picks a free one."""
     max_requests: Count = 16384
     """The most requests that the router has open at once. Beyond that, clients get 429."""
+    next_turn_prefill: NextTurnPrefill = "auto"
+    """After which replies idle workers compute the start of the chat's next prompt. auto: after
+    tool calls, and in chats that have had a reply before."""
     log_requests: RequestLog = "troubled"
     """Which requests get a log line: those that failed or moved, all, or all with their prompts."""
     api_key: Secret = None

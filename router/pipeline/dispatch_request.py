@@ -26,6 +26,8 @@ class DispatchRequest:
     # The client gave no max_tokens, so a worker with less room than the roomiest will do.
     open_ended: bool = False
     timeline: Timeline = field(default_factory=Timeline)
+    stable_tokens: int = 0  # as in `DecodeRequest`
+    only_if_idle: bool = False  # it is refused if its workers have other prompts to compute
 
     def message(self) -> DecodeRequest:
         message = DecodeRequest(
@@ -34,6 +36,7 @@ class DispatchRequest:
             choices=[Choice(index=index) for index in range(self.n)],
             grammar=self.grammar,
             priority=self.priority,
+            stable_tokens=self.stable_tokens,
         )
         write_sampling(self.params, message)
         write_namespace(self.namespace, message)

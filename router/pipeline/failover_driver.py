@@ -131,6 +131,9 @@ class FailoverDriver:
         now = time.monotonic()
         for lengths, replicas in failover.candidates(workers.available()):
             if reservation := workers.dispatcher.dispatch(lengths, blocks, replicas, now, rules):
+                if self._request.only_if_idle and not reservation.decision.finds_idle_workers:
+                    reservation.close(now)
+                    raise OverloadedError("the workers are busy")
                 message = failover.on_placed(reservation.decode, reservation.decision, from_donor)
                 return self._begin_attempt(reservation, message)
         if workers.is_closed:

@@ -45,6 +45,7 @@ class Prepared:
     eos_ids: list[int]
     stops: StopStrings
     namespace: CacheNamespace  # but for the weights, which are those of the worker that gets it
+    stable_tokens: int  # as in `DecodeRequest`
 
     async def checked_grammar(self, checker: GrammarChecker) -> Grammar | None:
         if (source := self.grammar) is None:
@@ -85,7 +86,15 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
         _check_that_it_can_end(grammar, request, eos_ids)
     stops = _stops(request, markup, stop_ids, model.tokenizer)
     namespace = CacheNamespace(salt=request.cache_salt)
-    return Prepared(prompts, markup, grammar, eos_ids, stops, namespace)
+    stable_tokens = 0 if chat is None else _stable_tokens(prompts[0], model)
+    return Prepared(prompts, markup, grammar, eos_ids, stops, namespace, stable_tokens)
+
+
+def _stable_tokens(prompt: PreparedPrompt, model: ServedModel) -> int:
+    """Templates end a prompt with markers of thinking that they leave out of a past turn."""
+    if not (markers := model.thinking_format.markers_at_end(prompt.text)):
+        return 0
+    return max(0, len(prompt.tokens) - len(model.tokenizer.encode(markers, False)))
 
 
 def _read_prompt(

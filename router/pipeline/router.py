@@ -24,10 +24,11 @@ from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.request import Request, size_of
-from splitserve.router.core.settings import RequestLog
+from splitserve.router.core.settings import NextTurnPrefill, RequestLog
 from splitserve.router.grammar.checker import GrammarChecker
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
 from splitserve.router.pipeline.merge import merge
+from splitserve.router.pipeline.next_turn import NextTurns
 from splitserve.router.pipeline.output_processor import OutputProcessor, RequestTotals
 from splitserve.router.pipeline.parse_queues import off_the_loop
 from splitserve.router.pipeline.preparation import Prepared, prepare
@@ -44,7 +45,13 @@ _PROMPTS_AT_ONCE = 64
 
 
 class Router(Generic[B]):
-    def __init__(self, fleets: list[B], max_requests: int, log: RequestLog = "troubled") -> None:
+    def __init__(
+        self,
+        fleets: list[B],
+        max_requests: int,
+        log: RequestLog = "troubled",
+        next_turn_prefill: NextTurnPrefill = "never",
+    ) -> None:
         """The first fleet gets the requests that name no model."""
         self.fleets = fleets
         self.monitor = Monitor([fleet.model.name for fleet in fleets], log)
@@ -53,6 +60,7 @@ class Router(Generic[B]):
         # By model: those that a decode worker holds, or is about to be given.
         self._places_taken = Counter[str]()
         self._grammars = GrammarChecker()
+        self._next_turns = NextTurns(next_turn_prefill)
 
     def fleet(self, model: str | None) -> B:
         for fleet in self.fleets:
@@ -164,11 +172,13 @@ class Router(Generic[B]):
                 deadline,
                 open_ended="max_tokens" not in request.sampling,
                 timeline=totals.timeline,
+                stable_tokens=prepared.stable_tokens,
             )
             output = OutputProcessor(
                 request, prepared, number, dispatch, fleet.model.tokenizer, totals
             )
-            return output.follow(fleet.generate(dispatch))
+            updates = output.follow(fleet.generate(dispatch))
+            return self._next_turns.after(updates, request, dispatch, fleet)
 
         return map(stream, range(len(prepared.prompts)))
 
@@ -177,6 +187,7 @@ class Router(Generic[B]):
         try:
             async with asyncio.timeout(request.timeout):
                 prepared = await off_the_loop(size, lambda: prepare(request, fleet.model, limits))
+                await self._next_turns.wait_for(request, fleet)
                 return prepared, await prepared.checked_grammar(self._grammars)
         except TimeoutError:
             raise DeadlineError from None

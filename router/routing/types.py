@@ -107,3 +107,9 @@ class Decision:
     def prompt_worker(self) -> Candidate:
         """Who is expected to compute the prompt."""
         return self.decode if self.prefill is None or self.prefill_on_standby else self.prefill
+
+    @property
+    def finds_idle_workers(self) -> bool:
+        """The prompt would wait for no other, and take no place that another request needs."""
+        has_room = 2 * self.decode.load.requests < self.decode.profile.max_requests
+        return has_room and not self.prompt_worker.load.queued_tokens

@@ -45,6 +45,7 @@ class RouterMetrics:
         self.migrations = self._counter("migrations", "Moves off a decode worker that was leaving.")
         self.prompt_tokens = self._counter("prompt_tokens", "Of the prompts that were completed.")
         self.cached_tokens = self._counter("cached_tokens", "Those that no worker had to compute.")
+        self.next_turn_tokens = self._counter("next_turn_tokens", "Computed ahead of a next turn.")
         self.generated_tokens = self._counter("generated_tokens", "Tokens sent to clients.")
         self.first_token = self._histogram(
             "time_to_first_token",
@@ -98,6 +99,7 @@ class ModelMetrics:
         }
         self.prompt_tokens = metrics.prompt_tokens.labels(model)
         self.cached_tokens = metrics.cached_tokens.labels(model)
+        self.next_turn_tokens = metrics.next_turn_tokens.labels(model)
         self.generated_tokens = metrics.generated_tokens.labels(model)
         self.first_token = metrics.first_token.labels(model)
         self.stages = {stage: metrics.stages.labels(model, stage) for stage in STAGES}

@@ -59,6 +59,12 @@ class Timeline:
     def elapsed(self) -> float:
         return time.perf_counter() - self._started
 
+    def sequel(self) -> "Timeline":
+        """For work that outlasts the request. It joins the trace, and counts in no metric."""
+        sequel = Timeline(self.api)
+        sequel.span = self.span
+        return sequel
+
     def mark_prepared(self) -> None:
         self._preparing.end()
         self.stages.setdefault("prepare", self.elapsed)

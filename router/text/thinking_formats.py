@@ -22,6 +22,11 @@ class ThinkingFormat:
         """At the end of a prompt. Its group is the start, which some templates leave out."""
         return re.compile(rf"({re.escape(self.start)}\s*)?{re.escape(self.end)}\s*\Z")
 
+    def markers_at_end(self, prompt: str) -> str:
+        """With which it opens the thinking, closes it or both, and their white space."""
+        before = prompt.rstrip().removesuffix(self.end).rstrip().removesuffix(self.start)
+        return prompt[len(before) :].lstrip()
+
     def write(self, thought: str) -> str:
         return f"{self.start}\n{thought.strip()}\n{self.end}\n\n"
 

@@ -69,6 +69,18 @@ async def scene(tiny):
         yield Scene(tiny, stack)
 
 
+@pytest.mark.parametrize("load", [Load(1, queued_tokens=1), Load(500)])
+async def test_work_for_idle_workers_is_refused_by_busy_ones_and_leaves_no_load(scene, load):
+    await scene.route_to([worker := await scene.worker("d0")])
+    dispatch = DispatchRequest("r", [5] * 10, SamplingParams(1), only_if_idle=True)
+    assert [response async for response in scene.fleet.generate(dispatch).responses()]
+    [replica] = scene.fleet.available().ready
+    replica.others = load
+    with pytest.raises(OverloadedError):
+        await anext(scene.fleet.generate(dispatch).responses())
+    assert (len(worker.requests), replica.ours) == (1, Load())
+
+
 async def test_an_option_goes_only_to_a_worker_that_knows_it(scene):
     old, new = await scene.worker("d0"), await scene.worker("d1")
     new.info.features.append("bad_words")

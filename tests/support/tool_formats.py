@@ -127,6 +127,17 @@ _UNSHOWN = {
 }
 
 
+# As Qwen's do, it opens the thinking of a reply, and drops it once the user has spoken again.
+REWRITING_TEMPLATE = (
+    "{{ tools | tojson if tools }}{% for m in messages %}<|turn|>{{ m.role }}:"
+    "{% set later = messages[loop.index :] | map(attribute='role') %}"
+    "{% if m.role == 'assistant' and 'user' not in later %}"
+    "<think> {{ m.reasoning_content }}</think>{% endif %}{{ m.content }}"
+    "{% for call in m.tool_calls %}<tool_call> {{ call.function | tojson }}</tool_call>{% endfor %}"
+    "</s>{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:<think> {% endif %}"
+)
+
+
 def model_with(tiny, folder, source, markers="special", **settings):
     """The template's markers are "special" tokens, other "added" ones, or just "text"."""
     copy_with(tiny, folder)

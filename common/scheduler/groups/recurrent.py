@@ -4,8 +4,9 @@ A state belongs to exactly one position and cannot be rolled back, so a cached p
 as far as a snapshot. A snapshot is a slot under the key of the block that it ends. Kernels write
 it in passing and read it as a source, so no state is ever copied, and none need be cleared.
 
-Snapshots are taken at the prompt's last block boundary, where a prompt leaves a cached prefix
-that had none, and at the reply's latest boundary. Each is skipped if no slot can be spared.
+Snapshots are taken at the last block boundary that a later prompt is likely to share, where a
+prompt leaves a cached prefix that had none, and at the reply's latest boundary. Each is skipped if
+no slot can be spared.
 
 A chunk with drafts leaves a state after every token that may turn out to be the last right one.
 """
@@ -168,8 +169,7 @@ class RecurrentGroup(CacheGroup):
         return position in slots.snapshots
 
     def _prompt_boundary(self, sequence: Sequence) -> int:
-        """The last that the same prompt could start from, as its last token is always computed."""
-        return (sequence.prompt_length - 1) // self._block_size * self._block_size
+        return sequence.request.restart_position // self._block_size * self._block_size
 
     def _key(self, sequence: Sequence, position: int) -> bytes:
         return sequence.cache.keys[position // self._block_size - 1]

@@ -85,7 +85,7 @@ class WindowGroup(FullGroup):
         return super().has_room(need._replace(later=owed), leaving, growing)
 
     def admit(self, sequence: Sequence, need: Need, start: Start) -> None:
-        positions = start.position, start.seen, sequence.prompt_length - 1
+        positions = start.position, start.seen, sequence.request.restart_position
         self._windows[sequence] = _Window(0, {at // self._block_size for at in positions})
         self._slide(sequence, self._first_at(sequence, start))
         super().admit(sequence, need, start)
