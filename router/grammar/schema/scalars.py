@@ -68,10 +68,23 @@ def raw_strings(shapes: Sequence[String], *never: str, unlike: Terminal = NOTHIN
     """With no escapes, and so only those that hold none of `never`."""
     if obstacle := next((shape.obstacle for shape in shapes if shape.obstacle), ""):
         raise SchemaError(obstacle)
-    texts = either(*(string_terminal(shape, RAW_STRINGS) for shape in shapes))
+    # llguidance is slow to say whether a terminal is empty, so it is asked only about patterns.
+    listed = [
+        literal(value)
+        for shape in shapes
+        for value in shape.values or ()
+        if admits(shape, value)
+        and not any(text in value for text in never)
+        and not (unlike != NOTHING and matches(unlike, value))
+    ]
+    free = [shape for shape in shapes if shape.values is None]
     holding = sequence(RAW_STRINGS.any_text, either(*map(literal, never)), RAW_STRINGS.any_text)
+    texts = either(*(string_terminal(shape, RAW_STRINGS) for shape in free))
     texts = without(texts, either(holding, unlike))
-    return texts if texts != NOTHING and first_bytes(sequence(texts, literal("."))) else NOTHING
+    may_be_none = all(shape.patterns or not shape.length.most for shape in free)
+    if free and may_be_none and not first_bytes(sequence(texts, literal("."))):
+        texts = NOTHING
+    return either(*listed, texts)
 
 
 def holds(shape: Number, value: Fraction) -> bool:
