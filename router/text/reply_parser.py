@@ -2,6 +2,8 @@
 
 import secrets
 import string
+from collections.abc import Callable
+from functools import partial
 
 from splitserve.router.core.events import (
     CallArguments,
@@ -42,6 +44,8 @@ class ReplyParser:
         self._events: list[ReplyEvent] = []
         self._calls = self._complete_calls = 0
         self._cursor = Cursor(markup.given)
+        # While nothing is held back: what takes plain text, and the character that could end it.
+        self._shortcut: tuple[Callable[[str], None], str] | None = None
         self._reading = self._reply() if markup.markers else None
         if self._reading is not None:
             next(self._reading, None)
@@ -53,6 +57,12 @@ class ReplyParser:
 
     def push(self, text: str, final: bool = False, may_stop: bool = True) -> None:
         """Without `may_stop`, a stop string that ends in this text is ordinary text."""
+        if self._shortcut is not None and may_stop and not (final or self.is_done):
+            take, alert = self._shortcut
+            if alert not in text and not text[-1:].isspace():
+                self._cursor.committed += len(text)
+                take(text)
+                return
         if self._reading is not None:
             self._cursor.append(text, final)
             # What is left of a call that is cut short becomes text, but it was a call all along.
@@ -86,11 +96,20 @@ class ReplyParser:
                 self._add_text(cursor.rest())
             return
         at_start, boundary = True, tool_format.boundary or tool_format.opener
-        while not self.is_done and (yield from cursor.peek()):
+        has_more = yield from cursor.peek()
+        while has_more:
             was_markup = yield from tool_format.read(cursor, self, at_start)
             self.in_markup = at_start = False
             if not was_markup:
                 self._add_text((yield from cursor.plain_text(boundary)))
+            has_more = "" if self.is_done else (yield from self._more(self._add_text, boundary))
+
+    def _more(self, take: Callable[[str], None], marker: str) -> Reading[str]:
+        """Waits for text that may hold the marker. Most tokens cannot, and bypass the parser."""
+        self._shortcut = take, marker[0]
+        character = yield from self._cursor.peek()
+        self._shortcut = None
+        return character
 
     def read_thinking(self) -> Reading[None]:
         cursor, closer = self._cursor, self._markup.thinking_format.closer
@@ -98,8 +117,9 @@ class ReplyParser:
         self.in_markup = self.is_thinking = True
         yield from cursor.skip()
         cursor.commit()
-        while (yield from cursor.peek()) and not (yield from cursor.accept(closer)):
-            self._emit(Thinking, (yield from cursor.plain_text(closer)))
+        think = partial(self._emit, Thinking)
+        while (yield from self._more(think, closer)) and not (yield from cursor.accept(closer)):
+            think((yield from cursor.plain_text(closer)))
         self.in_markup = self.is_thinking = False
         if self._drops_space and (yield from cursor.peek()) == " ":
             cursor.at += 1
@@ -120,7 +140,7 @@ class ReplyParser:
 
     def _emit(self, kind: type[Text | Thinking], text: str) -> None:
         if self._events and isinstance(last := self._events[-1], kind):
-            last.text += text
+            _extend(last, text)
         elif text:
             self._events.append(kind(text))
 
@@ -133,7 +153,7 @@ class ReplyParser:
 
     def add_arguments(self, text: str) -> None:
         if self._events and isinstance(last := self._events[-1], CallArguments):
-            last.text += text
+            _extend(last, text)
         else:
             self._events.append(CallArguments(self._calls - 1, text))
 
@@ -143,3 +163,10 @@ class ReplyParser:
         self.in_markup = False
         # A grammar ends the reply by itself.
         self.is_done = is_complete and not (self._markup.several_calls or self._markup.must_call)
+
+
+def _extend(event: Text | Thinking | CallArguments, text: str) -> None:
+    """In place, as `Cursor.append` does: a continued message brings a long call all at once."""
+    whole, event.text = event.text, ""
+    whole += text
+    event.text = whole
