@@ -27,7 +27,7 @@ from splitserve.router.core.json_input import Json
 from splitserve.router.core.request import Request, size_of
 from splitserve.router.core.settings import NextTurnPrefill
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
-from splitserve.router.pipeline.parse_queues import off_the_loop
+from splitserve.router.pipeline.parse_queues import has_spare_thread, off_the_loop
 from splitserve.router.pipeline.preparation import prepare
 
 MOST_AT_ONCE = 64
@@ -49,6 +49,7 @@ class NextTurns:
             last = max((at for at, role in enumerate(roles) if role == "assistant"), default=0)
             if task := self._under_way.get(_key(request, backend, chat.messages[:last])):
                 await asyncio.wait([task], timeout=WAIT_SECONDS)
+                task.cancel()  # or it would only repeat this turn, which goes ahead of it
 
     def after(
         self,
@@ -95,9 +96,11 @@ class _Turn:
     tokens: list[int] = field(default_factory=list)
 
     async def prefill_next(self) -> None:
+        if not has_spare_thread(size := size_of(self.chat)):
+            return
         with suppress(RequestError):  # the next turn then computes it, or meets the same error
             limits = self.backend.limits()
-            if prompt := await off_the_loop(size_of(self.chat), lambda: self._expected(limits)):
+            if prompt := await off_the_loop(size, lambda: self._expected(limits)):
                 await self._compute(prompt)
 
     def _expected(self, limits: Limits) -> list[int] | None:
@@ -141,7 +144,7 @@ class _Turn:
 
 
 def _key(request: Request, backend: Backend, messages: list[Json]) -> Hashable:
-    """Of the messages before a reply. If two chats share one, a turn only waits in vain."""
+    """Of the messages before a reply. If two chats share one, the work is at worst wasted."""
     texts = tuple(message.get("content") or "" for message in messages)
     return backend.model.name, request.cache_salt, hash(texts)
 

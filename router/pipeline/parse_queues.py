@@ -13,17 +13,36 @@ LARGE = 2**16  # bytes, characters or tokens
 _HUGE = 2**19
 _BRIEF = 2**14  # bytes
 
-_ordinary = ThreadPoolExecutor(4, "request")
-_large = ThreadPoolExecutor(2, "large-request")
+
+class _Queue:
+    def __init__(self, threads: int, name: str) -> None:
+        self.threads = threads
+        self.executor = ThreadPoolExecutor(threads, name)
+        self.jobs: set[object] = set()  # that run or wait
+
+
+_ordinary, _large = _Queue(4, "request"), _Queue(2, "large-request")
+
+
+def _queue_for(size: int) -> _Queue:
+    return _large if size >= LARGE else _ordinary
 
 
 async def off_the_loop(size: int, work: Callable[[], T]) -> T:
-    executor = _large if size >= LARGE else _ordinary
+    queue = _queue_for(size)
+    queue.jobs.add(job := asyncio.get_running_loop().run_in_executor(queue.executor, work))
     try:
-        return await asyncio.get_running_loop().run_in_executor(executor, work)
+        return await job
     finally:
+        queue.jobs.remove(job)
         if size >= _HUGE:
-            executor.submit(return_freed_memory)
+            queue.executor.submit(return_freed_memory)
+
+
+def has_spare_thread(size: int) -> bool:
+    """For optional work, which must leave half of them to requests."""
+    queue = _queue_for(size)
+    return 2 * len(queue.jobs) < queue.threads
 
 
 async def parsed(size: int, parse: Callable[[], T]) -> T:

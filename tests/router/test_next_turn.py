@@ -1,6 +1,7 @@
 """What the router has computed ahead of a chat's next turn."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -8,6 +9,7 @@ from splitserve.common.base.errors import OverloadedError
 from splitserve.router.core.conversation import Conversation, Tool
 from splitserve.router.core.request import Request
 from splitserve.router.pipeline import next_turn
+from splitserve.router.pipeline.parse_queues import off_the_loop
 from splitserve.router.pipeline.router import Router
 from tests.support.scripted import ScriptedBackend
 from tests.support.tool_formats import REWRITING_TEMPLATE, model_with
@@ -75,14 +77,26 @@ async def test_its_failure_harms_nothing(model):
     assert backend.open == 0
 
 
+async def test_it_leaves_the_routers_threads_to_requests(model):
+    release = threading.Event()
+    busy = [asyncio.create_task(off_the_loop(0, release.wait)) for _ in range(2)]
+    try:
+        assert await ahead(ScriptedBackend(model, SQUEEZED), [USER]) == []
+    finally:
+        release.set()
+        await asyncio.gather(*busy)
+    assert await ahead(ScriptedBackend(model, SQUEEZED), [USER])
+
+
 async def test_only_the_turn_that_it_is_for_waits_for_it_and_not_for_long(model, monkeypatch):
-    backend, release = ScriptedBackend(model, SQUEEZED), asyncio.Event()
-    router = Router([backend], 8, next_turn_prefill="auto")
+    router = Router([ScriptedBackend(model, SQUEEZED)], 8, next_turn_prefill="auto")
+    begun = []
 
-    async def slow(turn):
-        await release.wait()
+    async def endless(turn):
+        begun.append(asyncio.current_task())
+        await asyncio.Event().wait()
 
-    monkeypatch.setattr(next_turn._Turn, "prefill_next", slow)
+    monkeypatch.setattr(next_turn._Turn, "prefill_next", endless)
     monkeypatch.setattr(next_turn, "WAIT_SECONDS", 600)
     await ask(router, [USER])
     following = [USER, {"role": "assistant", "content": "Any."}, RESULT]
@@ -92,5 +106,17 @@ async def test_only_the_turn_that_it_is_for_waits_for_it_and_not_for_long(model,
     assert not waiting.done()
     monkeypatch.setattr(next_turn, "WAIT_SECONDS", 0.01)
     await ask(router, following)
-    release.set()
     await waiting
+    assert [task.cancelled() for task in begun] == [True, False, False, False]
+    for task in begun:
+        task.cancel()
+
+
+async def test_only_so_many_are_under_way(model, monkeypatch):
+    monkeypatch.setattr(next_turn, "MOST_AT_ONCE", 2)
+    monkeypatch.setattr(next_turn._Turn, "prefill_next", lambda _: asyncio.Event().wait())
+    router = Router([ScriptedBackend(model, SQUEEZED)], 8, next_turn_prefill="auto")
+    others = asyncio.all_tasks()
+    for salt in "abc":
+        await ask(router, [USER], cache_salt=salt)
+    assert [task.cancel() for task in asyncio.all_tasks() - others] == [True, True]
