@@ -62,6 +62,7 @@ class MessageTokens(Struct):
 class MessageErrorDetails(Struct):
     type: str
     message: str
+    details: Json | UnsetType = UNSET
 
 
 class MessageError(Struct, tag="error"):

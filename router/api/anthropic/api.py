@@ -30,6 +30,8 @@ _FIELD_NAMES = {
     "continue_final_message": "messages",
 }
 _TOO_LONG = "prompt is too long"  # Claude Code compacts its history when it reads these words
+# The client's tool runner asks for a thread by default, and on this code goes on without one.
+_NO_THREADS = {"error_code": "thread_unsupported_request"}
 
 
 class AnthropicApi(HttpApi):
@@ -52,10 +54,13 @@ class AnthropicApi(HttpApi):
 
     def error_body(self, error: Exception) -> answers.MessageError:
         kind = _ERROR_TYPES.get(status_and_code(error)[0], "invalid_request_error")
-        message = error_body(error, _FIELD_NAMES).error.message
+        usual = error_body(error, _FIELD_NAMES).error
+        own = answers.MessageErrorDetails(kind, usual.message)
         if isinstance(error, ContextLengthError):
-            message = message.replace(": ", f": {_TOO_LONG}: ", 1)
-        return answers.MessageError(answers.MessageErrorDetails(kind, message))
+            own.message = own.message.replace(": ", f": {_TOO_LONG}: ", 1)
+        elif usual.param == "thread":
+            own.details = _NO_THREADS
+        return answers.MessageError(own)
 
     async def _count(self, request: Request) -> Response:
         body, chat = await self.read(request, CountTokensBody, CountTokensBody.conversation)

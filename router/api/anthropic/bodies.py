@@ -21,7 +21,8 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 
 
 class ThinkingConfig(JsonObject):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "disabled", "between_tools"]
+    """The last two turn thinking off."""
     budget_tokens: Integer | None = None
     """The thinking is closed after this many tokens."""
     display: str | None = None
@@ -80,7 +81,11 @@ class ContextManagement(JsonObject):
 class CountTokensBody(Body):
     unsupported = {  # noqa: RUF012
         **asking_for("tools that the server runs", mcp_servers=[[]], container=[]),
-        **asking_for("a conversation kept by the server", thread=[], resumption=[], compaction=[]),
+        **asking_for("a conversation kept by the server", thread=[]),
+        **asking_for(
+            "an earlier reply to go on", resumption=[{"type": "enabled"}, {"type": "disabled"}]
+        ),
+        **asking_for("a summary of the conversation", compaction=[]),
     }
 
     messages: Annotated[list[InputMessage], Field(fail_fast=True, max_length=MAX_MESSAGES)]
@@ -136,7 +141,7 @@ class CountTokensBody(Body):
         level = self.output_config.effort if self.output_config else None
         if self.thinking is None:  # such a client takes the first block for the answer
             return level or "none"
-        return "none" if self.thinking.type == "disabled" else level or "on"
+        return (level or "on") if self.thinking.type in ("enabled", "adaptive") else "none"
 
 
 class MessagesBody(CountTokensBody, SamplingBody):

@@ -1,6 +1,6 @@
 """A conversation in Anthropic's shape: messages that are lists of content blocks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -18,20 +18,50 @@ class TextBlock(JsonObject):
     text: str
 
 
+_TextBlocks = Items[Annotated[TextBlock, known_types(TextBlock, "messages", "a block", ONLY_TEXT)]]
+
+
 class TextSource(JsonObject):
     type: Literal["text"]
     data: str
 
 
+class ContentSource(JsonObject):
+    type: Literal["content"]
+    content: str | _TextBlocks
+
+    @property
+    def data(self) -> str:
+        return _joined(self.content)
+
+
+_Source = TextSource | ContentSource
+
+
 class DocumentBlock(JsonObject):
     type: Literal["document"]
-    source: Annotated[TextSource, known_types(TextSource, "messages", "a document", ONLY_TEXT)]
+    source: Annotated[
+        _Source,
+        Field(discriminator="type"),
+        known_types(_Source, "messages", "a document", ONLY_TEXT),
+    ]
     title: str | None = None
     context: str | None = None
 
     @property
     def text(self) -> str:
         return "\n".join(filter(None, [self.title, self.context, self.source.data]))
+
+
+class SearchResultBlock(JsonObject):
+    type: Literal["search_result"]
+    source: str
+    title: str
+    content: _TextBlocks
+
+    @property
+    def text(self) -> str:
+        return "\n".join([self.title, self.source, _joined(self.content)])
 
 
 class ToolReferenceBlock(JsonObject):
@@ -43,7 +73,8 @@ class ToolReferenceBlock(JsonObject):
         return f"You can now use the tool {self.tool_name}."
 
 
-_ResultBlock = TextBlock | DocumentBlock | ToolReferenceBlock
+_Readable = TextBlock | DocumentBlock | SearchResultBlock
+_ResultBlock = _Readable | ToolReferenceBlock
 ResultBlock = Annotated[
     _ResultBlock,
     Field(discriminator="type"),
@@ -59,8 +90,7 @@ class ToolResultBlock(JsonObject):
     """The model reads "Error: " before the content."""
 
     def read(self) -> str:
-        content = self.content or ""
-        text = content if isinstance(content, str) else "\n".join(block.text for block in content)
+        text = _joined(self.content or "")
         return f"Error: {text}" if self.is_error else text
 
 
@@ -88,16 +118,14 @@ class ToolChangeBlock(JsonObject):
     tool: ChangedTool
 
 
-_Block = (
-    TextBlock | DocumentBlock | ToolResultBlock | ToolUseBlock | ThinkingBlock | ToolChangeBlock
-)
+_Block = _Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | ToolChangeBlock
 ContentBlock = Annotated[
     _Block, Field(discriminator="type"), known_types(_Block, "messages", "a block", ONLY_TEXT)
 ]
 _BLOCKS_OF_ROLE = {
-    "user": (TextBlock, DocumentBlock, ToolResultBlock),
-    "assistant": (TextBlock, ThinkingBlock, ToolUseBlock),
-    "system": (TextBlock, ToolChangeBlock),
+    "user": _Readable | ToolResultBlock,
+    "assistant": TextBlock | ThinkingBlock | ToolUseBlock,
+    "system": TextBlock | ToolChangeBlock,
 }
 
 
@@ -125,7 +153,7 @@ class InputMessage(JsonObject):
         for block in blocks:  # templates want the results right after their calls
             if isinstance(block, ToolResultBlock):
                 transcript.add_result(block.tool_use_id, block.read())
-        if texts := [b.text for b in blocks if isinstance(b, TextBlock | DocumentBlock)]:
+        if texts := [b.text for b in blocks if isinstance(b, _Readable)]:
             transcript.say(self.role, "\n".join(texts))
 
     def tool_changes(self) -> Iterator[tuple[str, bool]]:
@@ -136,6 +164,10 @@ class InputMessage(JsonObject):
             elif isinstance(block, ToolResultBlock) and isinstance(block.content, list):
                 named = (part for part in block.content if isinstance(part, ToolReferenceBlock))
                 yield from ((reference.tool_name, True) for reference in named)
+
+
+def _joined(content: str | Sequence[_ResultBlock]) -> str:
+    return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 
 def _add_reply(blocks: list[_Block], reply: Reply) -> None:

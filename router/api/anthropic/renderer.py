@@ -65,6 +65,8 @@ class MessageRenderer(BlockRenderer):
     def close(self, block: Block) -> bytes:
         self._message.content.append(content := self._content(block))
         stop = named_event({"type": "content_block_stop", "index": block.index})
+        if block.call and not block.is_complete and not block.text:
+            return self.extend("{") + stop  # clients take no input at all for a whole, empty one
         if not isinstance(content, answers.ThinkingContent):
             return stop
         signature = {"type": "signature_delta", "signature": content.signature}

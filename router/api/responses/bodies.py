@@ -31,6 +31,12 @@ class ReasoningParam(JsonObject):
     """It gets the nearest level that the chat template has. none turns thinking off."""
     summary: Literal["auto", "concise", "detailed"] | None = None
     """Whatever this says, a reasoning item's summary is the whole thinking."""
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    """current_turn drops the thinking before the user's last message. Else the template decides."""
+
+
+class PromptCacheOptions(JsonObject):
+    unsupported = asking_for("a response without output", prewarm=[False])
 
 
 class TextFormat(JsonObject):
@@ -106,8 +112,13 @@ class InputBody(Body):
 
     def conversation(self) -> Conversation:
         choice = self.tool_choice or "auto"
+        messages = messages_of(self.instructions, self.items)
+        if self.reasoning and self.reasoning.context == "current_turn":
+            asked = max((i for i, m in enumerate(messages) if m["role"] == "user"), default=0)
+            for message in messages[:asked]:
+                message.pop("reasoning_content", None)
         return Conversation(
-            messages_of(self.instructions, self.items),
+            messages,
             list(plain_tools(self.all_tools)),
             choice if isinstance(choice, str) else choice.plain(),
             self.parallel_tool_calls is not False and self.max_tool_calls != 1,
@@ -131,6 +142,8 @@ class ResponseBody(InputBody, SamplingBody):
     """It is returned as it is, as are the next two."""
     safety_identifier: str | None = None
     prompt_cache_key: str | None = None
+    prompt_cache_options: PromptCacheOptions | None = None
+    """Every prompt is cached, whatever these say."""
 
     @property
     def format(self) -> TextFormat:

@@ -93,7 +93,8 @@ class CustomCallItem(_CallItem):
 
 class ResultItem(_Stored):
     type: Literal["function_call_output", "custom_tool_call_output"]
-    call_id: str
+    call_id: str | None = None
+    """Default: that of the first call without a result."""
     output: str | Parts
 
 
@@ -155,7 +156,7 @@ def messages_of(instructions: str | None, items: Iterable[AnyItem]) -> list[Json
                 name = full_name(item.namespace, item.name)
                 transcript.reply().add_call(item.call_id, name, item.arguments)
             case ResultItem():
-                transcript.add_result(item.call_id, _joined(item.output))
+                transcript.add_result(item.call_id or "", _joined(item.output))
             case CompactionItem():
                 transcript.say("user", item.text)
         before = item

@@ -36,6 +36,8 @@ _PARTS: dict[type, tuple[str, str]] = {
     Text: ("response.content_part", "content_index"),
     Thinking: ("response.reasoning_summary_part", "summary_index"),
 }
+# By an error's type. OpenAI's clients know only a few codes for a failed response.
+_FAILURES = {"invalid_request_error": "invalid_prompt", "rate_limit_error": "rate_limit_exceeded"}
 
 
 class ResponseRenderer(BlockRenderer):
@@ -118,7 +120,9 @@ class ResponseRenderer(BlockRenderer):
             flat = {"code": details.code, "message": details.message, "param": details.param}
             sent = self._event("error", **flat, error=details)
             response.status, response.store = "failed", False
-            response.error = answers.Failure(details.code, details.message)
+            response.error = answers.Failure(
+                _FAILURES.get(details.type, "server_error"), details.message
+            )
             unfinished = self.blocks[len(response.output) :]
             response.output += [self._item(block, "incomplete") for block in unfinished]
         sent += self._event(f"response.{response.status}", response=response)
