@@ -25,7 +25,7 @@ class ThinkingProgress(NamedTuple):
     phase: Literal["opening", "thinking", "over"]
     text: bytes = b""  # the latest, as far back as a marker may have begun
     spent: int = 0
-    closed: int = 0  # how many of the closing tokens have been forced
+    closed: int = 0  # how many of the closing tokens it ends in
 
     @classmethod
     def start(cls, budget: ThinkingBudget) -> "ThinkingProgress":
@@ -53,8 +53,9 @@ class ThinkingProgress(NamedTuple):
             return ThinkingProgress(
                 budget, "opening" if budget.opener.startswith(text) else "over", text
             )
-        closed = self.closed + 1 if token == self.forced_token else 0
-        if budget.closer in text or closed == len(budget.closing_token_ids):
+        closing = budget.closing_token_ids
+        closed = self.closed + 1 if token == closing[self.closed] else int(token == closing[0])
+        if budget.closer in text or closed == len(closing):
             return ThinkingProgress(budget, "over")
         latest = text[-len(budget.closer) :]
         return ThinkingProgress(budget, "thinking", latest, self.spent + 1, closed)

@@ -56,7 +56,7 @@ def test_exactly_the_bad_words_are_never_generated(engine):
         (budget(3), "", "aaaxyaaa"),
         (budget(3), "aaax", "aaaxyaaa"),
         (budget(3), "xy", "xyaaaaaa"),
-        (budget(2), "ax", "axxyaaaa"),
+        (budget(2), "ax", "axyaaaaa"),
         (budget(2, b"dd"), "dd", "ddaaxyaa"),
         (budget(2, b"dd"), "add", "addaaaaa"),
     ],
