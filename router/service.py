@@ -25,6 +25,7 @@ from splitserve.router.api.responses.api import ResponsesApi
 from splitserve.router.core.catalog import read_catalog
 from splitserve.router.core.settings import FrontendSettings, RouterSettings
 from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.fleet.pacer import Pacer
 from splitserve.router.http.access import client_access
 from splitserve.router.http.api import HttpApi
 from splitserve.router.http.app import HttpApp
@@ -46,8 +47,9 @@ async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None])
 async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
     access = client_access(settings)
     listener = listen(settings.host, settings.http_port, "--http-port")
+    pacer = Pacer()
     fleets = [
-        Fleet(entry, await asyncio.to_thread(ServedModel.load, entry), settings.peer_timeout)
+        Fleet(entry, await asyncio.to_thread(ServedModel.load, entry), settings.peer_timeout, pacer)
         for entry in read_catalog(settings)
     ]
     router = Router(

@@ -14,6 +14,7 @@ from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
 from splitserve.router.fleet.discovery import AddressSource
+from splitserve.router.fleet.pacer import Pacer
 from splitserve.router.fleet.replica import FleetContext
 from splitserve.router.fleet.token_feed import DecodeCall
 from splitserve.router.fleet.worker_process import WorkerProcess
@@ -32,7 +33,14 @@ _MOST_REASONS = 8
 
 
 class Fleet:
-    def __init__(self, settings: FleetSettings, model: ServedModel, timeout: float) -> None:
+    def __init__(
+        self,
+        settings: FleetSettings,
+        model: ServedModel,
+        timeout: float,
+        pacer: Pacer | None = None,
+    ) -> None:
+        """The fleets of one event loop must share a `pacer`, or each takes its share of time."""
         self.model = model
         self.settings = settings
         self.is_closed = False
@@ -40,7 +48,9 @@ class Fleet:
         # Routers that start together must not all take the same turns.
         rules = RoutingRules(settings.router_policy, settings.disagg)
         self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
-        self._context = FleetContext(model, self.dispatcher, timeout, self._outdate_registry)
+        self._context = FleetContext(
+            model, self.dispatcher, timeout, self._outdate_registry, pacer or Pacer()
+        )
         self._sources: dict[Role, list[AddressSource]] = {
             "prefill": [AddressSource(entry) for entry in settings.prefill_workers],
             "decode": [AddressSource(entry) for entry in settings.decode_workers],

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import grpc
 
@@ -30,7 +30,7 @@ class FleetContext:
     dispatcher: Dispatcher
     timeout: float
     on_change: Callable[[], None]
-    pacer: Pacer = field(default_factory=Pacer)
+    pacer: Pacer
 
 
 class Replica:
