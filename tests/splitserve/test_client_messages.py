@@ -15,11 +15,14 @@ VALUES = {
     "logit_bias": {5: 1.0},
     "stop": ["a"],
     "stop_token_ids": [5],
+    "allowed_token_ids": [5],
+    "bad_words": ["a"],
     "json_schema": {"type": "object"},
     "choice": ["a"],
     "tools": [{"name": "f"}],
     "chat_template_kwargs": {"a": 1},
     **dict.fromkeys(["regex", "grammar", "cache_salt", "tool_choice"], "a"),
+    "reasoning_effort": "low",
 }
 
 
