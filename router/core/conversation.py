@@ -8,7 +8,6 @@ from typing import Literal, Self, get_args
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.json_input import Json, check_document
-from splitserve.router.core.structured_output import StructuredOutput
 
 MAX_MESSAGES = 16384
 MAX_TOOLS = 512
@@ -24,6 +23,7 @@ _ROLES = {
 }
 _SET_BY_THE_REQUEST = ("messages", "tools", "add_generation_prompt", "continue_final_message")
 CUSTOM_INPUT = "input"  # the one parameter of a custom tool, as the model sees it
+LARK_KEYWORD = "x-lark"  # in the schema of a string, as `pattern` is for a regular expression
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
@@ -35,7 +35,7 @@ class Tool:
     parameters: Json | None = None
     strict: bool = False
     is_custom: bool = False  # clients give and get its input as text, and not as a JSON object
-    input_grammar: Json | None = None  # of that text, as in `StructuredOutput`
+    input_rule: Json = field(default_factory=dict)  # schema keywords that hold it to its grammar
 
     @classmethod
     def custom(
@@ -46,18 +46,13 @@ class Tool:
         definition: str = "",
     ) -> Self:
         """A tool that takes free text, or text in a grammar. The model sees a function."""
-        text, grammar = {"type": "string"}, None
+        text, rule = {"type": "string"}, {}
         if syntax is not None:
-            kind = "regex" if syntax == "regex" else "grammar"
-            grammar = StructuredOutput.of("tools", kind, definition).grammar
             text["description"] = f"Text that matches this {syntax} grammar:\n{definition}"
-        parameters = {
-            "type": "object",
-            "properties": {CUSTOM_INPUT: text},
-            "required": [CUSTOM_INPUT],
-            "additionalProperties": False,
-        }
-        return cls(name, description, parameters, True, True, grammar)
+            rule = (
+                {LARK_KEYWORD: definition} if syntax == "lark" else {"pattern": f"^({definition})$"}
+            )
+        return cls(name, description, _with_input(text), True, True, rule)
 
     def __post_init__(self) -> None:
         if not re.fullmatch(TOOL_NAME, self.name):
@@ -69,10 +64,21 @@ class Tool:
             if self.parameters.get("type", "object") != "object":
                 raise InvalidRequestError("tools", f"{self.name}'s parameters must be an object")
 
+    @property
+    def enforced_parameters(self) -> Json:
+        if self.is_custom:
+            return _with_input({"type": "string"} | self.input_rule)
+        return self.parameters or {"additionalProperties": False}
+
     def for_template(self) -> Json:
         parameters = self.parameters or {"type": "object", "properties": {}}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
+
+
+def _with_input(schema: Json) -> Json:
+    required = {"required": [CUSTOM_INPUT], "additionalProperties": False}
+    return {"type": "object", "properties": {CUSTOM_INPUT: schema}} | required
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,7 +25,7 @@ def assemble_grammar(
 ) -> GrammarSource | None:
     if markup.must_call:
         form = None  # it is the form of an answer, and this reply gives none
-    elif form is None and not any(tool.strict for tool in markup.tools):
+    elif form is None and not (markup.withholds_tools or any(t.strict for t in markup.tools)):
         return None
     field = "tools" if form is None else form.field
     grammars = _grammars(form, markup, lark := LarkBuilder(tokenizer, markup.markers))
@@ -65,5 +65,5 @@ def _thinking(markup: ReplyMarkup, lark: LarkBuilder) -> str:
 
 
 def _schema(tool: Tool, markup: ReplyMarkup) -> Json:
-    schema = tool.parameters or {"additionalProperties": False}
-    return (schema if tool.strict or markup.must_call else {}) | {"type": "object"}
+    schema = tool.enforced_parameters if tool.strict or markup.must_call else {}
+    return schema | {"type": "object"}

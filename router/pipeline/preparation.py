@@ -171,7 +171,14 @@ def _markup(chat: Conversation, prompt: str, model: ServedModel) -> ReplyMarkup:
             raise _no_tool_format(model)
         tool_format = FALLBACK_FORMAT  # a grammar can hold any model to any format
     return ReplyMarkup(
-        thinking, tool_format, tools, chat.must_call, chat.may_call_several, given, thinking_format
+        thinking,
+        tool_format,
+        tools,
+        chat.must_call,
+        chat.may_call_several,
+        given,
+        thinking_format,
+        withholds_tools=0 < len(tools) < len(chat.tools),
     )
 
 

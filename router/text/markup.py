@@ -26,6 +26,7 @@ class ReplyMarkup:
     # reply's whole form is this, followed by what is generated.
     given: str = ""
     thinking_format: ThinkingFormat = THINK_TAGS
+    withholds_tools: bool = False  # the prompt shows more than `tools`, so a grammar must limit it
 
     @property
     def markers(self) -> list[str]:

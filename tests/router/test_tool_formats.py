@@ -9,14 +9,16 @@ import pytest
 
 from splitserve.common.sampling.grammar import Grammar, Vocabulary
 from splitserve.common.sampling.params import Limits
-from splitserve.router.core.conversation import Conversation, Tool
+from splitserve.common.sampling.thinking_budget import ThinkingProgress
+from splitserve.router.core.conversation import AllowedTools, Conversation, Tool, custom_arguments
 from splitserve.router.core.request import Request
 from splitserve.router.core.structured_output import StructuredOutput
 from splitserve.router.grammar.compiler import compile_grammar
 from splitserve.router.pipeline.preparation import prepare
 from splitserve.router.text.tool_formats import TOOL_FORMATS
+from tests.support.asgi import post
 from tests.support.replies import parse
-from tests.support.scripted import only_choice, parts_of
+from tests.support.scripted import ScriptedBackend, only_choice, parts_of
 from tests.support.tool_formats import FORMAT_TEMPLATES, TEMPLATES, model_with
 
 pytestmark = pytest.mark.anyio
@@ -245,3 +247,60 @@ def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(case, walks):
         assert (reply.has_called, reply.text) == (True, ""), text
         for name, arguments in loaded(reply.calls):
             jsonschema.validate(arguments, SCHEMA if name == "go" else {"const": {}})
+
+
+NOTES = 'start: ("- " /.+/ "\\n")+ sum\nsum: "1" | "(" sum ")"'
+NOTE = "- a \"b\" \\ <c> 'é'\n- 🙂\t\n((1))"
+
+
+async def test_a_custom_tool_is_held_to_its_grammar_and_its_client_gets_the_text(case):
+    def call(text):
+        return case.reply([("note", custom_arguments(text))])[0]
+
+    for syntax, definition in [("lark", NOTES), ("regex", r"(- .+\n)+\(\(1\)\)")]:
+        start = case.matcher(case.prepare(tools=[Tool.custom("note", "", syntax, definition)]))
+        assert case.accepts(start, call(NOTE))
+        assert not case.accepts(start, call(NOTE[:-1]))
+    tools = [{"type": "custom", "custom": {"name": "note"}}]
+    asked = {"messages": [QUESTION], "reasoning": {"enabled": True}, "tools": tools}
+    message = (await only_choice(case.model, call(NOTE), **asked))["message"]
+    assert message["tool_calls"] == [{"type": "custom", "custom": {"name": "note", "input": NOTE}}]
+    prompts = []
+    for past in (
+        message["tool_calls"],
+        [{"function": {"name": "note", "arguments": {"input": NOTE}}}],
+    ):
+        asked["messages"] = [QUESTION, message | {"tool_calls": past}]
+        prompts.append(
+            (await post(ScriptedBackend(case.model), "/tokenize", **asked)).json()["tokens"]
+        )
+    assert prompts[0] == prompts[1]
+
+
+def test_a_tool_that_is_not_allowed_stays_in_the_prompt_and_cannot_be_called(case):
+    tools = [replace(tool, strict=False) for tool in TOOLS]
+    prepared = case.prepare(tools=tools, tool_choice=AllowedTools(frozenset(["go.home"])))
+    assert prepared.prompts[0].tokens == case.prepare(tools=tools).prompts[0].tokens
+    start = case.matcher(prepared)
+    replies = [case.reply(CALLS[1]), case.reply(text="Home."), case.reply(CALLS[0])]
+    assert [case.accepts(start, text) for text, _ in replies] == [True, True, False]
+
+
+def test_a_budget_closes_the_thinking_as_the_parser_and_the_grammar_expect(case):
+    text, thought = case.reply(CALLS[1], "So <b>.")
+    if not thought:
+        pytest.skip("the template shows no thinking")
+    prepared, tokenizer = case.prepare(thinking_budget=30), case.model.tokenizer
+    start = ThinkingProgress.start(prepared.prompts[0].params.thinking_budget)
+    assert start.after(tokenizer.encode(text, False)).phase == "over"
+    before, _, after = text.partition(thought)
+    tokens = []
+    for token in tokenizer.encode(before + "hm" * 99, False):
+        if start.after(tokens).forced_token is None:
+            tokens.append(token)
+    while (forced := start.after(tokens).forced_token) is not None:
+        tokens.append(forced)
+    whole = tokenizer.decode(tokens) + after.partition(case.model.thinking_format.end)[2]
+    reply = parse(prepared.markup, whole)
+    assert (25 < len(reply.thinking) <= 30, loaded(reply.calls)) == (True, CALLS[1])
+    assert case.accepts(case.matcher(prepared), whole)

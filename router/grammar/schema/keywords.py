@@ -5,10 +5,11 @@ from fractions import Fraction
 from math import inf, isfinite
 from typing import Any, TypeVar
 
+from splitserve.router.core.conversation import LARK_KEYWORD
 from splitserve.router.grammar.schema import formats
 from splitserve.router.grammar.schema.document import Document
 from splitserve.router.grammar.schema.errors import SchemaError
-from splitserve.router.grammar.schema.patterns import containing
+from splitserve.router.grammar.schema.scalars import matching
 from splitserve.router.grammar.schema.shapes import (
     ANY,
     NEVER,
@@ -38,7 +39,7 @@ _DYNAMIC = {"$dynamicRef", "$recursiveRef"}
 CONSTRAINTS = {
     *("type", "const", "enum", "$ref", "allOf", "not", *_CONDITIONAL, *DEPENDENCIES, *_DYNAMIC),
     *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-    *("minLength", "maxLength", "pattern", "format", "contentSchema"),
+    *("minLength", "maxLength", "pattern", "format", "contentSchema", LARK_KEYWORD),
     *("minItems", "maxItems", "items", "prefixItems", "unevaluatedItems", "contains"),
     *("uniqueItems", "minProperties", "maxProperties", "properties", "required", "propertyNames"),
     *("patternProperties", "additionalProperties", "unevaluatedProperties"),
@@ -139,15 +140,17 @@ class Keywords:
 
     def _pattern(self, keyword: str, source: str) -> Pattern:
         try:
-            containing(source)
+            matching(pattern := Pattern(source, is_lark=keyword == LARK_KEYWORD))
         except SchemaError as error:
             raise SchemaError(f"{self.place(keyword)}: {source!r:.100}: {error}") from None
-        return Pattern(source)
+        return pattern
 
     def _string(self) -> String:
         patterns, obstacle = [], ""
         if source := self.get("pattern", str):
             patterns.append(self._pattern("pattern", source))
+        if LARK_KEYWORD in self.given:
+            patterns.append(self._pattern(LARK_KEYWORD, self.get(LARK_KEYWORD, str)))
         name = self.get("format", str)
         is_spelled_out = name in formats.NAMES_OF_PATTERNS and (source or "allOf" in self.given)
         if name in formats.FORMATS:

@@ -9,8 +9,9 @@ from math import ceil, floor, inf
 from llguidance import LLMatcher
 
 from splitserve.router.grammar.schema.errors import SchemaError
+from splitserve.router.grammar.schema.lark_strings import in_lark_grammar
 from splitserve.router.grammar.schema.patterns import containing
-from splitserve.router.grammar.schema.shapes import ANY_COUNT, Bound, Number, String
+from splitserve.router.grammar.schema.shapes import ANY_COUNT, Bound, Number, Pattern, String
 from splitserve.router.grammar.schema.strings import JSON_STRINGS, RAW_STRINGS, Spelling
 from splitserve.router.grammar.schema.terminals import (
     NOTHING,
@@ -31,13 +32,17 @@ _FRACTION = r"(\.[0-9]+)?"
 _LARGEST_EXACT_DOUBLE = 2**53
 
 
+def matching(pattern: Pattern, spelling: Spelling = JSON_STRINGS) -> Terminal:
+    return (in_lark_grammar if pattern.is_lark else containing)(pattern.source, spelling)
+
+
 def admits(shape: String, text: str) -> bool:
     spell = JSON_STRINGS.spell
     return (
         (shape.values is None or text in shape.values)
         and text not in shape.excluded
         and shape.length.least <= len(text) <= shape.length.most
-        and all(matches(containing(p.source), spell(text)) == p.wanted for p in shape.patterns)
+        and all(matches(matching(p), spell(text)) == p.wanted for p in shape.patterns)
     )
 
 
@@ -55,10 +60,10 @@ def string_terminal(shape: String, spelling: Spelling = JSON_STRINGS) -> Termina
     if shape.values is not None:
         texts = (spelling.spell(value) for value in shape.values if admits(shape, value))
         return either(*(literal(spelling.quote + text + spelling.quote) for text in texts))
-    wanted = [containing(p.source, spelling) for p in shape.patterns if p.wanted]
+    wanted = [matching(p, spelling) for p in shape.patterns if p.wanted]
     if shape.length != ANY_COUNT or not wanted:
         wanted.append(repeat(spelling.character, *shape.length))
-    unwanted = [containing(p.source, spelling) for p in shape.patterns if not p.wanted]
+    unwanted = [matching(p, spelling) for p in shape.patterns if not p.wanted]
     unwanted += map(spelling.spelled, sorted(shape.excluded))
     # Quoted apart, as llguidance then sees at once that most tokens fit.
     return without(spelling.quoted(both(*wanted)), spelling.quoted(either(*unwanted)))

@@ -141,6 +141,7 @@ class Pattern(NamedTuple):
     source: str
     wanted: bool = True
     is_complete: bool = True  # or else it matches only some of the strings of its format
+    is_lark: bool = False  # a grammar of the whole string, and not a regular expression
 
 
 @dataclass(frozen=True, slots=True)
