@@ -1,6 +1,6 @@
 """A client for each API that does no more than count messages, so that it outruns the router."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from splitserve.common.base.errors import FatalError
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, SamplingParams
 
 # Takes a prompt, the length of its reply, and what to call with each count of new messages.
-Ask = Callable[[str, int, Callable[[int], None]], Awaitable[None]]
+Ask = Callable[[str, int, Callable[[int], None]], Coroutine[None, None, None]]
 
 _END_OF_EVENT = b"\n\n"
 _IN_A_WHOLE_REPLY = b'"decode_worker"'
@@ -47,7 +47,7 @@ async def connected(api: StreamApi, endpoints: Endpoints, model: str) -> AsyncIt
 
 
 async def _over_grpc(
-    generate: Callable[[bytes], AsyncIterator[bytes]],
+    generate: "grpc.aio.UnaryStreamMultiCallable[bytes, bytes]",
     prompt: str,
     tokens: int,
     count: Callable[[int], None],

@@ -26,7 +26,7 @@ from splitserve.decode_service.feed import Feeds, Messages, Outlet
 from splitserve.figures import spread, table
 from splitserve.protos.v1 import cache_pb2, cache_pb2_grpc, decode_pb2_grpc, worker_pb2
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
-from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH
+from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_UNSPECIFIED
 from splitserve.protos.v1.worker_pb2_grpc import WorkerServicer
 from splitserve.router.core.settings import RouterSettings
 from splitserve.router.text.served_model import ServedModel
@@ -112,7 +112,8 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
         while sent < count:
             if (due := min(count, self._clock.steps - start + 1)) > sent:
                 tokens = [words[7919 * number % len(words)] for number in range(sent, due)]
-                reason, sent = FINISH_REASON_LENGTH if due == count else None, due
+                reason = FINISH_REASON_LENGTH if due == count else FINISH_REASON_UNSPECIFIED
+                sent = due
                 yield DecodeResponse(token_ids=tokens, finish_reason=reason)
             else:
                 yield None
