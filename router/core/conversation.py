@@ -49,9 +49,7 @@ class Tool:
         text, rule = {"type": "string"}, {}
         if syntax is not None:
             text["description"] = f"Text that matches this {syntax} grammar:\n{definition}"
-            rule = (
-                {LARK_KEYWORD: definition} if syntax == "lark" else {"pattern": f"^({definition})$"}
-            )
+            rule = {LARK_KEYWORD: definition if syntax == "lark" else _regex_as_lark(definition)}
         return cls(name, description, _with_input(text), True, True, rule)
 
     def __post_init__(self) -> None:
@@ -74,6 +72,12 @@ class Tool:
         parameters = self.parameters or {"type": "object", "properties": {}}
         function = {"name": self.name, "description": self.description, "parameters": parameters}
         return {"type": "function", "function": function}
+
+
+def _regex_as_lark(regex: str) -> str:
+    """A slash or a line break would end it there."""
+    escaped = re.sub(r"\\?([/\n])|\\.", lambda m: rf"\x{ord(m[1]):02x}" if m[1] else m[0], regex)
+    return f"start: /{escaped}/" if regex else 'start: ""'
 
 
 def _with_input(schema: Json) -> Json:

@@ -6,6 +6,7 @@ import random
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from splitserve.router.core.conversation import Tool
 from splitserve.router.grammar.schema.errors import SchemaError
 from splitserve.router.grammar.schema.lark_strings import MAX_NESTING
 from tests.support.grammars import Compiled
@@ -59,6 +60,15 @@ def test_it_takes_the_grammars_texts_and_no_others(source, good, bad):
     assert [text for text in good + bad if grammar.takes(text)] == good
 
 
+@pytest.mark.parametrize(
+    ("regex", "good"),
+    [("", [""]), ("^a/\n$|(?i)b", ["a/\n", "B"]), (r"a\/\n|\\/", ["a/\n", "\\/"])],
+)
+def test_a_custom_tools_regular_expression_matches_the_whole_input(regex, good):
+    grammar = Compiled({"type": "string"} | Tool.custom("f", "", "regex", regex).input_rule)
+    assert [text for text in ["", "a/\n", "a/\nx", "B", "aB", "\\/"] if grammar.takes(text)] == good
+
+
 @pytest.mark.parametrize("source", [EDITS, SUMS], ids=["edits", "sums"])
 def test_llguidance_agrees_with_every_text_that_it_allows(source):
     grammar, chance = compiled(source), random.Random(0)
@@ -80,6 +90,7 @@ def test_llguidance_agrees_with_every_text_that_it_allows(source):
         ("start: <eos>", "'<eos>'"),
         ("start: X\n%import common.X", "no common.X"),
         (r"start: /(?<=a)b/", "not supported"),
+        ("start: /a)|(b/", "has not opened"),
         ('start: "a" start', "no value satisfies"),
     ],
 )

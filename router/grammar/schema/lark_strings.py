@@ -11,6 +11,7 @@ from math import inf
 
 from splitserve.router.grammar.schema.errors import SchemaError
 from splitserve.router.grammar.schema.lark_syntax import Choice, Item, Regex, parse_lark
+from splitserve.router.grammar.schema.pattern_syntax import parse
 from splitserve.router.grammar.schema.patterns import containing
 from splitserve.router.grammar.schema.strings import JSON_STRINGS, Spelling
 from splitserve.router.grammar.schema.terminals import (
@@ -81,6 +82,7 @@ class _Unroller:
         """`gap` may come before each of its lexemes."""
         match item:
             case Regex(source):
+                parse(source, self._spelling)  # alone, or a stray bracket would pair with ours
                 return sequence(gap, containing(f"^({source})$", self._spelling))
             case Choice(options, least, most):
                 once = either(*(self._sequence(option, gap) for option in options))

@@ -120,7 +120,7 @@ class _Parser:
         if string := self._take(rf"{_STRING}(i\b)?"):
             return Regex(f"(?{string[2] or ''}:{_escaped(string[1])})")
         if regex := self._take(r"/((?:\\.|[^/\\\n])+)/([a-z]*)"):
-            return Regex(f"(?{regex[2]}:{regex[1]})")
+            return Regex(f"(?{regex[2]}){regex[1]}")
         return name[0] if (name := self._take(_NAME)) else None
 
     def _repeated(self, item: Item) -> Item:
