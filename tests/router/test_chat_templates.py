@@ -15,6 +15,7 @@ from splitserve.router.text import template_sandbox
 from splitserve.router.text.chat_template import ChatTemplate
 from splitserve.router.text.prompts import tokenize
 from splitserve.router.text.served_model import ServedModel
+from splitserve.router.text.tool_formats import TOOL_FORMATS
 from tests.support.chat_templates import SPECIAL_TOKENS, TEMPLATES, template
 from tests.support.checkpoints import copy_with
 from tests.support.conversations import any_conversation
@@ -278,6 +279,12 @@ def test_a_template_that_only_lists_tools_is_known_by_how_it_does():
     source = template(tools="List of tools: {{ tools | tojson }}", calls="[]")
     prompt = render(source, [USER, calling('{"a": true}')], tools=TOOLS)
     assert "[assistant]<|tool_call_start|>[f(a=True)]<|tool_call_end|>[end]" in prompt
+
+
+def test_a_template_that_only_explains_hermes_calls_has_that_format():
+    tools = '{{ tools | tojson }} Write <tool_call>\n{"name": <function-name>, ...'
+    found = ChatTemplate(template(tools=tools, calls="[]"), SPECIAL_TOKENS).tool_format
+    assert found is TOOL_FORMATS["hermes"]
 
 
 def test_tools_that_the_template_ignores_are_to_be_called_in_its_own_format():

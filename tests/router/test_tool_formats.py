@@ -154,6 +154,11 @@ def test_rendered_calls_parse_back_at_every_split(case, stride):
             assert parse(markup, text, [cut]) == whole
 
 
+def test_a_key_may_have_spaces(case):
+    calls = [("go", {"first stop": {"its name": "Rome"}})]
+    assert loaded(parse(case.prepare().markup, case.reply(calls)[0]).calls) == calls
+
+
 async def test_a_client_gets_the_calls_the_thinking_and_the_answer(case):
     asked = {"messages": [QUESTION], "reasoning": {"enabled": True}}
     tools = [tool.for_template() for tool in TOOLS]

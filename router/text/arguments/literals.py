@@ -82,7 +82,9 @@ class LiteralReader:
         yield from self._after_white_space()
         key = ""
         if sign == "=" or self._notation.fence:
-            key = yield from self._cursor.skip(BARE_KEY_ENDS[sign], negated=True)
+            # Gemma's template leaves a key bare even if it has spaces.
+            ends = BARE_KEY_ENDS[sign].replace(" ", "")
+            key = (yield from self._cursor.skip(ends, negated=True)).rstrip(" ")
         has_key = self._passed(dumps(key)) if key else (yield from self._string())
         return has_key and (yield from self._sign(sign, ":")) and (yield from self.value())
 

@@ -8,6 +8,7 @@ class Hermes(JsonCalls):
     signature = r"<tool_call>\s*\{[^<]*probe_call"
     opener, closer = "<tool_call>", "</tool_call>"
     markers = (opener, closer)
+    listing = '<tool_call>\n{"name": <function-name>'  # in SmolLM3's template
 
     def write(self, calls: list[tuple[str, str]]) -> str:
         return "\n".join(f"{self.opener}\n{c}\n{self.closer}" for c in self.write_objects(calls))
