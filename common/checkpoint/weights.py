@@ -3,7 +3,7 @@
 import itertools
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -51,10 +51,14 @@ class Weights:
         for pattern, replacement in (*_ALIASES, *aliases):
             self._stored = {re.sub(pattern, replacement, n): at for n, at in self._stored.items()}
 
-    def transpose(self, module: str, outputs: int) -> None:
-        """If its stack has the outputs last, its matrices and their scales are read transposed."""
-        if (entry := self.entry(f"{module}.weight")) and entry.shape[2:] == [outputs]:
-            self._transposed.add(module)
+    def transpose(self, outputs: Mapping[str, int]) -> None:
+        """If those modules' stacks have the outputs last, they and their scales are read so.
+
+        They are judged together, as a square one fits either way.
+        """
+        entries = {name: entry for name in outputs if (entry := self.entry(f"{name}.weight"))}
+        if all(entry.shape[2:] == [outputs[name]] for name, entry in entries.items()):
+            self._transposed.update(entries)
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored or self.is_quantised(name)

@@ -63,9 +63,9 @@ class Loader:
         """Declares that this rank is right not to read the module's weights."""
         self.weights.leave(self.prefix + module)
 
-    def transpose(self, module: str, outputs: int) -> None:
-        """Declares that the module may be a stack of [inputs, outputs] matrices."""
-        self.weights.transpose(self.prefix + module, outputs)
+    def transpose(self, outputs: Mapping[str, int]) -> None:
+        """Declares that those modules may all be stacks of [inputs, outputs] matrices."""
+        self.weights.transpose({self.prefix + module: count for module, count in outputs.items()})
 
     def read(
         self,

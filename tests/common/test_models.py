@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.spec.model import CONV_BC, CONV_X, SSM
+from tests.support import ranks
 from tests.support.checkpoints import copy_with, edited_weights, save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt, sequence_of
 from tests.support.oracle import Oracle
@@ -216,6 +217,19 @@ def test_weights_saved_as_transformers_holds_them(tmp_path, family, stack):
     with edited_weights(folder) as tensors:
         assert tensors[stack].ndim == 3
     assert_matches_transformers(folder)
+
+
+@pytest.mark.parametrize("width", [36, 72])
+@pytest.mark.parametrize("published_names", [False, True])
+def test_a_square_stack_of_experts_is_turned_as_the_other_one_is(tmp_path, width, published_names):
+    """Its own shape cannot say which way it was saved."""
+    options = {"model_type": "qwen3_vl_moe_text", "head_dim": 12, "moe_intermediate_size": width}
+    held = save_tiny_checkpoint(tmp_path / "held", "qwen3_vl_moe", published_names=False, **options)
+    folder = copy_with(held, tmp_path / "saved")
+    with edited_weights(folder) as tensors:
+        stacks = [name for name in tensors if published_names and ".experts." in name]
+        tensors |= {name: tensors[name].mT.contiguous() for name in stacks}
+    ranks.assert_matches_transformers(ranks.logits_at_stops(folder), held)
 
 
 @pytest.mark.parametrize("kernels", ["native", "torch"])

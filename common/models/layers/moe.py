@@ -82,8 +82,7 @@ def _expert_matrices(load: Loader, spec: MoeSpec, width: int) -> tuple[ExpertLin
         rows = dict.fromkeys(rows, inner * 2)
         order = torch.arange(2 * len(inner)).view(-1, 2).T.flatten()
     if spec.transposed:
-        load.transpose("gate_up_proj", 2 * expert.width)
-        load.transpose("down_proj", width)
+        load.transpose({"gate_up_proj": 2 * expert.width, "down_proj": width})
     return (
         ExpertLinear(load, count, rows, width, expert.bias, order),
         ExpertLinear(
