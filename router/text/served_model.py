@@ -79,7 +79,8 @@ class ServedModel:
         schema = _GreedyConfig if values.get("do_sample") is False else _GenerationConfig
         generation = parse_config(schema, values, file)
         # Checkpoints disagree about where the end of a turn is declared, so every place counts.
-        eos_ids = {*config.ids(), *generation.ids()}
+        # But a config may keep its class's default, as MiniMax's in NVFP4 do, which spells text.
+        eos_ids = {*(generation.ids() or config.ids()), *filter(tokenizer.is_added, config.ids())}
         ends = (
             special_tokens.get("eos_token", ""),
             *(tool_format.stop_tokens if tool_format else ()),

@@ -92,12 +92,14 @@ def test_prompts_and_chats_are_tokenised_as_in_transformers(checkpoint, request)
 
 
 def test_eos_ids_and_defaults_come_from_all_the_checkpoints_files(tiny, tmp_path):
-    folder = copy_with(tiny, tmp_path / "m", eos_token_id=7, text_config={"eos_token_id": [6]})
+    folder = copy_with(tiny, tmp_path / "m", eos_token_id=[0, 7], text_config={"eos_token_id": 1})
+    (folder / "generation_config.json").write_text("{}")
+    assert load(folder).eos_ids == {0, 1, 2, 7}
     generation = {"eos_token_id": [8, 9], "temperature": 0.6, "top_k": 20}
     generation |= {"min_p": 0.1, "repetition_penalty": 1.05}
     (folder / "generation_config.json").write_text(json.dumps(generation))
     request = Request(None, [5], sampling={"top_k": 3}, stop_token_ids=[11])
     params = prepare(request, load(folder), Limits(300, 100, 64)).prompts[0].params
-    assert params.stop_token_ids == {2, 6, 7, 8, 9, 11}
+    assert params.stop_token_ids == {0, 1, 2, 8, 9, 11}  # 7 is text, and not a marker
     assert (params.temperature, params.top_k, params.top_p, params.max_tokens) == (0.6, 3, 1, 63)
     assert (params.min_p, params.repetition_penalty) == (0.1, 1.05)
