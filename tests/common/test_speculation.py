@@ -21,6 +21,8 @@ from tests.support.speculation import REQUESTS, assert_some_right_and_some_wrong
 QUICK = {"ngram": "nemotron_h", "draft": "llama", "eagle3": "mistral", "mtp": "qwen3_next+mtp"}
 TARGETS = dict.fromkeys(QUICK, ("llama", "nemotron_h", "mistral"))
 TARGETS["ngram"] += ("qwen3_5_text", "lfm2")
+TARGETS["draft"] += ("gemma4_text", "llama4_text", "gpt_oss")
+TARGETS["eagle3"] += ("gemma4_text", "llama4_text", "qwen3_5_text")
 TARGETS["mtp"] = "qwen3_next+mtp", "nemotron_h+mtp", "deepseek_v3+mtp"
 every_pair = pytest.mark.parametrize(
     ("kind", "family"),
@@ -156,7 +158,13 @@ def test_no_rejected_token_reaches_the_prefix_cache(models, family, kind):
     assert replies[0] == replies[1]
 
 
-@pytest.mark.parametrize(("family", "temperature"), [("llama", 0), ("llama", 1), ("mistral", 1)])
+@pytest.mark.parametrize(
+    ("family", "temperature"),
+    [
+        *[("llama", 0), ("llama", 1), ("mistral", 1), ("gemma4_text", 1)],
+        pytest.param("llama4_text", 1, marks=pytest.mark.slow),
+    ],
+)
 def test_a_model_that_drafts_for_itself_is_always_right(models, family, temperature):
     """So the drafter draws with the target's random numbers and penalties, and in its window."""
     target = models.target(family)
