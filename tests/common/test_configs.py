@@ -1,5 +1,6 @@
 """Reading configs and checkpoints, and refusing those that cannot run."""
 
+import dataclasses
 import json
 
 import pytest
@@ -33,6 +34,46 @@ GRANITE_WITH_ATTENTION = {"layer_types": ["attention"] * 30, "position_embedding
 FP8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 SU = {"type": "su", "short_factor": [1] * 32, "long_factor": [2] * 32}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+# Keys of `transformers` that no family lists.
+OF_TRAINING = """
+    attention_dropout embd_pdrop hidden_dropout resid_pdrop initializer_range pretraining_tp
+    rescale_prenorm_residual router_aux_loss_coef router_jitter_noise time_step_floor time_step_max
+    time_step_min time_step_rank"""
+OF_THEIR_KERNELS = """
+    chunk_size mamba_chunk_size mamba_ssm_cache_dtype moe_shared_expert_overlap num_logits_to_keep
+    output_router_logits residual_in_fp32 use_cache use_mamba_kernels"""
+READ_ELSEWHERE = "bos_token_id eos_token_id pad_token_id original_max_position_embeddings"
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"kimi_k2"}))
+def test_every_key_that_transformers_has_is_read_or_known_to_change_nothing(family):
+    theirs, common = (
+        {field.name for field in dataclasses.fields(config)}
+        for config in (transformers.CONFIG_MAPPING[family], transformers.PreTrainedConfig)
+    )
+    ours = {
+        key
+        for name, field in FAMILIES[family].model_fields.items()
+        for key in getattr(field.validation_alias, "choices", [name])
+    }
+    unread = (
+        theirs - common - ours - {*f"{OF_TRAINING} {OF_THEIR_KERNELS} {READ_ELSEWHERE}".split()}
+    )
+    assert unread == ({"expand"} if family == "nemotron_h" else set())  # its heads give the width
+
+
+@pytest.mark.parametrize(
+    ("storage", "dtype"),
+    [
+        ({}, "float32"),
+        ({"dtype": None, "torch_dtype": "float16"}, "float16"),
+        ({"quantization_config": {"quant_method": "mxfp4"}}, "bfloat16"),  # as gpt-oss is published
+        ({"quantization_config": FP8, "dtype": "float32"}, "float32"),
+    ],
+)
+def test_the_dtype_of_a_config(storage, dtype):
+    assert read_spec(LLAMA | storage).dtype == dtype
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "mixtral", "qwen3_moe"])
@@ -175,6 +216,7 @@ def test_yarn_extends_the_context():
         ({"model_type": "lfm2", "block_ffn_dim_multiplier": 0.01}, "block_ffn_dim_multiplier"),
         (DEEPSEEK_V2 | {"norm_topk_prob": True}, "norm_topk_prob"),
         (DEEPSEEK_V2 | {"topk_method": "group_limited_greedy"}, "needs n_group"),
+        (DEEPSEEK_V2 | {"rope_scaling": SU | {"type": "longrope"}, "qk_rope_head_dim": 8}, "4 ent"),
         (DEEPSEEK_V2 | {"moe_layer_freq": 2}, "moe_layer_freq"),
         ({"model_type": "gpt_oss", "layer_types": ["chunked_attention"] * 30}, "layer_types"),
         ({"model_type": "minimax_m2", "attn_type_list": [1, 0]}, "attn_type_list"),

@@ -51,11 +51,11 @@ class ModelConfig(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _read_storage(cls, config: dict[str, Any]) -> dict[str, Any]:
-        return {
-            "dtype": config.get("torch_dtype"),
-            **config,
-            "weight_format": read_weight_format(config),
-        }
+        weight_format = read_weight_format(config)
+        # gpt-oss names no dtype, and float32 would double its cache and its unquantised matrices.
+        beside_codes = "bfloat16" if weight_format.name else None
+        dtype = config.get("dtype") or config.get("torch_dtype") or beside_codes
+        return config | {"dtype": dtype, "weight_format": weight_format}
 
     @model_validator(mode="after")
     def _values_fit_together(self) -> Self:

@@ -122,6 +122,7 @@ class LatentAttentionConfig(DecoderConfig):
     attention_bias: bool = False
 
     def latent_attention(self) -> LatentAttentionSpec:
+        self.rope_parameters.check(self.qk_rope_head_dim)
         head_dim = self.qk_nope_head_dim + self.qk_rope_head_dim
         return LatentAttentionSpec(
             query_heads=self.num_attention_heads,
