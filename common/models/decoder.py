@@ -15,9 +15,7 @@ from splitserve.common.models.linear import Embedding
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.matrices import row_pieces
 from splitserve.common.models.stream import Branch, PoolView, Stream
-from splitserve.common.spec.model import (
-    ModelSpec,
-)
+from splitserve.common.spec.model import ModelSpec
 from splitserve.kernels.ops import MAX_HEAD_DIM, Batch
 
 HiddenStatesHook = Callable[[list[Tensor], dict[str, PoolView], list[Batch]], None]

@@ -109,6 +109,7 @@ class DecoderConfig(AttentionConfig):
     rope_parameters: Rope
     hidden_act: Literal["silu", "swish"] = "silu"
     rope_interleaved: Literal[False] = False
+    layer_types: Any = None  # a family that reads it says which it has
 
     @abstractmethod
     def layer(self, index: int) -> LayerSpec: ...
@@ -127,10 +128,13 @@ class DecoderConfig(AttentionConfig):
             short_context=rope.short_context(),
         )
 
-    def layer_type(self, layer_types: list[Any], index: int) -> Any:
-        if len(layer_types) != self.num_hidden_layers:
+    def layer_is(self, index: int, *kinds: str, usually: bool) -> bool:
+        """Whether `layer_types` lists one of those kinds for it. Without a list, `usually`."""
+        if self.layer_types is None:
+            return usually
+        if len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have num_hidden_layers entries")
-        return layer_types[index]
+        return self.layer_types[index] in kinds
 
     @model_validator(mode="before")
     @classmethod

@@ -30,9 +30,8 @@ class GemmaConfig(DecoderConfig):
     use_bidirectional_attention: Literal[False, "vision"] | None = None  # the second, in images
 
     def slides(self, index: int) -> bool:
-        if self.layer_types is None:
-            return (index + 1) % self.sliding_window_pattern != 0
-        return bool(self.layer_type(self.layer_types, index) == "sliding_attention")
+        usually = (index + 1) % self.sliding_window_pattern != 0
+        return self.layer_is(index, "sliding_attention", usually=usually)
 
     def layer_attention(self, index: int, **options: Any) -> AttentionSpec:
         window, bias = self.sliding_window if self.slides(index) else None, self.attention_bias

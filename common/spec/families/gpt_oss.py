@@ -33,9 +33,7 @@ class GptOssConfig(DecoderConfig):
     swiglu_limit: Multiplier = 7
 
     def layer(self, index: int) -> LayerSpec:
-        slides = index % 2 == 0
-        if self.layer_types is not None:
-            slides = self.layer_type(self.layer_types, index) == "sliding_attention"
+        slides = self.layer_is(index, "sliding_attention", usually=index % 2 == 0)
         attention = self.attention(
             sinks=True,
             window=self.sliding_window if slides else None,

@@ -62,8 +62,8 @@ class GraniteMoeHybridConfig(DecoderConfig):
         return self.rope_parameters if self.position_embedding_type == "rope" else None
 
     def layer(self, index: int) -> LayerSpec:
-        kind = "mamba" if self.layer_types is None else self.layer_type(self.layer_types, index)
-        mixer = self._mamba() if kind in ("mamba", "linear_attention") else self._attention()
+        recurs = self.layer_is(index, "mamba", "linear_attention", usually=True)
+        mixer = self._mamba() if recurs else self._attention()
         shared = _mlp(self.shared_intermediate_size, "shared_mlp")
         if not self.num_local_experts:
             return LayerSpec(mixer, shared)

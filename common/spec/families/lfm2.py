@@ -37,9 +37,8 @@ class Lfm2Config(DecoderConfig):
     block_use_swiglu: Literal[True] = True
 
     def layer(self, index: int) -> LayerSpec:
-        attends = self.full_attn_idxs is None or index in self.full_attn_idxs
-        if self.layer_types is not None:
-            attends = self.layer_type(self.layer_types, index) == "full_attention"
+        usually = self.full_attn_idxs is None or index in self.full_attn_idxs
+        attends = self.layer_is(index, "full_attention", usually=usually)
         conv = ShortConvSpec(self.hidden_size, self.conv_taps, self.conv_bias)
         mlp = MlpSpec(self._mlp_width(), module="feed_forward", inputs=("w1", "w3"), output="w2")
         mixer = self._attention() if attends else conv

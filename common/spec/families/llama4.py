@@ -45,9 +45,8 @@ class Llama4Config(DecoderConfig, NoRopeConfig):
         return LayerSpec(self._attention(index), self._moe() if has_experts else dense)
 
     def _attention(self, index: int) -> AttentionSpec:
-        rotates = chunked = self.rotates(index)
-        if self.layer_types is not None:
-            chunked = self.layer_type(self.layer_types, index) == "chunked_attention"
+        rotates = self.rotates(index)
+        chunked = self.layer_is(index, "chunked_attention", usually=rotates)
         window = self.attention_chunk_size if chunked else None
         # The norm follows the rotation. It may as well come first, as that changes no length.
         if self.use_qk_norm and self.rope_parameters.amplitude() != 1:

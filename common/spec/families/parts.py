@@ -112,6 +112,27 @@ class SharedExpertsConfig(BaseModel):
         return MoeSpec(router, expert, shared if shared.width else None)
 
 
+class QwenExpertsConfig(BaseModel):
+    """Qwen's softmax routing, in all or some layers."""
+
+    num_experts: NonNegativeInt
+    num_experts_per_tok: PositiveInt
+    norm_topk_prob: bool
+    moe_intermediate_size: PositiveInt
+    decoder_sparse_step: PositiveInt = 1
+    mlp_only_layers: list[int] | None = None
+
+    def experts(self, index: int) -> MoeSpec | None:
+        listed = index in (self.mlp_only_layers or ())
+        if listed or not self.num_experts or (index + 1) % self.decoder_sparse_step:
+            return None
+        router = RouterSpec(
+            self.num_experts, self.num_experts_per_tok, normalize=self.norm_topk_prob
+        )
+        expert = MlpSpec(self.moe_intermediate_size, module="mlp.experts")
+        return MoeSpec(checked_router(router), expert)
+
+
 class LatentAttentionConfig(DecoderConfig):
     q_lora_rank: PositiveInt | None = 1536
     kv_lora_rank: PositiveInt = 512

@@ -18,10 +18,7 @@ class Qwen2Config(DecoderConfig):
 
     def window(self, index: int) -> int | None:
         """Some layers slide, and others see everything."""
-        if self.layer_types is None:
-            slides = index >= self.max_window_layers
-        else:
-            slides = self.layer_type(self.layer_types, index) == "sliding_attention"
+        slides = self.layer_is(index, "sliding_attention", usually=index >= self.max_window_layers)
         return self.sliding_window if slides and self.use_sliding_window else None
 
     def layer(self, index: int) -> LayerSpec:

@@ -48,9 +48,8 @@ class Qwen35Config(DecoderConfig):
         return replace(super().spec(), norm_offset=1.0)
 
     def layer(self, index: int) -> LayerSpec:
-        attends = (index + 1) % self.full_attention_interval == 0
-        if self.layer_types is not None:
-            attends = self.layer_type(self.layer_types, index) == "full_attention"
+        usually = (index + 1) % self.full_attention_interval == 0
+        attends = self.layer_is(index, "full_attention", usually=usually)
         return LayerSpec(self.gated_attention() if attends else self._delta_net(), self.mlp(index))
 
     def mtp(self) -> MtpSpec | None:

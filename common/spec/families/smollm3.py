@@ -21,9 +21,8 @@ class SmolLM3Config(LlamaConfig, NoRopeConfig):
 
     def layer(self, index: int) -> LayerSpec:
         rotates = self.rotates(index)
-        slides = self.use_sliding_window and not rotates
-        if self.layer_types is not None:
-            slides = self.layer_type(self.layer_types, index) == "sliding_attention"
+        usually = self.use_sliding_window and not rotates
+        slides = self.layer_is(index, "sliding_attention", usually=usually)
         attention = self.attention(
             rope=self.rope() if rotates else None,
             window=self.sliding_window if slides else None,
