@@ -16,7 +16,10 @@ CALL = {"tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 2
 ANSWER = {"tool_choice": "none", "max_tokens": 60}
 
 
-@pytest.fixture(scope="module", params=["llama", "nemotron_h"])
+@pytest.fixture(
+    scope="module",
+    params=["llama", "nemotron_h", pytest.param("gemma3_text", marks=pytest.mark.slow)],
+)
 def server(tmp_path_factory, request):
     folder = tmp_path_factory.mktemp(request.param)
     save_tiny_checkpoint(folder, request.param, max_position_embeddings=8192)
