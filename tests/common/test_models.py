@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
 from splitserve.common.spec.model import CONV_BC, CONV_X, SSM
 from tests.support import ranks
 from tests.support.checkpoints import copy_with, edited_weights, save_tiny_checkpoint
@@ -159,7 +160,9 @@ def test_a_workers_context_picks_longropes_factors_and_keeps_its_cache_apart(tmp
 def test_layers_that_share_kv_compute_only_rows_with_logits(tmp_path, monkeypatch, settings):
     """One prompt is scored, so it needs every row. The other has chunks that need none."""
     folder = save_tiny_checkpoint(tmp_path, "gemma4_text")
-    engine, rows = make_engine(folder, max_batch_tokens=64, **settings), set()
+    # A padded step has all the logit rows that it may have, so the steps must be longer than that.
+    tokens = 2 * SPARE_LOGIT_ROWS
+    engine, rows = make_engine(folder, max_batch_tokens=tokens, max_running=2, **settings), set()
     rope_append = type(engine.ops).rope_append
 
     def counting(ops, qkv, pages, batch, rotations, norms, options):
@@ -168,7 +171,7 @@ def test_layers_that_share_kv_compute_only_rows_with_logits(tmp_path, monkeypatc
 
     monkeypatch.setattr(type(engine.ops), "rope_append", counting)
     params, oracle = SamplingParams(max_tokens=1, temperature=0, logprobs=0), Oracle(folder)
-    long, short = PROMPTS[-1], PROMPTS[2]
+    long, short = random_prompt(0, tokens + 50), PROMPTS[2]
     requests = [(long, params), (short, replace(params, prompt_logprobs=0))]
     plain, scored = generate(engine, requests)
     expected = oracle.logprobs(short)[range(len(short) - 1), short[1:]].tolist()
