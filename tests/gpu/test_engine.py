@@ -17,7 +17,7 @@ REQUESTS = [(random_prompt(length, length), GREEDY) for length in (1, 2, 17, 64,
 # A CPU pads and overlaps its steps only when it is told to.
 AS_ON_A_GPU = {"max_batch_tokens": 64, "max_running": 8, "pad_steps": True, "overlap_steps": "on"}
 EAGER = {"no_cuda_graphs": True, "pad_steps": False, "overlap_steps": "off"}
-KINDS = ["llama", "qwen3_moe", "nemotron_h", "qwen3_5_text", "deepseek_v3"]
+KINDS = ["llama", "qwen3_moe", "nemotron_h", "qwen3_5_text", "deepseek_v3", "gemma4_text"]
 
 
 def run(folder, requests=REQUESTS, **settings):
@@ -79,11 +79,12 @@ def test_a_quantised_model_gives_the_references_tokens_and_the_same_bits_in_any_
     assert run(folder, **options, **EAGER, max_running=1) == run(folder, **options)
 
 
-@pytest.mark.parametrize("kind", ["ngram", "draft", "eagle3"])
+@pytest.mark.parametrize("kind", ["ngram", "draft", "eagle3", "mtp"])
 def test_speculation_changes_no_bit(models, device, kind):
     if kind == "eagle3":
         pytest.importorskip("speculators")  # which makes the head, and is not in the kit
-    folder, requests = models.target("llama"), speculation.REQUESTS
+    folder = models.target("qwen3_5+mtp" if kind == "mtp" else "llama")
+    requests = speculation.REQUESTS
     options = {"device": device, "deterministic": True}
     drafting = {"speculate": models.flag(kind), "speculate_always": True}
     assert run(folder, requests, **options, **drafting) == run(folder, requests, **options)

@@ -7,8 +7,9 @@ from torch.testing import assert_close
 
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.spec.registry import read_spec
+from tests.support import speculation
 from tests.support.checkpoints import TINY, tiny_config
-from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.engines import generate, make_engine, random_prompt, sequence_of
 from tests.support.oracle import Oracle
 from tests.support.ranks import assert_matches_transformers, logits_at_stops
 from tests.support.services import local_worker
@@ -67,6 +68,36 @@ def test_batches_prefixes_the_host_tier_and_the_handoff_change_no_bit(models, fa
     replies = asyncio.run(hand_off())
     assert_all_handed_off(replies, "grpc")
     assert outputs(replies) == alone
+
+
+@pytest.mark.parametrize("family", families("gemma4_text"))
+def test_a_reply_that_fails_over_goes_on_with_the_same_bits(models, family):
+    """The next worker gets only the tokens, and computes them as it would a prompt."""
+    folder, kept = models.target(family), 13
+    whole = outputs_of_sequences(generate(make_engine(folder), REQUESTS))
+    engine = make_engine(folder, block_size=7, max_batch_tokens=23)
+    resumed = [
+        sequence_of(*request, choices={0: tokens[:kept]}, resumed=True)
+        for request, (tokens, _) in zip(REQUESTS, whole, strict=True)
+    ]
+    for sequence in resumed:
+        engine.add(sequence)
+    while engine.step().chunks:
+        pass
+    assert outputs_of_sequences(resumed) == [(ids[kept:], values[kept:]) for ids, values in whole]
+
+
+@pytest.mark.parametrize("family", families("gemma4_text", "llama4_text"))
+def test_speculation_changes_no_bit(models, family):
+    """Drafts are taken back across the edges of blocks, windows and chunks."""
+    folder, requests = models.target(family), speculation.REQUESTS
+    drafting = {"speculate": "ngram", "speculate_always": True, "speculate_tokens": 4}
+    engine = make_engine(folder, **drafting, block_size=3, max_batch_tokens=25)
+    cold, warm = (generate(engine, requests) for _ in range(2))
+    plain = outputs_of_sequences(generate(make_engine(folder), requests))
+    assert outputs_of_sequences(cold) == outputs_of_sequences(warm) == plain
+    counts = [(s.counters.drafts.drafted, s.counters.drafts.accepted) for s in cold]
+    speculation.assert_some_right_and_some_wrong(counts)
 
 
 @pytest.mark.parametrize("family", families("gpt_oss", "qwen3_5_moe_text"))

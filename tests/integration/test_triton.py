@@ -15,6 +15,8 @@ from tests.support.workers import assert_close_outputs, outputs_of_sequences
         ("nemotron_h", "--pad-steps --overlap-steps on"),
         ("deepseek_v3", "--decode-block-size 7"),
         pytest.param("qwen3_5_text", "--pad-steps", marks=pytest.mark.slow),
+        pytest.param("gemma4_text", "--pad-steps", marks=pytest.mark.slow),
+        pytest.param("gpt_oss", "--decode-block-size 7", marks=pytest.mark.slow),
         pytest.param("llama", "--decode-block-size 7", marks=pytest.mark.slow),
         pytest.param("qwen3_moe", "--deterministic", marks=pytest.mark.slow),
     ],
