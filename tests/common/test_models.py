@@ -159,9 +159,9 @@ def test_a_workers_context_picks_longropes_factors_and_keeps_its_cache_apart(tmp
 @pytest.mark.parametrize("settings", [{}, {"pad_steps": True}, {"kernels": "torch"}])
 def test_layers_that_share_kv_compute_only_rows_with_logits(tmp_path, monkeypatch, settings):
     """One prompt is scored, so it needs every row. The other has chunks that need none."""
-    folder = save_tiny_checkpoint(tmp_path, "gemma4_text")
     # A padded step has all the logit rows that it may have, so the steps must be longer than that.
     tokens = 2 * SPARE_LOGIT_ROWS
+    folder = save_tiny_checkpoint(tmp_path, "gemma4_text", sliding_window=tokens)  # limits a chunk
     engine, rows = make_engine(folder, max_batch_tokens=tokens, max_running=2, **settings), set()
     rope_append = type(engine.ops).rope_append
 
@@ -178,7 +178,7 @@ def test_layers_that_share_kv_compute_only_rows_with_logits(tmp_path, monkeypatc
     assert [score.logprob for score in scored.output.scores] == pytest.approx(expected, abs=1e-3)
     best = oracle.logprobs(long)[-1].max().item()
     assert plain.output.samples[0].logprob == pytest.approx(best, abs=1e-3)
-    assert max(n for parts, n in rows if parts == "q") < max(n for _, n in rows)
+    assert max(n for parts, n in rows if parts == "q") < max(n for _, n in rows), rows
 
 
 @pytest.mark.parametrize("saved", ["head only", "both", "both, and different"])
