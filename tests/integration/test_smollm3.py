@@ -41,6 +41,6 @@ def test_a_chat_gets_the_tokens_and_logprobs_of_transformers():
     assert "Canberra" in reply.text
     expected = float32_logprobs(prompt + reply.token_ids[:-1])[len(prompt) - 1 :].max(dim=1)
     assert reply.token_ids == expected.indices.tolist()
-    logprobs = torch.tensor([entry.logprob for entry in reply.logprobs])
+    logprobs = torch.tensor([entry.logprob for entry in reply.choices[0].logprobs])
     print(len(prompt), len(logprobs), (logprobs - expected.values).abs().max())
     assert_close(logprobs, expected.values, atol=1e-3, rtol=0)
