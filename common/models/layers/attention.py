@@ -82,10 +82,11 @@ class JointNorms:
     def __call__(self, qkv: Tensor) -> Tensor:
         ops, widths = self._ops, [weight.numel() for weight in self._weights]
         own = ops.head_squares(qkv[:, : sum(widths)], self._head_dim)
-        squares = self._collectives.all_gather(own, self._shares).split(self._counts, dim=1)
-        *parts, values = qkv.split([*widths, widths[1]], dim=1)
+        squares = self._collectives.all_gather(own, self._shares)
+        by_column = squares.split_with_sizes(self._counts, dim=1)
+        *parts, values = qkv.split_with_sizes([*widths, widths[1]], dim=1)
         for n, (weight, heads) in enumerate(zip(self._weights, self._heads, strict=True)):
-            every = ops.concatenate(list(squares[n::2]))
+            every = ops.concatenate(list(by_column[n::2]))
             parts[n] = ops.span_norm(parts[n], every, weight, self._eps, heads.of, heads.span.start)
         return ops.concatenate([*parts, values])
 
