@@ -19,6 +19,13 @@ AS_ON_A_GPU = {"max_batch_tokens": 64, "max_running": 8, "pad_steps": True, "ove
 EAGER = {"no_cuda_graphs": True, "pad_steps": False, "overlap_steps": "off"}
 KINDS = ["llama", "qwen3_moe", "nemotron_h", "qwen3_5_text", "deepseek_v3", "gemma4_text"]
 
+# The kit's host has transformers 5.17, which ignores these keys, and acts as with these values.
+AS_IN_OLD_TRANSFORMERS = {
+    "mamba2": {"n_groups": 1},
+    "gpt_oss": {"swiglu_limit": 7.0},
+    "minimax_m2": {"rotary_dim": 14},
+}
+
 
 def run(folder, requests=REQUESTS, **settings):
     engine = make_engine(folder, **AS_ON_A_GPU | settings)
@@ -27,8 +34,7 @@ def run(folder, requests=REQUESTS, **settings):
 
 @pytest.mark.parametrize("family", TINY)
 def test_each_family_gives_the_tokens_of_transformers(tmp_path, device, family):
-    # transformers 5.17 ignores the groups in Mamba2's norm. Nemotron-H has groups too.
-    folder = save_tiny_checkpoint(tmp_path, family, **{"mamba2": {"n_groups": 1}}.get(family, {}))
+    folder = save_tiny_checkpoint(tmp_path, family, **AS_IN_OLD_TRANSFORMERS.get(family, {}))
     assert_close_outputs(run(folder, device=device), Oracle(folder).outputs(REQUESTS))
 
 
