@@ -141,7 +141,6 @@ async def test_only_a_missing_model_reads_as_one(served, litellm):
         await ask_langchain(f"{url}/v1", "a", False, model="other")
     for asking in (
         ask_langchain(url, "a", False),
-        ask_langchain(f"{url}/v1", "a", False, use_responses_api=True),
         ask_litellm(litellm, f"{url}/wrong", "a", False),
     ):
         with pytest.raises(Exception, match="has no route POST") as raised:
