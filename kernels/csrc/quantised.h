@@ -74,11 +74,18 @@ NOINLINE void expand_codes(char *out, const char *codes, int64_t columns, encodi
     else expand_codes_as(out, codes, columns, FP4_CODES);
 }
 
+INLINE bool is_cheap_to_unpack(encoding code) {
+#ifdef HAS_SPARE_PIPES
+    if (code == INT4_CODES) return HAS_SPARE_PIPES;
+#endif
+    return code == INT8_CODES;
+}
+
 static void multiply_integer_codes(strided_rows out, block_values *sums, strided_rows x,
                                    int64_t rows, const packed_weight *weight, int64_t group) {
     const code_format *f = &weight->codes;
     _Alignas(64) char expanded[CHUNK * GROUP_OUTPUTS];
-    const bool expands = rows > INTEGER_ROWS && f->encoding != INT8_CODES;
+    const bool expands = rows > INTEGER_ROWS && !is_cheap_to_unpack(f->encoding);
     integer_product p; // too large to clear
     p.x_stride = x.stride * 4, p.block_halves = f->block / HALF_UNIT;
     // A step adds up to 2 * 127 times the largest byte to a 16-bit sum.
