@@ -61,8 +61,8 @@ static uint64_t move_faults_to_scores(float *scores, int64_t rows, const attenti
 }
 
 // Turns one query's scores into weights, and rescales what it has summed so far to match.
-// The query sees the span's positions first..last.
-INLINE void update_softmax(float *scores, int first, int last, float *peak, float *total,
+// The query sees the span's positions first..last. Each lane of `total` has its own positions'.
+INLINE void update_softmax(float *scores, int first, int last, float *peak, vec *total,
                            float *sums, int64_t dim) {
     vec best = splat(*peak);
     for (int i = 0; i < SPAN; i += LANES) {
@@ -74,20 +74,20 @@ INLINE void update_softmax(float *scores, int first, int last, float *peak, floa
         }
         best = larger(best, score);
     }
-    float new_peak = largest_lane(best);
-    vec added = splat(0);
+    if (any_lane_above(best, *peak)) {
+        const float new_peak = largest_lane(best);
+        const vec decay = exponential(splat(*peak - new_peak));
+        for (int64_t i = 0; i < dim; i += LANES) store(sums + i, load(sums + i) * decay);
+        *total *= decay, *peak = new_peak;
+    }
+    const vec peaks = splat(*peak);
+    vec added = *total;
     for (int i = 0; i < SPAN; i += LANES) {
-        vec weight = exponential(load(scores + i) - new_peak);
+        const vec weight = exponential(load(scores + i) - peaks);
         store(scores + i, weight);
         added += weight;
     }
-    if (new_peak != *peak) {
-        vec decay = exponential(splat(*peak - new_peak));
-        for (int64_t i = 0; i < dim; i += LANES) store(sums + i, load(sums + i) * decay);
-        *total *= decay[0];
-        *peak = new_peak;
-    }
-    *total += sum_of_lanes(added);
+    *total = added;
 }
 
 static void attention_task(const void *context, int64_t task) {
@@ -109,15 +109,16 @@ static void attention_task(const void *context, int64_t task) {
     fetch_list ahead = {.lines = (const char **)(scores + floats)};
     memset(sums.data, 0, run.count * sums.stride * sizeof(float));
 
-    float peaks[TASK_QUERIES], totals[TASK_QUERIES], *outs[TASK_QUERIES];
+    float peaks[TASK_QUERIES], *outs[TASK_QUERIES];
+    vec totals[TASK_QUERIES];
     sight sights[TASK_QUERIES];
     for (int q = 0; q < run.count; q++) {
         int64_t row = a->row_starts[run.sequence] + (run.first + q) / group;
         int64_t head = run.head * group + (run.first + q) % group;
         const float *query = row_of(a->queries, row) + head * dim;
         outs[q] = a->out + (row * a->query_heads + head) * value_dim;
-        sights[q] = sight_of(a, row), peaks[q] = -1e30f, totals[q] = 0;
-        if (a->sinks) peaks[q] = MAX(peaks[q], a->sinks[head]), totals[q] = 1;
+        sights[q] = sight_of(a, row), peaks[q] = -1e30f, totals[q] = splat(0);
+        if (a->sinks) peaks[q] = MAX(peaks[q], a->sinks[head]), totals[q][0] = 1;
         for (int64_t i = 0; i < dim; i++) row_of(queries, q)[i] = query[i] * scale;
     }
 
@@ -134,7 +135,7 @@ static void attention_task(const void *context, int64_t task) {
             locate_run(next, &ahead, a, following, theirs, theirs.oldest);
         }
 
-        if (few) score_few(scores, queries, run.count, dim, s, &ahead);
+        if (few) score_few(scores, queries, run.count, &a->pages, s, &ahead);
         else score_span(scores, queries, run.count, &a->pages, s, &ahead, *gathered);
         for (int64_t at = 0; a->score_cap && at < run.count * SPAN; at += LANES)
             store(scores + at, softly_capped(load(scores + at), a->score_cap));
@@ -152,7 +153,8 @@ static void attention_task(const void *context, int64_t task) {
 
     for (int q = 0; q < run.count; q++) {
         // A fault fills the head with NaN, whether it came through a score or through a value.
-        const float *sum = row_of(sums, q), total = all_finite(sum, value_dim) ? totals[q] : NAN;
+        const float *sum = row_of(sums, q);
+        const float total = all_finite(sum, value_dim) ? sum_of_lanes(totals[q]) : NAN;
         for (int64_t i = 0; i < value_dim; i++) outs[q][i] = sum[i] / total;
     }
 }

@@ -22,7 +22,7 @@ INLINE void prefetch_for(fetch_list *ahead, int bytes) {
 }
 
 INLINE void score_few_as(float *scores, strided_rows queries, int rows, int64_t width,
-                         const span *s, fetch_list *ahead) {
+                         int64_t offset, const span *s, fetch_list *ahead) {
     for (int at = s->first / LANES * LANES; at < s->stop; at += LANES) {
         vec sums[FEW_QUERIES] = {0};
         for (int64_t column = 0; column < width; column += 2 * LANES) {
@@ -31,6 +31,7 @@ INLINE void score_few_as(float *scores, strided_rows queries, int rows, int64_t 
             transpose(square);
             UNROLL for (int i = 0; i < LANES; i++) {
                 if (i % 4 == 0) prefetch_for(ahead, 4 * sizeof(vec));
+                prefetch_again(s->keys[at + i] + offset + 2 * column, sizeof(vec));
                 const vec even = (vec)((uvec)square[i] << 16);
                 const vec odd = (vec)((uvec)square[i] & 0xffff0000);
                 UNROLL for (int r = 0; r < rows; r++) {
@@ -44,10 +45,11 @@ INLINE void score_few_as(float *scores, strided_rows queries, int rows, int64_t 
     }
 }
 
-NOINLINE void score_few(float *scores, strided_rows queries, int64_t count, int64_t width,
+NOINLINE void score_few(float *scores, strided_rows queries, int64_t count, const kv_pages *pages,
                         const span *s, fetch_list *ahead) {
+    const int64_t width = pages->width, offset = value_offset(pages);
     fetch_list own = *ahead; // so that it can stay in registers
-    WITH_CONSTANT_COUNT(count, rows, score_few_as(scores, queries, rows, width, s, &own))
+    WITH_CONSTANT_COUNT(count, rows, score_few_as(scores, queries, rows, width, offset, s, &own))
     *ahead = own;
 }
 
@@ -61,6 +63,7 @@ INLINE void add_few_values_as(strided_rows out, const float *weights, int rows, 
                 sums[r][v] = load(row_of(out, r) + column + v * LANES);
         for (int at = s->first; at < s->stop; at++) {
             prefetch_for(ahead, vectors * LANES * 2);
+            prefetch_again(ahead->span->keys[at] + 2 * column, vectors * LANES * 2);
             UNROLL for (int v = 0; v < vectors; v++) {
                 const vec value = widen(s->keys[at] + offset + 2 * (column + v * LANES), BFLOAT16);
                 UNROLL for (int r = 0; r < rows; r++)

@@ -130,13 +130,10 @@ INLINE void finish_block(const integer_product *p, float *out, ivec sums[INTEGER
     else add_scaled(out, sums, x, p->x_stride, scales, NULL, rows, vectors);
 }
 
-// Each line is asked for twice, from afar and then in order. Zen 4 reads a third faster for it.
 INLINE const char *prefetch_codes(const integer_product *p, const char *next) {
     int64_t left = p->prefetches;
-    do {
-        UNROLL for (int at = 0; at < PREFETCHED_BYTES; at += CACHE_LINE) prefetch_line(next + at);
-        prefetch_ahead(next), next += p->prefetch_step;
-    } while (--left);
+    do prefetch_again(next, PREFETCHED_BYTES), prefetch_ahead(next), next += p->prefetch_step;
+    while (--left);
     return next;
 }
 
@@ -219,15 +216,19 @@ INLINE int tile_vectors(int rows, int code) {
     return code == SMALL_BYTES ? SHORT_VECTORS : INTEGER_VECTORS(rows);
 }
 
-static void multiply_integers(integer_product *p, block_values *sums, const char *x, int rows,
-                              int code, uint32_t next_bytes) {
-    const int tiles = CEIL_DIV(rows, INTEGER_ROWS), even = rows / tiles, extra = rows % tiles;
-    // Every pass over the codes fetches its share of the next ones, so memory stays busy.
-    const uint32_t passes = tiles * GROUP_VECTORS / tile_vectors(even, code);
-    const uint32_t turns = p->halves / (code == SMALL_BYTES ? (uint32_t)p->block_halves : 1);
-    const uint32_t share = CEIL_DIV(next_bytes, passes * turns);
+// Every pass over a chunk's codes fetches its share of the next ones, so memory stays busy.
+INLINE void share_prefetches(integer_product *p, int rows, int code, uint32_t half_bytes) {
+    const int tiles = CEIL_DIV(rows, INTEGER_ROWS);
+    const uint32_t passes = tiles * GROUP_VECTORS / tile_vectors(rows / tiles, code);
+    const uint32_t turn_bytes = half_bytes * (code == SMALL_BYTES ? p->block_halves : 1);
+    const uint32_t share = CEIL_DIV(turn_bytes, passes);
     p->prefetches = CEIL_DIV(share, PREFETCHED_BYTES);
     p->prefetch_step = CEIL_DIV(share, (uint32_t)p->prefetches);
+}
+
+static void multiply_integers(integer_product *p, block_values *sums, const char *x, int rows,
+                              int code) {
+    const int tiles = CEIL_DIV(rows, INTEGER_ROWS), even = rows / tiles, extra = rows % tiles;
     for (int t = 0, row = 0; t < tiles; t++) {
         const int height = even + (t < extra);
         for (int r = row; p->out.data && r < row + height; r++)

@@ -9,6 +9,7 @@
     __asm__ volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
 #define VEC_FMA _mm256_fmadd_ps
 #define VEC_MAX _mm256_max_ps
+#define VEC_ANY_ABOVE(a, b) _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_GT_OQ))
 #define VEC_LOAD_F16(pointer) _mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(pointer)))
 #define VEC_STREAM _mm256_stream_ps
 #define VEC_DOT_BYTE_PAIRS(a, b) _mm256_maddubs_epi16((__m256i)(a), (__m256i)(b))

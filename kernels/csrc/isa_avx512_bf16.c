@@ -5,7 +5,6 @@
 #define OPS_TABLE ops_avx512_bf16
 #define VEC_DOT_BF16(sum, a, b) _mm512_dpbf16_ps(sum, (__m512bh)(a), (__m512bh)(b))
 #define VEC_DOT_BYTES VNNI_DOT
-#define HAS_SPARE_PIPES __builtin_cpu_is("amd") // which shift and mask beside the dot products
 BEGIN_TARGET("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,avx512bf16,fma,f16c")
 #include "ops.h"
 END_TARGET

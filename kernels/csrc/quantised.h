@@ -9,26 +9,45 @@ INLINE int64_t staged_words(const code_format *f) {
     return f->columns / f->block * (f->block + sizeof(staged_block)) / 4;
 }
 
-// A block that is not finite gets a scale of NaN.
-INLINE void quantise_block(staged_block *out, const float *x, int64_t count, int zero, float step) {
-    vec peaks = splat(0), broken = splat(0), totals = splat(0);
-    for (int64_t i = 0; i < count; i += LANES) {
-        peaks = larger(peaks, (vec)((uvec)load(x + i) & 0x7fffffff));
-        broken = multiply_add(load(x + i), splat(0), broken);
+// Up to LANES blocks at once, each with a lane of the vectors that describe them. A block that is
+// not finite gets a scale of NaN.
+INLINE void quantise_blocks(char *out, const float *x, int blocks, int block, int zero,
+                            float step) {
+    const int stride = sizeof(staged_block) + block;
+    // As integers, magnitudes keep their order, and a NaN's is above infinity's.
+    vec lanes[LANES] = {0};
+    for (int b = 0; b < blocks; b++) {
+        ivec peaks = {0};
+        UNROLL for (int i = 0; i < block; i += LANES)
+            peaks = larger_words(peaks, (ivec)load(x + b * block + i) & 0x7fffffff);
+        lanes[b] = (vec)peaks;
     }
-    const float peak = largest_lane(choose(broken == 0, peaks, splat(INFINITY)));
-    // It lacks two bits, so that its product with SUM_BASE is exact.
-    const float scale = peak < INFINITY ? float_of(bits_of(peak * (1.f / 127)) & ~3u) : NAN;
-    const float inverse = peak >= SMALLEST_PEAK ? 1 / scale : 0;
-    for (int64_t i = 0; i < count; i += LANES) {
-        const vec rounded = load(x + i) * inverse + SUM_BASE;
-        const bvec codes = low_bytes((uvec)rounded);
-        memcpy((char *)(out + 1) + i, &codes, sizeof codes);
-        totals += rounded - SUM_BASE;
+    transpose(lanes);
+    ivec peaks = (ivec)lanes[0];
+    UNROLL for (int i = 1; i < LANES; i++) peaks = larger_words(peaks, (ivec)lanes[i]);
+    const ivec is_finite = (vec)peaks < INFINITY;
+    // They lack two bits, so that their products with SUM_BASE are exact.
+    const vec scales = choose(is_finite, (vec)((uvec)((vec)peaks * (1.f / 127)) & ~3u), splat(NAN));
+    const vec inverses = choose((vec)peaks >= SMALLEST_PEAK, 1 / scales, splat(0));
+
+    for (int b = 0; b < blocks; b++) {
+        vec totals = splat(0);
+        UNROLL for (int i = 0; i < block; i += LANES) {
+            const vec rounded = load(x + b * block + i) * inverses[b] + SUM_BASE;
+            const bvec codes = low_bytes((uvec)rounded);
+            memcpy(out + b * stride + sizeof(staged_block) + i, &codes, sizeof codes);
+            totals += rounded - SUM_BASE;
+        }
+        lanes[b] = totals;
     }
-    const float total = peak < INFINITY ? sum_of_lanes(totals) : 0;
-    *out = (staged_block){bits_of(SUM_BASE) - zero * (int32_t)total, scale * step,
-                          -SUM_BASE * scale * step, -total * scale};
+    transpose(lanes);
+    vec totals = lanes[0];
+    UNROLL for (int i = 1; i < LANES; i++) totals += lanes[i];
+    totals = choose(is_finite, totals, splat(0));
+    for (int b = 0; b < blocks; b++)
+        *(staged_block *)(out + b * stride) =
+            (staged_block){bits_of(SUM_BASE) - zero * (int32_t)totals[b], scales[b] * step,
+                           -SUM_BASE * scales[b] * step, -totals[b] * scales[b]};
 }
 
 // The inputs of so many columns. They are copied to `room` unless they are in order already.
@@ -44,14 +63,20 @@ static void stage_for_codes(float *target, const float *x, const packed_weight *
                             int64_t matrix) {
     const code_format *f = &weight->codes;
     const int zero = zero_of(f) - lowering(f->encoding);
-    float room[LONGEST_BLOCK];
-    for (int64_t column = 0; column < f->columns; column += f->block) {
-        const float *inputs = inputs_of(room, x, weight, matrix, column, f->block);
-        if (f->encoding == FP8_CODES) memcpy(target + column, inputs, f->block * sizeof(float));
-        else {
-            quantise_block((staged_block *)target, inputs, f->block, zero, level_step(f));
-            target += (sizeof(staged_block) + f->block) / sizeof(float);
+    float room[LANES * LONGEST_BLOCK];
+    for (int64_t column = 0, count; column < f->columns; column += count) {
+        count = MIN(LANES * f->block, f->columns - column);
+        const float *inputs = inputs_of(room, x, weight, matrix, column, count);
+        if (f->encoding == FP8_CODES) {
+            memcpy(target + column, inputs, count * sizeof(float));
+            continue;
         }
+        const int blocks = count >> __builtin_ctzll(f->block);
+        const float step = level_step(f);
+        if (f->block == 16) quantise_blocks((char *)target, inputs, blocks, 16, zero, step);
+        else if (f->block == 32) quantise_blocks((char *)target, inputs, blocks, 32, zero, step);
+        else quantise_blocks((char *)target, inputs, blocks, 64, zero, step);
+        target += (blocks * sizeof(staged_block) + count) / sizeof(float);
     }
 }
 
@@ -75,8 +100,9 @@ NOINLINE void expand_codes(char *out, const char *codes, int64_t columns, encodi
 }
 
 INLINE bool is_cheap_to_unpack(encoding code) {
-#ifdef HAS_SPARE_PIPES
-    if (code == INT4_CODES) return HAS_SPARE_PIPES;
+#ifdef VEC_DOT_BYTES
+    // AMD's cores have pipes that shift and mask beside the dot products.
+    if (code == INT4_CODES) return is_amd();
 #endif
     return code == INT8_CODES;
 }
@@ -86,19 +112,21 @@ static void multiply_integer_codes(strided_rows out, block_values *sums, strided
     const code_format *f = &weight->codes;
     _Alignas(64) char expanded[CHUNK * GROUP_OUTPUTS];
     const bool expands = rows > INTEGER_ROWS && !is_cheap_to_unpack(f->encoding);
+    const int code = expands ? EXPANDED : f->encoding;
     integer_product p; // too large to clear
     p.x_stride = x.stride * 4, p.block_halves = f->block / HALF_UNIT;
     // A step adds up to 2 * 127 times the largest byte to a 16-bit sum.
     const int byte_bits = f->encoding == FP4_CODES ? 5 : bits_in(f->encoding);
     p.run_steps = MIN(128 >> byte_bits, f->block / 4);
     p.has_offsets = f->offsets[0].data;
+    share_prefetches(&p, rows, code, code_bytes(f->encoding, HALF_UNIT));
     factor_reader scales, offsets;
     begin_factors(&scales, f->scales, f->columns, group);
     begin_factors(&offsets, f->offsets, f->columns, group);
     const char *staged = (const char *)x.data;
     for (int64_t column = 0, count; column < f->columns; column += count) {
         count = MIN(CHUNK, f->columns - column);
-        const int64_t blocks = (uint32_t)count / (uint32_t)f->block;
+        const int64_t blocks = count >> __builtin_ctzll(f->block);
         p.halves = count / HALF_UNIT;
         p.out = column + count == f->columns ? out : (strided_rows){0};
         p.codes = codes_at(weight, group, column);
@@ -106,8 +134,7 @@ static void multiply_integer_codes(strided_rows out, block_values *sums, strided
         read_factors(p.scales, &scales, blocks, f->block);
         read_factors(p.scales + CHUNK_BLOCKS, &offsets, blocks, f->block);
         if (expands) expand_codes(expanded, p.codes, count, f->encoding), p.codes = expanded;
-        multiply_integers(&p, sums, staged, rows, expands ? EXPANDED : f->encoding,
-                          code_bytes(f->encoding, count));
+        multiply_integers(&p, sums, staged, rows, code);
         staged += count + blocks * sizeof(staged_block);
     }
 }

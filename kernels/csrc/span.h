@@ -18,6 +18,7 @@ typedef float strip[SPAN][SPAN];
 
 // A span's cache lines. Its quarters take turns, as memory serves several pages faster than one.
 typedef struct {
+    const span *span;
     const char **lines; // followed by SPAN harmless ones
     int64_t count, fetched, per_gather;
 } fetch_list;
@@ -86,7 +87,7 @@ static void locate_span(span *s, fetch_list *list, const attention_args *a, cons
     for (int at = 0; at < from; at++) s->keys[at] = s->keys[from], s->scales[at] = s->scales[from];
     for (int at = to; at < SPAN; at++) s->keys[at] = s->keys[from], s->scales[at] = s->scales[from];
 
-    list->count = list->fetched = 0;
+    list->span = s, list->count = list->fetched = 0;
     for (int i = 0; i < 4; i++) list->count = MAX(list->count, ends[i] - list->lines - i);
     for (int i = 0; i < 4; i++)
         for (; ends[i] < list->lines + list->count + SPAN; ends[i] += 4) *ends[i] = (const char *)s;

@@ -71,6 +71,21 @@ INLINE void prefetch_ahead(const void *reader) {
     UNROLL for (int page = 0; page < 4; page++) prefetch_line(first + page * PAGE_BYTES);
 }
 
+INLINE bool is_amd(void) {
+#if defined(__x86_64__)
+    return __builtin_cpu_is("amd");
+#else
+    return false;
+#endif
+}
+
+// For lines that were prefetched from afar, and will be read soon. AMD's cores read a third faster
+// if they are asked again, in order.
+INLINE void prefetch_again(const char *start, int bytes) {
+    if (!is_amd()) return;
+    UNROLL for (int at = 0; at < bytes; at += CACHE_LINE) prefetch_line(start + at);
+}
+
 // Up to `count` floats, with `fill` in the lanes beyond them. A row's tail takes the same
 // arithmetic as its body this way.
 INLINE vec load_some(const float *source, int64_t count, float fill) {
@@ -105,6 +120,18 @@ INLINE vec larger(vec best, vec candidate) {
     return VEC_MAX(candidate, best);
 #else
     return choose(candidate > best, candidate, best);
+#endif
+}
+
+INLINE ivec larger_words(ivec a, ivec b) { return (ivec)choose(a > b, (vec)a, (vec)b); }
+
+INLINE bool any_lane_above(vec v, float bound) {
+#ifdef VEC_ANY_ABOVE
+    return VEC_ANY_ABOVE(v, splat(bound));
+#else
+    int found = 0;
+    for (int i = 0; i < LANES; i++) found |= v[i] > bound;
+    return found;
 #endif
 }
 
