@@ -1,6 +1,6 @@
 """Pins the versions that are installed, in pyproject.toml and constraints.txt.
 
-Run it with `uv run --all-extras`, on Linux and the images' Python.
+Run it with `uv run --all-extras`, on Linux and Python 3.11.
 """
 
 import re
@@ -14,6 +14,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).resolve().parents[1]
 _HEADER = "# The tested versions, which images install. scripts/pin_versions.py writes this file.\n"
+_IMAGES_PYTHON = "3.11.2"  # Debian's. It needs backports that a later patch release does not
 # Each build of torch names its own CUDA libraries, and a pin would rule the other builds out.
 _CHOSEN_BY_TORCH = re.compile(r"cuda-(toolkit|bindings)|nvidia-(cu|nccl|nv).*")
 
@@ -43,7 +44,8 @@ def _with_dependencies(lines: list[str], excluded: list[str]) -> set[str]:
         line, asked_with = pending.pop()
         requirement = Requirement(line)
         name, marker = canonicalize_name(requirement.name), requirement.marker
-        if name in excluded or (marker and not marker.evaluate({"extra": asked_with})):
+        environment = {"extra": asked_with, "python_full_version": _IMAGES_PYTHON}
+        if name in excluded or (marker and not marker.evaluate(environment)):
             continue
         for extra in ("", *requirement.extras):
             if (name, extra) not in seen:
