@@ -305,6 +305,7 @@ class Ops(Protocol):
     """
 
     name: str  # equal names give equal bits
+    is_invariant: bool  # no output depends on which other rows, outputs or heads are computed
     device: torch.device
     activation_dtype: torch.dtype  # float32 on a CPU
 

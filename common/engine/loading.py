@@ -79,9 +79,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         ops = _load_ops(settings, mesh, device, spec)
     identity = _agree_on_model(settings, mesh, checkpoint, spec, ops)
 
-    collectives = Collectives(
-        ops, mesh, settings.deterministic, settings.pad_steps or device.is_gpu
-    )
+    collectives = Collectives(ops, mesh, settings.pad_steps or device.is_gpu)
     taps = draft.spec.hidden_state_layers if draft else ()
     model, loader = _load_model(settings, mesh, checkpoint, spec, ops, collectives, taps)
     batch = _agree_on_batch(settings, mesh, device)
@@ -277,7 +275,7 @@ def _numerics(ops: Ops, settings: EngineSettings, spec: ModelSpec) -> str:
         spec.weight_format.name,
         f"weights-{settings.quantize}" * (settings.quantize != "none"),
     ]
-    parts += [f"tp{settings.tp}" * (settings.tp > 1)]
+    parts += [f"tp{settings.tp}" * (settings.tp > 1 and not ops.is_invariant)]
     return "/".join(filter(None, parts))
 
 

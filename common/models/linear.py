@@ -1,7 +1,7 @@
-"""Matrices. Only these types know how one is stored, cut between ranks, and summed over them.
+"""Matrices. Only these types know how one is stored, and how the columns' products are joined.
 
-A layer names each axis by its length, or by this rank's `Cut` of it. With its outputs cut, a matrix
-is column-parallel. With its inputs cut it is row-parallel, and its products are partial sums.
+A layer that wants only some of a matrix's outputs names this column's `Cut` of them. One whose
+inputs are spread over the columns names every column's share, and gets the whole product.
 """
 
 from collections.abc import Mapping
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.base.spans import Cut, Span
+from splitserve.common.models.division import Division, Inputs
 from splitserve.common.models.loader import Loader, Rows
 from splitserve.common.models.matrices import Source, float_stack, load_stacks, load_weights
 from splitserve.kernels.ops import LatentWeights, Ops, Plans
@@ -24,7 +25,7 @@ class Linear:
         self,
         load: Loader,
         outputs: Mapping[str, Rows],
-        inputs: int | Cut,
+        inputs: Inputs,
         bias: bool = False,
         order: Tensor | None = None,
         exact: bool = False,
@@ -34,22 +35,22 @@ class Linear:
 
         A `wide` one gives its products in float32, and an `exact` one keeps its weights so too.
         """
-        self._ops, self._collectives, self._wide = load.ops, load.collectives, wide or exact
-        self._is_row_parallel = isinstance(inputs, Cut)
-        source = Source(load, outputs, inputs)
+        self._ops, self._wide = load.ops, wide or exact
+        self.division = division = Division.of(load, outputs, inputs)
+        source = Source(load, division.outputs, division.inputs)
         biases = _bias(source, order) if bias else None
         if exact:
-            weight = load.read(outputs, "weight", inputs)
+            weight = load.read(source.outputs, "weight", source.inputs)
             self._parts = [load.ops.pack(weight, biases, torch.float32)]
         else:
             self._parts = load_weights(source, biases, order)
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = self.partial(x)
-        return self._collectives.all_reduce(product) if self._is_row_parallel else product
+        return self.division.complete(self.partial(x))
 
     def partial(self, x: Tensor) -> Tensor:
-        """This rank's part alone, for a caller that adds several parts up before one reduction."""
+        """This column's part alone, for a caller that adds up several before it completes them."""
+        x = self.division.operands(x)
         return _joined(self._ops, [self._ops.linear(x, part, self._wide) for part in self._parts])
 
 
@@ -62,11 +63,12 @@ class Embedding(Linear):
         own, self._shares = load.partition.share(tokens), load.partition.shares(tokens)
         load = replace(load, quantize=FOR_EMBEDDINGS.get(load.quantize, load.quantize))
         super().__init__(load, {name: own}, width, order=order)
-        [self._weight] = self._parts
+        [self._weight], self._collectives = self._parts, load.collectives
         self._first = own.span.start
         self.is_whole = len(self._shares) == 1
 
     def embed(self, ids: Tensor, scale: float = 1.0) -> Tensor:
+        """All columns but one give zeros, so their sum is exact."""
         return self._collectives.all_reduce(self._ops.embed(ids, self._weight, self._first, scale))
 
     def logits(self, x: Tensor) -> Tensor:
@@ -82,18 +84,20 @@ class ExpertLinear:
         load: Loader,
         count: int,
         outputs: Mapping[str, Rows],
-        inputs: int | Cut,
+        inputs: Inputs,
         bias: bool = False,
         order: Tensor | None = None,
     ) -> None:
         """The arguments after `count` are those of `Linear`."""
         own = load.partition.experts(count)
-        self._ops, self._collectives, self._first = load.ops, load.collectives, own.start
+        self._ops, self._first = load.ops, own.start
+        self.division = division = Division.of(load, outputs, inputs)
+        held = division.outputs, division.inputs
         if all(load.has(f"{name}.weight") for name in outputs):  # one tensor holds every expert
             layers = (Cut(Span(expert, expert + 1), count) for expert in own)
-            sources = [Source(load, outputs, inputs, layer) for layer in layers]
+            sources = [Source(load, *held, layer) for layer in layers]
         else:
-            sources = [Source(load.under(str(expert)), outputs, inputs) for expert in own]
+            sources = [Source(load.under(str(expert)), *held) for expert in own]
         for expert in range(count):
             if expert not in own:
                 load.leave(str(expert))
@@ -108,12 +112,8 @@ class ExpertLinear:
 
     def partial(self, x: Tensor, ids: Tensor, plans: Plans) -> Tensor:
         """A row for each of `ids`: zeros for an expert that is held elsewhere."""
-        ops, first = self._ops, self._first
+        ops, first, x = self._ops, self._first, self.division.operands(x)
         return _joined(ops, [ops.expert_linear(x, part, ids, first, plans) for part in self._parts])
-
-    def reduce(self, x: Tensor) -> Tensor:
-        """Completes any linear mix of partial products."""
-        return self._collectives.all_reduce(x)
 
 
 class LatentLinear:
@@ -137,7 +137,7 @@ class LatentLinear:
 
 
 def _bias(source: Source, order: Tensor | None) -> Tensor | None:
-    """Of a row-parallel matrix only column 0 has it, since it must count once in the sum."""
+    """Where the products are summed, only column 0 has it, since it must count once."""
     bias = source.load.read(source.outputs, "bias", layer=source.layer)
     if isinstance(source.inputs, Cut) and source.load.partition.column:
         return None

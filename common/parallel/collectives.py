@@ -18,6 +18,7 @@ from splitserve.common.parallel.experts import (
     PaddedExchange,
     SummedExchange,
 )
+from splitserve.common.parallel.links import Links
 from splitserve.common.parallel.mesh import Group, Mesh
 from splitserve.kernels.ops import Ops
 
@@ -25,35 +26,31 @@ logger = logging.getLogger(__name__)
 
 
 class Collectives:
-    def __init__(
-        self, ops: Ops, mesh: Mesh, deterministic: bool = False, fixed_sizes: bool = False
-    ) -> None:
+    def __init__(self, ops: Ops, mesh: Mesh, fixed_sizes: bool = False) -> None:
         """With `fixed_sizes`, no message's size depends on a tensor's contents."""
         self.expert_rows = 0  # of the step that is being run or captured
         self._ops = ops
         self._partition = partition = mesh.partition
         self._on_cpu = ops.device.type == "cpu"
-        self._in_rank_order = deterministic or self._on_cpu
         topology, first = partition.topology, mesh.rank - partition.column
         group = partial(mesh.group, device=ops.device)
         self._columns: Group = group(range(first, first + topology.tp))
         self._stages: Group = group(partition.replica_ranks[partition.column :: topology.tp])
+        self._links = Links(mesh) if self._on_cpu and topology.tp > 1 else None
         self._sending: Any = None
         alike = range(partition.rank_in_replica, topology.size, topology.replica_size)
         exact: type[Exchange] = PaddedExchange if fixed_sizes else CompactExchange
-        exchange = exact if self._in_rank_order else SummedExchange
+        exchange = exact if ops.is_invariant else SummedExchange
         self._experts = exchange(ops, group(alike), self._call_out) if topology.ep else None
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of every column's `x`, which it may overwrite, on every column."""
-        if self._columns is None:
-            return x
-        if not self._in_rank_order:
+        """The sum of every column's `x`, which it may overwrite, on every column.
+
+        The order of the sum is not fixed.
+        """
+        if self._columns is not None:
             self._call(self._sum_in_place, x := x.contiguous())
-            return x
-        out = self._ops.empty(len(x), x.shape[1], x.dtype)
-        self._call(self._sum, x, out)
-        return out
+        return x
 
     def gather(self, x: Tensor, shares: list[Span]) -> Tensor:
         """The columns' `x` side by side, on column 0. The others get no rows."""
@@ -64,9 +61,14 @@ class Collectives:
         return out
 
     def all_gather(self, x: Tensor, shares: list[Span]) -> Tensor:
-        """The columns' `x` side by side, on every column."""
+        """The columns' `x` side by side, on every column. Any more of `x` is left out."""
         if self._columns is None:
             return x
+        if self._links:
+            parts = [self._ops.empty(len(x), len(share), x.dtype) for share in shares]
+            parts[self._partition.column] = x[:, : len(shares[self._partition.column])]
+            self._call(self._swap, *parts)
+            return self._ops.concatenate(parts)
         out = self._ops.empty(len(x), shares[-1].stop, x.dtype)
         self._call(partial(self._all_gather, shares), x, out)
         return out
@@ -102,13 +104,10 @@ class Collectives:
     def _sum_in_place(self, x: Tensor) -> None:
         self._columns.allreduce([x]).wait()
 
-    def _sum(self, x: Tensor, out: Tensor) -> None:
-        # A ring all-reduce's order would depend on a row's place in the batch.
-        first, *others = self._from_every_column(x)
-        total = first.float()
-        for part in others:
-            total += part
-        out.copy_(total)
+    def _swap(self, *parts: Tensor) -> None:
+        assert self._links is not None
+        runs = [part.numpy().ravel().data.cast("B") for part in parts]  # copies only a strided one
+        self._links.all_gather(self._partition.column, runs)
 
     def _gather(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
         if self._partition.column:
@@ -120,13 +119,12 @@ class Collectives:
         torch.cat(parts, dim=1, out=out)
 
     def _all_gather(self, shares: list[Span], x: Tensor, out: Tensor) -> None:
-        parts = self._from_every_column(functional.pad(x, (0, max(map(len, shares)) - x.shape[1])))
-        torch.cat([p[:, : len(s)] for p, s in zip(parts, shares, strict=True)], dim=1, out=out)
-
-    def _from_every_column(self, x: Tensor) -> tuple[Tensor, ...]:
-        parts = x.new_empty(self._partition.topology.tp * len(x), x.shape[1])
-        self._columns._allgather_base(parts, x.contiguous()).wait()
-        return parts.chunk(self._partition.topology.tp)
+        widest = max(map(len, shares))
+        padded = x if x.shape[1] == widest else functional.pad(x, (0, widest - x.shape[1]))
+        stacked = x.new_empty(len(shares) * len(x), widest)
+        self._columns._allgather_base(stacked, padded.contiguous()).wait()
+        parts = zip(stacked.chunk(len(shares)), shares, strict=True)
+        torch.cat([part[:, : len(share)] for part, share in parts], dim=1, out=out)
 
     def _broadcast(self, x: Tensor) -> None:
         self._columns.broadcast(x, 0).wait()
@@ -150,7 +148,7 @@ def _failing_as_a_rank(function: Callable[..., None], *tensors: Tensor) -> None:
         function(*tensors)
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, distributed.DistError) as error:
+    except (OSError, RuntimeError, distributed.DistError) as error:
         logger.debug("A collective failed", exc_info=True)
         cause = str(error).partition("] ")[2].partition(". ")[0] or error
         raise RankError(f"a collective failed, as when another rank dies ({cause}).") from None

@@ -93,7 +93,7 @@ class _ExactExchange(Exchange):
         incoming, incoming_ids = (ops.empty(room, own.shape[1], own.dtype) for own in (x, ids))
         self._call_out(partial(self._dispatch, mixture.experts), x, ids, incoming, incoming_ids)
         results = mixture.run(incoming, incoming_ids)
-        outputs = ops.empty(ids.numel(), x.shape[1], results.dtype)
+        outputs = ops.empty(ids.numel(), results.shape[1], results.dtype)
         self._call_out(self._collect, results, incoming_ids, outputs)
         return ops.combine(outputs, mixture.weights, mixture.shared)
 

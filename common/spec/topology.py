@@ -109,6 +109,11 @@ class Partition:
     def share(self, width: int) -> Cut:
         return Cut(self.shares(width)[self.column], width)
 
+    def head_shares(self, heads: int, groups: int, width: int = 1) -> list[Span]:
+        """Each column's heads, or their elements if a head has that width."""
+        columns = self.topology.partitions[: self.topology.tp]
+        return [column.heads(heads, groups)[0].span * width for column in columns]
+
     def heads(self, heads: int, groups: int) -> tuple[Cut, Cut]:
         """This column's heads, and their groups: query heads and KV heads, for one.
 

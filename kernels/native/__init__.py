@@ -9,4 +9,4 @@ from splitserve.kernels.ops import Ops
 
 
 class NativeOps(DenseOps, AttentionOps, RecurrentOps, ExpertOps, SamplingOps, Ops):
-    pass
+    is_invariant = True

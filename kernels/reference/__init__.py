@@ -17,6 +17,8 @@ from splitserve.kernels.reference.sampling import SamplingOps
 
 
 class TorchOps(DenseOps, AttentionOps, RecurrentOps, ExpertOps, SamplingOps, Ops):
+    is_invariant = False
+
     def call_out(self, function: Callable[..., object], *tensors: Tensor) -> None:
         function(*tensors)
 

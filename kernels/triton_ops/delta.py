@@ -86,7 +86,7 @@ class DeltaOps(NormOps, SlotOps):
         inputs = Inputs._make([*map(rows_of, (vkq, dt, beta, gate)), weights.dt_bias, weights.a])
         outputs = Outputs._make([rows_of(y), rows_of(squares), tl.constexpr(columns)])
 
-        chunked = not (batch.decode_only or self._deterministic)
+        chunked = not (batch.decode_only or self.is_invariant)
         padded = dot_size(state.state_size), dot_size(columns)
         shared = inputs, LONGEST_STEPWISE if chunked else rows, padded[0]
         grid, arguments = (heads, sequences, parts), (*layout, *shared, padded[1], outputs)

@@ -50,7 +50,7 @@ class ExpertOps(QuantisedMatmulOps):
         rows_each, pairs_per_row, codes = ceil_div(pairs, experts), pairs // len(x), None
         if stack.quantised is None:
             wide, inputs = needs_float32(x, stack.data), Inputs.of(x)
-            tile = self._gpu.matmul_tile(rows_each, wide, self._deterministic)
+            tile = self._gpu.matmul_tile(rows_each, wide, self.is_invariant)
         else:
             codes, matrices = self._kernel_codes(stack), None
             if (sources := stack.quantised.sources) is not None:

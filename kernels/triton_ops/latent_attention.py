@@ -56,7 +56,7 @@ class LatentAttentionOps(AttentionOps, MatmulOps):
         saving = shape.width + weights.rank - width - value_width
         cost = _EXPANSION_OVERHEAD * weights.rank * (weights.into_latent.inputs + value_width)
         can_pay = len(queries) * saving > cost and not batch.decode_only
-        if self._deterministic or not can_pay or value_width > width:
+        if self.is_invariant or not can_pay or value_width > width:
             return absorbed_form(call)
 
         token_bytes = shape.heads * 2 * width * self.activation_dtype.itemsize

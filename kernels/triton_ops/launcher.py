@@ -44,7 +44,7 @@ class Launcher:
         """`gpu` overrides the card that tiles are chosen for."""
         self.device = device
         self.activation_dtype = activation_dtype
-        self._deterministic = deterministic
+        self.is_invariant = deterministic
         self._gpu = gpu or gpu_of(device)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()  # their pool lasts while one does
         machine = f"sm{self._gpu.capability}" if device.type == "cuda" else "interpreter"

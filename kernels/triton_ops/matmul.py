@@ -55,14 +55,14 @@ class MatmulOps(Launcher):
     @property
     def _uses_cublas(self) -> bool:
         """It picks a kernel, and so an order of addition, by the number of rows."""
-        return self.device.type == "cuda" and not self._deterministic
+        return self.device.type == "cuda" and not self.is_invariant
 
     def _multiply(
         self, x: Tensor, stack: Tensor, bias: Tensor | None, dtype: torch.dtype
     ) -> Tensor:
         rows, (heads, outputs, inputs) = len(x), stack.shape
         out = self.empty(rows, heads * outputs, dtype)
-        tile = self._gpu.matmul_tile(rows, needs_float32(x, stack), self._deterministic)
+        tile = self._gpu.matmul_tile(rows, needs_float32(x, stack), self.is_invariant)
         self._launch(
             multiply_heads,
             (ceil_div(rows, tile.m) * ceil_div(outputs, tile.n), heads),

@@ -146,7 +146,7 @@ class PagedAttention(Launcher):
                 shape=Geometry._make(map(tl.constexpr, (*geometry, tile.n, one_row))),
                 kv_heads=shape.kv_heads,
                 group=shape.group,
-                fixed_splits=self._deterministic,
+                fixed_splits=self.is_invariant,
                 tile_queries=tile.m,
                 front_columns=dot_size(shape.value_width),
                 back_columns=dot_size(shape.width - shape.value_width),
@@ -165,7 +165,7 @@ class PagedAttention(Launcher):
             shape.planes,
             group,
             (self.activation_dtype.itemsize, shape.page_dtype.itemsize),
-            self._deterministic,
+            self.is_invariant,
             batch.decode_only,
         )
         few = 1 if batch.decode_only else 0 if subset.all_long else max(large.m // 2 // group, 1)
@@ -176,7 +176,7 @@ class PagedAttention(Launcher):
             Division,
             group=group,
             window=shape.window or 0,
-            fixed_splits=self._deterministic,
+            fixed_splits=self.is_invariant,
             longest=len(batch.block_table) * shape.block_size,
         )
         per_head = self._gpu.processors / shape.kv_heads
@@ -230,7 +230,7 @@ class PagedAttention(Launcher):
             largest=pages.largest.value,
             item_queries=tile_queries,
             queries_at_once=at_once,
-            splits_at_once=1 if self._deterministic else _MERGED_AT_ONCE // at_once,
+            splits_at_once=1 if self.is_invariant else _MERGED_AT_ONCE // at_once,
             tile_columns=columns,
         )
 

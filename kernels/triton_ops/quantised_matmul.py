@@ -58,7 +58,7 @@ class QuantisedMatmulOps(CodeOps, MatmulOps):
         rows, outputs, codes = len(x), weight.outputs, self._kernel_codes(weight)
         out = self.empty(rows, outputs, torch.float32 if wide else None)
         tile, folds = self._quantised_tile(rows, x, codes), 1
-        if not self._deterministic:
+        if not self.is_invariant:
             tile, folds = self._gpu.folded(tile, rows, outputs, codes.units.value)
         self._launch(
             multiply_codes,
@@ -94,7 +94,7 @@ class QuantisedMatmulOps(CodeOps, MatmulOps):
             codes.data.dtype == torch.float8_e4m3fn
             and codes.scales_whole_units.value
             and x.itemsize == 2
-            and (tokens > FEW_ROWS or self._deterministic)
+            and (tokens > FEW_ROWS or self.is_invariant)
         )
         if sources is None and not to_fp8:
             return Inputs.of(x)

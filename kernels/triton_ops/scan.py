@@ -59,7 +59,7 @@ class ScanOps(SlotOps):
         layout = self._state_layout(state, batch)
 
         mixer = Mixer(weights.dt_bias, weights.a, weights.d, *map(float, weights.dt_limits))
-        chunked = not (batch.decode_only or self._deterministic)
+        chunked = not (batch.decode_only or self.is_invariant)
         padded = dot_size(state.state_size), dot_size(state.head_dim)
         arguments = (
             *layout,

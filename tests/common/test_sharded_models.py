@@ -11,6 +11,7 @@ from splitserve.common.parallel import collectives
 from splitserve.common.parallel.experts import SummedExchange
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.spec.topology import Topology
+from splitserve.kernels.native import NativeOps
 from tests.support.checkpoints import (
     TINY,
     save_tiny_checkpoint,
@@ -45,11 +46,22 @@ def saved(tmp_path_factory):
 
 
 @pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(
-    ("tp", "pp", "kernels"), [(2, 1, "native"), (3, 2, "native"), (4, 1, "native"), (3, 1, "torch")]
-)
-def test_columns_match_transformers(saved, model, tp, pp, kernels):
-    assert_matches_transformers(logits_at_stops(saved(model), kernels, tp=tp, pp=pp), saved(model))
+def test_columns_change_no_bit(saved, model):
+    whole = logits_at_stops(saved(model))
+    assert_matches_transformers(whole, saved(model))
+    for tp, pp in (2, 1), (3, 2), (4, 1):
+        assert torch.equal(logits_at_stops(saved(model), tp=tp, pp=pp), whole)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_columns_that_add_up_their_products_match_transformers(saved, model):
+    assert_matches_transformers(logits_at_stops(saved(model), "torch", tp=3), saved(model))
+
+
+def test_a_gpus_gathers_change_no_bit(saved, monkeypatch):
+    """They go through the process group, which takes only parts of one size."""
+    monkeypatch.setattr(collectives, "Links", lambda mesh: None)
+    assert torch.equal(*(logits_at_stops(saved("minimax_m2"), tp=tp) for tp in (1, 4)))
 
 
 @pytest.mark.parametrize(
@@ -62,9 +74,10 @@ def test_columns_match_transformers(saved, model, tp, pp, kernels):
         pytest.param("qwen3_5_moe", {}, 3, marks=pytest.mark.slow),
     ],
 )
-def test_columns_of_delta_nets_and_convolutions_match_transformers(tmp_path, family, options, tp):
+def test_columns_of_delta_nets_and_convolutions_change_no_bit(tmp_path, family, options, tp):
     folder = save_tiny_checkpoint(tmp_path, family, **options)
-    assert_matches_transformers(logits_at_stops(folder, tp=tp), folder)
+    assert torch.equal(logits_at_stops(folder, tp=tp), logits_at_stops(folder))
+    assert_matches_transformers(logits_at_stops(folder, "torch", tp=tp), folder)
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -77,7 +90,7 @@ def test_stages_change_no_bit(saved, model):
 @pytest.mark.parametrize("model", [model for model in MODELS if model != "mamba2"])
 def test_experts_on_an_idle_replica_change_no_bit(saved, model):
     dealt = logits_at_stops(saved(model), tp=2, dp=2, ep=True)
-    assert torch.equal(dealt, logits_at_stops(saved(model), tp=2))
+    assert torch.equal(dealt, logits_at_stops(saved(model)))
 
 
 @pytest.mark.parametrize(
@@ -92,8 +105,7 @@ def test_a_gpus_exchange_returns_one_row_for_a_token(saved, monkeypatch, model, 
         return return_all(exchange, results)
 
     monkeypatch.setattr(SummedExchange, "_return_all", counting)
-    for exact in ("CompactExchange", "PaddedExchange"):
-        monkeypatch.setattr(collectives, exact, SummedExchange)
+    monkeypatch.setattr(NativeOps, "is_invariant", False)
     logits = logits_at_stops(saved(model), dp=dp, ep=True, pad_steps=padded)
     assert_close(logits, logits_at_stops(saved(model)), atol=1e-4, rtol=0)
     assert returned == ({16, 32} if padded else {1, 2, 19})

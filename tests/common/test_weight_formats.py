@@ -101,8 +101,9 @@ def test_dense_layers_and_experts_match_transformers_on_any_ranks(saved, case):
     # Activations that are rounded to 8 bits are off by about 0.5% in each product.
     expected = Oracle(twin).logprobs(TOKENS)[[stop - 1 for stop in STOPS]]
     tolerance = 1e-3 if "fp8" in case else 0.25
-    logprobs = logits_at_stops(folder, tp=2).log_softmax(dim=1)
-    assert_close(logprobs, expected, atol=tolerance, rtol=0)
+    logits = logits_at_stops(folder)
+    assert_close(logits.log_softmax(dim=1), expected, atol=tolerance, rtol=0)
+    assert torch.equal(logits_at_stops(folder, tp=3), logits)
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import asyncio
 
 import pytest
-from torch.testing import assert_close
+import torch
 
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.spec.registry import read_spec
@@ -104,7 +104,7 @@ def test_speculation_changes_no_bit(models, family):
 def test_quantised_weights_and_caches_differ_only_by_rounding(models, family):
     """A rounding may change an expert, and a row with it. A misplaced weight changes them all."""
     folder = models.target(family)
-    rounded = logits_at_stops(folder, tp=2, quantize="int8", kv_dtype="int8")
+    rounded = logits_at_stops(folder, quantize="int8", kv_dtype="int8")
     exact = logits_at_stops(folder)
     assert 0 < (rounded - exact).abs().median() < exact.std() / 8
 
@@ -114,7 +114,18 @@ def test_experts_dealt_out_to_replicas_change_no_bit(models, family):
     folder = models.target(family)
     dealt = logits_at_stops(folder, tp=2, dp=2, ep=True)
     assert_matches_transformers(dealt, folder)
-    assert_close(dealt, logits_at_stops(folder, tp=2), atol=0, rtol=0)
+    assert torch.equal(dealt, logits_at_stops(folder))
+
+
+@pytest.mark.parametrize("family", families("gpt_oss", "gemma4_text", "llama4_text"))
+@pytest.mark.parametrize(
+    "stored",
+    [QUANTISED, pytest.param({}, marks=slow), pytest.param({"dtype": "bfloat16"}, marks=slow)],
+    ids=["quantised", "float32", "bfloat16"],
+)
+def test_tp_changes_no_bit(models, family, stored):
+    whole, *split = (logits_at_stops(models.target(family), tp=tp, **stored) for tp in range(1, 5))
+    assert [torch.equal(logits, whole) for logits in split] == [True] * 3
 
 
 @slow
@@ -126,3 +137,4 @@ def test_tp_2_hands_off_to_pp_2_with_another_block_size(models, family):
         replies = decode.generate(REQUESTS, prefill, at_once=3)
     assert_all_handed_off(replies)
     assert_close_outputs(outputs(replies), Oracle(folder).outputs(REQUESTS))
+    assert outputs(replies) == outputs_of_sequences(generate(make_engine(folder), REQUESTS))

@@ -67,11 +67,12 @@ def test_a_hybrid_crosses_layouts(hybrid, workers, source, target):
     replies = decode.generate(requests, prefill, at_once=3)
     assert_all_handed_off(replies, "grpc" if "grpc" in target else "nixl")
     assert_close_outputs(outputs(replies), Oracle(hybrid).outputs(requests))
+    assert outputs(replies) == outputs_of_sequences(generate(make_engine(hybrid), requests))
 
     # The prompt's checkpoint came too, so decode can start from it by itself.
     [again] = decode.generate(requests[-1:])
     assert again.route.computed_prompt_tokens == (3 if "block-size 7" in target else 5)
-    assert_close_outputs(outputs([again]), outputs(replies[-1:]))
+    assert outputs([again]) == outputs(replies[-1:])
     for worker in (prefill, decode):
         worker.wait_until_nothing_is_held()
 
@@ -160,6 +161,7 @@ def test_each_family_matches_transformers_across_the_handoff(tmp_path, family, s
         replies = decode.generate(requests, prefill, at_once=3)
     assert_all_handed_off(replies)
     assert_close_outputs(outputs(replies), Oracle(folder).outputs(requests))
+    assert outputs(replies) == outputs_of_sequences(generate(make_engine(folder), requests))
     if family == "deepseek_v3" and "--block-size" in target:  # one latent, read from one replica
         assert replies[0].route.transferred_bytes == 3 * 16 * (28 + 8) * 4
 

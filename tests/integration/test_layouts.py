@@ -1,13 +1,18 @@
 """Any layout hands off to any other: real ranks, gloo and NIXL, against a single process."""
 
+import contextlib
+import json
+import sys
+
 import pytest
 import tokenizers
 
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import generate, make_engine, random_prompt
-from tests.support.processes import assert_handed_off, up
+from tests.support.processes import FREE_PORTS, Process, Server, assert_handed_off, eventually, up
 from tests.support.workers import (
+    WorkerProcess,
     Workers,
     assert_all_handed_off,
     assert_close_outputs,
@@ -17,6 +22,7 @@ from tests.support.workers import (
 
 GREEDY = SamplingParams(max_tokens=12, temperature=0, logprobs=0)
 LENGTHS = [1, 15, 16, 17, 49, 65, 150]
+SLOW_WORKER = sys.executable, "-m", "tests.support.slow_worker"
 slow = pytest.mark.slow
 PAIRS = [
     pytest.param("", "--tp 2", marks=slow),
@@ -35,7 +41,7 @@ PAIRS = [
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    """With biases, which only one of the ranks that share a sum may add."""
+    """With biases, which are cut between the ranks too."""
     folder = tmp_path_factory.mktemp("biases")
     return save_tiny_checkpoint(folder, "llama", attention_bias=True, mlp_bias=True)
 
@@ -62,10 +68,7 @@ def test_tokens_equal_those_of_a_single_process(model, workers, requests, source
     prefill, decode = workers("prefill", source), workers("decode", target)
     replies = decode.generate(requests, prefill)
     assert_all_handed_off(replies)
-    expected = single_process(model, requests)
-    assert_close_outputs(outputs(replies), expected)
-    if "--tp" not in source + target:
-        assert outputs(replies) == expected
+    assert outputs(replies) == single_process(model, requests)
     for worker in (prefill, decode):
         worker.wait_until_nothing_is_held()
 
@@ -95,7 +98,7 @@ def test_replicated_ranks_are_read_over_grpc_and_verified(model, workers, reques
     decode = workers("decode", "--pp 2 --block-size 5 --transport grpc")
     replies = decode.generate(requests, workers("prefill", "--tp 3 --verify-transfers"), at_once=4)
     assert_all_handed_off(replies, "grpc")
-    assert_close_outputs(outputs(replies), single_process(model, requests))
+    assert outputs(replies) == single_process(model, requests)
     assert decode.describe().checksum_mismatches == 0
 
 
@@ -139,7 +142,7 @@ def test_smollm_with_its_three_kv_heads_crosses_from_tp_2_to_pp_2(smollm):
         prefill, decode = start("prefill", "--tp 2"), start("decode", "--pp 2 --block-size 24")
         replies = decode.generate(requests, prefill)
     assert_all_handed_off(replies)
-    assert_close_outputs(outputs(replies), single_process(smollm, requests, dtype="float32"))
+    assert outputs(replies) == single_process(smollm, requests, dtype="float32")
 
 
 def test_up_gives_each_side_its_layout(tmp_path):
@@ -155,7 +158,7 @@ def test_up_gives_each_side_its_layout(tmp_path):
     assert_handed_off(reply)
     [choice] = reply["choices"]
     output = choice["token_ids"], choice["logprobs"]["token_logprobs"]
-    assert_close_outputs([output], single_process(folder, requests))
+    assert [output] == single_process(folder, requests)
     one_replica = {"dp": 1, "ep": False}
     assert prefill["layout"] == one_replica | {
         "tp": 2,
@@ -170,4 +173,44 @@ def test_up_gives_each_side_its_layout(tmp_path):
         "kv_dtype": "float32",
     }
     assert len({*prefill["pids"], *decode["pids"]}) == 4
-    assert prefill["numerics"] == decode["numerics"] + "/tp2"
+    assert prefill["numerics"] == decode["numerics"]
+
+
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("deepseek_v3", (2, 1)),
+        *(
+            pytest.param(family, (4, 3, 2, 1), marks=slow)
+            for family in ("llama", "nemotron_h", "qwen3_moe", "deepseek_v3")
+        ),
+    ],
+)
+def test_a_stream_that_fails_over_between_tp_sizes_keeps_every_bit(tmp_path, family, sizes):
+    """Each worker but the last hands the stream on by dying."""
+    folder, prompt = save_tiny_checkpoint(tmp_path, family), random_prompt(family, 40)
+    (crawl := tmp_path / "crawl").touch()
+    slowly = {"command": SLOW_WORKER, "env": {"CRAWL": str(crawl)}}
+    with contextlib.ExitStack() as start:
+        workers = [
+            start.enter_context(WorkerProcess("decode", folder, f"--tp {size}", **slowly))
+            for size in sizes
+        ]
+        addresses = ",".join(worker.worker_address() for worker in workers)
+        router = Process("router", folder, *FREE_PORTS, "--decode-workers", addresses)
+        server = Server(start.enter_context(router))
+        eventually(lambda: {worker["state"] for worker in server.workers()} == {"ready"})
+        options, chunks = {"max_tokens": 200, "temperature": 1, "seed": 1, "logprobs": 0}, []
+        with server.stream(prompt, return_token_ids=True, **options) as response:
+            for line in filter(lambda line: line.startswith("data: {"), response.iter_lines()):
+                chunks.append(chunk := json.loads(line.removeprefix("data: ")))
+                if len(workers) == 1:
+                    crawl.unlink(missing_ok=True)
+                elif serving := next((one for one in workers if one.describe().steps > 3), None):
+                    workers.remove(serving)
+                    serving.popen.kill()
+        assert chunk["splitserve"]["failovers"] == len(sizes) - 1
+    choices = [choice for chunk in chunks for choice in chunk["choices"]]
+    tokens = [token for choice in choices for token in choice["token_ids"]]
+    logprobs = [value for choice in choices for value in choice["logprobs"]["token_logprobs"]]
+    assert [(tokens, logprobs)] == single_process(folder, [(prompt, SamplingParams(**options))])

@@ -26,7 +26,6 @@ from tests.support.processes import (
 from tests.support.programs import require_program
 from tests.support.workers import (
     WorkerProcess,
-    assert_close_outputs,
     outputs_of_sequences,
 )
 
@@ -194,9 +193,7 @@ def test_a_worker_whose_ranks_are_in_two_network_namespaces_serves(tiny, two_hos
         assert_handed_off(reply)
         [choice] = reply["choices"]
         expected = outputs_of_sequences(generate(make_engine(tiny), REQUESTS))
-        assert_close_outputs(
-            [(choice["token_ids"], choice["logprobs"]["token_logprobs"])], expected
-        )
+        assert [(choice["token_ids"], choice["logprobs"]["token_logprobs"])] == expected
 
         subprocess.run([*two_hosts[1], "ip", "link", "set", "wire", "down"], check=True)
         for one in (first, second):

@@ -1,1 +1,1 @@
-"""The parts of a decoder layer. Each computes its column's part, and sums over the columns."""
+"""The parts of a decoder layer. Each computes its column's part, and gives the whole output."""

@@ -22,12 +22,12 @@ class Attention:
         self._scale = spec.scale or spec.head_dim**-0.5
         self._window = spec.window
         query_heads, kv_heads = load.partition.heads(spec.query_heads, spec.kv_heads)
-        query_width = query_heads * spec.head_dim
-        self._gates = len(query_width) * spec.gated
+        self._gates = len(query_heads) * spec.head_dim * spec.gated
         rows = _projection_rows(spec, query_heads, kv_heads)
         inputs = input_width or model.hidden_size
         self._qkv = Linear(load.sparing("v_proj"), rows, inputs, spec.qkv_bias)
-        self._output = Linear(load, {spec.output: model.hidden_size}, query_width, spec.output_bias)
+        attended = load.partition.head_shares(spec.query_heads, spec.kv_heads, spec.head_dim)
+        self._output = Linear(load, {spec.output: model.hidden_size}, attended, spec.output_bias)
 
         self._head_norms = _head_norms(load, spec, model.norm_eps)
         self._joint_norms = (

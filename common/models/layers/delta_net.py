@@ -39,7 +39,8 @@ class DeltaNet:
             norm=load.vector("norm.weight", spec.value_dim).repeat(len(heads), 1),
             eps=model.norm_eps,
         )
-        self._output = Linear(load, {"out_proj": model.hidden_size}, value)
+        values = load.partition.head_shares(spec.value_heads, spec.key_heads, spec.value_dim)
+        self._output = Linear(load, {"out_proj": model.hidden_size}, values)
 
     def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
         ops, state = self._ops, recurrent_state(states, self._value_dim)

@@ -44,7 +44,8 @@ class LatentAttention:
 
         widths = [spec.unrotated_dim, spec.value_dim]
         self._expansion = LatentLinear(load, "kv_b_proj", heads, widths, rank)
-        self._output = Linear(load, {"o_proj": hidden}, heads * spec.value_dim, spec.bias)
+        values = load.partition.head_shares(spec.query_heads, 1, spec.value_dim)
+        self._output = Linear(load, {"o_proj": hidden}, values, spec.bias)
 
     def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
         ops, spec, pages = self._ops, self._spec, states[KV]

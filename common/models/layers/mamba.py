@@ -1,7 +1,5 @@
 """The Mamba-2 mixer."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
@@ -36,13 +34,12 @@ class Mamba:
             dt_limits=spec.step_limits,
         )
         self._norm = load.norm("norm", x).view(len(heads), spec.head_dim)
-        self._output = Linear(load, {"out_proj": model.hidden_size}, x, spec.projection_bias)
+        shares = partition.head_shares(spec.heads, spec.groups)
+        y = [share * spec.head_dim for share in shares]
+        self._output = Linear(load, {"out_proj": model.hidden_size}, y, spec.projection_bias)
 
         # With more columns than groups, a group's norm spans several columns' heads.
-        tp = partition.topology.tp
-        columns = [replace(partition, rank=column) for column in range(tp)]
-        shares = [column.heads(spec.heads, spec.groups)[0].span for column in columns]
-        self._shares = shares if tp > spec.groups else None
+        self._shares = shares if len(shares) > spec.groups else None
         self._first_square = heads.span.start if self._shares else 0
 
     def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:

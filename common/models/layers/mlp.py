@@ -17,14 +17,14 @@ class Mlp:
     def __init__(self, load: Loader, spec: MlpSpec, model: ModelSpec) -> None:
         load = load.under(spec.module).sparing(spec.output)
         self._activate = activation(load.ops, spec)
-        width = load.partition.share(spec.width)
+        width, shares = load.partition.share(spec.width), load.partition.shares(spec.width)
         self._input = Linear(load, input_rows(spec, width), model.hidden_size, spec.bias)
-        self._output = Linear(load, {spec.output: model.hidden_size}, width, spec.bias)
+        self._output = Linear(load, {spec.output: model.hidden_size}, shares, spec.bias)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self._output(self._activate(self._input(x)))
 
-    def partial_sum(self, x: Tensor) -> Tensor:
+    def partial(self, x: Tensor) -> Tensor:
         return self._output.partial(self._activate(self._input(x)))
 
 

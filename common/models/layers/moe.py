@@ -5,7 +5,6 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from splitserve.common.base.spans import Cut, Span
 from splitserve.common.models.layers.mlp import Mlp, activation, input_rows
 from splitserve.common.models.linear import ExpertLinear, Linear
 from splitserve.common.models.loader import Loader
@@ -23,20 +22,19 @@ class Moe:
         self._ops = load.ops
         self._collectives = load.collectives
         self._spec = spec
-        width = hidden = model.hidden_size
+        hidden = model.hidden_size
         gates = {spec.router.module: spec.router.experts}
         gates |= {spec.shared_gate: 1} if spec.shared_gate else {}
         # Rounding could change which experts win, and this matrix is small.
         self._gates = Linear(load, gates, hidden, spec.router.logit_bias, exact=True)
         self._routing = _routing(load, spec.router)
         self._shared = Mlp(load, spec.shared, model) if spec.shared else None
+        width = spec.bottleneck.width if spec.bottleneck else hidden
+        self._input, self._output = _expert_matrices(load.under(spec.expert.module), spec, width)
         self._down = self._up = None
         if neck := spec.bottleneck:
-            width = neck.width
             self._down = Linear(load, {neck.down: width}, hidden, neck.bias)
-            # Given as a cut, since it is applied to partial sums and its bias must count once.
-            self._up = Linear(load, {neck.up: hidden}, Cut(Span(0, width), width), neck.bias)
-        self._input, self._output = _expert_matrices(load.under(spec.expert.module), spec, width)
+            self._up = Linear(load, {neck.up: hidden}, self._output.division.parts, neck.bias)
         self._activate = activation(load.ops, spec.expert)
         self._one = load.place(torch.ones(1, 1))
 
@@ -44,14 +42,14 @@ class Moe:
         ops, count = self._ops, self._spec.router.experts
         logits = self._gates(x if router_input is None else router_input)
         ids, weights = ops.route(logits[:, :count], self._routing, batch.slots)  # [rows, top_k]
-        shared = self._shared.partial_sum(x) if self._shared else None
+        shared = self._shared.partial(x) if self._shared else None
         if shared is not None and self._spec.shared_gate:
             shared = ops.combine(shared, ops.route(logits[:, count:], _SIGMOID)[1])
         inputs = self._down(x) if self._down else x
         if self._up is None:
-            return self._output.reduce(self._mix(inputs, ids, weights, shared))
+            return self._output.division.complete(self._mix(inputs, ids, weights, shared))
         routed = self._up.partial(self._mix(inputs, ids, weights, None))
-        return self._output.reduce(routed if shared is None else ops.add(routed, shared))
+        return self._up.division.complete(routed if shared is None else ops.add(routed, shared))
 
     def _mix(self, x: Tensor, ids: Tensor, weights: Tensor, shared: Tensor | None) -> Tensor:
         mixture = Mixture(x, ids, weights, shared, self._spec.router.experts, self._experts)
@@ -83,11 +81,10 @@ def _expert_matrices(load: Loader, spec: MoeSpec, width: int) -> tuple[ExpertLin
         order = torch.arange(2 * len(inner)).view(-1, 2).T.flatten()
     if spec.transposed:
         load.transpose({"gate_up_proj": 2 * expert.width, "down_proj": width})
+    output, shares = {expert.output: width}, load.partition.shares(expert.width)
     return (
         ExpertLinear(load, count, rows, width, expert.bias, order),
-        ExpertLinear(
-            load.sparing(expert.output), count, {expert.output: width}, inner, expert.bias
-        ),
+        ExpertLinear(load.sparing(*output), count, output, shares, expert.bias),
     )
 
 

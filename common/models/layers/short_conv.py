@@ -17,7 +17,8 @@ class ShortConv:
         own = load.partition.heads(spec.heads, spec.heads)[0] * spec.head_dim
         self._input = Linear(load, {"in_proj": bands(own, own, own)}, model.hidden_size, spec.bias)
         self._conv = load_conv(load, "conv", own, spec.taps, spec.bias)
-        self._output = Linear(load, {"out_proj": model.hidden_size}, own, spec.bias)
+        channels = load.partition.head_shares(spec.heads, spec.heads, spec.head_dim)
+        self._output = Linear(load, {"out_proj": model.hidden_size}, channels, spec.bias)
 
     def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
         state = recurrent_state(states, self._head_dim)
