@@ -1,13 +1,14 @@
 """The decode service."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, closing
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Self
 
 from splitserve.common.base.tasks import alongside
 from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.engine.residency import Residency
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.pull import Puller
@@ -27,6 +28,7 @@ from splitserve.protos.v1.inference_pb2 import Route
 @dataclass(frozen=True)
 class DecodeService(DecodeServicer):
     _loop: EngineLoop
+    _residency: Residency
     _puller: Puller
     _lifecycle: Lifecycle
     _here: Route  # names this replica
@@ -36,7 +38,7 @@ class DecodeService(DecodeServicer):
     @classmethod
     def of(cls, worker: Worker) -> Self:
         here = Route(decode_worker=worker.id, decode_dp_rank=worker.dp_rank)
-        return cls(worker.loop, worker.puller, worker.lifecycle, here)
+        return cls(worker.loop, worker.residency, worker.puller, worker.lifecycle, here)
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
@@ -59,12 +61,14 @@ class DecodeService(DecodeServicer):
         self, request: DecodeRequest, wake: Callable[[], None]
     ) -> AsyncIterator[Messages]:
         """Runs it while the block lasts. Calls `wake` when there may be more messages."""
-        with (
-            serving(request.request_id, request.trace),
-            closing(RouteRecorder(self._here, len(request.prompt_token_ids))) as recorder,
-            self._loop.submit(read_decode_request(request, self._loop.info), wake) as handle,
-            self._lifecycle.generating(wake),
-        ):
+        async with AsyncExitStack() as stack:
+            stack.enter_context(serving(request.request_id, request.trace))
+            recorder = RouteRecorder(self._here, len(request.prompt_token_ids))
+            stack.callback(recorder.close)
+            stack.enter_context(self._lifecycle.generating(wake))
+            holding = self._residency.holding(read_decode_request(request, self._loop.info))
+            placed = await stack.enter_async_context(holding)
+            handle = stack.enter_context(self._loop.submit(placed, wake))
             # In tasks of their own, so that a slow reader never holds up a transfer or a timing.
             work = [
                 obtain_prompt(self._puller, handle, request, recorder),

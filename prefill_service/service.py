@@ -7,6 +7,7 @@ from typing import Self
 
 from splitserve.common.engine.events import Computed, PromptScores
 from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.engine.residency import Residency
 from splitserve.common.rpc.status import Context
 from splitserve.common.telemetry.scope import Stages
 from splitserve.common.transfer.export import Exporter
@@ -21,20 +22,24 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class PrefillService(PrefillServicer):
     _loop: EngineLoop
+    _residency: Residency
     _exporter: Exporter
     _puller: Puller
 
     @classmethod
     def of(cls, worker: Worker) -> Self:
-        return cls(worker.loop, worker.exporter, worker.puller)
+        return cls(worker.loop, worker.residency, worker.exporter, worker.puller)
 
     async def Prefill(self, requests: object, context: Context) -> None:  # type: ignore[override]
-        async with self._exporter.open(context) as export:
+        async with (
+            self._exporter.open(context) as export,
+            self._residency.holding(export.request) as request,
+        ):
             opening = export.opening
             logger.debug("Prefilling %r", opening.request_id)
             with (
                 closing(Stages("prefill.queue")) as stages,
-                self._loop.submit(export.request) as handle,
+                self._loop.submit(request) as handle,
             ):
                 inbound = await handle.admitted()
                 queue_ms = stages.begin(None)

@@ -29,6 +29,7 @@ from splitserve.router.fleet.pacer import Pacer
 from splitserve.router.http.access import client_access
 from splitserve.router.http.api import HttpApi
 from splitserve.router.http.app import HttpApp
+from splitserve.router.pipeline.adapter_names import try_fixed_adapters
 from splitserve.router.pipeline.router import Router
 from splitserve.router.text.served_model import ServedModel
 
@@ -56,6 +57,7 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
         fleets, settings.max_requests, settings.log_requests, settings.next_turn_prefill
     )
     await together(map(_poll, fleets))
+    await together(try_fixed_adapters(fleet) for fleet in fleets if fleet.can_serve)
     services: list[object] = [InferenceService(router)]
     app = http_app(router, settings)
     async with (

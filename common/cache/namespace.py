@@ -3,6 +3,8 @@
 import hashlib
 from dataclasses import dataclass
 
+from splitserve.common.checkpoint.adapter import Adapter
+
 
 @dataclass(frozen=True, slots=True)
 class CacheNamespace:
@@ -10,8 +12,15 @@ class CacheNamespace:
 
     weights: bytes = b""  # the model's fingerprint
     salt: str = ""
+    adapter: Adapter | None = None
+
+    @property
+    def label(self) -> str:
+        """For KV events. Empty if a reader can know its blocks by their tokens alone."""
+        return self.salt + (self.adapter.digest.hex() if self.adapter else "")
 
     @property
     def root(self) -> bytes:
         """The parent of a sequence's first key."""
-        return hashlib.sha256(b"salt" + self.weights + self.salt.encode()).digest()
+        kind = b"lora" + self.adapter.digest if self.adapter else b"salt"
+        return hashlib.sha256(kind + self.weights + self.salt.encode()).digest()

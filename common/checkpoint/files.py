@@ -104,13 +104,13 @@ class Checkpoint:
             for vocabulary in filter(Path.is_file, map(self.folder.joinpath, _TIKTOKEN_FILES)):
                 from splitserve.common.checkpoint.tiktoken_files import translated_tokenizer
 
-                config = _read_json(self.folder / "tokenizer_config.json")
+                config = read_json(self.folder / "tokenizer_config.json")
                 return translated_tokenizer(vocabulary, config) / name
         return path
 
     def read_json(self, name: str) -> dict[str, Any]:
         """Empty if there is no such file."""
-        content = _read_json(self.file(name))
+        content = read_json(self.file(name))
         if name == "config.json" and content:
             return with_quantisation_files(content, self.read_json)
         return content
@@ -133,7 +133,7 @@ class Checkpoint:
                 refusals.refuse_other_formats(self.hub_id or str(self.folder), self._file_names())
                 if self.hub_id:
                     raise StartupError(f"{self.hub_id} lacks {name}. Use a complete checkpoint.")
-            _check_weights_file(self.folder / name)
+            check_weights_file(self.folder / name)
         return [self.folder / name for name in names]
 
     def tensor_names(self) -> list[str]:
@@ -185,7 +185,7 @@ def _header(file: WeightFile) -> Mapping[str, Entry]:
         return read_header(stream, total_bytes([file]), file.name)
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> dict[str, Any]:
     try:
         # From bytes, json detects UTF-16 and a byte order mark by itself.
         content = json.loads(path.read_bytes())
@@ -198,7 +198,7 @@ def _read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _check_weights_file(path: Path) -> None:
+def check_weights_file(path: Path) -> None:
     if not path.is_file():
         raise StartupError(
             f"{path} is missing. Use a complete checkpoint in the safetensors format."

@@ -40,9 +40,8 @@ def refuse_other_formats(
 def refuse_adapter(model: str, adapter_config: dict[str, Any]) -> None:
     base = adapter_config.get("base_model_name_or_path")
     raise StartupError(
-        f"{model} holds an adapter{f' for {base!r:.200}' if base else ''} ({ADAPTER_CONFIG}), and "
-        "adapters are not supported. Merge it into its base model with peft's "
-        "merge_and_unload, and save that to a folder of its own."
+        f"{model} holds an adapter{f' for {base!r:.200}' if base else ''} ({ADAPTER_CONFIG}). "
+        "Serve its base model, and give the adapter as --lora NAME=PATH."
     )
 
 

@@ -36,6 +36,13 @@ _ALIASES = (
 )
 
 
+def model_name_of(name: str, aliases: Iterable[tuple[str, str]]) -> str:
+    """Renames a tensor by each pattern and its replacement in turn."""
+    for pattern, replacement in (*_ALIASES, *aliases):
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
 class Weights:
     def __init__(self, files: Sequence[WeightFile], on_read: Callable[[int], None]) -> None:
         self._on_read = on_read
@@ -46,10 +53,8 @@ class Weights:
         self._transposed: set[str] = set()  # modules
 
     def set_format(self, aliases: Iterable[tuple[str, str]], weight_format: WeightFormat) -> None:
-        """Renames tensors by each pattern and its replacement in turn."""
         self._format = weight_format
-        for pattern, replacement in (*_ALIASES, *aliases):
-            self._stored = {re.sub(pattern, replacement, n): at for n, at in self._stored.items()}
+        self._stored = {model_name_of(name, aliases): at for name, at in self._stored.items()}
 
     def transpose(self, outputs: Mapping[str, int]) -> None:
         """If those modules' stacks have the outputs last, they and their scales are read so.

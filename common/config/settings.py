@@ -11,6 +11,7 @@ from splitserve.common.spec.topology import Topology
 
 ENV_PREFIX = "SPLITSERVE_"
 MAX_PROFILE_STEPS = 32
+ADAPTER_SLOTS = 8
 
 Role = Literal["prefill", "decode"]
 Count = Annotated[int, Field(ge=1)]
@@ -205,6 +206,17 @@ class EngineSettings(LayoutSettings):
     """The most tokens to draft for a request in one step."""
     speculate_always: bool = False
     """Drafts that many at every step, and not only as many as pay."""
+    max_loras: Annotated[int, Field(ge=0, le=256)] | None = None
+    """The most LoRA adapters that a replica holds at once. Default: 8, but on a GPU 0 unless this
+    command has --lora."""
+    max_lora_rank: Annotated[int, Field(ge=1, le=512)] = 16
+    """The largest rank of an adapter. Each costs the time and the memory of this rank."""
+    lora_target_modules: Annotated[tuple[str, ...], BeforeValidator(split_commas)] = ()
+    """The only layers that adapters may change, such as q_proj,v_proj,experts. Default: all."""
+
+    def with_adapter_slots(self, is_wanted: object) -> Self:
+        is_unset = is_wanted and self.max_loras is None
+        return self.model_copy(update={"max_loras": ADAPTER_SLOTS}) if is_unset else self
 
     @property
     def wants_cpu(self) -> bool:

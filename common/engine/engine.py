@@ -13,6 +13,7 @@ from splitserve.common.base.tasks import mark_error_as_seen
 from splitserve.common.cache.storage import Storage
 from splitserve.common.device.gpu_memory import explaining_exhaustion, release_unused
 from splitserve.common.engine.info import EngineInfo
+from splitserve.common.models.adapters import StagedAdapter
 from splitserve.common.runner.compute import ComputeThread
 from splitserve.common.runner.runner import Runner
 from splitserve.common.runner.warmup import warm_up
@@ -107,6 +108,11 @@ class Engine:
             draws = [replace(draw, choice=choices[number].choice) for number in part]
             samples += sample_exported(self.ops, self.storage.device, logits, draws)
         return samples
+
+    def install_adapter(self, slot: int, staged: StagedAdapter) -> None:
+        """On the compute thread."""
+        if self.runner.adapters.install(slot, staged):
+            self.runner.drop_programs()
 
     def give_back_cache(self) -> None:
         """On the compute thread, as is `take_back_cache`, and with no block held."""

@@ -22,6 +22,7 @@ class EngineInfo:
     limits: Limits
     identity: Identity
     numerics: str  # engines that agree on this give bit-identical results
+    adapter_slots: int = 0
     drafter_fingerprint: bytes = b""  # engines that agree on this can use each other's draft pages
 
     @property

@@ -27,6 +27,7 @@ from splitserve.common.device.gpu_memory import (
 )
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.info import EngineInfo
+from splitserve.common.models.adapters import Adapters
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.loader import Loader
 from splitserve.common.parallel.collectives import Collectives
@@ -115,7 +116,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     storage = _allocate(layout, sizes, device, fix if device.is_gpu else "Lower --kv-cache-gb.")
     cache = CacheManager(sizes, limits)
     with explaining_exhaustion(device.where, "a step's buffers", fix):
-        runner = Runner(config, model, storage)
+        runner = Runner(config, model, storage, adapters=model.adapters)
         if settings.speculate and leads:
             speculator = make_speculator(settings, drafter, config, storage, cache)
     info = EngineInfo(
@@ -126,6 +127,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         limits=Limits(spec.vocab_size, context, cache.longest_request),
         identity=identity,
         numerics=_numerics(ops, settings, spec),
+        adapter_slots=model.adapters.slots,
         drafter_fingerprint=drafter.fingerprint if drafter else b"",
     )
     engine = Engine(
@@ -204,9 +206,19 @@ def _load_model(
     dtype, context = getattr(torch, weight_dtype(settings, spec)), context_length(settings, spec)
     fix = "Raise --tp or --pp" + ", or use --quantize int8" * (settings.quantize == "none")
     fix += f". {SHARING_HINT}"
-    loader = Loader(weights, ops, dtype, mesh.partition, collectives, context, settings.quantize)
+    slots = settings.with_adapter_slots(ops.device.type == "cpu").max_loras or 0
+    sizes = slots, settings.max_lora_rank, settings.lora_target_modules
+    adapters = Adapters(ops, dtype, *sizes, spec.names.aliases)
+    loader = Loader(
+        weights, ops, dtype, mesh.partition, collectives, adapters, context, settings.quantize
+    )
     with explaining_exhaustion(ops.device, what, fix):
-        return Decoder(loader, spec, taps), loader
+        model = Decoder(loader, spec, taps)
+    if ops.device.type != "cpu":
+        fix = "Lower --max-loras or --max-lora-rank, or give --lora-target-modules."
+        with explaining_exhaustion(ops.device, "the adapters' slots", fix):
+            adapters.allocate_all()
+    return model, loader
 
 
 def _overlaps_steps(settings: EngineSettings, device: Device) -> bool:
@@ -261,7 +273,7 @@ def _gpu_budget(
     with explaining_exhaustion(gpu.where, "a step", "Lower --max-batch-tokens or --max-running."):
         # Its storage is nearly all staging buffers, which are thus counted too.
         storage = Storage(layout, [1] * len(layout), gpu)
-        trial = Runner(replace(config, captured=False), model, storage)
+        trial = Runner(replace(config, captured=False), model, storage, adapters=model.adapters)
         largest = {shape.decode_only: shape for shape in reversed(trial.buckets.all)}
         largest_step = partial(warm_up, trial, model.ops, [largest[False], largest[True]])
         return cache_budget(gpu.where, settings.gpu_memory_utilization, largest_step)

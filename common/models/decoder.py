@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
+from splitserve.common.models.adapter_sites import linear_site
 from splitserve.common.models.branches import BranchLoader
 from splitserve.common.models.layers.layer_inputs import LayerInputs
 from splitserve.common.models.linear import Embedding
@@ -43,6 +44,7 @@ class Decoder:
         load = replace(load, norm_offset=spec.norm_offset)
         self.ops = load.ops
         self.collectives = load.collectives
+        self.adapters = load.adapters
         self.on_hidden_states: HiddenStatesHook | None = None
         self._spec = spec
         self._tap_order = [sorted(set(taps)).index(tap) for tap in taps]
@@ -75,6 +77,9 @@ class Decoder:
         self._embedding = table(embedding) if self._is_first or spec.layer_inputs else None
         self._layer_inputs = LayerInputs(load, spec, own) if spec.layer_inputs else None
         self._head = table(head) if own.stop == len(spec.layers) else None
+        # Its own name, as a tied head is adapted without the embedding.
+        outputs = {names.head: load.partition.share(spec.vocab_size)}
+        self._head_site = linear_site(load, outputs, spec.hidden_size) if self._head else None
         self._final_norm = load.norm(names.final_norm, spec.hidden_size) * spec.logit_scale
 
     @property
@@ -121,6 +126,7 @@ class Decoder:
             # Nothing from here on is cached, so only the rows that need logits go on.
             attends = any(layer.shares_states for layer in spec.layers)
             stream.keep_rows(logit_rows, logit_slots, attends)
+            self.adapters.keep_logit_rows()
         for branch in self._after_last_state:
             stream.run(branch)
         # Every stage adds its last output by this op, so that stages change no rounding.
@@ -137,7 +143,7 @@ class Decoder:
 
     def _logits(self, normed: Tensor, pools: dict[str, PoolView], batch: Batch) -> Tensor:
         assert self._head is not None
-        logits, cap = self._head.logits(normed), self._spec.logit_cap
+        logits, cap = self._head.logits(normed, self._head_site), self._spec.logit_cap
         return self.ops.soft_cap(logits, cap) if cap else logits
 
 

@@ -11,10 +11,21 @@ import torch
 from torch import Tensor
 
 from splitserve.common.base.spans import Cut, Span
+from splitserve.common.models.adapter_sites import latent_sites, linear_site
+from splitserve.common.models.adapters import Site
 from splitserve.common.models.division import Division, Inputs
 from splitserve.common.models.loader import Loader, Rows
 from splitserve.common.models.matrices import Source, float_stack, load_stacks, load_weights
-from splitserve.kernels.ops import LatentWeights, Ops, Plans
+from splitserve.common.spec.model import LatentAttentionSpec
+from splitserve.kernels.ops import (
+    AttentionOptions,
+    Batch,
+    LatentWeights,
+    Ops,
+    PackedStack,
+    Pages,
+    Plans,
+)
 
 # Nothing averages out the errors of the output head, so `--quantize` gives it finer levels.
 FOR_EMBEDDINGS = {"int4": "int6", "fp8": "int8"}
@@ -38,6 +49,7 @@ class Linear:
         self._ops, self._wide = load.ops, wide or exact
         self.division = division = Division.of(load, outputs, inputs)
         source = Source(load, division.outputs, division.inputs)
+        self._site = linear_site(load, source.outputs, source.inputs, order)
         biases = _bias(source, order) if bias else None
         if exact:
             weight = load.read(source.outputs, "weight", source.inputs)
@@ -51,7 +63,8 @@ class Linear:
     def partial(self, x: Tensor) -> Tensor:
         """This column's part alone, for a caller that adds up several before it completes them."""
         x = self.division.operands(x)
-        return _joined(self._ops, [self._ops.linear(x, part, self._wide) for part in self._parts])
+        products = [self._ops.linear(x, part, self._wide) for part in self._parts]
+        return self._site.add(x, _joined(self._ops, products))
 
 
 class Embedding(Linear):
@@ -62,7 +75,7 @@ class Embedding(Linear):
     ) -> None:
         own, self._shares = load.partition.share(tokens), load.partition.shares(tokens)
         load = replace(load, quantize=FOR_EMBEDDINGS.get(load.quantize, load.quantize))
-        super().__init__(load, {name: own}, width, order=order)
+        super().__init__(load.without_adapters(), {name: own}, width, order=order)
         [self._weight], self._collectives = self._parts, load.collectives
         self._first = own.span.start
         self.is_whole = len(self._shares) == 1
@@ -71,9 +84,10 @@ class Embedding(Linear):
         """All columns but one give zeros, so their sum is exact."""
         return self._collectives.all_reduce(self._ops.embed(ids, self._weight, self._first, scale))
 
-    def logits(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor, site: Site | None = None) -> Tensor:
         """[rows, tokens] in float32, on column 0. The others get no rows."""
-        return self._collectives.gather(self._ops.linear(x, self._weight, wide=True), self._shares)
+        own = self._ops.linear(x, self._weight, wide=True)
+        return self._collectives.gather(site.add(x, own) if site else own, self._shares)
 
 
 class ExpertLinear:
@@ -110,10 +124,11 @@ class ExpertLinear:
                 for stack, part in zip(self._parts, parts, strict=True)
             ]
 
-    def partial(self, x: Tensor, ids: Tensor, plans: Plans) -> Tensor:
+    def partial(self, x: Tensor, ids: Tensor, plans: Plans, site: Site) -> Tensor:
         """A row for each of `ids`: zeros for an expert that is held elsewhere."""
         ops, first, x = self._ops, self._first, self.division.operands(x)
-        return _joined(ops, [ops.expert_linear(x, part, ids, first, plans) for part in self._parts])
+        products = [ops.expert_linear(x, part, ids, first, plans) for part in self._parts]
+        return site.add(x, _joined(ops, products), ids, plans)
 
 
 class LatentLinear:
@@ -126,14 +141,39 @@ class LatentLinear:
         whole = load.read({name: heads * sum(widths)}, "weight", rank)
         keys, values = whole.reshape(len(heads), -1, rank).split_with_sizes(widths, dim=1)
         self._ops = load.ops
-        self.weights = LatentWeights(
+        self._into, self._out_of = latent_sites(load, name, heads, widths, rank)
+        self._heads = torch.arange(len(heads), dtype=torch.int32).to(load.ops.device)[None]
+        self._weights = LatentWeights(
             float_stack(load, len(heads), keys.transpose(1, 2)),
             float_stack(load, len(heads), values),
         )
 
     def absorb(self, queries: Tensor) -> Tensor:
         """[rows, heads * rank]"""
-        return self._ops.head_linear(queries, self.weights.into_latent)
+        return self._by_head(queries, self._weights.into_latent, self._into)
+
+    def attend(
+        self,
+        absorbed: Tensor,
+        queries: Tensor,
+        pages: Pages,
+        batch: Batch,
+        spec: LatentAttentionSpec,
+    ) -> Tensor:
+        """As `Ops.latent_attention`. An adapter needs the attended latents, which that hides."""
+        ops, weights, first = self._ops, self._weights, spec.first_position
+        if not self._out_of.is_active:
+            return ops.latent_attention(absorbed, queries, pages, batch, spec.scale, weights, first)
+        options = AttentionOptions(first)
+        latents = ops.attention(absorbed, pages, batch, spec.scale, None, weights.rank, options)
+        return self._by_head(latents, weights.out_of_latent, self._out_of)
+
+    def _by_head(self, x: Tensor, stack: PackedStack, site: Site) -> Tensor:
+        y = self._ops.head_linear(x, stack)
+        if not site.is_active:
+            return y
+        heads = self._ops.concatenate([x]).view(len(x) * stack.count, x.shape[1] // stack.count)
+        return site.add(heads[:, : stack.inputs], y, self._heads)
 
 
 def _bias(source: Source, order: Tensor | None) -> Tensor | None:

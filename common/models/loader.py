@@ -9,6 +9,7 @@ from torch import Tensor
 
 from splitserve.common.base.spans import Cut, Span, whole
 from splitserve.common.checkpoint.weights import Weights
+from splitserve.common.models.adapters import Adapters
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.spec.model import QueryScaling
 from splitserve.common.spec.rope import Rope, rotation_table
@@ -42,6 +43,7 @@ class Loader:
     dtype: torch.dtype  # of a matrix that is not quantised
     partition: Partition
     collectives: Collectives
+    adapters: Adapters
     context: int  # the most positions of a sequence
     quantize: str = "none"  # what becomes of a matrix that the checkpoint has in floats
     sensitive: tuple[str, ...] = ()  # modules whose errors cost most, so `quantize` spares them
@@ -52,6 +54,9 @@ class Loader:
 
     def under(self, name: str) -> "Loader":
         return replace(self, prefix=f"{self.prefix}{name}.")
+
+    def without_adapters(self) -> "Loader":
+        return replace(self, adapters=Adapters(self.ops))
 
     def sparing(self, *modules: str) -> "Loader":
         return replace(self, sensitive=modules)

@@ -25,6 +25,7 @@ class Views:
     batches: list[Batch]  # one for each block table
     logit_rows: Tensor
     logit_slots: Tensor  # as `Batch.slots`, for those rows: -1 marks padding
+    adapter_slots: tuple[Tensor, Tensor]  # of all rows, and of those. Empty unless any has one
 
 
 class Inputs:
@@ -43,7 +44,9 @@ class Inputs:
         self._device = device
         self._block_size = block_size
         self._groups = groups
-        self._buffer = device.allocate(4 * ((8 + 2 * len(groups)) * max_rows + 1)).view(torch.int32)
+        self._buffer = device.allocate(4 * ((10 + 2 * len(groups)) * max_rows + 1)).view(
+            torch.int32
+        )
         self._table = device.allocate(4 * len(groups) * max_table_entries).view(torch.int32)
         self._table_on_host = np.zeros(len(groups) * max_table_entries, np.int32)
         self._table_rows = TableRows(len(groups) * max_sequences)
@@ -52,13 +55,13 @@ class Inputs:
     def views(self, shape: Shape) -> Views:
         parts = self._buffer.tensor_split(list(itertools.accumulate(self._lengths(shape))))
         tokens, positions, targets, sources, row_starts, *rest = parts
-        logit_rows, logit_slots, previous, *by_group, _ = rest
+        logit_rows, logit_slots, previous, adapters, logit_adapters, *by_group, _ = rest
         shared = self._table, sources, targets, shape.decode_only, previous
         batches = [
             Batch(positions, slots, row_starts, table_starts, *shared)
             for slots, table_starts in zip(by_group[::2], by_group[1::2], strict=True)
         ]
-        return Views(tokens, batches, logit_rows, logit_slots)
+        return Views(tokens, batches, logit_rows, logit_slots, (adapters, logit_adapters))
 
     def write(self, chunks: list[Chunk], shape: Shape, sampled: Tensor) -> None:
         """`sampled` has the previous step's tokens, which the host may not have seen yet."""
@@ -97,6 +100,10 @@ class Inputs:
         slots = self._slots(tables, positions)  # [groups, rows]
         previous = self._slots(tables[0], np.maximum(positions - 1, 0)) if self._looks_back else ()
         logit_rows = _runs(row_stops, _integers([chunk.logit_rows for chunk in chunks]))
+        adapted = chunks if shape.adapted else []
+        adapters = _integers([chunk.adapter_slot for chunk in adapted]).repeat(
+            counts[: len(adapted)]
+        )
         sources: list[int] = []
         targets: list[int] = []
         if chunks and chunks[0].state_targets:  # the model is recurrent
@@ -114,6 +121,8 @@ class Inputs:
             (logit_rows, 0),
             (slots[0][logit_rows], NO_SLOT),
             (previous, 0),
+            (adapters, NO_SLOT),
+            (adapters[logit_rows] if adapted else (), NO_SLOT),
         ]
         for index in range(len(self._groups)):
             parts_and_padding += (slots[index], NO_SLOT), (table_starts[index], 0)
@@ -132,7 +141,8 @@ class Inputs:
     def _lengths(self, shape: Shape) -> list[int]:
         rows, sequences, logit_rows = shape.rows, shape.sequences, shape.logit_rows
         shared = [rows, rows, rows, sequences, sequences + 1, logit_rows, logit_rows]
-        return [*shared, rows * self._looks_back, *[rows, sequences] * len(self._groups)]
+        shared += rows * self._looks_back, rows * shape.adapted, logit_rows * shape.adapted
+        return [*shared, *[rows, sequences] * len(self._groups)]
 
 
 def _integers(values: list[int]) -> Integers:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.cache.storage import Storage
+from splitserve.common.models.adapters import Adapters
 from splitserve.common.models.stream import PoolView
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.runner.inputs import Inputs
@@ -57,10 +58,12 @@ class Runner:
         model: Model,
         storage: Storage,
         pools: dict[str, str] | None = None,
+        adapters: Adapters | None = None,
     ) -> None:
         """`pools` has the storage's name for each of the model's pools, if those differ."""
         self.device = device = storage.device
         self.config = config
+        self.adapters = adapters = adapters or Adapters(model.ops)
         self._model = model
         own = {name: storage.pools[there] for name, there in (pools or {}).items()} or storage.pools
         paged = {p.group for p in own.values() if storage.layout[p.group].retention.paged}
@@ -77,7 +80,9 @@ class Runner:
         # Or each CUDA graph would keep logits of its own.
         size = 4 * config.max_logit_rows * config.vocab_size * device.is_gpu
         self._logits = device.allocate(size).view(torch.float32) if size else None
-        self.buckets = Buckets(config.max_rows, config.max_sequences, config.max_logit_rows)
+        self.buckets = Buckets(
+            config.max_rows, config.max_sequences, config.max_logit_rows, bool(adapters.slots)
+        )
         self._fit = self.buckets.fit if config.padded else exact_shape
         self._program = lru_cache(None if config.padded else _CAPTURED_SHAPES)(self._capture)
         self._previous: Readout | None = None
@@ -101,7 +106,7 @@ class Runner:
             self._model.collectives.broadcast(self._sampled[:rows])
 
     def drop_programs(self) -> None:
-        """For when the cache moves, as they have recorded its address."""
+        """They have recorded the cache's address, and which matrices have adapters."""
         self._program.cache_clear()
 
     def forward(self, chunks: list[Chunk], agreed: StepSize | None = None) -> Tensor:
@@ -121,10 +126,16 @@ class Runner:
     def _capture(self, shape: Shape) -> Callable[[], Tensor]:
         views = self._inputs.views(shape)
         arguments = views.tokens, self._pools, views.batches, views.logit_rows, views.logit_slots
-        forward = partial(self._model, *arguments)
+        forward = plain = partial(self._model, *arguments)
+        if shape.adapted:
+            forward = partial(self._adapted, plain, *views.adapter_slots)
         if not self.config.captured:
             return forward
         return self._model.ops.capture(lambda: self._kept(forward()))
+
+    def _adapted(self, forward: Callable[[], Tensor], rows: Tensor, logit_rows: Tensor) -> Tensor:
+        with self.adapters.applied_to(rows, logit_rows):
+            return forward()
 
     def _kept(self, logits: Tensor) -> Tensor:
         if self._logits is None:

@@ -12,6 +12,8 @@ from splitserve.common.scheduler.cache_manager import CacheManager
 from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.scheduler.step import NO_SLOT, SPARE_LOGIT_ROWS, Chunk, LogitsRequest
 
+_STATELESS = NO_SLOT, ()
+
 
 @dataclass(slots=True)
 class Step:
@@ -79,12 +81,13 @@ class Batcher:
             token = sequence.tokens[start] if start < known else -1 - sequence.sample_row
             tokens = (token, *self._take_drafts(sequence, source)) if source else (token,)
             count = len(tokens)
-            if slots is None:
-                chunk = Chunk(tokens, start, sequence.cache.tables, count, NO_SLOT, (), count - 1)
-            else:
-                states = slots.schedule(sequence, start + count, count - 1)
-                chunk = Chunk(tokens, start, sequence.cache.tables, count, *states, count - 1)
-            chunks[sequence] = chunk
+            state, targets = (
+                slots.schedule(sequence, start + count, count - 1) if slots else _STATELESS
+            )
+            tables, adapter = sequence.cache.tables, sequence.request.adapter_slot
+            chunk = chunks[sequence] = Chunk(
+                tokens, start, tables, count, state, targets, count - 1, adapter
+            )
             requests.append(LogitsRequest(chunk, known, sequence.sampling_state))
             rows += count
             sequence.scheduled, sequence.sample_row = start + count, rows - 1
@@ -102,8 +105,9 @@ class Batcher:
             return
         scored = tuple(sequence.tokens[first + 1 : stop + 1]) if sequence.is_scoring else ()
         rows, slots = len(scored) + (stop == known), self.cache.slots
-        states = slots.schedule(sequence, stop) if slots else (NO_SLOT, ())
-        chunk = Chunk(sequence.tokens[start:stop], start, sequence.cache.tables, rows, *states)
+        states = slots.schedule(sequence, stop) if slots else _STATELESS
+        tokens, tables = sequence.tokens[start:stop], sequence.cache.tables
+        chunk = Chunk(tokens, start, tables, rows, *states, 0, sequence.request.adapter_slot)
         step.chunks[sequence] = chunk
         if rows:
             state = sequence.sampling_state if stop == known and _draws_in_step(sequence) else None

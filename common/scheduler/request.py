@@ -7,6 +7,7 @@ from typing import Literal
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler.step import NO_SLOT
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +40,7 @@ class EngineRequest:
     remote: RemoteState = RemoteState()
     export: ExportOptions = ExportOptions()
     stable_tokens: int = 0  # a later prompt may share only so many. 0 means all
+    adapter_slot: int = NO_SLOT  # where the ranks hold the namespace's adapter
 
     @property
     def restart_position(self) -> int:

@@ -27,6 +27,7 @@ class Chunk(Struct, frozen=True, gc=False, array_like=True):
     state_source: int = NO_SLOT  # the slot with the recurrent state at `start`
     state_targets: tuple[tuple[int, int], ...] = ()  # (tokens computed, the slot for that state)
     drafts: int = 0  # how many of its last tokens are guesses
+    adapter_slot: int = NO_SLOT
 
     @property
     def stop(self) -> int:

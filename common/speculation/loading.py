@@ -36,6 +36,7 @@ class LoadedDraft:
     ) -> None:
         """`load` is the target's. `rows` is the most that a step has."""
         ops, spec, is_real = load.ops, draft.spec, settings.load_format != "random"
+        load = load.without_adapters()  # its drafts are only guesses
         own = whole = replace(load, partition=Partition(), collectives=Collectives(ops, Mesh()))
         self._spec = spec
         # Pages are of use only to the same method with the same weights.

@@ -25,7 +25,7 @@ class Versions:
         return version if version >= max(self.oldest, other.oldest) else None
 
 
-VERSIONS = Versions(2, 2)
+VERSIONS = Versions(3, 3)
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,6 +26,7 @@ FEATURES = {
     "bad_words": "bad_word_ids",
     "thinking_token_budget": "thinking_budget",
 }
+ADAPTERS = "adapters"  # a worker lists this one only if it has slots for them
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:

@@ -6,6 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from splitserve.common.cache.pool import Copy
+from splitserve.common.checkpoint.adapter import Adapter
 from splitserve.common.runner.block_tables import Extension, TableCopies, TableRows
 from splitserve.common.runner.phases import ProfiledStep
 from splitserve.common.scheduler.step import Chunk, StepSize
@@ -74,6 +75,13 @@ class RestoreMemory(_Command, frozen=True):
     """Answered with the shard, as peers can read it from then on."""
 
 
+class LoadAdapter(_Command, frozen=True):
+    """Answered with the modules of it that the rank has no use for, or with why it is unfit."""
+
+    adapter: Adapter
+    slot: int
+
+
 class Control(_Command, frozen=True):
     """From rank 0 to the other replicas' leaders. A drain is answered when it is over."""
 
@@ -91,6 +99,6 @@ class ProposeStep(_Command, frozen=True):
     size: StepSize
 
 
-Call = Grant | Fetch | ReleaseMemory | RestoreMemory
+Call = Grant | Fetch | ReleaseMemory | RestoreMemory | LoadAdapter
 Command = RunStep | MakeCopies | Revoke | Call
 LeaderCommand = ProposeStep | Control | AskToDrain

@@ -1,16 +1,19 @@
 """Tells routers what a replica serves and how busy it is, and applies their controls."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 
 from splitserve.common.base.errors import InvalidRequestError, UnavailableError
 from splitserve.common.cache.layout import CacheLayout, group_bytes
 from splitserve.common.config.settings import MAX_PROFILE_STEPS
 from splitserve.common.engine.info import PoolStats
 from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.engine.residency import Residency
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.transfer.pull import Puller
+from splitserve.common.wire.adapter_catalog import AdapterCatalog
 from splitserve.common.wire.handshake import VERSIONS
 from splitserve.common.wire.messages import (
+    ADAPTERS,
     FEATURES,
     model_to_proto,
     role_to_proto,
@@ -27,6 +30,8 @@ from splitserve.protos.v1.worker_pb2 import (
     ControlResponse,
     DescribeRequest,
     DescribeResponse,
+    MergeCatalogRequest,
+    MergeCatalogResponse,
     ProfileRequest,
     ProfileResponse,
     Totals,
@@ -59,7 +64,7 @@ def describe(leader: Rank, events_address: str) -> DescribeResponse:
         max_requests=config.max_running + config.max_queue,
         max_batch_tokens=config.max_batch_tokens,
         max_running=config.max_running,
-        features=FEATURES,
+        features=[*FEATURES, *[ADAPTERS] * bool(info.adapter_slots)],
     )
 
 
@@ -96,10 +101,12 @@ class WorkerService(WorkerServicer):
     _description: DescribeResponse
     _loop: EngineLoop
     _replica: Replica
+    _residency: Residency
     _lifecycle: Lifecycle
     _profiler: Profiler
     _puller: Puller
     _events: EventLog
+    _catalog: AdapterCatalog = field(default_factory=AdapterCatalog)
 
     async def Control(self, request: ControlRequest, context: Context) -> ControlResponse:
         async with errors_as_status(context):
@@ -120,6 +127,12 @@ class WorkerService(WorkerServicer):
                 raise UnavailableError(f"it cannot write a profile: {error}") from None
         return ProfileResponse(folder=str(folder), number=self._profiler.number)
 
+    async def MergeCatalog(
+        self, request: MergeCatalogRequest, context: Context
+    ) -> MergeCatalogResponse:
+        self._catalog.merge(request.entries)
+        return MergeCatalogResponse(entries=self._catalog.entries)
+
     async def Describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
         return self.report()
 
@@ -130,7 +143,9 @@ class WorkerService(WorkerServicer):
             role=role_to_proto(self._lifecycle.role),
             phase=self._lifecycle.phase,
             running=stats.running,
-            waiting=stats.waiting,
+            waiting=stats.waiting + self._residency.waiting,
+            adapters=self._residency.digests,
+            catalog_digest=self._catalog.digest,
             queued_tokens=stats.queued_tokens,
             drafted_tokens=stats.drafts.drafted,
             accepted_tokens=stats.drafts.accepted,

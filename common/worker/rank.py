@@ -6,9 +6,11 @@ import secrets
 from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from splitserve.common.base.addresses import is_loopback, is_wildcard, join_address
+from splitserve.common.base.errors import StartupError
 from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.engine.engine import Engine
@@ -23,7 +25,14 @@ from splitserve.common.transfer.reader import Reader, ReadResult
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
 from splitserve.common.wire.messages import layout_to_proto
-from splitserve.common.worker.commands import AskToDrain, Call, Fetch, ReleaseMemory, RestoreMemory
+from splitserve.common.worker.commands import (
+    AskToDrain,
+    Call,
+    Fetch,
+    LoadAdapter,
+    ReleaseMemory,
+    RestoreMemory,
+)
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
 
@@ -71,7 +80,7 @@ class Rank:
         """For any rank but 0. A worker drains as a whole, whichever process got the signal."""
         self.channel.send([0], AskToDrain())
 
-    def answer(self, command: Call) -> Coroutine[Any, Any, ReadResult | bytes | None]:
+    def answer(self, command: Call) -> Coroutine[Any, Any, object]:
         match command:
             case Fetch():
                 return self._fetch(command)
@@ -79,6 +88,8 @@ class Rank:
                 return self._release_memory()
             case RestoreMemory():
                 return self._restore_memory()
+            case LoadAdapter():
+                return self._load_adapter(command)
         # At once, so that it cannot come after the lease's end.
         self.leases.grant(command.lease_id, command.blocks)
         return self.engine.compute.copied()
@@ -87,6 +98,16 @@ class Rank:
         await self.engine.compute.copied()
         async with self.peers.use(command.address) as peer:
             return await self.reader.read(peer, Lease.FromString(command.lease), command.mappings)
+
+    async def _load_adapter(self, command: LoadAdapter) -> list[str] | str:
+        engine = self.engine
+        try:
+            staged = await asyncio.to_thread(engine.runner.adapters.stage, command.adapter)
+        except (StartupError, OSError) as error:
+            return str(error)
+        install = partial(engine.install_adapter, command.slot, staged)
+        await asyncio.wrap_future(engine.compute.submit(install))
+        return staged.unread
 
     async def _release_memory(self) -> None:
         def work() -> None:

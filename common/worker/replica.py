@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.base.tasks import together
 from splitserve.common.cache.pool import Copy
+from splitserve.common.checkpoint.adapter import Adapter
 from splitserve.common.engine.loop import FollowerRanks
 from splitserve.common.parallel.channel import Channel
 from splitserve.common.runner.block_tables import TableRows
@@ -19,6 +20,7 @@ from splitserve.common.worker.commands import (
     Call,
     Fetch,
     Grant,
+    LoadAdapter,
     MakeCopies,
     ReleaseMemory,
     RestoreMemory,
@@ -46,7 +48,7 @@ class StepBroadcast(FollowerRanks):
 
 
 class Replica:
-    """What every rank must do to its part of the cache: lend it, fill it, or give it back."""
+    """What every rank must do to its part: lend its cache, fill it or give it back, and so on."""
 
     def __init__(self, leader: Rank, issue_copies: Callable[[], None]) -> None:
         self.worker_id = leader.worker_id
@@ -97,6 +99,17 @@ class Replica:
         """However it ends, it ends only once no rank can write any more."""
         command = Fetch(address, lease.SerializeToString(), mappings)
         return await self._ask_every_rank(command, ReadResult)
+
+    async def load_adapter(self, adapter: Adapter, slot: int) -> None:
+        answers = await self._ask_every_rank(LoadAdapter(adapter, slot), list[str] | str)
+        problem = next((answer for answer in answers if isinstance(answer, str)), None)
+        if not problem and (unread := set(answers[0]).intersection(*answers)):
+            settings = self._leader.settings
+            problem = f"it adapts {min(unread)}, which this model lacks"
+            problem += ", or --lora-target-modules leaves out" * bool(settings.lora_target_modules)
+            problem += ", or --ep deals out to other replicas" * settings.ep + "."
+        if problem:
+            raise InvalidRequestError("model", f"the adapter cannot be used: {problem}")
 
     async def release_memory(self) -> None:
         await self._ask_every_rank(ReleaseMemory(), None)

@@ -53,7 +53,9 @@ async def serve_worker(
     with publishing(settings, host, dp_rank) as (publishers, events_address):
         events = EventLog(loop.journal, dp_rank, publishers)
         parts = worker.lifecycle, worker.profiler, worker.puller, events
-        describer = WorkerService(describe(rank, events_address), loop, replica, *parts)
+        describer = WorkerService(
+            describe(rank, events_address), loop, replica, worker.residency, *parts
+        )
         services = [
             *(make(worker) for make in own_services),
             describer,

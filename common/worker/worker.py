@@ -7,6 +7,7 @@ import msgspec
 
 from splitserve.common.engine.lockstep import Lockstep
 from splitserve.common.engine.loop import EngineLoop
+from splitserve.common.engine.residency import Residency
 from splitserve.common.transfer.export import Exporter
 from splitserve.common.transfer.pull import Puller
 from splitserve.common.worker.commands import AskToDrain, Control, LeaderCommand, ProposeStep
@@ -36,6 +37,8 @@ class Worker:
             engine, settings.step_timeout, timeout, self._lockstep, followers, number
         )
         self.replica = Replica(rank, loop.issue_copies)
+        places = engine.info.config.max_running + engine.info.config.max_queue
+        self.residency = Residency(engine.info.adapter_slots, places, self.replica.load_adapter)
         self.exporter = Exporter(self.replica, engine.info, timeout)
         self.puller = Puller(engine.info, self.replica.fetch, rank.peers, timeout)
         self.lifecycle = Lifecycle(rank, self.replica, loop)

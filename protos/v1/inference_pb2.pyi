@@ -71,7 +71,7 @@ class GenerateRequest(_message.Message):
     CONTINUOUS_USAGE_STATS_FIELD_NUMBER: _builtins.int
     RETURN_PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """The served model's name. Empty means the router's first model."""
+    """The name of a served model or of an adapter. Empty means the router's first model."""
     prompt: _builtins.str
     """Text, tokenised with the tokenizer's special tokens."""
     cache_salt: _builtins.str

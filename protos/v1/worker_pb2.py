@@ -22,10 +22,11 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from splitserve.protos.v1 import prefill_pb2 as splitserve_dot_v1_dot_prefill__pb2
 from splitserve.protos.v1 import transfer_pb2 as splitserve_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1csplitserve/v1/transfer.proto\"B\n\x0eProfileRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0e\n\x06number\x18\x03 \x01(\r\"1\n\x0fProfileResponse\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\"\x88\x01\n\x0e\x43ontrolRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x05\x64rain\x18\x02 \x01(\x08H\x00\x12#\n\x04role\x18\x03 \x01(\x0e\x32\x13.splitserve.v1.RoleH\x00\x12\x11\n\x07suspend\x18\x04 \x01(\x08H\x00\x12\x10\n\x06resume\x18\x05 \x01(\x08H\x00\x42\x08\n\x06\x61\x63tion\"\x11\n\x0f\x43ontrolResponse\"\x11\n\x0f\x44\x65scribeRequest\"\xf7\x07\n\x10\x44\x65scribeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x04role\x18\x02 \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x0c\n\x04pids\x18\x03 \x03(\r\x12)\n\x05model\x18\x04 \x01(\x0b\x32\x1a.splitserve.v1.ServedModel\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x07 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\x08 \x01(\r\x12\x0e\n\x06leases\x18\t \x01(\r\x12\x10\n\x08numerics\x18\n \x01(\t\x12)\n\x08versions\x18\x0b \x01(\x0b\x32\x17.splitserve.v1.Versions\x12+\n\x06layout\x18\x0c \x01(\x0b\x32\x1b.splitserve.v1.WorkerLayout\x12\x1b\n\x13\x63hecksum_mismatches\x18\r \x01(\x04\x12\x19\n\x11state_slots_total\x18\x0e \x01(\r\x12\x18\n\x10state_slots_held\x18\x0f \x01(\r\x12\x0f\n\x07\x64p_rank\x18\x10 \x01(\r\x12\x19\n\x11replica_addresses\x18\x11 \x03(\t\x12\r\n\x05steps\x18\x12 \x01(\x04\x12\x16\n\x0e\x65vents_address\x18\x13 \x01(\t\x12\x12\n\nnext_event\x18\x14 \x01(\x04\x12\x15\n\rqueued_tokens\x18\x15 \x01(\x04\x12\x14\n\x0cmax_requests\x18\x16 \x01(\r\x12\x13\n\x0btoken_bytes\x18\x17 \x01(\x04\x12\x13\n\x0bstate_bytes\x18\x18 \x01(\x04\x12!\n\x19prefill_tokens_per_second\x18\x19 \x01(\x01\x12\x1d\n\x15read_bytes_per_second\x18\x1a \x01(\x01\x12#\n\x05phase\x18\x1b \x01(\x0e\x32\x14.splitserve.v1.Phase\x12\'\n\nfirst_role\x18\x1c \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x19\n\x11host_blocks_total\x18\x1d \x01(\r\x12\x18\n\x10host_blocks_used\x18\x1e \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x1f \x03(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18  \x03(\x04\x12\x15\n\rblocks_cached\x18! \x01(\r\x12%\n\x06totals\x18\" \x01(\x0b\x32\x15.splitserve.v1.Totals\x12\x18\n\x10max_batch_tokens\x18$ \x01(\r\x12\x13\n\x0bmax_running\x18% \x01(\r\x12)\n\x06groups\x18& \x03(\x0b\x32\x19.splitserve.v1.CacheGroup\x12\x10\n\x08\x66\x65\x61tures\x18\' \x03(\tJ\x04\x08#\x10$\"\xa4\x01\n\nCacheGroup\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x15\n\x08lookback\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05paged\x18\x03 \x01(\x08\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\x12\x14\n\x0c\x62locks_total\x18\x05 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\x06 \x01(\r\x12\x15\n\rblocks_cached\x18\x07 \x01(\rB\x0b\n\t_lookback\"\xf6\x02\n\x06Totals\x12\x14\n\x0cstep_seconds\x18\x01 \x01(\x01\x12\x13\n\x0bstep_tokens\x18\x02 \x01(\x04\x12\x11\n\tlooked_up\x18\x03 \x01(\x04\x12\r\n\x05\x66ound\x18\x04 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x12\n\nrejections\x18\x06 \x01(\x04\x12\x18\n\x10handoff_failures\x18\x07 \x01(\x04\x12\x38\n\nread_bytes\x18\x08 \x03(\x0b\x32$.splitserve.v1.Totals.ReadBytesEntry\x12<\n\x0cread_seconds\x18\t \x03(\x0b\x32&.splitserve.v1.Totals.ReadSecondsEntry\x1a\x30\n\x0eReadBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x32\n\x10ReadSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"d\n\x0cWorkerLayout\x12\n\n\x02tp\x18\x01 \x01(\r\x12\n\n\x02pp\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08kv_dtype\x18\x04 \x01(\t\x12\n\n\x02\x64p\x18\x05 \x01(\r\x12\n\n\x02\x65p\x18\x06 \x01(\x08\"\x98\x01\n\x0bServedModel\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x13\n\x0bpool_tokens\x18\x04 \x01(\x04\x12.\n\x08identity\x18\x06 \x01(\x0b\x32\x1c.splitserve.v1.ModelIdentityJ\x04\x08\x05\x10\x06*G\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_DRAINING\x10\x01\x12\x13\n\x0fPHASE_SUSPENDED\x10\x02*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\xe9\x01\n\x06Worker\x12K\n\x08\x44\x65scribe\x12\x1e.splitserve.v1.DescribeRequest\x1a\x1f.splitserve.v1.DescribeResponse\x12H\n\x07\x43ontrol\x12\x1d.splitserve.v1.ControlRequest\x1a\x1e.splitserve.v1.ControlResponse\x12H\n\x07Profile\x12\x1d.splitserve.v1.ProfileRequest\x1a\x1e.splitserve.v1.ProfileResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/worker.proto\x12\rsplitserve.v1\x1a\x1bsplitserve/v1/prefill.proto\x1a\x1csplitserve/v1/transfer.proto\"C\n\x13MergeCatalogRequest\x12,\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1b.splitserve.v1.CatalogEntry\"D\n\x14MergeCatalogResponse\x12,\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1b.splitserve.v1.CatalogEntry\"T\n\x0c\x43\x61talogEntry\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05stamp\x18\x02 \x01(\x04\x12\'\n\x07\x61\x64\x61pter\x18\x03 \x01(\x0b\x32\x16.splitserve.v1.Adapter\"B\n\x0eProfileRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0e\n\x06number\x18\x03 \x01(\r\"1\n\x0fProfileResponse\x12\x0e\n\x06\x66older\x18\x01 \x01(\t\x12\x0e\n\x06number\x18\x02 \x01(\r\"\x88\x01\n\x0e\x43ontrolRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x0f\n\x05\x64rain\x18\x02 \x01(\x08H\x00\x12#\n\x04role\x18\x03 \x01(\x0e\x32\x13.splitserve.v1.RoleH\x00\x12\x11\n\x07suspend\x18\x04 \x01(\x08H\x00\x12\x10\n\x06resume\x18\x05 \x01(\x08H\x00\x42\x08\n\x06\x61\x63tion\"\x11\n\x0f\x43ontrolResponse\"\x11\n\x0f\x44\x65scribeRequest\"\xa1\x08\n\x10\x44\x65scribeResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x04role\x18\x02 \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x0c\n\x04pids\x18\x03 \x03(\r\x12)\n\x05model\x18\x04 \x01(\x0b\x32\x1a.splitserve.v1.ServedModel\x12\x0f\n\x07running\x18\x05 \x01(\r\x12\x0f\n\x07waiting\x18\x06 \x01(\r\x12\x14\n\x0c\x62locks_total\x18\x07 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\x08 \x01(\r\x12\x0e\n\x06leases\x18\t \x01(\r\x12\x10\n\x08numerics\x18\n \x01(\t\x12)\n\x08versions\x18\x0b \x01(\x0b\x32\x17.splitserve.v1.Versions\x12+\n\x06layout\x18\x0c \x01(\x0b\x32\x1b.splitserve.v1.WorkerLayout\x12\x1b\n\x13\x63hecksum_mismatches\x18\r \x01(\x04\x12\x19\n\x11state_slots_total\x18\x0e \x01(\r\x12\x18\n\x10state_slots_held\x18\x0f \x01(\r\x12\x0f\n\x07\x64p_rank\x18\x10 \x01(\r\x12\x19\n\x11replica_addresses\x18\x11 \x03(\t\x12\r\n\x05steps\x18\x12 \x01(\x04\x12\x16\n\x0e\x65vents_address\x18\x13 \x01(\t\x12\x12\n\nnext_event\x18\x14 \x01(\x04\x12\x15\n\rqueued_tokens\x18\x15 \x01(\x04\x12\x14\n\x0cmax_requests\x18\x16 \x01(\r\x12\x13\n\x0btoken_bytes\x18\x17 \x01(\x04\x12\x13\n\x0bstate_bytes\x18\x18 \x01(\x04\x12!\n\x19prefill_tokens_per_second\x18\x19 \x01(\x01\x12\x1d\n\x15read_bytes_per_second\x18\x1a \x01(\x01\x12#\n\x05phase\x18\x1b \x01(\x0e\x32\x14.splitserve.v1.Phase\x12\'\n\nfirst_role\x18\x1c \x01(\x0e\x32\x13.splitserve.v1.Role\x12\x19\n\x11host_blocks_total\x18\x1d \x01(\r\x12\x18\n\x10host_blocks_used\x18\x1e \x01(\r\x12\x16\n\x0e\x64rafted_tokens\x18\x1f \x03(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18  \x03(\x04\x12\x15\n\rblocks_cached\x18! \x01(\r\x12%\n\x06totals\x18\" \x01(\x0b\x32\x15.splitserve.v1.Totals\x12\x18\n\x10max_batch_tokens\x18$ \x01(\r\x12\x13\n\x0bmax_running\x18% \x01(\r\x12)\n\x06groups\x18& \x03(\x0b\x32\x19.splitserve.v1.CacheGroup\x12\x10\n\x08\x66\x65\x61tures\x18\' \x03(\t\x12\x10\n\x08\x61\x64\x61pters\x18( \x03(\x0c\x12\x16\n\x0e\x63\x61talog_digest\x18) \x01(\x0cJ\x04\x08#\x10$\"\xa4\x01\n\nCacheGroup\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x15\n\x08lookback\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05paged\x18\x03 \x01(\x08\x12\x13\n\x0b\x62lock_bytes\x18\x04 \x01(\x04\x12\x14\n\x0c\x62locks_total\x18\x05 \x01(\r\x12\x13\n\x0b\x62locks_held\x18\x06 \x01(\r\x12\x15\n\rblocks_cached\x18\x07 \x01(\rB\x0b\n\t_lookback\"\xf6\x02\n\x06Totals\x12\x14\n\x0cstep_seconds\x18\x01 \x01(\x01\x12\x13\n\x0bstep_tokens\x18\x02 \x01(\x04\x12\x11\n\tlooked_up\x18\x03 \x01(\x04\x12\r\n\x05\x66ound\x18\x04 \x01(\x04\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x04\x12\x12\n\nrejections\x18\x06 \x01(\x04\x12\x18\n\x10handoff_failures\x18\x07 \x01(\x04\x12\x38\n\nread_bytes\x18\x08 \x03(\x0b\x32$.splitserve.v1.Totals.ReadBytesEntry\x12<\n\x0cread_seconds\x18\t \x03(\x0b\x32&.splitserve.v1.Totals.ReadSecondsEntry\x1a\x30\n\x0eReadBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x1a\x32\n\x10ReadSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"d\n\x0cWorkerLayout\x12\n\n\x02tp\x18\x01 \x01(\r\x12\n\n\x02pp\x18\x02 \x01(\r\x12\x12\n\nblock_size\x18\x03 \x01(\r\x12\x10\n\x08kv_dtype\x18\x04 \x01(\t\x12\n\n\x02\x64p\x18\x05 \x01(\r\x12\n\n\x02\x65p\x18\x06 \x01(\x08\"\x98\x01\n\x0bServedModel\x12\x13\n\x0b\x66ingerprint\x18\x01 \x01(\x0c\x12\x12\n\nvocab_size\x18\x02 \x01(\r\x12\x15\n\rmax_model_len\x18\x03 \x01(\r\x12\x13\n\x0bpool_tokens\x18\x04 \x01(\x04\x12.\n\x08identity\x18\x06 \x01(\x0b\x32\x1c.splitserve.v1.ModelIdentityJ\x04\x08\x05\x10\x06*G\n\x05Phase\x12\x15\n\x11PHASE_UNSPECIFIED\x10\x00\x12\x12\n\x0ePHASE_DRAINING\x10\x01\x12\x13\n\x0fPHASE_SUSPENDED\x10\x02*?\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x32\xc2\x02\n\x06Worker\x12K\n\x08\x44\x65scribe\x12\x1e.splitserve.v1.DescribeRequest\x1a\x1f.splitserve.v1.DescribeResponse\x12H\n\x07\x43ontrol\x12\x1d.splitserve.v1.ControlRequest\x1a\x1e.splitserve.v1.ControlResponse\x12H\n\x07Profile\x12\x1d.splitserve.v1.ProfileRequest\x1a\x1e.splitserve.v1.ProfileResponse\x12W\n\x0cMergeCatalog\x12\".splitserve.v1.MergeCatalogRequest\x1a#.splitserve.v1.MergeCatalogResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,34 +37,40 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_TOTALS_READBYTESENTRY']._serialized_options = b'8\001'
   _globals['_TOTALS_READSECONDSENTRY']._loaded_options = None
   _globals['_TOTALS_READSECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_PHASE']._serialized_start=2190
-  _globals['_PHASE']._serialized_end=2261
-  _globals['_ROLE']._serialized_start=2263
-  _globals['_ROLE']._serialized_end=2326
-  _globals['_PROFILEREQUEST']._serialized_start=75
-  _globals['_PROFILEREQUEST']._serialized_end=141
-  _globals['_PROFILERESPONSE']._serialized_start=143
-  _globals['_PROFILERESPONSE']._serialized_end=192
-  _globals['_CONTROLREQUEST']._serialized_start=195
-  _globals['_CONTROLREQUEST']._serialized_end=331
-  _globals['_CONTROLRESPONSE']._serialized_start=333
-  _globals['_CONTROLRESPONSE']._serialized_end=350
-  _globals['_DESCRIBEREQUEST']._serialized_start=352
-  _globals['_DESCRIBEREQUEST']._serialized_end=369
-  _globals['_DESCRIBERESPONSE']._serialized_start=372
-  _globals['_DESCRIBERESPONSE']._serialized_end=1387
-  _globals['_CACHEGROUP']._serialized_start=1390
-  _globals['_CACHEGROUP']._serialized_end=1554
-  _globals['_TOTALS']._serialized_start=1557
-  _globals['_TOTALS']._serialized_end=1931
-  _globals['_TOTALS_READBYTESENTRY']._serialized_start=1831
-  _globals['_TOTALS_READBYTESENTRY']._serialized_end=1879
-  _globals['_TOTALS_READSECONDSENTRY']._serialized_start=1881
-  _globals['_TOTALS_READSECONDSENTRY']._serialized_end=1931
-  _globals['_WORKERLAYOUT']._serialized_start=1933
-  _globals['_WORKERLAYOUT']._serialized_end=2033
-  _globals['_SERVEDMODEL']._serialized_start=2036
-  _globals['_SERVEDMODEL']._serialized_end=2188
-  _globals['_WORKER']._serialized_start=2329
-  _globals['_WORKER']._serialized_end=2562
+  _globals['_PHASE']._serialized_start=2486
+  _globals['_PHASE']._serialized_end=2557
+  _globals['_ROLE']._serialized_start=2559
+  _globals['_ROLE']._serialized_end=2622
+  _globals['_MERGECATALOGREQUEST']._serialized_start=104
+  _globals['_MERGECATALOGREQUEST']._serialized_end=171
+  _globals['_MERGECATALOGRESPONSE']._serialized_start=173
+  _globals['_MERGECATALOGRESPONSE']._serialized_end=241
+  _globals['_CATALOGENTRY']._serialized_start=243
+  _globals['_CATALOGENTRY']._serialized_end=327
+  _globals['_PROFILEREQUEST']._serialized_start=329
+  _globals['_PROFILEREQUEST']._serialized_end=395
+  _globals['_PROFILERESPONSE']._serialized_start=397
+  _globals['_PROFILERESPONSE']._serialized_end=446
+  _globals['_CONTROLREQUEST']._serialized_start=449
+  _globals['_CONTROLREQUEST']._serialized_end=585
+  _globals['_CONTROLRESPONSE']._serialized_start=587
+  _globals['_CONTROLRESPONSE']._serialized_end=604
+  _globals['_DESCRIBEREQUEST']._serialized_start=606
+  _globals['_DESCRIBEREQUEST']._serialized_end=623
+  _globals['_DESCRIBERESPONSE']._serialized_start=626
+  _globals['_DESCRIBERESPONSE']._serialized_end=1683
+  _globals['_CACHEGROUP']._serialized_start=1686
+  _globals['_CACHEGROUP']._serialized_end=1850
+  _globals['_TOTALS']._serialized_start=1853
+  _globals['_TOTALS']._serialized_end=2227
+  _globals['_TOTALS_READBYTESENTRY']._serialized_start=2127
+  _globals['_TOTALS_READBYTESENTRY']._serialized_end=2175
+  _globals['_TOTALS_READSECONDSENTRY']._serialized_start=2177
+  _globals['_TOTALS_READSECONDSENTRY']._serialized_end=2227
+  _globals['_WORKERLAYOUT']._serialized_start=2229
+  _globals['_WORKERLAYOUT']._serialized_end=2329
+  _globals['_SERVEDMODEL']._serialized_start=2332
+  _globals['_SERVEDMODEL']._serialized_end=2484
+  _globals['_WORKER']._serialized_start=2625
+  _globals['_WORKER']._serialized_end=2947
 # @@protoc_insertion_point(module_scope)

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from splitserve.protos.v1 import prefill_pb2 as _prefill_pb2
 from splitserve.protos.v1 import transfer_pb2 as _transfer_pb2
 import builtins as _builtins
 import sys
@@ -67,6 +68,86 @@ ROLE_PREFILL: Role.ValueType  # 1
 ROLE_DECODE: Role.ValueType  # 2
 """Generates."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
+
+@_typing.final
+class MergeCatalogRequest(_message.Message):
+    """The router's copy."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___CatalogEntry]:
+        """One for each name."""
+
+    def __init__(
+        self,
+        *,
+        entries: _abc.Iterable[Global___CatalogEntry] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MergeCatalogRequest: _TypeAlias = MergeCatalogRequest  # noqa: Y015
+
+@_typing.final
+class MergeCatalogResponse(_message.Message):
+    """The worker's copy, after the merge."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ENTRIES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def entries(self) -> _containers.RepeatedCompositeFieldContainer[Global___CatalogEntry]:
+        """One for each name."""
+
+    def __init__(
+        self,
+        *,
+        entries: _abc.Iterable[Global___CatalogEntry] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["entries", b"entries"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___MergeCatalogResponse: _TypeAlias = MergeCatalogResponse  # noqa: Y015
+
+@_typing.final
+class CatalogEntry(_message.Message):
+    """The latest change to an adapter's name."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    STAMP_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What clients give as the model."""
+    stamp: _builtins.int
+    """The change with the greatest wins. About the time, in nanoseconds since 1970."""
+    @_builtins.property
+    def adapter(self) -> _prefill_pb2.Adapter:
+        """Unset once it has been unloaded."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        stamp: _builtins.int = ...,
+        adapter: _prefill_pb2.Adapter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "name", b"name", "stamp", b"stamp"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CatalogEntry: _TypeAlias = CatalogEntry  # noqa: Y015
 
 @_typing.final
 class ProfileRequest(_message.Message):
@@ -242,6 +323,8 @@ class DescribeResponse(_message.Message):
     MAX_RUNNING_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     FEATURES_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
+    CATALOG_DIGEST_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -257,7 +340,7 @@ class DescribeResponse(_message.Message):
     leases: _builtins.int
     """Exports that a reader has not finished with."""
     numerics: _builtins.str
-    """Workers of one class give bit-identical results: kernels, instruction set, dtypes and TP."""
+    """Workers of one class give bit-identical results: kernels, instruction set and dtypes."""
     checksum_mismatches: _builtins.int
     """Reads that failed verification since it started."""
     state_slots_total: _builtins.int
@@ -298,6 +381,8 @@ class DescribeResponse(_message.Message):
     """Its --max-batch-tokens, or the default for its device."""
     max_running: _builtins.int
     """Its --max-running, or the default for its device."""
+    catalog_digest: _builtins.bytes
+    """Of its copy of the catalog. Empty if that is."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -340,6 +425,10 @@ class DescribeResponse(_message.Message):
     def features(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The request options that it knows and an older worker would skip, such as "bad_words"."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """The digests of the adapters that the replica holds."""
+
     def __init__(
         self,
         *,
@@ -381,10 +470,12 @@ class DescribeResponse(_message.Message):
         max_running: _builtins.int = ...,
         groups: _abc.Iterable[Global___CacheGroup] | None = ...,
         features: _abc.Iterable[_builtins.str] | None = ...,
+        adapters: _abc.Iterable[_builtins.bytes] | None = ...,
+        catalog_digest: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "totals", b"totals", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "features", b"features", "first_role", b"first_role", "groups", b"groups", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_batch_tokens", b"max_batch_tokens", "max_requests", b"max_requests", "max_running", b"max_running", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "catalog_digest", b"catalog_digest", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "features", b"features", "first_role", b"first_role", "groups", b"groups", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_batch_tokens", b"max_batch_tokens", "max_requests", b"max_requests", "max_running", b"max_running", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

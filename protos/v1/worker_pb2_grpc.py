@@ -50,6 +50,11 @@ class WorkerStub:
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.ProfileRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_worker__pb2.ProfileResponse.FromString,
                 _registered_method=True)
+        self.MergeCatalog = channel.unary_unary(
+                '/splitserve.v1.Worker/MergeCatalog',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.MergeCatalogRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_worker__pb2.MergeCatalogResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -77,6 +82,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def MergeCatalog(self, request, context):
+        """Merges a router's names of adapters with those that the worker keeps for the other routers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +106,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Profile,
                     request_deserializer=splitserve_dot_v1_dot_worker__pb2.ProfileRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_worker__pb2.ProfileResponse.SerializeToString,
+            ),
+            'MergeCatalog': grpc.unary_unary_rpc_method_handler(
+                    servicer.MergeCatalog,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.MergeCatalogRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_worker__pb2.MergeCatalogResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +195,33 @@ class Worker:
             '/splitserve.v1.Worker/Profile',
             splitserve_dot_v1_dot_worker__pb2.ProfileRequest.SerializeToString,
             splitserve_dot_v1_dot_worker__pb2.ProfileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def MergeCatalog(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/splitserve.v1.Worker/MergeCatalog',
+            splitserve_dot_v1_dot_worker__pb2.MergeCatalogRequest.SerializeToString,
+            splitserve_dot_v1_dot_worker__pb2.MergeCatalogResponse.FromString,
             options,
             channel_credentials,
             insecure,

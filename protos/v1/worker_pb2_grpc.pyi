@@ -39,6 +39,8 @@ class WorkerStub:
     """Changes what the whole worker does. For replica 0, which tells the others."""
     Profile: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ProfileRequest, _worker_pb2.ProfileResponse]
     """Has this replica's ranks record its next steps of each phase. Answered at once."""
+    MergeCatalog: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MergeCatalogRequest, _worker_pb2.MergeCatalogResponse]
+    """Merges a router's names of adapters with those that the worker keeps for the other routers."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -51,6 +53,8 @@ class WorkerAsyncStub(WorkerStub):
     """Changes what the whole worker does. For replica 0, which tells the others."""
     Profile: _aio.UnaryUnaryMultiCallable[_worker_pb2.ProfileRequest, _worker_pb2.ProfileResponse]  # type: ignore[assignment]
     """Has this replica's ranks record its next steps of each phase. Answered at once."""
+    MergeCatalog: _aio.UnaryUnaryMultiCallable[_worker_pb2.MergeCatalogRequest, _worker_pb2.MergeCatalogResponse]  # type: ignore[assignment]
+    """Merges a router's names of adapters with those that the worker keeps for the other routers."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Served by every prefill and decode worker."""
@@ -78,5 +82,13 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.ProfileResponse, _abc.Awaitable[_worker_pb2.ProfileResponse]]:
         """Has this replica's ranks record its next steps of each phase. Answered at once."""
+
+    @_abc_1.abstractmethod
+    def MergeCatalog(
+        self,
+        request: _worker_pb2.MergeCatalogRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.MergeCatalogResponse, _abc.Awaitable[_worker_pb2.MergeCatalogResponse]]:
+        """Merges a router's names of adapters with those that the worker keeps for the other routers."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -13,6 +13,7 @@ from splitserve.common.config.settings import (
     Count,
     ModelSettings,
     Port,
+    Repeated,
     Secret,
     ServiceSettings,
     split_commas,
@@ -40,6 +41,8 @@ ToolFormatName = Literal[
     "harmony",
 ]
 
+ADAPTER_NAME = re.compile(r"[!-<>-~]{1,256}")
+ADAPTER_NAME_RULE = "1 to 256 ASCII characters, without spaces or ="
 DNS_SCHEME = "dns:///"
 _DNS_ENTRY = re.compile(rf"{DNS_SCHEME}([\w-]{{1,63}}\.)*[\w-]{{1,63}}\.?:\d+", re.ASCII)
 _ORIGIN = re.compile(r"\*|[a-z][a-z\d+.-]*://([\w.-]+|\[[\da-f:.]+\])(:\d{1,5})?", re.ASCII)
@@ -76,11 +79,21 @@ Origins = Annotated[
 ]
 
 
+def _check_adapter(pair: str) -> str:
+    name, _, path = pair.partition("=")
+    if not (path and ADAPTER_NAME.fullmatch(name)):
+        raise ValueError(f"it must be NAME=PATH, with a name of {ADAPTER_NAME_RULE}")
+    return pair
+
+
 class ServingSettings(ModelSettings):
     served_model_name: str | None = None
     """The name that clients use. Default: MODEL."""
     chat_template: Path | None = None
     """A Jinja file to use in place of the checkpoint's chat template."""
+    lora: Annotated[tuple[Annotated[str, AfterValidator(_check_adapter)], ...], Repeated] = ()
+    """NAME=PATH of a LoRA adapter, in a folder or on the hub. Clients give NAME as the model.
+    Repeatable."""
     disagg: Disagg = "auto"
     """When a prefill worker computes the prompt. auto: unless decode has nearly all of it, or
     would be done before its turn came."""

@@ -8,8 +8,10 @@ import time
 from collections.abc import Iterable
 
 from splitserve.common.base.errors import UnavailableError
+from splitserve.common.base.tasks import together
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits
+from splitserve.common.wire.adapter_catalog import AdapterCatalog
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
@@ -42,6 +44,7 @@ class Fleet:
     ) -> None:
         """The fleets of one event loop must share a `pacer`, or each takes its share of time."""
         self.model = model
+        self.catalog = AdapterCatalog()
         self.settings = settings
         self.is_closed = False
         self.changing_roles = asyncio.Lock()
@@ -49,7 +52,7 @@ class Fleet:
         rules = RoutingRules(settings.router_policy, settings.disagg)
         self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
         self._context = FleetContext(
-            model, self.dispatcher, timeout, self._outdate_registry, pacer or Pacer()
+            model, self.dispatcher, timeout, self._outdate_registry, pacer or Pacer(), self.catalog
         )
         self._sources: dict[Role, list[AddressSource]] = {
             "prefill": [AddressSource(entry) for entry in settings.prefill_workers],
@@ -95,6 +98,9 @@ class Fleet:
 
     def generate(self, dispatch: DispatchRequest) -> FailoverDriver:
         return FailoverDriver(dispatch, self)
+
+    async def share_catalog(self) -> None:
+        await together(worker.replicas[0].merge_catalog() for worker in self.workers)
 
     def available(self) -> Available:
         return self.registry.available

@@ -1,5 +1,6 @@
 """One data-parallel replica of a worker. It has its own requests and cache, and is routed to."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,8 +9,9 @@ import grpc
 
 from splitserve.common.config.settings import Role
 from splitserve.common.rpc.channels import connect, describe_failure
-from splitserve.common.wire.messages import role_from_proto, role_to_proto
-from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse
+from splitserve.common.wire.adapter_catalog import AdapterCatalog
+from splitserve.common.wire.messages import ADAPTERS, role_from_proto, role_to_proto
+from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse, MergeCatalogRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from splitserve.router.fleet.cache_feed import CacheFeed
 from splitserve.router.fleet.pacer import Pacer
@@ -31,6 +33,7 @@ class FleetContext:
     timeout: float
     on_change: Callable[[], None]
     pacer: Pacer
+    catalog: AdapterCatalog
 
 
 class Replica:
@@ -64,7 +67,18 @@ class Replica:
         assert self.cache_feed is not None
         self.routing.report(load_of(info))
         self.info, self.problem = info, None
+        self.routing.adapters = set(info.adapters)
         self.cache_feed.announce(info.next_event)
+        if not info.dp_rank and info.catalog_digest != self._context.catalog.digest:
+            await self.merge_catalog()
+
+    async def merge_catalog(self) -> None:
+        """After a failure, its next report shows that the copies still differ."""
+        if self.routing is not None and ADAPTERS in self.info.features:
+            catalog, timeout = self._context.catalog, self._context.timeout
+            ours = MergeCatalogRequest(entries=catalog.entries)
+            with contextlib.suppress(grpc.aio.AioRpcError):
+                catalog.merge((await self.stub.MergeCatalog(ours, timeout=timeout)).entries)
 
     def disconnect(self, problem: str) -> None:
         """Ends its open streams with an error, and forgets its cache."""

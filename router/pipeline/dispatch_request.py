@@ -6,6 +6,7 @@ from typing import Protocol
 
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
+from splitserve.common.wire.adapter_catalog import AdapterCatalog
 from splitserve.common.wire.messages import write_sampling
 from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
@@ -59,6 +60,10 @@ class Backend(Protocol):
     """A model's workers, or an engine in this process."""
 
     model: ServedModel
+    catalog: AdapterCatalog
+
+    async def share_catalog(self) -> None:
+        """Returns once other routers can learn of its changes."""
 
     def limits(self) -> Limits:
         """Raises `UnavailableError` if nothing can generate."""

@@ -19,7 +19,7 @@ from typing import Literal, NamedTuple
 
 from splitserve.common.base.errors import OverloadedError, RequestError, UnavailableError
 from splitserve.common.cache.namespace import CacheNamespace
-from splitserve.common.wire.messages import features_of
+from splitserve.common.wire.messages import ADAPTERS, features_of
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import FleetSettings
@@ -81,6 +81,7 @@ class Failover:
         self._request = request
         self._settings = settings
         self._features = features_of(request.params)
+        self._features |= {ADAPTERS} if request.namespace.adapter else set()
         self._give_up_at: float | None = None
         self._replica: ReplicaState | None = None  # of the attempt under way
         self._weights = b""  # of the latest attempt
@@ -132,7 +133,8 @@ class Failover:
         if refusals := self._refusals():  # a worker was merely full, so the client should come back
             self.actions.append(refusals[0])
         elif (missing := self._missing_features(available)) and not self.progress.is_resumed:
-            self.actions.append(UnavailableError(f"{missing}: the decode workers are too old"))
+            why = "are too old" + ", or lack --max-loras" * (ADAPTERS in missing)
+            self.actions.append(UnavailableError(f"{missing}: the decode workers {why}"))
         elif now >= deadline:
             self.actions.append(DeadlineError())
         elif now >= self._give_up_at:
@@ -194,7 +196,8 @@ class Failover:
         return list(filter(self._is_understood_by, ready)) if self._features else ready
 
     def _is_understood_by(self, replica: ReplicaState) -> bool:
-        return replica.profile.role != "decode" or self._features <= replica.profile.features
+        needed = self._features if replica.profile.role == "decode" else self._features & {ADAPTERS}
+        return needed <= replica.profile.features
 
     def _missing_features(self, available: Available) -> str:
         """Nothing, unless there are decode workers and none of them will do."""

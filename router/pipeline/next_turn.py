@@ -146,7 +146,7 @@ class _Turn:
 def _key(request: Request, backend: Backend, messages: list[Json]) -> Hashable:
     """Of the messages before a reply. If two chats share one, the work is at worst wasted."""
     texts = tuple(message.get("content") or "" for message in messages)
-    return backend.model.name, request.cache_salt, hash(texts)
+    return request.model or backend.model.name, request.cache_salt, hash(texts)
 
 
 def _as_message(events: list[ReplyEvent]) -> Json:

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from typing import Generic, TypeVar
 
 from splitserve.common.base.errors import (
@@ -26,6 +27,7 @@ from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.request import Request, size_of
 from splitserve.router.core.settings import NextTurnPrefill, RequestLog
 from splitserve.router.grammar.checker import GrammarChecker
+from splitserve.router.pipeline.adapter_names import adapter_of, check_names_differ
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
 from splitserve.router.pipeline.merge import merge
 from splitserve.router.pipeline.next_turn import NextTurns
@@ -53,6 +55,7 @@ class Router(Generic[B]):
         next_turn_prefill: NextTurnPrefill = "never",
     ) -> None:
         """The first fleet gets the requests that name no model."""
+        check_names_differ(fleets)
         self.fleets = fleets
         self.monitor = Monitor([fleet.model.name for fleet in fleets], log)
         self._max_requests = max_requests
@@ -63,8 +66,9 @@ class Router(Generic[B]):
         self._next_turns = NextTurns(next_turn_prefill)
 
     def fleet(self, model: str | None) -> B:
+        """The one with a model or an adapter of that name."""
         for fleet in self.fleets:
-            if not model or model == fleet.model.name:
+            if not model or model == fleet.model.name or adapter_of(fleet, model):
                 return fleet
         names = " or ".join(repr(fleet.model.name) for fleet in self.fleets)
         raise UnknownModelError(f"model: {model!r:.200} is not served here. Use {names}.")
@@ -156,6 +160,7 @@ class Router(Generic[B]):
     ) -> Iterator[AsyncGenerator[ReplyUpdate, None]]:
         """One for each prompt. None is placed before all of them have been checked."""
         deadline = None if request.timeout is None else time.monotonic() + request.timeout
+        adapter = adapter_of(fleet, request.model)  # before any wait, in which it could be unloaded
         prepared, grammar = await self._prepare(request, fleet)
         totals.timeline.mark_prepared()
 
@@ -167,7 +172,7 @@ class Router(Generic[B]):
                 prompt.params,
                 request.n,
                 grammar,
-                prepared.namespace,
+                replace(prepared.namespace, adapter=adapter),
                 request.priority,
                 deadline,
                 open_ended="max_tokens" not in request.sampling,

@@ -14,6 +14,8 @@ _SLOWEST = Speed(prompt_tokens=1, read_bytes=125e6)
 _TYPICAL_REPLY_TOKENS = 256
 # Attending to this many tokens takes about as long as the rest of one token's arithmetic.
 _CONTEXT_PER_TOKEN = 1000
+# Loading an adapter may have to wait for a slot, and evicts another. It counts as such a prompt.
+_TOKENS_PER_ADAPTER = 1024
 
 
 def pooled_speeds(workers: Sequence[tuple[ReplicaProfile, Speed]]) -> list[Speed]:
@@ -39,6 +41,10 @@ def _median(speeds: list[Speed], fallback: Speed) -> Speed:
 
 def prefill_time(worker: Candidate, tokens: int) -> float:
     return tokens / worker.speed.prompt_tokens
+
+
+def adapter_time(worker: Candidate) -> float:
+    return prefill_time(worker, _TOKENS_PER_ADAPTER * worker.lacks_adapter)
 
 
 def queue_time(worker: Candidate) -> float:

@@ -35,6 +35,7 @@ class ReplicaState:
     ours: Load = field(default_factory=Load)
     others: Load = field(default_factory=Load)  # from other routers
     recent: float = 0
+    adapters: set[bytes] = field(default_factory=set)  # that it holds, or has just been sent
     _our_peak: Load = field(default_factory=Load)
     # Until when it is taken to be full, and how many of ours it held when it said so.
     _refusal: tuple[float, int] = -inf, 0
@@ -100,8 +101,17 @@ class Dispatcher:
         """The request counts from this moment until its reservation is closed."""
         self._expire_claims(now)
         hits = self.index.look_up(prompt, [replica.cache for replica in replicas])
+        needed = {adapter.digest} if (adapter := prompt.namespace.adapter) else set()
         candidates = {
-            Candidate(m.name, m.profile, m.speed, m.ours.plus(m.others), hit, m.recent): m
+            Candidate(
+                m.name,
+                m.profile,
+                m.speed,
+                m.ours.plus(m.others),
+                hit,
+                m.recent,
+                not needed <= m.adapters,
+            ): m
             for m, hit in zip(replicas, hits, strict=True)
         }
         if (decision := choose(lengths, list(candidates), rules or self.rules, self._turn)) is None:
@@ -114,6 +124,8 @@ class Dispatcher:
         for replica in pool:
             replica.recent *= kept
         prompt_worker.recent += 1
+        for replica in prompt_worker, candidates[decision.decode]:
+            replica.adapters |= needed
         return Reservation(self, decision, candidates[decision.decode], prompt_worker, prompt)
 
     def mark_computed(self, cache: IndexedCache, claim: Claim, now: float) -> None:

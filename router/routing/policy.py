@@ -100,7 +100,11 @@ class _ByCost:
         decoders = [worker for worker in decoders if self._has_blocks(worker)] or decoders
         plans = {worker: self._plan(worker) for worker in decoders}
         offers = [
-            _Offer(worker, seconds + costs.decode_slowdown(worker, self._lengths), None)
+            _Offer(
+                worker,
+                seconds + costs.decode_slowdown(worker, self._lengths) + costs.adapter_time(worker),
+                None,
+            )
             for worker, (seconds, _) in plans.items()
         ]
         if self._prefill_offers:
@@ -150,7 +154,8 @@ class _ByCost:
 
     def _prefill_offer(self, worker: Candidate) -> _Offer:
         _, seconds, lender = self._offer(worker, worker.hit.expected)
-        return _Offer(worker, seconds + worker.load.requests * costs.LEASE_SECONDS, lender)
+        seconds += worker.load.requests * costs.LEASE_SECONDS + costs.adapter_time(worker)
+        return _Offer(worker, seconds, lender)
 
     def _offer(self, worker: Candidate, cached: int) -> _Offer:
         length, lender = self._lengths.prompt_tokens, self._lender(worker)
@@ -201,6 +206,7 @@ class _ByCost:
             for offer in offers
             if offer.worker.recent < favourite.recent - _LONGEST_LEAD
             and offer.worker.profile.numerics == favourite.profile.numerics
+            and offer.worker.lacks_adapter <= favourite.lacks_adapter
             and costs.queue_time(offer.worker) <= longest_wait
         ]
         return min(neglected, key=rank, default=best)

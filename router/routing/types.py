@@ -92,6 +92,7 @@ class Candidate:
     load: Load
     hit: Hit
     recent: float = 0  # how many of the last few prompts it computed
+    lacks_adapter: bool = False
 
 
 @dataclass(frozen=True, slots=True)

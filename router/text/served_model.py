@@ -1,11 +1,13 @@
 """What the router knows of a model: its name, how it reads text, and its defaults."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, Field
 
+from splitserve.common.base.errors import StartupError
+from splitserve.common.checkpoint.adapter import Adapter, AdapterFiles
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
@@ -44,6 +46,11 @@ class _GenerationConfig(_GreedyConfig):
     min_p: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
+class FixedAdapter(NamedTuple):
+    adapter: Adapter
+    outline: bytes
+
+
 @dataclass(frozen=True)
 class ServedModel:
     name: str
@@ -56,6 +63,7 @@ class ServedModel:
     tool_format: ToolFormat | None = None
     thinks: bool = False
     thinking_format: ThinkingFormat = THINK_TAGS
+    adapters: dict[str, FixedAdapter] = field(default_factory=dict)  # those of --lora, by name
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
@@ -98,7 +106,21 @@ class ServedModel:
             thinks=tokenizer.added_id(THINK_TAGS.end) is not None
             or bool(template and template.shows_thinking),
             thinking_format=template.thinking_format if template else THINK_TAGS,
+            adapters=_fixed_adapters(settings.lora),
         )
+
+
+def _fixed_adapters(pairs: tuple[str, ...]) -> dict[str, FixedAdapter]:
+    adapters = {}
+    for name, _, path in (pair.partition("=") for pair in pairs):
+        if name in adapters:
+            raise StartupError(f"--lora: {name!r} names two adapters. Rename one.")
+        try:
+            files = AdapterFiles.locate(path)
+            adapters[name] = FixedAdapter(files.identify(), files.outline())
+        except (StartupError, OSError) as error:
+            raise StartupError(f"--lora {name}: {error}") from None
+    return adapters
 
 
 def _special_tokens(checkpoint: Checkpoint) -> dict[str, str]:

@@ -64,7 +64,7 @@ class Connection:
             if self._channel is None:
                 self._channel = self._open_channel()
                 self._stub = InferenceStub(self._channel)
-        request.model = self._model
+        request.model = request.model or self._model
         call = getattr(self._stub, method)
         return call(request, timeout=timeout or self._timeout, metadata=self._metadata)
 

@@ -61,6 +61,8 @@ class Options(_TextOptions, total=False):
     choice: Sequence[str] | None
     grammar: str | None
     """In Lark or GBNF syntax."""
+    lora: str | None
+    """The name of an adapter to use."""
     cache_salt: str | None
     """Only requests with the same salt share cached prompts."""
     priority: int | None

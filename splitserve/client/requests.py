@@ -95,6 +95,8 @@ def _fields_for(option: str, value: Any) -> dict[str, Any]:
             if not (items := _listed(value)) and option == "allowed_token_ids":
                 raise ValueError("must not be empty")  # on the wire, that allows all
             return {"sampling": {option: items}}
+        case "lora":
+            return {"model": value}
         case "choice":
             return {"structured_output": {"choice": {"values": _listed(value)}}}
         case "json_schema":

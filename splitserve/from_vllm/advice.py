@@ -83,10 +83,10 @@ _ADVICE = {
     "fail_on_environ_validation fingerprint_* enable_tokenizer_info_endpoint max_logprobs": (
         "The router has no such setting"
     ),
+    "*lora*": "Adapters have only --lora, --max-loras, --max-lora-rank and --lora-target-modules",
     "numa_*": "Run splitserve under numactl",
     "root_path middleware": "Put a reverse proxy in front of the router",
     # We lack it.
-    "*lora*": "LoRA adapters are not supported. Merge the adapter into the weights",
     "mm_* *_mm_* media_* video_* allowed_*media* ec_* enable_prompt_embeds": "Only text is served",
     "task convert pooler_config diffusion_config enable_flash_late_interaction -dc": (
         "Only models that generate text token by token are served"

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import GIB
+from splitserve.common.config.settings import ADAPTER_SLOTS
 from splitserve.from_vllm.values import (
+    read_adapters,
     read_context,
     read_object,
     read_one,
@@ -64,6 +66,10 @@ def _read_quantization(method: Any) -> str | None:
     return None
 
 
+def _read_modules(names: Any) -> str:
+    return names if isinstance(names, str) else ",".join(names)
+
+
 _DTYPES = {"half": "float16", "float": "float32"}
 _DTYPES |= {f"torch.{name}": name for name in ("float16", "bfloat16", "float32")}
 _KV_DTYPES = {"int8_per_token_head": "int8", "fp8_per_token_head": "fp8"}
@@ -104,6 +110,10 @@ OPTIONS = {
     "async_scheduling": _switch("overlap_steps", "auto", "off"),
     "speculative_config": Option(read_speculative_config, "speculate", short="-sc"),
     "tool_call_parser": _respelled("tool_format", _TOOL_PARSERS),
+    "enable_lora": _switch("max_loras", ADAPTER_SLOTS),
+    "lora_modules": _renamed("lora", read_adapters, nargs="+"),
+    "lora_target_modules": _renamed("lora_target_modules", _read_modules, nargs="+"),
+    "max_cpu_loras": _needless("an adapter that is evicted is read from its file again"),
     "log_level": _renamed("log_level", lambda level: str(level).lower()),
     "enable_log_requests": _switch("log_requests", "all"),
     "otlp_traces_endpoint": _renamed(

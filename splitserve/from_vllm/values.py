@@ -70,3 +70,15 @@ def _method_implied_by(model: str) -> str:
     if model in ("", "ngram"):
         return model
     return "eagle3" if "eagle3" in model.lower() else "draft_model"
+
+
+def read_adapters(modules: Any) -> list[str]:
+    """Each is NAME=PATH, or an object with a name and a path."""
+
+    def pair(module: Any) -> str:
+        if isinstance(module, str) and not module.lstrip().startswith("{"):
+            return module
+        named = read_object(module)
+        return f"{named.get('name', '')}={named.get('path', '')}"
+
+    return list(map(pair, [modules] if isinstance(modules, str) else modules))

@@ -5,6 +5,7 @@ import math
 from collections.abc import AsyncGenerator
 
 from splitserve.common.sampling.params import Limits
+from splitserve.common.wire.adapter_catalog import AdapterCatalog
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.service import DecodeService
 from splitserve.protos.v1.decode_pb2 import DecodeResponse, SteerRequest
@@ -15,8 +16,12 @@ from splitserve.router.text.served_model import ServedModel
 class LocalBackend:
     def __init__(self, model: ServedModel, worker: Worker) -> None:
         self.model = model
+        self.catalog = AdapterCatalog()
         self._limits = worker.loop.info.limits
         self._service = DecodeService.of(worker)
+
+    async def share_catalog(self) -> None:
+        """There is no other router."""
 
     def limits(self) -> Limits:
         return self._limits

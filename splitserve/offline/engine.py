@@ -19,6 +19,7 @@ from splitserve.router.api.grpc import read_request, render
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import ServingSettings
+from splitserve.router.pipeline import adapter_names
 from splitserve.router.pipeline.router import Router
 from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.node import running_node
@@ -36,8 +37,7 @@ class LocalEngine:
 
     async def generate(self, call: Call, record: Record) -> None:
         request = read_request(call.request)
-        if self.worker.lifecycle.is_suspended:  # or a caller with one thread would wait forever
-            raise UnavailableError("the engine is suspended. Call resume() first")
+        self._check_awake()
         try:
             async with asyncio.timeout(call.timeout), self._places:
                 record.mark("admitted")
@@ -46,6 +46,21 @@ class LocalEngine:
                         record.add(render(update))
         except TimeoutError:
             raise DeadlineError from None
+
+    def _check_awake(self) -> None:
+        if self.worker.lifecycle.is_suspended:  # or a caller with one thread would wait forever
+            raise UnavailableError("the engine is suspended. Call resume() first")
+
+    async def try_adapters(self) -> None:
+        await adapter_names.try_fixed_adapters(self._router.fleet(None))
+
+    async def load_adapter(self, name: str, path: str, replaces: bool) -> None:
+        self._check_awake()
+        fleets = self._router.fleets
+        await adapter_names.load_adapter(fleets, fleets[0], name, path, replaces)
+
+    async def unload_adapter(self, name: str) -> None:
+        await adapter_names.unload_adapter(self._router.fleets, name)
 
     async def suspend(self) -> None:
         await self.worker.lifecycle.control(ControlRequest(suspend=True))
@@ -72,6 +87,7 @@ async def running_engine(
     model = await asyncio.to_thread(ServedModel.load, serving)
     # Where a server would refuse a request, it waits here for a place instead.
     unlimited = settings.model_copy(update={"max_queue": _NO_LIMIT // 2})
+    unlimited = unlimited.with_adapter_slots(serving.lora)
     async with (
         running_node("decode", unlimited) as node,
         running_rank("decode", node.settings, node.first_rank, node.rendezvous_token) as rank,
@@ -80,4 +96,5 @@ async def running_engine(
         await worker.replica.exchange_shards(0)  # the others wait for a port, and never dial it
         async with alongside(worker.loop.run(), worker.lifecycle.raise_faults()):
             places = worker.loop.info.config.max_running + settings.max_queue
-            yield LocalEngine(worker, model, places)
+            await (engine := LocalEngine(worker, model, places)).try_adapters()
+            yield engine

@@ -90,6 +90,16 @@ class LLM:
         request = requests.detokenize_request(token_ids)
         return self._thread.submit(lambda engine: engine.detokenize(request)).result()
 
+    def load_lora_adapter(
+        self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> None:
+        """Takes a folder or a hub id. Requests can then give `lora=name`."""
+        self._thread.submit(lambda e: e.load_adapter(name, os.fspath(path), load_inplace)).result()
+
+    def unload_lora_adapter(self, name: str) -> None:
+        """Open requests keep it."""
+        self._thread.submit(lambda engine: engine.unload_adapter(name)).result()
+
     def suspend(self) -> None:
         """Gives the cache's memory back. Open requests wait for `resume`, and new ones fail."""
         self._thread.submit(LocalEngine.suspend).result()
@@ -147,6 +157,17 @@ class AsyncLLM(AsyncApi):
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self._thread = EngineThread(*read_settings(model, settings))
         weakref.finalize(self, self._thread.close)
+
+    async def load_lora_adapter(
+        self, name: str, path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> None:
+        """As `LLM.load_lora_adapter`."""
+        work = self._thread.submit(lambda e: e.load_adapter(name, os.fspath(path), load_inplace))
+        await asyncio.wrap_future(work)
+
+    async def unload_lora_adapter(self, name: str) -> None:
+        """As `LLM.unload_lora_adapter`."""
+        await asyncio.wrap_future(self._thread.submit(lambda engine: engine.unload_adapter(name)))
 
     async def suspend(self) -> None:
         """As `LLM.suspend`."""

@@ -1,6 +1,7 @@
 """The keyword settings of `LLM`, which are flags of `splitserve serve` by the same names."""
 
 import os
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import ValidationError
@@ -12,7 +13,7 @@ from splitserve.from_vllm.options import OPTIONS, SHORTHANDS, Given, translate
 from splitserve.router.core.settings import ServingSettings
 
 _FOR_THE_WORKER = {*EngineSettings.model_fields, "step_timeout", "peer_timeout"} - {"dp", "ep"}
-_FOR_THE_ROUTER = {"model", "revision", "chat_template", "tool_format"}
+_FOR_THE_ROUTER = {"model", "revision", "chat_template", "tool_format", "lora"}
 # No state leaves the process, and nothing calls its other ranks.
 _FIXED = {"transport": "grpc", "grpc_port": 0, "log_level": "warning"}
 
@@ -20,6 +21,8 @@ _FIXED = {"transport": "grpc", "grpc_port": 0, "log_level": "warning"}
 def read_settings(
     model: str | os.PathLike[str], given: dict[str, Any]
 ) -> tuple[WorkerSettings, ServingSettings]:
+    if isinstance(named := given.get("lora"), Mapping):
+        given = given | {"lora": [f"{name}={os.fspath(path)}" for name, path in named.items()]}
     values = _in_our_names(given | {"model": os.fspath(model)})
     if "ep" in values or values.pop("dp", Given(1, "")).value != 1:
         raise StartupError("dp and ep need a router. Use `splitserve up`, or one LLM per replica.")
@@ -46,7 +49,7 @@ def _in_our_names(given: dict[str, Any]) -> dict[str, Given]:
             vllms[name] = value
         elif name in taken or not (advice := advice_for(name, taken)):
             ours[name] = Given(value, name)
-        elif value:  # such as `enable_lora=False`, which asks for nothing
+        elif value:  # such as `enable_prompt_embeds=False`, which asks for nothing
             raise StartupError(f"LLM has no {name}. {advice}.")
     ours = {name: one for name, one in ours.items() if one.value is not None or name not in taken}
     return translate({n: value for n, value in vllms.items() if value is not None}, ours)

@@ -13,7 +13,13 @@ from dataclasses import dataclass
 from splitserve.common.base.addresses import Endpoints
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.signals import STOP_SIGNAL
-from splitserve.common.config.settings import ENV_PREFIX, ModelSettings, flag_name, variable_name
+from splitserve.common.config.settings import (
+    ENV_PREFIX,
+    ModelSettings,
+    Repeated,
+    flag_name,
+    variable_name,
+)
 from splitserve.supervisor.lifeline import LIFELINE_VARIABLE, STANDBY_VARIABLE
 
 _STOP_SECONDS = 5
@@ -118,7 +124,11 @@ def _secrets(settings: ModelSettings) -> dict[str, str]:
 def _arguments(settings: ModelSettings) -> list[str]:
     elsewhere = {"model", *settings.secret_names()}
     values = settings.model_dump(mode="json", exclude_defaults=True, exclude=elsewhere)
-    flags = [_flag(name, value) for name, value in values.items()]
+    flags = [
+        _flag(name, one)
+        for name, value in values.items()
+        for one in (value if Repeated in type(settings).model_fields[name].metadata else [value])
+    ]
     return [*flags, "--", settings.model]
 
 

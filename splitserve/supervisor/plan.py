@@ -16,6 +16,7 @@ def plan_workers(
     # Prefill comes first, for the spare cores: it is bound by arithmetic, and decode by memory.
     roles: list[Role] = ["prefill" for _ in range(stack.prefill)]
     roles += ["decode" for _ in range(stack.decode)]
+    stack = stack.with_adapter_slots(stack.lora)
     ranks = [stack.side(role).topology.size for role in roles]
     has_peers = len(roles) > 1 or stack.side("decode").dp > 1
     plans = []

@@ -138,6 +138,17 @@ def test_a_drafter_has_graphs_and_no_stray_cpu_tensor(models, cuda, kind):
     assert (logits.shape, logits.device.type, watch.faults) == ((1, 331), "cuda", [])
 
 
+def test_adapters_have_graphs_of_their_own_and_no_stray_cpu_tensor(models, cuda):
+    with fake_engine(models.target("deepseek_v3"), max_loras=2) as engine:
+        captured = engine.runner._program.cache_info().currsize
+        with HostWatch() as plain:
+            engine.runner.forward([Chunk([5, 6, 7], 0, ([0],), 1)])
+        with HostWatch() as adapted:
+            engine.runner.forward([Chunk([5, 6, 7], 0, ([0],), 1, adapter_slot=1)])
+    assert engine.runner._program.cache_info().currsize == captured == 2 * (2 + 3)
+    assert (adapted.ops > plain.ops, adapted.faults) == (True, [])
+
+
 @pytest.mark.parametrize("layout", ["tp", "pp"])
 def test_a_follower_starts_and_steps_too(tiny, cuda, layout):
     with fake_engine(tiny, rank=1, **{layout: 2}) as engine, HostWatch() as watch:

@@ -18,21 +18,24 @@ TOKENS = random_prompt(0, 24)
 STOPS = [2, 21, 22, 23, 24]  # under a conv's taps, across a block, then single tokens
 
 
-def logits_at_stops(folder, kernels="native", **degrees):
+def logits_at_stops(folder, kernels="native", adapter=None, **degrees):
     """[len(STOPS), vocab], from the first replica. Any other has steps with no rows."""
     settings = EngineSettings(
         device="cpu", model=str(folder), kv_cache_gb=0.01, threads=1, kernels=kernels, **degrees
     )
     topology, store = settings.topology, distributed.HashStore()
+    slot = 1 if adapter else NO_SLOT
 
     def run(partition):
         mesh = Mesh(partition, Span(0, topology.size), "127.0.0.1", store, 30, 30)
         engine, logits = load_engine(settings, mesh), []
         runner, groups = engine.runner, engine.info.layouts[0]
+        if adapter:
+            engine.install_adapter(1, runner.adapters.stage(adapter))
         tables = tuple([1, 0] for group in groups if group.retention.paged)
         for start, stop in zip([0, *STOPS], STOPS, strict=False):
             source = 0 if start else NO_SLOT
-            chunk = Chunk(TOKENS[start:stop], start, tables, 1, source, ((stop, 0),))
+            chunk = Chunk(TOKENS[start:stop], start, tables, 1, source, ((stop, 0),), 0, slot)
             size = StepSize(stop - start, 1, 0)
             logits.append(runner.forward([] if partition.replica else [chunk], size)[:1].clone())
         mesh.exchange("finished", None, None)  # a stage may still be sending

@@ -65,9 +65,7 @@ class LatentAttention:
             self._latent_norm,
             spec.norm_eps,
         )
-        weights, first = self._expansion.weights, spec.first_position
-        values = ops.latent_attention(absorbed, queries, pages, batch, spec.scale, weights, first)
-        return self._output(values)
+        return self._output(self._expansion.attend(absorbed, queries, pages, batch, spec))
 
 
 def _halves_order(spec: LatentAttentionSpec, heads: int, unrotated: int) -> Tensor | None:

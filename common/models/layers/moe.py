@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from splitserve.common.models.adapter_sites import expert_sites
 from splitserve.common.models.layers.mlp import Mlp, activation, input_rows
 from splitserve.common.models.linear import ExpertLinear, Linear
 from splitserve.common.models.loader import Loader
@@ -30,7 +31,11 @@ class Moe:
         self._routing = _routing(load, spec.router)
         self._shared = Mlp(load, spec.shared, model) if spec.shared else None
         width = spec.bottleneck.width if spec.bottleneck else hidden
-        self._input, self._output = _expert_matrices(load.under(spec.expert.module), spec, width)
+        experts, inner = load.under(spec.expert.module), load.partition.share(spec.expert.width)
+        self._input, self._output = _expert_matrices(experts, spec, width)
+        [height], inputs = self._output.division.outputs.values(), self._output.division.inputs
+        matrices = (input_rows(spec.expert, inner), width), ({spec.expert.output: height}, inputs)
+        self._sites = expert_sites(experts, spec, width, *matrices)
         self._down = self._up = None
         if neck := spec.bottleneck:
             self._down = Linear(load, {neck.down: width}, hidden, neck.bias)
@@ -65,7 +70,8 @@ class Moe:
 
     def _experts(self, x: Tensor, ids: Tensor) -> Tensor:
         plans: Plans = {}
-        return self._output.partial(self._activate(self._input.partial(x, ids, plans)), ids, plans)
+        inner = self._activate(self._input.partial(x, ids, plans, self._sites[0]))
+        return self._output.partial(inner, ids, plans, self._sites[1])
 
 
 def _expert_matrices(load: Loader, spec: MoeSpec, width: int) -> tuple[ExpertLinear, ExpertLinear]:

@@ -158,5 +158,5 @@ class CacheGroup(ABC):
         """Under the key of the sequence's block `index`."""
         keys = sequence.cache.keys
         if self.pool.publish(block, keys[index]):
-            salt = sequence.request.namespace.salt
+            salt = sequence.request.namespace.label
             self._journal.stored(self.index, keys, sequence.tokens, index, salt)

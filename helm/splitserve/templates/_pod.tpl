@@ -11,7 +11,13 @@
 - {{ printf "--revision=%s" (include "splitserve.text" .) | toJson }}
 {{- end }}
 {{- range $name, $value := last . }}
-{{- if not (kindIs "bool" $value) }}
+{{- if eq $name "lora" }}
+{{- range $value }}
+- {{ printf "--lora=%s" (include "splitserve.text" .) | toJson }}
+{{- end }}
+{{- else if eq $name "lora-target-modules" }}
+- {{ printf "--%s=%s" $name (include "splitserve.text" (join "," $value)) | toJson }}
+{{- else if not (kindIs "bool" $value) }}
 - {{ printf "--%s=%s" $name (include "splitserve.text" $value) | toJson }}
 {{- else if $value }}
 - --{{ $name }}

@@ -16,6 +16,7 @@ from splitserve.common.base.tasks import together
 from splitserve.common.config.settings import MAX_PROFILE_STEPS, Role
 from splitserve.common.wire.messages import role_to_proto
 from splitserve.protos.v1.worker_pb2 import ControlRequest, ProfileRequest
+from splitserve.router.api.admin.adapters import LOAD_PATH, UNLOAD_PATH, adapter_operations
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.replica import Replica
 from splitserve.router.fleet.status import describe_worker
@@ -59,12 +60,13 @@ class AdminApi(HttpApi):
             Operation("POST", f"{path}/resume", resume, "Admin: undoes a suspension."),
             Operation("POST", f"{path}/profile", self._profile, "Admin: profiles its next steps.",
                       Profiling, ProfileBody, {"steps": 3}),
+            *adapter_operations(self),
         ]  # fmt: skip
 
     def authorize(self, request: Request) -> None:
         path = request.scope["path"]
         changes_a_worker = path.startswith("/v1/workers/") and request.method not in ("GET", "HEAD")
-        if changes_a_worker or path.startswith("/v1/admin/"):
+        if changes_a_worker or path.startswith(("/v1/admin/", LOAD_PATH, UNLOAD_PATH)):
             if self.settings.admin_key:
                 return require_bearer(request, self.settings.admin_key, _NEEDS_ADMIN_KEY)
             if not is_loopback(self.settings.host):

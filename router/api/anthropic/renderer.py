@@ -31,7 +31,7 @@ class MessageRenderer(BlockRenderer):
 
     def __init__(self, body: MessagesBody, request: Request, model: ServedModel) -> None:
         super().__init__()
-        self._model = model.name
+        self._model = request.model or model.name
         self._max_tokens = body.max_tokens or inf
         self._omits_thinking = body.thinking is not None and body.thinking.display == "omitted"
         # The open block's event, which each token only fills in.

@@ -130,6 +130,7 @@ class ModelCard(Struct):
     created: int
     owned_by: str
     max_model_len: int | None  # None while no worker is ready
+    parent: str | None  # of an adapter, the model that it adapts
 
 
 class Version(Struct):

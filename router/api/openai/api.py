@@ -18,6 +18,7 @@ from splitserve.router.api.openai.renderers import ChatRenderer, CompletionRende
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
+from splitserve.router.pipeline.adapter_names import adapter_names
 from splitserve.router.pipeline.parse_queues import off_the_loop
 from splitserve.router.pipeline.router import limits_if_any
 
@@ -40,7 +41,7 @@ class OpenAiApi(HttpApi):
                       answers.Tokens, TokenizeBody, text),
             Operation("POST", "/detokenize", self._detokenize, "Turns tokens into text.",
                       answers.Detokenized, DetokenizeBody, {"tokens": [100, 200]}),
-            Operation("GET", "/v1/models", self._models, "Lists the served models.",
+            Operation("GET", "/v1/models", self._models, "Lists the models and adapters.",
                       answers.ModelList),
             Operation("GET", "/v1/models/{name:path}", self._model, "Describes one.",
                       answers.ModelCard),
@@ -68,14 +69,19 @@ class OpenAiApi(HttpApi):
         return json_response(answers.Detokenized(text))
 
     async def _models(self, request: Request) -> Response:
-        return json_response(answers.ModelList("list", [*map(self._card, self.router.fleets)]))
+        fleets = self.router.fleets
+        cards = [self._card(fleet, fleet.model.name) for fleet in fleets]
+        cards += [self._card(fleet, name) for fleet in fleets for name in adapter_names(fleet)]
+        return json_response(answers.ModelList("list", cards))
 
     async def _model(self, request: Request) -> Response:
-        return json_response(self._card(self.router.fleet(request.path_params["name"])))
+        fleet = self.router.fleet(name := request.path_params["name"])
+        return json_response(self._card(fleet, name or fleet.model.name))
 
     async def _version(self, request: Request) -> Response:
         return json_response(_VERSION)
 
-    def _card(self, fleet: Fleet) -> answers.ModelCard:
+    def _card(self, fleet: Fleet, name: str) -> answers.ModelCard:
         length = limits_if_any(fleet).max_length or None
-        return answers.ModelCard(fleet.model.name, "model", _STARTED, "splitserve", length)
+        parent = None if name == fleet.model.name else fleet.model.name
+        return answers.ModelCard(name, "model", _STARTED, "splitserve", length, parent)

@@ -35,7 +35,7 @@ class _Renderer(ReplyRenderer):
         self._body = body
         self._tokenizer = model.tokenizer
         # What is read for every token is kept here, as other objects will have left the cache.
-        self._name = model.name
+        self._name = request.model or model.name
         self._includes_usage = body.includes_usage
         self._usage_so_far = request.usage_in_every_message
         self._has_logprobs = "logprobs" in request.sampling

@@ -19,7 +19,7 @@ OF_PROMPTS = {
 }
 OF_GENERATION = {
     **OF_PROMPTS,
-    **asking_for("a LoRA adapter", lora_path=["", [], [None]], lora_request=[]),
+    **asking_for("an adapter other than by `model`", lora_path=["", [], [None]], lora_request=[]),
     **asking_for("beam search", use_beam_search=[False], beam_width=[1], length_penalty=[1]),
     **asking_for("another way to stop", stop_regex=["", []], repetition_detection=[{}]),
     **asking_for("a structural tag", structural_tag=[]),

@@ -198,7 +198,7 @@ def _echo(body: ResponseBody, request: Request, model: ServedModel) -> answers.R
     sampling, choice = model.sampling_defaults | request.sampling, body.tool_choice or "auto"
     return answers.Response(
         created_at=int(time.time()),
-        model=model.name,
+        model=request.model or model.name,
         output=[],
         store=body.store is not False,
         previous_response_id=body.previous_response_id,
