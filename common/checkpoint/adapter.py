@@ -121,7 +121,7 @@ class AdapterFiles:
 
     def identify(self) -> Adapter:
         with self.weights.open("rb") as file:
-            content = hashlib.file_digest(file, xxhash.xxh3_128)  # type: ignore[arg-type]
+            content = hashlib.file_digest(file, xxhash.xxh3_128)
         return Adapter(self._digest(content.digest()), self.source)
 
     def read(self, expected: Adapter) -> bytes:

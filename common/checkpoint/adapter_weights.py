@@ -86,7 +86,7 @@ class AdapterWeights:
             shape = (a.shape[1], len(b)) if any(turned) else (len(b), a.shape[1])
             if shape != (matrix.outputs, matrix.inputs) or len(a) % count:
                 raise self._misfit(name, *shape, f"{count} of {matrix.outputs} x {matrix.inputs}")
-            each = zip(a.chunk(count), b.unflatten(1, (-1, count)).unbind(2), strict=True)
+            each = zip(a.chunk(count), b.view(len(b), -1, count).unbind(2), strict=True)
             for expert, pair in enumerate(each):
                 own = self._scaled(name, *pair)
                 down, up = own.transposed() if any(turned) else own

@@ -12,7 +12,7 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from splitserve.bench.peers.settings import FamiliesSettings, PeersSettings
+from splitserve.bench.peers.settings import AdaptersSettings, FamiliesSettings, PeersSettings
 from splitserve.bench.settings import (
     DecisionsSettings,
     FairnessSettings,
@@ -88,6 +88,9 @@ BENCHMARKS = {
         "Race random hybrids, a mixture of experts and a Gemma.",
         FamiliesSettings,
         "bench.families:compare_families",
+    ),
+    "adapters": _benchmark(
+        "Measure what LoRA adapters cost.", AdaptersSettings, "bench.adapters:measure_adapters"
     ),
     "kernels": _benchmark(
         "Time each op, and a whole model.",

@@ -1,9 +1,9 @@
 """The two ways to ask a server for a reply."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -11,9 +11,9 @@ from splitserve.client import AsyncClient
 from splitserve.http_stream import OpenAiClient
 from splitserve.load.settings import ServeSettings
 
-# Takes a prompt, the length of its reply, and what to call whenever tokens arrive. Returns how
-# many did, or raises `RequestError`.
-Ask = Callable[[list[int], int, Callable[[], None]], Awaitable[int]]
+# Takes a prompt, the length of its reply, what to call whenever tokens arrive, and any more fields
+# of the request. Returns how many tokens came, or raises `RequestError`.
+Ask = Callable[[list[int], int, Callable[[], None], Mapping[str, Any]], Awaitable[int]]
 
 
 @contextlib.asynccontextmanager
@@ -30,10 +30,12 @@ async def connected(settings: ServeSettings) -> AsyncIterator[Ask]:
 
 
 async def _over_grpc(
-    client: AsyncClient, prompt: list[int], tokens: int, on_tokens: Callable[[], None]
+    client: AsyncClient, prompt: list[int], tokens: int, on_tokens: Callable[[], None], fields: Any
 ) -> int:
     count = 0
-    async with client.stream(prompt, max_tokens=tokens, temperature=0, ignore_eos=True) as stream:
+    async with client.stream(
+        prompt, max_tokens=tokens, temperature=0, ignore_eos=True, **fields
+    ) as stream:
         async for delta in stream:
             if delta.token_ids:
                 count += len(delta.token_ids)
@@ -50,10 +52,15 @@ class _Models(msgspec.Struct):
 
 
 async def _over_http(
-    server: OpenAiClient, model: str, prompt: list[int], tokens: int, on_tokens: Callable[[], None]
+    server: OpenAiClient,
+    model: str,
+    prompt: list[int],
+    tokens: int,
+    on_tokens: Callable[[], None],
+    fields: Any,
 ) -> int:
     body = {"model": model, "prompt": prompt, "max_tokens": tokens, "temperature": 0}
-    body |= {"ignore_eos": True, "stream_options": {"include_usage": True}}
+    body |= {"ignore_eos": True, "stream_options": {"include_usage": True}, **fields}
     messages, counted, finished = 0, None, False
     async for chunk in server.stream("completions", body):
         if chunk.usage:

@@ -83,7 +83,9 @@ class _LoadRun:
         )
         try:
             async with asyncio.timeout(settings.request_timeout):
-                count = await self._ask(prompt, wanted, lambda: seen.times.append(self.now()))
+                count = await self._ask(
+                    prompt, wanted, lambda: seen.times.append(self.now()), arrival.fields
+                )
             if count != wanted:
                 raise RequestError("the reply's length is not max_tokens. Is ignore_eos honoured?")
             seen.output_tokens = count

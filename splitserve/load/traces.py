@@ -5,8 +5,8 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ class Arrival:
     prompt_tokens: int
     output_tokens: int
     hash_ids: tuple[int, ...] = ()  # one for each 512 tokens. Equal ids mean an equal prefix
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)  # more of its request
 
 
 def read_trace(path: Path, limit: int | None = None) -> list[Arrival]:

@@ -152,6 +152,14 @@ def test_flags_keep_their_values():
     assert (settings.verify_transfers, settings.deterministic) == (True, False)
 
 
+def test_adapters_and_their_modules_are_lists():
+    adapters, modules = ("sql=/adapters/a,b", "chat=me/chat@v1"), ("q_proj", "experts")
+    flags = {"router": {"lora": adapters}, "decode": {"lora-target-modules": modules}}
+    pods = templates(render(model="a/b", **{role: {"flags": own} for role, own in flags.items()}))
+    assert settings_of(pods["router"]).lora == adapters
+    assert settings_of(pods["decode"]).lora_target_modules == modules
+
+
 @pytest.mark.parametrize(
     "text", ["--tp=2", "$(POD_IP) $$ {{ .Release }}", "a: 'b\" #\n---\n- é<&>", "no", "1e3"]
 )

@@ -132,7 +132,8 @@ def test_every_router_learns_of_a_name_and_a_reused_one_finds_no_old_block(
     assert (
         load(first, "mine", shutil.copytree(oracles[1].folder, tmp_path / "a")).status_code == 200
     )
-    assert output(complete(second := fleet.router(), "mine")) == expected(tiny, oracles[1])
+    second = fleet.router()
+    assert output(complete(second, "mine")) == expected(tiny, oracles[1])
 
     shutil.copytree(oracles[2].folder, tmp_path / "a", dirs_exist_ok=True)
     assert "load_inplace" in load(second, "mine", tmp_path / "a").json()["error"]["message"]

@@ -131,7 +131,7 @@ def test_the_size_of_quantised_weights_is_what_a_worker_holds(mode, tmp_path, mo
     [
         (["--workloads=context", "--context-tokens=1000000"], "--context-tokens .* context is"),
         (["--workloads=start", "--against=/"], "not a checkout"),
-        (["--against=/"], "only the start workload"),
+        (["--against=/"], "only start and tp use"),
     ],
 )
 def test_a_workload_that_cannot_run_is_refused_before_any_server_starts(tiny, flags, complaint):
@@ -244,6 +244,20 @@ def test_the_family_benchmark_has_a_row_for_each_peer(tmp_path, family, paramete
 @pytest.mark.parametrize("flag", ["--save-only", "--folder=no-such-folder"])
 def test_the_family_benchmark_needs_a_folder_to_save_in(flag):
     assert re.fullmatch("error: .*--folder.*\n", run_command("bench", "families", flag).stderr)
+
+
+def test_the_adapter_benchmark_compares_speed_and_memory(tiny):
+    flags = "--adapters=2", "--registered=5", "--streams=2", "--output-tokens=4", "--rounds=1"
+    rows = table_of("adapters", tiny, "--prompt-tokens=8", *flags)
+    assert [row[2] for row in rows] == ["no slots", "no slots", "after 2"]
+    assert all(median(row[1]) > 0 for row in rows)
+
+
+@pytest.mark.slow
+def test_the_peer_benchmark_races_two_ranks_against_one_and_another_checkout(tiny):
+    flags = "--workloads=tp", "--streams=2", "--output-tokens=4", "--rounds=1"
+    rows = table_of("peers", tiny, *flags, "--against", REPOSITORY)
+    assert [row[2] for row in rows] == ["TP 1", str(REPOSITORY)] * 2
 
 
 def test_the_speculation_benchmark_counts_what_each_proposer_gets_right(tiny):

@@ -115,6 +115,10 @@ async def _rows(
     if "start" in wanted:
         yield await speed.start(track, settings)
 
+    if "tp" in wanted:
+        for row in await speed.tensor_parallel(track, settings):
+            yield row
+
     if "memory" in wanted:
         for row in await footprint.memory(track, settings, model):
             yield row

@@ -78,9 +78,9 @@ def transformers(model: RacedModel) -> Contender:
     return Contender("transformers", partial(_running_peer, "transformers", command, None))
 
 
-def command_line(model: RacedModel, checkout: Path | None = None) -> Contender:
-    """A default `splitserve up`, from this checkout or another."""
-    command = [sys.executable, "-P", "-m", "splitserve", "up", model.model, "--device=cpu"]
+def command_line(model: RacedModel, checkout: Path | None = None, *flags: str) -> Contender:
+    """`splitserve up`, from this checkout or another."""
+    command = [sys.executable, "-P", "-m", "splitserve", "up", model.model, "--device=cpu", *flags]
     command += ["--http-port={port}", "--grpc-port=0", f"--quantize={model.quantize}"]
     command += [f"--revision={model.revision}"] if model.revision else []
     name, variables = (

@@ -12,7 +12,7 @@ from splitserve.common.config.settings import Count, ModelSettings, Repeated, sp
 _ByDefault = Literal[
     "single", "batch", "prompt", "stalls", "goodput", "handoff", "int8", "memory", "idle"
 ]
-Workload = Literal[_ByDefault, "context", "start"]
+Workload = Literal[_ByDefault, "context", "start", "tp"]
 Family = Literal["nemotron_h", "qwen3_moe", "qwen3_5_text", "gemma3_text"]
 
 
@@ -41,7 +41,7 @@ class PeersSettings(WorkloadSettings, RacedModel):
     no_transformers: bool = False
     """Leaves out transformers, which otherwise races weights that are not quantised."""
     workloads: Annotated[tuple[Workload, ...], BeforeValidator(split_commas)] = get_args(_ByDefault)
-    """Which to measure. There are also context and start."""
+    """Which to measure. There are also context, start and tp."""
     batches: Annotated[tuple[Count, ...], BeforeValidator(split_commas), Field(min_length=1)] = (
         32, 128, 2048,
     )  # fmt: skip
@@ -51,7 +51,7 @@ class PeersSettings(WorkloadSettings, RacedModel):
     context_tokens: Count = 7000
     """Tokens before those that the context workload decodes."""
     against: Path | None = None
-    """Another checkout of splitserve, with its kernels built, for the start workload."""
+    """Another checkout of splitserve, with its kernels built, for the start and tp workloads."""
     requests: Count = 16
     """How many to send at each rate."""
     plot_dir: Path | None = None
@@ -59,27 +59,47 @@ class PeersSettings(WorkloadSettings, RacedModel):
 
     @model_validator(mode="after")
     def _can_be_measured(self) -> Self:
-        if self.against and "start" not in self.workloads:
-            raise ValueError("only the start workload uses --against. Add it to --workloads.")
+        if self.against and {"start", "tp"}.isdisjoint(self.workloads):
+            raise ValueError("only start and tp use --against. Add one to --workloads.")
         if "context" in self.workloads and self.output_tokens < 2:
             raise ValueError("the context workload needs --output-tokens 2 or more.")
         return self
 
 
-class FamiliesSettings(WorkloadSettings):
-    families: Annotated[tuple[Family, ...], BeforeValidator(split_commas)] = get_args(Family)
-    """Which models to race."""
-    peer: Peers = ()
-    """NAME=COMMAND, as for `bench peers`. In it, {model} is a model's folder. Repeatable."""
-    no_transformers: bool = False
-    """Leaves out transformers."""
+class _MadeUpSettings(WorkloadSettings):
     folder: Path | None = None
-    """Where to keep the models, or to find them again. Default: a temporary folder."""
+    """Where to keep the random weights. Default: a temporary folder."""
     save_only: bool = False
-    """Only writes the models to --folder, so that you can convert them for a peer."""
+    """Only writes them to --folder, so that you can convert them for a peer."""
 
     @model_validator(mode="after")
     def _has_somewhere_to_save(self) -> Self:
         if self.save_only and not self.folder:
             raise ValueError("--save-only needs --folder.")
         return self
+
+
+class AdaptersSettings(_MadeUpSettings, RacedModel):
+    adapters: Annotated[int, Field(ge=1, le=256)] = 8
+    """How many the streams use, and the workers hold."""
+    registered: Annotated[int, Field(ge=1, le=2048)] = 200
+    """How many the server is given."""
+    rank: Annotated[int, Field(ge=1, le=512)] = 16
+    """The rank of each."""
+    peer: Peers = ()
+    """NAME=COMMAND, as for `bench peers`, of a llama.cpp server with those adapters. Repeatable."""
+
+    @model_validator(mode="after")
+    def _has_enough(self) -> Self:
+        if self.registered < self.adapters:
+            raise ValueError("--registered must be at least --adapters.")
+        return self
+
+
+class FamiliesSettings(_MadeUpSettings):
+    families: Annotated[tuple[Family, ...], BeforeValidator(split_commas)] = get_args(Family)
+    """Which models to race."""
+    peer: Peers = ()
+    """NAME=COMMAND, as for `bench peers`. In it, {model} is a model's folder. Repeatable."""
+    no_transformers: bool = False
+    """Leaves out transformers."""

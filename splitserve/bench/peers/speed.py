@@ -79,6 +79,24 @@ async def start(track: Track, settings: PeersSettings) -> Row:
     return _against_the_best("From `splitserve up` to the first token, ms", times)
 
 
+async def tensor_parallel(track: Track, settings: PeersSettings) -> list[Row]:
+    """Two ranks against one with all the cores, and against the two of another checkout."""
+    ours = contenders.command_line(settings, None, "--prefill=0", "--tp=2")
+    others = [replace(contenders.aggregated(settings), engine="TP 1", is_ours=False)]
+    if settings.against:
+        others.append(contenders.command_line(settings, settings.against, "--prefill=0", "--tp=2"))
+    rows = []
+    async with track.running(field := [ours, *others]):
+        for load in settings.model_copy(update={"streams": 1}), settings:
+            rounds = [
+                await track.round(field, partial(time_streams, load)) for _ in range(load.rounds)
+            ]
+            for other in others:
+                row = throughput_row(load, {one: [r[one] for r in rounds] for one in (ours, other)})
+                rows.append(row._replace(workload=f"TP 2, {row.workload}"))
+    return rows
+
+
 async def handoff(track: Track, settings: PeersSettings) -> Row:
     threads, _ = share_cores(available_cores(), [1, 1])
     split = contenders.disaggregated(settings, disagg="always")
