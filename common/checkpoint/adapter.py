@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +47,7 @@ class Adapter:
 def _check_pattern(pattern: str) -> str:
     try:
         re.compile(rf"(.*\.)?({pattern})")
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         raise ValueError(f"it is no regular expression ({error})") from None
     return pattern
 
@@ -95,7 +96,8 @@ class AdapterFiles:
     @classmethod
     def locate(cls, source: str) -> Self:
         """Takes a folder or REPO[@REVISION], and downloads the latter."""
-        if (folder := Path(source).expanduser()).is_dir():
+        # `Path.expanduser` would raise for an unknown user.
+        if (folder := Path(os.path.expanduser(source))).is_dir():  # noqa: PTH111
             source = str(folder := folder.resolve())
         elif is_url(source) or source.startswith((".", "/", "~")) or source.count("/") != 1:
             raise StartupError(f"{source} is neither a folder nor a hub id.")

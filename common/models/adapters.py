@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.adapter import Adapter
 from splitserve.common.checkpoint.adapter_weights import AdapterWeights, Factors
 from splitserve.kernels.ops import Ops, PackedStack, Plans, planned
@@ -130,9 +131,15 @@ class Adapters:
             site.allocate()
 
     def stage(self, adapter: Adapter) -> StagedAdapter:
-        """On any thread. It changes nothing."""
-        weights = AdapterWeights(adapter, self.aliases, self.rank)
-        sites = [site.padded(site.read(weights)) for site in self._sites]
+        """On any thread. It changes nothing, so any failure is only that adapter's."""
+        try:
+            weights = AdapterWeights(adapter, self.aliases, self.rank)
+            sites = [site.padded(site.read(weights)) for site in self._sites]
+        except StartupError:
+            raise
+        except Exception as error:  # such as for a dtype that safetensors or torch lacks
+            problem = f"{type(error).__name__}: {error}"
+            raise StartupError(f"{adapter.source} cannot be read ({problem}).") from error
         return StagedAdapter(sites, weights.unread)
 
     def install(self, slot: int, staged: StagedAdapter) -> bool:

@@ -103,7 +103,7 @@ class Rank:
         engine = self.engine
         try:
             staged = await asyncio.to_thread(engine.runner.adapters.stage, command.adapter)
-        except (StartupError, OSError) as error:
+        except StartupError as error:
             return str(error)
         install = partial(engine.install_adapter, command.slot, staged)
         await asyncio.wrap_future(engine.compute.submit(install))

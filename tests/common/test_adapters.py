@@ -178,6 +178,7 @@ def edited(oracle, folder, config=(), tensors=lambda tensors: None):
         ("a_future_variant", {"on": True}),
         ("lora_alpha", "much"),
         ("alpha_pattern", {"(": 1}),
+        ("alpha_pattern", {"a{99999999999999999999}": 1}),
     ],
 )
 def test_a_config_that_asks_for_more_is_refused_by_its_key(adapted, tmp_path, key, value):
@@ -196,6 +197,7 @@ Q = "base_model.model.model.layers.1.self_attn.q_proj"
         (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(4, 9)}), r"q_proj as \d+ x 9, and"),
         (lambda t: t.update({f"{Q}.lora_embedding_A": torch.ones(4, 9)}), "lora_embedding_A, and"),
         (lambda t: t.clear(), "adapts no matrix"),
+        (lambda t: t.update({Q: torch.ones(4, 9).to(torch.float8_e8m0fnu)}), "F8_E8M0|it holds"),
     ],
 )
 def test_tensors_that_do_not_fit_are_refused_by_name(models, adapted, tmp_path, change, named):
@@ -242,5 +244,6 @@ def test_pickles_cut_files_and_other_paths_are_refused(adapted, tmp_path):
     weights.rename(tmp_path / "adapter_model.bin")
     with pytest.raises(StartupError, match="pickled"):
         AdapterFiles.locate(str(tmp_path))
-    with pytest.raises(StartupError, match="neither a folder nor a hub id"):
-        AdapterFiles.locate(str(tmp_path / "missing"))
+    for missing in str(tmp_path / "missing"), "~no-such-user/adapter":
+        with pytest.raises(StartupError, match="neither a folder nor a hub id"):
+            AdapterFiles.locate(missing)
