@@ -101,6 +101,7 @@ def join_mesh(role: Role, settings: WorkerSettings, rank: int, token: str | None
         return Mesh()
     ours = {flag_name(name): getattr(settings, name) for name in _SHARED_SETTINGS}
     ours["--speculate"] = settings.speculate and settings.speculate.partition(":")[0]
+    ours["--lora-target-modules"] = ",".join(sorted(settings.lora_target_modules)) or "all"
     ours |= {"the role": role, "splitserve's version": version("splitserve")}
     assert settings.leader is not None
     leader, port = split_address(settings.leader)

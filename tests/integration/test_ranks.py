@@ -95,6 +95,8 @@ def test_nodes_that_differ_do_not_form_a_worker(tiny, tmp_path):
     with node(tiny, 0, leader) as first:
         with node(tiny, 1, leader, "--block-size 8") as second:
             second.wait_for("error: --block-size is 8 here and 16 on the leader")
+        with node(tiny, 1, leader, "--lora-target-modules q_proj") as second:
+            second.wait_for("error: --lora-target-modules is q_proj here and all on the leader")
         with node(flip_one_bit(shutil.copytree(tiny, tmp_path / "other")), 1, leader) as second:
             for one in (first, second):
                 one.wait_for("error: .*ranks 0 and 1 differ in their weights")
