@@ -1,6 +1,7 @@
 """Adds and removes the names under which clients find adapters."""
 
 import asyncio
+import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from contextlib import aclosing
 
 from splitserve.common.base.errors import (
     InvalidRequestError,
+    OverloadedError,
     RequestError,
     StartupError,
     UnknownModelError,
@@ -16,8 +18,11 @@ from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.checkpoint.adapter import Adapter, AdapterFiles
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.wire.adapter_catalog import MAX_ADAPTERS
+from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import ADAPTER_NAME, ADAPTER_NAME_RULE
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
+
+logger = logging.getLogger(__name__)
 
 MAX_PATH_LENGTH = 1024
 _TRIAL_SECONDS = 600
@@ -43,6 +48,9 @@ async def try_fixed_adapters(fleet: Backend) -> None:
     for name, fixed in {f.outline: (n, f) for n, f in fleet.model.adapters.items()}.values():
         try:
             await _try(fleet, fixed.adapter)
+        except (OverloadedError, DeadlineError) as error:
+            # A router must be able to join a busy fleet. Each worker checks what it loads anyway.
+            logger.warning("Serving --lora %s untried, as the workers are busy: %s", name, error)
         except RequestError as error:
             raise StartupError(f"--lora {name}: {_reason(error)}") from None
 
