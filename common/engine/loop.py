@@ -140,6 +140,11 @@ class EngineLoop:
             self._followers.copy(copies)
             self._engine.compute.copy(copies)
 
+    async def finish_steps(self) -> None:
+        """Returns once the steps that are now in flight have been computed."""
+        if steps := [running for *_, running in self._in_flight]:
+            await asyncio.wait(steps)
+
     def wake(self) -> None:
         """Something may have become schedulable."""
         self._work.set()

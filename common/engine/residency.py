@@ -24,12 +24,17 @@ class Residency:
     """A request holds its adapter's slot from before it is submitted until it is released."""
 
     def __init__(
-        self, slots: int, max_waiting: int, load: Callable[[Adapter, int], Awaitable[None]]
+        self,
+        slots: int,
+        max_waiting: int,
+        load: Callable[[Adapter, int], Awaitable[None]],
+        finish_steps: Callable[[], Awaitable[None]],
     ) -> None:
         self.waiting = 0
         self._slots = [_Slot(number) for number in range(slots)]
         self._max_waiting = max_waiting
         self._load = load
+        self._finish_steps = finish_steps
         self._closing: _Slot | None = None
         self._in_turn = asyncio.Lock()
         self._freed = asyncio.Event()
@@ -68,6 +73,8 @@ class Residency:
                 if slot := self._find(adapter):
                     return slot
                 slot = await self._vacate()
+                # A released request may be in a step that has yet to start, and fills the cache.
+                await self._finish_steps()
                 await to_the_end(self._fill(slot, adapter))
                 return slot
         finally:

@@ -38,7 +38,9 @@ class Worker:
         )
         self.replica = Replica(rank, loop.issue_copies)
         places = engine.info.config.max_running + engine.info.config.max_queue
-        self.residency = Residency(engine.info.adapter_slots, places, self.replica.load_adapter)
+        self.residency = Residency(
+            engine.info.adapter_slots, places, self.replica.load_adapter, loop.finish_steps
+        )
         self.exporter = Exporter(self.replica, engine.info, timeout)
         self.puller = Puller(engine.info, self.replica.fetch, rank.peers, timeout)
         self.lifecycle = Lifecycle(rank, self.replica, loop)

@@ -24,7 +24,7 @@ def request_for(name):
 class Ranks:
     def __init__(self, slots, max_waiting=1000):
         self.contents, self.loads = {}, []
-        self.residency = Residency(slots, max_waiting, self.load)
+        self.residency = Residency(slots, max_waiting, self.load, lambda: asyncio.sleep(0))
 
     async def load(self, adapter, slot):
         self.contents[slot] = None
