@@ -83,6 +83,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     collectives = Collectives(ops, mesh, settings.pad_steps or device.is_gpu)
     taps = draft.spec.hidden_state_layers if draft else ()
     model, loader = _load_model(settings, mesh, checkpoint, spec, ops, collectives, taps)
+    _check_lora_targets(settings, mesh, model.adapters)
     batch = _agree_on_batch(settings, mesh, device)
     config = RunnerConfig(
         max_rows=min(batch.tokens, batch.requests * context),
@@ -219,6 +220,16 @@ def _load_model(
         with explaining_exhaustion(ops.device, "the adapters' slots", fix):
             adapters.allocate_all()
     return model, loader
+
+
+def _check_lora_targets(settings: EngineSettings, mesh: Mesh, adapters: Adapters) -> None:
+    if settings.lora_target_modules:
+        known = set[str]().union(*mesh.exchange("modules", adapters.known_modules, set[str]))
+        if unknown := set(settings.lora_target_modules) - known:
+            raise StartupError(
+                f"--lora-target-modules cannot have {min(unknown)}. "
+                f"Use any of {', '.join(sorted(known))}."
+            )
 
 
 def _overlaps_steps(settings: EngineSettings, device: Device) -> bool:

@@ -104,13 +104,11 @@ class Adapters:
     rank: int = 0  # the largest. Smaller ones are padded with zeros, which changes no bit
     modules: Collection[str] = ()  # the last part of their names, if not all can be adapted
     aliases: tuple[tuple[str, str], ...] = ()
+    known_modules: set[str] = field(default_factory=set)  # that this rank has
     rows: Tensor | None = None  # [rows, 1] during a pass with adapters: each row's slot, or -1
     _logit_rows: Tensor | None = None
     _plans: Plans = field(default_factory=dict)
     _sites: list[Site] = field(default_factory=list)
-
-    def takes(self, module: str) -> bool:
-        return bool(self.slots) and (not self.modules or module.rpartition(".")[2] in self.modules)
 
     def site(
         self,
@@ -122,7 +120,9 @@ class Adapters:
     ) -> Site:
         """It has no memory, and costs no time, until an adapter needs it."""
         site = Site(self, heights, inputs, read, count)
-        self._sites += [site] * any(map(self.takes, modules))
+        self.known_modules.update(names := {module.rpartition(".")[2] for module in modules})
+        if self.slots and names.intersection(self.modules or names):
+            self._sites.append(site)
         return site
 
     def allocate_all(self) -> None:

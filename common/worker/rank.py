@@ -100,11 +100,14 @@ class Rank:
             return await self.reader.read(peer, Lease.FromString(command.lease), command.mappings)
 
     async def _load_adapter(self, command: LoadAdapter) -> list[str] | str:
-        engine = self.engine
+        engine, seconds = self.engine, self.settings.step_timeout
         try:
-            staged = await asyncio.to_thread(engine.runner.adapters.stage, command.adapter)
+            async with asyncio.timeout(seconds):
+                staged = await asyncio.to_thread(engine.runner.adapters.stage, command.adapter)
         except StartupError as error:
             return str(error)
+        except TimeoutError:
+            return f"its files took over {seconds:g} s to read (--step-timeout)."
         install = partial(engine.install_adapter, command.slot, staged)
         await asyncio.wrap_future(engine.compute.submit(install))
         return staged.unread

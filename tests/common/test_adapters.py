@@ -215,6 +215,8 @@ def test_modules_without_slots_are_left_unread(models, adapted):
     engine = make_engine(models.target("llama"), lora_target_modules="q_proj,down_proj")
     unread = {name.rpartition(".")[2] for name in install(engine, 0, adapted("llama").adapter)}
     assert unread == {"o_proj", "gate_proj", "up_proj", "lm_head"}
+    with pytest.raises(StartupError, match=r"cannot have q_prj\. Use any of down_proj, gate_proj"):
+        make_engine(models.target("llama"), lora_target_modules="q_prj")
 
 
 def test_the_digest_covers_what_is_computed_and_a_changed_file_is_refused(

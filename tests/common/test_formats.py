@@ -50,7 +50,7 @@ def modelopt(weights, cache):
 
 # A folder's name, its files, and what the refusal says.
 FOLDERS = {
-    "adapter": (ADAPTER, "holds an adapter for 'owner/base'.*Merge it"),
+    "adapter": (ADAPTER, "holds an adapter for 'owner/base'.*--lora"),
     "embedded-adapter": (WHOLE | ADAPTER, "holds an adapter"),
     "awq": (quantised(quant_method="awq", version="GEMV"), "unsupported version, 'gemv'"),
     "older-awq": (WHOLE | {"quant_config.json": {"w_bit": 3}}, "quant_config.json .* w_bit, 3"),

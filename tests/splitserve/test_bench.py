@@ -248,7 +248,7 @@ def test_the_family_benchmark_needs_a_folder_to_save_in(flag):
 
 def test_the_adapter_benchmark_compares_speed_and_memory(tiny):
     flags = "--adapters=2", "--registered=5", "--streams=2", "--output-tokens=4", "--rounds=1"
-    rows = table_of("adapters", tiny, "--prompt-tokens=8", *flags)
+    rows = rows_of(run_command("bench", "adapters", tiny, "--prompt-tokens=8", *flags))
     assert [row[2] for row in rows] == ["no slots", "no slots", "after 2"]
     assert all(median(row[1]) > 0 for row in rows)
 
@@ -256,7 +256,7 @@ def test_the_adapter_benchmark_compares_speed_and_memory(tiny):
 @pytest.mark.slow
 def test_the_peer_benchmark_races_two_ranks_against_one_and_another_checkout(tiny):
     flags = "--workloads=tp", "--streams=2", "--output-tokens=4", "--rounds=1"
-    rows = table_of("peers", tiny, *flags, "--against", REPOSITORY)
+    rows = rows_of(run_command("bench", "peers", tiny, *flags, "--against", REPOSITORY))
     assert [row[2] for row in rows] == ["TP 1", str(REPOSITORY)] * 2
 
 

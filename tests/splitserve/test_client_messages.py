@@ -21,7 +21,7 @@ VALUES = {
     "choice": ["a"],
     "tools": [{"name": "f"}],
     "chat_template_kwargs": {"a": 1},
-    **dict.fromkeys(["regex", "grammar", "cache_salt", "tool_choice"], "a"),
+    **dict.fromkeys(["regex", "grammar", "cache_salt", "lora", "tool_choice"], "a"),
     "reasoning_effort": "low",
 }
 

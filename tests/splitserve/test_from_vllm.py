@@ -107,7 +107,7 @@ def test_flags_win_over_a_config_file_which_wins_over_variables(tmp_path):
         ("serve m --spec-method mtp --speculative-config.tree 1", "tree is not supported"),
         ("serve m --config absent.yaml", "cannot read the file of --config: No such file"),
         ("serve m --swap_space 4", "`splitserve serve` has no --swap-space. Use --host-cache-gb."),
-        ("serve m --max-lora-rank=8", "has no --max-lora-rank. LoRA adapters are not supported"),
+        ("serve m --lora-dtype=half", "has no --lora-dtype. Adapters have only --lora"),
         ("serve m -O3", "has no -O3. .*--no-cuda-graphs"),
         ("serve m --compilation-config.mode 3", "has no --compilation-config. "),
         ("serve m --nnodes 2", "Start `splitserve decode` on each host"),
