@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from splitserve.common.base.tasks import alongside
+from splitserve.common.engine.gate import Gate
 from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
@@ -28,6 +29,7 @@ from splitserve.protos.v1.inference_pb2 import Route
 @dataclass(frozen=True)
 class DecodeService(DecodeServicer):
     _loop: EngineLoop
+    _gate: Gate
     _residency: Residency
     _puller: Puller
     _lifecycle: Lifecycle
@@ -38,7 +40,9 @@ class DecodeService(DecodeServicer):
     @classmethod
     def of(cls, worker: Worker) -> Self:
         here = Route(decode_worker=worker.id, decode_dp_rank=worker.dp_rank)
-        return cls(worker.loop, worker.residency, worker.puller, worker.lifecycle, here)
+        return cls(
+            worker.loop, worker.orders.gate, worker.residency, worker.puller, worker.lifecycle, here
+        )
 
     async def Decode(self, request: DecodeRequest, context: Context) -> None:  # type: ignore[override]
         async with errors_as_status(context):
@@ -61,9 +65,10 @@ class DecodeService(DecodeServicer):
         self, request: DecodeRequest, wake: Callable[[], None]
     ) -> AsyncIterator[Messages]:
         """Runs it while the block lasts. Calls `wake` when there may be more messages."""
-        async with AsyncExitStack() as stack:
+        async with self._gate.passing(request.resumed), AsyncExitStack() as stack:
             stack.enter_context(serving(request.request_id, request.trace))
             recorder = RouteRecorder(self._here, len(request.prompt_token_ids))
+            recorder.route.weight_version = self._loop.info.identity.version
             stack.callback(recorder.close)
             stack.enter_context(self._lifecycle.generating(wake))
             holding = self._residency.holding(read_decode_request(request, self._loop.info))

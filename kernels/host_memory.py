@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import math
 import mmap
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
@@ -46,12 +47,14 @@ class Slabs:
 
     def __init__(self) -> None:
         self._rest = torch.empty(0, dtype=torch.uint8)
+        self._lock = threading.Lock()  # new weights load while adapters are installed
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
-        if size > len(self._rest):
-            self._rest = map_bytes(max(size, _SLAB_BYTES))
-        carved, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
+        with self._lock:
+            if size > len(self._rest):
+                self._rest = map_bytes(max(size, _SLAB_BYTES))
+            carved, self._rest = self._rest[:size], self._rest[size + -size % _CACHE_LINE :]
         return carved.view(dtype).view(shape)
 
 

@@ -60,6 +60,18 @@ class UnavailableError(RequestError):
     pass
 
 
+class RecalledError(UnavailableError):
+    """The worker has not failed, and the request is to go on when the fleet does."""
+
+    def __init__(self) -> None:
+        super().__init__("the workers are paused, or are switching their weights")
+
+
+class AbortedError(RequestError):
+    def __init__(self) -> None:
+        super().__init__("an admin has aborted the open requests")
+
+
 class HandoffError(RequestError):
     """State could not be moved between workers. The reader can still compute it."""
 

@@ -65,6 +65,7 @@ class Storage:
         parts = [(g, *pair) for g, group in enumerate(layout) for pair in group.pools.items()]
         sizes = [_aligned(blocks[group] * pool.block_bytes) for group, _, pool in parts]
         *offsets, staging = itertools.accumulate(sizes, initial=0)
+        self.is_given_back = False
         self.staging_bytes = size = STAGING_BYTES
         self.memory = device.allocate(staging + _STAGING_BUFFERS * size)
         self.pools = {

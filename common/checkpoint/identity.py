@@ -49,10 +49,19 @@ class Identity:
     def fingerprint(self) -> bytes:
         return hashlib.sha256(b"".join(astuple(self))).digest()
 
+    @property
+    def version(self) -> str:
+        return version_of(self.fingerprint)
+
     def differences(self, other: "Identity") -> str:
         """Such as "config and weights"."""
         names = [field.name for field in fields(self)]
         return " and ".join(name for name in names if getattr(self, name) != getattr(other, name))
+
+
+def version_of(fingerprint: bytes) -> str:
+    """As clients see it."""
+    return fingerprint[:8].hex()
 
 
 def config_digest(checkpoint: Checkpoint) -> bytes:

@@ -11,9 +11,12 @@ from splitserve.common.base.errors import RequestError
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import mark_error_as_seen
 from splitserve.common.cache.storage import Storage
+from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.device.gpu_memory import explaining_exhaustion, release_unused
 from splitserve.common.engine.info import EngineInfo
+from splitserve.common.engine.model_source import ModelSource, StagedWeights
 from splitserve.common.models.adapters import StagedAdapter
+from splitserve.common.models.decoder import Decoder
 from splitserve.common.runner.compute import ComputeThread
 from splitserve.common.runner.runner import Runner
 from splitserve.common.runner.warmup import warm_up
@@ -39,6 +42,7 @@ class Engine:
     compute: ComputeThread
     ops: Ops
     storage: Storage
+    source: ModelSource
     speculator: Speculator | None = None
 
     @property
@@ -114,25 +118,47 @@ class Engine:
         if self.runner.adapters.install(slot, staged):
             self.runner.drop_programs()
 
+    def switch_weights(self, staged: StagedWeights, identity: Identity) -> None:
+        """On the compute thread, with no request open. A drafter keeps its own: it only guesses."""
+
+        def load() -> Decoder:
+            if staged.model:
+                return staged.model
+            release_unused()
+            return self.source.load(staged.checkpoint)[0]
+
+        self._drop_programs()
+        self.runner.replace_model(load)
+        self.info.identity = identity
+        if self.storage.device.is_gpu and not self.storage.is_given_back:
+            self._capture_programs()
+
     def give_back_cache(self) -> None:
         """On the compute thread, as is `take_back_cache`, and with no block held."""
         self.storage.device.give_back(self.storage.memory)
+        self.storage.is_given_back = True
 
     def take_back_cache(self) -> None:
-        device = self.storage.device
+        device, self.storage.is_given_back = self.storage.device, False
         if not device.is_gpu:
             device.take_back(self.storage.memory)
             return
-        # Destroying a graph frees cuBLAS's workspace for its stream, which all the graphs that were
-        # captured there use. So the last old one, a drafter's too, goes before the first new one.
-        device.fence()()
-        for runner in self.runners:
-            runner.drop_programs()
+        self._drop_programs()
         release_unused()
         with explaining_exhaustion(device.where, "the cache", "Free the GPU before resuming."):
             device.take_back(self.storage.memory)
-            for runner in self.runners:
-                warm_up(runner, self.ops, runner.buckets.all)
+            self._capture_programs()
+
+    def _drop_programs(self) -> None:
+        # Destroying a graph frees cuBLAS's workspace for its stream, which all the graphs that were
+        # captured there use. So the last old one, a drafter's too, goes before the first new one.
+        self.storage.device.fence()()
+        for runner in self.runners:
+            runner.drop_programs()
+
+    def _capture_programs(self) -> None:
+        for runner in self.runners:
+            warm_up(runner, self.ops, runner.buckets.all)
 
 
 def append_sampled(choices: list[Sequence], sampled: Sampled) -> None:

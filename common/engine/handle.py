@@ -12,7 +12,7 @@ from splitserve.common.scheduler.cache_manager import Loan
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.telemetry.draft_counts import summed
 
-# With 20 alternatives each, this many tokens' logprobs stay far below any limit on a message.
+# With 128 alternatives each, this many tokens' logprobs stay below any limit on a message.
 _TOKENS_PER_EVENT = 1024
 _QUEUED = State.AWAITING_FORK, State.WAITING
 _COUNTERS = attrgetter("cached_tokens", "borrowed_tokens", "preemptions", "drafts.drafted")

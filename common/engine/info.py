@@ -11,9 +11,9 @@ from splitserve.common.sampling.params import Limits
 from splitserve.common.scheduler.scheduler import SchedulerConfig, Totals
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class EngineInfo:
-    """It stays the same for as long as the engine runs."""
+    """Only its `identity` ever changes, with the weights, while the engine has no request."""
 
     config: SchedulerConfig
     vocabulary: Vocabulary

@@ -12,14 +12,11 @@ from splitserve.common.base.resources import GIB, available_cores, free_memory, 
 from splitserve.common.base.spans import Span
 from splitserve.common.cache.layout import CacheLayout, blocks_for
 from splitserve.common.cache.storage import Storage
-from splitserve.common.checkpoint.files import Checkpoint, total_bytes
+from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import Identity
-from splitserve.common.checkpoint.random_weights import RandomWeights
-from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.device.device import Device, choose_device
 from splitserve.common.device.gpu_memory import (
-    SHARING_HINT,
     cache_budget,
     explaining_exhaustion,
     release_unused,
@@ -27,9 +24,9 @@ from splitserve.common.device.gpu_memory import (
 )
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.info import EngineInfo
+from splitserve.common.engine.model_source import ModelSource, identify
 from splitserve.common.models.adapters import Adapters
 from splitserve.common.models.decoder import Decoder
-from splitserve.common.models.loader import Loader
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.runner.compute import ComputeThread
@@ -54,7 +51,6 @@ from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.speculation.loading import LoadedDraft, make_speculator
 from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
-from splitserve.common.telemetry.progress import Progress
 from splitserve.kernels.backends import load_ops
 from splitserve.kernels.ops import Ops, UnsupportedError
 
@@ -82,7 +78,8 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
 
     collectives = Collectives(ops, mesh, settings.pad_steps or device.is_gpu)
     taps = draft.spec.hidden_state_layers if draft else ()
-    model, loader = _load_model(settings, mesh, checkpoint, spec, ops, collectives, taps)
+    source = ModelSource(settings, mesh, spec, ops, collectives, taps)
+    model, loader = source.load(None if settings.load_format == "random" else checkpoint)
     _check_lora_targets(settings, mesh, model.adapters)
     batch = _agree_on_batch(settings, mesh, device)
     config = RunnerConfig(
@@ -138,6 +135,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         compute=ComputeThread(storage),
         ops=ops,
         storage=storage,
+        source=source,
         speculator=speculator,
     )
     for runner in engine.runners if device.is_gpu else ():
@@ -167,9 +165,7 @@ def _agree_on_model(
     """Each node has its own files and its own processors, and its first rank speaks for it."""
     own = None
     if mesh.rank == mesh.local_ranks.start:
-        own = Identity.of(checkpoint, with_weights=settings.load_format != "random")
-        if spec.short_context and context_length(settings, spec) > spec.short_context:
-            own = own.with_long_rotations()
+        own = identify(settings, spec, checkpoint, settings.load_format != "random")
     all_ranks = mesh.exchange("model", (own, ops.name), tuple[Identity | None, str])
     leaders, kernels = all_ranks[0]
     assert leaders is not None
@@ -185,41 +181,6 @@ def _agree_on_model(
                 "Run a worker on nodes of one kind."
             )
     return leaders
-
-
-def _load_model(
-    settings: EngineSettings,
-    mesh: Mesh,
-    checkpoint: Checkpoint,
-    spec: ModelSpec,
-    ops: Ops,
-    collectives: Collectives,
-    taps: tuple[int, ...],
-) -> tuple[Decoder, Loader]:
-    weights: Weights = RandomWeights(ops.device)
-    what = "its part of the weights"
-    if settings.load_format != "random":
-        files = checkpoint.weight_files()
-        share = total_bytes(files) // settings.topology.replica_size
-        progress = Progress("Loading weights", share)
-        weights = Weights(files, progress.advance if mesh.rank == 0 else lambda _: None)
-        what += f", {share / GIB:.1f} GiB as stored"
-    dtype, context = getattr(torch, weight_dtype(settings, spec)), context_length(settings, spec)
-    fix = "Raise --tp or --pp" + ", or use --quantize int8" * (settings.quantize == "none")
-    fix += f". {SHARING_HINT}"
-    slots = settings.with_adapter_slots(ops.device.type == "cpu").max_loras or 0
-    sizes = slots, settings.max_lora_rank, settings.lora_target_modules
-    adapters = Adapters(ops, dtype, *sizes, spec.names.aliases)
-    loader = Loader(
-        weights, ops, dtype, mesh.partition, collectives, adapters, context, settings.quantize
-    )
-    with explaining_exhaustion(ops.device, what, fix):
-        model = Decoder(loader, spec, taps)
-    if ops.device.type != "cpu":
-        fix = "Lower --max-loras or --max-lora-rank, or give --lora-target-modules."
-        with explaining_exhaustion(ops.device, "the adapters' slots", fix):
-            adapters.allocate_all()
-    return model, loader
 
 
 def _check_lora_targets(settings: EngineSettings, mesh: Mesh, adapters: Adapters) -> None:

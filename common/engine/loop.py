@@ -119,6 +119,12 @@ class EngineLoop:
         for pool in self._scheduler.cache.pools:
             pool.evict_all()
 
+    def clear_cache(self) -> None:
+        """Of all that no request holds, in the host tier too."""
+        for pool in self._scheduler.cache.pools:
+            for key in pool.findable():
+                pool.discard(key)
+
     def cached_keys(self) -> list[list[bytes]]:
         """For each pool, those that other workers could ask for."""
         return [list(filter(is_public, pool.findable())) for pool in self._scheduler.cache.pools]

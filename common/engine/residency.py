@@ -44,6 +44,10 @@ class Residency:
     def digests(self) -> list[bytes]:
         return [slot.digest for slot in self._slots if slot.digest]
 
+    def clear(self) -> None:
+        """For when the ranks have new slots, and no request is open."""
+        self._slots = [_Slot(slot.number) for slot in self._slots]
+
     @asynccontextmanager
     async def holding(self, request: EngineRequest) -> AsyncIterator[EngineRequest]:
         """Gives the request with its slot."""

@@ -15,8 +15,10 @@ from splitserve.common.spec.model import MoeSpec
 def linear_site(
     load: Loader, outputs: Mapping[str, Rows], inputs: int | Cut, order: Tensor | None = None
 ) -> Site:
+    prefix = load.prefix  # the site must not keep the loader, and with it the files, alive
+
     def read(weights: AdapterWeights) -> Contents:
-        return [_cut(weights, load.prefix, outputs, inputs, order)]
+        return [_cut(weights, prefix, outputs, inputs, order)]
 
     heights = _heights(outputs) if order is None else [len(order)]
     return load.adapters.site(outputs, heights, len(whole(inputs)), read)
@@ -50,11 +52,11 @@ def expert_sites(
 
 def latent_sites(load: Loader, name: str, heads: Cut, widths: list[int], rank: int) -> list[Site]:
     """Into the latent and out of it, as `LatentLinear` holds the matrix."""
-    rows, (keys, values) = {name: heads * sum(widths)}, widths
+    rows, (keys, values), prefix = {name: heads * sum(widths)}, widths, load.prefix
 
     def by_head(part: Callable[[Tensor, Tensor], Factors]) -> Callable[[AdapterWeights], Contents]:
         def read(weights: AdapterWeights) -> Contents:
-            [factors] = _cut(weights, load.prefix, rows, rank)
+            [factors] = _cut(weights, prefix, rows, rank)
             return [[part(factors.a, b)] for b in factors.b.chunk(len(heads))] if factors else []
 
         return read

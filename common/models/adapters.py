@@ -130,6 +130,10 @@ class Adapters:
         for site in self._sites:
             site.allocate()
 
+    def close(self) -> None:
+        """Its sites refer back to it, and the collector passes over what start-up made."""
+        self._sites.clear()
+
     def stage(self, adapter: Adapter) -> StagedAdapter:
         """On any thread. It changes nothing, so any failure is only that adapter's."""
         try:

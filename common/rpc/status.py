@@ -7,9 +7,11 @@ from typing import Any
 import grpc
 
 from splitserve.common.base.errors import (
+    AbortedError,
     HandoffError,
     InvalidRequestError,
     OverloadedError,
+    RecalledError,
     RequestError,
     UnavailableError,
     UnknownModelError,
@@ -23,6 +25,8 @@ _CODES: dict[type, grpc.StatusCode] = {
     UnknownModelError: grpc.StatusCode.NOT_FOUND,
     OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    RecalledError: grpc.StatusCode.FAILED_PRECONDITION,
+    AbortedError: grpc.StatusCode.ABORTED,
     HandoffError: grpc.StatusCode.ABORTED,
     RequestError: grpc.StatusCode.INTERNAL,
 }
@@ -47,5 +51,9 @@ def error_from_status(status: grpc.aio.AioRpcError, peer: str) -> RequestError:
             return OverloadedError(details)
         case grpc.StatusCode.UNAVAILABLE | grpc.StatusCode.CANCELLED:
             return UnavailableError(f"lost {peer}: {details}")
+        case grpc.StatusCode.FAILED_PRECONDITION:
+            return RecalledError()
+        case grpc.StatusCode.ABORTED:
+            return AbortedError()
         case _:
             return RequestError(f"{peer} failed: {details}")

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from splitserve.common.cache.storage import Storage
 from splitserve.common.models.adapters import Adapters
+from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.stream import PoolView
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.runner.inputs import Inputs
@@ -64,7 +65,7 @@ class Runner:
         self.device = device = storage.device
         self.config = config
         self.adapters = adapters = adapters or Adapters(model.ops)
-        self._model = model
+        self._model: Model = model
         own = {name: storage.pools[there] for name, there in (pools or {}).items()} or storage.pools
         paged = {p.group for p in own.values() if storage.layout[p.group].retention.paged}
         groups = sorted(paged) or [0]  # even without pages, slots tell rows from padding
@@ -108,6 +109,16 @@ class Runner:
     def drop_programs(self) -> None:
         """They have recorded the cache's address, and which matrices have adapters."""
         self._program.cache_clear()
+
+    def replace_model(self, load: Callable[[], Decoder]) -> None:
+        """The old one's memory is free by the time that `load` is called."""
+        assert isinstance(self._model, Decoder)
+        hook = self._model.on_hidden_states
+        self.drop_programs()
+        self.adapters.close()
+        del self._model
+        self._model = model = load()
+        self.adapters, model.on_hidden_states = model.adapters, hook
 
     def forward(self, chunks: list[Chunk], agreed: StepSize | None = None) -> Tensor:
         """A leader gets the logits that the chunks need, and then those for any padding.

@@ -15,7 +15,14 @@ from splitserve.kernels.ops import Ops, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
-_DEAREST = SamplingParams(max_tokens=1, top_k=2, top_p=0.5, min_p=0.1, logprobs=MAX_LOGPROBS)
+_DEAREST = SamplingParams(
+    max_tokens=1,
+    top_k=2,
+    top_p=0.5,
+    min_p=0.1,
+    logprobs=MAX_LOGPROBS,
+    logprobs_mode="processed_logprobs",
+)
 
 
 def warm_up(runner: Runner, ops: Ops, shapes: list[Shape], report: bool = False) -> None:

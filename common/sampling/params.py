@@ -3,18 +3,22 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 from msgspec import Struct
 
 from splitserve.common.base.errors import ContextLengthError, InvalidRequestError
 from splitserve.common.sampling.thinking_budget import ThinkingBudget
 
-MAX_LOGPROBS = 20
+LogprobsMode = Literal["raw_logprobs", "processed_logprobs"]
+
+MAX_LOGPROBS = 128
 MAX_STOP_TOKENS = 1024
 MAX_BIASED_TOKENS = 4096
 MAX_ALLOWED_TOKENS = 2**18
 MAX_BAD_WORD_TOKENS = 2**14  # of all the words, in each spelling
 MAX_CHOICES = 128
+_MODES = None, *get_args(LogprobsMode)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +40,7 @@ class SamplingParams:
     allowed_token_ids: frozenset[int] = frozenset()  # empty allows all
     bad_word_ids: frozenset[tuple[int, ...]] = frozenset()
     thinking_budget: ThinkingBudget | None = None
+    logprobs_mode: LogprobsMode | None = None  # None is raw
 
     def __post_init__(self) -> None:
         alternatives = f"from 0 to {MAX_LOGPROBS}"
@@ -47,6 +52,7 @@ class SamplingParams:
             "seed": (-(2**63) <= self.seed < 2**63, "a signed 64-bit integer"),
             "logprobs": (0 <= (self.logprobs or 0) <= MAX_LOGPROBS, alternatives),
             "prompt_logprobs": (0 <= (self.prompt_logprobs or 0) <= MAX_LOGPROBS, alternatives),
+            "logprobs_mode": (self.logprobs_mode in _MODES, "raw_logprobs or processed_logprobs"),
             "min_p": (0 <= self.min_p <= 1, "from 0 to 1"),
             "presence_penalty": (abs(self.presence_penalty) <= 2, "from -2 to 2"),
             "frequency_penalty": (abs(self.frequency_penalty) <= 2, "from -2 to 2"),
@@ -55,7 +61,7 @@ class SamplingParams:
         }
         for name, (holds, rule) in checks.items():
             if not holds:
-                raise InvalidRequestError(name, f"must be {rule}, not {getattr(self, name)}")
+                raise InvalidRequestError(name, f"must be {rule}, not {getattr(self, name)!s:.100}")
         if len(self.stop_token_ids) > MAX_STOP_TOKENS:
             raise InvalidRequestError("stop_token_ids", f"at most {MAX_STOP_TOKENS} are allowed")
         if len(self.logit_bias) > MAX_BIASED_TOKENS:
@@ -66,6 +72,10 @@ class SamplingParams:
             raise InvalidRequestError("allowed_token_ids", f"may be {MAX_ALLOWED_TOKENS} at most")
         if () in self.bad_word_ids or sum(map(len, self.bad_word_ids)) > MAX_BAD_WORD_TOKENS:
             raise InvalidRequestError("bad_words", f"must make 1 to {MAX_BAD_WORD_TOKENS} tokens")
+
+    @property
+    def processes_logprobs(self) -> bool:
+        return self.logprobs is not None and self.logprobs_mode == "processed_logprobs"
 
     @property
     def has_penalties(self) -> bool:

@@ -1,7 +1,9 @@
 """Samples one token from each row of logits."""
 
 import hashlib
+import math
 import struct
+from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,11 +11,13 @@ import torch
 from torch import Tensor
 
 from splitserve.common.device.device import Device
+from splitserve.common.sampling.logprobs import sampled_logits
 from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
 from splitserve.common.sampling.processors import process_logits
 from splitserve.common.sampling.state import Draw
 from splitserve.kernels.ops import Draws, Ops
 
+_ALTERNATIVES = 0, 20, MAX_LOGPROBS
 _LARGEST_TEMPERATURE = torch.finfo(torch.float32).max
 
 
@@ -31,32 +35,43 @@ class PendingSamples:
     """Making one issues the work. `read` is for when the device has done it."""
 
     def __init__(self, ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> None:
-        self.tokens = sample_tokens(ops, device, logits, draws)
+        processed = process_logits(device, logits, draws)
+        self.tokens = ops.sample(processed, _uploaded(device, draws))
         if any(draw.scored_token >= 0 for draw in draws):
             forced = device.upload(np.array([draw.scored_token for draw in draws], np.int32))
             self.tokens = torch.where((forced < 0) | (self.tokens < 0), self.tokens, forced)
         self._on_host = device.download(self.tokens)
-        self._tops = {n: top for n, d in enumerate(draws) if (top := d.params.logprobs) is not None}
-        self._logprobs: list[Tensor] = []
-        if self._tops:
-            asked = device.upload(np.array(list(self._tops), np.int64))
-            logits, tokens = logits.index_select(0, asked), self.tokens.index_select(0, asked)
-            logprobs = logits - ops.log_sum_exp(logits)[:, None]
-            chosen = logprobs.gather(1, tokens.clamp(min=0).long()[:, None])[:, 0]
-            # Always as many, or the order of ties would depend on what other rows asked for.
-            best = logprobs.topk(min(MAX_LOGPROBS, logits.shape[1]) * any(self._tops.values()))
-            self._logprobs = list(map(device.download, [chosen, best.indices, best.values]))
+        # By what they ask for, as the order of ties depends on how many alternatives are found.
+        kinds: dict[tuple[int, bool], dict[int, int]] = defaultdict(dict)
+        for row, draw in enumerate(draws):
+            if (top := draw.params.logprobs) is not None:
+                found = next(count for count in _ALTERNATIVES if count >= top)
+                kinds[found, draw.params.processes_logprobs][row] = top
+        self._logprobs: list[tuple[dict[int, int], list[Tensor]]] = []
+        for (found, is_processed), tops in kinds.items():
+            rows = device.upload(np.array(list(tops), np.int64))
+            tokens = self.tokens.index_select(0, rows).clamp(min=0).long()[:, None]
+            own = (processed if is_processed else logits).index_select(0, rows)
+            if is_processed:
+                some = [draws[row] for row in tops]
+                truncates = any(d.params.top_k > 0 or d.params.top_p < 1 for d in some)
+                own = sampled_logits(own, _uploaded(device, some), tokens, truncates)
+            logprobs = own - ops.log_sum_exp(own)[:, None]
+            best = logprobs.topk(min(found, own.shape[1]))
+            columns = logprobs.gather(1, tokens)[:, 0], best.indices, best.values
+            self._logprobs.append((tops, list(map(device.download, columns))))
 
     def read(self) -> list[Sample | None]:
         """None marks logits that are broken."""
         tokens = self._on_host.tolist()
         samples = [Sample(token) if token >= 0 else None for token in tokens]
-        columns = (column.tolist() for column in self._logprobs)
-        for (row, top), logprob, ids, values in zip(self._tops.items(), *columns, strict=True):
-            if tokens[row] >= 0:
-                samples[row] = Sample(
-                    tokens[row], logprob, tuple(zip(ids, values, strict=True))[:top]
-                )
+        for tops, columns in self._logprobs:
+            lists = (column.tolist() for column in columns)
+            for (row, top), logprob, ids, values in zip(tops.items(), *lists, strict=True):
+                if tokens[row] >= 0:
+                    best = zip(ids[:top], values, strict=False)
+                    possible = tuple(pair for pair in best if pair[1] > -math.inf)
+                    samples[row] = Sample(tokens[row], logprob, possible)
         return samples
 
 

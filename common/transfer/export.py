@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from splitserve.common.base.errors import HandoffError, InvalidRequestError
+from splitserve.common.engine.gate import Gate
 from splitserve.common.engine.info import EngineInfo
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
@@ -64,6 +65,7 @@ class Exporter:
     _ranks: OwnerRanks
     _info: EngineInfo
     _timeout: float
+    _gate: Gate
 
     @asynccontextmanager
     async def open(self, context: Context) -> AsyncIterator[Export]:
@@ -72,10 +74,11 @@ class Exporter:
         async with errors_as_status(context), stream.alive():
             opening: Open = await stream.receive("open")
             with serving(opening.request_id, opening.trace):
-                version, request = self._agree(opening), self._read(opening)
-                with self._ranks.lease(version) as lease:
-                    await stream.send(PrefillResponse(lease=lease))
-                    yield Export(opening, request, self._ranks, stream, lease)
+                async with self._gate.passing():
+                    version, request = self._agree(opening), self._read(opening)
+                    with self._ranks.lease(version) as lease:
+                        await stream.send(PrefillResponse(lease=lease))
+                        yield Export(opening, request, self._ranks, stream, lease)
 
     def _agree(self, opening: Open) -> int:
         """Returns the protocol version to use."""

@@ -25,7 +25,9 @@ FEATURES = {
     "allowed_token_ids": "allowed_token_ids",
     "bad_words": "bad_word_ids",
     "thinking_token_budget": "thinking_budget",
+    "logprobs_mode": "processes_logprobs",
 }
+ORDERS = "orders"  # it keeps a catalog, and obeys it
 ADAPTERS = "adapters"  # a worker lists this one only if it has slots for them
 
 

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from splitserve.common.cache.pool import Copy
 from splitserve.common.checkpoint.adapter import Adapter
+from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.runner.block_tables import Extension, TableCopies, TableRows
 from splitserve.common.runner.phases import ProfiledStep
 from splitserve.common.scheduler.step import Chunk, StepSize
@@ -82,6 +83,38 @@ class LoadAdapter(_Command, frozen=True):
     slot: int
 
 
+class StageWeights(_Command, frozen=True):
+    """Answered with `Staged`."""
+
+    source: str
+
+
+class Staged(msgspec.Struct, frozen=True):
+    identity: Identity | None = None
+    problem: str = ""
+
+
+class SwitchWeights(_Command, frozen=True):
+    """To those that are staged. Answered once the rank can step again."""
+
+    identity: Identity
+
+
+class DropWeights(_Command, frozen=True):
+    """Those that are staged."""
+
+
+class CloseGate(_Command, frozen=True):
+    """Answered once the replica has no request, and computes none."""
+
+    patience: float
+    aborts: bool
+
+
+class OpenGate(_Command, frozen=True):
+    pass
+
+
 class Control(_Command, frozen=True):
     """From rank 0 to the other replicas' leaders. A drain is answered when it is over."""
 
@@ -99,6 +132,8 @@ class ProposeStep(_Command, frozen=True):
     size: StepSize
 
 
-Call = Grant | Fetch | ReleaseMemory | RestoreMemory | LoadAdapter
+_OfWeights = StageWeights | SwitchWeights | DropWeights
+Call = Grant | Fetch | ReleaseMemory | RestoreMemory | LoadAdapter | _OfWeights
+Order = CloseGate | OpenGate | _OfWeights  # from rank 0 to the replicas' leaders
 Command = RunStep | MakeCopies | Revoke | Call
-LeaderCommand = ProposeStep | Control | AskToDrain
+LeaderCommand = ProposeStep | Control | AskToDrain | Order

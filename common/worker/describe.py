@@ -1,6 +1,7 @@
 """Tells routers what a replica serves and how busy it is, and applies their controls."""
 
-from dataclasses import asdict, dataclass, field
+import asyncio
+from dataclasses import asdict, dataclass
 
 from splitserve.common.base.errors import InvalidRequestError, UnavailableError
 from splitserve.common.cache.layout import CacheLayout, group_bytes
@@ -10,17 +11,18 @@ from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
 from splitserve.common.rpc.status import Context, errors_as_status
 from splitserve.common.transfer.pull import Puller
-from splitserve.common.wire.adapter_catalog import AdapterCatalog
 from splitserve.common.wire.handshake import VERSIONS
 from splitserve.common.wire.messages import (
     ADAPTERS,
     FEATURES,
+    ORDERS,
     model_to_proto,
     role_to_proto,
     versions_to_proto,
 )
 from splitserve.common.worker.event_log import EventLog
 from splitserve.common.worker.lifecycle import Lifecycle
+from splitserve.common.worker.orders import Orders
 from splitserve.common.worker.profiler import Profiler
 from splitserve.common.worker.rank import Rank
 from splitserve.common.worker.replica import Replica
@@ -34,6 +36,8 @@ from splitserve.protos.v1.worker_pb2 import (
     MergeCatalogResponse,
     ProfileRequest,
     ProfileResponse,
+    StageWeightsRequest,
+    StageWeightsResponse,
     Totals,
     WorkerLayout,
 )
@@ -49,7 +53,6 @@ def describe(leader: Rank, events_address: str) -> DescribeResponse:
         dp_rank=leader.mesh.partition.replica,
         first_role=role_to_proto(leader.role),
         pids=leader.pids,
-        model=model_to_proto(info.limits, info.identity),
         numerics=info.numerics,
         versions=versions_to_proto(VERSIONS),
         layout=WorkerLayout(
@@ -64,7 +67,7 @@ def describe(leader: Rank, events_address: str) -> DescribeResponse:
         max_requests=config.max_running + config.max_queue,
         max_batch_tokens=config.max_batch_tokens,
         max_running=config.max_running,
-        features=[*FEATURES, *[ADAPTERS] * bool(info.adapter_slots)],
+        features=[*FEATURES, ORDERS, *[ADAPTERS] * bool(info.adapter_slots)],
     )
 
 
@@ -106,7 +109,7 @@ class WorkerService(WorkerServicer):
     _profiler: Profiler
     _puller: Puller
     _events: EventLog
-    _catalog: AdapterCatalog = field(default_factory=AdapterCatalog)
+    _orders: Orders
 
     async def Control(self, request: ControlRequest, context: Context) -> ControlResponse:
         async with errors_as_status(context):
@@ -130,8 +133,13 @@ class WorkerService(WorkerServicer):
     async def MergeCatalog(
         self, request: MergeCatalogRequest, context: Context
     ) -> MergeCatalogResponse:
-        self._catalog.merge(request.entries)
-        return MergeCatalogResponse(entries=self._catalog.entries)
+        self._orders.merge(request.entries)
+        return MergeCatalogResponse(entries=self._orders.catalog.entries)
+
+    async def StageWeights(self, request: StageWeightsRequest, context: Context) -> None:  # type: ignore[override]
+        async with errors_as_status(context), self._orders.staging(request.source) as fingerprint:
+            await context.write(StageWeightsResponse(fingerprint=fingerprint))
+            await asyncio.Event().wait()  # until the router ends the call, or its deadline does
 
     async def Describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
         return self.report()
@@ -145,7 +153,10 @@ class WorkerService(WorkerServicer):
             running=stats.running,
             waiting=stats.waiting + self._residency.waiting,
             adapters=self._residency.digests,
-            catalog_digest=self._catalog.digest,
+            model=model_to_proto(self._loop.info.limits, self._loop.info.identity),
+            catalog_digest=self._orders.catalog.digest,
+            obeyed=self._orders.obeyed,
+            disobeyed=self._orders.problem,
             queued_tokens=stats.queued_tokens,
             drafted_tokens=stats.drafts.drafted,
             accepted_tokens=stats.drafts.accepted,

@@ -105,6 +105,8 @@ class Lifecycle:
                 await self._suspend()
             case "resume":
                 await self._resume()
+            case "reset_prefix_cache":
+                self._loop.clear_cache()
 
     async def _change(self, request: ControlRequest) -> None:
         if self._draining.is_set() and not request.resume:
@@ -115,6 +117,7 @@ class Lifecycle:
             await self._apply_everywhere(ControlRequest(resume=True))
             raise UnavailableError(f"{self._rank.worker_id} was not suspended: {error}") from None
         state = "suspended" if self.is_suspended else f"a {self.role} worker"
+        state += " with an empty cache" * request.reset_prefix_cache
         logger.info("%s is now %s", self._rank.worker_id, state)
 
     async def _apply_everywhere(self, request: ControlRequest) -> None:

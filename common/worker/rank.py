@@ -15,6 +15,7 @@ from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
+from splitserve.common.engine.model_source import StagedWeights
 from splitserve.common.parallel.channel import Channel, Inbox
 from splitserve.common.parallel.mesh import Mesh, join_mesh
 from splitserve.common.transfer.factory import open_transports
@@ -28,10 +29,14 @@ from splitserve.common.wire.messages import layout_to_proto
 from splitserve.common.worker.commands import (
     AskToDrain,
     Call,
+    DropWeights,
     Fetch,
     LoadAdapter,
     ReleaseMemory,
     RestoreMemory,
+    Staged,
+    StageWeights,
+    SwitchWeights,
 )
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
 
@@ -51,6 +56,7 @@ class Rank:
     leases: Leases = field(default_factory=Leases)
     users: MemoryUsers = field(default_factory=MemoryUsers)
     _shard: Shard = field(default_factory=Shard)
+    _staged: list[StagedWeights] = field(default_factory=list)  # at most one
 
     def transfer_service(self) -> TransferService:
         return TransferService(self.engine.storage, self.leases, self.transports, self.users)
@@ -90,6 +96,12 @@ class Rank:
                 return self._restore_memory()
             case LoadAdapter():
                 return self._load_adapter(command)
+            case StageWeights():
+                return self._stage_weights(command.source)
+            case SwitchWeights():
+                return self._switch_weights(command)
+            case DropWeights():
+                return asyncio.to_thread(self._staged.clear)
         # At once, so that it cannot come after the lease's end.
         self.leases.grant(command.lease_id, command.blocks)
         return self.engine.compute.copied()
@@ -111,6 +123,20 @@ class Rank:
         install = partial(engine.install_adapter, command.slot, staged)
         await asyncio.wrap_future(engine.compute.submit(install))
         return staged.unread
+
+    async def _stage_weights(self, source: str) -> Staged:
+        engine = self.engine
+        self._staged.clear()
+        try:
+            staged = await asyncio.to_thread(engine.source.stage, source, engine.info.identity)
+        except StartupError as error:
+            return Staged(problem=str(error))
+        self._staged.append(staged)
+        return Staged(staged.identity)
+
+    async def _switch_weights(self, command: SwitchWeights) -> None:
+        switch = partial(self.engine.switch_weights, self._staged.pop(), command.identity)
+        await asyncio.wrap_future(self.engine.compute.submit(switch))
 
     async def _release_memory(self) -> None:
         def work() -> None:

@@ -91,17 +91,17 @@ class Replica:
             self._leader.channel.send(self._ranks[1:], Revoke(lease.id))
 
     async def grant(self, lease: Lease, blocks: list[list[int]]) -> None:
-        await self._ask_every_rank(Grant(lease.id, blocks), None)
+        await self.ask_every_rank(Grant(lease.id, blocks), None)
 
     async def fetch(
         self, address: str, lease: Lease, mappings: list[BlockMapping]
     ) -> list[ReadResult]:
         """However it ends, it ends only once no rank can write any more."""
         command = Fetch(address, lease.SerializeToString(), mappings)
-        return await self._ask_every_rank(command, ReadResult)
+        return await self.ask_every_rank(command, ReadResult)
 
     async def load_adapter(self, adapter: Adapter, slot: int) -> None:
-        answers = await self._ask_every_rank(LoadAdapter(adapter, slot), list[str] | str)
+        answers = await self.ask_every_rank(LoadAdapter(adapter, slot), list[str] | str)
         problem = next((answer for answer in answers if isinstance(answer, str)), None)
         if not problem and (unread := set(answers[0]).intersection(*answers)):
             settings = self._leader.settings
@@ -112,14 +112,14 @@ class Replica:
             raise InvalidRequestError("model", f"the adapter cannot be used: {problem}")
 
     async def release_memory(self) -> None:
-        await self._ask_every_rank(ReleaseMemory(), None)
+        await self.ask_every_rank(ReleaseMemory(), None)
 
     async def restore_memory(self) -> None:
-        shards = await self._ask_every_rank(RestoreMemory(), bytes)
+        shards = await self.ask_every_rank(RestoreMemory(), bytes)
         self._shards = list(map(Shard.FromString, shards))
         self._epoch += 1
 
-    async def _ask_every_rank(self, command: Call, answer: Any) -> list[Any]:
+    async def ask_every_rank(self, command: Call, answer: Any) -> list[Any]:
         self._issue_copies()
         calls = (self._leader.channel.call(rank, command, answer) for rank in self._ranks[1:])
         return await together([self._leader.answer(command), *calls])

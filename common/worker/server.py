@@ -52,7 +52,7 @@ async def serve_worker(
     host, settings = rank.host, rank.settings
     with publishing(settings, host, dp_rank) as (publishers, events_address):
         events = EventLog(loop.journal, dp_rank, publishers)
-        parts = worker.lifecycle, worker.profiler, worker.puller, events
+        parts = worker.lifecycle, worker.profiler, worker.puller, events, worker.orders
         describer = WorkerService(
             describe(rank, events_address), loop, replica, worker.residency, *parts
         )
@@ -83,7 +83,7 @@ async def _serve_until_drained(
     await server.set_serving(True)
     lifecycle, dp_rank = worker.lifecycle, worker.dp_rank
     with draining_on_sigterm(lifecycle.ask_to_drain if dp_rank == 0 else worker.rank.ask_to_drain):
-        async with alongside(worker.loop.run(), lifecycle.raise_faults()):
+        async with alongside(*worker.background_work()):
             if dp_rank:
                 await asyncio.Event().wait()  # for rank 0 to dismiss it
             address = join_address(reachable_host(worker.rank.host), server.port)

@@ -12,6 +12,7 @@ from splitserve.common.transfer.export import Exporter
 from splitserve.common.transfer.pull import Puller
 from splitserve.common.worker.commands import AskToDrain, Control, LeaderCommand, ProposeStep
 from splitserve.common.worker.lifecycle import Lifecycle
+from splitserve.common.worker.orders import Orders
 from splitserve.common.worker.profiler import Profiler
 from splitserve.common.worker.rank import Rank
 from splitserve.common.worker.replica import Replica, StepBroadcast
@@ -41,15 +42,16 @@ class Worker:
         self.residency = Residency(
             engine.info.adapter_slots, places, self.replica.load_adapter, loop.finish_steps
         )
-        self.exporter = Exporter(self.replica, engine.info, timeout)
         self.puller = Puller(engine.info, self.replica.fetch, rank.peers, timeout)
         self.lifecycle = Lifecycle(rank, self.replica, loop)
+        self.orders = Orders(rank, self.replica, loop, self.residency, self.lifecycle)
+        self.exporter = Exporter(self.replica, engine.info, timeout, self.orders.gate)
         self.profiler = Profiler(loop, self.id, settings.profile_dir, settings.profile_steps)
         if settings.profile_dir:
             self.profiler.start()
         channel.handler = self._dispatch
 
-    def _dispatch(self, message: msgspec.Raw) -> Coroutine[Any, Any, None] | None:
+    def _dispatch(self, message: msgspec.Raw) -> Coroutine[Any, Any, object] | None:
         command: LeaderCommand = msgspec.msgpack.decode(message, type=LeaderCommand)
         match command:
             case ProposeStep():
@@ -59,4 +61,10 @@ class Worker:
                 self.lifecycle.ask_to_drain()
             case Control():
                 return self.lifecycle.apply(ControlRequest.FromString(command.request))
+            case _:
+                return self.orders.apply(command)
         return None
+
+    def background_work(self) -> list[Coroutine[Any, Any, None]]:
+        """To run alongside its services. An error in any ends the worker."""
+        return [self.loop.run(), self.lifecycle.raise_faults(), self.orders.keep_obeying()]

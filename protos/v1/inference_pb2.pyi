@@ -638,6 +638,7 @@ class SamplingParams(_message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     ALLOWED_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     BAD_WORDS_FIELD_NUMBER: _builtins.int
+    LOGPROBS_MODE_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate. Default: until the context is full."""
     temperature: _builtins.float
@@ -651,7 +652,7 @@ class SamplingParams(_message.Message):
     ignore_eos: _builtins.bool
     """Go on past the model's end-of-sequence ids."""
     logprobs: _builtins.int
-    """If set, report each token's log probability and this many of the likeliest tokens, up to 20."""
+    """If set, report each token's log probability and this many of the likeliest tokens, up to 128."""
     min_p: _builtins.float
     """Drop tokens that are less than this fraction as likely as the likeliest, in [0, 1]. Default 0."""
     presence_penalty: _builtins.float
@@ -664,6 +665,10 @@ class SamplingParams(_message.Message):
     """Nothing stops the generation before it has this many tokens. Default 0."""
     prompt_logprobs: _builtins.int
     """As logprobs, for the prompt's tokens. max_tokens may then be 0."""
+    logprobs_mode: _builtins.str
+    """"raw_logprobs" are of the model's own logits. "processed_logprobs" are of the distribution that
+    a token was drawn from. A prompt's are always raw. Default: the router's --logprobs-mode.
+    """
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens that end the generation, beside the model's end-of-sequence ids."""
@@ -700,15 +705,18 @@ class SamplingParams(_message.Message):
         prompt_logprobs: _builtins.int | None = ...,
         allowed_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         bad_words: _abc.Iterable[_builtins.str] | None = ...,
+        logprobs_mode: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_logprobs_mode", b"_logprobs_mode", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_logprobs_mode", b"_logprobs_mode", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "allowed_token_ids", b"allowed_token_ids", "bad_words", b"bad_words", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType__logprobs_mode: _TypeAlias = _typing.Literal["logprobs_mode"]  # noqa: Y015
+    _WhichOneofArgType__logprobs_mode: _TypeAlias = _typing.Literal["_logprobs_mode", b"_logprobs_mode"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__min_p: _TypeAlias = _typing.Literal["min_p"]  # noqa: Y015
@@ -733,6 +741,8 @@ class SamplingParams(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs_mode) -> _WhichOneofReturnType__logprobs_mode | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
     @_typing.overload
@@ -967,7 +977,7 @@ Global___DetokenizeResponse: _TypeAlias = DetokenizeResponse  # noqa: Y015
 
 @_typing.final
 class TokenLogprobs(_message.Message):
-    """Log probabilities at one position, from the model's own logits: before any sampling option."""
+    """Log probabilities at one position. See logprobs_mode."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1070,6 +1080,8 @@ class Route(_message.Message):
     RECOMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: _builtins.int
     ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    WEIGHT_CHANGES_FIELD_NUMBER: _builtins.int
     prefill_worker: _builtins.str
     """The id of the worker that computed the prompt. Unset after a local prefill."""
     decode_worker: _builtins.str
@@ -1094,6 +1106,8 @@ class Route(_message.Message):
     """How often it was moved, with its state, off a decode worker that was leaving."""
     recomputed_tokens: _builtins.int
     """Tokens whose state had to be computed again after those."""
+    weight_version: _builtins.str
+    """Of the weights that it began with. An update of the weights answers with theirs."""
     @_builtins.property
     def timings(self) -> Global___Timings:
         """Where the time went."""
@@ -1105,6 +1119,10 @@ class Route(_message.Message):
     @_builtins.property
     def accepted_tokens(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """How many of those were kept."""
+
+    @_builtins.property
+    def weight_changes(self) -> _containers.RepeatedCompositeFieldContainer[Global___WeightChange]:
+        """Where its choices went on under other weights, in order."""
 
     def __init__(
         self,
@@ -1124,10 +1142,12 @@ class Route(_message.Message):
         recomputed_tokens: _builtins.int = ...,
         drafted_tokens: _abc.Iterable[_builtins.int] | None = ...,
         accepted_tokens: _abc.Iterable[_builtins.int] | None = ...,
+        weight_version: _builtins.str = ...,
+        weight_changes: _abc.Iterable[Global___WeightChange] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "prefill_worker", b"prefill_worker", "timings", b"timings", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "accepted_tokens", b"accepted_tokens", "borrowed_prompt_tokens", b"borrowed_prompt_tokens", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "drafted_tokens", b"drafted_tokens", "failovers", b"failovers", "migrations", b"migrations", "preemptions", b"preemptions", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "recomputed_tokens", b"recomputed_tokens", "timings", b"timings", "transferred_bytes", b"transferred_bytes", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "accepted_tokens", b"accepted_tokens", "borrowed_prompt_tokens", b"borrowed_prompt_tokens", "computed_prompt_tokens", b"computed_prompt_tokens", "decode_dp_rank", b"decode_dp_rank", "decode_worker", b"decode_worker", "drafted_tokens", b"drafted_tokens", "failovers", b"failovers", "migrations", b"migrations", "preemptions", b"preemptions", "prefill_dp_rank", b"prefill_dp_rank", "prefill_worker", b"prefill_worker", "recomputed_tokens", b"recomputed_tokens", "timings", b"timings", "transferred_bytes", b"transferred_bytes", "transport", b"transport", "weight_changes", b"weight_changes", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
@@ -1139,6 +1159,36 @@ class Route(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transport) -> _WhichOneofReturnType__transport | None: ...
 
 Global___Route: _TypeAlias = Route  # noqa: Y015
+
+@_typing.final
+class WeightChange(_message.Message):
+    """From here on, a choice's tokens come from other weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CHOICE_FIELD_NUMBER: _builtins.int
+    POSITION_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    choice: _builtins.int
+    """Among those of its prompt."""
+    position: _builtins.int
+    """How many tokens the choice had before."""
+    weight_version: _builtins.str
+    """As in Route."""
+    def __init__(
+        self,
+        *,
+        choice: _builtins.int = ...,
+        position: _builtins.int = ...,
+        weight_version: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["choice", b"choice", "position", b"position", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WeightChange: _TypeAlias = WeightChange  # noqa: Y015
 
 @_typing.final
 class Timings(_message.Message):

@@ -70,6 +70,50 @@ ROLE_DECODE: Role.ValueType  # 2
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final
+class StageWeightsRequest(_message.Message):
+    """Which weights."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    """As MODEL on a command line."""
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeightsRequest: _TypeAlias = StageWeightsRequest  # noqa: Y015
+
+@_typing.final
+class StageWeightsResponse(_message.Message):
+    """The only message of its stream."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.bytes
+    """That the worker would have with them."""
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeightsResponse: _TypeAlias = StageWeightsResponse  # noqa: Y015
+
+@_typing.final
 class MergeCatalogRequest(_message.Message):
     """The router's copy."""
 
@@ -119,20 +163,30 @@ Global___MergeCatalogResponse: _TypeAlias = MergeCatalogResponse  # noqa: Y015
 
 @_typing.final
 class CatalogEntry(_message.Message):
-    """The latest change to an adapter's name."""
+    """The latest change to an adapter's name, or to one of the fleet's orders."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
     STAMP_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    WEIGHTS_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """What clients give as the model."""
+    """What clients give as the model, or else "the weights", "the pause" or "the sleep"."""
     stamp: _builtins.int
     """The change with the greatest wins. About the time, in nanoseconds since 1970."""
     @_builtins.property
     def adapter(self) -> _prefill_pb2.Adapter:
-        """Unset once it has been unloaded."""
+        """Of an adapter's name."""
+
+    @_builtins.property
+    def weights(self) -> Global___Weights:
+        """Of "the weights"."""
+
+    @_builtins.property
+    def hold(self) -> Global___Hold:
+        """Of "the pause" and "the sleep"."""
 
     def __init__(
         self,
@@ -140,14 +194,99 @@ class CatalogEntry(_message.Message):
         name: _builtins.str = ...,
         stamp: _builtins.int = ...,
         adapter: _prefill_pb2.Adapter | None = ...,
+        weights: Global___Weights | None = ...,
+        hold: Global___Hold | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "hold", b"hold", "value", b"value", "weights", b"weights"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "name", b"name", "stamp", b"stamp"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "hold", b"hold", "name", b"name", "stamp", b"stamp", "value", b"value", "weights", b"weights"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["adapter", "weights", "hold"]  # noqa: Y015
+    _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
+
+Global___CatalogEntry: _TypeAlias = CatalogEntry  # noqa: Y015
+
+@_typing.final
+class Weights(_message.Message):
+    """What every worker is to run."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    SOURCE_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.bytes
+    """That a worker has with them. One that finds other files stays out of service."""
+    source: _builtins.str
+    """As in StageWeightsRequest."""
+    @_builtins.property
+    def hold(self) -> Global___Hold:
+        """How a worker empties itself for the switch."""
+
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.bytes = ...,
+        source: _builtins.str = ...,
+        hold: Global___Hold | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "hold", b"hold", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___CatalogEntry: _TypeAlias = CatalogEntry  # noqa: Y015
+Global___Weights: _TypeAlias = Weights  # noqa: Y015
+
+@_typing.final
+class Hold(_message.Message):
+    """A worker takes no request, and its routers keep those that come."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Mode:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _ModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Hold._Mode.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        MODE_UNSPECIFIED: Hold._Mode.ValueType  # 0
+        """Never sent."""
+        MODE_KEEP: Hold._Mode.ValueType  # 1
+        """They go back to their routers, and go on afterwards."""
+        MODE_WAIT: Hold._Mode.ValueType  # 2
+        """They finish. Any that outlast --drain-timeout are kept."""
+        MODE_ABORT: Hold._Mode.ValueType  # 3
+        """They end with an error."""
+
+    class Mode(_Mode, metaclass=_ModeEnumTypeWrapper):
+        """What becomes of the requests that a worker has."""
+
+    MODE_UNSPECIFIED: Hold.Mode.ValueType  # 0
+    """Never sent."""
+    MODE_KEEP: Hold.Mode.ValueType  # 1
+    """They go back to their routers, and go on afterwards."""
+    MODE_WAIT: Hold.Mode.ValueType  # 2
+    """They finish. Any that outlast --drain-timeout are kept."""
+    MODE_ABORT: Hold.Mode.ValueType  # 3
+    """They end with an error."""
+
+    MODE_FIELD_NUMBER: _builtins.int
+    mode: Global___Hold.Mode.ValueType
+    """Which."""
+    def __init__(
+        self,
+        *,
+        mode: Global___Hold.Mode.ValueType = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["mode", b"mode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Hold: _TypeAlias = Hold  # noqa: Y015
 
 @_typing.final
 class ProfileRequest(_message.Message):
@@ -216,6 +355,7 @@ class ControlRequest(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     SUSPEND_FIELD_NUMBER: _builtins.int
     RESUME_FIELD_NUMBER: _builtins.int
+    RESET_PREFIX_CACHE_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """The call is refused if another process has taken the address."""
     drain: _builtins.bool
@@ -226,6 +366,8 @@ class ControlRequest(_message.Message):
     """Wait for the leases, park the requests, and give back the cache's memory."""
     resume: _builtins.bool
     """Undo that."""
+    reset_prefix_cache: _builtins.bool
+    """Forget all that is cached and not in use."""
     def __init__(
         self,
         *,
@@ -234,12 +376,13 @@ class ControlRequest(_message.Message):
         role: Global___Role.ValueType = ...,
         suspend: _builtins.bool = ...,
         resume: _builtins.bool = ...,
+        reset_prefix_cache: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "drain", b"drain", "resume", b"resume", "role", b"role", "suspend", b"suspend"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "drain", b"drain", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "role", b"role", "suspend", b"suspend"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "drain", b"drain", "resume", b"resume", "role", b"role", "suspend", b"suspend", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["action", b"action", "drain", b"drain", "reset_prefix_cache", b"reset_prefix_cache", "resume", b"resume", "role", b"role", "suspend", b"suspend", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["drain", "role", "suspend", "resume"]  # noqa: Y015
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["drain", "role", "suspend", "resume", "reset_prefix_cache"]  # noqa: Y015
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
@@ -325,6 +468,8 @@ class DescribeResponse(_message.Message):
     FEATURES_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     CATALOG_DIGEST_FIELD_NUMBER: _builtins.int
+    OBEYED_FIELD_NUMBER: _builtins.int
+    DISOBEYED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -383,6 +528,10 @@ class DescribeResponse(_message.Message):
     """Its --max-running, or the default for its device."""
     catalog_digest: _builtins.bytes
     """Of its copy of the catalog. Empty if that is."""
+    obeyed: _builtins.int
+    """The stamp of the latest order in that copy that the worker has dealt with."""
+    disobeyed: _builtins.str
+    """Why it could not obey. It tries again by itself."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -472,10 +621,12 @@ class DescribeResponse(_message.Message):
         features: _abc.Iterable[_builtins.str] | None = ...,
         adapters: _abc.Iterable[_builtins.bytes] | None = ...,
         catalog_digest: _builtins.bytes = ...,
+        obeyed: _builtins.int = ...,
+        disobeyed: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "totals", b"totals", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "catalog_digest", b"catalog_digest", "checksum_mismatches", b"checksum_mismatches", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "features", b"features", "first_role", b"first_role", "groups", b"groups", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_batch_tokens", b"max_batch_tokens", "max_requests", b"max_requests", "max_running", b"max_running", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "catalog_digest", b"catalog_digest", "checksum_mismatches", b"checksum_mismatches", "disobeyed", b"disobeyed", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "features", b"features", "first_role", b"first_role", "groups", b"groups", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_batch_tokens", b"max_batch_tokens", "max_requests", b"max_requests", "max_running", b"max_running", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "obeyed", b"obeyed", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -55,6 +55,11 @@ class WorkerStub:
                 request_serializer=splitserve_dot_v1_dot_worker__pb2.MergeCatalogRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_worker__pb2.MergeCatalogResponse.FromString,
                 _registered_method=True)
+        self.StageWeights = channel.unary_stream(
+                '/splitserve.v1.Worker/StageWeights',
+                request_serializer=splitserve_dot_v1_dot_worker__pb2.StageWeightsRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_worker__pb2.StageWeightsResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -83,7 +88,15 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def MergeCatalog(self, request, context):
-        """Merges a router's names of adapters with those that the worker keeps for the other routers.
+        """Merges a router's catalog with the worker's copy, which the worker then obeys. For replica 0.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StageWeights(self, request, context):
+        """Has the worker get new weights ready, and keep them so until the call ends. It switches to them
+        only once its catalog says so. For replica 0.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -111,6 +124,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.MergeCatalog,
                     request_deserializer=splitserve_dot_v1_dot_worker__pb2.MergeCatalogRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_worker__pb2.MergeCatalogResponse.SerializeToString,
+            ),
+            'StageWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.StageWeights,
+                    request_deserializer=splitserve_dot_v1_dot_worker__pb2.StageWeightsRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_worker__pb2.StageWeightsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -222,6 +240,33 @@ class Worker:
             '/splitserve.v1.Worker/MergeCatalog',
             splitserve_dot_v1_dot_worker__pb2.MergeCatalogRequest.SerializeToString,
             splitserve_dot_v1_dot_worker__pb2.MergeCatalogResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StageWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitserve.v1.Worker/StageWeights',
+            splitserve_dot_v1_dot_worker__pb2.StageWeightsRequest.SerializeToString,
+            splitserve_dot_v1_dot_worker__pb2.StageWeightsResponse.FromString,
             options,
             channel_credentials,
             insecure,

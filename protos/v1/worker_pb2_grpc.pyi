@@ -40,7 +40,11 @@ class WorkerStub:
     Profile: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ProfileRequest, _worker_pb2.ProfileResponse]
     """Has this replica's ranks record its next steps of each phase. Answered at once."""
     MergeCatalog: _grpc.UnaryUnaryMultiCallable[_worker_pb2.MergeCatalogRequest, _worker_pb2.MergeCatalogResponse]
-    """Merges a router's names of adapters with those that the worker keeps for the other routers."""
+    """Merges a router's catalog with the worker's copy, which the worker then obeys. For replica 0."""
+    StageWeights: _grpc.UnaryStreamMultiCallable[_worker_pb2.StageWeightsRequest, _worker_pb2.StageWeightsResponse]
+    """Has the worker get new weights ready, and keep them so until the call ends. It switches to them
+    only once its catalog says so. For replica 0.
+    """
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -54,7 +58,11 @@ class WorkerAsyncStub(WorkerStub):
     Profile: _aio.UnaryUnaryMultiCallable[_worker_pb2.ProfileRequest, _worker_pb2.ProfileResponse]  # type: ignore[assignment]
     """Has this replica's ranks record its next steps of each phase. Answered at once."""
     MergeCatalog: _aio.UnaryUnaryMultiCallable[_worker_pb2.MergeCatalogRequest, _worker_pb2.MergeCatalogResponse]  # type: ignore[assignment]
-    """Merges a router's names of adapters with those that the worker keeps for the other routers."""
+    """Merges a router's catalog with the worker's copy, which the worker then obeys. For replica 0."""
+    StageWeights: _aio.UnaryStreamMultiCallable[_worker_pb2.StageWeightsRequest, _worker_pb2.StageWeightsResponse]  # type: ignore[assignment]
+    """Has the worker get new weights ready, and keep them so until the call ends. It switches to them
+    only once its catalog says so. For replica 0.
+    """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     """Served by every prefill and decode worker."""
@@ -89,6 +97,16 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         request: _worker_pb2.MergeCatalogRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.MergeCatalogResponse, _abc.Awaitable[_worker_pb2.MergeCatalogResponse]]:
-        """Merges a router's names of adapters with those that the worker keeps for the other routers."""
+        """Merges a router's catalog with the worker's copy, which the worker then obeys. For replica 0."""
+
+    @_abc_1.abstractmethod
+    def StageWeights(
+        self,
+        request: _worker_pb2.StageWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_worker_pb2.StageWeightsResponse], _abc.AsyncIterator[_worker_pb2.StageWeightsResponse]]:
+        """Has the worker get new weights ready, and keep them so until the call ends. It switches to them
+        only once its catalog says so. For replica 0.
+        """
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

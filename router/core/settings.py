@@ -18,6 +18,7 @@ from splitserve.common.config.settings import (
     ServiceSettings,
     split_commas,
 )
+from splitserve.common.sampling.params import LogprobsMode
 from splitserve.router.routing.types import Disagg, Policy
 
 RequestLog = Literal["troubled", "all", "prompts"]
@@ -94,6 +95,9 @@ class ServingSettings(ModelSettings):
     lora: Annotated[tuple[Annotated[str, AfterValidator(_check_adapter)], ...], Repeated] = ()
     """NAME=PATH of a LoRA adapter, in a folder or on the hub. Clients give NAME as the model.
     Repeatable."""
+    logprobs_mode: LogprobsMode | None = None
+    """For requests that name none: raw_logprobs, the default, are the model's own, and
+    processed_logprobs are of the distribution that was sampled."""
     disagg: Disagg = "auto"
     """When a prefill worker computes the prompt. auto: unless decode has nearly all of it, or
     would be done before its turn came."""

@@ -7,11 +7,11 @@ import secrets
 import time
 from collections.abc import Iterable
 
-from splitserve.common.base.errors import UnavailableError
+from splitserve.common.base.errors import RecalledError, UnavailableError
 from splitserve.common.base.tasks import together
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits
-from splitserve.common.wire.adapter_catalog import AdapterCatalog
+from splitserve.common.wire.catalog import Catalog
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
@@ -44,7 +44,7 @@ class Fleet:
     ) -> None:
         """The fleets of one event loop must share a `pacer`, or each takes its share of time."""
         self.model = model
-        self.catalog = AdapterCatalog()
+        self.catalog = Catalog()
         self.settings = settings
         self.is_closed = False
         self.changing_roles = asyncio.Lock()
@@ -71,7 +71,7 @@ class Fleet:
     @property
     def registry(self) -> WorkerRegistry:
         if not self._registry_is_current:
-            before, self._registry = self._registry, WorkerRegistry.of(self.workers)
+            before, self._registry = self._registry, WorkerRegistry.of(self.workers, self.catalog)
             self._registry_is_current = True
             for worker, reason in self._registry.left_out.items() - before.left_out.items():
                 logger.warning(
@@ -100,6 +100,7 @@ class Fleet:
         return FailoverDriver(dispatch, self)
 
     async def share_catalog(self) -> None:
+        self._outdate_registry()
         await together(worker.replicas[0].merge_catalog() for worker in self.workers)
 
     def available(self) -> Available:
@@ -125,6 +126,8 @@ class Fleet:
     def unavailable(self) -> UnavailableError:
         if self.is_closed:
             return StoppingError()
+        if self.available().is_held:
+            return RecalledError()
         reasons = [f"{s.entry} {s.problem}" for s in self._sources["decode"] if s.problem]
         reasons += [
             f"{w.address} is {w.state}" + (f" and {w.problem}" if w.problem else "")

@@ -9,8 +9,8 @@ import grpc
 
 from splitserve.common.config.settings import Role
 from splitserve.common.rpc.channels import connect, describe_failure
-from splitserve.common.wire.adapter_catalog import AdapterCatalog
-from splitserve.common.wire.messages import ADAPTERS, role_from_proto, role_to_proto
+from splitserve.common.wire.catalog import Catalog
+from splitserve.common.wire.messages import ORDERS, role_from_proto, role_to_proto
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse, MergeCatalogRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from splitserve.router.fleet.cache_feed import CacheFeed
@@ -33,7 +33,7 @@ class FleetContext:
     timeout: float
     on_change: Callable[[], None]
     pacer: Pacer
-    catalog: AdapterCatalog
+    catalog: Catalog
 
 
 class Replica:
@@ -61,7 +61,7 @@ class Replica:
         if problem := self._objection(info):
             self._mark_down(problem)
             return
-        if self.routing is None or (info.id, info.role) != (self.info.id, self.info.role):
+        if self.routing is None or _life_of(info) != _life_of(self.info):
             self._join(info)
         assert self.routing is not None
         assert self.cache_feed is not None
@@ -74,11 +74,12 @@ class Replica:
 
     async def merge_catalog(self) -> None:
         """After a failure, its next report shows that the copies still differ."""
-        if self.routing is not None and ADAPTERS in self.info.features:
+        if self.routing is not None and ORDERS in self.info.features:
             catalog, timeout = self._context.catalog, self._context.timeout
             ours = MergeCatalogRequest(entries=catalog.entries)
             with contextlib.suppress(grpc.aio.AioRpcError):
                 catalog.merge((await self.stub.MergeCatalog(ours, timeout=timeout)).entries)
+                self._context.on_change()
 
     def disconnect(self, problem: str) -> None:
         """Ends its open streams with an error, and forgets its cache."""
@@ -125,3 +126,8 @@ class Replica:
             level = logging.INFO if expected else logging.WARNING
             logger.log(level, "The %s worker at %s %s", self.role, self.address, problem)
         self.disconnect(problem)
+
+
+def _life_of(info: DescribeResponse) -> object:
+    """When this changes, nothing that was known of the replica's cache holds."""
+    return info.id, info.role, info.model.fingerprint

@@ -4,6 +4,7 @@ from functools import reduce
 from operator import xor
 from typing import Any
 
+from splitserve.common.checkpoint.identity import version_of
 from splitserve.common.telemetry.draft_counts import summed
 from splitserve.router.fleet.cache_feed import CacheFeed
 from splitserve.router.fleet.fleet import Fleet
@@ -33,6 +34,7 @@ def describe_worker(worker: WorkerProcess, fleet: Fleet) -> dict[str, Any]:
         "drafted_tokens": summed(replica.info.drafted_tokens for replica in worker.replicas),
         "accepted_tokens": summed(replica.info.accepted_tokens for replica in worker.replicas),
         "fingerprint": info.model.fingerprint.hex() or None,
+        "weight_version": version_of(info.model.fingerprint) or None,
         "numerics": info.numerics or None,
         "layout": {name: getattr(layout, name) for name in _LAYOUT} if layout.tp else None,
         "index": _describe_index(feeds) if feeds else None,

@@ -1,22 +1,28 @@
 """A worker as discovery lists it and an operator controls it. Replica 0 speaks for it."""
 
 import asyncio
-from typing import Literal
+from collections.abc import Awaitable
+from contextlib import ExitStack
+from typing import Literal, TypeVar
 
 import grpc
 
 from splitserve.common.base.addresses import as_seen_from
 from splitserve.common.base.errors import UnavailableError
 from splitserve.common.config.settings import Role
+from splitserve.common.rpc.status import error_from_status
 from splitserve.protos.v1.worker_pb2 import (
     PHASE_DRAINING,
     PHASE_SUSPENDED,
     ControlRequest,
     DescribeResponse,
+    StageWeightsRequest,
 )
 from splitserve.router.fleet.replica import FleetContext, Replica
 
-_CONTROL_SECONDS = 3600  # the worker limits each change by its own --drain-timeout
+T = TypeVar("T")
+
+CONTROL_SECONDS = 3600  # the worker limits each change by its own --drain-timeout
 
 
 class WorkerProcess:
@@ -77,12 +83,30 @@ class WorkerProcess:
 
     async def control(self, request: ControlRequest) -> None:
         request.worker_id = self.info.id
-        call = self.replicas[0].stub.Control(request, timeout=_CONTROL_SECONDS)
-        self._controls.add(call)
+        call = self.replicas[0].stub.Control(request, timeout=CONTROL_SECONDS)
         try:
-            await call
+            await self._while_connected(call, call)
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(f"{self.info.id}: {error.details()}") from None
+
+    async def stage(self, source: str, calls: ExitStack) -> bytes | None:
+        """The weights' fingerprint, unless the worker is lost. They stay until `calls` closes."""
+        request = StageWeightsRequest(source=source)
+        call = self.replicas[0].stub.StageWeights(request, timeout=2 * CONTROL_SECONDS)
+        calls.callback(call.cancel)
+        try:
+            return (await self._while_connected(call, anext(aiter(call)))).fingerprint
+        except UnavailableError:
+            return None
+        except grpc.aio.AioRpcError as status:
+            if type(error := error_from_status(status, self.info.id)) is UnavailableError:
+                return None
+            raise error from None
+
+    async def _while_connected(self, call: grpc.aio.Call, answer: Awaitable[T]) -> T:
+        self._controls.add(call)
+        try:
+            return await answer
         except asyncio.CancelledError:
             if (task := asyncio.current_task()) is not None and task.cancelling():
                 raise

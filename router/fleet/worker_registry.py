@@ -1,11 +1,12 @@
 """Which of a model's ready workers get requests."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.sampling.params import Limits
+from splitserve.common.wire.catalog import Catalog
 from splitserve.common.wire.messages import limits_from_proto
 from splitserve.router.fleet.replica import Replica
 from splitserve.router.fleet.reports import handshake_of, speed_of
@@ -25,11 +26,12 @@ class WorkerRegistry:
     left_out: dict[WorkerProcess, str] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, workers: list[WorkerProcess]) -> "WorkerRegistry":
+    def of(cls, workers: list[WorkerProcess], catalog: Catalog) -> "WorkerRegistry":
         ready: dict[str, WorkerProcess] = {}
-        left_out = {}
+        left_out, wanted = {}, catalog.weights.fingerprint if catalog.weights else b""
         for worker in workers:
-            if worker.state != "ready":
+            if worker.state != "ready" or (wanted and not _holds(worker, wanted)):
+                left_out |= {worker: worker.info.disobeyed} if worker.info.disobeyed else {}
                 continue
             # As when a name has both an IPv4 and an IPv6 address.
             if (first := ready.setdefault(worker.info.id, worker)) is not worker:
@@ -39,8 +41,13 @@ class WorkerRegistry:
         for state, speed in zip(replicas, speeds, strict=True):
             state.speed = speed
         awake = _answering(w for w in workers if w.role == "decode" and w.state != "suspended")
-        if (leader := _leader(list(ready.values()))) is None:
-            return cls(replicas, Available(reserves=awake))
+        is_paused = catalog.hold is not None
+        if is_paused or (leader := _leader(list(ready.values()))) is None:
+            live = (w for w in workers if w.role == "decode" and w.state in ("ready", "suspended"))
+            held = [w for w in live if is_paused or w.info.obeyed < catalog.latest_order]
+            reserves: Collection[ReplicaState] = () if is_paused else awake
+            available = Available(wanted, (), reserves, bool(wanted), is_paused or bool(held))
+            return cls(replicas, available, _roomiest(held), left_out)
 
         fingerprint = leader.info.model.fingerprint
         decoders = [w for w in ready.values() if w.role == "decode" and _holds(w, fingerprint)]
@@ -48,9 +55,14 @@ class WorkerRegistry:
             if worker not in decoders and (problem := _mismatch(worker, decoders)):
                 left_out[worker] = problem
         in_use = _answering(worker for worker in ready.values() if worker not in left_out)
-        available = Available(fingerprint, in_use, [s for s in awake if s not in in_use])
-        limits = (limits_from_proto(worker.info.model) for worker in decoders)
-        return cls(replicas, available, max(limits, key=lambda one: one.max_length), left_out)
+        reserves = [state for state in awake if state not in in_use]
+        available = Available(fingerprint, in_use, reserves, bool(wanted))
+        return cls(replicas, available, _roomiest(decoders), left_out)
+
+
+def _roomiest(workers: list[WorkerProcess]) -> Limits | None:
+    limits = (limits_from_proto(worker.info.model) for worker in workers)
+    return max(limits, key=lambda one: one.max_length, default=None)
 
 
 def _answering(workers: Iterable[WorkerProcess]) -> dict[ReplicaState, Replica]:

@@ -9,6 +9,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 
 from splitserve.common.base.errors import (
+    AbortedError,
     ContextLengthError,
     InvalidRequestError,
     OverloadedError,
@@ -29,6 +30,7 @@ _KINDS: dict[type, tuple[int, str]] = {
     TooLargeError: (413, "request_too_large"),
     OverloadedError: (429, "rate_limit_exceeded"),
     UnavailableError: (503, "service_unavailable"),
+    AbortedError: (503, "request_aborted"),
     Exception: (500, "server_error"),
 }
 _TYPES = {

@@ -7,6 +7,14 @@ from msgspec import Struct
 from splitserve.protos.v1 import inference_pb2
 
 
+class WeightChange(Struct):
+    """From the token at that position of its output on, a choice is from other weights."""
+
+    choice: int
+    position: int
+    weight_version: str
+
+
 class Route(Struct):
     """How a request was served."""
 
@@ -24,6 +32,8 @@ class Route(Struct):
     recomputed_tokens: int
     drafted_tokens: list[int]
     accepted_tokens: list[int]
+    weight_version: str
+    weight_changes: list[WeightChange]
     timings: dict[str, float]
 
     @classmethod
@@ -35,6 +45,9 @@ class Route(Struct):
             "prefill_dp_rank": route.prefill_dp_rank if route.prefill_worker else None,
             "drafted_tokens": list(route.drafted_tokens),
             "accepted_tokens": list(route.accepted_tokens),
+            "weight_changes": [
+                WeightChange(c.choice, c.position, c.weight_version) for c in route.weight_changes
+            ],
             "timings": {name: round(getattr(route.timings, name), 2) for name in phases},
         }
         return cls(**{name: getattr(route, name) for name in cls.__struct_fields__} | converted)

@@ -17,14 +17,16 @@ from splitserve.common.base.errors import (
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.checkpoint.adapter import Adapter, AdapterFiles
 from splitserve.common.sampling.params import SamplingParams
-from splitserve.common.wire.adapter_catalog import MAX_ADAPTERS
+from splitserve.common.wire.catalog import MAX_ADAPTERS
+from splitserve.common.wire.namespace import adapter_to_proto
+from splitserve.protos.v1.worker_pb2 import CatalogEntry
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import ADAPTER_NAME, ADAPTER_NAME_RULE
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
+from splitserve.router.pipeline.orders import check_path
 
 logger = logging.getLogger(__name__)
 
-MAX_PATH_LENGTH = 1024
 _TRIAL_SECONDS = 600
 
 
@@ -61,10 +63,7 @@ async def load_adapter(
     """Open requests keep the adapter that they began with."""
     if not ADAPTER_NAME.fullmatch(name):
         raise InvalidRequestError("lora_name", f"must be {ADAPTER_NAME_RULE}")
-    if not (0 < len(path) <= MAX_PATH_LENGTH and path.isprintable()):
-        raise InvalidRequestError(
-            "lora_path", f"must be 1 to {MAX_PATH_LENGTH} printable characters"
-        )
+    check_path("lora_path", path)
     _check_free(fleets, fleet, name, replaces)
     try:
         adapter = await asyncio.to_thread(lambda: AdapterFiles.locate(path).identify())
@@ -72,7 +71,7 @@ async def load_adapter(
     except (StartupError, InvalidRequestError, OSError) as error:
         raise InvalidRequestError("lora_path", _reason(error)) from None
     _check_free(fleets, fleet, name, replaces)
-    fleet.catalog.set(name, adapter)
+    fleet.catalog.change(CatalogEntry(name=name, adapter=adapter_to_proto(adapter)))
     await fleet.share_catalog()
 
 
@@ -81,7 +80,7 @@ async def unload_adapter(fleets: Sequence[Backend], name: str) -> None:
     if not (holders := [fleet for fleet in fleets if name in fleet.catalog.adapters]):
         raise UnknownModelError(f"lora_name: no adapter is named {name!r:.200}. See /v1/models.")
     for fleet in holders:
-        fleet.catalog.set(name, None)
+        fleet.catalog.change(CatalogEntry(name=name))
         await fleet.share_catalog()
 
 
@@ -103,6 +102,8 @@ def _check_free(fleets: Sequence[Backend], fleet: Backend, name: str, replaces: 
 
 async def _try(fleet: Backend, adapter: Adapter) -> None:
     """Only a worker knows the model's matrices, so one computes a token with it."""
+    if fleet.catalog.hold is not None:
+        raise OverloadedError("the fleet is paused or asleep, so no worker can try the adapter")
     fleet.limits()
     trial = DispatchRequest(
         f"adapter-{adapter.digest[:8].hex()}-{time.monotonic_ns()}",

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
-from splitserve.common.wire.adapter_catalog import AdapterCatalog
+from splitserve.common.wire.catalog import Catalog
 from splitserve.common.wire.messages import write_sampling
 from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
@@ -60,7 +60,7 @@ class Backend(Protocol):
     """A model's workers, or an engine in this process."""
 
     model: ServedModel
-    catalog: AdapterCatalog
+    catalog: Catalog
 
     async def share_catalog(self) -> None:
         """Returns once other routers can learn of its changes."""

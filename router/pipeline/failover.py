@@ -17,7 +17,12 @@ from itertools import product
 from math import inf
 from typing import Literal, NamedTuple
 
-from splitserve.common.base.errors import OverloadedError, RequestError, UnavailableError
+from splitserve.common.base.errors import (
+    OverloadedError,
+    RecalledError,
+    RequestError,
+    UnavailableError,
+)
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.wire.messages import ADAPTERS, features_of
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
@@ -30,6 +35,7 @@ from splitserve.router.routing.types import Decision, Lengths
 
 # Workers that look full come last, so after this many refusals the rest would refuse too.
 MOST_REFUSALS = 4
+MAX_HOLD_SECONDS = 3600
 
 
 class Available(NamedTuple):
@@ -38,6 +44,8 @@ class Available(NamedTuple):
     weights: bytes = b""  # that the ready ones hold
     ready: Collection[ReplicaState] = ()
     reserves: Collection[ReplicaState] = ()  # they decode, but get no new requests
+    is_updated: bool = False  # an admin chose those weights, so any request may go on under them
+    is_held: bool = False  # the workers are paused, or about to have those weights
 
 
 @dataclass(frozen=True, slots=True)
@@ -83,6 +91,7 @@ class Failover:
         self._features = features_of(request.params)
         self._features |= {ADAPTERS} if request.namespace.adapter else set()
         self._give_up_at: float | None = None
+        self._held_since: float | None = None
         self._replica: ReplicaState | None = None  # of the attempt under way
         self._weights = b""  # of the latest attempt
         self._failures: dict[ReplicaState, RequestError] = {}
@@ -90,8 +99,7 @@ class Failover:
         self._in_transit: set[int] = set()  # choices that have yet to show that they have arrived
 
     def namespace(self, available: Available) -> CacheNamespace:
-        """Once it has answered, it keeps to the same weights."""
-        weights = self._weights if self.progress.has_answered else available.weights
+        weights = self._weights if self._is_bound_elsewhere(available) else available.weights
         return replace(self._request.namespace, weights=weights)
 
     def candidates(self, available: Available) -> Iterator[tuple[Lengths, list[ReplicaState]]]:
@@ -101,7 +109,9 @@ class Failover:
             pools.insert(0, [r for r in pools[0] if r.profile.numerics == progress.numerics])
         if progress.is_resumed:
             reserves = filter(self._is_understood_by, available.reserves)
-            pools.append([r for r in reserves if r.profile.weights == self._weights])
+            is_outdated = available.is_updated and available.weights != self._weights
+            place = 0 if is_outdated else len(pools)
+            pools.insert(place, [r for r in reserves if r.profile.weights == self._weights])
         for lengths, pool in product(progress.wanted_lengths, pools):
             yield lengths, [replica for replica in pool if replica not in self._failures]
 
@@ -128,8 +138,12 @@ class Failover:
 
     def on_no_worker(self, now: float, reason: RequestError, available: Available) -> None:
         deadline = self._request.deadline or inf
-        if self._give_up_at is None:
-            self._give_up_at = now + self._settings.failover_timeout
+        if available.is_held and self._held_since is None:
+            self._held_since = now
+        if self._held_since is not None and available.is_held:
+            self._give_up_at = self._held_since + MAX_HOLD_SECONDS
+        elif self._give_up_at is None or self._held_since is not None:
+            self._give_up_at, self._held_since = now + self._settings.failover_timeout, None
         if refusals := self._refusals():  # a worker was merely full, so the client should come back
             self.actions.append(refusals[0])
         elif (missing := self._missing_features(available)) and not self.progress.is_resumed:
@@ -173,7 +187,11 @@ class Failover:
         assert self._replica is not None
         replica, self._replica = self._replica, None
         self._failures[replica] = error
-        if isinstance(error, OverloadedError) or not was_accepted:
+        if isinstance(error, RecalledError):
+            self.progress.is_recalled |= self.progress.has_answered
+            self._give_up_at = self._held_since = None
+            self.actions += EndAttempt(), Place()
+        elif isinstance(error, OverloadedError) or not was_accepted:
             is_last = len(self._refusals()) == MOST_REFUSALS
             self.actions += EndAttempt(error), error if is_last else Place()
         # Without a limit, a request that kills workers could take down the whole fleet.
@@ -190,9 +208,13 @@ class Failover:
         if self.progress.outputs.pop(choice, None) is not None and self._replica is not None:
             self.actions.append(Steer(dismissed=(choice,)))
 
+    def _is_bound_elsewhere(self, available: Available) -> bool:
+        """Once it has answered, it keeps to the same weights until an admin changes them."""
+        is_bound = self.progress.has_answered and not available.is_updated
+        return is_bound and available.weights != self._weights
+
     def _ready(self, available: Available) -> Collection[ReplicaState]:
-        is_bound_elsewhere = self.progress.has_answered and available.weights != self._weights
-        ready = () if is_bound_elsewhere else available.ready
+        ready = () if self._is_bound_elsewhere(available) else available.ready
         return list(filter(self._is_understood_by, ready)) if self._features else ready
 
     def _is_understood_by(self, replica: ReplicaState) -> bool:

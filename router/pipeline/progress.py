@@ -17,6 +17,7 @@ class ReplyProgress:
         self.outputs: dict[int, list[int]] = {index: [] for index in range(request.n)}  # open ones
         self.failovers = 0
         self.migrations = 0
+        self.is_recalled = False  # after it had answered
         self.is_out_of_room = False  # on the present worker, which has less than the first had
         self.numerics: str | None = None  # of the worker that sent the first token
         self._max_tokens = request.params.max_tokens
@@ -25,6 +26,7 @@ class ReplyProgress:
         self._route = Route()
         self._route_is_news = False
         self._earlier: Route | None = None  # as it was when it came to the present worker
+        self._brought: dict[int, int] = {}  # how many tokens each choice had by then
         self._worker_numerics, self._worker_max_tokens = "", 0  # of the present worker
 
     @property
@@ -33,12 +35,12 @@ class ReplyProgress:
 
     @property
     def has_answered(self) -> bool:
-        """With a token or a score, after which it must keep to the same weights."""
+        """With a token or a score, after which only an update may change its weights."""
         return self.has_begun or bool(self._scores)
 
     @property
     def is_resumed(self) -> bool:
-        return bool(self.failovers or self.migrations)
+        return bool(self.failovers or self.migrations or self.is_recalled)
 
     @property
     def lead(self) -> int:
@@ -60,6 +62,7 @@ class ReplyProgress:
     def next_call(self, worker: ReplicaProfile) -> DecodeRequest:
         """What to ask of the next worker."""
         self._scores_heard, self._earlier = 0, self._route if self.has_begun else None
+        self._brought = {index: len(output) for index, output in self.outputs.items()}
         self.is_out_of_room = False
         call = self._request.message()
         call.resumed = self.is_resumed
@@ -111,5 +114,14 @@ class ReplyProgress:
             route.recomputed_tokens += latest.recomputed_tokens
             route.drafted_tokens[:] = summed([route.drafted_tokens, latest.drafted_tokens])
             route.accepted_tokens[:] = summed([route.accepted_tokens, latest.accepted_tokens])
+            version = latest.weight_version
+            if (
+                version
+                != [route.weight_version, *(c.weight_version for c in route.weight_changes)][-1]
+            ):
+                for choice, position in self._brought.items():
+                    route.weight_changes.add(
+                        choice=choice, position=position, weight_version=version
+                    )
         route.failovers, route.migrations = self.failovers, self.migrations
         return route

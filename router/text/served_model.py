@@ -101,7 +101,8 @@ class ServedModel:
             tokenizer=tokenizer,
             chat_template=template,
             eos_ids=frozenset(eos_ids),
-            sampling_defaults=generation.model_dump(exclude={"eos_token_id"}, exclude_none=True),
+            sampling_defaults=generation.model_dump(exclude={"eos_token_id"}, exclude_none=True)
+            | settings.model_dump(include={"logprobs_mode"}, exclude_none=True),
             tool_format=tool_format,
             thinks=tokenizer.added_id(THINK_TAGS.end) is not None
             or bool(template and template.shows_thinking),

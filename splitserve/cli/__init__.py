@@ -12,7 +12,12 @@ from functools import partial
 from importlib.metadata import version
 from typing import Any, NoReturn
 
-from splitserve.bench.peers.settings import AdaptersSettings, FamiliesSettings, PeersSettings
+from splitserve.bench.peers.settings import (
+    AdaptersSettings,
+    FamiliesSettings,
+    PeersSettings,
+    UpdatesSettings,
+)
 from splitserve.bench.settings import (
     DecisionsSettings,
     FairnessSettings,
@@ -91,6 +96,11 @@ BENCHMARKS = {
     ),
     "adapters": _benchmark(
         "Measure what LoRA adapters cost.", AdaptersSettings, "bench.adapters:measure_adapters"
+    ),
+    "updates": _benchmark(
+        "Measure the pause when the weights change.",
+        UpdatesSettings,
+        "bench.updates:measure_updates",
     ),
     "kernels": _benchmark(
         "Time each op, and a whole model.",

@@ -50,6 +50,8 @@ class Options(_TextOptions, total=False):
     """Reports each token's log probability, and this many of the likeliest tokens."""
     prompt_logprobs: int | None
     """The same for the prompt. `max_tokens` may then be 0."""
+    logprobs_mode: str | None
+    """`processed_logprobs` are of the distribution that was sampled, and not of the model's own."""
     echo: bool | None
     """Each choice's text starts with the prompt."""
     return_prompt_token_ids: bool | None

@@ -135,6 +135,7 @@ def _route(route: wire.Route) -> Route:
         "transport": route.transport or None,
         "drafted_tokens": list(route.drafted_tokens),
         "accepted_tokens": list(route.accepted_tokens),
+        "weight_changes": [(c.choice, c.position, c.weight_version) for c in route.weight_changes],
         "timings": {name: getattr(route.timings, name) for name in names},
     }
     return Route(**_values(route, Route) | converted)

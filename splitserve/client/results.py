@@ -96,6 +96,10 @@ class Route:
     drafted_tokens: list[int]
     """With speculation, at each position of a draft, as is `accepted_tokens`."""
     accepted_tokens: list[int]
+    weight_version: str
+    """Of the weights that it began with."""
+    weight_changes: list[tuple[int, int, str]]
+    """Each has a choice, a position in its output, and the version of the weights from there on."""
     timings: dict[str, float]
     """The server's own, in milliseconds."""
 

@@ -3,25 +3,35 @@
 import asyncio
 import math
 from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
+from splitserve.common.base.errors import RecalledError, UnavailableError
+from splitserve.common.engine.gate import Gate
 from splitserve.common.sampling.params import Limits
-from splitserve.common.wire.adapter_catalog import AdapterCatalog
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.service import DecodeService
-from splitserve.protos.v1.decode_pb2 import DecodeResponse, SteerRequest
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, SteerRequest
 from splitserve.router.pipeline.dispatch_request import DispatchRequest
+from splitserve.router.pipeline.progress import ReplyProgress
+from splitserve.router.routing.types import ReplicaProfile
 from splitserve.router.text.served_model import ServedModel
 
 
 class LocalBackend:
     def __init__(self, model: ServedModel, worker: Worker) -> None:
         self.model = model
-        self.catalog = AdapterCatalog()
+        self.catalog = worker.orders.catalog
+        self.staging = worker.orders.staging
+        self._orders = worker.orders
         self._limits = worker.loop.info.limits
         self._service = DecodeService.of(worker)
 
     async def share_catalog(self) -> None:
         """There is no other router."""
+
+    async def settle(self) -> None:
+        if problem := await self._orders.settled():
+            raise UnavailableError(f"the engine {problem}")
 
     def limits(self) -> Limits:
         return self._limits
@@ -30,21 +40,37 @@ class LocalBackend:
         return math.inf  # the scheduler is at hand, and refuses for itself
 
     def generate(self, dispatch: DispatchRequest) -> "_LocalStream":
-        return _LocalStream(self._service, dispatch)
+        return _LocalStream(self._service, dispatch, self._orders.gate, self._limits)
 
 
 class _LocalStream:
-    def __init__(self, service: DecodeService, dispatch: DispatchRequest) -> None:
+    def __init__(
+        self, service: DecodeService, dispatch: DispatchRequest, gate: Gate, limits: Limits
+    ) -> None:
         self._service = service
         self._dispatch = dispatch
-        self._dismissed = set[int]()
+        self._gate = gate
+        self._profile = ReplicaProfile("decode", 0, limits.max_length, 0, ())
+        self._progress = ReplyProgress(dispatch)
 
     def dismiss(self, choice: int) -> None:
-        self._dismissed.add(choice)
+        self._progress.outputs.pop(choice, None)
         self._service.steer(SteerRequest(call_id=self._dispatch.id, dismissed=[choice]))
 
     async def responses(self) -> AsyncGenerator[DecodeResponse, None]:
-        request = self._dispatch.message()
+        progress = self._progress
+        while progress.outputs:
+            await self._gate.opened()
+            try:
+                async with aclosing(self._attempt(progress.next_call(self._profile))) as responses:
+                    async for response in responses:
+                        if progress.record(response):
+                            yield response
+                return
+            except RecalledError:
+                progress.is_recalled |= progress.has_answered
+
+    async def _attempt(self, request: DecodeRequest) -> AsyncGenerator[DecodeResponse, None]:
         request.call_id = self._dispatch.id
         has_news = asyncio.Event()
         mailbox = asyncio.Queue[DecodeResponse | Exception | None](1)
@@ -68,8 +94,7 @@ class _LocalStream:
             while (response := await mailbox.get()) is not None:
                 if isinstance(response, Exception):
                     raise response
-                if response.prompt_logprobs or response.choice not in self._dismissed:
-                    yield response
+                yield response
         finally:
             decoding.cancel()
             await asyncio.wait([decoding])

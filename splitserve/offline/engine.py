@@ -10,6 +10,7 @@ from splitserve.client.requests import Call
 from splitserve.common.base.errors import UnavailableError
 from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import WorkerSettings
+from splitserve.common.wire.catalog import PAUSE
 from splitserve.common.worker.rank import running_rank
 from splitserve.common.worker.worker import Worker
 from splitserve.offline.backend import LocalBackend
@@ -19,7 +20,7 @@ from splitserve.router.api.grpc import read_request, render
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import ServingSettings
-from splitserve.router.pipeline import adapter_names
+from splitserve.router.pipeline import adapter_names, orders
 from splitserve.router.pipeline.router import Router
 from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.node import running_node
@@ -32,7 +33,8 @@ class LocalEngine:
         self.worker = worker
         self.tokenizer = model.tokenizer
         self.places = places
-        self._router = Router([LocalBackend(model, worker)], _NO_LIMIT)
+        self._backend = LocalBackend(model, worker)
+        self._router = Router([self._backend], _NO_LIMIT)
         self._places = asyncio.Semaphore(places)
 
     async def generate(self, call: Call, record: Record) -> None:
@@ -48,8 +50,20 @@ class LocalEngine:
             raise DeadlineError from None
 
     def _check_awake(self) -> None:
-        if self.worker.lifecycle.is_suspended:  # or a caller with one thread would wait forever
+        """Or a caller with one thread would wait forever."""
+        if self.worker.lifecycle.is_suspended:
             raise UnavailableError("the engine is suspended. Call resume() first")
+        if self._backend.catalog.hold is not None:
+            raise UnavailableError("the engine is paused. Call resume() first")
+
+    async def update_weights(self, source: str, mode: str) -> str:
+        return await orders.update_weights(self._backend, source, mode)
+
+    async def pause(self, mode: str) -> None:
+        await orders.set_hold(self._backend, PAUSE, mode)
+
+    async def reset_prefix_cache(self) -> None:
+        await self.worker.lifecycle.control(ControlRequest(reset_prefix_cache=True))
 
     async def try_adapters(self) -> None:
         await adapter_names.try_fixed_adapters(self._router.fleet(None))
@@ -67,6 +81,7 @@ class LocalEngine:
 
     async def resume(self) -> None:
         await self.worker.lifecycle.control(ControlRequest(resume=True))
+        await orders.set_hold(self._backend, PAUSE, None)
 
     async def tokenize(self, request: TokenizeRequest) -> list[int]:
         given: str | Conversation = request.prompt
@@ -94,7 +109,7 @@ async def running_engine(
     ):
         worker = Worker(rank)
         await worker.replica.exchange_shards(0)  # the others wait for a port, and never dial it
-        async with alongside(worker.loop.run(), worker.lifecycle.raise_faults()):
+        async with alongside(*worker.background_work()):
             places = worker.loop.info.config.max_running + settings.max_queue
             await (engine := LocalEngine(worker, model, places)).try_adapters()
             yield engine

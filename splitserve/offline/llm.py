@@ -26,6 +26,7 @@ from splitserve.offline.engine import LocalEngine
 from splitserve.offline.settings import read_settings
 from splitserve.offline.thread import EngineThread
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, TokenizeRequest
+from splitserve.router.pipeline.orders import Mode
 
 _AnyPrompt = Prompt | TextPrompt | TokensPrompt
 
@@ -100,13 +101,27 @@ class LLM:
         """Open requests keep it."""
         self._thread.submit(lambda engine: engine.unload_adapter(name)).result()
 
+    def update_weights(self, weight_dir: str | os.PathLike[str], mode: Mode = "wait") -> str:
+        """Returns their version. Open requests finish first, keep going under them, or abort."""
+        return self._thread.submit(lambda e: e.update_weights(os.fspath(weight_dir), mode)).result()
+
+    def reset_prefix_cache(self) -> None:
+        """Forgets all that no open request is using."""
+        self._thread.submit(LocalEngine.reset_prefix_cache).result()
+
+    def pause(self, mode: Mode = "keep") -> None:
+        """Open requests wait for `resume`, unless they are to finish or abort. New ones fail."""
+        self._thread.submit(lambda engine: engine.pause(mode)).result()
+
     def suspend(self) -> None:
         """Gives the cache's memory back. Open requests wait for `resume`, and new ones fail."""
         self._thread.submit(LocalEngine.suspend).result()
 
     def resume(self) -> None:
-        """Takes the memory again, and goes on with the open requests."""
+        """Ends a pause or a suspension, and goes on with the open requests."""
         self._thread.submit(LocalEngine.resume).result()
+
+    sleep, wake_up = suspend, resume  # as vLLM names them
 
     def close(self) -> None:
         """Frees the memory and stops the other ranks. Open requests end with `UnavailableError`."""
@@ -169,6 +184,19 @@ class AsyncLLM(AsyncApi):
         """As `LLM.unload_lora_adapter`."""
         await asyncio.wrap_future(self._thread.submit(lambda engine: engine.unload_adapter(name)))
 
+    async def update_weights(self, weight_dir: str | os.PathLike[str], mode: Mode = "wait") -> str:
+        """As `LLM.update_weights`."""
+        work = self._thread.submit(lambda e: e.update_weights(os.fspath(weight_dir), mode))
+        return await asyncio.wrap_future(work)
+
+    async def reset_prefix_cache(self) -> None:
+        """As `LLM.reset_prefix_cache`."""
+        await asyncio.wrap_future(self._thread.submit(LocalEngine.reset_prefix_cache))
+
+    async def pause(self, mode: Mode = "keep") -> None:
+        """As `LLM.pause`."""
+        await asyncio.wrap_future(self._thread.submit(lambda engine: engine.pause(mode)))
+
     async def suspend(self) -> None:
         """As `LLM.suspend`."""
         await asyncio.wrap_future(self._thread.submit(LocalEngine.suspend))
@@ -176,6 +204,8 @@ class AsyncLLM(AsyncApi):
     async def resume(self) -> None:
         """As `LLM.resume`."""
         await asyncio.wrap_future(self._thread.submit(LocalEngine.resume))
+
+    sleep, wake_up = suspend, resume
 
     async def close(self) -> None:
         """Frees the memory and stops the other ranks. Open requests end with `UnavailableError`."""

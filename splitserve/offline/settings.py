@@ -13,7 +13,7 @@ from splitserve.from_vllm.options import OPTIONS, SHORTHANDS, Given, translate
 from splitserve.router.core.settings import ServingSettings
 
 _FOR_THE_WORKER = {*EngineSettings.model_fields, "step_timeout", "peer_timeout"} - {"dp", "ep"}
-_FOR_THE_ROUTER = {"model", "revision", "chat_template", "tool_format", "lora"}
+_FOR_THE_ROUTER = {"model", "revision", "chat_template", "tool_format", "lora", "logprobs_mode"}
 # No state leaves the process, and nothing calls its other ranks.
 _FIXED = {"transport": "grpc", "grpc_port": 0, "log_level": "warning"}
 

@@ -11,10 +11,16 @@ from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.checkpoint.adapter import Adapter
 from splitserve.common.engine.residency import Residency
 from splitserve.common.scheduler.request import EngineRequest
-from splitserve.common.wire import adapter_catalog
-from splitserve.common.wire.adapter_catalog import AdapterCatalog
+from splitserve.common.wire import catalog as catalogs
+from splitserve.common.wire.catalog import Catalog
+from splitserve.common.wire.namespace import adapter_to_proto
+from splitserve.protos.v1.worker_pb2 import CatalogEntry
 
 pytestmark = pytest.mark.anyio
+
+
+def entry(name, adapter):
+    return CatalogEntry(name=name, adapter=adapter_to_proto(adapter))
 
 
 def request_for(name):
@@ -87,13 +93,13 @@ async def test_the_wait_for_a_slot_is_bounded_and_needs_slots():
 
 @pytest.mark.parametrize("seed", range(10))
 def test_copies_of_the_catalog_agree_on_the_latest_changes(monkeypatch, seed):
-    chance, copies, latest = random.Random(seed), [AdapterCatalog() for _ in range(4)], {}
+    chance, copies, latest = random.Random(seed), [Catalog() for _ in range(4)], {}
     clock = iter(range(10, 10**6, 1000))
-    monkeypatch.setattr(adapter_catalog.time, "time_ns", lambda: next(clock))
+    monkeypatch.setattr(catalogs.time, "time_ns", lambda: next(clock))
     for number in range(60):
         name, adapter = chance.choice("abcdef"), Adapter(bytes([number]), "")
         latest[name] = chance.choice([adapter, None])
-        chance.choice(copies).set(name, latest[name])
+        chance.choice(copies).change(entry(name, latest[name]))
         chance.choice(copies).merge(chance.choice(copies).entries)
     for copy in copies * 2:
         copies[0].merge(copy.entries)
@@ -103,10 +109,10 @@ def test_copies_of_the_catalog_agree_on_the_latest_changes(monkeypatch, seed):
 
 
 def test_a_change_wins_though_the_clock_is_behind_and_removals_are_bounded(monkeypatch):
-    catalog = AdapterCatalog()
-    catalog.set("a", Adapter(b"1", ""))
-    monkeypatch.setattr(adapter_catalog.time, "time_ns", lambda: 0)
-    monkeypatch.setattr(adapter_catalog, "_MOST_REMOVALS", 2)
+    catalog = Catalog()
+    catalog.change(entry("a", Adapter(b"1", "")))
+    monkeypatch.setattr(catalogs.time, "time_ns", lambda: 0)
+    monkeypatch.setattr(catalogs, "_MOST_REMOVALS", 2)
     for name in "abc":
-        catalog.set(name, None)
-    assert (catalog.adapters, [entry.name for entry in catalog.entries]) == ({}, ["b", "c"])
+        catalog.change(entry(name, None))
+    assert (catalog.adapters, [one.name for one in catalog.entries]) == ({}, ["b", "c"])

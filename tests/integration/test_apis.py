@@ -127,7 +127,7 @@ BAD_SAMPLING = [
     ("max_tokens", -1),
     ("max_tokens", 0),
     ("max_tokens", TINY_POOL_TOKENS),
-    ("logprobs", 21),
+    ("logprobs", 129),
     ("stop_token_ids", [VOCAB_SIZE]),
 ]
 BAD_HTTP_ONLY = [

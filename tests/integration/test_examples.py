@@ -4,11 +4,13 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.processes import eventually, up
 from tests.support.programs import REPOSITORY, require_program
 
 EXAMPLES = REPOSITORY / "examples"
@@ -63,3 +65,23 @@ def test_offline_batch(tiny, answer):
 def test_every_example_has_a_test():
     examples = [*EXAMPLES.glob("*.py"), *EXAMPLES.glob("*.sh")]
     assert not [path.name for path in examples if f"test_{path.stem}" not in globals()]
+
+
+@pytest.mark.slow
+def test_grpo_raises_its_reward_and_repeats_to_the_bit_though_a_worker_dies(smollm):
+    runs = []
+    with up(smollm, "--disagg=always", "--kv-cache-gb=0.1") as server:
+        for loses_a_worker in False, True:
+            command = [sys.executable, EXAMPLES / "grpo.py", server.url, smollm, "--steps=6"]
+            with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as trainer:
+                lines = [trainer.stdout.readline() for _ in range(2)]
+                if loses_a_worker:
+                    eventually(lambda: server.workers("decode")[0]["running"])
+                    os.kill(server.workers("decode")[0]["pids"][0], signal.SIGKILL)
+                runs.append(lines + trainer.stdout.readlines())
+            assert trainer.returncode == 0
+        assert "Starting another" in server.process.output
+    print(*runs[0], sep="")
+    rewards = [float(re.search(r"reward ([\d.]+)", line)[1]) for line in runs[0]]
+    assert runs[0] == runs[1]
+    assert rewards[-1] > rewards[0] + 0.2

@@ -5,7 +5,12 @@ from collections import Counter
 
 import pytest
 
-from splitserve.common.base.errors import OverloadedError, RequestError, UnavailableError
+from splitserve.common.base.errors import (
+    OverloadedError,
+    RecalledError,
+    RequestError,
+    UnavailableError,
+)
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
@@ -14,6 +19,7 @@ from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import FleetSettings
 from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.pipeline.failover import (
+    MAX_HOLD_SECONDS,
     MOST_REFUSALS,
     Available,
     EndAttempt,
@@ -80,6 +86,38 @@ def test_a_lost_stream_goes_on_with_its_weights_and_salt_and_by_preference_its_n
     call = place(failover, same)
     assert (call.resumed, call.choices[0].output_token_ids) == (True, [7])
     assert (call.prefill.address, call.prefill.spare_address) == ("p", "")
+
+
+def test_a_recalled_stream_outwaits_a_hold_and_says_where_its_weights_changed():
+    failover, held = failover_of(n=2), Available(b"new", is_updated=True, is_held=True)
+    place(failover, replica("first"))
+    failover.on_response(DecodeResponse(token_ids=[7, 8], route={"weight_version": "a"}))
+    failover.on_call_failed(RecalledError(), was_accepted=True)
+    assert taken(failover) == [EndAttempt(), Place()]
+    for now in (0, 100 * SETTINGS.failover_timeout):
+        failover.on_no_worker(now, NOBODY, held)
+        assert taken(failover) == [Wait(MAX_HOLD_SECONDS - now)]
+
+    new = replica("new", b"new")
+    updated = Available(b"new", [new], [replica("old")], is_updated=True)
+    assert preferred(failover, updated) == [["old"], ["new"], ["new"]]
+    assert place(failover, new).resumed
+    for choice in range(2):
+        response = DecodeResponse(choice=choice, token_ids=[9], route={"weight_version": "b"})
+        failover.on_response(response)
+    changes = [(c.choice, c.position, c.weight_version) for c in response.route.weight_changes]
+    assert (response.route.weight_version, changes) == ("a", [(0, 2, "b"), (1, 0, "b")])
+    assert response.route.failovers == 0
+
+
+def test_a_hold_has_an_end_and_the_usual_patience_begins_after_it():
+    for later, available in (MAX_HOLD_SECONDS, Available(is_held=True)), (3, Available()):
+        failover = failover_of()
+        failover.on_no_worker(0, NOBODY, Available(is_held=True))
+        failover.on_no_worker(50, NOBODY, available)
+        assert isinstance(taken(failover)[-1], Wait)
+        failover.on_no_worker(50 + later, NOBODY, available)
+        assert isinstance(taken(failover)[-1], UnavailableError)
 
 
 def test_a_leaving_worker_is_paused_only_if_there_is_a_successor_and_lends_until_all_arrive():

@@ -260,6 +260,13 @@ def test_the_peer_benchmark_races_two_ranks_against_one_and_another_checkout(tin
     assert [row[2] for row in rows] == ["TP 1", str(REPOSITORY)] * 2
 
 
+@pytest.mark.slow
+def test_the_update_benchmark_times_each_mode(tiny):
+    rows = table_of("updates", tiny, "--rounds=1")
+    assert list(rows) == ["none", "wait", "keep"]
+    assert median(rows["none"][2]) < median(rows["keep"][2])
+
+
 def test_the_speculation_benchmark_counts_what_each_proposer_gets_right(tiny):
     flags = [f"--speculate=draft:{tiny}", "--rounds=1", "--streams=2", "--output-tokens=24"]
     result = run_command("bench", "speculation", tiny, *flags)

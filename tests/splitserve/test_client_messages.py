@@ -21,7 +21,9 @@ VALUES = {
     "choice": ["a"],
     "tools": [{"name": "f"}],
     "chat_template_kwargs": {"a": 1},
-    **dict.fromkeys(["regex", "grammar", "cache_salt", "lora", "tool_choice"], "a"),
+    **dict.fromkeys(
+        ["regex", "grammar", "cache_salt", "lora", "logprobs_mode", "tool_choice"], "a"
+    ),
     "reasoning_effort": "low",
 }
 

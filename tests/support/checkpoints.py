@@ -237,3 +237,13 @@ def flip_one_bit(folder):
         file.seek(-400, os.SEEK_END)
         file.write(bytes([byte ^ 1]))
     return folder
+
+
+def retrained(source, folder, seed=0):
+    """The same model, with every matrix a little changed."""
+    generator = torch.Generator().manual_seed(seed)
+    with edited_weights(copy_with(source, folder)) as tensors:
+        for name, tensor in tensors.items():
+            if tensor.ndim > 1:
+                tensors[name] = tensor * (1 + 0.3 * torch.randn(tensor.shape, generator=generator))
+    return folder

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import tokenizers
 
 from splitserve.common.sampling.params import Limits
-from splitserve.common.wire.adapter_catalog import AdapterCatalog
+from splitserve.common.wire.catalog import Catalog
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_STOP
 from splitserve.router.core.settings import ServingSettings
@@ -67,7 +67,7 @@ class ScriptedBackend:
     def limits(self):
         return Limits(self.model.tokenizer.size, 2**20, 2**20)
 
-    catalog = AdapterCatalog()
+    catalog = Catalog()
 
     def capacity(self):
         return math.inf

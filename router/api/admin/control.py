@@ -1,6 +1,6 @@
 """The HTTP routes that change a worker, and who may use them."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Annotated, Any
 
 import grpc
@@ -16,7 +16,8 @@ from splitserve.common.base.tasks import together
 from splitserve.common.config.settings import MAX_PROFILE_STEPS, Role
 from splitserve.common.wire.messages import role_to_proto
 from splitserve.protos.v1.worker_pb2 import ControlRequest, ProfileRequest
-from splitserve.router.api.admin.adapters import LOAD_PATH, UNLOAD_PATH, adapter_operations
+from splitserve.router.api.admin.adapters import adapter_operations
+from splitserve.router.api.admin.training import training_operations
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.replica import Replica
 from splitserve.router.fleet.status import describe_worker
@@ -61,12 +62,17 @@ class AdminApi(HttpApi):
             Operation("POST", f"{path}/profile", self._profile, "Admin: profiles its next steps.",
                       Profiling, ProfileBody, {"steps": 3}),
             *adapter_operations(self),
+            *training_operations(self),
         ]  # fmt: skip
+
+    @cached_property
+    def _paths(self) -> set[str]:
+        return {operation.path for operation in self.operations()}
 
     def authorize(self, request: Request) -> None:
         path = request.scope["path"]
         changes_a_worker = path.startswith("/v1/workers/") and request.method not in ("GET", "HEAD")
-        if changes_a_worker or path.startswith(("/v1/admin/", LOAD_PATH, UNLOAD_PATH)):
+        if changes_a_worker or path.startswith("/v1/admin/") or path.rstrip("/") in self._paths:
             if self.settings.admin_key:
                 return require_bearer(request, self.settings.admin_key, _NEEDS_ADMIN_KEY)
             if not is_loopback(self.settings.host):

@@ -15,6 +15,7 @@ from splitserve.router.api.openai.bodies import (
     TokenizeBody,
 )
 from splitserve.router.api.openai.renderers import ChatRenderer, CompletionRenderer
+from splitserve.router.api.openai.tokens import GeneratedTokens, TokensBody, TokensRenderer
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
@@ -32,11 +33,15 @@ class OpenAiApi(HttpApi):
         turns = {"messages": [{"role": "user", "content": "Name three planets."}], "max_tokens": 16}
         complete = partial(self.generate, CompletionBody, CompletionRenderer)
         chat = partial(self.generate, ChatBody, ChatRenderer)
+        tokens = partial(self.generate, TokensBody, TokensRenderer)
+        ids = {"token_ids": [100, 200], "sampling_params": {"max_tokens": 16}}
         return [
             Operation("POST", "/v1/completions", complete, "Continues prompts.",
                       answers.Completion, CompletionBody, text),
             Operation("POST", "/v1/chat/completions", chat, "Answers a conversation.",
                       answers.ChatCompletion, ChatBody, turns),
+            Operation("POST", "/inference/v1/generate", tokens, "Continues tokens, with no text.",
+                      GeneratedTokens, TokensBody, ids),
             Operation("POST", "/tokenize", self._tokenize, "Turns a text or a chat into tokens.",
                       answers.Tokens, TokenizeBody, text),
             Operation("POST", "/detokenize", self._detokenize, "Turns tokens into text.",

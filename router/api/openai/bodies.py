@@ -28,7 +28,7 @@ class CompletionBody(GenerationBody):
     prompt: str | Items[int] | Items[str | Items[int]]
     """A text, a list of token ids, or a batch of those."""
     logprobs: Integer | None = None
-    """Report log probabilities, with this many alternatives, up to 20."""
+    """Report log probabilities, with this many alternatives, up to 128."""
     echo: bool | None = None
     """Begin each choice with its prompt. With logprobs, the prompt is scored too."""
 

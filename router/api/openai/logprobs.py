@@ -84,7 +84,8 @@ def prompt_logprobs(tokenizer: Tokenizer, part: PromptTokens, alternatives: int)
         spell = tokenizer.token_bytes
         return {
             str(id): RankedToken(logprob, ranks.get(id), spell(id).decode(errors="replace"))
-            for id, logprob in _candidates(token, entry, alternatives).items()
+            # The prompt's own token comes first, as in vLLM, and trainers rely on that.
+            for id, logprob in ({token: 0.0} | _candidates(token, entry, alternatives)).items()
         }
 
     return [entry and encoded(describe(token, entry)) for token, entry in _scored(part)]

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from pydantic import BeforeValidator, Field
 
 from splitserve.common.base.errors import InvalidRequestError
-from splitserve.common.sampling.params import MAX_BIASED_TOKENS
+from splitserve.common.sampling.params import MAX_BIASED_TOKENS, LogprobsMode
 from splitserve.router.api.openai.structured_output import StructuredOutputFields
 from splitserve.router.api.openai.unsupported import OF_STREAM_OPTIONS
 from splitserve.router.core.request import Prompt, PromptBatch, Request
@@ -64,6 +64,8 @@ class GenerationBody(StructuredOutputFields, SamplingBody):
     """Let the tokenizer add its special tokens. Default: to a text, and not to a chat."""
     prompt_logprobs: Integer | None = None
     """Score the prompt's tokens, with this many alternatives each."""
+    logprobs_mode: LogprobsMode | None = None
+    """Whether logprobs are the model's own, or of the distribution that was sampled."""
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     """Add token_ids to each choice, and prompt_token_ids."""
@@ -97,6 +99,7 @@ class GenerationBody(StructuredOutputFields, SamplingBody):
             "max_tokens": next((limit for limit in limits if limit is not None), None),
             "logprobs": logprobs,
             "prompt_logprobs": self.prompt_logprobs,
+            "logprobs_mode": self.logprobs_mode,
             "logit_bias": self._biases() or None,
         }
         continuous = self.stream_options and self.stream_options.continuous_usage_stats

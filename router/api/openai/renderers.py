@@ -52,7 +52,7 @@ class _Renderer(ReplyRenderer):
         if self._has_extras:
             self._add_to_envelope(chunk)
         if self._includes_usage:
-            chunk.usage = _usage(update.usage) if self._usage_so_far else None
+            chunk.usage = usage_of(update.usage) if self._usage_so_far else None
         if update.route is None:
             return server_sent_event(chunk)
         chunk.splitserve = Route.of(update.route)
@@ -88,7 +88,7 @@ class _Renderer(ReplyRenderer):
     def _summed_up(self, last: ReplyUpdate, kind: str, choices: list[Any]) -> answers.Generation:
         assert last.route is not None
         answer = self._envelope(last, kind, choices)
-        answer.usage, answer.splitserve = _usage(last.usage), Route.of(last.route)
+        answer.usage, answer.splitserve = usage_of(last.usage), Route.of(last.route)
         return answer
 
     def _choice(self, update: ReplyUpdate) -> answers.AnswerChoice:
@@ -222,7 +222,7 @@ def _join(whole: Struct, part: Struct) -> None:
             setattr(whole, name, before + value if isinstance(before, str) else value)
 
 
-def _usage(usage: Usage | None) -> answers.Usage:
+def usage_of(usage: Usage | None) -> answers.Usage:
     assert usage is not None
     prompt, completion = usage.prompt_tokens, usage.completion_tokens
     details = answers.PromptDetails(usage.cached_tokens)

@@ -47,7 +47,6 @@ OF_GENERATION = {
     ),
     **asking_for(
         "another kind of logprob",
-        logprobs_mode=["raw_logprobs"],
         sampling_logprobs_mode=[],
         logprob_token_ids=[[]],
         prompt_logprob_token_ids=[[]],

@@ -66,6 +66,17 @@ class PeersSettings(WorkloadSettings, RacedModel):
         return self
 
 
+class UpdatesSettings(WorkloadSettings, RacedModel):
+    prompt_tokens: Count = 32
+    """Tokens in each prompt."""
+    output_tokens: Count = 48
+    """Tokens to generate from each prompt."""
+    streams: Count = 4
+    """Requests at once."""
+    rounds: Count = 3
+    """How often to measure each mode."""
+
+
 class _MadeUpSettings(WorkloadSettings):
     folder: Path | None = None
     """Where to keep the random weights. Default: a temporary folder."""
