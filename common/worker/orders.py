@@ -131,10 +131,10 @@ class Orders:
             await self._drop()
         try:
             if sleeps != self._is_asleep:
-                await self._lifecycle.control(ControlRequest(**{_ACTIONS[sleeps]: True}))
+                await self._lifecycle.control(ControlRequest(suspend=True) if sleeps else ControlRequest(resume=True))
                 self._is_asleep = sleeps
         except RequestError as error:
-            problem = f"cannot {_ACTIONS[sleeps]}: {error}"
+            problem = f"cannot {'sleep' if sleeps else 'wake up'}: {error}"
         if hold is None:
             await self._everywhere(OpenGate())
         return problem
@@ -178,6 +178,3 @@ class Orders:
         channel, others = self._rank.channel, self._rank.leaders[1:]
         calls = (channel.call(rank, order, list[Staged]) for rank in others)
         return [one for answers in await together([self.apply(order), *calls]) for one in answers]
-
-
-_ACTIONS = {True: "suspend", False: "resume"}

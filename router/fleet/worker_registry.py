@@ -28,7 +28,8 @@ class WorkerRegistry:
     @classmethod
     def of(cls, workers: list[WorkerProcess], catalog: Catalog) -> "WorkerRegistry":
         ready: dict[str, WorkerProcess] = {}
-        left_out, wanted = {}, catalog.weights.fingerprint if catalog.weights else b""
+        left_out: dict[WorkerProcess, str] = {}
+        wanted = catalog.weights.fingerprint if catalog.weights else b""
         for worker in workers:
             if worker.state != "ready" or (wanted and not _holds(worker, wanted)):
                 left_out |= {worker: worker.info.disobeyed} if worker.info.disobeyed else {}

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from splitserve.router.api.openai import answers
-from splitserve.router.api.openai.logprobs import finite, prompt_logprobs
+from splitserve.router.api.openai.logprobs import prompt_logprobs
 from splitserve.router.api.openai.options import GenerationBody
 from splitserve.router.api.openai.renderers import usage_of
 from splitserve.router.api.openai.unsupported import OF_GENERATION
@@ -14,6 +14,7 @@ from splitserve.router.core.events import Finish, FinishReason, PromptTokens, Re
 from splitserve.router.core.request import Request
 from splitserve.router.http.bodies import Integer, Items, StreamableBody, asking_for
 from splitserve.router.http.generation import ReplyRenderer
+from splitserve.router.http.logprobs import finite
 from splitserve.router.http.options import Salt
 from splitserve.router.http.route_field import Route
 from splitserve.router.text.served_model import ServedModel
