@@ -32,12 +32,14 @@ __all__ = [
     "StartupError",
     "Stream",
     "StructuredOutputsParams",
+    "TensorShard",
     "TextPrompt",
     "TokensPrompt",
     "ToolCall",
     "UnavailableError",
     "UnknownModelError",
     "Usage",
+    "WeightOffer",
 ]
 
 if TYPE_CHECKING:
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     )
     from splitserve.from_vllm.outputs import RequestOutput
     from splitserve.offline.llm import LLM, AsyncLLM
+    from splitserve.trainer import TensorShard, WeightOffer
 else:
     _OUTSIDE_THE_CLIENT = {
         "offline.llm": ["LLM", "AsyncLLM"],
@@ -60,6 +63,7 @@ else:
             "TokensPrompt",
         ],
         "from_vllm.outputs": ["RequestOutput"],
+        "trainer": ["TensorShard", "WeightOffer"],
     }
 
     # Every process imports this package, and only the engine may cost it torch.

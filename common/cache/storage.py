@@ -57,7 +57,11 @@ class Storage:
     """One allocation, so that a transport registers it once."""
 
     def __init__(
-        self, layout: CacheLayout, blocks: list[int], device: Device | None = None
+        self,
+        layout: CacheLayout,
+        blocks: list[int],
+        device: Device | None = None,
+        staging_bytes: int = 0,
     ) -> None:
         """`blocks` has the size of each group."""
         self.layout = layout
@@ -66,7 +70,7 @@ class Storage:
         sizes = [_aligned(blocks[group] * pool.block_bytes) for group, _, pool in parts]
         *offsets, staging = itertools.accumulate(sizes, initial=0)
         self.is_given_back = False
-        self.staging_bytes = size = STAGING_BYTES
+        self.staging_bytes = size = staging_bytes or STAGING_BYTES
         self.memory = device.allocate(staging + _STAGING_BUFFERS * size)
         self.pools = {
             name: Pool(pool, blocks[group], self.memory, offset, group)
@@ -79,6 +83,11 @@ class Storage:
                 rows = self.memory[pool.offset : pool.stop].view(pool.blocks, -1)
                 self._rows[pool.group].append(rows)
         self._host_rows: list[list[Tensor]] = []
+
+    @classmethod
+    def of_bytes(cls, size: int) -> "Storage":
+        """Host memory that holds no cache, for the transports to move."""
+        return cls((), [], staging_bytes=_aligned(size // _STAGING_BUFFERS + 1))
 
     def add_host_tier(self, blocks: list[int]) -> None:
         allocate = self.device.allocate_on_host

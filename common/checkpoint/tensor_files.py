@@ -18,7 +18,7 @@ from splitserve.common.checkpoint.stores import StoredObject
 from splitserve.common.checkpoint.streamed import StreamedFiles
 from splitserve.common.checkpoint.weight_formats.gguf import BLOCK_TYPES
 
-_DTYPES = {
+DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
     "F16": torch.float16,
@@ -77,7 +77,18 @@ class LocalGguf(LocalFile):
         return pairs.transpose(1, 2).flatten()[span.within(heads)]
 
 
-def open_files(files: Sequence[WeightFile]) -> list[TensorFile]:
+class OfferedFile(TensorFile, Protocol):
+    """A trainer's tensors."""
+
+    digest: bytes
+
+    def confirm(self) -> None:
+        """Raises unless all that has been read is what the digest stands for."""
+
+
+def open_files(files: Sequence[WeightFile] | TensorFile) -> list[TensorFile]:
+    if not isinstance(files, Sequence):
+        return [files]
     opened: list[TensorFile] = [LocalFile(file) for file in files if isinstance(file, Path)]
     opened += [LocalGguf(file) for file in files if isinstance(file, GgufFile)]
     if objects := [file for file in files if isinstance(file, StoredObject)]:
@@ -88,7 +99,7 @@ def open_files(files: Sequence[WeightFile]) -> list[TensorFile]:
 def read_part(file: TensorFile, name: str, spans: list[Span]) -> Tensor:
     """Cut columns come as whole rows, so the pieces of a transposed matrix ask for one range."""
     entry = file.entries[name]
-    shape, dtype = entry.shape, _DTYPES.get(entry.dtype)
+    shape, dtype = entry.shape, DTYPES.get(entry.dtype)
     if dtype is None or math.prod(shape) * dtype.itemsize != len(entry.bytes):
         raise StartupError(f"{name} is no {entry.dtype} of {shape}. Replace its file.")
     sizes = list(map(len, spans))

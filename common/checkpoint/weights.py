@@ -44,7 +44,9 @@ def model_name_of(name: str, aliases: Iterable[tuple[str, str]]) -> str:
 
 
 class Weights:
-    def __init__(self, files: Sequence[WeightFile], on_read: Callable[[int], None]) -> None:
+    def __init__(
+        self, files: Sequence[WeightFile] | TensorFile, on_read: Callable[[int], None]
+    ) -> None:
         self._on_read = on_read
         # A tensor's file, and its name there.
         self._stored = {name: (file, name) for file in open_files(files) for name in file.entries}

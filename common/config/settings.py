@@ -206,6 +206,8 @@ class EngineSettings(LayoutSettings):
     """The most tokens to draft for a request in one step."""
     speculate_always: bool = False
     """Drafts that many at every step, and not only as many as pay."""
+    enable_return_routed_experts: bool = False
+    """Records which experts each token is routed to, for requests that ask."""
     max_loras: Annotated[int, Field(ge=0, le=256)] | None = None
     """The most LoRA adapters that a replica holds at once. Default: 8, but on a GPU 0 unless this
     command has --lora."""

@@ -110,7 +110,9 @@ class Engine:
         samples: list[Sample | None] = []
         for part in Span(0, len(choices)).pieces(_DRAWS_AT_ONCE):
             draws = [replace(draw, choice=choices[number].choice) for number in part]
-            samples += sample_exported(self.ops, self.storage.device, logits, draws)
+            samples += sample_exported(
+                self.ops, self.storage.device, logits, draws, self.info.routes
+            )
         return samples
 
     def install_adapter(self, slot: int, staged: StagedAdapter) -> None:
@@ -125,7 +127,7 @@ class Engine:
             if staged.model:
                 return staged.model
             release_unused()
-            return self.source.load(staged.checkpoint)[0]
+            return self.source.load(staged.files)[0]
 
         self._drop_programs()
         self.runner.replace_model(load)

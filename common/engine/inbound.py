@@ -50,8 +50,11 @@ class Inbound:
 
     async def deliver_logits(self, logits: bytes, cached: int, borrowed: int) -> None:
         """Samples the next tokens. The counts are of the tokens that the owner did not compute."""
-        if len(logits) != 4 * self._engine.info.limits.vocab_size:
+        info = self._engine.info
+        if len(logits) < (size := 4 * info.limits.vocab_size):
             raise HandoffError(f"the owner sent {len(logits)} bytes of logits")
+        # Only one of the two may record its experts. An id of -1 stands for none.
+        logits = logits[: (size := size + 4 * info.routes.width)].ljust(size, b"\xff")
         if self.needs_scores:
             raise HandoffError("the owner did not score the prompt")
         self._counters.cached_tokens = min(cached, len(self.tokens))

@@ -7,7 +7,7 @@ from splitserve.common.cache.layout import CacheLayout, group_bytes
 from splitserve.common.cache.pool import BlockPool
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.sampling.grammar import Vocabulary
-from splitserve.common.sampling.params import Limits
+from splitserve.common.sampling.params import NO_ROUTES, Limits, Routes
 from splitserve.common.scheduler.scheduler import SchedulerConfig, Totals
 
 
@@ -23,6 +23,7 @@ class EngineInfo:
     identity: Identity
     numerics: str  # engines that agree on this give bit-identical results
     adapter_slots: int = 0
+    routes: Routes = NO_ROUTES
     drafter_fingerprint: bytes = b""  # engines that agree on this can use each other's draft pages
 
     @property

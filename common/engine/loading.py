@@ -24,7 +24,7 @@ from splitserve.common.device.gpu_memory import (
 )
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.info import EngineInfo
-from splitserve.common.engine.model_source import ModelSource, identify
+from splitserve.common.engine.model_source import ModelSource, as_served
 from splitserve.common.models.adapters import Adapters
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.parallel.collectives import Collectives
@@ -33,7 +33,7 @@ from splitserve.common.runner.compute import ComputeThread
 from splitserve.common.runner.runner import Runner, RunnerConfig
 from splitserve.common.runner.warmup import warm_up
 from splitserve.common.sampling.grammar import Vocabulary
-from splitserve.common.sampling.params import Limits
+from splitserve.common.sampling.params import NO_ROUTES, Limits, Routes
 from splitserve.common.scheduler.batch_limits import CPU_LIMITS, BatchLimits, gpu_limits
 from splitserve.common.scheduler.cache_manager import CacheManager, GroupSize
 from splitserve.common.scheduler.groups.base import StepLimits
@@ -64,6 +64,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
     spec = read_spec(checkpoint.read_json("config.json"))
     settings.topology.check(spec)
+    routes = _routes(settings, spec)
     draft = locate_draft(settings, checkpoint, spec)
     layouts = layouts_with_draft(settings, spec, draft)
     check_cache_fits(settings, layouts)
@@ -79,7 +80,8 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     collectives = Collectives(ops, mesh, settings.pad_steps or device.is_gpu)
     taps = draft.spec.hidden_state_layers if draft else ()
     source = ModelSource(settings, mesh, spec, ops, collectives, taps)
-    model, loader = source.load(None if settings.load_format == "random" else checkpoint)
+    files = None if settings.load_format == "random" else checkpoint.weight_files()
+    model, loader = source.load(files)
     _check_lora_targets(settings, mesh, model.adapters)
     batch = _agree_on_batch(settings, mesh, device)
     config = RunnerConfig(
@@ -92,6 +94,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         captured=graphs or not device.is_gpu,
         overlapped=overlapped,
         shares_experts=settings.ep,
+        routes=routes,
     )
     leads, drafter, speculator = not mesh.partition.rank_in_replica, None, None
     if draft and leads:
@@ -125,6 +128,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         limits=Limits(spec.vocab_size, context, cache.longest_request),
         identity=identity,
         numerics=_numerics(ops, settings, spec),
+        routes=routes,
         adapter_slots=model.adapters.slots,
         drafter_fingerprint=drafter.fingerprint if drafter else b"",
     )
@@ -146,6 +150,15 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     return engine
 
 
+def _routes(settings: EngineSettings, spec: ModelSpec) -> Routes:
+    if not settings.enable_return_routed_experts:
+        return NO_ROUTES
+    if not spec.experts:
+        raise StartupError("--enable-return-routed-experts needs a model with experts. Drop it.")
+    counts = [layer.routed for layer in spec.layers if layer.routed]
+    return Routes(len(counts), counts[0])
+
+
 def _load_ops(settings: EngineSettings, mesh: Mesh, device: Device, spec: ModelSpec) -> Ops:
     if settings.deterministic and settings.kernels == "torch":
         raise StartupError("--kernels torch is not batch-invariant. Drop it, or --deterministic.")
@@ -165,7 +178,7 @@ def _agree_on_model(
     """Each node has its own files and its own processors, and its first rank speaks for it."""
     own = None
     if mesh.rank == mesh.local_ranks.start:
-        own = identify(settings, spec, checkpoint, settings.load_format != "random")
+        own = as_served(settings, spec, Identity.of(checkpoint, settings.load_format != "random"))
     all_ranks = mesh.exchange("model", (own, ops.name), tuple[Identity | None, str])
     leaders, kernels = all_ranks[0]
     assert leaders is not None

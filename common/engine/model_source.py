@@ -3,12 +3,14 @@
 from dataclasses import dataclass, fields, replace
 
 import torch
+from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import GIB, free_memory
-from splitserve.common.checkpoint.files import Checkpoint, total_bytes
-from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.checkpoint.files import Checkpoint, WeightFile, total_bytes
+from splitserve.common.checkpoint.identity import Identity, weights_digest
 from splitserve.common.checkpoint.random_weights import RandomWeights
+from splitserve.common.checkpoint.tensor_files import OfferedFile
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.device.gpu_memory import SHARING_HINT, explaining_exhaustion
@@ -24,6 +26,8 @@ from splitserve.common.telemetry.progress import Progress
 from splitserve.kernels.ops import Ops
 from splitserve.kernels.reference import TorchOps
 
+Files = list[WeightFile] | OfferedFile
+
 # A trainer may save in another dtype and without the layers that only draft.
 _MAY_DIFFER = "dtype", "mtp"
 _ROOM_FOR_COPIES = 3  # a node's other workers may be loading theirs, and a file may be narrower
@@ -31,7 +35,7 @@ _ROOM_FOR_COPIES = 3  # a node's other workers may be loading theirs, and a file
 
 @dataclass(frozen=True, slots=True)
 class StagedWeights:
-    checkpoint: Checkpoint
+    files: Files
     identity: Identity | None  # only a node's first rank reads every byte
     model: Decoder | None  # unless there is no room for it beside the present one
 
@@ -45,48 +49,58 @@ class ModelSource:
     collectives: Collectives
     taps: tuple[int, ...]
 
-    def load(self, checkpoint: Checkpoint | None) -> tuple[Decoder, Loader]:
-        """Without a checkpoint, the weights are random."""
+    def load(self, files: Files | None) -> tuple[Decoder, Loader]:
+        """Without files, the weights are random."""
         settings, ops = self.settings, self.ops
         weights: Weights = RandomWeights(ops.device)
         what = "its part of the weights"
-        if checkpoint:
-            files = checkpoint.weight_files()
-            share = total_bytes(files) // settings.topology.replica_size
+        if files is not None:
+            share = _size_of(files) // settings.topology.replica_size
             progress = Progress("Loading weights", share)
             weights = Weights(files, progress.advance if self.mesh.rank == 0 else lambda _: None)
             what += f", {share / GIB:.1f} GiB as stored"
         fix = "Raise --tp or --pp" + ", or use --quantize int8" * (settings.quantize == "none")
         with explaining_exhaustion(ops.device, what, f"{fix}. {SHARING_HINT}"):
             model = Decoder(loader := self._loader(weights), self.spec, self.taps)
+        if files is not None and not isinstance(files, list):
+            files.confirm()
         if ops.device.type != "cpu":
             fix = "Lower --max-loras or --max-lora-rank, or give --lora-target-modules."
             with explaining_exhaustion(ops.device, "the adapters' slots", fix):
                 model.adapters.allocate_all()
         return model, loader
 
-    def stage(self, source: str, present: Identity) -> StagedWeights:
+    def stage(self, source: str | OfferedFile, present: Identity) -> StagedWeights:
         """On any thread, while the present weights serve. Any failure is only the update's."""
         try:
-            checkpoint = Checkpoint.locate(source)
-            self._check_spec(read_spec(checkpoint.read_json("config.json")))
-            identity, files = None, checkpoint.weight_files()
-            if self.mesh.rank == self.mesh.local_ranks.start:
-                weights = identify(self.settings, self.spec, checkpoint, True).weights
-                identity = replace(present, weights=weights)
-            copies = _ROOM_FOR_COPIES * self.settings.dp * total_bytes(files)
+            files, digest = self._open(source)
+            identity = (
+                as_served(self.settings, self.spec, replace(present, weights=digest))
+                if digest
+                else None
+            )
+            copies = _ROOM_FOR_COPIES * self.settings.dp * _size_of(files)
             if self.ops.device.type == "cpu" and copies < free_memory():
-                return StagedWeights(checkpoint, identity, self.load(checkpoint)[0])
+                return StagedWeights(files, identity, self.load(files)[0])
             # On the meta device it checks every name and shape, and keeps no value.
             rehearsal = self._loader(Weights(files, lambda _: None)).without_adapters()
             ops = TorchOps(torch.device("meta"))
             Decoder(replace(rehearsal, ops=ops, quantize="none"), self.spec, self.taps)
-            return StagedWeights(checkpoint, identity, None)
+            return StagedWeights(files, identity, None)
         except StartupError:
             raise
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
-            raise StartupError(f"{source} cannot be read ({problem}).") from error
+            raise StartupError(f"the weights cannot be read ({problem}).") from error
+
+    def _open(self, source: str | OfferedFile) -> tuple[Files, bytes]:
+        """And their digest, if it is for this rank to work out."""
+        if not isinstance(source, str):
+            return source, source.digest
+        checkpoint = Checkpoint.locate(source)
+        self._check_spec(read_spec(checkpoint.read_json("config.json")))
+        files, is_first = checkpoint.weight_files(), self.mesh.rank == self.mesh.local_ranks.start
+        return files, weights_digest(files) if is_first else b""
 
     def _loader(self, weights: Weights) -> Loader:
         settings, spec, ops = self.settings, self.spec, self.ops
@@ -101,7 +115,8 @@ class ModelSource:
             self.collectives,
             Adapters(ops, dtype, *sizes, spec.names.aliases),
         )
-        return Loader(weights, ops, dtype, *parts, context, settings.quantize)
+        routes: list[Tensor] | None = [] if settings.enable_return_routed_experts else None
+        return Loader(weights, ops, dtype, *parts, context, settings.quantize, routes)
 
     def _check_spec(self, other: ModelSpec) -> None:
         for name in (field.name for field in fields(other) if field.name not in _MAY_DIFFER):
@@ -112,9 +127,12 @@ class ModelSource:
                 )
 
 
-def identify(
-    settings: EngineSettings, spec: ModelSpec, checkpoint: Checkpoint, with_weights: bool
-) -> Identity:
-    identity = Identity.of(checkpoint, with_weights)
+def _size_of(files: Files) -> int:
+    if isinstance(files, list):
+        return total_bytes(files)
+    return sum(len(entry.bytes) for entry in files.entries.values())
+
+
+def as_served(settings: EngineSettings, spec: ModelSpec, identity: Identity) -> Identity:
     is_long = spec.short_context and context_length(settings, spec) > spec.short_context
     return identity.with_long_rotations() if is_long else identity

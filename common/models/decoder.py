@@ -47,10 +47,13 @@ class Decoder:
         self.adapters = load.adapters
         self.on_hidden_states: HiddenStatesHook | None = None
         self._spec = spec
+        self._routes = load.routes
         self._tap_order = [sorted(set(taps)).index(tap) for tap in taps]
 
         own, layers = load.partition.layers(spec), load.under(names.layers)
         self._earlier_taps = len({tap for tap in taps if tap < own.start})
+        self._earlier_routes = sum(layer.routed for layer in spec.layers[: own.start])
+        self._earlier_routes *= load.routes is not None
         branches: list[Branch | _Tap] = []
         load_branches = BranchLoader(spec)
         for index, layer in enumerate(spec.layers):
@@ -98,17 +101,23 @@ class Decoder:
     ) -> Tensor:
         """Advances every layer's state by its rows. Rank 0 gets [len(logit_rows), vocab].
 
+        If routes are recorded, more columns follow with the bits of each layer's expert ids.
+
         The `batches` differ only in their block tables and slots. `logit_slots` has the slots of
         the `logit_rows`, and so says which of them are padding.
         """
         ops, collectives, spec = self.ops, self.collectives, self._spec
         batches = [replace(batch, plans={}) for batch in batches]
         tapped: list[Tensor] = []
+        routes = [] if self._routes is None else self._routes
+        routes.clear()
         if self._is_first:
             residual = self._embed(tokens, pools, batches[0])  # [rows, hidden]
         else:
-            received = collectives.receive(len(tokens), (1 + self._earlier_taps) * spec.hidden_size)
-            residual, *tapped = received.chunk(1 + self._earlier_taps, dim=1)
+            widths = [spec.hidden_size] * (1 + self._earlier_taps) + [self._earlier_routes]
+            received = collectives.receive(len(tokens), sum(widths))
+            residual, *tapped, earlier = received.split_with_sizes(widths, dim=1)
+            routes += [earlier] * bool(self._earlier_routes)
         stream = Stream(ops, spec, pools, batches, residual)
         if self._layer_inputs:
             embedded = residual if self._is_first else self._embed(tokens, pools, batches[0])
@@ -127,14 +136,17 @@ class Decoder:
             attends = any(layer.shares_states for layer in spec.layers)
             stream.keep_rows(logit_rows, logit_slots, attends)
             self.adapters.keep_logit_rows()
+            routes[:] = [ops.take_rows(ids, logit_rows) for ids in routes]
         for branch in self._after_last_state:
             stream.run(branch)
         # Every stage adds its last output by this op, so that stages change no rounding.
         normed = stream.normed(self._final_norm)
+        chosen, routes[:] = routes[:], []
         if self._head is None:
-            collectives.send_onward(residual, *tapped)
+            collectives.send_onward(residual, *tapped, *chosen)
             return ops.empty(0, spec.vocab_size, torch.float32)
-        return self._logits(normed, pools, stream.batches[0])
+        logits = self._logits(normed, pools, stream.batches[0])
+        return ops.concatenate([logits, *chosen]) if chosen and len(logits) else logits
 
     def _embed(self, tokens: Tensor, pools: dict[str, PoolView], batch: Batch) -> Tensor:
         """Starts the residual stream. A draft head extends this, and `_logits`."""

@@ -46,6 +46,7 @@ class Loader:
     adapters: Adapters
     context: int  # the most positions of a sequence
     quantize: str = "none"  # what becomes of a matrix that the checkpoint has in floats
+    routes: list[Tensor] | None = None  # if wanted: where layers leave their experts during a pass
     sensitive: tuple[str, ...] = ()  # modules whose errors cost most, so `quantize` spares them
     norm_offset: float = 0.0
     prefix: str = ""

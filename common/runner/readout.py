@@ -11,7 +11,7 @@ from torch import Tensor
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.device.device import Device
 from splitserve.common.sampling.grammar import GrammarState, Mask
-from splitserve.common.sampling.params import Sample, SamplingParams
+from splitserve.common.sampling.params import Routes, Sample, SamplingParams
 from splitserve.common.sampling.sampler import PendingSamples
 from splitserve.common.sampling.state import Draw
 from splitserve.common.scheduler.step import ChunkOutput, LogitsRequest
@@ -22,11 +22,14 @@ _PATIENCE_SECONDS = 0.002
 
 
 class Readout:
-    def __init__(self, ops: Ops, device: Device, requests: list[LogitsRequest]) -> None:
+    def __init__(
+        self, ops: Ops, device: Device, requests: list[LogitsRequest], routes: Routes
+    ) -> None:
         """Made before the forward pass, so that grammars do their work beside it."""
         self._ops = ops
         self._device = device
         self._requests = requests
+        self._routes = routes
         self._masks = {
             grammar: grammar.masks(request.known, _drafts(request))
             for request in requests
@@ -58,7 +61,9 @@ class Readout:
             draws += own + [Draw(_greedy(None), 0)] * (rows - len(own))
         if not draws:
             return None
-        self._samples = PendingSamples(self._ops, self._device, logits[: len(draws)], draws)
+        self._samples = PendingSamples(
+            self._ops, self._device, logits[: len(draws)], draws, self._routes
+        )
         self._done = self._device.fence()
         return self._samples.tokens
 

@@ -16,6 +16,7 @@ from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.runner.inputs import Inputs
 from splitserve.common.runner.readout import Readout
 from splitserve.common.runner.shapes import Buckets, Shape, exact_shape
+from splitserve.common.sampling.params import NO_ROUTES, Routes
 from splitserve.common.scheduler.step import Chunk, ChunkOutput, LogitsRequest, StepSize
 from splitserve.kernels.ops import Batch, Ops
 
@@ -50,6 +51,7 @@ class RunnerConfig:
     overlapped: bool = False  # a step may take tokens from the one before it
     shares_experts: bool = False
     looks_back: bool = False  # the model needs `Batch.previous_slots`
+    routes: Routes = NO_ROUTES
 
 
 class Runner:
@@ -79,7 +81,7 @@ class Runner:
         self._inputs = Inputs(device, block_size, groups, *sizes, config.looks_back)
         self._sampled = device.allocate(4 * config.max_logit_rows).view(torch.int32)
         # Or each CUDA graph would keep logits of its own.
-        size = 4 * config.max_logit_rows * config.vocab_size * device.is_gpu
+        size = 4 * config.max_logit_rows * (config.vocab_size + config.routes.width) * device.is_gpu
         self._logits = device.allocate(size).view(torch.float32) if size else None
         self.buckets = Buckets(
             config.max_rows, config.max_sequences, config.max_logit_rows, bool(adapters.slots)
@@ -92,7 +94,7 @@ class Runner:
         self, chunks: list[Chunk], requests: list[LogitsRequest], agreed: StepSize | None = None
     ) -> Callable[[], list[ChunkOutput]]:
         """For a leader. The result waits for the step, and gives an output for each request."""
-        readout = Readout(self._model.ops, self.device, requests)
+        readout = Readout(self._model.ops, self.device, requests, self.config.routes)
         tokens = readout.issue(self.forward(chunks, agreed), self._previous)
         if self.config.overlapped:
             self._previous = readout

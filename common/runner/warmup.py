@@ -34,7 +34,9 @@ def warm_up(runner: Runner, ops: Ops, shapes: list[Shape], report: bool = False)
                 logger.info("%s: %d of %d", task, done, len(shapes))
                 next_line = time.monotonic() + SECONDS_BETWEEN_LINES
             if rows := len(logits := runner.run_at(shape, [])):  # only a leader has any
-                PendingSamples(ops, runner.device, logits, [Draw(_DEAREST, 0)] * rows)
+                PendingSamples(
+                    ops, runner.device, logits, [Draw(_DEAREST, 0)] * rows, runner.config.routes
+                )
     except UnsupportedError as error:
         raise StartupError(str(error)) from None
     finally:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
 
@@ -41,6 +41,7 @@ class SamplingParams:
     bad_word_ids: frozenset[tuple[int, ...]] = frozenset()
     thinking_budget: ThinkingBudget | None = None
     logprobs_mode: LogprobsMode | None = None  # None is raw
+    return_routed_experts: bool = False  # they come with logprobs, from workers that record them
 
     def __post_init__(self) -> None:
         alternatives = f"from 0 to {MAX_LOGPROBS}"
@@ -144,3 +145,19 @@ class Sample(Struct, frozen=True, gc=False):
     token: int
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
+    experts: bytes = b""  # as in `TokenLogprobs`
+    experts_per_layer: int = 0
+
+
+class Routes(NamedTuple):
+    """The columns after the logits in a row: the ids of each layer's experts, as their bits."""
+
+    layers: int = 0
+    per_layer: int = 0
+
+    @property
+    def width(self) -> int:
+        return self.layers * self.per_layer
+
+
+NO_ROUTES = Routes()

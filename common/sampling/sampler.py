@@ -12,7 +12,7 @@ from torch import Tensor
 
 from splitserve.common.device.device import Device
 from splitserve.common.sampling.logprobs import sampled_logits
-from splitserve.common.sampling.params import MAX_LOGPROBS, Sample
+from splitserve.common.sampling.params import MAX_LOGPROBS, NO_ROUTES, Routes, Sample
 from splitserve.common.sampling.processors import process_logits
 from splitserve.common.sampling.state import Draw
 from splitserve.kernels.ops import Draws, Ops
@@ -34,7 +34,17 @@ def sample_tokens(ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw
 class PendingSamples:
     """Making one issues the work. `read` is for when the device has done it."""
 
-    def __init__(self, ops: Ops, device: Device, logits: Tensor, draws: Sequence[Draw]) -> None:
+    def __init__(
+        self,
+        ops: Ops,
+        device: Device,
+        rows: Tensor,
+        draws: Sequence[Draw],
+        routes: Routes = NO_ROUTES,
+    ) -> None:
+        logits, ids = rows.tensor_split([rows.shape[1] - routes.width], dim=1)
+        self._routes = routes
+        self._ids = device.download(ids.contiguous().view(torch.int32)) if routes.width else None
         processed = process_logits(device, logits, draws)
         self.tokens = ops.sample(processed, _uploaded(device, draws))
         if any(draw.scored_token >= 0 for draw in draws):
@@ -49,9 +59,9 @@ class PendingSamples:
                 kinds[found, draw.params.processes_logprobs][row] = top
         self._logprobs: list[tuple[dict[int, int], list[Tensor]]] = []
         for (found, is_processed), tops in kinds.items():
-            rows = device.upload(np.array(list(tops), np.int64))
-            tokens = self.tokens.index_select(0, rows).clamp(min=0).long()[:, None]
-            own = (processed if is_processed else logits).index_select(0, rows)
+            asked = device.upload(np.array(list(tops), np.int64))
+            tokens = self.tokens.index_select(0, asked).clamp(min=0).long()[:, None]
+            own = (processed if is_processed else logits).index_select(0, asked)
             if is_processed:
                 some = [draws[row] for row in tops]
                 truncates = any(d.params.top_k > 0 or d.params.top_p < 1 for d in some)
@@ -71,17 +81,22 @@ class PendingSamples:
                 if tokens[row] >= 0:
                     best = zip(ids[:top], values, strict=False)
                     possible = tuple(pair for pair in best if pair[1] > -math.inf)
-                    samples[row] = Sample(tokens[row], logprob, possible)
+                    samples[row] = Sample(tokens[row], logprob, possible, *self._experts(row))
         return samples
+
+    def _experts(self, row: int) -> tuple[bytes, int]:
+        if self._ids is None or (ids := self._ids[row].numpy())[0] < 0:
+            return b"", 0
+        return ids.astype("<u2").tobytes(), self._routes.per_layer
 
 
 def sample_exported(
-    ops: Ops, device: Device, logits: bytes, draws: Sequence[Draw]
+    ops: Ops, device: Device, logits: bytes, draws: Sequence[Draw], routes: Routes
 ) -> list[Sample | None]:
     """Makes every draw from that one row."""
     with device.aside():
         row = device.upload(np.frombuffer(bytearray(logits), np.float32))
-        samples = PendingSamples(ops, device, row.repeat(len(draws), 1), draws)
+        samples = PendingSamples(ops, device, row.repeat(len(draws), 1), draws, routes)
     return samples.read()
 
 

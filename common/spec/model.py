@@ -305,6 +305,11 @@ class LayerSpec:
     scalar: str | None = None  # a weight that multiplies the residual stream as it leaves
 
     @property
+    def routed(self) -> int:
+        """How many experts a token goes to."""
+        return self.mlp.router.top_k if isinstance(self.mlp, MoeSpec) else 0
+
+    @property
     def shares_states(self) -> bool:
         return isinstance(self.mixer, AttentionSpec) and self.mixer.projections == "q"
 

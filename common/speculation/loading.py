@@ -17,6 +17,7 @@ from splitserve.common.models.loader import Loader
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.runner.runner import Model, Runner, RunnerConfig
+from splitserve.common.sampling.params import NO_ROUTES
 from splitserve.common.scheduler.cache_manager import CacheManager
 from splitserve.common.spec.model import HIDDEN_STATES
 from splitserve.common.spec.topology import Partition
@@ -36,7 +37,7 @@ class LoadedDraft:
     ) -> None:
         """`load` is the target's. `rows` is the most that a step has."""
         ops, spec, is_real = load.ops, draft.spec, settings.load_format != "random"
-        load = load.without_adapters()  # its drafts are only guesses
+        load = replace(load.without_adapters(), routes=None)  # its drafts are only guesses
         own = whole = replace(load, partition=Partition(), collectives=Collectives(ops, Mesh()))
         self._spec = spec
         # Pages are of use only to the same method with the same weights.
@@ -69,6 +70,7 @@ class LoadedDraft:
             vocab_size=spec.vocab_size,
             shares_experts=False,
             looks_back=is_head,
+            routes=NO_ROUTES,
         )
         pools = {name: POOL_PREFIX + name for name in spec.model.pools.values()}
         pools |= {HIDDEN_STATES: HIDDEN_STATES} if is_head else {}

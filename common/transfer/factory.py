@@ -7,7 +7,6 @@ from splitserve.common.base.bugs import BUGS
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.extras import require_extra
 from splitserve.common.cache.storage import Storage
-from splitserve.common.config.settings import WorkerSettings
 from splitserve.common.transfer.grpc_transport import GrpcTransport
 from splitserve.common.transfer.nixl_transport import NixlTransport
 from splitserve.common.transfer.transport import Transport
@@ -19,11 +18,11 @@ _ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 
 
 def open_transports(
-    settings: WorkerSettings, name: str, storage: Storage, loopback_only: bool
+    transport: str, name: str, storage: Storage, loopback_only: bool
 ) -> list[Transport]:
     """Best first. gRPC is always last, so any two workers have one in common."""
     fallback = GrpcTransport(storage)
-    if settings.transport == "grpc":
+    if transport == "grpc":
         return [fallback]
     allocator = "".join(os.environ.get(name, "") for name in _ALLOCATOR_VARIABLES)
     if storage.device.is_gpu and "expandable_segments:True" in allocator.replace(" ", ""):
@@ -32,7 +31,7 @@ def open_transports(
             "expandable_segments "
             f"from {' and '.join(_ALLOCATOR_VARIABLES)}, or use --transport grpc."
         )
-    if settings.transport == "ucx":
+    if transport == "ucx":
         require_extra("ucx", "--transport ucx")
         try:
             return [UcxTransport(storage, loopback_only), fallback]
@@ -47,7 +46,7 @@ def open_transports(
     except BUGS:
         raise
     except Exception as error:  # not installed, or any of NIXL's unrelated exception types
-        if settings.transport == "nixl":
+        if transport == "nixl":
             raise StartupError(
                 f"NIXL did not start ({error}). Install the nixl package, or use --transport grpc."
             ) from None

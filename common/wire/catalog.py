@@ -16,6 +16,7 @@ MAX_ADAPTERS = 2048
 _MOST_REMOVALS = 2048  # that are remembered, so that an old copy cannot bring a name back
 # The names of the orders that workers obey. No adapter's has a space.
 WEIGHTS, PAUSE, SLEEP = _ORDERS = "the weights", "the pause", "the sleep"
+OFFERS = "offers:"  # begins a source of weights that lists a trainer's, separated by commas
 
 
 class Catalog:

@@ -28,7 +28,9 @@ FEATURES = {
     "logprobs_mode": "processes_logprobs",
 }
 ORDERS = "orders"  # it keeps a catalog, and obeys it
-ADAPTERS = "adapters"  # a worker lists this one only if it has slots for them
+# A worker lists these only if it has that flag, and the prompt's worker needs them too.
+ADAPTERS, ROUTES = "adapters", "return_routed_experts"
+FLAGS = {ADAPTERS: "--max-loras", ROUTES: "--enable-return-routed-experts"}
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:
@@ -66,7 +68,8 @@ def read_sampling(request: decode_pb2.DecodeRequest) -> SamplingParams:
 
 
 def features_of(params: SamplingParams) -> frozenset[str]:
-    return frozenset(name for name, field in FEATURES.items() if getattr(params, field))
+    known = FEATURES | {ROUTES: ROUTES}
+    return frozenset(name for name, field in known.items() if getattr(params, field))
 
 
 def logprobs_to_proto(samples: list[Sample]) -> list[inference_pb2.TokenLogprobs]:
@@ -74,6 +77,8 @@ def logprobs_to_proto(samples: list[Sample]) -> list[inference_pb2.TokenLogprobs
         inference_pb2.TokenLogprobs(
             logprob=sample.logprob,
             top=[inference_pb2.Candidate(token_id=id, logprob=value) for id, value in sample.top],
+            routed_experts=sample.experts,
+            experts_per_layer=sample.experts_per_layer,
         )
         for sample in samples
         if sample.logprob is not None
@@ -81,7 +86,8 @@ def logprobs_to_proto(samples: list[Sample]) -> list[inference_pb2.TokenLogprobs
 
 
 def sample_from_proto(token: int, entry: inference_pb2.TokenLogprobs) -> Sample:
-    return Sample(token, entry.logprob, tuple((top.token_id, top.logprob) for top in entry.top))
+    top = tuple((one.token_id, one.logprob) for one in entry.top)
+    return Sample(token, entry.logprob, top, entry.routed_experts, entry.experts_per_layer)
 
 
 def role_from_proto(role: worker_pb2.Role.ValueType) -> Role:

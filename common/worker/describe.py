@@ -16,6 +16,7 @@ from splitserve.common.wire.messages import (
     ADAPTERS,
     FEATURES,
     ORDERS,
+    ROUTES,
     model_to_proto,
     role_to_proto,
     versions_to_proto,
@@ -67,7 +68,12 @@ def describe(leader: Rank, events_address: str) -> DescribeResponse:
         max_requests=config.max_running + config.max_queue,
         max_batch_tokens=config.max_batch_tokens,
         max_running=config.max_running,
-        features=[*FEATURES, ORDERS, *[ADAPTERS] * bool(info.adapter_slots)],
+        features=[
+            *FEATURES,
+            ORDERS,
+            *[ADAPTERS] * bool(info.adapter_slots),
+            *[ROUTES] * bool(info.routes.width),
+        ],
     )
 
 

@@ -16,7 +16,7 @@ from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.engine.gate import Gate
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
-from splitserve.common.wire.catalog import Catalog
+from splitserve.common.wire.catalog import OFFERS, Catalog
 from splitserve.common.worker.commands import (
     CloseGate,
     DropWeights,
@@ -131,7 +131,9 @@ class Orders:
             await self._drop()
         try:
             if sleeps != self._is_asleep:
-                await self._lifecycle.control(ControlRequest(suspend=True) if sleeps else ControlRequest(resume=True))
+                await self._lifecycle.control(
+                    ControlRequest(suspend=True) if sleeps else ControlRequest(resume=True)
+                )
                 self._is_asleep = sleeps
         except RequestError as error:
             problem = f"cannot {'sleep' if sleeps else 'wake up'}: {error}"
@@ -144,9 +146,7 @@ class Orders:
         if identity is None or identity.fingerprint != weights.fingerprint:
             identity = await self._stage(weights.source)
         if identity.fingerprint != weights.fingerprint:
-            raise InvalidRequestError(
-                "weight_dir", f"{weights.source} has changed since the update"
-            )
+            raise InvalidRequestError("weight_dir", "they have changed since the update")
         await self._close_gates(weights.hold)
         await self._everywhere(SwitchWeights(identity))
         self._staged = None
@@ -159,9 +159,8 @@ class Orders:
         problems = [answer.problem for answer in answers if answer.problem]
         if problems or len(identities) != 1:
             await self._drop()
-            raise InvalidRequestError(
-                "weight_dir", min(problems, default="it differs between nodes")
-            )
+            field = "offers" if source.startswith(OFFERS) else "weight_dir"
+            raise InvalidRequestError(field, min(problems, default="it differs between nodes"))
         [self._staged] = [identity] = identities
         return identity
 

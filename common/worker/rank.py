@@ -21,10 +21,12 @@ from splitserve.common.parallel.mesh import Mesh, join_mesh
 from splitserve.common.transfer.factory import open_transports
 from splitserve.common.transfer.leases import Leases
 from splitserve.common.transfer.mappings import MemoryUsers
+from splitserve.common.transfer.offered_tensors import OfferReader
 from splitserve.common.transfer.peers import Peers
 from splitserve.common.transfer.reader import Reader, ReadResult
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
+from splitserve.common.wire.catalog import OFFERS
 from splitserve.common.wire.messages import layout_to_proto
 from splitserve.common.worker.commands import (
     AskToDrain,
@@ -53,6 +55,7 @@ class Rank:
     transports: list[Transport]
     peers: Peers
     reader: Reader
+    offers: OfferReader
     leases: Leases = field(default_factory=Leases)
     users: MemoryUsers = field(default_factory=MemoryUsers)
     _shard: Shard = field(default_factory=Shard)
@@ -101,7 +104,7 @@ class Rank:
             case SwitchWeights():
                 return self._switch_weights(command)
             case DropWeights():
-                return asyncio.to_thread(self._staged.clear)
+                return self._drop_weights()
         # At once, so that it cannot come after the lease's end.
         self.leases.grant(command.lease_id, command.blocks)
         return self.engine.compute.copied()
@@ -126,9 +129,11 @@ class Rank:
 
     async def _stage_weights(self, source: str) -> Staged:
         engine = self.engine
-        self._staged.clear()
+        await self._drop_weights()
         try:
-            staged = await asyncio.to_thread(engine.source.stage, source, engine.info.identity)
+            offers = source.removeprefix(OFFERS).split(",") if source.startswith(OFFERS) else []
+            files = await self.offers.open(offers) if offers else source
+            staged = await asyncio.to_thread(engine.source.stage, files, engine.info.identity)
         except StartupError as error:
             return Staged(problem=str(error))
         self._staged.append(staged)
@@ -137,6 +142,11 @@ class Rank:
     async def _switch_weights(self, command: SwitchWeights) -> None:
         switch = partial(self.engine.switch_weights, self._staged.pop(), command.identity)
         await asyncio.wrap_future(self.engine.compute.submit(switch))
+        await self._drop_weights()
+
+    async def _drop_weights(self) -> None:
+        await asyncio.to_thread(self._staged.clear)
+        await self.offers.close()
 
     async def _release_memory(self) -> None:
         def work() -> None:
@@ -175,11 +185,26 @@ async def running_rank(
             await asyncio.to_thread(engine.info.vocabulary.prepare)
         loopback_only = is_loopback(settings.host) and is_loopback(mesh.host)
         transports = await asyncio.to_thread(
-            open_transports, settings, f"{worker_id}/{number}", engine.storage, loopback_only
+            open_transports,
+            settings.transport,
+            f"{worker_id}/{number}",
+            engine.storage,
+            loopback_only,
         )
         reader = Reader(number, engine.storage, engine.ops, settings.verify_transfers)
+        offers = OfferReader(settings.transport, loopback_only, settings.peer_timeout)
         peers = Peers(transports, settings.peer_timeout)
         async with alongside(peers.sweep()):
             yield Rank(
-                worker_id, role, settings, mesh, channel, pids, engine, transports, peers, reader
+                worker_id,
+                role,
+                settings,
+                mesh,
+                channel,
+                pids,
+                engine,
+                transports,
+                peers,
+                reader,
+                offers,
             )

@@ -315,7 +315,9 @@ class Announcement(_message.Message):
     stop: _builtins.int
     """One past the last position that is ready."""
     logits: _builtins.bytes
-    """With the last position: its logits, as little-endian float32. Only the reader samples."""
+    """With the last position: its logits, as little-endian float32. Only the reader samples. The
+    32-bit ids of its experts may follow.
+    """
     cached_tokens: _builtins.int
     """Prompt tokens that the owner found in its cache."""
     borrowed_tokens: _builtins.int

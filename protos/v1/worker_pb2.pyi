@@ -77,7 +77,7 @@ class StageWeightsRequest(_message.Message):
 
     SOURCE_FIELD_NUMBER: _builtins.int
     source: _builtins.str
-    """As MODEL on a command line."""
+    """As MODEL on a command line, or "offers:" and the addresses of trainers, separated by commas."""
     def __init__(
         self,
         *,

@@ -55,6 +55,9 @@ class Request:
     return_prompt_token_ids: bool = False
 
     def __post_init__(self) -> None:
+        if self.sampling.get("return_routed_experts"):  # they come with the tokens' scores
+            for name in "logprobs", "prompt_logprobs":
+                self.sampling.setdefault(name, 0)
         if not 0 < len(self.prompts) <= MAX_PROMPTS:
             raise InvalidRequestError("prompt", f"a batch must have 1 to {MAX_PROMPTS} prompts")
         if not 0 < self.n <= MAX_CHOICES:

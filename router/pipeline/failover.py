@@ -24,7 +24,7 @@ from splitserve.common.base.errors import (
     UnavailableError,
 )
 from splitserve.common.cache.namespace import CacheNamespace
-from splitserve.common.wire.messages import ADAPTERS, features_of
+from splitserve.common.wire.messages import ADAPTERS, FLAGS, features_of
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import FleetSettings
@@ -147,7 +147,9 @@ class Failover:
         if refusals := self._refusals():  # a worker was merely full, so the client should come back
             self.actions.append(refusals[0])
         elif (missing := self._missing_features(available)) and not self.progress.is_resumed:
-            why = "are too old" + ", or lack --max-loras" * (ADAPTERS in missing)
+            why = "are too old" + "".join(
+                f", or lack {f}" for n, f in FLAGS.items() if n in missing
+            )
             self.actions.append(UnavailableError(f"{missing}: the decode workers {why}"))
         elif now >= deadline:
             self.actions.append(DeadlineError())
@@ -218,7 +220,7 @@ class Failover:
         return list(filter(self._is_understood_by, ready)) if self._features else ready
 
     def _is_understood_by(self, replica: ReplicaState) -> bool:
-        needed = self._features if replica.profile.role == "decode" else self._features & {ADAPTERS}
+        needed = self._features if replica.profile.role == "decode" else self._features & {*FLAGS}
         return needed <= replica.profile.features
 
     def _missing_features(self, available: Available) -> str:

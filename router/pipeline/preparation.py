@@ -27,6 +27,7 @@ from splitserve.router.text.tool_formats import FALLBACK_FORMAT
 
 # Each choice parses the calls that a continued message has begun, while other streams wait.
 MAX_CONTINUED_CALL_CHARACTERS = 2**18
+_ENTRIES_PER_ROUTE = 16  # a token's experts take about as much memory as so many alternatives
 
 
 @dataclass(frozen=True, slots=True)
@@ -151,7 +152,10 @@ def _check_size_of_echo(request: Request, prompts: list[PreparedPrompt]) -> None
         "return_token_ids": request.return_prompt_token_ids,
     }
     if any(asked.values()):
-        entries = request.n * sum(len(p.tokens) for p in prompts) * (1 + (alternatives or 0))
+        each = (
+            1 + (alternatives or 0) + _ENTRIES_PER_ROUTE * prompts[0].params.return_routed_experts
+        )
+        entries = request.n * sum(len(p.tokens) for p in prompts) * each
         if entries > MAX_ECHOED_ENTRIES:
             raise InvalidRequestError(
                 next(field for field in asked if asked[field]),

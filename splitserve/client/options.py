@@ -52,6 +52,8 @@ class Options(_TextOptions, total=False):
     """The same for the prompt. `max_tokens` may then be 0."""
     logprobs_mode: str | None
     """`processed_logprobs` are of the distribution that was sampled, and not of the model's own."""
+    return_routed_experts: bool | None
+    """Scores the prompt and the output, with `routed_experts` in each `Logprob`."""
     echo: bool | None
     """Each choice's text starts with the prompt."""
     return_prompt_token_ids: bool | None

@@ -1,5 +1,6 @@
 """Turns one request's wire messages into deltas, events and a result."""
 
+import struct
 import threading
 import time
 from collections import defaultdict
@@ -123,9 +124,20 @@ def _whole_call(parts: list[ToolCall]) -> ToolCall:
 
 def _logprobs(tokens: Iterable[int], entries: Iterable[wire.TokenLogprobs]) -> list[Logprob]:
     return [
-        Logprob(token_id=token, logprob=at.logprob, top={c.token_id: c.logprob for c in at.top})
+        Logprob(
+            token_id=token,
+            logprob=at.logprob,
+            top={c.token_id: c.logprob for c in at.top},
+            routed_experts=_experts(at),
+        )
         for token, at in zip(tokens, entries, strict=False)  # there are none unless asked for
     ]
+
+
+def _experts(entry: wire.TokenLogprobs) -> list[list[int]] | None:
+    if not entry.routed_experts:
+        return None
+    return list(map(list, struct.iter_unpack(f"<{entry.experts_per_layer}H", entry.routed_experts)))
 
 
 def _route(route: wire.Route) -> Route:

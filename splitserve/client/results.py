@@ -11,12 +11,14 @@ EventKind = Literal["submitted", "admitted", "first_token", "finished", "cancell
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Logprob:
-    """From the model's own logits, before any sampling option."""
+    """From the model's own logits, unless `logprobs_mode` says otherwise."""
 
     token_id: int
     logprob: float
     top: dict[int, float]
     """The likeliest tokens, best first."""
+    routed_experts: list[list[int]] | None = None
+    """Each layer's, at the position that predicted this token."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -23,7 +23,7 @@ def examine_this_machine() -> Finding:
     device.activate()
     group = GroupLayout(FULL, 1, {"probe": PoolLayout(one, one, 1, 1, "float32")})
     storage = Storage([group], [1], device)
-    transports = open_transports(settings, "doctor", storage, loopback_only=True)
+    transports = open_transports(settings.transport, "doctor", storage, loopback_only=True)
     try:
         kernels, warnings = load_ops("auto", 1, device.where).name, []
     except UnsupportedError as error:

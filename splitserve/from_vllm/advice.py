@@ -105,7 +105,7 @@ _ADVICE = {
     "enable_hc_sp enable_batch_sharded_sampling enable_shm_tensor_arena -ac": (
         "The kernels are chosen by --kernels alone"
     ),
-    "enable_return_routed_experts return_sampling_mask enable_trace_replay watermark_config "
+    "return_sampling_mask enable_trace_replay watermark_config "
     "engram_config aux_output_config additional_config weight_transfer_config "
     "return_tokens_as_token_ids": ("splitserve has nothing like it"),
     "config": "Use `splitserve serve`, which reads that file",

@@ -1,6 +1,7 @@
 """A router and its one worker, on one event loop."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterator
 from contextlib import aclosing, asynccontextmanager
 from typing import cast
@@ -24,6 +25,8 @@ from splitserve.router.pipeline import adapter_names, orders
 from splitserve.router.pipeline.router import Router
 from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.node import running_node
+
+Weights = str | os.PathLike[str] | list[str]  # a checkpoint, or the addresses of offers
 
 _NO_LIMIT = 2**31 - 1
 
@@ -56,8 +59,9 @@ class LocalEngine:
         if self._backend.catalog.hold is not None:
             raise UnavailableError("the engine is paused. Call resume() first")
 
-    async def update_weights(self, source: str, mode: str) -> str:
-        return await orders.update_weights(self._backend, source, mode)
+    async def update_weights(self, source: Weights, mode: str) -> str:
+        where = source if isinstance(source, list) else os.fspath(source)
+        return await orders.update_weights(self._backend, where, mode)
 
     async def pause(self, mode: str) -> None:
         await orders.set_hold(self._backend, PAUSE, mode)

@@ -22,7 +22,7 @@ from splitserve.from_vllm.inputs import (
 )
 from splitserve.from_vllm.outputs import RequestOutput
 from splitserve.offline.batch import run_batch
-from splitserve.offline.engine import LocalEngine
+from splitserve.offline.engine import LocalEngine, Weights
 from splitserve.offline.settings import read_settings
 from splitserve.offline.thread import EngineThread
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, TokenizeRequest
@@ -101,9 +101,9 @@ class LLM:
         """Open requests keep it."""
         self._thread.submit(lambda engine: engine.unload_adapter(name)).result()
 
-    def update_weights(self, weight_dir: str | os.PathLike[str], mode: Mode = "wait") -> str:
+    def update_weights(self, weights: Weights, mode: Mode = "wait") -> str:
         """Returns their version. Open requests finish first, keep going under them, or abort."""
-        return self._thread.submit(lambda e: e.update_weights(os.fspath(weight_dir), mode)).result()
+        return self._thread.submit(lambda e: e.update_weights(weights, mode)).result()
 
     def reset_prefix_cache(self) -> None:
         """Forgets all that no open request is using."""
@@ -184,9 +184,9 @@ class AsyncLLM(AsyncApi):
         """As `LLM.unload_lora_adapter`."""
         await asyncio.wrap_future(self._thread.submit(lambda engine: engine.unload_adapter(name)))
 
-    async def update_weights(self, weight_dir: str | os.PathLike[str], mode: Mode = "wait") -> str:
+    async def update_weights(self, weights: Weights, mode: Mode = "wait") -> str:
         """As `LLM.update_weights`."""
-        work = self._thread.submit(lambda e: e.update_weights(os.fspath(weight_dir), mode))
+        work = self._thread.submit(lambda e: e.update_weights(weights, mode))
         return await asyncio.wrap_future(work)
 
     async def reset_prefix_cache(self) -> None:

@@ -15,9 +15,10 @@ from torch.utils._pytree import tree_leaves
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.spans import Span
-from splitserve.common.config.settings import EngineSettings, WorkerSettings
+from splitserve.common.config.settings import EngineSettings
 from splitserve.common.device import device as devices
 from splitserve.common.engine.loading import load_engine
+from splitserve.common.engine.model_source import StagedWeights
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.scheduler.step import Chunk, StepSize
@@ -102,7 +103,7 @@ def fake_engine(folder, rank=0, **options):
         ("nemotron_h", {"tp": 3, "deterministic": True}),
         ("qwen3_moe", {"dp": 2, "ep": True, "quantize": "int8"}),
         ("mixtral", {"dp": 2, "ep": True, "deterministic": True, "quantize": "int4"}),
-        ("deepseek_v3", {"pp": 2}),
+        ("deepseek_v3", {"pp": 2, "enable_return_routed_experts": True}),
         ("qwen3_5_text", {}),
         pytest.param("gpt_oss", {"tp": 2, "quantize": "int8"}, marks=pytest.mark.slow),
         pytest.param("llama4_text", {"dp": 2, "ep": True}, marks=pytest.mark.slow),
@@ -166,6 +167,14 @@ def test_layers_share_their_work_lists_and_sort_their_rows_once(tmp_path, cuda, 
     assert launches["multiply_experts"] == 2 * launches["sort_pairs"] > 0
 
 
+def test_new_weights_get_new_graphs(tiny, cuda):
+    with fake_engine(tiny) as engine:
+        old, programs = engine.runner._model, engine.runner._program
+        engine.switch_weights(StagedWeights(None, None, None), engine.info.identity)
+    assert engine.runner._model is not old
+    assert programs.cache_info()[1::2] == (len(engine.runner.buckets.all),) * 2
+
+
 def test_all_graphs_leave_their_logits_in_one_buffer(tiny, cuda):
     with fake_engine(tiny) as engine:
         results = [engine.runner.run_at(shape, []) for shape in engine.runner.buckets.all]
@@ -177,7 +186,7 @@ def test_nixl_refuses_expandable_segments(tiny, cuda, monkeypatch):
     with fake_engine(tiny) as engine:
         monkeypatch.setenv("PYTORCH_ALLOC_CONF", "expandable_segments:True")
         with pytest.raises(StartupError, match="--transport grpc"):
-            open_transports(WorkerSettings(model="m"), "name", engine.storage, True)
+            open_transports("auto", "name", engine.storage, True)
 
 
 def test_the_watch_sees_both_faults():

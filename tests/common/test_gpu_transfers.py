@@ -88,7 +88,7 @@ def open_rank(name):
         [GroupLayout(FULL, LAYOUT.block_size, {"kv": LAYOUT})], [1], device=PretendGpu()
     )
     settings = WorkerSettings(model="none", transport=name)
-    return storage, open_transports(settings, os.urandom(8).hex(), storage, True)[0]
+    return storage, open_transports(settings.transport, os.urandom(8).hex(), storage, True)[0]
 
 
 @contextlib.asynccontextmanager

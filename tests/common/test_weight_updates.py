@@ -3,14 +3,21 @@
 import asyncio
 import gc
 import weakref
+from collections import Counter
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
+from splitserve import WeightOffer
 from splitserve.common.base.errors import AbortedError, RecalledError, StartupError
+from splitserve.common.cache import storage
 from splitserve.common.engine import model_source
 from splitserve.common.engine.gate import Gate
 from splitserve.common.sampling.params import SamplingParams
-from tests.support.checkpoints import TINY, copy_with, edited_weights, retrained
+from splitserve.common.transfer.offered_tensors import OfferReader
+from splitserve.common.transfer.selector import TransportSelector
+from tests.support.checkpoints import TINY, copy_with, edited_weights, retrained, sharded
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.workers import outputs_of_sequences
 
@@ -30,8 +37,10 @@ def outputs(engine):
     return outputs_of_sequences(generate(engine, REQUESTS))
 
 
-def switch(engine, folder):
-    staged = engine.source.stage(str(folder), engine.info.identity)
+def switch(engine, source):
+    staged = engine.source.stage(
+        str(source) if isinstance(source, Path) else source, engine.info.identity
+    )
     engine.switch_weights(staged, staged.identity)
     for pool in engine.scheduler.cache.pools:
         pool.evict_all()
@@ -74,6 +83,33 @@ def test_a_drafter_goes_on_drafting(models, tmp_path, kind):
     sequences = generate(engine, REQUESTS)
     assert outputs_of_sequences(sequences) == outputs(make_engine(new))
     assert all(sum(sequence.counters.drafts.drafted) for sequence in sequences)
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("transport", ["nixl", "grpc"])
+async def test_offers_in_any_layout_give_the_bits_of_their_checkpoint(
+    models, tmp_path, monkeypatch, room, transport
+):
+    """Its experts are stacks, which have three axes. A read takes several small pieces."""
+    monkeypatch.setattr(storage, "STAGING_BYTES", 20_001)
+    old = models.target("gpt_oss")
+    engine, new = make_engine(old), retrained(old, tmp_path / "new")
+    reader, reads, read = OfferReader(transport, True, 30), Counter(), TransportSelector.read
+
+    async def counting(selector, chosen, *arguments):
+        await read(selector, chosen, *arguments)
+        reads[selector.or_fallback(chosen).name] += 1
+
+    monkeypatch.setattr(TransportSelector, "read", counting)
+    with ExitStack() as offers:
+        ranks = [offers.enter_context(WeightOffer(p, transport=transport)) for p in sharded(new, 3)]
+        files = await reader.open([rank.address for rank in ranks])
+        await asyncio.to_thread(switch, engine, files)
+        with pytest.raises(StartupError, match="not the address of this offer"):
+            await reader.open([f"{'0' * 32}@{ranks[0].address.partition('@')[2]}"])
+    await reader.close()
+    assert outputs(engine) == outputs(make_engine(new))
+    assert reads.keys() == {transport}
 
 
 def test_weights_that_do_not_fit_are_refused_while_the_old_ones_stand(tiny, tmp_path, room):

@@ -1,18 +1,22 @@
 """A trainer's orders to a fleet of real processes, and to the library."""
 
+import base64
 import contextlib
+import io
 import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor, wait
 
+import numpy as np
 import pytest
 
 import splitserve
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.adapters import AdaptedOracle
-from tests.support.checkpoints import retrained, save_tiny_checkpoint
+from tests.support.checkpoints import retrained, save_tiny_checkpoint, sharded
 from tests.support.engines import make_engine, random_prompt, sequence_of
+from tests.support.oracle import Oracle
 from tests.support.processes import (
     FREE_PORTS,
     Process,
@@ -190,7 +194,7 @@ def test_a_failed_update_names_its_cause_and_leaves_the_fleet_serving(fleet, tmp
         ({"weight_dir": str(other)}, "weight_dir", "describes another model"),
         ({"weight_dir": str(cut.parent)}, "weight_dir", "truncated"),
         ({"weight_dir": str(tmp_path / "missing")}, "weight_dir", "is not a folder"),
-        ({"weight_dir": None}, "weight_dir", "string"),
+        ({"weight_dir": None}, "weight_dir", "set one of"),
         ({"weight_dir": str(other), "mode": "soon"}, "mode", "keep"),
     ]:
         error = server.http.post("/update_weights", json=body).json()["error"]
@@ -239,6 +243,50 @@ def test_a_worker_that_cannot_find_the_weights_stays_out_until_the_next_update(f
     assert server.http.get("/health").status_code == 503
     update(server, new := fleet.train()[1])
     assert output(complete(server)) == fresh(new, 8)
+
+
+def test_a_trainer_of_two_ranks_pushes_its_tensors_and_a_restarted_worker_reads_them_again(fleet):
+    server, (_, new) = fleet.server, fleet.train()
+    with contextlib.ExitStack() as offers:
+        ranks = [offers.enter_context(splitserve.WeightOffer(part)) for part in sharded(new, 2)]
+        addresses = [rank.address for rank in ranks]
+        error = server.http.post("/update_weights", json={"offers": addresses[:1]}).json()["error"]
+        assert (error["param"], "a gap or an overlap" in error["message"]) == ("offers", True)
+        version = order(server, "/update_weights", offers=addresses)["weight_version"]
+        assert output(complete(server)) == fresh(new, 8)
+        fleet.decode.popen.kill()
+        fleet.decode.popen.wait()
+        fleet.start_decode()
+        reply = complete(server, cache_salt="after")
+        assert (output(reply), reply["splitserve"]["weight_version"]) == (fresh(new, 8), version)
+    for body in {"offers": addresses}, {"offers": ["/etc"]}:
+        response = server.http.post("/update_weights", json=body)
+        assert (response.status_code, addresses[0][:32] in response.text) == (400, False)
+    assert output(complete(server)) == fresh(new, 8)
+
+
+def test_routed_experts_are_those_of_transformers_on_every_route(tmp_path):
+    folder = save_tiny_checkpoint(tmp_path, "deepseek_v3")
+    flags = "--prefill-pp=3", "--decode-tp=2", "--disagg=always", "--kv-cache-gb=0.01"
+    with up(folder, *flags, "--enable-return-routed-experts", "--speculate=ngram") as server:
+        plain = complete(server, n=2, temperature=1, seed=1)
+        reply = complete(server, n=2, temperature=1, seed=1, return_routed_experts=True)
+        assert_handed_off(reply)
+        with splitserve.Client(server.grpc) as client:
+            result = client.generate(PROMPT, max_tokens=1, return_routed_experts=True)
+    assert output(reply) == output(plain)
+    for choice in reply["choices"]:
+        routes = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+        assert routes.tolist() == Oracle(folder).routes(PROMPT + choice["token_ids"][:-1])
+    assert result.choices[0].logprobs[0].routed_experts == routes[len(PROMPT) - 1].tolist()
+
+
+def test_routed_experts_need_their_flag(fleet):
+    body = {"prompt": PROMPT, "return_routed_experts": True}
+    assert (
+        "--enable-return-routed-experts"
+        in fleet.server.http.post("/v1/completions", json=body).text
+    )
 
 
 def test_prime_rls_rollouts_have_tokens_and_their_logprobs(fleet):

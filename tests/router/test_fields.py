@@ -56,7 +56,7 @@ HINTS = """
 """
 # Each only adjusts something that is refused.
 IDLE = """
-    truncation_side routed_experts_prompt_start routed_experts_start_len mm_payload return_mm_kwargs
+    truncation_side mm_payload return_mm_kwargs
     return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 media_io_kwargs video_config
     mm_processor_kwargs images_config max_dynamic_patch min_dynamic_patch use_audio_in_video
 """

@@ -11,6 +11,8 @@ import tokenizers
 import torch
 import transformers
 
+from splitserve import TensorShard
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB_SIZE = 331  # beyond the tokenizer's, as Qwen's is, and no multiple of anything
 CONTEXT = 1024
@@ -247,3 +249,16 @@ def retrained(source, folder, seed=0):
             if tensor.ndim > 1:
                 tensors[name] = tensor * (1 + 0.3 * torch.randn(tensor.shape, generator=generator))
     return folder
+
+
+def sharded(folder, ranks):
+    """For each rank of a trainer. Tensors are cut along one axis after another, or replicated."""
+    parts = [{} for _ in range(ranks)]
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    for number, (name, tensor) in enumerate(tensors.items()):
+        axis, start = number % (tensor.ndim + 1), [0] * (tensor.ndim + 1)
+        pieces = [tensor] * ranks if axis == tensor.ndim else tensor.tensor_split(ranks, axis)
+        for part, piece in zip(parts, pieces, strict=True):
+            part[name] = TensorShard(piece, start[:-1], tensor.shape)
+            start[axis] += piece.shape[min(axis, tensor.ndim - 1)]
+    return parts

@@ -38,3 +38,14 @@ class Oracle:
         """[len(tokens), vocab]: after each token, from one pass with no cache."""
         with torch.no_grad():
             return self._model(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
+
+    def routes(self, tokens):
+        """[len(tokens)][layers with experts][top k], each in ascending order."""
+        layers = []
+        for name, module in self._model.named_modules():
+            if name.endswith(".experts"):
+                module.register_forward_pre_hook(
+                    lambda _, given: layers.append(given[1].sort().values)
+                )
+        self.logprobs(tokens)
+        return torch.stack(layers, dim=1).tolist()

@@ -41,7 +41,9 @@ def open_rank(transport):
 def open_rank_with_fallback(transport):
     storage = Storage([GroupLayout(FULL, 64, {"kv": _LAYOUT})], [_LEASED_BLOCKS + 1])
     settings = WorkerSettings(model="none", transport=transport)
-    return storage, open_transports(settings, os.urandom(8).hex(), storage, loopback_only=True)
+    return storage, open_transports(
+        settings.transport, os.urandom(8).hex(), storage, loopback_only=True
+    )
 
 
 @contextlib.contextmanager

@@ -23,6 +23,7 @@ class Moe:
         self._ops = load.ops
         self._collectives = load.collectives
         self._spec = spec
+        self._routes = load.routes
         hidden = model.hidden_size
         gates = {spec.router.module: spec.router.experts}
         gates |= {spec.shared_gate: 1} if spec.shared_gate else {}
@@ -47,6 +48,8 @@ class Moe:
         ops, count = self._ops, self._spec.router.experts
         logits = self._gates(x if router_input is None else router_input)
         ids, weights = ops.route(logits[:, :count], self._routing, batch.slots)  # [rows, top_k]
+        if self._routes is not None:
+            self._routes.append(ids.view(torch.float32))  # to travel with activations
         shared = self._shared.partial(x) if self._shared else None
         if shared is not None and self._spec.shared_gate:
             shared = ops.combine(shared, ops.route(logits[:, count:], _SIGMOID)[1])

@@ -6,20 +6,28 @@ from msgspec import Struct
 from starlette.requests import Request
 from starlette.responses import Response
 
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.wire.catalog import PAUSE, SLEEP
 from splitserve.router.fleet.commands import FleetCommands
 from splitserve.router.http.api import HttpApi, Operation
-from splitserve.router.http.bodies import Body, asking_for, json_response, receive_body
+from splitserve.router.http.bodies import Body, Items, asking_for, json_response, receive_body
 from splitserve.router.pipeline.orders import Mode, set_hold, update_weights
 
 
 class UpdateBody(Body):
     unsupported = asking_for("weights sent through vLLM's own NCCL group", update_info=[])
 
-    weight_dir: str
+    weight_dir: str | None = None
     """A checkpoint of the same architecture, which every worker can read."""
+    offers: Items[str] | None = None
+    """Or the address of each trainer rank's `splitserve.WeightOffer`."""
     mode: Mode | None = None
     """Whether open requests finish first (the default), go on under the new weights, or end."""
+
+    def where(self) -> str | list[str]:
+        if (self.weight_dir is None) == (self.offers is None):
+            raise InvalidRequestError("weight_dir", "set one of weight_dir and offers")
+        return self.weight_dir or "" if self.offers is None else self.offers
 
 
 class Done(Struct):
@@ -36,7 +44,7 @@ def training_operations(api: HttpApi) -> list[Operation]:
 
     async def update(request: Request) -> Response:
         body = UpdateBody.parse(await receive_body(request))
-        version = await update_weights(fleet_of(request), body.weight_dir, body.mode or "wait")
+        version = await update_weights(fleet_of(request), body.where(), body.mode or "wait")
         return json_response(Updated(weight_version=version))
 
     async def hold(name: str, begins: bool, request: Request) -> Response:

@@ -65,6 +65,7 @@ class CompletionChoice(Struct):
     token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
     prompt_token_ids: list[int] | UnsetType = UNSET
+    routed_experts: str | UnsetType | None = UNSET
 
 
 class ChatChoice(Struct):
@@ -77,6 +78,7 @@ class ChatChoice(Struct):
     token_ids: list[int] | UnsetType = UNSET
     prompt_logprobs: PromptLogprobs | UnsetType = UNSET
     message: AssistantMessage | UnsetType = UNSET
+    routed_experts: str | UnsetType | None = UNSET
 
 
 AnswerChoice = CompletionChoice | ChatChoice

@@ -66,6 +66,8 @@ class GenerationBody(StructuredOutputFields, SamplingBody):
     """Score the prompt's tokens, with this many alternatives each."""
     logprobs_mode: LogprobsMode | None = None
     """Whether logprobs are the model's own, or of the distribution that was sampled."""
+    return_routed_experts: bool | None = None
+    """Add routed_experts to each choice. Not for streams."""
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     """Add token_ids to each choice, and prompt_token_ids."""
@@ -94,12 +96,15 @@ class GenerationBody(StructuredOutputFields, SamplingBody):
         n = 1 if self.n is None else self.n
         if self.best_of not in (None, 1, n):
             raise InvalidRequestError("best_of", "is supported only if it equals n")
+        if self.return_routed_experts and self.stream:
+            raise InvalidRequestError("return_routed_experts", "cannot be combined with stream")
         limits = (self.max_completion_tokens, self.max_tokens, max_tokens)
         sampling = {
             "max_tokens": next((limit for limit in limits if limit is not None), None),
             "logprobs": logprobs,
             "prompt_logprobs": self.prompt_logprobs,
             "logprobs_mode": self.logprobs_mode,
+            "return_routed_experts": self.return_routed_experts or None,
             "logit_bias": self._biases() or None,
         }
         continuous = self.stream_options and self.stream_options.continuous_usage_stats

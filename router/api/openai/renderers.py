@@ -21,6 +21,7 @@ from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.request import Request
 from splitserve.router.http.generation import ReplyRenderer, server_sent_event
 from splitserve.router.http.route_field import Route
+from splitserve.router.http.routed_experts import RoutedExperts
 from splitserve.router.text.served_model import ServedModel
 
 
@@ -40,6 +41,7 @@ class _Renderer(ReplyRenderer):
         self._usage_so_far = request.usage_in_every_message
         self._has_logprobs = "logprobs" in request.sampling
         self._has_extras = body.return_token_ids or body.prompt_logprobs is not None
+        self._routes = RoutedExperts() if body.return_routed_experts else None
         self._created = int(time.time())
         self._begun: set[int] = set()
         self._scores: dict[int, Any] = defaultdict(
@@ -63,12 +65,16 @@ class _Renderer(ReplyRenderer):
         return (server_sent_event(error) if error else b"") + b"data: [DONE]\n\n"
 
     def collect(self, update: ReplyUpdate) -> None:
+        if self._routes:
+            self._routes.collect(update)
         part = self._choice(update)
         if (whole := self._collected.setdefault(update.choice, part)) is not part:
             _join(whole, part)
 
     def whole(self, last: ReplyUpdate) -> Any:
         choices = [choice for _, choice in sorted(self._collected.items())]
+        for choice in choices:
+            choice.routed_experts = self._routes.encoded(choice.index) if self._routes else UNSET
         self._add_to_envelope(whole := self._summed_up(last, self.whole_kind, choices))
         return whole
 

@@ -17,6 +17,7 @@ from splitserve.router.http.generation import ReplyRenderer
 from splitserve.router.http.logprobs import finite
 from splitserve.router.http.options import Salt
 from splitserve.router.http.route_field import Route
+from splitserve.router.http.routed_experts import RoutedExperts
 from splitserve.router.text.served_model import ServedModel
 
 
@@ -69,6 +70,7 @@ class TokensChoice(Struct):
     token_ids: list[int]
     logprobs: TokensLogprobs | None
     finish_reason: FinishReason | None = None
+    routed_experts: str | None = None
 
 
 class GeneratedTokens(Struct):
@@ -85,6 +87,7 @@ class TokensRenderer(ReplyRenderer):
         self._name, self._tokenizer = request.model or model.name, model.tokenizer
         self._alternatives = body.sampling_params.prompt_logprobs
         self._scores: answers.PromptLogprobs = []
+        self._routes = RoutedExperts() if body.sampling_params.return_routed_experts else None
         scored = "logprobs" in request.sampling
         self._choices = [
             TokensChoice(index, [], TokensLogprobs([]) if scored else None)
@@ -100,6 +103,8 @@ class TokensRenderer(ReplyRenderer):
     def collect(self, update: ReplyUpdate) -> None:
         choice = self._choices[update.choice]
         choice.token_ids += update.token_ids
+        if self._routes:
+            self._routes.collect(update)
         if choice.logprobs:
             for token, entry in zip(update.token_ids, update.logprobs, strict=True):
                 top = [TokenScore(f"token_id:{c.token_id}", finite(c.logprob)) for c in entry.top]
@@ -109,6 +114,7 @@ class TokensRenderer(ReplyRenderer):
         for event in update.events:
             if isinstance(event, Finish):
                 choice.finish_reason = event.reason
+                choice.routed_experts = self._routes.encoded(choice.index) if self._routes else None
             elif (
                 isinstance(event, PromptTokens)
                 and not update.choice

@@ -72,12 +72,12 @@ async def _measure(short: int, long: int, turn: Turn, quiet_tokens: int = 0) -> 
             progress.set()
 
         while True:
-            await ask(prompt(short, number), long, note)
+            await ask(prompt(short, number), long, note, {})
 
     async def disturb(ask: Ask, number: int) -> float:
         await asyncio.sleep(number * _SECONDS_APART)
         sent = time.perf_counter()
-        await ask(prompt(long, _STREAMS + number), 1, lambda: None)
+        await ask(prompt(long, _STREAMS + number), 1, lambda: None, {})
         return time.perf_counter() - sent
 
     async def all_have(tokens: int) -> None:
