@@ -87,7 +87,7 @@ class Storage:
     @classmethod
     def of_bytes(cls, size: int) -> "Storage":
         """Host memory that holds no cache, for the transports to move."""
-        return cls((), [], staging_bytes=_aligned(size // _STAGING_BUFFERS + 1))
+        return cls([], [], staging_bytes=_aligned(size // _STAGING_BUFFERS + 1))
 
     def add_host_tier(self, blocks: list[int]) -> None:
         allocate = self.device.allocate_on_host

@@ -127,7 +127,9 @@ class Engine:
             if staged.model:
                 return staged.model
             release_unused()
-            return self.source.load(staged.files)[0]
+            model, _ = self.source.load(staged.files)
+            staged.confirm()
+            return model
 
         self._drop_programs()
         self.runner.replace_model(load)

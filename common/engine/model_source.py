@@ -1,12 +1,15 @@
 """Loads a rank's part of a model: at start, and again whenever its weights are updated."""
 
+import contextlib
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.resources import GIB, free_memory
+from splitserve.common.checkpoint.cached import file_version
 from splitserve.common.checkpoint.files import Checkpoint, WeightFile, total_bytes
 from splitserve.common.checkpoint.identity import Identity, weights_digest
 from splitserve.common.checkpoint.random_weights import RandomWeights
@@ -30,14 +33,23 @@ Files = list[WeightFile] | OfferedFile
 
 # A trainer may save in another dtype and without the layers that only draft.
 _MAY_DIFFER = "dtype", "mtp"
-_ROOM_FOR_COPIES = 3  # a node's other workers may be loading theirs, and a file may be narrower
 
 
 @dataclass(frozen=True, slots=True)
 class StagedWeights:
     files: Files
-    identity: Identity | None  # only a node's first rank reads every byte
-    model: Decoder | None  # unless there is no room for it beside the present one
+    versions: list[list[int]]  # of the local files, before any of their bytes were read
+    identity: Identity | None = None  # only a node's first rank reads every byte
+    model: Decoder | None = None  # unless there is no room for it beside the present one
+
+    def confirm(self) -> None:
+        """Raises unless the source is still there, and is what the identity stands for."""
+        if not isinstance(self.files, list):
+            return self.files.confirm()
+        with contextlib.suppress(OSError):
+            if _versions(self.files) == self.versions:
+                return None
+        raise StartupError("its files were changed or removed during the update.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +74,6 @@ class ModelSource:
         fix = "Raise --tp or --pp" + ", or use --quantize int8" * (settings.quantize == "none")
         with explaining_exhaustion(ops.device, what, f"{fix}. {SHARING_HINT}"):
             model = Decoder(loader := self._loader(weights), self.spec, self.taps)
-        if files is not None and not isinstance(files, list):
-            files.confirm()
         if ops.device.type != "cpu":
             fix = "Lower --max-loras or --max-lora-rank, or give --lora-target-modules."
             with explaining_exhaustion(ops.device, "the adapters' slots", fix):
@@ -73,34 +83,45 @@ class ModelSource:
     def stage(self, source: str | OfferedFile, present: Identity) -> StagedWeights:
         """On any thread, while the present weights serve. Any failure is only the update's."""
         try:
-            files, digest = self._open(source)
-            identity = (
-                as_served(self.settings, self.spec, replace(present, weights=digest))
-                if digest
-                else None
-            )
-            copies = _ROOM_FOR_COPIES * self.settings.dp * _size_of(files)
-            if self.ops.device.type == "cpu" and copies < free_memory():
-                return StagedWeights(files, identity, self.load(files)[0])
-            # On the meta device it checks every name and shape, and keeps no value.
-            rehearsal = self._loader(Weights(files, lambda _: None)).without_adapters()
-            ops = TorchOps(torch.device("meta"))
-            Decoder(replace(rehearsal, ops=ops, quantize="none"), self.spec, self.taps)
-            return StagedWeights(files, identity, None)
+            staged = StagedWeights(files := self._open(source), _versions(files))
+            if digest := self._digest(files):
+                identity = as_served(self.settings, self.spec, replace(present, weights=digest))
+                staged = replace(staged, identity=identity)
+            if self._has_room_for(files):
+                staged = replace(staged, model=self.load(files)[0])
+            else:  # on the meta device it checks every name and shape, and keeps no value
+                rehearsal = self._loader(Weights(files, lambda _: None)).without_adapters()
+                ops = TorchOps(torch.device("meta"))
+                Decoder(replace(rehearsal, ops=ops, quantize="none"), self.spec, self.taps)
+            staged.confirm()
+            return staged
         except StartupError:
             raise
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
             raise StartupError(f"the weights cannot be read ({problem}).") from error
 
-    def _open(self, source: str | OfferedFile) -> tuple[Files, bytes]:
-        """And their digest, if it is for this rank to work out."""
+    def _open(self, source: str | OfferedFile) -> Files:
         if not isinstance(source, str):
-            return source, source.digest
+            return source
         checkpoint = Checkpoint.locate(source)
         self._check_spec(read_spec(checkpoint.read_json("config.json")))
-        files, is_first = checkpoint.weight_files(), self.mesh.rank == self.mesh.local_ranks.start
-        return files, weights_digest(files) if is_first else b""
+        return checkpoint.weight_files()
+
+    def _digest(self, files: Files) -> bytes:
+        """Empty unless it is for this rank to work out."""
+        if not isinstance(files, list):
+            return files.digest
+        return weights_digest(files) if self.mesh.rank == self.mesh.local_ranks.start else b""
+
+    def _has_room_for(self, files: Files) -> bool:
+        """Within this worker's share of free memory, as the node's others are asking too."""
+        settings, widening = (
+            self.settings,
+            1 + (weight_dtype(self.settings, self.spec) == "float32"),
+        )
+        share = free_memory() * settings.cpu_memory_utilization
+        return self.ops.device.type == "cpu" and settings.dp * widening * _size_of(files) < share
 
     def _loader(self, weights: Weights) -> Loader:
         settings, spec, ops = self.settings, self.spec, self.ops
@@ -125,6 +146,12 @@ class ModelSource:
                     f"its config.json describes another model, which differs in its {name}. "
                     "Start new workers to serve that."
                 )
+
+
+def _versions(files: Files) -> list[list[int]]:
+    return (
+        [file_version(f) for f in files if isinstance(f, Path)] if isinstance(files, list) else []
+    )
 
 
 def _size_of(files: Files) -> int:

@@ -57,7 +57,7 @@ class OfferReader:
 
     @cached_property
     def storage(self) -> Storage:
-        return Storage((), [])
+        return Storage([], [])
 
     @cached_property
     def _transports(self) -> list[Transport]:

@@ -44,8 +44,12 @@ class Catalog:
         return self._has(SLEEP)
 
     @property
-    def latest_order(self) -> int:
-        return max((self._entries[n].stamp for n in _ORDERS if n in self._entries), default=0)
+    def orders(self) -> int:
+        """It grows with a change to any of them, even one that is older than another's."""
+        return sum(self._entries[name].stamp for name in _ORDERS if name in self._entries)
+
+    def stands(self, entry: CatalogEntry) -> bool:
+        return self._entries.get(entry.name) == entry
 
     def change(self, entry: CatalogEntry) -> None:
         """With no value it removes the name. It wins over all known here, whatever clocks say."""

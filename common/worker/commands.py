@@ -94,6 +94,10 @@ class Staged(msgspec.Struct, frozen=True):
     problem: str = ""
 
 
+class ConfirmWeights(_Command, frozen=True):
+    """Answered with `Staged`, which says if the staged ones can no longer be read."""
+
+
 class SwitchWeights(_Command, frozen=True):
     """To those that are staged. Answered once the rank can step again."""
 
@@ -132,7 +136,7 @@ class ProposeStep(_Command, frozen=True):
     size: StepSize
 
 
-_OfWeights = StageWeights | SwitchWeights | DropWeights
+_OfWeights = StageWeights | ConfirmWeights | SwitchWeights | DropWeights
 Call = Grant | Fetch | ReleaseMemory | RestoreMemory | LoadAdapter | _OfWeights
 Order = CloseGate | OpenGate | _OfWeights  # from rank 0 to the replicas' leaders
 Command = RunStep | MakeCopies | Revoke | Call

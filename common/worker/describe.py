@@ -143,8 +143,10 @@ class WorkerService(WorkerServicer):
         return MergeCatalogResponse(entries=self._orders.catalog.entries)
 
     async def StageWeights(self, request: StageWeightsRequest, context: Context) -> None:  # type: ignore[override]
-        async with errors_as_status(context), self._orders.staging(request.source) as fingerprint:
-            await context.write(StageWeightsResponse(fingerprint=fingerprint))
+        async with errors_as_status(context), self._orders.staging(request.source) as weights:
+            await context.write(
+                StageWeightsResponse(fingerprint=weights.fingerprint, original=weights.original)
+            )
             await asyncio.Event().wait()  # until the router ends the call, or its deadline does
 
     async def Describe(self, request: DescribeRequest, context: Context) -> DescribeResponse:
@@ -162,7 +164,7 @@ class WorkerService(WorkerServicer):
             model=model_to_proto(self._loop.info.limits, self._loop.info.identity),
             catalog_digest=self._orders.catalog.digest,
             obeyed=self._orders.obeyed,
-            disobeyed=self._orders.problem,
+            disobeyed=self._orders.problems,
             queued_tokens=stats.queued_tokens,
             drafted_tokens=stats.drafts.drafted,
             accepted_tokens=stats.drafts.accepted,

@@ -7,7 +7,7 @@ therefore needs no other help. Each replica has one, and that of replica 0 direc
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from typing import NoReturn
 
 from splitserve.common.base.errors import InvalidRequestError, OverloadedError, RequestError
@@ -16,9 +16,10 @@ from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.engine.gate import Gate
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
-from splitserve.common.wire.catalog import OFFERS, Catalog
+from splitserve.common.wire.catalog import OFFERS, SLEEP, WEIGHTS, Catalog
 from splitserve.common.worker.commands import (
     CloseGate,
+    ConfirmWeights,
     DropWeights,
     OpenGate,
     Order,
@@ -47,57 +48,58 @@ class Orders:
     ) -> None:
         self.catalog = Catalog()
         self.gate = Gate()
-        self.obeyed = 0  # the stamp of the latest order that it has dealt with
-        self.problem = ""  # why it could not obey
+        self.obeyed = 0  # the catalog's `orders`, when it last dealt with them
+        self.problems: dict[str, str] = {}  # by the name of an order: why it could not obey
+        self._original = loop.info.identity.fingerprint
         self._rank = leader
         self._replica = replica
         self._loop = loop
         self._residency = residency
         self._lifecycle = lifecycle
         self._staged: Identity | None = None
-        self._is_staging = self._is_asleep = False
+        self._is_asleep = False
+        self._staging = asyncio.Lock()
         self._is_due = asyncio.Event()
         self._in_turn = asyncio.Condition()
 
     def merge(self, entries: Iterable[CatalogEntry]) -> None:
         self.catalog.merge(entries)
-        if self.catalog.latest_order != self.obeyed:
+        if self.catalog.orders != self.obeyed:
             self._is_due.set()
 
-    async def settled(self) -> str:
-        """For a caller that has changed the catalog itself. Returns any problem."""
+    async def settled(self) -> None:
+        """For a caller that has changed the catalog itself."""
         self._is_due.set()
         async with self._in_turn:
-            await self._in_turn.wait_for(lambda: self.obeyed == self.catalog.latest_order)
-        return self.problem
+            await self._in_turn.wait_for(lambda: self.obeyed == self.catalog.orders)
 
     async def keep_obeying(self) -> NoReturn:
         """Raises if the ranks could not switch, as they may then disagree."""
         while True:
             try:
-                async with asyncio.timeout(_RETRY_SECONDS if self.problem else None):
+                async with asyncio.timeout(_RETRY_SECONDS if self.problems else None):
                     await self._is_due.wait()
             except TimeoutError:
-                logger.info("Trying again, as %s", self.problem)
+                logger.info("Trying again, as it %s", " and ".join(self.problems.values()))
             self._is_due.clear()
             async with self._in_turn:
-                stamp = self.catalog.latest_order
-                self.obeyed, self.problem = stamp, await self._obey()
+                self.obeyed, self.problems = self.catalog.orders, await self._obey()
                 self._in_turn.notify_all()
 
     @asynccontextmanager
-    async def staging(self, source: str) -> AsyncIterator[bytes]:
-        """Keeps those weights ready while the block lasts, and gives their fingerprint."""
-        if self._is_staging:
-            raise OverloadedError(f"{self._rank.worker_id} is in the midst of another update")
-        self._is_staging = True
-        try:
+    async def staging(self, source: str) -> AsyncIterator[Weights]:
+        """Keeps those weights ready while the block lasts."""
+        try:  # the router may have given the last update up before word of that has come
+            await asyncio.wait_for(self._staging.acquire(), self._rank.settings.peer_timeout)
+        except TimeoutError:
+            busy = f"{self._rank.worker_id} is in the midst of another update"
+            raise OverloadedError(busy) from None
+        with ExitStack() as turn:
+            turn.callback(self._is_due.set)
+            turn.callback(self._staging.release)
             async with self._in_turn:
-                identity = await to_the_end(self._stage(source))
-            yield identity.fingerprint
-        finally:
-            self._is_staging = False
-            self._is_due.set()
+                fingerprint = (await to_the_end(self._stage(source), turn.close)).fingerprint
+            yield Weights(fingerprint=fingerprint, original=fingerprint == self._original)
 
     async def apply(self, order: Order) -> list[Staged]:
         """To this replica alone."""
@@ -107,7 +109,7 @@ class Orders:
                 await self._loop.finish_steps()
             case OpenGate():
                 self.gate.open()
-            case StageWeights():
+            case StageWeights() | ConfirmWeights():
                 return await self._replica.ask_every_rank(order, Staged)
             case DropWeights():
                 await self._replica.ask_every_rank(order, None)
@@ -117,17 +119,18 @@ class Orders:
                 self._loop.clear_cache()
         return []
 
-    async def _obey(self) -> str:
-        catalog, problem = self.catalog, ""
+    async def _obey(self) -> dict[str, str]:
+        catalog, problems = self.catalog, {}
         weights, hold, sleeps = catalog.weights, catalog.hold, catalog.sleeps
         if hold is not None:
             await self._close_gates(hold)
         try:
-            if weights is not None and weights.fingerprint != self._loop.info.identity.fingerprint:
+            if weights is not None and self._lacks(weights):
                 await self._switch(weights)
         except InvalidRequestError as error:
-            logger.warning("%s", problem := f"cannot load the fleet's weights: {error}")
-        if self._staged and not self._is_staging:
+            problems[WEIGHTS] = f"cannot load the fleet's weights: {error}"
+            logger.warning("%s", problems[WEIGHTS])
+        if self._staged and not self._staging.locked():
             await self._drop()
         try:
             if sleeps != self._is_asleep:
@@ -136,10 +139,15 @@ class Orders:
                 )
                 self._is_asleep = sleeps
         except RequestError as error:
-            problem = f"cannot {'sleep' if sleeps else 'wake up'}: {error}"
+            problems[SLEEP] = f"cannot {'sleep' if sleeps else 'wake up'}: {error}"
         if hold is None:
             await self._everywhere(OpenGate())
-        return problem
+        return problems
+
+    def _lacks(self, weights: Weights) -> bool:
+        present = self._loop.info.identity.fingerprint
+        keeps_its_own = weights.original and present == self._original
+        return present != weights.fingerprint and not keeps_its_own
 
     async def _switch(self, weights: Weights) -> None:
         identity = self._staged
@@ -148,6 +156,8 @@ class Orders:
         if identity.fingerprint != weights.fingerprint:
             raise InvalidRequestError("weight_dir", "they have changed since the update")
         await self._close_gates(weights.hold)
+        # That may have taken long, and a rank may be about to drop the old ones before it loads.
+        await self._check(await self._everywhere(ConfirmWeights()), weights.source)
         await self._everywhere(SwitchWeights(identity))
         self._staged = None
         logger.info("%s now has the weights %s", self._rank.worker_id, identity.version)
@@ -156,13 +166,17 @@ class Orders:
         self._staged = None
         answers = await self._everywhere(StageWeights(source))
         identities = {answer.identity for answer in answers if answer.identity}
-        problems = [answer.problem for answer in answers if answer.problem]
-        if problems or len(identities) != 1:
-            await self._drop()
-            field = "offers" if source.startswith(OFFERS) else "weight_dir"
-            raise InvalidRequestError(field, min(problems, default="it differs between nodes"))
+        if len(identities) > 1:
+            answers.append(Staged(problem="it differs between nodes"))
+        await self._check(answers, source)
         [self._staged] = [identity] = identities
         return identity
+
+    async def _check(self, answers: list[Staged], source: str) -> None:
+        if problems := [answer.problem for answer in answers if answer.problem]:
+            await self._drop()
+            field = "offers" if source.startswith(OFFERS) else "weight_dir"
+            raise InvalidRequestError(field, problems[0])
 
     async def _drop(self) -> None:
         self._staged = None

@@ -31,6 +31,7 @@ from splitserve.common.wire.messages import layout_to_proto
 from splitserve.common.worker.commands import (
     AskToDrain,
     Call,
+    ConfirmWeights,
     DropWeights,
     Fetch,
     LoadAdapter,
@@ -101,6 +102,8 @@ class Rank:
                 return self._load_adapter(command)
             case StageWeights():
                 return self._stage_weights(command.source)
+            case ConfirmWeights():
+                return self._confirm_weights()
             case SwitchWeights():
                 return self._switch_weights(command)
             case DropWeights():
@@ -138,6 +141,14 @@ class Rank:
             return Staged(problem=str(error))
         self._staged.append(staged)
         return Staged(staged.identity)
+
+    async def _confirm_weights(self) -> Staged:
+        try:
+            if self._staged[0].model is None:
+                await asyncio.to_thread(self._staged[0].confirm)
+        except StartupError as error:
+            return Staged(problem=str(error))
+        return Staged()
 
     async def _switch_weights(self, command: SwitchWeights) -> None:
         switch = partial(self.engine.switch_weights, self._staged.pop(), command.identity)

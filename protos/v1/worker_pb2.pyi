@@ -98,16 +98,20 @@ class StageWeightsResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ORIGINAL_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
     """That the worker would have with them."""
+    original: _builtins.bool
+    """The worker started with the same."""
     def __init__(
         self,
         *,
         fingerprint: _builtins.bytes = ...,
+        original: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "original", b"original"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -216,10 +220,15 @@ class Weights(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _builtins.int
     SOURCE_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
+    ORIGINAL_FIELD_NUMBER: _builtins.int
     fingerprint: _builtins.bytes
     """That a worker has with them. One that finds other files stays out of service."""
     source: _builtins.str
     """As in StageWeightsRequest."""
+    original: _builtins.bool
+    """The fleet started with them. A worker that still has its own MODEL keeps that, so that other
+    weights can again be rolled out by restarting workers.
+    """
     @_builtins.property
     def hold(self) -> Global___Hold:
         """How a worker empties itself for the switch."""
@@ -230,10 +239,11 @@ class Weights(_message.Message):
         fingerprint: _builtins.bytes = ...,
         source: _builtins.str = ...,
         hold: Global___Hold | None = ...,
+        original: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["hold", b"hold"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "hold", b"hold", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint", "hold", b"hold", "original", b"original", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -428,6 +438,26 @@ class DescribeResponse(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class DisobeyedEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     ID_FIELD_NUMBER: _builtins.int
     ROLE_FIELD_NUMBER: _builtins.int
     PIDS_FIELD_NUMBER: _builtins.int
@@ -529,9 +559,7 @@ class DescribeResponse(_message.Message):
     catalog_digest: _builtins.bytes
     """Of its copy of the catalog. Empty if that is."""
     obeyed: _builtins.int
-    """The stamp of the latest order in that copy that the worker has dealt with."""
-    disobeyed: _builtins.str
-    """Why it could not obey. It tries again by itself."""
+    """The sum of the stamps of the orders in that copy, when the worker last dealt with them."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -578,6 +606,10 @@ class DescribeResponse(_message.Message):
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The digests of the adapters that the replica holds."""
 
+    @_builtins.property
+    def disobeyed(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By the name of an order: why it could not obey. It tries again by itself."""
+
     def __init__(
         self,
         *,
@@ -622,7 +654,7 @@ class DescribeResponse(_message.Message):
         adapters: _abc.Iterable[_builtins.bytes] | None = ...,
         catalog_digest: _builtins.bytes = ...,
         obeyed: _builtins.int = ...,
-        disobeyed: _builtins.str = ...,
+        disobeyed: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "totals", b"totals", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

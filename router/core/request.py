@@ -53,6 +53,7 @@ class Request:
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] = field(default_factory=list)
     return_prompt_token_ids: bool = False
+    ids_field: str = "prompt"  # what the client calls a prompt of token ids
 
     def __post_init__(self) -> None:
         if self.sampling.get("return_routed_experts"):  # they come with the tokens' scores

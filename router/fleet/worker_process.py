@@ -17,6 +17,7 @@ from splitserve.protos.v1.worker_pb2 import (
     ControlRequest,
     DescribeResponse,
     StageWeightsRequest,
+    StageWeightsResponse,
 )
 from splitserve.router.fleet.replica import FleetContext, Replica
 
@@ -89,13 +90,13 @@ class WorkerProcess:
         except grpc.aio.AioRpcError as error:
             raise UnavailableError(f"{self.info.id}: {error.details()}") from None
 
-    async def stage(self, source: str, calls: ExitStack) -> bytes | None:
-        """The weights' fingerprint, unless the worker is lost. They stay until `calls` closes."""
+    async def stage(self, source: str, calls: ExitStack) -> StageWeightsResponse | None:
+        """None if the worker is lost. The weights stay until `calls` closes."""
         request = StageWeightsRequest(source=source)
         call = self.replicas[0].stub.StageWeights(request, timeout=2 * CONTROL_SECONDS)
         calls.callback(call.cancel)
         try:
-            return (await self._while_connected(call, anext(aiter(call)))).fingerprint
+            return await self._while_connected(call, anext(aiter(call)))
         except UnavailableError:
             return None
         except grpc.aio.AioRpcError as status:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.sampling.params import Limits
-from splitserve.common.wire.catalog import Catalog
+from splitserve.common.wire.catalog import WEIGHTS, Catalog
 from splitserve.common.wire.messages import limits_from_proto
 from splitserve.router.fleet.replica import Replica
 from splitserve.router.fleet.reports import handshake_of, speed_of
@@ -31,8 +31,9 @@ class WorkerRegistry:
         left_out: dict[WorkerProcess, str] = {}
         wanted = catalog.weights.fingerprint if catalog.weights else b""
         for worker in workers:
-            if worker.state != "ready" or (wanted and not _holds(worker, wanted)):
-                left_out |= {worker: worker.info.disobeyed} if worker.info.disobeyed else {}
+            if worker.state != "ready" or not _is_in_line(worker, catalog):
+                if problem := worker.info.disobeyed.get(WEIGHTS):
+                    left_out[worker] = problem
                 continue
             # As when a name has both an IPv4 and an IPv6 address.
             if (first := ready.setdefault(worker.info.id, worker)) is not worker:
@@ -45,7 +46,7 @@ class WorkerRegistry:
         is_paused = catalog.hold is not None
         if is_paused or (leader := _leader(list(ready.values()))) is None:
             live = (w for w in workers if w.role == "decode" and w.state in ("ready", "suspended"))
-            held = [w for w in live if is_paused or w.info.obeyed < catalog.latest_order]
+            held = [w for w in live if is_paused or w.info.obeyed < catalog.orders]
             reserves: Collection[ReplicaState] = () if is_paused else awake
             available = Available(wanted, (), reserves, bool(wanted), is_paused or bool(held))
             return cls(replicas, available, _roomiest(held), left_out)
@@ -57,7 +58,7 @@ class WorkerRegistry:
                 left_out[worker] = problem
         in_use = _answering(worker for worker in ready.values() if worker not in left_out)
         reserves = [state for state in awake if state not in in_use]
-        available = Available(fingerprint, in_use, reserves, bool(wanted))
+        available = Available(fingerprint, in_use, reserves, fingerprint == wanted)
         return cls(replicas, available, _roomiest(decoders), left_out)
 
 
@@ -72,6 +73,13 @@ def _answering(workers: Iterable[WorkerProcess]) -> dict[ReplicaState, Replica]:
 
 def _holds(worker: WorkerProcess, fingerprint: bytes) -> bool:
     return worker.info.model.fingerprint == fingerprint
+
+
+def _is_in_line(worker: WorkerProcess, catalog: Catalog) -> bool:
+    if (weights := catalog.weights) is None or _holds(worker, weights.fingerprint):
+        return True
+    has_obeyed = worker.info.obeyed >= catalog.orders and WEIGHTS not in worker.info.disobeyed
+    return weights.original and has_obeyed
 
 
 def _leader(ready: list[WorkerProcess]) -> WorkerProcess | None:

@@ -8,7 +8,7 @@ import re
 from contextlib import AbstractAsyncContextManager
 from typing import Literal, Protocol
 
-from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.base.errors import InvalidRequestError, UnavailableError
 from splitserve.common.checkpoint.identity import version_of
 from splitserve.common.wire.catalog import OFFERS, WEIGHTS, Catalog
 from splitserve.protos.v1.worker_pb2 import CatalogEntry, Hold, Weights
@@ -25,27 +25,50 @@ class Commanded(Protocol):
 
     catalog: Catalog
 
-    def staging(self, source: str) -> AbstractAsyncContextManager[bytes]:
-        """Every worker has those weights ready while the block lasts. Gives their fingerprint."""
+    def staging(self, source: str) -> AbstractAsyncContextManager[Weights]:
+        """Every worker has those weights ready while the block lasts."""
 
-    async def settle(self) -> None:
-        """Returns once every live worker has obeyed the catalog, and raises if one could not."""
+    async def share_catalog(self) -> None: ...
+
+    async def settle(self, order: str) -> str:
+        """Once every live worker has dealt with the catalog: why one could not obey that order."""
+
+    def decodes_with(self, fingerprint: bytes) -> bool: ...
 
 
 async def update_weights(fleet: Commanded, where: str | list[str], mode: str) -> str:
     """From a checkpoint, or from the addresses of a trainer's offers. Returns their version."""
     source, hold = _source(where), _hold(mode)
-    async with fleet.staging(source) as fingerprint:
-        weights = Weights(fingerprint=fingerprint, source=source, hold=hold)
-        fleet.catalog.change(CatalogEntry(name=WEIGHTS, weights=weights))
-        await fleet.settle()
-    return version_of(fingerprint)
+    async with fleet.staging(source) as weights:
+        weights.MergeFrom(Weights(source=source, hold=hold))
+        await fleet.share_catalog()
+        before = CatalogEntry(name=WEIGHTS, weights=fleet.catalog.weights)
+        problem = await _give(fleet, CatalogEntry(name=WEIGHTS, weights=weights))
+    if problem and not fleet.decodes_with(weights.fingerprint):
+        await _give(fleet, before)
+        raise UnavailableError(f"the update was taken back, as {problem}")
+    _raise_if_disobeyed(problem)
+    return version_of(weights.fingerprint)
 
 
 async def set_hold(fleet: Commanded, name: str, mode: str | None) -> None:
     """`name` is the catalog's PAUSE or SLEEP. With no mode, it ends."""
-    fleet.catalog.change(CatalogEntry(name=name, hold=None if mode is None else _hold(mode)))
-    await fleet.settle()
+    order = CatalogEntry(name=name, hold=None if mode is None else _hold(mode))
+    await fleet.share_catalog()  # so that it outranks all earlier ones, whatever the clocks say
+    _raise_if_disobeyed(await _give(fleet, order))
+
+
+async def _give(fleet: Commanded, order: CatalogEntry) -> str:
+    fleet.catalog.change(order)
+    problem = await fleet.settle(order.name)
+    if not fleet.catalog.stands(order):
+        raise UnavailableError(f"a later change to {order.name} has replaced this one")
+    return problem
+
+
+def _raise_if_disobeyed(problem: str) -> None:
+    if problem:
+        raise UnavailableError(f"the order stands, but {problem}")
 
 
 def check_path(field: str, path: str) -> None:
@@ -56,6 +79,8 @@ def check_path(field: str, path: str) -> None:
 def _source(where: str | list[str]) -> str:
     if isinstance(where, str):
         check_path("weight_dir", where)
+        if where.startswith(OFFERS):
+            raise InvalidRequestError("weight_dir", f"cannot begin with {OFFERS} Use ./{OFFERS}")
         return where
     if not (0 < len(where) <= MAX_OFFERS and all(map(_OFFER.fullmatch, where))):
         raise InvalidRequestError("offers", f"must be the addresses of 1 to {MAX_OFFERS} offers")

@@ -102,7 +102,7 @@ def _read_prompt(
     given: Prompt, request: Request, model: ServedModel, limits: Limits
 ) -> tuple[str, list[int]]:
     if isinstance(given, list):
-        limits.check_prompt(given)
+        limits.check_prompt(given, request.ids_field)
         return detokenize(given, model, "prompt") if request.echo else "", given
     add_special = request.add_special_tokens
     text, tokens = encode(given, model, add_special, limits.max_length, limits.too_long)

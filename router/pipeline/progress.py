@@ -4,6 +4,7 @@ Output is a function of the request, so a worker that is given the tokens alread
 with exactly those that would have followed.
 """
 
+from splitserve.common.checkpoint.identity import version_of
 from splitserve.common.telemetry.draft_counts import summed
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, Route
@@ -23,6 +24,7 @@ class ReplyProgress:
         self._max_tokens = request.params.max_tokens
         self._scores = 0  # passed on
         self._scores_heard = 0  # from the present worker, which starts again from the first
+        self._first_version = ""  # of the weights that it first answered under
         self._route = Route()
         self._route_is_news = False
         self._earlier: Route | None = None  # as it was when it came to the present worker
@@ -64,6 +66,8 @@ class ReplyProgress:
         self._scores_heard, self._earlier = 0, self._route if self.has_begun else None
         self._brought = {index: len(output) for index, output in self.outputs.items()}
         self.is_out_of_room = False
+        if not self.has_answered:
+            self._first_version = version_of(worker.weights)
         call = self._request.message()
         call.resumed = self.is_resumed
         del call.choices[:]
@@ -114,14 +118,11 @@ class ReplyProgress:
             route.recomputed_tokens += latest.recomputed_tokens
             route.drafted_tokens[:] = summed([route.drafted_tokens, latest.drafted_tokens])
             route.accepted_tokens[:] = summed([route.accepted_tokens, latest.accepted_tokens])
-            version = latest.weight_version
-            if (
-                version
-                != [route.weight_version, *(c.weight_version for c in route.weight_changes)][-1]
-            ):
-                for choice, position in self._brought.items():
-                    route.weight_changes.add(
-                        choice=choice, position=position, weight_version=version
-                    )
+        elif self._scores:  # they may be older than its first token
+            route.weight_version = self._first_version
+        previous = route.weight_changes[-1] if route.weight_changes else route
+        if (version := latest.weight_version) != previous.weight_version:
+            for choice, position in self._brought.items():
+                route.weight_changes.add(choice=choice, position=position, weight_version=version)
         route.failovers, route.migrations = self.failovers, self.migrations
         return route

@@ -5,8 +5,9 @@ import math
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-from splitserve.common.base.errors import RecalledError, UnavailableError
+from splitserve.common.base.errors import RecalledError
 from splitserve.common.engine.gate import Gate
+from splitserve.common.engine.info import EngineInfo
 from splitserve.common.sampling.params import Limits
 from splitserve.common.worker.worker import Worker
 from splitserve.decode_service.service import DecodeService
@@ -23,34 +24,37 @@ class LocalBackend:
         self.catalog = worker.orders.catalog
         self.staging = worker.orders.staging
         self._orders = worker.orders
-        self._limits = worker.loop.info.limits
+        self._info = worker.loop.info
         self._service = DecodeService.of(worker)
 
     async def share_catalog(self) -> None:
         """There is no other router."""
 
-    async def settle(self) -> None:
-        if problem := await self._orders.settled():
-            raise UnavailableError(f"the engine {problem}")
+    async def settle(self, order: str) -> str:
+        await self._orders.settled()
+        return f"the engine {why}" if (why := self._orders.problems.get(order)) else ""
+
+    def decodes_with(self, fingerprint: bytes) -> bool:
+        return self._info.identity.fingerprint == fingerprint
 
     def limits(self) -> Limits:
-        return self._limits
+        return self._info.limits
 
     def capacity(self) -> float:
         return math.inf  # the scheduler is at hand, and refuses for itself
 
     def generate(self, dispatch: DispatchRequest) -> "_LocalStream":
-        return _LocalStream(self._service, dispatch, self._orders.gate, self._limits)
+        return _LocalStream(self._service, dispatch, self._orders.gate, self._info)
 
 
 class _LocalStream:
     def __init__(
-        self, service: DecodeService, dispatch: DispatchRequest, gate: Gate, limits: Limits
+        self, service: DecodeService, dispatch: DispatchRequest, gate: Gate, info: EngineInfo
     ) -> None:
         self._service = service
         self._dispatch = dispatch
         self._gate = gate
-        self._profile = ReplicaProfile("decode", 0, limits.max_length, 0, ())
+        self._info = info
         self._progress = ReplyProgress(dispatch)
 
     def dismiss(self, choice: int) -> None:
@@ -61,8 +65,10 @@ class _LocalStream:
         progress = self._progress
         while progress.outputs:
             await self._gate.opened()
+            length, weights = self._info.limits.max_length, self._info.identity.fingerprint
+            call = progress.next_call(ReplicaProfile("decode", 0, length, 0, (), weights=weights))
             try:
-                async with aclosing(self._attempt(progress.next_call(self._profile))) as responses:
+                async with aclosing(self._attempt(call)) as responses:
                     async for response in responses:
                         if progress.record(response):
                             yield response

@@ -64,8 +64,9 @@ def update(server, folder, **fields):
 
 
 class Fleet(contextlib.ExitStack):
-    def __init__(self, model, folder):
+    def __init__(self, model, folder, decode_flags=""):
         super().__init__()
+        self._decode_flags = decode_flags
         self.model, self.folder, self.crawl, self._serial = model, folder, folder / "crawl", 0
         self.current, self.port = model, free_port()
         self.prefill = self.enter_context(WorkerProcess("prefill", model, "--tp 2"))
@@ -75,7 +76,7 @@ class Fleet(contextlib.ExitStack):
         self.threads = self.enter_context(ThreadPoolExecutor())
 
     def start_decode(self):
-        flags, env = f"--grpc-port {self.port}", {"CRAWL": str(self.crawl)}
+        flags, env = f"--grpc-port {self.port} {self._decode_flags}", {"CRAWL": str(self.crawl)}
         worker = WorkerProcess("decode", self.model, flags, command=SLOWLY, env=env)
         self.decode = self.enter_context(worker)
 
@@ -194,6 +195,7 @@ def test_a_failed_update_names_its_cause_and_leaves_the_fleet_serving(fleet, tmp
         ({"weight_dir": str(other)}, "weight_dir", "describes another model"),
         ({"weight_dir": str(cut.parent)}, "weight_dir", "truncated"),
         ({"weight_dir": str(tmp_path / "missing")}, "weight_dir", "is not a folder"),
+        ({"weight_dir": "offers:a@b"}, "weight_dir", "cannot begin with"),
         ({"weight_dir": None}, "weight_dir", "set one of"),
         ({"weight_dir": str(other), "mode": "soon"}, "mode", "keep"),
     ]:
@@ -241,6 +243,8 @@ def test_a_worker_that_cannot_find_the_weights_stays_out_until_the_next_update(f
         lambda: "cannot load the fleet's weights" in str(server.workers("decode")[0]["problem"])
     )
     assert server.http.get("/health").status_code == 503
+    order(server, "/pause")
+    order(server, "/resume")
     update(server, new := fleet.train()[1])
     assert output(complete(server)) == fresh(new, 8)
 
@@ -263,6 +267,31 @@ def test_a_trainer_of_two_ranks_pushes_its_tensors_and_a_restarted_worker_reads_
         response = server.http.post("/update_weights", json=body)
         assert (response.status_code, addresses[0][:32] in response.text) == (400, False)
     assert output(complete(server)) == fresh(new, 8)
+
+
+def test_back_on_its_own_weights_a_fleet_takes_others_from_a_restart(tiny, tmp_path):
+    with Fleet(tiny, tmp_path) as fleet:
+        update(fleet.server, new := fleet.train()[1])
+        update(fleet.server, tiny)
+        assert output(complete(fleet.server)) == fresh(tiny, 8)
+        fleet.decode.popen.kill()
+        fleet.decode.popen.wait()
+        fleet.model = new
+        fleet.start_decode()
+        assert output(complete(fleet.server)) == fresh(new, 8)
+
+
+def test_an_update_whose_files_vanish_before_a_load_in_place_is_taken_back(tiny, tmp_path):
+    with Fleet(tiny, tmp_path, "--kv-cache-gb=0.01 --cpu-memory-utilization=1e-9") as fleet:
+        server, (old, new) = fleet.server, fleet.train()
+        before = server.workers("prefill")[0]["weight_version"]
+        with fleet.streaming():
+            body = {"weight_dir": str(new)}
+            updating = fleet.threads.submit(server.http.post, "/update_weights", json=body)
+            eventually(lambda: server.workers("prefill")[0]["weight_version"] != before)
+            shutil.rmtree(new)
+        assert "taken back" in updating.result().json()["error"]["message"]
+        assert output(complete(server)) == fresh(old, 8)
 
 
 def test_routed_experts_are_those_of_transformers_on_every_route(tmp_path):
@@ -300,6 +329,8 @@ def test_prime_rls_rollouts_have_tokens_and_their_logprobs(fleet):
     scores = [(entry["token"], entry["logprob"]) for entry in choice["logprobs"]["content"]]
     assert scores == [(f"token_id:{t}", value) for t, value in zip(tokens, logprobs, strict=True)]
     first, *scored = reply["prompt_logprobs"]
+    refusal = fleet.server.http.post("/inference/v1/generate", json={"token_ids": [-1]})
+    assert refusal.json()["error"]["param"] == "token_ids"
     assert (first, [int(next(iter(entry))) for entry in scored]) == (None, PROMPT[1:])
 
 

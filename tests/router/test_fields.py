@@ -150,7 +150,7 @@ def test_an_unsupported_field_is_refused_by_name_unless_it_asks_for_nothing(
 def test_the_peers_defaults_and_hints_are_accepted(models):
     fields = {
         "watermarking": False, "return_hidden_states": False, "lora_path": None, "store": True,
-        "logprobs_mode": "raw_logprobs", "thinking_token_budget": -1, "no_stop_trim": False,
+        "thinking_token_budget": -1, "no_stop_trim": False,
         "prediction": {"type": "content", "content": "a"}, "include_reasoning": False,
         "stream_options": {"include_obfuscation": False, "include_internal_content": False},
         "structured_outputs": {"json": None, "disable_any_whitespace": False},

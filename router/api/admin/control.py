@@ -70,7 +70,7 @@ class AdminApi(HttpApi):
         return {operation.path for operation in self.operations()}
 
     def authorize(self, request: Request) -> None:
-        path = request.scope["path"]
+        path = request.scope["path"].rstrip()  # a route of an older Starlette allows a newline
         changes_a_worker = path.startswith("/v1/workers/") and request.method not in ("GET", "HEAD")
         if changes_a_worker or path.startswith("/v1/admin/") or path.rstrip("/") in self._paths:
             if self.settings.admin_key:

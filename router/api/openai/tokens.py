@@ -49,7 +49,7 @@ class TokensBody(StreamableBody):
         own = {"cache_salt": self.cache_salt, "priority": self.priority}
         given = {name: value for name, value in own.items() if value is not None}
         request = self.sampling_params.model_copy(update=given).request()
-        return replace(request, model=self.model, input=self.token_ids)
+        return replace(request, model=self.model, input=self.token_ids, ids_field="token_ids")
 
 
 class TokenScore(Struct):
