@@ -16,6 +16,7 @@ from splitserve.common.engine.residency import Residency
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.scheduler.request import EngineRequest
 from splitserve.common.scheduler.step import StepSize
+from splitserve.common.wire.catalog import Catalog
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.pipeline.adapter_names import try_fixed_adapters
 from splitserve.router.text.served_model import FixedAdapter
@@ -81,6 +82,7 @@ async def test_only_an_unfit_adapter_stops_a_router_that_joins_a_busy_fleet(erro
 
     fleet = SimpleNamespace(
         model=SimpleNamespace(adapters={"a": FixedAdapter(Adapter(b"1", "/a"), b"")}),
+        catalog=Catalog(),
         limits=lambda: None,
         generate=lambda _: SimpleNamespace(responses=responses),
     )

@@ -5,7 +5,7 @@ Mixing devices raises, and so does anything that would have to wait for a tensor
 
 import contextlib
 from collections import Counter
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
 
 import pytest
 import torch
@@ -170,7 +170,8 @@ def test_layers_share_their_work_lists_and_sort_their_rows_once(tmp_path, cuda, 
 def test_new_weights_get_new_graphs(tiny, cuda):
     with fake_engine(tiny) as engine:
         old, programs = engine.runner._model, engine.runner._program
-        engine.switch_weights(StagedWeights(None, None, None), engine.info.identity)
+        with patch.object(StagedWeights, "confirm"):  # random weights have no files
+            engine.switch_weights(StagedWeights(None, []), engine.info.identity)
     assert engine.runner._model is not old
     assert programs.cache_info()[1::2] == (len(engine.runner.buckets.all),) * 2
 

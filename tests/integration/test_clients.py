@@ -130,9 +130,15 @@ def test_schemathesis_finds_no_server_error(stack, tmp_path, phases, examples):
         "--seed", "1", "--checks", checks, "--phases", phases, "--max-examples", str(examples),
         "--suppress-health-check", "all", "--request-timeout", "120", "--no-color",
     ]  # fmt: skip
-    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    print(run.stdout, run.stderr)
-    assert run.returncode == 0
+    try:
+        for choice in "--exclude-path-regex", "--include-path-regex":  # those hold every request
+            part = [*command, choice, "/(pause|sleep)$"]
+            run = subprocess.run(part, cwd=tmp_path, capture_output=True, text=True)
+            print(run.stdout, run.stderr)
+            assert run.returncode == 0
+    finally:
+        for route in "/wake_up", "/resume":
+            assert stack.http.post(route).is_success
     assert [(worker["id"], worker["state"]) for worker in stack.workers()] == before
     stack.wait_until_nothing_is_held()
 

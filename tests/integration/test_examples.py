@@ -68,7 +68,8 @@ def test_every_example_has_a_test():
 
 
 @pytest.mark.slow
-def test_grpo_raises_its_reward_and_repeats_to_the_bit_though_a_worker_dies(smollm):
+def test_grpo(smollm):
+    """Its reward rises, and a second run repeats the first although a worker dies."""
     runs = []
     with up(smollm, "--disagg=always", "--kv-cache-gb=0.1") as server:
         for loses_a_worker in False, True:

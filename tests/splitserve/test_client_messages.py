@@ -32,7 +32,8 @@ def test_the_client_loads_no_torch_and_the_package_loads_nothing():
     script = """
 import sys, splitserve
 assert "grpc" not in sys.modules and "Client" in dir(splitserve)
-names = {name: getattr(splitserve, name) for name in splitserve.__all__ if "LLM" not in name}
+with_tensors = {"LLM", "AsyncLLM", "TensorShard", "WeightOffer"}
+names = {name: getattr(splitserve, name) for name in set(splitserve.__all__) - with_tensors}
 names["Client"]().close()
 assert "grpc" in sys.modules and "torch" not in sys.modules
 """
