@@ -65,5 +65,5 @@ COPY --from=project /project /opt/splitserve
 RUN env -u PYTHONDONTWRITEBYTECODE python -c "import splitserve.cli, \
     splitserve.router.service, splitserve.common.checkpoint.hub, splitserve.common.worker.server, \
     splitserve.decode_service.service, splitserve.prefill_service.service, \
-    splitserve.kernels.native, nixl"
+    splitserve.encode_service.service, splitserve.kernels.native, nixl"
 USER 65532:65532

@@ -4,7 +4,8 @@ from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
 
-FOLDERS = ["protos", "kernels", "common", "prefill_service", "decode_service", "router"]
+FOLDERS = ["protos", "kernels", "common", "router"]
+FOLDERS += ["encode_service", "prefill_service", "decode_service"]
 
 # splitserve/ also holds a symlink to each folder, for tools that do not read this file.
 LINKED = [f"{folder}*" for folder in FOLDERS]

@@ -162,6 +162,10 @@ class Batch:
     decode_only: bool = False  # a promise that no sequence has more than one row
     previous_slots: Tensor | None = None  # [rows], of the position before, for models that ask
     plans: Plans | None = None  # shared by the layers of one forward pass
+    # [rows], the last position that each row attends to, if not its own. It lies within the step's
+    # rows of that sequence, and is no earlier than that of the row before.
+    horizons: Tensor | None = None
+    rotary_positions: Tensor | None = None  # [rows, 3], on the axes of a RoPE that has several
 
 
 @dataclass(frozen=True, slots=True)
@@ -360,11 +364,13 @@ class Ops(Protocol):
         eps: float,
         x_scale: float = 1.0,
         sum_scale: float = 1.0,
+        bias: Tensor | None = None,
     ) -> Tensor:
         """Adds `x * x_scale` into `residual`, in place, and returns the RMS norm of the sum.
 
         The sum is multiplied by `sum_scale` before it is stored. Without `x` it is a plain norm. A
-        multiplier on the logits belongs in the last `weight`.
+        multiplier on the logits belongs in the last `weight`. With `bias` it is a layer norm, which
+        first takes the mean away.
         """
 
     def head_squares(self, x: Tensor, head_dim: int) -> Tensor:
@@ -380,6 +386,9 @@ class Ops(Protocol):
         """The first half of `x` holds the gates, and the second the values."""
 
     def relu_squared(self, x: Tensor) -> Tensor: ...
+
+    def gelu(self, x: Tensor, exact: bool = False) -> Tensor:
+        """In its tanh form, unless `exact`."""
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         """In the dtype of `x`."""

@@ -62,7 +62,9 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
     app = http_app(router, settings)
     async with (
         app.running(),
-        grpc_server(settings.host, settings.grpc_port, services, access=access) as server,
+        grpc_server(
+            settings.host, settings.grpc_port, services, None, access, router.most_bytes
+        ) as server,
         http_server(app, listener, settings.tls_cert, settings.tls_key) as http,
     ):
         await _report_health(server, fleets)

@@ -14,12 +14,12 @@ TARGET = Path(__file__).resolve().parents[1] / "helm/splitserve/values.schema.js
 # The chart sets these itself, or its probes and Services could not follow them.
 NOT_FLAGS = {
     "model", "revision", "grpc_port", "http_port", "metrics_port", "drain_timeout",
-    "prefill_workers", "decode_workers",
+    "encode_workers", "prefill_workers", "decode_workers",
     "tls_cert", "tls_key", "service_tls_cert", "service_tls_key", "service_tls_ca",
     "tp", "pp", "dp", "device", "nnodes", "node_rank", "leader", "join_timeout",
 }  # fmt: skip
 
-OFF_IF_ABSENT = {"allowAnonymous", "ephemeralSize"}
+OFF_IF_ABSENT = {"allowAnonymous", "ephemeralSize", "encode"}
 
 TEXT: Schema = {"type": "string"}
 SWITCH: Schema = {"type": "boolean"}
@@ -85,11 +85,11 @@ def service(fewest: int, own_flags: Schema, **own: Schema) -> Schema:
     )
 
 
-def worker(fewest: int) -> Schema:
+def worker(fewest: int, most_ranks: int = 256) -> Schema:
     return service(
         fewest,
         {"$ref": "#/definitions/workerFlags"},
-        **dict.fromkeys(("tp", "pp", "dp", "nodes"), whole(1, 256)),
+        **dict.fromkeys(("tp", "pp", "dp", "nodes"), whole(1, most_ranks)),
         gpus=whole(0, 256),
         shmSize=matching(SIZE),
         surge=SWITCH,
@@ -141,6 +141,7 @@ def chart_schema() -> Schema:
                 annotations=TEXT_MAP,
             ),
         ),
+        encode=worker(0, most_ranks=1),
         prefill=worker(0),
         decode=worker(1),
         networkPolicy=table(enabled=SWITCH, clients=MAPS),

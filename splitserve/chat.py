@@ -16,10 +16,13 @@ from urllib.request import getproxies, proxy_bypass
 from pydantic import Field
 
 from splitserve.common.base.errors import RequestError, UnavailableError
-from splitserve.common.config.settings import Count, Secret, Settings
+from splitserve.common.config.settings import Count, Repeated, Secret, Settings
 from splitserve.common.rpc.tls import trusting
 
-_HELP = "/clear forgets the conversation, Ctrl-C stops a reply, and Ctrl-D leaves."
+_HELP = (
+    "/image FILE shows a picture with your next message, /clear forgets the conversation,\n"
+    "Ctrl-C stops a reply, and Ctrl-D leaves."
+)
 # A model's output must not drive the terminal.
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -33,6 +36,8 @@ class ChatSettings(Settings):
     """The authority of the router's certificate, or that certificate. Default: the system's."""
     system: str | None = None
     """A system prompt."""
+    image: Annotated[tuple[Path, ...], Repeated] = ()
+    """A picture to show with the first message. Repeatable."""
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
     """0 is greedy. Default: the server's."""
     max_tokens: Count | None = None
@@ -50,14 +55,23 @@ def chat(settings: ChatSettings) -> None:
             importlib.import_module("readline")  # gives `input` line editing and history
         print(_HELP)
     opening = [{"role": "system", "content": settings.system}] if settings.system else []
-    history = opening
+    history: list[dict[str, Any]] = opening
+    images = list(map(_read_image, settings.image))
     for line in _typed_lines() if interactive else map(str.strip, sys.stdin):
         if line == "/help":
             print(_HELP)
         elif line == "/clear":
-            history = opening
+            history, images = opening, []
+        elif line.startswith("/image "):
+            try:
+                images.append(_read_image(Path(line.removeprefix("/image ").strip(" '\""))))
+            except RequestError as error:
+                if not interactive:
+                    raise
+                print(f"error: {error}", file=sys.stderr)
         elif line:
-            asked = [*history, {"role": "user", "content": line}]
+            content = [*images, {"type": "text", "text": line}] if images else line
+            asked, images = [*history, {"role": "user", "content": content}], []
             try:
                 reply = _print_reply(settings, asked, interactive)
             except RequestError as error:
@@ -66,6 +80,15 @@ def chat(settings: ChatSettings) -> None:
                 print(f"error: {error}. /clear starts afresh.", file=sys.stderr)
             else:
                 history = [*asked, {"role": "assistant", "content": reply}]
+
+
+def _read_image(path: Path) -> dict[str, Any]:
+    from splitserve.client.images import image_part
+
+    try:
+        return image_part(path)
+    except OSError as error:
+        raise RequestError(f"cannot read {path} ({error.strerror})") from None
 
 
 def _typed_lines() -> Iterator[str]:

@@ -34,6 +34,8 @@ _TEXT_FILES = [
     *_TOKENIZER_FILES,
     *_TIKTOKEN_FILES,
     "special_tokens_map.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "chat_template.jinja",
     "chat_template.json",
     "additional_chat_templates/tool_use.jinja",
@@ -114,6 +116,11 @@ class Checkpoint:
         if name == "config.json" and content:
             return with_quantisation_files(content, self.read_json)
         return content
+
+    def image_processor(self) -> dict[str, Any]:
+        """Its settings. Empty if there are none."""
+        nested = self.read_json("processor_config.json").get("image_processor")
+        return nested if isinstance(nested, dict) else self.read_json("preprocessor_config.json")
 
     def weight_files(self) -> list[WeightFile]:
         """Downloads the hub's if need be, and no other copy of the weights in a repository."""

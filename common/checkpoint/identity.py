@@ -66,9 +66,10 @@ def version_of(fingerprint: bytes) -> str:
 
 def config_digest(checkpoint: Checkpoint) -> bytes:
     """Equal for one architecture, whichever release saved or reads its config."""
-    return _json_digest(
-        checkpoint.read_json("config.json"), "transformers_version", "_name_or_path"
-    )
+    config = checkpoint.read_json("config.json")
+    if processor := checkpoint.image_processor():
+        config = config | {"preprocessor_config": processor}
+    return _json_digest(config, "transformers_version", "_name_or_path")
 
 
 def tokenizer_digest(checkpoint: Checkpoint) -> bytes:

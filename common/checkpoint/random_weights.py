@@ -7,7 +7,7 @@ from splitserve.common.base.spans import Cut, whole
 from splitserve.common.checkpoint.weights import Weights
 from splitserve.kernels.ops import CPU
 
-_STRIDES = (1009, 7, 1)
+_STRIDES = (1013, 1019, 1009, 7, 1)
 
 
 class RandomWeights(Weights):
@@ -23,6 +23,8 @@ class RandomWeights(Weights):
 
     def read(self, name: str, *axes: int | Cut) -> Tensor:
         cuts = list(map(whole, axes))
+        if not cuts:  # a bound for clipping
+            return torch.tensor(-torch.inf if name.endswith("_min") else torch.inf)
         if len(cuts) == 1:
             return torch.full([len(cuts[0])], float(name.endswith((".weight", "scale", "scalar"))))
         strides = _STRIDES[-len(cuts) :]

@@ -28,7 +28,7 @@ _OFFSETS = ".bias", ".weight_zero_point"
 _ALIASES = (
     # Beside a vision or audio tower, the text model has one of several prefixes.
     (r"^(model\.)?language_model\.(?=lm_head\.|model\.)", ""),
-    (r"^model\.language_model\.", "model."),
+    (r"^model\.(language|text)_model\.", "model."),
     # `transformers` can save stacked experts as bare parameters, where all else has a ".weight".
     # A suffix marks the bias, or what a weight format keeps beside a matrix, such as its scales.
     (r"(\.experts\.[a-z_]+_proj)_bias$", r"\1.bias"),

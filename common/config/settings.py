@@ -14,6 +14,7 @@ MAX_PROFILE_STEPS = 32
 ADAPTER_SLOTS = 8
 
 Role = Literal["prefill", "decode"]
+ProcessRole = Literal[Role, "encode"]
 Count = Annotated[int, Field(ge=1)]
 Port = Annotated[int, Field(ge=0, le=65535)]
 BlockSize = Annotated[int, Field(ge=1, le=1024)]
@@ -188,6 +189,10 @@ class EngineSettings(LayoutSettings):
     """GiB per worker for recurrent states and their snapshots. Default: up to half of the cache."""
     host_cache_gb: Amount | None = None
     """GiB of host memory per worker for what the cache evicts, and for paused requests."""
+    language_model_only: bool = False
+    """Leaves out the vision tower, and takes no images."""
+    image_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.5
+    """GiB of host memory per replica or encoder for the features of recent images."""
     cpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.4
     """The share of free memory that the workers' KV caches may grow into."""
     gpu_memory_utilization: Annotated[float, Field(gt=0, le=1)] = 0.9
@@ -308,6 +313,14 @@ class WorkerSettings(WorkerOptions):
             host, port = split_address(self.leader)
             if is_wildcard(host) or not 0 < port < 2**16:
                 raise ValueError("--leader must be an address and a port that all nodes can reach.")
+        return self
+
+
+class EncoderSettings(WorkerSettings):
+    @model_validator(mode="after")
+    def _is_one_rank(self) -> Self:
+        if self.topology.size > 1:
+            raise ValueError("an encoder is one rank. Drop --tp, --pp and --dp, and start several.")
         return self
 
 

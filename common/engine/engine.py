@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from splitserve.common.base.errors import RequestError
+from splitserve.common.base.errors import InvalidRequestError, RequestError
 from splitserve.common.base.spans import Span
-from splitserve.common.base.tasks import mark_error_as_seen
+from splitserve.common.base.tasks import mark_error_as_seen, together
 from splitserve.common.cache.storage import Storage
 from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.device.gpu_memory import explaining_exhaustion, release_unused
+from splitserve.common.engine.image_features import ImageFeatures
 from splitserve.common.engine.info import EngineInfo
 from splitserve.common.engine.model_source import ModelSource, StagedWeights
 from splitserve.common.models.adapters import StagedAdapter
@@ -43,6 +44,7 @@ class Engine:
     ops: Ops
     storage: Storage
     source: ModelSource
+    images: ImageFeatures
     speculator: Speculator | None = None
 
     @property
@@ -56,7 +58,23 @@ class Engine:
                 self.info.limits.check_prompt(choice.tokens)
         if params := sequence.request.sampling:
             self.info.limits.check_sampling(sequence.request.prompt, params)
+        if sequence.request.images:
+            if (vision := self.source.vision) is None:
+                raise InvalidRequestError("messages", "this worker takes no images")
+            if vision.two_way and sequence.request.prompt_logprobs is not None:
+                rule = "cannot go with images, whose tokens see later ones in this model"
+                raise InvalidRequestError("prompt_logprobs", rule)
         self.scheduler.add(sequence)
+
+    async def encode(self, sequence: Sequence) -> None:
+        """Gets the features that it lacks, and holds up no step."""
+        lacking, namespace = sequence.images.lacking(sequence.computed), sequence.request.namespace
+        try:
+            features = await together(self.images.of(image, namespace) for image in lacking)
+            sequence.images.features.update(zip((i.digest for i in lacking), features, strict=True))
+        except RequestError as error:
+            sequence.output.error = error
+        self.scheduler.complete_encoding(sequence)
 
     def launch(self, step: Step, agreed: StepSize | None = None) -> Callable[[], list[ChunkOutput]]:
         """On the compute thread. The result waits for the step."""
@@ -77,6 +95,8 @@ class Engine:
     def step(self) -> Step:
         """One whole step, for callers with nothing else to do meanwhile."""
         step = self.scheduler.next_step()
+        while self.scheduler.to_encode:
+            asyncio.run(self.encode(self.scheduler.to_encode.pop()))
         self.storage.copy(self.scheduler.cache.take_copies())
         if step.chunks:
             self.scheduler.commit(step, self.launch(step)())

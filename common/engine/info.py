@@ -24,6 +24,7 @@ class EngineInfo:
     numerics: str  # engines that agree on this give bit-identical results
     adapter_slots: int = 0
     routes: Routes = NO_ROUTES
+    image_token_bytes: int = 0  # of one token's features. 0 if it takes no images
     drafter_fingerprint: bytes = b""  # engines that agree on this can use each other's draft pages
 
     @property

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 
@@ -23,6 +24,7 @@ from splitserve.common.device.gpu_memory import (
     total_and_spare,
 )
 from splitserve.common.engine.engine import Engine
+from splitserve.common.engine.image_features import ImageFeatures
 from splitserve.common.engine.info import EngineInfo
 from splitserve.common.engine.model_source import ModelSource, as_served
 from splitserve.common.models.adapters import Adapters
@@ -49,6 +51,7 @@ from splitserve.common.scheduler.sizing import (
 from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
 from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.registry import read_spec
+from splitserve.common.spec.towers import read_vision
 from splitserve.common.speculation.loading import LoadedDraft, make_speculator
 from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
 from splitserve.kernels.backends import load_ops
@@ -64,6 +67,7 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     checkpoint = Checkpoint.locate(settings.model, settings.revision)
     spec = read_spec(checkpoint.read_json("config.json"))
     settings.topology.check(spec)
+    vision = read_vision(checkpoint, settings.language_model_only)
     routes = _routes(settings, spec)
     draft = locate_draft(settings, checkpoint, spec)
     layouts = layouts_with_draft(settings, spec, draft)
@@ -74,16 +78,21 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     fix = "Stop what else uses it, or choose another with --first-gpu."
     with explaining_exhaustion(device.where, "another process", fix):
         device.activate()
-        ops = _load_ops(settings, mesh, device, spec)
+        ops = load_rank_ops(settings, mesh, device, spec)
     identity = _agree_on_model(settings, mesh, checkpoint, spec, ops)
 
     collectives = Collectives(ops, mesh, settings.pad_steps or device.is_gpu)
     taps = draft.spec.hidden_state_layers if draft else ()
-    source = ModelSource(settings, mesh, spec, ops, collectives, taps)
+    source = ModelSource(settings, mesh, spec, ops, collectives, taps, vision)
     files = None if settings.load_format == "random" else checkpoint.weight_files()
     model, loader = source.load(files)
     _check_lora_targets(settings, mesh, model.adapters)
     batch = _agree_on_batch(settings, mesh, device)
+    if (longest_run := vision.longest_run if vision else 0) > batch.tokens:
+        raise StartupError(
+            f"this model must compute the {longest_run} tokens of an image in one step. "
+            "Raise --max-batch-tokens to that, or use --language-model-only."
+        )
     config = RunnerConfig(
         max_rows=min(batch.tokens, batch.requests * context),
         max_sequences=batch.requests,
@@ -94,6 +103,8 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         captured=graphs or not device.is_gpu,
         overlapped=overlapped,
         shares_experts=settings.ep,
+        vision=vision,
+        hidden_size=spec.hidden_size,
         routes=routes,
     )
     leads, drafter, speculator = not mesh.partition.rank_in_replica, None, None
@@ -108,7 +119,8 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         sharers = Span(mesh.rank, mesh.rank + 1)
     else:
         budget, sharers = int(free_memory() * settings.cpu_memory_utilization), mesh.local_ranks
-    limits = StepLimits(settings.block_size, batch.tokens, 2 if overlapped else settings.pp)
+    depth = 2 if overlapped else settings.pp
+    limits = StepLimits(settings.block_size, batch.tokens, depth, longest_run)
     affordable = pool_sizes(settings, layouts, sharers, limits, batch.requests, context, budget)
     blocks = list(map(min, zip(*mesh.exchange("sizes", affordable, list[int]), strict=True)))
 
@@ -130,13 +142,19 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
         numerics=_numerics(ops, settings, spec),
         routes=routes,
         adapter_slots=model.adapters.slots,
+        image_token_bytes=4 * vision.planes * spec.hidden_size if vision else 0,
         drafter_fingerprint=drafter.fingerprint if drafter else b"",
     )
+    compute = ComputeThread(storage)
+    # A GPU has one stream for its work. A CPU's steps go on beside a tower, with fewer threads.
+    submit = compute.submit if device.is_gpu else ThreadPoolExecutor(1, "tower").submit
+    image_limits = int(settings.image_cache_gb * GIB), settings.step_timeout
     engine = Engine(
         info=info,
         scheduler=Scheduler(info.config, cache, speculator),
         runner=runner,
-        compute=ComputeThread(storage),
+        compute=compute,
+        images=ImageFeatures(partial(getattr, runner, "tower"), submit, *image_limits),
         ops=ops,
         storage=storage,
         source=source,
@@ -159,7 +177,7 @@ def _routes(settings: EngineSettings, spec: ModelSpec) -> Routes:
     return Routes(len(counts), counts[0])
 
 
-def _load_ops(settings: EngineSettings, mesh: Mesh, device: Device, spec: ModelSpec) -> Ops:
+def load_rank_ops(settings: EngineSettings, mesh: Mesh, device: Device, spec: ModelSpec) -> Ops:
     if settings.deterministic and settings.kernels == "torch":
         raise StartupError("--kernels torch is not batch-invariant. Drop it, or --deterministic.")
     shares = share_cores(settings.threads or available_cores(), [1] * len(mesh.local_ranks))

@@ -68,10 +68,13 @@ class EngineLoop:
         self._stuck: tuple[Sequence, float] | None = None  # and its deadline
         self._work = asyncio.Event()
         self._handles: dict[Sequence, RequestHandle] = {}
+        self._asides = asyncio.TaskGroup()
+        self._encoding: dict[Sequence, asyncio.Task[None]] = {}
+        self.images = engine.images
 
     async def run(self) -> None:
         """Raises if a step fails or hangs. The process then exits, so its peers find out."""
-        async with task_group() as asides:
+        async with task_group() as self._asides:
             while True:
                 self._fill_pipeline()
                 if not self._in_flight:
@@ -79,7 +82,7 @@ class EngineLoop:
                     continue
                 for sequence in (await self._retire_step()).chunks:
                     if sequence.output.logits and sequence.state is State.SAMPLING:
-                        asides.create_task(self._complete_sampling(sequence))
+                        self._asides.create_task(self._complete_sampling(sequence))
 
     @contextmanager
     def submit(
@@ -97,6 +100,8 @@ class EngineLoop:
         finally:
             for sequence in sequences:
                 del self._handles[sequence]
+                if encoding := self._encoding.pop(sequence, None):
+                    encoding.cancel()
             handle.release()
 
     @contextmanager
@@ -121,6 +126,7 @@ class EngineLoop:
 
     def clear_cache(self) -> None:
         """Of all that no request holds, in the host tier too."""
+        self.images.clear()
         for pool in self._scheduler.cache.pools:
             for key in pool.findable():
                 pool.discard(key)
@@ -183,11 +189,19 @@ class EngineLoop:
         self.wake()
         self._notify([sequence])
 
+    async def _encode(self, sequence: Sequence) -> None:
+        await self._engine.encode(sequence)
+        self.wake()
+        self._notify([sequence])
+
     def _fill_pipeline(self) -> None:
         self._work.clear()
         while len(self._in_flight) < self._scheduler.depth:
             step = self._scheduler.next_step()
             self.issue_copies()
+            while self._scheduler.to_encode:
+                if (sequence := self._scheduler.to_encode.pop(0)).state is State.ENCODING:
+                    self._encoding[sequence] = self._asides.create_task(self._encode(sequence))
             self._notify(step.admitted + step.parked)
             if step.admitted:
                 self._stuck = None

@@ -20,11 +20,13 @@ from splitserve.common.device.gpu_memory import SHARING_HINT, explaining_exhaust
 from splitserve.common.models.adapters import Adapters
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.loader import Loader
+from splitserve.common.models.tower import Tower
 from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.parallel.mesh import Mesh
 from splitserve.common.scheduler.sizing import context_length, weight_dtype
 from splitserve.common.spec.model import ModelSpec
 from splitserve.common.spec.registry import read_spec
+from splitserve.common.spec.vision import VisionSpec
 from splitserve.common.telemetry.progress import Progress
 from splitserve.kernels.ops import Ops
 from splitserve.kernels.reference import TorchOps
@@ -60,6 +62,7 @@ class ModelSource:
     ops: Ops
     collectives: Collectives
     taps: tuple[int, ...]
+    vision: VisionSpec | None = None
 
     def load(self, files: Files | None) -> tuple[Decoder, Loader]:
         """Without files, the weights are random."""
@@ -73,7 +76,7 @@ class ModelSource:
             what += f", {share / GIB:.1f} GiB as stored"
         fix = "Raise --tp or --pp" + ", or use --quantize int8" * (settings.quantize == "none")
         with explaining_exhaustion(ops.device, what, f"{fix}. {SHARING_HINT}"):
-            model = Decoder(loader := self._loader(weights), self.spec, self.taps)
+            model = self._model(loader := self._loader(weights))
         if ops.device.type != "cpu":
             fix = "Lower --max-loras or --max-lora-rank, or give --lora-target-modules."
             with explaining_exhaustion(ops.device, "the adapters' slots", fix):
@@ -92,7 +95,7 @@ class ModelSource:
             else:  # on the meta device it checks every name and shape, and keeps no value
                 rehearsal = self._loader(Weights(files, lambda _: None)).without_adapters()
                 ops = TorchOps(torch.device("meta"))
-                Decoder(replace(rehearsal, ops=ops, quantize="none"), self.spec, self.taps)
+                self._model(replace(rehearsal, ops=ops, quantize="none"))
             staged.confirm()
             return staged
         except StartupError:
@@ -100,6 +103,12 @@ class ModelSource:
         except Exception as error:
             problem = f"{type(error).__name__}: {error}"
             raise StartupError(f"the weights cannot be read ({problem}).") from error
+
+    def _model(self, loader: Loader) -> Decoder:
+        model = Decoder(loader, self.spec, self.taps)
+        if self.vision and not self.mesh.partition.rank_in_replica:
+            model.tower = Tower(loader, self.vision, self.spec)
+        return model
 
     def _open(self, source: str | OfferedFile) -> Files:
         if not isinstance(source, str):
@@ -137,7 +146,7 @@ class ModelSource:
             Adapters(ops, dtype, *sizes, spec.names.aliases),
         )
         routes: list[Tensor] | None = [] if settings.enable_return_routed_experts else None
-        return Loader(weights, ops, dtype, *parts, context, settings.quantize, routes)
+        return Loader(weights, ops, dtype, *parts, context, settings.quantize, routes, self.vision)
 
     def _check_spec(self, other: ModelSpec) -> None:
         for name in (field.name for field in fields(other) if field.name not in _MAY_DIFFER):

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
@@ -15,7 +15,8 @@ from splitserve.common.models.layers.layer_inputs import LayerInputs
 from splitserve.common.models.linear import Embedding
 from splitserve.common.models.loader import Loader
 from splitserve.common.models.matrices import row_pieces
-from splitserve.common.models.stream import Branch, PoolView, Stream
+from splitserve.common.models.stream import Branch, ImageRows, PoolView, Stream
+from splitserve.common.models.tower import Tower
 from splitserve.common.spec.model import ModelSpec
 from splitserve.kernels.ops import MAX_HEAD_DIM, Batch
 
@@ -24,6 +25,13 @@ HiddenStatesHook = Callable[[list[Tensor], dict[str, PoolView], list[Batch]], No
 
 class _Tap:
     """Keeps a copy of the residual stream."""
+
+
+@dataclass(frozen=True, slots=True)
+class _DeepFeatures:
+    """Adds a plane of the images' features to the residual stream."""
+
+    plane: int
 
 
 class Decoder:
@@ -46,7 +54,9 @@ class Decoder:
         self.collectives = load.collectives
         self.adapters = load.adapters
         self.on_hidden_states: HiddenStatesHook | None = None
+        self.tower: Tower | None = None  # on the rank that encodes images
         self._spec = spec
+        self._blank_token = load.vision.blank_token if load.vision else 0
         self._routes = load.routes
         self._tap_order = [sorted(set(taps)).index(tap) for tap in taps]
 
@@ -54,13 +64,15 @@ class Decoder:
         self._earlier_taps = len({tap for tap in taps if tap < own.start})
         self._earlier_routes = sum(layer.routed for layer in spec.layers[: own.start])
         self._earlier_routes *= load.routes is not None
-        branches: list[Branch | _Tap] = []
+        branches: list[Branch | _Tap | _DeepFeatures] = []
         load_branches = BranchLoader(spec)
         for index, layer in enumerate(spec.layers):
             if index in own:
                 branches += [_Tap()] * (index in taps)
                 module = layers.under(str(names.first_layer + index))
                 branches += load_branches(module, layer, index - own.start)
+                if load.vision and index + 1 < load.vision.planes:
+                    branches.append(_DeepFeatures(index + 1))
             else:
                 layers.leave(str(index))
         for index in itertools.count(len(spec.layers)):
@@ -69,7 +81,7 @@ class Decoder:
             layers.leave(str(index))
         load.weights.check_all_read(layers.prefix)
         branches += [_Tap()] * (own.stop == len(spec.layers) and own.stop in taps)
-        kept = (n + 1 for n, part in enumerate(branches) if isinstance(part, _Tap) or part.caches)
+        kept = (n + 1 for n, b in enumerate(branches) if not isinstance(b, Branch) or b.caches)
         self._up_to_last_state = branches[: (tail := max(kept, default=0))]
         self._after_last_state = [part for part in branches[tail:] if isinstance(part, Branch)]
 
@@ -98,6 +110,7 @@ class Decoder:
         batches: list[Batch],
         logit_rows: Tensor,
         logit_slots: Tensor,
+        images: ImageRows | None = None,
     ) -> Tensor:
         """Advances every layer's state by its rows. Rank 0 gets [len(logit_rows), vocab].
 
@@ -111,8 +124,13 @@ class Decoder:
         tapped: list[Tensor] = []
         routes = [] if self._routes is None else self._routes
         routes.clear()
+
+        def embed() -> Tensor:
+            embedded = self._embed(tokens, pools, batches[0])
+            return images.over(ops, 0, spec.hidden_size, embedded) if images else embedded
+
         if self._is_first:
-            residual = self._embed(tokens, pools, batches[0])  # [rows, hidden]
+            residual = embed()  # [rows, hidden]
         else:
             widths = [spec.hidden_size] * (1 + self._earlier_taps) + [self._earlier_routes]
             received = collectives.receive(len(tokens), sum(widths))
@@ -120,15 +138,18 @@ class Decoder:
             routes += [earlier] * bool(self._earlier_routes)
         stream = Stream(ops, spec, pools, batches, residual)
         if self._layer_inputs:
-            embedded = residual if self._is_first else self._embed(tokens, pools, batches[0])
-            stream.layer_inputs = self._layer_inputs(tokens, embedded)
+            looked_up = images.blanked(ops, tokens, self._blank_token) if images else tokens
+            embedded = residual if self._is_first else embed()
+            stream.layer_inputs = self._layer_inputs(looked_up, embedded)
         for branch in self._up_to_last_state:
             if isinstance(branch, _Tap):
                 stream.normed(self._final_norm)
                 tapped.append(copy := ops.empty(len(residual), spec.hidden_size, torch.float32))
                 ops.call_out(Tensor.copy_, copy, residual)
-            else:
+            elif isinstance(branch, Branch):
                 stream.run(branch)
+            elif images:
+                stream.add(images.over(ops, branch.plane, spec.hidden_size), self._final_norm)
         if self.on_hidden_states is not None:
             self.on_hidden_states([tapped[n] for n in self._tap_order], pools, batches)
         if self._head is not None:

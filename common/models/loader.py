@@ -14,6 +14,7 @@ from splitserve.common.parallel.collectives import Collectives
 from splitserve.common.spec.model import QueryScaling
 from splitserve.common.spec.rope import Rope, rotation_table
 from splitserve.common.spec.topology import Partition
+from splitserve.common.spec.vision import VisionSpec
 from splitserve.kernels.ops import Ops, Plans, planned
 
 Rows = int | Cut | list[Cut]  # a list is several parts of one axis, to be put end to end
@@ -47,6 +48,7 @@ class Loader:
     context: int  # the most positions of a sequence
     quantize: str = "none"  # what becomes of a matrix that the checkpoint has in floats
     routes: list[Tensor] | None = None  # if wanted: where layers leave their experts during a pass
+    vision: VisionSpec | None = None
     sensitive: tuple[str, ...] = ()  # modules whose errors cost most, so `quantize` spares them
     norm_offset: float = 0.0
     prefix: str = ""

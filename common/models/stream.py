@@ -17,6 +17,32 @@ class PoolView:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageRows:
+    """The rows of a step that stand for images."""
+
+    marks: Tensor  # [rows] int32, 0 for text
+    features: Tensor  # [rows, planes * hidden] float32. Those of text hold anything
+
+    def over(self, ops: Ops, plane: int, width: int, others: Tensor | None = None) -> Tensor:
+        """One plane of the features. The other rows are those of `others`, or else zeros."""
+        out = ops.empty(len(self.marks), width, torch.float32)
+        features = self.features[:, plane * width : (plane + 1) * width]
+        ops.call_out(_choose, out, self.marks, features, *([] if others is None else [others]))
+        return out
+
+    def blanked(self, ops: Ops, tokens: Tensor, blank: int) -> Tensor:
+        def fill(out: Tensor, tokens: Tensor, marks: Tensor) -> None:
+            out.copy_(tokens).masked_fill_(marks != 0, blank)
+
+        ops.call_out(fill, out := ops.empty(1, len(tokens), torch.int32)[0], tokens, self.marks)
+        return out
+
+
+def _choose(out: Tensor, marks: Tensor, features: Tensor, others: Tensor | float = 0.0) -> None:
+    out.copy_(torch.where(marks[:, None] != 0, features, others))
+
+
+@dataclass(frozen=True, slots=True)
 class Branch:
     """A mixer or an MLP: it reads the normed residual stream, and its output is added to that."""
 
@@ -52,6 +78,11 @@ class Stream:
         scales = spec.branch_scale, self._sum_scale
         return self.ops.add_norm(output, self.residual, weight, spec.norm_eps, *scales)
 
+    def add(self, output: Tensor, weight: Tensor) -> None:
+        """As a branch's. `weight` is that of any norm."""
+        self.normed(weight)
+        self._output, self._sum_scale = output, 1.0
+
     def keep_rows(self, rows: Tensor, slots: Tensor, attends: bool) -> None:
         """They are the last few of each sequence, and then padding, whose `slots` are -1.
 
@@ -67,7 +98,9 @@ class Stream:
             positions, starts = (ops.empty(1, len(x), torch.int32)[0] for x in (rows, starts))
             ops.call_out(_locate, positions, starts, rows, slots, batch.positions, batch.row_starts)
         self.batches = [
-            replace(batch, positions=positions, slots=slots, row_starts=starts, plans={})
+            replace(
+                batch, positions=positions, slots=slots, row_starts=starts, plans={}, horizons=None
+            )
             for batch in self.batches
         ]
 

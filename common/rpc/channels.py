@@ -18,6 +18,7 @@ from splitserve.common.rpc.bearer import BearerChannel, BearerCheck
 from splitserve.common.rpc.tls import SERVICE_NAME, Tls
 
 MAX_MESSAGE_BYTES = 16 << 20
+MAX_MESSAGE_BYTES_WITH_IMAGES = 64 << 20  # from a client, if the router has a model that takes any
 SHUTDOWN_GRACE_SECONDS = 1
 _READY = "ready"  # a service name for health checks
 
@@ -30,7 +31,6 @@ _CHANNEL_OPTIONS = {
     "grpc.enable_http_proxy": 0,
 }
 _SERVER_OPTIONS = {
-    "grpc.max_receive_message_length": MAX_MESSAGE_BYTES,
     # With reuse, a second server on a busy port would start and steal half of its calls.
     "grpc.so_reuseport": 0,
     # Ends the calls of a client that vanished, and lets clients ping as often as they can.
@@ -126,6 +126,7 @@ async def grpc_server(
     servicers: list[object],
     prepare: Callable[[int], Awaitable[object]] | None = None,
     access: Access | None = None,
+    most_bytes: int = MAX_MESSAGE_BYTES + MAX_MESSAGE_BYTES_WITH_IMAGES,
 ) -> AsyncIterator[RunningServer]:
     """Serves our servicers, with standard health and reflection. It starts not serving.
 
@@ -134,7 +135,8 @@ async def grpc_server(
     """
     access = access or _service_access
     checks = [BearerCheck(access.secret, access.refusal)] if access.secret else []
-    server = grpc.aio.server(interceptors=checks, options=list(_SERVER_OPTIONS.items()))
+    options = [*_SERVER_OPTIONS.items(), ("grpc.max_receive_message_length", most_bytes)]
+    server = grpc.aio.server(interceptors=checks, options=options)
     services = [name for servicer in servicers for name in _add(servicer, server)]
     health_service = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)

@@ -12,12 +12,15 @@ from splitserve.common.cache.storage import Storage
 from splitserve.common.models.adapters import Adapters
 from splitserve.common.models.decoder import Decoder
 from splitserve.common.models.stream import PoolView
+from splitserve.common.models.tower import Tower
 from splitserve.common.parallel.collectives import Collectives
+from splitserve.common.runner.image_inputs import ImageInputs
 from splitserve.common.runner.inputs import Inputs
 from splitserve.common.runner.readout import Readout
 from splitserve.common.runner.shapes import Buckets, Shape, exact_shape
 from splitserve.common.sampling.params import NO_ROUTES, Routes
 from splitserve.common.scheduler.step import Chunk, ChunkOutput, LogitsRequest, StepSize
+from splitserve.common.spec.vision import VisionSpec
 from splitserve.kernels.ops import Batch, Ops
 
 _CAPTURED_SHAPES = 256
@@ -52,6 +55,8 @@ class RunnerConfig:
     shares_experts: bool = False
     looks_back: bool = False  # the model needs `Batch.previous_slots`
     routes: Routes = NO_ROUTES
+    vision: VisionSpec | None = None
+    hidden_size: int = 0  # only that needs it
 
 
 class Runner:
@@ -79,6 +84,9 @@ class Runner:
         sizes = config.max_rows, config.max_sequences, config.max_table_entries
         block_size = storage.layout[0].block_size
         self._inputs = Inputs(device, block_size, groups, *sizes, config.looks_back)
+        self._images = config.vision and ImageInputs(
+            device, config.vision, config.hidden_size, config.max_rows
+        )
         self._sampled = device.allocate(4 * config.max_logit_rows).view(torch.int32)
         # Or each CUDA graph would keep logits of its own.
         size = 4 * config.max_logit_rows * (config.vocab_size + config.routes.width) * device.is_gpu
@@ -89,6 +97,12 @@ class Runner:
         self._fit = self.buckets.fit if config.padded else exact_shape
         self._program = lru_cache(None if config.padded else _CAPTURED_SHAPES)(self._capture)
         self._previous: Readout | None = None
+
+    @property
+    def tower(self) -> Tower:
+        assert isinstance(self._model, Decoder)
+        assert self._model.tower is not None
+        return self._model.tower
 
     def launch(
         self, chunks: list[Chunk], requests: list[LogitsRequest], agreed: StepSize | None = None
@@ -134,12 +148,17 @@ class Runner:
         """With no chunks it changes no state, which is how a shape is captured ahead of its use."""
         self._inputs.write(chunks, shape, self._sampled)
         self._model.collectives.expert_rows = shape.expert_rows
+        # Where all shapes are captured at start, one program serves steps with and without images.
+        if self._images and (self.config.padded or self._images.are_needed(chunks)):
+            self._images.write(chunks, shape.rows)
+            return self._program(shape, self._images)()
         return self._program(shape)()
 
-    def _capture(self, shape: Shape) -> Callable[[], Tensor]:
+    def _capture(self, shape: Shape, images: ImageInputs | None = None) -> Callable[[], Tensor]:
         views = self._inputs.views(shape)
-        arguments = views.tokens, self._pools, views.batches, views.logit_rows, views.logit_slots
-        forward = plain = partial(self._model, *arguments)
+        rows, batches = images.views(shape.rows, views.batches) if images else (None, views.batches)
+        arguments = views.tokens, self._pools, batches, views.logit_rows, views.logit_slots
+        forward = plain = partial(self._model, *arguments, *[rows] * bool(rows))
         if shape.adapted:
             forward = partial(self._adapted, plain, *views.adapter_slots)
         if not self.config.captured:

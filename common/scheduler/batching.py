@@ -7,6 +7,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from splitserve.common.base.spans import Span
 from splitserve.common.scheduler import fairness
 from splitserve.common.scheduler.cache_manager import CacheManager
 from splitserve.common.scheduler.sequence import Sequence
@@ -57,8 +58,10 @@ class Batcher:
     def fill(self, generating: list[Sequence], prompts: list[Sequence]) -> None:
         """Generating sequences come first, so that a long prompt cannot stall their streams."""
         step = self.step
+        if self.cache.keeps_runs_whole:
+            prompts = self._add_whole_run(prompts, self.budget - len(generating))
         # Half is kept for prompts, which need logits too if they are scored.
-        spare = min(self.budget - len(generating), SPARE_LOGIT_ROWS)
+        spare = min(self.budget - step.tokens - len(generating), SPARE_LOGIT_ROWS)
         self._spare_drafts = spare // 2 if prompts or self.others_wait else spare
         first = generating
         if len(generating) >= self.budget:
@@ -71,6 +74,15 @@ class Batcher:
                 self._add_prompt(sequence, reserved)
         if first is not generating:
             self._add_tokens([sequence for sequence in generating if sequence not in step.chunks])
+
+    def _add_whole_run(self, prompts: list[Sequence], room: int) -> list[Sequence]:
+        """One that cannot be cut goes first, or it might never find room. Returns the rest."""
+        for prompt in prompts:
+            if run := prompt.images.run_across(prompt.scheduled):
+                needed = max(run.span.stop - prompt.scheduled, room * (len(prompts) == 1))
+                self._add_prompt(prompt, reserved=self.budget - needed)
+                return [other for other in prompts if other is not prompt]
+        return prompts
 
     def _add_tokens(self, generating: list[Sequence]) -> None:
         """The loop that runs for every token that is generated, so it calls little."""
@@ -86,7 +98,7 @@ class Batcher:
             )
             tables, adapter = sequence.cache.tables, sequence.request.adapter_slot
             chunk = chunks[sequence] = Chunk(
-                tokens, start, tables, count, state, targets, count - 1, adapter
+                tokens, start, tables, count, state, targets, count - 1, adapter, sequence.shift
             )
             requests.append(LogitsRequest(chunk, known, sequence.sampling_state))
             rows += count
@@ -107,7 +119,9 @@ class Batcher:
         rows, slots = len(scored) + (stop == known), self.cache.slots
         states = slots.schedule(sequence, stop) if slots else _STATELESS
         tokens, tables = sequence.tokens[start:stop], sequence.cache.tables
-        chunk = Chunk(tokens, start, tables, rows, *states, 0, sequence.request.adapter_slot)
+        images = sequence.images.shift_at(start), sequence.images.take(Span(start, stop))
+        adapter = sequence.request.adapter_slot
+        chunk = Chunk(tokens, start, tables, rows, *states, 0, adapter, *images)
         step.chunks[sequence] = chunk
         if rows:
             state = sequence.sampling_state if stop == known and _draws_in_step(sequence) else None

@@ -55,6 +55,7 @@ class Loan(NamedTuple):
 class CacheManager:
     def __init__(self, sizes: list[GroupSize], limits: StepLimits) -> None:
         self.block_size = limits.block_size
+        self.keeps_runs_whole = bool(limits.longest_run)
         self.retentions = [size.retention for size in sizes]
         self.journal = KVEventJournal(self.block_size, [r.kind for r in self.retentions])
         self.pools = [
@@ -146,6 +147,8 @@ class CacheManager:
         for group in self.groups:
             stop = group.fit_chunk(sequence, stop)
         self._note_room(sequence)
+        if self.keeps_runs_whole and (run := sequence.images.run_across(stop)):
+            return run.start
         return stop
 
     def advance(self, sequence: Sequence, computed: int) -> None:
@@ -252,10 +255,12 @@ class CacheManager:
         keys = self._keys(sequence)[:full]
         if rest:
             parent = keys[-1] if keys else sequence.request.namespace.root
-            keys.append(tail_key(parent, sequence.tokens[stop - rest : stop]))
+            tail = sequence.tokens[stop - rest : stop]
+            keys.append(tail_key(parent, tail, stop - rest, sequence.images.digests))
         return keys
 
     def _keys(self, sequence: Sequence) -> list[bytes]:
         root = b"" if sequence.cache.keys else sequence.request.namespace.root
-        extend_keys(sequence.cache.keys, sequence.tokens, self.block_size, root)
+        images = sequence.images.digests
+        extend_keys(sequence.cache.keys, sequence.tokens, self.block_size, root, images)
         return sequence.cache.keys

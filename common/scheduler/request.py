@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
+from splitserve.common.base.images import PromptImage
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
@@ -41,6 +42,12 @@ class EngineRequest:
     export: ExportOptions = ExportOptions()
     stable_tokens: int = 0  # a later prompt may share only so many. 0 means all
     adapter_slot: int = NO_SLOT  # where the ranks hold the namespace's adapter
+    images: tuple[PromptImage, ...] = ()
+
+    @property
+    def images_end(self) -> int:
+        """A prompt with another question about the same images is likely to part from here."""
+        return self.images[-1].stop if self.images else 0
 
     @property
     def restart_position(self) -> int:

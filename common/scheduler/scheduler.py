@@ -64,6 +64,7 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.suspended = False  # nothing is admitted, and whatever generates is parked
         self.totals = Totals()
+        self.to_encode: list[Sequence] = []  # whoever gets their features takes them from here
         self._draft_source = draft_source
         self._arrivals = itertools.count()
         self._newest: Step | None = None  # in flight
@@ -81,7 +82,8 @@ class Scheduler:
     def queued_tokens(self) -> int:
         """Of the prompts that will be computed here, as far as is known before their admission."""
         waiting = (s.prompt_length for s in self.waiting if s.remote.handoff == "never")
-        running = (s.prompt_length - s.computed for s in self.running if s.state is State.RUNNING)
+        here = State.RUNNING, State.ENCODING
+        running = (s.prompt_length - s.computed for s in self.running if s.state in here)
         return sum(waiting) + sum(max(0, tokens) for tokens in running)
 
     @property
@@ -177,6 +179,12 @@ class Scheduler:
             sequence.cache.exact &= exact
             self.cache.advance(sequence, stop)
             sequence.scheduled = sequence.computed = stop
+            self._begin_computing(sequence)
+            self._settle(sequence)
+
+    def complete_encoding(self, sequence: Sequence) -> None:
+        """It has the features that it lacked, or an error."""
+        if sequence.state is State.ENCODING:
             sequence.state = State.RUNNING
             self._settle(sequence)
 
@@ -187,6 +195,12 @@ class Scheduler:
         else:
             self._requeue(sequence)
             sequence.counters.cached_tokens, sequence.counters.borrowed_tokens = None, 0
+
+    def _begin_computing(self, sequence: Sequence) -> None:
+        sequence.state = State.RUNNING
+        if sequence.images.lacking(sequence.computed):
+            sequence.state = State.ENCODING
+            self.to_encode.append(sequence)
 
     def _may_overlap(self, step: Step) -> bool:
         return not (self._draft_source and self._draft_source.prevents_overlap(step))
@@ -265,6 +279,8 @@ class Scheduler:
             self.totals.tokens_looked_up += len(sequence.tokens)
             self.totals.tokens_found += start
         sequence.state, sequence.cache.exact = state, match.exact
+        if state is State.RUNNING:
+            self._begin_computing(sequence)
         sequence.remote, sequence.cache.parked_at = RemoteState(), 0
         step.admitted.append(sequence)
         backlog.prompts.append(sequence)
@@ -384,6 +400,7 @@ def _first_state(sequence: Sequence, match: Match, block_size: int) -> State:
     if match.usable and match.usable == sequence.cache.parked_at:
         return State.RUNNING
     nearly_cached = match.usable > 0 and len(sequence.tokens) - match.usable <= block_size
+    nearly_cached &= match.usable >= sequence.request.images_end
     remote = sequence.remote
     if remote.handoff == "always" or (remote.handoff == "unless_cached" and not nearly_cached):
         return State.RECEIVING

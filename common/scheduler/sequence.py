@@ -9,6 +9,7 @@ from typing import Final, Literal
 from splitserve.common.base.errors import RequestError
 from splitserve.common.sampling.params import Sample
 from splitserve.common.sampling.state import SamplingState
+from splitserve.common.scheduler.images import SequenceImages
 from splitserve.common.scheduler.request import EngineRequest, RemoteState
 from splitserve.common.telemetry.draft_counts import DraftCounts
 
@@ -19,6 +20,7 @@ class State(Enum):
     RUNNING = auto()
     RECEIVING = auto()  # has its blocks, and another worker's state is being read into them
     BORROWING = auto()  # the same, for only the start of its tokens
+    ENCODING = auto()  # has its blocks, and waits for the features of its images
     SAMPLING = auto()  # computed to the end, and its next token is being sampled outside the steps
     EXPORTING = auto()  # computed to the end, and kept for a reader
     RELEASED = auto()
@@ -78,6 +80,8 @@ class Sequence:
         self.cache: Final = CacheState(wanted_snapshot=request.export.snapshot)
         self.queueing: Final = Queueing()
         self.counters: Final = Counters()
+        self.images: Final = SequenceImages(request.images)
+        self.shift: Final = self.images.shift_at(self.prompt_length)
 
         self.state = State.WAITING
         self.arrival = 0  # the same for all the choices of a request

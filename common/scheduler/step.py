@@ -9,12 +9,15 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
+from splitserve.common.base.images import Run
 from splitserve.common.sampling.params import Sample
 from splitserve.common.sampling.state import SamplingState
 
 NO_SLOT = -1
 # Rows of logits that a step may have beside one for each sequence. It bounds their memory.
 SPARE_LOGIT_ROWS = 128
+
+RunFeatures = tuple[Run, bytes]  # of those of its tokens that are in the chunk
 
 
 class Chunk(Struct, frozen=True, gc=False, array_like=True):
@@ -28,6 +31,8 @@ class Chunk(Struct, frozen=True, gc=False, array_like=True):
     state_targets: tuple[tuple[int, int], ...] = ()  # (tokens computed, the slot for that state)
     drafts: int = 0  # how many of its last tokens are guesses
     adapter_slot: int = NO_SLOT
+    shift: int = 0  # the sum of `Run.shift` over the runs that end before it
+    images: tuple[RunFeatures, ...] = ()
 
     @property
     def stop(self) -> int:

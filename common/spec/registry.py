@@ -65,11 +65,12 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "lfm2": Lfm2Config,
 }
 
-# Checkpoints whose text model is served without their vision or audio tower, and its family if
-# their `text_config` names none. In others, the tower may change how text is computed.
+# Checkpoints whose text model runs as it would alone, and its family if their `text_config` names
+# none. In others, a tower may change how text is computed. `towers` has those that we also run.
 MULTIMODAL = {
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
+    "idefics3": "llama",
     "kimi_k25": "deepseek_v3",
     "llama4": "llama4_text",
     "mistral3": "mistral",
@@ -77,6 +78,7 @@ MULTIMODAL = {
     "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
     "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "smolvlm": "llama",
 }
 # Keys that give away a model of another kind.
 _KINDS = [

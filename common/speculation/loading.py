@@ -37,7 +37,9 @@ class LoadedDraft:
     ) -> None:
         """`load` is the target's. `rows` is the most that a step has."""
         ops, spec, is_real = load.ops, draft.spec, settings.load_format != "random"
-        load = replace(load.without_adapters(), routes=None)  # its drafts are only guesses
+        load = replace(
+            load.without_adapters(), routes=None, vision=None
+        )  # its drafts are only guesses
         own = whole = replace(load, partition=Partition(), collectives=Collectives(ops, Mesh()))
         self._spec = spec
         # Pages are of use only to the same method with the same weights.
@@ -71,6 +73,7 @@ class LoadedDraft:
             shares_experts=False,
             looks_back=is_head,
             routes=NO_ROUTES,
+            vision=None,
         )
         pools = {name: POOL_PREFIX + name for name in spec.model.pools.values()}
         pools |= {HIDDEN_STATES: HIDDEN_STATES} if is_head else {}

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from splitserve.common.base.errors import HandoffError, InvalidRequestError
+from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.engine.gate import Gate
 from splitserve.common.engine.info import EngineInfo
 from splitserve.common.rpc.status import Context, errors_as_status
@@ -16,6 +17,7 @@ from splitserve.common.scheduler.request import EngineRequest, ExportOptions, Re
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.lease_stream import LeaseStream
 from splitserve.common.wire.handshake import VERSIONS, Handshake
+from splitserve.common.wire.images import images_from_proto
 from splitserve.common.wire.messages import extent_to_proto, handshake_from_proto, logprobs_to_proto
 from splitserve.common.wire.namespace import read_namespace
 from splitserve.protos.v1.prefill_pb2 import Announcement, Confirmed, Open, PrefillResponse, Scores
@@ -75,21 +77,11 @@ class Exporter:
             opening: Open = await stream.receive("open")
             with serving(opening.request_id, opening.trace):
                 async with self._gate.passing():
-                    version, request = self._agree(opening), self._read(opening)
+                    version = agree(self._ranks.worker_id, self._info.identity, opening)
+                    request = self._read(opening)
                     with self._ranks.lease(version) as lease:
                         await stream.send(PrefillResponse(lease=lease))
                         yield Export(opening, request, self._ranks, stream, lease)
-
-    def _agree(self, opening: Open) -> int:
-        """Returns the protocol version to use."""
-        ours = Handshake(VERSIONS, self._info.identity.fingerprint, self._info.identity)
-        theirs = handshake_from_proto(opening.versions, opening.fingerprint, opening.identity)
-        try:
-            return ours.agree(theirs)
-        except HandoffError as error:
-            refusal = f"{self._ranks.worker_id} cannot serve its reader, as {error}"
-            logger.warning("%s", refusal)
-            raise HandoffError(refusal) from None
 
     def _read(self, opening: Open) -> EngineRequest:
         self._info.limits.check_prompt(prompt := list(opening.prompt_token_ids))
@@ -108,4 +100,16 @@ class Exporter:
             remote=RemoteState(lendable=opening.lender.tokens),
             export=ExportOptions(opening.first_missing, opening.snapshot, scoring),
             stable_tokens=opening.stable_tokens,
+            images=images_from_proto(opening.images, len(prompt)),
         )
+
+
+def agree(owner: str, identity: Identity, opening: Open) -> int:
+    """Returns the protocol version to use."""
+    theirs = handshake_from_proto(opening.versions, opening.fingerprint, opening.identity)
+    try:
+        return Handshake(VERSIONS, identity.fingerprint, identity).agree(theirs)
+    except HandoffError as error:
+        refusal = f"{owner} cannot serve its reader, as {error}"
+        logger.warning("%s", refusal)
+        raise HandoffError(refusal) from None

@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, field
 
+import grpc
+
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import mark_error_as_seen
@@ -21,6 +23,7 @@ from splitserve.common.transfer.peers import Peer, Peers
 from splitserve.common.transfer.reader import ReadResult
 from splitserve.common.transfer.selector import seconds_allowed
 from splitserve.common.wire.handshake import VERSIONS
+from splitserve.common.wire.images import image_to_proto
 from splitserve.common.wire.messages import (
     extent_from_proto,
     identity_to_proto,
@@ -169,38 +172,47 @@ class Puller:
 
         It is left only once the owner has confirmed its lease, or else with `HandoffError`.
         """
-        identity = self.info.identity
-        request.MergeFrom(
-            Open(
-                versions=versions_to_proto(VERSIONS),
-                fingerprint=identity.fingerprint,
-                identity=identity_to_proto(identity),
-                prompt_token_ids=inbound.tokens,
-                first_missing=request.first_missing or inbound.start,
-                trace=current_scope().parent.carrier(),
-            )
-        )
+        request.prompt_token_ids[:] = inbound.tokens
+        request.first_missing = request.first_missing or inbound.start
+        request.images.extend(image_to_proto(i, inbound.is_handoff) for i in inbound.request.images)
         write_namespace(inbound.request.namespace, request)
         async with self.peers.use(address) as peer:
             if inbound.is_handoff:
                 call = PrefillStub(peer.channel).Prefill()
             else:
                 call = CacheStub(peer.channel).Lend()
-            stream = LeaseStream(call, PrefillRequest, self.timeout)
-            try:
-                async with stream.alive():
-                    await stream.send(PrefillRequest(open=request))
-                    lease: Lease = await stream.receive("lease")
-                    if not VERSIONS.oldest <= (chosen := lease.protocol_version) <= VERSIONS.newest:
-                        raise HandoffError(
-                            f"the owner chose protocol version {chosen}, outside {VERSIONS}"
-                        )
-                    with closing(Pull(self, peer, stream, lease, inbound)) as pull:
-                        yield pull
-                    await stream.send(PrefillRequest(read_complete=ReadComplete()))
-                    await stream.receive("confirmed")
-            finally:
-                call.cancel()
+            async with self.lease(call, request) as (stream, lease):
+                with closing(Pull(self, peer, stream, lease, inbound)) as pull:
+                    yield pull
+                await stream.send(PrefillRequest(read_complete=ReadComplete()))
+                await stream.receive("confirmed")
+
+    @asynccontextmanager
+    async def lease(
+        self, call: grpc.aio.StreamStreamCall, request: Open
+    ) -> AsyncIterator[tuple[LeaseStream[PrefillRequest], Lease]]:
+        """Shakes hands over that call, which ends with the block."""
+        identity = self.info.identity
+        request.MergeFrom(
+            Open(
+                versions=versions_to_proto(VERSIONS),
+                fingerprint=identity.fingerprint,
+                identity=identity_to_proto(identity),
+                trace=current_scope().parent.carrier(),
+            )
+        )
+        stream = LeaseStream(call, PrefillRequest, self.timeout)
+        try:
+            async with stream.alive():
+                await stream.send(PrefillRequest(open=request))
+                lease: Lease = await stream.receive("lease")
+                if not VERSIONS.oldest <= (chosen := lease.protocol_version) <= VERSIONS.newest:
+                    raise HandoffError(
+                        f"the owner chose protocol version {chosen}, outside {VERSIONS}"
+                    )
+                yield stream, lease
+        finally:
+            call.cancel()
 
     async def borrow(self, inbound: Inbound, address: str, request_id: str) -> None:
         """Fetches the start of a prompt from the worker that has it cached.

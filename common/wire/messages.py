@@ -28,9 +28,9 @@ FEATURES = {
     "logprobs_mode": "processes_logprobs",
 }
 ORDERS = "orders"  # it keeps a catalog, and obeys it
-# A worker lists these only if it has that flag, and the prompt's worker needs them too.
-ADAPTERS, ROUTES = "adapters", "return_routed_experts"
-FLAGS = {ADAPTERS: "--max-loras", ROUTES: "--enable-return-routed-experts"}
+# A worker lists these only if it has what is named, and the prompt's worker needs them too.
+ADAPTERS, ROUTES, IMAGES = "adapters", "return_routed_experts", "images"
+FLAGS = {ADAPTERS: "--max-loras", ROUTES: "--enable-return-routed-experts", IMAGES: "a tower"}
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:

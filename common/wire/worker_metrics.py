@@ -10,8 +10,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from splitserve.common.wire.messages import role_from_proto
-from splitserve.protos.v1.worker_pb2 import ROLE_DECODE, CacheGroup, DescribeResponse
+from splitserve.protos.v1.worker_pb2 import ROLE_DECODE, CacheGroup, DescribeResponse, Role
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 VLLM_LABELS = "model_name", "engine"
@@ -45,6 +44,7 @@ _COUNTERS: dict[str, tuple[str, _Read]] = {
     "preemptions": ("Times that a request gave up its blocks.", lambda r: r.totals.preemptions),
     "rejections": ("Requests refused by a full queue.", lambda r: r.totals.rejections),
     "handoff_failures": ("Handoffs that were given up.", lambda r: r.totals.handoff_failures),
+    "encoded_images": ("Images that its own tower encoded.", lambda r: r.totals.encoded_images),
     "checksum_mismatches": ("Reads that failed verification.", lambda r: r.checksum_mismatches),
 }
 _LABELLED_COUNTERS: dict[str, tuple[str, str, _ReadEach]] = {
@@ -73,7 +73,15 @@ _LABELLED_COUNTERS: dict[str, tuple[str, str, _ReadEach]] = {
 
 def replica_metrics(reports: Reports) -> Iterator[Metric]:
     replicas = [
-        ([model, role_from_proto(report.role), report.id, str(report.dp_rank)], report)
+        (
+            [
+                model,
+                Role.Name(report.role).removeprefix("ROLE_").lower(),
+                report.id,
+                str(report.dp_rank),
+            ],
+            report,
+        )
         for model, own in reports.items()
         for report in own
     ]

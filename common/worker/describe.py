@@ -15,6 +15,7 @@ from splitserve.common.wire.handshake import VERSIONS
 from splitserve.common.wire.messages import (
     ADAPTERS,
     FEATURES,
+    IMAGES,
     ORDERS,
     ROUTES,
     model_to_proto,
@@ -72,6 +73,7 @@ def describe(leader: Rank, events_address: str) -> DescribeResponse:
             *FEATURES,
             ORDERS,
             *[ADAPTERS] * bool(info.adapter_slots),
+            *[IMAGES] * bool(info.image_token_bytes),
             *[ROUTES] * bool(info.routes.width),
         ],
     )
@@ -182,6 +184,7 @@ class WorkerService(WorkerServicer):
                 found=stats.tokens_found,
                 preemptions=stats.preemptions,
                 rejections=stats.rejections,
+                encoded_images=self._loop.images.encoded,
             ),
         )
         report.totals.MergeFrom(self._puller.totals)

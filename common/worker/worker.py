@@ -9,6 +9,7 @@ from splitserve.common.engine.lockstep import Lockstep
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
 from splitserve.common.transfer.export import Exporter
+from splitserve.common.transfer.image_pull import ImagePuller
 from splitserve.common.transfer.pull import Puller
 from splitserve.common.worker.commands import AskToDrain, Control, LeaderCommand, ProposeStep
 from splitserve.common.worker.lifecycle import Lifecycle
@@ -43,6 +44,8 @@ class Worker:
             engine.info.adapter_slots, places, self.replica.load_adapter, loop.finish_steps
         )
         self.puller = Puller(engine.info, self.replica.fetch, rank.peers, timeout)
+        landing = rank.reader, engine.storage, engine.info.image_token_bytes
+        engine.images.pull = ImagePuller(self.puller, *landing).pull
         self.lifecycle = Lifecycle(rank, self.replica, loop)
         self.orders = Orders(rank, self.replica, loop, self.residency, self.lifecycle)
         self.exporter = Exporter(self.replica, engine.info, timeout, self.orders.gate)

@@ -124,6 +124,30 @@ decode:
   podSpec: {}
   securityContext: {}
 
+# Encoders of images, as for prefill. Each is one rank. With 0, prefill encodes by itself.
+encode:
+  replicas: 0
+  tp: 1
+  pp: 1
+  dp: 1
+  nodes: 1
+  gpus: 0
+  flags: {}
+  resources:
+    requests: {cpu: 1, memory: 2Gi}
+    limits: {cpu: 2, memory: 4Gi}
+  shmSize: 1Gi
+  surge: true
+  autoscaling:
+    enabled: false
+    maxReplicas: 4
+    metrics: []
+  env: []
+  podLabels: {}
+  podAnnotations: {}
+  podSpec: {}
+  securityContext: {}
+
 networkPolicy:
   # Only this release's routers and workers may connect to its workers.
   enabled: true

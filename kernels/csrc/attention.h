@@ -27,7 +27,7 @@ INLINE sight sight_of(const attention_args *a, int64_t row) {
     const int64_t position = a->positions[row];
     const int64_t reach = !a->window ? position : a->chunked ? position % a->window : a->window - 1;
     const int64_t oldest = MAX(a->first_position, position - reach);
-    return (sight){MIN(oldest, position), position};
+    return (sight){MIN(oldest, position), a->horizons ? a->horizons[row] : position};
 }
 
 // The positions that any query of the run may see.

@@ -129,7 +129,7 @@ typedef struct {
 typedef struct {
     strided_rows x, residual;
     double x_scale, sum_scale;
-    const float *weight;
+    const float *weight, *bias; // with a bias it is a layer norm
     double eps;
     float *out;
     int64_t rows, width;
@@ -159,6 +159,12 @@ typedef struct {
     float *out;
     int64_t rows, width;
 } relu_squared_args;
+
+typedef struct {
+    strided_rows x;
+    float *out;
+    int64_t rows, width, exact;
+} gelu_args;
 
 typedef struct {
     strided_rows x;
@@ -206,6 +212,7 @@ typedef struct {
     strided_rows queries;
     int64_t query_heads, value_width, sequences;
     const int32_t *row_starts, *positions, *table_starts, *block_table;
+    const int32_t *horizons; // may be null
     double scale;
     int64_t window; // 0 for none
     int64_t chunked, first_position;
@@ -288,7 +295,7 @@ typedef struct {
 } log_sum_exp_args;
 
 #define FOR_EACH_OP(X)                                                                             \
-    X(head_squares) X(sigmoid_gate) X(soft_cap)                                                    \
+    X(head_squares) X(sigmoid_gate) X(soft_cap) X(gelu)                                            \
     X(embed) X(linear) X(stack_linear) X(add_norm) X(glu) X(relu_squared) X(take_rows)             \
     X(rope_append) X(latent_append) X(attention) X(copy_tokens) X(causal_conv) X(scan)             \
     X(span_norm) X(delta_rule) X(route) X(combine) X(sample) X(log_sum_exp) X(squeeze) X(interleave)

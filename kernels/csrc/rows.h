@@ -1,5 +1,15 @@
 // Ops that treat each row alone.
 
+INLINE void layer_norm(float *out, const float *x, const add_norm_args *a) {
+    const int64_t width = a->width;
+    vec sums = splat(0);
+    for (int64_t i = 0; i < width; i += LANES) sums += load_some(x + i, width - i, 0);
+    const float mean = sum_of_lanes(sums) / width;
+    for (int64_t i = 0; i < width; i++) out[i] = x[i] - mean;
+    rms_norm(out, out, a->weight, width, a->eps);
+    for (int64_t i = 0; i < width; i++) out[i] += a->bias[i];
+}
+
 static void add_norm_task(const void *args, int64_t row) {
     const add_norm_args *a = args;
     float *residual = row_of(a->residual, row);
@@ -8,7 +18,8 @@ static void add_norm_task(const void *args, int64_t row) {
         for (int64_t i = 0; i < a->width; i++)
             residual[i] = (residual[i] + x[i] * scale) * sum_scale;
     }
-    rms_norm(a->out + row * a->width, residual, a->weight, a->width, a->eps);
+    if (a->bias) layer_norm(a->out + row * a->width, residual, a);
+    else rms_norm(a->out + row * a->width, residual, a->weight, a->width, a->eps);
 }
 
 static void add_norm(const void *args) {
@@ -82,6 +93,31 @@ static void relu_squared_task(const void *args, int64_t row) {
 
 static void relu_squared(const void *args) {
     parallel_for(((const relu_squared_args *)args)->rows, relu_squared_task, args);
+}
+
+// The normal distribution's share below x, to 1e-7. Abramowitz and Stegun, formula 26.2.17.
+INLINE vec normal_share(vec x) {
+    const vec t = 1 / (1 + 0.2316419f * (vec)((uvec)x & 0x7fffffff));
+    const float terms[] = {-1.821255978f, 1.781477937f, -0.356563782f, 0.319381530f, 0};
+    vec series = splat(1.330274429f);
+    UNROLL for (int i = 0; i < 5; i++) series = multiply_add(series, t, splat(terms[i]));
+    const vec tail = 0.39894228f * exponential(-0.5f * x * x) * series;
+    return choose(x < splat(0), tail, 1 - tail);
+}
+
+static void gelu_task(const void *args, int64_t row) {
+    const gelu_args *a = args;
+    const int64_t width = a->width;
+    for (int64_t i = 0; i < width; i += LANES) {
+        const vec x = load_some(row_of(a->x, row) + i, width - i, 0);
+        const vec share =
+            a->exact ? normal_share(x) : sigmoid(x * (1.59576912f + 0.0713548163f * x * x));
+        store_some(a->out + row * width + i, width - i, x * share);
+    }
+}
+
+static void gelu(const void *args) {
+    parallel_for(((const gelu_args *)args)->rows, gelu_task, args);
 }
 
 static void take_rows(const void *args) {

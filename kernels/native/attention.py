@@ -102,6 +102,7 @@ class AttentionOps(Caller):
             positions=batch.positions,
             table_starts=batch.table_starts,
             block_table=batch.block_table,
+            horizons=batch.horizons,
             scale=float(scale),
             window=window or 0,
             chunked=options.chunked,

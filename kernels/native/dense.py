@@ -77,6 +77,7 @@ class DenseOps(Squeezer, CodePacker):
         eps: float,
         x_scale: float = 1.0,
         sum_scale: float = 1.0,
+        bias: Tensor | None = None,
     ) -> Tensor:
         rows, width = residual.shape
         out = self.empty(rows, width)
@@ -86,6 +87,7 @@ class DenseOps(Squeezer, CodePacker):
             x_scale=float(x_scale),
             sum_scale=float(sum_scale),
             weight=weight,
+            bias=bias,
             eps=float(eps),
             out=out,
             rows=rows,
@@ -116,6 +118,9 @@ class DenseOps(Squeezer, CodePacker):
 
     def relu_squared(self, x: Tensor) -> Tensor:
         return self._activate("relu_squared", x, x.shape[1])
+
+    def gelu(self, x: Tensor, exact: bool = False) -> Tensor:
+        return self._activate("gelu", x, x.shape[1], exact=int(exact))
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         out = self.empty(len(indices), x.shape[1])

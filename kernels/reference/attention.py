@@ -105,7 +105,8 @@ class AttentionOps:
             scores.masked_fill_(faulty[:, None, None], torch.nan)
             values = values.masked_fill(faulty[..., None], 0)
             oldest = oldest.clamp(min=options.first_position)
-            hidden = (context < oldest[:, None]) | (context > positions[:, None])
+            newest = positions if batch.horizons is None else batch.horizons[rows]
+            hidden = (context < oldest[:, None]) | (context > newest[:, None])
             scores.masked_fill_(hidden, -torch.inf)
             if options.sinks is not None:
                 sinks = options.sinks.view(kv_heads, -1, 1, 1).expand(-1, -1, len(positions), 1)

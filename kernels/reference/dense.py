@@ -77,9 +77,12 @@ class DenseOps:
         eps: float,
         x_scale: float = 1.0,
         sum_scale: float = 1.0,
+        bias: Tensor | None = None,
     ) -> Tensor:
         if x is not None:
             residual.add_(x * x_scale).mul_(sum_scale)
+        if bias is not None:
+            return functional.layer_norm(residual, weight.shape, weight, bias, eps)
         return functional.rms_norm(residual, weight.shape, weight, eps)
 
     def head_squares(self, x: Tensor, head_dim: int) -> Tensor:
@@ -99,6 +102,9 @@ class DenseOps:
 
     def relu_squared(self, x: Tensor) -> Tensor:
         return x.relu().square()
+
+    def gelu(self, x: Tensor, exact: bool = False) -> Tensor:
+        return functional.gelu(x, approximate="none" if exact else "tanh")
 
     def take_rows(self, x: Tensor, indices: Tensor) -> Tensor:
         return x[indices]

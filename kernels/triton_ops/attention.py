@@ -39,7 +39,8 @@ class AttentionOps(UnpagedAttention):
     def _attend(self, call: AttentionCall) -> Tensor:
         """Rows outside the subset get any value."""
         # No library is given the options, and so none may take a call that has any.
-        is_ours = call.subset.batch.decode_only or not call.options.is_plain
+        batch = call.subset.batch
+        is_ours = batch.decode_only or batch.horizons is not None or not call.options.is_plain
         choice = None if is_ours else self._choice(call.queries, call.shape)
         if choice and choice.library and len(call.queries) >= choice.fewest_rows:
             return self.attend_with(choice.library, choice.fewest_rows, call)

@@ -28,6 +28,7 @@ class NormOps(Launcher):
         eps: float,
         x_scale: float = 1.0,
         sum_scale: float = 1.0,
+        bias: Tensor | None = None,
     ) -> Tensor:
         rows, width = residual.shape
         out, tile = self.empty(rows, width), RowTile.whole(width)
@@ -36,6 +37,7 @@ class NormOps(Launcher):
             tile.grid(rows, width),
             *map(rows_of, (out, x, residual)),
             weight=weight,
+            bias=bias,
             eps=float(eps),
             x_scale=float(x_scale),
             sum_scale=float(sum_scale),
@@ -90,6 +92,7 @@ def add_and_norm(
     x: Rows,
     residual: Rows,
     weight: tl.tensor,
+    bias: tl.tensor,
     eps: tl.tensor,
     x_scale: tl.tensor,
     sum_scale: tl.tensor,
@@ -104,7 +107,12 @@ def add_and_norm(
     if x is not None:
         total = (total + load_wide(cells(x, row, column), mask) * x_scale) * sum_scale
         tl.store(cells(residual, row, column), total, mask)
-    tl.store(cells(out, row, column), total * inverse_rms(total * total, width, eps) * gains, mask)
+    if bias is not None:
+        total = tl.where(mask, total - (tl.sum(total, axis=1) / width)[:, None], 0.0)
+    normed = total * inverse_rms(total * total, width, eps) * gains
+    if bias is not None:
+        normed += load_wide(bias + column[None, :], (column < width)[None, :])
+    tl.store(cells(out, row, column), normed, mask)
 
 
 @kernel("rows")

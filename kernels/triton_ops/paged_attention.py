@@ -141,6 +141,7 @@ class PagedAttention(Launcher):
                 row_starts=batch.row_starts,
                 table_starts=batch.table_starts,
                 block_table=batch.block_table,
+                horizons=batch.horizons,
                 sinks=options.sinks,
                 scale=(cap or call.scale) * _LOG2_E.value,
                 shape=Geometry._make(map(tl.constexpr, (*geometry, tile.n, one_row))),
@@ -264,7 +265,7 @@ def _window_start(position: tl.tensor, shape: Geometry) -> tl.tensor:
     return tl.maximum(position - reach, 0)
 
 
-@kernel("positions", "row_starts", "table_starts", "block_table")
+@kernel("positions", "row_starts", "table_starts", "block_table", "horizons")
 def attend(
     out: tl.tensor,
     queries: Rows,
@@ -275,6 +276,7 @@ def attend(
     row_starts: tl.tensor,
     table_starts: tl.tensor,
     block_table: tl.tensor,
+    horizons: tl.tensor,
     sinks: tl.tensor,
     scale: tl.tensor,
     shape: Geometry,
@@ -303,6 +305,9 @@ def attend(
         oldest = _window_start(newest, shape)
     if shape.first_seen:
         start, oldest = tl.maximum(start, shape.first_seen), tl.maximum(oldest, shape.first_seen)
+    if horizons is not None:
+        newest = tl.load(horizons + row)
+        stop = tl.max(newest) + 1
 
     column, back_column = tl.arange(0, front_columns), tl.arange(0, back_columns)
     in_value = (column < shape.value_width)[None, :]

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.glu import Glu
+from splitserve.kernels.glu import GEGLU, Glu
 from splitserve.kernels.ops import PackedWeight
 from splitserve.kernels.triton_ops.language import (
     Rows,
@@ -42,6 +42,10 @@ class PointwiseOps(Launcher):
 
     def relu_squared(self, x: Tensor) -> Tensor:
         return self._fill(square_positives, self.empty(*x.shape), rows_of(x))
+
+    def gelu(self, x: Tensor, exact: bool = False) -> Tensor:
+        form = (None, None) if exact else (GEGLU.slope, GEGLU.cubic)
+        return self._fill(weigh_by_normal_share, self.empty(*x.shape), rows_of(x), *form)
 
     def sigmoid_gate(self, x: Tensor, gates: Tensor) -> Tensor:
         return self._fill(open_gates, self.empty(*x.shape), rows_of(x), rows_of(gates))
@@ -132,6 +136,26 @@ def square_positives(
     values = load_wide(cells(x, row, column), mask)
     values = tl.where(values < 0, 0.0, values * values)
     tl.store(cells(out, row, column), values, mask)
+
+
+@kernel("rows")
+def weigh_by_normal_share(
+    out: Rows,
+    x: Rows,
+    slope: tl.constexpr,
+    cubic: tl.constexpr,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    tile_rows: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, column, mask = own_cells(rows, width, tile_rows, tile_columns)
+    values = load_wide(cells(x, row, column), mask)
+    if slope is None:
+        share = 0.5 + 0.5 * tl.erf(values * 0.7071067811865476)
+    else:
+        share = sigmoid(values * (slope + cubic * values * values))
+    tl.store(cells(out, row, column), values * share, mask)
 
 
 @kernel("rows")

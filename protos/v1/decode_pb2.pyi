@@ -151,6 +151,7 @@ class DecodeRequest(_message.Message):
     THINKING_BUDGET_FIELD_NUMBER: _builtins.int
     STABLE_TOKENS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for it, used in logs only."""
     cache_salt: _builtins.str
@@ -213,6 +214,10 @@ class DecodeRequest(_message.Message):
     def adapter(self) -> _prefill_pb2.Adapter:
         """Unset means the base model. Only prompts with the same one share cached blocks."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[_prefill_pb2.Image]:
+        """Those of the prompt, in order."""
+
     def __init__(
         self,
         *,
@@ -235,10 +240,11 @@ class DecodeRequest(_message.Message):
         thinking_budget: Global___ThinkingBudget | None = ...,
         stable_tokens: _builtins.int = ...,
         adapter: _prefill_pb2.Adapter | None = ...,
+        images: _abc.Iterable[_prefill_pb2.Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bad_word_ids", b"bad_word_ids", "cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stable_tokens", b"stable_tokens", "thinking_budget", b"thinking_budget", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bad_word_ids", b"bad_word_ids", "cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "images", b"images", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stable_tokens", b"stable_tokens", "thinking_budget", b"thinking_budget", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -69,6 +69,7 @@ class PrefillResponse(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     CONFIRMED_FIELD_NUMBER: _builtins.int
     SCORES_FIELD_NUMBER: _builtins.int
+    PIECE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def lease(self) -> _transfer_pb2.Lease:
         """Comes before any pages."""
@@ -89,6 +90,10 @@ class PrefillResponse(_message.Message):
     def scores(self) -> Global___Scores:
         """More of the prompt has been scored. All scores come before the last pages."""
 
+    @_builtins.property
+    def piece(self) -> Global___Piece:
+        """More of an image's features can be read."""
+
     def __init__(
         self,
         *,
@@ -97,12 +102,13 @@ class PrefillResponse(_message.Message):
         pages: Global___Announcement | None = ...,
         confirmed: Global___Confirmed | None = ...,
         scores: Global___Scores | None = ...,
+        piece: Global___Piece | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "heartbeat", b"heartbeat", "lease", b"lease", "message", b"message", "pages", b"pages", "scores", b"scores"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "heartbeat", b"heartbeat", "lease", b"lease", "message", b"message", "pages", b"pages", "piece", b"piece", "scores", b"scores"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "heartbeat", b"heartbeat", "lease", b"lease", "message", b"message", "pages", b"pages", "scores", b"scores"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["confirmed", b"confirmed", "heartbeat", b"heartbeat", "lease", b"lease", "message", b"message", "pages", b"pages", "piece", b"piece", "scores", b"scores"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["lease", "heartbeat", "pages", "confirmed", "scores"]  # noqa: Y015
+    _WhichOneofReturnType_message: _TypeAlias = _typing.Literal["lease", "heartbeat", "pages", "confirmed", "scores", "piece"]  # noqa: Y015
     _WhichOneofArgType_message: _TypeAlias = _typing.Literal["message", b"message"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_message) -> _WhichOneofReturnType_message | None: ...
 
@@ -149,6 +155,7 @@ class Open(_message.Message):
     TRACE_FIELD_NUMBER: _builtins.int
     STABLE_TOKENS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for the request, used in logs only."""
     fingerprint: _builtins.bytes
@@ -193,6 +200,10 @@ class Open(_message.Message):
     def adapter(self) -> Global___Adapter:
         """As in DecodeRequest."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """As in DecodeRequest. A lender gets them without their files."""
+
     def __init__(
         self,
         *,
@@ -211,16 +222,109 @@ class Open(_message.Message):
         trace: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         stable_tokens: _builtins.int = ...,
         adapter: Global___Adapter | None = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "identity", b"identity", "lender", b"lender", "prompt_logprobs", b"prompt_logprobs", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "snapshot", b"snapshot", "stable_tokens", b"stable_tokens", "trace", b"trace", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs", "adapter", b"adapter", "cache_salt", b"cache_salt", "fingerprint", b"fingerprint", "first_missing", b"first_missing", "identity", b"identity", "images", b"images", "lender", b"lender", "priority", b"priority", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "snapshot", b"snapshot", "stable_tokens", b"stable_tokens", "trace", b"trace", "versions", b"versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
 
 Global___Open: _TypeAlias = Open  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    """An image in a prompt."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DIGEST_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    ENCODER_FIELD_NUMBER: _builtins.int
+    digest: _builtins.bytes
+    """The SHA-256 of its file. It enters the keys of the blocks from its first token on."""
+    data: _builtins.bytes
+    """The file, as the client sent it."""
+    encoder: _builtins.str
+    """host:port of an encoder. If it is empty or fails, the worker encodes the image itself."""
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___ImageRun]:
+        """Where its tokens lie, in order."""
+
+    def __init__(
+        self,
+        *,
+        digest: _builtins.bytes = ...,
+        data: _builtins.bytes = ...,
+        runs: _abc.Iterable[Global___ImageRun] | None = ...,
+        encoder: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "digest", b"digest", "encoder", b"encoder", "runs", b"runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
+
+@_typing.final
+class ImageRun(_message.Message):
+    """Adjacent tokens that stand for a grid of pixels."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    START_FIELD_NUMBER: _builtins.int
+    ROWS_FIELD_NUMBER: _builtins.int
+    COLUMNS_FIELD_NUMBER: _builtins.int
+    start: _builtins.int
+    """The position of the first."""
+    rows: _builtins.int
+    """Of the grid."""
+    columns: _builtins.int
+    """Of the grid."""
+    def __init__(
+        self,
+        *,
+        start: _builtins.int = ...,
+        rows: _builtins.int = ...,
+        columns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["columns", b"columns", "rows", b"rows", "start", b"start"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ImageRun: _TypeAlias = ImageRun  # noqa: Y015
+
+@_typing.final
+class Piece(_message.Message):
+    """Bytes in the owner's memory. Features are little-endian float32, with a row for each token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    """Of the first."""
+    length: _builtins.int
+    """How many."""
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        length: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["length", b"length", "offset", b"offset"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Piece: _TypeAlias = Piece  # noqa: Y015
 
 @_typing.final
 class Adapter(_message.Message):

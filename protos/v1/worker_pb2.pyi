@@ -57,6 +57,8 @@ class _RoleEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Role.ValueType],
     """Computes prompts and exports them."""
     ROLE_DECODE: _Role.ValueType  # 2
     """Generates."""
+    ROLE_ENCODE: _Role.ValueType  # 3
+    """Encodes images. No worker can switch to it or from it."""
 
 class Role(_Role, metaclass=_RoleEnumTypeWrapper):
     """The services that a worker can run."""
@@ -67,6 +69,8 @@ ROLE_PREFILL: Role.ValueType  # 1
 """Computes prompts and exports them."""
 ROLE_DECODE: Role.ValueType  # 2
 """Generates."""
+ROLE_ENCODE: Role.ValueType  # 3
+"""Encodes images. No worker can switch to it or from it."""
 Global___Role: _TypeAlias = Role  # noqa: Y015
 
 @_typing.final
@@ -767,6 +771,7 @@ class Totals(_message.Message):
     HANDOFF_FAILURES_FIELD_NUMBER: _builtins.int
     READ_BYTES_FIELD_NUMBER: _builtins.int
     READ_SECONDS_FIELD_NUMBER: _builtins.int
+    ENCODED_IMAGES_FIELD_NUMBER: _builtins.int
     step_seconds: _builtins.float
     """The time during which it had a step in flight."""
     step_tokens: _builtins.int
@@ -781,6 +786,8 @@ class Totals(_message.Message):
     """Requests that it refused because it was full."""
     handoff_failures: _builtins.int
     """Handoffs that it gave up, as the reader."""
+    encoded_images: _builtins.int
+    """Images that it ran its own vision tower on."""
     @_builtins.property
     def read_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it has read from other workers, by transport."""
@@ -801,10 +808,11 @@ class Totals(_message.Message):
         handoff_failures: _builtins.int = ...,
         read_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         read_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        encoded_images: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["found", b"found", "handoff_failures", b"handoff_failures", "looked_up", b"looked_up", "preemptions", b"preemptions", "read_bytes", b"read_bytes", "read_seconds", b"read_seconds", "rejections", b"rejections", "step_seconds", b"step_seconds", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoded_images", b"encoded_images", "found", b"found", "handoff_failures", b"handoff_failures", "looked_up", b"looked_up", "preemptions", b"preemptions", "read_bytes", b"read_bytes", "read_seconds", b"read_seconds", "rejections", b"rejections", "step_seconds", b"step_seconds", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class WorkerStub:
-    """Served by every prefill and decode worker.
+    """Served by every prefill and decode worker. An encoder serves Describe, Control and MergeCatalog.
     """
 
     def __init__(self, channel):
@@ -63,7 +63,7 @@ class WorkerStub:
 
 
 class WorkerServicer:
-    """Served by every prefill and decode worker.
+    """Served by every prefill and decode worker. An encoder serves Describe, Control and MergeCatalog.
     """
 
     def Describe(self, request, context):
@@ -139,7 +139,7 @@ def add_WorkerServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Worker:
-    """Served by every prefill and decode worker.
+    """Served by every prefill and decode worker. An encoder serves Describe, Control and MergeCatalog.
     """
 
     @staticmethod

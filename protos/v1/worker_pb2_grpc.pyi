@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class WorkerStub:
-    """Served by every prefill and decode worker."""
+    """Served by every prefill and decode worker. An encoder serves Describe, Control and MergeCatalog."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -48,7 +48,7 @@ class WorkerStub:
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
-    """Served by every prefill and decode worker."""
+    """Served by every prefill and decode worker. An encoder serves Describe, Control and MergeCatalog."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Describe: _aio.UnaryUnaryMultiCallable[_worker_pb2.DescribeRequest, _worker_pb2.DescribeResponse]  # type: ignore[assignment]
@@ -65,7 +65,7 @@ class WorkerAsyncStub(WorkerStub):
     """
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
-    """Served by every prefill and decode worker."""
+    """Served by every prefill and decode worker. An encoder serves Describe, Control and MergeCatalog."""
 
     @_abc_1.abstractmethod
     def Describe(

@@ -24,6 +24,7 @@ from splitserve.router.core.conversation import (
     custom_arguments,
 )
 from splitserve.router.core.events import ReplyUpdate
+from splitserve.router.core.images import ImageFile, Part, content_of
 from splitserve.router.core.json_input import MAX_NODES, Json, ValueCounter, read_object
 from splitserve.router.core.request import (
     MAX_BAD_WORDS,
@@ -175,6 +176,7 @@ def _read_chat(chat: pb.Chat) -> Conversation:
     _at_most(MAX_MESSAGES, chat.messages, "messages")
     _at_most(MAX_TOOLS, chat.tools, "tools")
     _at_most(MAX_MESSAGES, range(sum(len(turn.tool_calls) for turn in chat.messages)), "messages")
+    _at_most(MAX_NODES, range(sum(len(turn.parts) for turn in chat.messages)), "messages")
     counter = ValueCounter("tools")
     return Conversation(
         [_read_turn(turn) for turn in chat.messages],
@@ -202,7 +204,15 @@ def _read_tool(tool: pb.Tool, counter: ValueCounter) -> Tool:
 def _read_turn(turn: pb.ChatMessage) -> Json:
     message = {"role": turn.role, "content": ""} | {f.name: v for f, v in turn.ListFields()}
     message["tool_calls"] = [_read_call(call) for call in turn.tool_calls]
+    if parts := message.pop("parts", ()):
+        message |= content_of([*filter(None, [turn.content]), *map(_read_part, parts)])
     return message
+
+
+def _read_part(part: pb.ContentPart) -> Part:
+    if part.HasField("image_url"):
+        return ImageFile.at(part.image_url)
+    return ImageFile(part.image) if part.HasField("image") else part.text
 
 
 def _read_call(call: pb.ToolCall) -> Json:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Literal, Self, get_args
 
 from splitserve.common.base.errors import InvalidRequestError
+from splitserve.router.core.images import MAX_IMAGES, ImageFile
 from splitserve.router.core.json_input import Json, check_document
 
 MAX_MESSAGES = 16384
@@ -110,7 +111,7 @@ def custom_arguments(text: str) -> Json:
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
-    messages: list[Json]  # in OpenAI's shape, with text for content
+    messages: list[Json]  # in OpenAI's shape, with content as `content_of` gives it
     tools: list[Tool] = field(default_factory=list)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
@@ -128,6 +129,8 @@ class Conversation:
             _check_message(message, place)
         if self.continue_final_message and self.messages[-1].get("tool_calls"):
             raise InvalidRequestError("continue_final_message", "cannot go on with tool calls")
+        if len(self.images) > MAX_IMAGES:
+            raise InvalidRequestError("messages", f"they may have {MAX_IMAGES} images in all")
         if len(self.tools) > MAX_TOOLS:
             raise InvalidRequestError("tools", f"at most {MAX_TOOLS} are allowed")
         if len({tool.name for tool in self.tools}) < len(self.tools):
@@ -145,6 +148,10 @@ class Conversation:
         for name in _SET_BY_THE_REQUEST:
             if name in self.template_kwargs:
                 raise InvalidRequestError("chat_template_kwargs", f"set {name} in the request")
+
+    @property
+    def images(self) -> list[ImageFile]:
+        return [image for message in self.messages for image in message.get("images", ())]
 
     @property
     def must_call(self) -> bool:

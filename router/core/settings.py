@@ -80,6 +80,17 @@ Origins = Annotated[
 ]
 
 
+def _check_media_host(host: str) -> str:
+    if not re.fullmatch(r"[\w.-]+(:\d{1,5})?", host):
+        raise ValueError(f"{host} is not a host such as images.example.com or 10.0.0.5:9000")
+    return host.lower()
+
+
+MediaHosts = Annotated[
+    tuple[Annotated[str, AfterValidator(_check_media_host)], ...], BeforeValidator(split_commas)
+]
+
+
 def _check_adapter(pair: str) -> str:
     name, _, path = pair.partition("=")
     if not (path and ADAPTER_NAME.fullmatch(name)):
@@ -95,6 +106,11 @@ class ServingSettings(ModelSettings):
     lora: Annotated[tuple[Annotated[str, AfterValidator(_check_adapter)], ...], Repeated] = ()
     """NAME=PATH of a LoRA adapter, in a folder or on the hub. Clients give NAME as the model.
     Repeatable."""
+    language_model_only: bool = False
+    """Leaves out the vision tower, and takes no images."""
+    media_hosts: MediaHosts = ()
+    """The hosts that images may be fetched from, as HOST or HOST:PORT, separated by commas.
+    Default: none, so images must be inline."""
     logprobs_mode: LogprobsMode | None = None
     """For requests that name none: raw_logprobs, the default, are the model's own, and
     processed_logprobs are of the distribution that was sampled."""
@@ -118,6 +134,8 @@ class ServingSettings(ModelSettings):
 class FleetSettings(ServingSettings):
     """One model and its workers."""
 
+    encode_workers: Workers = ()
+    """host:port of each encoder of images, or dns:///name:port, separated by commas."""
     prefill_workers: Workers = ()
     """host:port of each prefill worker, or dns:///name:port, separated by commas."""
     decode_workers: Annotated[Workers, Field(min_length=1)]

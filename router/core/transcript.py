@@ -6,6 +6,7 @@ history gives the same prompt, and meets the same cache, through every API.
 
 from dataclasses import dataclass, field
 
+from splitserve.router.core.images import Part, content_of
 from splitserve.router.core.json_input import Json
 
 
@@ -28,11 +29,11 @@ class Transcript:
     def __init__(self) -> None:
         self.entries: list[Json | Reply] = []
 
-    def say(self, role: str, text: str) -> None:
-        self.entries.append({"role": role, "content": text})
+    def say(self, role: str, *parts: Part) -> None:
+        self.entries.append({"role": role, **content_of(parts)})
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self.entries.append({"role": "tool", "content": text, "tool_call_id": call_id})
+    def add_result(self, call_id: str, *parts: Part) -> None:
+        self.entries.append({"role": "tool", **content_of(parts), "tool_call_id": call_id})
 
     def reply(self, is_new: bool = False) -> Reply:
         """The assistant's last, unless someone else has spoken since."""

@@ -60,6 +60,7 @@ class FleetCommands:
 
     async def reset_prefix_cache(self) -> None:
         await together(w.control(ControlRequest(reset_prefix_cache=True)) for w in self._workers())
+        await together(encoder.reset_cache() for encoder in self._fleet.encoders)
 
     def _workers(self) -> list[WorkerProcess]:
         """Those that answer and are staying. One process may be listed twice."""

@@ -7,7 +7,7 @@ import secrets
 import time
 from collections.abc import Iterable
 
-from splitserve.common.base.errors import RecalledError, UnavailableError
+from splitserve.common.base.errors import RecalledError, StartupError, UnavailableError
 from splitserve.common.base.tasks import together
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits
@@ -16,6 +16,7 @@ from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
 from splitserve.router.fleet.discovery import AddressSource
+from splitserve.router.fleet.encoders import EncoderProcess, choose_encoder
 from splitserve.router.fleet.pacer import Pacer
 from splitserve.router.fleet.replica import FleetContext
 from splitserve.router.fleet.token_feed import DecodeCall
@@ -33,6 +34,8 @@ logger = logging.getLogger(__name__)
 _REFRESH_WAIT_SECONDS = 1
 _MOST_REASONS = 8
 
+_Refreshed = AddressSource | WorkerProcess | EncoderProcess
+
 
 class Fleet:
     def __init__(
@@ -43,6 +46,8 @@ class Fleet:
         pacer: Pacer | None = None,
     ) -> None:
         """The fleets of one event loop must share a `pacer`, or each takes its share of time."""
+        if settings.encode_workers and not model.images:
+            raise StartupError(f"{model.name} takes no images. Drop --encode-workers.")
         self.model = model
         self.catalog = Catalog()
         self.settings = settings
@@ -59,7 +64,9 @@ class Fleet:
             "decode": [AddressSource(entry) for entry in settings.decode_workers],
         }
         self._workers: dict[tuple[Role, str], WorkerProcess] = {}
-        self._refreshes: dict[AddressSource | WorkerProcess, asyncio.Task[None]] = {}
+        self._encoder_sources = [AddressSource(entry) for entry in settings.encode_workers]
+        self._encoders: dict[str, EncoderProcess] = {}
+        self._refreshes: dict[_Refreshed, asyncio.Task[None]] = {}
         self._registry, self._registry_is_current = WorkerRegistry(), False
         self._last_served: tuple[Limits, float] | None = None
         self._reported = asyncio.Event()
@@ -67,6 +74,14 @@ class Fleet:
     @property
     def workers(self) -> list[WorkerProcess]:
         return list(self._workers.values())
+
+    @property
+    def encoders(self) -> list[EncoderProcess]:
+        return list(self._encoders.values())
+
+    @property
+    def processes(self) -> list[WorkerProcess | EncoderProcess]:
+        return [*self.workers, *self.encoders]
 
     @property
     def registry(self) -> WorkerRegistry:
@@ -110,6 +125,9 @@ class Fleet:
         replica = self.registry.replicas[to]
         return replica.decode_client.decode(body, seconds, replica.info.id)
 
+    def encoder_for(self, digest: bytes, weights: bytes) -> str:
+        return choose_encoder(self._encoders.values(), digest, weights)
+
     def note_leaving(self, replica: ReplicaState) -> None:
         """One that has since taken another role has another state, and is not leaving."""
         for worker in self.workers:
@@ -139,7 +157,9 @@ class Fleet:
 
     async def discover(self) -> None:
         """Resolves the names again. A worker that they no longer list finishes its requests."""
-        await self._refresh(s for pool in self._sources.values() for s in pool if s.is_name)
+        pools = [*self._sources.values(), self._encoder_sources]
+        await self._refresh(source for pool in pools for source in pool if source.is_name)
+        await self._list_encoders()
         if self.is_closed:
             return
         listed = {
@@ -160,8 +180,19 @@ class Fleet:
                 refresh.cancel()
             await worker.close("has left")
 
+    async def _list_encoders(self) -> None:
+        before = self._encoders
+        self._encoders = {
+            address: before.pop(address, None) or EncoderProcess(address, self._context)
+            for address in {a for source in self._encoder_sources for a in source.addresses}
+        }
+        for encoder in before.values():
+            if refresh := self._refreshes.pop(encoder, None):
+                refresh.cancel()
+            await encoder.channel.close()
+
     async def refresh(self) -> None:
-        await self._refresh(self.workers)
+        await self._refresh(self.processes)
         self._outdate_registry()  # for the new speeds
         if (limits := self.registry.limits) is not None:
             self._last_served = limits, time.monotonic()
@@ -175,7 +206,7 @@ class Fleet:
             worker.disconnect("is out of reach, as the router is shutting down")
         self._announce_reports()
 
-    async def _refresh(self, subjects: Iterable[AddressSource | WorkerProcess]) -> None:
+    async def _refresh(self, subjects: Iterable[_Refreshed]) -> None:
         """Asks them all, but waits only briefly: one that hangs must not hide the others."""
         tasks = []
         for subject in () if self.is_closed else subjects:

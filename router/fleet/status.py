@@ -7,6 +7,7 @@ from typing import Any
 from splitserve.common.checkpoint.identity import version_of
 from splitserve.common.telemetry.draft_counts import summed
 from splitserve.router.fleet.cache_feed import CacheFeed
+from splitserve.router.fleet.encoders import EncoderProcess
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.worker_process import WorkerProcess
 
@@ -18,10 +19,14 @@ _COUNTS = (
 )  # fmt: skip
 
 
-def describe_worker(worker: WorkerProcess, fleet: Fleet) -> dict[str, Any]:
-    info, layout = worker.info, worker.info.layout
-    replicas = [{name: getattr(r.info, name) for name in _COUNTS} for r in worker.replicas]
-    feeds = [r.cache_feed for r in worker.replicas if r.cache_feed is not None]
+def describe_worker(worker: WorkerProcess | EncoderProcess, fleet: Fleet) -> dict[str, Any]:
+    info, layout, problem = worker.info, worker.info.layout, worker.problem
+    reports, feeds = [info], []
+    if isinstance(worker, WorkerProcess):
+        reports = [replica.info for replica in worker.replicas]
+        feeds = [r.cache_feed for r in worker.replicas if r.cache_feed is not None]
+        problem = problem or fleet.registry.left_out.get(worker)
+    replicas = [{name: getattr(report, name) for name in _COUNTS} for report in reports]
     return {
         "id": info.id or None,
         "model": fleet.model.name,
@@ -29,10 +34,11 @@ def describe_worker(worker: WorkerProcess, fleet: Fleet) -> dict[str, Any]:
         "address": worker.address,
         "pids": list(info.pids),
         "state": worker.state,
-        "problem": worker.problem or fleet.registry.left_out.get(worker),
+        "problem": problem,
         **{name: sum(replica[name] for replica in replicas) for name in _COUNTS},
-        "drafted_tokens": summed(replica.info.drafted_tokens for replica in worker.replicas),
-        "accepted_tokens": summed(replica.info.accepted_tokens for replica in worker.replicas),
+        "encoded_images": sum(report.totals.encoded_images for report in reports),
+        "drafted_tokens": summed(report.drafted_tokens for report in reports),
+        "accepted_tokens": summed(report.accepted_tokens for report in reports),
         "fingerprint": info.model.fingerprint.hex() or None,
         "weight_version": version_of(info.model.fingerprint) or None,
         "numerics": info.numerics or None,

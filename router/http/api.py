@@ -75,7 +75,7 @@ class HttpApi(ABC):
             body = body.for_model(self.router.fleet(body.model).model)
             return body, use(body)
 
-        data = await receive_body(http)
+        data = await receive_body(http, self.router.most_bytes)
         with self.router.admitted():
             return await parsed(len(data), parse)
 

@@ -24,14 +24,14 @@ T = TypeVar("T")
 _BODY_SECONDS = 60
 
 
-async def receive_body(request: Request) -> bytes:
+async def receive_body(request: Request, most_bytes: int = MAX_MESSAGE_BYTES) -> bytes:
     body, values = bytearray(), ValueCounter()
     try:
         async with asyncio.timeout(_BODY_SECONDS):
             async for piece in request.stream():
                 body += piece
-                if len(body) > MAX_MESSAGE_BYTES:
-                    raise TooLargeError(None, f"the body exceeds {MAX_MESSAGE_BYTES} bytes")
+                if len(body) > most_bytes:
+                    raise TooLargeError(None, f"the body exceeds {most_bytes} bytes")
                 values.feed(piece)
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"the body did not arrive within {_BODY_SECONDS} s") from None

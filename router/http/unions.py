@@ -10,7 +10,7 @@ from splitserve.router.core.errors import UnsupportedFieldError
 from splitserve.router.core.json_input import Json
 
 NO_HOSTED_TOOLS = "This server has no built-in or hosted tools"
-ONLY_TEXT = "This model takes only text"
+NO_OTHER_MEDIA = "This server takes no audio, video or files"
 
 
 def known_types(

@@ -4,9 +4,11 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from splitserve.common.base.images import PromptImage
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.common.wire.catalog import Catalog
+from splitserve.common.wire.images import image_to_proto
 from splitserve.common.wire.messages import write_sampling
 from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
@@ -29,6 +31,7 @@ class DispatchRequest:
     timeline: Timeline = field(default_factory=Timeline)
     stable_tokens: int = 0  # as in `DecodeRequest`
     only_if_idle: bool = False  # it is refused if its workers have other prompts to compute
+    images: tuple[PromptImage, ...] = ()
 
     def message(self) -> DecodeRequest:
         message = DecodeRequest(
@@ -38,6 +41,7 @@ class DispatchRequest:
             grammar=self.grammar,
             priority=self.priority,
             stable_tokens=self.stable_tokens,
+            images=map(image_to_proto, self.images),
         )
         write_sampling(self.params, message)
         write_namespace(self.namespace, message)

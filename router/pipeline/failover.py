@@ -24,7 +24,7 @@ from splitserve.common.base.errors import (
     UnavailableError,
 )
 from splitserve.common.cache.namespace import CacheNamespace
-from splitserve.common.wire.messages import ADAPTERS, FLAGS, features_of
+from splitserve.common.wire.messages import ADAPTERS, FLAGS, IMAGES, features_of
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import FleetSettings
@@ -90,6 +90,7 @@ class Failover:
         self._settings = settings
         self._features = features_of(request.params)
         self._features |= {ADAPTERS} if request.namespace.adapter else set()
+        self._features |= {IMAGES} if request.images else set()
         self._give_up_at: float | None = None
         self._held_since: float | None = None
         self._replica: ReplicaState | None = None  # of the attempt under way

@@ -53,6 +53,7 @@ class Workers(Protocol):
     def unavailable(self) -> UnavailableError: ...
     async def reported_within(self, seconds: float) -> bool: ...
     def call(self, to: ReplicaState, body: DecodeRequest, seconds: float | None) -> WorkerCall: ...
+    def encoder_for(self, digest: bytes, weights: bytes) -> str: ...
     def note_leaving(self, replica: ReplicaState) -> None: ...
 
 
@@ -121,7 +122,7 @@ class FailoverDriver:
     async def _place(self) -> None:
         failover, workers, progress = self._failover, self._workers, self._failover.progress
         tokens = self._request.prompt + progress.outputs[progress.lead]
-        blocks = BlockHashes(tokens, failover.namespace(workers.available()))
+        blocks = BlockHashes(tokens, failover.namespace(workers.available()), self._request.images)
         if len(tokens) > _LONG_PROMPT:
             sizes = {replica.profile.block_size for replica in workers.available().ready}
             await asyncio.to_thread(lambda: list(map(blocks.reusable, sizes)))
@@ -143,6 +144,9 @@ class FailoverDriver:
     def _begin_attempt(self, reservation: Reservation, message: DecodeRequest) -> None:
         span = self._request.timeline.attempt(reservation.decode.profile.worker_id)
         message.trace.update(span.carrier())
+        for image in message.images:
+            weights = reservation.decode.profile.weights
+            image.encoder = self._workers.encoder_for(image.digest, weights)
         deadline = self._request.deadline
         seconds = None if deadline is None else deadline - time.monotonic()
         try:

@@ -28,7 +28,7 @@ from splitserve.router.core.request import Request, size_of
 from splitserve.router.core.settings import NextTurnPrefill
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
 from splitserve.router.pipeline.parse_queues import has_spare_thread, off_the_loop
-from splitserve.router.pipeline.preparation import prepare
+from splitserve.router.pipeline.preparation import PreparedPrompt, prepare
 
 MOST_AT_ONCE = 64
 # A turn that comes early would only compute the same tokens again, so it waits up to this long.
@@ -103,7 +103,7 @@ class _Turn:
             if prompt := await off_the_loop(size, lambda: self._expected(limits)):
                 await self._compute(prompt)
 
-    def _expected(self, limits: Limits) -> list[int] | None:
+    def _expected(self, limits: Limits) -> PreparedPrompt | None:
         """The next prompt up to its first new text, unless this turn has left that in the cache."""
         reply = _as_message(self.events)
         past = [message for message in self.chat.messages if message["role"] == "assistant"]
@@ -120,20 +120,21 @@ class _Turn:
         request = Request(None, chat, add_special_tokens=self.request.add_special_tokens)
         [prompt] = prepare(request, self.backend.model, limits).prompts
         computed = self.dispatch.prompt + self.tokens[:-1]
-        return None if prompt.tokens[: len(computed)] == computed else prompt.tokens
+        return None if prompt.tokens[: len(computed)] == computed else prompt
 
-    async def _compute(self, prompt: list[int]) -> None:
+    async def _compute(self, prompt: PreparedPrompt) -> None:
         """Through a decode worker, as for any prompt, so that both sides then have its state."""
         timeline = self.dispatch.timeline
         dispatch = DispatchRequest(
             f"{self.dispatch.id}-next",
-            prompt,
+            prompt.tokens,
             SamplingParams(max_tokens=1),
             namespace=self.dispatch.namespace,
             priority=_LOWEST_PRIORITY,
             deadline=time.monotonic() + _GIVE_UP_SECONDS,
             timeline=timeline.sequel(),
             only_if_idle=True,
+            images=prompt.images,
         )
         computed = 0
         async with aclosing(self.backend.generate(dispatch).responses()) as responses:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.base.images import PromptImage
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.protos.v1.decode_pb2 import Grammar
@@ -19,7 +20,7 @@ from splitserve.router.grammar.assembly import GrammarSource, assemble_grammar
 from splitserve.router.grammar.checker import GrammarChecker
 from splitserve.router.pipeline.token_rules import bad_word_ids, thinking_budget
 from splitserve.router.text.markup import ReplyMarkup, find_beginning
-from splitserve.router.text.prompts import detokenize, encode, field_of
+from splitserve.router.text.prompts import Encoded, detokenize, encode, field_of
 from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.stops import StopStrings
 from splitserve.router.text.tokenizer import Tokenizer
@@ -36,6 +37,7 @@ class PreparedPrompt:
     params: SamplingParams
     text: str  # of token ids only if it is to be echoed
     offsets: list[int]  # of the tokens in the text, only if it is echoed with logprobs
+    images: tuple[PromptImage, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,12 +73,13 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
     _check_size_of_token_sets(token_sets, len(request.prompts))
     prompts, room = [], MAX_PROMPT_TOKENS_IN_ALL
     for given in request.prompts:
-        text, tokens = _read_prompt(given, request, model, limits)
+        text, tokens, images = _read_prompt(given, request, model, limits)
         if (room := room - len(tokens)) < 0:
             raise InvalidRequestError("prompt", f"at most {MAX_PROMPT_TOKENS_IN_ALL} tokens in all")
         params = _sampling(request, model, limits.max_length - len(tokens), token_sets)
         limits.check_sampling(tokens, params)
-        prompts.append(PreparedPrompt(tokens, params, text, _offsets(given, text, request, model)))
+        offsets = _offsets(given, text, request, model)
+        prompts.append(PreparedPrompt(tokens, params, text, offsets, images))
     _check_size_of_echo(request, prompts)
 
     markup = ReplyMarkup() if chat is None else _markup(chat, prompts[0].text, model)
@@ -98,16 +101,14 @@ def _stable_tokens(prompt: PreparedPrompt, model: ServedModel) -> int:
     return max(0, len(prompt.tokens) - len(model.tokenizer.encode(markers, False)))
 
 
-def _read_prompt(
-    given: Prompt, request: Request, model: ServedModel, limits: Limits
-) -> tuple[str, list[int]]:
+def _read_prompt(given: Prompt, request: Request, model: ServedModel, limits: Limits) -> Encoded:
     if isinstance(given, list):
         limits.check_prompt(given, request.ids_field)
-        return detokenize(given, model, "prompt") if request.echo else "", given
+        return Encoded(detokenize(given, model, "prompt") if request.echo else "", given)
     add_special = request.add_special_tokens
-    text, tokens = encode(given, model, add_special, limits.max_length, limits.too_long)
-    limits.check_prompt(tokens, field_of(given))
-    return text, tokens
+    encoded = encode(given, model, add_special, limits.max_length, limits.too_long)
+    limits.check_prompt(encoded.tokens, field_of(given))
+    return encoded
 
 
 def _offsets(given: Prompt, text: str, request: Request, model: ServedModel) -> list[int]:

@@ -56,7 +56,9 @@ class ReplyProgress:
         # One that has all its tokens still needs a worker to say why it ended.
         generated = min(generated, max(0, self._max_tokens - 1))
         length = len(self._request.prompt) + generated
-        whole, some = Lengths(length, self._max_tokens - generated), Lengths(length)
+        images_end = max((image.stop for image in self._request.images), default=0)
+        whole = Lengths(length, self._max_tokens - generated, images_end)
+        some = Lengths(length, None, images_end)
         if not self._request.open_ended:
             return [whole]
         return [whole, some] if self.has_begun else [some]

@@ -18,6 +18,7 @@ from splitserve.common.base.errors import (
     UnavailableError,
     UnknownModelError,
 )
+from splitserve.common.rpc.channels import MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES_WITH_IMAGES
 from splitserve.common.sampling.params import Limits
 from splitserve.protos.v1.decode_pb2 import Grammar
 from splitserve.protos.v1.inference_pb2 import TokenizeResponse
@@ -29,6 +30,7 @@ from splitserve.router.core.settings import NextTurnPrefill, RequestLog
 from splitserve.router.grammar.checker import GrammarChecker
 from splitserve.router.pipeline.adapter_names import adapter_of, check_names_differ
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
+from splitserve.router.pipeline.media import fetch_images
 from splitserve.router.pipeline.merge import merge
 from splitserve.router.pipeline.next_turn import NextTurns
 from splitserve.router.pipeline.output_processor import OutputProcessor, RequestTotals
@@ -64,6 +66,12 @@ class Router(Generic[B]):
         self._places_taken = Counter[str]()
         self._grammars = GrammarChecker()
         self._next_turns = NextTurns(next_turn_prefill)
+
+    @property
+    def most_bytes(self) -> int:
+        """Of a request."""
+        takes_images = any(fleet.model.images for fleet in self.fleets)
+        return MAX_MESSAGE_BYTES_WITH_IMAGES if takes_images else MAX_MESSAGE_BYTES
 
     def fleet(self, model: str | None) -> B:
         """The one with a model or an adapter of that name."""
@@ -106,6 +114,7 @@ class Router(Generic[B]):
     ) -> TokenizeResponse:
         fleet = self.fleet(model)
         with self.admitted():
+            await fetch_images(given, fleet.model)
             ids = await off_the_loop(
                 size_of(given), lambda: prompts.tokenize(given, fleet.model, add_special_tokens)
             )
@@ -178,6 +187,7 @@ class Router(Generic[B]):
                 open_ended="max_tokens" not in request.sampling,
                 timeline=totals.timeline,
                 stable_tokens=prepared.stable_tokens,
+                images=prompt.images,
             )
             output = OutputProcessor(
                 request, prepared, number, dispatch, fleet.model.tokenizer, totals
@@ -191,6 +201,7 @@ class Router(Generic[B]):
         limits, size = fleet.limits(), sum(map(size_of, request.prompts))
         try:
             async with asyncio.timeout(request.timeout):
+                await fetch_images(request.input, fleet.model)
                 prepared = await off_the_loop(size, lambda: prepare(request, fleet.model, limits))
                 await self._next_turns.wait_for(request, fleet)
                 return prepared, await prepared.checked_grammar(self._grammars)

@@ -128,7 +128,7 @@ class _ByCost:
         if (remote := self._partner(decode.profile)) is None:
             local = self._offer(decode, hit.expected)
             return local.seconds, Decision(decode, lender=local.lender)
-        if self._rules.disagg == "auto":
+        if self._rules.disagg == "auto" and hit.usable >= self._lengths.images_end:
             # A prompt that is still on its way would be computed a second time.
             local = self._offer(decode, hit.usable)
             if hit.usable and uncached <= decode.profile.block_size:

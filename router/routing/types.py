@@ -22,6 +22,7 @@ class Lengths:
     prompt_tokens: int
     # None for as many as the worker has room for.
     max_tokens: int | None = None
+    images_end: int = 0  # a worker that has fewer tokens cached needs an image's features
 
 
 class GroupProfile(NamedTuple):

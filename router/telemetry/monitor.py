@@ -21,6 +21,7 @@ from splitserve.common.base.errors import (
 from splitserve.common.telemetry.tracing import Attributes, Carrier
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.images import IMAGE_MARK
 from splitserve.router.core.request import Prompt, Request
 from splitserve.router.core.settings import RequestLog
 from splitserve.router.telemetry.activity import Activity, Outcome, RequestSummary, transfers_of
@@ -177,4 +178,5 @@ def _attributes(summary: RequestSummary) -> Attributes:
 def _quote(prompt: Prompt) -> str:
     if isinstance(prompt, Conversation):
         prompt = "\n".join(f"{m.get('role')}: {m.get('content')}" for m in prompt.messages)
+        prompt = prompt.replace(IMAGE_MARK, "[image]")
     return str(prompt[-_LOGGED_CHARACTERS:])[-_LOGGED_CHARACTERS:]

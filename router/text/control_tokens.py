@@ -30,12 +30,23 @@ class Rendered(NamedTuple):
 class ControlTokens:
     """The special tokens, and the other added ones that the template or the replies use."""
 
-    def __init__(self, tokenizer: Tokenizer, template: str, markers: Collection[str]) -> None:
-        """The assistant's text may hold `markers`, as clients send replies back unparsed."""
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        template: str,
+        markers: Collection[str],
+        of_images: Collection[str] = (),
+    ) -> None:
+        """The assistant's text may hold `markers`, as clients send replies back unparsed.
+
+        No text at all may hold those `of_images`.
+        """
         self._tokenizer = tokenizer
         self._markers = frozenset(markers)
         used = (text for text in tokenizer.added_ids if text in template or text in markers)
         spellings = {*tokenizer.specials.values(), *filter(re.compile(r"[^\w\s]").search, used)}
+        self._trusted = spellings.difference(of_images)
+        spellings.update(of_images)
         self._pattern = re.compile(_any_of(sorted(spellings)) or "(?!)")
         secret = secrets.token_hex(8)
         self._names = {text: f"{secret}{number}x" for number, text in enumerate(spellings)}
@@ -48,7 +59,7 @@ class ControlTokens:
         stand_ins = _StandIns(self._pattern)
         messages = [self._hidden_in(message, stand_ins) for message in chat.messages]
         if chat.continue_final_message and chat.messages[-1]["role"] == "assistant":
-            messages[-1] = chat.messages[-1]
+            messages[-1] = self._as_written(chat.messages[-1], stand_ins)
         described = stand_ins.hide([[tool.description, tool.parameters] for tool in chat.tools])
         if not stand_ins.used:
             text = render(chat)
@@ -63,11 +74,14 @@ class ControlTokens:
 
     def _hidden_in(self, message: Json, stand_ins: "_StandIns") -> Json:
         if message["role"] in ("system", "developer"):  # in which model cards put tokens
-            return message
+            return self._as_written(message, stand_ins)
         kept = self._markers if message["role"] == "assistant" else ()
         hidden = {k: stand_ins.hide(v, kept) for k, v in message.items() if k != "tool_calls"}
         calls = list(map(stand_ins.hide_in_call, message.get("tool_calls") or ()))
         return hidden | {"tool_calls": calls}
+
+    def _as_written(self, message: Json, stand_ins: "_StandIns") -> Json:
+        return message | {"content": stand_ins.hide(message.get("content"), self._trusted)}
 
 
 class _StandIns:

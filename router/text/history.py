@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core.errors import TooLargeError
+from splitserve.router.core.images import IMAGE_MARK
 from splitserve.router.core.json_input import Json, ValueCounter, read_object
 from splitserve.router.text.thinking_formats import THINK_TAGS, ThinkingFormat
 from splitserve.router.text.tool_formats import FALLBACK_FORMAT
@@ -27,6 +28,7 @@ class TemplateTraits:
     # How a message is spelled.
     needs_tool_list: bool = False  # an empty one, where there are no tools
     needs_system: bool = False
+    content_as_parts: bool = False  # even if it has no image
     empty_reply: str = ""
     arguments: Arguments = "object"
     null_beside_calls: bool = False
@@ -250,6 +252,13 @@ def _spelled(message: Json, counter: ValueCounter, traits: TemplateTraits) -> Js
         if traits.thinking == "part":
             answer = {"type": "text", "text": message["content"] or ""}
             message["content"] = [{"type": "thinking", "thinking": thought}, answer]
+    if isinstance(text := message["content"], str) and (
+        traits.content_as_parts or IMAGE_MARK in text
+    ):
+        message["content"] = [
+            {"type": "image"} if piece == IMAGE_MARK else {"type": "text", "text": piece}
+            for piece in [*filter(None, re.split(f"({IMAGE_MARK})", text))] or [""]
+        ]
     return message
 
 

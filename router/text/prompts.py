@@ -1,16 +1,26 @@
 """Prompts as tokens, and tokens as text, for no more work than the limits allow."""
 
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.base.images import PromptImage
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.text.control_tokens import Rendered
+from splitserve.router.text.image_prompts import CheckedImage
 from splitserve.router.text.served_model import ServedModel
 from splitserve.router.text.windows import encode_within
 
 # With these, an answer fits the 4 MiB that a gRPC client accepts by default.
 MAX_TOKENIZED = 2**20
 MAX_DETOKENIZED_BYTES = 4_000_000
+
+
+class Encoded(NamedTuple):
+    text: str
+    tokens: list[int]
+    images: tuple[PromptImage, ...] = ()
 
 
 def field_of(given: object) -> str:
@@ -23,10 +33,18 @@ def encode(
     add_special_tokens: bool | None,
     most_tokens: int,
     too_long: Callable[[str, str], InvalidRequestError],
-) -> tuple[str, list[int]]:
-    """The text and its tokens. It gives up early on a text that is far over `most_tokens`."""
+) -> Encoded:
+    """It gives up early on a text that is far over `most_tokens`."""
+    images: list[CheckedImage] = []
+    if isinstance(given, Conversation) and given.images:
+        if model.images is None:
+            raise InvalidRequestError("messages", "this model takes no images, only text")
+        if (count := model.images.tokens(images := model.images.check(given))) > most_tokens:
+            raise too_long("messages", f"the {count} tokens of their images do not fit")
     text, source, tokenizer = (
-        Rendered(given, given, model.tokenizer) if isinstance(given, str) else _render(given, model)
+        Rendered(given, given, model.tokenizer)
+        if isinstance(given, str)
+        else _render(given, images, model)
     )
     if add_special_tokens is None:
         add_special_tokens = isinstance(given, str)  # a template writes its own
@@ -38,7 +56,8 @@ def encode(
     if ids is None:
         raise too_long(field_of(given), f"{len(text)} characters do not fit")
     before, after = model.tokenizer.added_around if add_special_tokens and text else ([], [])
-    return text, [*before, *ids, *after]
+    ids = [*before, *ids, *after]
+    return Encoded(text, ids, model.images.locate(images, ids) if images and model.images else ())
 
 
 def tokenize(
@@ -49,7 +68,7 @@ def tokenize(
     def too_long(field: str, problem: str) -> InvalidRequestError:
         return InvalidRequestError(field, f"{problem} in the limit of {MAX_TOKENIZED} tokens")
 
-    _, ids = encode(given, model, add_special_tokens, MAX_TOKENIZED, too_long)
+    ids = encode(given, model, add_special_tokens, MAX_TOKENIZED, too_long).tokens
     if len(ids) > MAX_TOKENIZED:
         raise too_long(field_of(given), f"{len(ids)} tokens do not fit")
     return ids
@@ -64,9 +83,11 @@ def detokenize(ids: list[int], model: ServedModel, field: str) -> str:
     raise InvalidRequestError(field, f"their text exceeds {MAX_DETOKENIZED_BYTES} bytes")
 
 
-def _render(conversation: Conversation, model: ServedModel) -> Rendered:
+def _render(conversation: Conversation, images: list[CheckedImage], model: ServedModel) -> Rendered:
     if model.chat_template is None:
         raise InvalidRequestError(
             "messages", "this model has no chat template. Start the server with --chat-template."
         )
+    if images and model.images:
+        return model.control_tokens.render(conversation, partial(model.images.render, images))
     return model.control_tokens.render(conversation, model.chat_template.render)

@@ -11,9 +11,11 @@ from splitserve.common.checkpoint.adapter import Adapter, AdapterFiles
 from splitserve.common.checkpoint.config import parse_config
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.checkpoint.identity import config_digest, tokenizer_digest
+from splitserve.common.spec.towers import read_vision
 from splitserve.router.core.settings import ServingSettings
 from splitserve.router.text.chat_template import ChatTemplate, load_template
 from splitserve.router.text.control_tokens import ControlTokens
+from splitserve.router.text.image_prompts import ImagePrompts
 from splitserve.router.text.markup import ReplyMarkup
 from splitserve.router.text.thinking_formats import THINK_TAGS, ThinkingFormat
 from splitserve.router.text.tokenizer import Tokenizer
@@ -64,12 +66,15 @@ class ServedModel:
     thinks: bool = False
     thinking_format: ThinkingFormat = THINK_TAGS
     adapters: dict[str, FixedAdapter] = field(default_factory=dict)  # those of --lora, by name
+    images: ImagePrompts | None = None  # unless it takes only text
+    media_hosts: tuple[str, ...] = ()
 
     @cached_property
     def control_tokens(self) -> ControlTokens:
         markup = ReplyMarkup("optional", self.tool_format, thinking_format=self.thinking_format)
         source = self.chat_template.source if self.chat_template else ""
-        return ControlTokens(self.tokenizer, source, markup.markers)
+        of_images = self.images.spellings if self.images else ()
+        return ControlTokens(self.tokenizer, source, markup.markers, of_images)
 
     @classmethod
     def load(cls, settings: ServingSettings) -> "ServedModel":
@@ -94,6 +99,7 @@ class ServedModel:
             *(tool_format.stop_tokens if tool_format else ()),
         )
         eos_ids |= {token for token in map(tokenizer.token_id, ends) if token is not None}
+        vision = read_vision(checkpoint, settings.language_model_only)
         return cls(
             name=settings.name,
             config_digest=config_digest(checkpoint),
@@ -108,6 +114,10 @@ class ServedModel:
             or bool(template and template.shows_thinking),
             thinking_format=template.thinking_format if template else THINK_TAGS,
             adapters=_fixed_adapters(settings.lora),
+            images=ImagePrompts(vision, tokenizer, template.render)
+            if vision and template
+            else None,
+            media_hosts=settings.media_hosts,
         )
 
 

@@ -37,7 +37,12 @@ _FLAG = (False, True)
 # The conversations that must come through whole, and the traits to try, least drastic first.
 # Each row builds on those before it.
 _PROBES: list[tuple[list[list[Json]], dict[str, tuple[Any, ...]]]] = [
-    ([[_USER]], {"tools_as_text": _FLAG, "needs_system": _FLAG, "needs_tool_list": _FLAG}),
+    (
+        [[_USER]],
+        dict.fromkeys(
+            ("content_as_parts", "tools_as_text", "needs_system", "needs_tool_list"), _FLAG
+        ),
+    ),
     ([[_USER, _REPLY | {"content": ""}, _USER]], {"empty_reply": ("", " ")}),
     ([[_USER, _USER], [_USER, _REPLY, _REPLY, _USER]], {"alternates": _FLAG}),
     (

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from splitserve.bench.peers.settings import (
     AdaptersSettings,
     FamiliesSettings,
+    ImagesSettings,
     PeersSettings,
     UpdatesSettings,
 )
@@ -36,7 +37,12 @@ from splitserve.cli.flags import add_flags, read_settings
 from splitserve.cli.redaction import without_secrets, without_values
 from splitserve.common.base.errors import FatalError, RequestError
 from splitserve.common.base.resources import raise_open_file_limit
-from splitserve.common.config.settings import RankSettings, Settings, WorkerSettings
+from splitserve.common.config.settings import (
+    EncoderSettings,
+    RankSettings,
+    Settings,
+    WorkerSettings,
+)
 from splitserve.doctor.settings import DoctorSettings
 from splitserve.dynamo.settings import DynamoSettings
 from splitserve.load.settings import ServeSettings
@@ -66,6 +72,7 @@ COMMANDS = {
         "As `up`, with the flags of `vllm serve` too.", vllm_flags.VllmServeSettings, commands.up
     ),
     "router": Command("Start a router.", RouterSettings, commands.router),
+    "encode": Command("Start an encoder of images.", EncoderSettings, commands.encoder),
     "prefill": Command(
         "Start a prefill worker.", WorkerSettings, partial(commands.worker, "prefill")
     ),
@@ -101,6 +108,11 @@ BENCHMARKS = {
         "Measure the pause when the weights change.",
         UpdatesSettings,
         "bench.updates:measure_updates",
+    ),
+    "images": _benchmark(
+        "Time an image's first token, and what it costs other streams.",
+        ImagesSettings,
+        "bench.images:measure_images",
     ),
     "kernels": _benchmark(
         "Time each op, and a whole model.",

@@ -8,6 +8,7 @@ from splitserve.common.base.addresses import Endpoints, listen
 from splitserve.common.base.resources import return_freed_memory
 from splitserve.common.base.signals import run_until_signalled
 from splitserve.common.config.settings import (
+    EncoderSettings,
     RankSettings,
     Role,
     ServiceSettings,
@@ -53,6 +54,14 @@ def worker(role: Role, settings: WorkerSettings) -> None:
 
         check_writable(settings.profile_dir)
     run_until_signalled(_run_node(role, settings))
+
+
+def encoder(settings: EncoderSettings) -> None:
+    from splitserve.encode_service.service import serve
+
+    _begin("encode", settings)
+    listen(settings.host, settings.grpc_port, "--grpc-port").close()  # before the load
+    run_until_signalled(serve(settings, _on_ready))
 
 
 def rank(settings: RankSettings) -> None:

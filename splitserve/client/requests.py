@@ -8,11 +8,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from splitserve.client.images import with_data_urls
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.protos.v1 import inference_pb2 as wire
 from splitserve.router.api.openai.messages import ChatMessage
 from splitserve.router.api.openai.tools import AllowedChoice, Tool
+from splitserve.router.core.images import Part, parts_of
 
 _FORMS = ("json_object", "json_schema", "regex", "choice", "grammar")
 _CHAT_ONLY = ChatOptions.__optional_keys__ - Options.__optional_keys__
@@ -147,10 +149,19 @@ def _message(turn: Any, place: int) -> wire.ChatMessage:
         call if call.get("custom") else {**call, "function": _function(call)}
         for call in turn.get("tool_calls") or ()
     ]
-    message = ChatMessage.model_validate({**turn, "tool_calls": calls}, strict=False).plain(place)
+    turn = {**turn, "tool_calls": calls, "content": with_data_urls(turn.get("content"))}
+    message = ChatMessage.model_validate(turn, strict=False).plain(place)
+    if images := message.pop("images", None):
+        message["parts"] = map(_part, parts_of(message.pop("content"), images))
     return wire.ChatMessage(
         tool_calls=[_tool_call(call) for call in message.pop("tool_calls", ())], **message
     )
+
+
+def _part(part: Part) -> wire.ContentPart:
+    if isinstance(part, str):
+        return wire.ContentPart(text=part)
+    return wire.ContentPart(image_url=part.url) if part.url else wire.ContentPart(image=part.data)
 
 
 def _tool_call(call: Mapping[str, Any]) -> wire.ToolCall:
@@ -200,5 +211,5 @@ def _blaming(field: str) -> Iterator[None]:
         problem = error.errors()[0]
         where = ".".join(map(str, problem["loc"]))
         raise InvalidRequestError(field, f"{where}: {problem['msg']}") from None
-    except (TypeError, ValueError, AttributeError, OverflowError, RecursionError) as error:
+    except (TypeError, ValueError, AttributeError, OverflowError, RecursionError, OSError) as error:
         raise InvalidRequestError(field, str(error)) from None

@@ -85,7 +85,8 @@ def _workers_of_router(url: str, settings: DoctorSettings) -> list[str]:
     tls = trusting(settings.tls_ca, "--tls-ca") if settings.tls_ca else None
     try:
         with urllib.request.urlopen(request, timeout=_ANSWER_SECONDS, context=tls) as response:
-            return list(dict.fromkeys(worker["address"] for worker in json.load(response)))
+            workers = (worker for worker in json.load(response) if worker["role"] != "encode")
+            return list(dict.fromkeys(worker["address"] for worker in workers))
     except (OSError, HTTPException, ValueError, LookupError, TypeError) as error:
         if getattr(error, "code", None) == HTTPStatus.UNAUTHORIZED:
             raise UnavailableError(f"{url} needs its API key. Give it with --api-key.") from None

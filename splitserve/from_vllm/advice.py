@@ -87,7 +87,10 @@ _ADVICE = {
     "numa_*": "Run splitserve under numactl",
     "root_path middleware": "Put a reverse proxy in front of the router",
     # We lack it.
-    "mm_* *_mm_* media_* video_* allowed_*media* ec_* enable_prompt_embeds": "Only text is served",
+    "allowed_media_domains": "Use --media-hosts",
+    "allowed_local_media_path": "The server opens no files for clients. Send images inline",
+    "mm_* *_mm_* media_* ec_*": "See --encode and --image-cache-gb in docs/images.md",
+    "video_* enable_prompt_embeds": "Only text and images are served",
     "task convert pooler_config diffusion_config enable_flash_late_interaction -dc": (
         "Only models that generate text token by token are served"
     ),

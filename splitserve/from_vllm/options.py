@@ -83,7 +83,6 @@ _TOOL_PARSERS = {
     "hf": "auto",
 }
 _QUIET = _needless("requests that go well are not logged, and nor are statistics", nargs=0)
-_TEXT_ONLY = "only a checkpoint's text model is loaded"
 
 OPTIONS = {
     "model": _renamed("model"),
@@ -132,8 +131,7 @@ OPTIONS = {
     "tokenizer_mode": _needless("the tokenizer is the checkpoint's own", "auto", "hf"),
     "generation_config": _needless("sampling defaults come from generation_config.json", "auto"),
     "runner": _needless("only models that generate text are served", "auto", "generate"),
-    "language_model_only": _needless(_TEXT_ONLY, nargs=0),
-    "limit_mm_per_prompt": _needless(_TEXT_ONLY),
+    "limit_mm_per_prompt": _needless("no memory is set aside for a number of images"),
     "mamba_cache_mode": _needless("the prefix cache always keeps recurrent state", "align", "all"),
     "mamba_ssm_cache_dtype": _needless("recurrent state is kept in float32", "auto", "float32"),
     "distributed_executor_backend": _needless("ranks are child processes", "mp", "uni"),

@@ -3,12 +3,12 @@
 import logging
 from collections import Counter
 
-from splitserve.common.config.settings import Role, WorkerSettings
+from splitserve.common.config.settings import ProcessRole, WorkerSettings
 from splitserve.supervisor.settings import StackSettings
 
 logger = logging.getLogger(__name__)
 
-Plans = list[tuple[Role, WorkerSettings]]
+Plans = list[tuple[ProcessRole, WorkerSettings]]
 
 
 def fit_to_gpus(stack: StackSettings, count: int) -> StackSettings:
@@ -19,6 +19,7 @@ def fit_to_gpus(stack: StackSettings, count: int) -> StackSettings:
     given = stack.model_fields_set
     is_wanted = stack.disagg == "always" or any(name.startswith("prefill") for name in given)
     needed = stack.side("prefill").topology.size + stack.decode * stack.side("decode").topology.size
+    needed += stack.encode
     if is_wanted or not 0 < count < needed:
         return stack
     logger.info(

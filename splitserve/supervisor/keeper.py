@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from splitserve.common.base.addresses import split_address
 from splitserve.common.base.errors import StartupError
-from splitserve.common.config.settings import Role, WorkerSettings
+from splitserve.common.config.settings import ProcessRole, WorkerSettings
 from splitserve.supervisor.child import spawn
 
 logger = logging.getLogger(__name__)
@@ -19,7 +19,7 @@ _STEADY_SECONDS = 10  # a worker that has served for this long starts again with
 
 
 async def keep_running(
-    role: Role, settings: WorkerSettings, address: asyncio.Future[str]
+    role: ProcessRole, settings: WorkerSettings, address: asyncio.Future[str]
 ) -> NoReturn:
     """The first start sets `address`, or else raises. The process is gone when this has ended."""
     delay = 0.0

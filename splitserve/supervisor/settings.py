@@ -9,6 +9,8 @@ from splitserve.router.core.settings import FrontendSettings
 
 
 class StackSettings(FrontendSettings, WorkerOptions, SideSettings):
+    encode: Annotated[int, Field(ge=0, le=64)] = 0
+    """Encoders of images. With 0, whichever worker computes a prompt encodes its images."""
     prefill: Annotated[int, Field(ge=0, le=64)] = 1
     """Prefill workers. 0 serves aggregated, which is also the default where there are GPUs, but
     too few for every worker to have its own."""

@@ -15,6 +15,7 @@ from splitserve.common.checkpoint.identity import weights_digest
 from splitserve.common.device.cuda_driver import count_gpus
 from splitserve.common.scheduler.sizing import check_cache_fits, check_side, context_length
 from splitserve.common.spec.registry import read_spec
+from splitserve.common.spec.towers import require_vision
 from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
 from splitserve.router.http.access import client_access
 from splitserve.router.text.served_model import ServedModel
@@ -32,7 +33,7 @@ class Stack:
     endpoints: Endpoints
     can_chat: bool
     router: Child
-    worker_addresses: list[str]  # prefill workers first
+    worker_addresses: list[str]  # in the order of `plan_workers`
 
 
 @asynccontextmanager
@@ -75,8 +76,11 @@ def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bo
         pinned = f"{draft.method}:{draft.checkpoint.folder}"
         settings = settings.model_copy(update={"speculate": pinned})
     for role, worker in plan_workers(settings, folder, available_cores()):
-        check_side(settings, role, spec)
-        check_cache_fits(worker, layouts_with_draft(worker, spec, draft))
+        if role == "encode":
+            require_vision(checkpoint, settings.language_model_only)
+        else:
+            check_side(settings, role, spec)
+            check_cache_fits(worker, layouts_with_draft(worker, spec, draft))
     model = ServedModel.load(settings.model_copy(update={"model": folder, "revision": None}))
     if settings.load_format != "random":
         for files in checkpoints:

@@ -65,6 +65,15 @@ def test_add_norm_matches_the_reference(ops, width, adds):
     assert torch.equal(residual, expected_residual)
 
 
+@pytest.mark.parametrize("width", [3, 577])
+def test_layer_norm_and_gelu_match_the_reference(ops, width):
+    x, weight, bias = strided(5, width) * 3 + 1, torch.randn(width), torch.randn(width)
+    expected = reference.add_norm(None, x, weight, 1e-2, bias=bias)
+    assert_close(ops.add_norm(None, x, weight, 1e-2, bias=bias), expected)
+    for exact in (False, True):
+        assert_close(ops.gelu(x, exact), reference.gelu(x, exact))
+
+
 def _clamped(gate, value):
     gate = gate.clamp(max=7)
     return gate * torch.sigmoid(1.702 * gate) * (value.clamp(-7, 7) + 1)

@@ -8,7 +8,8 @@ from tests.support.programs import REPOSITORY
 
 DOCS = REPOSITORY / "docs"
 PAGES = [REPOSITORY / "README.md", REPOSITORY / "CHANGELOG.md", *sorted(DOCS.glob("*.md"))]
-SOURCES = "common", "decode_service", "kernels", "prefill_service", "router", "splitserve"
+SOURCES = "common", "kernels", "router", "splitserve"
+SOURCES += "encode_service", "prefill_service", "decode_service"
 FLAGS = {
     flag_name(name)
     for command in (COMMANDS | BENCHMARKS).values()

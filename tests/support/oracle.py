@@ -16,7 +16,7 @@ class Oracle:
         )
         self._model.generation_config.eos_token_id = None
 
-    def greedy(self, prompt, count):
+    def greedy(self, prompt, count, **inputs):
         """The tokens, and [count, vocab] log probabilities."""
         ids = torch.tensor([prompt])
         out = self._model.generate(
@@ -26,6 +26,7 @@ class Oracle:
             max_new_tokens=count,
             output_logits=True,
             return_dict_in_generate=True,
+            **inputs,
         )
         return out.sequences[0, len(prompt) :].tolist(), torch.cat(out.logits).log_softmax(-1)
 

@@ -5,15 +5,18 @@ import time
 from pathlib import Path
 
 from splitserve.__main__ import main
+from splitserve.common.engine import image_features
 from splitserve.common.engine.engine import Engine
 
-launch = Engine.launch
+
+def slowed(function, seconds):
+    def slowly(*arguments):
+        time.sleep(seconds * Path(os.environ["CRAWL"]).exists())
+        return function(*arguments)
+
+    return slowly
 
 
-def launch_slowly(*arguments):
-    time.sleep(0.05 * Path(os.environ["CRAWL"]).exists())
-    return launch(*arguments)
-
-
-Engine.launch = launch_slowly
+Engine.launch = slowed(Engine.launch, 0.05)
+image_features._advance = slowed(image_features._advance, 0.15)
 main()

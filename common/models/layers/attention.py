@@ -9,7 +9,7 @@ from splitserve.common.base.spans import Cut, Span
 from splitserve.common.models.linear import Linear
 from splitserve.common.models.loader import Loader, Rows, bands
 from splitserve.common.spec.model import KV, AttentionSpec, ModelSpec
-from splitserve.kernels.ops import AppendOptions, AttentionOptions, Batch, HeadNorms, Pages
+from splitserve.kernels.ops import AppendOptions, AttentionOptions, Batch, HeadNorms, Pages, planned
 
 
 class Attention:
@@ -21,6 +21,14 @@ class Attention:
         self._rotations = load.rotations(spec.rope, spec.head_dim) if spec.rope else None
         self._scale = spec.scale or spec.head_dim**-0.5
         self._window = spec.window
+        two_way, sections = None, (0, 0, 0)
+        if load.vision:
+            two_way, sections = load.vision.two_way, load.vision.rope_sections or sections
+        self._is_two_way = two_way == "all" or (two_way == "windows" and bool(spec.window))
+        pairs = 0 if self._rotations is None else self._rotations.shape[1] // 2
+        # The axes take turns at the pairs, and time gets those that are left over.
+        axes = [pair % 3 * (pair < 3 * sections[pair % 3]) for pair in range(pairs)]
+        self._axes = torch.tensor(axes * 2, dtype=torch.int64).to(load.ops.device)
         query_heads, kv_heads = load.partition.heads(spec.query_heads, spec.kv_heads)
         self._gates = len(query_heads) * spec.head_dim * spec.gated
         rows = _projection_rows(spec, query_heads, kv_heads)
@@ -49,13 +57,30 @@ class Attention:
         gates, qkv = self._qkv(x).tensor_split([self._gates], dim=1)
         if self._joint_norms:
             qkv = self._joint_norms(qkv)
-        queries = ops.rope_append(
-            qkv, pages, batch, self._rotations, self._head_norms, self._append
-        )
+        placed, rotations = batch, self._rotations
+        if batch.rotary_positions is not None:
+            placed, rotations = planned(batch.plans, id(rotations), lambda: self._by_row(batch))
+        queries = ops.rope_append(qkv, pages, placed, rotations, self._head_norms, self._append)
+        if batch.horizons is not None and not self._is_two_way:
+            batch = replace(batch, horizons=None)
         attended = ops.attention(
             queries, pages, batch, self._scale, self._window, options=self._options
         )
         return self._output(ops.sigmoid_gate(attended, gates) if self._gates else attended)
+
+    def _by_row(self, batch: Batch) -> tuple[Batch, Tensor | None]:
+        """Under a multi-axis RoPE each row has a rotation of its own, in a table for the step."""
+        ops, table, axes, rows = self._ops, self._rotations, self._axes, len(batch.positions)
+        assert table is not None
+        assert batch.rotary_positions is not None
+
+        def fill(numbers: Tensor, rotations: Tensor, positions: Tensor) -> None:
+            torch.arange(rows, out=numbers)
+            torch.gather(table, 0, positions.long().index_select(1, axes), out=rotations)
+
+        numbers, own = ops.empty(1, rows, torch.int32)[0], ops.empty(rows, len(axes), torch.float32)
+        ops.call_out(fill, numbers, own, batch.rotary_positions)
+        return replace(batch, positions=numbers), own
 
 
 class JointNorms:

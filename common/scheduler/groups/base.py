@@ -20,6 +20,7 @@ class StepLimits(NamedTuple):
     block_size: int
     tokens: int  # in a step
     depth: int = 1  # steps in flight
+    longest_run: int = 0  # of an image's tokens, if a chunk must not cut one
 
 
 class Start(NamedTuple):
@@ -159,4 +160,5 @@ class CacheGroup(ABC):
         keys = sequence.cache.keys
         if self.pool.publish(block, keys[index]):
             salt = sequence.request.namespace.label
+            salt += "".join(digest.hex() for digest in sequence.images.digests.values())
             self._journal.stored(self.index, keys, sequence.tokens, index, salt)

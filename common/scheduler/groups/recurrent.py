@@ -4,9 +4,9 @@ A state belongs to exactly one position and cannot be rolled back, so a cached p
 as far as a snapshot. A snapshot is a slot under the key of the block that it ends. Kernels write
 it in passing and read it as a source, so no state is ever copied, and none need be cleared.
 
-Snapshots are taken at the last block boundary that a later prompt is likely to share, where a
-prompt leaves a cached prefix that had none, and at the reply's latest boundary. Each is skipped if
-no slot can be spared.
+Snapshots are taken at the last block boundary that a later prompt is likely to share, at the end of
+its images, where a prompt leaves a cached prefix that had none, and at the reply's latest boundary.
+Each is skipped if no slot can be spared.
 
 A chunk with drafts leaves a state after every token that may turn out to be the last right one.
 """
@@ -56,6 +56,7 @@ class RecurrentGroup(CacheGroup):
     def admit(self, sequence: Sequence, need: Need, start: Start) -> None:
         boundary = self._prompt_boundary(sequence)
         planned = {start.seen, boundary, sequence.cache.wanted_snapshot}
+        planned.add(sequence.request.images_end // self._block_size * self._block_size)
         if sequence.siblings:
             planned.add(sequence.prompt_length)
         source = {start.position: self._claim(need.hits)[0]} if need.hits else {}

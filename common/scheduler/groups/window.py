@@ -44,21 +44,24 @@ class WindowGroup(FullGroup):
     @classmethod
     def blocks_per_request(cls, retention: Retention, limits: StepLimits) -> int:
         """The window and the chunks in flight, which are cut to keep it under two windows."""
-        lookback, (size, tokens, depth) = retention.lookback or 0, limits
+        lookback, (size, tokens, depth, run) = retention.lookback or 0, limits
+        run += size * bool(run)  # as it may begin anywhere in a block
         least, most = (
-            blocks_for(lookback, size) + depth * blocks_for(chunk, size) + 1
+            blocks_for(lookback, size) + depth * blocks_for(max(chunk, run), size) + 1
             for chunk in (blocks_for(tokens, _LEAST_SHARE_OF_A_STEP), tokens)
         )
         return min(max(least, (2 * lookback + 1) // size), most)
 
     @property
     def longest_request(self) -> int:
-        return UNLIMITED if self._quota > self._reach + 1 else super().longest_request
+        needed = self._reach + 1 + blocks_for(self._limits.longest_run, self._block_size)
+        return UNLIMITED if self._quota > needed else super().longest_request
 
     @property
     def longest_chunk(self) -> int:
         ahead = (self._quota - self._reach) * self._block_size
-        return blocks_for(ahead, self._limits.depth) if ahead > self._block_size else UNLIMITED
+        longest = max(blocks_for(ahead, self._limits.depth), self._limits.longest_run)
+        return longest if ahead > self._block_size else UNLIMITED
 
     def needed_blocks(self, stop: int) -> Span:
         size = self._block_size
@@ -85,7 +88,8 @@ class WindowGroup(FullGroup):
         return super().has_room(need._replace(later=owed), leaving, growing)
 
     def admit(self, sequence: Sequence, need: Need, start: Start) -> None:
-        positions = start.position, start.seen, sequence.request.restart_position
+        request = sequence.request
+        positions = start.position, start.seen, request.restart_position, request.images_end
         self._windows[sequence] = _Window(0, {at // self._block_size for at in positions})
         self._slide(sequence, self._first_at(sequence, start))
         super().admit(sequence, need, start)

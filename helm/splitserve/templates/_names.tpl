@@ -34,5 +34,5 @@ helm.sh/chart: {{ printf "%s-%s" .Chart.Name .Chart.Version | replace "+" "_" | 
 
 {{/* The worker roles that have replicas, separated by spaces. */}}
 {{- define "splitserve.workerRoles" -}}
-{{- if .Values.prefill.replicas }}prefill {{ end }}decode
+{{- if (.Values.encode | default dict).replicas }}encode {{ end }}{{ if .Values.prefill.replicas }}prefill {{ end }}decode
 {{- end -}}

@@ -1,8 +1,8 @@
 {{/* Helm drops a key with nothing under it, as when its lines are commented out. This restores it. */}}
 {{- define "splitserve.restoreEmptyValues" -}}
 {{- $empty := dict "secrets" dict "kvEvents" dict "env" list "volumes" list "volumeMounts" list -}}
-{{- $_ := merge .Values $empty -}}
-{{- range $role := list "router" "prefill" "decode" -}}
+{{- $_ := merge .Values $empty (dict "encode" (dict "replicas" 0 "autoscaling" dict)) -}}
+{{- range $role := list "router" "encode" "prefill" "decode" -}}
 {{- $empty = dict "flags" dict "resources" dict "env" list "podLabels" dict "podAnnotations" dict "podSpec" dict "securityContext" dict -}}
 {{- $_ = merge (get $.Values $role) $empty -}}
 {{- end -}}

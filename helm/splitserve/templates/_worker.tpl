@@ -14,7 +14,7 @@
 {{- end -}}
 {{- $device := empty $own.gpus | ternary "cpu" "cuda" -}}
 {{- $flags := deepCopy $own.flags -}}
-{{- $publishes := and $root.Values.kvEvents.port (not .node) -}}
+{{- $publishes := and $root.Values.kvEvents.port (not .node) (ne .role "encode") -}}
 {{- /* llm-d reads a worker's metrics as well as its events. */ -}}
 {{- $isScraped := or $publishes (and $root.Values.serviceMonitor.enabled (not .node)) -}}
 {{- if $isScraped -}}

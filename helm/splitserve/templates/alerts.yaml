@@ -3,7 +3,7 @@
 {{- fail "alerts.enabled needs serviceMonitor.enabled, by whose labels the rules find this release." }}
 {{- end }}
 {{- $name := include "splitserve.name" . }}
-{{- $ours := printf "namespace=%q, service=~\"%s(-prefill|-decode)?\"" .Release.Namespace $name }}
+{{- $ours := printf "namespace=%q, service=~\"%s(-encode|-prefill|-decode)?\"" .Release.Namespace $name }}
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:

@@ -1,4 +1,5 @@
-{{- range $role := list "router" "prefill" "decode" }}
+{{- include "splitserve.restoreEmptyValues" . -}}
+{{- range $role := list "router" "encode" "prefill" "decode" }}
 {{- $own := get $.Values $role }}
 {{- if $own.autoscaling.enabled }}
 {{- $name := printf "%s-%s" (include "splitserve.name" $) $role }}

@@ -35,7 +35,7 @@
 {{- end }}
 {{- end }}
 
-{{- range $role := list "router" "prefill" "decode" }}
+{{- range $role := list "router" "encode" "prefill" "decode" }}
 {{- $own := get $.Values $role }}
 {{- range $key, $variables := dict "env" $.Values.env (printf "%s.env" $role) $own.env }}
 {{- range $variables }}
@@ -63,7 +63,7 @@
 {{- end }}
 {{- end }}
 
-{{- range $role := list "prefill" "decode" }}
+{{- range $role := list "encode" "prefill" "decode" }}
 {{- $own := get $.Values $role }}
 {{- $ranks := mul (int $own.tp) (int $own.pp) (int $own.dp) }}
 {{- $nodes := int $own.nodes }}

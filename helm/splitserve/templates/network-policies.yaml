@@ -9,7 +9,7 @@ spec:
   podSelector:
     matchLabels: {{- include "splitserve.selector" . | nindent 6 }}
     matchExpressions:
-      - {key: app.kubernetes.io/component, operator: In, values: [prefill, decode]}
+      - {key: app.kubernetes.io/component, operator: In, values: [encode, prefill, decode]}
   policyTypes: [Ingress]
   ingress:
     # On every port, because UCX and the ranks pick theirs at start.
@@ -17,7 +17,7 @@ spec:
         - podSelector:
             matchLabels: {{- include "splitserve.selector" . | nindent 14 }}
             matchExpressions:
-              - {key: app.kubernetes.io/component, operator: In, values: [router, prefill, decode]}
+              - {key: app.kubernetes.io/component, operator: In, values: [router, encode, prefill, decode]}
     {{- if .Values.serviceMonitor.enabled }}
     - from:
         - namespaceSelector: {}

@@ -55,7 +55,7 @@ class StatusApi(HttpApi):
     async def _workers(self, request: Request) -> Response:
         fleets = self.router.fleets
         await together(fleet.refresh() for fleet in fleets)
-        return json_response([describe_worker(w, fleet) for fleet in fleets for w in fleet.workers])
+        return json_response([describe_worker(w, f) for f in fleets for w in f.processes])
 
     async def _health(self, request: Request) -> Response:
         """One model's trouble must not take the router, and so the others, out of service."""
@@ -78,11 +78,15 @@ class StatusApi(HttpApi):
             fleet.model.name: [r.info for w in fleet.workers for r in w.replicas if r.routing]
             for fleet in fleets
         }
+        with_encoders = {
+            f.model.name: reports[f.model.name] + [e.info for e in f.encoders if e.state == "ready"]
+            for f in fleets
+        }
         metrics = chain(
             self.router.monitor.collect(),
             list(_fleet_metrics(fleets)),
             picker_metrics(reports),
-            replica_metrics(reports) if relayed == "true" else (),
+            replica_metrics(with_encoders) if relayed == "true" else (),
             PROCESS_COLLECTOR.collect(),
         )
         # A large fleet has thousands of series. A report is replaced, and never changed.
@@ -98,7 +102,7 @@ def _fleet_metrics(fleets: list[Fleet]) -> Iterator[Metric]:
         "splitserve_workers", "As this router sees them.", labels=["model", "role", "state"]
     )
     for fleet in fleets:
-        counts = Counter[tuple[str, str]]((worker.role, worker.state) for worker in fleet.workers)
-        for kind in product(("prefill", "decode"), _STATES):
+        counts = Counter[tuple[str, str]]((worker.role, worker.state) for worker in fleet.processes)
+        for kind in product(["encode"] * bool(fleet.encoders) + ["prefill", "decode"], _STATES):
             workers.add_metric([fleet.model.name, *kind], counts[kind])
     yield workers

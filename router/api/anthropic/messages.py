@@ -6,11 +6,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from splitserve.common.base.errors import InvalidRequestError
+from splitserve.router.core.images import ImageFile, Part
 from splitserve.router.core.json_input import Json
 from splitserve.router.core.transcript import Reply, Transcript
 from splitserve.router.http.bodies import Items, JsonObject
 from splitserve.router.http.opaque import from_opaque
-from splitserve.router.http.unions import ONLY_TEXT, known_types
+from splitserve.router.http.unions import NO_OTHER_MEDIA, known_types
 
 
 class TextBlock(JsonObject):
@@ -18,7 +19,9 @@ class TextBlock(JsonObject):
     text: str
 
 
-_TextBlocks = Items[Annotated[TextBlock, known_types(TextBlock, "messages", "a block", ONLY_TEXT)]]
+_TextBlocks = Items[
+    Annotated[TextBlock, known_types(TextBlock, "messages", "a block", NO_OTHER_MEDIA)]
+]
 
 
 class TextSource(JsonObject):
@@ -43,7 +46,7 @@ class DocumentBlock(JsonObject):
     source: Annotated[
         _Source,
         Field(discriminator="type"),
-        known_types(_Source, "messages", "a document", ONLY_TEXT),
+        known_types(_Source, "messages", "a document", NO_OTHER_MEDIA),
     ]
     title: str | None = None
     context: str | None = None
@@ -73,12 +76,40 @@ class ToolReferenceBlock(JsonObject):
         return f"You can now use the tool {self.tool_name}."
 
 
-_Readable = TextBlock | DocumentBlock | SearchResultBlock
+class InlineImage(JsonObject):
+    type: Literal["base64"]
+    data: str
+
+    def read(self) -> ImageFile:
+        return ImageFile.of_base64(self.data)
+
+
+class RemoteImage(JsonObject):
+    type: Literal["url"]
+    url: str
+
+    def read(self) -> ImageFile:
+        return ImageFile.at(self.url)
+
+
+_ImageSource = InlineImage | RemoteImage
+
+
+class ImageBlock(JsonObject):
+    type: Literal["image"]
+    source: Annotated[
+        _ImageSource,
+        Field(discriminator="type"),
+        known_types(_ImageSource, "messages", "an image", "This server stores no files"),
+    ]
+
+
+_Readable = TextBlock | ImageBlock | DocumentBlock | SearchResultBlock
 _ResultBlock = _Readable | ToolReferenceBlock
 ResultBlock = Annotated[
     _ResultBlock,
     Field(discriminator="type"),
-    known_types(_ResultBlock, "messages", "a result's block", ONLY_TEXT),
+    known_types(_ResultBlock, "messages", "a result's block", NO_OTHER_MEDIA),
 ]
 
 
@@ -89,9 +120,12 @@ class ToolResultBlock(JsonObject):
     is_error: bool | None = None
     """The model reads "Error: " before the content."""
 
-    def read(self) -> str:
-        text = _joined(self.content or "")
-        return f"Error: {text}" if self.is_error else text
+    def read(self) -> list[Part]:
+        content = self.content or ""
+        first, *rest = [content] if isinstance(content, str) else map(_part, content)
+        if not self.is_error:
+            return [first, *rest]
+        return [f"Error: {first}", *rest] if isinstance(first, str) else ["Error: ", first, *rest]
 
 
 class ToolUseBlock(JsonObject):
@@ -120,7 +154,7 @@ class ToolChangeBlock(JsonObject):
 
 _Block = _Readable | ToolResultBlock | ToolUseBlock | ThinkingBlock | ToolChangeBlock
 ContentBlock = Annotated[
-    _Block, Field(discriminator="type"), known_types(_Block, "messages", "a block", ONLY_TEXT)
+    _Block, Field(discriminator="type"), known_types(_Block, "messages", "a block", NO_OTHER_MEDIA)
 ]
 _BLOCKS_OF_ROLE = {
     "user": _Readable | ToolResultBlock,
@@ -152,9 +186,9 @@ class InputMessage(JsonObject):
             return
         for block in blocks:  # templates want the results right after their calls
             if isinstance(block, ToolResultBlock):
-                transcript.add_result(block.tool_use_id, block.read())
-        if texts := [b.text for b in blocks if isinstance(b, _Readable)]:
-            transcript.say(self.role, "\n".join(texts))
+                transcript.add_result(block.tool_use_id, *block.read())
+        if parts := [_part(block) for block in blocks if isinstance(block, _Readable)]:
+            transcript.say(self.role, *parts)
 
     def tool_changes(self) -> Iterator[tuple[str, bool]]:
         """The tools that it names, and whether the model has each from then on."""
@@ -166,7 +200,11 @@ class InputMessage(JsonObject):
                 yield from ((reference.tool_name, True) for reference in named)
 
 
-def _joined(content: str | Sequence[_ResultBlock]) -> str:
+def _part(block: _ResultBlock) -> Part:
+    return block.source.read() if isinstance(block, ImageBlock) else block.text
+
+
+def _joined(content: str | Sequence[TextBlock]) -> str:
     return content if isinstance(content, str) else "\n".join(block.text for block in content)
 
 

@@ -14,15 +14,16 @@ from splitserve.router.api.openai.tools import (
     plain_choice,
 )
 from splitserve.router.core.conversation import MAX_MESSAGES, MAX_TOOLS, Conversation
+from splitserve.router.core.images import ImageFile, Part, content_of
 from splitserve.router.core.json_input import Json
 from splitserve.router.http.bodies import Items, JsonObject
 
-_MEDIA = {"image": "images", "audio": "audio", "video": "video", "file": "files"}
+_MEDIA = {"audio": "audio", "video": "video", "file": "files"}
 _USE_CONTINUE = "Set continue_final_message"
 # Fields that would change the prompt on other servers, and what to do instead.
 _UNSUPPORTED_IN_MESSAGES = {
-    "audio": "This model takes no audio, only text",
-    "images": "This model takes no images, only text",
+    "audio": "This server takes no audio",
+    "images": "Send each as a part of the type image_url",
     "tools": "Put them in the request's tools",
     "tool_responses": "Send each as a message with the role tool",
     "task": "Leave it out",
@@ -31,9 +32,15 @@ _UNSUPPORTED_IN_MESSAGES = {
 }
 
 
+class ImageUrl(JsonObject):
+    url: str
+    """A data: URL, or one on a host that --media-hosts lists."""
+
+
 class ContentPart(JsonObject):
     type: str | None = None
-    """text, refusal or thinking. Each has its text in the field of that name."""
+    """text, image_url, refusal or thinking. Each has its value in the field of that name."""
+    image_url: ImageUrl | str | None = None
     text: str | None = None
     refusal: str | None = None
     thinking: str | None = None
@@ -42,20 +49,24 @@ class ContentPart(JsonObject):
     def is_thinking(self) -> bool:
         return self.type in ("thinking", "reasoning")
 
-    def read(self, place: int) -> str:
+    def read(self, place: int) -> Part:
+        if (image := self.image_url) is not None and not self.is_thinking:
+            return ImageFile.at(image if isinstance(image, str) else image.url)
         texts = [text for text in (self.thinking, self.text, self.refusal) if text is not None]
         has_text = self.type in (None, "text", "input_text", "output_text", "refusal")
         # vLLM lets a part go without a type, and tells it by its one key.
         kind = self.type or " ".join(self.model_extra or ())
         if media := next((name for word, name in _MEDIA.items() if word in kind), None):
-            problem = f"has a part of the type {kind:.100}, and this model takes no {media}"
+            problem = f"has a part of the type {kind:.100}, and this server takes no {media}"
+        elif "image" in kind:
+            problem = "has an image without its image_url"
         elif not (has_text or self.is_thinking):
             problem = f"has a part of the unknown type {kind:.100}"
         elif not texts:
             problem = "has a part without its text"
         else:
             return "\n".join(dict.fromkeys(texts))
-        raise InvalidRequestError("messages", f"message {place} {problem}. Send only text")
+        raise InvalidRequestError("messages", f"message {place} {problem}")
 
 
 class ChatMessage(JsonObject):
@@ -81,12 +92,13 @@ class ChatMessage(JsonObject):
             if (self.model_extra or {}).get(name):
                 problem = f"message {place} has {name}, which is not supported. {fix}"
                 raise InvalidRequestError("messages", problem)
-        texts, thoughts = [], [self.reasoning_content, self.reasoning, self.thinking]
+        texts: list[Part] = []
+        thoughts = [self.reasoning_content, self.reasoning, self.thinking]
         for part in [self.content] if isinstance(self.content, str) else self.content or ():
             if isinstance(part, str):
                 texts.append(part)
             elif part.is_thinking:
-                thoughts.append(part.read(place))
+                thoughts.append(str(part.read(place)))
             else:
                 texts.append(part.read(place))
         if self.refusal:
@@ -101,7 +113,7 @@ class ChatMessage(JsonObject):
             "reasoning_content": "\n".join(dict.fromkeys(filter(None, thoughts))),
             "tool_calls": [call.plain() for call in calls],
         }
-        message = {"role": self.role, "content": "\n".join(texts)}
+        message = {"role": self.role, **content_of(texts)}
         return message | {name: value for name, value in optional.items() if value}
 
 

@@ -8,11 +8,12 @@ from pydantic import ConfigDict, Field
 from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.api.responses.tools import Tools, full_name
 from splitserve.router.core.conversation import custom_arguments
+from splitserve.router.core.images import ImageFile, Part
 from splitserve.router.core.json_input import Json
 from splitserve.router.core.transcript import Transcript
 from splitserve.router.http.bodies import Items, JsonObject
 from splitserve.router.http.opaque import from_opaque
-from splitserve.router.http.unions import NO_HOSTED_TOOLS, ONLY_TEXT, known_types
+from splitserve.router.http.unions import NO_HOSTED_TOOLS, NO_OTHER_MEDIA, known_types
 
 _BEFORE_SUMMARY = "The conversation so far was replaced by this summary:"
 
@@ -35,14 +36,33 @@ class RefusalPart(_Stored):
         return self.refusal
 
 
-_Part = TextPart | RefusalPart
+class ImagePart(_Stored):
+    type: Literal["input_image"]
+    image_url: str
+    """A data: URL, or one on a host that --media-hosts lists."""
+
+
+_Part = TextPart | RefusalPart | ImagePart
 Parts = Items[
-    Annotated[_Part, Field(discriminator="type"), known_types(_Part, "input", "a part", ONLY_TEXT)]
+    Annotated[
+        _Part, Field(discriminator="type"), known_types(_Part, "input", "a part", NO_OTHER_MEDIA)
+    ]
 ]
 
 
 def _joined(content: str | list[_Part] | None) -> str:
-    return content if isinstance(content, str) else "\n".join(part.text for part in content or ())
+    """Its text alone."""
+    if isinstance(content, str):
+        return content
+    return "\n".join(part.text for part in content or () if not isinstance(part, ImagePart))
+
+
+def _read(content: str | list[_Part]) -> list[Part]:
+    if isinstance(content, str):
+        return [content]
+    return [
+        ImageFile.at(p.image_url, "input") if isinstance(p, ImagePart) else p.text for p in content
+    ]
 
 
 class MessageItem(_Stored):
@@ -146,17 +166,19 @@ def messages_of(instructions: str | None, items: Iterable[AnyItem]) -> list[Json
     for item in items:
         match item:
             case MessageItem(role="assistant"):
+                if ImagePart in map(type, item.content):
+                    raise InvalidRequestError("input", "the assistant's message cannot have images")
                 # Within one reply, thinking or a call stands between any two texts.
                 transcript.reply(is_new=isinstance(before, MessageItem)).text.append(item.text)
             case MessageItem():
-                transcript.say(item.role, item.text)
+                transcript.say(item.role, *_read(item.content))
             case ReasoningItem():
                 transcript.reply().thinking.append(item.text)
             case FunctionCallItem() | CustomCallItem():
                 name = full_name(item.namespace, item.name)
                 transcript.reply().add_call(item.call_id, name, item.arguments)
             case ResultItem():
-                transcript.add_result(item.call_id or "", _joined(item.output))
+                transcript.add_result(item.call_id or "", *_read(item.output))
             case CompactionItem():
                 transcript.say("user", item.text)
         before = item

@@ -77,6 +77,19 @@ class UpdatesSettings(WorkloadSettings, RacedModel):
     """How often to measure each mode."""
 
 
+class ImagesSettings(UpdatesSettings):
+    rounds: Count = 3
+    """How often to measure."""
+    width: Count = 1024
+    """Of each picture, in pixels."""
+    height: Count = 768
+    """Of each picture."""
+    peer: Peers = ()
+    """NAME=COMMAND, as for `bench peers`. Repeatable."""
+    no_transformers: bool = False
+    """Leaves out transformers."""
+
+
 class _MadeUpSettings(WorkloadSettings):
     folder: Path | None = None
     """Where to keep the random weights. Default: a temporary folder."""

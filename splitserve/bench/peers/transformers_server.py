@@ -8,7 +8,7 @@ import asyncio
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
@@ -68,6 +68,24 @@ class _Server:
             await asyncio.to_thread(_generate, self._model, prompts, first.tokens, deliver)
 
 
+def _answerer(model: Any, processor: Any) -> Callable[[web.Request], Awaitable[web.Response]]:
+    """Of chats with images, whose time includes preparing those."""
+
+    async def answer(request: web.Request) -> web.Response:
+        body = await request.json()
+        inputs = processor.apply_chat_template(
+            body["messages"],
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        ).to(dtype=model.dtype)
+        tokens = model.generate(**inputs, do_sample=False, max_new_tokens=body["max_tokens"])
+        return web.json_response({"usage": {"total_tokens": tokens.shape[1]}})
+
+    return answer
+
+
 def _generate(
     model: Any, prompts: list[list[int]], tokens: int, on_step: Callable[[list[int]], object]
 ) -> None:
@@ -97,10 +115,20 @@ def _seconds(model: Any) -> float:
 
 def main(port: str, threads: str, model: str, revision: str | None = None) -> None:
     torch.set_num_threads(int(threads))
-    load = partial(transformers.AutoModelForCausalLM.from_pretrained, model, revision=revision)
-    server = _Server(min((load(dtype=dtype) for dtype in ("float32", "bfloat16")), key=_seconds))
+    sees = hasattr(
+        transformers.AutoConfig.from_pretrained(model, revision=revision), "vision_config"
+    )
+    kind: Any = (
+        transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    )
+    load = partial(kind.from_pretrained, model, revision=revision)
+    server = _Server(fastest := min((load(dtype=d) for d in ("float32", "bfloat16")), key=_seconds))
     routes = [web.get("/v1/models", server.models), web.post("/v1/completions", server.complete)]
-    (app := web.Application()).add_routes(routes)
+    if sees:
+        processors: Any = transformers.AutoProcessor
+        answer = _answerer(fastest, processors.from_pretrained(model, revision=revision))
+        routes.append(web.post("/v1/chat/completions", answer))
+    (app := web.Application(client_max_size=2**26)).add_routes(routes)
     web.run_app(app, host="127.0.0.1", port=int(port))
 
 

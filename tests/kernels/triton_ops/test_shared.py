@@ -14,6 +14,7 @@ from tests.kernels.test_dense_ops import (
     test_gated_units_match_their_formulas_out_to_extremes_and_keep_nan,
     test_gates_caps_and_squares_match_the_reference_out_to_extremes,
     test_ids_outside_a_slice_of_the_vocabulary_embed_as_zeros,
+    test_layer_norm_and_gelu_match_the_reference,
     test_relu_squared_and_add_are_exact_and_keep_nan,
     test_take_rows,
 )

@@ -28,9 +28,32 @@ function summarise({ splitserve: route, usage }) {
   ].filter(Boolean).join(" · ");
 }
 
-async function ask(prompt, signal) {
-  const before = history, messages = [...before, { role: "user", content: prompt }];
-  say("user", prompt);
+function imagePart(file) {
+  return new Promise((resolve) => {
+    const reader = new FileReader();
+    reader.onloadend = () => resolve({ type: "image_url", image_url: { url: reader.result ?? "" } });
+    reader.readAsDataURL(file);
+  });
+}
+
+function showAttached() {
+  const { length } = byId("images").files;
+  byId("attach").textContent = length ? `${length} image${length > 1 ? "s" : ""}` : "Image";
+}
+
+function takeAttached() {
+  const files = [...byId("images").files];
+  byId("images").value = "";
+  showAttached();
+  return files;
+}
+
+async function ask(prompt, files, signal) {
+  const before = history;
+  say("user", [...files.map((file) => `[${file.name}]`), prompt].join(" "));
+  const images = await Promise.all(files.map(imagePart));
+  const asked = images.length ? [...images, { type: "text", text: prompt }] : prompt;
+  const messages = [...before, { role: "user", content: asked }];
   const reply = say("assistant", null), model = byId("model").value;
   const thinking = reply.appendChild(element("span", "muted"));
   const answer = reply.appendChild(element("span"));
@@ -60,7 +83,7 @@ async function send() {
   byId("prompt").value = "";
   byId("send").textContent = "Stop";
   replying = new AbortController();
-  await ask(prompt, replying.signal);
+  await ask(prompt, takeAttached(), replying.signal);
   replying = null;
   byId("send").textContent = "Send";
 }
@@ -75,9 +98,12 @@ byId("prompt").addEventListener("keydown", (event) => {
   event.preventDefault();
   send();
 });
+byId("attach").addEventListener("click", () => byId("images").click());
+byId("images").addEventListener("change", showAttached);
 byId("clear").addEventListener("click", () => {
   replying?.abort();
   history = [];
+  takeAttached();
   prompts.clear();
   byId("messages").replaceChildren();
 });

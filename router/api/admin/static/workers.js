@@ -30,7 +30,7 @@ function card(worker) {
   line("muted", [worker.id && worker.address, worker.model].filter(Boolean).join(" · "));
   line("muted", worker.layout && layoutOf(worker.layout));
   line("problem", worker.problem);
-  if (worker.state === "dead" || !worker.layout) return node;
+  if (worker.state === "dead" || !worker.id) return node;
   const figure = (kind) => element("span", "", element("b", "", count(worker[kind])), ` ${kind}`);
   node.append(element("p", "load", ...["running", "waiting", "leases"].map(figure)));
   for (const [label, held, cached, total] of [
@@ -88,7 +88,7 @@ function drawTransfers(transfers, workers) {
 
 export function drawFleet(workers, transfers, namesModels) {
   const cards = workers.map((worker) => ({ ...worker, model: namesModels && worker.model }));
-  for (const role of ["prefill", "decode"]) {
+  for (const role of ["encode", "prefill", "decode"]) {
     const own = cards.filter((worker) => worker.role === role);
     reconcile(byId(role), own, (worker) => role + worker.address, card);
   }

@@ -1,0 +1,1 @@
+"""The encode service: turns images into the features that a prompt takes."""

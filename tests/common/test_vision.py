@@ -1,0 +1,135 @@
+"""Models that see, in an engine of the test's own process."""
+
+import functools
+
+import pytest
+
+from splitserve.common.base.errors import InvalidRequestError, StartupError
+from splitserve.common.sampling.params import SamplingParams
+from tests.support.checkpoints import copy_with
+from tests.support.engines import generate, make_engine, random_prompt
+from tests.support.vision import (
+    FAMILIES,
+    SeeingOracle,
+    asking,
+    encoded,
+    generate_seeing,
+    picture,
+    save_seeing_checkpoint,
+    served,
+)
+from tests.support.workers import outputs_of_sequences
+
+PARAMS = SamplingParams(8, temperature=0, logprobs=0)
+PICTURES = [picture(0), picture(1, (31, 90)), picture(2, (12, 12))]
+ONE = asking(PICTURES[0], "the lazy dog")
+THREE = asking("the fox", PICTURES[0], PICTURES[1], "jumps over", PICTURES[2])
+UNLIKE = ["idefics3", "qwen3_vl", "qwen3_5", "gemma3", "gemma4"]
+
+
+@pytest.fixture(scope="module")
+def seeing(tmp_path_factory):
+    return functools.cache(lambda name: save_seeing_checkpoint(tmp_path_factory.mktemp(name), name))
+
+
+def outputs(engine, *requests):
+    return outputs_of_sequences(generate_seeing(engine, requests, PARAMS))
+
+
+def assert_matches_transformers(folder, cases, **settings):
+    model, engine, oracle = served(folder), make_engine(folder, **settings), SeeingOracle(folder)
+    for message, images in cases:
+        request = encoded(model, message)
+        [(tokens, logprobs)] = outputs(engine, request)
+        expected, scores = oracle.greedy_with(images, request.tokens, PARAMS.max_tokens)
+        assert tokens == expected
+        assert logprobs == pytest.approx(scores.max(dim=1).values.tolist(), abs=1e-3)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_it_matches_transformers_on_one_image_and_on_three(seeing, family):
+    assert_matches_transformers(seeing(family), [(ONE, PICTURES[:1]), (THREE, PICTURES)])
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_the_torch_kernels_match_too(seeing, family):
+    assert_matches_transformers(seeing(family), [(THREE, PICTURES)], kernels="torch")
+
+
+@pytest.mark.parametrize("family", UNLIKE)
+def test_the_bits_are_the_same_alone_batched_chunked_padded_and_cached(seeing, family):
+    folder = seeing(family)
+    requests = [encoded(served(folder), one) for one in (ONE, THREE, asking("the dog"))]
+    alone = [outputs(make_engine(folder), request)[0] for request in requests]
+    step = {"gemma3": 25, "gemma4": 70}.get(family, 7)
+    for settings in ({}, {"max_batch_tokens": step, "block_size": 4}, {"pad_steps": True}):
+        engine = make_engine(folder, **settings)
+        assert outputs(engine, *requests) == alone
+        assert outputs(engine, *requests) == alone
+        assert engine.images.encoded == len(PICTURES)
+
+
+@pytest.mark.parametrize("family", UNLIKE)
+def test_a_second_question_encodes_nothing_and_computes_little(seeing, family):
+    model, engine = served(seeing(family)), make_engine(seeing(family), block_size=4)
+    first = encoded(model, asking(PICTURES[0], "jumps over the lazy dog, and over the quick fox"))
+    second = encoded(model, asking(PICTURES[0], "the user thanks"))
+    outputs(engine, first)
+    [sequence] = generate_seeing(engine, [second], PARAMS)
+    assert engine.images.encoded == 1
+    assert sequence.counters.cached_tokens > second.images[0].stop - 4
+    assert outputs_of_sequences([sequence]) == outputs(make_engine(seeing(family)), second)
+
+
+def test_two_images_of_one_size_share_no_block(seeing):
+    model, engine = served(folder := seeing("qwen3_vl")), make_engine(folder, block_size=2)
+    first, second = (encoded(model, asking(picture(seed), "the dog")) for seed in (0, 5))
+    assert first.tokens == second.tokens
+    [before], [sequence] = outputs(engine, first), generate_seeing(engine, [second], PARAMS)
+    assert 0 < sequence.counters.cached_tokens <= second.images[0].runs[0].start
+    assert outputs_of_sequences([sequence]) == outputs(make_engine(folder), second) != [before]
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_preemption_and_speculation_change_no_bit(seeing, family):
+    folder, params = seeing(family), SamplingParams(60, temperature=0, logprobs=0)
+    requests = [encoded(served(folder), asking(picture(seed), "the dog")) for seed in range(4)]
+    roomy = generate_seeing(make_engine(folder, quantize="int8"), requests, params)
+    settings = {"speculate": "ngram", "speculate_always": True, "quantize": "int8"}
+    tight = make_engine(folder, kv_cache_gb=0.00015, image_cache_gb=0, **settings)
+    assert outputs_of_sequences(generate_seeing(tight, requests, params)) == outputs_of_sequences(
+        roomy
+    )
+    assert tight.scheduler.totals.preemptions
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_text_gets_the_same_bits_without_the_tower(seeing, family):
+    requests = [(random_prompt(0, 30), PARAMS)]
+    engines = [
+        make_engine(seeing(family), pad_steps=True),
+        make_engine(seeing(family), language_model_only=True),
+    ]
+    with_tower, without = (outputs_of_sequences(generate(engine, requests)) for engine in engines)
+    assert with_tower == without
+    with pytest.raises(InvalidRequestError, match="takes no images"):
+        outputs(engines[1], encoded(served(seeing(family)), ONE))
+
+
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_random_weights_see_too(seeing, family):
+    engine = make_engine(seeing(family), load_format="random")
+    [(tokens, _)] = outputs(engine, encoded(served(seeing(family)), ONE))
+    assert len(tokens) == PARAMS.max_tokens
+
+
+def test_what_cannot_work_is_refused_with_the_reason(seeing, tmp_path):
+    folder = seeing("gemma3")
+    with pytest.raises(StartupError, match="25 tokens of an image in one step"):
+        make_engine(folder, max_batch_tokens=24)
+    scored = SamplingParams(1, prompt_logprobs=0)
+    with pytest.raises(InvalidRequestError, match="prompt_logprobs: cannot go with images"):
+        generate_seeing(make_engine(folder), [encoded(served(folder), ONE)], scored)
+    panning = copy_with(folder, tmp_path / "a", "preprocessor_config.json", do_pan_and_scan=True)
+    with pytest.raises(StartupError, match=r"do_pan_and_scan.*--language-model-only"):
+        make_engine(panning)
