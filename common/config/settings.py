@@ -205,6 +205,8 @@ class EngineSettings(LayoutSettings):
     GPU, by its memory."""
     max_queue: Annotated[int, Field(ge=0)] = 1024
     """The most requests that a worker accepts beyond --max-running."""
+    step_timeout: Amount = 300
+    """Seconds after which a step counts as hung, and the worker exits."""
     speculate: Proposer | None = None
     """Speculative decoding: ngram, mtp, draft:MODEL or eagle3:MODEL. The output is unchanged."""
     speculate_tokens: Annotated[int, Field(ge=1, le=32)] = 8
@@ -267,8 +269,6 @@ class ServiceSettings(ServiceCredentials):
 class WorkerOptions(ServiceSettings, EngineSettings):
     transport: Literal["auto", "nixl", "ucx", "grpc"] = "auto"
     """What carries KV blocks. auto is NIXL where it is installed, and gRPC elsewhere."""
-    step_timeout: Amount = 300
-    """Seconds after which a step counts as hung, and the worker exits."""
     verify_transfers: bool = False
     """Checks every transferred page against its owner's checksum."""
     profile_dir: Path | None = None

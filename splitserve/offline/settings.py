@@ -12,7 +12,7 @@ from splitserve.from_vllm.advice import advice_for
 from splitserve.from_vllm.options import OPTIONS, SHORTHANDS, Given, translate
 from splitserve.router.core.settings import ServingSettings
 
-_FOR_THE_WORKER = {*EngineSettings.model_fields, "step_timeout", "peer_timeout"} - {"dp", "ep"}
+_FOR_THE_WORKER = {*EngineSettings.model_fields, "peer_timeout"} - {"dp", "ep"}
 _FOR_THE_ROUTER = {"model", "revision", "chat_template", "tool_format", "lora", "logprobs_mode"}
 _FOR_THE_ROUTER |= {"language_model_only", "media_hosts"}
 # No state leaves the process, and nothing calls its other ranks.

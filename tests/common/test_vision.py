@@ -92,11 +92,11 @@ def test_two_images_of_one_size_share_no_block(seeing):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_preemption_and_speculation_change_no_bit(seeing, family):
-    folder, params = seeing(family), SamplingParams(60, temperature=0, logprobs=0)
+    folder, params = seeing(family), SamplingParams(150, temperature=0, logprobs=0)
     requests = [encoded(served(folder), asking(picture(seed), "the dog")) for seed in range(4)]
     roomy = generate_seeing(make_engine(folder, quantize="int8"), requests, params)
     settings = {"speculate": "ngram", "speculate_always": True, "quantize": "int8"}
-    tight = make_engine(folder, kv_cache_gb=0.00015, image_cache_gb=0, **settings)
+    tight = make_engine(folder, kv_cache_gb=0.00012, image_cache_gb=0, **settings)
     assert outputs_of_sequences(generate_seeing(tight, requests, params)) == outputs_of_sequences(
         roomy
     )

@@ -200,3 +200,21 @@ def test_positions_before_the_first_are_as_if_they_were_not_there(ops, window):
             queries, whole.pages, batches[0], 1, window, options=AttentionOptions(1)
         )
         assert_close(out, expected)
+
+
+@pytest.mark.parametrize("window", [None, 24])
+def test_a_row_sees_as_far_as_its_horizon(ops, window):
+    """Rows 20 to 89 are an image's, and the others are text."""
+    positions = torch.arange(100, dtype=torch.int32)
+    horizons = positions.masked_fill((positions >= 20) & (positions < 90), 89)
+    starts, first = torch.tensor([0, 100], dtype=torch.int32), positions[:1]
+    batch = Batch(
+        positions, positions, starts, first, positions, first, positions, horizons=horizons
+    )
+    pages, queries = Pages(torch.randn(7, 1, 2, 16, 16)), torch.randn(100, 32)
+    keys, values = pages.data[:, 0].transpose(0, 1).flatten(1, 2)[:, :100]
+    seen = (positions <= horizons[:, None]) & (positions > positions[:, None] - (window or 100))
+    heads = queries.view(100, 2, 16).transpose(0, 1)
+    weights = (heads @ keys.T / 4).masked_fill(~seen, -torch.inf).softmax(-1)
+    expected = (weights @ values).transpose(0, 1).flatten(1)
+    assert_close(ops.attention(queries, pages, batch, 0.25, window), expected, atol=1e-5, rtol=1e-4)

@@ -179,6 +179,16 @@ def short_conv(step):
     step.ops.causal_conv(x, state, step.batch, step.tensor(3, 2048), None, gates)
 
 
+def vision_tower(step):
+    """Qwen3-VL's, whose patches see each other both ways."""
+    ops, vector = step.ops, step.tensor(1152)
+    ops.add_norm(None, step.tensor(step.rows, 1152), vector, 1e-6, bias=vector)
+    for exact in (False, True):
+        ops.gelu(step.activation(4304), exact)
+    batch = replace(step.batch, horizons=step.indices(step.rows))
+    ops.attention(step.activation(1152), step.pages(16, 2, 72), batch, 0.1, None)
+
+
 def llama_8b(step):
     ops, head, rows = step.ops, step.matrix(128256, 4096), step.sequences
     residual = ops.embed(step.indices(step.rows), head)

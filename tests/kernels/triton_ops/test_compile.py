@@ -34,6 +34,7 @@ OTHER_SHAPES = {
     "mistral-window": partial(models.attention, heads=32, kv_heads=8, head_dim=128, window=4096),
     "attention-options": models.attention_options,
     "lfm2": models.short_conv,
+    "vision-tower": models.vision_tower,
     "smollm": partial(models.attention, heads=9, kv_heads=3, head_dim=64),
     "heads-of-256": partial(models.attention, heads=16, kv_heads=8, head_dim=256),
 }
@@ -123,8 +124,9 @@ def test_a_mixed_step_compiles_within_the_card(card):
     check([launch for model in MODELS for launch in record(model, card, *PREFILL)], card)
 
 
-def test_a_gated_convolution_compiles():
-    check(record(models.short_conv, 90, 4, 4), 90)
+@pytest.mark.parametrize("model", [models.short_conv, models.vision_tower])
+def test_a_gated_convolution_and_a_vision_tower_compile(model):
+    check(record(model, 90, 4, 4), 90)
 
 
 @pytest.mark.parametrize("model", [models.gemma4, models.attention_options])

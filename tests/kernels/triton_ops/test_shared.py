@@ -3,6 +3,7 @@
 # ruff: noqa: F401
 
 from tests.kernels.test_attention import (
+    test_a_row_sees_as_far_as_its_horizon,
     test_an_overflow_spoils_only_the_tokens_that_see_it,
     test_rope_append_norms_each_head_as_the_reference_does,
     test_rope_append_stores_the_same_bytes_as_the_reference,
