@@ -13,7 +13,8 @@ from splitserve.common.checkpoint.adapter import Adapter, AdapterFiles
 from splitserve.common.checkpoint.weights import model_name_of
 
 _FACTOR = re.compile(r"(.+)\.lora_([AB])\.weight")
-_TOWERS = re.compile(r"(^|\.)(visual|\w*vision\w*|\w*audio\w*|multi_modal_projector)\.")
+_VISION = re.compile(r"(^|\.)(visual|\w*vision\w*|multi_modal_projector|connector)\.")
+_AUDIO = re.compile(r"(^|\.)\w*audio\w*\.")
 # PEFT saves the base model's two tables too, if either is adapted.
 _TABLES = re.compile(r"(lm_head|embed_tokens|embeddings)(\.base_layer)?\.weight$")
 
@@ -39,10 +40,12 @@ class ExpertMatrix(NamedTuple):
 
 
 class AdapterWeights:
-    def __init__(self, adapter: Adapter, aliases: Iterable[tuple[str, str]], max_rank: int) -> None:
+    def __init__(
+        self, adapter: Adapter, aliases: Iterable[tuple[str, str]], max_rank: int, sees: bool
+    ) -> None:
         files, self._max_rank = AdapterFiles.locate(adapter.source), max_rank
         self._config = files.config
-        found = _by_module(safetensors.torch.load(files.read(adapter)))
+        found = _by_module(safetensors.torch.load(files.read(adapter)), sees)
         self._unread: dict[str, tuple[str, Factors]] = {}  # with PEFT's name, and not yet scaled
         for module, factors in found.items():
             name = self._parameter_of(module, found)
@@ -123,13 +126,18 @@ class AdapterWeights:
         return targeted[-1 if f"{module}.base_layer" in modules else 0]
 
 
-def _by_module(tensors: dict[str, Tensor]) -> dict[str, Factors]:
-    """Those of a vision or audio tower are left out, as its weights are."""
+def _by_module(tensors: dict[str, Tensor], sees: bool) -> dict[str, Factors]:
+    """A tower's are left out if it is not loaded, or if training on text left its `b` at zero."""
     found: dict[str, dict[str, Tensor]] = {}
     adapts_head = any(".lm_head.lora_" in name for name in tensors)
     for stored, tensor in tensors.items():
         name = stored.removeprefix("base_model.model.")
-        if _TOWERS.search(name) or (adapts_head and _TABLES.search(name)):
+        if sees and _VISION.search(name) and ".lora_A." not in name and tensor.float().any():
+            raise StartupError(
+                f"it changes the vision tower, in {stored}. Merge it into the model, or serve "
+                "text alone with --language-model-only."
+            )
+        if _VISION.search(name) or _AUDIO.search(name) or (adapts_head and _TABLES.search(name)):
             continue
         if not (match := _FACTOR.fullmatch(name)) or tensor.ndim != 2:
             raise StartupError(f"it holds {stored}, and only linear layers' factors are supported.")

@@ -143,7 +143,7 @@ class ModelSource:
         parts = (
             self.mesh.partition,
             self.collectives,
-            Adapters(ops, dtype, *sizes, spec.names.aliases),
+            Adapters(ops, dtype, *sizes, spec.names.aliases, sees=self.vision is not None),
         )
         routes: list[Tensor] | None = [] if settings.enable_return_routed_experts else None
         return Loader(weights, ops, dtype, *parts, context, settings.quantize, routes, self.vision)

@@ -104,6 +104,7 @@ class Adapters:
     rank: int = 0  # the largest. Smaller ones are padded with zeros, which changes no bit
     modules: Collection[str] = ()  # the last part of their names, if not all can be adapted
     aliases: tuple[tuple[str, str], ...] = ()
+    sees: bool = False  # the model's vision tower is served
     known_modules: set[str] = field(default_factory=set)  # that this rank has
     rows: Tensor | None = None  # [rows, 1] during a pass with adapters: each row's slot, or -1
     _logit_rows: Tensor | None = None
@@ -137,7 +138,7 @@ class Adapters:
     def stage(self, adapter: Adapter) -> StagedAdapter:
         """On any thread. It changes nothing, so any failure is only that adapter's."""
         try:
-            weights = AdapterWeights(adapter, self.aliases, self.rank)
+            weights = AdapterWeights(adapter, self.aliases, self.rank, self.sees)
             sites = [site.padded(site.read(weights)) for site in self._sites]
         except StartupError:
             raise

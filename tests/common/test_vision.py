@@ -1,11 +1,16 @@
 """Models that see, in an engine of the test's own process."""
 
 import functools
+import json
 
 import pytest
+import safetensors.torch
+import torch
 
 from splitserve.common.base.errors import InvalidRequestError, StartupError
+from splitserve.common.checkpoint.adapter import ADAPTER_WEIGHTS, AdapterFiles
 from splitserve.common.sampling.params import SamplingParams
+from tests.support.adapters import install
 from tests.support.checkpoints import copy_with
 from tests.support.engines import generate, make_engine, random_prompt
 from tests.support.vision import (
@@ -133,3 +138,30 @@ def test_what_cannot_work_is_refused_with_the_reason(seeing, tmp_path):
     panning = copy_with(folder, tmp_path / "a", "preprocessor_config.json", do_pan_and_scan=True)
     with pytest.raises(StartupError, match=r"do_pan_and_scan.*--language-model-only"):
         make_engine(panning)
+
+
+@pytest.mark.parametrize(
+    "module", ["vision_model.encoder.layers.0.self_attn.q_proj", "connector.modality_projection"]
+)
+def test_an_adapter_that_changes_the_tower_is_refused_only_where_the_tower_is_served(
+    seeing, tmp_path, module
+):
+    folder = seeing("idefics3")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    width, inputs = text["hidden_size"], text["intermediate_size"]
+
+    def adapter(gain):
+        (own := tmp_path / str(gain)).mkdir()
+        (own / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2, "lora_alpha": 2}')
+        factors = {}
+        for name, b in ((module, gain), ("text_model.layers.0.mlp.down_proj", 1.0)):
+            factors[f"base_model.model.model.{name}.lora_A.weight"] = torch.ones(2, inputs)
+            factors[f"base_model.model.model.{name}.lora_B.weight"] = torch.full((width, 2), b)
+        safetensors.torch.save_file(factors, own / ADAPTER_WEIGHTS)
+        return AdapterFiles.locate(str(own)).identify()
+
+    changing, engine = adapter(1.0), make_engine(folder)
+    assert install(engine, 0, adapter(0.0)) == []
+    assert install(make_engine(folder, language_model_only=True), 0, changing) == []
+    with pytest.raises(StartupError, match=r"changes the vision tower.*--language-model-only"):
+        install(engine, 0, changing)

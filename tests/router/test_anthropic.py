@@ -276,11 +276,11 @@ async def test_the_key_may_come_in_either_header(model):
     ("body", "field", "words"),
     [
         ({"tools": [{"type": "web_search_20250305"}]}, "tools", "'web_search_20250305' is not"),
-        ({"messages": [said("user", {"type": "image"})]}, "messages", "'image' is not supported"),
+        ({"messages": [said("user", {"type": "audio"})]}, "messages", "'audio' is not supported"),
         (
             {"messages": [said("user", {"type": "document", "source": {"type": "base64"}})]},
             "messages",
-            "only text",
+            "no audio, video or files",
         ),
         ({"messages": [said("user", {"type": "thinking"})]}, "messages", "cannot have a thinking"),
         ({"messages": [said("user", {"type": "text"})]}, "messages", "0.content.0.text"),

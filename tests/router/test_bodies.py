@@ -127,7 +127,7 @@ JSON_MODE = {"response_format": {"type": "json_object"}}
         (CompletionBody, "allowed_token_ids", [2**70], {}, "vocabulary"),
         (CompletionBody, "bad_words", [""], {}, "1 to 256"),
         (CompletionBody, "bad_words", ["a"] * 1025, {}, "1024"),
-        (ChatBody, "messages", said(content=[{"type": "image_url"}]), {}, "takes no images"),
+        (ChatBody, "messages", said(content=[{"type": "image_url"}]), {}, "without its image_url"),
         (ChatBody, "chat_template_kwargs", {"messages": []}, {}, "in the request"),
         (ChatBody, "continue_final_message", True, {"add_generation_prompt": True}, "excludes"),
     ],

@@ -188,9 +188,9 @@ def test_a_message_of_the_openai_package_is_accepted_as_it_is_and_as_its_dump():
     ("message", "cause"),
     [
         (said("banana", "Hi."), "message 1 has the unknown role 'banana'"),
-        (said("user", [{"type": "image_url", "image_url": {"url": "a"}}]), "takes no images"),
-        (said("user", [{"image_url": "a"}]), "takes no images"),
-        (said("user", "Hi.", images=["a"]), "takes no images"),
+        (said("user", [{"type": "image_url", "image_url": {"url": "a"}}]), "opens no files"),
+        (said("user", [{"image_url": "a"}]), "opens no files"),
+        (said("user", "Hi.", images=["a"]), "a part of the type image_url"),
         (said("user", [{"type": "input_audio", "input_audio": {}}]), "takes no audio"),
         (said("assistant", audio={"id": "a"}), "takes no audio"),
         (said("user", [{"type": "video_url"}]), "takes no video"),

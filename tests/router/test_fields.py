@@ -58,7 +58,7 @@ HINTS = """
 IDLE = """
     truncation_side mm_payload return_mm_kwargs
     return_flat_raw_top_logprobs_b64 return_flat_raw_sampling_mask_b64 media_io_kwargs video_config
-    mm_processor_kwargs images_config max_dynamic_patch min_dynamic_patch use_audio_in_video
+    use_audio_in_video
 """
 FIELDS = {
     CompletionBody: [

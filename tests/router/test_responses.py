@@ -313,7 +313,7 @@ async def test_max_output_tokens_is_a_ceiling(model):
         ({"tools": [{"type": "web_search"}]}, "tools", "'web_search' is not supported"),
         ({"tool_choice": {"type": "file_search"}}, "tool_choice", "'file_search'"),
         ({"input": [{"type": "web_search_call", "id": "w"}]}, "input", "'web_search_call'"),
-        ({"input": [said("user", [{"type": "input_image"}])]}, "input", "only text"),
+        ({"input": [said("user", [{"type": "input_audio"}])]}, "input", "takes no audio"),
         ({"input": [said("robot", "a")]}, "input", "0.message.role"),
         ({"input": [{"type": "function_call", "name": "a"}]}, "input", "call_id"),
         ({"input": [{"type": ["message"]}]}, "input", "type"),

@@ -16,6 +16,13 @@ OF_PROMPTS = {
     **asking_for("a prompt in another form", prompt_embeds=[], input_ids=[]),
     **asking_for("text to be inserted", suffix=[""]),
     **asking_for("a session kept by the server", session_params=[{}]),
+    **asking_for(
+        "images to be prepared in another way",
+        mm_processor_kwargs=[{}],
+        images_config=[{}],
+        max_dynamic_patch=[],
+        min_dynamic_patch=[],
+    ),
 }
 OF_GENERATION = {
     **OF_PROMPTS,
