@@ -15,6 +15,7 @@ from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import alongside
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.cache.storage import Storage
+from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.config.settings import EncoderSettings
 from splitserve.common.rpc.channels import grpc_server
 from splitserve.common.rpc.status import Context, errors_as_status
@@ -61,7 +62,7 @@ class EncodeService(EncodeServicer, WorkerServicer):
         stream = LeaseStream(context, PrefillResponse, self._settings.peer_timeout)
         async with errors_as_status(context), stream.alive():
             opening: Open = await stream.receive("open")
-            version = agree(self.id, self._encoder.identity, opening)
+            version = agree(self.id, identity := self._encoder.identity, opening)
             if len(images := images_from_proto(opening.images, _ANY_LENGTH)) != 1:
                 raise InvalidRequestError("images", "there must be one")
             if len(self._leases) > self._settings.max_queue:
@@ -72,14 +73,13 @@ class EncodeService(EncodeServicer, WorkerServicer):
             try:
                 await stream.send(PrefillResponse(lease=lease))
                 with serving(opening.request_id, opening.trace), span("encode.compute"):
-                    features = await self._features(images[0], opening.cache_salt)
+                    features = await self._features(images[0], opening.cache_salt, identity)
                 for part in Span(0, len(features)).pieces(self._storage.staging_bytes):
                     await self._lend(stream, lease, features[part.start : part.stop])
             finally:
                 self._leases.revoke(lease.id)
 
-    async def _features(self, image: PromptImage, salt: str) -> bytes:
-        identity = self._encoder.identity
+    async def _features(self, image: PromptImage, salt: str, identity: Identity) -> bytes:
         features = await self._encoder.features.of(
             image, CacheNamespace(identity.fingerprint, salt)
         )

@@ -62,9 +62,9 @@ def chat(settings: ChatSettings) -> None:
             print(_HELP)
         elif line == "/clear":
             history, images = opening, []
-        elif line.startswith("/image "):
+        elif line.partition(" ")[0] == "/image":
             try:
-                images.append(_read_image(Path(line.removeprefix("/image ").strip(" '\""))))
+                images.append(_read_image(Path(line.removeprefix("/image").strip(" '\""))))
             except RequestError as error:
                 if not interactive:
                     raise

@@ -66,7 +66,7 @@ class KVEventJournal:
     def __init__(self, block_size: int, kinds: list[str]) -> None:
         """`kinds` has that of each group."""
         self.on_news: Callable[[], object] | None = None
-        self._block_size = block_size
+        self.block_size = block_size
         self._kinds = kinds
         self._events: list[Event] = []
 
@@ -80,9 +80,13 @@ class KVEventJournal:
         """Block `index` of a sequence with those keys and tokens, and that cache salt."""
         if self.on_news is None:
             return
-        size, last = self._block_size, self._last(group)
+        size, last = self.block_size, self._last(group)
         parent = event_hash(keys[index - 1]) if index else None
-        if not (isinstance(last, BlockStored) and last.block_hashes[-1] == parent):
+        if not (
+            isinstance(last, BlockStored)
+            and last.block_hashes[-1] == parent
+            and (last.extra_keys is None) == (not salt)
+        ):
             last = BlockStored(
                 [], parent, [], size, group_idx=group, kv_cache_spec_kind=self._kinds[group]
             )

@@ -34,6 +34,8 @@ _DRAWS_AT_ONCE = 16  # each takes a row of memory
 
 Sampled = list[Sample | None] | RequestError
 
+_IMAGES_AT_ONCE = 4  # of one request, so that those of others get between them
+
 
 @dataclass(frozen=True, slots=True)
 class Engine:
@@ -70,8 +72,10 @@ class Engine:
         """Gets the features that it lacks, and holds up no step."""
         lacking, namespace = sequence.images.lacking(sequence.computed), sequence.request.namespace
         try:
-            features = await together(self.images.of(image, namespace) for image in lacking)
-            sequence.images.features.update(zip((i.digest for i in lacking), features, strict=True))
+            for first in range(0, len(lacking), _IMAGES_AT_ONCE):
+                some = {image.digest: image for image in lacking[first : first + _IMAGES_AT_ONCE]}
+                features = await together(self.images.of(one, namespace) for one in some.values())
+                sequence.images.features.update(zip(some, features, strict=True))
         except RequestError as error:
             sequence.output.error = error
         self.scheduler.complete_encoding(sequence)
@@ -96,7 +100,8 @@ class Engine:
         """One whole step, for callers with nothing else to do meanwhile."""
         step = self.scheduler.next_step()
         while self.scheduler.to_encode:
-            asyncio.run(self.encode(self.scheduler.to_encode.pop()))
+            if (sequence := self.scheduler.to_encode.pop()).state is State.ENCODING:
+                asyncio.run(self.encode(sequence))
         self.storage.copy(self.scheduler.cache.take_copies())
         if step.chunks:
             self.scheduler.commit(step, self.launch(step)())

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 Submit = Callable[[Callable[[], Any]], Future[Any]]
 Pull = Callable[[PromptImage, CacheNamespace], Awaitable[bytes]]
 
+_NO_MEMORY = "there is not enough memory to encode an image. Send a smaller one"
+
 
 class ImageFeatures:
     """They are float32, with a row for each of an image's tokens."""
@@ -102,7 +104,10 @@ def _begin(tower: Tower, image: PromptImage) -> Generator[None, None, Tensor]:
         raise InvalidRequestError("messages", f"an image {error}") from None
     if vision.grids(tiling) != [(run.rows, run.columns) for run in image.runs]:
         raise InvalidRequestError("messages", "an image does not fit its place in the prompt")
-    return tower.encode(list(tiles_of(decoded, tiling, vision.pixels)))
+    try:
+        return tower.encode(list(tiles_of(decoded, tiling, vision.pixels)))
+    except MemoryError:
+        raise RequestError(_NO_MEMORY) from None
 
 
 def _advance(layers: Generator[None, None, Tensor]) -> bytes | RequestError | None:
@@ -112,4 +117,8 @@ def _advance(layers: Generator[None, None, Tensor]) -> bytes | RequestError | No
     except StopIteration as end:
         return bytes(end.value.cpu().numpy().data)
     except (torch.OutOfMemoryError, MemoryError):
-        return RequestError("there is not enough memory to encode an image. Send a smaller one")
+        return RequestError(_NO_MEMORY)
+    except RuntimeError as error:
+        if "can't allocate memory" not in str(error):  # how torch says so on a CPU
+            raise
+        return RequestError(_NO_MEMORY)

@@ -194,14 +194,22 @@ class EngineLoop:
         self.wake()
         self._notify([sequence])
 
+    def _tend_encodings(self) -> None:
+        """A sequence that was preempted starts again, as it may then lack other images."""
+        due = self._scheduler.to_encode
+        for sequence in [s for s in self._encoding if s.state is not State.ENCODING or s in due]:
+            self._encoding.pop(sequence).cancel()
+        for sequence in dict.fromkeys(due):
+            if sequence.state is State.ENCODING:
+                self._encoding[sequence] = self._asides.create_task(self._encode(sequence))
+        due.clear()
+
     def _fill_pipeline(self) -> None:
         self._work.clear()
         while len(self._in_flight) < self._scheduler.depth:
             step = self._scheduler.next_step()
             self.issue_copies()
-            while self._scheduler.to_encode:
-                if (sequence := self._scheduler.to_encode.pop(0)).state is State.ENCODING:
-                    self._encoding[sequence] = self._asides.create_task(self._encode(sequence))
+            self._tend_encodings()
             self._notify(step.admitted + step.parked)
             if step.admitted:
                 self._stuck = None

@@ -37,7 +37,7 @@ _SHARED_SETTINGS = (
     "nnodes", "tp", "pp", "dp", "ep", "dtype", "kv_dtype", "kernels", "deterministic",
     "no_cuda_graphs", "pad_steps", "overlap_steps",
     "block_size", "max_model_len", "max_batch_tokens", "max_running", "host_cache_gb", "quantize",
-    "max_loras", "max_lora_rank", "enable_return_routed_experts",
+    "max_loras", "max_lora_rank", "enable_return_routed_experts", "language_model_only",
 )  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """What a step knows of images. Like its other inputs, it lies where a captured program finds it."""
 
 from dataclasses import replace
+from itertools import accumulate, compress
 
 import numpy as np
 import torch
@@ -34,12 +35,15 @@ class ImageInputs:
         return ImageRows(fields[0], self._features[:rows]), batches
 
     def write(self, chunks: list[Chunk], rows: int) -> None:
-        fields, first = np.zeros((_FIELDS, rows), np.int32), 0
-        for chunk in chunks:
+        fields = np.zeros((_FIELDS, rows), np.int32)
+        lengths = [len(chunk.tokens) for chunk in chunks]
+        *firsts, used = accumulate(lengths, initial=0)
+        offsets = [chunk.start - first for chunk, first in zip(chunks, firsts, strict=True)]
+        fields[1:, :used] = np.arange(used) + np.repeat(offsets, lengths)
+        fields[2:, :used] += np.repeat(np.array([c.shift for c in chunks], np.int32), lengths)
+        for chunk, first in compress(zip(chunks, firsts, strict=True), (c.images for c in chunks)):
             whole, shift = Span(chunk.start, chunk.stop), chunk.shift
             own = fields[:, first : first + len(whole)]
-            own[1:] = np.arange(whole.start, whole.stop)
-            own[2:] += shift
             for run, features in chunk.images:
                 at = (part := run.span & whole).within(whole)
                 cells = np.divmod(np.arange(part.start, part.stop) - run.start, run.columns)
@@ -49,5 +53,4 @@ class ImageInputs:
                 shift += run.shift
                 values = np.frombuffer(bytearray(features), np.float32).reshape(len(part), -1)
                 self._features[first + at.start : first + at.stop] = self._device.upload(values)
-            first += len(whole)
         self._integers[: fields.size].copy_(self._device.upload(fields.ravel()))

@@ -14,6 +14,7 @@ from splitserve.common.scheduler.sequence import Sequence
 from splitserve.common.scheduler.step import NO_SLOT, SPARE_LOGIT_ROWS, Chunk, LogitsRequest
 
 _STATELESS = NO_SLOT, ()
+MAX_FEATURE_BYTES = 128 << 20  # of images in a step, which goes to the other ranks as one message
 
 
 @dataclass(slots=True)
@@ -54,6 +55,7 @@ class Batcher:
     others_wait: bool
     _spare_rows: int = SPARE_LOGIT_ROWS
     _spare_drafts: int = 0
+    _feature_bytes: int = 0
 
     def fill(self, generating: list[Sequence], prompts: list[Sequence]) -> None:
         """Generating sequences come first, so that a long prompt cannot stall their streams."""
@@ -113,6 +115,8 @@ class Batcher:
         first = max(start, len(sequence.output.scores))  # that is to be scored
         if sequence.is_scoring:
             stop = min(stop, first + self._spare_rows)
+        if stop > start:
+            stop = sequence.images.fit(Span(start, stop), MAX_FEATURE_BYTES - self._feature_bytes)
         if stop <= start or (stop := self.cache.fit_chunk(sequence, stop)) <= start:
             return
         scored = tuple(sequence.tokens[first + 1 : stop + 1]) if sequence.is_scoring else ()
@@ -131,6 +135,7 @@ class Batcher:
         step.logit_rows += rows
         step.computes_prompts |= stop - start > 1
         self._spare_rows -= len(scored)
+        self._feature_bytes += sum(len(features) for _, features in chunk.images)
         sequence.scheduled, sequence.sample_row = stop, step.logit_rows - 1
 
     def _take_drafts(self, sequence: Sequence, source: DraftSource) -> list[int]:

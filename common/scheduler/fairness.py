@@ -23,6 +23,7 @@ from splitserve.common.scheduler.step import SPARE_LOGIT_ROWS
 _MOST_OVERTAKERS = 8  # that one step looks up in the cache
 # Below this share a request keeps its choices together, as they share its prompt's blocks.
 _LARGE_SHARE = 1 / 8
+_LOCAL = State.RUNNING, State.ENCODING
 
 
 def precedence(sequence: Sequence) -> tuple[bool, int, int]:
@@ -31,7 +32,7 @@ def precedence(sequence: Sequence) -> tuple[bool, int, int]:
 
 def can_be_preempted(sequence: Sequence) -> bool:
     """Not while a transfer may be reading or writing its blocks."""
-    return sequence.state is State.RUNNING and sequence.request.sampling is not None
+    return sequence.state in _LOCAL and sequence.request.sampling is not None
 
 
 def has_victims(running: list[Sequence], priority: int) -> bool:

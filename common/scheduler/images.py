@@ -24,6 +24,17 @@ class SequenceImages:
     def shift_at(self, position: int) -> int:
         return sum(run.shift for run in self._runs if run.span.stop <= position)
 
+    def fit(self, tokens: Span, room: int) -> int:
+        """Where a chunk of those tokens must end, for its features to fit in so many bytes."""
+        for image in self._images:
+            for run in image.runs:
+                if wanted := run.span & tokens:
+                    size = len(self.features[image.digest]) // image.tokens
+                    if size * len(wanted) > room:
+                        return wanted.start + room // size
+                    room -= size * len(wanted)
+        return tokens.stop
+
     def take(self, tokens: Span) -> tuple[RunFeatures, ...]:
         """For the chunk of those tokens."""
         parts = []

@@ -387,6 +387,7 @@ class Scheduler:
         self.running.remove(sequence)
         self.cache.release(sequence)
         sequence.computed = sequence.scheduled = 0
+        sequence.images.features.clear()  # the weights may change before it comes back
         self._enqueue(sequence)
 
     def _enqueue(self, sequence: Sequence) -> None:

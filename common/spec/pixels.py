@@ -6,17 +6,29 @@ from contextlib import contextmanager
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from splitserve.common.spec.vision import PixelSpec, Size, Tiling
 
 MAX_PIXELS = 2**26
 MAX_SIDE = 2**15  # a filter's weights take memory in proportion to it
 _FORMATS = "PNG", "JPEG", "WEBP", "GIF"
+_MAX_READS = 2**18  # Pillow's parsers spend time and memory on every piece, however empty
+_ON_ITS_SIDE = 5, 6, 7, 8  # of EXIF's orientations
 
 
 class BadImageError(ValueError):
     """Its message completes "The image ..."."""
+
+
+class _File(io.BytesIO):
+    _reads = 0
+
+    def read(self, size: int | None = -1) -> bytes:
+        self._reads += 1
+        if self._reads > _MAX_READS:
+            raise BadImageError("is damaged (it has too many segments)")
+        return super().read(size)
 
 
 def stored_size(data: bytes) -> Size:
@@ -25,10 +37,19 @@ def stored_size(data: bytes) -> Size:
         return Size(*image.size)
 
 
+def upright_size(data: bytes) -> Size:
+    """As `decode` gives it. It reads the whole file too, but makes no copy of the pixels."""
+    with _opened(data) as image:
+        image.load()
+        turns = image.getexif().get(ExifTags.Base.Orientation) in _ON_ITS_SIDE
+        return Size(*image.size[:: -1 if turns else 1])
+
+
 def decode(data: bytes) -> Image.Image:
     """Upright and in RGB, with white behind whatever is transparent. Of frames, the first."""
     with _opened(data) as stored:
         image = ImageOps.exif_transpose(stored)
+        stored.close()  # which frees its pixels
         if image.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         if image.has_transparency_data:
@@ -60,7 +81,7 @@ def _normalised(image: Image.Image, spec: PixelSpec) -> NDArray[np.float32]:
 def _opened(data: bytes) -> Iterator[Image.Image]:
     too_large = f"is too large. It may have {MAX_PIXELS} pixels, and {MAX_SIDE} along a side"
     try:
-        with Image.open(io.BytesIO(data), formats=_FORMATS) as image:
+        with Image.open(_File(data), formats=_FORMATS) as image:
             if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
                 raise BadImageError(too_large)
             yield image

@@ -13,6 +13,7 @@ MAX_IMAGES = 256
 MAX_IMAGE_BYTES = 32 << 20
 MAX_IMAGE_BYTES_IN_ALL = 64 << 20
 MAX_PIXELS_IN_ALL = 2**29
+MAX_HELD_IMAGE_BYTES = 512 << 20  # over all the requests that a router has open
 
 # No client can spell it, and digits outlast a template's filters.
 IMAGE_MARK = f"~{secrets.randbelow(10**24):024}~"

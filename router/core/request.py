@@ -95,11 +95,10 @@ def size_of(prompt: Prompt) -> int:
     """Roughly the characters or tokens that must be read."""
     if not isinstance(prompt, Conversation):
         return len(prompt)
-    per_item, per_image = 256, 2**16
+    per_item = 256
     calls = [call for message in prompt.messages for call in message.get("tool_calls") or ()]
     texts = [value for message in prompt.messages for value in message.values()]
     texts += [call["function"].get("arguments") for call in calls]
     texts += [tool.description for tool in prompt.tools]
     items = len(prompt.messages) + len(prompt.tools) + len(calls)
-    size = per_item * items + per_image * len(prompt.images)
-    return size + sum(len(text) for text in texts if isinstance(text, str))
+    return per_item * items + sum(len(text) for text in texts if isinstance(text, str))

@@ -1,14 +1,21 @@
-"""Fetches the images that a chat gives by URL, from the hosts that `--media-hosts` lists."""
+"""Counts the bytes of chats' images, and fetches those on the hosts that `--media-hosts` lists."""
 
 import asyncio
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 from yarl import URL
 
-from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.base.errors import InvalidRequestError, OverloadedError
 from splitserve.common.base.tasks import together
 from splitserve.router.core.conversation import Conversation
-from splitserve.router.core.images import MAX_IMAGE_BYTES, MAX_IMAGE_BYTES_IN_ALL, ImageFile
+from splitserve.router.core.images import (
+    MAX_HELD_IMAGE_BYTES,
+    MAX_IMAGE_BYTES,
+    MAX_IMAGE_BYTES_IN_ALL,
+    ImageFile,
+)
 from splitserve.router.text.served_model import ServedModel
 
 FETCH_SECONDS = 20  # for all of a request's images
@@ -17,10 +24,33 @@ _AT_ONCE = 8
 _REDIRECTS = {301, 302, 303, 307, 308}
 
 
-async def fetch_images(given: object, model: ServedModel) -> None:
-    if not (isinstance(given, Conversation) and model.images):
-        return
-    if not (remote := [image for image in given.images if image.url]):
+def images_in(given: object) -> list[ImageFile]:
+    return given.images if isinstance(given, Conversation) else []
+
+
+class HeldImages:
+    """A request keeps its files until it ends, as it may have to start again on another worker."""
+
+    def __init__(self) -> None:
+        self._total, self._by_input = 0, Counter[int]()
+
+    @contextmanager
+    def of(self, given: object) -> Iterator[None]:
+        try:
+            self.add(given, sum(len(image.data) for image in images_in(given)))
+            yield
+        finally:
+            self._total -= self._by_input.pop(id(given), 0)
+
+    def add(self, given: object, size: int) -> None:
+        if self._total + size > MAX_HELD_IMAGE_BYTES:
+            raise OverloadedError(f"the router is full: it holds {self._total} bytes of images")
+        self._total += size
+        self._by_input[id(given)] += size
+
+
+async def fetch_images(given: object, model: ServedModel, held: HeldImages) -> None:
+    if not (model.images and (remote := [image for image in images_in(given) if image.url])):
         return
     for image in remote:
         _allowed(image.url, model.media_hosts)
@@ -39,6 +69,7 @@ async def fetch_images(given: object, model: ServedModel) -> None:
                 if response.status != 200:
                     raise _refusal(f"got the status {response.status} from {url.host}")
                 async for piece in response.content.iter_any():
+                    held.add(given, len(piece))
                     data += piece
                     if (room := room - len(piece)) < 0 or len(data) > MAX_IMAGE_BYTES:
                         limits = f"{MAX_IMAGE_BYTES} bytes, or {MAX_IMAGE_BYTES_IN_ALL} in all"
@@ -66,7 +97,8 @@ def _allowed(text: str, hosts: Collection[str], base: URL | None = None) -> URL:
     """The parser that judges a URL is the one that then connects, so they cannot disagree."""
     try:
         url = base.join(URL(text)) if base else URL(text)
-        names = {f"{url.host}:{url.port}", url.host if url.is_default_port() else None}
+        ports = [f":{url.port}", *[""] * url.is_default_port()]
+        names = {f"{host}{port}" for host in (url.host, url.raw_host) if host for port in ports}
     except ValueError:
         raise _refusal("is not valid") from None
     if url.scheme not in ("http", "https") or names.isdisjoint(hosts):

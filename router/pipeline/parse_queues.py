@@ -1,4 +1,4 @@
-"""Threads for reading requests. Large ones queue apart, so they hold up only each other."""
+"""Threads for reading requests. Large ones and images queue apart, to hold up only their like."""
 
 import asyncio
 from collections.abc import Callable
@@ -22,14 +22,15 @@ class _Queue:
 
 
 _ordinary, _large = _Queue(4, "request"), _Queue(2, "large-request")
+_images = _Queue(2, "images")
 
 
 def _queue_for(size: int) -> _Queue:
     return _large if size >= LARGE else _ordinary
 
 
-async def off_the_loop(size: int, work: Callable[[], T]) -> T:
-    queue = _queue_for(size)
+async def off_the_loop(size: int, work: Callable[[], T], has_images: bool = False) -> T:
+    queue = _images if has_images else _queue_for(size)
     queue.jobs.add(job := asyncio.get_running_loop().run_in_executor(queue.executor, work))
     try:
         return await job

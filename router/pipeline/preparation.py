@@ -105,8 +105,8 @@ def _read_prompt(given: Prompt, request: Request, model: ServedModel, limits: Li
     if isinstance(given, list):
         limits.check_prompt(given, request.ids_field)
         return Encoded(detokenize(given, model, "prompt") if request.echo else "", given)
-    add_special = request.add_special_tokens
-    encoded = encode(given, model, add_special, limits.max_length, limits.too_long)
+    add_special, salt = request.add_special_tokens, request.cache_salt
+    encoded = encode(given, model, add_special, limits.max_length, limits.too_long, salt)
     limits.check_prompt(encoded.tokens, field_of(given))
     return encoded
 

@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Generic, TypeVar
 
 from splitserve.common.base.errors import (
@@ -30,7 +31,7 @@ from splitserve.router.core.settings import NextTurnPrefill, RequestLog
 from splitserve.router.grammar.checker import GrammarChecker
 from splitserve.router.pipeline.adapter_names import adapter_of, check_names_differ
 from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
-from splitserve.router.pipeline.media import fetch_images
+from splitserve.router.pipeline.media import HeldImages, fetch_images, images_in
 from splitserve.router.pipeline.merge import merge
 from splitserve.router.pipeline.next_turn import NextTurns
 from splitserve.router.pipeline.output_processor import OutputProcessor, RequestTotals
@@ -64,6 +65,7 @@ class Router(Generic[B]):
         self._open_requests = 0
         # By model: those that a decode worker holds, or is about to be given.
         self._places_taken = Counter[str]()
+        self._images = HeldImages()
         self._grammars = GrammarChecker()
         self._next_turns = NextTurns(next_turn_prefill)
 
@@ -90,7 +92,7 @@ class Router(Generic[B]):
             totals = RequestTotals(len(request.prompts) * request.n, timeline)
             fleet = self.fleet(request.model)
             self.monitor.assign(timeline, name := fleet.model.name)
-            with self.admitted(), self._place_in(fleet):
+            with self.admitted(), self._place_in(fleet), self._images.of(request.input):
                 streams = await self._streams(request, fleet, totals)
                 at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
                 whole = merge(streams, at_once) if at_once > 1 else next(streams)
@@ -113,11 +115,10 @@ class Router(Generic[B]):
         self, model: str | None, given: str | Conversation, add_special_tokens: bool | None
     ) -> TokenizeResponse:
         fleet = self.fleet(model)
-        with self.admitted():
-            await fetch_images(given, fleet.model)
-            ids = await off_the_loop(
-                size_of(given), lambda: prompts.tokenize(given, fleet.model, add_special_tokens)
-            )
+        with self.admitted(), self._images.of(given):
+            await fetch_images(given, fleet.model, self._images)
+            work = partial(prompts.tokenize, given, fleet.model, add_special_tokens)
+            ids = await off_the_loop(size_of(given), work, bool(images_in(given)))
         return TokenizeResponse(token_ids=ids, max_model_len=limits_if_any(fleet).max_length)
 
     async def detokenize(
@@ -201,8 +202,9 @@ class Router(Generic[B]):
         limits, size = fleet.limits(), sum(map(size_of, request.prompts))
         try:
             async with asyncio.timeout(request.timeout):
-                await fetch_images(request.input, fleet.model)
-                prepared = await off_the_loop(size, lambda: prepare(request, fleet.model, limits))
+                await fetch_images(request.input, fleet.model, self._images)
+                work = partial(prepare, request, fleet.model, limits)
+                prepared = await off_the_loop(size, work, bool(images_in(request.input)))
                 await self._next_turns.wait_for(request, fleet)
                 return prepared, await prepared.checked_grammar(self._grammars)
         except TimeoutError:

@@ -81,7 +81,7 @@ class ControlTokens:
         return hidden | {"tool_calls": calls}
 
     def _as_written(self, message: Json, stand_ins: "_StandIns") -> Json:
-        return message | {"content": stand_ins.hide(message.get("content"), self._trusted)}
+        return {key: stand_ins.hide(value, self._trusted) for key, value in message.items()}
 
 
 class _StandIns:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from splitserve.common.base.errors import InvalidRequestError, RequestError, StartupError
 from splitserve.common.base.images import PromptImage, Run
-from splitserve.common.spec.pixels import decode, stored_size
+from splitserve.common.spec.pixels import stored_size, upright_size
 from splitserve.common.spec.vision import Size, Tiling, VisionSpec
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.images import (
@@ -50,14 +50,14 @@ class ImagePrompts:
         self._placeholder = self._text_of(vision.placeholder)
         before, after = map(self._text_of, vision.around) if vision.around else ("", "")
         self._inline = before + self._placeholder + after
-        self._sizes, self._lock = OrderedDict[bytes, Size](), threading.Lock()
+        self._sizes, self._lock = OrderedDict[tuple[str, bytes], Size](), threading.Lock()
         try:
             sample = render(Conversation([{"role": "user", "content": f"{IMAGE_MARK}Hello."}]))
         except RequestError:
             sample = ""
         self._takes_parts = sample.count(self._placeholder) == 1
 
-    def check(self, chat: Conversation) -> list[CheckedImage]:
+    def check(self, chat: Conversation, salt: str) -> list[CheckedImage]:
         """In the order of the messages. Every header is judged before any image is decoded."""
         files = [(f"image {n}", image.data) for n, image in enumerate(chat.images, 1)]
         pixels = 0
@@ -73,7 +73,7 @@ class ImagePrompts:
         for name, data in files:
             with _blaming(name):
                 digest = hashlib.sha256(data).digest()
-                tiling = self._vision.tiling(self._upright_size(digest, data))
+                tiling = self._vision.tiling(self._upright_size((salt, digest), data))
             checked.append(CheckedImage(digest, data, tiling))
         return checked
 
@@ -113,12 +113,12 @@ class ImagePrompts:
             placed.append(PromptImage(digest, data, tuple(runs)))
         return tuple(placed)
 
-    def _upright_size(self, digest: bytes, data: bytes) -> Size:
+    def _upright_size(self, key: tuple[str, bytes], data: bytes) -> Size:
         """It decodes the whole file, so that a broken one never reaches a worker."""
-        if (size := self._sizes.get(digest)) is None:
-            size = Size(*decode(data).size)
+        if (size := self._sizes.get(key)) is None:
+            size = upright_size(data)
             with self._lock:
-                self._sizes[digest] = size
+                self._sizes[key] = size
                 if len(self._sizes) > _REMEMBERED_SIZES:
                     self._sizes.popitem(last=False)
         return size

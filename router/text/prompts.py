@@ -33,13 +33,15 @@ def encode(
     add_special_tokens: bool | None,
     most_tokens: int,
     too_long: Callable[[str, str], InvalidRequestError],
+    salt: str = "",
 ) -> Encoded:
     """It gives up early on a text that is far over `most_tokens`."""
     images: list[CheckedImage] = []
     if isinstance(given, Conversation) and given.images:
         if model.images is None:
             raise InvalidRequestError("messages", "this model takes no images, only text")
-        if (count := model.images.tokens(images := model.images.check(given))) > most_tokens:
+        images = model.images.check(given, salt)
+        if (count := model.images.tokens(images)) > most_tokens:
             raise too_long("messages", f"the {count} tokens of their images do not fit")
     text, source, tokenizer = (
         Rendered(given, given, model.tokenizer)

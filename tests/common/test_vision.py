@@ -10,6 +10,9 @@ import torch
 from splitserve.common.base.errors import InvalidRequestError, StartupError
 from splitserve.common.checkpoint.adapter import ADAPTER_WEIGHTS, AdapterFiles
 from splitserve.common.sampling.params import SamplingParams
+from splitserve.common.scheduler import batching
+from splitserve.common.scheduler.request import EngineRequest
+from splitserve.common.scheduler.sequence import Sequence, State
 from tests.support.adapters import install
 from tests.support.checkpoints import copy_with
 from tests.support.engines import generate, make_engine, random_prompt
@@ -106,6 +109,42 @@ def test_preemption_and_speculation_change_no_bit(seeing, family):
         roomy
     )
     assert tight.scheduler.totals.preemptions
+
+
+def test_a_step_carries_only_so_many_bytes_of_features(seeing, monkeypatch):
+    request = encoded(served(folder := seeing("qwen3_vl")), THREE)
+    expected, engine, sizes = outputs(make_engine(folder), request), make_engine(folder), []
+    monkeypatch.setattr(batching, "MAX_FEATURE_BYTES", 4000)
+
+    def launch(step, launch=engine.launch):
+        sizes.append(sum(len(part) for c in step.chunks.values() for _, part in c.images))
+        return launch(step)
+
+    monkeypatch.setattr(type(engine), "launch", staticmethod(launch))
+    assert outputs(engine, request, request) == expected * 2
+    assert max(sizes) <= 4000 < sum(sizes)
+
+
+def test_a_request_that_waits_for_the_tower_gives_way_to_a_higher_priority(seeing):
+    request = encoded(served(folder := seeing("qwen3_vl")), ONE)
+    engine = make_engine(folder, max_running=1)
+    engine.add(waiting := Sequence(EngineRequest(request.tokens, PARAMS, images=request.images)))
+    engine.scheduler.next_step()
+    assert waiting.state is State.ENCODING
+    engine.add(urgent := Sequence(EngineRequest(random_prompt(0, 5), PARAMS, priority=-1)))
+    assert list(engine.step().chunks) == [urgent]
+    for _ in range(2 * PARAMS.max_tokens):
+        engine.step()
+    assert outputs_of_sequences([waiting]) == outputs(make_engine(folder), request)
+
+
+def test_only_the_events_of_blocks_from_the_first_image_on_count_as_salted(seeing):
+    request = encoded(served(folder := seeing("qwen3_vl")), THREE)
+    journal = (engine := make_engine(folder, block_size=2)).scheduler.cache.journal
+    journal.on_news = lambda: None
+    outputs(engine, request)
+    public = [t for event in journal.take() if event.extra_keys is None for t in event.token_ids]
+    assert public == request.tokens[: request.images[0].runs[0].start // 2 * 2] != []
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])

@@ -111,6 +111,11 @@ def test_every_api_gives_the_same_reply(staged, folder, tmp_path):
         staged.http.post("/v1/responses/input_tokens", json=later).json()["input_tokens"] > length
     )
 
+    shown = [{"type": "input_image", "image_url": url, "detail": "auto"}]
+    body = {"model": str(folder), "input": [{"role": "user", "content": shown}]}
+    compacted = staged.http.post("/v1/responses/compact", json=body).json()
+    assert compacted["output"][0]["content"] == shown
+
     source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
     blocks = [{"type": "image", "source": source}, {"type": "text", "text": "the dog"}]
     body = {"messages": [{"role": "user", "content": blocks}], "max_tokens": 8}

@@ -12,9 +12,9 @@ from aiohttp.test_utils import TestServer as FileServer
 from hypothesis import given, settings, strategies
 from PIL import Image
 
-from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.base.errors import InvalidRequestError, OverloadedError
 from splitserve.common.checkpoint.files import Checkpoint
-from splitserve.common.spec.pixels import decode, tiles_of
+from splitserve.common.spec.pixels import decode, tiles_of, upright_size
 from splitserve.common.spec.towers import read_vision
 from splitserve.common.spec.vision import Size
 from splitserve.router.core import images as limits
@@ -112,6 +112,7 @@ GREY = PICTURE.convert("L")
 def test_a_photo_reads_as_it_looks_however_it_was_saved(data, expected):
     difference = np.asarray(decode(data), float) - np.asarray(expected.convert("RGB"))
     assert np.abs(difference).mean() < 8
+    assert upright_size(data) == expected.size
 
 
 def png_that_claims(width, height):
@@ -133,8 +134,9 @@ def png_that_claims(width, height):
         ([png_that_claims(8000, 8000)] * 9, "pixels and .* bytes in all"),
         ([Image.new("RGB", (1, 300))], "200 times as long"),
         ([Image.new("RGB", (1, 1))] * (limits.MAX_IMAGES + 1), "256 images"),
+        ([b"\xff\xd8" + b"\xff\xe5\x00\x02" * 2**20], "too many segments"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_a_bad_image_is_refused_with_the_cause(model, parts, said):
     with pytest.raises(InvalidRequestError, match=said):
@@ -161,7 +163,7 @@ def test_a_corrupted_file_is_read_or_refused(model, format, draws):
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
 def test_text_that_spells_a_placeholder_stays_text(model, role):
-    spelled = {"role": role, "content": "<boi><image><eoi>"}
+    spelled = {"role": role, "content": "<boi><image><eoi>", "name": "<image>"}
     request = encoded(model, spelled, asking(PICTURE, "<image>"))
     [image], token = request.images, model.tokenizer.added_id("<image>")
     assert request.tokens.count(token) == image.tokens
@@ -211,11 +213,29 @@ def test_no_path_is_opened(url):
         ImageFile.at(url)
 
 
+def chat_about(image):
+    return Conversation([{"role": "user", **content_of([image])}])
+
+
+def test_the_images_of_all_open_requests_are_bounded(monkeypatch):
+    monkeypatch.setattr(media, "MAX_HELD_IMAGE_BYTES", 100)
+    held, (first, second) = media.HeldImages(), (chat_about(ImageFile(bytes(60))) for _ in "ab")
+    with held.of(first), held.of("text"), pytest.raises(OverloadedError, match="60 bytes"):
+        held.of(second).__enter__()
+    with held.of(second), held.of(chat_about(ImageFile(bytes(40)))):
+        pass
+
+
+def test_a_part_of_text_may_have_an_empty_image_url(model):
+    part = {"type": "text", "text": "the dog", "image_url": {"url": ""}}
+    assert encoded(model, {"role": "user", "content": [part]}) == encoded(model, asking("the dog"))
+
+
 @pytest.mark.anyio
 async def test_urls_are_fetched_only_from_listed_hosts_and_within_limits(folder, monkeypatch):
     monkeypatch.setattr(media, "FETCH_SECONDS", 2)
     monkeypatch.setattr(media, "MAX_IMAGE_BYTES", 100_000)
-    asked = []
+    asked, held = [], media.HeldImages()
 
     async def answer(request):
         asked.append(request.url.port)
@@ -235,9 +255,8 @@ async def test_urls_are_fetched_only_from_listed_hosts_and_within_limits(folder,
         return FileServer(app)
 
     async def fetch(url, model):
-        await media.fetch_images(
-            Conversation([{"role": "user", **content_of([image := ImageFile.at(str(url))])}]), model
-        )
+        with held.of(chat := chat_about(image := ImageFile.at(str(url)))):
+            await media.fetch_images(chat, model, held)
         return image.data
 
     async with serving() as listed, serving() as other:
@@ -257,3 +276,6 @@ async def test_urls_are_fetched_only_from_listed_hosts_and_within_limits(folder,
         with pytest.raises(InvalidRequestError, match="does not list"):
             await fetch(listed.make_url("/cat"), served(folder))
         assert other.port not in asked
+        monkeypatch.setattr(media, "MAX_HELD_IMAGE_BYTES", 100)
+        with pytest.raises(OverloadedError):
+            await fetch(listed.make_url("/cat"), model)

@@ -160,5 +160,6 @@ class CacheGroup(ABC):
         keys = sequence.cache.keys
         if self.pool.publish(block, keys[index]):
             salt = sequence.request.namespace.label
-            salt += "".join(digest.hex() for digest in sequence.images.digests.values())
+            stop, images = (index + 1) * self._journal.block_size, sequence.images.digests
+            salt += "".join(digest.hex() for at, digest in images.items() if at < stop)
             self._journal.stored(self.index, keys, sequence.tokens, index, salt)

@@ -50,7 +50,9 @@ class ContentPart(JsonObject):
         return self.type in ("thinking", "reasoning")
 
     def read(self, place: int) -> Part:
-        if (image := self.image_url) is not None and not self.is_thinking:
+        # Some clients write every field of a part, with the unused ones empty.
+        is_image = "image" in self.type if self.type else self.text is None
+        if is_image and (image := self.image_url) is not None:
             return ImageFile.at(image if isinstance(image, str) else image.url)
         texts = [text for text in (self.thinking, self.text, self.refusal) if text is not None]
         has_text = self.type in (None, "text", "input_text", "output_text", "refusal")

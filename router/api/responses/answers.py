@@ -21,6 +21,11 @@ class InputText(Struct, tag="input_text"):
     text: str
 
 
+class InputImage(Struct, tag="input_image"):
+    image_url: str
+    detail: str = "auto"
+
+
 class SummaryText(Struct, tag="summary_text"):
     text: str
 
@@ -32,7 +37,7 @@ class OutputItem(Struct):
 
 class MessageOutput(OutputItem, tag="message"):
     role: str
-    content: list[OutputText | InputText]
+    content: list[OutputText | InputText | InputImage]
 
 
 class ReasoningOutput(OutputItem, tag="reasoning"):

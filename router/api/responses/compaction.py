@@ -7,7 +7,7 @@ from splitserve.common.base.errors import ContextLengthError
 from splitserve.router.api.responses import answers
 from splitserve.router.api.responses.bodies import ResponseBody
 from splitserve.router.api.responses.ids import item_id
-from splitserve.router.api.responses.items import MessageItem
+from splitserve.router.api.responses.items import ImagePart, MessageItem
 from splitserve.router.api.responses.renderer import ResponseRenderer
 from splitserve.router.core.events import ReplyUpdate, Text
 from splitserve.router.core.request import Request
@@ -52,7 +52,7 @@ class CompactionRenderer(ResponseRenderer):
         response, kept = self._response, self._kept
         output: list[answers.MessageOutput | answers.CompactionOutput] = [
             answers.MessageOutput(
-                item_id("msg", response.id, index), "completed", m.role, [answers.InputText(m.text)]
+                item_id("msg", response.id, index), "completed", m.role, [*_parts_of(m)]
             )
             for index, m in enumerate(kept)
         ]
@@ -62,3 +62,12 @@ class CompactionRenderer(ResponseRenderer):
         return answers.Compaction(
             response.id, response.created_at, output, response.usage, response.splitserve
         )
+
+
+def _parts_of(message: MessageItem) -> list[answers.InputText | answers.InputImage]:
+    if isinstance(message.content, str):
+        return [answers.InputText(message.content)]
+    return [
+        answers.InputImage(p.image_url) if isinstance(p, ImagePart) else answers.InputText(p.text)
+        for p in message.content
+    ]
