@@ -33,7 +33,8 @@ options = parser.parse_args()
 
 server = httpx.Client(base_url=options.url, timeout=600)
 policy = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
-optimizer = torch.optim.Adam(policy.parameters(), lr=2e-5)
+# Far smaller steps would vanish when the server rounds the weights to bfloat16.
+optimizer = torch.optim.Adam(policy.parameters(), lr=1e-4)
 
 
 def post(path: str, **body: object) -> Any:
