@@ -37,6 +37,7 @@ from splitserve.protos.v1.prefill_pb2 import (
     Announcement,
     Open,
     PrefillRequest,
+    PrefillResponse,
     ReadComplete,
     Scores,
 )
@@ -189,7 +190,7 @@ class Puller:
 
     @asynccontextmanager
     async def lease(
-        self, call: grpc.aio.StreamStreamCall, request: Open
+        self, call: "grpc.aio.StreamStreamCall[PrefillRequest, PrefillResponse]", request: Open
     ) -> AsyncIterator[tuple[LeaseStream[PrefillRequest], Lease]]:
         """Shakes hands over that call, which ends with the block."""
         identity = self.info.identity

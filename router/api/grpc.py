@@ -204,8 +204,8 @@ def _read_tool(tool: pb.Tool, counter: ValueCounter) -> Tool:
 def _read_turn(turn: pb.ChatMessage) -> Json:
     message = {"role": turn.role, "content": ""} | {f.name: v for f, v in turn.ListFields()}
     message["tool_calls"] = [_read_call(call) for call in turn.tool_calls]
-    if parts := message.pop("parts", ()):
-        message |= content_of([*filter(None, [turn.content]), *map(_read_part, parts)])
+    if message.pop("parts", None):
+        message |= content_of([*filter(None, [turn.content]), *map(_read_part, turn.parts)])
     return message
 
 

@@ -183,7 +183,9 @@ class Fleet:
     async def _list_encoders(self) -> None:
         before = self._encoders
         self._encoders = {
-            address: before.pop(address, None) or EncoderProcess(address, self._context)
+            address: before.pop(address)
+            if address in before
+            else EncoderProcess(address, self._context)
             for address in {a for source in self._encoder_sources for a in source.addresses}
         }
         for encoder in before.values():

@@ -100,15 +100,24 @@ def test_two_images_of_one_size_share_no_block(seeing):
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
 def test_preemption_and_speculation_change_no_bit(seeing, family):
-    folder, params = seeing(family), SamplingParams(150, temperature=0, logprobs=0)
-    requests = [encoded(served(folder), asking(picture(seed), "the dog")) for seed in range(4)]
-    roomy = generate_seeing(make_engine(folder, quantize="int8"), requests, params)
+    folder, params = seeing(family), SamplingParams(60, temperature=0, logprobs=0)
+    request = encoded(served(folder), ONE)
+    calm = generate_seeing(make_engine(folder, quantize="int8"), [request], params)
     settings = {"speculate": "ngram", "speculate_always": True, "quantize": "int8"}
-    tight = make_engine(folder, kv_cache_gb=0.00012, image_cache_gb=0, **settings)
-    assert outputs_of_sequences(generate_seeing(tight, requests, params)) == outputs_of_sequences(
-        roomy
-    )
-    assert tight.scheduler.totals.preemptions
+    engine = make_engine(folder, max_running=1, image_cache_gb=0, **settings)
+    engine.add(sequence := Sequence(EngineRequest(request.tokens, params, images=request.images)))
+    while sequence.generated < 10:
+        engine.step()
+    engine.add(Sequence(EngineRequest(random_prompt(0, 5), PARAMS, priority=-1)))
+    engine.step()
+    for pool in engine.scheduler.cache.pools:
+        for key in pool.findable():
+            pool.discard(key)
+    for _ in range(100):
+        engine.step()
+    assert outputs_of_sequences([sequence]) == outputs_of_sequences(calm)
+    assert (sequence.counters.preemptions, engine.images.encoded) == (1, 2)
+    assert sum(sequence.counters.drafts.drafted)
 
 
 def test_a_step_carries_only_so_many_bytes_of_features(seeing, monkeypatch):

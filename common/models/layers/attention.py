@@ -21,9 +21,8 @@ class Attention:
         self._rotations = load.rotations(spec.rope, spec.head_dim) if spec.rope else None
         self._scale = spec.scale or spec.head_dim**-0.5
         self._window = spec.window
-        two_way, sections = None, (0, 0, 0)
-        if load.vision:
-            two_way, sections = load.vision.two_way, load.vision.rope_sections or sections
+        two_way = load.vision and load.vision.two_way
+        sections = (load.vision and load.vision.rope_sections) or (0, 0, 0)
         self._is_two_way = two_way == "all" or (two_way == "windows" and bool(spec.window))
         pairs = 0 if self._rotations is None else self._rotations.shape[1] // 2
         # The axes take turns at the pairs, and time gets those that are left over.

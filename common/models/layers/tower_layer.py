@@ -72,7 +72,9 @@ class TowerLayer:
         self._mlp_input = dense(names.mlp_inputs, [spec.mlp_width] * len(names.mlp_inputs), width)
         self._mlp_output = dense([names.mlp_output], [width], spec.mlp_width)
         is_gated = len(names.mlp_inputs) > 1
-        self._activate = partial(load.ops.glu, unit=GEGLU) if is_gated else load.ops.gelu
+        self._activate: Callable[[Tensor], Tensor] = (
+            partial(load.ops.glu, unit=GEGLU) if is_gated else load.ops.gelu
+        )
         self._head_norms = None
         if names.head_norms:
             query, key = (load.norm(name, spec.head_dim) for name in names.head_norms)
@@ -80,7 +82,8 @@ class TowerLayer:
 
     def __call__(self, residual: Tensor, grid: Grid) -> None:
         """In place."""
-        for number, branch in enumerate((partial(self._attend, grid), self._mlp)):
+        branches: list[Callable[[Tensor], Tensor]] = [partial(self._attend, grid), self._mlp]
+        for number, branch in enumerate(branches):
             output = branch(self._norms[number](residual))
             residual += self._output_norms[number](output) if self._output_norms else output
 

@@ -15,6 +15,7 @@ from splitserve.common.spec.vision import (
     Dense,
     Merge,
     Norm,
+    Projector,
     Size,
     Standardise,
     Tiling,
@@ -84,7 +85,7 @@ class Gemma4Vision(VisionConfig):
 
     def _tower(self) -> TowerSpec:
         config = self.vision_config
-        projector = (
+        projector: Projector = (
             Merge(mean_scale=config.hidden_size**0.5),
             *[Standardise(f"{TOWER}.std_bias", f"{TOWER}.std_scale")] * config.standardize,
             Norm(None, "rms"),
