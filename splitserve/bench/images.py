@@ -34,7 +34,8 @@ async def _race(settings: ImagesSettings, track: Track) -> list[list[str]]:
     ours, peers = contenders.aggregated(settings), contenders.peers(settings.peer, ())
     peers += [contenders.transformers(settings)] * (not settings.no_transformers)
     seconds: dict[contenders.Contender, list[float]] = {one: [] for one in (ours, *peers)}
-    async with track.running(list(seconds)):
+    # A llama.cpp that takes images takes no token ids.
+    async with track.running(list(seconds), partial(_ask, None, "Hello.")):
         for _ in range(settings.rounds):
             picture = _picture(settings)
             ask = partial(_first_token, picture, "What is in this picture?")
@@ -85,8 +86,8 @@ def _picture(settings: ImagesSettings) -> dict[str, Any]:
     return image_part(Image.fromarray(noise).resize((settings.width, settings.height)))
 
 
-async def _ask(picture: dict[str, Any], question: str, turn: Turn) -> Any:
-    content = [picture, {"type": "text", "text": question}]
+async def _ask(picture: dict[str, Any] | None, question: str, turn: Turn) -> Any:
+    content = [*filter(None, [picture]), {"type": "text", "text": question}]
     body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
     async with aiohttp.request("POST", f"{turn.url}/v1/chat/completions", json=body) as reply:
         if not reply.ok:

@@ -76,12 +76,16 @@ class Track:
         self._seeds = itertools.count()
 
     @asynccontextmanager
-    async def running(self, contenders: Iterable[Contender]) -> AsyncIterator[None]:
+    async def running(
+        self,
+        contenders: Iterable[Contender],
+        warm_up: Callable[[Turn], Awaitable[object]] | None = None,
+    ) -> AsyncIterator[None]:
         async with AsyncExitStack() as servers:
             for contender in contenders:
                 logger.info("Starting %s", contender.name)
                 self._urls[contender] = await servers.enter_async_context(contender.start())
-                await self.round([contender], _warm_up)
+                await self.round([contender], warm_up or _warm_up)
             yield
 
     async def round(
