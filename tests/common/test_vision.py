@@ -186,6 +186,10 @@ def test_what_cannot_work_is_refused_with_the_reason(seeing, tmp_path):
     panning = copy_with(folder, tmp_path / "a", "preprocessor_config.json", do_pan_and_scan=True)
     with pytest.raises(StartupError, match=r"do_pan_and_scan.*--language-model-only"):
         make_engine(panning)
+    for key in "image_mean", "image_std":
+        endless = {key: [1, 1, float("inf")]}
+        with pytest.raises(StartupError, match=key):
+            make_engine(copy_with(folder, tmp_path / key, "preprocessor_config.json", **endless))
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,15 @@
 from abc import abstractmethod
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, Field, PositiveFloat, PositiveInt, model_validator
+from pydantic import BaseModel, Field, FiniteFloat, PositiveInt, model_validator
 
 from splitserve.common.spec.families.base import Multiplier
 from splitserve.common.spec.vision import PixelSpec, Projector, TowerSpec, VisionSpec
 
 LANCZOS, BILINEAR, BICUBIC = 1, 2, 3
+
+Means = tuple[FiniteFloat, FiniteFloat, FiniteFloat]
+Deviations = tuple[Multiplier, Multiplier, Multiplier]
 
 
 class ProcessorConfig(BaseModel):
@@ -17,8 +20,8 @@ class ProcessorConfig(BaseModel):
     do_rescale: bool = True
     rescale_factor: Multiplier = 1 / 255
     do_normalize: bool = True
-    image_mean: tuple[float, float, float] = (0.5, 0.5, 0.5)
-    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = (0.5, 0.5, 0.5)
+    image_mean: Means = (0.5, 0.5, 0.5)
+    image_std: Deviations = (0.5, 0.5, 0.5)
 
     def pixels(self) -> PixelSpec:
         scale = self.rescale_factor if self.do_rescale else 1

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 
-from splitserve.common.spec.towers.base import ProcessorConfig, VisionConfig
+from splitserve.common.spec.towers.base import Deviations, Means, ProcessorConfig, VisionConfig
 from splitserve.common.spec.vision import (
     TOWER,
     Dense,
@@ -32,8 +32,8 @@ class _Area(BaseModel):
 
 
 class _Processor(ProcessorConfig):
-    image_mean: tuple[float, float, float] = (0.48145466, 0.4578275, 0.40821073)
-    image_std: tuple[float, float, float] = (0.26862954, 0.26130258, 0.27577711)
+    image_mean: Means = (0.48145466, 0.4578275, 0.40821073)
+    image_std: Deviations = (0.26862954, 0.26130258, 0.27577711)
     size: _Area = _Area()
     min_pixels: PositiveInt | None = None
     max_pixels: PositiveInt | None = None
