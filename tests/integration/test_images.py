@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from playwright.sync_api import expect, sync_playwright
 
 import splitserve
 from splitserve.common.checkpoint.files import Checkpoint
@@ -25,6 +26,7 @@ from tests.support.processes import (
     run_command,
     up,
 )
+from tests.support.programs import require_program
 from tests.support.vision import (
     FAMILIES,
     SMOLVLM,
@@ -131,6 +133,29 @@ def test_every_api_gives_the_same_reply(staged, folder, tmp_path):
     typed = run_command(*flags, typed=f"/image {path}\nthe dog\n").stdout
     assert typed == run_command(*flags, "--image", path, typed="the dog\n").stdout
     assert typed != run_command(*flags, typed="the dog\n").stdout
+
+
+def test_the_status_page_shows_the_encoder_and_sends_a_picture(staged, tmp_path):
+    (path := tmp_path / "cat.png").write_bytes(saved(picture(30)))
+    before = encodings(staged)["encode"]
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=require_program("chromium")).new_page()
+        page.route(
+            "**/v1/chat/completions",
+            lambda route: route.continue_(
+                post_data=route.request.post_data_json | {"max_tokens": 4}
+            ),
+        )
+        page.goto(staged.url)
+        expect(page.locator("#encode")).to_contain_text("encode-", timeout=60_000)
+        with page.expect_file_chooser() as chooser:
+            page.get_by_role("button", name="Image").click()
+        chooser.value.set_files(path)
+        page.get_by_label("Message").fill("the dog")
+        page.keyboard.press("Enter")
+        expect(page.locator(".message.note")).to_contain_text("handoff", timeout=60_000)
+        expect(page.locator(".message.user")).to_have_text("[cat.png] the dog")
+    assert encodings(staged)["encode"] == before + 1
 
 
 def test_a_broken_image_gets_400_and_a_large_one_gets_through(staged):
