@@ -210,8 +210,6 @@ def _read_turn(turn: pb.ChatMessage) -> Json:
 
 
 def _read_part(part: pb.ContentPart) -> Part:
-    if part.HasField("image_url"):
-        return ImageFile.at(part.image_url)
     return ImageFile(part.image) if part.HasField("image") else part.text
 
 

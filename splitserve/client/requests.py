@@ -161,7 +161,9 @@ def _message(turn: Any, place: int) -> wire.ChatMessage:
 def _part(part: Part) -> wire.ContentPart:
     if isinstance(part, str):
         return wire.ContentPart(text=part)
-    return wire.ContentPart(image_url=part.url) if part.url else wire.ContentPart(image=part.data)
+    if part.url:
+        raise ValueError("only the HTTP APIs fetch images. Give its bytes, a Path or a data: URL")
+    return wire.ContentPart(image=part.data)
 
 
 def _tool_call(call: Mapping[str, Any]) -> wire.ToolCall:

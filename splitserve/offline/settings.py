@@ -14,7 +14,7 @@ from splitserve.router.core.settings import ServingSettings
 
 _FOR_THE_WORKER = {*EngineSettings.model_fields, "peer_timeout"} - {"dp", "ep"}
 _FOR_THE_ROUTER = {"model", "revision", "chat_template", "tool_format", "lora", "logprobs_mode"}
-_FOR_THE_ROUTER |= {"language_model_only", "media_hosts"}
+_FOR_THE_ROUTER.add("language_model_only")
 # No state leaves the process, and nothing calls its other ranks.
 _FIXED = {"transport": "grpc", "grpc_port": 0, "log_level": "warning"}
 

@@ -127,6 +127,8 @@ def test_every_api_gives_the_same_reply(staged, folder, tmp_path):
         for given in (image, path, saved(image), url):
             own = {"role": "user", "content": [{"type": "image", "image": given}, "the dog"]}
             assert client.chat([own], max_tokens=8, **greedy).text == text
+        with pytest.raises(splitserve.InvalidRequestError, match="only the HTTP APIs fetch"):
+            client.chat([{"role": "user", "content": [{"type": "image", "image": staged.url}]}])
         assert llm.chat([[message]], max_tokens=8, **greedy)[0].text == text
 
     flags = "chat", "--url", staged.url, "--temperature", "0", "--max-tokens", "8"

@@ -267,7 +267,7 @@ def test_a_peer_reads_from_a_worker_whose_memory_was_given_back(hybrid, steady):
 )
 def test_a_pool_a_quarter_the_size_of_the_load_changes_no_output(hybrid, expected, flags):
     block_bytes = make_engine(hybrid).info.group_bytes[0]
-    length = 120
+    length = 240  # shorter replies are preempted about 8 times, by how they happen to arrive
     load = sum(len(prompt) + length for prompt in PROMPTS) // 16 * block_bytes
     flags += f" --kv-cache-gb={load / 4 / 2**30} --state-cache-gb=0.01"
     with WorkerProcess("decode", hybrid, flags) as small, router(hybrid, small) as server:

@@ -25,6 +25,7 @@ MODELS = [
     models.delta_net,
     models.gated_attention,
     models.gemma4,
+    models.vision_tower,
 ]
 OTHER_SHAPES = {
     "nemotron-h-56b": models.nemotron_h_56b,
@@ -34,7 +35,6 @@ OTHER_SHAPES = {
     "mistral-window": partial(models.attention, heads=32, kv_heads=8, head_dim=128, window=4096),
     "attention-options": models.attention_options,
     "lfm2": models.short_conv,
-    "vision-tower": models.vision_tower,
     "smollm": partial(models.attention, heads=9, kv_heads=3, head_dim=64),
     "heads-of-256": partial(models.attention, heads=16, kv_heads=8, head_dim=256),
 }
