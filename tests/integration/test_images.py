@@ -115,8 +115,10 @@ def test_every_api_gives_the_same_reply(staged, folder, tmp_path):
 
     shown = [{"type": "input_image", "image_url": url, "detail": "auto"}]
     body = {"model": str(folder), "input": [{"role": "user", "content": shown}]}
-    compacted = staged.http.post("/v1/responses/compact", json=body).json()
-    assert compacted["output"][0]["content"] == shown
+    body["seed"] = 0  # with some, a random model's summary does not end within its context
+    compacted = staged.http.post("/v1/responses/compact", json=body)
+    assert compacted.status_code == 200, compacted.text
+    assert compacted.json()["output"][0]["content"] == shown
 
     source = {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}
     blocks = [{"type": "image", "source": source}, {"type": "text", "text": "the dog"}]
