@@ -30,7 +30,7 @@ from splitserve.common.scheduler.sizing import weight_dtype
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.spec.towers import require_vision
 from splitserve.common.transfer.offered_tensors import OfferReader
-from splitserve.common.wire.catalog import OFFERS, Catalog
+from splitserve.common.wire.catalog import Catalog, must_switch, offers_in
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +52,7 @@ class Encoder:
         self.numerics = f"{self._ops.name}/{weight_dtype(settings, spec)}"
         self.catalog, self.problem = Catalog(), ""
         self.has_orders = asyncio.Event()
-        self._original = self.identity
+        self._original = self.identity.fingerprint
         self._tower = self._load(checkpoint.weight_files() if is_real else None)
         thread = ThreadPoolExecutor(1, "tower", device.activate)
         limits = int(settings.image_cache_gb * GIB), settings.step_timeout
@@ -77,13 +77,11 @@ class Encoder:
 
     async def _obey(self, offers: OfferReader) -> None:
         wanted = self.catalog.weights
-        if wanted is None or wanted.fingerprint == self.identity.fingerprint:
-            return
-        if wanted.original and self.identity == self._original:
+        if wanted is None or not must_switch(wanted, self.identity.fingerprint, self._original):
             return
         files: Files
-        if wanted.source.startswith(OFFERS):
-            files = await offers.open(wanted.source.removeprefix(OFFERS).split(","))
+        if addresses := offers_in(wanted.source):
+            files = await offers.open(addresses)
         else:
             files = await asyncio.to_thread(lambda: Checkpoint.locate(wanted.source).weight_files())
         tower = await asyncio.to_thread(self._load, files)

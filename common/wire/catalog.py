@@ -76,5 +76,16 @@ class Catalog:
         return name in self._entries and self._entries[name].WhichOneof("value") is not None
 
 
+def offers_in(source: str) -> list[str]:
+    """Empty if those weights are a checkpoint's."""
+    return source.removeprefix(OFFERS).split(",") if source.startswith(OFFERS) else []
+
+
+def must_switch(wanted: Weights, present: bytes, original: bytes) -> bool:
+    """For a process with the fingerprints that it has, and that it started with."""
+    keeps_its_own = wanted.original and present == original
+    return present != wanted.fingerprint and not keeps_its_own
+
+
 def _precedence(entry: CatalogEntry) -> tuple[int, bytes]:
     return entry.stamp, entry.SerializeToString()

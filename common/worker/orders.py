@@ -16,7 +16,7 @@ from splitserve.common.checkpoint.identity import Identity
 from splitserve.common.engine.gate import Gate
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
-from splitserve.common.wire.catalog import OFFERS, SLEEP, WEIGHTS, Catalog
+from splitserve.common.wire.catalog import SLEEP, WEIGHTS, Catalog, must_switch, offers_in
 from splitserve.common.worker.commands import (
     CloseGate,
     ConfirmWeights,
@@ -146,8 +146,7 @@ class Orders:
 
     def _lacks(self, weights: Weights) -> bool:
         present = self._loop.info.identity.fingerprint
-        keeps_its_own = weights.original and present == self._original
-        return present != weights.fingerprint and not keeps_its_own
+        return must_switch(weights, present, self._original)
 
     async def _switch(self, weights: Weights) -> None:
         identity = self._staged
@@ -175,7 +174,7 @@ class Orders:
     async def _check(self, answers: list[Staged], source: str) -> None:
         if problems := [answer.problem for answer in answers if answer.problem]:
             await self._drop()
-            field = "offers" if source.startswith(OFFERS) else "weight_dir"
+            field = "offers" if offers_in(source) else "weight_dir"
             raise InvalidRequestError(field, problems[0])
 
     async def _drop(self) -> None:

@@ -26,7 +26,7 @@ from splitserve.common.transfer.peers import Peers
 from splitserve.common.transfer.reader import Reader, ReadResult
 from splitserve.common.transfer.service import TransferService
 from splitserve.common.transfer.transport import Transport
-from splitserve.common.wire.catalog import OFFERS
+from splitserve.common.wire.catalog import offers_in
 from splitserve.common.wire.messages import layout_to_proto
 from splitserve.common.worker.commands import (
     AskToDrain,
@@ -134,7 +134,7 @@ class Rank:
         engine = self.engine
         await self._drop_weights()
         try:
-            offers = source.removeprefix(OFFERS).split(",") if source.startswith(OFFERS) else []
+            offers = offers_in(source)
             files = await self.offers.open(offers) if offers else source
             staged = await asyncio.to_thread(engine.source.stage, files, engine.info.identity)
         except StartupError as error:
