@@ -6,7 +6,7 @@ scatters and converts them from there.
 """
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -22,7 +22,7 @@ Offsets = NDArray[np.int64]
 
 @dataclass(frozen=True, slots=True)
 class Ranges:
-    """Byte ranges to copy, as offsets at the two ends."""
+    """Byte ranges to copy, as offsets at the two ends. Reads may share these arrays."""
 
     source: Offsets
     target: Offsets
@@ -72,16 +72,21 @@ def plan_pull(
     whole = Span(tokens.start // size, blocks_for(tokens.stop, size))
     # A page that the range enters midway must not overwrite the positions before it.
     staged = Span(whole.start, blocks_for(tokens.start, size) if alike == target else whole.stop)
+    origins = _BlockTable(source_blocks)
     rounds: list[Round] = []
-    for blocks, staging in _tiles(staged, alike, staging_bytes) if staged else ():
-        turn = len(rounds) + whole.start + target_rank
-        landing = range(len(blocks))
-        reads = _reads(sources, source_blocks[blocks.within(whole)], staging, landing, turn)
-        rounds.append(Round(list(reads), blocks * size & tokens, staging))
+    if staged:
+        parts, stagings = _tiles(staged, alike, staging_bytes)
+        buffer = _BlockTable(range(len(parts[0])))
+        tiles = [(one, _cells(sources, origins, one, buffer)) for one in stagings]
+        for blocks, (staging, cells) in itertools.product(parts, tiles):
+            turn = len(rounds) + whole.start + target_rank
+            reads = _reads(cells, blocks.start - whole.start, 0, len(blocks), turn)
+            rounds.append(Round(reads, blocks * size & tokens, staging))
     if direct := Span(staged.stop, whole.stop):
-        part, turn = direct.within(whole), direct.start + target_rank
-        reads = _reads(sources, source_blocks[part], target, target_blocks[part], turn)
-        rounds.append(Round(list(reads), direct * size & tokens, None))
+        cells = _cells(sources, origins, target, _BlockTable(target_blocks))
+        first, turn = direct.start - whole.start, direct.start + target_rank
+        reads = _reads(cells, first, first, len(direct), turn)
+        rounds.append(Round(reads, direct * size & tokens, None))
     return rounds
 
 
@@ -93,7 +98,7 @@ def check_readable(sources: Sequence[PoolLayout], target: PoolLayout) -> None:
         raise HandoffError(f"cannot read {sources[0]} into {target}")
 
 
-def _tiles(blocks: Span, layout: PoolLayout, budget: int) -> Iterator[tuple[Span, PoolLayout]]:
+def _tiles(blocks: Span, layout: PoolLayout, budget: int) -> tuple[list[Span], list[PoolLayout]]:
     """Parts that fit a staging buffer: whole blocks if they do, else heads, else layers."""
     fit = budget // layout.layer_bytes
     if not fit:
@@ -102,39 +107,107 @@ def _tiles(blocks: Span, layout: PoolLayout, budget: int) -> Iterator[tuple[Span
     for axis in (layout.layers, layout.heads, blocks):
         pieces.append(axis.pieces(fit))
         fit //= len(pieces[-1][0])
-    for part, heads, layers in itertools.product(*reversed(pieces)):
-        yield part, replace(layout, heads=heads, layers=layers)
+    layers, heads, parts = pieces
+    return parts, [replace(layout, heads=h, layers=n) for h, n in itertools.product(heads, layers)]
 
 
-def _reads(
-    sources: Sequence[PoolLayout],
-    source_blocks: Sequence[int],
-    landing: PoolLayout,
-    landing_blocks: Sequence[int],
-    turn: int,
-) -> Iterator[Read]:
+class _BlockTable:
+    """Making an array of a long list costs more than the rest of a plan, so it is done once."""
+
+    def __init__(self, ids: Sequence[int]) -> None:
+        self.ids = ids
+        self._array = np.fromiter(ids, np.int64, len(ids))
+        self._offsets: dict[tuple[int, range], Offsets] = {}
+
+    def offsets(self, layout: PoolLayout, heads: Span, layers: Span) -> Offsets:
+        """Where the layers begin, for each block and head."""
+        head_bytes = len(layout.layers) * layout.layer_bytes
+        first = (heads.start - layout.heads.start) * head_bytes
+        first += (layers.start - layout.layers.start) * layout.layer_bytes
+        key = layout.block_bytes, range(first, first + len(heads) * head_bytes, head_bytes)
+        if key not in self._offsets:
+            self._offsets[key] = np.add.outer(self._array * key[0], np.array(key[1])).ravel()
+        return self._offsets[key]
+
+
+class _Route:
+    """The ranges of some heads and layers from one layout to another, for any run of blocks."""
+
+    def __init__(
+        self,
+        source: PoolLayout,
+        origins: _BlockTable,
+        landing: PoolLayout,
+        ends: _BlockTable,
+        heads: Span,
+        layers: Span,
+    ) -> None:
+        self._length = len(layers) * landing.layer_bytes
+        if source.layers == landing.layers == layers:  # then the heads are adjacent at both ends
+            self._length *= len(heads)
+            heads = Span(heads.start, heads.start + 1)
+        self._per_block = len(heads)
+        self._takes_whole_blocks = source.block_bytes == landing.block_bytes == self._length
+        self._source = origins.offsets(source, heads, layers)
+        self._target = ends.offsets(landing, heads, layers)
+        self._lengths = np.full(len(self._target), self._length)
+
+    def ranges(self, origin: int, end: int, blocks: int) -> Ranges:
+        """From those places in the two block tables."""
+        each = self._per_block
+        source = self._source[origin * each : (origin + blocks) * each]
+        target = self._target[end * each : (end + blocks) * each]
+        if self._takes_whole_blocks and blocks > 1:
+            return _merge_neighbours(source, target, self._length)
+        return Ranges(source, target, self._lengths[: len(source)])
+
+
+@dataclass(frozen=True, slots=True)
+class _Cell:
+    """Heads and layers that the same source ranks hold."""
+
+    heads: Span
+    layers: Span
+    origins: Sequence[int]
+    ends: Sequence[int]
+    holders: list[tuple[int, _Route]]  # by rank
+
+
+def _cells(
+    sources: Sequence[PoolLayout], origins: _BlockTable, landing: PoolLayout, ends: _BlockTable
+) -> list[_Cell]:
+    cells = []
+    for heads, layers in itertools.product(
+        _cut(landing.heads, (source.heads for source in sources)),
+        _cut(landing.layers, (source.layers for source in sources)),
+    ):
+        held = {
+            rank: source
+            for rank, source in enumerate(sources)
+            if heads.start in source.heads and layers.start in source.layers
+        }
+        if not held:
+            raise HandoffError(f"no source rank holds heads {heads} of layers {layers}")
+        routes = {
+            one: _Route(one, origins, landing, ends, heads, layers) for one in {*held.values()}
+        }
+        holders = [(rank, routes[source]) for rank, source in held.items()]
+        cells.append(_Cell(heads, layers, origins.ids, ends.ids, holders))
+    return cells
+
+
+def _reads(cells: list[_Cell], origin: int, end: int, blocks: int, turn: int) -> list[Read]:
     """Replicas share the blocks out. `turn` varies who gets the odd ones."""
-    for heads in _cut(landing.heads, (source.heads for source in sources)):
-        for layers in _cut(landing.layers, (source.layers for source in sources)):
-            holders = [
-                rank
-                for rank, source in enumerate(sources)
-                if heads.start in source.heads and layers.start in source.layers
-            ]
-            if not holders:
-                raise HandoffError(f"no source rank holds heads {heads} of layers {layers}")
-            for index, part in enumerate(Span(0, len(source_blocks)).split(len(holders))):
-                if not part:
-                    break
-                rank = holders[(index + turn) % len(holders)]
-                origins = source_blocks[part.start : part.stop]
-                ends = landing_blocks[part.start : part.stop]
-                ranges = _merge_neighbours(
-                    _offsets(sources[rank], origins, heads, layers),
-                    _offsets(landing, ends, heads, layers),
-                    len(layers) * landing.layer_bytes,
-                )
-                yield Read(rank, heads, layers, origins, ends, ranges)
+    reads = []
+    for cell in cells:
+        replicas, at, to = len(cell.holders), origin, end
+        for index in range(min(replicas, blocks)):
+            count = blocks // replicas + (index < blocks % replicas)
+            rank, route = cell.holders[(index + turn) % replicas]
+            ids = cell.origins[at : at + count], cell.ends[to : to + count]
+            reads.append(Read(rank, cell.heads, cell.layers, *ids, route.ranges(at, to, count)))
+            at, to = at + count, to + count
+    return reads
 
 
 def _cut(whole: Span, by: Iterable[Span]) -> list[Span]:
@@ -142,13 +215,6 @@ def _cut(whole: Span, by: Iterable[Span]) -> list[Span]:
     inner = {edge for span in by for edge in (span.start, span.stop) if edge in whole}
     edges = sorted(inner | {whole.start, whole.stop})
     return list(map(Span, edges, edges[1:]))
-
-
-def _offsets(layout: PoolLayout, blocks: Sequence[int], heads: Span, layers: Span) -> Offsets:
-    """Where the layers begin, for each block and head."""
-    head = np.arange(heads.start, heads.stop) - layout.heads.start
-    in_block = (head * len(layout.layers) + layers.start - layout.layers.start) * layout.layer_bytes
-    return np.add.outer(np.array(blocks, np.int64) * layout.block_bytes, in_block).ravel()
 
 
 def _merge_neighbours(source: Offsets, target: Offsets, length: int) -> Ranges:
