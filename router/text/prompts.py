@@ -88,7 +88,9 @@ def detokenize(ids: list[int], model: ServedModel, field: str) -> str:
 def _render(conversation: Conversation, images: list[CheckedImage], model: ServedModel) -> Rendered:
     if model.chat_template is None:
         raise InvalidRequestError(
-            "messages", "this model has no chat template. Start the server with --chat-template."
+            "messages",
+            "this model has no chat template. Give --chat-template a Jinja file when you start "
+            "the server, or chat_template= to an LLM.",
         )
     if images and model.images:
         return model.control_tokens.render(conversation, partial(model.images.render, images))
