@@ -19,7 +19,7 @@ from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedR
 # None means that there is no more until the outlet is woken.
 Messages = Iterator[DecodeResponse | None]
 
-_BATCH_BYTES = 1 << 20
+BATCH_BYTES = 1 << 20
 _OPENING_SECONDS = 30
 _CLOSED = "the feed that feed_id names has closed"
 
@@ -34,12 +34,13 @@ class Outlet:
         self._feed = feed
         self._window = request.window_bytes or math.inf
         self._messages: Messages | None = None
+        self._transcript: list[bytes] | None = None
         self._sent_bytes = 0
         self._is_ready = False
 
-    async def send(self, messages: Messages) -> None:
+    async def send(self, messages: Messages, transcript: list[bytes] | None = None) -> None:
         """Returns once the feed has taken them all. Raises what they raise."""
-        self._messages = messages
+        self._messages, self._transcript = messages, transcript
         self.wake()
         try:
             async with asyncio.timeout(_OPENING_SECONDS):
@@ -63,6 +64,8 @@ class Outlet:
                     break
                 taken.append(message := response.SerializeToString())
                 self._sent_bytes += len(message)
+                if self._transcript is not None:
+                    self._transcript.append(message)
         except StopIteration:
             taken.append(END_OF_CALL)
             self.end()
@@ -116,7 +119,7 @@ class _Feed:
                 self.has_work.clear()
                 await self.has_work.wait()
             calls, messages, size = list[int](), list[bytes](), 0
-            while size < _BATCH_BYTES and (due := self.starting or (self._has_room and self.ready)):
+            while size < BATCH_BYTES and (due := self.starting or (self._has_room and self.ready)):
                 outlet = due.popleft()
                 for message in outlet.take():
                     calls.append(outlet.number)

@@ -12,6 +12,7 @@ from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.inbound import Inbound
 from splitserve.common.telemetry.scope import span
 from splitserve.common.transfer.pull import Pull, Puller
+from splitserve.common.worker.prefix_sources import PrefixSources
 from splitserve.decode_service.route import RouteRecorder
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 from splitserve.protos.v1.inference_pb2 import Route
@@ -24,7 +25,11 @@ _TRACED = "prefill_worker", "transport", "transferred_bytes"
 
 
 async def obtain_prompt(
-    puller: Puller, handle: RequestHandle, request: DecodeRequest, recorder: RouteRecorder
+    puller: Puller,
+    prefixes: PrefixSources,
+    handle: RequestHandle,
+    request: DecodeRequest,
+    recorder: RouteRecorder,
 ) -> None:
     """For the first choice. The engine computes whatever no other worker supplies."""
     first, route, prefill = handle.choices[0], recorder.route, request.prefill
@@ -32,7 +37,7 @@ async def obtain_prompt(
     recorder.mark_admitted()
     if grammar := handle.request.grammar:
         grammar.compile_ahead()
-    await borrow_prefix(puller, handle, request, first)
+    await borrow_prefix(prefixes, handle, request, first)
     addresses = [address for address in (prefill.address, prefill.spare_address) if address]
     while inbound and inbound.is_handoff:
         address = addresses.pop(0)
@@ -58,10 +63,10 @@ async def obtain_prompt(
 
 
 async def borrow_prefix(
-    puller: Puller, handle: RequestHandle, request: DecodeRequest, choice: int
+    prefixes: PrefixSources, handle: RequestHandle, request: DecodeRequest, choice: int
 ) -> None:
     if (inbound := await handle.admitted(choice)) and not inbound.is_handoff:
-        await puller.borrow(inbound, request.lender.address, request.request_id)
+        await prefixes.borrow(inbound, request.lender, request.request_id)
 
 
 async def _hand_off(
@@ -76,6 +81,7 @@ async def _hand_off(
         snapshot=inbound.wanted_snapshot,
         stable_tokens=request.stable_tokens,
         lender=request.lender,
+        tenant=request.tenant,
         priority=_HIGHEST_PRIORITY if request.resumed else request.priority,
         prompt_logprobs=inbound.request.prompt_logprobs if wants_scores else None,
     )

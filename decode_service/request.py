@@ -6,7 +6,7 @@ from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import MAX_CHOICES
 from splitserve.common.scheduler.request import EngineRequest, RemoteState
 from splitserve.common.wire.images import images_from_proto
-from splitserve.common.wire.messages import read_sampling
+from splitserve.common.wire.messages import read_sampling, share_from_proto
 from splitserve.common.wire.namespace import read_namespace
 from splitserve.protos.v1.decode_pb2 import DecodeRequest
 
@@ -36,4 +36,5 @@ def read_decode_request(message: DecodeRequest, info: EngineInfo) -> EngineReque
         remote=remote,
         stable_tokens=message.stable_tokens,
         images=images_from_proto(message.images, len(prompt)),
+        share=share_from_proto(message.tenant),
     )

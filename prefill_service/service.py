@@ -11,7 +11,7 @@ from splitserve.common.engine.residency import Residency
 from splitserve.common.rpc.status import Context
 from splitserve.common.telemetry.scope import Stages
 from splitserve.common.transfer.export import Exporter
-from splitserve.common.transfer.pull import Puller
+from splitserve.common.worker.prefix_sources import PrefixSources
 from splitserve.common.worker.worker import Worker
 from splitserve.protos.v1.prefill_pb2 import Announcement
 from splitserve.protos.v1.prefill_pb2_grpc import PrefillServicer
@@ -24,11 +24,11 @@ class PrefillService(PrefillServicer):
     _loop: EngineLoop
     _residency: Residency
     _exporter: Exporter
-    _puller: Puller
+    _prefixes: PrefixSources
 
     @classmethod
     def of(cls, worker: Worker) -> Self:
-        return cls(worker.loop, worker.residency, worker.exporter, worker.puller)
+        return cls(worker.loop, worker.residency, worker.exporter, worker.prefixes)
 
     async def Prefill(self, requests: object, context: Context) -> None:  # type: ignore[override]
         async with (
@@ -39,13 +39,14 @@ class PrefillService(PrefillServicer):
             logger.debug("Prefilling %r", opening.request_id)
             with (
                 closing(Stages("prefill.queue")) as stages,
-                self._loop.submit(request) as handle,
+                self._loop.submit(self._prefixes.expecting(request)) as handle,
+                self._prefixes.keeping(handle),
             ):
                 inbound = await handle.admitted()
                 queue_ms = stages.begin(None)
                 # Before anything is announced: if it fails, the sequence moves to other blocks.
                 if inbound:
-                    await self._puller.borrow(inbound, opening.lender.address, opening.request_id)
+                    await self._prefixes.borrow(inbound, opening.lender, opening.request_id)
                 stages.begin("prefill.compute")
                 async for event in handle:
                     match event:

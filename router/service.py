@@ -22,8 +22,10 @@ from splitserve.router.api.anthropic.api import AnthropicApi
 from splitserve.router.api.grpc import InferenceService
 from splitserve.router.api.openai.api import OpenAiApi
 from splitserve.router.api.responses.api import ResponsesApi
+from splitserve.router.core.callers import Callers
 from splitserve.router.core.catalog import read_catalog
 from splitserve.router.core.settings import FrontendSettings, RouterSettings
+from splitserve.router.fleet.autoscaler import Autoscaler
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.pacer import Pacer
 from splitserve.router.http.access import client_access
@@ -46,7 +48,8 @@ async def serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None])
 
 
 async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]) -> None:
-    access = client_access(settings)
+    callers = Callers(settings)
+    access = client_access(settings, callers)
     listener = listen(settings.host, settings.http_port, "--http-port")
     pacer = Pacer()
     fleets = [
@@ -58,8 +61,8 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
     )
     await together(map(_poll, fleets))
     await together(try_fixed_adapters(fleet) for fleet in fleets if fleet.can_serve)
-    services: list[object] = [InferenceService(router)]
-    app = http_app(router, settings)
+    services: list[object] = [InferenceService(router, callers)]
+    app = http_app(router, settings, callers)
     async with (
         app.running(),
         grpc_server(
@@ -77,7 +80,11 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
         terminated = asyncio.Event()
         try:
             with draining_on_sigterm(terminated.set):
-                async with alongside(_poll_workers(server, fleets)):
+                async with alongside(
+                    _poll_workers(server, fleets),
+                    _follow_tenants(callers),
+                    *(fleet.watch_pulses() for fleet in fleets),
+                ):
                     on_ready(endpoints)
                     await terminated.wait()
                     await _finish_streams(server, http, settings.drain_timeout)
@@ -87,14 +94,23 @@ async def _serve(settings: RouterSettings, on_ready: Callable[[Endpoints], None]
                 fleet.close()
 
 
-def http_app(router: Router[Fleet], settings: FrontendSettings) -> HttpApp:
-    return HttpApp(AdminApi(router, settings), *(api(router, settings) for api in HTTP_APIS))
+def http_app(router: Router[Fleet], settings: FrontendSettings, callers: Callers) -> HttpApp:
+    others = (api(router, settings, callers) for api in HTTP_APIS)
+    return HttpApp(AdminApi(router, settings, callers), *others)
+
+
+async def _follow_tenants(callers: Callers) -> None:
+    while True:
+        await asyncio.sleep(_POLL_SECONDS)
+        await asyncio.to_thread(callers.reload)
 
 
 async def _poll_workers(server: RunningServer, fleets: list[Fleet]) -> None:
+    autoscalers = [Autoscaler(fleet) for fleet in fleets if fleet.settings.has_goals]
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         await together(map(_poll, fleets))
+        await together(autoscaler.update() for autoscaler in autoscalers)
         await _report_health(server, fleets)
 
 

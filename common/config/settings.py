@@ -189,6 +189,10 @@ class EngineSettings(LayoutSettings):
     """GiB per worker for recurrent states and their snapshots. Default: up to half of the cache."""
     host_cache_gb: Amount | None = None
     """GiB of host memory per worker for what the cache evicts, and for paused requests."""
+    disk_cache: Path | None = None
+    """A folder for cached prefixes, which outlive the worker and which other workers can share."""
+    disk_cache_gb: Amount = 16
+    """GiB that the files in it may take, with those of other workers."""
     language_model_only: bool = False
     """Leaves out the vision tower, and takes no images."""
     image_cache_gb: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.5
@@ -222,6 +226,13 @@ class EngineSettings(LayoutSettings):
     """The largest rank of an adapter. Each costs the time and the memory of this rank."""
     lora_target_modules: Annotated[tuple[str, ...], BeforeValidator(split_commas)] = ()
     """The only layers that adapters may change, such as q_proj,v_proj,experts. Default: all."""
+
+    @model_validator(mode="after")
+    def _disk_cache_has_a_folder(self) -> Self:
+        default = EngineSettings.model_fields["disk_cache_gb"].default
+        if self.disk_cache is None and self.disk_cache_gb != default:
+            raise ValueError("--disk-cache-gb needs --disk-cache too.")
+        return self
 
     def with_adapter_slots(self, is_wanted: object) -> Self:
         is_unset = is_wanted and self.max_loras is None

@@ -55,6 +55,11 @@ class RequestHandle:
     async def first_token(self) -> None:
         await self._until(lambda: self._first.output.samples)
 
+    def likely_prefixes(self) -> list[list[int]]:
+        """Each with one more token: what it found cached, and all of its first choice."""
+        tokens, cached = self._first.tokens, self._first.counters.cached_tokens
+        return [] if cached is None else [tokens[: cached + 1], list(tokens)]
+
     def cancel(self, choice: int) -> None:
         """It finishes as at a stop token."""
         if (sequence := self._sequences.get(choice)) and not sequence.finished:

@@ -50,6 +50,7 @@ class PoolStats(NamedTuple):
 class EngineStats(Totals):
     running: int
     waiting: int
+    generating: int
     queued_tokens: int
     pools: list[PoolStats]  # by cache group
     prefill_tokens_per_second: float

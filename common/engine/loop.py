@@ -115,6 +115,18 @@ class EngineLoop:
         finally:
             self.wake()
 
+    @contextmanager
+    def holding(self, keys: list[bytes]) -> Iterator[list[int] | None]:
+        """The blocks of group 0 with those keys, if it has them all."""
+        pool = self._scheduler.cache.pools[0]
+        is_cached = all(key in pool for key in keys) and pool.available(keys) >= 0
+        blocks = pool.claim(keys) if is_cached else None
+        try:
+            yield blocks
+        finally:
+            pool.release(blocks or [])
+            self.wake()
+
     def set_suspended(self, is_suspended: bool) -> None:
         """While it is, nothing is admitted, and whatever generates is parked."""
         self._scheduler.suspended = is_suspended
@@ -140,6 +152,7 @@ class EngineLoop:
         return EngineStats(
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
+            generating=scheduler.generating,
             queued_tokens=scheduler.queued_tokens,
             pools=[PoolStats.of(pool) for pool in scheduler.cache.pools],
             prefill_tokens_per_second=self._prefill_rate.per_second,
@@ -173,10 +186,7 @@ class EngineLoop:
                 f"a step took over {self._step_timeout:g} s (--step-timeout)."
             ) from None
         self._in_flight.popleft()
-        totals, seconds = self._scheduler.totals, time.perf_counter() - started
-        totals.steps += 1
-        totals.step_seconds += seconds
-        totals.step_tokens += size.tokens
+        self._scheduler.totals.count_step(step, seconds := time.perf_counter() - started)
         if step.computes_prompts:
             self._prefill_rate.add(size.tokens, seconds)
         self._scheduler.commit(step, running.result())

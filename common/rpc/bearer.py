@@ -21,19 +21,23 @@ def bearer_metadata(secret: str) -> tuple[tuple[str, str], ...]:
     return (("authorization", f"Bearer {secret}"),)
 
 
-def bears(header: str | bytes, secret: str) -> bool:
-    """Digests are compared, so the time taken tells nothing of the secret, not even its length."""
+def bearer_of(header: str | bytes) -> str:
+    """Empty if the header has another scheme."""
     raw = header.encode(errors="replace") if isinstance(header, str) else header
     scheme, _, given = raw.strip().partition(b" ")
-    digests = (hashlib.sha256(value).digest() for value in (given.strip(), secret.encode()))
-    return hmac.compare_digest(*digests) and scheme.lower() == b"bearer"
+    return given.strip().decode("latin-1") if scheme.lower() == b"bearer" else ""
+
+
+def is_secret(secret: str, given: str) -> bool:
+    """Digests are compared, so the time taken tells nothing of the secret, not even its length."""
+    return hmac.compare_digest(*(hashlib.sha256(one.encode()).digest() for one in (given, secret)))
 
 
 class BearerCheck(grpc.aio.ServerInterceptor):
-    """Refuses every call without the secret, but for standard health checks."""
+    """Refuses every call without a secret that it accepts, but for standard health checks."""
 
-    def __init__(self, secret: str, refusal: str) -> None:
-        self._secret = secret
+    def __init__(self, accepts: Callable[[str], object], refusal: str) -> None:
+        self._accepts = accepts
         self._refusal = refusal
         self._quiet_until = 0.0
 
@@ -44,7 +48,7 @@ class BearerCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         call = handler_call_details
         header = dict(call.invocation_metadata or ()).get("authorization", "")
-        if call.method.startswith(_OPEN_METHODS) or bears(header, self._secret):
+        if call.method.startswith(_OPEN_METHODS) or self._accepts(bearer_of(header)):
             return await continuation(call)
         return grpc.stream_stream_rpc_method_handler(self._refuse)
 

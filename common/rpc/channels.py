@@ -4,6 +4,7 @@ import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType
 from typing import cast
 
@@ -14,7 +15,7 @@ from grpc_reflection.v1alpha import reflection
 from splitserve.common.base.addresses import join_address, listen
 from splitserve.common.base.errors import StartupError
 from splitserve.common.config.settings import ServiceCredentials
-from splitserve.common.rpc.bearer import BearerChannel, BearerCheck
+from splitserve.common.rpc.bearer import BearerChannel, BearerCheck, is_secret
 from splitserve.common.rpc.tls import SERVICE_NAME, Tls
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -48,6 +49,7 @@ class Access:
     secret: str | None = field(default=None, repr=False)
     refusal: str = ""
     tls: Tls | None = None
+    accepts: Callable[[str], object] | None = None  # for a server that knows several secrets
 
 
 _service_access = Access()
@@ -134,7 +136,8 @@ async def grpc_server(
     callers are other services.
     """
     access = access or _service_access
-    checks = [BearerCheck(access.secret, access.refusal)] if access.secret else []
+    accepts = partial(is_secret, access.secret) if access.secret else access.accepts
+    checks = [BearerCheck(accepts, access.refusal)] if accepts else []
     options = [*_SERVER_OPTIONS.items(), ("grpc.max_receive_message_length", most_bytes)]
     server = grpc.aio.server(interceptors=checks, options=options)
     services = [name for servicer in servicers for name in _add(servicer, server)]

@@ -25,10 +25,15 @@ class Step:
     parked: list[Sequence] = field(default_factory=list)  # by a pause or a suspension
     # Sequences that wait for a block, or that must land so that they can be preempted.
     held_back: list[Sequence] = field(default_factory=list)
+    crowded_out: list[Sequence] = field(default_factory=list)  # not admitted, for lack of room
     tokens: int = 0
+    prompt_tokens: int = 0  # of those, in chunks of several
     logit_rows: int = 0
-    computes_prompts: bool = False
     is_overlapped: bool = False  # the next step may be launched before this one has been read
+
+    @property
+    def computes_prompts(self) -> bool:
+        return self.prompt_tokens > 0
 
 
 class DraftSource(Protocol):
@@ -57,8 +62,11 @@ class Batcher:
     _spare_drafts: int = 0
     _feature_bytes: int = 0
 
-    def fill(self, generating: list[Sequence], prompts: list[Sequence]) -> None:
-        """Generating sequences come first, so that a long prompt cannot stall their streams."""
+    def fill(self, generating: list[Sequence], prompts: list[Sequence], quota: int) -> None:
+        """Generating sequences come first, so that a long prompt cannot stall their streams.
+
+        Prompts get `quota` tokens at most.
+        """
         step = self.step
         if self.cache.keeps_runs_whole:
             prompts = self._add_whole_run(prompts, self.budget - len(generating))
@@ -70,12 +78,23 @@ class Batcher:
             priority = min(sequence.priority for sequence in prompts or generating)
             first = fairness.decodes_first(generating, self.budget, priority)
         self._add_tokens(first)
-        for _, equals in itertools.groupby(prompts, lambda prompt: prompt.priority):
-            room = self.budget - step.tokens
-            for sequence, reserved in fairness.share_budget(list(equals), room):
-                self._add_prompt(sequence, reserved)
+        if prompts:
+            self.budget = min(self.budget, step.tokens + quota)
+            self._add_prompts(prompts)
         if first is not generating:
             self._add_tokens([sequence for sequence in generating if sequence not in step.chunks])
+
+    def _add_prompts(self, prompts: list[Sequence]) -> None:
+        """A second tenant's would delay the first's, so they join only if they can all finish."""
+        step, decoded = self.step, self.step.tokens
+        for _, group in itertools.groupby(prompts, lambda prompt: prompt.tenant):
+            own, room = list(group), self.budget - step.tokens
+            if step.tokens > decoded and sum(len(s.tokens) - s.scheduled for s in own) > room:
+                continue
+            for _, equals in itertools.groupby(own, lambda prompt: prompt.priority):
+                room = self.budget - step.tokens
+                for sequence, reserved in fairness.share_budget(list(equals), room):
+                    self._add_prompt(sequence, reserved)
 
     def _add_whole_run(self, prompts: list[Sequence], room: int) -> list[Sequence]:
         """One that cannot be cut goes first, or it might never find room. Returns the rest."""
@@ -133,7 +152,7 @@ class Batcher:
             step.logits_requests.append(LogitsRequest(chunk, known, state, scored, alternatives))
         step.tokens += stop - start
         step.logit_rows += rows
-        step.computes_prompts |= stop - start > 1
+        step.prompt_tokens += (stop - start) * (stop - start > 1)
         self._spare_rows -= len(scored)
         self._feature_bytes += sum(len(features) for _, features in chunk.images)
         sequence.scheduled, sequence.sample_row = stop, step.logit_rows - 1

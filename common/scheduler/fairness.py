@@ -1,7 +1,7 @@
 """Who goes first when requests compete for a step's tokens, for places and for blocks.
 
-The order is resumed requests, then priority, then age. Three rules bend it, so that no request
-holds up the rest:
+Within one tenant, the order is resumed requests, then priority, then age. Three rules bend it, so
+that no request holds up the rest:
 
 - A prompt goes ahead of one that has at least twice as much left to compute. Such short prompts
   get half of a step at most, so the long one always advances.
@@ -123,8 +123,11 @@ def _may_overtake(sequence: Sequence, head: Sequence, running: list[Sequence]) -
     """Whether it may take room that the head of the queue is waiting for."""
     if sequence.priority < head.priority or any(s.arrival == head.arrival for s in running):
         return True
-    is_aged = head.queueing.overtaken_by + sequence.queueing.expected_tokens > len(head.tokens)
-    return sequence.priority == head.priority and not is_aged
+    return sequence.priority == head.priority and not has_aged(head, sequence)
+
+
+def has_aged(head: Sequence, overtaker: Sequence) -> bool:
+    return head.queueing.overtaken_by + overtaker.queueing.expected_tokens > len(head.tokens)
 
 
 def decodes_first(generating: list[Sequence], budget: int, priority: int) -> list[Sequence]:

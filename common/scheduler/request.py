@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from splitserve.common.base.images import PromptImage
+from splitserve.common.base.shares import Share
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.grammar import Grammar
 from splitserve.common.sampling.params import SamplingParams
@@ -43,6 +44,7 @@ class EngineRequest:
     stable_tokens: int = 0  # a later prompt may share only so many. 0 means all
     adapter_slot: int = NO_SLOT  # where the ranks hold the namespace's adapter
     images: tuple[PromptImage, ...] = ()
+    share: Share = field(default_factory=Share)
 
     @property
     def images_end(self) -> int:

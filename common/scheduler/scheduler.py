@@ -1,8 +1,8 @@
 """Decides who runs and what each step computes. It touches no tensor.
 
-`fairness` says who goes first: in admission, in the token budget, and in who keeps blocks when they
-run out. A sequence is admitted only when the cache can see it through all its tokens, so only a
-generating one ever has to preempt for more.
+`tenants` and then `fairness` say who goes first: in admission, in the token budget, and in who
+keeps blocks when they run out. A sequence is admitted only when the cache can see it through all
+its tokens, so only a generating one ever has to preempt for more.
 
 With a pipeline, several steps are in flight, and they retire in order. A prompt may have a chunk
 in each of them, while a generating sequence must wait for its token. With overlap there are two
@@ -12,11 +12,12 @@ draft tokens, of which it keeps those that turn out to be right.
 
 import itertools
 from bisect import bisect_left, insort
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import partial
 
 from splitserve.common.base.errors import OverloadedError
+from splitserve.common.base.shares import has_room
 from splitserve.common.cache.layout import blocks_for
 from splitserve.common.scheduler import fairness
 from splitserve.common.scheduler.batching import Batcher, DraftSource, Step
@@ -25,9 +26,11 @@ from splitserve.common.scheduler.fairness import Backlog, can_be_preempted, prec
 from splitserve.common.scheduler.request import RemoteState
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Chunk, ChunkOutput
+from splitserve.common.scheduler.tenants import Tenants
 from splitserve.common.telemetry.draft_counts import DraftCounts
 
 _INBOUND = State.RECEIVING, State.BORROWING
+_MOST_TENANTS = 8  # that one step tries in vain to admit
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +49,19 @@ class Totals:
 
     steps: int = 0
     step_seconds: float = 0.0
+    prompt_seconds: float = 0.0
     step_tokens: int = 0
     tokens_looked_up: int = 0
     tokens_found: int = 0
     preemptions: int = 0
     rejections: int = 0
     drafts: DraftCounts = field(default_factory=DraftCounts)
+
+    def count_step(self, step: Step, seconds: float) -> None:
+        self.steps += 1
+        self.step_seconds += seconds
+        self.step_tokens += step.tokens
+        self.prompt_seconds += seconds * step.prompt_tokens / max(1, step.tokens)
 
 
 class Scheduler:
@@ -68,6 +78,8 @@ class Scheduler:
         self._draft_source = draft_source
         self._arrivals = itertools.count()
         self._newest: Step | None = None  # in flight
+        pool_tokens = cache.pools[0].total * config.block_size
+        self._tenants = Tenants(config.max_running, pool_tokens, config.max_batch_tokens)
 
     @property
     def depth(self) -> int:
@@ -87,6 +99,10 @@ class Scheduler:
         return sum(waiting) + sum(max(0, tokens) for tokens in running)
 
     @property
+    def generating(self) -> int:
+        return sum(s.generated > 0 for s in self.running)
+
+    @property
     def stuck(self) -> Sequence | None:
         """With no step to run: the sequence, if any, that only waits for other workers keep out.
 
@@ -100,14 +116,15 @@ class Scheduler:
     def add(self, sequence: Sequence) -> None:
         """Its siblings follow once it has computed their prompt."""
         limit = self.config.max_running + self.config.max_queue
-        if (accepted := len(self.running) + len(self.waiting)) >= limit:
+        if len(self.running) + len(self.waiting) >= limit and not sequence.request.resumed:
             # A request's choices count as one, or a few requests could shut all others out.
-            accepted = len({other.arrival for other in self.running + self.waiting})
-        if accepted >= limit and not sequence.request.resumed:
-            self.totals.rejections += 1
-            raise OverloadedError(
-                f"the worker is full: {accepted} requests (--max-running plus --max-queue)"
-            )
+            requests = {other.arrival: other.request.share for other in self.running + self.waiting}
+            if not has_room(limit, Counter(requests.values()), sequence.request.share):
+                self.totals.rejections += 1
+                raise OverloadedError(
+                    f"the worker is full: {limit} requests (--max-running plus --max-queue)"
+                )
+        self._tenants.note(sequence.request.share)
         arrival, choices = next(self._arrivals), [sequence, *sequence.siblings]
         for choice in choices:
             choice.arrival, choice.queueing.choices = arrival, len(choices)
@@ -129,10 +146,18 @@ class Scheduler:
         self._set_aside(step)
         self._grow_running(step)
         if self.waiting and not (step.held_back or self.suspended):
-            self._admit_waiting(step)
+            if self._tenants.are_several:
+                self._admit_by_share(step)
+            else:
+                self._admit_waiting(step, self.waiting, self.running)
         demand = len(self.running), bool(self.waiting)
         batcher = Batcher(step, self.cache, config.max_batch_tokens, self._draft_source, *demand)
-        batcher.fill(*self._ready(without=step.held_back))
+        ready = self._ready(self.running, without=step.held_back)
+        if self._tenants.are_several:
+            batcher.fill(*self._tenants.take_turns(*ready))
+            self._tenants.charge(step.chunks)
+        else:
+            batcher.fill(*ready, config.max_batch_tokens)
         if step.chunks:
             step.is_overlapped = config.overlapped and self._may_overlap(step)
             self._newest = step
@@ -246,15 +271,47 @@ class Scheduler:
         insort(self.running, sibling, key=precedence)
         return True
 
-    def _admit_waiting(self, step: Step) -> None:
-        config, waiting, running = self.config, self.waiting, self.running
-        is_full = len(running) >= config.max_running
-        if is_full and not fairness.has_victims(running, min([s.priority for s in waiting])):
+    def _admit_by_share(self, step: Step) -> None:
+        """One request at a time, as each changes which tenant holds the least."""
+        tenants, tried, passed = self._tenants, set[str](), list[Sequence]()
+
+        def may_admit(sequence: Sequence) -> bool:
+            return len(step.admitted) == before and tenants.may_admit(sequence, own, passed)
+
+        while len(tried) < _MOST_TENANTS:
+            queue, own = tenants.neediest(self.waiting, self.running, tried)
+            if not queue:
+                return
+            before = len(step.admitted)
+            self._admit_waiting(step, queue, own, may_admit)
+            if len(step.admitted) == before:
+                tried.add(queue[0].tenant)
+                passed += [head for head in queue[:1] if head in step.crowded_out]
+                continue
+            for head in passed:
+                head.queueing.overtaken_by += step.admitted[-1].queueing.expected_tokens
+
+    def _admit_waiting(
+        self,
+        step: Step,
+        waiting: list[Sequence],
+        running: list[Sequence],
+        may_admit: Callable[[Sequence], bool] = lambda _: True,
+    ) -> None:
+        """Takes one tenant's sequences."""
+        config = self.config
+        if len(self.running) >= config.max_running and not (
+            fairness.has_victims(running, min([s.priority for s in waiting]))
+            or (len(running) < len(self.running) and any(self._victims(waiting[0])))
+        ):
             return
-        generating, prompts = self._ready(without=[])
+        generating, prompts = self._ready(running, without=[])
         prompts += [sequence for sequence in running if sequence.state in _INBOUND]
         backlog = Backlog(generating, prompts, config.max_batch_tokens, self.cache)
-        admit = partial(self._admit, step, backlog)
+
+        def admit(sequence: Sequence) -> bool:
+            return may_admit(sequence) and self._admit(step, backlog, sequence)
+
         fairness.admit_in_order(waiting, running, config.max_running, backlog, admit)
 
     def _admit(self, step: Step, backlog: Backlog, sequence: Sequence) -> bool:
@@ -268,6 +325,7 @@ class Scheduler:
         if not self._make_room(step, sequence, admission):
             shared = self.cache.shared_tokens(admission)
             sequence.queueing.expected_tokens = max(1, len(sequence.tokens) - shared)
+            step.crowded_out.append(sequence)
             return False
 
         self.waiting.remove(sequence)
@@ -328,14 +386,14 @@ class Scheduler:
             while sequence.state is State.RUNNING:
                 if self.cache.grow(sequence, sequence.cache.room + 1):
                     break
-                youngest = next(s for s in reversed(self.running) if can_be_preempted(s))
+                youngest = self._tenants.greediest([*filter(can_be_preempted, self.running)])[-1]
                 # Or the youngest would only come back, and preempt that one itself.
                 if not self._preempt(step, [next(self._victims(youngest), youngest)]):
                     step.held_back.append(sequence)
                     break
 
     def _victims(self, claimant: Sequence) -> Iterator[Sequence]:
-        return fairness.victims(claimant, self.running, self.config.max_running)
+        return self._tenants.victims(claimant, self.running)
 
     def _preempt(self, step: Step, victims: list[Sequence]) -> bool:
         """All or none. While one is in a step, they are kept out of further ones."""
@@ -349,9 +407,10 @@ class Scheduler:
             self._requeue(victim)
         return True
 
-    def _ready(self, without: list[Sequence]) -> tuple[list[Sequence], list[Sequence]]:
+    def _ready(
+        self, candidates: list[Sequence], without: list[Sequence]
+    ) -> tuple[list[Sequence], list[Sequence]]:
         """One stage's share of the generating sequences, and the unfinished prompts."""
-        candidates = self.running
         if without or self.suspended:
             held_back = set(without)
             held_back.update(s for s in candidates if self.suspended and s.request.sampling)

@@ -73,6 +73,7 @@ class Sequence:
     def __init__(self, request: EngineRequest, choice: int = 0) -> None:
         self.request: Final = request
         self.choice: Final = choice
+        self.tenant: Final = request.share.tenant
         self.priority: Final = request.priority
         self.prompt_length: Final = len(request.prompt)
         self.tokens: Final = request.prompt + request.choices[choice]

@@ -18,7 +18,12 @@ from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.lease_stream import LeaseStream
 from splitserve.common.wire.handshake import VERSIONS, Handshake
 from splitserve.common.wire.images import images_from_proto
-from splitserve.common.wire.messages import extent_to_proto, handshake_from_proto, logprobs_to_proto
+from splitserve.common.wire.messages import (
+    extent_to_proto,
+    handshake_from_proto,
+    logprobs_to_proto,
+    share_from_proto,
+)
 from splitserve.common.wire.namespace import read_namespace
 from splitserve.protos.v1.prefill_pb2 import Announcement, Confirmed, Open, PrefillResponse, Scores
 from splitserve.protos.v1.transfer_pb2 import Lease
@@ -101,6 +106,7 @@ class Exporter:
             export=ExportOptions(opening.first_missing, opening.snapshot, scoring),
             stable_tokens=opening.stable_tokens,
             images=images_from_proto(opening.images, len(prompt)),
+            share=share_from_proto(opening.tenant),
         )
 
 

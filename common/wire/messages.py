@@ -1,9 +1,11 @@
 """Our own types as wire messages, and back."""
 
+import math
 from dataclasses import asdict, fields
 
 import msgspec
 
+from splitserve.common.base.shares import Share
 from splitserve.common.base.spans import Span
 from splitserve.common.cache.extent import Extent
 from splitserve.common.cache.layout import PoolLayout
@@ -12,7 +14,7 @@ from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits, Sample, SamplingParams
 from splitserve.common.sampling.thinking_budget import ThinkingBudget
 from splitserve.common.wire.handshake import Handshake, Versions
-from splitserve.protos.v1 import decode_pb2, inference_pb2, transfer_pb2, worker_pb2
+from splitserve.protos.v1 import decode_pb2, inference_pb2, prefill_pb2, transfer_pb2, worker_pb2
 
 # In the initial metadata of a call of Decode.
 ACCEPTED = "splitserve-accepted", "true"
@@ -88,6 +90,14 @@ def logprobs_to_proto(samples: list[Sample]) -> list[inference_pb2.TokenLogprobs
 def sample_from_proto(token: int, entry: inference_pb2.TokenLogprobs) -> Sample:
     top = tuple((one.token_id, one.logprob) for one in entry.top)
     return Sample(token, entry.logprob, top, entry.routed_experts, entry.experts_per_layer)
+
+
+def share_to_proto(share: Share) -> prefill_pb2.Tenant | None:
+    return prefill_pb2.Tenant(name=share.tenant, weight=share.weight) if share.tenant else None
+
+
+def share_from_proto(message: prefill_pb2.Tenant) -> Share:
+    return Share(message.name, message.weight if 0 < message.weight < math.inf else 1)
 
 
 def role_from_proto(role: worker_pb2.Role.ValueType) -> Role:

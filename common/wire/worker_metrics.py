@@ -34,6 +34,7 @@ _GAUGES: dict[str, tuple[str, _Read]] = {
     "state_slots_held": ("Slots in use or in quarantine.", lambda r: r.state_slots_held),
     "host_blocks": ("The size of the host tier.", lambda r: r.host_blocks_total),
     "host_blocks_used": ("Blocks of the host tier in use.", lambda r: r.host_blocks_used),
+    "disk_cache_bytes": ("Of all the files in its disk cache.", lambda r: r.disk.used_bytes),
 }
 _COUNTERS: dict[str, tuple[str, _Read]] = {
     "steps": ("Steps run.", lambda r: r.steps),
@@ -46,6 +47,9 @@ _COUNTERS: dict[str, tuple[str, _Read]] = {
     "handoff_failures": ("Handoffs that were given up.", lambda r: r.totals.handoff_failures),
     "encoded_images": ("Images that its own tower encoded.", lambda r: r.totals.encoded_images),
     "checksum_mismatches": ("Reads that failed verification.", lambda r: r.checksum_mismatches),
+    "disk_read_tokens": ("Prompt tokens read from the disk cache.", lambda r: r.disk.read_tokens),
+    "disk_written_bytes": ("What it has written there.", lambda r: r.disk.written_bytes),
+    "disk_failures": ("Reads and writes of it that failed.", lambda r: r.disk.failures),
 }
 _LABELLED_COUNTERS: dict[str, tuple[str, str, _ReadEach]] = {
     "draft_tokens": (

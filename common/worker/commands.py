@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from splitserve.common.cache.pool import Copy
 from splitserve.common.checkpoint.adapter import Adapter
 from splitserve.common.checkpoint.identity import Identity
+from splitserve.common.disk.pages import FileMapping
 from splitserve.common.runner.block_tables import Extension, TableCopies, TableRows
 from splitserve.common.runner.phases import ProfiledStep
 from splitserve.common.scheduler.step import Chunk, StepSize
@@ -62,6 +63,24 @@ class Fetch(_Command, frozen=True):
     address: str
     lease: bytes  # the protobuf message
     mappings: list[BlockMapping]
+
+
+class ReadFiles(_Command, frozen=True):
+    """Of the disk cache. Answered with what is wrong with any, once the rank has its part."""
+
+    mappings: list[FileMapping]
+
+
+class CaptureFile(_Command, frozen=True):
+    """Answered once the rank no longer needs the blocks."""
+
+    mapping: FileMapping
+
+
+class WriteFile(_Command, frozen=True):
+    """What was last captured. Answered with why it could not."""
+
+    unfinished: str
 
 
 class MakeCopies(_Command, frozen=True):
@@ -137,7 +156,8 @@ class ProposeStep(_Command, frozen=True):
 
 
 _OfWeights = StageWeights | ConfirmWeights | SwitchWeights | DropWeights
-Call = Grant | Fetch | ReleaseMemory | RestoreMemory | LoadAdapter | _OfWeights
+OfFiles = ReadFiles | CaptureFile | WriteFile
+Call = Grant | Fetch | ReleaseMemory | RestoreMemory | LoadAdapter | OfFiles | _OfWeights
 Order = CloseGate | OpenGate | _OfWeights  # from rank 0 to the replicas' leaders
 Command = RunStep | MakeCopies | Revoke | Call
 LeaderCommand = ProposeStep | Control | AskToDrain | Order

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass
 from splitserve.common.base.errors import InvalidRequestError, UnavailableError
 from splitserve.common.cache.layout import CacheLayout, group_bytes
 from splitserve.common.config.settings import MAX_PROFILE_STEPS
+from splitserve.common.disk.tier import DiskTier
 from splitserve.common.engine.info import PoolStats
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
@@ -118,6 +119,7 @@ class WorkerService(WorkerServicer):
     _puller: Puller
     _events: EventLog
     _orders: Orders
+    _disk: DiskTier | None
 
     async def Control(self, request: ControlRequest, context: Context) -> ControlResponse:
         async with errors_as_status(context):
@@ -162,6 +164,8 @@ class WorkerService(WorkerServicer):
             phase=self._lifecycle.phase,
             running=stats.running,
             waiting=stats.waiting + self._residency.waiting,
+            disk=self._disk.report() if self._disk else None,
+            generating=stats.generating,
             adapters=self._residency.digests,
             model=model_to_proto(self._loop.info.limits, self._loop.info.identity),
             catalog_digest=self._orders.catalog.digest,
@@ -179,6 +183,7 @@ class WorkerService(WorkerServicer):
             read_bytes_per_second=self._puller.rate.per_second,
             totals=Totals(
                 step_seconds=stats.step_seconds,
+                prompt_seconds=stats.prompt_seconds,
                 step_tokens=stats.step_tokens,
                 looked_up=stats.tokens_looked_up,
                 found=stats.tokens_found,

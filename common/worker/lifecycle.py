@@ -6,12 +6,14 @@ to move its requests, and goes on with those for which they find no other place.
 
 import asyncio
 import logging
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
 from splitserve.common.base.addresses import is_loopback
 from splitserve.common.base.errors import HandoffError, InvalidRequestError, UnavailableError
 from splitserve.common.base.tasks import to_the_end
+from splitserve.common.disk.tier import DiskTier
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.wire.messages import role_from_proto
 from splitserve.common.worker.commands import Control
@@ -29,16 +31,20 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.02
 _NOTICE_SECONDS = 3  # routers ask every second or two
+_LAST_WRITES_SECONDS = 5
 
 
 class Lifecycle:
     """Each replica has one, and that of replica 0 directs them all."""
 
-    def __init__(self, leader: Rank, replica: Replica, loop: EngineLoop) -> None:
+    def __init__(
+        self, leader: Rank, replica: Replica, loop: EngineLoop, disk: DiskTier | None
+    ) -> None:
         self.role = leader.role
         self._rank = leader
         self._replica = replica
         self._loop = loop
+        self._disk = disk
         self._has_memory = True
         self._draining = asyncio.Event()
         self._one_change_at_a_time = asyncio.Lock()
@@ -107,6 +113,8 @@ class Lifecycle:
                 await self._resume()
             case "reset_prefix_cache":
                 self._loop.clear_cache()
+                if self._disk:
+                    self._disk.clear()
 
     async def _change(self, request: ControlRequest) -> None:
         if self._draining.is_set() and not request.resume:
@@ -139,6 +147,8 @@ class Lifecycle:
                 "Leaving %d requests to fail over, as --drain-timeout has passed",
                 len(self._generations) + len(self._rank.leases),
             )
+        elif disk := self._disk:
+            await self._wait_for(lambda: not disk.is_writing, _LAST_WRITES_SECONDS)
 
     async def _suspend(self) -> None:
         self._replica.is_suspended = True  # so it grants no new lease
@@ -169,9 +179,9 @@ class Lifecycle:
         for on_leaving in self._generations:
             on_leaving()
 
-    async def _wait_for(self, condition: Callable[[], bool]) -> bool:
+    async def _wait_for(self, condition: Callable[[], bool], most: float = math.inf) -> bool:
         clock = asyncio.get_running_loop().time
-        deadline = clock() + self._rank.settings.drain_timeout
+        deadline = clock() + min(most, self._rank.settings.drain_timeout)
         while not condition() and clock() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(_POLL_SECONDS)
         return condition()

@@ -7,12 +7,14 @@ from collections.abc import AsyncIterator, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from splitserve.common.base.addresses import is_loopback, is_wildcard, join_address
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import Role, WorkerSettings
+from splitserve.common.disk.folder import Contents, Folder
+from splitserve.common.disk.pages import DiskPages
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.model_source import StagedWeights
@@ -31,17 +33,27 @@ from splitserve.common.wire.messages import layout_to_proto
 from splitserve.common.worker.commands import (
     AskToDrain,
     Call,
+    CaptureFile,
     ConfirmWeights,
     DropWeights,
     Fetch,
     LoadAdapter,
+    OfFiles,
+    ReadFiles,
     ReleaseMemory,
     RestoreMemory,
     Staged,
     StageWeights,
     SwitchWeights,
+    WriteFile,
 )
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
+
+
+class Disk(NamedTuple):
+    folder: Folder
+    contents: Contents  # at the start
+    pages: DiskPages
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +69,7 @@ class Rank:
     peers: Peers
     reader: Reader
     offers: OfferReader
+    disk: Disk | None = None
     leases: Leases = field(default_factory=Leases)
     users: MemoryUsers = field(default_factory=MemoryUsers)
     _shard: Shard = field(default_factory=Shard)
@@ -94,6 +107,8 @@ class Rank:
         match command:
             case Fetch():
                 return self._fetch(command)
+            case ReadFiles() | CaptureFile() | WriteFile():
+                return self._use_disk(command)
             case ReleaseMemory():
                 return self._release_memory()
             case RestoreMemory():
@@ -116,6 +131,16 @@ class Rank:
         await self.engine.compute.copied()
         async with self.peers.use(command.address) as peer:
             return await self.reader.read(peer, Lease.FromString(command.lease), command.mappings)
+
+    async def _use_disk(self, command: OfFiles) -> object:
+        assert self.disk is not None
+        if isinstance(command, WriteFile):
+            return await self.disk.pages.write(command.unfinished)
+        await self.engine.compute.copied()
+        if isinstance(command, ReadFiles):
+            return await self.disk.pages.read(command.mappings)
+        await self.disk.pages.capture(command.mapping)
+        return None
 
     async def _load_adapter(self, command: LoadAdapter) -> list[str] | str:
         engine, seconds = self.engine, self.settings.step_timeout
@@ -204,6 +229,7 @@ async def running_rank(
         )
         reader = Reader(number, engine.storage, engine.ops, settings.verify_transfers)
         offers = OfferReader(settings.transport, loopback_only, settings.peer_timeout)
+        disk = await _open_disk(settings, engine, mesh)
         peers = Peers(transports, settings.peer_timeout)
         async with alongside(peers.sweep()):
             yield Rank(
@@ -218,4 +244,19 @@ async def running_rank(
                 peers,
                 reader,
                 offers,
+                disk,
             )
+
+
+async def _open_disk(settings: WorkerSettings, engine: Engine, mesh: Mesh) -> Disk | None:
+    if settings.disk_cache is None:
+        return None
+    folder, rank = Folder(settings.disk_cache), mesh.partition.rank_in_replica
+    try:
+        async with asyncio.timeout(settings.step_timeout):
+            contents = await asyncio.to_thread(folder.scan)
+    except OSError as error:
+        cause = error.strerror or str(error) or "it does not answer"
+        raise StartupError(f"--disk-cache: cannot use {settings.disk_cache} ({cause}).") from None
+    pages = DiskPages(folder.path, engine.info.layouts, rank, engine.storage, engine.ops)
+    return Disk(folder, contents, pages)

@@ -9,6 +9,7 @@ from splitserve.common.base.errors import HandoffError, InvalidRequestError
 from splitserve.common.base.tasks import together
 from splitserve.common.cache.pool import Copy
 from splitserve.common.checkpoint.adapter import Adapter
+from splitserve.common.disk.pages import FileMapping
 from splitserve.common.engine.loop import FollowerRanks
 from splitserve.common.parallel.channel import Channel
 from splitserve.common.runner.block_tables import TableRows
@@ -18,14 +19,17 @@ from splitserve.common.transfer.pairing import BlockMapping
 from splitserve.common.transfer.reader import ReadResult
 from splitserve.common.worker.commands import (
     Call,
+    CaptureFile,
     Fetch,
     Grant,
     LoadAdapter,
     MakeCopies,
+    ReadFiles,
     ReleaseMemory,
     RestoreMemory,
     Revoke,
     RunStep,
+    WriteFile,
 )
 from splitserve.common.worker.rank import Rank
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
@@ -99,6 +103,16 @@ class Replica:
         """However it ends, it ends only once no rank can write any more."""
         command = Fetch(address, lease.SerializeToString(), mappings)
         return await self.ask_every_rank(command, ReadResult)
+
+    async def read_files(self, mappings: list[FileMapping]) -> dict[str, str]:
+        answers = await self.ask_every_rank(ReadFiles(mappings), dict[str, str])
+        return {name: problem for answer in answers for name, problem in answer.items()}
+
+    async def capture_file(self, mapping: FileMapping) -> None:
+        await self.ask_every_rank(CaptureFile(mapping), None)
+
+    async def write_file(self, unfinished: str) -> str:
+        return str(max(await self.ask_every_rank(WriteFile(unfinished), str)))
 
     async def load_adapter(self, adapter: Adapter, slot: int) -> None:
         answers = await self.ask_every_rank(LoadAdapter(adapter, slot), list[str] | str)

@@ -12,7 +12,7 @@ from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.parallel.channel import LeaderStopped
 from splitserve.common.rpc.channels import RunningServer, grpc_server
 from splitserve.common.telemetry.tracing import exporting_traces
-from splitserve.common.worker.cache_service import CacheService
+from splitserve.common.worker.cache_service import CacheService, Followed
 from splitserve.common.worker.describe import WorkerService, describe
 from splitserve.common.worker.doctor_service import DoctorService
 from splitserve.common.worker.event_log import EventLog
@@ -52,23 +52,28 @@ async def serve_worker(
     host, settings = rank.host, rank.settings
     with publishing(settings, host, dp_rank) as (publishers, events_address):
         events = EventLog(loop.journal, dp_rank, publishers)
+        memory, disk = Followed(events, loop.cached_keys), None
+        if worker.disk:
+            listing = worker.disk.listing
+            disk = Followed(EventLog(listing.journal, dp_rank, []), listing.cached_keys)
         parts = worker.lifecycle, worker.profiler, worker.puller, events, worker.orders
         describer = WorkerService(
-            describe(rank, events_address), loop, replica, worker.residency, *parts
+            describe(rank, events_address), loop, replica, worker.residency, *parts, worker.disk
         )
         services = [
             *(make(worker) for make in own_services),
             describer,
             rank.transfer_service(),
             DoctorService(rank, replica),
-            CacheService(worker.id, loop, worker.exporter, events),
+            CacheService(worker.id, loop, worker.exporter, memory, disk),
         ]
         port = 0 if dp_rank else settings.grpc_port
         async with (
             grpc_server(host, port, services, replica.exchange_shards) as server,
             contextlib.AsyncExitStack() as stack,
         ):
-            stack.callback(events.close)  # first, or the server would wait for its streams
+            for cache in filter(None, (memory, disk)):
+                stack.callback(cache.events.close)  # first, or the server waits for its streams
             if settings.metrics_port is not None and not dp_rank:
                 # Only now, as it brings a whole HTTP stack.
                 from splitserve.common.worker.metrics_server import serving_metrics

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from splitserve.common.base.resources import GIB
+from splitserve.common.disk.tier import DiskTier
 from splitserve.common.engine.lockstep import Lockstep
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
@@ -14,6 +16,7 @@ from splitserve.common.transfer.pull import Puller
 from splitserve.common.worker.commands import AskToDrain, Control, LeaderCommand, ProposeStep
 from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.common.worker.orders import Orders
+from splitserve.common.worker.prefix_sources import PrefixSources
 from splitserve.common.worker.profiler import Profiler
 from splitserve.common.worker.rank import Rank
 from splitserve.common.worker.replica import Replica, StepBroadcast
@@ -46,7 +49,12 @@ class Worker:
         self.puller = Puller(engine.info, self.replica.fetch, rank.peers, timeout)
         landing = rank.reader, engine.storage, engine.info.image_token_bytes
         engine.images.pull = ImagePuller(self.puller, *landing).pull
-        self.lifecycle = Lifecycle(rank, self.replica, loop)
+        self.disk = None
+        if disk := rank.disk:
+            size = int(settings.disk_cache_gb * GIB)
+            self.disk = DiskTier(disk.folder, disk.contents, size, loop, self.replica, timeout)
+        self.prefixes = PrefixSources(self.puller, self.disk)
+        self.lifecycle = Lifecycle(rank, self.replica, loop, self.disk)
         self.orders = Orders(rank, self.replica, loop, self.residency, self.lifecycle)
         self.exporter = Exporter(self.replica, engine.info, timeout, self.orders.gate)
         self.profiler = Profiler(loop, self.id, settings.profile_dir, settings.profile_steps)
@@ -70,4 +78,5 @@ class Worker:
 
     def background_work(self) -> list[Coroutine[Any, Any, None]]:
         """To run alongside its services. An error in any ends the worker."""
-        return [self.loop.run(), self.lifecycle.raise_faults(), self.orders.keep_obeying()]
+        work = [self.loop.run(), self.lifecycle.raise_faults(), self.orders.keep_obeying()]
+        return [*work, self.disk.run()] if self.disk else work

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from splitserve.protos.v1 import prefill_pb2 as splitserve_dot_v1_dot_prefill__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19splitserve/v1/cache.proto\x12\rsplitserve.v1\x1a\x1bsplitserve/v1/prefill.proto\"5\n\x0cWatchRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nnext_event\x18\x02 \x01(\x04\"5\n\rWatchResponse\x12\x13\n\x0b\x66irst_event\x18\x01 \x01(\x04\x12\x0f\n\x07\x62\x61tches\x18\x02 \x03(\x0c\"\x11\n\x0fSnapshotRequest\"q\n\x10SnapshotResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nnext_event\x18\x02 \x01(\x04\x12*\n\x06groups\x18\x05 \x03(\x0b\x32\x1a.splitserve.v1.BlockHashesJ\x04\x08\x03\x10\x04J\x04\x08\x04\x10\x05\"\x1d\n\x0b\x42lockHashes\x12\x0e\n\x06hashes\x18\x01 \x03(\x06\x32\xe7\x01\n\x05\x43\x61\x63he\x12I\n\x04Lend\x12\x1d.splitserve.v1.PrefillRequest\x1a\x1e.splitserve.v1.PrefillResponse(\x01\x30\x01\x12M\n\x08Snapshot\x12\x1e.splitserve.v1.SnapshotRequest\x1a\x1f.splitserve.v1.SnapshotResponse0\x01\x12\x44\n\x05Watch\x12\x1b.splitserve.v1.WatchRequest\x1a\x1c.splitserve.v1.WatchResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19splitserve/v1/cache.proto\x12\rsplitserve.v1\x1a\x1bsplitserve/v1/prefill.proto\"C\n\x0cWatchRequest\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nnext_event\x18\x02 \x01(\x04\x12\x0c\n\x04\x64isk\x18\x03 \x01(\x08\"5\n\rWatchResponse\x12\x13\n\x0b\x66irst_event\x18\x01 \x01(\x04\x12\x0f\n\x07\x62\x61tches\x18\x02 \x03(\x0c\"\x1f\n\x0fSnapshotRequest\x12\x0c\n\x04\x64isk\x18\x01 \x01(\x08\"q\n\x10SnapshotResponse\x12\x11\n\tworker_id\x18\x01 \x01(\t\x12\x12\n\nnext_event\x18\x02 \x01(\x04\x12*\n\x06groups\x18\x05 \x03(\x0b\x32\x1a.splitserve.v1.BlockHashesJ\x04\x08\x03\x10\x04J\x04\x08\x04\x10\x05\"\x1d\n\x0b\x42lockHashes\x12\x0e\n\x06hashes\x18\x01 \x03(\x06\x32\xe7\x01\n\x05\x43\x61\x63he\x12I\n\x04Lend\x12\x1d.splitserve.v1.PrefillRequest\x1a\x1e.splitserve.v1.PrefillResponse(\x01\x30\x01\x12M\n\x08Snapshot\x12\x1e.splitserve.v1.SnapshotRequest\x1a\x1f.splitserve.v1.SnapshotResponse0\x01\x12\x44\n\x05Watch\x12\x1b.splitserve.v1.WatchRequest\x1a\x1c.splitserve.v1.WatchResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,15 +33,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'splitserve.protos.v1.cache_
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_WATCHREQUEST']._serialized_start=73
-  _globals['_WATCHREQUEST']._serialized_end=126
-  _globals['_WATCHRESPONSE']._serialized_start=128
-  _globals['_WATCHRESPONSE']._serialized_end=181
-  _globals['_SNAPSHOTREQUEST']._serialized_start=183
-  _globals['_SNAPSHOTREQUEST']._serialized_end=200
-  _globals['_SNAPSHOTRESPONSE']._serialized_start=202
-  _globals['_SNAPSHOTRESPONSE']._serialized_end=315
-  _globals['_BLOCKHASHES']._serialized_start=317
-  _globals['_BLOCKHASHES']._serialized_end=346
-  _globals['_CACHE']._serialized_start=349
-  _globals['_CACHE']._serialized_end=580
+  _globals['_WATCHREQUEST']._serialized_end=140
+  _globals['_WATCHRESPONSE']._serialized_start=142
+  _globals['_WATCHRESPONSE']._serialized_end=195
+  _globals['_SNAPSHOTREQUEST']._serialized_start=197
+  _globals['_SNAPSHOTREQUEST']._serialized_end=228
+  _globals['_SNAPSHOTRESPONSE']._serialized_start=230
+  _globals['_SNAPSHOTRESPONSE']._serialized_end=343
+  _globals['_BLOCKHASHES']._serialized_start=345
+  _globals['_BLOCKHASHES']._serialized_end=374
+  _globals['_CACHE']._serialized_start=377
+  _globals['_CACHE']._serialized_end=608
 # @@protoc_insertion_point(module_scope)

@@ -26,19 +26,23 @@ class WatchRequest(_message.Message):
 
     WORKER_ID_FIELD_NUMBER: _builtins.int
     NEXT_EVENT_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
     worker_id: _builtins.str
     """As in DescribeResponse. The call is refused if another process has taken the address."""
     next_event: _builtins.int
     """The sequence number of the first batch to send. Only the latest batches are kept."""
+    disk: _builtins.bool
+    """As in SnapshotRequest."""
     def __init__(
         self,
         *,
         worker_id: _builtins.str = ...,
         next_event: _builtins.int = ...,
+        disk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["next_event", b"next_event", "worker_id", b"worker_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "next_event", b"next_event", "worker_id", b"worker_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -74,16 +78,23 @@ Global___WatchResponse: _TypeAlias = WatchResponse  # noqa: Y015
 
 @_typing.final
 class SnapshotRequest(_message.Message):
-    """Has no fields yet."""
+    """Which cache."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    DISK_FIELD_NUMBER: _builtins.int
+    disk: _builtins.bool
+    """Its disk cache, in place of its memory. Group 0 then has the hashes of segments, and group 1
+    those of the segments after which there is a file with the other groups' state.
+    """
     def __init__(
         self,
+        *,
+        disk: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -26,7 +26,7 @@ from splitserve.protos.v1 import inference_pb2 as splitserve_dot_v1_dot_inferenc
 from splitserve.protos.v1 import prefill_pb2 as splitserve_dot_v1_dot_prefill__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/decode.proto\x12\rsplitserve.v1\x1a\x1dsplitserve/v1/inference.proto\x1a\x1bsplitserve/v1/prefill.proto\"\xa1\x01\n\x0b\x46\x65\x65\x64Request\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\x01 \x01(\t\x12\x10\n\x08received\x18\x02 \x01(\x04\x12=\n\nread_bytes\x18\x03 \x03(\x0b\x32).splitserve.v1.FeedRequest.ReadBytesEntry\x1a\x30\n\x0eReadBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"/\n\x0c\x46\x65\x65\x64Response\x12\r\n\x05\x63\x61lls\x18\x01 \x03(\x04\x12\x10\n\x08messages\x18\x02 \x03(\x0c\"\xcf\x05\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.splitserve.v1.SamplingParams\x12-\n\x07prefill\x18\x04 \x01(\x0b\x32\x1c.splitserve.v1.PrefillTarget\x12%\n\x06lender\x18\x05 \x01(\x0b\x32\x15.splitserve.v1.Lender\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12&\n\x07\x63hoices\x18\x08 \x03(\x0b\x32\x15.splitserve.v1.Choice\x12\'\n\x07grammar\x18\t \x01(\x0b\x32\x16.splitserve.v1.Grammar\x12\x0f\n\x07\x63\x61ll_id\x18\n \x01(\t\x12\x0f\n\x07resumed\x18\x0b \x01(\x08\x12\x36\n\x05trace\x18\x0c \x03(\x0b\x32\'.splitserve.v1.DecodeRequest.TraceEntry\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\r \x01(\t\x12\x16\n\x0enumber_in_feed\x18\x0e \x01(\x04\x12\x14\n\x0cwindow_bytes\x18\x0f \x01(\r\x12-\n\x0c\x62\x61\x64_word_ids\x18\x10 \x03(\x0b\x32\x17.splitserve.v1.TokenIds\x12\x36\n\x0fthinking_budget\x18\x11 \x01(\x0b\x32\x1d.splitserve.v1.ThinkingBudget\x12\x15\n\rstable_tokens\x18\x12 \x01(\r\x12\'\n\x07\x61\x64\x61pter\x18\x13 \x01(\x0b\x32\x16.splitserve.v1.Adapter\x12$\n\x06images\x18\x14 \x03(\x0b\x32\x14.splitserve.v1.Image\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xce\x01\n\x0eThinkingBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x0e\n\x06opener\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63loser\x18\x03 \x01(\x0c\x12\x19\n\x11\x63losing_token_ids\x18\x04 \x03(\x05\x12?\n\tspellings\x18\x05 \x03(\x0b\x32,.splitserve.v1.ThinkingBudget.SpellingsEntry\x1a\x30\n\x0eSpellingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"1\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x18\n\x10output_token_ids\x18\x02 \x03(\x05\"C\n\x07Grammar\x12\x12\n\ndefinition\x18\x01 \x01(\t\x12\x15\n\rend_token_ids\x18\x02 \x03(\x05\x12\r\n\x05\x66ield\x18\x03 \x01(\t\"A\n\x0cSteerRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x11\n\tdismissed\x18\x02 \x03(\r\x12\r\n\x05pause\x18\x03 \x01(\x08\"\x0f\n\rSteerResponse\"G\n\rPrefillTarget\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06\x61lways\x18\x02 \x01(\x08\x12\x15\n\rspare_address\x18\x03 \x01(\t\"\x94\x02\n\x0e\x44\x65\x63odeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12.\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\x12\x32\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12#\n\x05route\x18\x04 \x01(\x0b\x32\x14.splitserve.v1.Route\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\x12\x35\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\x12\x0f\n\x07leaving\x18\x07 \x01(\x08\x12\x0e\n\x06paused\x18\x08 \x01(\x08\x32\xda\x01\n\x06\x44\x65\x63ode\x12G\n\x06\x44\x65\x63ode\x12\x1c.splitserve.v1.DecodeRequest\x1a\x1d.splitserve.v1.DecodeResponse0\x01\x12\x42\n\x05Steer\x12\x1b.splitserve.v1.SteerRequest\x1a\x1c.splitserve.v1.SteerResponse\x12\x43\n\x04\x46\x65\x65\x64\x12\x1a.splitserve.v1.FeedRequest\x1a\x1b.splitserve.v1.FeedResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1asplitserve/v1/decode.proto\x12\rsplitserve.v1\x1a\x1dsplitserve/v1/inference.proto\x1a\x1bsplitserve/v1/prefill.proto\"&\n\x11TranscriptRequest\x12\x11\n\treply_key\x18\x01 \x01(\x0c\"&\n\x12TranscriptResponse\x12\x10\n\x08messages\x18\x01 \x03(\x0c\"\xa1\x01\n\x0b\x46\x65\x65\x64Request\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\x01 \x01(\t\x12\x10\n\x08received\x18\x02 \x01(\x04\x12=\n\nread_bytes\x18\x03 \x03(\x0b\x32).splitserve.v1.FeedRequest.ReadBytesEntry\x1a\x30\n\x0eReadBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x04\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\"/\n\x0c\x46\x65\x65\x64Response\x12\r\n\x05\x63\x61lls\x18\x01 \x03(\x04\x12\x10\n\x08messages\x18\x02 \x03(\x0c\"\x89\x06\n\rDecodeRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x02 \x03(\x05\x12/\n\x08sampling\x18\x03 \x01(\x0b\x32\x1d.splitserve.v1.SamplingParams\x12-\n\x07prefill\x18\x04 \x01(\x0b\x32\x1c.splitserve.v1.PrefillTarget\x12%\n\x06lender\x18\x05 \x01(\x0b\x32\x15.splitserve.v1.Lender\x12\x12\n\ncache_salt\x18\x06 \x01(\t\x12\x10\n\x08priority\x18\x07 \x01(\x05\x12&\n\x07\x63hoices\x18\x08 \x03(\x0b\x32\x15.splitserve.v1.Choice\x12\'\n\x07grammar\x18\t \x01(\x0b\x32\x16.splitserve.v1.Grammar\x12\x0f\n\x07\x63\x61ll_id\x18\n \x01(\t\x12\x0f\n\x07resumed\x18\x0b \x01(\x08\x12\x36\n\x05trace\x18\x0c \x03(\x0b\x32\'.splitserve.v1.DecodeRequest.TraceEntry\x12\x0f\n\x07\x66\x65\x65\x64_id\x18\r \x01(\t\x12\x16\n\x0enumber_in_feed\x18\x0e \x01(\x04\x12\x14\n\x0cwindow_bytes\x18\x0f \x01(\r\x12-\n\x0c\x62\x61\x64_word_ids\x18\x10 \x03(\x0b\x32\x17.splitserve.v1.TokenIds\x12\x36\n\x0fthinking_budget\x18\x11 \x01(\x0b\x32\x1d.splitserve.v1.ThinkingBudget\x12\x15\n\rstable_tokens\x18\x12 \x01(\r\x12\'\n\x07\x61\x64\x61pter\x18\x13 \x01(\x0b\x32\x16.splitserve.v1.Adapter\x12$\n\x06images\x18\x14 \x03(\x0b\x32\x14.splitserve.v1.Image\x12%\n\x06tenant\x18\x15 \x01(\x0b\x32\x15.splitserve.v1.Tenant\x12\x11\n\treply_key\x18\x16 \x01(\x0c\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xce\x01\n\x0eThinkingBudget\x12\x0e\n\x06tokens\x18\x01 \x01(\r\x12\x0e\n\x06opener\x18\x02 \x01(\x0c\x12\x0e\n\x06\x63loser\x18\x03 \x01(\x0c\x12\x19\n\x11\x63losing_token_ids\x18\x04 \x03(\x05\x12?\n\tspellings\x18\x05 \x03(\x0b\x32,.splitserve.v1.ThinkingBudget.SpellingsEntry\x1a\x30\n\x0eSpellingsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"1\n\x06\x43hoice\x12\r\n\x05index\x18\x01 \x01(\r\x12\x18\n\x10output_token_ids\x18\x02 \x03(\x05\"C\n\x07Grammar\x12\x12\n\ndefinition\x18\x01 \x01(\t\x12\x15\n\rend_token_ids\x18\x02 \x03(\x05\x12\r\n\x05\x66ield\x18\x03 \x01(\t\"A\n\x0cSteerRequest\x12\x0f\n\x07\x63\x61ll_id\x18\x01 \x01(\t\x12\x11\n\tdismissed\x18\x02 \x03(\r\x12\r\n\x05pause\x18\x03 \x01(\x08\"\x0f\n\rSteerResponse\"G\n\rPrefillTarget\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06\x61lways\x18\x02 \x01(\x08\x12\x15\n\rspare_address\x18\x03 \x01(\t\"\x94\x02\n\x0e\x44\x65\x63odeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12.\n\x08logprobs\x18\x02 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\x12\x32\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x1b.splitserve.v1.FinishReason\x12#\n\x05route\x18\x04 \x01(\x0b\x32\x14.splitserve.v1.Route\x12\x0e\n\x06\x63hoice\x18\x05 \x01(\r\x12\x35\n\x0fprompt_logprobs\x18\x06 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\x12\x0f\n\x07leaving\x18\x07 \x01(\x08\x12\x0e\n\x06paused\x18\x08 \x01(\x08\x32\xaf\x02\n\x06\x44\x65\x63ode\x12G\n\x06\x44\x65\x63ode\x12\x1c.splitserve.v1.DecodeRequest\x1a\x1d.splitserve.v1.DecodeResponse0\x01\x12\x42\n\x05Steer\x12\x1b.splitserve.v1.SteerRequest\x1a\x1c.splitserve.v1.SteerResponse\x12\x43\n\x04\x46\x65\x65\x64\x12\x1a.splitserve.v1.FeedRequest\x1a\x1b.splitserve.v1.FeedResponse(\x01\x30\x01\x12S\n\nTranscript\x12 .splitserve.v1.TranscriptRequest\x1a!.splitserve.v1.TranscriptResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,32 +39,36 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DECODEREQUEST_TRACEENTRY']._serialized_options = b'8\001'
   _globals['_THINKINGBUDGET_SPELLINGSENTRY']._loaded_options = None
   _globals['_THINKINGBUDGET_SPELLINGSENTRY']._serialized_options = b'8\001'
-  _globals['_FEEDREQUEST']._serialized_start=106
-  _globals['_FEEDREQUEST']._serialized_end=267
-  _globals['_FEEDREQUEST_READBYTESENTRY']._serialized_start=219
-  _globals['_FEEDREQUEST_READBYTESENTRY']._serialized_end=267
-  _globals['_FEEDRESPONSE']._serialized_start=269
-  _globals['_FEEDRESPONSE']._serialized_end=316
-  _globals['_DECODEREQUEST']._serialized_start=319
-  _globals['_DECODEREQUEST']._serialized_end=1038
-  _globals['_DECODEREQUEST_TRACEENTRY']._serialized_start=994
-  _globals['_DECODEREQUEST_TRACEENTRY']._serialized_end=1038
-  _globals['_THINKINGBUDGET']._serialized_start=1041
-  _globals['_THINKINGBUDGET']._serialized_end=1247
-  _globals['_THINKINGBUDGET_SPELLINGSENTRY']._serialized_start=1199
-  _globals['_THINKINGBUDGET_SPELLINGSENTRY']._serialized_end=1247
-  _globals['_CHOICE']._serialized_start=1249
-  _globals['_CHOICE']._serialized_end=1298
-  _globals['_GRAMMAR']._serialized_start=1300
-  _globals['_GRAMMAR']._serialized_end=1367
-  _globals['_STEERREQUEST']._serialized_start=1369
-  _globals['_STEERREQUEST']._serialized_end=1434
-  _globals['_STEERRESPONSE']._serialized_start=1436
-  _globals['_STEERRESPONSE']._serialized_end=1451
-  _globals['_PREFILLTARGET']._serialized_start=1453
-  _globals['_PREFILLTARGET']._serialized_end=1524
-  _globals['_DECODERESPONSE']._serialized_start=1527
-  _globals['_DECODERESPONSE']._serialized_end=1803
-  _globals['_DECODE']._serialized_start=1806
-  _globals['_DECODE']._serialized_end=2024
+  _globals['_TRANSCRIPTREQUEST']._serialized_start=105
+  _globals['_TRANSCRIPTREQUEST']._serialized_end=143
+  _globals['_TRANSCRIPTRESPONSE']._serialized_start=145
+  _globals['_TRANSCRIPTRESPONSE']._serialized_end=183
+  _globals['_FEEDREQUEST']._serialized_start=186
+  _globals['_FEEDREQUEST']._serialized_end=347
+  _globals['_FEEDREQUEST_READBYTESENTRY']._serialized_start=299
+  _globals['_FEEDREQUEST_READBYTESENTRY']._serialized_end=347
+  _globals['_FEEDRESPONSE']._serialized_start=349
+  _globals['_FEEDRESPONSE']._serialized_end=396
+  _globals['_DECODEREQUEST']._serialized_start=399
+  _globals['_DECODEREQUEST']._serialized_end=1176
+  _globals['_DECODEREQUEST_TRACEENTRY']._serialized_start=1132
+  _globals['_DECODEREQUEST_TRACEENTRY']._serialized_end=1176
+  _globals['_THINKINGBUDGET']._serialized_start=1179
+  _globals['_THINKINGBUDGET']._serialized_end=1385
+  _globals['_THINKINGBUDGET_SPELLINGSENTRY']._serialized_start=1337
+  _globals['_THINKINGBUDGET_SPELLINGSENTRY']._serialized_end=1385
+  _globals['_CHOICE']._serialized_start=1387
+  _globals['_CHOICE']._serialized_end=1436
+  _globals['_GRAMMAR']._serialized_start=1438
+  _globals['_GRAMMAR']._serialized_end=1505
+  _globals['_STEERREQUEST']._serialized_start=1507
+  _globals['_STEERREQUEST']._serialized_end=1572
+  _globals['_STEERRESPONSE']._serialized_start=1574
+  _globals['_STEERRESPONSE']._serialized_end=1589
+  _globals['_PREFILLTARGET']._serialized_start=1591
+  _globals['_PREFILLTARGET']._serialized_end=1662
+  _globals['_DECODERESPONSE']._serialized_start=1665
+  _globals['_DECODERESPONSE']._serialized_end=1941
+  _globals['_DECODE']._serialized_start=1944
+  _globals['_DECODE']._serialized_end=2247
 # @@protoc_insertion_point(module_scope)

@@ -21,6 +21,52 @@ else:
 DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
+class TranscriptRequest(_message.Message):
+    """Which reply."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REPLY_KEY_FIELD_NUMBER: _builtins.int
+    reply_key: _builtins.bytes
+    """As in DecodeRequest."""
+    def __init__(
+        self,
+        *,
+        reply_key: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reply_key", b"reply_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TranscriptRequest: _TypeAlias = TranscriptRequest  # noqa: Y015
+
+@_typing.final
+class TranscriptResponse(_message.Message):
+    """The next part of a transcript."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Each is a DecodeResponse. Tokens that the call brought with it come first, without logprobs."""
+
+    def __init__(
+        self,
+        *,
+        messages: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["messages", b"messages"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TranscriptResponse: _TypeAlias = TranscriptResponse  # noqa: Y015
+
+@_typing.final
 class FeedRequest(_message.Message):
     """The first may arrive before or after the calls that name the feed."""
 
@@ -152,6 +198,8 @@ class DecodeRequest(_message.Message):
     STABLE_TOKENS_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     IMAGES_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    REPLY_KEY_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The router's id for it, used in logs only."""
     cache_salt: _builtins.str
@@ -174,6 +222,8 @@ class DecodeRequest(_message.Message):
     """A later prompt may share only this many of the prompt's tokens, so the cache should be able to
     go on from there. 0 means all.
     """
+    reply_key: _builtins.bytes
+    """If set, the worker keeps a transcript under it for a while. Unguessable."""
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt."""
@@ -218,6 +268,10 @@ class DecodeRequest(_message.Message):
     def images(self) -> _containers.RepeatedCompositeFieldContainer[_prefill_pb2.Image]:
         """Those of the prompt, in order."""
 
+    @_builtins.property
+    def tenant(self) -> _prefill_pb2.Tenant:
+        """Unset if the router has no tenants. It has already entered cache_salt."""
+
     def __init__(
         self,
         *,
@@ -241,10 +295,12 @@ class DecodeRequest(_message.Message):
         stable_tokens: _builtins.int = ...,
         adapter: _prefill_pb2.Adapter | None = ...,
         images: _abc.Iterable[_prefill_pb2.Image] | None = ...,
+        tenant: _prefill_pb2.Tenant | None = ...,
+        reply_key: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling", "thinking_budget", b"thinking_budget"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "grammar", b"grammar", "lender", b"lender", "prefill", b"prefill", "sampling", b"sampling", "tenant", b"tenant", "thinking_budget", b"thinking_budget"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bad_word_ids", b"bad_word_ids", "cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "images", b"images", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stable_tokens", b"stable_tokens", "thinking_budget", b"thinking_budget", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter", "bad_word_ids", b"bad_word_ids", "cache_salt", b"cache_salt", "call_id", b"call_id", "choices", b"choices", "feed_id", b"feed_id", "grammar", b"grammar", "images", b"images", "lender", b"lender", "number_in_feed", b"number_in_feed", "prefill", b"prefill", "priority", b"priority", "prompt_token_ids", b"prompt_token_ids", "reply_key", b"reply_key", "request_id", b"request_id", "resumed", b"resumed", "sampling", b"sampling", "stable_tokens", b"stable_tokens", "tenant", b"tenant", "thinking_budget", b"thinking_budget", "trace", b"trace", "window_bytes", b"window_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

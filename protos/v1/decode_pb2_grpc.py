@@ -50,6 +50,11 @@ class DecodeStub:
                 request_serializer=splitserve_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
                 response_deserializer=splitserve_dot_v1_dot_decode__pb2.FeedResponse.FromString,
                 _registered_method=True)
+        self.Transcript = channel.unary_stream(
+                '/splitserve.v1.Decode/Transcript',
+                request_serializer=splitserve_dot_v1_dot_decode__pb2.TranscriptRequest.SerializeToString,
+                response_deserializer=splitserve_dot_v1_dot_decode__pb2.TranscriptResponse.FromString,
+                _registered_method=True)
 
 
 class DecodeServicer:
@@ -78,6 +83,14 @@ class DecodeServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transcript(self, request, context):
+        """Repeats what a recent call of Decode has sent, for a router that takes over its reply. It is
+        empty if the worker has forgotten.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_DecodeServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +108,11 @@ def add_DecodeServicer_to_server(servicer, server):
                     servicer.Feed,
                     request_deserializer=splitserve_dot_v1_dot_decode__pb2.FeedRequest.FromString,
                     response_serializer=splitserve_dot_v1_dot_decode__pb2.FeedResponse.SerializeToString,
+            ),
+            'Transcript': grpc.unary_stream_rpc_method_handler(
+                    servicer.Transcript,
+                    request_deserializer=splitserve_dot_v1_dot_decode__pb2.TranscriptRequest.FromString,
+                    response_serializer=splitserve_dot_v1_dot_decode__pb2.TranscriptResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -179,6 +197,33 @@ class Decode:
             '/splitserve.v1.Decode/Feed',
             splitserve_dot_v1_dot_decode__pb2.FeedRequest.SerializeToString,
             splitserve_dot_v1_dot_decode__pb2.FeedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcript(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/splitserve.v1.Decode/Transcript',
+            splitserve_dot_v1_dot_decode__pb2.TranscriptRequest.SerializeToString,
+            splitserve_dot_v1_dot_decode__pb2.TranscriptResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,10 @@ class DecodeStub:
     """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
     Feed: _grpc.StreamStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]
     """Streams the messages of the calls of Decode that name this feed, until it is cancelled."""
+    Transcript: _grpc.UnaryStreamMultiCallable[_decode_pb2.TranscriptRequest, _decode_pb2.TranscriptResponse]
+    """Repeats what a recent call of Decode has sent, for a router that takes over its reply. It is
+    empty if the worker has forgotten.
+    """
 
 @_typing.type_check_only
 class DecodeAsyncStub(DecodeStub):
@@ -55,6 +59,10 @@ class DecodeAsyncStub(DecodeStub):
     """Changes the course of a call of Decode that has begun to answer. An unknown call is no error."""
     Feed: _aio.StreamStreamMultiCallable[_decode_pb2.FeedRequest, _decode_pb2.FeedResponse]  # type: ignore[assignment]
     """Streams the messages of the calls of Decode that name this feed, until it is cancelled."""
+    Transcript: _aio.UnaryStreamMultiCallable[_decode_pb2.TranscriptRequest, _decode_pb2.TranscriptResponse]  # type: ignore[assignment]
+    """Repeats what a recent call of Decode has sent, for a router that takes over its reply. It is
+    empty if the worker has forgotten.
+    """
 
 class DecodeServicer(metaclass=_abc_1.ABCMeta):
     """Served by decode workers, called by routers."""
@@ -84,5 +92,15 @@ class DecodeServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_decode_pb2.FeedResponse], _abc.AsyncIterator[_decode_pb2.FeedResponse]]:
         """Streams the messages of the calls of Decode that name this feed, until it is cancelled."""
+
+    @_abc_1.abstractmethod
+    def Transcript(
+        self,
+        request: _decode_pb2.TranscriptRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_decode_pb2.TranscriptResponse], _abc.AsyncIterator[_decode_pb2.TranscriptResponse]]:
+        """Repeats what a recent call of Decode has sent, for a router that takes over its reply. It is
+        empty if the worker has forgotten.
+        """
 
 def add_DecodeServicer_to_server(servicer: DecodeServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

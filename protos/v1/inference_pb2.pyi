@@ -70,6 +70,7 @@ class GenerateRequest(_message.Message):
     INCLUDE_STOP_STR_IN_OUTPUT_FIELD_NUMBER: _builtins.int
     CONTINUOUS_USAGE_STATS_FIELD_NUMBER: _builtins.int
     RETURN_PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    RESUME_POINT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The name of a served model or of an adapter. Empty means the router's first model."""
     prompt: _builtins.str
@@ -92,6 +93,10 @@ class GenerateRequest(_message.Message):
     """Every message has the usage so far."""
     return_prompt_token_ids: _builtins.bool
     """Each choice begins with prompt_token_ids."""
+    resume_point: _builtins.str
+    """That of the last response that the client got to this same request, from any router. The stream
+    then goes on after that response.
+    """
     @_builtins.property
     def prompt_token_ids(self) -> Global___TokenIds:
         """Token ids, used as they are."""
@@ -136,10 +141,11 @@ class GenerateRequest(_message.Message):
         include_stop_str_in_output: _builtins.bool = ...,
         continuous_usage_stats: _builtins.bool = ...,
         return_prompt_token_ids: _builtins.bool = ...,
+        resume_point: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_n", b"_n", "_skip_special_tokens", b"_skip_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "n", b"n", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "prompts", b"prompts", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "structured_output", b"structured_output"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_n", b"_n", "_skip_special_tokens", b"_skip_special_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "continuous_usage_stats", b"continuous_usage_stats", "echo", b"echo", "include_stop_str_in_output", b"include_stop_str_in_output", "input", b"input", "model", b"model", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "prompts", b"prompts", "return_prompt_token_ids", b"return_prompt_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "structured_output", b"structured_output"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_n", b"_n", "_skip_special_tokens", b"_skip_special_tokens", "add_special_tokens", b"add_special_tokens", "cache_salt", b"cache_salt", "chat", b"chat", "continuous_usage_stats", b"continuous_usage_stats", "echo", b"echo", "include_stop_str_in_output", b"include_stop_str_in_output", "input", b"input", "model", b"model", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "prompts", b"prompts", "resume_point", b"resume_point", "return_prompt_token_ids", b"return_prompt_token_ids", "sampling", b"sampling", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "structured_output", b"structured_output"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -825,6 +831,7 @@ class GenerateResponse(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     PROMPT_TEXT_OFFSETS_FIELD_NUMBER: _builtins.int
+    RESUME_POINT_FIELD_NUMBER: _builtins.int
     request_id: _builtins.str
     """The id that the router gave this request."""
     text: _builtins.str
@@ -835,6 +842,8 @@ class GenerateResponse(_message.Message):
     """Which choice this is."""
     reasoning_content: _builtins.str
     """New text of the assistant's thinking, which is not part of `text`."""
+    resume_point: _builtins.str
+    """For GenerateRequest, if the stream breaks. Empty if the request has over 128 choices in all."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """New tokens, a final stop token included."""
@@ -885,10 +894,11 @@ class GenerateResponse(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___TokenLogprobs] | None = ...,
         prompt_text_offsets: _abc.Iterable[_builtins.int] | None = ...,
+        resume_point: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["route", b"route", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_text_offsets", b"prompt_text_offsets", "prompt_token_ids", b"prompt_token_ids", "reasoning_content", b"reasoning_content", "request_id", b"request_id", "route", b"route", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "index", b"index", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "prompt_text_offsets", b"prompt_text_offsets", "prompt_token_ids", b"prompt_token_ids", "reasoning_content", b"reasoning_content", "request_id", b"request_id", "resume_point", b"resume_point", "route", b"route", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

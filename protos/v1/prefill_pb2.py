@@ -26,7 +26,7 @@ from splitserve.protos.v1 import inference_pb2 as splitserve_dot_v1_dot_inferenc
 from splitserve.protos.v1 import transfer_pb2 as splitserve_dot_v1_dot_transfer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsplitserve/v1/prefill.proto\x12\rsplitserve.v1\x1a\x1dsplitserve/v1/inference.proto\x1a\x1csplitserve/v1/transfer.proto\"\xa5\x01\n\x0ePrefillRequest\x12#\n\x04open\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.OpenH\x00\x12-\n\theartbeat\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.HeartbeatH\x00\x12\x34\n\rread_complete\x18\x03 \x01(\x0b\x32\x1b.splitserve.v1.ReadCompleteH\x00\x42\t\n\x07message\"\x9f\x02\n\x0fPrefillResponse\x12%\n\x05lease\x18\x01 \x01(\x0b\x32\x14.splitserve.v1.LeaseH\x00\x12-\n\theartbeat\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.HeartbeatH\x00\x12,\n\x05pages\x18\x03 \x01(\x0b\x32\x1b.splitserve.v1.AnnouncementH\x00\x12-\n\tconfirmed\x18\x04 \x01(\x0b\x32\x18.splitserve.v1.ConfirmedH\x00\x12\'\n\x06scores\x18\x05 \x01(\x0b\x32\x15.splitserve.v1.ScoresH\x00\x12%\n\x05piece\x18\x06 \x01(\x0b\x32\x14.splitserve.v1.PieceH\x00\x42\t\n\x07message\"\xa0\x04\n\x04Open\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12\x15\n\rfirst_missing\x18\x04 \x01(\r\x12)\n\x08versions\x18\x05 \x01(\x0b\x32\x17.splitserve.v1.Versions\x12.\n\x08identity\x18\x06 \x01(\x0b\x32\x1c.splitserve.v1.ModelIdentity\x12\x10\n\x08snapshot\x18\x07 \x01(\r\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x10\n\x08priority\x18\t \x01(\x05\x12%\n\x06lender\x18\n \x01(\x0b\x32\x15.splitserve.v1.Lender\x12\x1c\n\x0fprompt_logprobs\x18\x0b \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07resumed\x18\x0c \x01(\x08\x12-\n\x05trace\x18\r \x03(\x0b\x32\x1e.splitserve.v1.Open.TraceEntry\x12\x15\n\rstable_tokens\x18\x0e \x01(\r\x12\'\n\x07\x61\x64\x61pter\x18\x0f \x01(\x0b\x32\x16.splitserve.v1.Adapter\x12$\n\x06images\x18\x10 \x03(\x0b\x32\x14.splitserve.v1.Image\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_prompt_logprobs\"]\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12%\n\x04runs\x18\x03 \x03(\x0b\x32\x17.splitserve.v1.ImageRun\x12\x0f\n\x07\x65ncoder\x18\x04 \x01(\t\"8\n\x08ImageRun\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\r\"\'\n\x05Piece\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\")\n\x07\x41\x64\x61pter\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06source\x18\x02 \x01(\t\"7\n\x06Scores\x12-\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\")\n\x06Lender\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\xcb\x01\n\x0c\x41nnouncement\x12\x0c\n\x04stop\x18\x01 \x01(\r\x12&\n\x07\x65xtents\x18\x0b \x03(\x0b\x32\x15.splitserve.v1.Extent\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x17\n\x0f\x62orrowed_tokens\x18\x06 \x01(\r\x12\r\n\x05lossy\x18\x07 \x01(\x08\x12\x10\n\x08queue_ms\x18\t \x01(\x01\x12\x12\n\ncompute_ms\x18\n \x01(\x01J\x04\x08\x02\x10\x03J\x04\x08\x05\x10\x06J\x04\x08\x08\x10\t\"\x0b\n\tHeartbeat\"\x0e\n\x0cReadComplete\"\x0b\n\tConfirmed2W\n\x07Prefill\x12L\n\x07Prefill\x12\x1d.splitserve.v1.PrefillRequest\x1a\x1e.splitserve.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bsplitserve/v1/prefill.proto\x12\rsplitserve.v1\x1a\x1dsplitserve/v1/inference.proto\x1a\x1csplitserve/v1/transfer.proto\"\xa5\x01\n\x0ePrefillRequest\x12#\n\x04open\x18\x01 \x01(\x0b\x32\x13.splitserve.v1.OpenH\x00\x12-\n\theartbeat\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.HeartbeatH\x00\x12\x34\n\rread_complete\x18\x03 \x01(\x0b\x32\x1b.splitserve.v1.ReadCompleteH\x00\x42\t\n\x07message\"\x9f\x02\n\x0fPrefillResponse\x12%\n\x05lease\x18\x01 \x01(\x0b\x32\x14.splitserve.v1.LeaseH\x00\x12-\n\theartbeat\x18\x02 \x01(\x0b\x32\x18.splitserve.v1.HeartbeatH\x00\x12,\n\x05pages\x18\x03 \x01(\x0b\x32\x1b.splitserve.v1.AnnouncementH\x00\x12-\n\tconfirmed\x18\x04 \x01(\x0b\x32\x18.splitserve.v1.ConfirmedH\x00\x12\'\n\x06scores\x18\x05 \x01(\x0b\x32\x15.splitserve.v1.ScoresH\x00\x12%\n\x05piece\x18\x06 \x01(\x0b\x32\x14.splitserve.v1.PieceH\x00\x42\t\n\x07message\"\xc7\x04\n\x04Open\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0b\x66ingerprint\x18\x02 \x01(\x0c\x12\x18\n\x10prompt_token_ids\x18\x03 \x03(\x05\x12\x15\n\rfirst_missing\x18\x04 \x01(\r\x12)\n\x08versions\x18\x05 \x01(\x0b\x32\x17.splitserve.v1.Versions\x12.\n\x08identity\x18\x06 \x01(\x0b\x32\x1c.splitserve.v1.ModelIdentity\x12\x10\n\x08snapshot\x18\x07 \x01(\r\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12\x10\n\x08priority\x18\t \x01(\x05\x12%\n\x06lender\x18\n \x01(\x0b\x32\x15.splitserve.v1.Lender\x12\x1c\n\x0fprompt_logprobs\x18\x0b \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07resumed\x18\x0c \x01(\x08\x12-\n\x05trace\x18\r \x03(\x0b\x32\x1e.splitserve.v1.Open.TraceEntry\x12\x15\n\rstable_tokens\x18\x0e \x01(\r\x12\'\n\x07\x61\x64\x61pter\x18\x0f \x01(\x0b\x32\x16.splitserve.v1.Adapter\x12$\n\x06images\x18\x10 \x03(\x0b\x32\x14.splitserve.v1.Image\x12%\n\x06tenant\x18\x11 \x01(\x0b\x32\x15.splitserve.v1.Tenant\x1a,\n\nTraceEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x12\n\x10_prompt_logprobs\"&\n\x06Tenant\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06weight\x18\x02 \x01(\x01\"]\n\x05Image\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x12%\n\x04runs\x18\x03 \x03(\x0b\x32\x17.splitserve.v1.ImageRun\x12\x0f\n\x07\x65ncoder\x18\x04 \x01(\t\"8\n\x08ImageRun\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0c\n\x04rows\x18\x02 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x03 \x01(\r\"\'\n\x05Piece\x12\x0e\n\x06offset\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\x04\")\n\x07\x41\x64\x61pter\x12\x0e\n\x06\x64igest\x18\x01 \x01(\x0c\x12\x0e\n\x06source\x18\x02 \x01(\t\"7\n\x06Scores\x12-\n\x07\x65ntries\x18\x01 \x03(\x0b\x32\x1c.splitserve.v1.TokenLogprobs\")\n\x06Lender\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"\xcb\x01\n\x0c\x41nnouncement\x12\x0c\n\x04stop\x18\x01 \x01(\r\x12&\n\x07\x65xtents\x18\x0b \x03(\x0b\x32\x15.splitserve.v1.Extent\x12\x0e\n\x06logits\x18\x03 \x01(\x0c\x12\x15\n\rcached_tokens\x18\x04 \x01(\r\x12\x17\n\x0f\x62orrowed_tokens\x18\x06 \x01(\r\x12\r\n\x05lossy\x18\x07 \x01(\x08\x12\x10\n\x08queue_ms\x18\t \x01(\x01\x12\x12\n\ncompute_ms\x18\n \x01(\x01J\x04\x08\x02\x10\x03J\x04\x08\x05\x10\x06J\x04\x08\x08\x10\t\"\x0b\n\tHeartbeat\"\x0e\n\x0cReadComplete\"\x0b\n\tConfirmed2W\n\x07Prefill\x12L\n\x07Prefill\x12\x1d.splitserve.v1.PrefillRequest\x1a\x1e.splitserve.v1.PrefillResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,29 +40,31 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PREFILLRESPONSE']._serialized_start=276
   _globals['_PREFILLRESPONSE']._serialized_end=563
   _globals['_OPEN']._serialized_start=566
-  _globals['_OPEN']._serialized_end=1110
-  _globals['_OPEN_TRACEENTRY']._serialized_start=1046
-  _globals['_OPEN_TRACEENTRY']._serialized_end=1090
-  _globals['_IMAGE']._serialized_start=1112
-  _globals['_IMAGE']._serialized_end=1205
-  _globals['_IMAGERUN']._serialized_start=1207
-  _globals['_IMAGERUN']._serialized_end=1263
-  _globals['_PIECE']._serialized_start=1265
-  _globals['_PIECE']._serialized_end=1304
-  _globals['_ADAPTER']._serialized_start=1306
-  _globals['_ADAPTER']._serialized_end=1347
-  _globals['_SCORES']._serialized_start=1349
-  _globals['_SCORES']._serialized_end=1404
-  _globals['_LENDER']._serialized_start=1406
-  _globals['_LENDER']._serialized_end=1447
-  _globals['_ANNOUNCEMENT']._serialized_start=1450
-  _globals['_ANNOUNCEMENT']._serialized_end=1653
-  _globals['_HEARTBEAT']._serialized_start=1655
-  _globals['_HEARTBEAT']._serialized_end=1666
-  _globals['_READCOMPLETE']._serialized_start=1668
-  _globals['_READCOMPLETE']._serialized_end=1682
-  _globals['_CONFIRMED']._serialized_start=1684
-  _globals['_CONFIRMED']._serialized_end=1695
-  _globals['_PREFILL']._serialized_start=1697
-  _globals['_PREFILL']._serialized_end=1784
+  _globals['_OPEN']._serialized_end=1149
+  _globals['_OPEN_TRACEENTRY']._serialized_start=1085
+  _globals['_OPEN_TRACEENTRY']._serialized_end=1129
+  _globals['_TENANT']._serialized_start=1151
+  _globals['_TENANT']._serialized_end=1189
+  _globals['_IMAGE']._serialized_start=1191
+  _globals['_IMAGE']._serialized_end=1284
+  _globals['_IMAGERUN']._serialized_start=1286
+  _globals['_IMAGERUN']._serialized_end=1342
+  _globals['_PIECE']._serialized_start=1344
+  _globals['_PIECE']._serialized_end=1383
+  _globals['_ADAPTER']._serialized_start=1385
+  _globals['_ADAPTER']._serialized_end=1426
+  _globals['_SCORES']._serialized_start=1428
+  _globals['_SCORES']._serialized_end=1483
+  _globals['_LENDER']._serialized_start=1485
+  _globals['_LENDER']._serialized_end=1526
+  _globals['_ANNOUNCEMENT']._serialized_start=1529
+  _globals['_ANNOUNCEMENT']._serialized_end=1732
+  _globals['_HEARTBEAT']._serialized_start=1734
+  _globals['_HEARTBEAT']._serialized_end=1745
+  _globals['_READCOMPLETE']._serialized_start=1747
+  _globals['_READCOMPLETE']._serialized_end=1761
+  _globals['_CONFIRMED']._serialized_start=1763
+  _globals['_CONFIRMED']._serialized_end=1774
+  _globals['_PREFILL']._serialized_start=1776
+  _globals['_PREFILL']._serialized_end=1863
 # @@protoc_insertion_point(module_scope)

@@ -504,6 +504,8 @@ class DescribeResponse(_message.Message):
     CATALOG_DIGEST_FIELD_NUMBER: _builtins.int
     OBEYED_FIELD_NUMBER: _builtins.int
     DISOBEYED_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
+    GENERATING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """New with every process start."""
     role: Global___Role.ValueType
@@ -564,6 +566,8 @@ class DescribeResponse(_message.Message):
     """Of its copy of the catalog. Empty if that is."""
     obeyed: _builtins.int
     """The sum of the stamps of the orders in that copy, when the worker last dealt with them."""
+    generating: _builtins.int
+    """The sequences that have their prompt's state, and are being continued."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, by rank. Each is an id on the node that the rank runs on."""
@@ -614,6 +618,10 @@ class DescribeResponse(_message.Message):
     def disobeyed(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By the name of an order: why it could not obey. It tries again by itself."""
 
+    @_builtins.property
+    def disk(self) -> Global___DiskCache:
+        """Unset without --disk-cache."""
+
     def __init__(
         self,
         *,
@@ -659,14 +667,62 @@ class DescribeResponse(_message.Message):
         catalog_digest: _builtins.bytes = ...,
         obeyed: _builtins.int = ...,
         disobeyed: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        disk: Global___DiskCache | None = ...,
+        generating: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["layout", b"layout", "model", b"model", "totals", b"totals", "versions", b"versions"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["disk", b"disk", "layout", b"layout", "model", b"model", "totals", b"totals", "versions", b"versions"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "catalog_digest", b"catalog_digest", "checksum_mismatches", b"checksum_mismatches", "disobeyed", b"disobeyed", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "features", b"features", "first_role", b"first_role", "groups", b"groups", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_batch_tokens", b"max_batch_tokens", "max_requests", b"max_requests", "max_running", b"max_running", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "obeyed", b"obeyed", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "adapters", b"adapters", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "catalog_digest", b"catalog_digest", "checksum_mismatches", b"checksum_mismatches", "disk", b"disk", "disobeyed", b"disobeyed", "dp_rank", b"dp_rank", "drafted_tokens", b"drafted_tokens", "events_address", b"events_address", "features", b"features", "first_role", b"first_role", "generating", b"generating", "groups", b"groups", "host_blocks_total", b"host_blocks_total", "host_blocks_used", b"host_blocks_used", "id", b"id", "layout", b"layout", "leases", b"leases", "max_batch_tokens", b"max_batch_tokens", "max_requests", b"max_requests", "max_running", b"max_running", "model", b"model", "next_event", b"next_event", "numerics", b"numerics", "obeyed", b"obeyed", "phase", b"phase", "pids", b"pids", "prefill_tokens_per_second", b"prefill_tokens_per_second", "queued_tokens", b"queued_tokens", "read_bytes_per_second", b"read_bytes_per_second", "replica_addresses", b"replica_addresses", "role", b"role", "running", b"running", "state_bytes", b"state_bytes", "state_slots_held", b"state_slots_held", "state_slots_total", b"state_slots_total", "steps", b"steps", "token_bytes", b"token_bytes", "totals", b"totals", "versions", b"versions", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DescribeResponse: _TypeAlias = DescribeResponse  # noqa: Y015
+
+@_typing.final
+class DiskCache(_message.Message):
+    """A folder of cached prefixes, as one replica sees it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    SEGMENT_TOKENS_FIELD_NUMBER: _builtins.int
+    USED_BYTES_FIELD_NUMBER: _builtins.int
+    READ_BYTES_PER_SECOND_FIELD_NUMBER: _builtins.int
+    READ_TOKENS_FIELD_NUMBER: _builtins.int
+    WRITTEN_BYTES_FIELD_NUMBER: _builtins.int
+    FAILURES_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    """Equal between the workers that can read each other's files."""
+    segment_tokens: _builtins.int
+    """The tokens in one file."""
+    used_bytes: _builtins.int
+    """Of all the files, those of other models included."""
+    read_bytes_per_second: _builtins.float
+    """As last measured, or 0."""
+    read_tokens: _builtins.int
+    """Prompt tokens that the replica has read from it."""
+    written_bytes: _builtins.int
+    """What the replica has written to it."""
+    failures: _builtins.int
+    """Its reads and writes that failed or took too long."""
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        segment_tokens: _builtins.int = ...,
+        used_bytes: _builtins.int = ...,
+        read_bytes_per_second: _builtins.float = ...,
+        read_tokens: _builtins.int = ...,
+        written_bytes: _builtins.int = ...,
+        failures: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failures", b"failures", "id", b"id", "read_bytes_per_second", b"read_bytes_per_second", "read_tokens", b"read_tokens", "segment_tokens", b"segment_tokens", "used_bytes", b"used_bytes", "written_bytes", b"written_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DiskCache: _TypeAlias = DiskCache  # noqa: Y015
 
 @_typing.final
 class CacheGroup(_message.Message):
@@ -772,6 +828,7 @@ class Totals(_message.Message):
     READ_BYTES_FIELD_NUMBER: _builtins.int
     READ_SECONDS_FIELD_NUMBER: _builtins.int
     ENCODED_IMAGES_FIELD_NUMBER: _builtins.int
+    PROMPT_SECONDS_FIELD_NUMBER: _builtins.int
     step_seconds: _builtins.float
     """The time during which it had a step in flight."""
     step_tokens: _builtins.int
@@ -788,6 +845,8 @@ class Totals(_message.Message):
     """Handoffs that it gave up, as the reader."""
     encoded_images: _builtins.int
     """Images that it ran its own vision tower on."""
+    prompt_seconds: _builtins.float
+    """The part of step_seconds that went to prompts, by their share of each step's tokens."""
     @_builtins.property
     def read_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """What it has read from other workers, by transport."""
@@ -809,10 +868,11 @@ class Totals(_message.Message):
         read_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         read_seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
         encoded_images: _builtins.int = ...,
+        prompt_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoded_images", b"encoded_images", "found", b"found", "handoff_failures", b"handoff_failures", "looked_up", b"looked_up", "preemptions", b"preemptions", "read_bytes", b"read_bytes", "read_seconds", b"read_seconds", "rejections", b"rejections", "step_seconds", b"step_seconds", "step_tokens", b"step_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["encoded_images", b"encoded_images", "found", b"found", "handoff_failures", b"handoff_failures", "looked_up", b"looked_up", "preemptions", b"preemptions", "prompt_seconds", b"prompt_seconds", "read_bytes", b"read_bytes", "read_seconds", b"read_seconds", "rejections", b"rejections", "step_seconds", b"step_seconds", "step_tokens", b"step_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

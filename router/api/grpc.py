@@ -1,17 +1,23 @@
 """`splitserve.v1.Inference`."""
 
+import hashlib
 from collections.abc import AsyncIterator, Sized
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from typing import Any, cast
+
+import grpc
 
 from splitserve.common.base.errors import InvalidRequestError, RequestError
 from splitserve.common.base.tasks import Watchdog
-from splitserve.common.rpc.status import Context, errors_as_status
+from splitserve.common.rpc.bearer import bearer_of
+from splitserve.common.rpc.status import REFUSED, Context, errors_as_status
 from splitserve.common.sampling.params import MAX_ALLOWED_TOKENS, MAX_BIASED_TOKENS, MAX_STOP_TOKENS
 from splitserve.common.telemetry.tracing import CARRIER_KEYS
 from splitserve.protos.v1 import inference_pb2 as pb
 from splitserve.protos.v1.inference_pb2_grpc import InferenceServicer
 from splitserve.router.core import events
+from splitserve.router.core.callers import Callers
 from splitserve.router.core.conversation import (
     MAX_MESSAGES,
     MAX_TOOLS,
@@ -23,6 +29,7 @@ from splitserve.router.core.conversation import (
     ToolChoice,
     custom_arguments,
 )
+from splitserve.router.core.errors import RateLimitError, StoppingError
 from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.images import ImageFile, Part, content_of
 from splitserve.router.core.json_input import MAX_NODES, Json, ValueCounter, read_object
@@ -36,7 +43,10 @@ from splitserve.router.core.request import (
     Request,
 )
 from splitserve.router.core.structured_output import StructuredOutput
+from splitserve.router.core.tenants import Tenant
+from splitserve.router.http.access import NEEDS_API_KEY
 from splitserve.router.pipeline.parse_queues import parsed
+from splitserve.router.pipeline.resume import StreamCursor
 from splitserve.router.pipeline.router import UNREAD_SECONDS, Router
 from splitserve.router.telemetry.timeline import REQUEST_ID_KEY
 
@@ -49,44 +59,78 @@ _FINISH_REASONS = {
 
 
 class InferenceService(InferenceServicer):
-    def __init__(self, router: Router[Any]) -> None:
+    def __init__(self, router: Router[Any], callers: Callers) -> None:
         self._router = router
+        self._callers = callers
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
-        async with errors_as_status(context):
+        router, point = self._router, request.resume_point
+
+        def read() -> tuple[Request, bytes]:
+            request.ClearField("resume_point")
+            digest = hashlib.sha256(request.SerializeToString(deterministic=True)).digest()
+            return replace(read_request(request), tenant=tenant), digest
+
+        async with self._serving(context) as tenant:
             caller = {
                 k: str(v) for k, v in context.invocation_metadata() or () if k in _CALLER_KEYS
             }
-            with self._router.monitor.reading("grpc", caller) as timeline, self._router.admitted():
-                read = await parsed(request.ByteSize(), lambda: read_request(request))
-            async with aclosing(self._router.generate(read, timeline)) as stream:
-                await _write_all(context, stream)
+            with (
+                router.monitor.reading("grpc", caller, tenant.name) as timeline,
+                router.admitted(tenant),
+            ):
+                asked, digest = await parsed(request.ByteSize(), read)
+                key = self._callers.stream_key
+                cursor = StreamCursor.open(key, asked, digest, timeline, "resume_point", point)
+            async with aclosing(router.generate(asked, timeline, cursor)) as stream:
+                await _write_all(context, stream, cursor)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with errors_as_status(context):
+        async with self._serving(context) as tenant:
             given: str | Conversation = request.prompt
             if request.WhichOneof("input") is None:
                 raise InvalidRequestError("prompt", "set one of prompt and chat")
             if request.HasField("chat"):
-                with self._router.admitted():
+                with self._router.admitted(tenant):
                     given = await parsed(request.ByteSize(), lambda: _read_chat(request.chat))
             add_special_tokens = _optional(request, "add_special_tokens")
-            return await self._router.tokenize(request.model, given, add_special_tokens)
+            return await self._router.tokenize(request.model, given, add_special_tokens, tenant)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: Context
     ) -> pb.DetokenizeResponse:
-        async with errors_as_status(context):
-            text = await self._router.detokenize(request.model, request.token_ids, "token_ids")
+        async with self._serving(context) as tenant:
+            ids = request.token_ids
+            text = await self._router.detokenize(request.model, ids, "token_ids", tenant=tenant)
             return pb.DetokenizeResponse(text=text)
 
+    @asynccontextmanager
+    async def _serving(self, context: Context) -> AsyncIterator[Tenant]:
+        header = dict(tuple(context.invocation_metadata() or ())).get("authorization", "")
+        if (tenant := self._callers.with_key(bearer_of(header))) is None:  # it was just withdrawn
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, NEEDS_API_KEY)
+        async with errors_as_status(context):
+            try:
+                yield tenant
+            except RequestError as error:
+                trailers = {} if isinstance(error, StoppingError) else dict([REFUSED])
+                if isinstance(error, RateLimitError):
+                    trailers |= error.headers | self._router.quotas.headers(tenant)
+                context.set_trailing_metadata(tuple(trailers.items()))
+                raise
 
-async def _write_all(context: Context, stream: AsyncIterator[ReplyUpdate]) -> None:
+
+async def _write_all(
+    context: Context, stream: AsyncIterator[ReplyUpdate], cursor: StreamCursor | None
+) -> None:
     try:
         async with Watchdog.of(UNREAD_SECONDS) as unread:
             async for update in stream:
-                with unread:
-                    await context.write(render(update))
+                if not update.is_replayed:
+                    response = render(update)
+                    response.resume_point = cursor.point().decode() if cursor else ""
+                    with unread:
+                        await context.write(response)
     except TimeoutError:
         raise RequestError(f"the stream was left unread for {UNREAD_SECONDS} s") from None
 

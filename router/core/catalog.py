@@ -10,6 +10,7 @@ from splitserve.common.base.errors import StartupError
 from splitserve.router.core.settings import FleetSettings, RouterSettings
 
 _INHERITED = {"disagg", "router_policy", "failover_timeout", "max_failovers"}
+_INHERITED |= {"first_token_limit", "gap_limit", "switch_roles"}
 
 
 def read_catalog(settings: RouterSettings) -> list[FleetSettings]:

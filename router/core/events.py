@@ -77,5 +77,7 @@ class ReplyUpdate(Struct, gc=False):
     finishes_choice: bool = False  # its last event is a `Finish`
     thinking_tokens: int = 0  # of the choice so far, with the markers
     request_id: str = ""
+    created: int = 0  # when the request first came, in seconds since 1970
+    is_replayed: bool = False  # the client had it before it resumed, so only a renderer needs it
     usage: Usage | None = None  # of the whole request: in the last update, and others if asked
     route: Route | None = None  # in the last update alone

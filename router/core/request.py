@@ -8,6 +8,7 @@ from splitserve.common.base.errors import InvalidRequestError
 from splitserve.common.sampling.params import MAX_CHOICES
 from splitserve.router.core.conversation import Conversation
 from splitserve.router.core.structured_output import StructuredOutput
+from splitserve.router.core.tenants import OPERATOR, Tenant
 
 MAX_PROMPTS = 2048
 MAX_CHOICES_IN_ALL = 4096
@@ -54,6 +55,7 @@ class Request:
     bad_words: list[str] = field(default_factory=list)
     return_prompt_token_ids: bool = False
     ids_field: str = "prompt"  # what the client calls a prompt of token ids
+    tenant: Tenant = OPERATOR
 
     def __post_init__(self) -> None:
         if self.sampling.get("return_routed_experts"):  # they come with the tokens' scores
@@ -79,6 +81,11 @@ class Request:
         if self.timeout is not None and not 0 < self.timeout <= MAX_TIMEOUT_SECONDS:
             rule = f"must be above 0 and at most {MAX_TIMEOUT_SECONDS} seconds"
             raise InvalidRequestError("timeout", rule)
+
+    @property
+    def salt(self) -> str:
+        """Of everything that is cached for it."""
+        return self.tenant.salted(self.cache_salt)
 
     @property
     def prompts(self) -> list[Prompt]:

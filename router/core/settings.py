@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from splitserve.common.base.addresses import split_address
 from splitserve.common.config.settings import (
     Addresses,
+    Amount,
     Count,
     ModelSettings,
     Port,
@@ -125,6 +126,25 @@ class ServingSettings(ModelSettings):
     """Seconds that a request waits for a decode worker, once none is left to go on with it."""
     max_failovers: Annotated[int, Field(ge=0)] = 3
     """How many decode workers a request may lose and still go on."""
+    first_token_limit: Amount | None = None
+    """Seconds within which first tokens should come. With this or --gap-limit, the router works out
+    how many workers the load needs."""
+    gap_limit: Amount | None = None
+    """The same for the gaps between tokens."""
+    switch_roles: Literal["auto", "always", "never"] = "auto"
+    """Whether it switches workers' roles to meet those limits. auto: unless DNS lists them."""
+
+    @model_validator(mode="after")
+    def _has_goals_to_switch_by(self) -> Self:
+        if self.switch_roles == "always" and (not self.has_goals or self.disagg == "never"):
+            raise ValueError(
+                "--switch-roles always needs --first-token-limit or --gap-limit, and handoffs."
+            )
+        return self
+
+    @property
+    def has_goals(self) -> bool:
+        return bool(self.first_token_limit or self.gap_limit)
 
     @property
     def name(self) -> str:
@@ -147,6 +167,16 @@ class FleetSettings(ServingSettings):
             raise ValueError("--disagg always needs a prefill worker. Add --prefill-workers.")
         return self
 
+    @property
+    def is_split(self) -> bool:
+        return bool(self.prefill_workers) and self.disagg != "never"
+
+    @property
+    def switches_roles(self) -> bool:
+        entries = self.prefill_workers + self.decode_workers
+        is_fixed = self.is_split and not any(entry.startswith(DNS_SCHEME) for entry in entries)
+        return self.switch_roles == "always" or (self.switch_roles == "auto" and is_fixed)
+
 
 class FrontendSettings(ServiceSettings, ServingSettings):
     http_port: Port = 8000
@@ -160,8 +190,13 @@ class FrontendSettings(ServiceSettings, ServingSettings):
     """Which requests get a log line: those that failed or moved, all, or all with their prompts."""
     api_key: Secret = None
     """A key that clients must send as a bearer token."""
+    tenants: Path | None = None
+    """A TOML file with each tenant's keys, weight and limits. It is read again when it changes."""
     admin_key: Secret = None
     """The same for the admin routes. Without it they work only on loopback."""
+    no_event_ids: bool = False
+    """Leaves the `id:` lines out of HTTP streams, for clients that take every line for data. Those
+    streams then cannot be resumed."""
     allowed_origins: Origins = ()
     """The origins of the web pages that may call the HTTP APIs, separated by commas, or * for
     any. Default: none."""

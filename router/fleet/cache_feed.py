@@ -18,12 +18,18 @@ _SECONDS_AFTER_FAILURE = 1
 
 class CacheFeed:
     def __init__(
-        self, mirror: CacheMirror, worker_id: str, channel: grpc.aio.Channel, timeout: float
+        self,
+        mirror: CacheMirror,
+        worker_id: str,
+        channel: grpc.aio.Channel,
+        timeout: float,
+        is_disk: bool = False,
     ) -> None:
         self.mirror = mirror
         self._worker_id = worker_id
         self._stub = CacheStub(channel)
         self._timeout = timeout
+        self._is_disk = is_disk
         self._announced = 0
         self._task = asyncio.create_task(self._follow())
 
@@ -53,7 +59,9 @@ class CacheFeed:
 
     async def _watch(self) -> None:
         """Until the stream ends or the mirror needs a snapshot."""
-        request = WatchRequest(worker_id=self._worker_id, next_event=self.mirror.next_event)
+        request = WatchRequest(
+            worker_id=self._worker_id, next_event=self.mirror.next_event, disk=self._is_disk
+        )
         call = self._stub.Watch(request)
         try:
             async for message in call:
@@ -74,7 +82,7 @@ class CacheFeed:
             await asyncio.sleep(_SECONDS_AFTER_FAILURE)
 
     async def _take_snapshot(self) -> str | None:
-        call = self._stub.Snapshot(SnapshotRequest(), timeout=self._timeout)
+        call = self._stub.Snapshot(SnapshotRequest(disk=self._is_disk), timeout=self._timeout)
         try:
             parts = [part async for part in call]
         except grpc.aio.AioRpcError as error:

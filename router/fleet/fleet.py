@@ -5,26 +5,29 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from splitserve.common.base.errors import RecalledError, StartupError, UnavailableError
 from splitserve.common.base.tasks import together
 from splitserve.common.config.settings import Role
 from splitserve.common.sampling.params import Limits
 from splitserve.common.wire.catalog import Catalog
-from splitserve.protos.v1.decode_pb2 import DecodeRequest
+from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
 from splitserve.router.fleet.discovery import AddressSource
+from splitserve.router.fleet.disks import Disks
 from splitserve.router.fleet.encoders import EncoderProcess, choose_encoder
 from splitserve.router.fleet.pacer import Pacer
+from splitserve.router.fleet.pulse import BEAT_SECONDS
 from splitserve.router.fleet.replica import FleetContext
 from splitserve.router.fleet.token_feed import DecodeCall
 from splitserve.router.fleet.worker_process import WorkerProcess
 from splitserve.router.fleet.worker_registry import WorkerRegistry
-from splitserve.router.pipeline.dispatch_request import DispatchRequest
+from splitserve.router.pipeline.dispatch_request import DispatchRequest, TranscriptRef
 from splitserve.router.pipeline.failover import Available
 from splitserve.router.pipeline.failover_driver import FailoverDriver
+from splitserve.router.pipeline.resume import holder_of
 from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState, decode_capacity
 from splitserve.router.routing.types import RoutingRules
 from splitserve.router.text.served_model import ServedModel
@@ -52,12 +55,20 @@ class Fleet:
         self.catalog = Catalog()
         self.settings = settings
         self.is_closed = False
+        self.desired: dict[Role, int] = {}  # workers. Empty without goals, or workers to go by
+        self.drivers: set[FailoverDriver] = set()  # of the open requests
         self.changing_roles = asyncio.Lock()
         # Routers that start together must not all take the same turns.
         rules = RoutingRules(settings.router_policy, settings.disagg)
         self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
         self._context = FleetContext(
-            model, self.dispatcher, timeout, self._outdate_registry, pacer or Pacer(), self.catalog
+            model,
+            self.dispatcher,
+            timeout,
+            self._outdate_registry,
+            pacer or Pacer(),
+            self.catalog,
+            Disks(self.dispatcher.index, timeout),
         )
         self._sources: dict[Role, list[AddressSource]] = {
             "prefill": [AddressSource(entry) for entry in settings.prefill_workers],
@@ -124,6 +135,27 @@ class Fleet:
     def call(self, to: ReplicaState, body: DecodeRequest, seconds: float | None) -> DecodeCall:
         replica = self.registry.replicas[to]
         return replica.decode_client.decode(body, seconds, replica.info.id)
+
+    async def transcript(
+        self, ref: TranscriptRef
+    ) -> tuple[ReplicaState, list[DecodeResponse]] | None:
+        for state, replica in self.registry.replicas.items():
+            if holder_of(replica.info.id, replica.info.dp_rank) == ref.holder and not state.is_late:
+                return state, await replica.decode_client.transcript(ref.key)
+        return None
+
+    async def watch_pulses(self) -> None:
+        """Has requests leave workers that are late, and unread ones those that are leaving."""
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            troubled, staying = False, self.available().ready
+            for replica in self.registry.replicas.values():
+                troubled |= replica.check_pulse()
+                troubled |= bool(replica.decode_client.calls) and not _decodes(
+                    replica.routing, staying
+                )
+            for driver in list(self.drivers) if troubled else ():
+                driver.review()
 
     def encoder_for(self, digest: bytes, weights: bytes) -> str:
         return choose_encoder(self._encoders.values(), digest, weights)
@@ -227,3 +259,7 @@ class Fleet:
 
     def _outdate_registry(self) -> None:
         self._registry_is_current = False
+
+
+def _decodes(replica: ReplicaState | None, ready: Collection[ReplicaState]) -> bool:
+    return replica in ready and replica is not None and replica.profile.role == "decode"

@@ -14,7 +14,9 @@ from splitserve.common.wire.messages import ORDERS, role_from_proto, role_to_pro
 from splitserve.protos.v1.worker_pb2 import DescribeRequest, DescribeResponse, MergeCatalogRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
 from splitserve.router.fleet.cache_feed import CacheFeed
+from splitserve.router.fleet.disks import Disks
 from splitserve.router.fleet.pacer import Pacer
+from splitserve.router.fleet.pulse import Pulse
 from splitserve.router.fleet.reports import load_of, profile_of
 from splitserve.router.fleet.token_feed import DecodeClient
 from splitserve.router.routing.dispatcher import Dispatcher, ReplicaState
@@ -34,6 +36,7 @@ class FleetContext:
     on_change: Callable[[], None]
     pacer: Pacer
     catalog: Catalog
+    disks: Disks
 
 
 class Replica:
@@ -47,7 +50,8 @@ class Replica:
         self.cache_feed: CacheFeed | None = None
         self.channel = connect(address)
         self.stub = WorkerStub(self.channel)
-        self.decode_client = DecodeClient(self.channel, context.pacer)
+        self.pulse = Pulse(self.channel, context.timeout)
+        self.decode_client = DecodeClient(self.channel, context.pacer, self.pulse.hear)
         self._context = context
 
     async def refresh(self, is_leaving: bool) -> None:
@@ -58,6 +62,7 @@ class Replica:
         except grpc.aio.AioRpcError as error:
             self._mark_down(describe_failure(error), expected=is_leaving)
             return
+        self.pulse.hear()
         if problem := self._objection(info):
             self._mark_down(problem)
             return
@@ -68,9 +73,19 @@ class Replica:
         self.routing.report(load_of(info))
         self.info, self.problem = info, None
         self.routing.adapters = set(info.adapters)
+        self._context.disks.report(self.routing, info, self.channel)
         self.cache_feed.announce(info.next_event)
         if not info.dp_rank and info.catalog_digest != self._context.catalog.digest:
             await self.merge_catalog()
+
+    def check_pulse(self) -> bool:
+        """Once in every beat. Returns whether it is late."""
+        if (routing := self.routing) is None:
+            return False
+        was_late, routing.is_late = routing.is_late, self.pulse.beat(routing.ours.requests > 0)
+        if routing.is_late and not was_late:
+            logger.warning("%s at %s is late, so its requests move", self.info.id, self.address)
+        return routing.is_late
 
     async def merge_catalog(self) -> None:
         """After a failure, its next report shows that the copies still differ."""
@@ -117,6 +132,7 @@ class Replica:
     def _leave(self) -> None:
         if self.routing is not None and self.cache_feed is not None:
             self.cache_feed.close()
+            self._context.disks.leave(self.routing)
             self._context.dispatcher.leave(self.routing)
             self.routing = self.cache_feed = None
             self._context.on_change()

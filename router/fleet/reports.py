@@ -6,6 +6,8 @@ from splitserve.common.spec.retention import Retention
 from splitserve.common.wire.handshake import Handshake
 from splitserve.common.wire.messages import handshake_from_proto, limits_from_proto
 from splitserve.protos.v1.worker_pb2 import CacheGroup, DescribeResponse
+from splitserve.router.routing.dispatcher import ReplicaState
+from splitserve.router.routing.scaling import Report
 from splitserve.router.routing.types import GroupProfile, Load, ReplicaProfile, Speed
 
 
@@ -49,3 +51,20 @@ def load_of(info: DescribeResponse) -> Load:
 
 def speed_of(info: DescribeResponse) -> Speed:
     return Speed(info.prefill_tokens_per_second, info.read_bytes_per_second)
+
+
+def scaling_report_of(info: DescribeResponse, state: ReplicaState) -> Report:
+    return Report(
+        id=(info.id, info.dp_rank),
+        speed=state.speed,
+        places=max(1, info.max_running),
+        pool_tokens=sum(group.blocks_total for group in info.groups[:1]) * info.layout.block_size,
+        steps=info.steps,
+        step_seconds=info.totals.step_seconds,
+        prompt_seconds=info.totals.prompt_seconds,
+        queued_tokens=info.queued_tokens,
+        running=info.running,
+        generating=info.generating,
+        waiting=info.waiting,
+        active_tokens=load_of(info).active_tokens,
+    )

@@ -44,7 +44,20 @@ def describe_worker(worker: WorkerProcess | EncoderProcess, fleet: Fleet) -> dic
         "numerics": info.numerics or None,
         "layout": {name: getattr(layout, name) for name in _LAYOUT} if layout.tp else None,
         "index": _describe_index(feeds) if feeds else None,
+        "disk": _describe_disk(worker) if info.disk.id else None,
         "replicas": replicas,
+    }
+
+
+def _describe_disk(worker: WorkerProcess | EncoderProcess) -> dict[str, Any]:
+    replicas = worker.replicas if isinstance(worker, WorkerProcess) else []
+    indexed = next((r.routing.disk for r in replicas if r.routing), None)
+    counts = "read_tokens", "written_bytes", "failures"
+    return {
+        "id": worker.info.disk.id,
+        "used_bytes": worker.info.disk.used_bytes,
+        "indexed_tokens": len(indexed.groups[0].hashes) * indexed.block_size if indexed else 0,
+        **{name: sum(getattr(r.info.disk, name) for r in replicas) for name in counts},
     }
 
 

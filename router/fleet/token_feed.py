@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import partial
 
 import grpc
@@ -18,20 +18,33 @@ import grpc
 from splitserve.common.base.errors import RequestError, UnavailableError
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.wire.messages import ACCEPTED, END_OF_CALL, FEED_WINDOW
-from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse, FeedRequest, SteerRequest
+from splitserve.protos.v1.decode_pb2 import (
+    DecodeRequest,
+    DecodeResponse,
+    FeedRequest,
+    SteerRequest,
+    TranscriptRequest,
+)
 from splitserve.protos.v1.decode_pb2_grpc import DecodeStub
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.fleet.pacer import Pacer
 
 CALL_WINDOW = 256 * 1024  # bytes of one call that its client has yet to read
 _STEER_SECONDS = 2
+_TRANSCRIPT_SECONDS = 5
 _READS_IN_A_TURN = 32
 _MOST_MERGED_TOKENS = 1024
 
 
 class DecodeClient:
-    def __init__(self, channel: grpc.aio.Channel, pacer: Pacer | None = None) -> None:
+    def __init__(
+        self,
+        channel: grpc.aio.Channel,
+        pacer: Pacer | None = None,
+        on_heard: Callable[[], None] = lambda: None,
+    ) -> None:
         self.stub = DecodeStub(channel)
+        self.on_heard = on_heard
         self.pacer = pacer or Pacer()
         self.calls: set[DecodeCall] = set()  # that have not been closed
         self._feed: _TokenFeed | None = None
@@ -42,6 +55,16 @@ class DecodeClient:
         if self._feed is None or not self._feed.is_open:
             self._feed = _TokenFeed(self)
         return DecodeCall(self._feed, request, seconds, worker_id)
+
+    async def transcript(self, key: bytes) -> list[DecodeResponse]:
+        """Empty if the worker has none, or is slow to give it."""
+        call = self.stub.Transcript(TranscriptRequest(reply_key=key), timeout=_TRANSCRIPT_SECONDS)
+        try:
+            return [DecodeResponse.FromString(m) async for part in call for m in part.messages]
+        except grpc.aio.AioRpcError:
+            return []
+        finally:
+            call.cancel()
 
 
 class _TokenFeed:
@@ -84,6 +107,7 @@ class _TokenFeed:
         try:
             with contextlib.suppress(grpc.aio.AioRpcError):  # the calls say what went wrong
                 async for batch in self._stream:
+                    self.client.on_heard()
                     wakes = []
                     for number, message in zip(batch.calls, batch.messages, strict=False):
                         if call := self._calls.get(number):

@@ -1,9 +1,10 @@
 """An HTTP API: its routes, how its clients present a key, and the shape of its errors."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar, TypeVar
 
@@ -12,21 +13,33 @@ from pydantic import BaseModel
 from starlette.requests import Request
 from starlette.types import ASGIApp
 
+from splitserve.common.base.errors import InvalidRequestError
 from splitserve.router.core import request as core
+from splitserve.router.core.callers import Callers
 from splitserve.router.core.json_input import Json
 from splitserve.router.core.settings import FrontendSettings
+from splitserve.router.core.tenants import Tenant
 from splitserve.router.fleet.fleet import Fleet
-from splitserve.router.http.access import NEEDS_API_KEY, require_bearer
+from splitserve.router.http.access import (
+    NEEDS_API_KEY,
+    key_of,
+    tenant_of,
+    unauthorized,
+)
 from splitserve.router.http.bodies import Body, StreamableBody, receive_body
 from splitserve.router.http.errors import Error, error_body
 from splitserve.router.http.generation import GenerationResponse, ReplyRenderer
 from splitserve.router.pipeline.parse_queues import parsed
+from splitserve.router.pipeline.resume import StreamCursor
 from splitserve.router.pipeline.router import Router
+from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text.served_model import ServedModel
 
 B = TypeVar("B", bound=Body)
 S = TypeVar("S", bound=StreamableBody)
 T = TypeVar("T")
+
+_RESUME_HEADER = "Last-Event-ID"
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,9 +61,10 @@ class Operation:
 class HttpApi(ABC):
     error_type: ClassVar[type[Struct]] = Error
 
-    def __init__(self, router: Router[Fleet], settings: FrontendSettings) -> None:
+    def __init__(self, router: Router[Fleet], settings: FrontendSettings, callers: Callers) -> None:
         self.router = router
         self.settings = settings
+        self.callers = callers
 
     @abstractmethod
     def operations(self) -> list[Operation]: ...
@@ -59,9 +73,11 @@ class HttpApi(ABC):
         """Open while the router serves. For connections that the API keeps."""
         return nullcontext()
 
-    def authorize(self, request: Request) -> None:
-        """Raises `HTTPException`. It runs before any of the body is read."""
-        require_bearer(request, self.settings.api_key, NEEDS_API_KEY)
+    def authorize(self, request: Request) -> Tenant:
+        """Who is calling, or else `HTTPException`. It runs before any of the body is read."""
+        if (tenant := self.callers.with_key(key_of(request))) is None:
+            raise unauthorized(NEEDS_API_KEY)
+        return tenant
 
     def error_body(self, error: Exception) -> Struct:
         """An `error_type`."""
@@ -72,11 +88,13 @@ class HttpApi(ABC):
 
         def parse() -> tuple[B, T]:
             body = schema.parse(data)
-            body = body.for_model(self.router.fleet(body.model).model)
+            body = body.for_model(self.router.fleet(body.model, tenant_of(http)).model)
+            if isinstance(body, StreamableBody) and body.stream:
+                http.scope["body_digest"] = hashlib.sha256(data).digest()
             return body, use(body)
 
         data = await receive_body(http, self.router.most_bytes)
-        with self.router.admitted():
+        with self.router.admitted(tenant_of(http)):
             return await parsed(len(data), parse)
 
     async def generate(
@@ -95,10 +113,27 @@ class HttpApi(ABC):
         http: Request,
     ) -> GenerationResponse:
         """For a request that its body does not wholly give."""
-        with self.router.monitor.reading("http", http.headers) as timeline:
+        tenant = tenant_of(http)
+        with self.router.monitor.reading("http", http.headers, tenant.name) as timeline:
             http.scope["request_id"] = timeline.id
             body, request = await read(http)
-            renderer = make_renderer(body, request, self.router.fleet(request.model).model)
-        updates = self.router.generate(request, timeline)
-        streams = isinstance(body, StreamableBody) and bool(body.stream)
-        return GenerationResponse(updates, renderer, self.error_body, streams)
+            request = replace(request, tenant=tenant)
+            streams = isinstance(body, StreamableBody) and bool(body.stream)
+            cursor = self._cursor(http, request, timeline, streams)
+            http.scope["request_id"] = timeline.id
+            renderer = make_renderer(body, request, self.router.fleet(request.model, tenant).model)
+        updates = self.router.generate(request, timeline, cursor)
+        return GenerationResponse(updates, renderer, self.error_body, streams, cursor)
+
+    def _cursor(
+        self, http: Request, request: core.Request, timeline: Timeline, streams: bool
+    ) -> StreamCursor | None:
+        point = http.headers.get(_RESUME_HEADER, "")
+        if streams and not self.settings.no_event_ids:
+            digest = http.scope["path"].encode() + http.scope["body_digest"]
+            given = _RESUME_HEADER, point
+            return StreamCursor.open(self.callers.stream_key, request, digest, timeline, *given)
+        if point:
+            why = "this router has --no-event-ids" if streams else "only a stream can be resumed"
+            raise InvalidRequestError(_RESUME_HEADER, why)
+        return None

@@ -19,7 +19,7 @@ from splitserve.router.http.bodies import json_response
 from splitserve.router.http.docs_page import render_page
 from splitserve.router.http.errors import UnknownRouteError, error_response
 from splitserve.router.http.openapi import openapi
-from splitserve.router.http.request_id import with_request_id
+from splitserve.router.http.response_headers import with_headers
 
 _PAGE_HEADERS = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
 
@@ -58,7 +58,7 @@ class HttpApp:
         scope["other_methods"] = self._methods(scope) if match is Match.PARTIAL else None
         # A browser's preflight bears no key, so CORS comes before the guard.
         app = self._guarded if api is self._own else self._for_pages
-        await app(scope, receive, with_request_id(scope, send))
+        await app(scope, receive, with_headers(scope, send, api.router.quotas))
 
     def _methods(self, scope: Scope) -> list[str]:
         routes = (route for route, _, _ in self._routes if route.matches(scope)[0] is Match.PARTIAL)
@@ -67,7 +67,7 @@ class HttpApp:
     async def _guarded(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             if scope["needs_key"]:
-                scope["api"].authorize(Request(scope))
+                scope["tenant"] = scope["api"].authorize(Request(scope))
             if scope["other_methods"]:
                 allowed = ", ".join(scope["other_methods"])
                 message = f"{scope['path']:.200} takes {allowed}, not {scope['method']}"

@@ -17,7 +17,12 @@ from splitserve.common.base.errors import (
     UnavailableError,
     UnknownModelError,
 )
-from splitserve.router.core.errors import DeadlineError, TooLargeError, UnsupportedFieldError
+from splitserve.router.core.errors import (
+    DeadlineError,
+    RateLimitError,
+    TooLargeError,
+    UnsupportedFieldError,
+)
 from splitserve.router.http.bodies import json_response
 
 # The status and the code. Codes are OpenAI's, where it has one for the cause.
@@ -78,7 +83,7 @@ def error_body(error: Exception, field_names: Mapping[str, str] = {}) -> Error:
 def error_response(error: Exception, body: Struct) -> Response:
     status, _ = status_and_code(error)
     headers = {"Retry-After": "1"} if status in (429, 503) else None
-    if isinstance(error, HTTPException) and error.headers:
+    if isinstance(error, HTTPException | RateLimitError) and error.headers:
         headers = dict(error.headers)
     return json_response(body, status, headers)
 

@@ -14,8 +14,10 @@ from splitserve.common.base.tasks import Watchdog, alongside
 from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.http.bodies import json_response
 from splitserve.router.http.errors import error_response
+from splitserve.router.pipeline.resume import StreamCursor
 from splitserve.router.pipeline.router import UNREAD_SECONDS
 
+_DONE = b"data: [DONE]"
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -29,6 +31,9 @@ class ReplyRenderer(ABC):
     @abstractmethod
     def stream(self, update: ReplyUpdate) -> bytes:
         """Server-sent events."""
+
+    def count_from(self, events: int) -> None:  # noqa: B027
+        """After a resume: so many have been sent, however few the replay would have made."""
 
     async def finish(self) -> None:  # noqa: B027
         """What must be done after the last update, and before the client learns of the end."""
@@ -51,6 +56,7 @@ class GenerationResponse:
     renderer: ReplyRenderer
     error_body: Callable[[Exception], Struct]
     stream: bool
+    cursor: StreamCursor | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         # Leaving an unread response unfinished makes the server close the connection.
@@ -64,6 +70,9 @@ class GenerationResponse:
         async with aclosing(self.updates):
             try:
                 first = await anext(self.updates)
+                while first.is_replayed:
+                    self.renderer.stream(first)
+                    first = await anext(self.updates)
                 if self.stream:
                     await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
                     await self._send_events(first, scope["send_body"])
@@ -82,11 +91,12 @@ class GenerationResponse:
 
     async def _send_events(self, first: ReplyUpdate, send: Send) -> None:
         update: ReplyUpdate | None = first
-        failure = None
+        failure, ids = None, _EventIds(self.cursor, self.renderer) if self.cursor else None
         async with Watchdog.of(UNREAD_SECONDS) as unread:
             try:
                 while update is not None:
                     body = self.renderer.stream(update)
+                    body = ids.add(body, is_final=update.route is not None) if ids else body
                     with unread:
                         await send({"type": "http.response.body", "body": body, "more_body": True})
                     update = await anext(self.updates, None)
@@ -94,8 +104,36 @@ class GenerationResponse:
             except RequestError as error:
                 failure = self.error_body(error)
             end = self.renderer.end_stream(failure)
+            end = ids.add(end, is_final=True) if ids and not failure else end
             with unread:
                 await send({"type": "http.response.body", "body": end, "more_body": False})
+
+
+class _EventIds:
+    """Gives each event its resume point, and drops those that a client has had before."""
+
+    def __init__(self, cursor: StreamCursor, renderer: ReplyRenderer) -> None:
+        self._cursor = cursor
+        self._before = self._within = self._had = 0  # events: before an update, and of it
+        if start := cursor.start:
+            self._before, self._had = start.events, start.cut.events if start.cut else 0
+            renderer.count_from(start.events)
+
+    def add(self, body: bytes, is_final: bool) -> bytes:
+        """What ends a stream counts as more events of its last update."""
+        *events, rest = body.split(b"\n\n")
+        parts, total = [], self._within + len(events)
+        for event in events:
+            self._within += 1
+            if event == _DONE:
+                parts.append(event + b"\n\n")
+            elif self._within > self._had:
+                is_whole = self._within == total and not is_final
+                where = (self._before + total, 0) if is_whole else (self._before, self._within)
+                parts.append(b"%b\nid: %b\n\n" % (event, self._cursor.point(*where)))
+        if not is_final:
+            self._before, self._within, self._had = self._before + total, 0, 0
+        return b"".join(parts) + rest
 
 
 def server_sent_event(content: object) -> bytes:

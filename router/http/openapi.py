@@ -17,7 +17,7 @@ _SCHEMAS = "#/components/schemas/"
 _JSON = "application/json"
 _INTRODUCTION = (
     "In a request, null means unset. A bearer token is needed only if the server was started "
-    "with --api-key."
+    "with --api-key or --tenants."
 )
 
 

@@ -2,12 +2,15 @@
 
 import codecs
 from collections.abc import Sequence
+from functools import partial
 
-from splitserve.common.sampling.params import SamplingParams
+from msgspec import msgpack
+
 from splitserve.protos.v1.inference_pb2 import TokenLogprobs
 from splitserve.router.core.events import Finish, FinishReason, ReplyUpdate
 from splitserve.router.core.request import Request
 from splitserve.router.pipeline.custom_inputs import CustomInputs
+from splitserve.router.pipeline.dispatch_request import DispatchRequest
 from splitserve.router.pipeline.preparation import Prepared
 from splitserve.router.text.markup import begins_a_text
 from splitserve.router.text.reply_parser import ReplyParser
@@ -19,11 +22,11 @@ class Detokenizer:
         self,
         index: int,
         request: Request,
-        params: SamplingParams,
+        dispatch: DispatchRequest,
         prepared: Prepared,
         tokenizer: Tokenizer,
     ) -> None:
-        self._index = index
+        self._index, params = index, dispatch.params
         self._min_tokens = params.min_tokens
         self._tokenizer = tokenizer
         self._shows_stop = request.include_stop_str_in_output
@@ -34,7 +37,9 @@ class Detokenizer:
         self._is_first = begins_a_text(request)
         self._undecoded = b""  # the start of a character
         drops_space = tokenizer.drops_first_space and request.structured_output is None
-        self._parser = ReplyParser(prepared.markup, prepared.stops, drops_space)
+        # With the prompt, or a client that gives one seed in every turn would get one id.
+        origin = partial(msgpack.encode, (params.seed, index, dispatch.prompt))
+        self._parser = ReplyParser(prepared.markup, prepared.stops, drops_space, origin)
         custom = [tool.name for tool in prepared.markup.tools if tool.is_custom]
         self._custom_inputs = CustomInputs(custom) if custom else None
         self._length = self._thinking_tokens = 0

@@ -5,15 +5,24 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from splitserve.common.base.images import PromptImage
+from splitserve.common.base.shares import Share
 from splitserve.common.cache.namespace import CacheNamespace
 from splitserve.common.sampling.params import Limits, SamplingParams
 from splitserve.common.wire.catalog import Catalog
 from splitserve.common.wire.images import image_to_proto
-from splitserve.common.wire.messages import write_sampling
+from splitserve.common.wire.messages import share_to_proto, write_sampling
 from splitserve.common.wire.namespace import write_namespace
 from splitserve.protos.v1.decode_pb2 import Choice, DecodeRequest, DecodeResponse, Grammar
 from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text.served_model import ServedModel
+
+
+@dataclass(slots=True)
+class TranscriptRef:
+    """Where a router that takes over finds the tokens so far."""
+
+    key: bytes = b""
+    holder: int = 0  # the replica that has most lately answered, if any has
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +41,8 @@ class DispatchRequest:
     stable_tokens: int = 0  # as in `DecodeRequest`
     only_if_idle: bool = False  # it is refused if its workers have other prompts to compute
     images: tuple[PromptImage, ...] = ()
+    share: Share = field(default_factory=Share)
+    transcript: TranscriptRef = field(default_factory=TranscriptRef)
 
     def message(self) -> DecodeRequest:
         message = DecodeRequest(
@@ -42,6 +53,8 @@ class DispatchRequest:
             priority=self.priority,
             stable_tokens=self.stable_tokens,
             images=map(image_to_proto, self.images),
+            tenant=share_to_proto(self.share),
+            reply_key=self.transcript.key,
         )
         write_sampling(self.params, message)
         write_namespace(self.namespace, message)

@@ -8,6 +8,7 @@ order. While there are none the request is streaming, until all of its choices h
     waiting   -- on_wait_over -----------------------> placing
     streaming -- on_call_failed ---------------------> placing, or failed
     streaming -- on_response: paused, or out of room -> placing, or failed
+    streaming -- lets_go, and then on_call_failed ---> placing
 """
 
 from collections import deque
@@ -68,10 +69,9 @@ class Steer:
 
 @dataclass(frozen=True, slots=True)
 class EndAttempt:
-    """After a migration the call stays open, as the donor's: it lends the request's state."""
-
     error: RequestError | None = None
     move: Literal["failover", "migration"] | None = None
+    is_donor: bool = False  # the call stays open, and lends the request's state
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +97,8 @@ class Failover:
         self._weights = b""  # of the latest attempt
         self._failures: dict[ReplicaState, RequestError] = {}
         self._donor: ReplicaState | None = None
+        self._is_let_go = False  # the router has closed the call, and no worker has failed
+        self._alarms = 0
         self._in_transit: set[int] = set()  # choices that have yet to show that they have arrived
 
     def namespace(self, available: Available) -> CacheNamespace:
@@ -114,13 +116,31 @@ class Failover:
             place = 0 if is_outdated else len(pools)
             pools.insert(place, [r for r in reserves if r.profile.weights == self._weights])
         for lengths, pool in product(progress.wanted_lengths, pools):
-            yield lengths, [replica for replica in pool if replica not in self._failures]
+            usable = [replica for replica in pool if replica not in self._failures]
+            yield lengths, (punctual := [replica for replica in usable if not replica.is_late])
+            if len(punctual) < len(usable):
+                yield lengths, [r for r in usable if not r.is_late or r.profile.role == "decode"]
+
+    def on_transcript(self, holder: ReplicaState, responses: list[DecodeResponse]) -> bool:
+        """Whether they can stand for the reply's start. If so, `on_response` is to get them."""
+        params, prompt = self._request.params, self._request.prompt
+        tokens = sum(len(response.token_ids) for response in responses)
+        lacks_logprobs = sum(len(response.logprobs) for response in responses) < tokens
+        lacks_scores = sum(len(r.prompt_logprobs) for r in responses) < len(prompt) - 1
+        if not tokens or (params.logprobs is not None and lacks_logprobs):
+            return False
+        if params.prompt_logprobs is not None and lacks_scores:
+            return False
+        self._weights = holder.profile.weights
+        self.progress.next_call(holder.profile)
+        self.progress.is_recalled = True
+        return True
 
     def on_placed(
         self, replica: ReplicaState, decision: Decision, from_donor: bool
     ) -> DecodeRequest:
         """Returns the call to make."""
-        self._replica, self._weights = replica, replica.profile.weights
+        self._replica, self._weights, self._is_let_go = replica, replica.profile.weights, False
         call = self.progress.next_call(replica.profile)
         if from_donor and self._donor is not None:
             if self._donor.name != replica.name:
@@ -183,14 +203,35 @@ class Failover:
         """The worker would like to be rid of it, and goes on unless it is paused."""
         self._hear_from_successor(DecodeResponse())
         lengths = self.progress.wanted_lengths[0]
-        if any(replica.profile.can_generate(lengths) for replica in self._ready(available)):
+        ready = () if self._is_let_go else self._ready(available)
+        if any(replica.profile.can_generate(lengths) for replica in ready):
             self.actions.append(Steer(pause=True))
+
+    def lets_go(self, available: Available, is_alarm: bool) -> bool:
+        """Whether to close the call, and go on elsewhere. An alarm may be false, so it must not
+        change a bit, cost an attempt, or keep a request moving for ever.
+        """
+        if self._is_let_go or (is_alarm and self._alarms >= self._settings.max_failovers):
+            return False
+        lengths, numerics = self.progress.wanted_lengths[0], self.progress.numerics
+        self._is_let_go = any(
+            replica.profile.can_generate(lengths)
+            and not replica.is_late
+            and not (is_alarm and numerics not in (None, replica.profile.numerics))
+            for replica in self._ready(available)
+        )
+        self._alarms += self._is_let_go and is_alarm
+        return self._is_let_go
 
     def on_call_failed(self, error: RequestError, was_accepted: bool) -> None:
         assert self._replica is not None
         replica, self._replica = self._replica, None
         self._failures[replica] = error
-        if isinstance(error, RecalledError):
+        if self._is_let_go:
+            self.progress.migrations += 1
+            self._failures, self._give_up_at = {}, None
+            self.actions += EndAttempt(move="migration"), Place()
+        elif isinstance(error, RecalledError):
             self.progress.is_recalled |= self.progress.has_answered
             self._give_up_at = self._held_since = None
             self.actions += EndAttempt(), Place()
@@ -239,7 +280,7 @@ class Failover:
         self._donor, self._replica = self._replica, None
         self._in_transit = set(self.progress.outputs)
         self._failures, self._give_up_at = {}, None
-        self.actions += EndAttempt(move="migration"), Place()
+        self.actions += EndAttempt(move="migration", is_donor=True), Place()
 
     def _hear_from_successor(self, response: DecodeResponse) -> None:
         if response.token_ids or response.finish_reason:

@@ -12,7 +12,7 @@ from splitserve.common.telemetry.tracing import TraceSpan
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import StoppingError
 from splitserve.router.core.settings import FleetSettings
-from splitserve.router.pipeline.dispatch_request import DispatchRequest
+from splitserve.router.pipeline.dispatch_request import DispatchRequest, TranscriptRef
 from splitserve.router.pipeline.failover import (
     Action,
     Available,
@@ -29,6 +29,8 @@ from splitserve.router.routing.hashes import BlockHashes
 logger = logging.getLogger(__name__)
 
 _LONG_PROMPT = 2048  # tokens. Hashing more would hold up the streams
+_UNREAD_REVIEWS = 5  # in a row, after which a client counts as not reading
+_REPLAYED_IN_A_TURN = 256
 
 
 class WorkerCall(Protocol):
@@ -39,7 +41,7 @@ class WorkerCall(Protocol):
     async def read(self) -> DecodeResponse: ...
     async def was_accepted(self) -> bool: ...
     async def steer(self, dismissed: Iterable[int], pause: bool) -> None: ...
-    def close(self) -> None: ...
+    def close(self, problem: str = ...) -> None: ...
 
 
 class Workers(Protocol):
@@ -48,11 +50,15 @@ class Workers(Protocol):
     settings: FleetSettings
     dispatcher: Dispatcher
     is_closed: bool
+    drivers: set["FailoverDriver"]
 
     def available(self) -> Available: ...
     def unavailable(self) -> UnavailableError: ...
     async def reported_within(self, seconds: float) -> bool: ...
     def call(self, to: ReplicaState, body: DecodeRequest, seconds: float | None) -> WorkerCall: ...
+    async def transcript(
+        self, ref: TranscriptRef
+    ) -> tuple[ReplicaState, list[DecodeResponse]] | None: ...
     def encoder_for(self, digest: bytes, weights: bytes) -> str: ...
     def note_leaving(self, replica: ReplicaState) -> None: ...
 
@@ -71,14 +77,37 @@ class FailoverDriver:
         self._failover = Failover(request, workers.settings)
         self._attempt: _Attempt | None = None
         self._donor: WorkerCall | None = None
+        self._unread_reviews: int | None = None  # while a response waits for the client
 
     def dismiss(self, choice: int) -> None:
         self._failover.on_dismiss(choice)
 
+    def review(self) -> None:
+        """Every beat, while some worker is late or leaving. `responses` may be waiting for either
+        end, so this only closes calls, and the request moves once what has arrived is read.
+        """
+        if self._unread_reviews is not None:
+            self._unread_reviews += 1
+        if is_unread := (self._unread_reviews or 0) > _UNREAD_REVIEWS:
+            self._release_donor()
+        if self._attempt is None or not self._failover.progress.outputs:
+            return
+        (call, reservation, *_), available = self._attempt, self._workers.available()
+        is_alarm = reservation.waits_for_late_worker
+        must_move = is_alarm or (is_unread and reservation.decode not in available.ready)
+        if must_move and call.is_open and self._failover.lets_go(available, is_alarm):
+            call.close("was left")
+
     async def responses(self) -> AsyncGenerator[DecodeResponse, None]:
         failover, workers = self._failover, self._workers
         actions, open_choices = failover.actions, failover.progress.outputs
+        workers.drivers.add(self)
         try:
+            for count, response in enumerate(await self._transcript(), 1):
+                if count % _REPLAYED_IN_A_TURN == 0:
+                    await asyncio.sleep(0)
+                if failover.on_response(response):
+                    yield response
             while open_choices:
                 if actions:
                     await self._perform(actions.popleft())
@@ -98,10 +127,21 @@ class FailoverDriver:
                 elif failover.on_response(response):
                     if response.choice == lead:
                         reservation.advance(response.token_ids[:], time.monotonic())
+                    self._unread_reviews = 0
                     yield response
+                    self._unread_reviews = None
         finally:
+            workers.drivers.remove(self)
             self._end_attempt(EndAttempt())
             self._release_donor()
+
+    async def _transcript(self) -> list[DecodeResponse]:
+        """What a worker has sent to the router that had this request before."""
+        ref = self._request.transcript
+        found = await self._workers.transcript(ref) if ref.holder else None
+        if found is None or not self._failover.on_transcript(*found):
+            return []
+        return [response for response in found[1] if not (response.leaving or response.paused)]
 
     async def _perform(self, action: Action) -> None:
         match action:
@@ -124,7 +164,8 @@ class FailoverDriver:
         tokens = self._request.prompt + progress.outputs[progress.lead]
         blocks = BlockHashes(tokens, failover.namespace(workers.available()), self._request.images)
         if len(tokens) > _LONG_PROMPT:
-            sizes = {replica.profile.block_size for replica in workers.available().ready}
+            ready = workers.available().ready
+            sizes = {cache.block_size for r in ready for cache in (r.cache, r.disk) if cache}
             await asyncio.to_thread(lambda: list(map(blocks.reusable, sizes)))
         # A request that moves needs neither a prefill worker nor a lender of the router's choosing.
         from_donor = progress.has_begun and self._donor is not None and self._donor.is_open
@@ -166,7 +207,7 @@ class FailoverDriver:
         span.end()
         if end.move:
             self._request.timeline.moved(end.move, reservation.decode.profile.worker_id)
-        if end.move == "migration":
+        if end.is_donor:
             self._donor = call
         else:
             call.close()

@@ -117,7 +117,12 @@ class _Turn:
             add_generation_prompt=None,
             continue_final_message=True,
         )
-        request = Request(None, chat, add_special_tokens=self.request.add_special_tokens)
+        request = Request(
+            None,
+            chat,
+            cache_salt=self.request.salt,
+            add_special_tokens=self.request.add_special_tokens,
+        )
         [prompt] = prepare(request, self.backend.model, limits).prompts
         computed = self.dispatch.prompt + self.tokens[:-1]
         return None if prompt.tokens[: len(computed)] == computed else prompt
@@ -135,6 +140,7 @@ class _Turn:
             timeline=timeline.sequel(),
             only_if_idle=True,
             images=prompt.images,
+            share=self.dispatch.share,
         )
         computed = 0
         async with aclosing(self.backend.generate(dispatch).responses()) as responses:
@@ -147,7 +153,7 @@ class _Turn:
 def _key(request: Request, backend: Backend, messages: list[Json]) -> Hashable:
     """Of the messages before a reply. If two chats share one, the work is at worst wasted."""
     texts = tuple(message.get("content") or "" for message in messages)
-    return request.model or backend.model.name, request.cache_salt, hash(texts)
+    return request.model or backend.model.name, request.salt, hash(texts)
 
 
 def _as_message(events: list[ReplyEvent]) -> Json:

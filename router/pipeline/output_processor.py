@@ -18,6 +18,7 @@ from splitserve.router.core.request import Request
 from splitserve.router.pipeline.detokenizer import Detokenizer
 from splitserve.router.pipeline.dispatch_request import DispatchRequest, TokenStream
 from splitserve.router.pipeline.preparation import Prepared
+from splitserve.router.pipeline.resume import holder_of
 from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text.tokenizer import Tokenizer
 
@@ -40,10 +41,11 @@ class RequestTotals:
 
     def count(self, update: ReplyUpdate, with_usage: bool) -> bool:
         """Completes the update, and says whether it is the last."""
-        update.request_id = self.request_id
+        update.request_id, update.created = self.request_id, self.timeline.created
         self.usage.completion_tokens += len(update.token_ids)
         self._unfinished -= update.finishes_choice
-        self.timeline.record(update)
+        if not update.is_replayed:
+            self.timeline.record(update)
         if with_usage or not self._unfinished:
             update.usage = deepcopy(self.usage)
         if not self._unfinished:
@@ -69,7 +71,7 @@ class OutputProcessor:
         self._totals = totals
         self._indexes = range(number * dispatch.n, (number + 1) * dispatch.n)
         self._open = {
-            choice: Detokenizer(index, request, dispatch.params, prepared, tokenizer)
+            choice: Detokenizer(index, request, dispatch, prepared, tokenizer)
             for choice, index in enumerate(self._indexes)
         }
         self._echo = prepared.prompts[number].text if request.echo else None
@@ -79,6 +81,7 @@ class OutputProcessor:
         self._scored = "prompt_logprobs" in asked or (request.echo and "logprobs" in asked)
         self._has_logprobs = dispatch.params.logprobs is not None
         self._prompt_sent = self._cached_tokens = 0
+        self._scores: list[TokenLogprobs] = []  # that have yet to be sent
         self._begun = False
         self._route = Route()
 
@@ -101,14 +104,16 @@ class OutputProcessor:
     def _extend(self, decoded: DecodeResponse, source: TokenStream) -> Iterator[ReplyUpdate]:
         if decoded.HasField("route"):
             self._route = self._totals.timeline.routes[self._dispatch.id] = decoded.route
+            holder = holder_of(self._route.decode_worker, self._route.decode_dp_rank)
+            self._dispatch.transcript.holder = holder
             cached = max(0, len(self._dispatch.prompt) - self._route.computed_prompt_tokens)
             self._totals.usage.cached_tokens += cached - self._cached_tokens
             self._cached_tokens = cached
         if not self._begun:
             self._begun = True
             yield from self._begin()
-        if self._scored:
-            yield from self._prompt_part(len(decoded.prompt_logprobs), decoded.prompt_logprobs)
+        if self._scored and decoded.prompt_logprobs:
+            yield from self._take_scores(decoded.prompt_logprobs)
         tokens, choice = decoded.token_ids[:], self._open.get(decoded.choice)
         if choice is None or not (tokens or decoded.finish_reason):
             return
@@ -135,6 +140,15 @@ class OutputProcessor:
             yield from self._prompt_part(1, [TokenLogprobs()])  # nothing predicts the first token
         elif self._returns_prompt:
             yield from self._prompt_part(len(self._dispatch.prompt), [])
+
+    def _take_scores(self, scores: Sequence[TokenLogprobs]) -> Iterator[ReplyUpdate]:
+        """In the same updates however they arrive, as a resume point counts those."""
+        self._scores += scores
+        count = len(self._scores)
+        if self._prompt_sent + count < len(self._dispatch.prompt):
+            count -= count % _TOKENS_PER_MESSAGE
+        due, self._scores = self._scores[:count], self._scores[count:]
+        return self._prompt_part(count, due)
 
     def _prompt_part(self, count: int, logprobs: Sequence[TokenLogprobs]) -> Iterator[ReplyUpdate]:
         new = slice(self._prompt_sent, self._prompt_sent + count)

@@ -1,6 +1,6 @@
 """Checks and tokenises a request, and fills in its defaults."""
 
-import secrets
+import hashlib
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -57,7 +57,8 @@ class Prepared:
         return Grammar(definition=definition, end_token_ids=self.eos_ids, field=source.field)
 
 
-def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
+def prepare(request: Request, model: ServedModel, limits: Limits, id_: str = "") -> Prepared:
+    """A default seed derives from the request's id, which is random and survives a resume."""
     eos_ids = sorted(token for token in model.eos_ids if 0 <= token < limits.vocab_size)
     chat = request.input if isinstance(request.input, Conversation) else None
     stop_ids = frozenset(request.stop_token_ids + ([] if request.ignore_eos else eos_ids))
@@ -72,11 +73,12 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
     }
     _check_size_of_token_sets(token_sets, len(request.prompts))
     prompts, room = [], MAX_PROMPT_TOKENS_IN_ALL
-    for given in request.prompts:
+    for number, given in enumerate(request.prompts):
         text, tokens, images = _read_prompt(given, request, model, limits)
         if (room := room - len(tokens)) < 0:
             raise InvalidRequestError("prompt", f"at most {MAX_PROMPT_TOKENS_IN_ALL} tokens in all")
-        params = _sampling(request, model, limits.max_length - len(tokens), token_sets)
+        seed = int.from_bytes(hashlib.sha256(f"{id_} {number}".encode()).digest()[:8]) >> 1
+        params = _sampling(request, model, limits.max_length - len(tokens), seed, token_sets)
         limits.check_sampling(tokens, params)
         offsets = _offsets(given, text, request, model)
         prompts.append(PreparedPrompt(tokens, params, text, offsets, images))
@@ -89,7 +91,7 @@ def prepare(request: Request, model: ServedModel, limits: Limits) -> Prepared:
     if grammar := assemble_grammar(request.structured_output, markup, model.tokenizer):
         _check_that_it_can_end(grammar, request, eos_ids)
     stops = _stops(request, markup, stop_ids, model.tokenizer)
-    namespace = CacheNamespace(salt=request.cache_salt)
+    namespace = CacheNamespace(salt=request.salt)
     stable_tokens = 0 if chat is None else _stable_tokens(prompts[0], model)
     return Prepared(prompts, markup, grammar, eos_ids, stops, namespace, stable_tokens)
 
@@ -105,7 +107,7 @@ def _read_prompt(given: Prompt, request: Request, model: ServedModel, limits: Li
     if isinstance(given, list):
         limits.check_prompt(given, request.ids_field)
         return Encoded(detokenize(given, model, "prompt") if request.echo else "", given)
-    add_special, salt = request.add_special_tokens, request.cache_salt
+    add_special, salt = request.add_special_tokens, request.salt
     encoded = encode(given, model, add_special, limits.max_length, limits.too_long, salt)
     limits.check_prompt(encoded.tokens, field_of(given))
     return encoded
@@ -120,9 +122,9 @@ def _offsets(given: Prompt, text: str, request: Request, model: ServedModel) -> 
 
 
 def _sampling(
-    request: Request, model: ServedModel, room: int, token_sets: dict[str, Any]
+    request: Request, model: ServedModel, room: int, seed: int, token_sets: dict[str, Any]
 ) -> SamplingParams:
-    defaults = {"max_tokens": room, "seed": secrets.randbits(63)}
+    defaults = {"max_tokens": room, "seed": seed}
     values: dict[str, Any] = defaults | model.sampling_defaults | request.sampling
     if request.fits_max_tokens:
         values["max_tokens"] = min(values["max_tokens"], room)

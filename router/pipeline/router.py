@@ -6,9 +6,9 @@ workers, and the tokens that come back are turned into events.
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Iterator, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import AbstractContextManager, aclosing, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Generic, TypeVar
@@ -19,6 +19,7 @@ from splitserve.common.base.errors import (
     UnavailableError,
     UnknownModelError,
 )
+from splitserve.common.base.shares import Share, has_room
 from splitserve.common.rpc.channels import MAX_MESSAGE_BYTES, MAX_MESSAGE_BYTES_WITH_IMAGES
 from splitserve.common.sampling.params import Limits
 from splitserve.protos.v1.decode_pb2 import Grammar
@@ -28,15 +29,18 @@ from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.request import Request, size_of
 from splitserve.router.core.settings import NextTurnPrefill, RequestLog
+from splitserve.router.core.tenants import OPERATOR, Tenant
 from splitserve.router.grammar.checker import GrammarChecker
-from splitserve.router.pipeline.adapter_names import adapter_of, check_names_differ
-from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest
+from splitserve.router.pipeline.adapter_names import adapter_names, adapter_of, check_names_differ
+from splitserve.router.pipeline.dispatch_request import Backend, DispatchRequest, TranscriptRef
 from splitserve.router.pipeline.media import HeldImages, fetch_images, images_in
 from splitserve.router.pipeline.merge import merge
 from splitserve.router.pipeline.next_turn import NextTurns
 from splitserve.router.pipeline.output_processor import OutputProcessor, RequestTotals
 from splitserve.router.pipeline.parse_queues import off_the_loop
 from splitserve.router.pipeline.preparation import Prepared, prepare
+from splitserve.router.pipeline.quotas import Quotas
+from splitserve.router.pipeline.resume import StreamCursor
 from splitserve.router.telemetry.monitor import Monitor
 from splitserve.router.telemetry.timeline import Timeline
 from splitserve.router.text import prompts
@@ -62,9 +66,10 @@ class Router(Generic[B]):
         self.fleets = fleets
         self.monitor = Monitor([fleet.model.name for fleet in fleets], log)
         self._max_requests = max_requests
-        self._open_requests = 0
+        self.quotas = Quotas()
+        self._open_requests = Counter[Share]()
         # By model: those that a decode worker holds, or is about to be given.
-        self._places_taken = Counter[str]()
+        self._places_taken = defaultdict[str, Counter[Share]](Counter)
         self._images = HeldImages()
         self._grammars = GrammarChecker()
         self._next_turns = NextTurns(next_turn_prefill)
@@ -75,56 +80,78 @@ class Router(Generic[B]):
         takes_images = any(fleet.model.images for fleet in self.fleets)
         return MAX_MESSAGE_BYTES_WITH_IMAGES if takes_images else MAX_MESSAGE_BYTES
 
-    def fleet(self, model: str | None) -> B:
-        """The one with a model or an adapter of that name."""
+    def fleet(self, model: str | None, tenant: Tenant = OPERATOR) -> B:
+        """The one with a model or an adapter of that name. A tenant learns of no others."""
         for fleet in self.fleets:
-            if not model or model == fleet.model.name or adapter_of(fleet, model):
+            name = model or fleet.model.name
+            if (name == fleet.model.name or adapter_of(fleet, name)) and tenant.may_use(name):
                 return fleet
-        names = " or ".join(repr(fleet.model.name) for fleet in self.fleets)
-        raise UnknownModelError(f"model: {model!r:.200} is not served here. Use {names}.")
+        names = [fleet.model.name for fleet in self.fleets]
+        if tenant.models is not None:
+            names += [name for fleet in self.fleets for name in adapter_names(fleet)]
+        advice = " or ".join(map(repr, filter(tenant.may_use, names))) or "another key"
+        raise UnknownModelError(f"model: {model!r:.200} is not served here. Use {advice}.")
 
     async def generate(
-        self, request: Request, timeline: Timeline | None = None
+        self, request: Request, timeline: Timeline | None = None, cursor: StreamCursor | None = None
     ) -> AsyncGenerator[ReplyUpdate, None]:
         """Finishes every choice or raises. Closing the generator cancels the work."""
         timeline = timeline or Timeline()
         with self.monitor.following(timeline, request):
             totals = RequestTotals(len(request.prompts) * request.n, timeline)
-            fleet = self.fleet(request.model)
-            self.monitor.assign(timeline, name := fleet.model.name)
-            with self.admitted(), self._place_in(fleet), self._images.of(request.input):
-                streams = await self._streams(request, fleet, totals)
+            fleet = self.fleet(request.model, tenant := request.tenant)
+            self.monitor.assign(timeline, fleet.model.name)
+            share, places = tenant.share, self._places_taken[fleet.model.name]
+            with (
+                self.admitted(tenant),
+                self._place_in(fleet, share),
+                self.quotas.opening(tenant),
+                self._images.of(request.input),
+            ):
+                streams = await self._streams(request, fleet, totals, cursor)
                 at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
                 whole = merge(streams, at_once) if at_once > 1 else next(streams)
+                whole = cursor.follow(whole) if cursor else whole
                 with_usage = request.usage_in_first_message or request.usage_in_every_message
                 async with aclosing(whole):
                     async for update in whole:
+                        if tenant.tokens_per_minute:
+                            self.quotas.take_output(tenant, len(update.token_ids))
                         if totals.count(update, with_usage):
                             break
                         with_usage = request.usage_in_every_message
                         # While a client lags, its worker may finish and have the place free.
-                        self._places_taken[name] -= 1
+                        places[share] -= 1
                         try:
                             yield update
                         finally:
-                            self._places_taken[name] += 1
+                            places[share] += 1
         # Only now, so that a client's next request does not meet the load of this one.
         yield update
 
     async def tokenize(
-        self, model: str | None, given: str | Conversation, add_special_tokens: bool | None
+        self,
+        model: str | None,
+        given: str | Conversation,
+        add_special_tokens: bool | None,
+        tenant: Tenant = OPERATOR,
     ) -> TokenizeResponse:
-        fleet = self.fleet(model)
-        with self.admitted(), self._images.of(given):
+        fleet = self.fleet(model, tenant)
+        with self.admitted(tenant), self.quotas.opening(tenant), self._images.of(given):
             await fetch_images(given, fleet.model, self._images)
             work = partial(prompts.tokenize, given, fleet.model, add_special_tokens)
             ids = await off_the_loop(size_of(given), work, bool(images_in(given)))
         return TokenizeResponse(token_ids=ids, max_model_len=limits_if_any(fleet).max_length)
 
     async def detokenize(
-        self, model: str | None, ids: Sequence[int], field: str, skip_special_tokens: bool = False
+        self,
+        model: str | None,
+        ids: Sequence[int],
+        field: str,
+        skip_special_tokens: bool = False,
+        tenant: Tenant = OPERATOR,
     ) -> str:
-        fleet = self.fleet(model)
+        fleet = self.fleet(model, tenant)
         limits = limits_if_any(fleet)
         if len(ids) > prompts.MAX_TOKENIZED:
             raise InvalidRequestError(field, f"at most {prompts.MAX_TOKENIZED} are allowed")
@@ -135,43 +162,28 @@ class Router(Generic[B]):
                 tokens = [t for t in tokens if t not in fleet.model.tokenizer.specials]
             return prompts.detokenize(tokens, fleet.model, field)
 
-        with self.admitted():
+        with self.admitted(tenant), self.quotas.opening(tenant):
             return await off_the_loop(len(ids), read)
 
-    @contextmanager
-    def admitted(self) -> Iterator[None]:
+    def admitted(self, tenant: Tenant = OPERATOR) -> AbstractContextManager[None]:
         """Bounds whatever queues inside the block."""
-        if self._open_requests >= self._max_requests:
-            raise OverloadedError(
-                f"the router is full: {self._open_requests} requests (--max-requests)"
-            )
-        self._open_requests += 1
-        try:
-            yield
-        finally:
-            self._open_requests -= 1
+        refusal = f"the router is full: {self._max_requests} requests (--max-requests)"
+        return _holding(self._open_requests, self._max_requests, tenant.share, refusal)
 
-    @contextmanager
-    def _place_in(self, fleet: B) -> Iterator[None]:
+    def _place_in(self, fleet: B, share: Share) -> AbstractContextManager[None]:
         """Taken before tokenising, so that those beyond a burst's first wait for nothing."""
         name = fleet.model.name
-        if self._places_taken[name] >= fleet.capacity():
-            raise OverloadedError(
-                f"every decode worker for {name} is full (--max-running plus --max-queue)"
-            )
-        self._places_taken[name] += 1
-        try:
-            yield
-        finally:
-            self._places_taken[name] -= 1
+        refusal = f"every decode worker for {name} is full (--max-running plus --max-queue)"
+        return _holding(self._places_taken[name], fleet.capacity(), share, refusal)
 
     async def _streams(
-        self, request: Request, fleet: B, totals: RequestTotals
+        self, request: Request, fleet: B, totals: RequestTotals, cursor: StreamCursor | None
     ) -> Iterator[AsyncGenerator[ReplyUpdate, None]]:
         """One for each prompt. None is placed before all of them have been checked."""
         deadline = None if request.timeout is None else time.monotonic() + request.timeout
         adapter = adapter_of(fleet, request.model)  # before any wait, in which it could be unloaded
-        prepared, grammar = await self._prepare(request, fleet)
+        prepared, grammar = await self._prepare(request, fleet, totals.request_id)
+        self.quotas.take_prompt(request.tenant, sum(len(p.tokens) for p in prepared.prompts))
         totals.timeline.mark_prepared()
 
         def stream(number: int) -> AsyncGenerator[ReplyUpdate, None]:
@@ -189,26 +201,42 @@ class Router(Generic[B]):
                 timeline=totals.timeline,
                 stable_tokens=prepared.stable_tokens,
                 images=prompt.images,
+                share=request.tenant.share,
+                transcript=cursor.transcript(number) if cursor else TranscriptRef(),
             )
             output = OutputProcessor(
                 request, prepared, number, dispatch, fleet.model.tokenizer, totals
             )
-            updates = output.follow(fleet.generate(dispatch))
+            source = fleet.generate(dispatch)
+            updates = output.follow(cursor.regrouped(number, source) if cursor else source)
             return self._next_turns.after(updates, request, dispatch, fleet)
 
         return map(stream, range(len(prepared.prompts)))
 
-    async def _prepare(self, request: Request, fleet: B) -> tuple[Prepared, Grammar | None]:
+    async def _prepare(
+        self, request: Request, fleet: B, id_: str
+    ) -> tuple[Prepared, Grammar | None]:
         limits, size = fleet.limits(), sum(map(size_of, request.prompts))
         try:
             async with asyncio.timeout(request.timeout):
                 await fetch_images(request.input, fleet.model, self._images)
-                work = partial(prepare, request, fleet.model, limits)
+                work = partial(prepare, request, fleet.model, limits, id_)
                 prepared = await off_the_loop(size, work, bool(images_in(request.input)))
                 await self._next_turns.wait_for(request, fleet)
                 return prepared, await prepared.checked_grammar(self._grammars)
         except TimeoutError:
             raise DeadlineError from None
+
+
+@contextmanager
+def _holding(held: Counter[Share], limit: float, share: Share, refusal: str) -> Iterator[None]:
+    if not has_room(limit, held, share):
+        raise OverloadedError(refusal)
+    held[share] = held.pop(share, 0) + 1  # under the tenant's present weight
+    try:
+        yield
+    finally:
+        held[share] -= 1
 
 
 def limits_if_any(backend: Backend) -> Limits:

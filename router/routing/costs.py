@@ -64,6 +64,16 @@ def transfer_time(reader: Candidate, owner: Candidate, tokens: int, stored: int 
     return moved_bytes(owner.profile.groups, tokens, stored) / reader.speed.read_bytes
 
 
+def disk_time(worker: Candidate, tokens: int) -> float:
+    speed = worker.disk_speed or _UNMEASURED.read_bytes
+    return moved_bytes(worker.profile.groups, tokens) / speed
+
+
+def step_time_of_one(speed: Speed, context: float) -> float:
+    """What a request with that many tokens adds to each step of a decode worker."""
+    return (1 + context / _CONTEXT_PER_TOKEN) / speed.prompt_tokens
+
+
 def decode_slowdown(worker: Candidate, lengths: Lengths) -> float:
     """What a decode worker's other requests add to the steps of this one."""
     steps = min(lengths.max_tokens or _TYPICAL_REPLY_TOKENS, _TYPICAL_REPLY_TOKENS)

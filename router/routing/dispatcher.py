@@ -35,6 +35,9 @@ class ReplicaState:
     ours: Load = field(default_factory=Load)
     others: Load = field(default_factory=Load)  # from other routers
     recent: float = 0
+    disk: IndexedCache | None = None  # which others may share
+    disk_speed: float = 0
+    is_late: bool = False  # it may have frozen
     adapters: set[bytes] = field(default_factory=set)  # that it holds, or has just been sent
     _our_peak: Load = field(default_factory=Load)
     # Until when it is taken to be full, and how many of ours it held when it said so.
@@ -101,6 +104,10 @@ class Dispatcher:
         """The request counts from this moment until its reservation is closed."""
         self._expire_claims(now)
         hits = self.index.look_up(prompt, [replica.cache for replica in replicas])
+        disks = list({replica.disk for replica in replicas if replica.disk})
+        on_disk = {
+            d: h.usable for d, h in zip(disks, self.index.look_up(prompt, disks), strict=True)
+        }
         needed = {adapter.digest} if (adapter := prompt.namespace.adapter) else set()
         candidates = {
             Candidate(
@@ -111,6 +118,8 @@ class Dispatcher:
                 hit,
                 m.recent,
                 not needed <= m.adapters,
+                on_disk[m.disk] if m.disk else 0,
+                m.disk_speed,
             ): m
             for m, hit in zip(replicas, hits, strict=True)
         }
@@ -126,7 +135,10 @@ class Dispatcher:
         prompt_worker.recent += 1
         for replica in prompt_worker, candidates[decision.decode]:
             replica.adapters |= needed
-        return Reservation(self, decision, candidates[decision.decode], prompt_worker, prompt)
+        decode = candidates[decision.decode]
+        reservation = Reservation(self, decision, decode, prompt_worker, prompt)
+        reservation.sources += [candidates[decision.lender]] if decision.lender else []
+        return reservation
 
     def mark_computed(self, cache: IndexedCache, claim: Claim, now: float) -> None:
         """The claim's blocks have been computed, and their events are on the way."""
@@ -157,11 +169,12 @@ class Reservation:
         self._dispatcher = dispatcher
         self._blocks = blocks
         self._prompt_worker = prompt_worker
+        self.sources = [prompt_worker] if prompt_worker is not decode else []  # that it reads from
         # Pages that passed through a narrower dtype stay out of a cache.
         self._decode_keeps = prompt_worker.profile.precision >= decode.profile.precision
 
         length, lent = blocks.prompt_length, decision.lender.hit.usable if decision.lender else 0
-        cached = max(decision.prompt_worker.hit.expected, lent)
+        cached = max(decision.prompt_worker.hit.expected, decision.prompt_worker.on_disk, lent)
         handed_off = prompt_worker is not decode
         self._prefill_load = Load(int(handed_off), length - cached, length * handed_off)
         prompt_worker.charge(self._prefill_load)
@@ -172,6 +185,12 @@ class Reservation:
     @property
     def has_begun(self) -> bool:
         return len(self._blocks.tokens) > self._blocks.prompt_length
+
+    @property
+    def waits_for_late_worker(self) -> bool:
+        """The first token may come before the reads have ended, and the second cannot."""
+        is_reading = len(self._blocks.tokens) <= self._blocks.prompt_length + 1
+        return self.decode.is_late or (is_reading and any(s.is_late for s in self.sources))
 
     def advance(self, tokens: Sequence[int], now: float) -> None:
         """Takes the reply's next tokens. The first shows that the prompt has been computed."""

@@ -164,6 +164,12 @@ class _ByCost:
             borrowing = costs.transfer_time(worker, lender, lender.hit.usable - cached)
             seconds = costs.LEASE_SECONDS + borrowing
             seconds += costs.prefill_time(worker, length - lender.hit.usable)
+        if worker.on_disk > cached:
+            reading = costs.disk_time(worker, worker.on_disk - cached)
+            if (
+                with_disk := reading + costs.prefill_time(worker, length - worker.on_disk)
+            ) < seconds:
+                seconds, lender = with_disk, None
         return _Offer(worker, costs.queue_time(worker) + seconds, lender)
 
     def _lender(self, borrower: Candidate) -> Candidate | None:

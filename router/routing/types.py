@@ -94,6 +94,8 @@ class Candidate:
     hit: Hit
     recent: float = 0  # how many of the last few prompts it computed
     lacks_adapter: bool = False
+    on_disk: int = 0  # how many tokens of it its disk cache has
+    disk_speed: float = 0
 
 
 @dataclass(frozen=True, slots=True)

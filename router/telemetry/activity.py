@@ -29,6 +29,9 @@ class RequestSummary(_Shape):
     """Its X-Request-Id, if the client sent one."""
     trace_id: str | None
     api: str
+    tenant: str | None
+    resumed: bool
+    """Whether its client gave a resume point."""
     model: str
     """Empty if it was refused before its model was known."""
     received_at: float
@@ -63,6 +66,8 @@ class RequestSummary(_Shape):
             client_request_id=timeline.client_request_id,
             trace_id=timeline.span.trace_id,
             api=timeline.api,
+            tenant=timeline.tenant or None,
+            resumed=timeline.is_resumed,
             model=timeline.model,
             received_at=timeline.received_at,
             outcome=outcome,

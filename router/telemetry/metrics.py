@@ -7,7 +7,7 @@ from prometheus_client.core import Metric
 
 STAGES = "prepare", "dispatch", "decode_wait", "queue", "prefill", "transfer"
 OUTCOMES = "ok", "cancelled", "rejected", "timeout", "failed"
-REJECTIONS = "invalid", "unknown_model", "overloaded", "unavailable"
+REJECTIONS = "invalid", "unknown_model", "rate_limited", "overloaded", "unavailable"
 
 _SECONDS = (
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 640,
@@ -42,7 +42,14 @@ class RouterMetrics:
         self.requests = self._counter("requests", "Requests that have ended.", "outcome")
         self.rejections = self._counter("rejections", "Requests that were refused.", "reason")
         self.failovers = self._counter("failovers", "Times that a request lost its decode worker.")
-        self.migrations = self._counter("migrations", "Moves off a decode worker that was leaving.")
+        self.migrations = self._counter(
+            "migrations", "Moves off a worker that was leaving or late."
+        )
+        self.resumes = self._counter("resumes", "Streams that a client took up again.")
+        self._requests_by_tenant = self._counter(
+            "tenant_requests", "A tenant's requests that have ended.", "tenant", "outcome"
+        )
+        self._tokens_by_tenant = self._counter("tenant_tokens", "Their tokens.", "tenant", "kind")
         self.prompt_tokens = self._counter("prompt_tokens", "Of the prompts that were completed.")
         self.cached_tokens = self._counter("cached_tokens", "Those that no worker had to compute.")
         self.next_turn_tokens = self._counter("next_turn_tokens", "Computed ahead of a next turn.")
@@ -61,6 +68,11 @@ class RouterMetrics:
         self.durations = self._histogram(
             "request_duration", "From the receipt to the last token.", _SECONDS
         )
+
+    def count_usage(self, tenant: str, model: str, outcome: str, tokens: dict[str, int]) -> None:
+        self._requests_by_tenant.labels(model, tenant, outcome).inc()
+        for kind, count in tokens.items() if model else ():
+            self._tokens_by_tenant.labels(model, tenant, kind).inc(count)
 
     def collect(self) -> Iterator[Metric]:
         return without_creation_times(self._registry)
@@ -97,6 +109,7 @@ class ModelMetrics:
             "failover": metrics.failovers.labels(model),
             "migration": metrics.migrations.labels(model),
         }
+        self.resumes = metrics.resumes.labels(model)
         self.prompt_tokens = metrics.prompt_tokens.labels(model)
         self.cached_tokens = metrics.cached_tokens.labels(model)
         self.next_turn_tokens = metrics.next_turn_tokens.labels(model)

@@ -20,7 +20,7 @@ from splitserve.common.base.errors import (
 )
 from splitserve.common.telemetry.tracing import Attributes, Carrier
 from splitserve.router.core.conversation import Conversation
-from splitserve.router.core.errors import DeadlineError
+from splitserve.router.core.errors import DeadlineError, RateLimitError
 from splitserve.router.core.images import IMAGE_MARK
 from splitserve.router.core.request import Prompt, Request
 from splitserve.router.core.settings import RequestLog
@@ -37,6 +37,7 @@ _LOGGED_CHARACTERS = 4096
 _REJECTIONS = {
     InvalidRequestError: "invalid",
     UnknownModelError: "unknown_model",
+    RateLimitError: "rate_limited",
     OverloadedError: "overloaded",
     UnavailableError: "unavailable",
 }
@@ -50,13 +51,13 @@ class Monitor:
         # A name that a client made up must not become a label.
         self._outcomes = {model: OutcomeCounters(metrics, model) for model in ("", *self._models)}
         self._log = log
-        self._open: dict[str, Timeline] = {}
+        self._open: set[Timeline] = set()
         self._ended = deque[RequestSummary](maxlen=_REMEMBERED)
 
     @contextmanager
-    def reading(self, api: str, caller: Carrier) -> Iterator[Timeline]:
+    def reading(self, api: str, caller: Carrier, tenant: str = "") -> Iterator[Timeline]:
         """For an API, while it reads a request. If that goes well, `following` takes over."""
-        timeline = Timeline(api, caller)
+        timeline = Timeline(api, caller, tenant)
         try:
             yield timeline
         except BaseException as error:
@@ -65,7 +66,7 @@ class Monitor:
 
     @contextmanager
     def following(self, timeline: Timeline, request: Request) -> Iterator[None]:
-        self._open[timeline.id] = timeline
+        self._open.add(timeline)
         try:
             yield
         except BaseException as error:
@@ -81,9 +82,11 @@ class Monitor:
         yield from (ours := list(self._metrics.collect()))
         yield from self._vllm_metrics.collect(ours)
 
-    def activity(self, wanted: str = "") -> Activity:
+    def activity(self, wanted: str = "", tenant: str = "") -> Activity:
         """`wanted` is a request's id, as any of its forms has it, its label, or a trace's id."""
-        every: Iterable[Timeline | RequestSummary] = chain(self._open.values(), self._ended)
+        ended = [one for one in self._ended if tenant in ("", one.tenant)]
+        running = (one for one in self._open if tenant in ("", one.tenant))
+        every: Iterable[Timeline | RequestSummary] = chain(running, ended)
         if wanted:
             every = (
                 one
@@ -92,12 +95,12 @@ class Monitor:
             )
         newest = heapq.nlargest(_LISTED, every, attrgetter("received_at"))
         requests = [RequestSummary.of(one) if isinstance(one, Timeline) else one for one in newest]
-        return Activity(requests=requests, transfers=transfers_of(self._ended))
+        return Activity(requests=requests, transfers=transfers_of(ended))
 
     def _end(
         self, timeline: Timeline, error: BaseException | None, request: Request | None = None
     ) -> None:
-        self._open.pop(timeline.id, None)
+        self._open.discard(timeline)
         timeline.mark_prepared()
         outcome, reason = _outcome_of(error, has_begun=timeline.first_token is not None)
         self._ended.append(summary := RequestSummary.of(timeline, outcome, reason))
@@ -115,8 +118,13 @@ class Monitor:
         outcomes.requests[summary.outcome].inc()
         if summary.outcome == "rejected" and summary.reason:
             outcomes.rejections[summary.reason].inc()
+        if timeline.tenant:
+            self._metrics.count_usage(
+                timeline.tenant, timeline.model, summary.outcome, _used(timeline)
+            )
         if metrics := timeline.metrics:
             metrics.open.dec()
+            metrics.resumes.inc(timeline.is_resumed)
             if summary.outcome != "rejected":
                 self._vllm_metrics.count(timeline, summary)
             if summary.outcome == "ok":
@@ -129,6 +137,16 @@ class Monitor:
         if self._log == "prompts" and request is not None:
             fields["prompt"] = _quote(request.prompts[0])
         logger.info("A request has ended", extra={"fields": fields})
+
+
+def _used(timeline: Timeline) -> dict[str, int]:
+    """A request that ends early has still used its tokens. None is counted again in a resume."""
+    has_prompt = timeline.first_token is not None and not timeline.is_resumed
+    return {
+        "prompt": timeline.usage.prompt_tokens * has_prompt,
+        "cached": timeline.usage.cached_tokens * has_prompt,
+        "generated": sum(timeline.generated.values()),
+    }
 
 
 def _outcome_of(error: BaseException | None, has_begun: bool) -> tuple[Outcome, str | None]:

@@ -35,11 +35,16 @@ class Move(NamedTuple):
 class Timeline:
     """Times are in seconds since the receipt."""
 
-    def __init__(self, api: str = "python", caller: Carrier | None = None) -> None:
+    def __init__(
+        self, api: str = "python", caller: Carrier | None = None, tenant: str = ""
+    ) -> None:
         self.id = new_request_id()
         self.client_request_id = client_label(caller or {})
         self.api = api
+        self.tenant = tenant
+        self.is_resumed = False  # by its client, which has had the start of the reply
         self.received_at = time.time()
+        self.created = int(self.received_at)  # as its client is told
         self.model = ""
         self.metrics: ModelMetrics | None = None
         self.usage = Usage()

@@ -1,6 +1,6 @@
 """Splits a reply into thinking, text and tool calls as it arrives, however it is cut."""
 
-import secrets
+import random
 import string
 from collections.abc import Callable
 from functools import partial
@@ -29,9 +29,18 @@ class ReplyParser:
     """
 
     def __init__(
-        self, markup: ReplyMarkup, stops: StopStrings | None = None, drops_space: bool = False
+        self,
+        markup: ReplyMarkup,
+        stops: StopStrings | None = None,
+        drops_space: bool = False,
+        seed: Callable[[], bytes] = bytes,
     ) -> None:
-        """With `drops_space`, the space that a tokenizer puts before a text is not the answer's."""
+        """With `drops_space`, the space that a tokenizer puts before a text is not the answer's.
+
+        The calls' ids derive from `seed`.
+        """
+        self._seed = seed
+        self._ids: random.Random | None = None
         self.is_done = False  # it has met a stop string, or has the one call that is allowed
         self.is_thinking = False
         self.in_markup = False  # in thinking, or in what may be a call
@@ -146,7 +155,8 @@ class ReplyParser:
 
     def start_call(self, name: str) -> None:
         self._end_text()
-        call_id = "".join(secrets.choice(_CALL_ID_ALPHABET) for _ in range(_CALL_ID_LENGTH))
+        self._ids = self._ids or random.Random(self._seed())
+        call_id = "".join(self._ids.choices(_CALL_ID_ALPHABET, k=_CALL_ID_LENGTH))
         self._events.append(CallStart(self._calls, call_id, name))
         self._calls += 1
         self.in_markup = True

@@ -1,9 +1,10 @@
-"""`splitserve bench faults`: the longest wait that a client sees when a worker fails or leaves.
+"""`splitserve bench faults`: the longest wait that a client sees when a service fails or leaves.
 
 There is a stream on each of two decode workers, so one of them is hit whichever worker fails.
 """
 
 import asyncio
+import itertools
 import logging
 import os
 import random
@@ -16,13 +17,17 @@ from typing import Any
 import psutil
 
 from splitserve.bench.settings import FaultsSettings
+from splitserve.client.remote import AsyncClient
 from splitserve.common.base.errors import FatalError
 from splitserve.common.base.tasks import task_group
+from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.common.config.settings import Role
 from splitserve.figures import spread, table
 from splitserve.http_stream import OpenAiClient
+from splitserve.supervisor.child import spawn
+from splitserve.supervisor.plan import plan_router
 from splitserve.supervisor.settings import StackSettings
-from splitserve.supervisor.stack import running_stack
+from splitserve.supervisor.stack import Stack, running_stack
 
 logger = logging.getLogger(__name__)
 
@@ -61,6 +66,12 @@ async def measure_pauses(settings: FaultsSettings) -> None:
         OpenAiClient(str(stack.endpoints.http)) as server,
     ):
         rows = await _measure(settings, server)
+        await _when_all_are_ready(server)
+        lost = [await _lose_router(settings, stack_settings, stack) for _ in range(settings.rounds)]
+        first, gaps, again = zip(*lost, strict=True)
+        rows.append(
+            ["SIGKILL to a router", spread(first, ".2f"), spread(gaps, ".2f"), spread(again, ".0f")]
+        )
     print(f"\n{settings.model}: median (range) of {settings.rounds} rounds.\n")
     print(table(_COLUMNS, rows))
 
@@ -102,6 +113,32 @@ async def _suffer(
         if number == signal.SIGSTOP:
             os.kill(pid, signal.SIGCONT)
     return streams
+
+
+async def _lose_router(
+    settings: FaultsSettings, stack_settings: StackSettings, stack: Stack
+) -> tuple[float, float, int]:
+    """When most of the reply has been sent, as a router that generated it again would be slowest."""
+    folder = str(Checkpoint.locate(settings.model, settings.revision).folder)
+    async with spawn(
+        "router", plan_router(stack_settings, folder, stack.worker_addresses)
+    ) as doomed:
+        both = f"ipv4:{(await doomed.ready()).grpc},{stack.endpoints.grpc}"
+        async with AsyncClient(both) as client:
+            prompt = random.choices(range(3, 256), k=settings.prompt_tokens)
+            stream = client.stream(prompt, max_tokens=settings.output_tokens, ignore_eos=True)
+            times, tokens = [time.perf_counter()], 0
+            async for delta in stream:
+                times.append(time.perf_counter())
+                if (
+                    tokens
+                    < 3 * settings.output_tokens // 4
+                    <= (tokens := tokens + len(delta.token_ids))
+                ):
+                    doomed.send_signal(signal.SIGKILL)
+            route = (await stream.result()).route
+    first, *gaps = (after - before for before, after in itertools.pairwise(times))
+    return first, max(gaps), route.recomputed_tokens if route else 0
 
 
 async def _read(settings: FaultsSettings, server: OpenAiClient, stream: _Stream) -> None:

@@ -118,6 +118,46 @@ class FairnessSettings(ModelSettings):
     """How often to measure each load, alone and with the short requests."""
 
 
+class TenantsSettings(ModelSettings):
+    prefill: Annotated[int, Field(ge=0, le=1)] = 1
+    """Prefill workers. 0 serves aggregated."""
+    prompt_tokens: Count = 512
+    """Tokens in each prompt, of both tenants."""
+    output_tokens: Count = 32
+    """Tokens in each reply."""
+    requests: Count = 40
+    """How many the light tenant sends, alone and beside the other."""
+
+
+class DiskSettings(ModelSettings):
+    prompt_tokens: Annotated[int, Field(ge=512)] = 7000
+    """Tokens in the prompt."""
+    rounds: Count = 3
+    """How often to measure each."""
+
+
+class RolesSettings(ModelSettings):
+    prompt_rate: Amount = 1
+    """Requests a second in the first half, which have 1,024 tokens of prompt and 8 of reply."""
+    reply_rate: Amount = 1
+    """And in the second, which have 16 and 256."""
+    seconds: Amount = 60
+    """The length of each half."""
+    first_token_limit: Amount = 4
+    """As for `up`."""
+    gap_limit: Amount = 0.1
+    """As for `up`."""
+
+
+class UpkeepSettings(ModelSettings):
+    workers: Annotated[tuple[Count, ...], BeforeValidator(split_commas)] = (100, 1000)
+    """The fleets' sizes, separated by commas."""
+    rate: Amount = 10
+    """Requests a second, whatever the size."""
+    seconds: Amount = 15
+    """How long to measure each."""
+
+
 class HostSettings(Settings):
     against: Path | None = None
     """Another checkout of splitserve, with its kernels built, to measure in turns with this one."""

@@ -84,6 +84,7 @@ class _Worker(WorkerServicer, cache_pb2_grpc.CacheServicer, decode_pb2_grpc.Deco
         raise NotImplementedError
 
     Control = Profile = MergeCatalog = StageWeights = Lend = Steer = _refuse  # type: ignore[assignment]
+    Transcript = _refuse  # type: ignore[assignment]
 
     async def Describe(self, request: object, context: Context) -> worker_pb2.DescribeResponse:
         return self._info

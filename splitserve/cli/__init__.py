@@ -21,15 +21,19 @@ from splitserve.bench.peers.settings import (
 )
 from splitserve.bench.settings import (
     DecisionsSettings,
+    DiskSettings,
     FairnessSettings,
     FaultsSettings,
     HostSettings,
     KernelsSettings,
     PerplexitySettings,
+    RolesSettings,
     RoutingSettings,
     SpeculationSettings,
     StreamsSettings,
+    TenantsSettings,
     TransferSettings,
+    UpkeepSettings,
 )
 from splitserve.chat import ChatSettings, chat
 from splitserve.cli import commands, vllm_flags
@@ -144,6 +148,22 @@ BENCHMARKS = {
         "Time a short request's wait behind large ones, and what it costs them.",
         FairnessSettings,
         "bench.fairness:measure_waits",
+    ),
+    "tenants": _benchmark(
+        "Time a light tenant's first tokens beside a flood.",
+        TenantsSettings,
+        "bench.tenants:measure_isolation",
+    ),
+    "disk": _benchmark(
+        "Time a prompt from the disk cache, and what writing costs.",
+        DiskSettings,
+        "bench.disk:measure_disk",
+    ),
+    "roles": _benchmark(
+        "Compare switching roles with fixed splits.", RolesSettings, "bench.roles:compare_splits"
+    ),
+    "upkeep": _benchmark(
+        "Measure what its workers cost a router.", UpkeepSettings, "bench.upkeep:measure_upkeep"
     ),
     "routing": _benchmark(
         "Compare the routing policies on a trace.",

@@ -1,5 +1,6 @@
 """Where a client's calls go, and what each of them carries."""
 
+import math
 import os
 import threading
 from pathlib import Path
@@ -41,6 +42,7 @@ class Connection:
         api_key: str | None = None,
         tls: TlsOption = False,
         timeout: float | None = None,
+        resume_timeout: float = 30,
     ) -> None:
         if address.startswith(("http://", "https://")):
             raise ValueError("address: give the router's gRPC port as host:port, and not a URL")
@@ -53,6 +55,9 @@ class Connection:
         self._metadata = bearer_metadata(key) if key else ()
         self._credentials = _credentials(tls)
         self._timeout = checked_timeout(timeout)
+        if not 0 <= resume_timeout < math.inf:
+            raise ValueError("resume_timeout: must be 0 or more seconds")
+        self._resume_timeout = resume_timeout
         self._channel: Any = None  # made late, since one of `grpc.aio` binds to the running loop
         self._is_closed = False
         self._lock = threading.Lock()

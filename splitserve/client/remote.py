@@ -1,9 +1,10 @@
 """Clients of a router's gRPC port."""
 
 import asyncio
+import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -14,6 +15,7 @@ from splitserve.client.errors import statuses_as_errors
 from splitserve.client.options import ChatOptions, Conversation, Options, Prompt, TokenizeOptions
 from splitserve.client.record import Record
 from splitserve.client.results import Result
+from splitserve.client.resumption import PAUSE_SECONDS, Resumption
 from splitserve.client.streams import Stream
 from splitserve.common.base.errors import UnavailableError
 from splitserve.protos.v1.inference_pb2 import DetokenizeRequest, GenerateResponse, TokenizeRequest
@@ -24,7 +26,8 @@ class Client(Connection):
 
     `model` defaults to the router's first, and `api_key` to $SPLITSERVE_API_KEY. `tls` is True for
     a certificate from a public authority, or else that authority's PEM file. `timeout` is for the
-    calls that give none.
+    calls that give none. A reply whose router is lost goes on at whichever router answers at the
+    address within `resume_timeout` seconds.
     """
 
     _grpc = grpc
@@ -71,12 +74,32 @@ class Client(Connection):
         self.close()
 
     def _open(self, call: requests.Call) -> Stream:
-        rpc = self._call("Generate", call.request, call.timeout)
-        return Stream(self._read(rpc), rpc.cancel)
+        resumption = Resumption(call, self._timeout, self._resume_timeout)
+        rpc: Any = self._call("Generate", *resumption.next_call())
+        cancelled = threading.Event()
 
-    def _read(self, rpc: Iterator[GenerateResponse]) -> Iterator[GenerateResponse]:
-        with statuses_as_errors(self._address):
-            yield from rpc
+        def cancel() -> None:
+            cancelled.set()
+            rpc.cancel()
+
+        def read() -> Iterator[GenerateResponse]:
+            nonlocal rpc
+            with statuses_as_errors(self._address):
+                while not cancelled.is_set():
+                    try:
+                        for response in rpc:
+                            resumption.note(response)
+                            yield response
+                        return
+                    except grpc.RpcError as status:
+                        if resumption.is_complete:
+                            return
+                        if not resumption.goes_on(status) or cancelled.wait(PAUSE_SECONDS):
+                            raise
+                    rpc = self._call("Generate", *resumption.next_call())
+                rpc.cancel()
+
+        return Stream(read(), cancel)
 
 
 class AsyncClient(Connection, AsyncApi):
@@ -91,13 +114,21 @@ class AsyncClient(Connection, AsyncApi):
             await self._channel.close(None)
 
     async def _generate(self, call: requests.Call, record: Record) -> None:
-        rpc = self._call("Generate", call.request, call.timeout)
-        try:
-            with self._errors():
-                async for response in rpc:
-                    record.add(response)
-        finally:
-            rpc.cancel()
+        resumption = Resumption(call, self._timeout, self._resume_timeout)
+        with self._errors():
+            while not resumption.is_complete:
+                rpc = self._call("Generate", *resumption.next_call())
+                try:
+                    async for response in rpc:
+                        resumption.note(response)
+                        record.add(response)
+                    return
+                except grpc.RpcError as status:
+                    if not (resumption.is_complete or resumption.goes_on(status)):
+                        raise
+                finally:
+                    rpc.cancel()
+                await asyncio.sleep(PAUSE_SECONDS)
 
     async def _tokenize(self, request: TokenizeRequest) -> list[int]:
         with self._errors():

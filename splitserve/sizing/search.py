@@ -15,6 +15,7 @@ from splitserve.load.report import describe
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import plan_load
 from splitserve.router.routing.types import RoutingRules
+from splitserve.sizing.autoscaling import simulate_autoscaling
 from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.settings import SizeSettings
 from splitserve.sizing.simulator import FleetPlan, RolePlan, Simulator
@@ -35,7 +36,7 @@ def size_fleet(settings: SizeSettings) -> None:
             RolePlan(profiles[0], settings.prefill), RolePlan(profiles[-1], settings.decode)
         )
         print(describe(simulate(settings, arrivals, fleet), settings))
-        return
+        return _compare_with_autoscaling(settings, arrivals, fleet)
     _check_that_requests_fit(settings, arrivals, profiles)
     # Aggregated fleets come first, so that they win a tie: they have fewer parts.
     found = [_smallest(settings, arrivals, None, decode) for decode in profiles]
@@ -52,6 +53,23 @@ def size_fleet(settings: SizeSettings) -> None:
     if not best.prefill.count:
         print("\nAggregated serving does best here: separate prefill workers would save no rank.")
     print(f"\nAs Helm values:\n\n{helm_values(best)}")
+    return _compare_with_autoscaling(settings, arrivals, best)
+
+
+def _compare_with_autoscaling(
+    settings: SizeSettings, arrivals: list[Arrival], fleet: FleetPlan
+) -> None:
+    if settings.start_up is None:
+        return
+    scaled, seconds = simulate_autoscaling(settings, arrivals, fleet), int(arrivals[-1].time)
+    prefills, decodes = (f"{min(c)} to {max(c)}" for c in zip(*scaled.counts, strict=True))
+    changes = sum(before != after for before, after in itertools.pairwise(scaled.counts))
+    print(
+        f"\nAutoscaled from that fleet: {scaled.summary.good / scaled.summary.requests:.1%} good, "
+        f"on {scaled.rank_seconds / 3600:.2f} rank-hours in place of "
+        f"{fleet.ranks * seconds / 3600:.2f}.\nIt had {prefills} prefill and {decodes} decode "
+        f"workers, and changed {changes} times."
+    )
 
 
 def simulate(

@@ -38,6 +38,8 @@ class SizeSettings(LoadSettings):
     """With --decode: simulates this one fleet, with the first profile and the last."""
     decode: Count | None = None
     """Its decode workers."""
+    start_up: Annotated[float, Field(ge=0, le=3600)] | None = None
+    """Also simulates autoscaling, with workers that take so many seconds to start."""
     disagg: Disagg = "auto"
     """As for the router."""
     router_policy: Policy = "kv"
@@ -48,6 +50,7 @@ class SizeSettings(LoadSettings):
         self._require_together("prefill", "decode")
         if not (self.trace or self.rate):
             raise ValueError("there is no load to size for. Give --trace or --rate.")
-        if not (self.decode or self.first_token_limit or self.gap_limit):
+        has_limits = self.first_token_limit or self.gap_limit
+        if not (has_limits or (self.decode and self.start_up is None)):
             raise ValueError("any fleet would do. Give --first-token-limit or --gap-limit.")
         return self

@@ -7,7 +7,7 @@ pipeline counts as one stage.
 import heapq
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 from splitserve.common.base.errors import OverloadedError
@@ -22,6 +22,7 @@ from splitserve.common.scheduler.request import EngineRequest, ExportOptions, Re
 from splitserve.common.scheduler.scheduler import Scheduler, SchedulerConfig
 from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import ChunkOutput
+from splitserve.common.telemetry.rates import Rate
 from splitserve.load.latency import Observation
 from splitserve.load.traces import TOKENS_PER_HASH, Arrival
 from splitserve.router.routing.costs import moved_bytes
@@ -54,11 +55,12 @@ class FleetPlan:
 
 
 @dataclass(slots=True, eq=False)
-class _Worker:
+class Worker:
     profile: StepProfile
     scheduler: Scheduler
     replica: ReplicaState
     is_busy: bool = False
+    rate: Rate = field(default_factory=Rate)  # of its prompts
 
 
 @dataclass(slots=True, eq=False)
@@ -66,8 +68,8 @@ class _Request:
     seen: Observation
     reservation: Reservation
     sequence: Sequence
-    decode: _Worker
-    prefill: _Worker | None = None
+    decode: Worker
+    prefill: Worker | None = None
 
 
 class Simulator:
@@ -77,47 +79,55 @@ class Simulator:
         self._dispatcher = Dispatcher(rules)
         self._agenda: list[tuple[float, int, Callable[[], None]]] = []
         self._numbers = itertools.count()
-        self._workers: dict[str, _Worker] = {}
+        self.workers: dict[str, Worker] = {}
         self._requests: dict[Sequence, _Request] = {}  # by their sequences on both sides
         self._hash_tokens: dict[int, int] = {}
+        self._is_indexed = True
+        self.replicas: list[ReplicaState] = []  # that get requests
         for _ in range(fleet.prefill.count):
-            self._add_worker("prefill", fleet.prefill.profile)
+            self.add_worker("prefill", fleet.prefill.profile)
         for _ in range(fleet.decode.count):
-            self._add_worker("decode", fleet.decode.profile)
-        self._replicas = [worker.replica for worker in self._workers.values()]
+            self.add_worker("decode", fleet.decode.profile)
 
     def run(self, arrivals: list[Arrival]) -> list[Observation]:
         observations = [Observation(a.time, a.prompt_tokens) for a in arrivals]
-        if any(arrival.hash_ids for arrival in arrivals):  # or nothing is worth indexing
-            for worker in self._workers.values():
-                worker.scheduler.cache.journal.on_news = lambda: None
+        if not any(arrival.hash_ids for arrival in arrivals):  # so nothing is worth indexing
+            self._is_indexed = False
+            for worker in self.workers.values():
+                worker.scheduler.cache.journal.on_news = None
         for arrival, seen in zip(arrivals, observations, strict=True):
-            self._after(arrival.time, partial(self._arrive, arrival, seen))
+            self.after(arrival.time, partial(self._arrive, arrival, seen))
         while self._agenda:
             self.now, _, act = heapq.heappop(self._agenda)
             act()
         assert not self._requests
         return observations
 
-    def _add_worker(self, role: Role, of: StepProfile) -> None:
-        name, size = f"{role}-{len(self._workers)}", of.block_size
+    def add_worker(self, role: Role, of: StepProfile) -> None:
+        name, size = f"{role}-{next(self._numbers)}", of.block_size
         limits = of.max_length, of.max_running + of.max_queue
         replica = self._dispatcher.join(name, ReplicaProfile(role, size, *limits, of.groups))
         replica.speed = Speed(1 / of.per_prompt_token, of.read_bytes_per_second)
         config = SchedulerConfig(size, of.max_batch_tokens, of.max_running, of.max_queue)
         sizes = [GroupSize(group.retention, group.blocks) for group in of.groups]
         cache = CacheManager(sizes, StepLimits(size, of.max_batch_tokens))
-        scheduler = Scheduler(config, cache)
-        self._workers[name] = _Worker(of, scheduler, replica)
+        cache.journal.on_news = (lambda: None) if self._is_indexed else None
+        self.workers[name] = Worker(of, Scheduler(config, cache), replica)
+        self.replicas.append(replica)
 
-    def _after(self, seconds: float, act: Callable[[], None]) -> None:
+    def remove_worker(self, worker: Worker) -> None:
+        """One that gets no requests, and has none."""
+        self._dispatcher.leave(worker.replica)
+        del self.workers[worker.replica.name]
+
+    def after(self, seconds: float, act: Callable[[], None]) -> None:
         heapq.heappush(self._agenda, (self.now + seconds, next(self._numbers), act))
 
     def _arrive(self, arrival: Arrival, seen: Observation) -> None:
         prompt = self._prompt(arrival)
         lengths = Lengths(arrival.prompt_tokens, arrival.output_tokens)
         blocks = BlockHashes(prompt, CacheNamespace())
-        reservation = self._dispatcher.dispatch(lengths, blocks, self._replicas, self.now)
+        reservation = self._dispatcher.dispatch(lengths, blocks, self.replicas, self.now)
         if reservation is None:
             seen.error = "it is longer than a decode worker's context or cache"
             return self.on_end(seen)
@@ -127,10 +137,10 @@ class Simulator:
             remote = RemoteState("always" if always else "unless_cached")
         params = SamplingParams(arrival.output_tokens)
         sequence = Sequence(EngineRequest(prompt, params, remote=remote))
-        request = _Request(seen, reservation, sequence, self._workers[reservation.decode.name])
-        request.prefill = self._workers[prefill.name] if prefill else None
+        request = _Request(seen, reservation, sequence, self.workers[reservation.decode.name])
+        request.prefill = self.workers[prefill.name] if prefill else None
         self._requests[sequence] = request
-        return self._after(request.decode.profile.per_request, partial(self._accept, request))
+        return self.after(request.decode.profile.per_request, partial(self._accept, request))
 
     def _prompt(self, arrival: Arrival) -> list[int]:
         """A run of one token stands for each hash id, and another for what is the request's own."""
@@ -148,20 +158,23 @@ class Simulator:
             self._end(request)
         self._wake(request.decode)
 
-    def _wake(self, worker: _Worker) -> None:
+    def _wake(self, worker: Worker) -> None:
         if worker.is_busy:
             return
         step = worker.scheduler.next_step()
         worker.scheduler.cache.take_copies()
         for sequence in step.admitted:
             if sequence.state is State.RECEIVING:
-                self._after(worker.profile.per_handoff, partial(self._export, sequence))
+                self.after(worker.profile.per_handoff, partial(self._export, sequence))
         if step.chunks:
             worker.is_busy = True
             seconds = worker.profile.seconds(step.chunks.values())
-            self._after(seconds, partial(self._retire, worker, step))
+            self.after(seconds, partial(self._retire, worker, step, seconds))
 
-    def _retire(self, worker: _Worker, step: Step) -> None:
+    def _retire(self, worker: Worker, step: Step, seconds: float) -> None:
+        worker.scheduler.totals.count_step(step, seconds)
+        if step.computes_prompts:
+            worker.rate.add(step.tokens, seconds)
         outputs = [_DRAWN if r.sampling_state else _EXPORTED for r in step.logits_requests]
         worker.scheduler.commit(step, outputs)
         for sequence, chunk in step.chunks.items():
@@ -197,7 +210,7 @@ class Simulator:
         size = moved_bytes(profile.groups, tokens)
         sequence.extend([_TOKEN])
         self._emit(request)
-        self._after(size / profile.read_bytes_per_second, partial(self._confirm, request, export))
+        self.after(size / profile.read_bytes_per_second, partial(self._confirm, request, export))
 
     def _confirm(self, request: _Request, export: Sequence) -> None:
         assert request.prefill is not None

@@ -17,6 +17,7 @@ from splitserve.common.scheduler.sizing import check_cache_fits, check_side, con
 from splitserve.common.spec.registry import read_spec
 from splitserve.common.spec.towers import require_vision
 from splitserve.common.speculation.methods import layouts_with_draft, locate_draft
+from splitserve.router.core.callers import Callers
 from splitserve.router.http.access import client_access
 from splitserve.router.text.served_model import ServedModel
 from splitserve.supervisor.child import Child, spawn_on_standby
@@ -63,7 +64,7 @@ def _check_and_download(settings: StackSettings) -> tuple[StackSettings, str, bo
         raise StartupError(
             f"--http-port and --grpc-port are both {settings.http_port}. Change one."
         )
-    client_access(settings)
+    client_access(settings, Callers(settings))
     listen(settings.host, settings.http_port, "--http-port").close()
     listen(settings.host, settings.grpc_port, "--grpc-port").close()
     checkpoint = Checkpoint.locate(settings.model, settings.revision)

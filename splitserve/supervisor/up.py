@@ -47,7 +47,7 @@ def _ready_message(stack: Stack, settings: StackSettings) -> str:
         cert = shlex.quote(str(settings.tls_cert))
         chat, curl = f"{chat} --tls-ca {cert}", f"curl --cacert {cert}"
         grpcurl = f"grpcurl -cacert {cert}"
-    if settings.api_key:
+    if settings.api_key or settings.tenants:
         header = f' -H "Authorization: Bearer ${variable_name("api_key")}"'
         curl, grpcurl = curl + header, grpcurl + header
         hint = f"With the API key exported as {variable_name('api_key')}:\n\n"

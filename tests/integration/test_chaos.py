@@ -1,19 +1,23 @@
-"""Workers are killed, stopped and drained under load, and no client can tell."""
+"""Workers and routers are killed, and files corrupted, under load, and no client can tell."""
 
+import contextlib
 import os
 import random
 import re
 import signal
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
+from pathlib import Path
 
 import psutil
 import pytest
 
+from splitserve.common.disk.folder import Folder
 from tests.support.engines import random_prompt
 from tests.support.owners import NIXL_OVER_TCP
-from tests.support.processes import eventually, up
-from tests.support.streams import Stream, all_ready, describe
+from tests.support.processes import another_router, eventually, up
+from tests.support.streams import Stream, all_ready, control, describe
 
 FLAGS = (
     "--prefill 2 --decode 2 --disagg always --kv-cache-gb 0.05 --max-batch-tokens 48 --threads 1"
@@ -30,8 +34,9 @@ OPTIONS = [
     {"echo": True, "logprobs": 0},
 ]
 # For a fault in each role: how many requests, and the range of their replies' lengths.
-FULL_LOAD = {"decode": (16, 120, 200), "prefill": (16, 120, 200)}
-LIGHT_LOAD = {"decode": (len(OPTIONS), 70, 100), "prefill": (16, 20, 24)}
+FULL_LOAD = dict.fromkeys(("decode", "prefill", "router", "disk"), (16, 120, 200))
+LIGHT_LOAD = dict.fromkeys(("decode", "router"), (len(OPTIONS), 70, 100))
+LIGHT_LOAD |= dict.fromkeys(("prefill", "disk"), (16, 20, 24))
 BROKEN_TRANSFER = re.compile("as the handoff from .* failed after [1-9]")
 
 
@@ -78,35 +83,66 @@ def suffer(server, number, role, signal_number, rng, load):
     for stream in leavers:
         stream.output()
     if role == "prefill":
-        return outputs, bool(BROKEN_TRANSFER.search(server.process.output, logged))
+        has_moved = any(stream.route["migrations"] for stream in streams)
+        return outputs, has_moved or bool(BROKEN_TRANSFER.search(server.process.output, logged))
     return outputs, any(s.route["failovers"] or s.route["migrations"] for s in streams)
+
+
+def lose_router(server, number, model, rng, load):
+    with another_router(server, model, "--disagg=always") as doomed:
+        streams = [Stream(doomed, spare=server, **body) for body in bodies(number, "chaos", load)]
+        wanted = rng.randint(2, len(streams) // 2)
+        eventually(lambda: sum(stream.chunks > 3 for stream in streams) >= wanted)
+        doomed.process.popen.kill()
+        outputs = [stream.output() for stream in streams]
+    return outputs, any(stream.has_resumed for stream in streams)
+
+
+def corrupt_disk(server, number, folder, rng, load):
+    """The prompts come a second time, when only the disk has them."""
+
+    def outputs():
+        streams = [Stream(server, **body) for body in bodies(number, "chaos", load)]
+        return [stream.output() for stream in streams]
+
+    def total(count):
+        return sum(worker["disk"][count] for worker in server.workers())
+
+    workers, earlier = all_ready(server), set(folder.iterdir())
+    outputs()
+    server.wait_until_nothing_is_held()
+    eventually(lambda: len(set(folder.iterdir()) - earlier) >= 4)
+    for worker in workers:
+        control(server, worker, "suspend")
+        control(server, worker, "resume")
+    for path in rng.sample(files := sorted(set(folder.iterdir()) - earlier), len(files) // 2):
+        with contextlib.suppress(FileNotFoundError), path.open("r+b") as file:
+            file.seek(rng.randrange(path.stat().st_size))
+            file.write(rng.randbytes(64))
+    failures, read = total("failures"), total("read_tokens")
+    return outputs(), total("failures") > failures and total("read_tokens") > read
 
 
 def on(role, count, signals=SIGNALS):
     return [(role, signals[n % len(signals)]) for n in range(count)]
 
 
-SHORT = on("decode", 3) + on("prefill", 1)
+SHORT = on("decode", 3) + on("prefill", 1) + on("router", 1) + on("disk", 1)
 LONG = on("decode", 23) + on("prefill", 7, SIGNALS[:2]) + on("prefill", 2, SIGNALS[2:])
+LONG += on("router", 6) + on("disk", 4)
+SHORT_HITS = {"decode": 2, "prefill": 1, "router": 1, "disk": 1}
+LONG_HITS = {"decode": 20, "prefill": 5, "router": 5, "disk": 3}
 
 
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     ("family", "proposer", "env", "faults", "least"),
     [
-        ("nemotron_h", "draft", {}, SHORT, {"decode": 2, "prefill": 1}),
-        pytest.param(
-            "llama", None, NIXL_OVER_TCP, LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
-        ),
-        pytest.param(
-            "nemotron_h", None, {}, LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
-        ),
-        pytest.param(
-            "qwen3_5_text", None, {}, LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
-        ),
-        pytest.param(
-            "gemma4_text", None, {}, LONG, {"decode": 20, "prefill": 5}, marks=pytest.mark.slow
-        ),
+        ("nemotron_h", "draft", {}, SHORT, SHORT_HITS),
+        pytest.param("llama", None, NIXL_OVER_TCP, LONG, LONG_HITS, marks=pytest.mark.slow),
+        pytest.param("nemotron_h", None, {}, LONG, LONG_HITS, marks=pytest.mark.slow),
+        pytest.param("qwen3_5_text", None, {}, LONG, LONG_HITS, marks=pytest.mark.slow),
+        pytest.param("gemma4_text", None, {}, LONG, LONG_HITS, marks=pytest.mark.slow),
     ],
     ids=["short", "dense", "hybrid", "delta-net", "windowed"],
 )
@@ -116,15 +152,25 @@ def test_no_fault_shows_in_the_output(models, family, proposer, env, faults, lea
     if proposer:
         flags += [f"--speculate={models.flag(proposer, family)}", "--speculate-always"]
         flags += ["--speculate-tokens=2"]
-    with up(models.target(family), *flags, env=env) as server:
+    with (
+        tempfile.TemporaryDirectory() as disk,
+        up(model := models.target(family), *flags, f"--disk-cache={disk}", env=env) as server,
+    ):
         all_ready(server)
-        hits, outputs = {"decode": 0, "prefill": 0}, []
+        hits, outputs = dict.fromkeys(loads, 0), []
         # A signal can come just too late, or between two transfers.
         extra = ((r, signal.SIGKILL) for r in [*least] * 8 if hits[r] < least[r])
         for number, (role, signal_number) in enumerate(
             chain(rng.sample(faults, len(faults)), extra)
         ):
-            output, hit = suffer(server, number, role, signal_number, rng, loads[role])
+            if role == "router":
+                output, hit = lose_router(server, number, model, rng, loads[role])
+            elif role == "disk":
+                output, hit = corrupt_disk(
+                    server, number, Folder(Path(disk)).path, rng, loads[role]
+                )
+            else:
+                output, hit = suffer(server, number, role, signal_number, rng, loads[role])
             outputs.append((output, loads[role]))
             hits[role] += hit
 

@@ -14,6 +14,7 @@ from splitserve.common.base.errors import OverloadedError, UnavailableError
 from splitserve.common.rpc.http_server import http_server
 from splitserve.common.rpc.status import error_from_status
 from splitserve.common.sampling.params import Limits
+from splitserve.router.core.callers import Callers
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.request import Request
 from splitserve.router.core.settings import FleetSettings, FrontendSettings
@@ -54,7 +55,9 @@ async def served(settings, model):
     backend.limits = lambda: Limits(model.tokenizer.size, CONTEXT, 2**20)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}"
-        async with http_server(http_app(Router([backend], 8), settings), listener):
+        async with http_server(
+            http_app(Router([backend], 8), settings, Callers(settings)), listener
+        ):
             yield backend, url
 
 

@@ -15,6 +15,7 @@ from splitserve.common.sampling.params import Limits
 from splitserve.router import service
 from splitserve.router.core.conversation import Conversation, Tool
 from splitserve.router.core.request import Request
+from splitserve.router.core.tenants import OPERATOR
 from splitserve.router.grammar.compiler import compile_grammar
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import StreamableBody
@@ -25,6 +26,7 @@ from splitserve.router.pipeline.router import Router
 from splitserve.router.text.tool_formats import TOOL_FORMATS, find_tool_format
 from splitserve.router.text.tool_formats.base import ToolFormat
 from tests.support.asgi import client_of
+from tests.support.event_data import data_of
 from tests.support.scripted import ScriptedBackend, family_model, only_choice, parts_of
 
 pytestmark = pytest.mark.anyio
@@ -88,6 +90,7 @@ class AskApi(HttpApi):
     def authorize(self, request):
         if request.headers.get("x-key") != self.settings.api_key:
             raise HTTPException(401, "no key")
+        return OPERATOR
 
     def error_body(self, error):
         return Oops(error_message(error))
@@ -126,7 +129,7 @@ async def test_the_openapi_document_describes_what_is_answered(model, stream):
             validator = Draft202012Validator(document | described["application/json"]["schema"])
             extras = {"prompt_logprobs": 1, "return_token_ids": True, "stream": stream}
             text = (await client.post(path, json=body | extras)).text
-            for answer in text.split("data: ")[1:-1] if stream else [text]:
+            for answer in [*data_of(text.split("\n"))][:-1] if stream else [text]:
                 validator.validate(json.loads(answer))
             assert not validator.is_valid(json.loads(answer) | {"choices": [{"index": "0"}]})
 

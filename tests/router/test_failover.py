@@ -128,7 +128,7 @@ def test_a_leaving_worker_is_paused_only_if_there_is_a_successor_and_lends_until
     assert not failover.actions
     failover.on_leaving(Available(b"ours", [new]))
     failover.on_response(DecodeResponse(paused=True))
-    assert taken(failover) == [Steer(pause=True), EndAttempt(move="migration"), Place()]
+    assert taken(failover) == [Steer(pause=True), EndAttempt(None, "migration", True), Place()]
 
     call = place(failover, new, from_donor=True)
     assert (call.lender.address, call.prefill.address) == ("old", "")

@@ -16,12 +16,15 @@ from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from splitserve.router.api import grpc as grpc_api
 from splitserve.router.api.grpc import InferenceService
+from splitserve.router.core.callers import Callers
 from splitserve.router.core.request import PromptBatch, Request
+from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.grammar import checker
 from splitserve.router.http import generation
 from splitserve.router.pipeline import parse_queues
 from splitserve.router.pipeline.router import Router
 from tests.support.asgi import app_of, post
+from tests.support.event_data import data_of
 from tests.support.scripted import ScriptedBackend, family_model
 from tests.support.services import soon
 
@@ -43,7 +46,7 @@ async def chat(backend, **body):
 
 @contextlib.asynccontextmanager
 async def grpc_stub(backend):
-    service = InferenceService(Router([backend], 8))
+    service = InferenceService(Router([backend], 8), Callers(FrontendSettings(model="m")))
     async with (
         grpc_server("127.0.0.1", 0, [service]) as server,
         grpc.aio.insecure_channel(f"127.0.0.1:{server.port}") as channel,
@@ -138,8 +141,8 @@ async def test_an_error_keeps_its_kind_and_is_never_a_finish(model, prompt):
         return backend
 
     assert (await post(failing(), prompt=prompt)).status_code == 503
-    lines = (await post(failing(), prompt=prompt, stream=True)).text.split("\n\n")
-    *chunks, error = (json.loads(line.removeprefix("data: ")) for line in lines[:-2])
+    lines = (await post(failing(), prompt=prompt, stream=True)).text.split("\n")
+    *chunks, error = map(json.loads, [*data_of(lines)][:-1])
     assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
     assert error["error"]["code"] == "service_unavailable"
 

@@ -2,13 +2,15 @@
 
 import httpx
 
+from splitserve.router.core.callers import Callers
 from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.pipeline.router import Router
 from splitserve.router.service import http_app
 
 
 def app_of(router, **settings):
-    return http_app(router, FrontendSettings(model="m", **settings))
+    settings = FrontendSettings(model="m", **settings)
+    return http_app(router, settings, Callers(settings))
 
 
 def client_for(app):

@@ -166,9 +166,9 @@ class Server:
         assert response.status_code == 200, response.text
         return response.json()
 
-    def stream(self, prompt, **options):
+    def stream(self, prompt, headers=None, **options):
         body = {"prompt": prompt, "temperature": 0, "ignore_eos": True, "stream": True}
-        return self.http.stream("POST", "/v1/completions", json=body | options)
+        return self.http.stream("POST", "/v1/completions", json=body | options, headers=headers)
 
     def workers(self, role=None):
         return [w for w in self.http.get("/v1/workers").json() if role in (None, w["role"])]
@@ -187,6 +187,18 @@ def up(model, *flags, **options):
         server = Server(process)
         with server.http:
             yield server
+
+
+@contextlib.contextmanager
+def another_router(server, model, *flags):
+    """For the workers of a stack."""
+    listed = {role: [w["address"] for w in server.workers(role)] for role in ("prefill", "decode")}
+    workers = [f"--{role}-workers={','.join(of)}" for role, of in listed.items() if of]
+    env = {"SPLITSERVE_SERVICE_TOKEN": saved_token(listed["decode"][0])}
+    with Process("router", model, *FREE_PORTS, *workers, *flags, env=env) as process:
+        router = Server(process)
+        with router.http:
+            yield router
 
 
 def assert_handed_off(reply, transport="nixl"):

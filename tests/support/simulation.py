@@ -8,6 +8,7 @@ import pytest
 from hypothesis import strategies as st
 
 from splitserve.common.base.errors import HandoffError
+from splitserve.common.base.shares import Share
 from splitserve.common.base.spans import Span
 from splitserve.common.cache.events import BlockStored
 from splitserve.common.cache.extent import Extent
@@ -95,6 +96,7 @@ class Simulation:
         scored=False,
         given=(0, 0, 0),
         salt="",
+        tenant=("", 1),
     ):
         """`given` has how many tokens each choice has generated on another worker."""
         scoring = 0 if scored else None
@@ -111,6 +113,7 @@ class Simulation:
                 priority=priority,
                 remote=RemoteState(handoff, lendable),
                 export=ExportOptions(0, 0 if sampling else len(prompt) // 2, scoring),
+                share=Share(*tenant),
             )
         )
         self.scheduler.add(sequences[0])

@@ -5,6 +5,7 @@ import threading
 from collections import defaultdict
 
 import grpc
+import httpx
 
 from splitserve.protos.v1.worker_pb2 import DescribeRequest
 from splitserve.protos.v1.worker_pb2_grpc import WorkerStub
@@ -12,24 +13,38 @@ from tests.support.processes import channel_to, eventually
 
 
 class Stream(threading.Thread):
-    def __init__(self, server, cancel_after=None, **body):
+    def __init__(self, server, cancel_after=None, spare=None, **body):
+        """If the server is lost, it goes on at the `spare` one."""
         super().__init__(daemon=True)
+        self._spare, self._point, self.has_resumed = spare, "", False
         self._server, self._body, self._cancel_after = server, body, cancel_after
         self._choices, self._failure = defaultdict(lambda: defaultdict(list)), "it never ended"
         self.chunks, self.route = 0, None
         self.start()
 
     def run(self):
-        with self._server.stream(return_token_ids=True, **self._body) as response:
-            for line in filter(None, response.iter_lines()):
-                if line == "data: [DONE]" or self.chunks == self._cancel_after:
+        try:
+            self._read(self._server)
+        except httpx.TransportError:
+            self.has_resumed = self.chunks > 0
+            self._read(self._spare)
+
+    def _read(self, server):
+        headers = {"Last-Event-ID": self._point}
+        with server.stream(return_token_ids=True, headers=headers, **self._body) as response:
+            fields = {}
+            for line in response.iter_lines():
+                if line:
+                    fields.update([line.split(": ", 1)])
+                elif fields["data"] == "[DONE]" or self.chunks == self._cancel_after:
                     self._failure = None
                     return
-                chunk = json.loads(line.removeprefix("data: "))
-                if "error" in chunk:
+                elif "error" in (chunk := json.loads(fields["data"])):
                     self._failure = chunk
                     return
-                self._take(chunk)
+                else:
+                    self._point = fields["id"]
+                    self._take(chunk)
 
     def _take(self, chunk):
         for part in chunk["choices"]:

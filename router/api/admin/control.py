@@ -18,11 +18,16 @@ from splitserve.common.wire.messages import role_to_proto
 from splitserve.protos.v1.worker_pb2 import ControlRequest, ProfileRequest
 from splitserve.router.api.admin.adapters import adapter_operations
 from splitserve.router.api.admin.training import training_operations
+from splitserve.router.core.tenants import OPERATOR, Tenant
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.replica import Replica
 from splitserve.router.fleet.status import describe_worker
 from splitserve.router.fleet.worker_process import WorkerProcess
-from splitserve.router.http.access import require_bearer
+from splitserve.router.http.access import (
+    bears_admin_key,
+    require_operator,
+    unauthorized,
+)
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import WHOLE, Body, json_response, receive_body
 
@@ -69,14 +74,17 @@ class AdminApi(HttpApi):
     def _paths(self) -> set[str]:
         return {operation.path for operation in self.operations()}
 
-    def authorize(self, request: Request) -> None:
+    def authorize(self, request: Request) -> Tenant:
         path = request.scope["path"].rstrip()  # a route of an older Starlette allows a newline
         changes_a_worker = path.startswith("/v1/workers/") and request.method not in ("GET", "HEAD")
         if changes_a_worker or path.startswith("/v1/admin/") or path.rstrip("/") in self._paths:
+            if bears_admin_key(request, self.settings):
+                return OPERATOR
             if self.settings.admin_key:
-                return require_bearer(request, self.settings.admin_key, _NEEDS_ADMIN_KEY)
+                raise unauthorized(_NEEDS_ADMIN_KEY)
             if not is_loopback(self.settings.host):
                 raise HTTPException(403, _NO_ADMIN)
+            return require_operator(super().authorize(request))
         return super().authorize(request)
 
     async def _profile(self, request: Request) -> Response:

@@ -21,8 +21,10 @@ from splitserve.common.wire.worker_metrics import (
     replica_metrics,
 )
 from splitserve.router.api.admin.status_page import page_operations
+from splitserve.router.core.tenants import OPERATOR, Tenant
 from splitserve.router.fleet.fleet import Fleet
 from splitserve.router.fleet.status import describe_worker
+from splitserve.router.http.access import bears_admin_key, require_operator, tenant_of
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
 from splitserve.router.telemetry.activity import Activity
@@ -45,14 +47,21 @@ class StatusApi(HttpApi):
                       "Says that the router runs, whatever its workers do.", needs_key=False),
             Operation("GET", "/metrics", self._metrics,
                       "Gives Prometheus metrics, with the workers' unless `workers` is false.",
-                      query=("workers",), media_type="text/plain", needs_key=False),
+                      query=("workers",), media_type="text/plain",
+                      needs_key=bool(self.settings.tenants)),
             Operation("GET", "/v1/activity", self._activity,
                       "Lists the latest requests, or the one with this id, and their transfers.",
                       Activity, query=("id",)),
             *page_operations(),
         ]  # fmt: skip
 
+    def authorize(self, request: Request) -> Tenant:
+        if self.settings.tenants and bears_admin_key(request, self.settings):
+            return OPERATOR
+        return super().authorize(request)
+
     async def _workers(self, request: Request) -> Response:
+        require_operator(tenant_of(request))  # its counts and checksums tell of others' prompts
         fleets = self.router.fleets
         await together(fleet.refresh() for fleet in fleets)
         return json_response([describe_worker(w, f) for f in fleets for w in f.processes])
@@ -71,6 +80,8 @@ class StatusApi(HttpApi):
 
     async def _metrics(self, request: Request) -> Response:
         """From the reports that come every second, so that a scrape never waits for a worker."""
+        if self.settings.tenants:
+            require_operator(tenant_of(request))
         if (relayed := request.query_params.get("workers", "true")) not in ("true", "false"):
             raise InvalidRequestError("workers", "must be true or false")
         fleets = self.router.fleets
@@ -93,7 +104,8 @@ class StatusApi(HttpApi):
         return Response(await asyncio.to_thread(exposition, metrics), media_type=CONTENT_TYPE)
 
     async def _activity(self, request: Request) -> Response:
-        activity = self.router.monitor.activity(request.query_params.get("id", ""))
+        wanted, tenant = request.query_params.get("id", ""), tenant_of(request)
+        activity = self.router.monitor.activity(wanted, tenant.name)
         return Response(activity.model_dump_json(), media_type="application/json")
 
 
@@ -106,3 +118,10 @@ def _fleet_metrics(fleets: list[Fleet]) -> Iterator[Metric]:
         for kind in product(["encode"] * bool(fleet.encoders) + ["prefill", "decode"], _STATES):
             workers.add_metric([fleet.model.name, *kind], counts[kind])
     yield workers
+    desired = GaugeMetricFamily(
+        "splitserve_desired_workers", "For the load to meet its limits.", labels=["model", "role"]
+    )
+    for fleet in fleets:
+        for role, count in fleet.desired.items():
+            desired.add_metric([fleet.model.name, role], count)
+    yield desired

@@ -6,11 +6,16 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from splitserve.common.base.errors import ContextLengthError
-from splitserve.common.rpc.bearer import bears
 from splitserve.router.api.anthropic import answers
 from splitserve.router.api.anthropic.bodies import CountTokensBody, MessagesBody
 from splitserve.router.api.anthropic.renderer import MessageRenderer
-from splitserve.router.http.access import NEEDS_API_KEY, require_bearer
+from splitserve.router.core.tenants import Tenant
+from splitserve.router.http.access import (
+    NEEDS_API_KEY,
+    key_of,
+    tenant_of,
+    unauthorized,
+)
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
 from splitserve.router.http.errors import error_body, status_and_code
@@ -47,10 +52,11 @@ class AnthropicApi(HttpApi):
                       answers.MessageTokens, CountTokensBody, turns),
         ]  # fmt: skip
 
-    def authorize(self, request: Request) -> None:
-        key = self.settings.api_key
-        if key and not bears(f"Bearer {request.headers.get('x-api-key', '')}", key):
-            require_bearer(request, key, f"{NEEDS_API_KEY} or `x-api-key: KEY`")
+    def authorize(self, request: Request) -> Tenant:
+        for key in request.headers.get("x-api-key", "").strip(), key_of(request):
+            if tenant := self.callers.with_key(key):
+                return tenant
+        raise unauthorized(f"{NEEDS_API_KEY} or `x-api-key: KEY`")
 
     def error_body(self, error: Exception) -> answers.MessageError:
         kind = _ERROR_TYPES.get(status_and_code(error)[0], "invalid_request_error")
@@ -64,5 +70,5 @@ class AnthropicApi(HttpApi):
 
     async def _count(self, request: Request) -> Response:
         body, chat = await self.read(request, CountTokensBody, CountTokensBody.conversation)
-        tokens = await self.router.tokenize(body.model, chat, None)
+        tokens = await self.router.tokenize(body.model, chat, None, tenant_of(request))
         return json_response(answers.MessageTokens(len(tokens.token_ids)))

@@ -17,6 +17,7 @@ from splitserve.router.api.openai.bodies import (
 from splitserve.router.api.openai.renderers import ChatRenderer, CompletionRenderer
 from splitserve.router.api.openai.tokens import GeneratedTokens, TokensBody, TokensRenderer
 from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.http.access import tenant_of
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
 from splitserve.router.pipeline.adapter_names import adapter_names
@@ -56,31 +57,33 @@ class OpenAiApi(HttpApi):
 
     async def _tokenize(self, request: Request) -> Response:
         body, given = await self.read(request, TokenizeBody, TokenizeBody.given)
-        answer = await self.router.tokenize(body.model, given, body.add_special_tokens)
-        spell = self.router.fleet(body.model).model.tokenizer.vocabulary_entry
+        tenant = tenant_of(request)
+        answer = await self.router.tokenize(body.model, given, body.add_special_tokens, tenant)
+        spell = self.router.fleet(body.model, tenant).model.tokenizer.vocabulary_entry
 
         def write() -> Response:
             ids = list(answer.token_ids)
             spellings = [spell(token) for token in ids] if body.return_token_strs else None
             return json_response(answers.Tokens(len(ids), answer.max_model_len, ids, spellings))
 
-        with self.router.admitted():
+        with self.router.admitted(tenant):
             return await off_the_loop(len(answer.token_ids), write)
 
     async def _detokenize(self, request: Request) -> Response:
         body, tokens = await self.read(request, DetokenizeBody, lambda body: body.tokens)
         skips = bool(body.skip_special_tokens)
-        text = await self.router.detokenize(body.model, tokens, "tokens", skips)
+        text = await self.router.detokenize(body.model, tokens, "tokens", skips, tenant_of(request))
         return json_response(answers.Detokenized(text))
 
     async def _models(self, request: Request) -> Response:
         fleets = self.router.fleets
         cards = [self._card(fleet, fleet.model.name) for fleet in fleets]
         cards += [self._card(fleet, name) for fleet in fleets for name in adapter_names(fleet)]
-        return json_response(answers.ModelList("list", cards))
+        allowed = [card for card in cards if tenant_of(request).may_use(card.id)]
+        return json_response(answers.ModelList("list", allowed))
 
     async def _model(self, request: Request) -> Response:
-        fleet = self.router.fleet(name := request.path_params["name"])
+        fleet = self.router.fleet(name := request.path_params["name"], tenant_of(request))
         return json_response(self._card(fleet, name or fleet.model.name))
 
     async def _version(self, request: Request) -> Response:

@@ -1,6 +1,5 @@
 """Renders a reply's events in OpenAI's shapes. A whole reply is its chunks, joined."""
 
-import time
 from abc import abstractmethod
 from collections import defaultdict
 from functools import partial
@@ -42,7 +41,6 @@ class _Renderer(ReplyRenderer):
         self._has_logprobs = "logprobs" in request.sampling
         self._has_extras = body.return_token_ids or body.prompt_logprobs is not None
         self._routes = RoutedExperts() if body.return_routed_experts else None
-        self._created = int(time.time())
         self._begun: set[int] = set()
         self._scores: dict[int, Any] = defaultdict(
             partial(self.logprobs_type, model.tokenizer, request)
@@ -89,7 +87,7 @@ class _Renderer(ReplyRenderer):
 
     def _envelope(self, update: ReplyUpdate, kind: str, choices: list[Any]) -> answers.Generation:
         id_ = f"{self.id_prefix}-{update.request_id}"
-        return self.answer(id_, kind, self._created, self._name, choices)
+        return self.answer(id_, kind, update.created, self._name, choices)
 
     def _summed_up(self, last: ReplyUpdate, kind: str, choices: list[Any]) -> answers.Generation:
         assert last.route is not None

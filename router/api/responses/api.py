@@ -20,9 +20,11 @@ from splitserve.router.api.responses.store import (
     open_storage,
 )
 from splitserve.router.core import request as core
+from splitserve.router.core.callers import Callers
 from splitserve.router.core.errors import UnsupportedFieldError
 from splitserve.router.core.settings import FrontendSettings
 from splitserve.router.fleet.fleet import Fleet
+from splitserve.router.http.access import tenant_of
 from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
 from splitserve.router.http.errors import Error, error_body
@@ -42,8 +44,8 @@ _FIELD_NAMES = {
 
 
 class ResponsesApi(HttpApi):
-    def __init__(self, router: Router[Fleet], settings: FrontendSettings) -> None:
-        super().__init__(router, settings)
+    def __init__(self, router: Router[Fleet], settings: FrontendSettings, callers: Callers) -> None:
+        super().__init__(router, settings, callers)
         self._storage = open_storage(settings)
 
     def operations(self) -> list[Operation]:
@@ -91,19 +93,19 @@ class ResponsesApi(HttpApi):
 
     async def _count(self, http: Request) -> Response:
         body, chat = await self._read(InputBody, InputBody.conversation, http)
-        tokens = await self.router.tokenize(body.model, chat, None)
+        tokens = await self.router.tokenize(body.model, chat, None, tenant_of(http))
         return json_response(answers.InputTokens(len(tokens.token_ids)))
 
     async def _get(self, http: Request) -> Response:
         if http.query_params.get("stream") == "true":
             raise UnsupportedFieldError("stream", "a stored response is given only as a whole")
-        with self.router.admitted():
+        with self.router.admitted(tenant_of(http)):
             if (data := await self._store(http).get(http.path_params["id"])) is None:
                 raise _not_found(http)
         return Response(data, media_type="application/json")
 
     async def _delete(self, http: Request) -> Response:
-        with self.router.admitted():
+        with self.router.admitted(tenant_of(http)):
             if not await self._store(http).delete(http.path_params["id"]):
                 raise _not_found(http)
         return json_response(answers.Deleted(http.path_params["id"]))
@@ -118,13 +120,16 @@ class ResponsesApi(HttpApi):
         if made is not None:
             return body, made
         store, previous = self._store(http), body.previous_response_id
-        with self.router.admitted():
+        with self.router.admitted(tenant_of(http)):
             history = await store.history(previous) if previous else []
             body.input = history + await store.resolve(body.items)
             return body, await off_the_loop(store.bytes_read, lambda: use(body))
 
     def _store(self, http: Request) -> ResponseStore:
         """Even without --api-key, clients that send different keys are kept apart."""
+        if not (tenant := tenant_of(http)).is_operator:
+            # So they outlast its keys. No key has a line break.
+            return ResponseStore(self._storage, f"\n{tenant.name}")
         _, _, api_key = http.headers.get("authorization", "").strip().partition(" ")
         return ResponseStore(self._storage, api_key.strip())
 

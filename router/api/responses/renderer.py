@@ -56,7 +56,7 @@ class ResponseRenderer(BlockRenderer):
         self._delta_line = b""
 
     def begin(self, first: ReplyUpdate) -> bytes:
-        self._response.id = response_id(first.request_id)
+        self._response.id, self._response.created_at = response_id(first.request_id), first.created
         states = "response.created", "response.in_progress"
         return b"".join(self._event(state, response=self._response) for state in states)
 
@@ -107,6 +107,9 @@ class ResponseRenderer(BlockRenderer):
         else:
             response.completed_at = int(time.time())
         response.status = "incomplete" if response.incomplete_details else "completed"
+
+    def count_from(self, events: int) -> None:
+        self._sent = events
 
     async def finish(self) -> None:
         if self._save:
@@ -197,7 +200,7 @@ def _usage(last: ReplyUpdate) -> answers.ResponseUsage:
 def _echo(body: ResponseBody, request: Request, model: ServedModel) -> answers.Response:
     sampling, choice = model.sampling_defaults | request.sampling, body.tool_choice or "auto"
     return answers.Response(
-        created_at=int(time.time()),
+        created_at=0,
         model=request.model or model.name,
         output=[],
         store=body.store is not False,

@@ -55,11 +55,11 @@ def open_storage(settings: FrontendSettings) -> Storage:
 
 
 class ResponseStore:
-    """One request's view of the store, which has only the responses of its API key."""
+    """One request's view of the store, which has only the responses of its tenant or key."""
 
-    def __init__(self, storage: Storage, api_key: str) -> None:
+    def __init__(self, storage: Storage, owner: str) -> None:
         self._storage = storage
-        self._api_key = api_key
+        self._owner = owner
         self.bytes_read = 0
 
     async def save(self, items: list[AnyItem], size: int, response: answers.Response) -> bool:
@@ -118,7 +118,7 @@ class ResponseStore:
             raise TooLargeError("input", f"may take {_MOST_BYTES} bytes from the store at most")
 
     def _key(self, response_id: str) -> str:
-        return _KEY_PREFIX + hashlib.sha256(encode([self._api_key, response_id])).hexdigest()
+        return _KEY_PREFIX + hashlib.sha256(encode([self._owner, response_id])).hexdigest()
 
 
 def _outputs_by_id(response: bytes) -> dict[str, Raw]:

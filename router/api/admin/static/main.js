@@ -31,13 +31,14 @@ async function refresh() {
   const answers = Promise.all(["v1/workers", `v1/activity?id=${wanted}`, "v1/models"].map(get));
   const [{ value, reason }] = await Promise.allSettled([answers]);
   if (turn !== latest) return;
-  const isLocked = reason?.status === 401;
+  const isLocked = [401, 403].includes(reason?.status);
   byId("login").hidden = !isLocked;
   byId("main").hidden = isLocked;
   byId("main").classList.toggle("stale", !value);
   if (isLocked) {
     showHealth("locked", "");
-    byId("login-problem").textContent = hasKey() ? "That key is wrong." : "";
+    const refusal = reason.status === 401 ? "That key is wrong." : "This page is not for tenants.";
+    byId("login-problem").textContent = hasKey() ? refusal : "";
     return;
   }
   if (!document.hidden) timer = setTimeout(refresh, PAUSE_MS);

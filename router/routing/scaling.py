@@ -1,0 +1,172 @@
+"""How many workers of each role the load needs. It does no I/O and reads no clock.
+
+It goes by the workers' reports, which count every router's requests, so all routers agree.
+
+- Prompts: the seconds of work that lately arrived are replayed through queues of different speeds.
+  The slowest that would have kept nearly all waits short is what is needed.
+- Replies: the cost model says how far a batch can grow within the gap limit, starting from the step
+  time that was measured. The tokens now generated each second then need so many such batches.
+"""
+
+import math
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from splitserve.common.config.settings import Role
+from splitserve.router.routing import costs
+from splitserve.router.routing.types import Speed
+
+_MEMORY_SECONDS = 120  # of load that a count must suit
+_SETTLING_SECONDS = 60  # for which a lower count must have been enough
+_RECENT_SECONDS = 5  # of load that roles are switched by, as that takes no start-up
+_BETWEEN_SWITCHES_SECONDS = 10
+_SWITCH_GAIN = 1.25
+_GOOD_SHARE = 0.95  # of the prompts' work, and of the moments
+_WAIT_SHARE = 0.4  # of the first token's limit. The rest is for the prompt itself
+_UNLIMITED_WAIT_SECONDS = 10
+_STEP_SHARE = 0.85  # of the gap limit, for the mean step
+_FULLEST = 0.9  # of a worker's time, places or blocks
+
+
+@dataclass(frozen=True, slots=True)
+class Goals:
+    first_token: float | None = None
+    gap: float | None = None
+
+
+class Report(NamedTuple):
+    """Of one replica."""
+
+    id: object  # that lasts as long as its counters
+    speed: Speed
+    places: int
+    pool_tokens: int
+    # Since it started:
+    steps: int
+    step_seconds: float
+    prompt_seconds: float
+    # Now:
+    queued_tokens: int
+    running: int
+    generating: int
+    waiting: int
+    active_tokens: int
+
+
+class Need(NamedTuple):
+    """In replicas."""
+
+    prompts: float
+    replies: float
+
+
+class _Moment(NamedTuple):
+    at: float
+    seconds: float
+    prompt_work: float  # that arrived in those seconds
+    backlog: float
+    decoders: float
+
+
+class Scaler:
+    def __init__(self, goals: Goals) -> None:
+        self._goals = goals
+        self._wait = (
+            _WAIT_SHARE * goals.first_token if goals.first_token else _UNLIMITED_WAIT_SECONDS
+        )
+        self._reports: dict[object, Report] = {}
+        self._moments = deque[_Moment]()
+        self._advised = deque[tuple[float, int, int]]()
+        self._at: float | None = None
+        self._backlog = 0.0
+        self._switched_at = -math.inf
+
+    def observe(self, now: float, reports: Sequence[Report]) -> None:
+        """About once a second, with the replicas that are leaving too."""
+        pairs = [(self._reports.get(report.id, report), report) for report in reports]
+        backlog = sum(report.queued_tokens / report.speed.prompt_tokens for report in reports)
+        if self._at is not None and now > self._at:
+            done = sum(new.prompt_seconds - old.prompt_seconds for old, new in pairs)
+            decoders = sum(self._decoders(*pair) for pair in pairs if pair[1].generating)
+            work = done + backlog - self._backlog
+            self._moments.append(_Moment(now, now - self._at, work, backlog, decoders))
+        while self._moments and self._moments[0].at < now - _MEMORY_SECONDS:
+            self._moments.popleft()
+        self._reports = {report.id: report for report in reports}
+        self._at, self._backlog = now, backlog
+
+    def advise(self, now: float, prefills: int, decodes: int, is_split: bool) -> tuple[int, int]:
+        """The counts to have in place of those. They rise at once, and fall only in time."""
+        if (
+            not self._advised
+        ):  # a router that has just started has not seen enough to shrink a fleet
+            self._advised.append((now + _MEMORY_SECONDS - _SETTLING_SECONDS, prefills, decodes))
+        prompts, replies = self.need(_MEMORY_SECONDS)
+        counts = (prompts, replies) if is_split else (0, prompts + replies)
+        self._advised.append(
+            (now, max(int(is_split), math.ceil(counts[0])), max(1, math.ceil(counts[1])))
+        )
+        kept = [one for one in self._advised if one[0] >= now - _SETTLING_SECONDS]
+        self._advised = deque(kept)
+        return max(one[1] for one in kept), max(one[2] for one in kept)
+
+    def role_to_add(self, now: float, prefills: int, decodes: int) -> Role | None:
+        """For a fixed total: the role that one worker of the other should switch to, if any."""
+        prompts, replies = self.need(_RECENT_SECONDS)
+
+        def strain(moved: int) -> float:
+            counts = prefills + moved, decodes - moved
+            return max(prompts / counts[0], replies / counts[1]) if min(counts) > 0 else math.inf
+
+        moved = min((1, -1), key=strain)
+        is_worth_it = strain(0) > max(1, _SWITCH_GAIN * strain(moved))
+        if not is_worth_it or now < self._switched_at + _BETWEEN_SWITCHES_SECONDS:
+            return None
+        return "prefill" if moved > 0 else "decode"
+
+    def note_switch(self, now: float) -> None:
+        """By whichever router or admin."""
+        self._switched_at = now
+
+    def need(self, seconds: float) -> Need:
+        """For the load of the last so many seconds."""
+        moments = [m for m in self._moments if m.at > self._moments[-1].at - seconds]
+        if not moments:
+            return Need(0, 0)
+        mean = sum(m.prompt_work for m in moments) / sum(m.seconds for m in moments)
+        # What has queued up must go too, in about the time that a new worker takes to start.
+        low = max(mean, 0) / _FULLEST + moments[-1].backlog / _SETTLING_SECONDS
+        high = max(low, *(m.prompt_work / m.seconds for m in moments))
+        while high - low > 0.01 * high:
+            middle = (low + high) / 2
+            low, high = (low, middle) if self._suffices(middle, moments) else (middle, high)
+        decoders = sorted(m.decoders for m in moments)
+        return Need(high, decoders[int(_GOOD_SHARE * (len(decoders) - 1))])
+
+    def _suffices(self, replicas: float, moments: list[_Moment]) -> bool:
+        queued = late = total = 0.0
+        for moment in moments:
+            queued = max(0, queued + moment.prompt_work - replicas * moment.seconds)
+            total += (work := max(0, moment.prompt_work))
+            late += work * (queued > replicas * self._wait)
+        return late <= (1 - _GOOD_SHARE) * total
+
+    def _decoders(self, old: Report, new: Report) -> float:
+        """How many replicas this one's replies need."""
+        context = new.active_tokens / max(1, new.running)
+        most = _FULLEST * min(new.places, new.pool_tokens / max(1, context))
+        # Those that wait behind handoffs are waiting for prefill, and not for this worker.
+        batch = new.generating * (1 + new.waiting / max(1, new.running))
+        if (steps := new.steps - old.steps) <= 0:
+            return batch / most
+        step = (
+            new.step_seconds - old.step_seconds - new.prompt_seconds + old.prompt_seconds
+        ) / steps
+        each = min(costs.step_time_of_one(new.speed, context), step / (new.generating + 1))
+        alone = step - each * new.generating
+        if self._goals.gap and each > 0:
+            # If no batch is within the limit, more workers cannot help beyond a point.
+            most = min(most, max(_STEP_SHARE * self._goals.gap - alone, alone / 4, each) / each)
+        return batch / most * ((alone + each * most) / step if step > 0 else 1)
