@@ -14,7 +14,7 @@ TARGET = Path(__file__).resolve().parents[1] / "helm/splitserve/values.schema.js
 # The chart sets these itself, or its probes and Services could not follow them.
 NOT_FLAGS = {
     "model", "revision", "grpc_port", "http_port", "metrics_port", "drain_timeout",
-    "encode_workers", "prefill_workers", "decode_workers",
+    "encode_workers", "prefill_workers", "decode_workers", "tenants",
     "tls_cert", "tls_key", "service_tls_cert", "service_tls_key", "service_tls_ca",
     "tp", "pp", "dp", "device", "nnodes", "node_rank", "leader", "join_timeout",
 }  # fmt: skip
@@ -96,13 +96,13 @@ def worker(fewest: int, most_ranks: int = 256) -> Schema:
     )
 
 
-def secret() -> Schema:
-    text = matching(r"(\s*[!-~]+\s*)?")  # `--set-file` keeps the file's newline
+def secret(text: Schema) -> Schema:
     return table(name=TEXT, key=TEXT) | text | {"type": ["string", "object"]}
 
 
 def chart_schema() -> Schema:
     port = whole(1, 65535)
+    word = secret(matching(r"(\s*[!-~]+\s*)?"))  # `--set-file` keeps the file's newline
     values = table(
         model=TEXT,
         revision=TEXT,
@@ -115,8 +115,9 @@ def chart_schema() -> Schema:
         secrets=table(
             optional=True,
             **dict.fromkeys(
-                ("hubToken", "apiKey", "adminKey", "serviceToken", "responseStore"), secret()
+                ("hubToken", "apiKey", "adminKey", "serviceToken", "responseStore"), word
             ),
+            tenants=secret(TEXT),
         ),
         startupSeconds=whole(1, 10**6),
         drainSeconds=whole(1, 10**6),
@@ -127,6 +128,14 @@ def chart_schema() -> Schema:
             accessMode=one_of("ReadWriteMany", "ReadWriteOnce"),
             ephemeralSize=matching(f"({SIZE})?"),
         ),
+        diskCache=table(
+            optional=True,
+            gb=whole(0),
+            existingClaim=TEXT,
+            storageClass=TEXT,
+            accessMode=one_of("ReadWriteMany", "ReadWriteOnce"),
+        ),
+        keda=table(optional=True, prometheus=matching(r"(https?://\S+)?")),
         env=MAPS,
         volumes=MAPS,
         volumeMounts=MAPS,

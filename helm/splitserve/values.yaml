@@ -18,6 +18,7 @@ image:
 #   adminKey: what the admin routes need
 #   serviceToken: what the services send each other. Default: random, and kept across upgrades
 #   responseStore: the URL of a Redis or Valkey server, if several routers share stored responses
+#   tenants: the file of --tenants. Routers read a change of it without a restart
 secrets: {}
 
 # How long a pod may take to download and load the model.
@@ -36,6 +37,15 @@ modelCache:
   accessMode: ReadWriteMany
   # Without a claim: the room on its node's disk that each worker's pod requests for the weights.
   ephemeralSize: 10Gi
+
+# One volume for all prefill and decode workers, with prefixes that outlive them.
+diskCache:
+  # GiB that its files may take. 0 keeps none.
+  gb: 0
+  # The name of a claim of yours. Default: a new one, a tenth larger than that.
+  existingClaim: ""
+  storageClass: ""
+  accessMode: ReadWriteMany
 
 # For every pod, as in a pod's spec.
 env: []
@@ -93,6 +103,7 @@ prefill:
   autoscaling:
     enabled: false
     maxReplicas: 4
+    # Default: the routers' own count, if router.flags has first-token-limit or gap-limit.
     metrics: []
   env: []
   podLabels: {}
@@ -165,6 +176,11 @@ kvEvents:
 serviceMonitor:
   enabled: false
   labels: {}
+
+# Has KEDA scale the workers to the routers' count, which then needs no adapter for external metrics.
+keda:
+  # The URL of that Prometheus. Empty makes plain HorizontalPodAutoscalers.
+  prometheus: ""
 
 # Alert rules for the same Prometheus.
 alerts:

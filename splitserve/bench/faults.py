@@ -118,7 +118,7 @@ async def _suffer(
 async def _lose_router(
     settings: FaultsSettings, stack_settings: StackSettings, stack: Stack
 ) -> tuple[float, float, int]:
-    """When most of the reply has been sent, as a router that generated it again would be slowest."""
+    """Late in the reply, when a router that generated it again would be slowest."""
     folder = str(Checkpoint.locate(settings.model, settings.revision).folder)
     async with spawn(
         "router", plan_router(stack_settings, folder, stack.worker_addresses)

@@ -1,6 +1,6 @@
 """`splitserve size --start-up`: the router's own `Scaler` sizes a simulated fleet as it runs.
 
-As under the chart, its counts are read every 15 seconds, and a role loses one worker at a time. A
+As under the chart, its counts are read every 15 seconds, and a role loses one worker a minute. A
 worker costs from when it is asked for until its last request has ended.
 """
 
@@ -18,6 +18,7 @@ from splitserve.sizing.settings import SizeSettings
 from splitserve.sizing.simulator import FleetPlan, Simulator, Worker
 
 _READ_SECONDS = 15
+_REMOVAL_SECONDS = 60
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +49,7 @@ class _Cluster:
         self._scaler = Scaler(Goals(settings.first_token_limit, settings.gap_limit))
         self._profiles = {"prefill": fleet.prefill.profile, "decode": fleet.decode.profile}
         self._starting = Counter[Role]()
+        self._next_removal: dict[Role, float] = {}
 
     def tick(self, second: int) -> None:
         simulator = self._simulator
@@ -68,7 +70,9 @@ class _Cluster:
     def _set(self, role: Role, count: int) -> int:
         simulator = self._simulator
         own = [replica for replica in simulator.replicas if replica.profile.role == role]
-        if count < len(own) and not self._starting[role]:
+        may_remove = not self._starting[role] and simulator.now >= self._next_removal.get(role, 0)
+        if count < len(own) and may_remove:
+            self._next_removal[role] = simulator.now + _REMOVAL_SECONDS
             simulator.replicas.remove(own.pop())
         for _ in range(min(count, self._settings.max_workers) - len(own) - self._starting[role]):
             self._starting[role] += 1

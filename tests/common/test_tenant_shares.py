@@ -1,5 +1,6 @@
 """Tenants share a worker by weight. Time is counted in steps of the real scheduler."""
 
+import contextlib
 import itertools
 from collections import Counter
 
@@ -111,11 +112,11 @@ def test_a_full_queue_takes_only_tenants_below_their_share():
     simulation = Simulation(blocks=400, max_running=2, max_queue=6)
 
     def accepted(tenant):
-        for count in itertools.count():
-            try:
+        before = len(simulation.scheduler.waiting)
+        with contextlib.suppress(OverloadedError):
+            for _ in range(99):
                 add(simulation, tenant, 4)
-            except OverloadedError:
-                return count
+        return len(simulation.scheduler.waiting) - before
 
     assert [accepted(tenant) for tenant in (HEAVY, ("other", 3), HEAVY)] == [8, 6, 0]
 

@@ -229,7 +229,7 @@ def test_the_charts_pods_stream_smollm_and_pass_their_probes(smollm, tmp_path):
     }
     with private_network() as network:
         with control_plane(tmp_path) as cluster:
-            cluster.define_service_monitors()
+            cluster.define_operators_resources()
             namespace = cluster.namespace("restricted")
             for name in ("splitserve", "splitserve-grpc"):
                 service = {"metadata": {"name": name}, "spec": {"ports": [{"port": 80}]}}

@@ -1,5 +1,7 @@
 """The chart against a real API server."""
 
+import base64
+
 import pytest
 
 from tests.support.kubernetes import (
@@ -17,7 +19,7 @@ from tests.support.programs import REPOSITORY
 KINDS = (
     "pods", "deployments", "statefulsets", "services", "secrets", "persistentvolumeclaims",
     "poddisruptionbudgets", "horizontalpodautoscalers", "networkpolicies", "ingresses",
-    "servicemonitors", "prometheusrules",
+    "servicemonitors", "prometheusrules", "scaledobjects",
 )  # fmt: skip
 VALUES_FILES = [*sorted(EXAMPLES.glob("*.yaml")), REPOSITORY / "tests/helm/everything.yaml"]
 
@@ -25,7 +27,7 @@ VALUES_FILES = [*sorted(EXAMPLES.glob("*.yaml")), REPOSITORY / "tests/helm/every
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     with control_plane(tmp_path_factory.mktemp("cluster")) as cluster:
-        cluster.define_service_monitors()
+        cluster.define_operators_resources()
         yield cluster
 
 
@@ -92,6 +94,29 @@ def test_a_second_render_without_a_cluster_cannot_change_the_generated_secrets(c
         "llm-splitserve-api-key": 422,
         "llm-splitserve-service-token": 422,
     }
+
+
+def test_a_change_of_tenants_replaces_no_router_and_an_autoscaler_asks_for_their_count(cluster):
+    namespace = cluster.namespace()
+    values = {
+        "model": "a/b",
+        "router": {"flags": {"gap-limit": 0.1}},
+        "decode": {"autoscaling": {"enabled": True}},
+        "serviceMonitor": {"enabled": True},
+    }
+    templates = []
+    for key in "old", "new":
+        tenants = f'[[tenants]]\nname = "a"\nkeys = ["{key}"]\n'
+        given = values | {"secrets": {"tenants": tenants}}
+        namespace.helm("upgrade", "--install", "llm", CHART, values=given)
+        stored = secrets_of(namespace.list("secrets"))["llm-splitserve"]["tenants"]
+        assert base64.b64decode(stored).decode() == tenants
+        templates.append([one["spec"]["template"] for one in namespace.list("deployments")])
+    assert templates[0] == templates[1]
+    [scaler] = namespace.list("horizontalpodautoscalers")
+    assert (
+        scaler["spec"]["metrics"][0]["external"]["metric"]["name"] == "splitserve_desired_workers"
+    )
 
 
 def test_the_restricted_level_is_enforced(cluster):

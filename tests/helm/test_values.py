@@ -102,6 +102,12 @@ def settings_of(template, **given):
         ("decode.autoscaling.enabled=true,decode.nodes=2,decode.tp=2", "decode.nodes"),
         ("env[0].name=SPLITSERVE_SERVICE_TLS_CA", "env sets SPLITSERVE_SERVICE_TLS_CA"),
         ("router.env[0].name=SPLITSERVE_HTTP_PORT", "router.env sets SPLITSERVE_HTTP_PORT"),
+        ("decode.autoscaling.enabled=true,router.flags.gap-limit=1", "serviceMonitor.enabled"),
+        ("decode.autoscaling.enabled=true,router.flags.switch-roles=always", "switch-roles"),
+        ("keda.prometheus=http://p", "keda.prometheus needs"),
+        ("diskCache.existingClaim=a", "diskCache.gb"),
+        ("diskCache.gb=1,decode.flags.disk-cache=/a", "decode.flags.disk-cache"),
+        ("secrets.tenants=a,router.allowAnonymous=true", "secrets.tenants"),
         ("secrets.apikey=a", "apikey"),
         ("secrets.apiKey=two words", "/secrets/apiKey"),
         ("secrets.apiKey.name=keys", "/secrets/apiKey"),
@@ -319,6 +325,45 @@ def test_an_autoscaler_alone_sets_its_replicas():
     unset = {owner["metadata"]["name"] for owner in owners if "replicas" not in owner["spec"]}
     assert len(unset) == 2
     assert {scaler["spec"]["scaleTargetRef"]["name"] for scaler in scalers} == unset
+
+
+def test_a_platform_mounts_what_its_flags_name_and_keda_finds_its_own_count(tmp_path):
+    objects = render("--values", EXAMPLES / "platform.yaml", "--namespace=ml")
+    pods, mounted = templates(objects), {}
+    for name, pod in pods.items():
+        volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
+        mounts = pod["spec"]["containers"][0]["volumeMounts"]
+        mounted[name] = {mount["mountPath"]: volumes[mount["name"]] for mount in mounts}
+    tenants = settings_of(pods["router"]).tenants
+    secret = mounted["router"][str(tenants.parent)]["secret"]
+    assert (secret["secretName"], secret["items"][0]["path"]) == ("llm-tenants", tenants.name)
+    claims = {one["metadata"]["name"]: one for one in of_kind(objects, "PersistentVolumeClaim")}
+    for role in "prefill", "decode":
+        settings = settings_of(pods[role])
+        claim = mounted[role][str(settings.disk_cache)]["persistentVolumeClaim"]["claimName"]
+        size = claims[claim]["spec"]["resources"]["requests"]["storage"]
+        assert (settings.disk_cache_gb, size) == (500, "551Gi")
+    [monitor] = of_kind(objects, "ServiceMonitor")
+    assert monitor["spec"]["endpoints"][0]["authorization"]["credentials"]["key"] == "apiKey"
+
+    counts = {("ml", "prefill", 0): 3, ("ml", "prefill", 1): 4, ("ml", "decode", 0): 5}
+    labels = 'namespace="{}", service="llm-splitserve", role="{}", pod="{}"'.format
+    series = [
+        {"series": f"splitserve_desired_workers{{{labels(*key)}}}", "values": str(count)}
+        for key, count in (counts | {("other", "decode", 0): 9}).items()
+    ]
+    queries = [
+        s["spec"]["triggers"][0]["metadata"]["query"] for s in of_kind(objects, "ScaledObject")
+    ]
+    checks = [
+        {"expr": query, "exp_samples": [{"labels": "{}", "value": count}]}
+        for query, count in zip(queries, [4, 5], strict=True)
+    ]
+    test = {"tests": [{"interval": "1m", "input_series": series, "promql_expr_test": checks}]}
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump(test))
+    subprocess.run(
+        [require_program("promtool"), "test", "rules", tmp_path / "test.yaml"], check=True
+    )
 
 
 def test_a_monitor_opens_the_workers_metrics_port_and_no_other():

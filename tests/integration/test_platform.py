@@ -153,7 +153,7 @@ def test_a_frozen_worker_is_left_long_before_it_counts_as_dead(server, role):
 
 
 def test_a_drain_does_not_wait_for_a_client_that_is_not_reading(server):
-    body = SAMPLED | {"prompt": [5] * 10, "logprobs": 100, "max_tokens": 1500}
+    body = SAMPLED | {"prompt": [5] * 10, "logprobs": 100, "max_tokens": 5000}
     with server.stream(**body) as response:
         first = list(islice(events := data_of(response.iter_lines()), 1))
         [worker] = [worker for worker in server.workers("decode") if worker["running"]]
@@ -163,7 +163,7 @@ def test_a_drain_does_not_wait_for_a_client_that_is_not_reading(server):
         *chunks, done = [*first, *events]
     assert "Leaving" not in server.process.output
     assert (done, '"migrations":1' in chunks[-1]) == ("[DONE]", True)
-    assert sum(len(json.loads(c)["choices"][0]["logprobs"]["tokens"]) for c in chunks) == 1500
+    assert sum(len(json.loads(c)["choices"][0]["logprobs"]["tokens"]) for c in chunks) == 5000
 
 
 def desired(server):

@@ -29,16 +29,17 @@ _GROUPS = {
     "ingresses": "networking.k8s.io/v1",
     "servicemonitors": "monitoring.coreos.com/v1",
     "prometheusrules": "monitoring.coreos.com/v1",
+    "scaledobjects": "keda.sh/v1alpha1",
 }
 
 
-def _operators_resource(kind, plural):
+def _operators_resource(group, version, kind):
     anything = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-    version = {"name": "v1", "served": True, "storage": True}
+    plural, version = f"{kind.lower()}s", {"name": version, "served": True, "storage": True}
     return {
-        "metadata": {"name": f"{plural}.monitoring.coreos.com"},
+        "metadata": {"name": f"{plural}.{group}"},
         "spec": {
-            "group": "monitoring.coreos.com",
+            "group": group,
             "scope": "Namespaced",
             "names": {"plural": plural, "kind": kind},
             "versions": [version | {"schema": {"openAPIV3Schema": anything}}],
@@ -151,12 +152,16 @@ class Cluster:
         assert response.is_success, response.text
         return response.json()
 
-    def define_service_monitors(self):
-        """And the Prometheus Operator's rules."""
-        for kind in ("ServiceMonitor", "PrometheusRule"):
-            resource = _operators_resource(kind, f"{kind.lower()}s")
+    def define_operators_resources(self):
+        """With any fields."""
+        for api, kind in [
+            ("monitoring.coreos.com/v1", "ServiceMonitor"),
+            ("monitoring.coreos.com/v1", "PrometheusRule"),
+            ("keda.sh/v1alpha1", "ScaledObject"),
+        ]:
+            resource = _operators_resource(*api.split("/"), kind)
             self.create("/apis/apiextensions.k8s.io/v1/customresourcedefinitions", resource)
-            patiently(lambda kind=kind: kind in self.api.get("/apis/monitoring.coreos.com/v1").text)
+            patiently(lambda api=api, kind=kind: kind in self.api.get(f"/apis/{api}").text)
 
     def namespace(self, pod_security="restricted"):
         labels = {"pod-security.kubernetes.io/enforce": pod_security}

@@ -77,6 +77,18 @@ and the `labels` that select the pod.
 {{- $volumes = append $volumes (dict "name" "shm" "emptyDir" (dict "medium" "Memory" "sizeLimit" .)) -}}
 {{- $mounts = append $mounts (dict "name" "shm" "mountPath" "/dev/shm") -}}
 {{- end -}}
+{{- if and $values.diskCache.gb (has .role (list "prefill" "decode")) -}}
+{{- $claim := $values.diskCache.existingClaim | default (printf "%s-kv" (include "splitserve.name" .root)) -}}
+{{- $volumes = append $volumes (dict "name" "disk-cache" "persistentVolumeClaim" (dict "claimName" $claim)) -}}
+{{- $mounts = append $mounts (dict "name" "disk-cache" "mountPath" "/disk-cache") -}}
+{{- end -}}
+{{- if and $values.secrets.tenants (eq .role "router") -}}
+{{- /* The whole volume and not a subPath, which the kubelet would never update. */ -}}
+{{- $ref := include "splitserve.secretRef" (list .root "tenants") | fromJson -}}
+{{- $secret := dict "secretName" $ref.name "defaultMode" 288 "items" (list (dict "key" $ref.key "path" "tenants.toml")) -}}
+{{- $volumes = append $volumes (dict "name" "tenants" "secret" $secret) -}}
+{{- $mounts = append $mounts (dict "name" "tenants" "mountPath" "/tenants" "readOnly" true) -}}
+{{- end -}}
 
 {{- $container := mergeOverwrite (include "splitserve.containerDefaults" .root | fromYaml) .container -}}
 {{- $_ := mergeOverwrite $container.securityContext (deepCopy $own.securityContext) -}}
@@ -99,8 +111,8 @@ and the `labels` that select the pod.
 {{- $_ = set $spec "terminationGracePeriodSeconds" (add (int $values.drainSeconds) 20) -}}
 
 {{- $labels := merge (dict) .labels (include "splitserve.labels" .root | fromYaml) $own.podLabels -}}
-{{- /* A pod reads its secrets once, so a change of one must replace it. */ -}}
-{{- $read := eq .role "router" | ternary $values.secrets (pick $values.secrets "serviceToken" "hubToken") -}}
+{{- /* A pod reads its other secrets once, so a change of one must replace it. */ -}}
+{{- $read := eq .role "router" | ternary (omit $values.secrets "tenants") (pick $values.secrets "serviceToken" "hubToken") -}}
 {{- $annotations := dict "checksum/secrets" (toJson $read | sha256sum) -}}
 metadata:
   labels: {{- toYaml $labels | nindent 4 }}

@@ -21,6 +21,9 @@
 {{- /* Under the name that the routers give the model. */ -}}
 {{- $flags = merge $flags (dict "metrics-port" 9090) (pick $root.Values.router.flags "served-model-name") -}}
 {{- end -}}
+{{- if and $root.Values.diskCache.gb (ne .role "encode") -}}
+{{- $flags = merge $flags (dict "disk-cache" "/disk-cache" "disk-cache-gb" (int $root.Values.diskCache.gb)) -}}
+{{- end -}}
 {{- if $publishes -}}
 {{- $_ := set $flags "kv-events-port" (int $root.Values.kvEvents.port) -}}
 {{- end -}}

@@ -21,6 +21,15 @@
 {{- if and .Values.router.allowAnonymous .Values.secrets.apiKey }}
 {{- fail "router.allowAnonymous asks for no key, and secrets.apiKey gives one. Drop either." }}
 {{- end }}
+{{- if and .Values.router.allowAnonymous .Values.secrets.tenants }}
+{{- fail "router.allowAnonymous asks for no key, and secrets.tenants gives some. Drop either." }}
+{{- end }}
+{{- if and .Values.diskCache.existingClaim (not .Values.diskCache.gb) }}
+{{- fail "diskCache.existingClaim needs diskCache.gb, the room that the files may take." }}
+{{- end }}
+{{- if and .Values.keda.prometheus (not (or (include "splitserve.scalesToGoals" (list . "prefill")) (include "splitserve.scalesToGoals" (list . "decode")))) }}
+{{- fail "keda.prometheus needs router.flags.first-token-limit or gap-limit, and the autoscaling of prefill or decode without metrics." }}
+{{- end }}
 {{- with .Values.kvEvents }}
 {{- if and .port $.Values.networkPolicy.enabled (not .subscribers) }}
 {{- fail "kvEvents.port publishes the tokens of prompts. List who may read them in kvEvents.subscribers." }}
@@ -57,8 +66,18 @@
 {{- if gt (int $own.nodes) 1 }}
 {{- fail (printf "%s.autoscaling cannot scale workers that span pods. Turn it off, or set %[1]s.nodes to 1." $role) }}
 {{- end }}
-{{- if and $own.gpus (not $own.autoscaling.metrics) }}
-{{- fail (printf "CPU use says nothing of a GPU's load. Set %s.autoscaling.metrics." $role) }}
+{{- if include "splitserve.scalesToGoals" (list $ $role) }}
+{{- if not $.Values.serviceMonitor.enabled }}
+{{- fail (printf "%s.autoscaling follows the routers' metrics. Set serviceMonitor.enabled." $role) }}
+{{- end }}
+{{- if get $.Values.router.flags "more-models" }}
+{{- fail (printf "router.flags.more-models gives a count for each model. Pick one in %s.autoscaling.metrics." $role) }}
+{{- end }}
+{{- else if and $own.gpus (not $own.autoscaling.metrics) }}
+{{- fail (printf "CPU use says nothing of a GPU's load. Set router.flags.first-token-limit, or %s.autoscaling.metrics." $role) }}
+{{- end }}
+{{- if and (has $role (list "prefill" "decode")) (eq (toString (get $.Values.router.flags "switch-roles")) "always") }}
+{{- fail (printf "router.flags.switch-roles=always is for a fixed number of workers. Drop it, or %s.autoscaling." $role) }}
 {{- end }}
 {{- end }}
 {{- end }}
@@ -81,6 +100,9 @@
 {{- end }}
 {{- if and $.Values.kvEvents.port (hasKey $own.flags "kv-events-port") }}
 {{- fail (printf "kvEvents.port sets %s.flags.kv-events-port. Drop either." $role) }}
+{{- end }}
+{{- if and $.Values.diskCache.gb (pick $own.flags "disk-cache" "disk-cache-gb") }}
+{{- fail (printf "diskCache.gb sets %s.flags.disk-cache and disk-cache-gb. Drop either." $role) }}
 {{- end }}
 {{- if and $own.flags.ep (eq (int $own.dp) 1) }}
 {{- fail (printf "%s.flags.ep deals the experts out to replicas. Raise %[1]s.dp." $role) }}

@@ -11,6 +11,7 @@ args:
   {{- end }}
   {{- /* Probes come to the pod's address, of either family, and port-forward to its loopback. */}}
   {{- $flags := merge (dict) .Values.router.flags (dict "host" "::") }}
+  {{- if .Values.secrets.tenants }}{{ $_ := set $flags "tenants" "/tenants/tenants.toml" }}{{ end }}
   {{- include "splitserve.arguments" (list . $flags) | nindent 2 }}
 env:
   {{- $secrets := dict "hubToken" "HF_TOKEN" "serviceToken" "SPLITSERVE_SERVICE_TOKEN" "apiKey" "SPLITSERVE_API_KEY" "adminKey" "SPLITSERVE_ADMIN_KEY" "responseStore" "SPLITSERVE_RESPONSE_STORE" }}

@@ -1,3 +1,4 @@
+{{- include "splitserve.restoreEmptyValues" . -}}
 {{- if .Values.serviceMonitor.enabled }}
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -10,6 +11,11 @@ spec:
   targetLabels: [app.kubernetes.io/component]
   endpoints:
     # Each router would otherwise repeat the metrics of every worker.
-    - {port: http, path: /metrics, params: {workers: ["false"]}}
+    - port: http
+      path: /metrics
+      params: {workers: ["false"]}
+      {{- if .Values.secrets.tenants }}
+      authorization: {credentials: {{ include "splitserve.secretRef" (list . "apiKey") }}}
+      {{- end }}
     - {port: metrics, path: /metrics}
 {{- end }}
