@@ -59,7 +59,6 @@ class Folder:
         return name
 
     def finish(self, unfinished: str, name: str) -> None:
-        """Without a sync, as the checksums show what a power cut has lost."""
         self.touch(unfinished)
         (self.path / unfinished).rename(self.path / name)
 

@@ -9,6 +9,7 @@ The disk's threads touch only buffers of their own. A read that hangs can theref
 
 import asyncio
 import os
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -216,3 +217,8 @@ class DiskPages:
                     for part, at in (row.data, offset), tile.checksums(row, cell):
                         file.seek(at)
                         file.write(part)
+            file.flush()
+            os.fsync(file.fileno())
+            if sys.platform == "linux":
+                # The next file then reuses this memory, which is far cheaper than new pages.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

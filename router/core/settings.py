@@ -194,9 +194,6 @@ class FrontendSettings(ServiceSettings, ServingSettings):
     """A TOML file with each tenant's keys, weight and limits. It is read again when it changes."""
     admin_key: Secret = None
     """The same for the admin routes. Without it they work only on loopback."""
-    no_event_ids: bool = False
-    """Leaves the `id:` lines out of HTTP streams, for clients that take every line for data. Those
-    streams then cannot be resumed."""
     allowed_origins: Origins = ()
     """The origins of the web pages that may call the HTTP APIs, separated by commas, or * for
     any. Default: none."""

@@ -129,11 +129,10 @@ class HttpApi(ABC):
         self, http: Request, request: core.Request, timeline: Timeline, streams: bool
     ) -> StreamCursor | None:
         point = http.headers.get(_RESUME_HEADER, "")
-        if streams and not self.settings.no_event_ids:
+        if streams:
             digest = http.scope["path"].encode() + http.scope["body_digest"]
             given = _RESUME_HEADER, point
             return StreamCursor.open(self.callers.stream_key, request, digest, timeline, *given)
         if point:
-            why = "this router has --no-event-ids" if streams else "only a stream can be resumed"
-            raise InvalidRequestError(_RESUME_HEADER, why)
+            raise InvalidRequestError(_RESUME_HEADER, "only a stream can be resumed")
         return None

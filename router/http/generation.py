@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 from msgspec.json import encode
+from starlette.datastructures import Headers
 from starlette.types import Receive, Scope, Send
 
 from splitserve.common.base.errors import RequestError
@@ -75,7 +76,7 @@ class GenerationResponse:
                     first = await anext(self.updates)
                 if self.stream:
                     await send({"type": "http.response.start", "status": 200, "headers": _HEADERS})
-                    await self._send_events(first, scope["send_body"])
+                    await self._send_events(first, scope)
                     return
                 response = json_response(await self._collect(first))
             except RequestError as error:
@@ -89,9 +90,10 @@ class GenerationResponse:
         await self.renderer.finish()
         return self.renderer.whole(last)
 
-    async def _send_events(self, first: ReplyUpdate, send: Send) -> None:
+    async def _send_events(self, first: ReplyUpdate, scope: Scope) -> None:
         update: ReplyUpdate | None = first
-        failure, ids = None, _EventIds(self.cursor, self.renderer) if self.cursor else None
+        send, accepted = scope["send_body"], Headers(scope=scope).get("accept", "")
+        failure, ids = None, self.cursor and _EventIds(self.cursor, self.renderer, accepted)
         async with Watchdog.of(UNREAD_SECONDS) as unread:
             try:
                 while update is not None:
@@ -110,9 +112,14 @@ class GenerationResponse:
 
 
 class _EventIds:
-    """Gives each event its resume point, and drops those that a client has had before."""
+    """Gives each event its resume point, and drops those that a client has had before.
 
-    def __init__(self, cursor: StreamCursor, renderer: ReplyRenderer) -> None:
+    Many programs, such as vLLM's load generator, take all of an unnamed event for its data. There
+    the point is a field of the data, unless the client has asked for server-sent events by name.
+    """
+
+    def __init__(self, cursor: StreamCursor, renderer: ReplyRenderer, accepted: str) -> None:
+        self._reads_ids = "text/event-stream" in accepted
         self._cursor = cursor
         self._before = self._within = self._had = 0  # events: before an update, and of it
         if start := cursor.start:
@@ -130,7 +137,11 @@ class _EventIds:
             elif self._within > self._had:
                 is_whole = self._within == total and not is_final
                 where = (self._before + total, 0) if is_whole else (self._before, self._within)
-                parts.append(b"%b\nid: %b\n\n" % (event, self._cursor.point(*where)))
+                point = self._cursor.point(*where)
+                if self._reads_ids or not event.startswith(b"data: {"):
+                    parts.append(b"%b\nid: %b\n\n" % (event, point))
+                else:
+                    parts.append(b'%b,"resume_point":"%b"}\n\n' % (event[:-1], point))
         if not is_final:
             self._before, self._within, self._had = self._before + total, 0, 0
         return b"".join(parts) + rest

@@ -4,18 +4,14 @@ The cost is that of a fixed load, with and without the cache: some streams run w
 computed and then written.
 """
 
-import asyncio
 import logging
-import os
 import statistics
 import tempfile
 from contextlib import AsyncExitStack
-from pathlib import Path
 from typing import Any
 
 from splitserve.bench.settings import DiskSettings
 from splitserve.common.base.errors import FatalError
-from splitserve.common.disk.folder import Folder
 from splitserve.figures import spread, table
 from splitserve.load.serve import run_load
 from splitserve.load.settings import ServeSettings
@@ -43,7 +39,6 @@ async def measure_disk(settings: DiskSettings) -> None:
             urls = [await start(), await start(disk_cache=folder)]
             loads = [[await _run(url, prompt + _STREAMS, n) for url in urls] for n in rounds]
             computed = [await _run(urls[0], prompt, len(rounds) + n) for n in rounds]
-        await asyncio.to_thread(_drop_from_page_cache, Folder(Path(folder)).path)
         async with AsyncExitStack() as stacks:
             url = await start(disk_cache=folder, pp=2, block_size=32)
             read = [await _run(url, prompt, n) for n in rounds]
@@ -65,10 +60,3 @@ async def _run(url: str, arrivals: list[Arrival], seed: int) -> float:
         raise FatalError(f"a request failed: {errors[0]}")
     logger.info("%d requests took %.2f s", len(arrivals), seconds)
     return seconds
-
-
-def _drop_from_page_cache(folder: Path) -> None:
-    for path in folder.iterdir() if hasattr(os, "posix_fadvise") else ():
-        with path.open("rb") as file:
-            os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

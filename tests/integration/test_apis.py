@@ -16,7 +16,6 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_LENGTH, GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.checkpoints import CONTEXT, VOCAB_SIZE
-from tests.support.event_data import data_of
 from tests.support.processes import COMMAND, TINY_POOL_TOKENS, channel_to
 
 # The package marks the completions route as deprecated.
@@ -282,5 +281,5 @@ def test_the_terminal_chat_keeps_and_clears_its_history(stack):
 def test_no_character_of_a_text_can_split_a_streamed_event(stack):
     text = "a\x85b\u2028c\u2029d\x0b\x0c\x1c\r\ne"
     with stack.stream(text, echo=True, max_tokens=1) as response:
-        *events, _ = data_of(response.iter_lines())
+        *events, _ = (line.removeprefix("data: ") for line in response.iter_lines() if line)
     assert "".join(json.loads(event)["choices"][0]["text"] for event in events).startswith(text)

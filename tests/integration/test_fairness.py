@@ -2,7 +2,6 @@
 
 import json
 
-from tests.support.event_data import data_of
 from tests.support.processes import assert_handed_off, output_of
 
 
@@ -10,7 +9,7 @@ def test_a_short_request_is_served_while_one_with_many_choices_fills_the_pool(st
     short = {"prompt": [9, 8, 7], "max_tokens": 4, "logprobs": 1}
     alone = stack.complete(**short)
     with stack.stream([5] * 12, n=128, max_tokens=700) as large:
-        chunks = data_of(large.iter_lines())
+        chunks = (line.removeprefix("data: ") for line in large.iter_lines() if line)
         begun = set()
         while len(begun) < 128:
             begun.add(json.loads(next(chunks))["choices"][0]["index"])

@@ -8,7 +8,6 @@ import pytest
 
 from tests.support.checkpoints import copy_with, save_tiny_checkpoint
 from tests.support.engines import random_prompt
-from tests.support.event_data import data_of
 from tests.support.processes import (
     FREE_PORTS,
     Process,
@@ -121,7 +120,7 @@ def test_a_silent_prefill_worker_does_not_show_in_the_output(fleet, calm):
 @pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
 def test_a_stream_that_no_worker_can_continue_ends_with_an_error(fleet, number):
     with fleet.server.stream(PROMPT, max_tokens=LONG) as response:
-        events = data_of(response.iter_lines())
+        events = (line.removeprefix("data: ") for line in response.iter_lines() if line)
         first = next(events)
         fleet.workers["decode"].send_signal(number)
         *chunks, error, done = events

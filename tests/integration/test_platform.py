@@ -6,7 +6,6 @@ import json
 import os
 import signal
 import threading
-from itertools import islice
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -15,7 +14,6 @@ from splitserve import AsyncClient, Client
 from splitserve.common.base.errors import UnavailableError
 from tests.support.checkpoints import copy_with
 from tests.support.engines import random_prompt
-from tests.support.event_data import data_of
 from tests.support.processes import another_router, eventually, output_of, up
 from tests.support.streams import Stream, all_ready, control, describe, under_way
 
@@ -155,12 +153,13 @@ def test_a_frozen_worker_is_left_long_before_it_counts_as_dead(server, role):
 def test_a_drain_does_not_wait_for_a_client_that_is_not_reading(server):
     body = SAMPLED | {"prompt": [5] * 10, "logprobs": 100, "max_tokens": 5000}
     with server.stream(**body) as response:
-        first = list(islice(events := data_of(response.iter_lines()), 1))
+        events = (line.removeprefix("data: ") for line in response.iter_lines() if line)
+        first = next(events)
         [worker] = [worker for worker in server.workers("decode") if worker["running"]]
         eventually(lambda: not describe(worker["address"]).running)
         control(server, worker, "drain")
         eventually(lambda: worker["id"] not in (w["id"] for w in all_ready(server)), timeout=45)
-        *chunks, done = [*first, *events]
+        *chunks, done = [first, *events]
     assert "Leaving" not in server.process.output
     assert (done, '"migrations":1' in chunks[-1]) == ("[DONE]", True)
     assert sum(len(json.loads(c)["choices"][0]["logprobs"]["tokens"]) for c in chunks) == 5000

@@ -20,7 +20,6 @@ from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.protos.v1.inference_pb2_grpc import InferenceStub
 from tests.support.checkpoints import save_tiny_checkpoint
 from tests.support.engines import random_prompt
-from tests.support.event_data import data_of
 from tests.support.processes import (
     COMMAND,
     FREE_PORTS,
@@ -134,7 +133,7 @@ def cached(reply):
 def endless_stream(server, **options):
     with server.stream([5] * 20, max_tokens=LONG, **options) as response:
         assert response.status_code == 200
-        yield data_of(response.iter_lines())
+        yield (line for line in response.iter_lines() if line)
 
 
 @pytest.mark.parametrize("disagg", ["auto", "always"])
@@ -346,7 +345,7 @@ def test_workers_join_and_leave_by_name_without_breaking_a_stream(dense, tmp_pat
                 publish("::1")
                 eventually(lambda: states() == {four: "draining", six: "ready"})
                 for line in itertools.islice(lines, 20):
-                    assert json.loads(line)["choices"]
+                    assert json.loads(line.removeprefix("data: "))["choices"]
                 since = len(served) + 3
                 eventually(lambda: len(served) > since + 20)
                 staying, leaving = server.workers("decode")
@@ -417,7 +416,7 @@ def test_a_deadline_ends_a_request_in_the_queue_or_in_mid_stream(narrow):
         assert over_grpc(narrow, [5], timeout=0.5) == grpc.StatusCode.DEADLINE_EXCEEDED
         eventually(lambda: waiting(narrow) == 0)
     with endless_stream(narrow, timeout=2) as lines:
-        *chunks, error, _ = lines
+        *chunks, error, _ = (line.removeprefix("data: ") for line in lines)
     assert json.loads(error)["error"]["code"] == "request_timeout"
     assert {json.loads(chunk)["choices"][0]["finish_reason"] for chunk in chunks} == {None}
     narrow.wait_until_nothing_is_held()

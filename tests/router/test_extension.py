@@ -26,7 +26,6 @@ from splitserve.router.pipeline.router import Router
 from splitserve.router.text.tool_formats import TOOL_FORMATS, find_tool_format
 from splitserve.router.text.tool_formats.base import ToolFormat
 from tests.support.asgi import client_of
-from tests.support.event_data import data_of
 from tests.support.scripted import ScriptedBackend, family_model, only_choice, parts_of
 
 pytestmark = pytest.mark.anyio
@@ -129,7 +128,7 @@ async def test_the_openapi_document_describes_what_is_answered(model, stream):
             validator = Draft202012Validator(document | described["application/json"]["schema"])
             extras = {"prompt_logprobs": 1, "return_token_ids": True, "stream": stream}
             text = (await client.post(path, json=body | extras)).text
-            for answer in [*data_of(text.split("\n"))][:-1] if stream else [text]:
+            for answer in text.split("data: ")[1:-1] if stream else [text]:
                 validator.validate(json.loads(answer))
             assert not validator.is_valid(json.loads(answer) | {"choices": [{"index": "0"}]})
 

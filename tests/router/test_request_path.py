@@ -24,7 +24,6 @@ from splitserve.router.http import generation
 from splitserve.router.pipeline import parse_queues
 from splitserve.router.pipeline.router import Router
 from tests.support.asgi import app_of, post
-from tests.support.event_data import data_of
 from tests.support.scripted import ScriptedBackend, family_model
 from tests.support.services import soon
 
@@ -141,8 +140,8 @@ async def test_an_error_keeps_its_kind_and_is_never_a_finish(model, prompt):
         return backend
 
     assert (await post(failing(), prompt=prompt)).status_code == 503
-    lines = (await post(failing(), prompt=prompt, stream=True)).text.split("\n")
-    *chunks, error = map(json.loads, [*data_of(lines)][:-1])
+    lines = (await post(failing(), prompt=prompt, stream=True)).text.split("\n\n")
+    *chunks, error = (json.loads(line.removeprefix("data: ")) for line in lines[:-2])
     assert {chunk["choices"][0]["finish_reason"] for chunk in chunks} == {None}
     assert error["error"]["code"] == "service_unavailable"
 

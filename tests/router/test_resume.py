@@ -55,7 +55,8 @@ def events_of(response):
     for block in filter(None, response.text.split("\n\n")):
         fields = dict(line.split(": ", 1) for line in block.split("\n"))
         if fields["data"] != "[DONE]":
-            events.append((fields["id"], json.loads(fields["data"], object_hook=_untimed)))
+            data = json.loads(fields["data"], object_hook=_untimed)
+            events.append((fields.get("id") or data.pop("resume_point"), data))
     return events
 
 
@@ -126,13 +127,13 @@ async def test_a_reply_that_no_longer_begins_the_same_is_refused(model, text):
     assert (response.status_code, "differently" in response.text) == (400, True)
 
 
-async def test_an_error_has_no_point_and_ids_can_be_left_out(model):
+async def test_only_a_client_that_asks_for_events_gets_id_lines_and_an_error_has_none(model):
     client, backend = router(model)
-    backend.failures[2] = UnavailableError("lost")
-    assert (await post(client, "/v1/completions", COMPLETION)).text.count("\nid: ") == 2
-    plain, _ = router(model, no_event_ids=True)
-    assert "\nid: " not in (await post(plain, "/v1/completions", COMPLETION)).text
-    assert "--no-event-ids" in (await post(plain, "/v1/completions", COMPLETION, "x")).text
+    plain = await post(client, "/v1/completions", COMPLETION)
+    assert all(line.startswith("data: ") for line in plain.text.split("\n") if line)
+    backend.failures[backend.sent + 2] = UnavailableError("lost")
+    broken = await post(client, "/v1/completions", COMPLETION, Accept="text/event-stream")
+    assert (broken.text.count("\nid: "), "resume_point" in broken.text) == (2, False)
 
 
 async def test_call_ids_follow_from_the_seed_and_the_prompt(model):

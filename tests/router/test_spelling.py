@@ -13,7 +13,6 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.checkpoint.files import Checkpoint
 from splitserve.router.text.tokenizer import Tokenizer
 from tests.support.checkpoints import tiny_tokenizer
-from tests.support.event_data import data_of
 from tests.support.scripted import ScriptedBackend, ask, family_model, only_choice, parts_of
 
 pytestmark = pytest.mark.anyio
@@ -142,8 +141,8 @@ async def test_offsets_index_the_generated_text_streamed_or_not(
     model, options = model_with(byte_level()), {"prompt": "a", "logprobs": 0, **options}
     choice = await only_choice(model, script, **options)
     assert placed(choice) == pieces
-    events = (await ask(ScriptedBackend(model, script), stream=True, **options)).text.split("\n")
-    chunks = [json.loads(event)["choices"][0] for event in [*data_of(events)][:-1]]
+    events = (await ask(ScriptedBackend(model, script), stream=True, **options)).text.split("\n\n")
+    chunks = [json.loads(event.removeprefix("data: "))["choices"][0] for event in events[:-2]]
     offsets = [offset for chunk in chunks for offset in chunk["logprobs"]["text_offset"]]
     assert offsets == choice["logprobs"]["text_offset"]
 

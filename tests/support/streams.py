@@ -32,19 +32,16 @@ class Stream(threading.Thread):
     def _read(self, server):
         headers = {"Last-Event-ID": self._point}
         with server.stream(return_token_ids=True, headers=headers, **self._body) as response:
-            fields = {}
-            for line in response.iter_lines():
-                if line:
-                    fields.update([line.split(": ", 1)])
-                elif fields["data"] == "[DONE]" or self.chunks == self._cancel_after:
+            for line in filter(None, response.iter_lines()):
+                if line == "data: [DONE]" or self.chunks == self._cancel_after:
                     self._failure = None
                     return
-                elif "error" in (chunk := json.loads(fields["data"])):
+                chunk = json.loads(line.removeprefix("data: "))
+                if "error" in chunk:
                     self._failure = chunk
                     return
-                else:
-                    self._point = fields["id"]
-                    self._take(chunk)
+                self._point = chunk["resume_point"]
+                self._take(chunk)
 
     def _take(self, chunk):
         for part in chunk["choices"]:

@@ -103,6 +103,7 @@ class Generation(Struct):
     choices: list[Any]
     usage: Usage | UnsetType | None = UNSET
     splitserve: Route | UnsetType = UNSET
+    resume_point: str | UnsetType = UNSET  # of a chunk, which gets it as it is sent
 
 
 class Completion(Generation):

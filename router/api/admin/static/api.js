@@ -28,7 +28,7 @@ export async function* events(response) {
     const parts = (rest + value).split("\n\n");
     rest = parts.pop();
     for (const part of parts) {
-      const data = part.split("\n")[0].slice("data: ".length);
+      const data = part.slice("data: ".length);
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
       if (event.error) throw new Error(event.error.message);
