@@ -1,6 +1,6 @@
 """The interface that every kernel back end implements. It knows tensors, not requests."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
@@ -90,10 +90,20 @@ class Pages:
     A row's scale is its largest magnitude / the dtype's largest finite value, and it stores
     value / scale, rounded to nearest even. A row whose scale is 0 stores zeros, and a row that is
     not finite stores zeros under a NaN scale.
+
+    In a compressed cache, entry e stands for the `tokens_per_entry` tokens up to position
+    (e + 1) * tokens_per_entry - 1. It lies in that position's block, in the row that is the
+    position's offset there // tokens_per_entry. So a block may have any number of tokens.
     """
 
     data: Tensor  # [blocks, heads, planes, block_size, width]
     scales: Tensor | None = None  # [blocks, heads, planes, block_size] float32
+    tokens_per_entry: int = 1
+    tokens_per_block: int | None = None  # if that is not the number of a page's rows
+
+    @property
+    def block_tokens(self) -> int:
+        return self.tokens_per_block or self.data.shape[3]
 
     def check(self) -> None:
         if (self.scales is not None) != (self.data.itemsize == 1):
@@ -187,10 +197,12 @@ class AppendOptions:
     # which pairs the halves of a head's leading part. Elements in no pair are left as they are.
     pair_distance: int | None = None
     query_scales: Tensor | None = None  # [positions], applied after the rotation
+    value_padding: int = 0  # values are so much narrower than keys, and are stored with zeros
 
     def query_heads(self, qkv: Tensor, pages: Pages) -> int:
         _, kv_heads, _, _, head_dim = pages.data.shape
-        return qkv.shape[1] // head_dim - (len(self.parts) - 1) * kv_heads
+        width = qkv.shape[1] + kv_heads * self.value_padding
+        return width // head_dim - (len(self.parts) - 1) * kv_heads
 
     def pairing(self, rotations: Tensor | None) -> tuple[int, int]:
         """The number of pairs, and the distance within one."""
@@ -211,6 +223,48 @@ class AttentionOptions:
 
 
 PLAIN_APPEND, PLAIN_ATTENTION = AppendOptions(), AttentionOptions()
+
+
+@dataclass(frozen=True, slots=True)
+class Rotation:
+    """Of the leading elements of each head, or the `trailing` ones."""
+
+    table: Tensor  # [positions, 2 * pairs], as for `rope_append`
+    interleaved: bool = False  # it pairs neighbours, not the two halves
+    trailing: bool = False
+    lag: int = 0  # a row turns as the position so far before its own does, or as position 0
+    backwards: bool = False
+
+    def pairing(self, head_dim: int) -> tuple[int, int, int]:
+        """The number of pairs, the distance within one, and the elements before the first."""
+        pairs = self.table.shape[1] // 2
+        return pairs, 1 if self.interleaved else pairs, (head_dim - 2 * pairs) * self.trailing
+
+
+@dataclass(frozen=True, slots=True)
+class Entries:
+    """What each row may read of its sequence's cache, which has one head and one plane.
+
+    That is every entry from the `first` on whose tokens end at the row's position or before it.
+    """
+
+    pages: Pages
+    batch: Batch
+    first: int = 0
+    window: int | None = None  # only so many of the latest
+    chosen: Tensor | None = None  # only those that `select_entries` gave, from the same ones
+
+
+@dataclass(frozen=True, slots=True)
+class HyperWeights:
+    """Of a hyper-connection between n residual streams and a branch. See `Ops.read_streams`."""
+
+    streams: int
+    scales: Tensor  # [2 * n + n * n], or [n] if nothing will be written back
+    biases: Tensor
+    iterations: int
+    eps: float
+    norm_eps: float
 
 
 @dataclass(frozen=True, slots=True)
@@ -235,10 +289,15 @@ class ScanWeights:
 
 @dataclass(frozen=True, slots=True)
 class DeltaWeights:
-    dt_bias: Tensor  # [heads]
+    dt_bias: Tensor  # [heads], or [heads * state_size] if each row of a state has its own decay
     a: Tensor  # [heads], -exp(A_log)
     norm: Tensor  # [heads, head_dim]
     eps: float
+    sigmoid_gate: bool = False  # in place of SiLU
+
+    @property
+    def decays_by_row(self) -> bool:
+        return len(self.dt_bias) > len(self.a)
 
 
 @dataclass(frozen=True, slots=True)
@@ -254,13 +313,14 @@ class Routing:
     """
 
     top_k: int
-    scoring: Literal["softmax", "sigmoid"]
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"]
     normalize: bool
     scale: float = 1.0
     bias: Tensor | None = None  # [experts]
     groups: int = 1
     top_groups: int = 1
     expert_scales: Tensor | None = None  # [experts]
+    table: Tensor | None = None  # [vocabulary, top_k] int32: each token's winners, none twice
 
     def check(self, experts: int) -> None:
         open_experts = experts // self.groups * self.top_groups
@@ -415,7 +475,7 @@ class Ops(Protocol):
         latent: Tensor,  # [rows, rank + rope]
         pages: Pages,  # 1 head and 1 plane, rank + rope wide
         batch: Batch,
-        rotations: Tensor,  # [positions, rope], as for `rope_append`
+        rotations: Tensor | None,  # [positions, rope], as for `rope_append`
         norm: Tensor,  # [rank]
         eps: float,
     ) -> Tensor:
@@ -461,6 +521,70 @@ class Ops(Protocol):
         options = AttentionOptions(first_position)
         attended = self.attention(absorbed, pages, batch, scale, None, weights.rank, options)
         return self.head_linear(attended, weights.out_of_latent)
+
+    def rotate_heads(
+        self,
+        x: Tensor,
+        head_dim: int,
+        positions: Tensor,
+        rotation: Rotation,
+        norm: Tensor | None = None,  # [head_dim], of an RMS norm before the rotation
+        eps: float = 0.0,
+    ) -> Tensor: ...
+
+    def append_entries(self, x: Tensor, pages: Pages, batch: Batch) -> None:
+        """Stores each row that completes an entry. `x` holds the planes of the pages' one head."""
+
+    def compress(self, pages: Pages, batch: Batch, bias: Tensor, width: int) -> Tensor:
+        """A float32 entry, [rows, width], for each row that ends a run of len(bias) tokens.
+
+        The float32 pages hold each token's values and gates as two planes, and `bias` is added to
+        the gates by a token's place in its run. Each column of an entry is a mean of its tokens'
+        values, weighted by the softmax of their gates. Other rows give zeros.
+
+        In pages of twice that width, an entry takes the second half of its own run's columns, and
+        also the first half of those of the run before.
+        """
+
+    def select_entries(
+        self, queries: Tensor, weights: Tensor, keys: Entries, top_k: int, most: int
+    ) -> Tensor:
+        """The numbers of each row's `top_k` best entries, ascending and then -1, as int32.
+
+        An entry's score is the sum over the heads of weight * relu(query . key), with `weights` of
+        [rows, heads]. A tie goes to the earlier entry, and NaN counts as the lowest score. No
+        sequence has more than `most` entries.
+        """
+
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        sources: Sequence[Entries],
+        scale: float,
+        value_width: int | None = None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        """One softmax over the entries of one or two caches of the same width and dtype.
+
+        An entry is a key, and its first `value_width` columns are also the value. No other entry
+        is read. `sinks` are those of `AttentionOptions`.
+        """
+
+    def read_streams(
+        self, streams: Tensor, logits: Tensor, weights: HyperWeights
+    ) -> tuple[Tensor, Tensor]:
+        """A branch's float32 input from n residual streams, which lie side by side.
+
+        `logits` are a product of the streams. They are divided by the streams' joint RMS, scaled
+        and biased. The first n then give sigmoid + eps, by which the streams are added up.
+
+        The rest become the second result, for `write_streams`: n gains of 2 * sigmoid, and an
+        [n, n] matrix. That starts as each row's softmax + eps. Its columns and then its rows are
+        divided by their sum + eps in turn, until the columns have had `iterations` turns.
+        """
+
+    def write_streams(self, streams: Tensor, output: Tensor, mixing: Tensor) -> None:
+        """In place, stream j becomes gain[j] * output + the sum of matrix[i, j] * stream i."""
 
     def copy_tokens(
         self, source: Pages, source_slots: Tensor, target: Pages, target_slots: Tensor
@@ -510,7 +634,7 @@ class Ops(Protocol):
     def delta_rule(
         self,
         vkq: Tensor,  # from `causal_conv`
-        dt: Tensor,  # [rows, heads]
+        dt: Tensor,  # [rows, len(weights.dt_bias)]
         beta: Tensor,  # [rows, heads]
         gate: Tensor,  # [rows, heads * head_dim]
         state: RecurrentState,
@@ -538,7 +662,11 @@ class Ops(Protocol):
         """
 
     def route(
-        self, logits: Tensor, routing: Routing, slots: Tensor | None = None
+        self,
+        logits: Tensor,
+        routing: Routing,
+        slots: Tensor | None = None,
+        tokens: Tensor | None = None,  # [rows] int32, if the routing has a table
     ) -> tuple[Tensor, Tensor]:
         """Each row's int32 expert ids, ascending, and their float32 weights, both [rows, top_k].
 

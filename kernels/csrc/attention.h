@@ -90,6 +90,12 @@ INLINE void update_softmax(float *scores, int first, int last, float *peak, vec 
     *total = added;
 }
 
+// A fault fills the head with NaN, whether it came through a score or through a value.
+INLINE void finish_softmax(float *out, const float *sums, vec totals, int64_t dim) {
+    const float total = all_finite(sums, dim) ? sum_of_lanes(totals) : NAN;
+    for (int64_t i = 0; i < dim; i++) out[i] = sums[i] / total;
+}
+
 static void attention_task(const void *context, int64_t task) {
     const attention_job *job = context;
     const attention_args *a = job->args;
@@ -151,12 +157,8 @@ static void attention_task(const void *context, int64_t task) {
         while (ahead.fetched < ahead.count) prefetch_line(*take_lines(&ahead, 1));
     }
 
-    for (int q = 0; q < run.count; q++) {
-        // A fault fills the head with NaN, whether it came through a score or through a value.
-        const float *sum = row_of(sums, q);
-        const float total = all_finite(sum, value_dim) ? sum_of_lanes(totals[q]) : NAN;
-        for (int64_t i = 0; i < value_dim; i++) outs[q][i] = sum[i] / total;
-    }
+    for (int q = 0; q < run.count; q++)
+        finish_softmax(outs[q], row_of(sums, q), totals[q], value_dim);
 }
 
 static void attention(const void *args) {

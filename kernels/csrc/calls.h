@@ -190,6 +190,7 @@ typedef struct {
     strided_rows qkv;
     int64_t rows, query_heads;
     int64_t parts; // how many of the queries, keys and values `qkv` holds
+    int64_t value_padding;
     const int32_t *positions, *slots;
     rotation rotations;
     const float *query_scales, *query_norm, *key_norm, *value_norm; // may be null
@@ -202,7 +203,7 @@ typedef struct {
     strided_rows queries, absorbed, latent;
     int64_t rows, query_heads, query_width, rank;
     const int32_t *positions, *slots;
-    const float *rotations, *norm;
+    const float *rotations, *norm; // the first may be null
     double eps;
     float *out;
 } latent_append_args;
@@ -220,6 +221,84 @@ typedef struct {
     const float *sinks; // may be null
     float *out;
 } attention_args;
+
+typedef struct {
+    strided_rows x;
+    int64_t rows, heads, head_dim;
+    const int32_t *positions;
+    rotation rotations;
+    int64_t skipped, lag, backwards;
+    const float *norm; // may be null
+    double eps;
+    float *out;
+} rotate_heads_args;
+
+// The pages of one head, whose rows may each stand for several tokens.
+typedef struct {
+    kv_pages pages;
+    int64_t tokens_per_entry, block_tokens;
+    const int32_t *table_starts, *block_table;
+} entry_cache;
+
+typedef struct {
+    int64_t rows, sequences;
+    const int32_t *row_starts, *positions;
+} step_rows;
+
+// kernels/ops.py defines it, as `Entries`.
+typedef struct {
+    entry_cache cache;
+    int64_t first, window; // 0 for no window
+    const int32_t *chosen; // may be null
+    int64_t chosen_stride, most_chosen;
+} entry_source;
+
+typedef struct {
+    entry_cache cache;
+    strided_rows x;
+    int64_t rows;
+    const int32_t *positions, *slots;
+} append_entries_args;
+
+typedef struct {
+    entry_cache cache;
+    step_rows step;
+    const float *bias;
+    int64_t run, width;
+    float *out;
+} compress_args;
+
+typedef struct {
+    entry_source keys;
+    step_rows step;
+    strided_rows queries, weights;
+    int64_t heads, top_k;
+    int32_t *out;
+} select_entries_args;
+
+typedef struct {
+    entry_source sources[2];
+    int64_t source_count;
+    step_rows step;
+    strided_rows queries;
+    int64_t heads, value_width;
+    double scale;
+    const float *sinks; // may be null
+    float *out;
+} sparse_attention_args;
+
+typedef struct {
+    strided_rows streams, logits;
+    int64_t rows, count, width, mixes, iterations;
+    const float *scales, *biases;
+    double eps, norm_eps;
+    float *out, *mixing;
+} read_streams_args;
+
+typedef struct {
+    strided_rows streams, output, mixing;
+    int64_t rows, count, width;
+} write_streams_args;
 
 typedef struct {
     kv_pages source, target;
@@ -251,6 +330,7 @@ typedef struct {
     strided_rows vkq, dt, beta, gate;
     const float *dt_bias, *a, *norm;
     double eps;
+    int64_t decays_by_row, sigmoid_gate;
     float *out;
 } delta_rule_args;
 
@@ -262,12 +342,15 @@ typedef struct {
     float *out;
 } span_norm_args;
 
+typedef enum { SOFTMAX, SIGMOID, SQRT_SOFTPLUS } scoring;
+
 typedef struct {
     strided_rows logits;
-    int64_t rows, experts, top_k, sigmoid, normalize, groups, top_groups;
+    int64_t rows, experts, top_k, scoring, normalize, groups, top_groups;
     double scale;
     const float *bias, *expert_scales; // may be null
     const int32_t *slots;              // may be null
+    const int32_t *table, *tokens;     // may be null
     int32_t *ids;
     float *weights;
 } route_args;
@@ -295,6 +378,8 @@ typedef struct {
 } log_sum_exp_args;
 
 #define FOR_EACH_OP(X)                                                                             \
+    X(rotate_heads) X(append_entries) X(compress) X(select_entries) X(sparse_attention)            \
+    X(read_streams) X(write_streams)                                                               \
     X(head_squares) X(sigmoid_gate) X(soft_cap) X(gelu)                                            \
     X(embed) X(linear) X(stack_linear) X(add_norm) X(glu) X(relu_squared) X(take_rows)             \
     X(rope_append) X(latent_append) X(attention) X(copy_tokens) X(causal_conv) X(scan)             \

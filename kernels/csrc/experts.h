@@ -12,9 +12,13 @@ static void rank_best(int32_t *best, int64_t wanted, const float *merits, int64_
 
 static void score_experts(float *scores, const float *logits, const route_args *a) {
     const int64_t count = a->experts;
-    if (a->sigmoid) {
-        for (int64_t i = 0; i < count; i += LANES)
-            store(scores + i, sigmoid(load_some(logits + i, count - i, 0)));
+    if (a->scoring != SOFTMAX) {
+        for (int64_t i = 0; i < count; i += LANES) {
+            const vec logit = load_some(logits + i, count - i, 0);
+            store(scores + i, a->scoring == SIGMOID ? sigmoid(logit) : softplus_lanes(logit));
+        }
+        if (a->scoring == SQRT_SOFTPLUS)
+            for (int64_t i = 0; i < count; i++) scores[i] = sqrtf(scores[i]);
         return;
     }
     const float peak = largest_of(logits, count);
@@ -60,7 +64,8 @@ static void route_task(const void *args, int64_t row) {
         merits[i] = a->bias ? scores[i] + a->bias[i] : logits[i];
     if (a->top_groups < a->groups) close_worst_groups(merits, a);
     int32_t winners[top_k];
-    rank_best(winners, top_k, merits, a->experts);
+    if (a->table) memcpy(winners, a->table + a->tokens[row] * top_k, sizeof winners);
+    else rank_best(winners, top_k, merits, a->experts);
 
     float total = 0;
     for (int64_t i = 0; i < top_k; i++) total += scores[winners[i]];

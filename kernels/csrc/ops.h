@@ -51,6 +51,11 @@
 #include "rows.h"
 #include "sampling.h"
 #include "stack.h"
+#include "streams.h"
+
+#include "entries.h"
+#include "indexer.h"
+#include "sparse_attention.h"
 
 #define OP_ENTRY(name) [OP_##name] = name,
 const op_function OPS_TABLE[OP_COUNT] = {FOR_EACH_OP(OP_ENTRY)};

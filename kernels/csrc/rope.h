@@ -35,8 +35,12 @@ static void rope_append_task(const void *args, int64_t row) {
     if (slot < 0 || a->parts == 1) return;
     for (int64_t head = 0; head < pages->heads; head++) {
         const float *key = queries + width + head * dim;
-        const float *value = key + (a->parts - 2) * pages->heads * dim;
-        float entry[dim];
+        const float *value = key + (a->parts - 2) * (pages->heads * dim - head * a->value_padding);
+        float entry[dim], padded[dim];
+        if (a->value_padding) {
+            memset(padded, 0, sizeof padded);
+            value = memcpy(padded, value, (dim - a->value_padding) * sizeof(float));
+        }
         rotate_head(entry, key, a->key_norm, a->eps, a->rotations, position, dim);
         write_row(pages, row_in_slot(pages, slot, head, 0), entry);
         if (a->value_norm) rms_norm(entry, value, a->value_norm, dim, a->eps);
@@ -51,7 +55,7 @@ static void rope_append(const void *args) {
 static void latent_append_task(const void *args, int64_t row) {
     const latent_append_args *a = args;
     const int64_t width = a->pages.width, rank = a->rank, rope = width - rank;
-    const rotation by = {a->rotations, rope / 2, rope / 2};
+    const rotation by = {a->rotations, a->rotations ? rope / 2 : 0, rope / 2};
 
     for (int64_t head = 0; head < a->query_heads; head++) {
         float *query = a->out + (row * a->query_heads + head) * width;
@@ -69,4 +73,25 @@ static void latent_append_task(const void *args, int64_t row) {
 
 static void latent_append(const void *args) {
     parallel_for(((const latent_append_args *)args)->rows, latent_append_task, args);
+}
+
+static void rotate_heads_task(const void *args, int64_t row) {
+    const rotate_heads_args *a = args;
+    const int64_t dim = a->head_dim, pairs = a->rotations.pairs, skipped = a->skipped;
+    float turn[2 * pairs], normed[dim];
+    memcpy(turn, a->rotations.table + MAX(a->positions[row] - a->lag, 0) * 2 * pairs, sizeof turn);
+    for (int64_t i = pairs; a->backwards && i < 2 * pairs; i++) turn[i] = -turn[i];
+    const rotation by = {turn, pairs, a->rotations.distance};
+
+    for (int64_t head = 0; head < a->heads; head++) {
+        const float *x = row_of(a->x, row) + head * dim;
+        float *out = a->out + (row * a->heads + head) * dim;
+        if (a->norm) rms_norm(normed, x, a->norm, dim, a->eps), x = normed;
+        memcpy(out, x, skipped * sizeof(float));
+        rotate_head(out + skipped, x + skipped, NULL, 0, by, 0, dim - skipped);
+    }
+}
+
+static void rotate_heads(const void *args) {
+    parallel_for(((const rotate_heads_args *)args)->rows, rotate_heads_task, args);
 }

@@ -63,6 +63,22 @@ INLINE page_row value_at(const kv_pages *pages, const span *s, int at) {
                       pages->scales ? (float *)s->scales[at] + value_scale_offset(pages) : NULL};
 }
 
+// Once the positions first..stop are located, and each quarter's lines are listed up to its end.
+INLINE void finish_span(span *s, fetch_list *list, const char **ends[4], int64_t width,
+                        int64_t value_width) {
+    const int from = s->first, to = s->stop;
+    for (int at = 0; at < from; at++) s->keys[at] = s->keys[from], s->scales[at] = s->scales[from];
+    for (int at = to; at < SPAN; at++) s->keys[at] = s->keys[from], s->scales[at] = s->scales[from];
+
+    list->span = s, list->count = list->fetched = 0;
+    for (int i = 0; i < 4; i++) list->count = MAX(list->count, ends[i] - list->lines - i);
+    for (int i = 0; i < 4; i++)
+        for (; ends[i] < list->lines + list->count + SPAN; ends[i] += 4) *ends[i] = (const char *)s;
+    const int64_t strips = CEIL_DIV(width, SPAN) + CEIL_DIV(value_width, SPAN);
+    const int64_t left_to_gathers = MAX(0, list->count - width - value_width);
+    list->per_gather = CEIL_DIV(left_to_gathers, strips * (SPAN / LANES));
+}
+
 // The span that starts at `start`, cut to the positions first..last.
 static void locate_span(span *s, fetch_list *list, const attention_args *a, const int32_t *blocks,
                         int64_t head, int64_t start, int64_t first, int64_t last) {
@@ -84,16 +100,7 @@ static void locate_span(span *s, fetch_list *list, const attention_args *a, cons
             if (run.scale) *end = list_lines(*end, run.scale, count * sizeof(float));
         }
     }
-    for (int at = 0; at < from; at++) s->keys[at] = s->keys[from], s->scales[at] = s->scales[from];
-    for (int at = to; at < SPAN; at++) s->keys[at] = s->keys[from], s->scales[at] = s->scales[from];
-
-    list->span = s, list->count = list->fetched = 0;
-    for (int i = 0; i < 4; i++) list->count = MAX(list->count, ends[i] - list->lines - i);
-    for (int i = 0; i < 4; i++)
-        for (; ends[i] < list->lines + list->count + SPAN; ends[i] += 4) *ends[i] = (const char *)s;
-    const int64_t strips = CEIL_DIV(pages->width, SPAN) + CEIL_DIV(a->value_width, SPAN);
-    const int64_t left_to_gathers = MAX(0, list->count - pages->width - a->value_width);
-    list->per_gather = CEIL_DIV(left_to_gathers, strips * (SPAN / LANES));
+    finish_span(s, list, ends, pages->width, a->value_width);
 }
 
 // `offset` is in bytes, and `count` in words.

@@ -184,6 +184,14 @@ INLINE vec sigmoid(vec x) {
 
 INLINE vec silu(vec x) { return x * sigmoid(x); }
 
+// ln(1 + e^x). With u = e^-|x|, ln(1 + u) is 2 atanh(u / (2 + u)), whose series converges fast.
+INLINE vec softplus_lanes(vec x) {
+    const vec u = exponential((vec)((uvec)x | 0x80000000)), z = u / (u + 2), square = z * z;
+    vec series = splat(1 / 15.f);
+    UNROLL for (int n = 13; n > 0; n -= 2) series = multiply_add(series, square, splat(1.f / n));
+    return multiply_add(z * 2, series, larger(splat(0), x));
+}
+
 // cap * tanh(x / cap)
 INLINE vec softly_capped(vec x, float cap) { return (sigmoid(x * (2 / cap)) * 2 - 1) * cap; }
 

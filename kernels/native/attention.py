@@ -29,11 +29,12 @@ class AttentionOps(Caller):
         queries = self.empty(len(qkv), query_heads * pages.data.shape[-1])
         self._call(
             "rope_append",
-            **_page_fields(pages),
+            **page_fields(pages),
             **row_fields(qkv=qkv),
             rows=len(qkv),
             query_heads=query_heads,
             parts=len(options.parts),
+            value_padding=options.value_padding,
             positions=batch.positions,
             slots=batch.slots,
             rotations=rotations,
@@ -55,7 +56,7 @@ class AttentionOps(Caller):
         latent: Tensor,
         pages: Pages,
         batch: Batch,
-        rotations: Tensor,
+        rotations: Tensor | None,
         norm: Tensor,
         eps: float,
     ) -> Tensor:
@@ -63,7 +64,7 @@ class AttentionOps(Caller):
         out = self.empty(len(latent), heads * pages.data.shape[-1])
         self._call(
             "latent_append",
-            **_page_fields(pages),
+            **page_fields(pages),
             **row_fields(queries=queries, absorbed=absorbed, latent=latent),
             rows=len(latent),
             query_heads=heads,
@@ -93,7 +94,7 @@ class AttentionOps(Caller):
         out = self.empty(len(queries), heads * value_width)
         self._call(
             "attention",
-            **_page_fields(pages),
+            **page_fields(pages),
             **row_fields(queries=queries),
             query_heads=heads,
             value_width=value_width,
@@ -119,15 +120,15 @@ class AttentionOps(Caller):
         source.check_copy(source_slots, target, target_slots)
         self._call(
             "copy_tokens",
-            **_page_fields(source, "source_"),
-            **_page_fields(target, "target_"),
+            **page_fields(source, "source_"),
+            **page_fields(target, "target_"),
             source_slots=source_slots,
             target_slots=target_slots,
             tokens=len(source_slots),
         )
 
 
-def _page_fields(pages: Pages, prefix: str = "") -> dict[str, Field]:
+def page_fields(pages: Pages, prefix: str = "") -> dict[str, Field]:
     pages.check()
     data, scales = pages.data, pages.scales
     _, heads, planes, block_size, width = data.shape

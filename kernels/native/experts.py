@@ -7,10 +7,16 @@ from splitserve.kernels.native.program import Caller, row_fields
 from splitserve.kernels.native.weights import weight_fields
 from splitserve.kernels.ops import PackedStack, Plans, Routing
 
+_SCORINGS = "softmax", "sigmoid", "sqrtsoftplus"  # as calls.h numbers them
+
 
 class ExpertOps(Caller):
     def route(
-        self, logits: Tensor, routing: Routing, slots: Tensor | None = None
+        self,
+        logits: Tensor,
+        routing: Routing,
+        slots: Tensor | None = None,
+        tokens: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows, experts = logits.shape
         routing.check(experts)
@@ -22,7 +28,7 @@ class ExpertOps(Caller):
             rows=rows,
             experts=experts,
             top_k=routing.top_k,
-            sigmoid=routing.scoring == "sigmoid",
+            scoring=_SCORINGS.index(routing.scoring),
             normalize=routing.normalize,
             groups=routing.groups,
             top_groups=routing.top_groups,
@@ -30,6 +36,8 @@ class ExpertOps(Caller):
             bias=routing.bias,
             expert_scales=routing.expert_scales,
             slots=slots,
+            table=routing.table,
+            tokens=tokens,
             ids=ids,
             weights=weights,
         )

@@ -76,6 +76,8 @@ class RecurrentOps(Caller):
             a=weights.a,
             norm=weights.norm,
             eps=float(weights.eps),
+            decays_by_row=weights.decays_by_row,
+            sigmoid_gate=weights.sigmoid_gate,
             out=out,
         )
         return out

@@ -14,9 +14,13 @@ from splitserve.kernels.reference.dense import DenseOps
 from splitserve.kernels.reference.experts import ExpertOps
 from splitserve.kernels.reference.recurrent import RecurrentOps
 from splitserve.kernels.reference.sampling import SamplingOps
+from splitserve.kernels.reference.sparse import SparseOps
+from splitserve.kernels.reference.streams import StreamOps
 
 
-class TorchOps(DenseOps, AttentionOps, RecurrentOps, ExpertOps, SamplingOps, Ops):
+class TorchOps(
+    DenseOps, AttentionOps, SparseOps, RecurrentOps, ExpertOps, StreamOps, SamplingOps, Ops
+):
     is_invariant = False
 
     def call_out(self, function: Callable[..., object], *tensors: Tensor) -> None:

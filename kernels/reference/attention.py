@@ -26,8 +26,13 @@ class AttentionOps:
         options: AppendOptions = PLAIN_APPEND,
     ) -> Tensor:
         _, kv_heads, _, _, head_dim = pages.data.shape
+        query_heads = options.query_heads(qkv, pages)
+        if padding := options.value_padding:
+            qk, narrow = qkv.tensor_split([(query_heads + kv_heads) * head_dim], dim=1)
+            wide = functional.pad(torch.unflatten(narrow, 1, (kv_heads, -1)), (0, padding))
+            qkv = torch.cat([qk, wide.flatten(1)], dim=1)
         heads = torch.unflatten(qkv, 1, (-1, head_dim))  # [rows, heads, head_dim]
-        queries, rest = heads.tensor_split([options.query_heads(qkv, pages)], dim=1)
+        queries, rest = heads.tensor_split([query_heads], dim=1)
 
         def normed(x: Tensor, weight: Tensor | None) -> Tensor:
             if norms is None or weight is None:
@@ -37,12 +42,12 @@ class AttentionOps:
         def rotated(x: Tensor) -> Tensor:
             if rotations is None:
                 return x
-            return _rotate(x, rotations[batch.positions].unsqueeze(1), options.pair_distance)
+            return rotate(x, rotations[batch.positions].unsqueeze(1), options.pair_distance)
 
         if options.parts != "q":
             keys = rotated(normed(rest[:, :kv_heads], norms.key if norms else None))
             values = normed(rest[:, -kv_heads:], norms.value if norms else None)
-            _write(pages, batch.slots, torch.stack([keys, values], dim=2))
+            write_rows(pages, batch.slots, torch.stack([keys, values], dim=2))
         queries = rotated(normed(queries, norms.query if norms else None)).flatten(1)
         scales = options.query_scales
         return queries if scales is None else queries * scales[batch.positions, None]
@@ -54,17 +59,18 @@ class AttentionOps:
         latent: Tensor,
         pages: Pages,
         batch: Batch,
-        rotations: Tensor,
+        rotations: Tensor | None,
         norm: Tensor,
         eps: float,
     ) -> Tensor:
-        rank, rope, rotation = len(norm), rotations.shape[1], rotations[batch.positions]
+        rank, rope = len(norm), latent.shape[1] - len(norm)
+        rotation = latent[:, :0] if rotations is None else rotations[batch.positions]
         normed = functional.rms_norm(latent[:, :rank], [rank], norm, eps)
-        keys = torch.cat([normed, _rotate(latent[:, rank:], rotation)], dim=1)
-        _write(pages, batch.slots, keys[:, None, None])
+        keys = torch.cat([normed, rotate(latent[:, rank:], rotation)], dim=1)
+        write_rows(pages, batch.slots, keys[:, None, None])
         heads = torch.unflatten(absorbed, 1, (-1, rank))  # [rows, heads, rank]
         rope_parts = torch.unflatten(queries, 1, (heads.shape[1], -1))[..., -rope:]
-        return torch.cat([heads, _rotate(rope_parts, rotation[:, None])], dim=2).flatten(1)
+        return torch.cat([heads, rotate(rope_parts, rotation[:, None])], dim=2).flatten(1)
 
     def attention(
         self,
@@ -93,7 +99,7 @@ class AttentionOps:
             # The blocks behind a window may be another sequence's by now.
             kept = context.clamp(min=int(oldest[0]))
             blocks = batch.block_table[table_start + kept // block_size]
-            entries = _read(pages, blocks * block_size + kept % block_size)
+            entries = read_rows(pages, blocks * block_size + kept % block_size)
             planes = entries.permute(2, 1, 0, 3)  # [planes, kv_heads, context, head_dim]
             keys, values = planes[0], planes[-1, ..., :value_width]
             grouped = torch.unflatten(queries[rows], 1, (kv_heads, -1, head_dim))
@@ -119,7 +125,7 @@ class AttentionOps:
         self, source: Pages, source_slots: Tensor, target: Pages, target_slots: Tensor
     ) -> None:
         if source.data.dtype != target.data.dtype:
-            _write(target, target_slots, _read(source, source_slots))
+            write_rows(target, target_slots, read_rows(source, source_slots))
             return
         kept = target_slots >= 0
         origin, destination = _index(source, source_slots[kept]), _index(target, target_slots[kept])
@@ -133,14 +139,14 @@ def _index(pages: Pages, slots: Tensor) -> tuple[Tensor, slice, slice, Tensor]:
     return slots // block_size, slice(None), slice(None), slots % block_size
 
 
-def _read(pages: Pages, slots: Tensor) -> Tensor:
+def read_rows(pages: Pages, slots: Tensor) -> Tensor:
     """[tokens, heads, planes, width] float32."""
     index = _index(pages, slots)
     rows = pages.data[index].float()
     return rows if pages.scales is None else rows * pages.scales[index][..., None]
 
 
-def _write(pages: Pages, slots: Tensor, rows: Tensor) -> None:
+def write_rows(pages: Pages, slots: Tensor, rows: Tensor) -> None:
     slots, rows = slots[slots >= 0], rows[slots >= 0]
     index, dtype = _index(pages, slots), pages.data.dtype
     if pages.scales is not None:
@@ -154,8 +160,8 @@ def _write(pages: Pages, slots: Tensor, rows: Tensor) -> None:
     pages.data[index] = rows.to(dtype)
 
 
-def _rotate(heads: Tensor, rotation: Tensor, distance: int | None = None) -> Tensor:
-    cos, sin = rotation.chunk(2, dim=-1)
+def rotate(heads: Tensor, rotation: Tensor, distance: int | None = None) -> Tensor:
+    cos, sin = rotation.tensor_split(2, dim=-1)
     pair, distance = torch.arange(cos.shape[-1], device=heads.device), distance or cos.shape[-1]
     at = pair // distance * 2 * distance + pair % distance
     first, second, out = heads[..., at], heads[..., at + distance], heads.clone()

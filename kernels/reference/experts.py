@@ -1,5 +1,7 @@
 """The parts of a mixture of experts."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -7,18 +9,30 @@ from torch.nn import functional
 from splitserve.kernels.ops import PackedStack, Plans, Routing
 from splitserve.kernels.reference.dense import matrices_of
 
+_SCORINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "softmax": lambda logits: logits.softmax(dim=1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: functional.softplus(logits).sqrt(),
+}
+
 
 class ExpertOps:
     def route(
-        self, logits: Tensor, routing: Routing, slots: Tensor | None = None
+        self,
+        logits: Tensor,
+        routing: Routing,
+        slots: Tensor | None = None,
+        tokens: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        scores = logits.softmax(dim=1) if routing.scoring == "softmax" else logits.sigmoid()
+        scores = _SCORINGS[routing.scoring](logits)
         merits, counted = (logits, 1) if routing.bias is None else (scores + routing.bias, 2)
         grouped = torch.unflatten(merits, 1, (routing.groups, -1))
         group_merits = grouped.sort(dim=2, descending=True).values[..., :counted].sum(dim=2)
         closed = torch.ones_like(group_merits, dtype=torch.bool)
         closed.scatter_(1, _best(group_merits, routing.top_groups), False)
         ids = _best(grouped.masked_fill(closed[..., None], -torch.inf).flatten(1), routing.top_k)
+        if routing.table is not None:
+            ids = routing.table[tokens].long().sort(dim=1).values
         weights = scores.gather(1, ids)
         if routing.normalize:
             weights /= weights.sum(dim=1, keepdim=True) + 1e-20

@@ -74,7 +74,8 @@ class RecurrentOps:
     ) -> Tensor:
         values, *pair = _by_head(vkq, state)
         keys, queries = (x * (x.square().sum(2, True) + UNIT_LENGTH_EPS).rsqrt() for x in pair)
-        decays = (functional.softplus(dt + weights.dt_bias) * weights.a).exp()[..., None, None]
+        steps = torch.unflatten(functional.softplus(dt + weights.dt_bias), 1, (state.heads, -1))
+        decays = (steps * weights.a[:, None]).exp()[..., None]
         rates = beta.sigmoid()[..., None]
         slots = torch.unflatten(state.ssm, 2, (state.state_size, state.head_dim))
         y = torch.zeros_like(values)  # [rows, heads, head_dim]
@@ -86,7 +87,7 @@ class RecurrentOps:
                 if (target := int(batch.state_targets[row])) >= 0:
                     slots[target] = ssm
         y = functional.rms_norm(y, [state.head_dim], eps=weights.eps) * weights.norm
-        return y.flatten(1) * functional.silu(gate)
+        return y.flatten(1) * (gate.sigmoid() if weights.sigmoid_gate else functional.silu(gate))
 
     def span_norm(
         self, y: Tensor, squares: Tensor, weight: Tensor, eps: float, span: int, first: int = 0

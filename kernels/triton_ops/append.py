@@ -6,7 +6,7 @@ Each kernel gives its first programs the queries, and the rest the pages.
 import triton.language as tl
 from torch import Tensor
 
-from splitserve.kernels.ops import PLAIN_APPEND, AppendOptions, Batch, HeadNorms, Pages
+from splitserve.kernels.ops import PLAIN_APPEND, AppendOptions, Batch, HeadNorms, Pages, Rotation
 from splitserve.kernels.triton_ops.language import (
     Rows,
     ceil_div,
@@ -55,6 +55,7 @@ class AppendOps(Launcher):
             query_heads=query_heads,
             kv_heads=kv_heads,
             key_to_value=kv_heads * head_dim if options.parts == "qkv" else 0,
+            value_padding=options.value_padding,
             pairs=pairs,
             distance=distance,
             tile_heads=tile.rows,
@@ -69,11 +70,11 @@ class AppendOps(Launcher):
         latent: Tensor,
         pages: Pages,
         batch: Batch,
-        rotations: Tensor,
+        rotations: Tensor | None,
         norm: Tensor,
         eps: float,
     ) -> Tensor:
-        rows, rank, rope = len(latent), len(norm), rotations.shape[1]
+        rows, rank, rope = len(latent), len(norm), latent.shape[1] - len(norm)
         heads, tile = absorbed.shape[1] // rank, RowTile.whole(rank)
         out = self.empty(rows, heads * (rank + rope))
         self._launch(
@@ -94,6 +95,39 @@ class AppendOps(Launcher):
             tile_heads=tile.rows,
             padded_rank=tile.columns,
             padded_rope=power_of_two(rope),
+        )
+        return out
+
+    def rotate_heads(
+        self,
+        x: Tensor,
+        head_dim: int,
+        positions: Tensor,
+        rotation: Rotation,
+        norm: Tensor | None = None,
+        eps: float = 0.0,
+    ) -> Tensor:
+        (rows, width), tile = x.shape, RowTile.whole(head_dim)
+        out, (pairs, distance, skipped) = self.empty(rows, width), rotation.pairing(head_dim)
+        self._launch(
+            turn_heads,
+            (ceil_div(rows * width // head_dim, tile.rows),),
+            out=out,
+            x=rows_of(x),
+            positions=positions,
+            rotations=rotation.table,
+            norm=norm,
+            eps=float(eps),
+            rows=rows,
+            heads=width // head_dim,
+            width=head_dim,
+            pairs=pairs,
+            distance=distance,
+            skipped=skipped,
+            lag=rotation.lag,
+            backwards=rotation.backwards,
+            tile_heads=tile.rows,
+            tile_columns=tile.columns,
         )
         return out
 
@@ -118,6 +152,8 @@ def _rotated(
     width: tl.constexpr,
     pairs: tl.constexpr,
     distance: tl.constexpr,
+    skipped: tl.constexpr = 0,
+    backwards: tl.constexpr = False,
 ) -> tl.tensor:
     """Loads from a pointer to each head. `rotations` and `norm` may be None."""
     column = tl.arange(0, mask.shape[1])[None, :]
@@ -126,14 +162,18 @@ def _rotated(
         scales = inverse_rms(values * values, width, eps)
         values = values * scales * load_wide(norm + column, column < width)
     if rotations is not None:
-        pair = column // (2 * distance) * distance + column % distance
-        is_first, turns = column // distance % 2 == 0, mask & (pair < pairs)
+        place = column - skipped
+        pair = place // (2 * distance) * distance + place % distance
+        is_first, is_paired = place // distance % 2 == 0, (place >= 0) & (pair < pairs)
+        turns = mask & is_paired
         opposite = tl.where(is_first, column + distance, column - distance)
         partners = load_wide(heads[:, None] + opposite, turns)
         if norm is not None:
-            partners = partners * scales * load_wide(norm + opposite, pair < pairs)
+            partners = partners * scales * load_wide(norm + opposite, is_paired)
         cosines = rotations + position.to(tl.int64)[:, None] * (2 * pairs) + pair
         turned = partners * load_wide(cosines + pairs, turns)
+        if backwards:
+            turned = -turned
         values *= tl.load(cosines, turns, other=1.0)
         values = tl.where(is_first, values - turned, values + turned)
     return values
@@ -156,6 +196,7 @@ def append_heads(
     query_heads: tl.constexpr,
     kv_heads: tl.constexpr,
     key_to_value: tl.constexpr,
+    value_padding: tl.constexpr,
     pairs: tl.constexpr,
     distance: tl.constexpr,
     tile_heads: tl.constexpr,
@@ -181,10 +222,42 @@ def append_heads(
         position = tl.load(positions + row, live, other=0)
         slot = tl.load(slots + row, live, other=-1)
         heads = qkv.data + row * qkv.stride + (query_heads + head) * width
-        values = _rotated(heads + key_to_value, mask, position, None, value_norm, eps, width, 0, 0)
+        starts = heads + key_to_value - head * value_padding
+        in_value = mask & (column < width - value_padding)[None, :]
+        values = _rotated(starts, in_value, position, None, value_norm, eps, width, 0, 0)
         keys = _rotated(heads, mask, position, rotations, key_norm, eps, width, pairs, distance)
         store_rows(pages, slot, head, 0, column, mask, keys, peaks_of(keys))
         store_rows(pages, slot, head, 1, column, mask, values, peaks_of(values))
+
+
+@kernel("positions", "rows")
+def turn_heads(
+    out: tl.tensor,
+    x: Rows,
+    positions: tl.tensor,
+    rotations: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    rows: tl.tensor,
+    heads: tl.constexpr,
+    width: tl.constexpr,
+    pairs: tl.constexpr,
+    distance: tl.constexpr,
+    skipped: tl.constexpr,
+    lag: tl.constexpr,
+    backwards: tl.constexpr,
+    tile_heads: tl.constexpr,
+    tile_columns: tl.constexpr,
+) -> None:
+    row, head, live = _own_heads(tl.program_id(0), rows, heads, tile_heads)
+    column = tl.arange(0, tile_columns)
+    mask = live[:, None] & (column < width)[None, :]
+    position = tl.maximum(tl.load(positions + row, live, other=0) - lag, 0)
+    starts = x.data + row * x.stride + head * width
+    turned = _rotated(
+        starts, mask, position, rotations, norm, eps, width, pairs, distance, skipped, backwards
+    )
+    tl.store(cells(Rows(out, width), row * heads + head, column), turned, mask)
 
 
 @kernel("positions", "slots", "rows")

@@ -3,7 +3,8 @@
 `delta_rows` takes a row at a time. Longer sequences go in chunks on tensor cores. What a row writes
 depends on what the chunk's earlier rows wrote, through a triangular system that does not involve
 the state. So `invert_chunks` inverts every chunk's system at once, which leaves `delta_chunks` only
-products as it carries the state from chunk to chunk.
+products as it carries the state from chunk to chunk. That needs one decay for a whole state, so a
+state whose rows each have their own always takes a row at a time.
 """
 
 from typing import NamedTuple
@@ -26,6 +27,7 @@ from splitserve.kernels.triton_ops.language import (
     nan_unless,
     ragged_tiles,
     rows_of,
+    sigmoid,
     silu,
     softplus,
 )
@@ -50,12 +52,14 @@ class Inputs(NamedTuple):
     gate: Rows
     dt_bias: tl.tensor
     a: tl.tensor
+    decays_by_row: tl.constexpr
 
 
 class Outputs(NamedTuple):
     y: Rows  # gated, and not yet normed
     squares: Rows  # of each program's columns, before the gate
     columns: tl.constexpr  # of a head, in one program
+    sigmoid_gate: tl.constexpr
 
 
 class Chunks(NamedTuple):
@@ -83,10 +87,12 @@ class DeltaOps(NormOps, SlotOps):
         columns = state.head_dim // parts
         y, squares = self.empty(*gate.shape), self.empty(rows, heads * parts, torch.float32)
         layout = self._state_layout(state, batch)
-        inputs = Inputs._make([*map(rows_of, (vkq, dt, beta, gate)), weights.dt_bias, weights.a])
-        outputs = Outputs._make([rows_of(y), rows_of(squares), tl.constexpr(columns)])
+        decays = weights.dt_bias, weights.a, tl.constexpr(weights.decays_by_row)
+        inputs = Inputs._make([*map(rows_of, (vkq, dt, beta, gate)), *decays])
+        constants = map(tl.constexpr, (columns, weights.sigmoid_gate))
+        outputs = Outputs._make([rows_of(y), rows_of(squares), *constants])
 
-        chunked = not (batch.decode_only or self.is_invariant)
+        chunked = not (batch.decode_only or self.is_invariant or weights.decays_by_row)
         padded = dot_size(state.state_size), dot_size(columns)
         shared = inputs, LONGEST_STEPWISE if chunked else rows, padded[0]
         grid, arguments = (heads, sequences, parts), (*layout, *shared, padded[1], outputs)
@@ -136,7 +142,8 @@ def _emit(
     """Stores [rows, padded columns] of this program's part of the output."""
     part, p = tl.program_id(0) * tl.num_programs(2) + tl.program_id(2), tl.arange(0, y.shape[1])
     column, mask = part * outputs.columns + p, live[:, None] & (p < outputs.columns)[None, :]
-    gated = y * silu(load_wide(cells(gate, row, column), mask))
+    gates = load_wide(cells(gate, row, column), mask)
+    gated = y * (sigmoid(gates) if outputs.sigmoid_gate else silu(gates))
     tl.store(cells(outputs.y, row, column), gated, mask)
     squares = outputs.squares.data + row.to(tl.int64) * outputs.squares.stride + part
     tl.store(squares, tl.sum(y * y, 1), live)
@@ -173,7 +180,13 @@ def delta_rows(
         log_decay, rate = _log_decay_and_rate(inputs, head, row, row < stop_row)
         k *= _inverse_length(k, 0)[None, :]
         q *= _inverse_length(q, 0)[None, :] * slots.state_size**-0.5
-        state *= tl.exp(log_decay)
+        if inputs.decays_by_row:
+            own = head * slots.state_size + n
+            dt = load_wide(inputs.dt.data + row * inputs.dt.stride + own, in_state)
+            steps = softplus(dt + load_wide(inputs.dt_bias + own, in_state))
+            state *= tl.exp(steps * tl.load(inputs.a + head))
+        else:
+            state *= tl.exp(log_decay)
         state = tl.fma(k, rate * (v - tl.sum(k * state, 0)[None, :]), state)
         if target >= 0:
             tl.store(state_at(slots, target, head) + offsets, state, in_state & in_part)

@@ -15,13 +15,18 @@ from splitserve.kernels.triton_ops.language import (
     nan_unless,
     power_of_two,
     rows_of,
+    softplus,
 )
 from splitserve.kernels.triton_ops.launcher import Launcher
 
 
 class RoutingOps(Launcher):
     def route(
-        self, logits: Tensor, routing: Routing, slots: Tensor | None = None
+        self,
+        logits: Tensor,
+        routing: Routing,
+        slots: Tensor | None = None,
+        tokens: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         rows, experts = logits.shape
         routing.check(experts)
@@ -36,9 +41,11 @@ class RoutingOps(Launcher):
             bias=routing.bias,
             expert_scales=routing.expert_scales,
             slots=slots,
+            table=routing.table,
+            tokens=None if routing.table is None else tokens,
             scale=float(routing.scale),
             top_k=routing.top_k,
-            softmax=routing.scoring == "softmax",
+            scoring=routing.scoring,
             normalize=routing.normalize,
             groups=routing.groups,
             top_groups=routing.top_groups,
@@ -67,7 +74,7 @@ def _sum_of_best_two(merits: tl.tensor) -> tl.tensor:
     return best + tl.max(tl.where(others, merits, -INFINITY), axis=1)
 
 
-@kernel("slots")
+@kernel("slots", "tokens")
 def pick_experts(
     ids: tl.tensor,
     weights: tl.tensor,
@@ -75,9 +82,11 @@ def pick_experts(
     bias: tl.tensor,
     expert_scales: tl.tensor,
     slots: tl.tensor,
+    table: tl.tensor,
+    tokens: tl.tensor,
     scale: tl.tensor,
     top_k: tl.constexpr,
-    softmax: tl.constexpr,
+    scoring: tl.constexpr,
     normalize: tl.constexpr,
     groups: tl.constexpr,
     top_groups: tl.constexpr,
@@ -92,15 +101,21 @@ def pick_experts(
     values = load_wide(logits.data + row * logits.stride + expert, exists)
     sound = tl.min(is_finite(values).to(tl.int32)) > 0
     merits = tl.where(exists, tl.where(sound, values, 0.0), -INFINITY)
-    if softmax:
+    if scoring == "softmax":
         scores = tl.exp(merits - tl.max(merits))
         scores /= tl.sum(scores)
-    else:
+    elif scoring == "sigmoid":
         scores = 1 / (1 + tl.exp(-merits))
+    else:
+        scores = tl.sqrt(softplus(merits))
     if bias is not None:
         merits = tl.where(exists, scores + load_wide(bias + expert, exists), -INFINITY)
 
     allowed = exists
+    if table is not None:
+        allowed = tl.zeros([size], tl.int1)
+        for choice in tl.static_range(top_k):
+            allowed |= exists & (expert == tl.load(table + tl.load(tokens + row) * top_k + choice))
     if top_groups < groups:
         grouped = tl.reshape(merits, [padded_groups, padded_members])
         real = tl.arange(0, padded_groups) < groups

@@ -50,6 +50,8 @@ class Tiles:
     scan: dict[int, Tile]  # by the floats in a head's state
     byte_latents: Tile | None  # where widening 8-bit latents leaves too few registers
     delta: Tile = Tile(64, 32, 4, 2)
+    indexer: Tile = Tile(64, 64, 4, 3)  # heads by entries, as is the next
+    sparse: Tile = Tile(16, 32, 8, 2)
     # For 32-bit operands, which need several times the room. None keeps the tiles above.
     wide_attention: Tile | None = Tile(16, 16, 4, 1)
     wide_matmul: Tile | None = Tile(32, 32, 4, 3, k=32)
@@ -123,6 +125,10 @@ class GpuSpec:
     @staticmethod
     def with_capability(capability: int, processors: int) -> "GpuSpec":
         return GpuSpec(capability, processors, _TILES.get(capability, _SMALL))
+
+    def entry_tile(self, tile: Tile, *dtypes: torch.dtype) -> Tile:
+        """For the indexer or sparse attention, with queries and pages of those dtypes."""
+        return (torch.float32 in dtypes and self.tiles.wide_attention) or tile
 
     @property
     def converts_e4m3(self) -> bool:

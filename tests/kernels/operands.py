@@ -75,12 +75,14 @@ def attention_options(name, heads):
 class Cache:
     """The second of two layers, NaN until written, whose blocks are dealt in a random order."""
 
-    def __init__(self, lengths, kv_heads, head_dim, block_size, dtype, planes=2):
+    def __init__(self, lengths, kv_heads, head_dim, block_size, dtype, planes=2, run=1):
+        """An entry stands for a `run` of tokens."""
         counts = [-(-length // block_size) for length in lengths]
         self.tables = [t.tolist() for t in torch.randperm(sum(counts)).split(counts)]
-        self._dtype, self._page_shape = dtype, (block_size, head_dim)
-        self._data_bytes = block_size * head_dim * dtype.itemsize
-        self._scale_bytes = 4 * block_size * (dtype in SCALED_DTYPES)
+        self._tokens, entries = (run, block_size), -(-block_size // run)
+        self._dtype, self._page_shape = dtype, (entries, head_dim)
+        self._data_bytes = entries * head_dim * dtype.itemsize
+        self._scale_bytes = 4 * entries * (dtype in SCALED_DTYPES)
         page_bytes = self._data_bytes + -self._data_bytes % 4 + self._scale_bytes
         shape = (sum(counts) + 1, kv_heads, 2, planes, page_bytes)
         self.memory = torch.full(shape, 0xFF, dtype=torch.uint8)
@@ -89,16 +91,15 @@ class Cache:
     def pages(self):
         layer = self.memory[:, :, 1]
         data = layer[..., : self._data_bytes].view(self._dtype).unflatten(-1, self._page_shape)
-        if not self._scale_bytes:
-            return Pages(data)
-        return Pages(data, layer[..., -self._scale_bytes :].view(torch.float32))
+        scales = layer[..., -self._scale_bytes :].view(torch.float32) if self._scale_bytes else None
+        return Pages(data, scales, *self._tokens)
 
     def twin(self):
         return copy.deepcopy(self)
 
     def batch(self, spans):
         """From (sequence, start, stop) triples."""
-        size = self._page_shape[0]
+        _, size = self._tokens
         rows = [(self.tables[s], at) for s, start, stop in spans for at in range(start, stop)]
         parts = [
             [at for _, at in rows],

@@ -61,6 +61,17 @@ def test_rope_append_takes_each_option_as_the_reference_does(ops, parts, pairs, 
     assert cache.pages.data.isnan().all() == (parts == "q")
 
 
+def test_values_that_are_narrower_than_keys_are_padded_with_zeros(ops):
+    qkv, options = strided(9, (4 + 2) * 20 + 2 * 13), AppendOptions(value_padding=7)
+    for backend in (ops, reference):
+        cache = Cache([9], kv_heads=2, head_dim=20, block_size=9, dtype=torch.float32)
+        backend.rope_append(qkv, cache.pages, cache.batch([(0, 0, 9)]), None, None, options)
+        keys, values = cache.pages.data[0].permute(1, 2, 0, 3)
+        assert torch.equal(keys.flatten(1), qkv[:, 80:120])
+        assert torch.equal(values[..., :13].flatten(1), qkv[:, 120:])
+        assert not values[..., 13:].any()
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_values_are_rounded_into_the_cache_as_torch_rounds_them(ops, dtype):
     exact = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).float()

@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 import torch
+from torch.nn import functional
 from torch.testing import assert_close
 
 from splitserve.kernels.backends import load_ops
@@ -20,6 +21,7 @@ ROUTINGS = {
     "deepseek": Routing(5, "sigmoid", True, scale=2.5, bias=BIAS, groups=6, top_groups=2),
     "deepseek_v2": Routing(5, "softmax", False, scale=16, groups=6, top_groups=2),
     "gemma4": Routing(4, "softmax", True, expert_scales=BIAS + 2),
+    "deepseek_v4": Routing(6, "sqrtsoftplus", True, scale=1.5, bias=BIAS),
     "groups-of-one": Routing(3, "sigmoid", False, bias=BIAS, groups=30, top_groups=4),
 }
 reference = TorchOps()
@@ -38,6 +40,16 @@ def test_routing_matches_the_reference_alone_and_in_a_batch(ops, name):
     assert_close(
         ops.route(logits[9:10], ROUTINGS[name]), (ids[9:10], weights[9:10]), atol=0, rtol=0
     )
+
+
+def test_a_table_fixes_each_tokens_experts_and_the_logits_weigh_them(ops):
+    routing = Routing(2, "sqrtsoftplus", normalize=False, table=int32([[0, 1], [4, 2], [3, 0]]))
+    logits = torch.tensor([-30, -9, -0.1, 2, 40]).repeat(3, 1)
+    scores = functional.softplus(logits[0]).sqrt()
+    for backend in (ops, reference):
+        ids, weights = backend.route(logits, routing, int32([5, 6, -1]), int32([1, 0, 0]))
+        assert ids.tolist() == [[2, 4], [0, 1], [-1, -1]]
+        assert_close(weights, scores[ids] * (ids >= 0), atol=0, rtol=1e-5)
 
 
 def test_only_the_best_groups_compete_and_the_bias_changes_no_weight(ops):

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -74,6 +75,13 @@ class DeltaNet(Mixer):
         return mixed, backend.delta_rule(mixed, dt, beta, gate, state, batch, self.delta)
 
 
+class KimiDelta(DeltaNet):
+    def __init__(self, heads, head_dim, groups, state_size, taps):
+        super().__init__(heads, head_dim, groups, state_size, taps)
+        self.widths[2] = heads * state_size
+        self.delta = replace(self.delta, dt_bias=3 * torch.randn(self.widths[2]), sigmoid_gate=True)
+
+
 class ShortConv(Mixer):
     def __init__(self, heads, head_dim, taps):
         super().__init__(heads, head_dim, 0, 0, taps)
@@ -93,6 +101,7 @@ def mixers(kind, shapes):
 
 MAMBAS = mixers(Mixer, SHAPES)
 OTHERS = mixers(DeltaNet, [(4, 5, 2, 7, 4), (2, 119, 1, 18, 2)]) + mixers(ShortConv, [(3, 21, 3)])
+OTHERS += mixers(KimiDelta, [(2, 21, 2, 19, 4)])
 SMALL_OTHERS = mixers(DeltaNet, [(1, 5, 1, 7, 2)]) + mixers(ShortConv, [(2, 3, 3)])
 STEPS = {
     "snapshots": [

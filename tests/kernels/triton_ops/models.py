@@ -12,10 +12,13 @@ from splitserve.kernels.ops import (
     Batch,
     DeltaWeights,
     Draws,
+    Entries,
     HeadNorms,
+    HyperWeights,
     LatentWeights,
     Pages,
     RecurrentState,
+    Rotation,
     Routing,
     ScanWeights,
 )
@@ -63,13 +66,14 @@ class Step:
         like = Quantised(encoding, codes, *factors, zero, np.arange(inputs) if reordered else None)
         return self.ops.empty_quantised(count, outputs, like)
 
-    def pages(self, heads, planes, width, dtype=None):
-        dtype = dtype or self.kv_dtype
-        size = BLOCK_SIZE * width * dtype.itemsize
-        scales = 4 * BLOCK_SIZE * (dtype.itemsize == 1)
+    def pages(self, heads, planes, width, dtype=None, run=1):
+        dtype, entries = dtype or self.kv_dtype, -(-BLOCK_SIZE // run)
+        size = entries * width * dtype.itemsize
+        scales = 4 * entries * (dtype.itemsize == 1)
         layer = self.tensor(8192, heads, 32, planes, size + scales, dtype=torch.uint8)[:, :, 1]
-        data = layer[..., :size].view(dtype).unflatten(-1, (BLOCK_SIZE, width))
-        return Pages(data, layer[..., size:].view(torch.float32) if scales else None)
+        data = layer[..., :size].view(dtype).unflatten(-1, (entries, width))
+        scales = layer[..., size:].view(torch.float32) if scales else None
+        return Pages(data, scales, run, BLOCK_SIZE)
 
     def state(self, heads, head_dim, groups, state_size):
         return RecurrentState(
@@ -217,6 +221,55 @@ def deepseek_v3(step, heads=128):
     )
     ops.latent_attention(absorbed, queries, pages, step.batch, 0.1, stacks)
     experts(step, Routing(8, "sigmoid", True, 2.5, step.tensor(256), 8, 4), 256, 7168, 2048)
+
+
+def choose_entries(step, run, top_k):
+    ops, keys = step.ops, step.pages(1, 1, 128, run=run)
+    rotation = Rotation(step.tensor(8192, 64), interleaved=run > 1, trailing=run > 1)
+    queries = ops.rotate_heads(step.activation(64 * 128), 128, step.batch.positions, rotation)
+    ops.append_entries(step.activation(128), keys, step.batch)
+    weights = step.tensor(step.rows, 64)
+    return ops.select_entries(queries, weights, Entries(keys, step.batch), top_k, 163840 // run)
+
+
+def deepseek_v32(step):
+    latents = Entries(step.pages(1, 1, 576), step.batch, chosen=choose_entries(step, 1, 2048))
+    step.ops.sparse_attention(step.activation(128 * 576), [latents], 0.1, 512)
+
+
+def deepseek_v4(step):
+    """Flash's two kinds of compressed layer, a hyper-connection and a hash router."""
+    ops, batch, norm = step.ops, step.batch, step.tensor(512)
+    rotation = Rotation(step.tensor(8192, 64), interleaved=True, trailing=True)
+    queries = ops.rotate_heads(step.activation(64 * 512), 512, batch.positions, rotation, norm, 0.1)
+    window = Entries(step.pages(1, 1, 512), batch, window=128)
+    for run, width, chosen in [(4, 1024, choose_entries(step, 4, 512)), (128, 512, None)]:
+        inputs, pages = step.pages(1, 2, width, torch.float32), step.pages(1, 1, 512, run=run)
+        ops.append_entries(step.tensor(step.rows, 2 * width), inputs, batch)
+        ops.append_entries(ops.compress(inputs, batch, step.tensor(run, width), 512), pages, batch)
+        sources = [window, Entries(pages, batch, chosen=chosen)]
+        ops.sparse_attention(queries, sources, 0.1, sinks=step.tensor(64))
+    streams, logits = step.tensor(step.rows, 4 * 4096), step.tensor(step.rows, 24)
+    weights = HyperWeights(4, step.tensor(24), step.tensor(24), 20, 1e-6, 1e-6)
+    ops.write_streams(streams, step.activation(4096), ops.read_streams(streams, logits, weights)[1])
+    routing = Routing(6, "sqrtsoftplus", True, table=step.tensor(129280, 6, dtype=torch.int32))
+    ops.route(step.tensor(step.rows, 256), routing, batch.slots, step.indices(step.rows))
+
+
+def kimi_linear(step):
+    ops, batch, state = step.ops, step.batch, step.state(32, 128, 32, 128)
+    weights = DeltaWeights(step.tensor(4096), step.tensor(32), step.tensor(32, 128), 1e-5, True)
+    ops.delta_rule(*map(step.activation, (3 * 4096, 4096, 32, 4096)), state, batch, weights)
+    inputs = map(step.activation, (32 * 192, 32 * 512, 576))
+    ops.latent_append(*inputs, step.pages(1, 1, 576), batch, None, step.tensor(512), 1e-6)
+
+
+def mimo_v2_flash(step):
+    ops, batch, table = step.ops, step.batch, step.tensor(8192, 64)
+    for kv_heads, window, sinks in [(4, None, None), (8, 129, step.tensor(64))]:
+        qkv, pages = step.activation(64 * 192 + kv_heads * 320), step.pages(kv_heads, 2, 192)
+        queries = ops.rope_append(qkv, pages, batch, table, None, AppendOptions(value_padding=64))
+        ops.attention(queries, pages, batch, 0.1, window, 128, AttentionOptions(sinks=sinks))
 
 
 def nemotron_h_8b(step):

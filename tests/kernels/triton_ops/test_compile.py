@@ -16,6 +16,7 @@ from splitserve.kernels.ops import UnsupportedError
 from tests.kernels.triton_ops import models
 from tests.kernels.triton_ops.compiler import CARDS, compile_launch, record, variant
 
+SPARSE_MODELS = [models.deepseek_v32, models.deepseek_v4]
 MODELS = [
     models.llama_8b,
     models.deepseek_v3,
@@ -26,6 +27,7 @@ MODELS = [
     models.gated_attention,
     models.gemma4,
     models.vision_tower,
+    *SPARSE_MODELS,
 ]
 OTHER_SHAPES = {
     "nemotron-h-56b": models.nemotron_h_56b,
@@ -34,6 +36,8 @@ OTHER_SHAPES = {
     "other-mixtures": models.other_mixtures,
     "mistral-window": partial(models.attention, heads=32, kv_heads=8, head_dim=128, window=4096),
     "attention-options": models.attention_options,
+    "kimi-linear": models.kimi_linear,
+    "mimo-v2-flash": models.mimo_v2_flash,
     "lfm2": models.short_conv,
     "smollm": partial(models.attention, heads=9, kv_heads=3, head_dim=64),
     "heads-of-256": partial(models.attention, heads=16, kv_heads=8, head_dim=256),
@@ -47,6 +51,8 @@ ON_TENSOR_CORES = {
     "scan_chunks",
     "invert_chunks",
     "delta_chunks",
+    "rank_entries",
+    "attend_entries",
 }
 ON_PAGES = {
     "attend",
@@ -54,6 +60,9 @@ ON_PAGES = {
     "append_latents",
     "copy_rows",
     "unpage_rows",
+    "store_entries",
+    "rank_entries",
+    "attend_entries",
     "expand_latents",
 }
 NEWEST_INSTRUCTION = {80: "mma.sync", 89: "mma.sync", 90: "wgmma.mma_async", 100: "tcgen05.mma"}
@@ -176,7 +185,7 @@ def test_every_size_of_step_compiles_within_the_card(card, deterministic):
 @every_card
 @pytest.mark.parametrize("kv_dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8], ids=str)
 def test_quantised_pages_compile_within_the_card(card, kv_dtype):
-    some = models.llama_8b, models.deepseek_v3, models.gemma4
+    some = [models.llama_8b, models.deepseek_v3, models.gemma4, *SPARSE_MODELS]
     launches = [each for model in some for each in record(model, card, *PREFILL, kv_dtype=kv_dtype)]
     check([launch for launch in launches if launch.kernel.__name__ in ON_PAGES], card)
 
@@ -185,7 +194,13 @@ def test_quantised_pages_compile_within_the_card(card, kv_dtype):
 @every_card
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
 def test_other_dtypes_fit_in_shared_memory(card, dtype):
-    for model in [*MODELS[:3], models.quantised_layer, models.delta_net, models.gemma4]:
+    for model in [
+        *MODELS[:3],
+        models.quantised_layer,
+        models.delta_net,
+        models.gemma4,
+        *SPARSE_MODELS,
+    ]:
         if (card, dtype, model) == (89, torch.float32, models.deepseek_v3):
             with pytest.raises(UnsupportedError, match="16-bit --dtype"):
                 record(model, card, *PREFILL, dtype=dtype, kv_dtype=dtype)

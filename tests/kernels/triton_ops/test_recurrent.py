@@ -2,7 +2,15 @@ import pytest
 import torch
 
 from tests.kernels import test_recurrent
-from tests.kernels.test_recurrent import MAMBAS, SHAPES, SMALL_OTHERS, DeltaNet, Mixer, ShortConv
+from tests.kernels.test_recurrent import (
+    MAMBAS,
+    SHAPES,
+    SMALL_OTHERS,
+    DeltaNet,
+    KimiDelta,
+    Mixer,
+    ShortConv,
+)
 from tests.kernels.triton_ops.comparison import TOLERANCES, assert_near, reference
 
 BF16, FP32 = torch.bfloat16, torch.float32
@@ -53,6 +61,7 @@ def test_outputs_and_slots_match_the_reference(make_ops, step, dtype, shape):
     [
         (DeltaNet, (1, 64, 1, 128, 2), "chunks", BF16),
         (DeltaNet, (2, 21, 1, 18, 2), "swap", FP32),
+        (KimiDelta, (2, 21, 2, 18, 2), "swap", FP32),
         (ShortConv, (3, 64, 3), "swap", BF16),
         pytest.param(DeltaNet, (4, 64, 2, 18, 4), "chunks", FP32, marks=pytest.mark.slow),
         pytest.param(DeltaNet, SHAPES[1], "swap", torch.float16, marks=pytest.mark.slow),

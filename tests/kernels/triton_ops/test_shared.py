@@ -8,6 +8,7 @@ from tests.kernels.test_attention import (
     test_rope_append_norms_each_head_as_the_reference_does,
     test_rope_append_stores_the_same_bytes_as_the_reference,
     test_rope_append_takes_each_option_as_the_reference_does,
+    test_values_that_are_narrower_than_keys_are_padded_with_zeros,
 )
 from tests.kernels.test_dense_ops import (
     test_add_norm_matches_the_reference,
@@ -20,6 +21,7 @@ from tests.kernels.test_dense_ops import (
     test_take_rows,
 )
 from tests.kernels.test_experts import (
+    test_a_table_fixes_each_tokens_experts_and_the_logits_weigh_them,
     test_an_experts_bias_is_added_only_where_it_is_held,
     test_combine_adds_in_the_order_of_the_reference,
     test_only_the_best_groups_compete_and_the_bias_changes_no_weight,
@@ -50,3 +52,13 @@ from tests.kernels.test_sampling import (
     test_greedy_takes_the_first_of_equal_logits,
     test_log_sum_exp_matches_the_reference,
 )
+from tests.kernels.test_sparse import (
+    test_a_run_is_pooled_by_the_softmax_of_its_gates,
+    test_attending_to_every_entry_is_dense_attention,
+    test_entries_are_stored_as_the_reference_stores_them,
+    test_heads_turn_as_in_the_reference_and_turn_back,
+    test_only_the_window_and_the_chosen_entries_are_read,
+    test_scaled_keys_are_ranked_by_their_values_and_nan_ranks_last,
+    test_the_best_entries_win_and_ties_go_to_the_earlier,
+)
+from tests.kernels.test_streams import test_streams_are_read_and_written_as_in_the_reference
