@@ -1,6 +1,10 @@
 """Which part of a model's state a pool holds, and where each byte of it lies."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
 
 from splitserve.common.base.dtypes import DTYPES
 from splitserve.common.base.spans import Span
@@ -19,25 +23,33 @@ class PoolLayout:
     """An array of pages, [block][head][layer][plane]. Planes are such as keys and values.
 
     With a head's layers side by side, a block, or any heads of it, is one read. A page is
-    [token][width], followed in a scaled dtype by one scale for each token.
+    [entry][width], followed in a scaled dtype by one scale for each entry.
+
+    An entry stands for one token, or in a compressed pool for a run of them. It then lies in the
+    block of the run's last token, and so depends on no token after its block.
     """
 
     layers: Span
     heads: Span
-    block_size: int
+    block_size: int  # in tokens
     width: int
     dtype: str
     planes: int = 2
+    tokens_per_entry: int = 1
+
+    @property
+    def page_entries(self) -> int:
+        return blocks_for(self.block_size, self.tokens_per_entry)
 
     @property
     def element_bytes(self) -> int:
         """Of a page, without its scales."""
-        return self.block_size * self.width * DTYPES[self.dtype].bytes
+        return self.page_entries * self.width * DTYPES[self.dtype].bytes
 
     @property
     def page_bytes(self) -> int:
         if DTYPES[self.dtype].is_scaled:
-            return (blocks_for(self.element_bytes, SCALE_BYTES) + self.block_size) * SCALE_BYTES
+            return (blocks_for(self.element_bytes, SCALE_BYTES) + self.page_entries) * SCALE_BYTES
         return self.element_bytes
 
     @property
@@ -48,6 +60,22 @@ class PoolLayout:
     @property
     def block_bytes(self) -> int:
         return len(self.heads) * len(self.layers) * self.layer_bytes
+
+    def entry_ends(self, tokens: Span) -> NDArray[np.int32]:
+        """Those of the positions at which an entry ends."""
+        run = self.tokens_per_entry
+        return np.arange(tokens.start + (-1 - tokens.start) % run, tokens.stop, run, np.int32)
+
+    def slots(self, blocks: Sequence[int], tokens: Span) -> NDArray[np.int32]:
+        """Of the entries that end in those tokens, as `copy_tokens` takes them.
+
+        The blocks begin with the one that holds the first token.
+        """
+        size, run = self.block_size, self.tokens_per_entry
+        at = self.entry_ends(tokens) - tokens.start // size * size
+        table = np.array(blocks[: len(tokens) // size + 2], np.int32)
+        slots: NDArray[np.int32] = table[at // size] * self.page_entries + at % size // run
+        return slots
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,8 +110,9 @@ def cache_layout(
             heads=(head_groups if state.per_group else heads).span,
             block_size=groups[state.retention].block_size,
             width=state.width,
-            dtype=dtype if state.retention.paged else "float32",
+            dtype=dtype if state.retention.paged and not state.exact else "float32",
             planes=state.planes,
+            tokens_per_entry=state.tokens_per_entry,
         )
     return list(groups.values())
 

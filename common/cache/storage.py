@@ -43,10 +43,12 @@ class Pool:
     def pages(self, heads: Span, layers: Span) -> Pages:
         layout, raw, dtype = self.layout, self.bytes(heads, layers), DTYPES[self.layout.dtype]
         data = raw[..., : layout.element_bytes].view(getattr(torch, dtype.torch_name))
-        scales = raw[..., -layout.block_size * SCALE_BYTES :]
+        scales = raw[..., -layout.page_entries * SCALE_BYTES :]
         return Pages(
-            torch.unflatten(data, -1, (layout.block_size, layout.width)),
+            torch.unflatten(data, -1, (layout.page_entries, layout.width)),
             scales.view(torch.float32) if dtype.is_scaled else None,
+            layout.tokens_per_entry,
+            layout.block_size,
         )
 
     def pages_by_layer(self) -> list[Pages]:

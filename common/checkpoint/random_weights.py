@@ -34,5 +34,7 @@ class RandomWeights(Weights):
         scaled: Tensor = (noise * cuts[-1].of ** -0.5).bfloat16().to(self._device)
         return scaled.as_strided(list(map(len, cuts)), strides, first)
 
-    def read_integers(self, name: str, length: int) -> list[int]:
-        return [0] * length
+    def read_integers(self, name: str, *shape: int) -> Tensor:
+        """A vector holds offsets, and each row of a table holds different choices."""
+        values = torch.arange(shape[-1]) * (len(shape) > 1)
+        return values.expand(shape)

@@ -95,8 +95,8 @@ class Weights:
             )
         return matrix
 
-    def read_integers(self, name: str, length: int) -> list[int]:
-        return self.read_stored(name, [whole(length)], ("I64", "I32", "I16")).tolist()
+    def read_integers(self, name: str, *shape: int) -> Tensor:
+        return self.read_stored(name, list(map(whole, shape)), ("I64", "I32", "I16"))
 
     def leave(self, module: str) -> None:
         """Lets its tensors go unread: they are another rank's, or serve no purpose here."""

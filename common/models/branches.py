@@ -8,7 +8,9 @@ from functools import partial
 from torch import Tensor
 
 from splitserve.common.models.layers.attention import Attention
-from splitserve.common.models.layers.delta_net import DeltaNet
+from splitserve.common.models.layers.compressed_attention import CompressedAttention
+from splitserve.common.models.layers.delta_net import DeltaNet, KimiDelta
+from splitserve.common.models.layers.hyper_connection import HyperConnection
 from splitserve.common.models.layers.latent_attention import LatentAttention
 from splitserve.common.models.layers.layer_inputs import layer_input_branch
 from splitserve.common.models.layers.mamba import Mamba
@@ -16,10 +18,12 @@ from splitserve.common.models.layers.mlp import Mlp
 from splitserve.common.models.layers.moe import Moe
 from splitserve.common.models.layers.short_conv import ShortConv
 from splitserve.common.models.loader import Loader
-from splitserve.common.models.stream import Branch, Stream
+from splitserve.common.models.stream import Branch, Cache, Stream
 from splitserve.common.spec.model import (
     AttentionSpec,
+    CompressedAttentionSpec,
     DeltaNetSpec,
+    KimiDeltaSpec,
     LatentAttentionSpec,
     LayerSpec,
     MambaSpec,
@@ -30,7 +34,7 @@ from splitserve.common.spec.model import (
 )
 from splitserve.kernels.ops import Batch, Pages
 
-Mixer = Callable[[Tensor, dict[str, Pages], Batch], Tensor]
+Mixer = Callable[[Tensor, dict[str, Cache], Stream], Tensor]
 Compute = Callable[[Tensor, Stream], Tensor]
 
 
@@ -46,16 +50,19 @@ class BranchLoader:
         """`index` counts from the stage's first layer."""
         model, branches = self._model, []
 
-        def branch(norm: str, compute: Compute, output_norm: str | None) -> Branch:
+        def branch(norm: str, compute: Compute, output_norm: str | None, joint: str) -> Branch:
             after = load.norm(output_norm, model.hidden_size) if output_norm else None
-            return Branch(load.norm(norm, model.hidden_size), compute, after)
+            connection = HyperConnection(load, joint, model) if joint else None
+            return Branch(load.norm(norm, model.hidden_size), compute, after, connection=connection)
 
+        joints = (model.hyper.mixer, model.hyper.mlp) if model.hyper else ("", "")
         if layer.mixer:
             compute = self._mixer(load, layer.mixer, layer.shares_states)
-            mixer = branch(layer.mixer_norm, compute, layer.mixer_output_norm)
+            mixer = branch(layer.mixer_norm, compute, layer.mixer_output_norm, joints[0])
             branches.append(replace(mixer, caches=bool(layer.states)))
         if layer.mlp:
-            branches.append(branch(layer.mlp_norm, _mlp(load, layer, model), layer.mlp_output_norm))
+            compute = _mlp(load, layer, model)
+            branches.append(branch(layer.mlp_norm, compute, layer.mlp_output_norm, joints[1]))
         if model.layer_inputs:
             branches.append(layer_input_branch(load, layer, model, index))
         if layer.scalar:
@@ -71,8 +78,11 @@ class BranchLoader:
         places = {name: (pool, self._keepers[pool] - 1) for name, pool in pools.items()}
 
         def compute(x: Tensor, stream: Stream) -> Tensor:
-            states = {name: stream.pools[pool].layers[at] for name, (pool, at) in places.items()}
-            return mixer(x, states, stream.batches[stream.pools[next(iter(pools.values()))].batch])
+            caches = {
+                name: Cache(stream.pools[pool].layers[at], stream.batches[stream.pools[pool].batch])
+                for name, (pool, at) in places.items()
+            }
+            return mixer(x, caches, stream)
 
         return compute
 
@@ -80,21 +90,37 @@ class BranchLoader:
 def _load_mixer(load: Loader, spec: MixerSpec, model: ModelSpec) -> Mixer:
     match spec:
         case AttentionSpec():
-            return Attention(load, spec, model)
+            return _of_one_group(Attention(load, spec, model))
         case LatentAttentionSpec():
             return LatentAttention(load, spec, model)
+        case CompressedAttentionSpec():
+            return CompressedAttention(load, spec, model)
         case MambaSpec():
-            return Mamba(load, spec, model)
+            return _of_one_group(Mamba(load, spec, model))
         case DeltaNetSpec():
-            return DeltaNet(load, spec, model)
+            return _of_one_group(DeltaNet(load, spec, model))
+        case KimiDeltaSpec():
+            return _of_one_group(KimiDelta(load, spec, model))
         case ShortConvSpec():
-            return ShortConv(load, spec, model)
+            return _of_one_group(ShortConv(load, spec, model))
+
+
+def _of_one_group(mixer: Callable[[Tensor, dict[str, Pages], Batch], Tensor]) -> Mixer:
+    """For one whose states are all in one cache group, and that needs nothing else of the step."""
+
+    def compute(x: Tensor, caches: dict[str, Cache], _: Stream) -> Tensor:
+        states = {name: cache.pages for name, cache in caches.items()}
+        return mixer(x, states, next(iter(caches.values())).batch)
+
+    return compute
 
 
 def _mlp(load: Loader, layer: LayerSpec, model: ModelSpec) -> Compute:
     assert layer.mlp is not None
     part = layer.mlp
     mlp = Moe(load, part, model) if isinstance(part, MoeSpec) else Mlp(load, part, model)
+    if isinstance(mlp, Moe) and layer.routes_by_token:
+        return lambda x, stream: mlp(x, stream.batches[0], tokens=stream.tokens)
     if not (spec := layer.parallel_mlp):
         return lambda x, stream: mlp(x, stream.batches[0])
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from splitserve.common.base.errors import StartupError
 from splitserve.common.models.adapter_sites import linear_site
 from splitserve.common.models.branches import BranchLoader
+from splitserve.common.models.layers.hyper_connection import HyperConnection
 from splitserve.common.models.layers.layer_inputs import LayerInputs
 from splitserve.common.models.linear import Embedding
 from splitserve.common.models.loader import Loader
@@ -64,6 +65,9 @@ class Decoder:
         self._earlier_taps = len({tap for tap in taps if tap < own.start})
         self._earlier_routes = sum(layer.routed for layer in spec.layers[: own.start])
         self._earlier_routes *= load.routes is not None
+        self._routes_by_token = any(layer.routes_by_token for layer in spec.layers)
+        reused = [layer.reused_entries for layer in spec.layers] + [0]
+        self._earlier_choice, self._passes_choice = reused[own.start], bool(reused[own.stop])
         branches: list[Branch | _Tap | _DeepFeatures] = []
         load_branches = BranchLoader(spec)
         for index, layer in enumerate(spec.layers):
@@ -96,6 +100,9 @@ class Decoder:
         outputs = {names.head: load.partition.share(spec.vocab_size)}
         self._head_site = linear_site(load, outputs, spec.hidden_size) if self._head else None
         self._final_norm = load.norm(names.final_norm, spec.hidden_size) * spec.logit_scale
+        self._final_connection = None
+        if spec.hyper:
+            self._final_connection = HyperConnection(load, names.final_connection, spec, False)
 
     @property
     def whole_tables(self) -> dict[str, Embedding]:
@@ -129,22 +136,26 @@ class Decoder:
             embedded = self._embed(tokens, pools, batches[0])
             return images.over(ops, 0, spec.hidden_size, embedded) if images else embedded
 
+        choice = None
         if self._is_first:
-            residual = embed()  # [rows, hidden]
+            residual = embed()  # [rows, residual_width]
         else:
-            widths = [spec.hidden_size] * (1 + self._earlier_taps) + [self._earlier_routes]
+            widths = [spec.residual_width] * (1 + self._earlier_taps)
+            widths += [self._earlier_choice, self._earlier_routes]
             received = collectives.receive(len(tokens), sum(widths))
-            residual, *tapped, earlier = received.split_with_sizes(widths, dim=1)
+            residual, *tapped, bits, earlier = received.split_with_sizes(widths, dim=1)
+            choice = bits.view(torch.int32) if self._earlier_choice else None
             routes += [earlier] * bool(self._earlier_routes)
-        stream = Stream(ops, spec, pools, batches, residual)
+        stream = Stream(ops, spec, pools, batches, residual, chosen=choice)
+        stream.tokens = tokens if self._routes_by_token else None
         if self._layer_inputs:
             looked_up = images.blanked(ops, tokens, self._blank_token) if images else tokens
             embedded = residual if self._is_first else embed()
             stream.layer_inputs = self._layer_inputs(looked_up, embedded)
         for branch in self._up_to_last_state:
             if isinstance(branch, _Tap):
-                stream.normed(self._final_norm)
-                tapped.append(copy := ops.empty(len(residual), spec.hidden_size, torch.float32))
+                stream.normed(self._final_norm, self._final_connection)
+                tapped.append(copy := ops.empty(len(residual), spec.residual_width, torch.float32))
                 ops.call_out(Tensor.copy_, copy, residual)
             elif isinstance(branch, Branch):
                 stream.run(branch)
@@ -161,20 +172,25 @@ class Decoder:
         for branch in self._after_last_state:
             stream.run(branch)
         # Every stage adds its last output by this op, so that stages change no rounding.
-        normed = stream.normed(self._final_norm)
+        normed = stream.normed(self._final_norm, self._final_connection)
         chosen, routes[:] = routes[:], []
         if self._head is None:
+            if self._passes_choice and stream.chosen is not None:
+                tapped.append(stream.chosen.view(torch.float32))
             collectives.send_onward(residual, *tapped, *chosen)
             return ops.empty(0, spec.vocab_size, torch.float32)
-        logits = self._logits(normed, pools, stream.batches[0])
+        logits = self._logits(normed, stream)
         return ops.concatenate([logits, *chosen]) if chosen and len(logits) else logits
 
     def _embed(self, tokens: Tensor, pools: dict[str, PoolView], batch: Batch) -> Tensor:
         """Starts the residual stream. A draft head extends this, and `_logits`."""
         assert self._embedding is not None
-        return self._embedding.embed(tokens, self._spec.embedding_scale)
+        return self._in_every_stream(self._embedding.embed(tokens, self._spec.embedding_scale))
 
-    def _logits(self, normed: Tensor, pools: dict[str, PoolView], batch: Batch) -> Tensor:
+    def _in_every_stream(self, x: Tensor) -> Tensor:
+        return self.ops.concatenate([x] * self._spec.hyper.streams) if self._spec.hyper else x
+
+    def _logits(self, normed: Tensor, stream: Stream) -> Tensor:
         assert self._head is not None
         logits, cap = self._head.logits(normed, self._head_site), self._spec.logit_cap
         return self.ops.soft_cap(logits, cap) if cap else logits

@@ -16,16 +16,7 @@ from splitserve.common.models.adapters import Site
 from splitserve.common.models.division import Division, Inputs
 from splitserve.common.models.loader import Loader, Rows
 from splitserve.common.models.matrices import Source, float_stack, load_stacks, load_weights
-from splitserve.common.spec.model import LatentAttentionSpec
-from splitserve.kernels.ops import (
-    AttentionOptions,
-    Batch,
-    LatentWeights,
-    Ops,
-    PackedStack,
-    Pages,
-    Plans,
-)
+from splitserve.kernels.ops import AttentionOptions, Entries, LatentWeights, Ops, PackedStack, Plans
 
 # Nothing averages out the errors of the output head, so `--quantize` gives it finer levels.
 FOR_EMBEDDINGS = {"int4": "int6", "fp8": "int8"}
@@ -152,20 +143,18 @@ class LatentLinear:
         """[rows, heads * rank]"""
         return self._by_head(queries, self._weights.into_latent, self._into)
 
-    def attend(
-        self,
-        absorbed: Tensor,
-        queries: Tensor,
-        pages: Pages,
-        batch: Batch,
-        spec: LatentAttentionSpec,
-    ) -> Tensor:
+    def attend(self, absorbed: Tensor, queries: Tensor, cache: Entries, scale: float) -> Tensor:
         """As `Ops.latent_attention`. An adapter needs the attended latents, which that hides."""
-        ops, weights, first = self._ops, self._weights, spec.first_position
-        if not self._out_of.is_active:
-            return ops.latent_attention(absorbed, queries, pages, batch, spec.scale, weights, first)
-        options = AttentionOptions(first)
-        latents = ops.attention(absorbed, pages, batch, spec.scale, None, weights.rank, options)
+        ops, weights, pages, batch = self._ops, self._weights, cache.pages, cache.batch
+        if cache.chosen is not None:
+            latents = ops.sparse_attention(absorbed, [cache], scale, weights.rank)
+        elif self._out_of.is_active:
+            options = AttentionOptions(cache.first)
+            latents = ops.attention(absorbed, pages, batch, scale, None, weights.rank, options)
+        else:
+            return ops.latent_attention(
+                absorbed, queries, pages, batch, scale, weights, cache.first
+            )
         return self._by_head(latents, weights.out_of_latent, self._out_of)
 
     def _by_head(self, x: Tensor, stack: PackedStack, site: Site) -> Tensor:

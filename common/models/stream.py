@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,6 +15,17 @@ from splitserve.kernels.ops import Batch, Ops, Pages
 class PoolView:
     layers: list[Pages]  # of each of this rank's layers that keep a state there
     batch: int = 0  # which of a step's batches has the block table of its cache group
+
+
+class Cache(NamedTuple):
+    """One state of one layer, and the batch that has its cache group's block table."""
+
+    pages: Pages
+    batch: Batch
+
+
+# From several residual streams, it gives what `Ops.read_streams` does.
+Connection = Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +63,7 @@ class Branch:
     output_norm: Tensor | None = None
     sum_scale: float = 1.0  # of the stream, once the output is in it
     caches: bool = False  # whether it writes any state
+    connection: Connection | None = None  # if there are several streams
 
 
 @dataclass(slots=True)
@@ -61,20 +74,28 @@ class Stream:
     spec: ModelSpec
     pools: dict[str, PoolView]
     batches: list[Batch]
-    residual: Tensor  # [rows, hidden] float32
+    residual: Tensor  # [rows, residual_width] float32
+    tokens: Tensor | None = None  # [rows], if any layer routes by them
+    chosen: Tensor | None = None  # [rows, top_k], the entries that the latest indexer picked
     layer_inputs: Tensor | None = None  # [rows, layers * width]
     _output: Tensor | None = field(default=None, init=False)
+    _mixing: Tensor | None = field(default=None, init=False)  # of the output into the streams
     _sum_scale: float = field(default=1.0, init=False)
 
     def run(self, branch: Branch) -> None:
-        output = branch.compute(self.normed(branch.norm), self)
+        output = branch.compute(self.normed(branch.norm, branch.connection), self)
         if branch.output_norm is not None:
             output = self.ops.add_norm(None, output, branch.output_norm, self.spec.norm_eps)
         self._output, self._sum_scale = output, branch.sum_scale
 
-    def normed(self, weight: Tensor) -> Tensor:
+    def normed(self, weight: Tensor, connection: Connection | None = None) -> Tensor:
         """Brings `residual` up to date."""
         output, self._output, spec = self._output, None, self.spec
+        if connection:
+            if output is not None and self._mixing is not None:
+                self.ops.write_streams(self.residual, output, self._mixing)
+            mixed, self._mixing = connection(self.residual)
+            return self.ops.add_norm(None, mixed, weight, spec.norm_eps)
         scales = spec.branch_scale, self._sum_scale
         return self.ops.add_norm(output, self.residual, weight, spec.norm_eps, *scales)
 
@@ -90,9 +111,13 @@ class Stream:
         """
         ops, batch = self.ops, self.batches[0]
         self.residual = ops.take_rows(self.residual, rows)
-        self._output, self.layer_inputs = (
-            None if x is None else ops.take_rows(x, rows) for x in (self._output, self.layer_inputs)
+        self._output, self._mixing, self.layer_inputs = (
+            None if x is None else ops.take_rows(x, rows)
+            for x in (self._output, self._mixing, self.layer_inputs)
         )
+        if self.tokens is not None:  # their bits, as the op takes floats
+            bits = ops.take_rows(self.tokens.view(torch.float32)[:, None], rows)
+            self.tokens = bits.view(torch.int32)[:, 0]
         positions, starts = batch.positions, batch.row_starts
         if attends:
             positions, starts = (ops.empty(1, len(x), torch.int32)[0] for x in (rows, starts))

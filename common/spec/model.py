@@ -24,6 +24,8 @@ KV = "kv"
 SSM = "ssm"
 CONV_X = "conv_x"
 CONV_BC = "conv_bc"
+INDEX_KEYS = "index_keys"
+COMPRESSED_KV = "compressed_kv"
 HIDDEN_STATES = "draft_features"  # the pool with what a draft head reads of its target
 
 Axes = list[tuple[str, int]]
@@ -42,6 +44,8 @@ class StateSpec:
     planes: int
     width: int
     retention: Retention = FULL
+    tokens_per_entry: int = 1  # a compressed state has it once for each run of so many tokens
+    exact: bool = False  # it is paged in float32, whatever `--kv-dtype` is
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +84,9 @@ class AttentionSpec:
     fused: str | None = None  # one module that holds the projections end to end
     output: str = "o_proj"
     norms: tuple[str, str] = ("q_norm", "k_norm")
+    sinks_name: str = "sinks"
+    value_dim: int | None = None  # if less than `head_dim`
+    value_scale: float = 1.0
 
     @property
     def states(self) -> dict[str, StateSpec]:
@@ -92,6 +99,54 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class CompressorSpec:
+    """Pools each run of tokens into one cache entry, under the name `state`.
+
+    The values and gates of an unfinished run wait in a sliding window, a row for each token. So a
+    sequence can stop anywhere, and go on from there in any worker.
+    """
+
+    state: str
+    tokens_per_entry: int
+    width: int
+    overlaps: bool  # an entry also pools the run before its own
+
+    @property
+    def inputs_state(self) -> str:
+        return f"{self.state}_inputs"
+
+    @property
+    def input_width(self) -> int:
+        return self.width * (1 + self.overlaps)
+
+    def states(self, heads: int) -> dict[str, StateSpec]:
+        run = self.tokens_per_entry
+        window = sliding_window(run * (1 + self.overlaps))
+        return {
+            self.state: StateSpec(heads, 1, True, 1, self.width, tokens_per_entry=run),
+            self.inputs_state: StateSpec(heads, 1, True, 2, self.input_width, window, exact=True),
+        }
+
+
+@dataclass(frozen=True, slots=True)
+class IndexerSpec:
+    """Scores a small key of each cache entry, to pick the `top_k` that attention reads."""
+
+    heads: int
+    head_dim: int
+    top_k: int
+    interleaved: bool  # the rotation pairs neighbours, not the two halves
+    compressor: CompressorSpec | None = None  # of its keys
+    reused: bool = False  # the layer has no indexer, and takes the choice of the layer before
+
+    def states(self, heads: int) -> dict[str, StateSpec]:
+        """Of a layer with that many query heads."""
+        if self.compressor:
+            return self.compressor.states(heads)
+        return {} if self.reused else {INDEX_KEYS: StateSpec(heads, 1, True, 1, self.head_dim)}
+
+
+@dataclass(frozen=True, slots=True)
 class LatentAttentionSpec:
     """Every head's keys and values derive from one latent a token, and only that is cached."""
 
@@ -101,20 +156,54 @@ class LatentAttentionSpec:
     unrotated_dim: int  # of a query or key head, whose other part is `rotated_dim`
     rotated_dim: int
     value_dim: int
-    rope: Rope
+    rope: Rope | None
     interleaved: bool  # the rotation pairs neighbours, not the two halves
     scale: float
     norm_eps: float
     first_position: int = 0  # that any query sees
     bias: bool = False
     module: str = "self_attn"
+    indexer: IndexerSpec | None = None
 
     @property
     def states(self) -> dict[str, StateSpec]:
-        return {KV: StateSpec(self.query_heads, 1, True, 1, self.latent_rank + self.rotated_dim)}
+        latents = StateSpec(self.query_heads, 1, True, 1, self.latent_rank + self.rotated_dim)
+        return {KV: latents} | (self.indexer.states(self.query_heads) if self.indexer else {})
 
     def splittable(self) -> Axes:
         return [("query heads", self.query_heads)]
+
+
+@dataclass(frozen=True, slots=True)
+class CompressedAttentionSpec:
+    """One softmax over a window of tokens, any compressed entries, and a sink for each head.
+
+    All heads share one key, which is also the value. The rotation is therefore undone in their
+    outputs, and each group of those is projected to `output_rank` before all are joined.
+    """
+
+    query_heads: int
+    head_dim: int
+    query_rank: int
+    output_groups: int
+    output_rank: int
+    window: int
+    rope: Rope  # of a head's trailing elements
+    compressor: CompressorSpec | None = None
+    indexer: IndexerSpec | None = None  # without one, all the compressed entries are read
+    first_position: int = 0  # of the window's, that any query sees
+    module: str = "attn"
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        heads = self.query_heads
+        states = {KV: StateSpec(heads, 1, True, 1, self.head_dim, sliding_window(self.window))}
+        for part in (self.compressor, self.indexer):
+            states |= part.states(heads) if part else {}
+        return states
+
+    def splittable(self) -> Axes:
+        return [("groups of attention heads", self.output_groups)]
 
 
 def _recurrent_states(
@@ -172,6 +261,23 @@ class DeltaNetSpec:
 
 
 @dataclass(frozen=True, slots=True)
+class KimiDeltaSpec:
+    """A DeltaNet in which each row of a head's state has its own decay."""
+
+    heads: int
+    head_dim: int
+    taps: int
+    module: str = "self_attn"
+
+    @property
+    def states(self) -> dict[str, StateSpec]:
+        return _recurrent_states(self.heads, self.heads, self.head_dim, self.head_dim, self.taps)
+
+    def splittable(self) -> Axes:
+        return [("DeltaNet heads", self.heads)]
+
+
+@dataclass(frozen=True, slots=True)
 class ShortConvSpec:
     """A depthwise convolution between two gates. Runs of its channels take the place of heads."""
 
@@ -220,7 +326,7 @@ class RouterSpec:
 
     experts: int
     top_k: int
-    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    scoring: Literal["softmax", "sigmoid", "sqrtsoftplus"] = "softmax"
     normalize: bool = True
     scale: float = 1.0
     groups: int = 1
@@ -229,6 +335,7 @@ class RouterSpec:
     logit_bias: bool = False
     score_bias: str | None = None  # the tensor that is added to the scores, only to rank them
     expert_scales: str | None = None  # the tensor with a factor for each expert's weight
+    table: str | None = None  # the tensor that lists each token's experts, if that is fixed
 
 
 @dataclass(frozen=True, slots=True)
@@ -260,7 +367,19 @@ class MoeSpec:
         return [("units in an expert", self.expert.width), *shared]
 
 
-MixerSpec = AttentionSpec | LatentAttentionSpec | MambaSpec | DeltaNetSpec | ShortConvSpec
+AnyAttentionSpec = AttentionSpec | LatentAttentionSpec | CompressedAttentionSpec
+MixerSpec = AnyAttentionSpec | MambaSpec | DeltaNetSpec | KimiDeltaSpec | ShortConvSpec
+
+
+@dataclass(frozen=True, slots=True)
+class HyperSpec:
+    """Hyper-connections: each branch reads a mix of several residual streams, and remixes them."""
+
+    streams: int
+    iterations: int
+    eps: float
+    mixer: str = "hc_attn"  # this and the next are relative to a layer
+    mlp: str = "hc_ffn"
 
 
 @dataclass(frozen=True, slots=True)
@@ -310,6 +429,16 @@ class LayerSpec:
         return self.mlp.router.top_k if isinstance(self.mlp, MoeSpec) else 0
 
     @property
+    def routes_by_token(self) -> bool:
+        return isinstance(self.mlp, MoeSpec) and bool(self.mlp.router.table)
+
+    @property
+    def reused_entries(self) -> int:
+        """How many it takes from the choice of the layer before."""
+        indexer = self.mixer.indexer if isinstance(self.mixer, LatentAttentionSpec) else None
+        return indexer.top_k if indexer and indexer.reused else 0
+
+    @property
     def shares_states(self) -> bool:
         return isinstance(self.mixer, AttentionSpec) and self.mixer.projections == "q"
 
@@ -328,7 +457,7 @@ def without_first_position(layers: tuple[LayerSpec, ...]) -> tuple[LayerSpec, ..
     """For a draft head: the first token has no hidden state before it, and so no entry."""
     return tuple(
         replace(layer, mixer=replace(layer.mixer, first_position=1))
-        if isinstance(layer.mixer, AttentionSpec | LatentAttentionSpec)
+        if isinstance(layer.mixer, AnyAttentionSpec)
         else layer
         for layer in layers
     )
@@ -339,6 +468,7 @@ class MtpSpec:
     """A checkpoint's first multi-token-prediction module. These names are not relative.
 
     Its layers start from `projection` of the normed embedding and hidden state, in that order.
+    With hyper-connections, it projects the embedding alone, and `hidden_projection` each stream.
     """
 
     layers: tuple[LayerSpec, ...]
@@ -348,6 +478,8 @@ class MtpSpec:
     final_norm: str
     layers_module: str = "mtp.layers"
     first_layer: int = 0
+    hidden_projection: str = ""
+    final_connection: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -356,6 +488,7 @@ class ModelNames:
     layers: str = "model.layers"
     first_layer: int = 0  # its number in that module
     final_norm: str = "model.norm"
+    final_connection: str = "hc_head"  # which adds up the streams, if there are several
     head: str = "lm_head"
     # Patterns and their replacements, which turn other spellings into the published ones.
     aliases: tuple[tuple[str, str], ...] = ()
@@ -384,6 +517,11 @@ class ModelSpec:
     layer_inputs: LayerInputsSpec | None = None
     # A worker with a longer context than this rotates every position otherwise. It is the default.
     short_context: int | None = None
+    hyper: HyperSpec | None = None
+
+    @property
+    def residual_width(self) -> int:
+        return self.hidden_size * (self.hyper.streams if self.hyper else 1)
 
     @property
     def experts(self) -> int:

@@ -8,16 +8,21 @@ from splitserve.common.checkpoint.weight_formats import QUANTISATION_KEYS
 from splitserve.common.spec.families.base import ModelConfig
 from splitserve.common.spec.families.deepseek_v2 import DeepseekV2Config
 from splitserve.common.spec.families.deepseek_v3 import DeepseekV3Config
+from splitserve.common.spec.families.deepseek_v4 import DeepseekV4Config
+from splitserve.common.spec.families.deepseek_v32 import DeepseekV32Config
 from splitserve.common.spec.families.gemma2 import Gemma2Config
 from splitserve.common.spec.families.gemma3 import Gemma3Config
 from splitserve.common.spec.families.gemma4 import Gemma4Config
 from splitserve.common.spec.families.glm4_moe import Glm4MoeConfig
+from splitserve.common.spec.families.glm_moe_dsa import GlmMoeDsaConfig
 from splitserve.common.spec.families.gpt_oss import GptOssConfig
 from splitserve.common.spec.families.granitemoehybrid import GraniteMoeHybridConfig
+from splitserve.common.spec.families.kimi_linear import KimiLinearConfig
 from splitserve.common.spec.families.lfm2 import Lfm2Config
 from splitserve.common.spec.families.llama import LlamaConfig
 from splitserve.common.spec.families.llama4 import Llama4Config
 from splitserve.common.spec.families.mamba2 import Mamba2Config
+from splitserve.common.spec.families.mimo_v2_flash import MiMoV2FlashConfig
 from splitserve.common.spec.families.minimax_m2 import MiniMaxM2Config
 from splitserve.common.spec.families.ministral3 import Ministral3Config
 from splitserve.common.spec.families.mistral import MistralConfig
@@ -41,9 +46,14 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "qwen3": Qwen3Config,
     "deepseek_v2": DeepseekV2Config,
     "deepseek_v3": DeepseekV3Config,
+    "deepseek_v32": DeepseekV32Config,
+    "deepseek_v4": DeepseekV4Config,
     "glm4_moe": Glm4MoeConfig,
+    "glm_moe_dsa": GlmMoeDsaConfig,
     "gpt_oss": GptOssConfig,
     "kimi_k2": DeepseekV3Config,
+    "kimi_linear": KimiLinearConfig,
+    "mimo_v2_flash": MiMoV2FlashConfig,
     "minimax_m2": MiniMaxM2Config,
     "ministral3": Ministral3Config,
     "qwen3_vl_text": Qwen3VlTextConfig,

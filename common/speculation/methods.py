@@ -63,6 +63,7 @@ def locate_draft(settings: EngineSettings, target: Checkpoint, spec: ModelSpec) 
             )
         if draft.hidden_state_layers:
             _check_equal("hidden size", draft.model.hidden_size, spec.hidden_size)
+            _check_equal("residual width", draft.model.residual_width, spec.residual_width)
         _check_equal("vocabulary size", draft.model.vocab_size, spec.vocab_size)
         if checkpoint:
             _check_same_tokens(checkpoint, target)
@@ -83,8 +84,8 @@ def layouts_with_draft(
     own = pools_of(cache_layout(draft.spec.model, Partition(), size, kv_dtype(settings, target)))
     pools = {POOL_PREFIX + name: pool for name, pool in own.items()}
     if draft.spec.hidden_state_layers:
-        width = max(n for n in range(1, _WIDEST_PAGE + 1) if target.hidden_size % n == 0)
-        heads, dtype = Span(0, target.hidden_size // width), weight_dtype(settings, target)
+        width = max(n for n in range(1, _WIDEST_PAGE + 1) if target.residual_width % n == 0)
+        heads, dtype = Span(0, target.residual_width // width), weight_dtype(settings, target)
         pools[HIDDEN_STATES] = PoolLayout(Span(0, 1), heads, size, width, dtype, planes=1)
     empty = {name: replace(pool, layers=Span(0, 0)) for name, pool in pools.items()}
     for rank, layout in enumerate(layouts):

@@ -94,7 +94,7 @@ def check_readable(sources: Sequence[PoolLayout], target: PoolLayout) -> None:
     formats = {(source.block_size, source.dtype) for source in sources}
     if len(formats) != 1 or not all(size >= 1 and dtype in DTYPES for size, dtype in formats):
         raise HandoffError(f"cannot read pages of block size and dtype {sorted(formats)}")
-    if any((source.planes, source.width) != (target.planes, target.width) for source in sources):
+    if len({(pool.planes, pool.width, pool.tokens_per_entry) for pool in (*sources, target)}) > 1:
         raise HandoffError(f"cannot read {sources[0]} into {target}")
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import to_the_end, together
+from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.device.device import Device
 from splitserve.common.transfer.checksums import checksum
@@ -25,8 +26,6 @@ from splitserve.common.wire.messages import layout_from_proto, span_to_proto
 from splitserve.kernels.ops import Ops
 from splitserve.protos.v1.transfer_pb2 import ChecksumRequest, Lease
 from splitserve.protos.v1.transfer_pb2_grpc import TransferStub
-
-Slots = NDArray[np.int32]
 
 _ROUNDS_AT_ONCE = 3  # one is scattered, one is read, and one waits at the transport
 
@@ -110,8 +109,8 @@ class Reader:
 
     def _scatter(self, staging: Pool, target: Pool, blocks: Sequence[int], tokens: Span) -> None:
         device, layout = self._storage.device, staging.layout
-        origins = _slots(range(staging.blocks), layout.block_size, tokens)
-        ends = _slots(blocks, target.layout.block_size, tokens)
+        origins = layout.slots(range(staging.blocks), tokens)
+        ends = target.layout.slots(blocks, tokens)
         with self._scatter_turn, device.aside():
             self._ops.copy_tokens(
                 staging.pages(layout.heads, layout.layers),
@@ -157,8 +156,6 @@ async def _differs(device: Device, source: Source, pool: str, read: Read, landin
         call.cancel()
 
 
-def _slots(blocks: Sequence[int], block_size: int, tokens: Span) -> Slots:
-    """Of those tokens, in blocks that begin with the one that holds the first."""
-    at = np.arange(len(tokens), dtype=np.int32) + tokens.start % block_size
-    table = np.array(blocks[: len(tokens) // block_size + 2], np.int32)
-    return table[at // block_size] * block_size + at % block_size
+def _slots(blocks: Sequence[int], block_size: int, tokens: Span) -> NDArray[np.int32]:
+    """As `PoolLayout.slots`, for a pool that is not compressed. The disk tier uses it."""
+    return PoolLayout(Span(0, 0), Span(0, 0), block_size, 0, "").slots(blocks, tokens)

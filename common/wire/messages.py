@@ -1,7 +1,7 @@
 """Our own types as wire messages, and back."""
 
 import math
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 
 import msgspec
 
@@ -146,7 +146,8 @@ def layout_to_proto(layout: PoolLayout) -> transfer_pb2.PoolLayout:
 
 
 def layout_from_proto(message: transfer_pb2.PoolLayout) -> PoolLayout:
-    return msgspec.convert(message, PoolLayout, from_attributes=True)
+    layout = msgspec.convert(message, PoolLayout, from_attributes=True)
+    return replace(layout, tokens_per_entry=layout.tokens_per_entry or 1)
 
 
 def extent_to_proto(extent: Extent) -> transfer_pb2.Extent:

@@ -459,6 +459,7 @@ class PoolLayout(_message.Message):
     WIDTH_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     PLANES_FIELD_NUMBER: _builtins.int
+    TOKENS_PER_ENTRY_FIELD_NUMBER: _builtins.int
     block_size: _builtins.int
     """Tokens in a block."""
     width: _builtins.int
@@ -467,6 +468,8 @@ class PoolLayout(_message.Message):
     """"float32", "bfloat16", "float16", "fp8_e4m3", "fp8_e5m2" or "int8"."""
     planes: _builtins.int
     """Pages for each head and layer, such as keys and values."""
+    tokens_per_entry: _builtins.int
+    """The tokens that one row of a page stands for. Unset means 1."""
     @_builtins.property
     def layers(self) -> Global___Span:
         """The layers that it holds, counting only those that keep this kind of state."""
@@ -484,10 +487,11 @@ class PoolLayout(_message.Message):
         width: _builtins.int = ...,
         dtype: _builtins.str = ...,
         planes: _builtins.int = ...,
+        tokens_per_entry: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["heads", b"heads", "layers", b"layers"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dtype", b"dtype", "heads", b"heads", "layers", b"layers", "planes", b"planes", "width", b"width"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_size", b"block_size", "dtype", b"dtype", "heads", b"heads", "layers", b"layers", "planes", b"planes", "tokens_per_entry", b"tokens_per_entry", "width", b"width"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -19,6 +19,7 @@ from splitserve.common.checkpoint.weight_formats import (
     WeightFormat,
     read_weight_format,
 )
+from splitserve.common.checkpoint.weight_formats.fp8 import FP4_EXPERTS
 from splitserve.common.checkpoint.weight_formats.grids import ALL
 from splitserve.common.checkpoint.weight_formats.schemes import E4M3, E8M0, Scheme, SchemeFormat
 from splitserve.kernels.quantised import BITS
@@ -141,8 +142,11 @@ class MatrixFormats:
                     return other._replace(act_order=codes.act_order)
             return codes
 
-        yield _Modules(name for key in _EXCLUDING for name in _names(details.get(key))), None
-        match getattr(self._format, "method", None):
+        method = getattr(self._format, "method", None)
+        # What ModelOpt leaves out of an FP8 checkpoint stays in FP8.
+        if not (method == "modelopt" and details.get("weight_block_size")):
+            yield _Modules(name for key in _EXCLUDING for name in _names(details.get(key))), None
+        match method:
             case "compressed-tensors":
                 groups = (details.get("config_groups") or {}).values()
                 for group in sorted(groups, key=lambda one: _Modules(_targets(one)).is_all):
@@ -169,6 +173,8 @@ class MatrixFormats:
                 head = ["lm_head"] * bool(details.get("lm_head"))
                 yield _Modules(["Linear", *head]), as_read(changed(**plain))
             case _:
+                if FP4_EXPERTS in schemes:
+                    yield _Modules(["experts"]), _codes_of(FP4_EXPERTS)
                 yield _Modules(["Linear"]), _codes_of(schemes[0])
 
 

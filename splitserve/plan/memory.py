@@ -30,7 +30,7 @@ from splitserve.plan.weights import RankWeights
 
 # The staging buffers, and what a worker sets aside for CUDA, NCCL and UCX.
 FIXED_BYTES = 8 * STAGING_BYTES + (512 << 20)
-_STREAM_COPIES = 3  # of the residual stream in float32: itself, its norm, and a branch's output
+_STREAM_COPIES = 2  # in float32, beside the residual stream: its norm, and a branch's output
 _LOGIT_COPIES = 2
 
 
@@ -96,10 +96,11 @@ class WorkerMemory:
         dtype = weight_dtype(settings, model.spec)
         matrices = sum(model.formats.bytes(m, dtype, settings.quantize) for m in held.matrices)
         widest = max(m.rows * (len(m.inputs) + m.fused * m.outputs) for m in held.matrices)
+        streams = model.spec.residual_width + _STREAM_COPIES * model.spec.hidden_size
         return RankMemory(
             weights=matrices + 4 * held.floats,
             blocks=tuple(group.block_bytes for group in self._layouts[partition.rank_in_replica]),
-            activations=widest * DTYPES[dtype].bytes + _STREAM_COPIES * 4 * model.spec.hidden_size,
+            activations=widest * DTYPES[dtype].bytes + 4 * streams,
         )
 
     def fit(self, gpu_bytes: int) -> Fit:

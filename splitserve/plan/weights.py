@@ -12,7 +12,11 @@ from typing import Any, assert_never
 from splitserve.common.base.spans import Cut, whole
 from splitserve.common.spec.model import (
     AttentionSpec,
+    CompressedAttentionSpec,
+    CompressorSpec,
     DeltaNetSpec,
+    IndexerSpec,
+    KimiDeltaSpec,
     LatentAttentionSpec,
     LayerSpec,
     MambaSpec,
@@ -55,6 +59,8 @@ class RankWeights:
             self._linear(spec.projection, len(own) * spec.width, hidden)
             self.floats += len(own) * spec.width
         self.floats += hidden
+        if model.hyper:
+            self._connection(names.final_connection, model.hyper.streams)
 
     def _layer(self, at: str, layer: LayerSpec) -> None:
         hidden = self.model.hidden_size
@@ -64,6 +70,10 @@ class RankWeights:
                     self._attention(f"{at}.{part.module}", part)
                 case LatentAttentionSpec():
                     self._latent_attention(f"{at}.{part.module}", part)
+                case CompressedAttentionSpec():
+                    self._compressed_attention(f"{at}.{part.module}", part)
+                case KimiDeltaSpec():
+                    self._kimi_delta(f"{at}.{part.module}", part)
                 case MambaSpec():
                     self._mamba(f"{at}.{part.module}", part)
                 case DeltaNetSpec():
@@ -83,16 +93,27 @@ class RankWeights:
             self._linear(f"{at}.{spec.output}", hidden, spec.width)
             norms += 2
         self.floats += norms * hidden
+        if hyper := self.model.hyper:
+            for name in hyper.mixer, hyper.mlp:
+                self._connection(f"{at}.{name}", hyper.streams * (2 + hyper.streams))
+
+    def _connection(self, at: str, mixes: int) -> None:
+        self._linear(at, mixes, self.model.residual_width, kind="exact")
+        self.floats += 2 * mixes
 
     def _attention(self, at: str, spec: AttentionSpec) -> None:
         hidden, size = self.model.hidden_size, spec.head_dim
         heads, kv_heads = self.partition.heads(spec.query_heads, spec.kv_heads)
         rows = {f"{part}_proj": len(kv_heads) * size for part in spec.projections}
         rows["q_proj"] = len(heads) * size * (1 + spec.gated)
+        if spec.value_dim:
+            rows["v_proj"] = len(kv_heads) * spec.value_dim
         for name, count in ({spec.fused: sum(rows.values())} if spec.fused else rows).items():
             kind = "sensitive" if name == "v_proj" else "plain"
             self._linear(f"{at}.{name}", count, hidden, spec.qkv_bias, kind=kind)
-        self._joined(f"{at}.{spec.output}", hidden, heads * size, spec.output_bias)
+        values = heads * (spec.value_dim or size)
+        self._joined(f"{at}.{spec.output}", hidden, values, spec.output_bias)
+        self.floats += spec.value_scale != 1
         head_norms = 1 + (spec.projections != "q") + spec.value_norm
         norms = {None: 0, "weightless": 1, "head": head_norms, "all": len(heads) + len(kv_heads)}
         self.floats += norms[spec.qk_norm] * size + len(heads) * spec.sinks
@@ -117,7 +138,53 @@ class RankWeights:
         self._linear(f"{at}.kv_b_proj", spec.value_dim, rank, False, **each_head)
         self._joined(f"{at}.o_proj", hidden, heads * spec.value_dim, spec.bias)
         self.floats += rank + (spec.query_rank or 0)
-        self._rotations(spec.rope, spec.rotated_dim)
+        if spec.rope:
+            self._rotations(spec.rope, spec.rotated_dim)
+        if spec.indexer and not spec.indexer.reused:
+            self._indexer(f"{at}.indexer", spec.indexer, spec.query_rank or hidden)
+
+    def _compressed_attention(self, at: str, spec: CompressedAttentionSpec) -> None:
+        hidden, size, rank = self.model.hidden_size, spec.head_dim, spec.query_rank
+        heads, groups = self.partition.heads(spec.query_heads, spec.output_groups)
+        self._linear(f"{at}.wq_a", rank, hidden)
+        self._linear(f"{at}.wkv", size, hidden)
+        self._linear(f"{at}.wq_b", len(heads) * size, rank)
+        each_group = {"count": len(groups), "rows": len(groups)}
+        self._linear(f"{at}.wo_a", spec.output_rank, heads.of // groups.of * size, False, **each_group)
+        self._joined(f"{at}.wo_b", hidden, groups * spec.output_rank)
+        self.floats += rank + 2 * size + len(heads)
+        self._rotations(spec.rope, size)
+        if spec.compressor:
+            self._compressor(f"{at}.compressor", spec.compressor)
+        if spec.indexer:
+            self._indexer(f"{at}.indexer", spec.indexer, rank)
+
+    def _indexer(self, at: str, spec: IndexerSpec, query_rank: int) -> None:
+        self._linear(f"{at}.wq_b", spec.heads * spec.head_dim, query_rank)
+        self._linear(f"{at}.weights_proj", spec.heads, self.model.hidden_size, kind="exact")
+        if spec.compressor:
+            self._compressor(f"{at}.compressor", spec.compressor)
+        else:
+            self._linear(f"{at}.wk", spec.head_dim, self.model.hidden_size)
+            self.floats += 2 * spec.head_dim
+
+    def _compressor(self, at: str, spec: CompressorSpec) -> None:
+        """Published checkpoints leave it in floats, and their configs do not say so."""
+        self._linear(f"{at}.wkv", 2 * spec.input_width, self.model.hidden_size, kind="floats")
+        self.floats += spec.tokens_per_entry * spec.input_width + spec.width
+
+    def _kimi_delta(self, at: str, spec: KimiDeltaSpec) -> None:
+        hidden, size = self.model.hidden_size, spec.head_dim
+        heads, _ = self.partition.heads(spec.heads, spec.heads)
+        own = heads * size
+        for name in "qkv":
+            self._linear(f"{at}.{name}_proj", len(own), hidden, fused=3)
+        for name, count in {"f_a": size, "g_a": size, "b": len(heads)}.items():
+            self._linear(f"{at}.{name}_proj", count, hidden, kind="as_stored")
+        self._linear(f"{at}.f_b_proj", len(own), size, kind="as_stored")
+        self._linear(f"{at}.g_b_proj", len(own), size)
+        self._joined(f"{at}.o_proj", hidden, own)
+        self.floats += len(own) * (3 * spec.taps + 2) + len(heads)
 
     def _mamba(self, at: str, spec: MambaSpec) -> None:
         hidden, (heads, groups) = (

@@ -51,6 +51,20 @@ CASES = {
     "deepseek_v3-plain": ("deepseek_v3", {
         "q_lora_rank": None, "rope_interleave": False, "first_k_dense_replace": 0, "n_group": 1,
         "topk_group": 1, "norm_topk_prob": False, "tie_word_embeddings": True}),
+    "deepseek_v32": ("deepseek_v32", {"rope_parameters": MSCALED_YARN | SHORT}),
+    "glm_moe_dsa": ("glm_moe_dsa", {}),
+    "glm_moe_dsa-by-frequency": ("glm_moe_dsa", {
+        "indexer_types": None, "index_topk_freq": 2, "index_skip_topk_offset": 1, "index_topk": 70,
+        "mlp_layer_types": ["sparse", "dense", "sparse", "dense"], "rms_norm_eps": 0.1}),
+    "deepseek_v4": ("deepseek_v4", {}),
+    "deepseek_v4-published-rates-as-held": ("deepseek_v4", {
+        "compress_rate_csa": None, "compress_rate_hca": None, "hc_mult": 4, "num_hash_layers": 4,
+        "rope_parameters": {"rope_type": "yarn", "factor": 16.0} | SHORT, "rms_norm_eps": 0.1,
+        "hc_sinkhorn_iters": 2, "hc_eps": 0.01, "published_names": False}),
+    "kimi_linear": ("kimi_linear", {}),
+    "kimi_linear-as-held": ("kimi_linear", {
+        "q_lora_rank": 40, "moe_renormalize": False, "published_names": False}),
+    "mimo_v2_flash": ("mimo_v2_flash", {"attention_bias": True}),
     "kimi_k25": ("kimi_k25", {"n_group": 1, "topk_group": 1}),
     "deepseek_v2": ("deepseek_v2", {"mlp_bias": True, "attention_bias": True}),
     "deepseek_v2-lite": ("deepseek_v2", {
@@ -112,6 +126,7 @@ CASES = {
 }  # fmt: skip
 PROMPTS = [random_prompt(length, length) for length in (1, 2, 17, 150)]  # 2 is under a conv's taps
 RECURRENT_FAMILIES = ["mamba2", "nemotron_h", "granitemoehybrid", "qwen3_5_text", "lfm2"]
+RECURRENT_FAMILIES += ["kimi_linear"]
 
 
 def assert_matches_transformers(folder, **settings):

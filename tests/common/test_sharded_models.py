@@ -22,6 +22,8 @@ MODELS = {
     "mixtral": ("mixtral", {}),
     "qwen3_moe": ("qwen3_moe", {}),
     "deepseek_v3": ("deepseek_v3", {"attention_bias": True}),
+    "glm_moe_dsa": ("glm_moe_dsa", {}),
+    "deepseek_v4": ("deepseek_v4", {}),
     "gpt_oss": ("gpt_oss", {}),
     "minimax_m2": ("minimax_m2", {}),
     "mamba2": ("mamba2", {"use_bias": True, "tie_word_embeddings": True}),
@@ -68,6 +70,7 @@ def test_a_gpus_gathers_change_no_bit(saved, monkeypatch):
     ("family", "options", "tp"),
     [
         ("qwen3_next", {}, 3),  # the columns share out one key head's values, and not the other's
+        ("kimi_linear", {}, 4),
         ("lfm2", {"conv_bias": True}, 4),
         pytest.param("qwen3_next", {"linear_num_key_heads": 3}, 2, marks=pytest.mark.slow),
         pytest.param("qwen3_5", {}, 4, marks=pytest.mark.slow),
@@ -121,6 +124,7 @@ def test_a_gpus_exchange_returns_one_row_for_a_token(saved, monkeypatch, model, 
             "7 DeltaNet value heads, and this model has 6",
         ),
         ("deepseek_v3", {}, "7 query heads, and this model has 6"),
+        ("deepseek_v4", {}, "7 groups of attention heads, and this model has 4. Use --tp 4 or less"),
         ("qwen3_moe", {"moe_intermediate_size": 5}, "7 units in an expert, and this model has 5"),
     ],
 )

@@ -8,7 +8,7 @@ import torch
 from splitserve.common.sampling.params import SamplingParams
 from splitserve.common.spec.registry import read_spec
 from tests.support import speculation
-from tests.support.checkpoints import TINY, tiny_config
+from tests.support.checkpoints import CONTEXT, TINY, copy_with, tiny_config
 from tests.support.engines import generate, make_engine, random_prompt, sequence_of
 from tests.support.oracle import Oracle
 from tests.support.ranks import assert_matches_transformers, logits_at_stops
@@ -35,7 +35,7 @@ def families(*by_default, among=TINY):
 
 
 # One for each way of keeping state that the tests of the older families do not have.
-KINDS = families("gpt_oss", "gemma4_text", "llama4_text", "qwen3_5_moe_text", "lfm2")
+KINDS = families("gpt_oss", "gemma4_text", "llama4_text", "qwen3_5_moe_text", "lfm2", "deepseek_v4")
 
 
 @pytest.mark.parametrize("family", KINDS)
@@ -87,7 +87,7 @@ def test_a_reply_that_fails_over_goes_on_with_the_same_bits(models, family):
     assert outputs_of_sequences(resumed) == [(ids[kept:], values[kept:]) for ids, values in whole]
 
 
-@pytest.mark.parametrize("family", families("gemma4_text", "llama4_text"))
+@pytest.mark.parametrize("family", families("gemma4_text", "llama4_text", "deepseek_v4"))
 def test_speculation_changes_no_bit(models, family):
     """Drafts are taken back across the edges of blocks, windows and chunks."""
     folder, requests = models.target(family), speculation.REQUESTS
@@ -101,9 +101,11 @@ def test_speculation_changes_no_bit(models, family):
 
 
 @pytest.mark.parametrize("family", families("gpt_oss", "qwen3_5_moe_text"))
-def test_quantised_weights_and_caches_differ_only_by_rounding(models, family):
+def test_quantised_weights_and_caches_differ_only_by_rounding(models, tmp_path, family):
     """A rounding may change an expert, and a row with it. A misplaced weight changes them all."""
     folder = models.target(family)
+    if "index_topk" in TINY[family]:  # it could also change the few tokens that each row reads
+        folder = copy_with(folder, tmp_path / "dense", index_topk=CONTEXT)
     rounded = logits_at_stops(folder, quantize="int8", kv_dtype="int8")
     exact = logits_at_stops(folder)
     assert 0 < (rounded - exact).abs().median() < exact.std() / 8

@@ -18,6 +18,10 @@ from tests.support.workers import assert_close_outputs, outputs_of_sequences
         pytest.param("gemma4_text", "--pad-steps", marks=pytest.mark.slow),
         pytest.param("gpt_oss", "--decode-block-size 7", marks=pytest.mark.slow),
         pytest.param("llama", "--decode-block-size 7", marks=pytest.mark.slow),
+        pytest.param("glm_moe_dsa", "--pad-steps", marks=pytest.mark.slow),
+        pytest.param("deepseek_v4", "--pad-steps --decode-block-size 7", marks=pytest.mark.slow),
+        pytest.param("kimi_linear", "--pad-steps", marks=pytest.mark.slow),
+        pytest.param("mimo_v2_flash", "--decode-block-size 7", marks=pytest.mark.slow),
         pytest.param("qwen3_moe", "--deterministic", marks=pytest.mark.slow),
     ],
 )

@@ -21,6 +21,7 @@ class AdaptedOracle(Oracle):
         if model.config.model_type in ("mamba2", "nemotron_h"):  # peft refuses it in these
             linear = {name for name in linear if not name.endswith("out_proj")}
         linear = {name for name in linear if not name.endswith("router")}  # it gives a tuple
+        linear = {name for name in linear if not name.endswith("o_a_proj")}  # peft cannot group
         stacks = {n for n, p in model.named_parameters() if p.ndim == 3 and ".experts." in n}
         usual = {"r": 4, "target_modules": sorted(linear), "target_parameters": sorted(stacks)}
         config = peft.LoraConfig(**usual | options, task_type="CAUSAL_LM")

@@ -51,6 +51,8 @@ _GROUPED_EXPERTS = {
     "first_k_dense_replace": 1, "n_routed_experts": 6, "num_experts_per_tok": 3, "n_group": 3,
     "topk_group": 2, "moe_intermediate_size": 37,
 }  # fmt: skip
+# With few heads, many scores would be exactly 0, and `transformers` breaks ties in no fixed way.
+_INDEXER = {"index_topk": 11, "index_n_heads": 19, "index_head_dim": 12}
 _SHORT_YARN = {"rope_type": "yarn", "factor": 64.0, "original_max_position_embeddings": 16}
 _GEMMA = _DENSE | {
     "head_dim": 16, "sliding_window": 24, "final_logit_softcapping": 9.0,
@@ -67,6 +69,27 @@ TINY = {
         "norm_topk_prob": True,
     },
     "deepseek_v3": _LATENT | _GROUPED_EXPERTS,
+    "deepseek_v32": _LATENT | _GROUPED_EXPERTS | _INDEXER,
+    # Of two stages or three, the last begins with a layer that reuses a choice.
+    "glm_moe_dsa": _LATENT | _GROUPED_EXPERTS | _INDEXER | {
+        "num_hidden_layers": 4, "indexer_types": ["full", "full", "shared", "shared"]},
+    # Neither rate divides the other, nor most block sizes.
+    "deepseek_v4": _INDEXER | {
+        "num_hidden_layers": 4, "compress_ratios": [128, 4, 0, 4], "compress_rate_csa": 3,
+        "compress_rate_hca": 10, "index_topk": 5, "sliding_window": 10, "num_attention_heads": 8,
+        "head_dim": 16, "qk_rope_head_dim": 6, "q_lora_rank": 40, "o_groups": 4, "o_lora_rank": 14,
+        "hc_mult": 3, "num_hash_layers": 1, "n_routed_experts": 6, "num_experts_per_tok": 3,
+        "moe_intermediate_size": 37, "swiglu_limit": 1.5,
+    },
+    "kimi_linear": _LATENT | {
+        "q_lora_rank": None, "pad_token_id": 0, "num_experts": 5, "num_experts_per_token": 2,
+        "moe_intermediate_size": 37, "linear_attn_config": {
+            "num_heads": 6, "head_dim": 20, "kda_layers": [1, 3], "full_attn_layers": [2]},
+    },
+    "mimo_v2_flash": _DENSE | {
+        "num_attention_heads": 8, "head_dim": 18, "v_head_dim": 10, "sliding_window_size": 18,
+        "n_routed_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37,
+    },
     "deepseek_v2": _LATENT | _GROUPED_EXPERTS | {
         "topk_method": "group_limited_greedy", "routed_scaling_factor": 1.7},
     "glm4_moe": _DENSE | _GROUPED_EXPERTS | {
@@ -197,6 +220,9 @@ def save_tiny_checkpoint(
                 buffer.normal_(std=0.2)
             elif name.endswith("layer_scalar"):
                 buffer.uniform_(0.3, 1.2)
+            elif name.endswith("tid2eid"):
+                experts = torch.rand(len(buffer), config.n_routed_experts).argsort()
+                buffer.copy_(experts[:, : buffer.shape[1]])
     model.save_pretrained(
         folder, max_shard_size=max_shard_size, save_original_format=published_names
     )
@@ -246,7 +272,7 @@ def retrained(source, folder, seed=0):
     generator = torch.Generator().manual_seed(seed)
     with edited_weights(copy_with(source, folder)) as tensors:
         for name, tensor in tensors.items():
-            if tensor.ndim > 1:
+            if tensor.ndim > 1 and tensor.is_floating_point():
                 tensors[name] = tensor * (1 + 0.3 * torch.randn(tensor.shape, generator=generator))
     return folder
 

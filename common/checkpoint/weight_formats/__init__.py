@@ -21,6 +21,7 @@ from splitserve.common.checkpoint.weight_formats.mxfp4 import Mxfp4
 __all__ = ["QUANTISATION_KEYS", "WEIGHT_FORMATS", "WeightFormat", "read_weight_format"]
 
 QUANTISATION_KEYS = "quantization", "quantization_config", "compression_config"
+_KEYS_BESIDE = ("expert_dtype",)  # that describe the format from the top of config.json
 
 WEIGHT_FORMATS: list[type[WeightFormat]] = [
     Awq,
@@ -43,5 +44,6 @@ def read_weight_format(config: dict[str, Any]) -> WeightFormat:
             kind = next((kind for kind in WEIGHT_FORMATS if kind.is_declared(key, details)), None)
             if kind is None:
                 raise unsupported_quantisation(key, details, where)
-            found = parse_config(kind, details, where)
+            beside = {name: config[name] for name in _KEYS_BESIDE if config.get(name)}
+            found = parse_config(kind, beside | details, where)
     return found

@@ -5,7 +5,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, Field, model_validator
 
 from splitserve.common.checkpoint.weight_formats.base import FLOATS
-from splitserve.common.checkpoint.weight_formats.fp8 import Side
+from splitserve.common.checkpoint.weight_formats.fp8 import FP4_EXPERTS, ExpertDtype, Side
 from splitserve.common.checkpoint.weight_formats.grids import ALL, Grid
 from splitserve.common.checkpoint.weight_formats.schemes import (
     E4M3,
@@ -47,6 +47,7 @@ class ModelOpt(SchemeFormat, frozen=True):
     pre_quant_scale: Literal[False] | None = None
     quantized_layers: dict[str, _Layer] = Field(default_factory=dict)
     weight_block_size: tuple[Side, Side] | None = None  # of layers kept from an FP8 checkpoint
+    expert_dtype: ExpertDtype = "fp8"  # likewise
 
     @classmethod
     def is_declared(cls, key: str, details: dict[str, Any]) -> bool:
@@ -63,7 +64,7 @@ class ModelOpt(SchemeFormat, frozen=True):
         schemes = [_scheme(*one) for one in sorted(settings, key=str)]
         if self.weight_block_size:
             schemes.append(fp8_scheme(*self.weight_block_size, "weight_scale_inv"))
-        return schemes
+        return schemes + [FP4_EXPERTS] * (self.expert_dtype == "fp4")
 
     @model_validator(mode="after")
     def _names_its_algorithms(self) -> Self:

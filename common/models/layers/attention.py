@@ -33,7 +33,8 @@ class Attention:
         rows = _projection_rows(spec, query_heads, kv_heads)
         inputs = input_width or model.hidden_size
         self._qkv = Linear(load.sparing("v_proj"), rows, inputs, spec.qkv_bias)
-        attended = load.partition.head_shares(spec.query_heads, spec.kv_heads, spec.head_dim)
+        self._value_dim = value_dim = spec.value_dim or spec.head_dim
+        attended = load.partition.head_shares(spec.query_heads, spec.kv_heads, value_dim)
         self._output = Linear(load, {spec.output: model.hidden_size}, attended, spec.output_bias)
 
         self._head_norms = _head_norms(load, spec, model.norm_eps)
@@ -42,9 +43,13 @@ class Attention:
         )
         distance = spec.rope.pair_distance(spec.head_dim) if spec.rope else None
         self._append = AppendOptions(spec.projections, 1 if spec.interleaved else distance)
+        self._append = replace(self._append, value_padding=spec.head_dim - value_dim)
+        self._value_scale = None
+        if spec.value_scale != 1:
+            self._value_scale = load.place(torch.tensor([[spec.value_scale]]))
         if spec.query_scaling:
             self._append = replace(self._append, query_scales=load.scales(spec.query_scaling))
-        sinks = load.vector("sinks", query_heads) if spec.sinks else None
+        sinks = load.vector(spec.sinks_name, query_heads) if spec.sinks else None
         self._options = AttentionOptions(spec.first_position, spec.chunked, spec.score_cap, sinks)
         if spec.projections == "q":  # a checkpoint may hold these all the same
             for module in ("k_proj", "v_proj", spec.norms[1]):
@@ -63,8 +68,10 @@ class Attention:
         if batch.horizons is not None and not self._is_two_way:
             batch = replace(batch, horizons=None)
         attended = ops.attention(
-            queries, pages, batch, self._scale, self._window, options=self._options
+            queries, pages, batch, self._scale, self._window, self._value_dim, self._options
         )
+        if self._value_scale is not None:  # attention is linear in its values
+            attended = ops.combine(attended, self._value_scale.expand(len(x), 1))
         return self._output(ops.sigmoid_gate(attended, gates) if self._gates else attended)
 
     def _by_row(self, batch: Batch) -> tuple[Batch, Tensor | None]:
@@ -118,6 +125,8 @@ class JointNorms:
 def _projection_rows(spec: AttentionSpec, query_heads: Cut, kv_heads: Cut) -> dict[str, Rows]:
     """Any gates, and then the queries, keys and values."""
     cuts = [query_heads * spec.head_dim, *[kv_heads * spec.head_dim] * (len(spec.projections) - 1)]
+    if spec.value_dim:
+        cuts[2] = kv_heads * spec.value_dim
     if spec.fused:
         return {spec.fused: bands(*cuts)}
     rows: dict[str, Rows] = {

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor
 
+from splitserve.common.models.layers.indexer import Indexer
 from splitserve.common.models.linear import LatentLinear, Linear
 from splitserve.common.models.loader import Loader
+from splitserve.common.models.stream import Cache, Stream
 from splitserve.common.spec.model import KV, LatentAttentionSpec, ModelSpec
-from splitserve.kernels.ops import Batch, Pages
+from splitserve.kernels.ops import Entries, Rotation
 
 
 class LatentAttention:
@@ -16,7 +18,7 @@ class LatentAttention:
         load = load.under(spec.module)
         self._ops = load.ops
         self._spec = spec
-        self._rotations = load.rotations(spec.rope, spec.rotated_dim)
+        self._rotations = load.rotations(spec.rope, spec.rotated_dim) if spec.rope else None
         hidden, rank = model.hidden_size, spec.latent_rank
         heads, _ = load.partition.heads(spec.query_heads, 1)
 
@@ -47,13 +49,21 @@ class LatentAttention:
         values = load.partition.head_shares(spec.query_heads, 1, spec.value_dim)
         self._output = Linear(load, {"o_proj": hidden}, values, spec.bias)
 
-    def __call__(self, x: Tensor, states: dict[str, Pages], batch: Batch) -> Tensor:
-        ops, spec, pages = self._ops, self._spec, states[KV]
+        self._indexer = None
+        if spec.indexer and spec.indexer.reused:
+            load.leave("indexer")  # a checkpoint may hold it all the same
+        elif spec.indexer:
+            assert self._rotations is not None
+            rotation = Rotation(self._rotations, spec.indexer.interleaved)
+            self._indexer = Indexer(load, spec.indexer, model, spec.query_rank or hidden, rotation)
+
+    def __call__(self, x: Tensor, caches: dict[str, Cache], stream: Stream) -> Tensor:
+        ops, spec, (pages, batch), narrowed = self._ops, self._spec, caches[KV], x
         latent = self._latent(x)  # [rows, latent_rank + rotated_dim]
         if self._query_bottleneck:
             down, norm = self._query_bottleneck
-            x = ops.add_norm(None, down(x), norm, spec.norm_eps)
-        queries = self._query(x)  # [rows, heads * (unrotated_dim + rotated_dim)]
+            narrowed = ops.add_norm(None, down(x), norm, spec.norm_eps)
+        queries = self._query(narrowed)  # [rows, heads * (unrotated_dim + rotated_dim)]
         absorbed = self._expansion.absorb(queries)
         absorbed = ops.latent_append(
             queries,
@@ -65,7 +75,11 @@ class LatentAttention:
             self._latent_norm,
             spec.norm_eps,
         )
-        return self._output(self._expansion.attend(absorbed, queries, pages, batch, spec))
+        if self._indexer:
+            stream.chosen = self._indexer(x, narrowed, caches, spec.first_position)
+        chosen = stream.chosen if spec.indexer else None
+        latents = Entries(pages, batch, spec.first_position, chosen=chosen)
+        return self._output(self._expansion.attend(absorbed, queries, latents, spec.scale))
 
 
 def _halves_order(spec: LatentAttentionSpec, heads: int, unrotated: int) -> Tensor | None:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from splitserve.common.base.errors import StartupError
 from splitserve.common.models.adapter_sites import expert_sites
 from splitserve.common.models.layers.mlp import Mlp, activation, input_rows
 from splitserve.common.models.linear import ExpertLinear, Linear
@@ -29,7 +30,7 @@ class Moe:
         gates |= {spec.shared_gate: 1} if spec.shared_gate else {}
         # Rounding could change which experts win, and this matrix is small.
         self._gates = Linear(load, gates, hidden, spec.router.logit_bias, exact=True)
-        self._routing = _routing(load, spec.router)
+        self._routing = _routing(load, spec.router, model.vocab_size)
         self._shared = Mlp(load, spec.shared, model) if spec.shared else None
         width = spec.bottleneck.width if spec.bottleneck else hidden
         experts, inner = load.under(spec.expert.module), load.partition.share(spec.expert.width)
@@ -44,10 +45,17 @@ class Moe:
         self._activate = activation(load.ops, spec.expert)
         self._one = load.place(torch.ones(1, 1))
 
-    def __call__(self, x: Tensor, batch: Batch, router_input: Tensor | None = None) -> Tensor:
+    def __call__(
+        self,
+        x: Tensor,
+        batch: Batch,
+        router_input: Tensor | None = None,
+        tokens: Tensor | None = None,
+    ) -> Tensor:
         ops, count = self._ops, self._spec.router.experts
         logits = self._gates(x if router_input is None else router_input)
-        ids, weights = ops.route(logits[:, :count], self._routing, batch.slots)  # [rows, top_k]
+        # Both are [rows, top_k].
+        ids, weights = ops.route(logits[:, :count], self._routing, batch.slots, tokens)
         if self._routes is not None:
             self._routes.append(ids.view(torch.float32))  # to travel with activations
         shared = self._shared.partial(x) if self._shared else None
@@ -97,7 +105,7 @@ def _expert_matrices(load: Loader, spec: MoeSpec, width: int) -> tuple[ExpertLin
     )
 
 
-def _routing(load: Loader, spec: RouterSpec) -> Routing:
+def _routing(load: Loader, spec: RouterSpec, vocab_size: int) -> Routing:
     bias, expert_scales = (
         load.vector(name, spec.experts) if name else None
         for name in (spec.score_bias, spec.expert_scales)
@@ -111,4 +119,16 @@ def _routing(load: Loader, spec: RouterSpec) -> Routing:
         groups=spec.groups,
         top_groups=spec.top_groups,
         expert_scales=expert_scales,
+        table=_expert_table(load, spec, vocab_size) if spec.table else None,
     )
+
+
+def _expert_table(load: Loader, spec: RouterSpec, vocab_size: int) -> Tensor:
+    name = f"{load.prefix}{spec.table}"
+    table = load.weights.read_integers(name, vocab_size, spec.top_k).sort(dim=1).values
+    if table.min() < 0 or table.max() >= spec.experts or (table.diff(dim=1) == 0).any():
+        raise StartupError(
+            f"{name} does not give each token {spec.top_k} different experts of {spec.experts}. "
+            "Use the config.json that the weights came with."
+        )
+    return table.to(load.ops.device, torch.int32)

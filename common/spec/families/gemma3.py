@@ -6,8 +6,9 @@ from pydantic import PositiveInt, model_validator
 
 from splitserve.common.spec.families.base import Multiplier
 from splitserve.common.spec.families.gemma2 import GemmaConfig
+from splitserve.common.spec.families.parts import with_sliding_rope
 from splitserve.common.spec.model import AttentionSpec
-from splitserve.common.spec.rope import Rope, read_rope
+from splitserve.common.spec.rope import Rope
 
 
 class Gemma3Config(GemmaConfig):
@@ -35,13 +36,5 @@ class Gemma3Config(GemmaConfig):
     @classmethod
     def _read_both_ropes(cls, config: dict[str, Any]) -> dict[str, Any]:
         ropes = config.get("rope_parameters") or cls.default_ropes
-        kinds = "full_attention", "sliding_attention"
-        if not isinstance(ropes, dict) or not ropes.keys() <= set(kinds):
-            raise ValueError(f"rope_parameters may hold only {' and '.join(kinds)}")
-        full, sliding = (ropes.get(kind) or {} for kind in kinds)
-        if isinstance(full, dict) and isinstance(scaling := config.get("rope_scaling"), dict):
-            config = config | {"rope_scaling": full | scaling}
-        if isinstance(sliding, dict):
-            theta = {"rope_theta": config.get("rope_local_base_freq") or 10000}
-            sliding = read_rope(sliding, theta, config.get("max_position_embeddings"))
-        return config | {"rope_parameters": full, "sliding_attention": sliding}
+        theta = config.get("rope_local_base_freq") or 10000
+        return with_sliding_rope(config, ropes, rope_theta=theta)

@@ -43,6 +43,7 @@ def read_mtp_spec(_config: dict[str, Any], target: ModelSpec) -> DraftSpec:
         layers=mtp.layers_module,
         first_layer=mtp.first_layer,
         final_norm=mtp.final_norm,
+        final_connection=mtp.final_connection,
         aliases=(),  # the target has applied them
     )
     model = replace(target, layers=without_first_position(mtp.layers), names=names)

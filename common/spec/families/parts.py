@@ -1,6 +1,7 @@
 """Config keys and checks for the parts that only some families have."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, NonNegativeInt, PositiveInt
 
@@ -13,6 +14,9 @@ from splitserve.common.spec.model import (
     MoeSpec,
     RouterSpec,
 )
+from splitserve.common.spec.rope import read_rope
+
+T = TypeVar("T")
 
 _LATENT_NORM_EPS = 1e-6  # whatever rms_norm_eps is
 
@@ -54,6 +58,26 @@ def checked_router(spec: RouterSpec) -> RouterSpec:
     if spec.top_k > (candidates := spec.experts // spec.groups * spec.top_groups) or not spec.top_k:
         raise ValueError(f"num_experts_per_tok must be from 1 to {candidates}")
     return spec
+
+
+def listed(values: Sequence[T] | None, key: str, index: int, layers: int) -> T | None:
+    """A layer's entry, if there is a list. A multi-token-prediction layer has none."""
+    if values is not None and len(values) != layers:
+        raise ValueError(f"{key} must have num_hidden_layers entries")
+    return values[index] if values and index < layers else None
+
+
+def with_sliding_rope(config: dict[str, Any], ropes: Any, **defaults: Any) -> dict[str, Any]:
+    """Moves the windowed layers' RoPE from `ropes` to a key of its own, `sliding_attention`."""
+    kinds = "full_attention", "sliding_attention"
+    if not isinstance(ropes, dict) or not ropes.keys() <= set(kinds):
+        raise ValueError(f"rope_parameters may hold only {' and '.join(kinds)}")
+    full, sliding = (ropes.get(kind) or {} for kind in kinds)
+    if isinstance(full, dict) and isinstance(scaling := config.get("rope_scaling"), dict):
+        config = config | {"rope_scaling": full | scaling}
+    if isinstance(sliding, dict):
+        sliding = read_rope(sliding, defaults, config.get("max_position_embeddings"))
+    return config | {"rope_parameters": full, "sliding_attention": sliding}
 
 
 class SigmoidRouterConfig(BaseModel):
@@ -104,12 +128,26 @@ class SharedExpertsConfig(BaseModel):
     n_shared_experts: NonNegativeInt = 1
     moe_layer_freq: Literal[1] = 1
 
+    def is_dense(self, index: int) -> bool:
+        return index < self.first_k_dense_replace
+
     def mlp(self, index: int, router: RouterSpec, bias: bool = False) -> MlpSpec | MoeSpec:
-        if index < self.first_k_dense_replace:
+        if self.is_dense(index):
             return MlpSpec(self.intermediate_size, bias)
         expert = MlpSpec(self.moe_intermediate_size, module="mlp.experts")
         shared = MlpSpec(expert.width * self.n_shared_experts, bias, module="mlp.shared_experts")
         return MoeSpec(router, expert, shared if shared.width else None)
+
+
+class ListedMlpsConfig(SharedExpertsConfig):
+    """A list may say which layers are dense."""
+
+    num_hidden_layers: PositiveInt
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+
+    def is_dense(self, index: int) -> bool:
+        kind = listed(self.mlp_layer_types, "mlp_layer_types", index, self.num_hidden_layers)
+        return kind == "dense" if kind else super().is_dense(index)
 
 
 class QwenExpertsConfig(BaseModel):
@@ -143,7 +181,8 @@ class LatentAttentionConfig(DecoderConfig):
     attention_bias: bool = False
 
     def latent_attention(self) -> LatentAttentionSpec:
-        self.rope_parameters.check(self.qk_rope_head_dim)
+        if rope := self.rope():
+            rope.check(self.qk_rope_head_dim)
         head_dim = self.qk_nope_head_dim + self.qk_rope_head_dim
         return LatentAttentionSpec(
             query_heads=self.num_attention_heads,
@@ -152,9 +191,9 @@ class LatentAttentionConfig(DecoderConfig):
             unrotated_dim=self.qk_nope_head_dim,
             rotated_dim=self.qk_rope_head_dim,
             value_dim=self.v_head_dim,
-            rope=self.rope_parameters,
+            rope=rope,
             interleaved=self.rope_interleave,
-            scale=head_dim**-0.5 * self.rope_parameters.whole_head_amplitude() ** 2,
+            scale=head_dim**-0.5 * (rope.whole_head_amplitude() ** 2 if rope else 1),
             norm_eps=_LATENT_NORM_EPS,
             bias=self.attention_bias,
         )
