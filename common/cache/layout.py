@@ -64,7 +64,7 @@ class PoolLayout:
     def entry_ends(self, tokens: Span) -> NDArray[np.int32]:
         """Those of the positions at which an entry ends."""
         run = self.tokens_per_entry
-        return np.arange(tokens.start + (-1 - tokens.start) % run, tokens.stop, run, np.int32)
+        return np.arange(tokens.start + (-1 - tokens.start) % run, tokens.stop, run, dtype=np.int32)
 
     def slots(self, blocks: Sequence[int], tokens: Span) -> NDArray[np.int32]:
         """Of the entries that end in those tokens, as `copy_tokens` takes them.

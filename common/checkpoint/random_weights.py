@@ -1,6 +1,8 @@
 """Made-up weights, to measure a model's speed from its config alone."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from splitserve.common.base.spans import Cut, whole
@@ -34,7 +36,6 @@ class RandomWeights(Weights):
         scaled: Tensor = (noise * cuts[-1].of ** -0.5).bfloat16().to(self._device)
         return scaled.as_strided(list(map(len, cuts)), strides, first)
 
-    def read_integers(self, name: str, *shape: int) -> Tensor:
+    def read_integers(self, name: str, *shape: int) -> NDArray[np.int64]:
         """A vector holds offsets, and each row of a table holds different choices."""
-        values = torch.arange(shape[-1]) * (len(shape) > 1)
-        return values.expand(shape)
+        return np.broadcast_to(np.arange(shape[-1]) * (len(shape) > 1), shape)

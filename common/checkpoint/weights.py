@@ -7,7 +7,9 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from splitserve.common.base.errors import StartupError
@@ -95,8 +97,9 @@ class Weights:
             )
         return matrix
 
-    def read_integers(self, name: str, *shape: int) -> Tensor:
-        return self.read_stored(name, list(map(whole, shape)), ("I64", "I32", "I16"))
+    def read_integers(self, name: str, *shape: int) -> NDArray[np.int64]:
+        stored = self.read_stored(name, list(map(whole, shape)), ("I64", "I32", "I16"))
+        return stored.numpy().astype(np.int64)
 
     def leave(self, module: str) -> None:
         """Lets its tensors go unread: they are another rank's, or serve no purpose here."""

@@ -118,7 +118,8 @@ def _token_ids(load: Loader, count: int, vocab_size: int) -> Tensor | None:
     """The target's id for each of the head's logits. None if they are the same."""
     if count == vocab_size and not load.has("d2t"):
         return None
-    ids = (load.weights.read_integers("d2t", count) + torch.arange(count)).tolist()
+    offsets = load.weights.read_integers("d2t", count).tolist()
+    ids = [n + offset for n, offset in enumerate(offsets)]
     if min(ids) < 0 or max(ids) >= vocab_size or len(set(ids)) < count:
         raise StartupError(
             f"its d2t does not map to {count} of the target's {vocab_size} tokens. "

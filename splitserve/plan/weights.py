@@ -150,7 +150,9 @@ class RankWeights:
         self._linear(f"{at}.wkv", size, hidden)
         self._linear(f"{at}.wq_b", len(heads) * size, rank)
         each_group = {"count": len(groups), "rows": len(groups)}
-        self._linear(f"{at}.wo_a", spec.output_rank, heads.of // groups.of * size, False, **each_group)
+        self._linear(
+            f"{at}.wo_a", spec.output_rank, heads.of // groups.of * size, False, **each_group
+        )
         self._joined(f"{at}.wo_b", hidden, groups * spec.output_rank)
         self.floats += rank + 2 * size + len(heads)
         self._rotations(spec.rope, size)

@@ -1,5 +1,6 @@
 """Reading configs and checkpoints, and refusing those that cannot run."""
 
+import copy
 import dataclasses
 import json
 
@@ -145,6 +146,39 @@ def test_a_stage_holds_every_cache_that_its_layers_read():
         Topology(pp=13).check(spec)
 
 
+def test_mimos_published_keys_mean_what_those_of_transformers_do():
+    sizes = SIZES | {"model_type": "mimo_v2_flash", "num_hidden_layers": 2}
+    published = {
+        "hybrid_layer_pattern": [1, 0], "moe_layer_freq": [1, 0], "layernorm_epsilon": 0.1,
+        "rope_theta": 70, "swa_rope_theta": 30, "partial_rotary_factor": 0.5,
+        "sliding_window_size": 9, "n_shared_experts": None, "routed_scaling_factor": None,
+    }  # fmt: skip
+    ropes = {"full_attention": 70, "sliding_attention": 30}
+    theirs = {
+        "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 10,
+        "mlp_layer_types": ["sparse", "dense"], "rms_norm_eps": 0.1,
+        "rope_parameters": {
+            kind: {"rope_theta": n, "partial_rotary_factor": 0.5} for kind, n in ropes.items()},
+    }  # fmt: skip
+    assert read_spec(sizes | published) == read_spec(sizes | theirs) != read_spec(sizes)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys"),
+    [
+        ("glm_moe_dsa", {"index_topk_freq": 4, "index_skip_topk_offset": 3}),
+        ("glm_moe_dsa", {"index_topk_pattern": "FSS" * 10}),
+        ("deepseek_v4", {
+            "compress_ratios": [0, 0, *[4, 128] * 14, 0], "num_hash_layers": 2, "rope_theta": 70,
+            "qk_rope_head_dim": 32, "compress_rope_theta": 900, "rope_scaling": YARN}),
+    ],
+)  # fmt: skip
+def test_published_keys_read_as_transformers_translates_them(family, keys):
+    theirs = transformers.AutoConfig.for_model(family, **SIZES | copy.deepcopy(keys))
+    translated = {k: v for k, v in json.loads(theirs.to_json_string()).items() if k not in keys}
+    assert read_spec(translated) == read_spec(SIZES | keys | {"model_type": family})
+
+
 def test_yarn_extends_the_context():
     config = SIZES | {"model_type": "qwen2", "max_position_embeddings": 32768, "rope_scaling": YARN}
     assert read_spec(config).context == 131072
@@ -189,6 +223,28 @@ def test_yarn_extends_the_context():
         ({"model_type": "deepseek_v3", "topk_group": 9}, "topk_group"),
         ({"model_type": "deepseek_v3", "num_experts_per_tok": 129}, "num_experts_per_tok"),
         ({"model_type": "deepseek_v3", "qk_rope_head_dim": 7}, "qk_rope_head_dim"),
+        ({"model_type": "deepseek_v32", "q_lora_rank": None}, "q_lora_rank"),
+        ({"model_type": "deepseek_v32", "index_head_dim": 32}, "index_head_dim must be"),
+        ({"model_type": "deepseek_v32", "layer_types": ["full_attention"] * 30}, "layer_types"),
+        ({"model_type": "deepseek_v32", "mlp_layer_types": ["dense"]}, "mlp_layer_types must"),
+        ({"model_type": "glm_moe_dsa", "index_topk_pattern": "SF" * 15}, "the first layer"),
+        ({"model_type": "glm_moe_dsa", "index_topk_pattern": "FX" * 15}, "index_topk_pattern"),
+        ({"model_type": "glm_moe_dsa", "moe_router_dtype": "bfloat16"}, "moe_router_dtype"),
+        ({"model_type": "deepseek_v4", "compress_ratios": [8] * 30}, "compress_ratios"),
+        ({"model_type": "deepseek_v4", "compress_ratios": [4] * 29}, "compress_ratios must have"),
+        ({"model_type": "deepseek_v4", "compress_ratios": [4] * 31}, "compress_ratios must be 0"),
+        ({"model_type": "deepseek_v4", "o_groups": 7}, "o_groups must divide"),
+        ({"model_type": "deepseek_v4", "num_key_value_heads": 2}, "num_key_value_heads"),
+        ({"model_type": "deepseek_v4", "norm_topk_prob": False}, "norm_topk_prob"),
+        ({"model_type": "deepseek_v4", "rope_scaling": SU | {"type": "longrope"}}, "longrope"),
+        ({"model_type": "kimi_linear", "mla_use_nope": False}, "mla_use_nope"),
+        ({"model_type": "kimi_linear", "attn_res_block_size": 12}, "attn_res_block_size"),
+        ({"model_type": "kimi_linear", "linear_attn_config": {"gate_lower_bound": -5}}, "gate_low"),
+        ({"model_type": "kimi_linear", "linear_attn_config": {"kda_layers": [1]}}, "kda_layers"),
+        ({"model_type": "mimo_v2_flash", "v_head_dim": 256}, "v_head_dim must not"),
+        ({"model_type": "mimo_v2_flash", "attention_chunk_size": 64}, "attention_chunk_size"),
+        ({"model_type": "mimo_v2_flash", "n_shared_experts": 1}, "n_shared_experts"),
+        ({"model_type": "mimo_v2_flash", "moe_layer_freq": [0, 1]}, "moe_layer_freq must"),
         ({"model_type": "mamba2", "rms_norm": False}, "rms_norm"),
         ({"model_type": "mamba2", "n_groups": 3}, "n_groups must divide num_heads"),
         ({"model_type": "mamba2", "expand": 3}, "expand"),

@@ -124,7 +124,11 @@ def test_a_gpus_exchange_returns_one_row_for_a_token(saved, monkeypatch, model, 
             "7 DeltaNet value heads, and this model has 6",
         ),
         ("deepseek_v3", {}, "7 query heads, and this model has 6"),
-        ("deepseek_v4", {}, "7 groups of attention heads, and this model has 4. Use --tp 4 or less"),
+        (
+            "deepseek_v4",
+            {},
+            "7 groups of attention heads, and this model has 5. Use --tp 5 or less",
+        ),
         ("qwen3_moe", {"moe_intermediate_size": 5}, "7 units in an expert, and this model has 5"),
     ],
 )

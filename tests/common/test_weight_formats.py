@@ -31,6 +31,7 @@ MODELS = {
     "stacked": ("qwen3_moe", {"published_names": False}),
     "granite": ("granitemoehybrid", {}),
     "deepseek": ("deepseek_v3", {}),
+    "sparse": ("glm_moe_dsa", {}),
     "nemotron": ("nemotron_h", {}),
     "delta": ("qwen3_next", {}),
 }
@@ -114,6 +115,8 @@ def test_dense_layers_and_experts_match_transformers_on_any_ranks(saved, case):
         ("gptq-act-order", "granite"),
         ("modelopt-nvfp4", "nemotron"),
         ("fp8-block", "delta"),
+        ("fp8-block", "sparse"),
+        ("modelopt-nvfp4", "sparse"),
         pytest.param("awq", "delta", marks=pytest.mark.slow),
         *(
             pytest.param(case, model, marks=pytest.mark.slow)
@@ -253,7 +256,7 @@ def packed(**weights):
 @pytest.mark.parametrize(
     ("details", "said"),
     [
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype, 'fp4'"),
+        ({"quant_method": "fp8", "expert_dtype": "fp6"}, "expert_dtype, 'fp6'"),
         ({"quant_method": "fp8", "weight_scale_semantics": "inverse"}, "weight_scale_semantics"),
         ({"quant_method": "awq", "group_size": 8}, "group_size, 8: .* multiple of 16"),
         ({"quant_method": "awq", "backend": "llm-awq"}, "backend, 'llm-awq'"),

@@ -76,8 +76,8 @@ TINY = {
     # Neither rate divides the other, nor most block sizes.
     "deepseek_v4": _INDEXER | {
         "num_hidden_layers": 4, "compress_ratios": [128, 4, 0, 4], "compress_rate_csa": 3,
-        "compress_rate_hca": 10, "index_topk": 5, "sliding_window": 10, "num_attention_heads": 8,
-        "head_dim": 16, "qk_rope_head_dim": 6, "q_lora_rank": 40, "o_groups": 4, "o_lora_rank": 14,
+        "compress_rate_hca": 10, "index_topk": 5, "sliding_window": 10, "num_attention_heads": 10,
+        "head_dim": 16, "qk_rope_head_dim": 6, "q_lora_rank": 40, "o_groups": 5, "o_lora_rank": 14,
         "hc_mult": 3, "num_hash_layers": 1, "n_routed_experts": 6, "num_experts_per_tok": 3,
         "moe_intermediate_size": 37, "swiglu_limit": 1.5,
     },

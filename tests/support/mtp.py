@@ -30,6 +30,7 @@ class Layout(NamedTuple):
     layers: str  # the prefix of each of them
     final_norm: str
     fusion: tuple[str, str, str]  # the names of enorm, hnorm and eh_proj
+    mlp_norm: str = "post_attention_layernorm"
 
 
 _APPENDED = Layout(
@@ -49,6 +50,16 @@ _QWEN = Layout(
 LAYOUTS = {
     "deepseek_v3": _APPENDED,
     "glm4_moe": _APPENDED,
+    "deepseek_v32": _APPENDED,
+    "glm_moe_dsa": _APPENDED._replace(block=_APPENDED.block | {"indexer_types": ["full"]}),
+    "mimo_v2_flash": Layout(
+        {},
+        {"num_hidden_layers": 1, "layer_types": ["sliding_attention"]},
+        "model.mtp.layers.0.",
+        "model.mtp.layers.0.final_layernorm",
+        tuple(f"model.mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj")),
+        "pre_mlp_layernorm",
+    ),
     "qwen3_next": _QWEN,
     "qwen3_5": _QWEN,
     "qwen3_5_moe": _QWEN,
@@ -72,7 +83,7 @@ class WithMtp:
         self._block_folder = save(parent / "block", text, **options | layout.block | {"seed": 1})
         config = self.folder / "config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | layout.config))
-        self.target, self.block = _load(self.folder), _load(self._block_folder)
+        self.target, self.block = load_model(self.folder), load_model(self._block_folder)
         norm, eps = type(_final_norm(self.block)), getattr(self.block.config, "rms_norm_eps", 1e-5)
         sizes = SimpleNamespace(hidden_size=self.block.config.hidden_size, rms_norm_eps=eps)
         self.module = MtpLayer(sizes, lambda *_: _Layers(self.block), norm, 0, use_post_norm=False)
@@ -89,7 +100,8 @@ class WithMtp:
         with edited_weights(self.folder) as weights:
             for name, tensor in block.items():
                 if match := re.match(r".*?\.layers\.(\d+)\.", name):
-                    weights[match.expand(layout.layers.format(n=n)) + name[match.end() :]] = tensor
+                    own = name[match.end() :].replace("post_attention_layernorm", layout.mlp_norm)
+                    weights[match.expand(layout.layers.format(n=n)) + own] = tensor
             others = [*self._fusion().values(), _final_norm(self.block).weight]
             for name, parameter in zip([*layout.fusion, layout.final_norm], others, strict=True):
                 weights[f"{name.format(n=n)}.weight"] = parameter.detach().clone()
@@ -124,7 +136,7 @@ class _Layers(torch.nn.Module):
         return self.layers(inputs_embeds=hidden, use_cache=False).last_hidden_state
 
 
-def _load(folder):
+def load_model(folder):
     return auto_model(transformers.AutoConfig.from_pretrained(folder)).from_pretrained(
         folder, dtype=torch.float32, experts_implementation="eager"
     )

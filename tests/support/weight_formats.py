@@ -149,7 +149,7 @@ class Case(NamedTuple):
 
 
 def everywhere(writer, **options):
-    return {r"proj|_linear|\.w\d": partial(writer, **options)}
+    return {r"proj|_linear|\.w\d|indexer\.w[qk]": partial(writer, **options)}
 
 
 _FP8, _GPTQ = {"quant_method": "fp8"}, {"quant_method": "gptq", "bits": 4, "group_size": 32}
@@ -278,7 +278,11 @@ _SIZES = {
         "n_routed_experts": 3, "moe_intermediate_size": 96, "hybrid_override_pattern": "M*E-",
         "moe_shared_expert_intermediate_size": 96, "head_dim": 16, "mamba_num_heads": 8,
         "num_hidden_layers": 4},
+    "deepseek_v4": {
+        "compress_ratios": [128, 4], "n_routed_experts": 3, "moe_intermediate_size": 160,
+        "q_lora_rank": 160},
 }  # fmt: skip
+_SIZES["glm_moe_dsa"] = _SIZES["deepseek_v3"] | {"indexer_types": ["full", "shared"]}
 
 
 def save_quantisable(folder, family="qwen3_moe", **options):

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -125,10 +126,10 @@ def _routing(load: Loader, spec: RouterSpec, vocab_size: int) -> Routing:
 
 def _expert_table(load: Loader, spec: RouterSpec, vocab_size: int) -> Tensor:
     name = f"{load.prefix}{spec.table}"
-    table = load.weights.read_integers(name, vocab_size, spec.top_k).sort(dim=1).values
-    if table.min() < 0 or table.max() >= spec.experts or (table.diff(dim=1) == 0).any():
+    table = np.sort(load.weights.read_integers(name, vocab_size, spec.top_k))
+    if table.min() < 0 or table.max() >= spec.experts or not np.diff(table).all():
         raise StartupError(
             f"{name} does not give each token {spec.top_k} different experts of {spec.experts}. "
             "Use the config.json that the weights came with."
         )
-    return table.to(load.ops.device, torch.int32)
+    return torch.from_numpy(np.ascontiguousarray(table)).to(load.ops.device, torch.int32)
