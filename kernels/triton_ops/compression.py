@@ -89,10 +89,11 @@ def store_entries(
     store_rows(pages, slot, 0, plane, column, mask, values, peaks_of(values))
 
 
-@kernel("table_starts", "positions", "row_starts", "sequences")
+@kernel("block_table", "table_starts", "positions", "row_starts", "sequences")
 def pool_runs(
     pages: KernelPages,
     source: Source,
+    block_table: tl.tensor,
     table_starts: tl.tensor,
     positions: tl.tensor,
     row_starts: tl.tensor,
@@ -110,8 +111,8 @@ def pool_runs(
     if (stop % run == 0) & (row < tl.load(row_starts + sequences)):
         at = tl.arange(0, tile_tokens)
         live = (at < span) & (stop - span + at >= 0)
-        table_start = tl.load(table_starts + sequence_of(row, row_starts, sequences))
-        starts, _ = locate_entries(pages, source, table_start, stop - span + at, live)
+        blocks = block_table + tl.load(table_starts + sequence_of(row, row_starts, sequences))
+        starts, _ = locate_entries(pages, source, blocks, stop - span + at, live)
         own = (at // run * width)[:, None] + column[None, :]
         mask = live[:, None] & (column < width)[None, :]
         gates = load_wide(starts[:, None] + pages.plane_stride + own, mask)

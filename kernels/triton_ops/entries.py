@@ -11,9 +11,8 @@ from splitserve.kernels.triton_ops.tuning import GpuSpec
 
 
 class Source(NamedTuple):
-    """`Entries`, as a kernel takes them beside their pages and their sequences' `table_starts`."""
+    """`Entries`, as a kernel takes them beside their pages and their block table."""
 
-    block_table: tl.tensor
     tokens_per_entry: tl.constexpr
     block_tokens: tl.constexpr
     first: tl.constexpr
@@ -22,12 +21,12 @@ class Source(NamedTuple):
 
 
 def source_arguments(entries: Entries, gpu: GpuSpec) -> tuple[object, ...]:
-    """The pages, the `Source` and the table starts."""
+    """The pages, the `Source`, the block table and its starts."""
     pages, batch, chosen = entries.pages, entries.batch, entries.chosen
     constants = [pages.tokens_per_entry, pages.block_tokens, entries.first, entries.window or 0]
     constants.append(0 if chosen is None else chosen.shape[1])
-    source = Source._make([batch.block_table, *map(tl.constexpr, constants)])
-    return kernel_pages(pages, gpu), source, batch.table_starts
+    source = Source._make(map(tl.constexpr, constants))
+    return kernel_pages(pages, gpu), source, batch.block_table, batch.table_starts
 
 
 def step_arguments(batch: Batch) -> tuple[object, ...]:
@@ -58,11 +57,11 @@ def visible(source: Source, position: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @device_function
 def locate_entries(
-    pages: KernelPages, source: Source, table_start: tl.tensor, entry: tl.tensor, live: tl.tensor
+    pages: KernelPages, source: Source, blocks: tl.tensor, entry: tl.tensor, live: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
-    """As `locate_rows`, in the first plane."""
+    """As `locate_rows`, in the first plane. `blocks` points at the sequence's own."""
     last = ((entry + 1) * source.tokens_per_entry - 1).to(tl.uint32)
-    block = tl.load(source.block_table + table_start + last // source.block_tokens, live, other=0)
+    block = tl.load(blocks + last // source.block_tokens, live, other=0)
     row = last % source.block_tokens // source.tokens_per_entry
     return locate_rows(pages, block, row.to(tl.int32), 0, 0)
 

@@ -45,14 +45,14 @@ class IndexerOps(Launcher):
         tile = gpu.entry_tile(gpu.tiles.indexer, queries.dtype, data.dtype)
         out, at_once = self.empty(rows, top_k, torch.int32), max(1, _WORKSPACE_RANKS // (most + 1))
         ranks = rows_of(self._workspace(min(rows, at_once), most + 1, dtype=torch.int32))
-        pages, source, table_starts = source_arguments(keys, gpu)
+        pages, source, *tables = source_arguments(keys, gpu)
         for first in range(0, rows, at_once):
             count, shared = min(at_once, rows - first), (*step_arguments(keys.batch), ranks, first)
             splits = ceil_div(_PROGRAMS_PER_PROCESSOR * gpu.processors, count)
             self._launch(
                 rank_entries,
                 (count, min(splits, ceil_div(most, tile.n))),
-                *(pages, source, table_starts, *shared, top_k),
+                *(pages, source, *tables, *shared, top_k),
                 queries=rows_of(queries),
                 weights=rows_of(weights),
                 heads=heads,
@@ -66,10 +66,11 @@ class IndexerOps(Launcher):
         return out
 
 
-@kernel("table_starts", "positions", "row_starts", "sequences", "first_row")
+@kernel("block_table", "table_starts", "positions", "row_starts", "sequences", "first_row")
 def rank_entries(
     pages: KernelPages,
     source: Source,
+    block_table: tl.tensor,
     table_starts: tl.tensor,
     positions: tl.tensor,
     row_starts: tl.tensor,
@@ -89,13 +90,13 @@ def rank_entries(
     first, count = visible(source, tl.load(positions + row))
     if (count <= top_k) | (row >= tl.load(row_starts + sequences)):
         return
-    table_start = tl.load(table_starts + sequence_of(row, row_starts, sequences))
+    blocks = block_table + tl.load(table_starts + sequence_of(row, row_starts, sequences))
     own_queries = queries.data + row.to(tl.int64) * queries.stride
     own_weights = weights.data + row.to(tl.int64) * weights.stride
     own_ranks = ranks.data + tl.program_id(0).to(tl.int64) * ranks.stride
     for start in range(tl.program_id(1) * tile_keys, count, tl.num_programs(1) * tile_keys):
         at = start + tl.arange(0, tile_keys)
-        rows, scale_offsets = locate_entries(pages, source, table_start, first + at, at < count)
+        rows, scale_offsets = locate_entries(pages, source, blocks, first + at, at < count)
         keys = tl.trans(load_columns(rows, at < count, pages.width, padded_width, dtype))
         scores = tl.zeros([tile_keys], tl.float32)
         for first_head in tl.static_range(0, heads, tile_queries):

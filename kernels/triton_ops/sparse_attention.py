@@ -88,6 +88,7 @@ class _Row(NamedTuple):
 def _add_entries(
     pages: KernelPages,
     source: Source,
+    block_table: tl.tensor,
     table_starts: tl.tensor,
     chosen: Rows,
     row: _Row,
@@ -101,13 +102,13 @@ def _add_entries(
     dtype: tl.constexpr = row.front.dtype
     back_width: tl.constexpr = pages.width - value_width
     first, count = visible(source, row.position)
-    table_start = tl.load(table_starts + row.sequence)
+    blocks = block_table + tl.load(table_starts + row.sequence)
     for start in range(0, count, tile_keys):
         at = start + tl.arange(0, tile_keys)
         live, entry = at < count, first + at
         if chosen is not None:
             entry = tl.load(chosen.data + row.index * chosen.stride + at, live, other=0)
-        rows, scale_offsets = locate_entries(pages, source, table_start, entry, live)
+        rows, scale_offsets = locate_entries(pages, source, blocks, entry, live)
         values = load_columns(rows, live, value_width, row.front.shape[1], dtype)
         scores = dot(row.front, tl.trans(values), None)
         if back_width:
@@ -126,14 +127,24 @@ def _add_entries(
     return peak, total, sums
 
 
-@kernel("table_starts", "other_table_starts", "positions", "row_starts", "sequences")
+@kernel(
+    "block_table",
+    "table_starts",
+    "other_block_table",
+    "other_table_starts",
+    "positions",
+    "row_starts",
+    "sequences",
+)
 def attend_entries(
     pages: KernelPages,
     source: Source,
+    block_table: tl.tensor,
     table_starts: tl.tensor,
     chosen: Rows,
     other_pages: KernelPages,
     other_source: Source,
+    other_block_table: tl.tensor,
     other_table_starts: tl.tensor,
     other_chosen: Rows,
     positions: tl.tensor,
@@ -170,12 +181,23 @@ def attend_entries(
         peak, total = tl.maximum(peak, load_wide(sinks + head, head < heads)), total + 1
     sums = tl.zeros([tile_queries, padded_front], tl.float32)
     peak, total, sums = _add_entries(
-        pages, source, table_starts, chosen, row, peak, total, sums, value_width, tile_keys
+        pages,
+        source,
+        block_table,
+        table_starts,
+        chosen,
+        row,
+        peak,
+        total,
+        sums,
+        value_width,
+        tile_keys,
     )
     if other_pages is not None:
         peak, total, sums = _add_entries(
             other_pages,
             other_source,
+            other_block_table,
             other_table_starts,
             other_chosen,
             row,

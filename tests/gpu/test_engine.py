@@ -18,6 +18,7 @@ REQUESTS = [(random_prompt(length, length), GREEDY) for length in (1, 2, 17, 64,
 AS_ON_A_GPU = {"max_batch_tokens": 64, "max_running": 8, "pad_steps": True, "overlap_steps": "on"}
 EAGER = {"no_cuda_graphs": True, "pad_steps": False, "overlap_steps": "off"}
 KINDS = ["llama", "qwen3_moe", "nemotron_h", "qwen3_5_text", "deepseek_v3", "gemma4_text"]
+KINDS += ["glm_moe_dsa", "deepseek_v4"]
 
 # The kit's host has transformers 5.17, which ignores these keys, and acts as with these values.
 AS_IN_OLD_TRANSFORMERS = {

@@ -10,7 +10,7 @@ from tests.support.workers import Workers, assert_all_handed_off, outputs, outpu
 
 
 def test_tp_2_hands_off_to_pp_2_from_anywhere_in_a_compressed_entry(tmp_path):
-    """Entries have the published 4 and 128 tokens. Each prompt extends one that both have cached."""
+    """Entries have the published 4 and 128 tokens. Each prompt extends a cached one."""
     rates = {"compress_rate_csa": None, "compress_rate_hca": None}
     folder = save_tiny_checkpoint(tmp_path, "deepseek_v4", **rates)
     text, params = random_prompt(0, 400), SamplingParams(max_tokens=6, temperature=0, logprobs=0)
