@@ -7,7 +7,7 @@ busy router or a slow client is not ready for stays in the engine.
 import asyncio
 import math
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from splitserve.common.base.errors import UnavailableError
@@ -34,13 +34,13 @@ class Outlet:
         self._feed = feed
         self._window = request.window_bytes or math.inf
         self._messages: Messages | None = None
-        self._transcript: list[bytes] | None = None
+        self._record: Callable[[bytes], None] | None = None
         self._sent_bytes = 0
         self._is_ready = False
 
-    async def send(self, messages: Messages, transcript: list[bytes] | None = None) -> None:
+    async def send(self, messages: Messages, record: Callable[[bytes], None] | None = None) -> None:
         """Returns once the feed has taken them all. Raises what they raise."""
-        self._messages, self._transcript = messages, transcript
+        self._messages, self._record = messages, record
         self.wake()
         try:
             async with asyncio.timeout(_OPENING_SECONDS):
@@ -64,8 +64,8 @@ class Outlet:
                     break
                 taken.append(message := response.SerializeToString())
                 self._sent_bytes += len(message)
-                if self._transcript is not None:
-                    self._transcript.append(message)
+                if self._record is not None:
+                    self._record(message)
         except StopIteration:
             taken.append(END_OF_CALL)
             self.end()

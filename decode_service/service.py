@@ -10,10 +10,9 @@ from splitserve.common.engine.gate import Gate
 from splitserve.common.engine.handle import RequestHandle
 from splitserve.common.engine.loop import EngineLoop
 from splitserve.common.engine.residency import Residency
-from splitserve.common.rpc.status import Context, errors_as_status
+from splitserve.common.rpc.status import ACCEPTED, Context, errors_as_status
 from splitserve.common.telemetry.scope import serving
 from splitserve.common.transfer.pull import Puller
-from splitserve.common.wire.messages import ACCEPTED
 from splitserve.common.worker.lifecycle import Lifecycle
 from splitserve.common.worker.prefix_sources import PrefixSources
 from splitserve.common.worker.worker import Worker
@@ -59,8 +58,8 @@ class DecodeService(DecodeServicer):
                 # Before any work, so a router can tell which workers a request may have killed.
                 await context.send_initial_metadata([ACCEPTED])
                 async with self.decoding(request, outlet.wake) as messages:
-                    with self._transcripts.recording(request) as transcript:
-                        await outlet.send(messages, transcript)
+                    with self._transcripts.recording(request) as record:
+                        await outlet.send(messages, record)
 
     async def Feed(self, requests: object, context: Context) -> None:  # type: ignore[override]
         with self._lifecycle.generating(lambda: None):  # it may hold a reply's last tokens

@@ -6,6 +6,7 @@ A file appears whole, by a rename, and never changes. Its time says when it was 
 import contextlib
 import os
 import secrets
+import shutil
 import stat
 import time
 from collections.abc import Iterable
@@ -54,7 +55,6 @@ class Folder:
 
     def begin(self) -> str:
         """The name of a new file, for ranks to write their parts into."""
-        self._make_private()
         self._create(name := secrets.token_hex(16) + _UNFINISHED, HEADER)
         return name
 
@@ -63,8 +63,14 @@ class Folder:
         (self.path / unfinished).rename(self.path / name)
 
     def remove(self, names: Iterable[str]) -> None:
+        """One that resists is listed again by the next scan."""
         for name in names:
-            (self.path / name).unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                (self.path / name).unlink()
+
+    def free_bytes(self) -> int:
+        self._make_private()
+        return shutil.disk_usage(self.path).free
 
     def _make_private(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -78,7 +84,9 @@ class Folder:
         with contextlib.suppress(FileExistsError):
             self._create(_ID, secrets.token_bytes(8))
         with (self.path / _ID).open("rb") as file:
-            return file.read(8).hex()
+            if not (id_ := file.read(8)):  # its maker was killed, or found the disk full
+                self.remove([_ID])
+        return id_.hex()
 
     def _create(self, name: str, data: bytes) -> None:
         descriptor = os.open(self.path / name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)

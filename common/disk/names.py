@@ -23,6 +23,10 @@ class CacheFile(NamedTuple):
     name: str
     spans: list[Span]  # what it has of each group, from the first. A state is one position
 
+    @property
+    def stop(self) -> int:
+        return self.spans[0].stop
+
 
 class Prefix:
     """Of one sequence. `kind` stands for all that makes two workers' pages interchangeable."""

@@ -33,6 +33,8 @@ from splitserve.kernels.ops import Ops
 
 _CHECKSUM = np.dtype("<u8")
 _READS_AT_ONCE = 3
+_TILE_SECONDS = 3
+CORRUPT, TOO_SLOW = "it does not match its checksums", "it is too slow"
 
 Bytes = NDArray[np.uint8]
 
@@ -59,6 +61,10 @@ class FilePool(NamedTuple):
     def stop(self) -> int:
         cells = self.blocks * len(self.layout.heads) * len(self.layout.layers)
         return self.checksums + cells * _CHECKSUM.itemsize
+
+
+def problem_of(error: OSError) -> str:
+    return error.strerror or str(error) or TOO_SLOW
 
 
 def whole_layout(layouts: list[CacheLayout]) -> list[dict[str, PoolLayout]]:
@@ -140,9 +146,10 @@ class DiskPages:
         async def take_tiles() -> None:
             for tile in tiles:
                 try:
-                    data = await asyncio.wrap_future(self._readers.submit(self._read, tile))
-                except OSError as error:
-                    problems[tile.file] = error.strerror or str(error)
+                    async with asyncio.timeout(_TILE_SECONDS):
+                        data = await asyncio.wrap_future(self._readers.submit(self._read, tile))
+                except OSError as error:  # which a timeout is too
+                    problems[tile.file] = problem_of(error)
                 if problems:
                     return
                 await to_the_end(asyncio.to_thread(self._copy, tile, data, is_out=False))
@@ -165,7 +172,7 @@ class DiskPages:
         try:
             await asyncio.wrap_future(self._writer.submit(self._write, unfinished, captured))
         except OSError as error:
-            return error.strerror or str(error)
+            return problem_of(error)
         return ""
 
     def _tiles(self, mapping: FileMapping) -> Iterator[_Tile]:
@@ -207,7 +214,7 @@ class DiskPages:
                 is_intact &= os.preadv(file.fileno(), [row.data], offset) == row.nbytes
                 expected, offset = tile.checksums(row, cell)
                 if not is_intact or os.pread(file.fileno(), len(expected), offset) != expected:
-                    raise OSError("it does not match its checksums")
+                    raise OSError(CORRUPT)
         return data
 
     def _write(self, unfinished: str, captured: list[tuple[_Tile, Bytes]]) -> None:

@@ -57,7 +57,7 @@ class EngineLoop:
         self.capture: ProfileCapture | None = None
         self._engine = engine
         self._scheduler = engine.scheduler
-        self._prefill_rate = Rate()
+        self.prefill_rate = Rate()
         self._recorder = StepRecorder(engine.runner.device, rank)
         self._step_timeout = step_timeout
         self._quarantine_timeout = quarantine_timeout
@@ -155,7 +155,7 @@ class EngineLoop:
             generating=scheduler.generating,
             queued_tokens=scheduler.queued_tokens,
             pools=[PoolStats.of(pool) for pool in scheduler.cache.pools],
-            prefill_tokens_per_second=self._prefill_rate.per_second,
+            prefill_tokens_per_second=self.prefill_rate.per_second,
             **vars(scheduler.totals),
         )
 
@@ -188,7 +188,7 @@ class EngineLoop:
         self._in_flight.popleft()
         self._scheduler.totals.count_step(step, seconds := time.perf_counter() - started)
         if step.computes_prompts:
-            self._prefill_rate.add(size.tokens, seconds)
+            self.prefill_rate.add(size.tokens, seconds)
         self._scheduler.commit(step, running.result())
         self._notify(step.chunks)
         return step

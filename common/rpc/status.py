@@ -30,6 +30,8 @@ _CODES: dict[type, grpc.StatusCode] = {
     HandoffError: grpc.StatusCode.ABORTED,
     RequestError: grpc.StatusCode.INTERNAL,
 }
+# In the initial metadata of Generate and Decode, which tells a caller whom it may have killed.
+ACCEPTED = "splitserve-accepted", "true"
 # In the trailers of a router's own error, which tells a client that the router has not been lost.
 REFUSED = "splitserve-refused", "true"
 _MAX_DETAILS = 600  # details travel in a header, and a client drops one that is too large

@@ -10,6 +10,7 @@ steps in flight, and the later one names a token by its row in the earlier. A ch
 draft tokens, of which it keeps those that turn out to be right.
 """
 
+import heapq
 import itertools
 from bisect import bisect_left, insort
 from collections import Counter
@@ -156,6 +157,8 @@ class Scheduler:
         if self._tenants.are_several:
             batcher.fill(*self._tenants.take_turns(*ready))
             self._tenants.charge(step.chunks)
+            if step.chunks:
+                self._tenants.count_step(itertools.chain(self.running, self.waiting))
         else:
             batcher.fill(*ready, config.max_batch_tokens)
         if step.chunks:
@@ -278,18 +281,24 @@ class Scheduler:
         def may_admit(sequence: Sequence) -> bool:
             return len(step.admitted) == before and tenants.may_admit(sequence, own, passed)
 
-        while len(tried) < _MOST_TENANTS:
-            queue, own = tenants.neediest(self.waiting, self.running, tried)
-            if not queue:
-                return
-            before = len(step.admitted)
+        queues = tenants.queues(self.waiting, self.running)
+        while queues and len(tried) < _MOST_TENANTS:
+            *_, queue, own = heapq.heappop(queues)
+            before, preemptions = len(step.admitted), self.totals.preemptions
             self._admit_waiting(step, queue, own, may_admit)
             if len(step.admitted) == before:
                 tried.add(queue[0].tenant)
                 passed += [head for head in queue[:1] if head in step.crowded_out]
                 continue
+            queue.remove(admitted := step.admitted[-1])
+            insort(own, admitted, key=precedence)
             for head in passed:
-                head.queueing.overtaken_by += step.admitted[-1].queueing.expected_tokens
+                head.queueing.overtaken_by += admitted.queueing.expected_tokens
+            if self.totals.preemptions > preemptions:
+                untried = [sequence for sequence in self.waiting if sequence.tenant not in tried]
+                queues = tenants.queues(untried, self.running)
+            elif queue:
+                heapq.heappush(queues, tenants.queue(queue, own))
 
     def _admit_waiting(
         self,

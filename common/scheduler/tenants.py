@@ -5,8 +5,10 @@ preempts those that hold more. Steps go to the tenant that has had the fewest to
 that has been idle comes back with some credit, so a light tenant does not even take turns.
 """
 
+import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 from splitserve.common.base.shares import Share
 from splitserve.common.scheduler import fairness
@@ -14,26 +16,45 @@ from splitserve.common.scheduler.sequence import Sequence, State
 from splitserve.common.scheduler.step import Chunk
 
 _CREDIT_STEPS = 4
+_WARY_STEPS = 2048  # for which a worker expects a tenant to come back
 # A step cannot be interrupted, so a tenant without credit gets short ones for its prompts.
 _SHORT_STEP_SHARE, _LEAST_SHORT_STEP = 4, 128
 # Of the places or the blocks, for one tenant's handoffs, which cannot be preempted.
 _MOST_IN_HANDOFFS = 1 / 2
 
 
+class Queue(NamedTuple):
+    """One tenant's sequences. The least is the next to be admitted from."""
+
+    usage: float
+    arrival: int
+    waiting: list[Sequence]
+    running: list[Sequence]
+
+
 class Tenants:
     def __init__(self, places: int, pool_tokens: int, step_tokens: int) -> None:
-        self.are_several = False  # that the worker has ever served
+        self.are_several = False  # or were, not long ago
         self._places = places
         self._pool_tokens = pool_tokens
         self._step_tokens = step_tokens
-        self._first: Share | None = None
+        self._latest: Share | None = None
+        self._steps_left = 0
         # In tokens for each unit of weight: what each has had, and the least of those that wait.
         self._served: dict[Share, float] = {}
         self._level = 0.0
 
     def note(self, share: Share) -> None:
-        self._first = self._first or share
-        self.are_several |= share != self._first
+        if share != (self._latest or share):
+            self.are_several, self._steps_left = True, _WARY_STEPS
+        self._latest = share
+
+    def count_step(self, sequences: Iterable[Sequence]) -> None:
+        self._steps_left -= 1
+        if self._steps_left <= 0:
+            shares = {sequence.request.share for sequence in sequences}
+            self.are_several = len(shares) > 1
+            self._latest, self._steps_left = next(iter(shares), None), _WARY_STEPS
 
     def take_turns(
         self, generating: list[Sequence], prompts: list[Sequence]
@@ -59,17 +80,15 @@ class Tenants:
             share, tokens = own[0].request.share, sum(len(chunks[s].tokens) for s in own)
             self._served[share] = self._service(share) + tokens / share.weight
 
-    def neediest(
-        self, waiting: list[Sequence], running: list[Sequence], but: Collection[str]
-    ) -> tuple[list[Sequence], list[Sequence]]:
-        """The waiting and the running sequences of the tenant to admit next, if there is one."""
+    def queues(self, waiting: list[Sequence], running: list[Sequence]) -> list[Queue]:
+        """Of the tenants that wait, as a heap."""
         held = {own[0].tenant: own for own in _by_tenant(running)}
-        queue = min(
-            _by_tenant(sequence for sequence in waiting if sequence.tenant not in but),
-            key=lambda own: (self._usage(held.get(own[0].tenant, [])), own[0].arrival),
-            default=[],
-        )
-        return queue, held.get(queue[0].tenant, []) if queue else []
+        queues = [self.queue(own, held.get(own[0].tenant, [])) for own in _by_tenant(waiting)]
+        heapq.heapify(queues)
+        return queues
+
+    def queue(self, waiting: list[Sequence], running: list[Sequence]) -> Queue:
+        return Queue(self._usage(running), waiting[0].arrival, waiting, running)
 
     def may_admit(self, sequence: Sequence, own: list[Sequence], passed: list[Sequence]) -> bool:
         """`passed` are needier tenants' first requests, which lack room. They age as in a queue."""
@@ -81,17 +100,23 @@ class Tenants:
 
     def victims(self, claimant: Sequence, running: list[Sequence]) -> Iterator[Sequence]:
         """Those of tenants that would still hold more than the claimant's, and then its own."""
-        own = [sequence for sequence in running if sequence.tenant == claimant.tenant]
+        if not self.are_several:
+            yield from fairness.victims(claimant, running, self._places)
+            return
+        others = {own[0].tenant: own for own in _by_tenant(running)}
+        own = others.pop(claimant.tenant, [])
         wanted = self._usage(own if claimant in own else [*own, claimant])
-        others = _by_tenant(sequence for sequence in running if sequence.tenant != claimant.tenant)
-        while others:
-            holders = max(others, key=self._usage)
-            victim = next(filter(fairness.can_be_preempted, reversed(holders)), None)
-            if victim and self._usage([s for s in holders if s is not victim]) >= wanted:
+        greedy = [
+            (-usage, name) for name in others if (usage := self._usage(others[name])) > wanted
+        ]
+        heapq.heapify(greedy)
+        while greedy:
+            holders = others[name := heapq.heappop(greedy)[1]]
+            if victim := next(filter(fairness.can_be_preempted, reversed(holders)), None):
                 holders.remove(victim)
-                yield victim
-            else:
-                others.remove(holders)
+                if (usage := self._usage(holders)) >= wanted:
+                    heapq.heappush(greedy, (-usage, name))
+                    yield victim
         yield from fairness.victims(claimant, own, self._places)
 
     def greediest(self, sequences: list[Sequence]) -> list[Sequence]:
@@ -108,7 +133,7 @@ class Tenants:
         return self._fraction(own) / own[0].request.share.weight if own else 0
 
     def _fraction(self, own: list[Sequence]) -> float:
-        tokens = sum(len(sequence.tokens) for sequence in own)
+        tokens = sum([len(sequence.tokens) for sequence in own])
         return max(len(own) / self._places, tokens / self._pool_tokens)
 
 

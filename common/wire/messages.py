@@ -16,8 +16,6 @@ from splitserve.common.sampling.thinking_budget import ThinkingBudget
 from splitserve.common.wire.handshake import Handshake, Versions
 from splitserve.protos.v1 import decode_pb2, inference_pb2, prefill_pb2, transfer_pb2, worker_pb2
 
-# In the initial metadata of a call of Decode.
-ACCEPTED = "splitserve-accepted", "true"
 # What both ends of a token feed agree on. `FeedRequest` has the rules.
 FEED_WINDOW = 64  # messages that the router has yet to get
 END_OF_CALL = b""

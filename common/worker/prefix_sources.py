@@ -21,14 +21,16 @@ class PrefixSources:
         """So that it is admitted to `borrow` if the disk has more of it than the memory."""
         if self._disk is None or request.remote.handoff != "never":
             return request
-        files = self._disk.find(request, request.prompt + next(iter(request.choices.values())))
-        lendable = max([request.remote.lendable, *(file.spans[0].stop for file in files[-1:])])
+        files = self._disk.find(request, request.prompt + next(iter(request.choices.values())), 0)
+        lendable = max([request.remote.lendable, *(file.stop for file in files[-1:])])
         return replace(request, remote=replace(request.remote, lendable=lendable))
 
     async def borrow(self, inbound: Inbound, lender: Lender, request_id: str) -> None:
         """From whichever has more. It only saves work, so it never fails."""
-        files = self._disk.find(inbound.request, inbound.tokens) if self._disk else []
-        if self._disk and files and files[-1].spans[0].stop > max(lender.tokens, inbound.start):
+        files = (
+            self._disk.find(inbound.request, inbound.tokens, inbound.start) if self._disk else []
+        )
+        if self._disk and files and files[-1].stop > lender.tokens:
             await self._disk.fill(inbound, files)
         elif lender.address:
             await self._puller.borrow(inbound, lender.address, request_id)

@@ -14,7 +14,7 @@ from splitserve.common.base.errors import StartupError
 from splitserve.common.base.tasks import alongside
 from splitserve.common.config.settings import Role, WorkerSettings
 from splitserve.common.disk.folder import Contents, Folder
-from splitserve.common.disk.pages import DiskPages
+from splitserve.common.disk.pages import DiskPages, problem_of
 from splitserve.common.engine.engine import Engine
 from splitserve.common.engine.loading import load_engine
 from splitserve.common.engine.model_source import StagedWeights
@@ -256,7 +256,7 @@ async def _open_disk(settings: WorkerSettings, engine: Engine, mesh: Mesh) -> Di
         async with asyncio.timeout(settings.step_timeout):
             contents = await asyncio.to_thread(folder.scan)
     except OSError as error:
-        cause = error.strerror or str(error) or "it does not answer"
+        cause = problem_of(error)
         raise StartupError(f"--disk-cache: cannot use {settings.disk_cache} ({cause}).") from None
     pages = DiskPages(folder.path, engine.info.layouts, rank, engine.storage, engine.ops)
     return Disk(folder, contents, pages)

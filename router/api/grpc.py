@@ -11,7 +11,7 @@ import grpc
 from splitserve.common.base.errors import InvalidRequestError, RequestError
 from splitserve.common.base.tasks import Watchdog
 from splitserve.common.rpc.bearer import bearer_of
-from splitserve.common.rpc.status import REFUSED, Context, errors_as_status
+from splitserve.common.rpc.status import ACCEPTED, REFUSED, Context, errors_as_status
 from splitserve.common.sampling.params import MAX_ALLOWED_TOKENS, MAX_BIASED_TOKENS, MAX_STOP_TOKENS
 from splitserve.common.telemetry.tracing import CARRIER_KEYS
 from splitserve.protos.v1 import inference_pb2 as pb
@@ -72,6 +72,7 @@ class InferenceService(InferenceServicer):
             return replace(read_request(request), tenant=tenant), digest
 
         async with self._serving(context) as tenant:
+            await context.send_initial_metadata([ACCEPTED])
             caller = {
                 k: str(v) for k, v in context.invocation_metadata() or () if k in _CALLER_KEYS
             }

@@ -54,10 +54,8 @@ class Callers:
 
 
 def _stream_key(settings: FrontendSettings) -> bytes:
-    """Signs resume points. It is what all routers already share, and no client knows."""
-    if settings.service_token is None and settings.service_tls_key is not None:
-        return settings.service_tls_key.read_bytes()
-    return (settings.service_token or "").encode()
+    """Signs resume points. It is the best secret that all routers already share."""
+    return (settings.service_token or settings.admin_key or settings.api_key or "").encode()
 
 
 def _digest(key: str) -> bytes:

@@ -50,16 +50,17 @@ class Autoscaler:
         before, self._roles = self._roles, {worker.info.id: worker.role for worker in workers}
         if any(before.get(id_, role) != role for id_, role in self._roles.items()):
             self._scaler.note_switch(now)
-        if fleet.settings.switches_roles and (
-            role := self._scaler.role_to_add(now, counts["prefill"], counts["decode"])
-        ):
-            await self._switch([worker for worker in workers if worker.role != role], role)
+        for role, sign in zip(roles, (1, -1), strict=True) if fleet.settings.switches_roles else ():
+            if len(others := [worker for worker in workers if worker.role != role]) > 1:
+                # Every router picks the same one, so those that act together switch only that.
+                worker = min(others, key=lambda w: (w.replicas[0].listed_role != role, w.info.id))
+                moved = sign * len(worker.replicas)
+                if self._scaler.would_gain(now, counts["prefill"], counts["decode"], moved):
+                    await self._switch(worker, role)
 
-    async def _switch(self, others: list[WorkerProcess], role: Role) -> None:
-        """Every router picks the same one, so those that act together switch only that."""
-        if len(others) < 2 or self._fleet.changing_roles.locked():
+    async def _switch(self, worker: WorkerProcess, role: Role) -> None:
+        if self._fleet.changing_roles.locked():
             return
-        worker = min(others, key=lambda w: (w.replicas[0].listed_role != role, w.info.id))
         logger.info("Switching %s to %s, which the load needs more", worker.info.id, role)
         self._scaler.note_switch(time.monotonic())
         try:

@@ -26,6 +26,8 @@ def describe_worker(worker: WorkerProcess | EncoderProcess, fleet: Fleet) -> dic
         reports = [replica.info for replica in worker.replicas]
         feeds = [r.cache_feed for r in worker.replicas if r.cache_feed is not None]
         problem = problem or fleet.registry.left_out.get(worker)
+        if not problem and any(r.routing and r.routing.is_late for r in worker.replicas):
+            problem = "is late"
     replicas = [{name: getattr(report, name) for name in _COUNTS} for report in reports]
     return {
         "id": info.id or None,

@@ -16,8 +16,8 @@ from functools import partial
 import grpc
 
 from splitserve.common.base.errors import RequestError, UnavailableError
-from splitserve.common.rpc.status import error_from_status
-from splitserve.common.wire.messages import ACCEPTED, END_OF_CALL, FEED_WINDOW
+from splitserve.common.rpc.status import ACCEPTED, error_from_status
+from splitserve.common.wire.messages import END_OF_CALL, FEED_WINDOW
 from splitserve.protos.v1.decode_pb2 import (
     DecodeRequest,
     DecodeResponse,

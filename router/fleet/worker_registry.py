@@ -54,7 +54,8 @@ class WorkerRegistry:
         fingerprint = leader.info.model.fingerprint
         decoders = [w for w in ready.values() if w.role == "decode" and _holds(w, fingerprint)]
         for worker in ready.values():
-            if worker not in decoders and (problem := _mismatch(worker, decoders)):
+            is_decoder = worker.role == "decode" and _holds(worker, fingerprint)
+            if not is_decoder and (problem := _mismatch(worker, decoders)):
                 left_out[worker] = problem
         in_use = _answering(worker for worker in ready.values() if worker not in left_out)
         reserves = [state for state in awake if state not in in_use]

@@ -22,6 +22,7 @@ _TRIAL = "splitserve.router.grammar.trial"
 _EXHAUSTED = (signal.SIGXCPU, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
 
 Verdict = dict[str, str]  # with a "definition" or a "problem", or empty if undecided
+_Key = tuple[str, str]  # a tenant, as a quick answer shows that a grammar came before, and a source
 
 _TOO_COMPLEX = {"problem": f"is too deep, or needs over {CPU_SECONDS} s to compile. Simplify it."}
 # A grammar that outlasts a quick trial starts over in the slow lane, behind its like.
@@ -31,46 +32,46 @@ _slow = ThreadPoolExecutor(1, "slow-grammar")
 
 class GrammarChecker:
     def __init__(self) -> None:
-        self._verdicts: OrderedDict[str, Verdict] = OrderedDict()
+        self._verdicts: OrderedDict[_Key, Verdict] = OrderedDict()
         self._characters = 0
         self._lock = threading.Lock()
 
-    async def compile(self, grammar: GrammarSource) -> str:
+    async def compile(self, grammar: GrammarSource, tenant: str = "") -> str:
         """The grammar as workers take it."""
-        run, source = asyncio.get_running_loop().run_in_executor, grammar.source
+        run, key = asyncio.get_running_loop().run_in_executor, (tenant, grammar.source)
         verdict = (
-            self._cached(source)
-            or await run(_quick, self._check, source, _QUICK_CPU_SECONDS, {})
-            or await run(_slow, self._check, source, CPU_SECONDS, _TOO_COMPLEX)
+            self._cached(key)
+            or await run(_quick, self._check, key, _QUICK_CPU_SECONDS, {})
+            or await run(_slow, self._check, key, CPU_SECONDS, _TOO_COMPLEX)
         )
         if "problem" in verdict:
             raise InvalidRequestError(grammar.field, verdict["problem"].strip()[:500])
         return verdict["definition"]
 
-    def _check(self, source: str, cpu_seconds: int, if_it_dies: Verdict) -> Verdict:
+    def _check(self, key: _Key, cpu_seconds: int, if_it_dies: Verdict) -> Verdict:
         # Another request may have brought the same grammar while this one waited.
-        verdict = self._cached(source) or _run_trial(source, cpu_seconds) or if_it_dies
+        verdict = self._cached(key) or _run_trial(key[1], cpu_seconds) or if_it_dies
         if verdict:
-            self._cache(source, verdict)
+            self._cache(key, verdict)
         return verdict
 
-    def _cached(self, source: str) -> Verdict | None:
+    def _cached(self, key: _Key) -> Verdict | None:
         with self._lock:
-            if source in self._verdicts:
-                self._verdicts.move_to_end(source)
-            return self._verdicts.get(source)
+            if key in self._verdicts:
+                self._verdicts.move_to_end(key)
+            return self._verdicts.get(key)
 
-    def _cache(self, source: str, verdict: Verdict) -> None:
+    def _cache(self, key: _Key, verdict: Verdict) -> None:
         with self._lock:
-            if source not in self._verdicts:
-                self._verdicts[source] = verdict
-                self._characters += _size(source, verdict)
+            if key not in self._verdicts:
+                self._verdicts[key] = verdict
+                self._characters += _size(key, verdict)
             while self._characters > _CACHE_CHARACTERS:
                 self._characters -= _size(*self._verdicts.popitem(last=False))
 
 
-def _size(source: str, verdict: Verdict) -> int:
-    return len(source) + sum(map(len, verdict.values())) + _CHARACTERS_PER_ENTRY
+def _size(key: _Key, verdict: Verdict) -> int:
+    return len(key[1]) + sum(map(len, verdict.values())) + _CHARACTERS_PER_ENTRY
 
 
 def _run_trial(source: str, cpu_seconds: int) -> Verdict | None:

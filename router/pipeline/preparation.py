@@ -50,10 +50,10 @@ class Prepared:
     namespace: CacheNamespace  # but for the weights, which are those of the worker that gets it
     stable_tokens: int  # as in `DecodeRequest`
 
-    async def checked_grammar(self, checker: GrammarChecker) -> Grammar | None:
+    async def checked_grammar(self, checker: GrammarChecker, tenant: str = "") -> Grammar | None:
         if (source := self.grammar) is None:
             return None
-        definition = await checker.compile(source)
+        definition = await checker.compile(source, tenant)
         return Grammar(definition=definition, end_token_ids=self.eos_ids, field=source.field)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from splitserve.common.base.errors import OverloadedError, UnavailableError
 from splitserve.router.core.errors import RateLimitError
 from splitserve.router.core.tenants import Tenant
 
@@ -24,9 +25,11 @@ class _Bucket:
         self.used, self.at = max(0, self.used - (now - self.at) * limit / _MINUTE), now
         return self.used
 
-    def wait(self, amount: int, limit: int, now: float) -> float:
-        """More than a minute's worth needs a full bucket, and leaves a debt."""
-        return (self.level(limit, now) + min(amount, limit) - limit) * _MINUTE / limit
+    def require(self, amount: int, limit: int, now: float, unit: str) -> None:
+        """More than a minute's worth needs a full bucket."""
+        if (lacking := self.level(limit, now) + min(amount, limit) - limit) > 0:
+            reached = f"{limit} {unit} a minute ({unit}_per_minute)"
+            raise RateLimitError(reached, lacking * _MINUTE / limit)
 
 
 @dataclass(slots=True)
@@ -36,33 +39,55 @@ class _Account:
     open: int = 0
 
 
+@dataclass(slots=True)
+class Charge:
+    """What one request takes of its tenant's tokens. A resumed one is never refused for them."""
+
+    _tokens: _Bucket
+    _limit: int | None
+    _clock: Callable[[], float]
+    _is_resumed: bool
+    refundable: int = 0  # until there is a reply
+
+    def add_prompt(self, tokens: int) -> None:
+        if self._limit:
+            if not self._is_resumed:
+                self._tokens.require(tokens, self._limit, self._clock(), "tokens")
+            self.add_output(tokens)
+            self.refundable = tokens
+
+    def add_output(self, tokens: int) -> None:
+        """A reply is never cut short. It may leave a debt, for which later requests wait."""
+        if self._limit:
+            self._tokens.used = self._tokens.level(self._limit, self._clock()) + tokens
+            self.refundable = 0
+
+
 class Quotas:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._accounts = defaultdict[str, _Account](_Account)
 
     @contextmanager
-    def opening(self, tenant: Tenant) -> Iterator[None]:
+    def opening(self, tenant: Tenant, is_resumed: bool = False) -> Iterator[Charge]:
         """Counts a request, unless it is refused."""
-        account = self._accounts[tenant.name]
+        account, now = self._accounts[tenant.name], self._clock()
         if tenant.max_open and account.open >= tenant.max_open:
             raise RateLimitError(f"{tenant.max_open} open requests (max_open)", 1)
-        self._take(account.tokens, 1, tenant.tokens_per_minute, "tokens", keep=False)
-        self._take(account.requests, 1, tenant.requests_per_minute, "requests")
+        if tenant.tokens_per_minute and not is_resumed:
+            account.tokens.require(1, tenant.tokens_per_minute, now, "tokens")
+        if tenant.requests_per_minute and not is_resumed:
+            account.requests.require(1, tenant.requests_per_minute, now, "requests")
+            account.requests.used += 1
+        charge = Charge(account.tokens, tenant.tokens_per_minute, self._clock, is_resumed)
         account.open += 1
         try:
-            yield
+            yield charge
+        except (OverloadedError, UnavailableError):
+            charge.add_output(-charge.refundable)
+            raise
         finally:
             account.open -= 1
-
-    def take_prompt(self, tenant: Tenant, tokens: int) -> None:
-        self._take(self._accounts[tenant.name].tokens, tokens, tenant.tokens_per_minute, "tokens")
-
-    def take_output(self, tenant: Tenant, tokens: int) -> None:
-        """A reply is never cut short. It may leave a debt, for which later requests wait."""
-        if limit := tenant.tokens_per_minute:
-            bucket = self._accounts[tenant.name].tokens
-            bucket.used = bucket.level(limit, self._clock()) + tokens
 
     def headers(self, tenant: Tenant) -> dict[str, str]:
         """OpenAI's, for each limit that the tenant has."""
@@ -77,14 +102,6 @@ class Quotas:
                 headers[f"x-ratelimit-remaining-{unit}"] = str(max(0, int(limit - used)))
                 headers[f"x-ratelimit-reset-{unit}"] = _duration(used * _MINUTE / limit)
         return headers
-
-    def _take(
-        self, bucket: _Bucket, amount: int, limit: int | None, unit: str, keep: bool = True
-    ) -> None:
-        if limit:
-            if (seconds := bucket.wait(amount, limit, self._clock())) > 0:
-                raise RateLimitError(f"{limit} {unit} a minute ({unit}_per_minute)", seconds)
-            bucket.used += amount * keep
 
 
 def _duration(seconds: float) -> str:

@@ -18,11 +18,13 @@ from typing import NamedTuple, Self
 from msgspec import Struct, msgpack
 
 from splitserve.common.base.errors import InvalidRequestError
+from splitserve.common.checkpoint.adapter import Adapter
 from splitserve.protos.v1.decode_pb2 import DecodeResponse
 from splitserve.protos.v1.inference_pb2 import FINISH_REASON_UNSPECIFIED
 from splitserve.router.core.events import ReplyUpdate
 from splitserve.router.core.request import Request
 from splitserve.router.pipeline.dispatch_request import TokenStream, TranscriptRef
+from splitserve.router.pipeline.preparation import Prepared
 from splitserve.router.telemetry.timeline import Timeline
 
 MAX_CHOICES = 128  # in all. Every event has a mark for each
@@ -36,13 +38,14 @@ class Cut(NamedTuple):
     """An update of which the client got only the first server-sent events."""
 
     choice: int
-    position: int  # after it
+    mark: int  # after it
     events: int
 
 
 class Point(Struct, array_like=True, omit_defaults=True, gc=False):
     request_id: bytes
     created: int
+    input: int  # a checksum of what the workers were given
     holders: list[int]  # of each prompt's transcript
     # For each choice a position, and below it a checksum of its tokens. The position counts tokens
     # and then the finish. Before the first token it is negative, and counts a prompt's updates.
@@ -63,6 +66,7 @@ class StreamCursor:
         self._id, self._created = bytes.fromhex(timeline.id), timeline.created
         self._transcripts = [TranscriptRef() for _ in range(prompts)]
         self._marks = [0] * prompts * request.n
+        self._input = 0
         self._latest = 0, 0  # the last update's choice, and its mark before that
 
     @classmethod
@@ -88,6 +92,12 @@ class StreamCursor:
             transcript.key = hmac.digest(key, b"%b %d" % (cursor._id, number), "sha256")
         return cursor if len(cursor._marks) <= MAX_CHOICES else None
 
+    def bind(self, prepared: Prepared, adapter: Adapter | None) -> None:
+        """The same request may meet another adapter, image or template the second time."""
+        prompts = [(p.tokens, [image.digest for image in p.images]) for p in prepared.prompts]
+        self._input = zlib.crc32(_encode((prompts, adapter and adapter.digest)))
+        self._require(self.start is None or self.start.input == self._input)
+
     def transcript(self, prompt: int) -> TranscriptRef:
         return self._transcripts[prompt]
 
@@ -96,9 +106,9 @@ class StreamCursor:
         marks, cut = self._marks, None
         if of_latest:
             (choice, before), marks = self._latest, list(marks)
-            cut, marks[choice] = Cut(choice, marks[choice] >> _CHECK_BITS, of_latest), before
+            cut, marks[choice] = Cut(choice, marks[choice], of_latest), before
         holders = [transcript.holder for transcript in self._transcripts]
-        data = _encode(Point(self._id, self._created, holders, marks, events, cut))
+        data = _encode(Point(self._id, self._created, self._input, holders, marks, events, cut))
         return b2a_base64(self._signature(data) + data, newline=False)
 
     def regrouped(self, prompt: int, source: TokenStream) -> TokenStream:
@@ -107,9 +117,9 @@ class StreamCursor:
             return source
         edges = {}
         for choice in range(self._n):
-            positions = [start.marks[index := prompt * self._n + choice] >> _CHECK_BITS]
-            positions += [start.cut.position] if start.cut and start.cut.choice == index else []
-            edges[choice] = [position for position in positions if position > 0]
+            marks = [start.marks[index := prompt * self._n + choice]]
+            marks += [start.cut.mark] if start.cut and start.cut.choice == index else []
+            edges[choice] = [mark >> _CHECK_BITS for mark in marks if mark > 0]
         return _Regrouped(source, edges)
 
     async def follow(
@@ -131,6 +141,8 @@ class StreamCursor:
                         early.append(update)
                 for update in early:
                     self._advance(update)
+                    if update is early[0] and start.cut:
+                        self._require(self._marks[update.choice] == start.cut.mark)
                     yield update
             async for update in updates:
                 self._advance(update)
@@ -155,10 +167,13 @@ class StreamCursor:
         self._advance(update)
         mark = self._marks[update.choice]
         is_there = mark >> _CHECK_BITS >= max(1, wanted >> _CHECK_BITS) or update.finishes_choice
-        if is_there and mark != wanted:
-            problem = "the tokens before it now come out differently, as after a change of weights"
-            raise InvalidRequestError(self._field, f"{problem}. Send the request anew")
+        self._require(mark == wanted or not is_there)
         return mark == wanted
+
+    def _require(self, is_the_same: bool) -> None:
+        if not is_the_same:
+            problem = "the reply now comes out differently, as after a change of weights or adapter"
+            raise InvalidRequestError(self._field, f"{problem}. Send the request anew")
 
     def _signature(self, data: bytes) -> bytes:
         signer = self._signer.copy()

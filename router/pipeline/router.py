@@ -39,7 +39,7 @@ from splitserve.router.pipeline.next_turn import NextTurns
 from splitserve.router.pipeline.output_processor import OutputProcessor, RequestTotals
 from splitserve.router.pipeline.parse_queues import off_the_loop
 from splitserve.router.pipeline.preparation import Prepared, prepare
-from splitserve.router.pipeline.quotas import Quotas
+from splitserve.router.pipeline.quotas import Charge, Quotas
 from splitserve.router.pipeline.resume import StreamCursor
 from splitserve.router.telemetry.monitor import Monitor
 from splitserve.router.telemetry.timeline import Timeline
@@ -105,18 +105,18 @@ class Router(Generic[B]):
             with (
                 self.admitted(tenant),
                 self._place_in(fleet, share),
-                self.quotas.opening(tenant),
+                self.quotas.opening(tenant, timeline.is_resumed) as charge,
                 self._images.of(request.input),
             ):
-                streams = await self._streams(request, fleet, totals, cursor)
+                streams = await self._streams(request, fleet, totals, charge, cursor)
                 at_once = min(len(request.prompts), _PROMPTS_AT_ONCE)
                 whole = merge(streams, at_once) if at_once > 1 else next(streams)
                 whole = cursor.follow(whole) if cursor else whole
                 with_usage = request.usage_in_first_message or request.usage_in_every_message
                 async with aclosing(whole):
                     async for update in whole:
-                        if tenant.tokens_per_minute:
-                            self.quotas.take_output(tenant, len(update.token_ids))
+                        if tenant.tokens_per_minute and not update.is_replayed:
+                            charge.add_output(len(update.token_ids))
                         if totals.count(update, with_usage):
                             break
                         with_usage = request.usage_in_every_message
@@ -177,13 +177,20 @@ class Router(Generic[B]):
         return _holding(self._places_taken[name], fleet.capacity(), share, refusal)
 
     async def _streams(
-        self, request: Request, fleet: B, totals: RequestTotals, cursor: StreamCursor | None
+        self,
+        request: Request,
+        fleet: B,
+        totals: RequestTotals,
+        charge: Charge,
+        cursor: StreamCursor | None,
     ) -> Iterator[AsyncGenerator[ReplyUpdate, None]]:
         """One for each prompt. None is placed before all of them have been checked."""
         deadline = None if request.timeout is None else time.monotonic() + request.timeout
         adapter = adapter_of(fleet, request.model)  # before any wait, in which it could be unloaded
         prepared, grammar = await self._prepare(request, fleet, totals.request_id)
-        self.quotas.take_prompt(request.tenant, sum(len(p.tokens) for p in prepared.prompts))
+        if cursor:
+            cursor.bind(prepared, adapter)
+        charge.add_prompt(sum(len(prompt.tokens) for prompt in prepared.prompts))
         totals.timeline.mark_prepared()
 
         def stream(number: int) -> AsyncGenerator[ReplyUpdate, None]:
@@ -223,7 +230,7 @@ class Router(Generic[B]):
                 work = partial(prepare, request, fleet.model, limits, id_)
                 prepared = await off_the_loop(size, work, bool(images_in(request.input)))
                 await self._next_turns.wait_for(request, fleet)
-                return prepared, await prepared.checked_grammar(self._grammars)
+                return prepared, await prepared.checked_grammar(self._grammars, request.tenant.name)
         except TimeoutError:
             raise DeadlineError from None
 

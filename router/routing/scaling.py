@@ -14,7 +14,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from splitserve.common.config.settings import Role
 from splitserve.router.routing import costs
 from splitserve.router.routing.types import Speed
 
@@ -112,19 +111,18 @@ class Scaler:
         self._advised = deque(kept)
         return max(one[1] for one in kept), max(one[2] for one in kept)
 
-    def role_to_add(self, now: float, prefills: int, decodes: int) -> Role | None:
-        """For a fixed total: the role that one worker of the other should switch to, if any."""
+    def would_gain(self, now: float, prefills: int, decodes: int, moved: int) -> bool:
+        """For a fixed total: whether so many decode replicas, or minus so many, should switch."""
         prompts, replies = self.need(_RECENT_SECONDS)
 
-        def strain(moved: int) -> float:
-            counts = prefills + moved, decodes - moved
+        def strain(count: int) -> float:
+            counts = prefills + count * moved, decodes - count * moved
             return max(prompts / counts[0], replies / counts[1]) if min(counts) > 0 else math.inf
 
-        moved = min((1, -1), key=strain)
-        is_worth_it = strain(0) > max(1, _SWITCH_GAIN * strain(moved))
-        if not is_worth_it or now < self._switched_at + _BETWEEN_SWITCHES_SECONDS:
-            return None
-        return "prefill" if moved > 0 else "decode"
+        # In a large fleet, one switch gains little, and is worth it as one of several.
+        best = min(map(strain, range(1, 1 + prefills + decodes)))
+        is_worth_it = strain(0) > max(1, _SWITCH_GAIN * best, strain(1))
+        return is_worth_it and now >= self._switched_at + _BETWEEN_SWITCHES_SECONDS
 
     def note_switch(self, now: float) -> None:
         """By whichever router or admin."""

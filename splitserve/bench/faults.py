@@ -162,7 +162,8 @@ async def _read(settings: FaultsSettings, server: OpenAiClient, stream: _Stream)
 async def _when_all_are_ready(server: OpenAiClient) -> list[dict[str, Any]]:
     for _ in range(10 * _SECONDS_TO_RECOVER):
         workers: list[dict[str, Any]] = await server.get("workers")
-        if all(w["state"] == "ready" and psutil.pid_exists(w["pids"][0]) for w in workers):
+        ready = (w["state"] == "ready" and not w["problem"] for w in workers)
+        if all(ready) and all(psutil.pid_exists(w["pids"][0]) for w in workers):
             return workers
         await asyncio.sleep(0.1)
     raise FatalError(f"a worker was not back after {_SECONDS_TO_RECOVER} s.")

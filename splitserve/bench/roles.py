@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from typing import Any
 
 from splitserve.bench.settings import RolesSettings
 from splitserve.figures import table
@@ -15,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 _PROMPT, _REPLY = Arrival(0, 1024, 8), Arrival(0, 16, 256)
 # The one that switches starts as the first half would not have it.
-_FLEETS: dict[str, dict[str, object]] = {
+_FLEETS: dict[str, dict[str, Any]] = {
     "2 prefill, 1 decode": {"prefill": 2, "decode": 1, "switch_roles": "never"},
     "1 prefill, 2 decode": {"prefill": 1, "decode": 2, "switch_roles": "never"},
     "Switching": {"prefill": 1, "decode": 2},

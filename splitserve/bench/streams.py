@@ -20,8 +20,7 @@ from splitserve.bench.stream_clients import Ask, connected
 from splitserve.common.base.errors import FatalError
 from splitserve.common.base.tasks import task_group
 from splitserve.common.rpc.channels import grpc_server
-from splitserve.common.rpc.status import Context
-from splitserve.common.wire.messages import ACCEPTED
+from splitserve.common.rpc.status import ACCEPTED, Context
 from splitserve.decode_service.feed import Feeds, Messages, Outlet
 from splitserve.figures import spread, table
 from splitserve.protos.v1 import cache_pb2, cache_pb2_grpc, decode_pb2_grpc, worker_pb2

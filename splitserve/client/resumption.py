@@ -8,10 +8,10 @@ from typing import Any
 import grpc
 
 from splitserve.client.requests import Call
-from splitserve.common.rpc.status import REFUSED
+from splitserve.common.rpc.status import ACCEPTED, REFUSED
 from splitserve.protos.v1.inference_pb2 import GenerateRequest, GenerateResponse
 
-PAUSE_SECONDS = 0.05  # before another call
+PAUSE_SECONDS = 0.1  # before another call
 # Without a response between them, or a request that kills routers could take them all down.
 _MOST_LOSSES = 4
 _LOST = grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED
@@ -31,6 +31,7 @@ class Resumption:
         self._patience = patience
         self._last: GenerateResponse | None = None
         self._outage: _Outage | None = None
+        self._has_retried = False
 
     @property
     def is_complete(self) -> bool:
@@ -47,14 +48,18 @@ class Resumption:
 
     def goes_on(self, status: Any) -> bool:
         """After the call has failed with that `grpc.RpcError`."""
-        trailers = {key for key, _ in status.trailing_metadata() or ()}
-        is_resumable = self._last is None or self._last.resume_point
-        if status.code() not in _LOST or not is_resumable:
+        if self._last is not None and not self._last.resume_point:
             return False
-        is_unreached = "failed to connect" in (status.details() or "")
-        # A router that has only just started may refuse, as it has yet to find its workers.
-        if is_unreached or REFUSED[0] in trailers:
-            return self._outage is not None and time.monotonic() < self._outage.ends_at
-        outage = self._outage = self._outage or _Outage(time.monotonic() + self._patience)
-        outage.losses += 1
-        return outage.losses < _MOST_LOSSES and time.monotonic() < outage.ends_at
+        is_refused = REFUSED[0] in dict(tuple(status.trailing_metadata() or ()))
+        was_accepted = ACCEPTED[0] in dict(tuple(status.initial_metadata() or ()))
+        if status.code() in _LOST and was_accepted and not is_refused:
+            self._outage = self._outage or _Outage(time.monotonic() + self._patience)
+            self._outage.losses += 1
+        elif self._outage is None:
+            # Once, for a connection that was dead before the call.
+            has_retried, self._has_retried = self._has_retried, True
+            return status.code() in _LOST and not (is_refused or has_retried)
+        # A router that has only just started, or taken over another's streams, may refuse at first.
+        elif status.code() not in (*_LOST, grpc.StatusCode.RESOURCE_EXHAUSTED):
+            return False
+        return self._outage.losses < _MOST_LOSSES and time.monotonic() < self._outage.ends_at

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 from splitserve.common.base.errors import OverloadedError
 from splitserve.common.base.shares import Share, has_room
+from splitserve.common.sampling.params import Sample
 from splitserve.common.scheduler.sequence import State
+from splitserve.common.scheduler.step import ChunkOutput
 from tests.common.test_fairness import advance, first_token, steps_until
 from tests.support.simulation import EVENTS, Simulation, play
 
@@ -81,6 +83,17 @@ def test_a_light_tenant_has_steps_of_its_own_behind_a_flood(max_tokens):
     simulation.end_transfers(succeed=True)
     light = add(simulation, LIGHT, 400, min(max_tokens, 1))
     assert (simulation.step().prompt_tokens, first_token(simulation, light)) == (400, 0)
+
+
+def test_a_tenant_that_has_long_been_alone_gets_whole_steps_again():
+    simulation = Simulation(blocks=4000, budget=512)
+    add(simulation, LIGHT, 4)
+    add(simulation, HEAVY, 1, 2100)
+    while simulation.scheduler.running or simulation.scheduler.waiting:
+        step = simulation.scheduler.next_step()
+        simulation.scheduler.commit(step, [ChunkOutput([], [Sample(1)])] * len(step.chunks))
+    add(simulation, HEAVY, 4000)
+    assert {simulation.step().prompt_tokens for _ in range(7)} == {512}
 
 
 def test_one_tenants_handoffs_leave_room_for_anothers():

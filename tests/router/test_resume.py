@@ -9,6 +9,7 @@ import pytest
 from splitserve.common.base.errors import UnavailableError
 from splitserve.protos.v1.inference_pb2 import GenerateRequest
 from splitserve.router.pipeline.router import Router
+from splitserve.router.text import prompts
 from tests.router.test_request_path import grpc_stub
 from tests.support.asgi import client_of
 from tests.support.scripted import ScriptedBackend, family_model
@@ -125,6 +126,19 @@ async def test_a_reply_that_no_longer_begins_the_same_is_refused(model, text):
     events = events_of(await post(router(model, 1, ["abcdefgh"])[0], "/v1/completions", COMPLETION))
     response = await post(router(model, 1, [text])[0], "/v1/completions", COMPLETION, events[4][0])
     assert (response.status_code, "differently" in response.text) == (400, True)
+
+
+async def test_so_is_one_whose_last_event_or_whose_prompt_has_changed(model, monkeypatch):
+    body = {"input": "a", "stream": True}
+    events = events_of(await post(router(model, 99, ["abc"])[0], "/v1/responses", body))
+    point = next(point for point, event in events if "delta" in event)
+    assert (
+        await post(router(model, 99, ["abX"])[0], "/v1/responses", body, point)
+    ).status_code == 400
+    same, _ = router(model, 99, ["abc"])
+    assert (await post(same, "/v1/responses", body, point)).status_code == 200
+    monkeypatch.setattr(prompts, "encode_within", lambda *_: [5, 6])
+    assert (await post(same, "/v1/responses", body, point)).status_code == 400
 
 
 async def test_only_a_client_that_asks_for_events_gets_id_lines_and_an_error_has_none(model):

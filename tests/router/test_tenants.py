@@ -16,6 +16,7 @@ from splitserve.router.core.errors import RateLimitError
 from splitserve.router.core.request import Request
 from splitserve.router.core.settings import FrontendSettings, ServingSettings
 from splitserve.router.core.tenants import Tenant
+from splitserve.router.grammar import checker
 from splitserve.router.http.access import client_access
 from splitserve.router.pipeline.quotas import Quotas
 from splitserve.router.pipeline.router import Router
@@ -153,7 +154,7 @@ async def test_a_tenant_sees_only_its_own_requests_and_responses(scene):
             assert len((await scene.call(key, f"/v1/activity{query}")).json()["requests"]) == count
     path = f"/v1/responses/{stored}"
     assert [await scene.status(key, path) for key in ("red-3", "blue-1", "op")] == [200, 404, 404]
-    for path in "/metrics", "/v1/workers":
+    for path in "/metrics", "/v1/workers", "/health?model=third":
         assert [await scene.status(key, path) for key in ("red-3", "")] == [403, 401]
 
 
@@ -204,18 +205,34 @@ async def test_grpc_has_the_same_keys_and_limits(scene):
 def test_tokens_refill_evenly_and_a_long_reply_leaves_a_debt():
     now, tenant = 0, Tenant(name="t", keys=(), tokens_per_minute=600, max_open=1)
     quotas = Quotas(lambda: now)
-    with quotas.opening(tenant):
-        quotas.take_prompt(tenant, 5000)
+    with contextlib.suppress(OverloadedError), quotas.opening(tenant) as charge:
+        charge.add_prompt(600)
+        raise OverloadedError("the fleet is full, so this costs nothing")
+    with quotas.opening(tenant) as charge:
+        charge.add_prompt(5000)
         with pytest.raises(RateLimitError, match="max_open"), quotas.opening(tenant):
             pass
-        quotas.take_output(tenant, 100)
+        charge.add_output(100)
     assert quotas.headers(tenant)["x-ratelimit-reset-tokens"] == "8m30s"
     with pytest.raises(RateLimitError, match=r"450\.100s"), quotas.opening(tenant):
         pass
-    now = 460
-    with pytest.raises(RateLimitError, match="tokens_per_minute"):
-        quotas.take_prompt(tenant, 101)
-    quotas.take_prompt(tenant, 100)
+    with quotas.opening(tenant, is_resumed=True) as charge:
+        charge.add_prompt(100)
+    now = 470
+    with quotas.opening(tenant) as charge:
+        with pytest.raises(RateLimitError, match="tokens_per_minute"):
+            charge.add_prompt(101)
+        charge.add_prompt(100)
+
+
+async def test_a_grammar_that_one_tenant_has_sent_is_new_to_another(scene, monkeypatch):
+    trials, run_trial = [], checker._run_trial
+    monkeypatch.setattr(checker, "_run_trial", lambda *a: trials.append(a) or run_trial(*a))
+    for key, count in ("red-1", 1), ("red-2", 1), ("blue-1", 2):
+        assert (await scene.status(key, model="second", guided_regex="abc"), len(trials)) == (
+            200,
+            count,
+        )
 
 
 async def test_a_router_that_one_tenant_has_filled_takes_another(scene):

@@ -6,8 +6,9 @@ import contextlib
 import grpc
 
 from splitserve.common.rpc.channels import grpc_server
+from splitserve.common.rpc.status import ACCEPTED
 from splitserve.common.wire.handshake import VERSIONS
-from splitserve.common.wire.messages import ACCEPTED, role_to_proto, versions_to_proto
+from splitserve.common.wire.messages import role_to_proto, versions_to_proto
 from splitserve.decode_service.feed import Feeds
 from splitserve.protos.v1.cache_pb2 import SnapshotResponse
 from splitserve.protos.v1.cache_pb2_grpc import CacheServicer

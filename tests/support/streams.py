@@ -79,7 +79,8 @@ def control(server, worker, action, **body):
 def all_ready(server, role=None):
     def ready():
         workers = server.workers(role)
-        return all(w["state"] == "ready" and _answers(w) for w in workers) and workers
+        punctual = (w["state"] == "ready" and w["problem"] != "is late" for w in workers)
+        return all(punctual) and all(map(_answers, workers)) and workers
 
     return eventually(ready, timeout=240)
 

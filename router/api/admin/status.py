@@ -29,6 +29,7 @@ from splitserve.router.http.api import HttpApi, Operation
 from splitserve.router.http.bodies import json_response
 from splitserve.router.telemetry.activity import Activity
 
+_NO_WORKER = "no decode worker is ready. /v1/workers says why"
 _STATES = "starting", "ready", "draining", "suspended", "dead"
 
 
@@ -68,12 +69,14 @@ class StatusApi(HttpApi):
 
     async def _health(self, request: Request) -> Response:
         """One model's trouble must not take the router, and so the others, out of service."""
-        name = request.query_params.get("model")
+        is_open = self.settings.tenants is None  # or only the operator may learn of the models
+        if (name := request.query_params.get("model")) and not is_open:
+            require_operator(self.authorize(request))
         fleets = [self.router.fleet(name)] if name else self.router.fleets
         down = {f.model.name: str(f.unavailable()) for f in fleets if not f.can_serve}
         if len(down) == len(fleets):
-            raise UnavailableError(". ".join(down.values()))
-        return json_response(Health("degraded" if down else "ok", down))
+            raise UnavailableError(". ".join(down.values()) if is_open or name else _NO_WORKER)
+        return json_response(Health("degraded" if down else "ok", down if is_open else {}))
 
     async def _alive(self, request: Request) -> Response:
         return json_response(Health("ok"))
