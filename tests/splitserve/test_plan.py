@@ -35,6 +35,9 @@ DEEPSEEK_V3 = {
     "n_routed_experts": 256, "n_shared_experts": 1, "num_experts_per_tok": 8,
     "max_position_embeddings": 163840, "torch_dtype": "bfloat16",
 }  # fmt: skip
+DEEPSEEK_V32 = DEEPSEEK_V3 | {
+    "model_type": "deepseek_v32", "index_head_dim": 128, "index_n_heads": 64, "index_topk": 2048,
+}  # fmt: skip
 MIXTRAL = LLAMA_70B | {
     "model_type": "mixtral", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 14336,
     "num_hidden_layers": 32, "num_attention_heads": 32, "num_local_experts": 8,
@@ -145,7 +148,7 @@ def test_smaller_weights_fit_and_a_prompt_may_not(saved):
     assert "too few for the prompt of 100,000 tokens" in decode
 
 
-@pytest.mark.parametrize("family", ["gemma2", "nemotron_h"])
+@pytest.mark.parametrize("family", ["gemma2", "nemotron_h", "deepseek_v32", "deepseek_v4"])
 def test_the_cache_is_sized_as_a_worker_sizes_it(tmp_path, family):
     folder, batch = save_tiny_checkpoint(tmp_path, family), {"max_running": 128}
     memory, budget = memory_of(folder, gpu_memory_utilization=1, **batch), 3 << 20
@@ -175,8 +178,8 @@ def test_the_charts_frontier_example_fits_its_gpus(saved, role):
     flags = {name.replace("-", "_"): value for name, value in worker["flags"].items()}
     del flags["transport"]
     flags |= {name: worker[name] for name in ("tp", "pp", "dp") if name in worker}
-    memory = memory_of(saved(DEEPSEEK_V3 | BLOCK_FP8), **flags)
+    memory = memory_of(saved(DEEPSEEK_V32 | BLOCK_FP8), **flags)
     assert len(memory.ranks) == worker["nodes"] * worker["gpus"]
     assert worker["podSpec"]["nodeSelector"]["nvidia.com/gpu.product"] == "NVIDIA-H200"
     blocks = memory.fit(gpu_bytes("h200")).blocks
-    assert blocks[0] * 16 >= 4 * DEEPSEEK_V3["max_position_embeddings"]
+    assert blocks[0] * 16 >= 4 * DEEPSEEK_V32["max_position_embeddings"]
