@@ -1,4 +1,4 @@
-"""What the op benchmark times: layers of Llama-8B, DeepSeek-V3, Nemotron-H, Qwen3, 3.5 and LFM2."""
+"""What the op benchmark times: layers of Llama-8B, DeepSeek, Nemotron-H, Qwen, Kimi and LFM2."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ from splitserve.kernels.ops import (
     Batch,
     DeltaWeights,
     Draws,
+    Entries,
+    HyperWeights,
     LatentWeights,
     Ops,
     PackedStack,
@@ -36,7 +38,7 @@ class Sizes:
     context: int
     prompt: int
     experts: int
-    narrowing: int = 1  # divides the matrices' widths and the vocabulary
+    narrowing: int = 1  # divides the matrices' widths, the vocabulary and an indexer's top-k
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,6 +131,8 @@ def all_cases(make: Operands) -> Iterator[Case]:
     yield from _other_attention(make)
     yield _latent_attention(make)
     yield from _latent_prefill(make)
+    yield from _sparse_attention(make)
+    yield from _compression_and_streams(make)
     for rows in (1, sizes.streams, sizes.prompt):
         yield _linear(make, rows)
     for name in _QUANTISED:
@@ -138,6 +142,7 @@ def all_cases(make: Operands) -> Iterator[Case]:
     for step in ((sizes.streams, 1), (1, sizes.prompt)):
         yield from _mamba(make, *step)
         yield _delta_rule(make, *step)
+        yield _delta_rule(make, *step, by_row=True)
         yield _gated_conv(make, *step)
     for rows in (sizes.streams, sizes.prompt):
         yield from _experts(make, rows)
@@ -251,6 +256,50 @@ def _latent_attention(make: Operands) -> Case:
         "bmm and softmax",
         lambda: (queries.view(streams, 16, 576) * 0.04 @ keys.mT).softmax(-1) @ keys[..., :512],
     )
+
+
+def _sparse_attention(make: Operands) -> Iterator[Case]:
+    """One stream of DeepSeek-V3.2."""
+    ops, top_k = make.ops, 2048 // make.sizes.narrowing
+    context, queries = 16 * top_k, make.random(1, 128 * 576)
+    batch, shape = make.batch(1, 1, context), f"{top_k} of {context} tokens"
+    keys, latents = Entries(make.pages(context, 1, 1, 128), batch), make.pages(context, 1, 1, 576)
+    scoring = make.random(1, 64 * 128), make.floats(1, 64), keys, top_k, context
+    select = partial(ops.select_entries, *scoring)
+
+    def attend() -> Tensor:
+        return ops.sparse_attention(queries, [Entries(latents, batch, chosen=select())], 0.04, 512)
+
+    yield Case("select_entries", f"{shape}, 64 heads", select, keys.pages.data.nbytes)
+    yield Case(
+        "attention, sparse MLA decode, with its indexer",
+        f"{shape}, 128 heads",
+        attend,
+        0,
+        "our dense MLA",
+        lambda: ops.attention(queries, latents, batch, 0.04, None, 512),
+    )
+
+
+def _compression_and_streams(make: Operands) -> Iterator[Case]:
+    """A prompt of DeepSeek-V4-Flash."""
+    ops, rows = make.ops, make.sizes.prompt
+    inputs = Pages(make.floats(rows // _BLOCK_SIZE, 1, 2, _BLOCK_SIZE, 1024))
+    compress = partial(ops.compress, inputs, make.batch(1, rows, rows), make.floats(4, 1024), 512)
+    yield Case("compress", f"{rows} tokens in runs of 4", compress, inputs.data.nbytes)
+    streams, logits, output = (
+        make.floats(rows, 4 * 4096),
+        make.floats(rows, 24),
+        make.random(rows, 4096),
+    )
+    weights = HyperWeights(4, make.floats(24), make.floats(24), 20, 1e-6, 1e-6)
+
+    def connect() -> Tensor:
+        mixed, mixing = ops.read_streams(streams, logits, weights)
+        ops.write_streams(streams, output, mixing)
+        return mixed
+
+    yield Case("read_streams, write_streams", f"{rows} x 4 x 4096", connect, 3 * streams.nbytes)
 
 
 def _linear(make: Operands, rows: int) -> Case:
@@ -371,16 +420,17 @@ def _mamba(make: Operands, sequences: int, rows_each: int) -> Iterator[Case]:
     )
 
 
-def _delta_rule(make: Operands, sequences: int, rows_each: int) -> Case:
+def _delta_rule(make: Operands, sequences: int, rows_each: int, by_row: bool = False) -> Case:
     rows, heads, width = sequences * rows_each, 32, 128
     state = make.state(sequences, heads, width, heads // 2, width)
     batch = make.batch(sequences, rows_each, max(rows_each, _BLOCK_SIZE))
     vkq, gate = make.random(rows, 2 * heads * width), make.random(rows, heads * width)
-    dt, beta = make.random(2, rows, heads)
+    decays = heads * width if by_row else heads
+    dt, beta = make.random(rows, decays), make.random(rows, heads)
     a, norm = -make.floats(heads).abs(), make.floats(heads, width)
-    weights = DeltaWeights(make.floats(heads), a, norm, 1e-6)
+    weights = DeltaWeights(make.floats(decays), a, norm, 1e-6)
     return Case(
-        "delta_rule",
+        "delta_rule" + ", a decay for each row" * by_row,
         f"{sequences} x {rows_each} rows, {heads} heads",
         lambda: make.ops.delta_rule(vkq, dt, beta, gate, state, batch, weights),
         2 * (state.ssm.nbytes + gate.nbytes) + vkq.nbytes,

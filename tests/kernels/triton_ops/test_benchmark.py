@@ -19,7 +19,7 @@ def test_the_benchmark_prints_a_ratio_and_a_target_for_attention(device, capsys)
     ops = {row[0] for row in lines}
     assert ops > {"attention, short chunk", "attention, MLA prefill", "sample, top-p"}
     assert ops > {"linear, fp8", "linear, int4", "expert_linear, fp8", "expert_linear, int4"}
-    assert ops > {"delta_rule", "causal_conv, gated"}
+    assert ops > {"delta_rule", "causal_conv, gated", "select_entries", "compress"}
 
 
 def test_the_benchmark_shows_which_prefill_attention_was_chosen(monkeypatch, capsys):
