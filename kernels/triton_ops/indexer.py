@@ -42,7 +42,8 @@ class IndexerOps(Launcher):
         self, queries: Tensor, weights: Tensor, keys: Entries, top_k: int, most: int
     ) -> Tensor:
         (rows, heads), data, gpu = weights.shape, keys.pages.data, self._gpu
-        tile = gpu.entry_tile(gpu.tiles.indexer, queries.dtype, data.dtype)
+        wide = gpu.wide_attention_tile(data.shape[4], (queries.itemsize, data.itemsize))
+        tile = wide or gpu.tiles.indexer
         out, at_once = self.empty(rows, top_k, torch.int32), max(1, _WORKSPACE_RANKS // (most + 1))
         ranks = rows_of(self._workspace(min(rows, at_once), most + 1, dtype=torch.int32))
         pages, source, *tables = source_arguments(keys, gpu)

@@ -49,7 +49,8 @@ class SparseAttentionOps(Launcher):
         sinks: Tensor | None = None,
     ) -> Tensor:
         data, gpu, (first, *others) = sources[0].pages.data, self._gpu, sources
-        width, tile = data.shape[4], gpu.entry_tile(gpu.tiles.sparse, queries.dtype, data.dtype)
+        width, itemsizes = data.shape[4], (queries.itemsize, data.itemsize)
+        tile = gpu.wide_attention_tile(width, itemsizes) or gpu.tiles.sparse
         heads, value_width = queries.shape[1] // width, value_width or width
         out = self.empty(len(queries), heads * value_width)
         lists = [(*source_arguments(one, gpu), rows_of(one.chosen)) for one in sources]

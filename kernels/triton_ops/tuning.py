@@ -126,9 +126,15 @@ class GpuSpec:
     def with_capability(capability: int, processors: int) -> "GpuSpec":
         return GpuSpec(capability, processors, _TILES.get(capability, _SMALL))
 
-    def entry_tile(self, tile: Tile, *dtypes: torch.dtype) -> Tile:
-        """For the indexer or sparse attention, with queries and pages of those dtypes."""
-        return (torch.float32 in dtypes and self.tiles.wide_attention) or tile
+    def wide_attention_tile(self, width: int, itemsizes: tuple[int, int]) -> Tile | None:
+        """If queries and pages of those sizes leave no room for the usual tiles."""
+        is_float32 = max(itemsizes) > 2
+        if is_float32 and width >= _WIDEST_LATENT and not self.tiles.fits_wide_latents:
+            raise UnsupportedError(
+                f"sm_{self.capability} lacks the shared memory for float32 latents of {width}. "
+                "Use a 16-bit --dtype, and a --kv-dtype that is no wider."
+            )
+        return self.tiles.wide_attention if is_float32 or width > _WIDEST_LATENT else None
 
     @property
     def converts_e4m3(self) -> bool:
@@ -145,13 +151,8 @@ class GpuSpec:
     ) -> tuple[Tile, Tile]:
         """For sequences of many rows, and for those of a few."""
         tiles, (width, value_width) = self.tiles, widths
-        if max(itemsizes) > 2 and width >= _WIDEST_LATENT and not tiles.fits_wide_latents:
-            raise UnsupportedError(
-                f"sm_{self.capability} lacks the shared memory for float32 latents of {width}. "
-                "Use a 16-bit --dtype, and a --kv-dtype that is no wider."
-            )
-        if tiles.wide_attention and (max(itemsizes) > 2 or width > _WIDEST_LATENT):
-            return tiles.wide_attention, tiles.wide_attention
+        if wide := self.wide_attention_tile(width, itemsizes):
+            return wide, wide
         if width > _WIDEST_HEAD and planes > 1:
             many, few = (_SMALL if min(itemsizes) == 1 else tiles).wide_heads
             return few if invariant else many, few

@@ -156,3 +156,11 @@ def test_a_page_has_a_row_for_each_entry_that_can_end_in_its_block(models):
         assert [pool.pages_by_layer()[0].data.shape[3] for pool in pools] == rows
         outputs.append(outputs_of_sequences(generate(engine, [(random_prompt(0, 77), params)])))
     assert outputs == [outputs[0]] * 3
+
+
+def test_it_can_be_the_draft_model_of_another(models):
+    """All of a drafter's pools lie in the first cache group, its windows among them."""
+    folder, requests = models.target("deepseek_v4"), speculation.REQUESTS[:2]
+    engine = make_engine(folder, speculate=f"draft:{folder}", speculate_always=True, block_size=7)
+    counts = [sequence.counters.drafts for sequence in generate(engine, requests)]
+    assert all(0 < sum(count.accepted) == sum(count.drafted) for count in counts)

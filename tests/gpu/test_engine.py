@@ -24,6 +24,7 @@ KINDS += ["glm_moe_dsa", "deepseek_v4"]
 AS_IN_OLD_TRANSFORMERS = {
     "mamba2": {"n_groups": 1},
     "gpt_oss": {"swiglu_limit": 7.0},
+    "mimo_v2_flash": {"sliding_window_size": None, "sliding_window": 19},
     "minimax_m2": {"rotary_dim": 14},
 }
 

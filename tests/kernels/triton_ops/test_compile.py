@@ -201,7 +201,8 @@ def test_other_dtypes_fit_in_shared_memory(card, dtype):
         models.gemma4,
         *SPARSE_MODELS,
     ]:
-        if (card, dtype, model) == (89, torch.float32, models.deepseek_v3):
+        has_latents = model in (models.deepseek_v3, models.deepseek_v32)
+        if (card, dtype) == (89, torch.float32) and has_latents:
             with pytest.raises(UnsupportedError, match="16-bit --dtype"):
                 record(model, card, *PREFILL, dtype=dtype, kv_dtype=dtype)
             continue
