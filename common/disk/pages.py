@@ -28,7 +28,6 @@ from splitserve.common.cache.layout import STAGING_BYTES, CacheLayout, PoolLayou
 from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.disk.folder import HEADER
 from splitserve.common.disk.names import SEGMENT_TOKENS, CacheFile
-from splitserve.common.transfer.reader import _slots as slots_of
 from splitserve.kernels.ops import Ops
 
 _CHECKSUM = np.dtype("<u8")
@@ -195,8 +194,8 @@ class DiskPages:
             tile.layout,
             self._storage.pools[tile.pool.name],
         )
-        in_tile = np.arange(len(tile.tokens), dtype=np.int32) + (tile.tokens.start - tile.first)
-        in_pool = slots_of(tile.blocks, pool.layout.block_size, tile.tokens)
+        in_tile = (layout.entry_ends(tile.tokens) - tile.first) // layout.tokens_per_entry
+        in_pool = pool.layout.slots(tile.blocks, tile.tokens)
         with device.aside():
             staged = Pool(layout, 1, device.upload(data), 0)
             ours = pool.pages(layout.heads, layout.layers), device.upload(in_pool)

@@ -72,8 +72,6 @@ def load_engine(settings: EngineSettings, mesh: Mesh | None = None) -> Engine:
     draft = locate_draft(settings, checkpoint, spec)
     layouts = layouts_with_draft(settings, spec, draft)
     check_cache_fits(settings, layouts)
-    if settings.disk_cache and any(state.tokens_per_entry > 1 for _, state in spec.pools):
-        raise StartupError("--disk-cache cannot store this model's compressed cache. Drop it.")
     context = context_length(settings, spec)
     device = choose_device(settings, mesh.rank, mesh.local_ranks)
     overlapped, graphs = _overlaps_steps(settings, device), _uses_graphs(settings, device)

@@ -7,13 +7,10 @@ from contextlib import AsyncExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 
 import grpc
-import numpy as np
-from numpy.typing import NDArray
 
 from splitserve.common.base.errors import HandoffError
 from splitserve.common.base.spans import Span
 from splitserve.common.base.tasks import to_the_end, together
-from splitserve.common.cache.layout import PoolLayout
 from splitserve.common.cache.storage import Pool, Storage
 from splitserve.common.device.device import Device
 from splitserve.common.transfer.checksums import checksum
@@ -154,8 +151,3 @@ async def _differs(device: Device, source: Source, pool: str, read: Read, landin
         raise HandoffError(f"the owner gave no checksum: {error.details()}") from None
     finally:
         call.cancel()
-
-
-def _slots(blocks: Sequence[int], block_size: int, tokens: Span) -> NDArray[np.int32]:
-    """As `PoolLayout.slots`, for a pool that is not compressed. The disk tier uses it."""
-    return PoolLayout(Span(0, 0), Span(0, 0), block_size, 0, "").slots(blocks, tokens)

@@ -57,6 +57,12 @@ async def filled(tiny, tmp_path):
     ("family", "read", "flags"),
     [
         ("nemotron_h", 608, ""),
+        ("deepseek_v4", 608, ""),
+        pytest.param("deepseek_v4", 608, "--kv-dtype=int8", marks=SLOW),
+        pytest.param("deepseek_v32", 512, "", marks=SLOW),
+        pytest.param("glm_moe_dsa", 512, "", marks=SLOW),
+        pytest.param("kimi_linear", 608, "", marks=SLOW),
+        pytest.param("mimo_v2_flash", 608, "", marks=SLOW),
         pytest.param("llama", 512, "--kv-dtype=int8", marks=SLOW),
         pytest.param("deepseek_v3", 512, "", marks=SLOW),
         pytest.param("gemma4_text", 608, "", marks=SLOW),
@@ -80,7 +86,7 @@ def test_a_prefix_outlives_a_killed_worker_and_serves_another_layout(
         second.wait_until_nothing_is_held()
 
 
-@pytest.mark.parametrize("family", ["mistral", "gpt_oss", "mamba2"])
+@pytest.mark.parametrize("family", ["mistral", "gpt_oss", "mamba2", "deepseek_v4"])
 async def test_a_later_turn_goes_on_from_the_reply_and_from_what_memory_has(
     models, tmp_path, family
 ):
