@@ -56,6 +56,7 @@ def speed_of(info: DescribeResponse) -> Speed:
 def scaling_report_of(info: DescribeResponse, state: ReplicaState) -> Report:
     return Report(
         id=(info.id, info.dp_rank),
+        role=state.profile.role,
         speed=state.speed,
         places=max(1, info.max_running),
         pool_tokens=sum(group.blocks_total for group in info.groups[:1]) * info.layout.block_size,

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from splitserve.common.config.settings import Role
 from splitserve.router.routing import costs
 from splitserve.router.routing.types import Speed
 
@@ -26,6 +27,7 @@ _GOOD_SHARE = 0.95  # of the prompts' work, and of the moments
 _WAIT_SHARE = 0.4  # of the first token's limit. The rest is for the prompt itself
 _UNLIMITED_WAIT_SECONDS = 10
 _STEP_SHARE = 0.85  # of the gap limit, for the mean step
+_SHORTEST_STEP_SECONDS = 1e-6
 _FULLEST = 0.9  # of a worker's time, places or blocks
 
 
@@ -39,6 +41,7 @@ class Report(NamedTuple):
     """Of one replica."""
 
     id: object  # that lasts as long as its counters
+    role: Role
     speed: Speed
     places: int
     pool_tokens: int
@@ -52,6 +55,10 @@ class Report(NamedTuple):
     generating: int
     waiting: int
     active_tokens: int
+
+    @property
+    def context(self) -> float:
+        return self.active_tokens / max(1, self.running)
 
 
 class Need(NamedTuple):
@@ -85,10 +92,15 @@ class Scaler:
     def observe(self, now: float, reports: Sequence[Report]) -> None:
         """About once a second, with the replicas that are leaving too."""
         pairs = [(self._reports.get(report.id, report), report) for report in reports]
+        # Requests that queue for prefill hold decode's places, so more then queue out of its sight.
+        queued = sum(report.waiting for report in reports if report.role == "prefill")
+        decoding = [report for report in reports if report.role == "decode"]
+        stalled = min(1, queued / max(1, sum(report.running for report in decoding)))
         backlog = sum(report.queued_tokens / report.speed.prompt_tokens for report in reports)
+        backlog += stalled * sum(r.waiting * r.context / r.speed.prompt_tokens for r in decoding)
         if self._at is not None and now > self._at:
             done = sum(new.prompt_seconds - old.prompt_seconds for old, new in pairs)
-            decoders = sum(self._decoders(*pair) for pair in pairs if pair[1].generating)
+            decoders = sum(self._decoders(*p, stalled) for p in pairs if p[1].role == "decode")
             work = done + backlog - self._backlog
             self._moments.append(_Moment(now, now - self._at, work, backlog, decoders))
         while self._moments and self._moments[0].at < now - _MEMORY_SECONDS:
@@ -151,20 +163,18 @@ class Scaler:
             late += work * (queued > replicas * self._wait)
         return late <= (1 - _GOOD_SHARE) * total
 
-    def _decoders(self, old: Report, new: Report) -> float:
-        """How many replicas this one's replies need."""
-        context = new.active_tokens / max(1, new.running)
-        most = _FULLEST * min(new.places, new.pool_tokens / max(1, context))
-        # Those that wait behind handoffs are waiting for prefill, and not for this worker.
-        batch = new.generating * (1 + new.waiting / max(1, new.running))
-        if (steps := new.steps - old.steps) <= 0:
-            return batch / most
-        step = (
-            new.step_seconds - old.step_seconds - new.prompt_seconds + old.prompt_seconds
-        ) / steps
-        each = min(costs.step_time_of_one(new.speed, context), step / (new.generating + 1))
+    def _decoders(self, old: Report, new: Report, stalled: float) -> float:
+        """How many replicas its requests need. The stalled share of its queue waits for prefill."""
+        most = _FULLEST * min(new.places, new.pool_tokens / max(1, new.context))
+        with_waiting = 1 + (1 - stalled) * new.waiting / max(1, new.running)
+        in_prefill = max(0, new.running - new.generating) / most
+        if (steps := new.steps - old.steps) <= 0 or not new.generating:
+            return with_waiting * (in_prefill + new.generating / most)
+        seconds = new.step_seconds - old.step_seconds - (new.prompt_seconds - old.prompt_seconds)
+        step = max(seconds / steps, _SHORTEST_STEP_SECONDS)
+        each = min(costs.step_time_of_one(new.speed, new.context), step / (new.generating + 1))
         alone = step - each * new.generating
-        if self._goals.gap and each > 0:
+        if self._goals.gap:
             # If no batch is within the limit, more workers cannot help beyond a point.
             most = min(most, max(_STEP_SHARE * self._goals.gap - alone, alone / 4, each) / each)
-        return batch / most * ((alone + each * most) / step if step > 0 else 1)
+        return with_waiting * (in_prefill + new.generating / step * (alone + each * most) / most)

@@ -93,6 +93,7 @@ def _report(worker: Worker, speed: Speed) -> Report:
     pool, size = scheduler.cache.pools[0], scheduler.config.block_size
     return Report(
         id=worker.replica.name,
+        role=worker.replica.profile.role,
         speed=speed,
         places=scheduler.config.max_running,
         pool_tokens=pool.total * size,

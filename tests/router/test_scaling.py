@@ -12,7 +12,7 @@ from splitserve.sizing.autoscaling import simulate_autoscaling
 from splitserve.sizing.settings import SizeSettings
 from tests.splitserve.test_sizing import fleet
 
-IDLE = Report(0, Speed(1000), 100, 10**6, *[0] * 8)
+IDLE = Report(0, "decode", Speed(1000), 100, 10**6, *[0] * 8)
 
 
 def after(goals, report_at, seconds=120):
