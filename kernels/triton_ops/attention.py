@@ -57,5 +57,5 @@ class AttentionOps(UnpagedAttention):
 
     def _suits_libraries(self, shape: AttentionShape) -> bool:
         loses_bits = shape.page_dtype.itemsize > self.activation_dtype.itemsize
-        suits = shape.planes == 2 and shape.value_width == shape.width and not loses_bits
+        suits = shape.planes == 2 and not loses_bits
         return bool(self.libraries) and suits and not self.is_invariant

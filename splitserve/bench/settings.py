@@ -137,13 +137,13 @@ class DiskSettings(ModelSettings):
 
 
 class RolesSettings(ModelSettings):
-    prompt_rate: Amount = 1
+    prompt_rate: Amount = 0.7
     """Requests a second in the first half, which have 1,024 tokens of prompt and 8 of reply."""
-    reply_rate: Amount = 1
+    reply_rate: Amount = 1.6
     """And in the second, which have 16 and 256."""
     seconds: Amount = 60
     """The length of each half."""
-    first_token_limit: Amount = 4
+    first_token_limit: Amount = 6
     """As for `up`."""
     gap_limit: Amount = 0.1
     """As for `up`."""

@@ -83,7 +83,7 @@ COMMANDS = {
     "decode": Command("Start a decode worker.", WorkerSettings, partial(commands.worker, "decode")),
     "dynamo": Command("Start a worker under NVIDIA Dynamo.", DynamoSettings, commands.dynamo),
     "chat": Command("Chat with a running server in the terminal.", ChatSettings, chat),
-    "plan": Command("Show who reads what in a handoff.", PlanSettings, commands.plan),
+    "plan": Command("Show a layout's memory and its handoff.", PlanSettings, commands.plan),
     "doctor": Command(
         "Examine this machine, or workers and their links.", DoctorSettings, commands.doctor
     ),
@@ -122,6 +122,11 @@ BENCHMARKS = {
         "Time each op, and a whole model.",
         KernelsSettings,
         "bench.one_stream:measure_ops_and_model",
+    ),
+    "sparse": _benchmark(
+        "Compare a step of sparse attention with a dense one.",
+        KernelsSettings,
+        "bench.sparse:compare_with_dense",
     ),
     "host": _benchmark(
         "Time what a decode step costs the host, beside the model.",

@@ -1,9 +1,10 @@
 """`splitserve size --start-up`: the router's own `Scaler` sizes a simulated fleet as it runs.
 
-As under the chart, its counts are read every 15 seconds, and a role loses one worker a minute. A
-worker costs from when it is asked for until its last request has ended.
+As under the chart, its counts are read every 15 seconds, and a role loses at most a quarter of its
+workers in a minute. A worker costs from when it is asked for until its last request has ended.
 """
 
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import partial
@@ -18,7 +19,7 @@ from splitserve.sizing.settings import SizeSettings
 from splitserve.sizing.simulator import FleetPlan, Simulator, Worker
 
 _READ_SECONDS = 15
-_REMOVAL_SECONDS = 60
+_REMOVAL_SECONDS, _REMOVAL_SHARE = 60, 0.25
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,7 +74,8 @@ class _Cluster:
         may_remove = not self._starting[role] and simulator.now >= self._next_removal.get(role, 0)
         if count < len(own) and may_remove:
             self._next_removal[role] = simulator.now + _REMOVAL_SECONDS
-            simulator.replicas.remove(own.pop())
+            for _ in range(min(len(own) - count, math.ceil(_REMOVAL_SHARE * len(own)))):
+                simulator.replicas.remove(own.pop())
         for _ in range(min(count, self._settings.max_workers) - len(own) - self._starting[role]):
             self._starting[role] += 1
             simulator.after(self._settings.start_up or 0, partial(self._start, role))

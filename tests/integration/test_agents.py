@@ -277,7 +277,7 @@ def comparable(events):
     How many tokens share an event depends on how busy the router is.
     """
     pieces = "delta", "text", "thinking", "partial_json", "arguments", "content", "reasoning"
-    varying = re.compile(r"id|.*_id|created|.*_at|sequence_number|splitserve")
+    varying = re.compile(r"id|.*_id|created|.*_at|sequence_number|resume_point|splitserve")
     rows = []
 
     def add_rows(value, path):

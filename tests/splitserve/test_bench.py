@@ -303,3 +303,32 @@ def test_the_fault_benchmark_shows_that_only_a_drain_computes_nothing_again(tiny
         == 0
         < min(again["SIGKILL to decode"], again["SIGSTOP to decode"])
     )
+
+
+def test_the_sparse_benchmark_has_16_times_the_top_k_of_context():
+    rows = table_of("sparse", "--device=cpu", "--quick")
+    assert {name: cells[0] for name, cells in rows.items()} == {"1": "256", "4": "256", "16": "256"}
+
+
+@pytest.mark.slow
+def test_the_tenant_benchmark_serves_the_light_one_during_the_flood(tiny):
+    rows = table_of("tenants", tiny, "--requests=3", "--prompt-tokens=900", "--output-tokens=300")
+    assert list(rows) == ["p50", "p99"]
+
+
+@pytest.mark.slow
+def test_the_disk_benchmark_restarts_on_another_layout(tiny):
+    rows = table_of("disk", tiny, "--rounds=1", "--prompt-tokens=600")
+    assert rows["From the disk, after a restart at PP 2"][0].endswith("x")
+
+
+@pytest.mark.slow
+def test_the_role_benchmark_counts_both_halves(tmp_path):
+    model = save_tiny_checkpoint(tmp_path, "llama", max_position_embeddings=2048)
+    rows = table_of("roles", model, "--seconds=2", "--first-token-limit=60", "--gap-limit=60")
+    assert [cells[:2] for cells in rows.values()] == [["1", "3"]] * 3
+
+
+@pytest.mark.slow
+def test_the_upkeep_benchmark_has_a_row_for_each_fleet(tiny):
+    assert list(table_of("upkeep", tiny, "--workers=4,8", "--seconds=2"))[:2] == ["4", "8"]

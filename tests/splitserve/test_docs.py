@@ -55,7 +55,7 @@ def test_the_command_line_page_lists_exactly_the_flags_that_exist():
 
 def test_every_flag_in_the_docs_exists():
     kit = re.findall(r'"(--[a-z-]+)"', (REPOSITORY / "scripts/kit/__main__.py").read_text())
-    of_other_programs = {"--help", "--scale", "--values", *kit}
+    of_other_programs = {"--help", "--scale", "--set-file", "--values", *kit}
     unknown = {}
     for page in PAGES:
         known = FLAGS | of_other_programs | (VLLM_FLAGS if page.name == "from-vllm.md" else set())

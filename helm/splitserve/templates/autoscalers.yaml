@@ -5,10 +5,15 @@
 {{- if $own.autoscaling.enabled }}
 {{- $name := printf "%s-%s" $release $role }}
 {{- $toGoals := include "splitserve.scalesToGoals" (list $ $role) }}
-{{- /* One at a time, so that requests are not handed to a pod that is about to go too. */}}
-{{- $down := dict "policies" (list (dict "type" "Pods" "value" 1 "periodSeconds" (min (int $.Values.drainSeconds) 1800))) }}
-{{- /* The routers' count has already waited. */}}
-{{- if $toGoals }}{{ $_ := set $down "stabilizationWindowSeconds" 0 }}{{ end }}
+{{- /* Once in a drain's time, so that requests are not handed to a pod that is about to go too. */}}
+{{- $policy := dict "type" "Pods" "value" 1 "periodSeconds" (min (int $.Values.drainSeconds) 1800) }}
+{{- $down := dict "policies" (list $policy) }}
+{{- if $toGoals }}
+{{- /* The routers' count has already waited, and the pods that stay have room for the load. */}}
+{{- $_ := set $down "stabilizationWindowSeconds" 0 }}
+{{- $_ = set $policy "type" "Percent" }}
+{{- $_ = set $policy "value" 25 }}
+{{- end }}
 {{- $withKeda := and $toGoals $.Values.keda.prometheus }}
 ---
 apiVersion: {{ empty $withKeda | ternary "autoscaling/v2" "keda.sh/v1alpha1" }}

@@ -1,17 +1,16 @@
-"""Times a decode step of sparse latent attention against a dense one of the same shape.
+"""`splitserve bench sparse`: a decode step of sparse latent attention, against a dense one.
 
 The model is the first layer of DeepSeek-V3.2, with random weights and a random cache. Its MLP has
-as many weights as the experts that a token meets in a later layer. Run it with
-`python -m splitserve.bench.kernels_sparse`.
+as many weights as the experts that a token meets in a later layer.
 """
 
-import argparse
 import json
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
+from splitserve.bench.settings import KernelsSettings
 from splitserve.common.base.resources import GIB
 from splitserve.common.config.settings import EngineSettings
 from splitserve.common.engine.engine import Engine
@@ -35,8 +34,8 @@ _TOKEN_BYTES = 2 * (576 + 128)
 _ROUNDS = 7
 
 
-def main(device: str = "auto", quick: bool = False) -> None:
-    config = _LAYER | (_QUICK if quick else {})
+def compare_with_dense(settings: KernelsSettings) -> None:
+    config, device = _LAYER | (_QUICK if settings.quick else {}), settings.device
     context, rows = _TOP_KS_OF_CONTEXT * config["index_topk"], []
     engines = [_load(config, family, device, context) for family in ("deepseek_v3", "deepseek_v32")]
     size = engines[0].info.config.block_size
@@ -80,10 +79,3 @@ def _milliseconds(engine: Engine, chunks: list[Chunk]) -> float:
     engine.runner.forward(chunks)
     engine.runner.device.fence()()
     return 1000 * (time.perf_counter() - started)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", choices=["auto", "cpu", "cuda"], default="auto")
-    parser.add_argument("--quick", action="store_true", help="tiny shapes, to see that it runs")
-    main(**vars(parser.parse_args()))
