@@ -352,9 +352,10 @@ def test_a_platform_mounts_what_its_flags_name_and_keda_finds_its_own_count(tmp_
         {"series": f"splitserve_desired_workers{{{labels(*key)}}}", "values": str(count)}
         for key, count in (counts | {("other", "decode", 0): 9}).items()
     ]
-    queries = [
-        s["spec"]["triggers"][0]["metadata"]["query"] for s in of_kind(objects, "ScaledObject")
-    ]
+    scalers = [scaler["spec"] for scaler in of_kind(objects, "ScaledObject")]
+    down = scalers[0]["advanced"]["horizontalPodAutoscalerConfig"]["behavior"]["scaleDown"]
+    assert down["policies"] == [{"type": "Percent", "value": 25, "periodSeconds": 60}]
+    queries = [scaler["triggers"][0]["metadata"]["query"] for scaler in scalers]
     checks = [
         {"expr": query, "exp_samples": [{"labels": "{}", "value": count}]}
         for query, count in zip(queries, [4, 5], strict=True)
