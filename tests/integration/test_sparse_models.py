@@ -25,6 +25,6 @@ def test_tp_2_hands_off_to_pp_2_from_anywhere_in_a_compressed_entry(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.timeout(1800)
-@pytest.mark.parametrize("family", ["glm_moe_dsa"])
+@pytest.mark.parametrize("family", ["glm_moe_dsa", "deepseek_v4"])
 def test_no_fault_shows_in_the_output(models, family):
     chaos.test_no_fault_shows_in_the_output(models, family, None, {}, chaos.LONG, chaos.LONG_HITS)
