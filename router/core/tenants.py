@@ -94,7 +94,7 @@ def parse_tenants(path: Path, data: bytes, reserved: list[str]) -> list[Tenant]:
         raise StartupError(f"--tenants: line {line} of {path} is not UTF-8.") from None
     except (ValueError, RecursionError) as error:
         last = 1 + data.rstrip().count(b"\n")
-        cause = str(error).replace("end of document", f"line {last}, where it ends")
+        cause = str(error).replace("(at end of document)", f"(at line {last}, where it ends)")
         raise StartupError(f"--tenants: cannot read {path} as TOML: {cause}.") from None
     except _TableError as problem:
         line = _line_of(text.split("\n"), problem.table, problem.key)

@@ -104,6 +104,7 @@ async def test_keys_rotate_and_a_broken_file_changes_nothing(scene, caplog):
         (FILE.replace('"blue-1"', "blue-1"), "line 8, column"),
         (FILE.replace('keys = "blue-1"', "blue-1 = true"), "line 8 of .*has only name, keys"),
         (FILE + 'cache_namespace = "', "line 12"),
+        (FILE.replace("weight = 2", "weight = 2 3"), r"end of document after .*line 4, column"),
         (FILE.replace("[[tenants]]", "[[tenant]]"), r"line 1 of .*\[\[tenants\]\]"),
         ("", "line 1 of"),
         (FILE.encode() + b"# \xe9", "line 12 of .* not UTF-8"),
