@@ -231,7 +231,8 @@ def test_whatever_the_grammar_allows_is_parsed_as_valid_calls(case, walks):
     start, chance = case.matcher(prepared), random.Random(0)
     # Which lead out of free text, or look like another type.
     likely = {*tokenizer.added_ids.values(), *tokenizer.encode("<>/\"'\n1[{", False)}
-    closers = ["\n</parameter>", "</parameter>", "</｜DSML｜", "</arg_value>", '<|"|>', "true"]
+    closers = ["\n</parameter>", "</parameter>", "</｜DSML｜parameter>", "</arg_value>"]
+    closers += ['<|"|>', "true"]
     closers = [
         tokenizer.encode(text, False) for text in [*closers, prepared.markup.thinking_format.end]
     ]
