@@ -50,13 +50,13 @@ async def _measure(settings: TenantsSettings, url: str) -> None:
     async def flood() -> None:
         await send("heavy", rate=_FLOOD * capacity, requests=10**5)
 
-    async def light() -> dict[str, float]:
-        summary = await send("light", streams=1, requests=settings.requests)
+    async def light(requests: int = settings.requests) -> dict[str, float]:
+        summary = await send("light", streams=1, requests=requests)
         if summary.failures:
             raise FatalError(f"the light tenant's requests failed: {summary.failures}")
         return summary.latencies["first_token"]
 
-    await send("light", streams=1, requests=1)
+    await light(1)
     capacity = (await send("heavy", streams=_PROBES, requests=_PROBES)).requests_per_second
     logger.info("The stack serves %.2f requests a second", capacity)
     alone = await light()

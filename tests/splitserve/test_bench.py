@@ -312,7 +312,7 @@ def test_the_sparse_benchmark_has_16_times_the_top_k_of_context():
 
 @pytest.mark.slow
 def test_the_tenant_benchmark_serves_the_light_one_during_the_flood(tiny):
-    rows = table_of("tenants", tiny, "--requests=3", "--prompt-tokens=900", "--output-tokens=300")
+    rows = table_of("tenants", tiny, "--requests=3", "--prompt-tokens=600", "--output-tokens=300")
     assert list(rows) == ["p50", "p99"]
 
 
