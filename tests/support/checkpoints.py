@@ -253,7 +253,8 @@ def copy_with(source, target, file="config.json", **changes):
 @contextlib.contextmanager
 def edited_weights(folder):
     path = folder / "model.safetensors"
-    tensors = safetensors.torch.load(path.read_bytes())
+    # They load in a random order, which would undo the seed of whatever draws for each.
+    tensors = dict(sorted(safetensors.torch.load(path.read_bytes()).items()))
     yield tensors
     safetensors.torch.save_file(tensors, path)
 
