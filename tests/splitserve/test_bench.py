@@ -308,6 +308,7 @@ def test_the_fault_benchmark_shows_that_only_a_drain_computes_nothing_again(tiny
 def test_the_sparse_benchmark_has_16_times_the_top_k_of_context():
     rows = table_of("sparse", "--device=cpu", "--quick")
     assert {name: cells[0] for name, cells in rows.items()} == {"1": "256", "4": "256", "16": "256"}
+    assert all(cells[-1].endswith("x") for cells in rows.values())
 
 
 @pytest.mark.slow

@@ -6,13 +6,12 @@
 {{- $name := printf "%s-%s" $release $role }}
 {{- $toGoals := include "splitserve.scalesToGoals" (list $ $role) }}
 {{- /* Once in a drain's time, so that requests are not handed to a pod that is about to go too. */}}
-{{- $policy := dict "type" "Pods" "value" 1 "periodSeconds" (min (int $.Values.drainSeconds) 1800) }}
-{{- $down := dict "policies" (list $policy) }}
+{{- $period := min (int $.Values.drainSeconds) 1800 }}
+{{- $down := dict "policies" (list (dict "type" "Pods" "value" 1 "periodSeconds" $period)) }}
 {{- if $toGoals }}
 {{- /* The routers' count has already waited, and the pods that stay have room for the load. */}}
-{{- $_ := set $down "stabilizationWindowSeconds" 0 }}
-{{- $_ = set $policy "type" "Percent" }}
-{{- $_ = set $policy "value" 25 }}
+{{- $quarter := dict "type" "Percent" "value" 25 "periodSeconds" $period }}
+{{- $down = dict "policies" (list $quarter) "stabilizationWindowSeconds" 0 }}
 {{- end }}
 {{- $withKeda := and $toGoals $.Values.keda.prometheus }}
 ---
