@@ -15,10 +15,12 @@ from torch import Tensor
 from splitserve.common.base.errors import StartupError
 from splitserve.common.base.spans import Cut, Span, whole
 from splitserve.common.checkpoint.files import WeightFile
+from splitserve.common.checkpoint.head_blocks import HeadRows, scheme_by_head
 from splitserve.common.checkpoint.header import Entry
 from splitserve.common.checkpoint.tensor_files import TensorFile, open_files, read_part
 from splitserve.common.checkpoint.weight_formats import WeightFormat
 from splitserve.common.checkpoint.weight_formats.base import FLOATS
+from splitserve.common.checkpoint.weight_formats.schemes import Scheme
 from splitserve.kernels.quantised import SMALLEST_GROUP, Quantised
 
 T = TypeVar("T")
@@ -55,6 +57,7 @@ class Weights:
         self._accounted_for: set[str] = set()  # tensors, and whole modules
         self._format = WeightFormat()
         self._transposed: set[str] = set()  # modules
+        self._schemes: dict[str, Scheme] = {}  # of modules whose own tensors do not show theirs
 
     def set_format(self, aliases: Iterable[tuple[str, str]], weight_format: WeightFormat) -> None:
         self._format = weight_format
@@ -68,6 +71,12 @@ class Weights:
         entries = {name: entry for name in outputs if (entry := self.entry(f"{name}.weight"))}
         if all(entry.shape[2:] == [outputs[name]] for name, entry in entries.items()):
             self._transposed.update(entries)
+
+    def join_heads(self, keys: str, values: str, rows: HeadRows) -> None:
+        """If each head's key and value share their blocks of scales, those modules are read so."""
+        modules = _Module(self, keys, []), _Module(self, values, [])
+        if scheme := scheme_by_head(self._format, *modules, rows):
+            self._schemes |= {keys: scheme, values: scheme}
 
     def __contains__(self, name: str) -> bool:
         return name in self._stored or self.is_quantised(name)
@@ -87,7 +96,7 @@ class Weights:
         """Any axis before the outputs and the inputs picks one matrix of a stack."""
         *stack, outputs, inputs = map(whole, axes)
         module = _Module(self, name.removesuffix(".weight"), stack)
-        matrix = self._format.read(module, outputs, inputs)
+        matrix = self._schemes.get(module.name, self._format).read(module, outputs, inputs)
         for suffix in _OFFSETS:
             self._leave_if_zeros(module.name + suffix)
         if matrix.encoding != "fp8" and matrix.group % SMALLEST_GROUP:

@@ -87,6 +87,7 @@ class AttentionSpec:
     sinks_name: str = "sinks"
     value_dim: int | None = None  # if less than `head_dim`
     value_scale: float = 1.0
+    blocks_by_head: bool = False  # a head's key and value may have been quantised as one matrix
 
     @property
     def states(self) -> dict[str, StateSpec]:

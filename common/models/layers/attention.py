@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from splitserve.common.base.spans import Cut, Span
+from splitserve.common.checkpoint.head_blocks import HeadRows
 from splitserve.common.models.linear import Linear
 from splitserve.common.models.loader import Loader, Rows, bands
 from splitserve.common.spec.model import KV, AttentionSpec, ModelSpec
@@ -32,8 +33,11 @@ class Attention:
         self._gates = len(query_heads) * spec.head_dim * spec.gated
         rows = _projection_rows(spec, query_heads, kv_heads)
         inputs = input_width or model.hidden_size
-        self._qkv = Linear(load.sparing("v_proj"), rows, inputs, spec.qkv_bias)
         self._value_dim = value_dim = spec.value_dim or spec.head_dim
+        if spec.blocks_by_head:
+            heads = HeadRows(spec.kv_heads, spec.head_dim, value_dim)
+            load.weights.join_heads(f"{load.prefix}k_proj", f"{load.prefix}v_proj", heads)
+        self._qkv = Linear(load.sparing("v_proj"), rows, inputs, spec.qkv_bias)
         attended = load.partition.head_shares(spec.query_heads, spec.kv_heads, value_dim)
         self._output = Linear(load, {spec.output: model.hidden_size}, attended, spec.output_bias)
 

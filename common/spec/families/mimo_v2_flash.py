@@ -105,6 +105,7 @@ class MiMoV2FlashConfig(DecoderConfig, ListedMlpsConfig, SigmoidRouterConfig):
             value_scale=self.attention_value_scale or 1.0,
             qkv_bias=self.attention_bias,
             sinks_name="attention_sink_bias",
+            blocks_by_head=True,
             **options,
         )
         if value_dim > spec.head_dim:
