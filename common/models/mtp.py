@@ -1,7 +1,7 @@
 """A checkpoint's multi-token-prediction module: a short decoder with the target's two tables.
 
 Its input is a token's embedding, fused with the target's last hidden state before that token.
-With hyper-connections that state is all the residual streams, and otherwise it is normed.
+That state is normed in most families. With hyper-connections it is all the residual streams.
 """
 
 from dataclasses import replace
@@ -29,7 +29,7 @@ class MtpHead(Decoder):
         load = replace(load, norm_offset=spec.norm_offset)
         super().__init__(load, spec, tables=target.whole_tables)
         self._states = HiddenStates(load.ops, spec.residual_width, max_rows)
-        self._target_norm = target._final_norm
+        self._target_norm, self._before_norm = target._final_norm, mtp.before_norm
         self._embedding_norm = load.norm(mtp.embedding_norm, hidden)
         self._hidden_norm = load.norm(mtp.hidden_norm, hidden)
         self._project_streams = spec.hyper and Linear(
@@ -43,7 +43,7 @@ class MtpHead(Decoder):
     ) -> None:
         """As part of the target's step."""
         [last], slots = states, batches[pools[HIDDEN_STATES].batch].slots
-        last = last if self._spec.hyper else self._norm(last, self._target_norm)
+        last = last if self._before_norm else self._norm(last, self._target_norm)
         self._states.write(last, pools, slots)
 
     def _embed(self, tokens: Tensor, pools: dict[str, PoolView], batch: Batch) -> Tensor:
@@ -63,7 +63,7 @@ class MtpHead(Decoder):
 
     def _logits(self, normed: Tensor, stream: Stream) -> Tensor:
         """The target must not have computed these rows, as their states are overwritten."""
-        states = stream.residual if self._spec.hyper else normed
+        states = stream.residual if self._before_norm else normed
         self._states.write(states, stream.pools, stream.batches[0].slots)
         return super()._logits(normed, stream)
 

@@ -481,6 +481,7 @@ class MtpSpec:
     first_layer: int = 0
     hidden_projection: str = ""
     final_connection: str = ""
+    before_norm: bool = False  # a hidden state is the residual stream, and not its final norm
 
 
 @dataclass(frozen=True, slots=True)

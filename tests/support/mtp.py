@@ -3,6 +3,7 @@
 A module's layers are those of a second, shorter model of the same family, saved under other names.
 """
 
+import contextlib
 import json
 import re
 from types import SimpleNamespace
@@ -31,6 +32,7 @@ class Layout(NamedTuple):
     final_norm: str
     fusion: tuple[str, str, str]  # the names of enorm, hnorm and eh_proj
     mlp_norm: str = "post_attention_layernorm"
+    before_norm: bool = False  # it reads hidden states as they enter the final norm
 
 
 _APPENDED = Layout(
@@ -59,6 +61,7 @@ LAYOUTS = {
         "model.mtp.layers.0.final_layernorm",
         tuple(f"model.mtp.layers.0.{name}" for name in ("enorm", "hnorm", "eh_proj")),
         "pre_mlp_layernorm",
+        before_norm=True,
     ),
     "qwen3_next": _QWEN,
     "qwen3_5": _QWEN,
@@ -108,12 +111,16 @@ class WithMtp:
 
     def draft_logits(self, tokens, steps):
         """The target has seen all but the last `steps` tokens. A row after each of those."""
-        ids, rows = torch.tensor([tokens]), []
-        with torch.no_grad():
+        ids, rows, unnormed = torch.tensor([tokens]), [], []
+        with torch.no_grad(), contextlib.ExitStack() as hooks:
+            for model in (self.target, self.block) * self._layout.before_norm:
+                norm = _final_norm(model)
+                hooks.enter_context(norm.register_forward_pre_hook(lambda _, x: unnormed.extend(x)))
             hidden = self.target.base_model(ids[:, :-steps], use_cache=False).last_hidden_state
+            hidden = unnormed.pop() if unnormed else hidden
             for _ in range(steps):
                 last = self.next_hidden(ids[:, 1 : hidden.shape[1] + 1], hidden)[:, -1:]
-                hidden = torch.cat([hidden, last], dim=1)
+                hidden = torch.cat([hidden, unnormed.pop()[:, -1:] if unnormed else last], dim=1)
                 rows.append(self.target.lm_head(last)[0])
         return torch.cat(rows)
 

@@ -136,6 +136,7 @@ class DeepseekV4Config(DecoderConfig):
             hidden_projection="mtp.0.h_proj",
             final_connection="mtp.0.hc_head",
             final_norm="mtp.0.norm",
+            before_norm=True,
         )
 
     def _kind(self, index: int) -> _Kind:

@@ -80,6 +80,7 @@ class MiMoV2FlashConfig(DecoderConfig, ListedMlpsConfig, SigmoidRouterConfig):
             hidden_norm=f"{_MTP}.0.hnorm",
             projection=f"{_MTP}.0.eh_proj",
             final_norm=f"{_MTP}.0.final_layernorm",
+            before_norm=True,
         )
 
     def _global(self) -> AttentionSpec:
