@@ -22,6 +22,11 @@ class Callers:
         self._data: bytes | None = None
         self._problem = ""
         self._read()
+        if settings.tenants and not self.stream_key:
+            raise StartupError(
+                "--tenants needs a secret to sign resume points with, or tenants could forge them. "
+                "Give every router the same --api-key, --admin-key or --service-token."
+            )
 
     def with_key(self, key: str) -> Tenant | None:
         """Keys are looked up by digest, so the time taken tells nothing of them."""

@@ -12,12 +12,15 @@ from splitserve.router.core.errors import RateLimitError
 from splitserve.router.core.tenants import Tenant
 
 _MINUTE = 60
+# A router that dies leaves all its streams to resume at once, so resumes have deeper buckets.
+_RESUME_MINUTES = 10
 
 
 @dataclass(slots=True)
 class _Bucket:
-    """It holds a minute's worth. The limit is given each time, since it may change."""
+    """The limit for a minute is given each time, since it may change."""
 
+    minutes: int = 1  # worth that it holds
     used: float = 0
     at: float = 0
 
@@ -26,41 +29,51 @@ class _Bucket:
         return self.used
 
     def require(self, amount: int, limit: int, now: float, unit: str) -> None:
-        """More than a minute's worth needs a full bucket."""
-        if (lacking := self.level(limit, now) + min(amount, limit) - limit) > 0:
+        """More than it holds needs a full bucket."""
+        size = self.minutes * limit
+        if (lacking := self.level(limit, now) + min(amount, size) - size) > 0:
             reached = f"{limit} {unit} a minute ({unit}_per_minute)"
             raise RateLimitError(reached, lacking * _MINUTE / limit)
+
+    def take(self, amount: int, limit: int, now: float) -> None:
+        self.used = self.level(limit, now) + amount
 
 
 @dataclass(slots=True)
 class _Account:
     requests: _Bucket = field(default_factory=_Bucket)
     tokens: _Bucket = field(default_factory=_Bucket)
+    resumes: _Bucket = field(default_factory=lambda: _Bucket(_RESUME_MINUTES))
+    resumed_tokens: _Bucket = field(default_factory=lambda: _Bucket(_RESUME_MINUTES))
     open: int = 0
 
 
 @dataclass(slots=True)
 class Charge:
-    """What one request takes of its tenant's tokens. A resumed one is never refused for them."""
+    """What one request takes of its tenant's tokens."""
 
-    _tokens: _Bucket
+    _tokens: _Bucket  # that admit it, and pay for all of it
+    _new_tokens: _Bucket | None  # that also pay for what a resumed one adds to its reply
     _limit: int | None
     _clock: Callable[[], float]
-    _is_resumed: bool
-    refundable: int = 0  # until there is a reply
+    _refundable: int = 0  # until there is a reply
 
     def add_prompt(self, tokens: int) -> None:
         if self._limit:
-            if not self._is_resumed:
-                self._tokens.require(tokens, self._limit, self._clock(), "tokens")
-            self.add_output(tokens)
-            self.refundable = tokens
+            self._tokens.require(tokens, self._limit, now := self._clock(), "tokens")
+            self._tokens.take(tokens, self._limit, now)
+            self._refundable = tokens
 
-    def add_output(self, tokens: int) -> None:
+    def add_output(self, tokens: int, is_replayed: bool = False) -> None:
         """A reply is never cut short. It may leave a debt, for which later requests wait."""
         if self._limit:
-            self._tokens.used = self._tokens.level(self._limit, self._clock()) + tokens
-            self.refundable = 0
+            self._tokens.take(tokens, self._limit, now := self._clock())
+            if self._new_tokens and not is_replayed:
+                self._new_tokens.take(tokens, self._limit, now)
+            self._refundable = 0
+
+    def refund(self) -> None:
+        self._tokens.used -= self._refundable
 
 
 class Quotas:
@@ -74,17 +87,20 @@ class Quotas:
         account, now = self._accounts[tenant.name], self._clock()
         if tenant.max_open and account.open >= tenant.max_open:
             raise RateLimitError(f"{tenant.max_open} open requests (max_open)", 1)
-        if tenant.tokens_per_minute and not is_resumed:
-            account.tokens.require(1, tenant.tokens_per_minute, now, "tokens")
-        if tenant.requests_per_minute and not is_resumed:
-            account.requests.require(1, tenant.requests_per_minute, now, "requests")
-            account.requests.used += 1
-        charge = Charge(account.tokens, tenant.tokens_per_minute, self._clock, is_resumed)
+        requests = account.resumes if is_resumed else account.requests
+        tokens = account.resumed_tokens if is_resumed else account.tokens
+        if tenant.tokens_per_minute:
+            tokens.require(1, tenant.tokens_per_minute, now, "tokens")
+        if tenant.requests_per_minute:
+            requests.require(1, tenant.requests_per_minute, now, "requests")
+            requests.used += 1
+        new_tokens = account.tokens if is_resumed else None
+        charge = Charge(tokens, new_tokens, tenant.tokens_per_minute, self._clock)
         account.open += 1
         try:
             yield charge
         except (OverloadedError, UnavailableError):
-            charge.add_output(-charge.refundable)
+            charge.refund()
             raise
         finally:
             account.open -= 1

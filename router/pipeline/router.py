@@ -115,8 +115,8 @@ class Router(Generic[B]):
                 with_usage = request.usage_in_first_message or request.usage_in_every_message
                 async with aclosing(whole):
                     async for update in whole:
-                        if tenant.tokens_per_minute and not update.is_replayed:
-                            charge.add_output(len(update.token_ids))
+                        if tenant.tokens_per_minute:
+                            charge.add_output(len(update.token_ids), update.is_replayed)
                         if totals.count(update, with_usage):
                             break
                         with_usage = request.usage_in_every_message

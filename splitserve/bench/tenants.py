@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import logging
+import secrets
 import tempfile
 from pathlib import Path
 
@@ -30,7 +31,12 @@ async def measure_isolation(settings: TenantsSettings) -> None:
         await asyncio.to_thread((tenants := Path(folder, "tenants.toml")).write_text, _TENANTS)
         given = settings.model_dump(include={"model", "revision", "prefill"})
         stack_settings = StackSettings(
-            **given, tenants=tenants, max_queue=_MAX_QUEUE, http_port=0, grpc_port=0
+            **given,
+            tenants=tenants,
+            api_key=secrets.token_hex(),
+            max_queue=_MAX_QUEUE,
+            http_port=0,
+            grpc_port=0,
         )
         async with running_stack(stack_settings) as stack:
             await _measure(settings, str(stack.endpoints.http))

@@ -103,7 +103,7 @@ async def test_a_point_is_for_one_request_of_one_tenant_of_one_fleet(model, tmp_
     (path := tmp_path / "t.toml").write_text(
         'tenants = [{name = "a", keys = ["a1", "a2"]}, {name = "b", keys = ["b"]}]'
     )
-    client, _ = router(model, tenants=path)
+    client, _ = router(model, tenants=path, service_token="s")
 
     async def status(point, key="a2", body=COMPLETION, client=client):
         response = await post(client, "/v1/completions", body, point, Authorization=f"Bearer {key}")

@@ -160,7 +160,7 @@ async def test_a_tenant_sees_only_its_own_requests_and_responses(scene):
 
 
 async def test_no_tenant_is_an_admin_even_on_loopback(scene):
-    settings = FrontendSettings(model="m", tenants=scene.path)
+    settings = FrontendSettings(model="m", tenants=scene.path, service_token="t")
     scene.client = client_for(http_app(scene.router, settings, Callers(settings)))
     assert [await scene.status(key, "/pause", a=1) for key in ("red-1", "")] == [403, 401]
 
@@ -219,11 +219,41 @@ def test_tokens_refill_evenly_and_a_long_reply_leaves_a_debt():
         pass
     with quotas.opening(tenant, is_resumed=True) as charge:
         charge.add_prompt(100)
+        charge.add_output(100)
     now = 470
     with quotas.opening(tenant) as charge:
         with pytest.raises(RateLimitError, match="tokens_per_minute"):
             charge.add_prompt(101)
         charge.add_prompt(100)
+
+
+@pytest.mark.parametrize(("unit", "limit"), [("requests", 3), ("tokens", 300)])
+def test_resumes_pass_a_spent_limit_but_not_for_ever(unit, limit):
+    now, tenant = 0, Tenant(name="t", keys=(), **{f"{unit}_per_minute": limit})
+    quotas = Quotas(lambda: now)
+
+    def admitted(is_resumed):
+        for count in range(1000):
+            try:
+                with quotas.opening(tenant, is_resumed) as charge:
+                    charge.add_prompt(1)
+                    charge.add_output(99, is_replayed=is_resumed)
+            except RateLimitError:
+                return count
+        return None
+
+    assert (admitted(False), admitted(True)) == (3, 30)
+    now = 60
+    assert (admitted(True), admitted(False)) == (3, 3)
+
+
+def test_tenants_need_a_secret_that_signs_their_resume_points(tmp_path):
+    (path := tmp_path / "tenants.toml").write_text('[[tenants]]\nname = "t"\nkeys = ["k"]')
+    with pytest.raises(StartupError, match="--api-key, --admin-key or --service-token"):
+        Callers(FrontendSettings(model="m", tenants=path))
+    for secret in "api_key", "admin_key", "service_token":
+        settings = FrontendSettings(model="m", tenants=path, **{secret: "s3"})
+        assert Callers(settings).stream_key == b"s3"
 
 
 async def test_a_grammar_that_one_tenant_has_sent_is_new_to_another(scene, monkeypatch):
