@@ -206,7 +206,22 @@ def test_a_role_switch_under_load_moves_the_requests_and_keeps_the_process(
         assert served == {first["id"], second["id"]}
 
 
-def test_a_stream_that_has_moved_survives_the_loss_of_its_new_worker(
+def test_a_stream_that_has_moved_fails_over_when_its_new_worker_dies(
+    hybrid, worker, steady, crawling, expected
+):
+    with worker() as doomed, router(hybrid, steady[0], doomed) as server:
+        with crawling():
+            streams, (first, second) = start_on_the_first(server, PROMPTS[:2]), server.workers()
+            control(server, first, "role", role="prefill")
+            eventually(lambda: describe(second["address"]).running == 2)
+            control(server, first, "role", role="decode")
+            eventually(lambda: not describe(first["address"]).running)
+            doomed.popen.kill()
+        assert outputs(streams) == expected[:2]
+        assert (total(streams, "migrations"), total(streams, "failovers")) == (2, 2)
+
+
+def test_a_stream_that_has_moved_moves_again_when_its_new_worker_freezes(
     hybrid, steady, crawling, expected
 ):
     with router(hybrid, *steady, flags="--peer-timeout=60") as server:
@@ -222,7 +237,6 @@ def test_a_stream_that_has_moved_survives_the_loss_of_its_new_worker(
             finally:
                 steady[1].popen.send_signal(signal.SIGCONT)
         assert outputs(streams) == expected[:2]
-        # They leave the second as soon as it is late, which counts as a move too.
         assert (total(streams, "migrations"), total(streams, "failovers")) == (4, 0)
 
 
