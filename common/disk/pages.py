@@ -1,8 +1,8 @@
 """One rank's part of reading and writing cache files.
 
 After its header, a file has each pool as one rank with the whole model would hold it, in blocks of
-a segment's size. Each pool is followed by a checksum for every layer of every head of every block,
-so a rank of any layout can read and check just its own.
+a segment's size, or of a window's if that is less. Each pool is followed by a checksum for every
+layer of every head of every block, so a rank of any layout can read and check just its own.
 
 The disk's threads touch only buffers of their own. A read that hangs can therefore be given up.
 """
@@ -87,6 +87,9 @@ def pools_in(file: CacheFile, whole: list[dict[str, PoolLayout]]) -> list[FilePo
     pools: list[FilePool] = []
     for group, span in enumerate(file.spans):
         for name, layout in whole[group].items():
+            # A narrow window can be large for each token: 215 kB in DeepSeek-V4-Flash.
+            if group and 0 < len(span) < layout.block_size:
+                layout = replace(layout, block_size=len(span))
             blocks, offset = blocks_for(len(span), layout.block_size), size_of(pools)
             pools.append(FilePool(name, group, layout, blocks, offset))
     return pools

@@ -102,6 +102,13 @@ async def test_a_later_turn_goes_on_from_the_reply_and_from_what_memory_has(
     assert read in (624, 624 - 96)
 
 
+async def test_a_window_takes_no_more_of_an_end_than_its_tokens_need(models, tmp_path):
+    async with worker_on(models.target("deepseek_v4"), tmp_path) as first:
+        await first.ask([(PROMPT[:300], SamplingParams(1))])
+    segment, end = (path.stat().st_size for path in files_in(tmp_path))
+    assert end < 2 * segment
+
+
 async def test_the_files_are_private_and_of_one_namespace(tiny, tmp_path, filled):
     assert stat.S_IMODE(Folder(tmp_path).path.stat().st_mode) == 0o700
     assert {stat.S_IMODE(path.stat().st_mode) for path in files_in(tmp_path)} == {0o600}
