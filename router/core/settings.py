@@ -130,7 +130,8 @@ class ServingSettings(ModelSettings):
     """Seconds within which first tokens should come. With this or --gap-limit, the router works out
     how many workers the load needs."""
     gap_limit: Amount | None = None
-    """The same for the gaps between tokens."""
+    """The same for the gaps between tokens. Long prompts then wait for a prefill worker, however
+    long its queue, and do not hold up a decode worker's streams."""
     switch_roles: Literal["auto", "always", "never"] = "auto"
     """Whether it switches workers' roles to meet those limits. auto: unless DNS lists them."""
 

@@ -59,7 +59,7 @@ class Fleet:
         self.drivers: set[FailoverDriver] = set()  # of the open requests
         self.changing_roles = asyncio.Lock()
         # Routers that start together must not all take the same turns.
-        rules = RoutingRules(settings.router_policy, settings.disagg)
+        rules = RoutingRules(settings.router_policy, settings.disagg, settings.gap_limit)
         self.dispatcher = Dispatcher(rules, first_turn=secrets.randbits(32))
         self._context = FleetContext(
             model,

@@ -135,7 +135,10 @@ class _ByCost:
                 return local.seconds, Decision(decode, remote.worker, prefill_on_standby=True)
             # A local prefill holds up every stream on the worker for as long as it takes.
             disruption = local.seconds * (1 + decode.load.requests)
-            if costs.queue_time(remote.worker) > disruption:
+            # Sparing one request its wait is not worth making all of those miss their limit.
+            limit = self._rules.gap_limit
+            is_too_long = limit and decode.load.requests and local.seconds > limit
+            if costs.queue_time(remote.worker) > disruption and not is_too_long:
                 return disruption, Decision(decode, lender=local.lender)
         handoff = costs.transfer_time(decode, remote.worker, uncached, hit.stored - hit.usable)
         seconds = remote.seconds + costs.LEASE_SECONDS + handoff

@@ -4,8 +4,8 @@ It goes by the workers' reports, which count every router's requests, so all rou
 
 - Prompts: the seconds of work that lately arrived are replayed through queues of different speeds.
   The slowest that would have kept nearly all waits short is what is needed.
-- Replies: the cost model says how far a batch can grow within the gap limit, starting from the step
-  time that was measured. The tokens now generated each second then need so many such batches.
+- Replies: the cost model, fitted to the steps that were measured, says how far a batch can grow
+  within the gap limit. The tokens now generated each second then need so many such batches.
 """
 
 import math
@@ -14,11 +14,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from splitserve.common.config.settings import Role
 from splitserve.router.routing import costs
 from splitserve.router.routing.types import Speed
 
 _MEMORY_SECONDS = 120  # of load that a count must suit
+_LEVEL_SECONDS, _LEVEL_WAITS = 30, 5  # of load that give its level: the longer of the two
+_START_UP_SECONDS = 60
+_RISE = 1.2  # of the prompts' work, that a fleet must take until new workers have started
 _SETTLING_SECONDS = 60  # for which a lower count must have been enough
 _RECENT_SECONDS = 5  # of load that roles are switched by, as that takes no start-up
 _BETWEEN_SWITCHES_SECONDS = 10
@@ -28,7 +33,10 @@ _WAIT_SHARE = 0.4  # of the first token's limit. The rest is for the prompt itse
 _UNLIMITED_WAIT_SECONDS = 10
 _STEP_SHARE = 0.85  # of the gap limit, for the mean step
 _SHORTEST_STEP_SECONDS = 1e-6
-_FULLEST = 0.9  # of a worker's time, places or blocks
+_BUSIEST = 0.95  # of a prefill worker's time
+_FULLEST = 0.9  # of a decode worker's places or blocks
+# It takes so many reports, of batches that differ by so much, to show what a request costs.
+_FEWEST_POINTS, _LEAST_SPREAD = 30, 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +84,28 @@ class _Moment(NamedTuple):
     decoders: float
 
 
+class _StepFit:
+    """Least squares of decode steps' times against the cost model's. Old steps fade.
+
+    The model alone can be far off, as it knows only how fast prompts are computed.
+    """
+
+    def __init__(self) -> None:
+        self._sums = np.zeros((3, 3))
+
+    def add(self, modelled: float, measured: float) -> None:
+        self._sums += np.outer(point := (1, modelled, measured), point)
+
+    def fade(self, seconds: float) -> None:
+        self._sums *= math.exp(-seconds / _MEMORY_SECONDS)
+
+    def slope(self) -> float:
+        (count, x, y), (_, xx, xy) = self._sums[:2].tolist()
+        variance, covariance = count * xx - x * x, count * xy - x * y
+        is_shown = count >= _FEWEST_POINTS and variance > (_LEAST_SPREAD * x) ** 2
+        return covariance / variance if is_shown and covariance > 0 else 1
+
+
 class Scaler:
     def __init__(self, goals: Goals) -> None:
         self._goals = goals
@@ -87,6 +117,7 @@ class Scaler:
         self._advised = deque[tuple[float, int, int]]()
         self._at: float | None = None
         self._backlog = 0.0
+        self._fit = _StepFit()
         self._switched_at = -math.inf
 
     def observe(self, now: float, reports: Sequence[Report]) -> None:
@@ -99,6 +130,7 @@ class Scaler:
         backlog = sum(report.queued_tokens / report.speed.prompt_tokens for report in reports)
         backlog += stalled * sum(r.waiting * r.context / r.speed.prompt_tokens for r in decoding)
         if self._at is not None and now > self._at:
+            self._fit.fade(now - self._at)
             done = sum(new.prompt_seconds - old.prompt_seconds for old, new in pairs)
             decoders = sum(self._decoders(*p, stalled) for p in pairs if p[1].role == "decode")
             work = done + backlog - self._backlog
@@ -110,9 +142,8 @@ class Scaler:
 
     def advise(self, now: float, prefills: int, decodes: int, is_split: bool) -> tuple[int, int]:
         """The counts to have in place of those. They rise at once, and fall only in time."""
-        if (
-            not self._advised
-        ):  # a router that has just started has not seen enough to shrink a fleet
+        # A router that has just started has not seen enough to shrink a fleet.
+        if not self._advised:
             self._advised.append((now + _MEMORY_SECONDS - _SETTLING_SECONDS, prefills, decodes))
         prompts, replies = self.need(_MEMORY_SECONDS)
         counts = (prompts, replies) if is_split else (0, prompts + replies)
@@ -145,9 +176,13 @@ class Scaler:
         moments = [m for m in self._moments if m.at > self._moments[-1].at - seconds]
         if not moments:
             return Need(0, 0)
-        mean = sum(m.prompt_work for m in moments) / sum(m.seconds for m in moments)
-        # What has queued up must go too, in about the time that a new worker takes to start.
-        low = max(mean, 0) / _FULLEST + moments[-1].backlog / _SETTLING_SECONDS
+        # A short span shows a rise soon. Where requests may wait longer, it would only show noise.
+        span = min(seconds, max(_LEVEL_SECONDS, _LEVEL_WAITS * self._wait))
+        latest = [m for m in moments if m.at > moments[-1].at - span]
+        observed = sum(m.seconds for m in latest)
+        level = sum(m.prompt_work for m in latest) / max(observed, min(span, _LEVEL_SECONDS))
+        to_do = _RISE * level * _START_UP_SECONDS + moments[-1].backlog
+        low = max(0, level / _BUSIEST, to_do / (_START_UP_SECONDS + self._wait))
         high = max(low, *(m.prompt_work / m.seconds for m in moments))
         while high - low > 0.01 * high:
             middle = (low + high) / 2
@@ -172,7 +207,9 @@ class Scaler:
             return with_waiting * (in_prefill + new.generating / most)
         seconds = new.step_seconds - old.step_seconds - (new.prompt_seconds - old.prompt_seconds)
         step = max(seconds / steps, _SHORTEST_STEP_SECONDS)
-        each = min(costs.step_time_of_one(new.speed, new.context), step / (new.generating + 1))
+        modelled = costs.step_time_of_one(new.speed, new.context)
+        self._fit.add(modelled * new.generating, step)
+        each = min(modelled * self._fit.slope(), step / (new.generating + 1))
         alone = step - each * new.generating
         if self._goals.gap:
             # If no batch is within the limit, more workers cannot help beyond a point.

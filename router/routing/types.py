@@ -15,6 +15,7 @@ Disagg = Literal["auto", "always", "never"]
 class RoutingRules:
     policy: Policy = "kv"
     disagg: Disagg = "auto"
+    gap_limit: float | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,7 +14,7 @@ from splitserve.load.latency import Summary
 from splitserve.load.traces import Arrival
 from splitserve.router.routing.costs import pooled_speeds
 from splitserve.router.routing.scaling import Goals, Report, Scaler
-from splitserve.router.routing.types import RoutingRules, Speed
+from splitserve.router.routing.types import Speed
 from splitserve.sizing.settings import SizeSettings
 from splitserve.sizing.simulator import FleetPlan, Simulator, Worker
 
@@ -33,7 +33,7 @@ def simulate_autoscaling(
     settings: SizeSettings, arrivals: list[Arrival], fleet: FleetPlan
 ) -> Autoscaled:
     """It starts as `fleet`."""
-    simulator = Simulator(fleet, RoutingRules(settings.router_policy, settings.disagg))
+    simulator = Simulator(fleet, settings.rules)
     cluster = _Cluster(simulator, fleet, settings)
     for second in range(1, int(arrivals[-1].time) + 1):
         simulator.after(second, partial(cluster.tick, second))

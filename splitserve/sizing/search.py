@@ -14,7 +14,6 @@ from splitserve.load.latency import Observation, Summary
 from splitserve.load.report import describe
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import plan_load
-from splitserve.router.routing.types import RoutingRules
 from splitserve.sizing.autoscaling import simulate_autoscaling
 from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.settings import SizeSettings
@@ -78,7 +77,7 @@ def simulate(
     fleet: FleetPlan,
     most_misses: float | None = None,
 ) -> Summary:
-    simulator, misses = Simulator(fleet, RoutingRules(settings.router_policy, settings.disagg)), 0
+    simulator, misses = Simulator(fleet, settings.rules), 0
     name = f"{fleet.prefill.count} + {fleet.decode.count} workers"
     with tqdm(total=len(arrivals), desc=name, unit=" requests", leave=False, disable=None) as bar:
 

@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from splitserve.common.config.settings import Count, EngineSettings, split_commas
 from splitserve.load.settings import LoadSettings
-from splitserve.router.routing.types import Disagg, Policy
+from splitserve.router.routing.types import Disagg, Policy, RoutingRules
 
 
 class StepsSettings(EngineSettings):
@@ -44,6 +44,10 @@ class SizeSettings(LoadSettings):
     """As for the router."""
     router_policy: Policy = "kv"
     """As for the router."""
+
+    @property
+    def rules(self) -> RoutingRules:
+        return RoutingRules(self.router_policy, self.disagg, self.gap_limit)
 
     @model_validator(mode="after")
     def _asks_a_question(self) -> Self:

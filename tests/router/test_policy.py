@@ -102,6 +102,14 @@ def test_decode_computes_when_the_queue_costs_more_than_holding_up_its_streams()
     assert route(worker("d"), swamped, disagg="always")[1] == "p"
 
 
+@pytest.mark.parametrize(
+    ("streams", "limit", "computes"), [(3, 0.9, "p"), (3, 1.1, "d"), (0, 0.9, "d")]
+)
+def test_decode_holds_up_no_stream_for_longer_than_the_gap_limit(streams, limit, computes):
+    workers = worker("d", load=(streams,)), worker("p", load=(5, 5000))
+    assert route(*workers, gap_limit=limit)[1] == computes
+
+
 def test_without_prefill_workers_decode_computes_and_borrows():
     assert route(worker("d1", 800, (50,)), worker("d2")) == ("d2", "d2", "d1")
     assert route(worker("d"), worker("p", 800), disagg="never") == ("d", "d", "p")

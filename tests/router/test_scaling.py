@@ -29,10 +29,11 @@ def test_bursts_need_more_prefill_workers_the_tighter_the_limit():
     def bursty(second):
         return IDLE._replace(prompt_seconds=27 * (second // 10))
 
-    assert after(Goals(5), steady).need(120).prompts == pytest.approx(3, rel=0.02)
+    # A fifth more for a minute must be done in that minute and the 2 s that a prompt may wait.
+    assert after(Goals(5), steady).need(120).prompts == pytest.approx(2.7 * 72 / 62, rel=0.02)
     # A burst of 27 s must be down to what 40% of the limit clears, a second after it began.
     needs = [after(Goals(limit), bursty).need(120).prompts for limit in (5, 100)]
-    assert needs == pytest.approx([9, 3], rel=0.02)
+    assert needs == pytest.approx([9, 2.7 / 0.95], rel=0.02)
 
 
 @pytest.mark.parametrize(
@@ -49,6 +50,36 @@ def test_decode_workers_are_as_many_as_give_the_same_tokens_in_batches_that_fit(
 
     each = batch / (0.010 + 0.001 * batch)
     assert after(Goals(gap=gap), busy).need(120).replies == pytest.approx(800 / each, rel=0.02)
+
+
+@pytest.mark.parametrize("workers", [4, 8, 16])
+def test_the_decode_count_follows_measured_steps_and_not_the_size_of_the_fleet(workers):
+    """A request adds 0.1 ms to a step of 10 ms, which is a tenth of what the cost model says."""
+    scaler = Scaler(Goals(gap=0.015 / 0.85))
+    for second in range(200):
+        reports = []
+        for number in range(workers):
+            tokens = 8000 / workers * (0.5 + number % 2)  # a second
+            batch = 0.010 * tokens / (1 - 0.0001 * tokens)
+            load = {"running": batch, "generating": batch, "step_seconds": second}
+            reports.append(IDLE._replace(id=number, steps=second * tokens / batch, **load))
+        scaler.observe(second, reports)
+    assert scaler.need(120).replies == pytest.approx(8000 / (50 / 0.015), rel=0.02)
+
+
+def test_a_queue_adds_workers_only_if_it_would_break_the_limit():
+    def queued(second):
+        return IDLE._replace(prompt_seconds=10 * second, queued_tokens=120_000)
+
+    needs = [after(Goals(limit), queued).need(120).prompts for limit in (5, 100)]
+    assert needs == pytest.approx([(1.2 * 600 + 120) / 62, 10 / 0.95], rel=0.02)
+
+
+def test_a_rise_counts_in_full_after_half_a_minute():
+    def rising(second):
+        return IDLE._replace(prompt_seconds=5 * second + 5 * max(0, second - 90))
+
+    assert after(Goals(5), rising).need(120).prompts == pytest.approx(1.2 * 600 / 62, rel=0.02)
 
 
 def test_a_new_router_shrinks_no_fleet_and_a_restarted_worker_is_no_load():
