@@ -206,16 +206,22 @@ def test_a_role_switch_under_load_moves_the_requests_and_keeps_the_process(
         assert served == {first["id"], second["id"]}
 
 
+def moved_to_the_second(server):
+    """Two streams. The worker that they left is ready for them again."""
+    streams, (first, second) = start_on_the_first(server, PROMPTS[:2]), server.workers()
+    control(server, first, "role", role="prefill")
+    eventually(lambda: describe(second["address"]).running == 2)
+    control(server, first, "role", role="decode")
+    eventually(lambda: not describe(first["address"]).running)
+    return streams
+
+
 def test_a_stream_that_has_moved_fails_over_when_its_new_worker_dies(
     hybrid, worker, steady, crawling, expected
 ):
     with worker() as doomed, router(hybrid, steady[0], doomed) as server:
         with crawling():
-            streams, (first, second) = start_on_the_first(server, PROMPTS[:2]), server.workers()
-            control(server, first, "role", role="prefill")
-            eventually(lambda: describe(second["address"]).running == 2)
-            control(server, first, "role", role="decode")
-            eventually(lambda: not describe(first["address"]).running)
+            streams = moved_to_the_second(server)
             doomed.popen.kill()
         assert outputs(streams) == expected[:2]
         assert (total(streams, "migrations"), total(streams, "failovers")) == (2, 2)
@@ -226,11 +232,7 @@ def test_a_stream_that_has_moved_moves_again_when_its_new_worker_freezes(
 ):
     with router(hybrid, *steady, flags="--peer-timeout=60") as server:
         with crawling():
-            streams, (first, second) = start_on_the_first(server, PROMPTS[:2]), server.workers()
-            control(server, first, "role", role="prefill")
-            eventually(lambda: describe(second["address"]).running == 2)
-            control(server, first, "role", role="decode")
-            eventually(lambda: not describe(first["address"]).running)
+            streams, first = moved_to_the_second(server), server.workers()[0]
             steady[1].popen.send_signal(signal.SIGSTOP)
             try:
                 eventually(lambda: describe(first["address"]).running == 2)
