@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -146,6 +147,9 @@ def two_hosts():
             "--preserve-credentials",
         ]
 
+    def state_of_wire(holder):
+        return Path(f"/proc/{holder.popen.pid}/root/sys/class/net/wire/operstate").read_text()
+
     with (
         Process(*hold, command=[unshare, "--map-root-user"]) as first,
         Process(*hold, command=[*enter(first), unshare]) as second,
@@ -160,6 +164,8 @@ def two_hosts():
                 "link set lo up",
             ):
                 subprocess.run([*host, ip, *step.split()], check=True)
+        # The kernel takes up to a second to mark a link as running, and UCX skips one that is not.
+        eventually(lambda: state_of_wire(first) == state_of_wire(second) == "up\n")
         yield hosts
 
 
