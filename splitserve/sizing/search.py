@@ -14,6 +14,7 @@ from splitserve.load.latency import Observation, Summary
 from splitserve.load.report import describe
 from splitserve.load.traces import Arrival
 from splitserve.load.workload import plan_load
+from splitserve.router.routing.types import RoutingRules
 from splitserve.sizing.autoscaling import simulate_autoscaling
 from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.settings import SizeSettings
@@ -51,7 +52,7 @@ def size_fleet(settings: SizeSettings) -> None:
     best, _ = ranked[0]
     if not best.prefill.count:
         print("\nAggregated serving does best here: separate prefill workers would save no rank.")
-    print(f"\nAs Helm values:\n\n{helm_values(best)}")
+    print(f"\nAs Helm values:\n\n{helm_values(best, settings.rules)}")
     return _compare_with_autoscaling(settings, arrivals, best)
 
 
@@ -93,8 +94,12 @@ def simulate(
     return Summary.of(observations, simulator.now or 1, settings)
 
 
-def helm_values(fleet: FleetPlan) -> str:
-    lines = [f"model: {json.dumps(fleet.decode.profile.model)}"]
+def helm_values(fleet: FleetPlan, rules: RoutingRules) -> str:
+    """With the router's flags, as the fleet meets the limits only if it routes as simulated."""
+    disagg = rules.disagg if fleet.prefill.count else None
+    routing = {"router-policy": rules.policy, "disagg": disagg, "gap-limit": rules.gap_limit}
+    lines = [f"model: {json.dumps(fleet.decode.profile.model)}", "router:"]
+    lines.append(f"  flags: {json.dumps({k: v for k, v in routing.items() if v})}")
     for role, pool in [("prefill", fleet.prefill), ("decode", fleet.decode)]:
         profile, values = pool.profile, dict[str, object](replicas=pool.count)
         if pool.count:

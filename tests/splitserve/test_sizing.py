@@ -1,13 +1,13 @@
 """The simulator, on workers whose times can be worked out by hand."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
 import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jsonschema import validate
 
 from splitserve.common.base.errors import FatalError, StartupError
 from splitserve.common.spec.retention import FULL, sliding_window
@@ -18,6 +18,7 @@ from splitserve.sizing.profile import StepProfile
 from splitserve.sizing.search import simulate, size_fleet
 from splitserve.sizing.settings import SizeSettings
 from splitserve.sizing.simulator import FleetPlan, RolePlan, Simulator
+from tests.support.kubernetes import CHART, helm
 from tests.support.processes import run_command
 from tests.support.programs import REPOSITORY
 
@@ -125,12 +126,22 @@ def test_the_recommended_fleet_meets_the_limits_and_no_smaller_one_does(load, ca
     ]
     good = [simulate(wanted, plan_load(wanted), fleet(*size)).good >= 72 for size in sizes]
     assert good == [True] + [False] * (len(sizes) - 1)
+    assert values["router"]["flags"] == {"router-policy": "kv", "disagg": "auto", "gap-limit": 0.05}
 
-    chart = REPOSITORY / "helm/splitserve"
-    merged = yaml.safe_load((chart / "values.yaml").read_text()) | {"model": values["model"]}
-    for role in ("prefill", "decode"):
-        merged[role] |= values[role]
-    validate(merged, json.loads((chart / "values.schema.json").read_text()))
+
+@pytest.mark.parametrize(
+    ("options", "flags"),
+    [
+        ({"gap_limit": 0.05}, {"--disagg=always", "--gap-limit=0.05"}),
+        ({"rate": 0.2}, set()),  # which needs no prefill worker
+    ],
+)
+def test_the_chart_gives_the_router_the_rules_that_were_simulated(load, capsys, options, flags):
+    size_fleet(load(first_token_limit=2, router_policy="round-robin", disagg="always", **options))
+    values, _ = recommended(capsys)
+    manifests = helm("template", "llm", CHART, values=values)
+    given = re.findall(r"--(?:router-policy|disagg|gap-limit)=[\w.-]+", manifests)
+    assert set(given) == {"--router-policy=round-robin", *flags}
 
 
 def test_it_says_when_aggregated_serving_does_better_or_nothing_will_do(load, capsys):
