@@ -56,6 +56,8 @@ def bootstrap(name, label):
         settings.write_text(_DPKG_SETTINGS)
         subprocess.run([debootstrap, *options, _SUITE, root, *_debian_mirror()], check=True)
         (root / "etc/apt/apt.conf.d/host").write_text(_apt_settings())
+        # `_import` adds the host's, and Docker may refuse an archive that has a path twice.
+        (root / _AUTHORITIES.lstrip("/")).unlink()
         pack = ["tar", "--create", "--directory", root, *(f"--exclude=./{p}" for p in _UNNEEDED)]
         subprocess.run([*pack, "--file", f"{root}.tar", "."], check=True)
         _import(f"{root}.tar", name, label)
