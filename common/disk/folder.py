@@ -32,7 +32,7 @@ class Folder:
 
     def scan(self) -> Contents:
         """Makes the folder, if it is new or has vanished."""
-        self._make_private()
+        self.make_private()
         files, cutoff = [], time.time() - _ABANDONED_SECONDS
         with os.scandir(self.path) as entries:
             for entry in entries:
@@ -69,10 +69,10 @@ class Folder:
                 (self.path / name).unlink()
 
     def free_bytes(self) -> int:
-        self._make_private()
+        self.make_private()
         return shutil.disk_usage(self.path).free
 
-    def _make_private(self) -> None:
+    def make_private(self) -> None:
         self.path.mkdir(0o700, parents=True, exist_ok=True)
         status = self.path.lstat()
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():

@@ -30,7 +30,11 @@ FEATURES = {
 ORDERS = "orders"  # it keeps a catalog, and obeys it
 # A worker lists these only if it has what is named, and the prompt's worker needs them too.
 ADAPTERS, ROUTES, IMAGES = "adapters", "return_routed_experts", "images"
-FLAGS = {ADAPTERS: "--max-loras", ROUTES: "--enable-return-routed-experts", IMAGES: "a tower"}
+FLAGS = {
+    ADAPTERS: "--max-loras",
+    ROUTES: "a model with experts and --enable-return-routed-experts",
+    IMAGES: "a tower",
+}
 
 
 def sampling_to_proto(params: SamplingParams) -> inference_pb2.SamplingParams:

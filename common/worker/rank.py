@@ -3,11 +3,11 @@
 import asyncio
 import os
 import secrets
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from splitserve.common.base.addresses import is_loopback, is_wildcard, join_address
 from splitserve.common.base.errors import StartupError
@@ -48,6 +48,8 @@ from splitserve.common.worker.commands import (
     WriteFile,
 )
 from splitserve.protos.v1.transfer_pb2 import Lease, Shard
+
+T = TypeVar("T")
 
 
 class Disk(NamedTuple):
@@ -216,6 +218,8 @@ async def running_rank(
     everyone = await asyncio.to_thread(mesh.exchange, "hello", own, tuple[str, int, Inbox])
     [worker_id, *_], pids, addresses = map(list, zip(*everyone, strict=True))
     async with channel.open(addresses, settings.peer_timeout):
+        if settings.disk_cache is not None:  # so that a mistake shows before the weights load
+            await _on_disk(settings, Folder(settings.disk_cache).make_private)
         engine = await asyncio.to_thread(load_engine, settings, mesh)
         if role == "decode" and not mesh.partition.rank_in_replica:
             await asyncio.to_thread(engine.info.vocabulary.prepare)
@@ -252,11 +256,15 @@ async def _open_disk(settings: WorkerSettings, engine: Engine, mesh: Mesh) -> Di
     if settings.disk_cache is None:
         return None
     folder, rank = Folder(settings.disk_cache), mesh.partition.rank_in_replica
+    contents = await _on_disk(settings, folder.scan)
+    pages = DiskPages(folder.path, engine.info.layouts, rank, engine.storage, engine.ops)
+    return Disk(folder, contents, pages)
+
+
+async def _on_disk(settings: WorkerSettings, work: Callable[[], T]) -> T:
     try:
         async with asyncio.timeout(settings.step_timeout):
-            contents = await asyncio.to_thread(folder.scan)
+            return await asyncio.to_thread(work)
     except OSError as error:
         cause = problem_of(error)
         raise StartupError(f"--disk-cache: cannot use {settings.disk_cache} ({cause}).") from None
-    pages = DiskPages(folder.path, engine.info.layouts, rank, engine.storage, engine.ops)
-    return Disk(folder, contents, pages)

@@ -90,7 +90,8 @@ class Router(Generic[B]):
         if tenant.models is not None:
             names += [name for fleet in self.fleets for name in adapter_names(fleet)]
         advice = " or ".join(map(repr, filter(tenant.may_use, names))) or "another key"
-        raise UnknownModelError(f"model: {model!r:.200} is not served here. Use {advice}.")
+        problem = f"{model!r:.200} is not served here" if model else "this key has no default"
+        raise UnknownModelError(f"model: {problem}. Use {advice}.")
 
     async def generate(
         self, request: Request, timeline: Timeline | None = None, cursor: StreamCursor | None = None

@@ -62,13 +62,14 @@ def _compare_with_autoscaling(
     if settings.start_up is None:
         return
     scaled, seconds = simulate_autoscaling(settings, arrivals, fleet), int(arrivals[-1].time)
-    prefills, decodes = (f"{min(c)} to {max(c)}" for c in zip(*scaled.counts, strict=True))
+    ends = (sorted({min(counts), max(counts)}) for counts in zip(*scaled.counts, strict=True))
+    prefills, decodes = (" to ".join(map(str, pair)) for pair in ends)
     changes = sum(before != after for before, after in itertools.pairwise(scaled.counts))
     print(
         f"\nAutoscaled from that fleet: {scaled.summary.good / scaled.summary.requests:.1%} good, "
         f"on {scaled.rank_seconds / 3600:.2f} rank-hours in place of "
         f"{fleet.ranks * seconds / 3600:.2f}.\nIt had {prefills} prefill and {decodes} decode "
-        f"workers, and changed {changes} times."
+        f"workers, and changed {'once' if changes == 1 else f'{changes} times'}."
     )
 
 

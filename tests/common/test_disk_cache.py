@@ -15,7 +15,7 @@ from splitserve.common.disk import pages
 from splitserve.common.disk.folder import Folder
 from splitserve.common.sampling.params import SamplingParams
 from tests.support.engines import generate, make_engine, random_prompt
-from tests.support.processes import eventually
+from tests.support.processes import eventually, run_command
 from tests.support.services import blocks_held, local_worker, soon
 from tests.support.workers import WorkerProcess, decode_all, outputs, outputs_of_sequences
 
@@ -201,6 +201,13 @@ async def test_running_workers_find_each_others_files_and_a_reset_removes_them(t
         assert (await second.ask(), second.report().written_bytes) == ((output, 512), 0)
         second.worker.disk.clear()
         await soon(lambda: not files_in(tmp_path))
+
+
+def test_a_folder_that_cannot_be_made_is_refused_before_the_weights_load(tiny, tmp_path):
+    (file := tmp_path / "file").touch()
+    result = run_command("decode", tiny, "--grpc-port=0", f"--disk-cache={file}/below")
+    assert result.returncode == 1
+    assert result.stderr == f"error: --disk-cache: cannot use {file}/below (Not a directory).\n"
 
 
 async def test_a_folder_that_cannot_be_private_is_refused(tiny, tmp_path):

@@ -146,6 +146,13 @@ async def test_a_tenant_learns_of_no_model_but_its_own(scene):
     assert "first" not in (await scene.call("blue-1", model="third")).text
 
 
+async def test_a_tenant_with_no_served_model_is_told_so_when_it_names_none(scene):
+    scene.write(FILE.replace('["second"]', '["third"]'))
+    scene.callers.reload()
+    error = (await scene.call("blue-1")).json()["error"]
+    assert error["message"] == "model: this key has no default. Use another key."
+
+
 async def test_a_tenant_sees_only_its_own_requests_and_responses(scene):
     stored = (await scene.call("red-1", "/v1/responses", input="a", prompt=None)).json()["id"]
     scene.write(FILE.replace("red-1", "red-3"))
