@@ -74,6 +74,7 @@ def environment(tmp_path_factory):
     """Only tests that ask for a GPU use one. Of the user's caches, only the hub's is used."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SPLITSERVE_DEVICE", "cpu")
+        patch.setenv("GRPC_VERBOSITY", "ERROR")  # as commands do, too late for the fork server
         patch.setenv("HF_HOME", huggingface_hub.constants.HF_HOME)
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

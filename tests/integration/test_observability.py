@@ -501,3 +501,13 @@ def test_the_page_shows_a_chat_and_a_killed_worker_and_the_trace_survives_it(fle
     attempts = [span for span in spans if span.name == "router.attempt"]
     workers = [(span.attributes["splitserve.decode_worker"], span.failed) for span in attempts]
     assert workers == [(victim, True), (survivor, False)]
+
+
+@pytest.mark.parametrize(("verbosity", "shown"), [(None, False), ("INFO", True)])
+def test_grpcs_own_remarks_show_only_if_they_are_asked_for(tiny, monkeypatch, verbosity, shown):
+    monkeypatch.delenv("GRPC_VERBOSITY")
+    env = {"GRPC_TRACE": "api"} | ({"GRPC_VERBOSITY": verbosity} if verbosity else {})
+    flags = *FREE_PORTS, f"--decode-workers=127.0.0.1:{free_port()}"
+    with Process("router", tiny, *flags, env=env, from_scratch=True) as router:
+        router.wait_for("Serving HTTP on")
+        assert ("grpc_server_start" in router.output) == shown
