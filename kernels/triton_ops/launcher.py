@@ -87,12 +87,14 @@ class Launcher:
         *arguments: object,
         warps: int = 4,
         stages: int = 1,
+        registers: int | None = None,
         **named: object,
     ) -> None:
         arguments += tuple(named[name] for name in kernel.arg_names[len(arguments) :])
         # Were the compiler free to fuse a multiply and an add, it might do so in one variant of a
         # kernel and not in another. Kernels ask for a fused one where it counts.
         options = {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": False}
+        options |= {"maxnreg": registers} if registers else {}
         if all(grid):
             self._run(Launch(kernel, grid, arguments, options))
 

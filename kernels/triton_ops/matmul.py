@@ -1,5 +1,7 @@
 """Products with one matrix, or with one for each head."""
 
+from typing import Any
+
 import torch
 import triton.language as tl
 from torch import Tensor
@@ -83,9 +85,9 @@ def needs_float32(x: Tensor, stack: Tensor) -> bool:
     return stack.dtype != x.dtype or x.dtype == torch.float32
 
 
-def tile_arguments(tile: Tile) -> dict[str, int]:
+def tile_arguments(tile: Tile) -> dict[str, Any]:
     sizes = {"tile_rows": tile.m, "tile_outputs": tile.n, "tile_inputs": tile.k}
-    return sizes | {"warps": tile.warps, "stages": tile.stages}
+    return sizes | {"warps": tile.warps, "stages": tile.stages, "registers": tile.registers}
 
 
 @device_function

@@ -73,6 +73,7 @@ class QuantisedMatmulOps(CodeOps, MatmulOps):
             folds=folds,
             depth=tile.stages,
             warps=tile.warps,
+            registers=tile.registers,
         )
         return out
 

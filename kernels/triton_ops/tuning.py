@@ -27,6 +27,7 @@ class Tile:
     warps: int
     stages: int
     k: int = 64
+    registers: int | None = None  # a thread's most, where the assembler would rather spill
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +104,11 @@ _HOPPER = replace(
     quantised=_AMPERE.quantised | {256: Tile(64, 64, 4, 4), 512: Tile(128, 128, 8, 4)},
     byte_latents=None,
 )
-_BLACKWELL = replace(_HOPPER, prefill={128: Tile(128, 64, 8, 5), 256: Tile(128, 32, 8, 5)})
+_BLACKWELL = replace(
+    _HOPPER,
+    prefill={128: Tile(128, 64, 8, 5), 256: Tile(128, 32, 8, 5)},
+    quantised=_HOPPER.quantised | {16: Tile(16, 64, 4, 5, registers=255)},
+)
 # For any other card. The A10, L4 and L40S give a program 99 KiB of shared memory.
 _SMALL = replace(
     _AMPERE,
