@@ -344,9 +344,12 @@ def test_an_image_builds_from_a_folder_of_wheels(tmp_path):
     (tmp_path / "excluded.txt").write_text("torch\nnixl\n")
     pins = tmp_path / "pins.txt"
     installer = re.search(r"uv==\S+", (REPOSITORY / "scripts/install_in_image.sh").read_text())[0]
+    # The image's Python needs packages that a later patch release, as ours may be, does without.
+    python = docker("run", "--rm", "--entrypoint=python", image_name("router"), "-V").split()[1]
+    options = [f"--excludes={tmp_path}/excluded.txt", f"--python-version={python}", "-o", pins]
     for command in [
         [uv, "build", f"--out-dir={wheels}"],
-        [uv, "pip", "compile", "pyproject.toml", f"--excludes={tmp_path}/excluded.txt", "-o", pins],
+        [uv, "pip", "compile", "pyproject.toml", *options],
         [uv, "tool", "run", "pip", "download", f"--dest={wheels}", "-r", pins, installer],
     ]:
         subprocess.run(command, cwd=REPOSITORY, check=True)
