@@ -58,7 +58,7 @@ CALLS = [
     [("go.home", {})],
     [("go", {"text": "", "days": 1, "note": "None yet", "unit": 3}), ("go.home", {})],
 ]
-ALSO_BY_DEFAULT = [("deepseek_v32", "added"), ("gemma4", "text")]
+ALSO_BY_DEFAULT = [("deepseek_v32", "added"), ("gemma4", "text"), ("llama3", "text")]
 
 
 class Case:
@@ -211,6 +211,14 @@ def test_the_grammar_accepts_what_the_template_renders_and_the_schema_allows(cas
         assert not case.accepts(start, text := case.reply([("go", wrong)], "So.")[0]), text
     answer, _ = case.reply(thought="So.", text="No need.")
     assert case.accepts(start, answer) == (choice == "auto")
+
+
+def test_no_text_before_a_call_frees_it_from_its_schema(case):
+    start, opener = case.matcher(case.prepare()), case.model.tool_format.opener
+    before, _ = case.reply(thought="So.", text="Well. ")
+    call = case.reply([("go", {"days": 31})])[0].rpartition(opener)[2]
+    for text in before + opener + call, opener + call:
+        assert not (case.accepts(start, text) and parse(case.prepare().markup, text).calls), text
 
 
 def test_a_tool_that_is_not_strict_takes_any_arguments_beside_one_that_is(case):

@@ -1,7 +1,9 @@
 """Llama 3: {"name": "f", "parameters": {}}, at the start of a reply or after <|python_tag|>."""
 
+from splitserve.router.core.literals import quote
 from splitserve.router.text.cursor import Cursor, Reading
 from splitserve.router.text.lark_builder import LarkBuilder
+from splitserve.router.text.thinking_formats import THINK_TAGS
 from splitserve.router.text.tool_formats.base import CallSink
 from splitserve.router.text.tool_formats.json_calls import JsonCalls
 
@@ -28,7 +30,12 @@ class Llama3(JsonCalls):
 
     def answer_grammar(self, lark: LarkBuilder, calls: str, with_text: bool) -> str:
         calls = f"({lark.markup(self.opener)})? {calls}"
-        return rf"{calls} | /[^{{\s](?s:.*)/" if with_text else calls
+        if not with_text:
+            return calls
+        # Text must not swallow markup that is spelled out, after which the parser would see a call.
+        markup = f"{quote(THINK_TAGS.start)} TEXT | TEXT {quote(self.opener)} TEXT"
+        lark.rules.append(rf"ANSWER: /[^{{\s](?s:.*)/ & ~({markup})")
+        return f"{calls} | ANSWER"
 
 
 FORMAT = Llama3()
