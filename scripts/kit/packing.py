@@ -10,7 +10,7 @@ import tempfile
 from pathlib import Path
 
 MIB = 1 << 20
-MOST_BYTES = 64 * MIB
+MOST_BYTES = 50 * MIB  # so that it fits into an upload of 64 MiB, with a checkout beside it
 
 _ROOT = Path(__file__).resolve().parents[2]
 _PYTHON = "3.12"
@@ -38,18 +38,18 @@ def pack(out: Path) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         site = _install(Path(scratch))
         out.mkdir(parents=True, exist_ok=True)
-        with tarfile.open(out / "site.tar.gz", "w:gz", compresslevel=6) as archive:
+        with tarfile.open(out / "site.tar.xz", "w:xz") as archive:
             archive.add(site, ".")
     _copy_checks(out)
     manifest = {
         "commit": _run("git", "describe", "--always", "--dirty").strip(),
         "python": _PYTHON,
-        "digest": hashlib.sha256((out / "site.tar.gz").read_bytes()).hexdigest(),
+        "digest": hashlib.sha256((out / "site.tar.xz").read_bytes()).hexdigest(),
     }
     (out / "manifest.json").write_text(json.dumps(manifest))
     size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
     if size > MOST_BYTES:
-        raise PackingError(f"{out} has {size / MIB:.1f} MiB, and a host takes {MOST_BYTES // MIB}.")
+        raise PackingError(f"{out} has {size / MIB:.1f} MiB, of {MOST_BYTES // MIB} at most.")
     return size
 
 

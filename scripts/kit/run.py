@@ -19,7 +19,7 @@ def main() -> None:
     with (cache / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)  # stages may start side by side
         if not (site := cache / manifest["digest"][:16]).exists():
-            _unpack(kit / "site.tar.gz", site)
+            _unpack(kit / "site.tar.xz", site)
     os.environ.setdefault("TRITON_CACHE_DIR", str(cache / "triton"))
     os.environ["PYTHONPATH"] = f"{site}{os.pathsep}{kit}"
     os.execv(sys.executable, [sys.executable, "-Pu", "-m", "kit", *sys.argv[1:]])

@@ -209,11 +209,11 @@ def test_a_packed_kit_fits_and_has_what_the_host_lacks(tmp_path):
     require_program("uv")
     packing = pack(tmp_path)
     assert packing.returncode == 0, packing.stderr
-    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 64 << 20
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < 50 << 20
     assert json.loads((tmp_path / "manifest.json").read_text())["python"] == "3.12"
     assert (tmp_path / "run.py").is_file()
     assert (tmp_path / "tests/gpu/test_stack.py").is_file()
-    with tarfile.open(tmp_path / "site.tar.gz") as archive:
+    with tarfile.open(tmp_path / "site.tar.xz") as archive:
         names = archive.getnames()
     for wanted in ("splitserve-*/METADATA", "splitserve/kernels/_native*.so", "grpc/*-312-*.so"):
         assert fnmatch.filter(names, f"./{wanted}"), wanted
