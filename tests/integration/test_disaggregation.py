@@ -113,14 +113,18 @@ async def mixed_load(server, count, seed):
         finally:
             call.cancel()
 
+    def outcome_of(reply):
+        return reply["usage"]["completion_tokens"], reply["splitserve"]["transport"]
+
     async def over_http(prompt, tokens, messages, stream):
         body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": stream}
         body["stream_options"] = {"include_usage": True}
+        if not stream:  # whose text may hold characters that httpx would end a line at
+            return outcome_of((await http.post("/v1/completions", json=body)).json())
         async with http.stream("POST", "/v1/completions", json=body) as response:
             async for line in response.aiter_lines():
                 if '"completion_tokens"' in line:
-                    reply = json.loads(line.removeprefix("data: "))
-                    return reply["usage"]["completion_tokens"], reply["splitserve"]["transport"]
+                    return outcome_of(json.loads(line.removeprefix("data: ")))
                 if (messages := messages - bool(line)) == 0:
                     break
         return None
