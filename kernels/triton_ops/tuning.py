@@ -159,7 +159,7 @@ class GpuSpec:
         if wide := self.wide_attention_tile(width, itemsizes):
             return wide, wide
         if width > _WIDEST_HEAD and planes > 1:
-            many, few = (_SMALL if min(itemsizes) == 1 else tiles).wide_heads
+            many, few = (_SMALL if invariant or min(itemsizes) == 1 else tiles).wide_heads
             return few if invariant else many, few
         if invariant:
             tile = _look_up(tiles.invariant_attention, width)
