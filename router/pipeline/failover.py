@@ -19,13 +19,14 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from splitserve.common.base.errors import (
+    InvalidRequestError,
     OverloadedError,
     RecalledError,
     RequestError,
     UnavailableError,
 )
 from splitserve.common.cache.namespace import CacheNamespace
-from splitserve.common.wire.messages import ADAPTERS, FLAGS, IMAGES, features_of
+from splitserve.common.wire.messages import ADAPTERS, FLAGS, IMAGES, ROUTES, features_of
 from splitserve.protos.v1.decode_pb2 import DecodeRequest, DecodeResponse
 from splitserve.router.core.errors import DeadlineError
 from splitserve.router.core.settings import FleetSettings
@@ -168,10 +169,7 @@ class Failover:
         if refusals := self._refusals():  # a worker was merely full, so the client should come back
             self.actions.append(refusals[0])
         elif (missing := self._missing_features(available)) and not self.progress.is_resumed:
-            why = "are too old" + "".join(
-                f", or lack {f}" for n, f in FLAGS.items() if n in missing
-            )
-            self.actions.append(UnavailableError(f"{missing}: the decode workers {why}"))
+            self.actions.append(_refusal_for_lack_of(missing))
         elif now >= deadline:
             self.actions.append(DeadlineError())
         elif now >= self._give_up_at:
@@ -293,3 +291,10 @@ class Failover:
         if self._donor is not None:
             self._donor = None
             self.actions.append(ReleaseDonor())
+
+
+def _refusal_for_lack_of(missing: str) -> RequestError:
+    if ROUTES in missing:  # most models have no experts, so a retry would be in vain
+        return InvalidRequestError(ROUTES, f"needs {FLAGS[ROUTES]}")
+    why = "are too old" + "".join(f", or lack {f}" for n, f in FLAGS.items() if n in missing)
+    return UnavailableError(f"{missing}: the decode workers {why}")

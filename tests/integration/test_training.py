@@ -312,10 +312,9 @@ def test_routed_experts_are_those_of_transformers_on_every_route(tmp_path):
 
 def test_routed_experts_need_their_flag(fleet):
     body = {"prompt": PROMPT, "return_routed_experts": True}
-    assert (
-        "--enable-return-routed-experts"
-        in fleet.server.http.post("/v1/completions", json=body).text
-    )
+    reply = fleet.server.http.post("/v1/completions", json=body)
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "return_routed_experts")
+    assert "--enable-return-routed-experts" in reply.text
 
 
 def test_prime_rls_rollouts_have_tokens_and_their_logprobs(fleet):
