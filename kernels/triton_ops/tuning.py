@@ -107,7 +107,7 @@ _HOPPER = replace(
 _BLACKWELL = replace(
     _HOPPER,
     prefill={128: Tile(128, 64, 8, 5), 256: Tile(128, 32, 8, 5)},
-    quantised=_HOPPER.quantised | {16: Tile(16, 64, 4, 5, registers=255)},
+    quantised=_HOPPER.quantised | {16: replace(_HOPPER.quantised[16], registers=255)},
 )
 # For any other card. The A10, L4 and L40S give a program 99 KiB of shared memory.
 _SMALL = replace(
